@@ -1,0 +1,83 @@
+"""What a model is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from asr_train.core.seeds import derive_seed
+from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
+
+
+@dataclass(frozen=True)
+class Row:
+    """One clip of a batch. Rows stay on the host, so reading them never waits for a device."""
+
+    utterance: Utterance
+    samples: int
+    tokens: Sequence[int] = ()  # plain: the model adds its own special tokens
+    weight: float = 1.0  # 0 for a row that is computed but must not count in the loss
+    seed: int = 0  # for augmentation; independent of which batch the row is dealt to
+    corpus: int = 0
+
+
+FILLER = Row(Utterance("", AudioRef("")), samples=SAMPLE_RATE // 4, weight=0.0)
+
+
+@dataclass(frozen=True)
+class Batch:
+    waveforms: Tensor  # [rows, samples]: float32 in [-1, 1] at 16 kHz, padded with zeros
+    rows: tuple[Row, ...]
+    seed: int = 0  # for dropout
+    step: int = 0
+
+    @staticmethod
+    def of(waveforms: Sequence[Tensor], rows: Sequence[Row], seed: int = 0, step: int = 0) -> "Batch":
+        """Without rows this is a filler, which lets a rank that has no work make the same calls as the others."""
+        if not rows:
+            waveforms, rows = [torch.zeros(FILLER.samples)], [FILLER]
+        return Batch(pad_sequence(list(waveforms), batch_first=True), tuple(rows), seed, step)
+
+    @property
+    def lengths(self) -> Tensor:
+        """[rows]: samples in each row, on the host."""
+        return torch.tensor([row.samples for row in self.rows])
+
+    @property
+    def token_lengths(self) -> Tensor:
+        """[rows]: tokens in each row, on the host."""
+        return torch.tensor([len(row.tokens) for row in self.rows])
+
+    @property
+    def ids(self) -> list[str]:
+        return [row.utterance.id for row in self.rows if row != FILLER]
+
+    def padded(self, sequences: Sequence[Sequence[int]], padding: int) -> Tensor:
+        """[sequences, longest]: whole numbers on the batch's device."""
+        longest = max(1, *map(len, sequences))
+        return self.on_device(torch.tensor([[*each, *[padding] * (longest - len(each))] for each in sequences]))
+
+    def on_device(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.waveforms.device, non_blocking=True)
+
+    def to(self, device: torch.device) -> "Batch":
+        return replace(self, waveforms=self.waveforms.to(device, non_blocking=True))
+
+    def pin_memory(self) -> "Batch":
+        return replace(self, waveforms=self.waveforms.pin_memory())
+
+    def select(self, places: Sequence[int]) -> "Batch":
+        rows = tuple(self.rows[place] for place in places)
+        waveforms = self.waveforms[list(places), : max(row.samples for row in rows)]
+        return replace(self, waveforms=waveforms, rows=rows, seed=derive_seed(self.seed, *places))
+
+    def halves(self) -> list["Batch"]:
+        count = len(self.rows)
+        return [self] if count == 1 else [self.select(range(count // 2)), self.select(range(count // 2, count))]
+
+
+def length_mask(lengths: Tensor, size: int) -> Tensor:
+    """[rows, size]: true within each row's length."""
+    return torch.arange(size, device=lengths.device) < lengths[:, None]

@@ -1,0 +1,116 @@
+"""Turns plain mappings into config dataclasses, refusing whatever does not fit."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from asr_train.core.errors import UserError, suggest
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    words: str
+    low: float
+    high: float = math.inf
+
+
+Count = Annotated[int, Range("a whole number, 1 or more", 1)]
+Whole = Annotated[int, Range("a whole number, 0 or more", 0)]
+Positive = Annotated[float, Range("a number above 0", math.ulp(0))]
+NonNegative = Annotated[float, Range("a number, 0 or more", 0)]
+Share = Annotated[float, Range("a number from 0 to 1", 0, 1)]
+Fraction = Annotated[float, Range("a number from 0 to below 1", 0, math.nextafter(1, 0))]
+
+_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
+
+
+class _Mismatch(Exception):
+    """The value is not of this type; another member of a union may still take it."""
+
+
+def build(cls: type[T], values: Any, key: str = "") -> T:
+    """An instance of the dataclass `cls`. `key` is where `values` stands in the config, for messages."""
+    return _checked(cls, values, key)  # type: ignore[no-any-return]
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as one mapping with dotted keys."""
+    flat = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping) and value:
+            flat.update(flatten(value, f"{prefix}{name}."))
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def _checked(kind: Any, value: Any, key: str) -> Any:
+    try:
+        return _convert(kind, value, key)
+    except _Mismatch:
+        raise UserError(f"{key} is {value!r}, but must be {_describe(kind)}.") from None
+
+
+def _convert(kind: Any, value: Any, key: str) -> Any:
+    origin, parts = get_origin(kind), get_args(kind)
+    if kind is Any:
+        return value
+    if origin is Annotated:
+        number = _convert(parts[0], value, key)
+        if parts[1].low <= number <= parts[1].high:
+            return number
+    elif origin in (Union, UnionType):
+        for member in parts:
+            try:
+                return _convert(member, value, key)
+            except _Mismatch:
+                continue
+    elif origin is Literal:
+        if any(value == choice and type(value) is type(choice) for choice in parts):
+            return value
+    elif origin is list:
+        if isinstance(value, list):
+            return [_checked(parts[0], entry, f"{key}[{place}]") for place, entry in enumerate(value)]
+    elif origin is dict:
+        if isinstance(value, Mapping):
+            return {str(name): _checked(parts[1], entry, f"{key}.{name}") for name, entry in value.items()}
+    elif dataclasses.is_dataclass(kind):
+        if isinstance(value, Mapping):
+            return _instance(kind, value, f"{key}." if key else "")
+    elif kind is float:
+        if type(value) in (int, float) and math.isfinite(value):
+            return float(value)
+    elif kind is str and type(value) is int:  # a folder named 2027
+        return str(value)
+    elif type(value) is kind:
+        return value
+    raise _Mismatch
+
+
+def _instance(cls: Any, values: Mapping[str, Any], prefix: str) -> Any:
+    hints = get_type_hints(cls, include_extras=True)
+    fields = {field.name: field for field in dataclasses.fields(cls)}
+    for name in values:
+        if name not in fields:
+            raise UserError(f"Unknown key '{prefix}{name}'. {suggest(f'{prefix}{name}', (prefix + f for f in fields))}")
+    for name, field in fields.items():
+        if name not in values and field.default is field.default_factory is dataclasses.MISSING:
+            raise UserError(f"{prefix}{name} is missing. Set it to {_describe(hints[name])}.")
+    return cls(**{name: _checked(hints[name], value, prefix + name) for name, value in values.items()})
+
+
+def _describe(kind: Any) -> str:
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return str(parts[1].words)
+    if origin in (Union, UnionType):
+        return " or ".join(_describe(member) for member in parts)
+    if origin is Literal:
+        return " or ".join(repr(choice) for choice in parts)
+    if origin is list:
+        return "a list in brackets, such as [a,b]"
+    return _WORDS.get(kind, "a mapping of keys to values")
