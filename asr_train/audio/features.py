@@ -1,0 +1,54 @@
+"""Batched log mel filterbanks that agree with Kaldi's."""
+
+from functools import cache
+from typing import TypeVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchaudio.compliance.kaldi import get_mel_banks
+
+from asr_train.core.batch import length_mask
+from asr_train.core.utterance import SAMPLE_RATE
+
+WINDOW, HOP, FFT_SIZE = 400, 160, 512
+
+Lengths = TypeVar("Lengths", Tensor, np.ndarray)
+
+
+def frame_count(samples: Lengths) -> Lengths:
+    return ((samples - WINDOW) // HOP + 1).clip(0)
+
+
+def filterbanks(waveforms: Tensor, bins: int) -> Tensor:
+    """[rows, samples] -> [rows, frames, bins], in float32 even under autocast, where the mel product overflows."""
+    window, banks = _constants(bins, waveforms.device)
+    with torch.autocast(waveforms.device.type, enabled=False):
+        scaled = F.pad(waveforms * 32768, (0, max(0, WINDOW - waveforms.shape[1])))
+        frames = scaled.unfold(1, WINDOW, HOP)
+        frames = frames - frames.mean(-1, keepdim=True)
+        frames = frames - 0.97 * torch.cat([frames[..., :1], frames[..., :-1]], -1)
+        spectrum = torch.fft.rfft(frames * window, FFT_SIZE)
+        power = spectrum.real.square() + spectrum.imag.square()
+        return (power @ banks).clamp_min(torch.finfo(torch.float32).eps).log()
+
+
+def normalised(features: Tensor, frames: Tensor) -> Tensor:
+    """Each clip with a mean of 0 in every bin and a variance of 1 over all bins; padding becomes 0.
+
+    One variance for all bins keeps the empty upper band of telephone speech from being amplified.
+    """
+    mask = length_mask(frames, features.shape[1])[..., None]
+    count = frames.clamp_min(1)[:, None, None]
+    features = features.clamp_min(0) * mask  # digital silence would otherwise lie far below any real sound
+    centred = (features - features.sum(1, keepdim=True) / count) * mask
+    variance = centred.square().mean(2, keepdim=True).sum(1, keepdim=True) / count
+    return centred * (variance + 1e-3).rsqrt()
+
+
+@cache  # not buffers of a module, which engines may cast to half precision
+def _constants(bins: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    povey_window = torch.hann_window(WINDOW, periodic=False).pow(0.85)
+    banks, _ = get_mel_banks(bins, FFT_SIZE, SAMPLE_RATE, 20.0, 0.0, 100.0, -500.0, 1.0)
+    return povey_window.to(device), F.pad(banks, (0, 1)).T.contiguous().to(device)

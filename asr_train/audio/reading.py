@@ -1,0 +1,187 @@
+"""Reads audio of any format, rate and channel count: with soundfile, and with PyAV what that cannot."""
+
+import io
+import re
+import subprocess
+from functools import lru_cache
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import soundfile
+import soxr
+
+from asr_train.core.utterance import SAMPLE_RATE, AudioRef
+
+AUDIO_SUFFIXES = frozenset(
+    {".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".mp4", ".aac", ".webm", ".wma", ".sph", ".aiff"}
+)
+# FFmpeg also knows playlist formats, which would make it open other files and URLs.
+_PYAV_OPTIONS = {"format_whitelist": "mov,matroska,asf,aac,mp3,ogg,wav,flac,nistsphere"}
+
+
+class AudioError(Exception):
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(f"{reason}: {detail}")
+        self.reason, self.detail = reason, detail
+
+
+class Recording(NamedTuple):
+    frames: int
+    rate: int
+    channels: int
+
+    def span(self, ref: AudioRef) -> tuple[int, int]:
+        """The first frame and the number of frames that `ref` selects."""
+        if ref.channel is not None and ref.channel >= self.channels:
+            raise AudioError("unreadable audio", f"{ref.path} has no channel {ref.channel}; they count from 0")
+        first = round(ref.start * self.rate)
+        count = self.frames - first
+        if ref.duration is not None:
+            count = min(count, round(ref.duration * self.rate))
+        if count <= 0:
+            lasts = f"lasts {self.frames / self.rate:g} s"
+            raise AudioError("empty audio", f"{ref.path} {lasts}, and holds nothing from {ref.start:g} s on")
+        return first, count
+
+
+def measure(ref: AudioRef) -> Recording:
+    """The whole recording that `ref` lies in, with the length that really decodes."""
+    with open_bytes(ref) as file:
+        sound = _open_with_soundfile(file)
+        if sound is None:
+            samples, rate = _decode_with_pyav(file, AudioRef(ref.path))
+            return Recording(len(samples), rate, samples.shape[1])
+        with sound:
+            try:
+                return Recording(_true_frames(sound), sound.samplerate, sound.channels)
+            except soundfile.LibsndfileError as error:
+                raise AudioError("unreadable audio", f"{ref.path}: {error.error_string}") from error
+
+
+def read(ref: AudioRef) -> tuple[np.ndarray, int]:
+    """[frames] of float32, and their rate. A segment is reached by seeking."""
+    with open_bytes(ref) as file:
+        sound = _open_with_soundfile(file)
+        if sound is None:
+            samples, rate = _decode_with_pyav(file, ref)
+        else:
+            with sound:
+                rate = sound.samplerate
+                first, count = Recording(sound.frames, rate, sound.channels).span(ref)
+                try:
+                    if first:
+                        sound.seek(first)
+                    samples = sound.read(count, dtype="float32", always_2d=True)
+                except soundfile.LibsndfileError as error:
+                    raise AudioError("unreadable audio", f"{ref.path}: {error.error_string}") from error
+    Recording(len(samples), rate, samples.shape[1]).span(AudioRef(ref.path, channel=ref.channel))
+    mono = samples.mean(axis=1) if ref.channel is None else np.ascontiguousarray(samples[:, ref.channel])
+    if not np.isfinite(mono).all():
+        raise AudioError("unreadable audio", f"{ref.path} holds samples that are NaN or infinite")
+    return mono, rate
+
+
+def load(ref: AudioRef, speed: float = 1.0) -> np.ndarray:
+    """[samples] at 16 kHz, played `speed` times as fast."""
+    samples, rate = read(ref)
+    return samples if rate * speed == SAMPLE_RATE else soxr.resample(samples, rate * speed, SAMPLE_RATE)
+
+
+def open_bytes(ref: AudioRef) -> BinaryIO:
+    """The whole recording that `ref` lies in, as stored."""
+    if ref.command:
+        return io.BytesIO(_run(ref.path))
+    try:
+        file = Path(ref.path).open("rb")  # noqa: SIM115
+        if ref.offset is None:
+            if file.peek(1):
+                return file
+            file.close()
+            raise AudioError("empty audio", f"{ref.path} has 0 bytes")
+        with file:
+            file.seek(ref.offset)
+            return io.BytesIO(file.read(ref.size))
+    except FileNotFoundError as error:
+        raise AudioError("missing audio", ref.path) from error
+    except OSError as error:
+        raise AudioError("unreadable audio", f"{ref.path}: {error.strerror}") from error
+
+
+@lru_cache(maxsize=1)  # the segments of one recording follow each other
+def _run(command: str) -> bytes:
+    done = subprocess.run(command, shell=True, capture_output=True, stdin=subprocess.DEVNULL)
+    if done.returncode:
+        complaint = done.stderr.decode(errors="replace").strip()[-200:]
+        raise AudioError("unreadable audio", f"its command ended with status {done.returncode}: {complaint}")
+    return done.stdout
+
+
+def _open_with_soundfile(file: BinaryIO) -> soundfile.SoundFile | None:
+    try:
+        sound = soundfile.SoundFile(file)
+    except soundfile.LibsndfileError:
+        return None
+    # libsndfile stops at the length that it expects. That is 0 or endless for a WAV or FLAC that was written to a
+    # pipe, and a guess for an MP3 without a length header.
+    if 0 < sound.frames < 2**62 and (sound.format != "MP3" or _states_mp3_length(file)):
+        return sound
+    sound.close()
+    return None
+
+
+def _states_mp3_length(file: BinaryIO) -> bool:
+    place = file.tell()
+    file.seek(0)
+    tag = file.read(10)
+    tag_size = sum(byte << shift for byte, shift in zip(tag[6:], (21, 14, 7, 0), strict=True))
+    file.seek(10 + tag_size if tag.startswith(b"ID3") else 0)
+    found = re.search(b"Xing|Info", file.read(64))
+    file.seek(place)
+    return found is not None
+
+
+def _true_frames(sound: soundfile.SoundFile) -> int:
+    """Headers lie when a file was cut short. Lossless formats prove their length by a seek to the end."""
+    if sound.format not in ("MP3", "OGG") and sound.seekable():
+        sound.seek(sound.frames - 1)
+        if len(sound.read(1)) == 1:
+            return int(sound.frames)
+        sound.seek(0)
+    frames = 0
+    while count := len(sound.read(1 << 20, dtype="float32")):
+        frames += count
+    return frames
+
+
+def _decode_with_pyav(file: BinaryIO, ref: AudioRef) -> tuple[np.ndarray, int]:
+    """[frames, channels] of the segment, and their rate."""
+    import av
+
+    file.seek(0)
+    try:
+        with av.open(file, mode="r", container_options=_PYAV_OPTIONS) as container:
+            if not container.streams.audio:
+                raise AudioError("unreadable audio", f"{ref.path} has no audio stream")
+            stream = container.streams.audio[0]
+            rate, tick, origin = stream.rate, stream.time_base or 1, stream.start_time or 0
+            first = round(ref.start * rate)
+            end = np.inf if ref.duration is None else first + round(ref.duration * rate)
+            # Only MP4 seeks to an exact sample. A second's lead lets the decoder settle.
+            seeks = ref.start > 1 and "mp4" in container.format.name
+            if seeks:
+                container.seek(origin + int((ref.start - 1) / tick), stream=stream)
+            to_float = av.AudioResampler(format="fltp")
+            pieces, place = [np.zeros((0, stream.channels), np.float32)], 0
+            for frame in container.decode(stream):
+                if seeks:
+                    place, seeks = round(((frame.pts or 0) - origin) * tick * rate), False
+                for converted in to_float.resample(frame):
+                    piece = converted.to_ndarray().T
+                    pieces.append(piece[max(first - place, 0) : int(min(max(end - place, 0), len(piece)))])
+                    place += len(piece)
+                if place >= end:
+                    break
+            return np.concatenate(pieces), rate
+    except (av.FFmpegError, ValueError, OSError) as error:
+        raise AudioError("unreadable audio", f"{ref.path} is damaged, or is not audio in a known format") from error

@@ -1,0 +1,1 @@
+"""Alignments and error rates."""

@@ -1,0 +1,39 @@
+"""The one normalisation that a model's transcripts get, in training and in scoring."""
+
+import re
+import sys
+import unicodedata
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+_APOSTROPHE_OUTSIDE_A_WORD = re.compile(r"(?<!\w)'|'(?!\w)")
+
+
+@dataclass(frozen=True)
+class Normaliser:
+    unicode: Literal["NFC", "NFKC"] = "NFC"
+    case: Literal["keep", "lower", "upper"] = "keep"
+    remove_punctuation: bool = False
+
+    def __call__(self, text: str) -> str:
+        text = unicodedata.normalize(self.unicode, text)
+        if self.case != "keep":
+            text = text.lower() if self.case == "lower" else text.upper()
+        if self.remove_punctuation:
+            text = _APOSTROPHE_OUTSIDE_A_WORD.sub(" ", text.translate(_punctuation()))
+            text = _SPACE_BETWEEN_UNSPACED.sub("", text)
+        return " ".join(text.split())
+
+
+# Chinese and Japanese are written without spaces, so a removed comma must not leave one.
+UNSPACED_SCRIPTS = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
+_SPACE_BETWEEN_UNSPACED = re.compile(f"(?<=[{UNSPACED_SCRIPTS}])\\s+(?=[{UNSPACED_SCRIPTS}])")
+
+
+@cache
+def _punctuation() -> dict[int, str]:
+    """By Unicode category, so that the vowel signs and joiners of other scripts are left alone."""
+    last = min(sys.maxunicode, 0x1FFFF)
+    table = {code: " " for code in range(last) if unicodedata.category(chr(code)).startswith("P")}
+    return table | {ord("'"): "'", ord("’"): "'"}
