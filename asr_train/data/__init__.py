@@ -1,0 +1,1 @@
+"""From manifests to batches: index, selection, plan, deal and loader."""

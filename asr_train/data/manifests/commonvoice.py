@@ -1,0 +1,34 @@
+"""A Common Voice TSV, with its audio in clips/."""
+
+from collections.abc import Iterator
+
+from asr_train.core.errors import UserError
+from asr_train.core.utterance import Utterance
+from asr_train.data.manifests.source import Source
+from asr_train.data.manifests.text_files import table
+
+_COLUMNS = ("path", "sentence")
+
+
+def recognises(source: Source) -> bool:
+    if source.path.is_dir():
+        return (source.path / "clips").is_dir() and any(source.path.glob("*.tsv"))
+    return source.has_columns(*_COLUMNS)
+
+
+def read(source: Source) -> Iterator[Utterance]:
+    if source.path.is_dir():
+        splits = ", ".join(sorted(path.name for path in source.path.glob("*.tsv")))
+        raise UserError(f"{source.path} is a Common Voice folder. Name one of its files: {splits}.")
+    clips = "clips/" if source.options.audio_root or (source.folder / "clips").is_dir() else ""
+    for record in table(source.path, _COLUMNS, quotes_with_tabs=False):
+        written = record.required("path")
+        if (sentence := record.text("sentence")) is None:
+            raise record.error("the row ends before its sentence")
+        yield Utterance(
+            source.name_for(written),
+            source.audio(record, written if "/" in written else clips + written),
+            sentence,
+            record.label("client_id"),
+            record.label("locale"),
+        )

@@ -1,0 +1,171 @@
+"""A manifest as its readers see it: what it looks like, and where its audio is."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from urllib.parse import urlsplit
+
+from asr_train.core.errors import UserError
+from asr_train.core.utterance import AudioRef
+from asr_train.data.manifests import text_files
+from asr_train.data.manifests.text_files import Record
+
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    format: str | None = None
+    audio_root: str | None = None
+    channel: int | None = None
+    allow_commands: bool = False
+
+
+@dataclass
+class Trail:
+    """What a reading depended on, so that a cached index can tell when it is out of date."""
+
+    files: set[str] = field(default_factory=set)
+    used_working_directory: bool = False
+    stems: set[str] = field(default_factory=set)
+
+
+class Source:
+    def __init__(self, path: Path, options: ReadOptions, trail: Trail) -> None:
+        self.path, self.options, self.trail = path, options, trail
+        self.folder = path if path.is_dir() else path.parent
+        self._base: str | None = None
+        self._moved: tuple[str, str] | None = None
+        self.watch(path)
+
+    def watch(self, path: Path) -> Path:
+        self.trail.files.add(str(path))
+        return path
+
+    def walk(self) -> Iterator[Path]:
+        """Every file in the folder, in order of name. Hidden ones are an operating system's, not the corpus's."""
+        seen = set()
+        for parent, folders, files in os.walk(self.folder, followlinks=True):
+            seen.add(self.watch(Path(parent)).resolve())
+            folders[:] = sorted(name for name in folders if name[0] != "." and Path(parent, name).resolve() not in seen)
+            yield from (Path(parent, name) for name in sorted(files) if name[0] != ".")
+
+    @cached_property
+    def head(self) -> str:
+        """The start of a text file; empty for a folder."""
+        if self.path.is_dir():
+            return ""
+        with text_files.open_text(self.path) as file:
+            return text_files.read_text(self.path, file.read, 1 << 16, 1).lstrip()
+
+    @cached_property
+    def is_json_document(self) -> bool:
+        """One list, or one object of objects, rather than a JSON object on each line."""
+        if re.match(r'\{\s*"(?:[^"\\]|\\.)*"\s*:\s*\{', self.head):
+            return not re.search(r"\}\s*\n\s*\{", self.head)
+        return bool(re.match(r"\[\s*[\[\]{]", self.head))
+
+    def json_records(self) -> Iterator[Record]:
+        if not self.is_json_document:
+            return text_files.json_lines(self.path)
+        document = text_files.json_document(self.path)
+        if isinstance(document, list):
+            return (Record(entry, self.path, f"entry {place + 1}") for place, entry in enumerate(document))
+        return (
+            Record({**entry, "id": key} if isinstance(entry, dict) else entry, self.path, f"entry '{key}'")
+            for key, entry in document.items()
+        )
+
+    @cached_property
+    def json_keys(self) -> frozenset[str]:
+        """The keys of the first record; none if the file is not JSON."""
+        if not (self.head.startswith("{") or self.is_json_document):
+            return frozenset()
+        return frozenset(next((record.values for record in self.json_records()), ()))
+
+    def has_columns(self, *names: str) -> bool:
+        return bool(self.head) and not self.json_keys and text_files.find_header(self.path, names) is not None
+
+    def audio(
+        self, record: Record, written: str, start: float | None = None, duration: float | None = None
+    ) -> AudioRef:
+        if written.endswith("|"):
+            if not self.options.allow_commands:
+                raise record.error(
+                    "the audio is a shell command. If you trust this file, allow commands with "
+                    "data.allow_commands=true in training, or --allow-commands in the other commands"
+                )
+            self.trail.used_working_directory = True
+            return AudioRef(written[:-1].strip(), start or 0.0, duration, command=True)
+        return AudioRef(self.locate(record, written), start or 0.0, duration)
+
+    def locate(self, record: Record, written: str) -> str:
+        """An absolute path. If the file is nowhere, the likeliest one, to be reported as missing."""
+        if "://" in written and _URL.match(written):
+            url = urlsplit(written)  # its query and password may be secrets
+            raise record.error(
+                f"{url.scheme}://{url.hostname}{url.path} is a URL, and only local files are read. "
+                "Download the audio and put its paths in the manifest"
+            )
+        if "\\" in written and not os.path.lexists(written):
+            written = written.replace("\\", "/")
+        if self.options.audio_root:
+            return self._under_root(os.path.abspath(self.options.audio_root), written)  # noqa: PTH100
+        if written.startswith("/"):
+            return written
+        if self._base and os.path.lexists(known := f"{self._base}/{written}"):
+            return known
+        if written.startswith("~/"):
+            return str(Path(written).expanduser())
+        here, working = self.folder / written, Path.cwd() / written
+        if here.exists() and working.exists() and not here.samefile(working):
+            raise record.error(f"'{written}' could be {here} or {working}. Choose with {ROOT_SETTING}")
+        for base in (self.folder, Path.cwd(), *self.folder.parents):
+            if os.path.lexists(base / written):
+                self._base = str(base)
+                self.trail.used_working_directory |= base != self.folder
+                return f"{base}/{written}"
+        self.trail.used_working_directory = True
+        return f"{self._base or self.folder}/{written}"
+
+    def _under_root(self, root: str, written: str) -> str:
+        """The root replaces the shortest leading part of the path that leads to a file."""
+        if self._moved and written.startswith(self._moved[0]):
+            known = f"{root}/{written.removeprefix(self._moved[0]).lstrip('/')}"
+            # A file that is missing must not be taken for one of the same name in another folder.
+            if os.path.lexists(known) or written.startswith(self._moved[1]):
+                return known
+        parts = written.split("/")
+        for cut in range(len(parts)):
+            if parts[cut] and os.path.lexists(found := "/".join([root, *parts[cut:]])):
+                old = "".join(f"{part}/" for part in parts[:cut])
+                self._moved = old, old or "/".join(parts[:-1])
+                return found
+        return f"{root}/{written.lstrip('/')}"
+
+    def name_for(self, written: str, start: float | None = None) -> str:
+        """An ID for formats that have none: the file's stem, or its path where another file took that stem."""
+        suffix = f"-{start:.3f}" if start else ""
+        name = PurePosixPath(written.replace("\\", "/")).stem + suffix
+        if name in self.trail.stems:
+            return written + suffix
+        self.trail.stems.add(name)
+        return name
+
+
+ROOT_SETTING = "data.audio_root=FOLDER in training, or --audio-root in the other commands"
+
+
+def segment_length(record: Record, start: float | None, end: float | None) -> float | None:
+    if end is not None and end < (start or 0):
+        raise record.error(f"the segment ends at {end:g}, before its start at {start:g}")
+    return None if end is None else end - (start or 0)
+
+
+def no_such_data(path: str) -> UserError:
+    if _URL.match(path):
+        return UserError("Data must be local, but a URL was given. Download it first.")
+    return UserError(f"There is no file or folder at {path}. Check the path; the working directory is {Path.cwd()}.")

@@ -1,0 +1,60 @@
+"""A tar shard as WeNet, WebDataset or `asr-train pack` writes it. It is read in place and never extracted."""
+
+import tarfile
+from collections.abc import Iterator
+from itertools import groupby
+
+from asr_train.audio.reading import AUDIO_SUFFIXES
+from asr_train.core.errors import UserError
+from asr_train.core.utterance import AudioRef, Utterance
+from asr_train.data.manifests import text_files
+from asr_train.data.manifests.source import Source
+
+
+def recognises(source: Source) -> bool:
+    if not source.path.is_file():
+        return False
+    with source.path.open("rb") as file:
+        return file.read(262)[257:] == b"ustar" or source.path.name.lower().endswith((".tar", ".tar.gz", ".tgz"))
+
+
+def read(source: Source) -> Iterator[Utterance]:
+    try:
+        with tarfile.open(source.path, "r:") as tar:
+            members = [member for member in tar if member.isfile()]
+            first_seen = {member.name.rpartition(".")[0]: member.offset for member in reversed(members)}
+            members.sort(key=lambda member: first_seen[member.name.rpartition(".")[0]])
+            for key, group in groupby(members, lambda member: member.name.rpartition(".")[0]):
+                yield _utterance(source, tar, key.removeprefix("./"), list(group))
+    except tarfile.TarError as error:
+        raise UserError(
+            f"{source.path} is damaged, or is not an uncompressed tar file ({error}). "
+            "Shards are read by seeking, so decompress it if it is compressed."
+        ) from error
+
+
+def _utterance(source: Source, tar: tarfile.TarFile, key: str, members: list[tarfile.TarInfo]) -> Utterance:
+    where = f"member '{key}'"
+    parts = {"." + member.name.rpartition(".")[2].lower(): member for member in members}
+    clips = [member for suffix, member in parts.items() if suffix in AUDIO_SUFFIXES]
+    if len(clips) != 1 or len(parts) < len(members):
+        found = ", ".join(member.name for member in members)
+        raise text_files.line_error(source.path, where, f"expected one audio file and one .txt, but found {found}")
+
+    def text_of(suffix: str) -> str | None:
+        if suffix not in parts or (file := tar.extractfile(parts[suffix])) is None:
+            return None
+        if parts[suffix].size > text_files.MAX_LINE_CHARACTERS:
+            raise text_files.line_error(source.path, where, f"its {suffix} is over 1 MiB")
+        try:
+            return file.read().decode("utf-8-sig").strip()
+        except UnicodeDecodeError as error:
+            raise text_files.line_error(source.path, where, f"its {suffix} is not UTF-8 text") from error
+
+    extra = text_files.Record(text_files.parse_json(text_of(".json") or "{}", source.path, 1), source.path, where)
+    return Utterance(
+        extra.label("id") or key,
+        AudioRef(str(source.path), offset=clips[0].offset_data, size=clips[0].size),
+        text_of(".txt"),
+        *(extra.label(name) for name in ("speaker", "language", "prompt", "task")),  # type: ignore[arg-type]
+    )
