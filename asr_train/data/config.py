@@ -1,0 +1,81 @@
+"""The `data` settings."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from asr_train.audio.augment import AugmentConfig
+from asr_train.core.errors import UserError
+from asr_train.core.schema import Count, Fraction, NonNegative, Positive, Share, Whole
+from asr_train.data.manifests.source import ReadOptions
+
+
+@dataclass(frozen=True)
+class CorpusConfig:
+    path: str
+    name: str | None = None
+    weight: Positive | None = None
+    format: str | None = None
+    audio_root: str | None = None
+    channel: Whole | None = None
+
+
+Corpora = str | CorpusConfig | list[str | CorpusConfig] | None
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    train: Corpora = None
+    valid: Corpora = None
+    valid_share: Fraction = 0.0
+    temperature: Positive = 1.0
+    step_seconds: Positive = 60.0
+    num_workers: Whole | Literal["auto"] = "auto"
+    min_seconds: NonNegative = 0.0
+    max_seconds: Positive | None = None
+    min_tokens: Whole = 0
+    max_tokens: Count | None = None
+    max_skipped_share: Share = 0.2
+    sort_pool: Count = 4096
+    shard_window: Count = 16
+    format: str | None = None
+    audio_root: str | None = None
+    channel: Whole | None = None
+    allow_commands: bool = False
+    cache_dir: str | None = None
+    reindex: bool = False
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
+
+    def __post_init__(self) -> None:
+        if self.valid and self.valid_share:
+            raise UserError("data.valid and data.valid_share both give a validation set. Set data.valid_share=0.")
+        if self.temperature != 1 and any(corpus.weight for corpus in self.corpora("train").values()):
+            raise UserError("data.temperature and the weights in data.train both set the mix. Use one of them.")
+        if any(corpus.weight for corpus in self.corpora("valid").values()):
+            raise UserError("data.valid has a weight, but validation sets are scored whole and apart. Remove it.")
+        if self.max_seconds and self.min_seconds > self.max_seconds:
+            raise UserError("data.min_seconds is above data.max_seconds. Swap them.")
+
+    def corpora(self, split: Literal["train", "valid"]) -> dict[str, CorpusConfig]:
+        """By name. The default name is the file's, with as much of its path as tells it from the others."""
+        given = self.train if split == "train" else self.valid
+        listed = given if isinstance(given, list) else [given] if given else []
+        entries = [CorpusConfig(entry) if isinstance(entry, str) else entry for entry in listed]
+        paths = [Path(entry.path).absolute() for entry in entries]
+        for depth in range(1, 6):
+            names = [
+                entry.name
+                or "/".join([*path.parts[-depth:-1], path.name.partition(".")[0] if depth < 5 else path.name])
+                for entry, path in zip(entries, paths, strict=True)
+            ]
+            if len(set(names)) == len(names):
+                return dict(zip(names, entries, strict=True))
+        raise UserError(f"data.{split} lists one corpus or name twice. Give each its own: {{path:FILE,name:NAME}}.")
+
+    def read_options(self, corpus: CorpusConfig) -> ReadOptions:
+        return ReadOptions(
+            corpus.format or self.format,
+            corpus.audio_root or self.audio_root,
+            self.channel if corpus.channel is None else corpus.channel,
+            self.allow_commands,
+        )

@@ -1,0 +1,160 @@
+"""Which rows of each index a run uses: the held-out share, the unusable rows and the filters."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from asr_train.core.errors import UserError, some
+from asr_train.core.seeds import scramble
+from asr_train.core.utterance import SAMPLE_RATE, Problem
+from asr_train.data.cache import open_index
+from asr_train.data.config import DataConfig
+from asr_train.data.index import Index
+from asr_train.data.targets import ClipRules, TextEncoder, target_problems
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    name: str
+    index: Index
+    chosen: np.ndarray  # [rows of the index]: whether each takes part
+    weight: float | None = None
+    skipped: list[Problem] = field(default_factory=list)
+    filtered: list[Problem] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return int(np.count_nonzero(self.chosen))
+
+    @property
+    def rows(self) -> np.ndarray:
+        return np.flatnonzero(self.chosen)
+
+    @property
+    def seconds(self) -> float:
+        return int(self.index.samples.sum(where=self.chosen, dtype=np.int64)) / SAMPLE_RATE
+
+    @property
+    def fingerprint(self) -> dict[str, object]:
+        return {"utterances": len(self), **self.index.meta["fingerprint"]}
+
+
+def whole_corpus(name: str, index: Index, weight: float | None = None) -> Corpus:
+    return Corpus(name, index, np.ones(len(index), bool), weight)
+
+
+def open_corpora(config: DataConfig, cache: Path, rebuild: bool) -> tuple[list[Corpus], list[Corpus]]:
+    """The training and the validation sets, before any row is skipped or filtered."""
+
+    def of(split: Literal["train", "valid"]) -> list[Corpus]:
+        return [
+            whole_corpus(name, open_index(entry.path, config.read_options(entry), cache, rebuild), entry.weight)
+            for name, entry in config.corpora(split).items()
+        ]
+
+    train, valid = of("train"), of("valid")
+    if config.valid_share:
+        held = [_held_out(corpus, config.valid_share) for corpus in train]
+        valid = [Corpus(corpus.name, corpus.index, mask) for corpus, mask in zip(train, held, strict=True)]
+        train = [replace(corpus, chosen=~mask) for corpus, mask in zip(train, held, strict=True)]
+    return train, valid
+
+
+def _held_out(corpus: Corpus, share: float) -> np.ndarray:
+    """Whole speakers where they are known, chosen by their names, so that every seed is scored on the same set."""
+    columns = corpus.index.columns
+    groups = np.where(columns["speaker"] != 0, columns["speaker"], columns["id"])
+    if (groups == groups[0]).all():
+        groups = columns["id"]
+    keys, group_of_row, sizes = np.unique(scramble(0, groups), return_inverse=True, return_counts=True)
+    if len(keys) < 2:
+        raise UserError(f"data.valid_share cannot split {corpus.name}, which has one utterance. Set it to 0.")
+    last = int(np.abs(sizes.cumsum()[:-1] - share * len(groups)).argmin())
+    return np.asarray(group_of_row <= last)
+
+
+def problems_of(corpus: Corpus, encoder: TextEncoder, rules: ClipRules) -> list[tuple[int, Problem]]:
+    found = (*corpus.index.problems(), *target_problems(corpus.index, encoder, rules))
+    return [(row, problem) for row, problem in found if corpus.chosen[row]]
+
+
+def select_for_training(corpus: Corpus, config: DataConfig, encoder: TextEncoder, rules: ClipRules) -> Corpus:
+    """Drops what the filters name, then skips what cannot be trained on. Says what went, and why."""
+    index, chosen, filtered = corpus.index, corpus.chosen.copy(), []
+    for setting, dropped in _filters(index, config, encoder.targets(index)["tokens"]):
+        rows = np.flatnonzero(dropped & chosen & (index.samples > 0))
+        filtered += [Problem(index[row].id, f"dropped by {setting}") for row in rows.tolist()]
+        chosen[rows] = False
+    problems = problems_of(replace(corpus, chosen=chosen), encoder, rules)
+    skipped = {row: problem for row, problem in reversed(problems) if problem.unusable}
+    chosen[list(skipped)] = False
+    warn_of(corpus.name, filtered, "")
+    warn_of(corpus.name, [skipped[row] for row in sorted(skipped)], "skipped for ")
+    warn_of(corpus.name, [problem for row, problem in problems if chosen[row]], "kept despite ")
+    return replace(corpus, chosen=chosen, skipped=[skipped[row] for row in sorted(skipped)], filtered=filtered)
+
+
+def _filters(index: Index, config: DataConfig, tokens: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    if config.min_seconds:
+        yield f"data.min_seconds={config.min_seconds:g}", index.samples < config.min_seconds * SAMPLE_RATE
+    if config.max_seconds:
+        yield f"data.max_seconds={config.max_seconds:g}", index.samples > config.max_seconds * SAMPLE_RATE
+    if config.min_tokens:
+        yield f"data.min_tokens={config.min_tokens}", tokens < config.min_tokens
+    if config.max_tokens:
+        yield f"data.max_tokens={config.max_tokens}", tokens > config.max_tokens
+
+
+def require_enough(corpus: Corpus, config: DataConfig) -> None:
+    total = len(corpus) + len(corpus.skipped)
+    if len(corpus) and len(corpus.skipped) <= config.max_skipped_share * total:
+        return
+    left_out = corpus.skipped + corpus.filtered
+    causes = "; ".join(f"{count} {reason}" for reason, count in Counter(each.reason for each in left_out).items())
+    if not len(corpus):
+        raise UserError(f"No utterance of {corpus.name} is left to train on ({causes}). Mend the data or the limits.")
+    raise UserError(
+        f"{len(corpus.skipped)} of {total} utterances in {corpus.name} are unusable ({causes}), which is more than "
+        f"data.max_skipped_share={config.max_skipped_share:g}. Mend them (`asr-train check` lists them) or raise it."
+    )
+
+
+def require_transcripts(corpus: Corpus) -> None:
+    missing = [
+        each.id for row, each in corpus.index.problems() if each.reason == "no transcript" and corpus.chosen[row]
+    ]
+    if missing:
+        raise UserError(f"{corpus.name} cannot be scored: there is no transcript for {some(missing)}. Add them.")
+
+
+def shared_between(first: Corpus, second: Corpus, speakers: bool = True) -> Iterator[Problem]:
+    """The rows of `second` whose audio `first` has too, and one row for each speaker that they share."""
+    for column, reason in (("content", "shared audio"), ("speaker", "shared speaker"))[: 1 + speakers]:
+        values, known = second.index.columns[column], np.sort(first.index.columns[column][first.chosen])
+        found = known[known.searchsorted(values).clip(max=len(known) - 1)] == values
+        rows = np.flatnonzero(found & second.chosen & (values != 0))
+        if column == "speaker":
+            rows = np.sort(rows[np.unique(values[rows], return_index=True)[1]])
+        for utterance in map(second.index.__getitem__, rows.tolist()):
+            what = f"speaker {utterance.speaker}" if column == "speaker" else "its audio"
+            yield Problem(utterance.id, reason, f"{what} is also in {first.name}", unusable=False)
+
+
+def by_reason(problems: Iterable[Problem]) -> dict[str, list[Problem]]:
+    groups = defaultdict(list)
+    for problem in problems:
+        groups[problem.reason].append(problem)
+    return groups
+
+
+def warn_of(name: str, problems: Iterable[Problem], action: str) -> None:
+    for reason, group in by_reason(problems).items():
+        examples = [f"{each.id} ({each.detail})" if each.detail else each.id for each in group[:1]]
+        examples += [each.id for each in group[1:]]
+        logger.warning("%s: %d %s%s: %s", name, len(group), action, reason, some(examples, 3))

@@ -1,0 +1,128 @@
+"""Builds an index: measures every clip, and notes what is wrong with it."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+from tqdm import tqdm
+
+from asr_train.audio import reading
+from asr_train.core.errors import UserError
+from asr_train.core.files import write_json
+from asr_train.core.seeds import derive_seed, scramble
+from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Problem, Utterance
+from asr_train.data.index import COLUMNS, META, PROBLEMS, RECORDS, Index, encode_record, file_stamp
+from asr_train.data.parallel import map_chunks
+
+SHORTEST_SAMPLES = 400  # one frame of features
+DURATION_TOLERANCE = 0.1  # seconds
+MOST_CHARACTERS_PER_SECOND = 40  # fast speech has about 25
+
+_Measured = tuple[bytes, np.ndarray, list[tuple[int, Problem]]]
+
+
+def build_index(utterances: Iterable[Utterance], folder: Path, name: str) -> dict[str, Any]:
+    """Writes the index's files into `folder`, and returns its metadata."""
+    _inspect_file.cache_clear()
+    count = written = 0
+    with ExitStack() as stack:
+        records = stack.enter_context((folder / RECORDS).open("wb"))
+        problems = stack.enter_context((folder / PROBLEMS).open("w"))
+        files = [stack.enter_context((folder / f"{column}.bin").open("wb")) for column in COLUMNS]
+        bar = stack.enter_context(tqdm(desc=f"Indexing {Path(name).name}", unit=" clips", disable=None, delay=1))
+        for chunk, values, found in map_chunks(_measure, utterances, 512):
+            values[:, 0] = written + values[:, 0].cumsum()
+            written += records.write(chunk)
+            for file, kind, column in zip(files, COLUMNS.values(), values.T, strict=True):
+                file.write(column.astype(kind).tobytes())
+            _note(problems, ((count + row, problem) for row, problem in found))
+            count += len(values)
+            bar.update(len(values))
+    if not count:
+        raise UserError(f"{name} holds no utterances.")
+    write_json(folder / META, {})
+    index = Index(folder)
+    with (folder / PROBLEMS).open("a") as problems:
+        _note(problems, ((row, Problem(index[row].id, "duplicate ID")) for row in _repeats(index.columns["id"])))
+    parts = {"ids": "id", "speakers": "speaker", "durations": "samples", "audio": "content", "transcripts": "label"}
+    return {"fingerprint": {part: _digest(index.columns[column]) for part, column in parts.items()}}
+
+
+def _digest(column: np.ndarray) -> str:
+    return f"{np.bitwise_xor.reduce(scramble(column.astype(np.uint64), np.arange(len(column)))):016x}"
+
+
+def _repeats(hashes: np.ndarray) -> list[int]:
+    """The rows that repeat an earlier one."""
+    order = np.argsort(hashes, kind="stable")
+    return sorted(order[1:][np.diff(hashes[order]) == 0].tolist())
+
+
+def _note(file: TextIO, problems: Iterable[tuple[int, Problem]]) -> None:
+    file.writelines(json.dumps([row, *problem]) + "\n" for row, problem in problems)
+
+
+def _measure(utterances: list[Utterance]) -> _Measured:
+    records, values, problems = [], [], []
+    for row, utterance in enumerate(utterances):
+        audio = utterance.audio
+        try:
+            samples, content = _measure_clip(audio)
+        except reading.AudioError as error:
+            samples = content = 0
+            problems.append((row, Problem(utterance.id, error.reason, error.detail)))
+        problems += [(row, problem) for problem in _problems_of_row(utterance, samples / SAMPLE_RATE)]
+        records.append(encode_record(utterance))
+        values.append((
+            len(records[-1]),
+            samples,
+            0 if audio.offset is None else zlib.crc32(os.fsencode("/".join(audio.path.split("/")[-2:]))) | 1,
+            derive_seed(utterance.id),
+            derive_seed(utterance.speaker) if utterance.speaker else 0,
+            content,
+            derive_seed(utterance.text, utterance.language, utterance.prompt, utterance.task),
+            file_stamp(audio.path),
+        ))  # fmt: skip
+    return b"".join(records), np.array(values, np.int64), problems
+
+
+def _measure_clip(audio: AudioRef) -> tuple[int, int]:
+    recording, file_hash = _inspect_file(audio.path, audio.offset, audio.size, audio.command)
+    first, frames = recording.span(audio)
+    samples = round(frames * SAMPLE_RATE / recording.rate)
+    if samples < SHORTEST_SAMPLES:
+        raise reading.AudioError("audio too short", f"{audio.path}: {frames / recording.rate:.4f} s is under 0.025 s")
+    if samples >= 2**31:
+        raise reading.AudioError("audio too long", f"{audio.path} is over 37 hours. Give segments of it")
+    return samples, derive_seed(file_hash, first, frames, audio.channel if recording.channels > 1 else None)
+
+
+@lru_cache(maxsize=256)  # many segments share a recording
+def _inspect_file(path: str, offset: int | None, size: int | None, command: bool) -> tuple[reading.Recording, int]:
+    """The hash covers the size and three pieces of the file, so that a large corpus need not be read whole."""
+    ref = AudioRef(path, offset=offset, size=size, command=command)
+    recording = reading.measure(ref)
+    with reading.open_bytes(ref) as file:
+        length, pieces = file.seek(0, os.SEEK_END), []
+        for quarter in (1, 2, 3):
+            file.seek(length * quarter // 4)
+            pieces.append(zlib.crc32(file.read(2048)))
+    return recording, derive_seed(length, pieces)
+
+
+def _problems_of_row(utterance: Utterance, seconds: float) -> Iterable[Problem]:
+    text, stated = utterance.text, utterance.stated_duration
+    if text is None:
+        yield Problem(utterance.id, "no transcript")
+    elif not text:
+        yield Problem(utterance.id, "empty transcript", unusable=False)
+    elif seconds and len(text) > MOST_CHARACTERS_PER_SECOND * max(seconds, 0.5):
+        yield Problem(utterance.id, "implausibly long transcript", f"{len(text)} characters in {seconds:.2f} s", False)
+    if seconds and stated is not None and abs(stated - seconds) > DURATION_TOLERANCE:
+        yield Problem(utterance.id, "false duration", f"stated {stated:g} s, measured {seconds:.3f} s", False)

@@ -1,0 +1,45 @@
+"""The checks that must decode all audio, which is too slow for the start of every run."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from tqdm import tqdm
+
+from asr_train.audio.reading import AudioError, read
+from asr_train.core.utterance import SAMPLE_RATE, Problem, Utterance
+from asr_train.data.index import Index
+from asr_train.data.parallel import map_chunks
+
+SILENT_PEAK = 1e-3  # -60 dB of full scale
+CLIPPED_LEVEL, CLIPPED_SHARE = 0.999, 0.001
+HISTOGRAM_EDGES = (0, 0.5, 1, 2, 4, 6, 8, 10, 15, 20, 30, 60)
+
+
+def listen(index: Index) -> Iterator[tuple[int, Problem]]:
+    readable = ((row, utterance) for row, utterance in enumerate(index) if index.samples[row])
+    for found in map_chunks(_listen, tqdm(readable, "Decoding", len(index), disable=None, delay=1), 64):
+        yield from found
+
+
+def _listen(clips: list[tuple[int, Utterance]]) -> list[tuple[int, Problem]]:
+    problems = []
+    for row, utterance in clips:
+        try:
+            levels = np.abs(read(utterance.audio)[0])
+        except AudioError as error:
+            problems.append((row, Problem(utterance.id, error.reason, error.detail)))
+            continue
+        if levels.max() < SILENT_PEAK:
+            problems.append((row, Problem(utterance.id, "silent audio", f"its peak is {levels.max():.1g}", False)))
+        elif (share := (levels >= CLIPPED_LEVEL).mean()) > CLIPPED_SHARE:
+            problems.append((row, Problem(utterance.id, "clipped audio", f"{share:.1%} is at full scale", False)))
+    return problems
+
+
+def histogram(samples: np.ndarray) -> dict[str, int]:
+    """Counts by duration, from the first bin that has a clip to the last."""
+    edges = HISTOGRAM_EDGES
+    counts = np.histogram(samples / SAMPLE_RATE, [*edges, np.inf])[0]
+    labels = [f"{low:g} to {high:g} s" for low, high in zip(edges, edges[1:], strict=False)] + [f"over {edges[-1]} s"]
+    filled = np.flatnonzero(counts)
+    return {labels[place]: int(counts[place]) for place in range(filled[0], filled[-1] + 1)} if len(filled) else {}

@@ -1,0 +1,106 @@
+"""Turns lists of rows into batches of audio, in worker processes if asked.
+
+Workers are sent the rows themselves and never touch the index, so their memory does not grow with the corpus.
+"""
+
+import signal
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from asr_train.audio import reading
+from asr_train.audio.augment import Augmenter
+from asr_train.core.batch import Batch, Row
+from asr_train.core.utterance import SAMPLE_RATE, Problem
+
+CHANGED_AUDIO = "audio changed since it was indexed"
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_ROUNDING_SAMPLES = SAMPLE_RATE // 100
+
+
+@dataclass(frozen=True)
+class Hand:
+    """The clips of one micro-batch, each with its speed."""
+
+    clips: list[tuple[Row, float]]
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Work:
+    """One rank's part of a step: asked for as `hands`, delivered as `batches`."""
+
+    hands: list[Hand]
+    skipped: list[Problem] = field(default_factory=list)
+    batches: list[Batch] = field(default_factory=list)
+    step: int = 0
+    ends_epoch: bool = False
+
+    def pin_memory(self) -> "Work":
+        return replace(self, batches=[batch.pin_memory() for batch in self.batches])
+
+
+class _Reader(Dataset[Work]):
+    def __init__(self, augmenter: Augmenter | None) -> None:
+        self.augmenter = augmenter
+
+    def __getitem__(self, work: Work) -> Work:
+        batches, skipped = [], list(work.skipped)
+        for hand in work.hands:
+            waveforms, rows = [], []
+            for row, speed in hand.clips:
+                try:
+                    samples = read_row(row, speed)
+                except reading.AudioError as error:
+                    skipped.append(Problem(row.utterance.id, error.reason, error.detail))
+                    continue
+                waveforms.append(torch.from_numpy(self.augmenter(samples, row.seed) if self.augmenter else samples))
+                rows.append(row)
+            batches.append(Batch.of(waveforms, rows, hand.seed, work.step))
+        return replace(work, hands=[], batches=batches, skipped=skipped)
+
+
+def read_row(row: Row, speed: float = 1.0) -> np.ndarray:
+    """Exactly the planned number of samples."""
+    samples = reading.load(row.utterance.audio, speed)
+    if abs(len(samples) - row.samples) > _ROUNDING_SAMPLES:
+        lengths = f"{len(samples) / SAMPLE_RATE:.2f} s, not {row.samples / SAMPLE_RATE:.2f} s"
+        raise reading.AudioError(CHANGED_AUDIO, f"{row.utterance.audio.path} gives {lengths}")
+    return np.pad(samples[: row.samples], (0, max(0, row.samples - len(samples))))
+
+
+@contextmanager
+def loading(
+    requests: Iterable[Work], workers: int = 0, augmenter: Augmenter | None = None, pin: bool = False
+) -> Iterator[Iterator[Work]]:
+    loader = DataLoader(
+        _Reader(augmenter),
+        batch_size=None,
+        sampler=requests,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        pin_memory=pin,
+        worker_init_fn=_ignore_stop_signals,
+        generator=torch.Generator(),  # or making the iterator would draw from the global one
+    )
+    iterator: Any = iter(loader)
+    try:
+        yield iterator
+    finally:
+        if workers:
+            iterator._shutdown_workers()
+
+
+def _unchanged(work: Any) -> Any:
+    return work
+
+
+def _ignore_stop_signals(_worker: int) -> None:
+    """A signal to the whole process group must leave the workers alive until the trainer has saved."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -1,0 +1,95 @@
+"""Writes a corpus as tar shards that WeNet and WebDataset read too, with an index that keeps its order."""
+
+import io
+import json
+import re
+import tarfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import soundfile
+from tqdm import tqdm
+
+from asr_train.audio import reading
+from asr_train.core.errors import UserError
+from asr_train.core.files import new_folder
+from asr_train.core.seeds import permutation
+from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
+from asr_train.data.corpus import Corpus
+from asr_train.data.manifests.native import PACK_INDEX, as_row
+from asr_train.data.parallel import map_chunks
+
+SHARD_LIST = "data.list"
+_COPIED_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a")  # those that WeNet takes for audio
+
+
+def pack_corpus(corpus: Corpus, out: Path, shard_size: int) -> int:
+    """Returns the number of shards. Rows go to shards at random, so that any few shards are a fair sample."""
+    rows, index = corpus.rows, corpus.index
+    shard_of = permutation(0, len(rows)) // shard_size
+    members = np.split(rows[np.argsort(shard_of, kind="stable")], range(shard_size, len(rows), shard_size))
+    jobs = ((number, [index[row] for row in chosen.tolist()]) for number, chosen in enumerate(members))
+    places = np.zeros((len(index), 2), np.int64)
+    with new_folder(out) as folder:
+        written = map_chunks(partial(_write_shard, folder), jobs, 1)
+        for chosen, found in zip(tqdm(members, "Packing", disable=None, delay=1), written, strict=True):
+            places[chosen] = found
+        with (folder / PACK_INDEX).open("w", encoding="utf-8") as file:
+            for row, shard in zip(rows.tolist(), shard_of.tolist(), strict=True):
+                offset, size = places[row].tolist()
+                packed = index[row]._replace(audio=AudioRef(_shard_name(shard), offset=offset, size=size))
+                entry = as_row(packed, int(index.samples[row]) / SAMPLE_RATE)
+                del entry["start"]  # each member is a whole clip
+                file.write(json.dumps(entry, ensure_ascii=False) + "\n")
+        (folder / SHARD_LIST).write_text("".join(f"{out / _shard_name(number)}\n" for number in range(len(members))))
+    return len(members)
+
+
+def _shard_name(number: int) -> str:
+    return f"shard-{number:06d}.tar"
+
+
+def _write_shard(folder: Path, jobs: list[tuple[int, list[Utterance]]]) -> list[tuple[int, int]]:
+    """Returns the offset and size of each utterance's audio."""
+    ((number, utterances),) = jobs
+    places = []
+    with tarfile.open(folder / _shard_name(number), "w") as tar:
+
+        def add(name: str, data: bytes) -> tuple[int, int]:
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            offset = tar.offset + len(member.tobuf(tar.format, tar.encoding, tar.errors))
+            tar.addfile(member, io.BytesIO(data))
+            return offset, len(data)
+
+        for utterance in utterances:
+            # WebDataset's key ends at the first dot and WeNet's at the last, and a slash would be a folder.
+            key = re.sub(r"[%./\\\x00-\x1f]", lambda found: f"%{ord(found[0]):02X}", utterance.id)
+            try:
+                suffix, audio = _encoded(utterance.audio)
+            except reading.AudioError as error:
+                raise UserError(f"Cannot pack {utterance.id}: {error}. Mend or remove it.") from error
+            if utterance.text is not None:
+                add(f"{key}.txt", utterance.text.encode())
+            places.append(add(key + suffix, audio))
+            extra = {name: getattr(utterance, name) for name in ("id", "speaker", "language", "prompt", "task")}
+            add(f"{key}.json", json.dumps(extra).encode())
+    return places
+
+
+def _encoded(ref: AudioRef) -> tuple[str, bytes]:
+    """A whole mono file is copied. Anything else is stored as the very samples that training would have read."""
+    suffix = Path(ref.path).suffix.lower()
+    if suffix in _COPIED_SUFFIXES and not ref.command:
+        recording = reading.measure(ref)
+        if recording.channels == 1 and recording.span(ref) == (0, recording.frames):
+            with reading.open_bytes(ref) as file:
+                return suffix, file.read()
+    samples, rate = reading.read(ref)
+    integers, encoded = (samples * 32768).clip(-32768, 32767).astype(np.int16), io.BytesIO()
+    if np.array_equal(integers / 32768, samples):
+        soundfile.write(encoded, integers, rate, format="FLAC")
+        return ".flac", encoded.getvalue()
+    soundfile.write(encoded, samples, rate, "FLOAT", format="WAV")
+    return ".wav", encoded.getvalue()

@@ -1,0 +1,122 @@
+"""What each step of an epoch contains. The plan depends on seed, epoch and data, and knows nothing of ranks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from asr_train.core.seeds import derive_seed, permutation, scramble, uniforms
+from asr_train.core.utterance import SAMPLE_RATE
+
+# Clips whose lengths differ by less than this share may swap places, so that a small corpus's steps change too.
+LENGTH_JITTER = 0.03
+
+
+class Pool(NamedTuple):
+    """One corpus as the plan sees it."""
+
+    rows: np.ndarray  # [usable utterances]: their rows in the index
+    samples: np.ndarray  # [rows of the index]
+    shards: np.ndarray  # [rows of the index]
+    quota: int  # utterances in an epoch
+
+
+@dataclass(frozen=True)
+class PlanSettings:
+    seed: int
+    step_seconds: float
+    speeds: Sequence[float]
+    sort_pool: int
+    shard_window: int
+
+
+DRAW = np.dtype([("corpus", np.uint16), ("speed", np.uint16), ("row", np.int32), ("samples", np.uint32)])
+
+
+@dataclass(frozen=True)
+class Plan:
+    draws: np.ndarray  # [draws] of DRAW
+    bounds: np.ndarray  # [steps, 2]: where each step starts and ends in `draws`
+    seed: int
+
+    def __len__(self) -> int:
+        return len(self.bounds)
+
+    def step(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """A step's draws, and a seed for each."""
+        start, end = self.bounds[number]
+        return self.draws[start:end], scramble(self.seed, np.arange(start, end))
+
+
+def mixing_shares(seconds: Sequence[float], weights: Sequence[float | None], temperature: float) -> np.ndarray:
+    """Each corpus's share of an epoch's audio."""
+    if any(weights):
+        sizes = np.array([weight or 1.0 for weight in weights])
+    else:
+        sizes = (np.array(seconds) / max(seconds)) ** (1 / temperature)
+    return np.asarray(sizes / sizes.sum())
+
+
+def quotas(counts: Sequence[int], seconds: Sequence[float], shares: np.ndarray) -> list[int]:
+    """An epoch lasts as long as all corpora together."""
+    passes = shares * sum(seconds) / np.array(seconds)
+    return [max(1, round(count * float(each))) for count, each in zip(counts, passes, strict=True)]
+
+
+def plan_epoch(pools: Sequence[Pool], settings: PlanSettings, epoch: int) -> Plan:
+    seed = derive_seed(settings.seed, "plan", epoch)
+    draws = _interleave([_take_quota(pool, number, settings, epoch) for number, pool in enumerate(pools)])
+    speeds = np.array(settings.speeds)
+    for number, start in enumerate(range(0, len(draws), settings.sort_pool)):
+        group = draws[start : start + settings.sort_pool]
+        speed, jitter = uniforms(derive_seed(seed, number), 2 * len(group)).reshape(2, -1)
+        group["speed"] = speed * len(speeds)
+        group["samples"] = np.rint(group["samples"] / speeds[group["speed"]])
+        # Rising and falling in turn, so that a step which spans two groups still holds like lengths.
+        order = np.argsort(group["samples"] * (1 + LENGTH_JITTER * jitter) * (-1) ** (number + 1))
+        group[:] = group[order]
+    bounds = cut(draws["samples"], round(settings.step_seconds * SAMPLE_RATE))
+    # Steps are shuffled within their group only, which keeps the reading of shards local.
+    shuffled = np.lexsort((scramble(seed, np.arange(len(bounds))), bounds[:, 0] // settings.sort_pool))
+    return Plan(draws, bounds[shuffled], derive_seed(seed, "draws"))
+
+
+def cut(sizes: np.ndarray, budget: int) -> np.ndarray:
+    """[parts, 2]: consecutive parts, each as large as the budget allows. An entry above the budget stands alone."""
+    ends = np.cumsum(sizes, dtype=np.int64)
+    edges = [0]
+    while (start := edges[-1]) < len(ends):
+        edges.append(max(start + 1, int(ends.searchsorted((ends[start - 1] if start else 0) + budget, "right"))))
+    return np.array([edges[:-1], edges[1:]], np.int64).T
+
+
+def _take_quota(pool: Pool, number: int, settings: PlanSettings, epoch: int) -> np.ndarray:
+    """A corpus is an endless series of permutations, and each epoch goes on where the one before stopped."""
+    size, first = len(pool.rows), epoch * pool.quota
+    laps = range(first // size, (first + pool.quota - 1) // size + 1)
+    seeds = (derive_seed(settings.seed, "corpus", number, lap) for lap in laps)
+    rows = np.concatenate([_shuffled(pool, seed, settings.shard_window) for seed in seeds])
+    draws = np.zeros(pool.quota, DRAW)
+    draws["corpus"] = number
+    draws["row"] = rows[first % size :][: pool.quota]
+    draws["samples"] = pool.samples[draws["row"]]
+    return draws
+
+
+def _shuffled(pool: Pool, seed: int, window: int) -> np.ndarray:
+    """Shards are taken in random order, `window` at a time, and the rows of those are mixed."""
+    order = permutation(seed, len(pool.rows))
+    if not pool.shards.any():
+        return np.asarray(pool.rows[order])
+    _, first_seen, shard_of_row = np.unique(pool.shards[pool.rows], return_index=True, return_inverse=True)
+    # Shards are told apart by where they first occur, not by name, which changes when a corpus is moved.
+    turn = np.argsort(np.argsort(scramble(derive_seed(seed, "shards"), first_seen))) // window
+    return np.asarray(pool.rows[order[np.argsort(turn[shard_of_row[order]], kind="stable")]])
+
+
+def _interleave(parts: list[np.ndarray]) -> np.ndarray:
+    if len(parts) == 1:
+        return parts[0]
+    places = np.concatenate([(np.arange(len(part)) + 0.5) / len(part) for part in parts])
+    return np.concatenate(parts)[np.argsort(places, kind="stable")]

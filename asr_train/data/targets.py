@@ -1,0 +1,89 @@
+"""Transcripts as tokens: the tokenizer learnt from a corpus, and what each row's tokens amount to. Both are cached."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import compress
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from tqdm import tqdm
+
+from asr_train.core.files import locked, new_folder
+from asr_train.core.seeds import derive_seed
+from asr_train.core.utterance import SAMPLE_RATE, Problem
+from asr_train.data.index import Index
+from asr_train.data.parallel import map_chunks
+from asr_train.text.normalise import Normaliser
+from asr_train.text.tokenizers import Tokenizer, TokenizerConfig, load_tokenizer, train_tokenizer
+
+# `repeats` counts tokens that equal the one before: CTC needs a frame between those.
+TARGET = np.dtype([("tokens", np.int32), ("repeats", np.int32), ("unknown", np.bool_)])
+
+
+class ClipRules(Protocol):
+    """What the data need to know of a model. Arguments are arrays with an entry for each clip."""
+
+    def fits(self, samples: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray: ...
+
+    def cost(self, samples: np.ndarray) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class TextEncoder:
+    normaliser: Normaliser
+    tokenizer: Tokenizer
+
+    def encode(self, text: str | None) -> list[int]:
+        return self.tokenizer.encode(self.normaliser(text or ""))
+
+    def targets(self, index: Index) -> np.ndarray:
+        """[rows] of TARGET."""
+        folder = index.folder / f"targets-{derive_seed(self.normaliser, self.tokenizer.fingerprint):016x}"
+        with locked(folder.with_suffix(".lock")):
+            if not folder.exists():
+                texts = tqdm((row.text for row in index), "Tokenizing", len(index), disable=None, delay=1)
+                with new_folder(folder) as new, (new / "targets.bin").open("wb") as file:
+                    file.writelines(map_chunks(partial(_count, self), texts, 20_000))
+        return np.asarray(np.memmap(folder / "targets.bin", TARGET, "r"))
+
+
+def target_problems(index: Index, encoder: TextEncoder, rules: ClipRules) -> Iterator[tuple[int, Problem]]:
+    targets = encoder.targets(index)
+    for row in np.flatnonzero(targets["unknown"]).tolist():
+        utterance = index[row]
+        unknown = sorted(encoder.tokenizer.unknown(encoder.normaliser(utterance.text or "")))
+        yield row, Problem(utterance.id, "characters outside the vocabulary", " ".join(map(repr, unknown)))
+    fits = rules.fits(index.samples.astype(np.int64), targets["tokens"], targets["repeats"])
+    for row in np.flatnonzero(~fits & (index.samples > 0)).tolist():
+        yield row, misfit(index[row].id, targets["tokens"][row], index.samples[row])
+
+
+def misfit(key: str, tokens: int, samples: int, speed: float = 1.0) -> Problem:
+    detail = f"{tokens} tokens in {samples / SAMPLE_RATE:.2f} s" + ("" if speed == 1 else f" at speed {speed:g}")
+    return Problem(key, "target or audio too long for the model", detail)
+
+
+def learn_tokenizer(
+    config: TokenizerConfig, normaliser: Normaliser, parts: Sequence[tuple[Index, np.ndarray]], cache: Path
+) -> Tokenizer:
+    """From the rows of each index that its mask selects."""
+    contents = [(index.meta["fingerprint"], np.packbits(mask).tobytes().hex()) for index, mask in parts]
+    folder = cache / f"tokenizer-{derive_seed(config, normaliser, contents):016x}"
+    with locked(folder.with_suffix(".lock")):
+        if not folder.exists():
+            texts = (normaliser(row.text or "") for index, mask in parts for row in compress(index, mask))
+            with new_folder(folder) as new:
+                train_tokenizer(config, texts, sum(int(mask.sum()) for _, mask in parts)).save(new)
+    return load_tokenizer(folder)
+
+
+def _count(encoder: TextEncoder, texts: list[str | None]) -> bytes:
+    counts = []
+    for text in texts:
+        normal = encoder.normaliser(text or "")
+        tokens = encoder.tokenizer.encode(normal)
+        counts.append((len(tokens), sum(map(operator.eq, tokens, tokens[1:])), bool(encoder.tokenizer.unknown(normal))))
+    return np.array(counts, TARGET).tobytes()
