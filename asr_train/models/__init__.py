@@ -1,0 +1,1 @@
+"""The model contract, the model families and the model folder."""

@@ -1,0 +1,1 @@
+"""A Conformer encoder with CTC and an optional attention decoder."""

@@ -1,0 +1,69 @@
+"""The parts that the encoder and the decoder share."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Dropout(nn.Dropout):
+    """On a CPU, cuts each 64-bit draw into four: drawing one number for each value takes a fifth of a step."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        if not (self.training and self.p and values.is_cpu) or torch.compiler.is_compiling():
+            return super().forward(values)
+        draws = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
+        dropped = round(self.p * 2**16)
+        kept = draws[: values.numel()].view(values.shape).float().ge_(dropped - 2**15)
+        return values * kept.mul_(2**16 / max(2**16 - dropped, 1)).to(values.dtype)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, width: int, hidden: int, dropout: float) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.expand, self.contract = nn.Linear(width, hidden), nn.Linear(hidden, width)
+        self.dropout = Dropout(dropout)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.contract(self.dropout(F.silu(self.expand(self.norm(states)))))  # type: ignore[no-any-return]
+
+
+def rotary_angles(positions: Tensor, head_width: int) -> Tensor:
+    """[2, positions, head_width]: cosines, and sines with the sign that `rotate` needs.
+
+    Rotary positions make attention depend on distances alone and, unlike a learnt bias, suit the fused kernels.
+    """
+    rates = 10_000 ** (-torch.arange(0, head_width, 2, device=positions.device) / head_width)
+    angles = positions[:, None] * rates
+    return torch.stack([angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], -1)])
+
+
+def rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    """[..., positions, head_width]"""
+    cosines, sines = angles.to(heads.dtype)
+    return torch.addcmul(heads * cosines, heads.roll(heads.shape[-1] // 2, -1), sines)
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm = nn.LayerNorm(width)
+        self.project, self.output = nn.Linear(width, 3 * width), nn.Linear(width, width)
+
+    def forward(self, states: Tensor, angles: Tensor, mask: Tensor | None) -> Tensor:
+        """`mask` is [rows, positions] and true at real ones; without it the attention is causal."""
+        query, key, value = split_heads(self.project(self.norm(states)), 3, self.heads)
+        attended = attend(rotate(query, angles), rotate(key, angles), value, mask, causal=mask is None)
+        return self.output(attended)  # type: ignore[no-any-return]
+
+
+def split_heads(projected: Tensor, parts: int, heads: int) -> list[Tensor]:
+    """[rows, positions, parts * width] -> parts of [rows, heads, positions, head_width]"""
+    return [part.transpose(1, 2) for part in projected.unflatten(-1, (parts, heads, -1)).unbind(2)]
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
+    """-> [rows, positions, width]"""
+    visible = None if mask is None else mask[:, None, None, :]
+    return F.scaled_dot_product_attention(query, key, value, visible, is_causal=causal).transpose(1, 2).flatten(2)

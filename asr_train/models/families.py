@@ -1,0 +1,35 @@
+"""Finds a model's class and settings from `model.family`."""
+
+import importlib
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from asr_train.core.errors import UserError, suggest
+from asr_train.core.schema import build
+from asr_train.models.contract import ModelConfig, Recogniser
+
+BUILT_IN = {"conformer": "asr_train.models.conformer.model:Conformer"}
+
+
+def model_class(family: str) -> type[Recogniser]:
+    """A built-in family, or a user's `module:Class`."""
+    module, _, name = BUILT_IN.get(family, family).partition(":")
+    if not name:
+        raise UserError(f"Unknown model.family '{family}'. {suggest(family, BUILT_IN)} Your own is module:Class.")
+    if family not in BUILT_IN and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        found = getattr(importlib.import_module(module), name, None)
+    except ModuleNotFoundError as error:
+        raise UserError(f"model.family={family}: {error}. Run from its folder, or set PYTHONPATH.") from error
+    if not (isinstance(found, type) and issubclass(found, Recogniser)):
+        raise UserError(f"model.family={family}: {module} has no subclass of Recogniser named {name}.")
+    return found
+
+
+def model_config(values: Any) -> ModelConfig:
+    if not isinstance(values, Mapping):
+        raise UserError(f"model is {values!r}, but must be a mapping. Choose one with model=conformer_small.")
+    return build(model_class(str(values.get("family", ModelConfig.family))).config_class, values, "model")

@@ -1,0 +1,32 @@
+"""What the step asks of an objective."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeVar
+
+from torch import Tensor
+
+from asr_train.core.batch import Batch
+from asr_train.models.contract import Recogniser, Term
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ObjectiveConfig:
+    name: Literal["supervised"] = "supervised"
+
+
+class Forward(Protocol):
+    """Calls `compute(model, batch)` inside the engine's wrapper and autocast."""
+
+    def __call__(self, compute: Callable[[Recogniser, Batch], T], batch: Batch) -> T: ...
+
+
+class Objective(Protocol):
+    def prepare(self, forward: Forward, batch: Batch) -> Any:
+        """Work that needs no gradient, done for all of a step's micro-batches before any loss."""
+
+    def counts(self, model: Recogniser, batch: Batch, prepared: Any) -> dict[str, Tensor]: ...
+
+    def losses(self, model: Recogniser, batch: Batch, prepared: Any) -> dict[str, Term]: ...
