@@ -1,0 +1,1 @@
+"""Writing, keeping, averaging and reading checkpoints."""

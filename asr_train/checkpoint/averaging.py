@@ -1,0 +1,45 @@
+"""Averages the weights of checkpoints into a model folder."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+from asr_train.checkpoint import layout
+from asr_train.checkpoint.retention import Scores, ranked
+from asr_train.core.files import new_folder
+from asr_train.models.folder import ModelCard, write_card
+from asr_train.models.weights import TensorFiles
+
+logger = logging.getLogger(__name__)
+
+
+def best_whole_steps(run: Path, scores: Scores, count: int) -> list[int]:
+    """Up to `count` of the best; the newest alone if none has a score."""
+    steps, chosen = layout.saved_steps(run), []
+    for step in ranked(steps, scores):
+        if fault := layout.damage(layout.checkpoint_path(run, step)):
+            logger.warning("%s is damaged and is not averaged: %s.", layout.checkpoint_path(run, step), fault)
+        else:
+            chosen.append(step)
+        if len(chosen) == count:
+            break
+    return sorted(chosen) or steps[-1:]
+
+
+def average(run: Path, steps: Sequence[int], card: ModelCard, out: Path) -> None:
+    """Integer and boolean buffers are taken from the newest."""
+    folders = [layout.checkpoint_path(run, step) / layout.MODEL for step in sorted(steps)]
+    *older, newest = map(TensorFiles, folders)
+    weights = {}
+    for name, weight in newest.items():
+        if weight.is_floating_point() and older:
+            weight = (sum((each[name].double() for each in older), weight.double()) / len(folders)).to(weight.dtype)
+        weights[name] = weight
+    with new_folder(out) as folder:
+        shutil.copytree(folders[-1], folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+        write_card(folder, replace(card, averaged_steps=sorted(steps)))
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})

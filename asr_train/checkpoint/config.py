@@ -1,0 +1,29 @@
+"""The `checkpoint` and `init_from` settings."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from asr_train.core.errors import UserError
+from asr_train.core.schema import Count, Positive
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    interval: Count | None = 1000
+    minutes: Positive | None = 30.0
+    keep_nbest_models: Count = 5
+    avg_nbest_model: Count = 5
+    metric: Literal["wer", "cer", "loss"] = "wer"
+    valid_set: str | None = None
+    excludes: list[str] = field(default_factory=list)
+    background: bool = True
+
+
+@dataclass(frozen=True)
+class InitConfig:
+    path: str | None = None
+    excludes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.excludes and not self.path:
+            raise UserError("init_from.excludes is set without init_from.path. Name the weights to start from.")

@@ -1,0 +1,80 @@
+"""Starting from other weights, and leaving out of checkpoints those that can be had from there again."""
+
+import logging
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from asr_train.checkpoint.config import InitConfig
+from asr_train.checkpoint.layout import find_model_folder
+from asr_train.core.errors import UserError, some
+from asr_train.core.prefixes import matching
+from asr_train.models.contract import Recogniser
+from asr_train.models.folder import Excluded, read_weights
+from asr_train.models.weights import tensor_hash
+
+logger = logging.getLogger(__name__)
+
+
+def find_source(path: str) -> Path:
+    return (Path(path) if Path(path).is_file() else find_model_folder(path)).absolute()
+
+
+@torch.no_grad()
+def initialise(model: Recogniser, config: InitConfig, saving_excludes: Collection[str]) -> Excluded | None:
+    """Loads `init_from`, and returns the record of the weights that checkpoints will leave out."""
+    weights = model.weights()
+    left_out = matching(weights, saving_excludes, "checkpoint.excludes")
+    source = find_source(config.path) if config.path else None
+    stored = read_weights(source) if source else {}
+    loaded = _load(model, stored, config.excludes, source) if source else set()
+    if not left_out:
+        return None
+    if trained := [name for name in left_out if weights[name].requires_grad]:
+        raise UserError(
+            f"checkpoint.excludes names weights that are trained, and a resume would lose them: {some(trained)}. "
+            "Add them to model.freeze, or do not exclude them."
+        )
+    if unsourced := [name for name in left_out if name not in loaded]:
+        raise UserError(
+            f"checkpoint.excludes names weights that could not be had again: {some(unsourced)}. "
+            "Load them with init_from.path, or do not exclude them."
+        )
+    report("Left out of checkpoints", left_out)
+    return Excluded(str(source), {name: tensor_hash(stored[name]) for name in left_out})
+
+
+def _load(model: Recogniser, stored: Mapping[str, Tensor], excludes: Collection[str], source: Path) -> set[str]:
+    weights, with_aliases = model.weights(), model.state_dict(keep_vars=True)
+    excluded = set(matching({*with_aliases, *stored}, excludes, "init_from.excludes"))
+    loaded, other_shape = set(), []
+    for name in (name for name in stored if name in with_aliases and name not in excluded):
+        value, weight = stored[name], with_aliases[name]
+        if value.shape == weight.shape:
+            weight.copy_(value)
+            loaded.add(name)
+        else:
+            other_shape.append(f"{name} ({list(value.shape)} there, {list(weight.shape)} here)")
+    accounted = {id(with_aliases[name]) for name in with_aliases if name in stored or name in excluded}
+    faults = {
+        "missing from the source": [name for name, weight in weights.items() if id(weight) not in accounted],
+        "not in the model": [name for name in stored if name not in with_aliases and name not in excluded],
+        "of another shape": other_shape,
+    }
+    for what, names in {"loaded": sorted(loaded), "excluded": sorted(excluded), **faults}.items():
+        if names:
+            report(f"init_from, {what}", names)
+    if found := [f"{len(names)} {what} ({some(names, 3)})" for what, names in faults.items() if names]:
+        raise UserError(
+            f"init_from.path={source} does not fit the model. Weights: {'; '.join(found)}. "
+            "Choose the same model settings, or list their prefixes in init_from.excludes."
+        )
+    return loaded
+
+
+def report(what: str, names: list[str]) -> None:
+    """A summary for the screen, and every name for train.log."""
+    logger.info("%s: %d weights (%s)", what, len(names), some(names, 3))
+    logger.debug("%s: %s", what, ", ".join(names))

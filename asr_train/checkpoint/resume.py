@@ -1,0 +1,55 @@
+"""Chooses the checkpoint to go on from, and checks that it is of the same run."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from asr_train.checkpoint import layout
+from asr_train.core.errors import UserError
+from asr_train.core.files import read_json, set_aside
+from asr_train.core.schema import flatten
+
+logger = logging.getLogger(__name__)
+
+
+def choose_checkpoint(run: Path, resume: str) -> Path | None:
+    if resume == "auto":
+        return layout.newest_whole(run)
+    used = bool(layout.saved_steps(run)) or any((run / name).exists() for name in (layout.FINAL, "metrics.jsonl"))
+    if resume == "never":
+        if used:
+            raise UserError(f"resume=never, but {run} already holds a run. Choose another output_dir, or resume=auto.")
+        return None
+    checkpoint = Path(resume)
+    if fault := layout.damage(checkpoint):
+        raise UserError(f"resume={resume} is not a whole checkpoint: {fault}. Name a checkpoints/step-N folder.")
+    if layout.saved_steps(run) and checkpoint.resolve().parent != (run / layout.CHECKPOINTS).resolve():
+        raise UserError(
+            f"resume={resume} is of another run folder, and {run} has checkpoints of its own. "
+            "Set resume=auto to go on from those, or choose another output_dir."
+        )
+    return checkpoint
+
+
+def require_same_run(checkpoint: Path, identity: dict[str, Any]) -> None:
+    """Compares the sections that `identity` has. A setting that the checkpoint does not know is a later release's."""
+    recorded = read_json(checkpoint / layout.META)["identity"]
+    before, now = flatten({section: recorded.get(section) for section in identity}), flatten(identity)
+    differences = [
+        f"the {key.rpartition('.')[2]} of {key.rpartition('.')[0]} changed"
+        if key.startswith("fingerprint.") and isinstance(value, str)
+        else f"{key} was {value!r} and is {now.get(key)!r}"
+        for key, value in before.items()
+        if now.get(key) != value
+    ]
+    if differences:
+        raise UserError(
+            f"Cannot resume from {checkpoint}, because this is no longer the same run: {'; '.join(differences)}. "
+            f"Undo that, or start from its weights in another output_dir with init_from.path={checkpoint}."
+        )
+
+
+def set_aside_later(run: Path, step: int) -> None:
+    for later in (each for each in layout.saved_steps(run) if each > step):
+        moved = set_aside(layout.checkpoint_path(run, later), "superseded")
+        logger.warning("The run goes on from an earlier step, so a later checkpoint is now %s.", moved)

@@ -1,0 +1,143 @@
+"""Writes checkpoints in the background. One appears under its name only when every rank's files are on disk."""
+
+import shutil
+import time
+import uuid
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from asr_train.checkpoint import layout
+from asr_train.checkpoint.config import CheckpointConfig
+from asr_train.checkpoint.retention import retained
+from asr_train.checkpoint.snapshot import Snapshot
+from asr_train.core.errors import UserError
+from asr_train.core.files import read_json, remove_folder, sync, write_json
+from asr_train.engine.base import Engine
+from asr_train.models.folder import FORMAT_VERSION, ModelCard, write_card
+
+_GRACE_SECONDS = 10  # how long a failing job waits for the other ranks to finish the save in flight
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """What every checkpoint of a run holds alike."""
+
+    folder: Path
+    config_yaml: str
+    card: ModelCard
+    identity: dict[str, Any]
+
+
+class CheckpointWriter:
+    """Ranks report to rank 0 through files: a collective in a second thread could cross the step's own."""
+
+    def __init__(self, engine: Engine, run: RunRecord, config: CheckpointConfig) -> None:
+        self.engine, self.run, self.config, self.ranks = engine, run, config, engine.ranks
+        self.snapshot = Snapshot(engine, run.card.excluded.hashes if run.card.excluded else ())
+        if self.ranks.is_main:
+            for leftover in (run.folder / layout.CHECKPOINTS).glob(".step-*"):
+                shutil.rmtree(leftover, ignore_errors=True)
+        # The token keeps out the files of ranks that outlived an earlier job.
+        self._token, steps = self.ranks.from_main((uuid.uuid4().hex[:8], layout.saved_steps(run.folder)))
+        self.last_saved: int | None = max(steps, default=None)
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._in_flight: Future[None] | None = None
+        self._abandoned = Event()
+
+    def save(self, step: int, state: dict[str, Any]) -> None:
+        """All ranks must call it. A step that is already saved is left as it is."""
+        if step == self.last_saved:
+            return
+        self.drain()
+        self.snapshot.take()
+        self.last_saved = step
+        self._in_flight = self._thread.submit(self._write, step, state)
+        if not self.config.background:
+            self.drain()
+
+    def raise_if_failed(self) -> None:
+        if self._in_flight and self._in_flight.done():
+            self.drain()
+
+    def drain(self) -> None:
+        in_flight, self._in_flight = self._in_flight, None
+        if in_flight:
+            in_flight.result()
+
+    def close(self) -> None:
+        """Lets a save in flight finish, even after an error, unless another rank never delivers."""
+        self._abandoned.set()
+        self._thread.shutdown()
+
+    def _write(self, step: int, state: dict[str, Any]) -> None:
+        final = layout.checkpoint_path(self.run.folder, step)
+        folder = final.with_name(f".{final.name}.{self._token}")
+        try:
+            self._write_own_files(folder, state)
+            if self.ranks.is_main:
+                self._commit(folder, final, step)
+                self.prune(layout.read_scores(state))
+        except (OSError, SafetensorError) as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise UserError(
+                f"Cannot write the checkpoint {final}: {error}. The earlier ones are intact. "
+                "Free some space or mend the disk, then run the command again."
+            ) from error
+
+    def _write_own_files(self, folder: Path, state: dict[str, Any]) -> None:
+        rank, count = self.ranks.rank, self.ranks.count
+        part = f"-{rank + 1:05d}-of-{count:05d}" if count > 1 else ""
+        files = []
+        for kind, tensors in ((layout.MODEL, self.snapshot.weights), (layout.OPTIMIZER, self.snapshot.optimizer)):
+            (folder / kind).mkdir(parents=True, exist_ok=True)
+            files.append(folder / kind / f"{kind}{part}.safetensors")
+            save_file(tensors, files[-1], {"format": "pt"})
+        if self.ranks.is_main:
+            write_json(folder / layout.STATE, state)
+            (folder / layout.CONFIG).write_text(self.run.config_yaml, encoding="utf-8")
+            write_card(folder / layout.MODEL, self.run.card)
+            self.engine.model.tokenizer.save(folder / layout.MODEL)
+            files += [
+                folder / layout.STATE,
+                folder / layout.CONFIG,
+                *layout.files_beside_weights(folder / layout.MODEL),
+            ]
+        for path in (*files, folder / layout.MODEL, folder / layout.OPTIMIZER):
+            sync(path)
+        write_json(folder / f"writing-{rank}", layout.describe_files(folder, files))
+        (folder / f"writing-{rank}").rename(folder / f"done-{rank}")
+
+    def _commit(self, folder: Path, final: Path, step: int) -> None:
+        files, waited = {}, 0.0
+        for report in (folder / f"done-{rank}" for rank in range(self.ranks.count)):
+            while not report.exists():
+                waited += 0.02 * self._abandoned.is_set()
+                if waited > _GRACE_SECONDS:
+                    raise OSError(f"{report.name} never came")
+                time.sleep(0.02)
+            files |= read_json(report)
+            report.unlink()
+        excluded = self.run.card.excluded
+        meta = {
+            "format_version": FORMAT_VERSION,
+            "step": step,
+            "files": files,
+            "identity": self.run.identity,
+            "excluded": excluded and asdict(excluded),
+        }
+        write_json(folder / layout.META, meta)
+        sync(folder / layout.META)
+        sync(folder)
+        folder.rename(final)
+        sync(final.parent)
+
+    def prune(self, scores: dict[int, float | None]) -> None:
+        steps = layout.saved_steps(self.run.folder)
+        for step in set(steps) - retained(steps, scores, self.config.keep_nbest_models):
+            remove_folder(layout.checkpoint_path(self.run.folder, step))

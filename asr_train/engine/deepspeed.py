@@ -1,0 +1,127 @@
+"""DeepSpeed, ZeRO stages 0 to 3."""
+
+import logging
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator, DeepSpeedPlugin
+from torch import Tensor
+
+from asr_train.core.errors import UserError, import_extra
+from asr_train.engine.base import Engine, EngineSetup
+from asr_train.engine.deepspeed_json import deepspeed_json
+from asr_train.engine.precision import DTYPES
+from asr_train.engine.ranks import Ranks
+from asr_train.models.contract import Recogniser
+
+
+def import_deepspeed(device: torch.device) -> Any:
+    if device.type == "cpu":
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    import_extra("transformers", "deepspeed")  # Accelerate's DeepSpeed path needs it
+    deepspeed = import_extra("deepspeed", "deepspeed")
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)  # it logs to standard output
+    if device.type == "cpu":  # gloo does the work, so spare the user a compiler and a build of minutes
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+class DeepSpeedEngine(Engine):
+    def __init__(self, model: Recogniser, setup: EngineSetup, ranks: Ranks) -> None:
+        self.deepspeed = import_deepspeed(ranks.device)
+        self.json = deepspeed_json(setup, ranks.count)
+        self.stage: int = self.json["zero_optimization"]["stage"]
+        self.name = f"DeepSpeed ZeRO-{self.stage}"
+        super().__init__(model, setup, ranks)
+
+    @contextmanager
+    def accumulating(self, last: bool) -> Iterator[None]:
+        self.wrapped.set_gradient_accumulation_boundary(last)
+        yield
+
+    def gather(self, name: str, moment: str | None = None) -> Tensor:
+        weight, tools = self.weights[name], self.deepspeed.utils
+        if self.stage and weight.requires_grad:
+            whole = (
+                tools.safe_get_full_optimizer_state(weight, moment)
+                if moment
+                else tools.safe_get_full_fp32_param(weight)
+            )
+            return whole  # type: ignore[no-any-return]
+        if moment:
+            return self.optimizer.state[weight][moment]  # type: ignore[no-any-return]
+        with self.deepspeed.zero.GatheredParameters([weight], enabled=hasattr(weight, "ds_id")):
+            return weight.detach().clone()
+
+    def _storage_dtypes(self) -> tuple[torch.dtype, torch.dtype]:
+        dtype = DTYPES[self.setup.precision if self.stage else "fp32"]
+        return dtype, dtype
+
+    def _wrap(self, weights_dtype: torch.dtype) -> None:
+        parameters = dict(self.model.named_parameters())
+        # DeepSpeed makes its masters from weights that it has already rounded to half precision.
+        exact = {name: parameters[name].data for name in self.trainable} if weights_dtype != torch.float32 else {}
+        if self.stage == 3:
+            for block in self.model.blocks():
+                block._z3_leaf = True  # type: ignore[assignment]  # gathered as one, whichever of its parts run
+        self.optimizer = self._new_optimizer(parameters)
+        precision = self.setup.precision if exact else "no"
+        self.accelerator = Accelerator(
+            mixed_precision=precision, deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=self.json, zero3_init_flag=False)
+        )
+        try:
+            self.wrapped, _ = self.accelerator.prepare(self.root, self.optimizer)
+        except ValueError as error:  # also what its validation of the JSON raises
+            raise UserError(f"DeepSpeed refuses this set-up: {error}") from error
+        self.zero = self.wrapped.optimizer
+        if self.stage == 3:
+            self._create_optimizer_state(self.zero.fp32_partitioned_groups_flat)
+        else:
+            self._create_optimizer_state(weight for group in self.optimizer.param_groups for weight in group["params"])
+        if self.stage in (1, 2):
+            self.zero._lazy_init_hp_params_optimizer_state()
+        for name, value in exact.items():
+            if self.stage == 3:
+                self.deepspeed.utils.safe_set_local_fp32_param(parameters[name], self._own_part(value))
+            else:
+                self.deepspeed.utils.safe_set_full_fp32_param(parameters[name], value)
+
+    def _backward(self, loss: Tensor) -> None:
+        if self.stage:  # ZeRO applies and removes the scale; our scaler alone decides what it is
+            self.zero.loss_scaler = self.deepspeed.runtime.fp16.loss_scaler.LossScaler(self.scale)
+        self.wrapped.backward(loss if self.stage else loss * self.scale, scale_wrt_gas=False)
+
+    def _update(self) -> float:
+        if self.stage:
+            self.wrapped.step()
+            return math.nan if self.zero.overflow else float(self.wrapped.get_global_grad_norm())
+        norm = self._unscale_and_clip(self.model.parameters())
+        if math.isfinite(norm):
+            self.wrapped.step()
+        self.wrapped.zero_grad()
+        return norm
+
+    @contextmanager
+    def _unsharded(self) -> Iterator[None]:
+        with self.deepspeed.zero.GatheredParameters(list(self.model.parameters()), enabled=self.stage == 3):
+            yield
+
+    def _set_moment(self, name: str, moment: str, value: Tensor) -> None:
+        weight = self.weights[name]
+        if self.stage == 3:
+            self.deepspeed.utils.safe_set_local_optimizer_state(weight, self._own_part(value), moment)
+        elif self.stage:
+            self.deepspeed.utils.safe_set_full_optimizer_state(weight, value, moment)
+        else:
+            self.optimizer.state[weight][moment].copy_(value)
+
+    def _own_part(self, value: Tensor) -> Tensor:
+        """ZeRO-3 pads each weight to equal parts, which its setters for whole tensors do not allow for."""
+        return F.pad(value.flatten(), (0, -value.numel() % self.ranks.count)).view(self.ranks.count, -1)[
+            self.ranks.rank
+        ]

@@ -1,0 +1,82 @@
+"""What the launcher may decide, which is only how many processes run where."""
+
+import os
+import socket
+import sys
+
+import psutil
+import torch
+
+from asr_train.core.errors import UserError
+from asr_train.engine.config import EngineConfig
+
+# The launcher's flag, the variable it sets, the value that means "not set", and what to write instead.
+_LAUNCHER_SETTINGS = (
+    ("--mixed_precision", "ACCELERATE_MIXED_PRECISION", "no", "use_fp16=true or use_bf16=true"),
+    ("--use_deepspeed", "ACCELERATE_USE_DEEPSPEED", "false", "deepspeed=zero2"),
+    ("--use_fsdp", "ACCELERATE_USE_FSDP", "false", "fsdp=full"),
+    ("--gradient_accumulation_steps", "ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1", "train.accum_grad=N"),
+    ("--dynamo_backend", "ACCELERATE_DYNAMO_BACKEND", "no", "compile=true"),
+    ("--use_megatron_lm", "ACCELERATE_USE_MEGATRON_LM", "false", "fsdp=full"),
+)
+
+
+def launched_rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def wants_cpu(config: EngineConfig) -> bool:
+    launched_for_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")
+    if config.device == "cuda" and (launched_for_cpu or not torch.cuda.is_available()):
+        cause = "the launcher was given --cpu" if launched_for_cpu else "torch finds no GPU"
+        raise UserError(f"device=cuda, but {cause}. Mend that, or set device=auto.")
+    return config.device == "cpu" or launched_for_cpu or not torch.cuda.is_available()
+
+
+def take_over_from_launcher(config: EngineConfig, precision: str, accumulation: int | str) -> None:
+    """Refuses launcher settings that contradict the config, and keeps Accelerate from acting on any of them."""
+    ours = {
+        "--mixed_precision": precision,
+        "--gradient_accumulation_steps": str(accumulation),
+        "--dynamo_backend": config.compile_backend if config.compile else "no",
+    }
+    for flag, variable, unset, remedy in _LAUNCHER_SETTINGS:
+        given = os.environ.pop(variable, unset).lower()
+        if given not in (unset, ours.get(flag)):
+            conflict = f", but the config has {ours[flag]}" if flag in ours else ", which is the config's to choose"
+            raise UserError(
+                f"The launcher sets {flag} to {given}{conflict}. Remove it from the launcher's command and from its "
+                f"config file, and set {remedy} instead."
+            )
+    os.environ.pop("ACCELERATE_USE_CPU", None)
+
+
+def require_processes(started: int) -> None:
+    """Accelerate starts a single process, and says nothing, when it is given --cpu and --num_processes."""
+    asked = int(os.environ.get("WORLD_SIZE", 1))
+    words = " ".join(psutil.Process(os.getppid()).cmdline()).replace("=", " ").replace("-", "_").split()
+    if started == 1 and "launch" in words and "__num_processes" in words[:-1]:
+        number = words[words.index("__num_processes") + 1]
+        asked = max(asked, int(number)) if number.isdigit() else asked
+    if asked != started:
+        raise UserError(
+            f"{asked} processes were asked for, but the launcher started {started}. "
+            f"Use `accelerate launch --multi_gpu --num_processes {asked}` without --cpu; that works on CPUs too."
+        )
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def relaunch(arguments: list[str], processes: int | None) -> None:
+    """Becomes a launcher of `python -m asr_train ARGUMENTS`, by default on each GPU. Returns if one process will do."""
+    processes = processes or torch.cuda.device_count()
+    if processes < 2 or "LOCAL_RANK" in os.environ:
+        return
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", f"--num_processes={processes}"]
+    where = ["--num_machines=1", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
+    neutral = ["--mixed_precision=no", "--dynamo_backend=no"]  # or the user's default launcher file would apply
+    os.execv(sys.executable, [*launcher, *where, *neutral, "-m", "asr_train", *arguments])

@@ -1,0 +1,52 @@
+"""Keeping and measuring memory, and recognising its end."""
+
+import ctypes
+import gc
+import os
+import platform
+import resource
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel at once, and mapping them again takes a fifth of a CPU step."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 25)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU's allocator raises a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def release(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this rank can still take."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    free, used = psutil.virtual_memory().available, psutil.Process().memory_info()
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (limit := container.read_text().strip()).isdigit():
+        free = min(free, int(limit) - used.rss * neighbours)
+    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
+    own_limit = free if address_space == resource.RLIM_INFINITY else address_space - used.vms
+    return int(min(free // neighbours, own_limit))

@@ -1,0 +1,77 @@
+"""Which dtypes are in force, and the loss scale that fp16 needs."""
+
+import logging
+import os
+from dataclasses import dataclass
+
+import torch
+
+from asr_train.core.errors import UserError
+from asr_train.engine.config import DtypeName, EngineConfig, LossScaleConfig
+
+logger = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def choose_precision(config: EngineConfig, device: torch.device) -> DtypeName:
+    native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    name: DtypeName = "fp16" if config.use_fp16 else "bf16" if config.use_bf16 else "fp32"
+    if config.auto_precision:
+        if device.type == "cuda":
+            name = "bf16" if native_bf16 else "fp16"
+        elif torch.cpu._is_amx_tile_supported():
+            name = "bf16"
+    elif device.type == "cpu" and name != "fp32":
+        logger.warning("%s is really used, but on most CPUs it is several times slower than fp32.", name)
+    elif name == "bf16" and not native_bf16:
+        raise UserError("use_bf16: this GPU has no bf16. Set use_fp16=true instead, or precision=auto.")
+    for key, dtype in (("weights_dtype", config.weights_dtype), ("fsdp.param_dtype", config.fsdp.param_dtype)):
+        if dtype == "fp16" and name != "fp16":
+            raise UserError(f"{key}=fp16 gives fp16 gradients, which vanish without a loss scale. Set use_fp16=true.")
+    return name
+
+
+def configure_kernels(config: EngineConfig) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(config.deterministic)
+
+
+@dataclass
+class LossScaleState:
+    scale: float
+    good_steps: int = 0
+    overflows: int = 0
+
+
+class LossScaler:
+    """One rule for all engines, so that the scale moves alike under each and passes from one to another.
+
+    torch's GradScaler has no hysteresis or minimum, and DeepSpeed's scaler exists only inside its optimizers.
+    """
+
+    def __init__(self, config: LossScaleConfig) -> None:
+        self.config = config
+        self.state = LossScaleState(config.fixed or 2.0**config.initial_power)
+
+    @property
+    def can_fall(self) -> bool:
+        return self.config.fixed is None and self.state.scale > self.config.minimum
+
+    def restore(self, state: LossScaleState | None) -> None:
+        if state and self.config.fixed is None:
+            self.state = state
+
+    def update(self, overflowed: bool) -> None:
+        config, state = self.config, self.state
+        if config.fixed:
+            return
+        state.good_steps = 0 if overflowed else state.good_steps + 1
+        state.overflows += overflowed
+        if overflowed and state.overflows >= config.hysteresis:
+            state.scale = max(state.scale / 2, config.minimum)
+        elif state.good_steps >= config.window:
+            self.state = LossScaleState(state.scale * 2)

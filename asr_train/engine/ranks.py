@@ -1,0 +1,65 @@
+"""This process among the others."""
+
+import os
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from torch import Tensor
+
+from asr_train.engine.launch import free_port, require_processes
+
+T = TypeVar("T")
+
+# Hangs are the watchdog's to catch: it knows what a rank is doing, and dumps the stacks.
+_NO_TIMEOUT = timedelta(days=7)
+
+
+class Ranks:
+    def __init__(self, cpu: bool, needs_group: bool = False) -> None:
+        """`needs_group`: the sharding engines need a process group even for one process."""
+        if needs_group and "LOCAL_RANK" not in os.environ:
+            os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+            os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
+        if cpu:
+            os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # or it is "cpu:0"
+        elif "LOCAL_RANK" in os.environ:
+            # With gloo beside NCCL, host values are summed without waiting for the device, and offloading works.
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+            dist.init_process_group("cuda:nccl,cpu:gloo", timeout=_NO_TIMEOUT)
+        state = PartialState(cpu=cpu, timeout=_NO_TIMEOUT)
+        self.rank: int = state.process_index
+        self.count: int = state.num_processes
+        self.device: torch.device = state.device
+        require_processes(self.count)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Tensor) -> Tensor:
+        if self.count > 1:
+            dist.all_reduce(values)
+        return values
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.sum(torch.tensor(int(flag))))
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in order of rank."""
+        return gather_object([value]) if self.count > 1 else [value]
+
+    def from_main(self, value: Any) -> Any:
+        return self.gather(value)[0]
+
+    def barrier(self) -> None:
+        if self.count > 1:
+            dist.all_reduce(torch.zeros(1))  # on the host: NCCL's barrier would also drain the device's queue
+
+    def close(self) -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group()

@@ -1,0 +1,77 @@
+"""One process, or DDP: every rank holds the whole model."""
+
+import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from torch import Tensor
+
+from asr_train.engine.base import Engine
+from asr_train.engine.precision import DTYPES
+
+
+class ReplicatedEngine(Engine):
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext() if last else self.accelerator.no_sync(self.wrapped)
+
+    def gather(self, name: str, moment: str | None = None) -> Tensor:
+        master = self.masters.get(name, self.weights[name])
+        return self.optimizer.state[master][moment] if moment else master.detach()
+
+    def _storage_dtypes(self) -> tuple[torch.dtype, torch.dtype]:
+        config = self.setup.config
+        return DTYPES[config.weights_dtype or "fp32"], DTYPES[config.frozen_dtype or "fp32"]
+
+    def _wrap(self, weights_dtype: torch.dtype) -> None:
+        self.name = "DDP" if self.ranks.count > 1 else "one process"
+        self.can_redo_step = self.ranks.count == 1
+        self.root.to(self.ranks.device)
+        self.masters: dict[str, Tensor] = {name: self.model.get_parameter(name) for name in self.trainable}
+        self.copies: list[tuple[Tensor, Tensor]] = []  # half weights, each with its master
+        if weights_dtype != torch.float32:
+            for name, weight in self.masters.items():
+                self.masters[name] = weight.data.requires_grad_()
+                weight.data = weight.data.to(weights_dtype)
+                self.copies.append((weight, self.masters[name]))
+        ddp = DistributedDataParallelKwargs(broadcast_buffers=False)
+        self.accelerator = Accelerator(cpu=self.ranks.device.type == "cpu", kwargs_handlers=[ddp])
+        self.wrapped = self.accelerator.prepare(self.root)
+        if self.ranks.count > 1:
+            # DDP regroups its buckets after the first step. On three or more ranks that changes the order of
+            # summation, so the first step after a resume would differ from an unbroken run's in its last bits.
+            self.wrapped.reducer = _FixedBuckets(self.wrapped.reducer)
+        self.optimizer = self._new_optimizer(self.masters)
+        self._create_optimizer_state(self.masters.values())
+
+    def _backward(self, loss: Tensor) -> None:
+        self.accelerator.backward(loss * self.scale)
+
+    def _update(self) -> float:
+        for weight, master in self.copies:
+            master.grad, weight.grad = None if weight.grad is None else weight.grad.float(), None
+        norm = self._unscale_and_clip(self.masters.values())
+        if math.isfinite(norm):
+            self.optimizer.step()
+            for weight, master in self.copies:
+                weight.data.copy_(master.data)
+        self.optimizer.zero_grad()
+        return norm
+
+    def _unsharded(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def _set_moment(self, name: str, moment: str, value: Tensor) -> None:
+        self.gather(name, moment).copy_(value)
+
+
+class _FixedBuckets:
+    def __init__(self, reducer: Any) -> None:
+        self._reducer = reducer
+
+    def _rebuild_buckets(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reducer, name)
