@@ -1,0 +1,111 @@
+"""From command-line overrides to a checked config, through Hydra."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from asr_train.cli.funasr_keys import EQUIVALENTS
+from asr_train.config import RunConfig, run_config
+from asr_train.core.errors import UserError, suggest
+from asr_train.core.schema import flatten
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+SHIPPED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> RunConfig:
+    """Hydra only merges. Keys and types are checked afterwards, since `+` and `++` get past a Hydra schema."""
+    groups = _groups(config_dir)
+    arguments = [_for_hydra(override, groups) for override in overrides]
+    if config_dir:
+        arguments.append(f"hydra.searchpath=[{_quoted(f'file://{Path(config_dir).absolute()}')}]")
+    defaults = asdict(RunConfig())
+    experiment = next((each[5:] for each in reversed(arguments) if each.startswith("+exp=")), "default")
+    ConfigStore.instance().store("schema", defaults | {"output_dir": f"exp/{experiment}"})
+    try:
+        with initialize_config_dir(str(SHIPPED), version_base="1.3"):
+            values: Any = OmegaConf.to_container(compose("config", arguments), resolve=True, throw_on_missing=True)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        cause = f" {error.__cause__}" if error.__cause__ else ""
+        raise UserError(f"The config cannot be composed: {str(error).split('Config search path')[0]}{cause}") from error
+    _refuse_foreign_keys(values, defaults, groups)
+    return run_config(values)
+
+
+def as_yaml(config: RunConfig) -> str:
+    return yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
+
+
+def _groups(config_dir: str | None) -> dict[str, set[str]]:
+    """The options of each config group."""
+    if config_dir and not Path(config_dir).is_dir():
+        raise UserError(f"--config-dir: there is no folder at {config_dir}.")
+    groups: dict[str, set[str]] = {}
+    for folder in (SHIPPED, *([Path(config_dir)] if config_dir else [])):
+        for file in folder.glob("*/**/*.yaml"):
+            relative = file.relative_to(folder)
+            if (SHIPPED / relative).exists() and (SHIPPED / relative).read_bytes() != file.read_bytes():
+                raise UserError(f"{file} has the name of a shipped config, so Hydra would ignore it. Rename it.")
+            groups.setdefault(relative.parts[0], set()).add(str(Path(*relative.parts[1:]).with_suffix("")))
+    return groups
+
+
+def _for_hydra(override: str, groups: dict[str, set[str]]) -> str:
+    key, equals, value = override.lstrip("+").partition("=")
+    if override.startswith("~"):
+        return override
+    if not equals or not re.fullmatch(r"[\w.-]+", key):
+        raise UserError(f"Cannot read the argument '{override}'. Settings are written key=value.")
+    if key.startswith("hydra."):
+        raise UserError(f"{key}: Hydra's own settings have no effect here. output_dir names the run folder.")
+    if key not in groups:
+        return f"++{key}={_value_for_hydra(value)}"
+    if value not in groups[key]:
+        raise UserError(f"{key}={value}: there is no such option. {suggest(value, groups[key])}")
+    return f"{'+' if key == 'exp' else ''}{key}={value}"
+
+
+def _value_for_hydra(value: str) -> str:
+    """Adds the quotes that Hydra's grammar wants around commas, brackets, `=` and letters outside ASCII."""
+    try:
+        if not OverridesParser.create().parse_overrides([f"key={value}"])[0].is_sweep_override():
+            return value
+    except HydraException:
+        pass
+    if value[:1] + value[-1:] not in ("[]", "{}"):
+        return _quoted(value)
+
+    def quote_if_needed(word: re.Match[str]) -> str:
+        plain = word[0][0] in "'\"" or re.fullmatch(r"[\w ./+-]*", word[0], re.ASCII)
+        return word[0] if plain else _quoted(word[0].strip())
+
+    return re.sub(r"'[^']*'|\"[^\"]*\"|[^\[\]{},:]+", quote_if_needed, value)
+
+
+def _quoted(text: str) -> str:
+    return "'" + re.sub(r"(\\*)('|$)", lambda end: end[1] * 2 + (end[2] and "\\'"), text) + "'"
+
+
+def _refuse_foreign_keys(values: dict[str, Any], defaults: dict[str, Any], groups: dict[str, set[str]]) -> None:
+    """A key outside every section is FunASR's, or is misspelt, or lacks its section."""
+    known = [*flatten(defaults), *groups, "model.dropout", "model.freeze"]
+    for key in flatten(values):
+        section = key.partition(".")[0]
+        if section in defaults:
+            continue
+        if ours := EQUIVALENTS.get(key) or EQUIVALENTS.get(section):
+            raise UserError(f"Unknown key '{key}': that is FunASR's name. Here, use {ours}.")
+        by_last_part = {each.rpartition(".")[2]: each for each in known}
+        near = difflib.get_close_matches(key, by_last_part, 1, 0.85)
+        raise UserError(f"Unknown key '{key}'. {suggest(by_last_part[near[0]] if near else key, known)}")

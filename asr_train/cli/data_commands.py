@@ -1,0 +1,103 @@
+"""The commands that look at data: `check`, `list` and `pack`."""
+
+import json
+from argparse import Namespace
+from dataclasses import replace
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from asr_train.cli.console import duration
+from asr_train.cli.inputs import open_corpus
+from asr_train.core.errors import UserError, some
+from asr_train.core.files import unused_folder
+from asr_train.core.utterance import SAMPLE_RATE, Problem
+from asr_train.data.corpus import Corpus, by_reason, shared_between, warn_of
+from asr_train.data.inspection import histogram, listen
+from asr_train.data.manifests.native import as_row
+from asr_train.data.packing import pack_corpus
+from asr_train.data.targets import TextEncoder, target_problems
+
+_SHOWN_PER_REASON = 20
+
+
+def check(options: Namespace) -> int:
+    """The exit status is 1 if some utterance is unusable."""
+    if options.model:
+        from asr_train.checkpoint.layout import find_model_folder  # these need torch
+        from asr_train.models.folder import load_model
+
+        model, card = load_model(find_model_folder(options.model), options.trust_code)
+    corpora = [open_corpus(path, options, rebuild=True) for path in dict.fromkeys(options.data)]
+    summaries, problems = [], {}
+    for corpus in corpora:
+        found = list(corpus.index.problems())
+        if not options.quick:
+            found += listen(corpus.index)
+        if options.model:
+            found += target_problems(corpus.index, TextEncoder(card.text, model.tokenizer), model)
+        summaries.append(_summary(_without(corpus, [row for row, problem in found if problem.unusable])))
+        problems[corpus.name] = [problem for _, problem in sorted(found)]
+    for first, second in combinations(corpora, 2):
+        problems[second.name] += shared_between(first, second)
+    if options.json:
+        listed = [each._asdict() | {"set": name} for name, found in problems.items() for each in found]
+        totals = {key: sum(summary[key] for summary in summaries) for key in ("utterances", "seconds")}
+        print(json.dumps({**totals, "sets": summaries, "problems": listed}, ensure_ascii=False))
+    else:
+        print("\n\n".join(_describe(summary, problems[summary["set"]]) for summary in summaries))
+    return int(any(problem.unusable for found in problems.values() for problem in found))
+
+
+def list_utterances(options: Namespace) -> None:
+    corpus = open_corpus(options.data, options)
+    index = corpus.index
+    for utterance, samples in zip(index, index.samples, strict=True):
+        length = int(samples) / SAMPLE_RATE if samples else utterance.audio.duration
+        print(json.dumps(as_row(utterance, length), ensure_ascii=False))
+    warn_of(corpus.name, [problem for _, problem in index.problems()], "listed despite ")
+
+
+def pack(options: Namespace) -> None:
+    out, corpus = unused_folder(options.out), open_corpus(options.data, options)
+    unusable = {row: each for row, each in corpus.index.problems() if each.unusable and each.reason != "no transcript"}
+    if unusable and (not options.skip_unusable or len(unusable) == len(corpus)):
+        named = some([f"{problem.id} ({problem.reason})" for problem in unusable.values()])
+        raise UserError(f"{len(unusable)} utterances are unusable: {named}. Mend them, or pass --skip-unusable.")
+    warn_of(corpus.name, unusable.values(), "left out for ")
+    corpus = _without(corpus, list(unusable))
+    shards = pack_corpus(corpus, out, options.shard_size)
+    print(f"{len(corpus)} utterances, {duration(corpus.seconds)}, in {shards} shard(s): {options.out}")
+
+
+def _without(corpus: Corpus, rows: list[int]) -> Corpus:
+    chosen = corpus.chosen.copy()
+    chosen[rows] = False
+    return replace(corpus, chosen=chosen)
+
+
+def _summary(corpus: Corpus) -> dict[str, Any]:
+    return {
+        "set": corpus.name,
+        "utterances": len(corpus),
+        "unusable": len(corpus.index) - len(corpus),
+        "seconds": corpus.seconds,
+        "speakers": int(np.count_nonzero(np.unique(corpus.index.columns["speaker"][corpus.chosen]))),
+        "durations": histogram(corpus.index.samples[corpus.chosen]),
+    }
+
+
+def _describe(summary: dict[str, Any], problems: list[Problem]) -> str:
+    speakers = f"{summary['speakers']} speakers" if summary["speakers"] else "speakers not given"
+    counts = f"{summary['utterances']} usable utterances, {summary['unusable']} unusable"
+    lines = [summary["set"], f"  {counts}, {duration(summary['seconds'])}, {speakers}"]
+    tallest = max(summary["durations"].values(), default=1)
+    for label, count in summary["durations"].items():
+        lines.append(f"  {label:>12} {count:>8} {'#' * -(-40 * count // tallest)}".rstrip())
+    for reason, group in sorted(by_reason(problems).items(), key=lambda item: not item[1][0].unusable):
+        lines.append(f"  {'Unusable' if group[0].unusable else 'Warning'}: {reason} ({len(group)})")
+        lines += [f"    {each.id}  {each.detail}".rstrip() for each in group[:_SHOWN_PER_REASON]]
+        if len(group) > _SHOWN_PER_REASON:
+            lines.append(f"    and {len(group) - _SHOWN_PER_REASON} more, which --json names")
+    return "\n".join(lines if problems else [*lines, "  No problems found."])

@@ -1,0 +1,12 @@
+"""Opens the data that a command names."""
+
+from argparse import Namespace
+
+from asr_train.data.cache import cache_folder, open_index
+from asr_train.data.corpus import Corpus, whole_corpus
+from asr_train.data.manifests.source import ReadOptions
+
+
+def open_corpus(path: str, options: Namespace, rebuild: bool = False) -> Corpus:
+    reading = ReadOptions(options.format, options.audio_root, options.channel, options.allow_commands)
+    return whole_corpus(path, open_index(path, reading, cache_folder(), rebuild))

@@ -1,0 +1,32 @@
+"""The `train` settings."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from asr_train.core.schema import Count, NonNegative, Positive
+
+DEFAULT_EPOCHS = 50
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    max_steps: Count | None = None
+    max_epoch: Count | None = None
+    max_minutes: Positive | None = None
+    accum_grad: Count | Literal["auto"] = 1
+    grad_clip: NonNegative = 5.0
+    barrier: bool = True
+    log_interval: Count = 10
+    validate_interval: Count | None = None
+    early_stopping_patience: Count | None = None
+    max_nonfinite_steps: Count = 10
+    startup_timeout_seconds: Positive = 3600.0
+    step_timeout_seconds: Positive = 300.0
+    save_timeout_seconds: Positive = 1800.0
+    gc_interval: Count = 200
+    profile_steps: list[Count] = field(default_factory=list)
+    tensorboard: bool = True
+
+    @property
+    def epoch_limit(self) -> int | None:
+        return self.max_epoch or (None if self.max_steps else DEFAULT_EPOCHS)

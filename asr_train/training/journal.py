@@ -1,0 +1,94 @@
+"""What a run writes as it goes: metrics.jsonl, skipped.jsonl and TensorBoard's events."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from asr_train.core.schema import flatten
+from asr_train.core.utterance import Problem
+from asr_train.training.state import RunState
+
+METRICS, SKIPPED = "metrics.jsonl", "skipped.jsonl"
+
+Row = dict[str, Any]
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """Leaves out a last line that a crash cut short, or that is still being written."""
+    if path.exists():
+        with path.open("rb") as file:
+            yield from (json.loads(line) for line in file if line.endswith(b"}\n"))
+
+
+class _RowFile:
+    def __init__(self, path: Path, first: Iterable[Row], keep: Callable[[Row], bool]) -> None:
+        partial = path.with_suffix(".partial")
+        with partial.open("w", encoding="utf-8", errors="backslashreplace") as self.file:
+            self.write(first)
+            self.write(filter(keep, read_rows(path)))
+            self.sync()
+        partial.replace(path)
+        self.file = path.open("a", encoding="utf-8", errors="backslashreplace")
+
+    def write(self, rows: Iterable[Row]) -> None:
+        self.file.writelines(json.dumps(finite(row), ensure_ascii=False) + "\n" for row in rows)
+        self.file.flush()
+
+    def sync(self) -> None:
+        os.fsync(self.file.fileno())
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: finite(each) for key, each in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class Journal:
+    """Rank 0's. Rows from beyond the state that the run resumes from are dropped: they are about to come again."""
+
+    def __init__(self, folder: Path, state: RunState, left_out: Iterable[Problem], tensorboard: bool) -> None:
+        step = state.position.step
+
+        def settled(row: Row) -> bool:
+            return bool(row["step"] < step or (row["step"] == step and not (state.validation_due and "set" in row)))
+
+        self.metrics = _RowFile(folder / METRICS, (), settled)
+        self.skipped = _RowFile(folder / SKIPPED, _skipped_rows(0, left_out), lambda row: 0 < row["step"] <= step)
+        self.board: Any = None
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+
+    def log(self, row: Row) -> None:
+        self.metrics.write([row])
+        if self.board:
+            group = f"valid/{row['set']}" if "set" in row else "train"
+            for key, value in flatten(finite(row)).items():
+                if key != "step" and type(value) in (int, float):
+                    self.board.add_scalar(f"{group}/{key}", value, row["step"])
+
+    def skip(self, step: int, problems: Iterable[Problem]) -> None:
+        self.skipped.write(_skipped_rows(step, problems))
+
+    def sync(self) -> None:
+        """Before a checkpoint, so that it is never ahead of the log."""
+        self.metrics.sync()
+        self.skipped.sync()
+        if self.board:
+            self.board.flush()
+
+    def close(self) -> None:
+        if self.board:
+            self.board.close()
+        self.metrics.file.close()
+        self.skipped.file.close()
+
+
+def _skipped_rows(step: int, problems: Iterable[Problem]) -> Iterator[Row]:
+    return ({"step": step, "id": each.id, "reason": each.reason, "detail": each.detail} for each in problems)

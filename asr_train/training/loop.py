@@ -1,0 +1,207 @@
+"""The loop around the step: when to log, validate, save and stop."""
+
+import gc
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, field
+from functools import partial
+
+import torch
+
+from asr_train.checkpoint.retention import ranked
+from asr_train.checkpoint.writer import CheckpointWriter
+from asr_train.core.errors import UserError, some
+from asr_train.data.cache import invalidate
+from asr_train.data.loader import CHANGED_AUDIO, Work
+from asr_train.data.sampler import Sampler
+from asr_train.engine.base import Engine, Update
+from asr_train.engine.memory import peak_bytes
+from asr_train.objectives.contract import Objective
+from asr_train.training.config import TrainConfig
+from asr_train.training.housekeeping import manual_garbage_collection, profiled
+from asr_train.training.interrupts import StopRequests
+from asr_train.training.journal import finite
+from asr_train.training.memory import accumulate_within_memory
+from asr_train.training.reporter import Reporter
+from asr_train.training.schedule import ScheduleConfig
+from asr_train.training.state import RunState, Window
+from asr_train.training.step import Losses, accumulate
+from asr_train.training.validation import Validator
+from asr_train.training.watchdog import Watchdog
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Trainer:
+    config: TrainConfig
+    schedule: ScheduleConfig
+    max_skipped_share: float
+    engine: Engine
+    objective: Objective
+    sampler: Sampler
+    validator: Validator
+    writer: CheckpointWriter
+    reporter: Reporter
+    stop: StopRequests
+    watchdog: Watchdog
+    state: RunState
+    _stopping: bool = False
+    _timed_save_due: bool = False
+    _last_save: float = field(default_factory=time.monotonic)
+
+    @property
+    def finished(self) -> bool:
+        config, position = self.config, self.state.position
+        return (
+            position.step >= (config.max_steps or math.inf)
+            or position.epoch >= (config.epoch_limit or math.inf)
+            or self.state.validations_since_best >= (config.early_stopping_patience or math.inf)
+        )
+
+    def run(self, works: Iterator[Work]) -> bool:
+        """Returns whether the run is complete; if not, it was asked to stop. Either way its last step is saved."""
+        self.engine.model.train()
+        with manual_garbage_collection():
+            if self.state.validation_due:
+                self._validate()
+            while not (self.finished or self._stopping):
+                step = self.state.position.step + 1
+                tracing = step in self.config.profile_steps
+                with profiled(self.writer.run.folder, step, self.engine.ranks.rank) if tracing else nullcontext():
+                    self._train_step(works)
+                is_among_best = self.state.validation_due and self._validate()
+                interval = self.writer.config.interval
+                if is_among_best or self._timed_save_due or (interval and step % interval == 0):
+                    self._save()
+                self.writer.raise_if_failed()
+                if step % self.config.gc_interval == 0:
+                    gc.collect()
+                self._expect_step()
+        self._save()
+        self.writer.drain()
+        self.engine.ranks.barrier()  # no rank leaves, and so has the others ended, before the checkpoint is whole
+        return self.finished and not self.state.validation_due
+
+    def _train_step(self, works: Iterator[Work]) -> None:
+        config, state, engine = self.config, self.state, self.engine
+        started = time.monotonic()
+        work = next(works)
+        state.window.data_wait_seconds += time.monotonic() - started
+        lr = engine.setup.config.optim.lr * self.schedule.factor(work.step, self.reporter.total_steps)
+        try:
+            compute = partial(accumulate, engine, self.objective, corpora=len(self.sampler.corpora))
+            losses = accumulate_within_memory(engine, compute, work.batches)
+        except Exception as error:
+            error.add_note(f"In step {work.step}, on rank {engine.ranks.rank}, with: {some(_ids(work), 50)}")
+            raise
+        if config.barrier:
+            engine.ranks.barrier()
+        update = engine.update(lr)
+        self._account_for_data(work)
+        self._account_for_update(work, losses, update)
+        epoch = state.position.epoch
+        state.position.advance(work.ends_epoch)
+        state.window.seconds += time.monotonic() - started
+        self.reporter.step(state, epoch, losses, lr)
+        if work.step % config.log_interval == 0 or self.finished:
+            self.reporter.log_step(state, epoch, losses, lr, update, peak_bytes(engine.ranks.device))
+            state.window = Window()
+        scheduled = work.step % config.validate_interval == 0 if config.validate_interval else work.ends_epoch
+        state.validation_due = bool(self.validator.corpora) and (scheduled or self.finished)
+
+    def _account_for_data(self, work: Work) -> None:
+        """One collective carries the step's tallies and the flags on which all ranks must agree."""
+        state, ranks, minutes = self.state, self.engine.ranks, self.writer.config.minutes
+        lengths = [[row.samples for row in batch.rows if row.weight] for batch in work.batches]
+        tallies = [
+            sum(map(len, lengths)),
+            sum(map(sum, lengths)),
+            sum(len(each) * max(each, default=0) for each in lengths),
+            len(work.skipped),
+            self.stop.reason is not None,
+            bool(ranks.is_main and minutes and time.monotonic() - self._last_save > 60 * minutes),
+        ]
+        utterances, samples, padded, skipped, stops, timed = ranks.sum(torch.tensor(tallies)).tolist()
+        state.window.utterances += utterances
+        state.window.samples += samples
+        state.window.padded_samples += padded
+        self._stopping, self._timed_save_due = bool(stops), bool(timed)
+        if skipped:
+            self._account_for_skipped(work)
+        if work.ends_epoch:
+            state.skipped_in_epoch = 0
+
+    def _account_for_skipped(self, work: Work) -> None:
+        state = self.state
+        problems = sorted(problem for part in self.engine.ranks.gather(work.skipped) for problem in part)
+        self.reporter.log_skipped(work.step, problems, first=not state.skipped_utterances)
+        state.skipped_utterances += len(problems)
+        state.skipped_in_epoch += len(problems)
+        if any(problem.reason == CHANGED_AUDIO for problem in problems):
+            for corpus in self.sampler.corpora:
+                invalidate(corpus.index)
+        if state.skipped_in_epoch > self.max_skipped_share * sum(self.sampler.quotas):
+            raise UserError(
+                f"{state.skipped_in_epoch} of this epoch's {sum(self.sampler.quotas)} utterances were skipped, which is "
+                f"more than data.max_skipped_share={self.max_skipped_share:g}; the last is {problems[-1].id} "
+                f"({problems[-1].reason}). skipped.jsonl names them. Mend them, or raise the setting."
+            )
+
+    def _account_for_update(self, work: Work, losses: Losses, update: Update) -> None:
+        state = self.state
+        if update.applied:
+            state.nonfinite_steps_in_a_row = 0
+            return
+        state.skipped_steps += 1
+        if update.scale_can_fall and math.isfinite(losses.total()):
+            logger.debug("Step %d overflowed at a loss scale of %g and was skipped.", work.step, update.loss_scale)
+            return
+        state.nonfinite_steps_in_a_row += 1
+        ids = some([key for part in self.engine.ranks.gather(_ids(work)) for key in part], 50)
+        if state.nonfinite_steps_in_a_row >= self.config.max_nonfinite_steps:
+            raise UserError(
+                f"{state.nonfinite_steps_in_a_row} steps in a row had a loss or gradient that is not finite "
+                f"(train.max_nonfinite_steps). The last, step {work.step}, held: {ids}. The checkpoints are intact. "
+                "Check those utterances, lower optim.lr, or use bf16 or fp32 in place of fp16."
+            )
+        if self.engine.ranks.is_main:
+            logger.warning("Step %d was skipped: its loss or gradient is not finite. It held: %s", work.step, ids)
+
+    def _validate(self) -> bool:
+        """Returns whether this step is among the best, and so must be saved whatever the interval."""
+        state, config = self.state, self.writer.config
+        rows = self.validator.run(self._interrupted)
+        if rows is None:
+            return False
+        step = state.position.step
+        for row in rows:
+            self.reporter.log_validation(step, state.position.epoch - (state.position.step_in_epoch == 0), row)
+        ranking = next(row for row in rows if config.valid_set in (None, row["set"]))
+        state.record_score(finite(ranking[config.metric]))
+        state.validation_due = False
+        return step in ranked(state.scores_by_step, state.scores_by_step)[: config.keep_nbest_models]
+
+    def _interrupted(self) -> bool:
+        self._expect_step("validation")
+        self._stopping = self.engine.ranks.any(self.stop.reason is not None)
+        return self._stopping
+
+    def _save(self) -> None:
+        self.watchdog.expect("a save", self.config.save_timeout_seconds, "train.save_timeout_seconds")
+        engine, state = self.engine, self.state
+        state.optimizer_steps, state.loss_scale = engine.updates, engine.scaler.state if engine.scaler else None
+        self.reporter.sync()
+        self.writer.save(state.position.step, asdict(state))
+        engine.ranks.barrier()  # a rank that waited for its disk must not seem hung to the others in the next step
+        self._last_save, self._timed_save_due = time.monotonic(), False
+
+    def _expect_step(self, activity: str = "a step") -> None:
+        self.watchdog.expect(activity, self.config.step_timeout_seconds, "train.step_timeout_seconds")
+
+
+def _ids(work: Work) -> list[str]:
+    return [key for batch in work.batches for key in batch.ids]

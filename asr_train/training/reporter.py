@@ -1,0 +1,104 @@
+"""Tells the user how the run goes: a bar on a terminal, plain lines elsewhere, and the journal."""
+
+import logging
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+from asr_train.core.utterance import SAMPLE_RATE, Problem
+from asr_train.engine.base import Update
+from asr_train.training.journal import Journal
+from asr_train.training.state import RunState
+from asr_train.training.step import Losses
+
+logger = logging.getLogger(__name__)
+
+
+class Reporter:
+    """On ranks other than 0 it has no journal, and does nothing."""
+
+    def __init__(self, journal: Journal | None, corpora: Sequence[str], first_step: int, total_steps: int) -> None:
+        self.journal, self.corpora, self.total_steps = journal, corpora, total_steps
+        self.first_step, self.started = first_step, time.monotonic()
+        self.bar = tqdm(
+            initial=first_step,
+            total=total_steps,
+            disable=journal is None or not sys.stderr.isatty() or first_step >= total_steps,
+            bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}",
+            dynamic_ncols=True,
+            smoothing=0.02,
+        )
+
+    def step(self, state: RunState, epoch: int, losses: Losses, lr: float) -> None:
+        if not self.bar.disable:
+            self.bar.total = max(self.total_steps, state.position.step)
+            self.bar.set_postfix_str(_summary(state, epoch, losses, lr), refresh=False)
+            self.bar.update()
+
+    def log_step(self, state: RunState, epoch: int, losses: Losses, lr: float, update: Update, peak_bytes: int) -> None:
+        if not self.journal:
+            return
+        step, window = state.position.step, state.window
+        row: dict[str, Any] = {
+            "split": "train",
+            "step": step,
+            "epoch": epoch,
+            **losses.as_row(),
+            "lr": lr,
+            "grad_norm": update.grad_norm,
+            "loss_scale": update.loss_scale,
+            "utterances": window.utterances,
+            "audio_seconds": window.samples / SAMPLE_RATE,
+            "skipped_steps": state.skipped_steps,
+            "skipped_utterances": state.skipped_utterances,
+            "seconds": round(window.seconds, 4),
+            "data_wait_seconds": round(window.data_wait_seconds, 4),
+        }
+        if len(self.corpora) > 1:
+            present = [number for number in range(len(self.corpora)) if losses.counts[:, number].any()]
+            row["corpus_loss"] = {self.corpora[number]: losses.total(number) for number in present}
+        self.journal.log(row)
+        left = (time.monotonic() - self.started) / (step - self.first_step) * max(self.total_steps - step, 0)
+        logger.log(
+            logging.INFO if self.bar.disable else logging.DEBUG,
+            "step %d/%d, %s, %.1f%% padding, peak memory %.1f GB, %s left",
+            step,
+            max(self.total_steps, step),
+            _summary(state, epoch, losses, lr),
+            100 * (1 - window.samples / max(window.padded_samples, 1)),
+            peak_bytes / 1e9,
+            tqdm.format_interval(left),
+        )
+
+    def log_validation(self, step: int, epoch: int, row: dict[str, Any]) -> None:
+        if self.journal:
+            self.journal.log({"split": "valid", "step": step, "epoch": epoch, **row})
+            loss, wer, cer = ("n/a" if row[key] is None else f"{row[key]:.2f}" for key in ("loss", "wer", "cer"))
+            unreadable = f", {row['unreadable']} unreadable and scored as empty" if row["unreadable"] else ""
+            logger.info(
+                "step %d, validation on %s: loss %s, WER %s, CER %s%s", step, row["set"], loss, wer, cer, unreadable
+            )
+
+    def log_skipped(self, step: int, problems: Sequence[Problem], first: bool) -> None:
+        if self.journal:
+            self.journal.skip(step, problems)
+            if first:
+                key, reason, detail, _ = problems[0]
+                logger.warning("Skipped %s: %s (%s). skipped.jsonl names it and any others.", key, reason, detail)
+
+    def sync(self) -> None:
+        if self.journal:
+            self.journal.sync()
+
+    def close(self) -> None:
+        self.bar.close()
+        if self.journal:
+            self.journal.close()
+
+
+def _summary(state: RunState, epoch: int, losses: Losses, lr: float) -> str:
+    speed = state.window.samples / SAMPLE_RATE / max(state.window.seconds, 1e-9)
+    return f"epoch {epoch}, loss {losses.total():.3f}, lr {lr:.2e}, {speed:.0f} audio s/s"

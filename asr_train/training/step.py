@@ -1,0 +1,78 @@
+"""The optimizer step: the same for every engine and objective."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from asr_train.core.batch import Batch
+from asr_train.engine.base import Engine
+from asr_train.models.contract import Recogniser
+from asr_train.objectives.contract import Objective
+
+
+class Losses(NamedTuple):
+    """Of a whole step or validation set, over all ranks."""
+
+    names: list[str]
+    sums: Tensor  # [terms, corpora]
+    counts: Tensor  # [terms, corpora]
+    coefficients: list[float]
+
+    def means(self, corpus: int | slice = slice(None)) -> list[float]:
+        sums, counts = (table[:, corpus].reshape(len(self.names), -1).sum(1) for table in (self.sums, self.counts))
+        return (sums / counts.where(counts > 0, 1)).tolist()
+
+    def total(self, corpus: int | slice = slice(None)) -> float:
+        return sum(weight * mean for weight, mean in zip(self.coefficients, self.means(corpus), strict=True))
+
+    def as_row(self) -> dict[str, float]:
+        terms = zip(self.names, self.means(), strict=True) if len(self.names) > 1 else ()
+        return {"loss": self.total()} | {f"loss_{name}": mean for name, mean in terms}
+
+
+def accumulate(engine: Engine, objective: Objective, batches: Sequence[Batch], corpora: int = 1) -> Losses:
+    """Leaves in the engine the gradient of the step's loss, however its utterances are split."""
+    prepared = [objective.prepare(engine.forward, batch) for batch in batches]
+    counted = [objective.counts(engine.model, *pair) for pair in zip(batches, prepared, strict=True)]
+    names = list(counted[0])
+    counts = engine.ranks.sum(
+        torch.stack([by_corpus(*pair, corpora) for pair in zip(counted, batches, strict=True)]).sum(0)
+    )
+    denominators = dict(zip(names, (count or 1.0 for count in counts.sum(1).tolist()), strict=True))
+    parts = []
+    for place, batch in enumerate(batches):
+        _seed_dropout(batch.seed, engine.ranks.device)
+        with engine.accumulating(last=place == len(batches) - 1):
+            share = partial(_share_of_loss, objective, prepared[place], denominators, corpora)
+            loss, sums, coefficients = engine.forward(share, batch)
+            engine.backward(loss)
+        parts.append(sums)
+    return Losses(names, engine.ranks.sum(torch.stack(parts).sum(0)).cpu(), counts, coefficients)
+
+
+def _share_of_loss(
+    objective: Objective, prepared: Any, denominators: dict[str, float], corpora: int, model: Recogniser, batch: Batch
+) -> tuple[Tensor, Tensor, list[float]]:
+    computed = objective.losses(model, batch, prepared)
+    terms = [computed[name] for name in denominators]
+    sums = by_corpus({name: computed[name].sums for name in denominators}, batch, corpora)
+    shares = zip(terms, sums.sum(1), denominators.values(), strict=True)
+    loss = torch.stack([term.coefficient * total / count for term, total, count in shares]).sum().float()
+    return loss, sums.detach(), [term.coefficient for term in terms]
+
+
+def by_corpus(values: dict[str, Tensor], batch: Batch, corpora: int) -> Tensor:
+    """[rows] for each term -> [terms, corpora], with each row's weight applied."""
+    stacked = torch.stack([each.double() for each in values.values()])
+    weights = torch.tensor([[row.weight * (row.corpus == corpus) for corpus in range(corpora)] for row in batch.rows])
+    weights = weights.to(stacked.device, non_blocking=True)
+    return (stacked[:, :, None] * weights).where(weights != 0, 0).sum(1)
+
+
+def _seed_dropout(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)

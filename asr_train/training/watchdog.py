@@ -1,0 +1,66 @@
+"""Ends a job in which a rank has hung or failed. A rank that waits in a collective cannot do that for itself."""
+
+import faulthandler
+import logging
+import math
+import os
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from threading import Event, Thread
+
+logger = logging.getLogger(__name__)
+
+_HUNG = "made no progress"
+_GRACE_SECONDS = 15  # for the main thread to notice a failure by itself, and finish a save in flight
+
+
+class PeerFailed(Exception):
+    """Another rank failed first, and this is its cause."""
+
+
+class Watchdog:
+    """The first rank to fail writes its cause to a file, which tells the others, on any machine, to leave too."""
+
+    def __init__(self, failure_file: Path, rank: int) -> None:
+        self.failure_file, self.rank = failure_file, rank
+        self._expected = (math.inf, "", "")
+        self._closed = Event()
+        Thread(target=self._watch, name="watchdog", daemon=True).start()
+
+    def expect(self, activity: str, seconds: float, setting: str) -> None:
+        self._expected = (time.monotonic() + seconds, activity, f"{setting}={seconds:g}")
+
+    def report_failure(self, cause: str) -> str | None:
+        """Returns an earlier failure, of which this one is then only a consequence."""
+        try:
+            with self.failure_file.open("x", encoding="utf-8") as file:
+                file.write(f"Rank {self.rank}: {cause}")
+        except FileExistsError:
+            return self._failure()
+        except OSError:  # the disk may be what failed
+            pass
+        return None
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _failure(self) -> str | None:
+        with suppress(OSError):
+            return self.failure_file.read_text(encoding="utf-8", errors="replace") or None
+        return None
+
+    def _watch(self) -> None:
+        while not self._closed.wait(0.25):
+            deadline, activity, setting = self._expected
+            failure = self._failure()
+            if time.monotonic() > deadline or (failure and _HUNG in failure):
+                cause = f"{_HUNG} during {activity} within {setting}. If it is only slow, raise that setting."
+                logger.error("%s Its stacks:", self.report_failure(cause) or f"Rank {self.rank} {cause}")
+                faulthandler.dump_traceback(sys.__stderr__ or 2)
+                time.sleep(1)  # for the other ranks to dump theirs before the launcher ends them
+                os._exit(1)
+            if failure and not self._closed.wait(_GRACE_SECONDS):
+                logger.error("Stopping after a failure. %s", failure)
+                os._exit(1)

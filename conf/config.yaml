@@ -1,0 +1,12 @@
+# Defaults live in the dataclasses of asr_train/config.py; `python train.py --cfg job` prints them.
+defaults:
+  - schema
+  - model: conformer_small
+  - optim: adamw
+  - schedule: inverse_sqrt
+  - objective: supervised
+  - tokenizer: null
+  - precision: fp32
+  - deepspeed: null
+  - fsdp: null
+  - _self_

@@ -1,0 +1,2 @@
+stage: 2
+offload_optimizer: true

@@ -1,0 +1,3 @@
+stage: 3
+offload_optimizer: true
+offload_param: true

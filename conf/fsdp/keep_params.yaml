@@ -1,0 +1,2 @@
+enabled: true
+reshard_after_forward: false

@@ -1,0 +1,2 @@
+enabled: true
+cpu_offload: true

@@ -1,0 +1,2 @@
+# @package _global_
+use_fp16: true

@@ -1,0 +1,3 @@
+# @package _global_
+use_fp16: false
+use_bf16: false
