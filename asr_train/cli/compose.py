@@ -104,6 +104,8 @@ def _refuse_foreign_keys(values: dict[str, Any], defaults: dict[str, Any], group
         section = key.partition(".")[0]
         if section in defaults:
             continue
+        if section == "exp":
+            raise UserError("The experiment's file must begin with the line: # @package _global_")
         if ours := EQUIVALENTS.get(key) or EQUIVALENTS.get(section):
             raise UserError(f"Unknown key '{key}': that is FunASR's name. Here, use {ours}.")
         by_last_part = {each.rpartition(".")[2]: each for each in known}

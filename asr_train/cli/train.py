@@ -182,8 +182,7 @@ def _log_engine(config: RunConfig, engine: Engine, split: Split, workers: int, v
 
 def _reporter(config: RunConfig, record: RunRecord, run: Prepared, state: RunState, ranks: Ranks) -> Reporter:
     limits, corpora, journal = config.train, run.sampler.corpora, None
-    # Epochs differ by a few steps, so a limit in epochs gives an estimate: the same one in every resume.
-    by_epochs = limits.epoch_limit * len(run.sampler.plan(0)) if limits.epoch_limit else math.inf
+    by_epochs = run.sampler.steps_in(limits.epoch_limit) if limits.epoch_limit else math.inf
     total_steps = int(min(limits.max_steps or math.inf, by_epochs))
     if ranks.is_main:
         (record.folder / layout.CONFIG).write_text(record.config_yaml, encoding="utf-8")

@@ -56,6 +56,11 @@ class Sampler:
         settings = self.settings
         self.plan = lru_cache(maxsize=1)(lambda epoch: plan_epoch(pools, settings, epoch))
 
+    def steps_in(self, epochs: int) -> int:
+        """Epochs differ by a few steps. Past a million draws the rest is estimated, the same way in every resume."""
+        counted = min(epochs, max(1, 1_000_000 // sum(self.quotas)), 1000)
+        return sum(len(self.plan(epoch)) for epoch in range(counted)) * epochs // counted
+
     def requests(self, start: Position, split: Split) -> Iterator[Work]:
         """Endless. Nothing before `start` is read."""
         steps = count(start.step + 1)

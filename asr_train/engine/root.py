@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from asr_train.core.batch import Batch
@@ -63,16 +63,13 @@ def widen_on_use(model: nn.Module, compute_dtype: torch.dtype) -> None:
     for module in model.modules():
         own = list(module.parameters(recurse=False))
         if own and (compute_dtype == torch.float32 or all(weight.ndim < 2 for weight in own)):
-            stored: dict[str, Tensor] = {}
-            module.register_forward_pre_hook(partial(_widen, stored))
-            module.register_forward_hook(partial(_put_back, stored), always_call=True)
+            module.forward = partial(_with_fp32_weights, module, module.forward)
 
 
-def _widen(stored: dict[str, Tensor], module: Any, _inputs: Any) -> None:
-    stored.update({name: weight for name, weight in module._parameters.items() if weight is not None})
+def _with_fp32_weights(module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    stored = {name: weight for name, weight in module._parameters.items() if weight is not None}
     module._parameters.update({name: weight.float() for name, weight in stored.items()})
-
-
-def _put_back(stored: dict[str, Tensor], module: Any, _inputs: Any, _output: Any) -> None:
-    module._parameters.update(stored)
-    stored.clear()
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        module._parameters.update(stored)

@@ -11,5 +11,5 @@ data:
   valid: exp/an4/data/valid.jsonl
   step_seconds: 20
 train:
-  max_epoch: 45
+  max_epoch: 36
   log_interval: 50

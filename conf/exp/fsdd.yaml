@@ -16,5 +16,5 @@ data:
   valid: exp/fsdd/data/valid.jsonl
   step_seconds: 15
 train:
-  max_epoch: 20
+  max_epoch: 35
   log_interval: 50

@@ -78,7 +78,8 @@ class Encoder(nn.Module):
     def forward(self, features: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
         """-> states [rows, frames / subsampling, width], and the mask of the real ones."""
         config = self.config
-        states = self.dropout(self.subsampling(features, frames))
+        # Unscaled, the audio is at first drowned by the blocks' own outputs, and CTC takes thrice as long to align.
+        states = self.dropout(self.subsampling(features, frames) * config.width**0.5)
         mask = length_mask(-(-frames // config.subsampling), states.shape[1])
         angles = rotary_angles(torch.arange(states.shape[1], device=states.device), config.width // config.heads)
         for layer in self.layers:
