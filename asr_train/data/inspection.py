@@ -1,6 +1,7 @@
 """The checks that must decode all audio, which is too slow for the start of every run."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 from tqdm import tqdm
@@ -40,6 +41,6 @@ def histogram(samples: np.ndarray) -> dict[str, int]:
     """Counts by duration, from the first bin that has a clip to the last."""
     edges = HISTOGRAM_EDGES
     counts = np.histogram(samples / SAMPLE_RATE, [*edges, np.inf])[0]
-    labels = [f"{low:g} to {high:g} s" for low, high in zip(edges, edges[1:], strict=False)] + [f"over {edges[-1]} s"]
+    labels = [f"{low:g} to {high:g} s" for low, high in pairwise(edges)] + [f"over {edges[-1]} s"]
     filled = np.flatnonzero(counts)
     return {labels[place]: int(counts[place]) for place in range(filled[0], filled[-1] + 1)} if len(filled) else {}

@@ -146,7 +146,7 @@ class Trainer:
                 invalidate(corpus.index)
         if state.skipped_in_epoch > self.max_skipped_share * sum(self.sampler.quotas):
             raise UserError(
-                f"{state.skipped_in_epoch} of this epoch's {sum(self.sampler.quotas)} utterances were skipped, which is "
+                f"{state.skipped_in_epoch} of this epoch's {sum(self.sampler.quotas)} utterances were skipped, "
                 f"more than data.max_skipped_share={self.max_skipped_share:g}; the last is {problems[-1].id} "
                 f"({problems[-1].reason}). skipped.jsonl names them. Mend them, or raise the setting."
             )

@@ -57,7 +57,8 @@ def choose_accumulation(engine: Engine, objective: Objective, sampler: Sampler, 
     while True:
         with loading([sampler.heaviest(0, split)]) as works:
             batches = next(works).batches
-        if not engine.ranks.any(not all([_fits(engine, objective, batch, budget) for batch in batches])):
+        fitting = [_fits(engine, objective, batch, budget) for batch in batches]  # all ranks make every call
+        if not engine.ranks.any(not all(fitting)):
             return split.accumulation
         if len(batches[0].rows) == 1:
             raise UserError(f"train.accum_grad=auto: even one clip does not fit in memory. {_SHORTER_CLIPS}.")

@@ -1,0 +1,19 @@
+# @package _global_
+defaults:
+  - override /model: conformer_medium
+  - override /precision: auto
+
+optim:
+  lr: 1e-3
+schedule:
+  warmup_steps: 15000
+data:
+  step_seconds: 400
+train:
+  max_epoch: 80
+  accum_grad: auto
+  log_interval: 100
+checkpoint:
+  keep_nbest_models: 10
+  avg_nbest_model: 10
+  metric: cer
