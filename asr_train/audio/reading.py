@@ -70,9 +70,11 @@ def read(ref: AudioRef) -> tuple[np.ndarray, int]:
                 rate = sound.samplerate
                 first, count = Recording(sound.frames, rate, sound.channels).span(ref)
                 try:
-                    if first:
-                        sound.seek(first)
-                    samples = sound.read(count, dtype="float32", always_2d=True)
+                    # An MP3 frame draws on those before it, so the first ones after a seek decode wrongly.
+                    lead = min(first, rate) if sound.format == "MP3" else 0
+                    if first > lead:
+                        sound.seek(first - lead)
+                    samples = sound.read(lead + count, dtype="float32", always_2d=True)[lead:]
                 except soundfile.LibsndfileError as error:
                     raise AudioError("unreadable audio", f"{ref.path}: {error.error_string}") from error
     Recording(len(samples), rate, samples.shape[1]).span(AudioRef(ref.path, channel=ref.channel))
@@ -177,7 +179,7 @@ def _decode_with_pyav(file: BinaryIO, ref: AudioRef) -> tuple[np.ndarray, int]:
                 if seeks:
                     place, seeks = round(((frame.pts or 0) - origin) * tick * rate), False
                 for converted in to_float.resample(frame):
-                    piece = converted.to_ndarray().T
+                    piece = np.asarray(converted.to_ndarray(), np.float32).T
                     pieces.append(piece[max(first - place, 0) : int(min(max(end - place, 0), len(piece)))])
                     place += len(piece)
                 if place >= end:

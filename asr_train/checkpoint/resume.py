@@ -35,18 +35,20 @@ def require_same_run(checkpoint: Path, identity: dict[str, Any]) -> None:
     """Compares the sections that `identity` has. A setting that the checkpoint does not know is a later release's."""
     recorded = read_json(checkpoint / layout.META)["identity"]
     before, now = flatten({section: recorded.get(section) for section in identity}), flatten(identity)
-    differences = [
-        f"the {key.rpartition('.')[2]} of {key.rpartition('.')[0]} changed"
-        if key.startswith("fingerprint.") and isinstance(value, str)
-        else f"{key} was {value!r} and is {now.get(key)!r}"
-        for key, value in before.items()
-        if now.get(key) != value
-    ]
+    differences = [_describe(key, value, now.get(key)) for key, value in before.items() if now.get(key) != value]
     if differences:
         raise UserError(
             f"Cannot resume from {checkpoint}, because this is no longer the same run: {'; '.join(differences)}. "
             f"Undo that, or start from its weights in another output_dir with init_from.path={checkpoint}."
         )
+
+
+def _describe(key: str, before: Any, now: Any) -> str:
+    name = key.removeprefix("fingerprint.")
+    if name != key and isinstance(before, str):  # a hash would tell the user nothing
+        whole, _, part = name.rpartition(".")
+        return f"the {part} of {whole} changed"
+    return f"{name} was {before!r} and is {now!r}"
 
 
 def set_aside_later(run: Path, step: int) -> None:

@@ -114,7 +114,8 @@ class CheckpointWriter:
         (folder / f"writing-{rank}").rename(folder / f"done-{rank}")
 
     def _commit(self, folder: Path, final: Path, step: int) -> None:
-        files, waited = {}, 0.0
+        files: dict[str, Any] = {}
+        waited = 0.0
         for report in (folder / f"done-{rank}" for rank in range(self.ranks.count)):
             while not report.exists():
                 waited += 0.02 * self._abandoned.is_set()

@@ -46,7 +46,6 @@ class Prepared:
 def prepare(config: RunConfig, checkpoint: Path | None, ranks: Ranks) -> Prepared:
     if checkpoint:
         require_same_run(checkpoint, config.identity())
-        _log_changed_settings(config, checkpoint)
     elif config.init_from.path and not Path(config.init_from.path).exists():
         raise UserError(f"init_from.path: there is nothing at {config.init_from.path}. Check the path.")
     cache = cache_folder(config.data.cache_dir)
@@ -61,6 +60,7 @@ def prepare(config: RunConfig, checkpoint: Path | None, ranks: Ranks) -> Prepare
     fingerprint = _fingerprint(train, valid, augmenter)
     if checkpoint:
         require_same_run(checkpoint, {"fingerprint": fingerprint})
+        _log_changed_settings(config, checkpoint)
     if any(other != fingerprint for other in ranks.gather(fingerprint)):
         raise UserError("The ranks see different data. Every machine needs the same manifests and audio.")
 
@@ -128,7 +128,7 @@ def _model(config: RunConfig, tokenizer: Tokenizer, checkpoint: Path | None) -> 
         excluded, path = read_card(folder).excluded, config.init_from.path
         if excluded and path and Path(path).exists() and not Path(excluded.source).exists():
             excluded = replace(excluded, source=str(find_source(path)))
-        load_weights(model, read_weights(folder, excluded and Path(excluded.source)), folder)
+        load_weights(model, read_weights(folder, Path(excluded.source) if excluded else None), folder)
         if excluded:
             report(f"Left out of checkpoints, and restored from {excluded.source}", list(excluded.hashes))
     return model, ModelCard(asdict(config.model), config.text, excluded)

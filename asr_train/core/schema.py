@@ -34,7 +34,7 @@ class _Mismatch(Exception):
 
 def build(cls: type[T], values: Any, key: str = "") -> T:
     """An instance of the dataclass `cls`. `key` is where `values` stands in the config, for messages."""
-    return _checked(cls, values, key)  # type: ignore[no-any-return]
+    return _checked(cls, values, key)
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

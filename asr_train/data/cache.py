@@ -3,7 +3,6 @@
 import logging
 import os
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +67,7 @@ def _current(folder: Path) -> Index | None:
     if any(file_stamp(file) != stamp for file, stamp in index.meta["files"].items()):
         return None
     sample = range(0, len(index), 1 + len(index) // MOST_FILES_CHECKED)
-    unusable = islice(np.flatnonzero(index.samples == 0), MOST_FILES_CHECKED)
+    unusable = np.flatnonzero(index.samples == 0)[:MOST_FILES_CHECKED].tolist()
     stamps = index.columns["stamp"]
     return None if any(file_stamp(index[row].audio.path) != stamps[row] for row in (*sample, *unusable)) else index
 

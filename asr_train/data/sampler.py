@@ -122,7 +122,7 @@ def evaluation_requests(
     for first in range(0, len(batches), split.processes):
         clips = []
         for place in batches[first + split.rank] if first + split.rank < len(batches) else ():
-            utterance = index[rows[place]]
+            utterance = index[int(rows[place])]
             tokens = encoder.encode(utterance.text) if fits[place] else []
             clips.append((Row(utterance, int(samples[place]), tokens, float(fits[place]), int(rows[place])), 1.0))
         yield Work([Hand(clips)])

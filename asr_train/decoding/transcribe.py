@@ -1,6 +1,7 @@
 """The one path from a batch to transcripts, and from transcripts to a score, for validation and every command."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from asr_train.core.batch import FILLER, Batch
 from asr_train.core.errors import UserError
@@ -25,7 +26,7 @@ def transcribe(model: Recogniser, batch: Batch) -> dict[int, str]:
     }
 
 
-def score_corpus(corpus: Corpus, transcripts: Mapping[int, str], normaliser: Normaliser) -> dict[str, float | None]:
+def score_corpus(corpus: Corpus, transcripts: Mapping[int, str], normaliser: Normaliser) -> dict[str, Any]:
     """An utterance without a transcript stays in the denominator, with every word deleted."""
     pairs = [(corpus.index[row].text or "", transcripts.get(row, "")) for row in corpus.rows.tolist()]
     totals = score([(normaliser(said), normaliser(heard)) for said, heard in pairs])

@@ -88,7 +88,7 @@ class Engine(ABC):
         return self.scaler.state.scale if self.scaler else 1.0
 
     def forward(self, compute: Callable[[Recogniser, Batch], T], batch: Batch) -> T:
-        return self.wrapped(*Root.arguments(compute, batch, self.ranks.device))  # type: ignore[no-any-return]
+        return self.wrapped(*Root.arguments(compute, batch, self.ranks.device))
 
     def backward(self, loss: Tensor) -> None:
         """`loss` is this micro-batch's share of the step's loss: gradients are summed over ranks."""
@@ -112,7 +112,7 @@ class Engine(ABC):
         """Yields a `forward` over whole weights, which ranks may call any number of times, each on its own."""
 
         def forward(compute: Callable[[Recogniser, Batch], T], batch: Batch) -> T:
-            return self.root.forward(*Root.arguments(compute, batch, self.ranks.device))  # type: ignore[no-any-return]
+            return self.root.forward(*Root.arguments(compute, batch, self.ranks.device))
 
         was_training = self.model.training
         with torch.no_grad(), self._unsharded():

@@ -52,9 +52,9 @@ class DeepSpeedEngine(Engine):
                 if moment
                 else tools.safe_get_full_fp32_param(weight)
             )
-            return whole  # type: ignore[no-any-return]
+            return whole
         if moment:
-            return self.optimizer.state[weight][moment]  # type: ignore[no-any-return]
+            return self.optimizer.state[weight][moment]
         with self.deepspeed.zero.GatheredParameters([weight], enabled=hasattr(weight, "ds_id")):
             return weight.detach().clone()
 

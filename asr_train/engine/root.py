@@ -46,13 +46,16 @@ def adapt_blocks(model: Recogniser, config: EngineConfig) -> None:
 
 
 def _using_every_parameter(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Gives unused parameters a gradient of zero, so that all ranks reduce the same tensors."""
-    output = forward(*args, **kwargs)
+    """Gives unused parameters a gradient of zero, so that all ranks reduce the same tensors.
+
+    The zero is made before the block runs, so its backward pass comes after the block's, and the gradients are
+    completed in one order on every rank. ZeRO-2 packs them as they come, and would otherwise add unlike ones.
+    """
     if not torch.is_grad_enabled():
-        return output
-    first = output[0] if isinstance(output, tuple) else output
-    zero = sum(weight.flatten()[:0].sum().to(first.dtype) for weight in block.parameters() if weight.requires_grad)
-    return (first + zero, *output[1:]) if isinstance(output, tuple) else first + zero
+        return forward(*args, **kwargs)
+    zero: Any = sum(weight.flatten()[:0].sum() for weight in block.parameters() if weight.requires_grad)
+    output = forward(*args, **kwargs)
+    return (output[0] + zero, *output[1:]) if isinstance(output, tuple) else output + zero
 
 
 def widen_on_use(model: nn.Module, compute_dtype: torch.dtype) -> None:

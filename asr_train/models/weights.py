@@ -25,7 +25,7 @@ class TensorFiles(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         file, key = self._places[name]
         with _open(file) as opened:  # a file kept open would keep every page that was read in memory
-            return opened.get_tensor(key).clone()  # type: ignore[no-any-return]
+            return opened.get_tensor(key).clone()
 
     def __contains__(self, name: object) -> bool:
         return name in self._places

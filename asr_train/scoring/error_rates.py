@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
@@ -37,7 +38,7 @@ class Errors:
         return 100 * self.total / self.length if self.length else None
 
 
-def score(pairs: Sequence[tuple[str, str]]) -> dict[str, float | None]:
+def score(pairs: Sequence[tuple[str, str]]) -> dict[str, Any]:
     """Totals over (reference, hypothesis) pairs. Characters are counted without spaces."""
     words = sum((Errors.between(said.split(), heard.split()) for said, heard in pairs), Errors())
     characters = sum((Errors.between(said.replace(" ", ""), heard.replace(" ", "")) for said, heard in pairs), Errors())

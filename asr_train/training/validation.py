@@ -36,7 +36,8 @@ class Validator:
     def _score(self, corpus: Corpus, forward: Any, interrupted: Callable[[], bool]) -> dict[str, Any] | None:
         model, ranks = self.engine.model, self.engine.ranks
         requests = evaluation_requests(corpus, self.encoder, model, self.batch_seconds, Split(ranks.rank, ranks.count))
-        transcripts, tables, terms = {}, [], {}
+        transcripts: dict[int, str] = {}
+        tables, terms = [], {}
         with loading(requests, self.workers, pin=ranks.device.type == "cuda") as works:
             for work in works:
                 if interrupted():

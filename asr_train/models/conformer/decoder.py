@@ -17,7 +17,7 @@ class CrossAttention(nn.Module):
     def forward(self, states: Tensor, memory: Tensor, mask: Tensor) -> Tensor:
         (query,) = split_heads(self.query(self.norm(states)), 1, self.heads)
         key, value = split_heads(self.key_value(memory), 2, self.heads)
-        return self.output(attend(query, key, value, mask))  # type: ignore[no-any-return]
+        return self.output(attend(query, key, value, mask))
 
 
 class DecoderBlock(nn.Module):
@@ -31,7 +31,7 @@ class DecoderBlock(nn.Module):
     def forward(self, states: Tensor, angles: Tensor, memory: Tensor, mask: Tensor) -> Tensor:
         states = states + self.dropout(self.attention(states, angles, None))
         states = states + self.dropout(self.cross_attention(states, memory, mask))
-        return states + self.dropout(self.feed_forward(states))  # type: ignore[no-any-return]
+        return states + self.dropout(self.feed_forward(states))
 
 
 class Decoder(nn.Module):
@@ -48,4 +48,4 @@ class Decoder(nn.Module):
         angles = rotary_angles(torch.arange(tokens.shape[1], device=tokens.device), self.head_width)
         for layer in self.layers:
             states = layer(states, angles, memory, mask)
-        return self.output(self.norm(states))  # type: ignore[no-any-return]
+        return self.output(self.norm(states))

@@ -32,7 +32,7 @@ class Subsampling(nn.Module):
             frames = (frames + stride - 1) // stride
             maps = stage(maps).contiguous(memory_format=torch.channels_last)
             maps = maps.mul_(length_mask(frames, maps.shape[2])[:, None, :, None].to(maps.dtype)).relu_()
-        return self.output(maps.permute(0, 2, 3, 1).flatten(2))  # type: ignore[no-any-return]
+        return self.output(maps.permute(0, 2, 3, 1).flatten(2))
 
 
 class Convolution(nn.Module):
@@ -46,7 +46,7 @@ class Convolution(nn.Module):
         gated = F.glu(self.gate(self.norm(states))) * mask[..., None]
         # [rows, frames, width] is already a channels-last [rows, width, 1, frames], so nothing is copied.
         mixed = self.depthwise(gated[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
-        return self.output(F.silu(self.inner_norm(mixed)))  # type: ignore[no-any-return]
+        return self.output(F.silu(self.inner_norm(mixed)))
 
 
 class EncoderBlock(nn.Module):
@@ -65,7 +65,7 @@ class EncoderBlock(nn.Module):
         states = states + self.dropout(self.attention(states, angles, mask))
         states = states + self.dropout(self.convolution(states, mask))
         states = states.add(self.dropout(self.second_feed_forward(states)), alpha=0.5)
-        return self.norm(states)  # type: ignore[no-any-return]
+        return self.norm(states)
 
 
 class Encoder(nn.Module):

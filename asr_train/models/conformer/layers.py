@@ -25,7 +25,7 @@ class FeedForward(nn.Module):
         self.dropout = Dropout(dropout)
 
     def forward(self, states: Tensor) -> Tensor:
-        return self.contract(self.dropout(F.silu(self.expand(self.norm(states)))))  # type: ignore[no-any-return]
+        return self.contract(self.dropout(F.silu(self.expand(self.norm(states)))))
 
 
 def rotary_angles(positions: Tensor, head_width: int) -> Tensor:
@@ -55,7 +55,7 @@ class SelfAttention(nn.Module):
         """`mask` is [rows, positions] and true at real ones; without it the attention is causal."""
         query, key, value = split_heads(self.project(self.norm(states)), 3, self.heads)
         attended = attend(rotate(query, angles), rotate(key, angles), value, mask, causal=mask is None)
-        return self.output(attended)  # type: ignore[no-any-return]
+        return self.output(attended)
 
 
 def split_heads(projected: Tensor, parts: int, heads: int) -> list[Tensor]:

@@ -65,10 +65,10 @@ class Conformer(Recogniser):
         features = normalised(filterbanks(batch.waveforms, self.config.mel_bins), on_device)
         if self.training:
             features = spec_augment(features, frames, [row.seed for row in batch.rows], self.config.specaugment)
-        return self.encoder(features, on_device)  # type: ignore[no-any-return]
+        return self.encoder(features, on_device)
 
     def _ctc_scores(self, states: Tensor) -> Tensor:
-        return self.ctc(states).float().log_softmax(-1)  # type: ignore[no-any-return]
+        return self.ctc(states).float().log_softmax(-1)
 
     def _output_frames(self, samples: Lengths) -> Lengths:
         return -(-frame_count(samples) // self.config.subsampling)
