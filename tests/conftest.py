@@ -1,0 +1,49 @@
+import os
+from pathlib import Path
+
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo")
+
+import pytest
+import torch
+from corpora import tone_corpus
+
+pytest.register_assert_rewrite("harness", "engine_contract")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["ASR_TRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("ASR_TRAIN_DATA"):
+        pytest.skip("ASR_TRAIN_DATA does not name the folder of real speech")
+    return Path(os.environ["ASR_TRAIN_DATA"]).absolute()
+
+
+@pytest.fixture(scope="session")
+def train_set(tmp_path_factory):
+    """24 clips, about 7 steps an epoch."""
+    return tone_corpus(tmp_path_factory.mktemp("train"), 24, seed=0)
+
+
+@pytest.fixture(scope="session")
+def valid_set(tmp_path_factory):
+    return tone_corpus(tmp_path_factory.mktemp("valid"), 7, seed=1, name="valid")
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, train_set, valid_set):
+    """A run that has learnt the tones well enough for its transcripts to mean something."""
+    from harness import Run
+
+    run = Run(tmp_path_factory.mktemp("trained"), train_set, f"data.valid={valid_set}", "model.family=conformer")
+    return run.train(
+        "train.max_steps=240", "train.validate_interval=80", "optim.lr=0.01", "checkpoint.avg_nbest_model=1"
+    )
