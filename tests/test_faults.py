@@ -1,6 +1,7 @@
 """Several ranks, and what goes wrong among them."""
 
 import json
+import multiprocessing
 import os
 import signal
 import time
@@ -188,3 +189,15 @@ def test_a_deterministic_gpu_run_resumes_bit_for_bit(tmp_path, train_set, settin
     whole = Run(tmp_path / "whole", train_set, *on_gpu).train(processes=processes)
     run = Run(tmp_path / "run", train_set, *on_gpu).train(processes=processes, fault="SIGTERM:3")
     assert_identical(run.train(processes=processes), whole)
+
+
+def train_with_spawned_workers(arguments):
+    multiprocessing.set_start_method("spawn", force=True)
+    train_main(arguments)
+
+
+def test_spawned_workers_as_on_macos_give_the_same_run(tmp_path, train_set):
+    run = Run(tmp_path / "run", train_set, "train.max_steps=3", "data.num_workers=1")
+    assert_identical(
+        run.train(entry=train_with_spawned_workers), Run(tmp_path / "plain", train_set).train("train.max_steps=3")
+    )

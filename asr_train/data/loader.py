@@ -3,6 +3,9 @@
 Workers are sent the rows themselves and never touch the index, so their memory does not grow with the corpus.
 """
 
+import atexit
+import gc
+import os
 import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -85,7 +88,7 @@ def loading(
         collate_fn=_unchanged,
         num_workers=workers,
         pin_memory=pin,
-        worker_init_fn=_ignore_stop_signals,
+        worker_init_fn=_set_up_worker,
         generator=torch.Generator(),  # or making the iterator would draw from the global one
     )
     iterator: Any = iter(loader)
@@ -100,7 +103,10 @@ def _unchanged(work: Any) -> Any:
     return work
 
 
-def _ignore_stop_signals(_worker: int) -> None:
-    """A signal to the whole process group must leave the workers alive until the trainer has saved."""
+def _set_up_worker(_worker: int) -> None:
+    gc.freeze()  # a collection would write to, and so copy, every page of objects shared with the trainer
+    # A spawned worker would abort while its interpreter shuts down under the thread that sends batches.
+    atexit.register(os._exit, 0)
+    # A signal to the whole process group must leave the workers alive until the trainer has saved.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
