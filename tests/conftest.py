@@ -47,3 +47,11 @@ def trained(tmp_path_factory, train_set, valid_set):
     return run.train(
         "train.max_steps=240", "train.validate_interval=80", "optim.lr=0.01", "checkpoint.avg_nbest_model=1"
     )
+
+
+@pytest.fixture(scope="session")
+def hub(tmp_path_factory):
+    """A folder of small random models in Hugging Face's layout."""
+    from tiny_models import write_all
+
+    return write_all(tmp_path_factory.mktemp("hub"))

@@ -20,7 +20,7 @@ from asr_train.engine.choose import create_engine
 from asr_train.engine.precision import DTYPES, choose_precision, configure_kernels
 from asr_train.engine.ranks import Ranks
 from asr_train.models.folder import ModelCard, load_weights
-from asr_train.models.weights import TensorFiles
+from asr_train.models.weights import read_safetensors
 from asr_train.objectives.supervised import Supervised
 from asr_train.text.tokenizers import CharacterTokenizer
 from asr_train.training.state import RunState
@@ -145,9 +145,9 @@ def check(settings, folder):
     held = sum(map(torch.numel, writer.snapshot.optimizer.values()))
     assert held <= 1.2 * 2 * sum(map(torch.numel, trained.values())) / ranks.count
     model = new_model()
-    load_weights(model, TensorFiles(checkpoint / "model"), checkpoint)
+    load_weights(model, read_safetensors(checkpoint / "model"), checkpoint)
     restored = new_engine(model)
-    restored.restore_optimizer(TensorFiles(checkpoint / "optimizer"), engine.updates)
+    restored.restore_optimizer(read_safetensors(checkpoint / "optimizer"), engine.updates)
     if engine.scaler:
         restored.scaler.restore(replace(engine.scaler.state))
     outcomes = step(engine, 4), step(restored, 4)

@@ -7,7 +7,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asks without starting CUDA,
 
 import torch
 
-for module in ("harness", "asr_train.cli.train_command", "asr_train.engine.fsdp", "torch._dynamo"):
+for module in ("harness", "asr_train.cli.train_command", "asr_train.engine.fsdp", "tiny_models", "peft"):
     importlib.import_module(module)
 
 if not torch.cuda.is_available():

@@ -203,3 +203,8 @@ def test_lhotse_cuts_that_would_sound_different_are_refused(tmp_path, rows):
     for changed, message in ((cuts.perturb_speed(1.1), "transforms (Speed)"), (cuts.pad(duration=9), "MixedCut")):
         changed.to_file(tmp_path / "changed.jsonl")
         command("list", tmp_path / "changed.jsonl").refused(message, "save_audios")
+
+
+def test_quotes_that_a_spreadsheet_may_have_doubled_are_reported(tmp_path, rows):
+    (tmp_path / "train.tsv").write_text(f'path\tsentence\n{rows[0]["audio"]}\t"A ""b"""\n')
+    assert "doubled quotes" in command("check", tmp_path / "train.tsv").succeeded().out

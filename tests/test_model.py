@@ -19,8 +19,9 @@ from asr_train.models.conformer.config import ConformerConfig
 from asr_train.models.conformer.layers import Dropout, rotary_angles, rotate
 from asr_train.models.conformer.model import Conformer
 from asr_train.scoring.error_rates import score
+from asr_train.text.loading import load_tokenizer
 from asr_train.text.normalise import Normaliser
-from asr_train.text.tokenizers import CharacterTokenizer, TokenizerConfig, load_tokenizer, train_tokenizer
+from asr_train.text.tokenizers import CharacterTokenizer, TokenizerConfig, train_tokenizer
 
 HYBRID = ConformerConfig(layers=2, width=32, feed_forward=32, subsampling_channels=4, decoder_layers=1, ctc_weight=0.3)
 
@@ -72,7 +73,7 @@ def test_fits_says_exactly_when_ctc_has_a_path():
 
 def test_the_decoder_is_causal_and_its_loss_is_smoothed():
     model, batch = Conformer(HYBRID, TOKENIZER).eval(), batch_of(["abc"])
-    memory = model._encode(batch)
+    memory = model._encode(batch)[:2]
     inputs, targets = [5, 0, 1, 2], [0, 1, 2, 5]
     steps = [model.decoder(torch.tensor([inputs[: end + 1]]), *memory)[0, -1].log_softmax(0) for end in range(4)]
     expected = -sum(0.9 * scores[target] + 0.1 * scores.mean() for scores, target in zip(steps, targets, strict=True))

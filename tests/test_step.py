@@ -18,7 +18,7 @@ from asr_train.engine.config import LossScaleConfig
 from asr_train.engine.precision import LossScaler
 from asr_train.engine.ranks import Ranks
 from asr_train.models.conformer.model import Conformer
-from asr_train.models.folder import load_model
+from asr_train.models.loading import open_model
 from asr_train.objectives.supervised import Supervised
 from asr_train.training.schedule import ScheduleConfig
 from asr_train.training.step import accumulate
@@ -54,7 +54,7 @@ def test_two_ranks_of_three_micro_batches_match_a_plain_loop(tmp_path, train_set
     run = Run(tmp_path / "run", train_set, *settings, f"init_from.path={start.folder}")
     run.train("train.max_steps=8", "train.accum_grad=3", processes=2, fault=f"{tmp_path}/seen:*")
 
-    model = load_model(start.folder / "final", trust_code=True)[0].train()
+    model = open_model(start.folder / "final", trust_code=True)[0].train()
     optimizer, texts = plain_optimizer(model, 1e-3), {row["id"]: row["text"] for row in read_rows(train_set)}
     for logged in run.rows():
         ids = [key for part in read_rows(tmp_path / "seen") if part["step"] == logged["step"] for key in part["ids"]]

@@ -34,15 +34,16 @@ def filterbanks(waveforms: Tensor, bins: int) -> Tensor:
         return (power @ banks).clamp_min(torch.finfo(torch.float32).eps).log()
 
 
-def normalised(features: Tensor, frames: Tensor) -> Tensor:
-    """Each clip with a mean of 0 in every bin and a variance of 1 over all bins; padding becomes 0.
+def normalised(features: Tensor, frames: Tensor, each_bin: bool = True) -> Tensor:
+    """Each clip with a mean of 0, in each bin or over all, and a variance of 1 over all bins; padding becomes 0.
 
     One variance for all bins keeps the empty upper band of telephone speech from being amplified.
     """
     mask = length_mask(frames, features.shape[1])[..., None]
     count = frames.clamp_min(1)[:, None, None]
     features = features.clamp_min(0) * mask  # digital silence would otherwise lie far below any real sound
-    centred = (features - features.sum(1, keepdim=True) / count) * mask
+    means = features.sum(1, keepdim=True) / count
+    centred = (features - (means if each_bin else means.mean(2, keepdim=True))) * mask
     variance = centred.square().mean(2, keepdim=True).sum(1, keepdim=True) / count
     return centred * (variance + 1e-3).rsqrt()
 

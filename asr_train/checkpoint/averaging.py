@@ -12,7 +12,7 @@ from asr_train.checkpoint import layout
 from asr_train.checkpoint.retention import Scores, ranked
 from asr_train.core.files import new_folder
 from asr_train.models.folder import ModelCard, write_card
-from asr_train.models.weights import TensorFiles
+from asr_train.models.weights import read_safetensors
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def best_whole_steps(run: Path, scores: Scores, count: int) -> list[int]:
 def average(run: Path, steps: Sequence[int], card: ModelCard, out: Path) -> None:
     """Integer and boolean buffers are taken from the newest."""
     folders = [layout.checkpoint_path(run, step) / layout.MODEL for step in sorted(steps)]
-    *older, newest = map(TensorFiles, folders)
+    *older, newest = map(read_safetensors, folders)
     weights = {}
     for name, weight in newest.items():
         if weight.is_floating_point() and older:

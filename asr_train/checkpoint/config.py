@@ -23,7 +23,10 @@ class CheckpointConfig:
 class InitConfig:
     path: str | None = None
     excludes: list[str] = field(default_factory=list)
+    rename: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.excludes and not self.path:
-            raise UserError("init_from.excludes is set without init_from.path. Name the weights to start from.")
+        if (self.excludes or self.rename) and not self.path:
+            raise UserError(
+                "init_from.excludes or rename is set without init_from.path. Name the weights to start from."
+            )

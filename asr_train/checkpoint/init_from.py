@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,8 +13,8 @@ from asr_train.checkpoint.layout import find_model_folder
 from asr_train.core.errors import UserError, some
 from asr_train.core.prefixes import matching
 from asr_train.models.contract import Recogniser
-from asr_train.models.folder import Excluded, read_weights
-from asr_train.models.weights import tensor_hash
+from asr_train.models.folder import Excluded, ModelCard, read_weights
+from asr_train.models.weights import rename_weights, tensor_hash
 
 logger = logging.getLogger(__name__)
 
@@ -23,31 +24,36 @@ def find_source(path: str) -> Path:
 
 
 @torch.no_grad()
-def initialise(model: Recogniser, config: InitConfig, saving_excludes: Collection[str]) -> Excluded | None:
-    """Loads `init_from`, and returns the record of the weights that checkpoints will leave out."""
+def initialise(model: Recogniser, card: ModelCard, config: InitConfig, saving_excludes: Collection[str]) -> ModelCard:
+    """Loads `init_from`, and adds to the card the record of the weights that checkpoints will leave out."""
     weights = model.weights()
-    left_out = matching(weights, saving_excludes, "checkpoint.excludes")
+    left_out = sorted({*matching(weights, saving_excludes, "checkpoint.excludes"), *model.default_excludes()})
+    pretrained = {name: tensor_hash(weights[name]) for name in left_out if name in model.pretrained}
     source = find_source(config.path) if config.path else None
-    stored = read_weights(source) if source else {}
+    stored = rename_weights(read_weights(source), config.rename) if source else {}
     loaded = _load(model, stored, config.excludes, source) if source else set()
-    if not left_out:
-        return None
     if trained := [name for name in left_out if weights[name].requires_grad]:
         raise UserError(
             f"checkpoint.excludes names weights that are trained, and a resume would lose them: {some(trained)}. "
             "Add them to model.freeze, or do not exclude them."
         )
-    if unsourced := [name for name in left_out if name not in loaded]:
+    for name in loaded.intersection(pretrained):
+        if tensor_hash(weights[name]) != pretrained[name]:
+            del pretrained[name]
+    if unsourced := [name for name in left_out if name not in loaded and name not in pretrained]:
         raise UserError(
             f"checkpoint.excludes names weights that could not be had again: {some(unsourced)}. "
             "Load them with init_from.path, or do not exclude them."
         )
-    report("Left out of checkpoints", left_out)
-    return Excluded(str(source), {name: tensor_hash(stored[name]) for name in left_out})
+    if left_out:
+        report("Left out of checkpoints", left_out)
+    hashes = {name: tensor_hash(stored[name]) for name in left_out if name not in pretrained}
+    excluded = Excluded(str(source), hashes, config.rename) if hashes else None
+    return replace(card, excluded=excluded, sources=model.sources, left_in_sources=pretrained)
 
 
 def _load(model: Recogniser, stored: Mapping[str, Tensor], excludes: Collection[str], source: Path) -> set[str]:
-    weights, with_aliases = model.weights(), model.state_dict(keep_vars=True)
+    weights, with_aliases = model.weights(), model.weights(aliases=True)
     excluded = set(matching({*with_aliases, *stored}, excludes, "init_from.excludes"))
     loaded, other_shape = set(), []
     for name in (name for name in stored if name in with_aliases and name not in excluded):
@@ -58,6 +64,7 @@ def _load(model: Recogniser, stored: Mapping[str, Tensor], excludes: Collection[
         else:
             other_shape.append(f"{name} ({list(value.shape)} there, {list(weight.shape)} here)")
     accounted = {id(with_aliases[name]) for name in with_aliases if name in stored or name in excluded}
+    accounted |= {id(weight) for name, weight in weights.items() if ".lora_" in name}  # new adapters change nothing
     faults = {
         "missing from the source": [name for name, weight in weights.items() if id(weight) not in accounted],
         "not in the model": [name for name in stored if name not in with_aliases and name not in excluded],

@@ -76,6 +76,15 @@ def find_model_folder(name: str) -> Path:
     raise UserError(f"{name} {problem}. Name a model folder, a checkpoint or a run folder.")
 
 
+def find_model(name: str) -> str:
+    """As `find_model_folder`, but passes on a Hugging Face model's name or folder."""
+    path = Path(name)
+    is_theirs = (path / "config.json").is_file() or (
+        not path.parent.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
+    )
+    return name if is_theirs else str(find_model_folder(name))
+
+
 def files_beside_weights(model_folder: Path) -> list[Path]:
     """A hidden file is one that another rank is still writing."""
     paths = sorted(path for path in model_folder.rglob("*") if not path.name.startswith("."))

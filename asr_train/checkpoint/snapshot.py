@@ -18,7 +18,7 @@ class Snapshot:
         self.owners: dict[str, int] = {}
         self._trainable = set(engine.trainable)
         loads = [0] * engine.ranks.count
-        buffers = engine.shapes.keys() - dict(engine.model.named_parameters()).keys()
+        buffers = {name for name, weight in engine.weights.items() if not isinstance(weight, torch.nn.Parameter)}
         for name, shape in sorted(engine.shapes.items(), key=lambda item: -item[1].numel()):
             if name not in excluded:
                 self.owners[name] = 0 if name in buffers else loads.index(min(loads))

@@ -1,6 +1,7 @@
 """Writes checkpoints in the background. One appears under its name only when every rank's files are on disk."""
 
 import shutil
+import tempfile
 import time
 import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,7 +20,7 @@ from asr_train.checkpoint.snapshot import Snapshot
 from asr_train.core.errors import UserError
 from asr_train.core.files import read_json, remove_folder, sync, write_json
 from asr_train.engine.base import Engine
-from asr_train.models.folder import FORMAT_VERSION, ModelCard, write_card
+from asr_train.models.folder import FORMAT_VERSION, ModelCard, write_description
 
 _GRACE_SECONDS = 10  # how long a failing job waits for the other ranks to finish the save in flight
 
@@ -39,8 +40,11 @@ class CheckpointWriter:
 
     def __init__(self, engine: Engine, run: RunRecord, config: CheckpointConfig) -> None:
         self.engine, self.run, self.config, self.ranks = engine, run, config, engine.ranks
-        self.snapshot = Snapshot(engine, run.card.excluded.hashes if run.card.excluded else ())
+        self.snapshot = Snapshot(engine, set(run.card.left_out))
+        self._description = tempfile.TemporaryDirectory()
         if self.ranks.is_main:
+            # Written now and copied later: a tokenizer that is in use cannot be saved from another thread.
+            write_description(Path(self._description.name), engine.model, run.card)
             for leftover in (run.folder / layout.CHECKPOINTS).glob(".step-*"):
                 shutil.rmtree(leftover, ignore_errors=True)
         # The token keeps out the files of ranks that outlived an earlier job.
@@ -74,6 +78,7 @@ class CheckpointWriter:
         """Lets a save in flight finish, even after an error, unless another rank never delivers."""
         self._abandoned.set()
         self._thread.shutdown()
+        self._description.cleanup()
 
     def _write(self, step: int, state: dict[str, Any]) -> None:
         final = layout.checkpoint_path(self.run.folder, step)
@@ -101,8 +106,10 @@ class CheckpointWriter:
         if self.ranks.is_main:
             write_json(folder / layout.STATE, state)
             (folder / layout.CONFIG).write_text(self.run.config_yaml, encoding="utf-8")
-            write_card(folder / layout.MODEL, self.run.card)
-            self.engine.model.tokenizer.save(folder / layout.MODEL)
+            for file in layout.files_beside_weights(Path(self._description.name)):
+                copy = folder / layout.MODEL / file.relative_to(self._description.name)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)
             files += [
                 folder / layout.STATE,
                 folder / layout.CONFIG,
@@ -131,6 +138,8 @@ class CheckpointWriter:
             "files": files,
             "identity": self.run.identity,
             "excluded": excluded and asdict(excluded),
+            "sources": self.run.card.sources,
+            "left_in_sources": self.run.card.left_in_sources,
         }
         write_json(folder / layout.META, meta)
         sync(folder / layout.META)

@@ -25,10 +25,10 @@ _SHOWN_PER_REASON = 20
 def check(options: Namespace) -> int:
     """The exit status is 1 if some utterance is unusable."""
     if options.model:
-        from asr_train.checkpoint.layout import find_model_folder  # these need torch
-        from asr_train.models.folder import load_model
+        from asr_train.checkpoint.layout import find_model  # these need torch
+        from asr_train.models.loading import open_model
 
-        model, card = load_model(find_model_folder(options.model), options.trust_code)
+        model, card = open_model(find_model(options.model), options.trust_code)
     corpora = [open_corpus(path, options, rebuild=True) for path in dict.fromkeys(options.data)]
     summaries, problems = [], {}
     for corpus in corpora:

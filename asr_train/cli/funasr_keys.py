@@ -30,6 +30,8 @@ EQUIVALENTS = {
     "init_param": "init_from.path",
     "ignore_init_mismatch": "init_from.excludes",
     "excludes": "init_from.excludes",
+    "scope_map": "init_from.rename",
+    "lora_only": "model.lora.rank",
     "freeze_param": "model.freeze",
     "optim_conf": "optim.*",
     "optim_conf.lr": "optim.lr",

@@ -1,12 +1,13 @@
 """Opens the data that a command names."""
 
 from argparse import Namespace
+from pathlib import Path
 
 from asr_train.data.cache import cache_folder, open_index
 from asr_train.data.corpus import Corpus, whole_corpus
 from asr_train.data.manifests.source import ReadOptions
 
 
-def open_corpus(path: str, options: Namespace, rebuild: bool = False) -> Corpus:
+def open_corpus(path: str, options: Namespace, rebuild: bool = False, cache: Path | None = None) -> Corpus:
     reading = ReadOptions(options.format, options.audio_root, options.channel, options.allow_commands)
-    return whole_corpus(path, open_index(path, reading, cache_folder(), rebuild))
+    return whole_corpus(path, open_index(path, reading, cache or cache_folder(), rebuild))

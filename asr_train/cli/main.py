@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import sys
@@ -14,7 +15,7 @@ from asr_train.core.errors import UserError
 logger = logging.getLogger(__name__)
 
 _DATA = "a manifest, folder or shard list in any known format"
-_MODEL = "a model folder, a checkpoint or a run folder"
+_MODEL = "a model folder, a checkpoint, a run folder, or a Hugging Face name"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -44,6 +45,8 @@ def train_main(arguments: Sequence[str] | None = None, may_launch: bool = False)
 
 def _guarded(command: Callable[[], Any]) -> None:
     console.log_to_screen(int(os.environ.get("RANK", 0)))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # results are data, whatever the locale
     try:
         status = command()
         sys.stdout.flush()
@@ -106,7 +109,11 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("data", metavar="DATA", help=_DATA)
     evaluate.add_argument("--hypotheses", metavar="FILE", help="also write the transcripts here")
 
+    evaluate.add_argument("--normalise", action="store_true", help="score without case and punctuation")
+    transcribe.set_defaults(normalise=False)
+
     for sub in (transcribe, evaluate):
+        sub.add_argument("--language", help="for Whisper, where the data name none (default: detect it)")
         sub.add_argument("--batch-seconds", type=_positive(float), default=120, help="audio in a batch (default: 120)")
         sub.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     for sub in (check, evaluate):

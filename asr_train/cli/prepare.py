@@ -25,10 +25,12 @@ from asr_train.data.sampler import Sampler
 from asr_train.data.targets import TextEncoder, learn_tokenizer
 from asr_train.decoding.transcribe import require_decodable
 from asr_train.engine.ranks import Ranks
-from asr_train.models.contract import Recogniser
+from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.families import model_class
-from asr_train.models.folder import ModelCard, load_weights, read_card, read_weights
-from asr_train.text.tokenizers import CharacterTokenizer, Tokenizer, load_tokenizer
+from asr_train.models.folder import CARD, ModelCard, build_model, load_weights, read_card, read_weights
+from asr_train.models.weights import read_safetensors
+from asr_train.text.loading import load_tokenizer
+from asr_train.text.tokenizers import CharacterTokenizer, Tokenizer, TokenizerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +68,8 @@ def prepare(config: RunConfig, checkpoint: Path | None, ranks: Ranks) -> Prepare
 
     encoder = TextEncoder(config.text, _tokenizer(config, checkpoint, train, cache))
     model, card = _model(config, encoder.tokenizer, checkpoint)
+    for corpus in train + valid:
+        model.check_labels(corpus.index.meta["languages"], corpus.index.meta["tasks"], training=True)
     train = [corpora.select_for_training(corpus, config.data, encoder, model) for corpus in train]
     for corpus in train:
         corpora.require_enough(corpus, config.data)
@@ -89,6 +93,10 @@ def _fingerprint(train: list[Corpus], valid: list[Corpus], augmenter: Augmenter)
 
 
 def _tokenizer(config: RunConfig, checkpoint: Path | None, train: list[Corpus], cache: Path) -> Tokenizer:
+    if checkpoint is None and (own := model_class(config.model.family).own_tokenizer(config.model)):
+        if config.tokenizer != TokenizerConfig():
+            raise UserError("This pretrained model brings its own tokenizer. Remove the tokenizer.* settings.")
+        return own
     named = load_tokenizer(Path(config.tokenizer.path)) if config.tokenizer.path else None
     inherited = checkpoint / layout.MODEL if checkpoint else _source_of_vocabulary(config)
     if inherited is None:
@@ -108,30 +116,37 @@ def _tokenizer(config: RunConfig, checkpoint: Path | None, train: list[Corpus], 
 
 def _source_of_vocabulary(config: RunConfig) -> Path | None:
     """The model that a run starts from decides the tokenizer, unless its output layers are excluded."""
-    if not config.init_from.path or not (source := find_source(config.init_from.path)).is_dir():
+    if not config.init_from.path or not ((source := find_source(config.init_from.path)) / CARD).exists():
         return None
     head = model_class(config.model.family).vocabulary_weights
-    loaded = [name for name in read_weights(source) if not has_prefix(name, config.init_from.excludes)]
+    loaded = [
+        name
+        for name in (*read_safetensors(source), *read_card(source).left_out)
+        if not has_prefix(name, config.init_from.excludes)
+    ]
     return source if not head or any(has_prefix(name, head) for name in loaded) else None
 
 
 def _model(config: RunConfig, tokenizer: Tokenizer, checkpoint: Path | None) -> tuple[Recogniser, ModelCard]:
     torch.manual_seed(derive_seed(config.seed, "weights"))
-    model = model_class(config.model.family)(config.model, tokenizer)
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    for name in matching(parameters, config.model.freeze, "model.freeze"):
-        parameters[name].requires_grad_(False)
-    if checkpoint is None:
-        excluded = initialise(model, config.init_from, config.checkpoint.excludes)
+    card = replace(read_card(checkpoint / layout.MODEL), model=asdict(config.model)) if checkpoint else None
+    if checkpoint and card:
+        model = build_model(checkpoint / layout.MODEL, card)
     else:
-        folder = checkpoint / layout.MODEL
-        excluded, path = read_card(folder).excluded, config.init_from.path
-        if excluded and path and Path(path).exists() and not Path(excluded.source).exists():
-            excluded = replace(excluded, source=str(find_source(path)))
-        load_weights(model, read_weights(folder, Path(excluded.source) if excluded else None), folder)
-        if excluded:
-            report(f"Left out of checkpoints, and restored from {excluded.source}", list(excluded.hashes))
-    return model, ModelCard(asdict(config.model), config.text, excluded)
+        model = model_class(config.model.family).create(config.model, tokenizer, Origin())
+    weights = model.train().weights(aliases=True)
+    for name in matching(weights, config.model.freeze, "model.freeze"):
+        weights[name].requires_grad_(False)
+    if checkpoint is None or card is None:
+        card = ModelCard(asdict(config.model), config.text)
+        return model, initialise(model, card, config.init_from, config.checkpoint.excludes)
+    excluded, path, folder = card.excluded, config.init_from.path, checkpoint / layout.MODEL
+    if excluded and path and Path(path).exists() and not Path(excluded.source).exists():
+        excluded = replace(excluded, source=str(find_source(path)))
+    load_weights(model, read_weights(folder, Path(excluded.source) if excluded else None, model), folder)
+    if card.left_out:
+        report("Left out of checkpoints, and restored from their source", card.left_out)
+    return model, replace(card, excluded=excluded)
 
 
 def _log_changed_settings(config: RunConfig, checkpoint: Path) -> None:

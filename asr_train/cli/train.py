@@ -29,7 +29,7 @@ from asr_train.engine.choose import check_engine, create_engine
 from asr_train.engine.memory import keep_freed_memory
 from asr_train.engine.precision import choose_precision, configure_kernels
 from asr_train.engine.ranks import Ranks
-from asr_train.models.weights import TensorFiles
+from asr_train.models.weights import read_safetensors
 from asr_train.objectives.supervised import Supervised
 from asr_train.training.interrupts import StopRequests
 from asr_train.training.journal import Journal
@@ -147,7 +147,7 @@ def _run(
 
 def _restore(engine: Engine, checkpoint: Path, folder: Path) -> RunState:
     state = build(RunState, read_json(checkpoint / layout.STATE))
-    engine.restore_optimizer(TensorFiles(checkpoint / layout.OPTIMIZER), state.optimizer_steps)
+    engine.restore_optimizer(read_safetensors(checkpoint / layout.OPTIMIZER), state.optimizer_steps)
     if engine.scaler:
         engine.scaler.restore(state.loss_scale)
     position = state.position

@@ -1,14 +1,14 @@
 """Choosing weights by the start of their names."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from asr_train.core.errors import UserError, suggest
 
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "base_layer"}
 
 
 def plain_name(name: str) -> str:
-    """A weight's name without what DDP, DeepSpeed, FSDP, recomputation and torch.compile put into it."""
+    """A weight's name without what DDP, DeepSpeed, FSDP, recomputation, torch.compile and LoRA put into it."""
     parts = [part for part in name.split(".") if part not in _WRAPPERS]
     while len(parts) > 1 and parts[0] == "module":
         del parts[0]
@@ -27,3 +27,19 @@ def matching(names: Collection[str], prefixes: Collection[str], key: str) -> lis
             known = {".".join(name.split(".")[: prefix.count(".") + 1]) for name in names}
             raise UserError(f"{key}: no weight's name starts with '{prefix}'. {suggest(prefix, known)}")
     return [name for name in names if has_prefix(name, prefixes)]
+
+
+def renamed(name: str, prefixes: Mapping[str, str]) -> str:
+    """With its longest matching prefix replaced. An empty prefix matches every name."""
+    old = max((each for each in prefixes if not each or has_prefix(name, [each])), key=len, default=None)
+    return (
+        name
+        if old is None
+        else f"{prefixes[old].strip('.')}.{name.removeprefix(plain_name(old)).lstrip('.')}".strip(".")
+    )
+
+
+def most_specific(name: str, values: Mapping[str, float], default: float) -> float:
+    """The value of the longest prefix that matches."""
+    prefix = max((each for each in values if has_prefix(name, [each])), key=len, default=None)
+    return default if prefix is None else values[prefix]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import zlib
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -24,6 +25,7 @@ SHORTEST_SAMPLES = 400  # one frame of features
 DURATION_TOLERANCE = 0.1  # seconds
 MOST_CHARACTERS_PER_SECOND = 40  # fast speech has about 25
 
+_REQUOTED = re.compile(r'"[^"]*+(?:""[^"]*+)+"')
 _Measured = tuple[bytes, np.ndarray, list[tuple[int, Problem]]]
 
 
@@ -31,12 +33,19 @@ def build_index(utterances: Iterable[Utterance], folder: Path, name: str) -> dic
     """Writes the index's files into `folder`, and returns its metadata."""
     _inspect_file.cache_clear()
     count = written = 0
+    languages, tasks = set(), set()
+
+    def noting_labels(utterance: Utterance) -> Utterance:
+        languages.add(utterance.language)
+        tasks.add(utterance.task)
+        return utterance
+
     with ExitStack() as stack:
         records = stack.enter_context((folder / RECORDS).open("wb"))
         problems = stack.enter_context((folder / PROBLEMS).open("w"))
         files = [stack.enter_context((folder / f"{column}.bin").open("wb")) for column in COLUMNS]
         bar = stack.enter_context(tqdm(desc=f"Indexing {Path(name).name}", unit=" clips", disable=None, delay=1))
-        for chunk, values, found in map_chunks(_measure, utterances, 512):
+        for chunk, values, found in map_chunks(_measure, map(noting_labels, utterances), 512):
             values[:, 0] = written + values[:, 0].cumsum()
             written += records.write(chunk)
             for file, kind, column in zip(files, COLUMNS.values(), values.T, strict=True):
@@ -51,7 +60,8 @@ def build_index(utterances: Iterable[Utterance], folder: Path, name: str) -> dic
     with (folder / PROBLEMS).open("a") as problems:
         _note(problems, ((row, Problem(index[row].id, "duplicate ID")) for row in _repeats(index.columns["id"])))
     parts = {"ids": "id", "speakers": "speaker", "durations": "samples", "audio": "content", "transcripts": "label"}
-    return {"fingerprint": {part: _digest(index.columns[column]) for part, column in parts.items()}}
+    fingerprint = {part: _digest(index.columns[column]) for part, column in parts.items()}
+    return {"fingerprint": fingerprint, "languages": sorted(languages, key=str), "tasks": sorted(tasks, key=str)}
 
 
 def _digest(column: np.ndarray) -> str:
@@ -124,5 +134,7 @@ def _problems_of_row(utterance: Utterance, seconds: float) -> Iterable[Problem]:
         yield Problem(utterance.id, "empty transcript", unusable=False)
     elif seconds and len(text) > MOST_CHARACTERS_PER_SECOND * max(seconds, 0.5):
         yield Problem(utterance.id, "implausibly long transcript", f"{len(text)} characters in {seconds:.2f} s", False)
+    if text and text[0] == '"' and _REQUOTED.fullmatch(text):
+        yield Problem(utterance.id, "doubled quotes", "a spreadsheet may have added them; they are read as text", False)
     if seconds and stated is not None and abs(stated - seconds) > DURATION_TOLERANCE:
         yield Problem(utterance.id, "false duration", f"stated {stated:g} s, measured {seconds:.3f} s", False)

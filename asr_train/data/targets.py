@@ -16,8 +16,9 @@ from asr_train.core.seeds import derive_seed
 from asr_train.core.utterance import SAMPLE_RATE, Problem
 from asr_train.data.index import Index
 from asr_train.data.parallel import map_chunks
+from asr_train.text.loading import load_tokenizer
 from asr_train.text.normalise import Normaliser
-from asr_train.text.tokenizers import Tokenizer, TokenizerConfig, load_tokenizer, train_tokenizer
+from asr_train.text.tokenizers import Tokenizer, TokenizerConfig, train_tokenizer
 
 # `repeats` counts tokens that equal the one before: CTC needs a frame between those.
 TARGET = np.dtype([("tokens", np.int32), ("repeats", np.int32), ("unknown", np.bool_)])
@@ -55,7 +56,10 @@ def target_problems(index: Index, encoder: TextEncoder, rules: ClipRules) -> Ite
     for row in np.flatnonzero(targets["unknown"]).tolist():
         utterance = index[row]
         unknown = sorted(encoder.tokenizer.unknown(encoder.normaliser(utterance.text or "")))
-        yield row, Problem(utterance.id, "characters outside the vocabulary", " ".join(map(repr, unknown)))
+        detail = " ".join(map(repr, unknown))
+        if not encoder.tokenizer.unknown("".join(unknown).swapcase()):
+            detail += "; text.case=upper or lower would mend this"
+        yield row, Problem(utterance.id, "characters outside the vocabulary", detail)
     fits = rules.fits(index.samples.astype(np.int64), targets["tokens"], targets["repeats"])
     for row in np.flatnonzero(~fits & (index.samples > 0)).tolist():
         yield row, misfit(index[row].id, targets["tokens"][row], index.samples[row])

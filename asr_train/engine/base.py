@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
+from asr_train.core.prefixes import matching, most_specific
 from asr_train.engine.config import DtypeName, EngineConfig
 from asr_train.engine.precision import DTYPE_NAMES, DTYPES, LossScaler
 from asr_train.engine.ranks import Ranks
@@ -58,7 +59,7 @@ class Engine(ABC):
         self.model, self.setup, self.ranks = model, setup, ranks
         self.scaler = LossScaler(setup.config.loss_scale) if setup.precision == "fp16" else None
         self.shapes = {name: weight.shape for name, weight in model.weights().items()}
-        self.trainable = [name for name, weight in model.named_parameters() if weight.requires_grad]
+        self.trainable = [name for name, weight in model.weights().items() if weight.requires_grad]
         if not self.trainable:
             raise UserError("model.freeze leaves nothing to train. Remove a prefix from it.")
         self.updates = 0  # steps that were applied, which is what AdamW counts
@@ -70,8 +71,9 @@ class Engine(ABC):
         for weight in model.parameters():
             if not weight.requires_grad:
                 weight.data = weight.data.to(frozen_dtype)
-        self._own_hooks = {key for hooks in self._hook_tables() for key in hooks}
+        own_hooks = {key for hooks in self._hook_tables() for key in hooks}
         self._wrap(weights_dtype)
+        self._engine_hooks = {key for hooks in self._hook_tables() for key in hooks} - own_hooks
         self.weights = model.weights()
 
     def describe(self) -> str:
@@ -96,10 +98,10 @@ class Engine(ABC):
         # the gradient norm, on which all ranks then agree to skip.
         self._backward(loss * (self.ranks.count + 0 * loss.detach()))
 
-    def update(self, lr: float) -> Update:
+    def update(self, lr: float, step: int = 1) -> Update:
         """Unscales, clips and steps, unless the gradient is not finite. Clears the gradient either way."""
         for group in self.optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["lr_scale"] * (step > group["thaw_step"])
         scaler = self.scaler
         update = Update(self._update(), self.scale if scaler else None, scaler is not None and scaler.can_fall)
         self.updates += update.applied
@@ -119,7 +121,7 @@ class Engine(ABC):
             # The engine's hooks would start collectives, or shard the weights again.
             hidden = [(hooks, hooks.copy()) for hooks in self._hook_tables()]
             for hooks, _ in hidden:
-                for key in hooks.keys() - self._own_hooks:
+                for key in hooks.keys() & self._engine_hooks:
                     del hooks[key]
             self.model.eval()
             try:
@@ -127,8 +129,9 @@ class Engine(ABC):
             finally:
                 self.model.train(was_training)
                 for hooks, original in hidden:
+                    in_order = original | hooks  # the model may have added some of its own
                     hooks.clear()
-                    hooks.update(original)
+                    hooks.update(in_order)
 
     def restore_optimizer(self, stored: Mapping[str, Tensor], updates: int) -> None:
         """Reads one tensor at a time, and keeps this rank's part of it."""
@@ -142,10 +145,19 @@ class Engine(ABC):
     def _new_optimizer(self, parameters: Mapping[str, Tensor]) -> torch.optim.Optimizer:
         """Weight decay leaves biases and norms alone."""
         config = self.setup.config.optim
+        matching(self.trainable, config.lr_scales, "optim.lr_scales")
+        grouped: dict[tuple[float, ...], list[Tensor]] = {}
+        for name in self.trainable:
+            decay = config.weight_decay if len(self.shapes[name]) > 1 else 0.0
+            settings = (
+                decay,
+                most_specific(name, config.lr_scales, 1.0),
+                most_specific(name, self.model.thaw_steps(), 0),
+            )
+            grouped.setdefault(settings, []).append(parameters[name])
         groups = [
-            {"params": chosen, "weight_decay": config.weight_decay if decays else 0.0}
-            for decays in (True, False)
-            if (chosen := [parameters[name] for name in self.trainable if (len(self.shapes[name]) > 1) == decays])
+            {"params": chosen, "weight_decay": decay, "lr_scale": scale, "thaw_step": thaw_step}
+            for (decay, scale, thaw_step), chosen in grouped.items()
         ]
         return torch.optim.AdamW(groups, config.lr, (config.betas[0], config.betas[1]), config.eps, fused=True)
 

@@ -16,6 +16,7 @@ class OptimConfig:
     betas: list[Fraction] = field(default_factory=lambda: [0.9, 0.98])
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0.01
+    lr_scales: dict[str, Positive] = field(default_factory=dict)  # by prefix
 
     def __post_init__(self) -> None:
         if len(self.betas) != 2:

@@ -63,7 +63,7 @@ class DeepSpeedEngine(Engine):
         return dtype, dtype
 
     def _wrap(self, weights_dtype: torch.dtype) -> None:
-        parameters = dict(self.model.named_parameters())
+        parameters = self.model.weights()
         # DeepSpeed makes its masters from weights that it has already rounded to half precision.
         exact = {name: parameters[name].data for name in self.trainable} if weights_dtype != torch.float32 else {}
         if self.stage == 3:

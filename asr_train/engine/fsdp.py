@@ -53,7 +53,7 @@ class FsdpEngine(Engine):
         for unit in (*self.model.blocks(), self.root):
             reshard = config.reshard_after_forward and unit is not self.root
             fully_shard(unit, mesh=mesh, reshard_after_forward=reshard, mp_policy=policy, offload_policy=offload)
-        self.optimizer = self._new_optimizer(dict(self.model.named_parameters()))
+        self.optimizer = self._new_optimizer(self.model.weights())
         self.wrapped, _ = self.accelerator.prepare(self.root, self.optimizer)
         self._create_optimizer_state(weight for weight in self.model.parameters() if weight.requires_grad)
 

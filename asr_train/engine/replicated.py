@@ -28,7 +28,9 @@ class ReplicatedEngine(Engine):
         self.name = "DDP" if self.ranks.count > 1 else "one process"
         self.can_redo_step = self.ranks.count == 1
         self.root.to(self.ranks.device)
-        self.masters: dict[str, Tensor] = {name: self.model.get_parameter(name) for name in self.trainable}
+        self.masters: dict[str, Tensor] = {
+            name: each for name, each in self.model.weights().items() if each.requires_grad
+        }
         self.copies: list[tuple[Tensor, Tensor]] = []  # half weights, each with its master
         if weights_dtype != torch.float32:
             for name, weight in self.masters.items():

@@ -1,14 +1,17 @@
 """What a model must offer to be trained, saved and decoded."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from asr_train.core.batch import Batch
+from asr_train.core.prefixes import plain_name
 from asr_train.text.tokenizers import Tokenizer
 
 
@@ -25,15 +28,26 @@ class Term(NamedTuple):
     coefficient: float = 1.0
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where a model's pretrained parts come from. By default, from what the config names."""
+
+    sources: dict[str, str] = field(default_factory=dict)  # by part: the name or path that a model folder recorded
+    settings: Path | None = None  # a model folder that holds all weights, so that the sources are not needed
+
+
 class Recogniser(nn.Module, ABC):
     """A model's output for a clip must not depend on the other clips in its batch."""
 
     config_class: ClassVar[type[ModelConfig]] = ModelConfig
     vocabulary_weights: ClassVar[tuple[str, ...]] = ()  # prefixes of the weights whose meaning depends on the tokenizer
+    longest_clip = 120 * 16_000  # longer audio is transcribed in pieces
 
     def __init__(self, config: Any, tokenizer: Tokenizer) -> None:
         super().__init__()
         self.config, self.tokenizer = config, tokenizer
+        self.sources: dict[str, str] = {}  # by part: where pretrained weights came from
+        self.pretrained: set[str] = set()  # the names of those weights
 
     @abstractmethod
     def counts(self, batch: Batch) -> dict[str, Tensor]:
@@ -59,12 +73,34 @@ class Recogniser(nn.Module, ABC):
         """How many samples the model computes for each clip."""
         return samples
 
-    def weights(self) -> dict[str, Tensor]:
-        """Parameters and saved buffers by name. A tied weight appears once, under its first name."""
-        first: dict[int, tuple[str, Tensor]] = {}
-        for name, tensor in self.state_dict(keep_vars=True).items():
-            first.setdefault(id(tensor), (name, tensor))
-        return dict(first.values())
+    def check_labels(self, languages: Collection[str | None], tasks: Collection[str | None], training: bool) -> None:
+        """Refuses a data set's languages or tasks, before any of it is used. None stands for rows without one."""
+
+    def thaw_steps(self) -> dict[str, int]:
+        """Prefixes of weights that rest, each with its last step of rest. The model gives them no gradient."""
+        return {}
+
+    def default_excludes(self) -> list[str]:
+        """Frozen, pretrained weights that checkpoints leave out without being asked."""
+        return []
+
+    @classmethod
+    def own_tokenizer(cls, config: Any) -> Tokenizer | None:
+        """The tokenizer that comes with pretrained weights."""
+        return None
+
+    @classmethod
+    def create(cls, config: Any, tokenizer: Tokenizer, origin: Origin) -> Self:
+        return cls(config, tokenizer)
+
+    def save_settings(self, folder: Path) -> None:
+        """Writes what `create` will need besides the config and the tokenizer."""
+
+    def weights(self, aliases: bool = False) -> dict[str, Tensor]:
+        """Parameters and saved buffers by plain name. Without `aliases`, a tied weight has only its first name."""
+        named = {plain_name(name): tensor for name, tensor in self.state_dict(keep_vars=True).items()}
+        first_names = {id(tensor): name for name, tensor in reversed(named.items())}
+        return {name: tensor for name, tensor in named.items() if aliases or first_names[id(tensor)] == name}
 
 
 @runtime_checkable
@@ -75,6 +111,33 @@ class CtcModel(Protocol):
         """Log-probabilities [rows, frames, classes] in float32, and [rows] frame counts on the host."""
 
 
+class Generation(NamedTuple):
+    logits: Tensor  # [rows, classes], for the first token
+    advance: Callable[[Tensor], Tensor]  # takes [rows] tokens, and returns the logits for the next; keeps a KV cache
+    end: int
+    limits: list[int]  # the most tokens that each row may get
+
+
+@runtime_checkable
+class GenerativeModel(Protocol):
+    def start_generation(self, batch: Batch) -> Generation: ...
+
+
+@runtime_checkable
+class SpeechEncoder(Protocol):
+    """A model whose encoder can serve a speech LLM."""
+
+    width: int
+
+    def encode(self, batch: Batch) -> Tensor:
+        """[rows, frames, width]"""
+
+    def output_frames(self, samples: Any) -> Any:
+        """How many of those frames are real, for a tensor or an array of lengths."""
+
+    def keep_encoder_only(self) -> None: ...
+
+
 def ctc_sums(scores: Tensor, frames: Tensor, batch: Batch, blank: int) -> Tensor:
     """[rows]: the negative log-likelihood of each row's tokens."""
     targets = torch.tensor([token for row in batch.rows for token in row.tokens], dtype=torch.long)
@@ -83,3 +146,11 @@ def ctc_sums(scores: Tensor, frames: Tensor, batch: Batch, blank: int) -> Tensor
     targets = targets.to(scores.device, non_blocking=True)
     sums = nn.functional.ctc_loss(scores.transpose(0, 1), targets, frames, batch.token_lengths, blank, "none")
     return batch.on_device(sums)
+
+
+def token_sums(logits: Tensor, targets: list[list[int]], batch: Batch, smoothing: float = 0.0) -> Tensor:
+    """[rows]: the cross-entropy of each row's targets, which start at position 0 of [rows, positions, classes]."""
+    padded = batch.padded(targets, -100)
+    scores = logits.float().flatten(0, 1)
+    each = nn.functional.cross_entropy(scores, padded.flatten(), reduction="none", label_smoothing=smoothing)
+    return each.view_as(padded).sum(1)

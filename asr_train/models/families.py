@@ -10,7 +10,13 @@ from asr_train.core.errors import UserError, suggest
 from asr_train.core.schema import build
 from asr_train.models.contract import ModelConfig, Recogniser
 
-BUILT_IN = {"conformer": "asr_train.models.conformer.model:Conformer"}
+BUILT_IN = {
+    "conformer": "asr_train.models.conformer.model:Conformer",
+    "whisper": "asr_train.models.whisper.model:Whisper",
+    "wav2vec2": "asr_train.models.wav2vec2:Wav2Vec2",
+    "speech_llm": "asr_train.models.speech_llm:SpeechLlm",
+}
+HUB_FAMILIES = {"whisper": "whisper", "wav2vec2": "wav2vec2", "hubert": "wav2vec2", "wavlm": "wav2vec2"}
 
 
 def model_class(family: str) -> type[Recogniser]:

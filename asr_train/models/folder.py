@@ -1,7 +1,7 @@
 """The model folder: all that is needed to transcribe."""
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,11 @@ from torch import Tensor
 from asr_train.core.errors import UserError, some
 from asr_train.core.files import read_json, write_json
 from asr_train.core.schema import build
-from asr_train.models.contract import Recogniser
-from asr_train.models.families import BUILT_IN, model_class, model_config
-from asr_train.models.weights import TensorFiles, tensor_hash
+from asr_train.models.contract import Origin, Recogniser
+from asr_train.models.families import model_class, model_config
+from asr_train.models.weights import checked_by_hash, read_safetensors, read_torch_file, rename_weights
+from asr_train.text.loading import load_tokenizer
 from asr_train.text.normalise import Normaliser
-from asr_train.text.tokenizers import load_tokenizer
 
 FORMAT_VERSION = 1
 CARD = "model.json"
@@ -28,6 +28,7 @@ class Excluded:
 
     source: str
     hashes: dict[str, str]
+    rename: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,14 @@ class ModelCard:
     model: dict[str, Any]
     text: Normaliser = field(default_factory=Normaliser)
     excluded: Excluded | None = None
+    sources: dict[str, str] = field(default_factory=dict)  # of the pretrained parts
+    left_in_sources: dict[str, str] = field(default_factory=dict)  # pretrained weights left out, with their SHA-256
     averaged_steps: list[int] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
+
+    @property
+    def left_out(self) -> list[str]:
+        return [*(self.excluded.hashes if self.excluded else ()), *self.left_in_sources]
 
 
 def require_known_version(values: Any, path: Path) -> None:
@@ -64,38 +71,40 @@ def write_card(folder: Path, card: ModelCard) -> None:
     write_json(folder / CARD, asdict(card))
 
 
-def read_weights(path: Path, moved_source: Path | None = None) -> Mapping[str, Tensor]:
-    """Of a model folder or a safetensors file."""
-    excluded = read_card(path).excluded if (path / CARD).is_file() else None
-    if excluded is None:
-        return TensorFiles(path)
-    source = moved_source or Path(excluded.source)
-    if not source.exists() or source.resolve() == path.resolve():
-        raise UserError(
-            f"{path} leaves out {some(list(excluded.hashes), 3)}, which came from {source}, and that is gone. "
-            f"Put it back, or name its new place: init_from.path to resume, or excluded.source in {path / CARD}."
-        )
-    return ChainMap(TensorFiles(path), _Checked(read_weights(source), excluded.hashes, source))  # type: ignore[arg-type]
+def write_description(folder: Path, model: Recogniser, card: ModelCard) -> None:
+    """All of a model folder but the weights."""
+    folder.mkdir(exist_ok=True)
+    write_card(folder, card)
+    model.tokenizer.save(folder)
+    model.save_settings(folder)
 
 
-class _Checked(Mapping[str, Tensor]):
-    def __init__(self, tensors: Mapping[str, Tensor], hashes: dict[str, str], source: Path) -> None:
-        self.tensors, self.hashes, self.source = tensors, hashes, source
+def build_model(folder: Path, card: ModelCard) -> Recogniser:
+    """Without the folder's weights. Pretrained sources are opened only if some weights were left in them."""
+    config, origin = model_config(card.model), Origin(card.sources, None if card.left_in_sources else folder)
+    return model_class(config.family).create(config, load_tokenizer(folder), origin)
 
-    def __getitem__(self, name: str) -> Tensor:
-        expected, tensor = self.hashes[name], self.tensors.get(name)
-        if tensor is None or tensor_hash(tensor) != expected:
+
+def read_weights(path: Path, moved_source: Path | None = None, model: Recogniser | None = None) -> Mapping[str, Tensor]:
+    """Of a model folder or a file. Weights left in pretrained sources are taken from `model`, which has loaded them."""
+    if not (path / CARD).is_file():
+        return read_safetensors(path) if path.is_dir() or path.suffix == ".safetensors" else read_torch_file(path)
+    card = read_card(path)
+    parts: list[Any] = [read_safetensors(path)]
+    if card.left_in_sources:
+        loaded = (model or build_model(path, card)).weights()
+        parts.append(checked_by_hash(loaded, card.left_in_sources, " or ".join(card.sources.values())))
+    if excluded := card.excluded:
+        source = moved_source or Path(excluded.source)
+        if not source.exists() or source.resolve() == path.resolve():
             raise UserError(
-                f"The excluded weight {name} in {self.source} is not the one that was trained with. "
-                "Restore the original source."
+                f"{path} leaves out {some(list(excluded.hashes), 3)}, which came from {source}, and that is gone. "
+                f"Put it back, or name its new place: init_from.path to resume, or excluded.source in {path / CARD}."
             )
-        return tensor
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.hashes)
-
-    def __len__(self) -> int:
-        return len(self.hashes)
+        parts.append(
+            checked_by_hash(rename_weights(read_weights(source), excluded.rename), excluded.hashes, str(source))
+        )
+    return ChainMap(*parts)
 
 
 @torch.no_grad()
@@ -109,13 +118,3 @@ def load_weights(model: Recogniser, stored: Mapping[str, Tensor], where: Path) -
         if value.shape != weight.shape:
             raise UserError(f"{name} in {where} has the shape {list(value.shape)}, not {list(weight.shape)}.")
         weight.copy_(value)
-
-
-def load_model(folder: Path, trust_code: bool = False) -> tuple[Recogniser, ModelCard]:
-    card = read_card(folder)
-    family = str(card.model.get("family"))
-    if family not in BUILT_IN and not trust_code:
-        raise UserError(f"Loading {folder} would import and run '{family}'. If you trust it, pass --trust-code.")
-    model = model_class(family)(model_config(card.model), load_tokenizer(folder))
-    load_weights(model, read_weights(folder), folder)
-    return model.eval(), card

@@ -1,7 +1,8 @@
-"""The weights of a model folder, read one at a time. Those that were excluded come from their recorded source."""
+"""Files of weights. None of them can run code."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,31 +11,40 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from asr_train.core.errors import UserError
-from asr_train.core.prefixes import plain_name
+from asr_train.core.prefixes import matching, plain_name, renamed
 
 
-class TensorFiles(Mapping[str, Tensor]):
-    """The tensors in a safetensors file, or in all those of a folder."""
+class LazyTensors(Mapping[str, Tensor]):
+    """Each is fetched when it is asked for, so that only one need be in memory."""
 
-    def __init__(self, path: Path) -> None:
-        self._places: dict[str, tuple[Path, str]] = {}
-        for file in sorted(path.glob("*.safetensors")) if path.is_dir() else [path]:
-            with _open(file) as opened:
-                self._places |= {plain_name(key): (file, key) for key in opened.keys()}  # noqa: SIM118
+    def __init__(self, fetchers: dict[str, Callable[[], Tensor]]) -> None:
+        self.fetchers = fetchers
 
     def __getitem__(self, name: str) -> Tensor:
-        file, key = self._places[name]
-        with _open(file) as opened:  # a file kept open would keep every page that was read in memory
-            return opened.get_tensor(key).clone()
+        return self.fetchers[name]()
 
     def __contains__(self, name: object) -> bool:
-        return name in self._places
+        return name in self.fetchers
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
+        return iter(self.fetchers)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self.fetchers)
+
+
+def read_safetensors(path: Path) -> LazyTensors:
+    """Of a file, or of all those in a folder."""
+    fetchers: dict[str, Callable[[], Tensor]] = {}
+    for file in sorted(path.glob("*.safetensors")) if path.is_dir() else [path]:
+        with _open(file) as opened:
+            fetchers |= {plain_name(key): partial(_read_one, file, key) for key in opened.keys()}  # noqa: SIM118
+    return LazyTensors(fetchers)
+
+
+def _read_one(file: Path, key: str) -> Tensor:
+    with _open(file) as opened:  # a file kept open would keep every page that was read in memory
+        return opened.get_tensor(key).clone()
 
 
 def _open(file: Path) -> Any:
@@ -42,6 +52,46 @@ def _open(file: Path) -> Any:
         return safe_open(file, "pt")
     except (SafetensorError, OSError) as error:
         raise UserError(f"Cannot read {file} as safetensors: {error}") from error
+
+
+def read_torch_file(path: Path) -> dict[str, Tensor]:
+    """A state dict saved by torch, bare or inside a checkpoint such as FunASR's model.pt."""
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can raise anything
+        raise UserError(
+            f"Cannot load {path} as weights only: it is damaged, or holds objects whose loading could run code. "
+            "Where you trust it, save its state dict alone with torch.save or safetensors."
+        ) from error
+    for key in ("state_dict", "model_state_dict", "model", "module"):
+        if isinstance(content, dict) and isinstance(content.get(key), dict):
+            content = content[key]
+    if not isinstance(content, dict) or not all(isinstance(each, Tensor) for each in content.values()):
+        raise UserError(f"{path} is not a state dict, and has none under 'state_dict' or 'model'.")
+    return {plain_name(str(name)): tensor for name, tensor in content.items()}
+
+
+def rename_weights(tensors: Mapping[str, Tensor], prefixes: Mapping[str, str]) -> LazyTensors:
+    matching(tensors, [old for old in prefixes if old], "init_from.rename")
+    result = LazyTensors({renamed(name, prefixes): partial(tensors.__getitem__, name) for name in tensors})
+    if len(result) < len(tensors):
+        raise UserError("init_from.rename gives two weights the same name. Rename the other one too.")
+    return result
+
+
+def checked_by_hash(tensors: Mapping[str, Tensor], hashes: Mapping[str, str], source: str) -> LazyTensors:
+    """The tensors that `hashes` names."""
+
+    def fetch(name: str) -> Tensor:
+        tensor = tensors.get(name)
+        if tensor is None or tensor_hash(tensor) != hashes[name]:
+            raise UserError(
+                f"The excluded weight {name} in {source} is not the one that was trained with. "
+                "Restore the original source."
+            )
+        return tensor
+
+    return LazyTensors({name: partial(fetch, name) for name in hashes})
 
 
 def tensor_hash(tensor: Tensor) -> str:

@@ -37,3 +37,11 @@ def _punctuation() -> dict[int, str]:
     last = min(sys.maxunicode, 0x1FFFF)
     table = {code: " " for code in range(last) if unicodedata.category(chr(code)).startswith("P")}
     return table | {ord("'"): "'", ord("’"): "'"}
+
+
+def join(texts: list[str]) -> str:
+    """With a space between them, except in scripts that are written without."""
+    joined = ""
+    for text in filter(None, texts):
+        joined += text if not joined or _SPACE_BETWEEN_UNSPACED.search(f"{joined[-1]} {text[0]}") else f" {text}"
+    return joined

@@ -11,11 +11,12 @@ from typing import Literal
 import sentencepiece
 
 from asr_train.core.errors import UserError
-from asr_train.core.files import read_json, write_json
+from asr_train.core.files import write_json
 from asr_train.core.schema import Count
 from asr_train.core.seeds import derive_seed
 
 CHARACTERS_FILE, SENTENCEPIECE_FILE = "characters.json", "sentencepiece.model"
+PRETRAINED_FOLDER = "tokenizer"
 MOST_TRAINING_SENTENCES = 2_000_000
 
 
@@ -112,21 +113,6 @@ class SentencePieceTokenizer(Tokenizer):
     @property
     def fingerprint(self) -> int:
         return derive_seed(self.serialised.hex())
-
-
-def load_tokenizer(path: Path) -> Tokenizer:
-    """From a model folder, a JSON list of characters, or a SentencePiece model."""
-    if path.is_dir():
-        path = path / (CHARACTERS_FILE if (path / CHARACTERS_FILE).exists() else SENTENCEPIECE_FILE)
-    if path.suffix == ".json":
-        characters = read_json(path)
-        if not isinstance(characters, list) or not all(isinstance(each, str) and len(each) == 1 for each in characters):
-            raise UserError(f"{path} must hold a JSON list of single characters.")
-        return CharacterTokenizer(characters)
-    try:
-        return SentencePieceTokenizer(path.read_bytes())
-    except (OSError, RuntimeError) as error:
-        raise UserError(f"Cannot read {path} as a SentencePiece model: {error}") from error
 
 
 def train_tokenizer(config: TokenizerConfig, texts: Iterable[str], count: int) -> Tokenizer:

@@ -100,7 +100,7 @@ class Trainer:
             raise
         if config.barrier:
             engine.ranks.barrier()
-        update = engine.update(lr)
+        update = engine.update(lr, work.step)
         self._account_for_data(work)
         self._account_for_update(work, losses, update)
         epoch = state.position.epoch

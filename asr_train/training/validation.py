@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from asr_train.core.batch import Batch
 from asr_train.data.corpus import Corpus
 from asr_train.data.loader import loading
 from asr_train.data.sampler import Split, evaluation_requests
@@ -43,10 +44,11 @@ class Validator:
                 if interrupted():
                     return None
                 (batch,) = work.batches
-                terms = forward(lambda model, batch: model.losses(batch), batch)
-                counts = model.counts(batch)
-                sums = by_corpus({name: term.sums for name, term in terms.items()}, batch, 1).cpu()
-                tables.append(torch.stack([sums, by_corpus({name: counts[name] for name in terms}, batch, 1)]))
+                trainable = [place for place, row in enumerate(batch.rows) if row.weight]
+                scored = batch.select(trainable) if trainable else Batch.of([], [])
+                terms, counts = forward(lambda model, batch: model.losses(batch), scored), model.counts(scored)
+                sums = by_corpus({name: term.sums for name, term in terms.items()}, scored, 1).cpu()
+                tables.append(torch.stack([sums, by_corpus({name: counts[name] for name in terms}, scored, 1)]))
                 transcripts |= forward(transcribe, batch)
         losses: dict[str, Any] = {"loss": None}
         if tables:

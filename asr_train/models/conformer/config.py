@@ -5,13 +5,14 @@ from typing import Literal
 
 from asr_train.audio.specaugment import SpecAugmentConfig
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Count, Fraction, Share, Whole
+from asr_train.core.schema import Count, Fraction, NonNegative, Share, Whole
 from asr_train.models.contract import ModelConfig
 
 
 @dataclass(frozen=True)
 class ConformerConfig(ModelConfig):
     mel_bins: Count = 80
+    normalise_each_bin: bool = True
     subsampling: Literal[2, 4, 8] = 4
     subsampling_channels: Count = 32
     separable_subsampling: bool = False
@@ -22,6 +23,9 @@ class ConformerConfig(ModelConfig):
     kernel: Count = 15
     dropout: Fraction = 0.1
     layer_drop: Fraction = 0.0
+    experts: Count = 1
+    experts_per_frame: Count = 1
+    balance_weight: NonNegative = 0.01
     decoder_layers: Whole = 0
     ctc_weight: Share = 1.0
     label_smoothing: Fraction = 0.1
@@ -30,6 +34,8 @@ class ConformerConfig(ModelConfig):
     def __post_init__(self) -> None:
         if self.width % (2 * self.heads):
             raise UserError(f"model.width={self.width} must be a multiple of twice model.heads={self.heads}.")
+        if self.experts_per_frame > self.experts:
+            raise UserError(f"model.experts_per_frame is above model.experts={self.experts}. Raise that.")
         if self.kernel % 2 == 0:
             raise UserError(f"model.kernel={self.kernel} must be odd.")
         if not 4 <= self.mel_bins <= 128:

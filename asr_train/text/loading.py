@@ -1,0 +1,27 @@
+"""Opens a saved tokenizer of any kind."""
+
+from pathlib import Path
+
+from asr_train.core.errors import UserError
+from asr_train.core.files import read_json
+from asr_train.text import tokenizers
+from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
+
+
+def load_tokenizer(path: Path) -> tokenizers.Tokenizer:
+    """From a model folder, a JSON list of characters, or a SentencePiece model."""
+    if (path / tokenizers.PRETRAINED_FOLDER).is_dir():
+        return PretrainedTokenizer(str(path / tokenizers.PRETRAINED_FOLDER))
+    if path.is_dir():
+        characters_file = path / tokenizers.CHARACTERS_FILE
+        path = characters_file if characters_file.exists() else path / tokenizers.SENTENCEPIECE_FILE
+    if path.suffix == ".json":
+        characters = read_json(path)
+        # An empty entry is a class of a pretrained head that stands for no character.
+        if not isinstance(characters, list) or not all(isinstance(each, str) and len(each) < 2 for each in characters):
+            raise UserError(f"{path} must hold a JSON list of single characters.")
+        return tokenizers.CharacterTokenizer(characters)
+    try:
+        return tokenizers.SentencePieceTokenizer(path.read_bytes())
+    except (OSError, RuntimeError) as error:
+        raise UserError(f"Cannot read {path} as a SentencePiece model: {error}") from error

@@ -1,0 +1,44 @@
+"""The tokenizer of a Hugging Face model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from asr_train.core.errors import import_extra
+from asr_train.text.tokenizers import PRETRAINED_FOLDER, Tokenizer
+
+
+class PretrainedTokenizer(Tokenizer):
+    """A transcript is encoded with a space before it, as these models saw text in mid-sentence."""
+
+    def __init__(self, name: str) -> None:
+        library = import_extra("transformers", "pretrained")
+        self.inner: Any = library.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+    def __len__(self) -> int:
+        return len(self.inner)
+
+    def plain(self, text: str) -> list[int]:
+        """What looks like a special token stays text."""
+        return list(self.inner.encode(text, add_special_tokens=False, split_special_tokens=True))
+
+    def encode(self, text: str) -> list[int]:
+        return [token for token in self.plain(f" {text}") if not self._is_unknown(token)] if text else []
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return " ".join(self.inner.decode(list(tokens), skip_special_tokens=True).split())
+
+    def pieces(self) -> list[str]:
+        pieces = self.inner.convert_ids_to_tokens(range(len(self)))
+        return [(piece or "").replace("Ġ", " ").replace("▁", " ") for piece in pieces]
+
+    def unknown(self, text: str) -> set[str]:
+        if not any(map(self._is_unknown, self.plain(text))):
+            return set()
+        return {character for character in set(text) if any(map(self._is_unknown, self.plain(character)))}
+
+    def save(self, folder: Path) -> None:
+        self.inner.save_pretrained(folder / PRETRAINED_FOLDER)
+
+    def _is_unknown(self, token: int) -> bool:
+        return bool(token == self.inner.unk_token_id)

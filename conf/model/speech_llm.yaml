@@ -1,0 +1,3 @@
+family: speech_llm
+pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
+encoder: openai/whisper-tiny

@@ -1,0 +1,2 @@
+family: wav2vec2
+pretrained: facebook/wav2vec2-base-960h

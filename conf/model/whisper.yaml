@@ -1,0 +1,2 @@
+family: whisper
+pretrained: openai/whisper-tiny

@@ -1,0 +1,1 @@
+family: conv_ctc:ConvCtc

@@ -1,0 +1,112 @@
+"""Small random models of the pretrained classes, written as Hugging Face folders without any download."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import pre_tokenizers
+
+END = "<|endoftext|>"
+WHISPER_TOKENS = [
+    f"<|{name}|>" for name in ("startoftranscript", "en", "zh", "de", "translate", "transcribe", "notimestamps")
+]
+BYTES = {piece: number for number, piece in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), END])}
+SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+
+
+def whisper(folder):
+    tokenizer = transformers.WhisperTokenizer(vocab=BYTES, merges=[])
+    tokenizer.add_special_tokens({"additional_special_tokens": WHISPER_TOKENS})
+    start, en, zh, de, translate, transcribe, no_timestamps = tokenizer.convert_tokens_to_ids(WHISPER_TOKENS)
+    special = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), BYTES[END]) | {
+        "decoder_start_token_id": start
+    }
+    sizes = {
+        f"{side}_{key}": value
+        for side in ("encoder", "decoder")
+        for key, value in (("layers", 2), ("attention_heads", 2), ("ffn_dim", 32))
+    }
+    config = transformers.WhisperConfig(
+        vocab_size=len(tokenizer),
+        d_model=16,
+        max_source_positions=100,
+        max_target_positions=24,
+        init_std=0.3,
+        **sizes,
+        **special,
+    )
+    model = transformers.WhisperForConditionalGeneration(config)
+    model.generation_config = transformers.GenerationConfig(
+        is_multilingual=True,
+        lang_to_id={"<|en|>": en, "<|zh|>": zh, "<|de|>": de},
+        task_to_id={"translate": translate, "transcribe": transcribe},
+        no_timestamps_token_id=no_timestamps,
+        suppress_tokens=[1, start],
+        begin_suppress_tokens=[BYTES[END]],
+        max_length=24,
+        **special,
+    )
+    for part in (model, tokenizer, transformers.WhisperFeatureExtractor(chunk_length=2)):
+        part.save_pretrained(folder)
+
+
+def ctc(kind, **settings):
+    def write(folder):
+        folder.mkdir()
+        (folder / "vocab.json").write_text(
+            json.dumps({piece: n for n, piece in enumerate(["<pad>", "<s>", "</s>", "<unk>", *"|abcd"])})
+        )
+        convolutions = {
+            "conv_dim": [8] * 3,
+            "conv_stride": [10, 8, 4],
+            "conv_kernel": [20, 8, 4],
+            "num_conv_pos_embeddings": 8,
+        }
+        config = transformers.AutoConfig.for_model(
+            kind,
+            vocab_size=9,
+            num_conv_pos_embedding_groups=2,
+            initializer_range=0.3,
+            **SIZES,
+            **convolutions,
+            **settings,
+        )
+        tokenizer = transformers.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"))
+        for part in (
+            transformers.AutoModelForCTC.from_config(config),
+            tokenizer,
+            transformers.Wav2Vec2FeatureExtractor(),
+        ):
+            part.save_pretrained(folder)
+
+    return write
+
+
+def language_model(kind, **settings):
+    def write(folder):
+        config = transformers.AutoConfig.for_model(
+            kind, vocab_size=len(BYTES), tie_word_embeddings=True, initializer_range=0.3, **settings
+        )
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        transformers.GPT2Tokenizer(vocab=BYTES, merges=[]).save_pretrained(folder)
+
+    return write
+
+
+WRITERS = {
+    "whisper": whisper,
+    "wav2vec2": ctc("wav2vec2"),
+    "wav2vec2_large": ctc("wav2vec2", feat_extract_norm="layer", do_stable_layer_norm=True),
+    "hubert": ctc("hubert"),
+    "wavlm": ctc("wavlm"),
+    "llama": language_model("llama", **SIZES),
+    "gpt2": language_model("gpt2", n_embd=16, n_layer=2, n_head=2),
+    "mixtral": language_model("mixtral", num_key_value_heads=2, num_local_experts=4, router_aux_loss_coef=0.1, **SIZES),
+}
+
+
+def write_all(folder):
+    for name, write in WRITERS.items():
+        torch.manual_seed(0)
+        write(folder / name)
+    return folder
