@@ -86,10 +86,10 @@ def worker_growth(requests: Iterator[Any]) -> dict[str, float]:
     sizes = []
     with loading(requests, workers=4) as works:
         for _ in range(3):
-            for _ in islice(works, 100):
+            for _ in islice(works, 50):
                 pass
             sizes.append(np.mean([worker.memory_full_info().uss for worker in psutil.Process().children()]) / 1e6)
-    return {f"private MB a worker after {100 * (place + 1)} batches": size for place, size in enumerate(sizes)}
+    return {f"private MB a worker after {50 * (place + 1)} batches": size for place, size in enumerate(sizes)}
 
 
 def theirs(folder: Path, count: int) -> dict[str, float]:
@@ -136,7 +136,7 @@ def main() -> None:
     jobs: list[tuple[Any, ...]] = [(ours, manifest, task) for task in options.tasks]
     for job in jobs + [(theirs, options.folder, options.utterances)] * options.lhotse:
         with ProcessPoolExecutor(
-            1, multiprocessing.get_context("spawn"), multiprocessing.set_start_method, (None, True)
+            1, multiprocessing.get_context("spawn"), multiprocessing.set_start_method, ("fork", True)
         ) as pool:
             for name, value in pool.submit(*job).result().items():
                 print(f"{name}: {value:.2f}", flush=True)

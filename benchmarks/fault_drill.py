@@ -18,7 +18,7 @@ import torch
 from ranks import start_ranks
 
 from asr_train.cli.main import train_main
-from asr_train.models.weights import TensorFiles
+from asr_train.models.weights import read_safetensors
 
 
 def logged(run: Path) -> list[dict[str, object]]:
@@ -62,7 +62,7 @@ def main() -> None:
             for rank in ranks:
                 rank.join()
             in_saves += bool(saves_in_flight(run) - leftovers)
-        ours, theirs = TensorFiles(run / "final"), TensorFiles(unbroken / "final")
+        ours, theirs = read_safetensors(run / "final"), read_safetensors(unbroken / "final")
         same_weights = len(theirs) > 0 and all(torch.equal(ours[name], theirs[name]) for name in theirs)
         same_log = logged(run) == logged(unbroken)
         resumes = (run / "train.log").read_text().count("Resuming from")

@@ -1,12 +1,12 @@
 # What every recipe's run.sh shares: its options, and the commands for its stages.
-# Set `name` before sourcing this. Stages: 0 download, 1 prepare, 2 train, 3 evaluate.
+# Set `name` before sourcing this. Stages: 0 download, 1 prepare, 2 train, 3 evaluate, 4 compare.
 set -euo pipefail
 
 recipe=$(cd "$(dirname "$0")" && pwd)
 checkout=$(cd "$recipe/../.." && pwd)
 [ ! -x "$checkout/.venv/bin/python" ] || [ -n "${VIRTUAL_ENV:-}" ] || PATH="$checkout/.venv/bin:$PATH"
 
-first_stage=0 last_stage=3 corpus="" output_dir="exp/$name" processes="" overrides=()
+first_stage=0 last_stage=4 corpus="" output_dir="exp/$name" processes="" overrides=()
 usage="usage: $0 [--corpus FOLDER] [--output-dir FOLDER] [--stage N] [--stop-stage N] [--processes N] [KEY=VALUE ...]"
 
 fail() { echo "error: $*" >&2; exit 2; }
@@ -76,7 +76,14 @@ evaluate() {
   echo "$1: $result" | tee "$output_dir/$1.result"
 }
 
-# prepare ARGUMENT...: runs the recipe's prepare.py.
+# before MODEL DATA [OPTION...]: how the pretrained model does without training.
+before() {
+  local result
+  result=$(asr-train evaluate "$@" --normalise)
+  echo "before training: $result" | tee "$output_dir/before.result"
+}
+
+# prepare RECIPE ARGUMENT...: runs that recipe's prepare.py.
 prepare() {
-  PYTHONPATH="$checkout/egs${PYTHONPATH:+:$PYTHONPATH}" python "$recipe/prepare.py" "$@"
+  PYTHONPATH="$checkout/egs${PYTHONPATH:+:$PYTHONPATH}" python "$checkout/egs/$1/prepare.py" "${@:2}"
 }

@@ -7,6 +7,10 @@ defaults:
 # Enough for each digit to be one token: the shortest clips have fewer frames than their words have letters.
 tokenizer:
   vocab_size: 100
+model:
+  normalise_each_bin: false # in a clip of one short word, the mean spectrum is the vowel
+  specaugment:
+    frequency_width: 8
 optim:
   lr: 3e-3
 schedule:
@@ -16,5 +20,5 @@ data:
   valid: exp/fsdd/data/valid.jsonl
   step_seconds: 15
 train:
-  max_epoch: 35
+  max_epoch: 25
   log_interval: 50

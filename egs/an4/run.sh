@@ -3,14 +3,6 @@
 name=an4
 source "$(dirname "$0")/../common.sh"
 
-if [ -z "$corpus" ]; then
-  corpus="$output_dir/download/an4"
-  if stage 0 "download"; then
-    download "$output_dir/download" \
-      https://dldata-public.s3.us-east-2.amazonaws.com/an4_sphere.tar.gz \
-      https://huggingface.co/datasets/espnet/an4/resolve/main/an4_sphere.tar.gz
-  fi
-fi
-if stage 1 "prepare"; then prepare "$corpus" "$data"; fi
+source "$checkout/egs/an4/data.sh"
 if stage 2 "train"; then train +exp=an4 data.train="$data/train.jsonl" data.valid="$data/valid.jsonl"; fi
 if stage 3 "evaluate"; then evaluate test "$data/test.jsonl"; fi

@@ -4,7 +4,7 @@ name=demo
 source "$(dirname "$0")/../common.sh"
 
 [ -z "$corpus" ] || fail "the demo makes its own corpus, so it takes no --corpus."
-if stage 1 "synthesise a corpus with text-to-speech voices"; then prepare "$data"; fi
+if stage 1 "synthesise a corpus with text-to-speech voices"; then prepare demo "$data"; fi
 if stage 2 "train"; then train +exp=demo data.train="$data/train.jsonl" data.valid="$data/valid.jsonl"; fi
 if stage 3 "evaluate on sentences that were not trained on"; then
   result=$(evaluate test "$data/test.jsonl")
