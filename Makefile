@@ -14,7 +14,7 @@ demo: install
 	bash egs/demo/run.sh
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
 lint: install
 	$(BIN)/ruff check .

@@ -62,15 +62,15 @@ def test_a_rank_that_dies_ends_the_job(tmp_path, train_set):
     [("hang:2:1", "step", "a step"), ("hang:valid:1", "step", "validation"), ("hang:1:1", "startup", "start-up")],
 )
 def test_a_hang_is_caught_and_its_stack_dumped(tmp_path, train_set, settings, fault, limit, activity):
-    run = Run(tmp_path, train_set, *settings, f"train.{limit}_timeout_seconds=3")
+    run = Run(tmp_path, train_set, *settings, f"train.{limit}_timeout_seconds=6")
     outcome = run.start(processes=2, fault=fault).wait(60)
     assert outcome.statuses == [1, 1]
-    assert f"during {activity} within train.{limit}_timeout_seconds=3" in outcome.err
+    assert f"during {activity} within train.{limit}_timeout_seconds=6" in outcome.err
     assert "faulty.py" in outcome.err
 
 
 def test_a_validation_may_last_longer_than_the_timeout(tmp_path, train_set):
-    run = Run(tmp_path, train_set, f"data.valid={train_set}", "train.step_timeout_seconds=2", "train.accum_grad=3")
+    run = Run(tmp_path, train_set, f"data.valid={train_set}", "train.step_timeout_seconds=4", "train.accum_grad=3")
     assert run.train("train.max_steps=2", fault="slow:valid").column("utterances", "valid") == [24]
 
 

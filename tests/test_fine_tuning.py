@@ -176,3 +176,16 @@ def test_init_from_a_funasr_checkpoint_with_other_names(tmp_path, trained, train
     torch.testing.assert_close(run.final(), weights)
     torch.save(RunsCode(), tmp_path / "model.pt")
     assert not run.attempt(f"output_dir={tmp_path}/other").refused("weights only").out
+
+
+def test_no_route_to_a_model_folder_imports_the_class_it_names(tmp_path, new_run, trained, train_set):
+    folder = shutil.copytree(trained.folder / "final", tmp_path / "model")
+    card = json.loads((folder / "model.json").read_text())
+    card |= {"model": card["model"] | {"family": "this:Zen"}, "left_in_sources": {"ctc.bias": ""}}
+    (folder / "model.json").write_text(json.dumps(card))
+    outcomes = [
+        command("check", train_set, "--model", folder),
+        Run(tmp_path / "init", train_set).attempt(f"init_from.path={folder}"),
+        new_run(tmp_path / "encoder", "speech_llm").attempt(f"model.encoder={folder}"),
+    ]
+    assert [outcome.refused("would import and run").out for outcome in outcomes] == [""] * 3  # `this` prints

@@ -34,14 +34,14 @@ class Recording(NamedTuple):
     def span(self, ref: AudioRef) -> tuple[int, int]:
         """The first frame and the number of frames that `ref` selects."""
         if ref.channel is not None and ref.channel >= self.channels:
-            raise AudioError("unreadable audio", f"{ref.path} has no channel {ref.channel}; they count from 0")
+            raise AudioError("unreadable audio", f"{ref.place} has no channel {ref.channel}; they count from 0")
         first = round(ref.start * self.rate)
         count = self.frames - first
         if ref.duration is not None:
             count = min(count, round(ref.duration * self.rate))
         if count <= 0:
             lasts = f"lasts {self.frames / self.rate:g} s"
-            raise AudioError("empty audio", f"{ref.path} {lasts}, and holds nothing from {ref.start:g} s on")
+            raise AudioError("empty audio", f"{ref.place} {lasts}, and holds nothing from {ref.start:g} s on")
         return first, count
 
 
@@ -56,7 +56,7 @@ def measure(ref: AudioRef) -> Recording:
             try:
                 return Recording(_true_frames(sound), sound.samplerate, sound.channels)
             except soundfile.LibsndfileError as error:
-                raise AudioError("unreadable audio", f"{ref.path}: {error.error_string}") from error
+                raise AudioError("unreadable audio", f"{ref.place}: {error.error_string}") from error
 
 
 def read(ref: AudioRef) -> tuple[np.ndarray, int]:
@@ -76,11 +76,11 @@ def read(ref: AudioRef) -> tuple[np.ndarray, int]:
                         sound.seek(first - lead)
                     samples = sound.read(lead + count, dtype="float32", always_2d=True)[lead:]
                 except soundfile.LibsndfileError as error:
-                    raise AudioError("unreadable audio", f"{ref.path}: {error.error_string}") from error
+                    raise AudioError("unreadable audio", f"{ref.place}: {error.error_string}") from error
     Recording(len(samples), rate, samples.shape[1]).span(AudioRef(ref.path, channel=ref.channel))
     mono = samples.mean(axis=1) if ref.channel is None else np.ascontiguousarray(samples[:, ref.channel])
     if not np.isfinite(mono).all():
-        raise AudioError("unreadable audio", f"{ref.path} holds samples that are NaN or infinite")
+        raise AudioError("unreadable audio", f"{ref.place} holds samples that are NaN or infinite")
     return mono, rate
 
 
@@ -100,14 +100,14 @@ def open_bytes(ref: AudioRef) -> BinaryIO:
             if file.peek(1):
                 return file
             file.close()
-            raise AudioError("empty audio", f"{ref.path} has 0 bytes")
+            raise AudioError("empty audio", f"{ref.place} has 0 bytes")
         with file:
             file.seek(ref.offset)
             return io.BytesIO(file.read(ref.size))
     except FileNotFoundError as error:
         raise AudioError("missing audio", ref.path) from error
     except OSError as error:
-        raise AudioError("unreadable audio", f"{ref.path}: {error.strerror}") from error
+        raise AudioError("unreadable audio", f"{ref.place}: {error.strerror}") from error
 
 
 @lru_cache(maxsize=1)  # the segments of one recording follow each other
@@ -164,7 +164,7 @@ def _decode_with_pyav(file: BinaryIO, ref: AudioRef) -> tuple[np.ndarray, int]:
     try:
         with av.open(file, mode="r", container_options=_PYAV_OPTIONS) as container:
             if not container.streams.audio:
-                raise AudioError("unreadable audio", f"{ref.path} has no audio stream")
+                raise AudioError("unreadable audio", f"{ref.place} has no audio stream")
             stream = container.streams.audio[0]
             rate, tick, origin = stream.rate, stream.time_base or 1, stream.start_time or 0
             first = round(ref.start * rate)
@@ -186,4 +186,4 @@ def _decode_with_pyav(file: BinaryIO, ref: AudioRef) -> tuple[np.ndarray, int]:
                     break
             return np.concatenate(pieces), rate
     except (av.FFmpegError, ValueError, OSError) as error:
-        raise AudioError("unreadable audio", f"{ref.path} is damaged, or is not audio in a known format") from error
+        raise AudioError("unreadable audio", f"{ref.place} is damaged, or is not audio in a known format") from error

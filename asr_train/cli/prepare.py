@@ -21,6 +21,7 @@ from asr_train.core.seeds import derive_seed
 from asr_train.data import corpus as corpora
 from asr_train.data.cache import cache_folder
 from asr_train.data.corpus import Corpus
+from asr_train.data.manifests.source import no_such_data
 from asr_train.data.sampler import Sampler
 from asr_train.data.targets import TextEncoder, learn_tokenizer
 from asr_train.decoding.transcribe import require_decodable
@@ -49,13 +50,10 @@ def prepare(config: RunConfig, checkpoint: Path | None, ranks: Ranks) -> Prepare
     if checkpoint:
         require_same_run(checkpoint, config.identity())
     elif config.init_from.path and not Path(config.init_from.path).exists():
-        raise UserError(f"init_from.path: there is nothing at {config.init_from.path}. Check the path.")
+        raise UserError(f"init_from.path: {no_such_data(config.init_from.path)}")
     cache = cache_folder(config.data.cache_dir)
-    if config.data.reindex:
-        if ranks.is_main:
-            corpora.open_corpora(config.data, cache, rebuild=True)
-        ranks.barrier()
-    train, valid = corpora.open_corpora(config.data, cache, rebuild=False)
+    with ranks.main_first():
+        train, valid = corpora.open_corpora(config.data, cache, rebuild=config.data.reindex and ranks.is_main)
     for corpus in valid:
         corpora.require_transcripts(corpus)
     augmenter = Augmenter(config.data.augment)
@@ -131,7 +129,7 @@ def _model(config: RunConfig, tokenizer: Tokenizer, checkpoint: Path | None) -> 
     torch.manual_seed(derive_seed(config.seed, "weights"))
     card = replace(read_card(checkpoint / layout.MODEL), model=asdict(config.model)) if checkpoint else None
     if checkpoint and card:
-        model = build_model(checkpoint / layout.MODEL, card)
+        model = build_model(checkpoint / layout.MODEL, card, trust_code=True)  # the class is the config's own
     else:
         model = model_class(config.model.family).create(config.model, tokenizer, Origin())
     weights = model.train().weights(aliases=True)

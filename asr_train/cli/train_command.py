@@ -1,5 +1,6 @@
 """The `train` command: config, launch, and how a failure is shown."""
 
+import errno
 import logging
 import os
 import sys
@@ -35,9 +36,11 @@ def run(options: Namespace) -> None:
         time.sleep(2)  # the launcher takes the first rank to end for the cause
         _leave(1)
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            error = UserError(f"Cannot write to {config.output_dir}: {error.strerror}. Free some space, then resume.")
         if isinstance(error, UserError):
             if not several:
-                raise
+                raise error from None
             logger.error("%s", error)
         else:
             logger.exception("Training failed.")

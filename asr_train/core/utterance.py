@@ -14,6 +14,11 @@ class AudioRef(NamedTuple):
     size: int | None = None
     command: bool = False  # path is a shell command that prints the audio
 
+    @property
+    def place(self) -> str:
+        """For messages. A command may hold a secret, so it is not shown."""
+        return "the output of its command" if self.command else self.path
+
 
 class Utterance(NamedTuple):
     id: str

@@ -1,8 +1,10 @@
 """Builds an index: measures every clip, and notes what is wrong with it."""
 
 import json
+import logging
 import os
 import re
+import time
 import zlib
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -21,6 +23,8 @@ from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Problem, Utterance
 from asr_train.data.index import COLUMNS, META, PROBLEMS, RECORDS, Index, encode_record, file_stamp
 from asr_train.data.parallel import map_chunks
 
+logger = logging.getLogger(__name__)
+
 SHORTEST_SAMPLES = 400  # one frame of features
 DURATION_TOLERANCE = 0.1  # seconds
 MOST_CHARACTERS_PER_SECOND = 40  # fast speech has about 25
@@ -32,7 +36,7 @@ _Measured = tuple[bytes, np.ndarray, list[tuple[int, Problem]]]
 def build_index(utterances: Iterable[Utterance], folder: Path, name: str) -> dict[str, Any]:
     """Writes the index's files into `folder`, and returns its metadata."""
     _inspect_file.cache_clear()
-    count = written = 0
+    count, written, reported = 0, 0, time.monotonic()
     languages, tasks = set(), set()
 
     def noting_labels(utterance: Utterance) -> Utterance:
@@ -53,6 +57,9 @@ def build_index(utterances: Iterable[Utterance], folder: Path, name: str) -> dic
             _note(problems, ((count + row, problem) for row, problem in found))
             count += len(values)
             bar.update(len(values))
+            if bar.disable and time.monotonic() > reported + 30:
+                reported = time.monotonic()
+                logger.info("Indexing %s: %d utterances so far", name, count)
     if not count:
         raise UserError(f"{name} holds no utterances.")
     write_json(folder / META, {})
@@ -107,9 +114,9 @@ def _measure_clip(audio: AudioRef) -> tuple[int, int]:
     first, frames = recording.span(audio)
     samples = round(frames * SAMPLE_RATE / recording.rate)
     if samples < SHORTEST_SAMPLES:
-        raise reading.AudioError("audio too short", f"{audio.path}: {frames / recording.rate:.4f} s is under 0.025 s")
+        raise reading.AudioError("audio too short", f"{audio.place}: {frames / recording.rate:.4f} s is under 0.025 s")
     if samples >= 2**31:
-        raise reading.AudioError("audio too long", f"{audio.path} is over 37 hours. Give segments of it")
+        raise reading.AudioError("audio too long", f"{audio.place} is over 37 hours. Give segments of it")
     return samples, derive_seed(file_hash, first, frames, audio.channel if recording.channels > 1 else None)
 
 

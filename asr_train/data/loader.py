@@ -73,7 +73,7 @@ def read_row(row: Row, speed: float = 1.0) -> np.ndarray:
     samples = reading.load(row.utterance.audio, speed)
     if abs(len(samples) - row.samples) > _ROUNDING_SAMPLES:
         lengths = f"{len(samples) / SAMPLE_RATE:.2f} s, not {row.samples / SAMPLE_RATE:.2f} s"
-        raise reading.AudioError(CHANGED_AUDIO, f"{row.utterance.audio.path} gives {lengths}")
+        raise reading.AudioError(CHANGED_AUDIO, f"{row.utterance.audio.place} gives {lengths}")
     return np.pad(samples[: row.samples], (0, max(0, row.samples - len(samples))))
 
 

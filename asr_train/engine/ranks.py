@@ -1,6 +1,8 @@
 """This process among the others."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -59,6 +61,14 @@ class Ranks:
     def barrier(self) -> None:
         if self.count > 1:
             dist.all_reduce(torch.zeros(1))  # on the host: NCCL's barrier would also drain the device's queue
+
+    @contextmanager
+    def main_first(self) -> Iterator[None]:
+        if not self.is_main:
+            self.barrier()
+        yield
+        if self.is_main:
+            self.barrier()
 
     def close(self) -> None:
         if dist.is_initialized():

@@ -13,7 +13,7 @@ from asr_train.core.errors import UserError, some
 from asr_train.core.files import read_json, write_json
 from asr_train.core.schema import build
 from asr_train.models.contract import Origin, Recogniser
-from asr_train.models.families import model_class, model_config
+from asr_train.models.families import BUILT_IN, model_class, model_config
 from asr_train.models.weights import checked_by_hash, read_safetensors, read_torch_file, rename_weights
 from asr_train.text.loading import load_tokenizer
 from asr_train.text.normalise import Normaliser
@@ -79,8 +79,10 @@ def write_description(folder: Path, model: Recogniser, card: ModelCard) -> None:
     model.save_settings(folder)
 
 
-def build_model(folder: Path, card: ModelCard) -> Recogniser:
+def build_model(folder: Path, card: ModelCard, trust_code: bool = False) -> Recogniser:
     """Without the folder's weights. Pretrained sources are opened only if some weights were left in them."""
+    if (family := card.model.get("family")) not in BUILT_IN and not trust_code:
+        raise UserError(f"Loading {folder} would import and run '{family}'. If you trust it, pass --trust-code.")
     config, origin = model_config(card.model), Origin(card.sources, None if card.left_in_sources else folder)
     return model_class(config.family).create(config, load_tokenizer(folder), origin)
 

@@ -7,7 +7,7 @@ from typing import Any
 from asr_train.core.errors import UserError
 from asr_train.models import hub
 from asr_train.models.contract import Origin, Recogniser
-from asr_train.models.families import BUILT_IN, HUB_FAMILIES, model_class, model_config
+from asr_train.models.families import HUB_FAMILIES, model_class, model_config
 from asr_train.models.folder import CARD, ModelCard, build_model, load_weights, read_card, read_weights
 from asr_train.text.tokenizers import CharacterTokenizer
 
@@ -21,9 +21,7 @@ def open_model(
         return _from_hub(name, changes or {})
     card = read_card(folder)
     card = replace(card, model=card.model | (changes or {}))
-    if (family := card.model.get("family")) not in BUILT_IN and not trust_code:
-        raise UserError(f"Loading {folder} would import and run '{family}'. If you trust it, pass --trust-code.")
-    model = build_model(folder, card)
+    model = build_model(folder, card, trust_code)
     load_weights(model, read_weights(folder, model=model), folder)
     return model.eval(), card
 

@@ -167,6 +167,8 @@ class SpeechLlm(Pretrained):
             places.append(
                 [*before, *range(-2, -2 - count, -1), *after, *answer, *[-1] * (longest_answer - len(answer))]
             )
+            if len(places[-1]) - longest_answer + len(answer) > self.most_positions:
+                raise UserError(f"The prompt of {row.utterance.id} is too long for the language model. Shorten it.")
         codes = batch.padded([row[::-1] for row in places], -1).flip(1)
         text = self.llm.get_input_embeddings()(codes.clamp_min(0))
         heard = audio.gather(1, (-2 - codes).clamp_min(0)[..., None].expand(-1, -1, audio.shape[2]))
