@@ -1,6 +1,5 @@
 # @package _global_
 defaults:
-  - override /model: conformer_tiny
   - override /schedule: linear
   - override /tokenizer: bpe
 
@@ -8,11 +7,16 @@ defaults:
 tokenizer:
   vocab_size: 100
 model:
+  layers: 3
+  width: 96
+  heads: 2
+  feed_forward: 256
+  subsampling_channels: 24
   normalise_each_bin: false # in a clip of one short word, the mean spectrum is the vowel
   specaugment:
     frequency_width: 8
 optim:
-  lr: 3e-3
+  lr: 2e-3
 schedule:
   warmup_steps: 100
 data:

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A tiny Conformer on the Free Spoken Digit Dataset. See README.md.
+# A small Conformer on the Free Spoken Digit Dataset. See README.md.
 name=fsdd
 source "$(dirname "$0")/../common.sh"
 
