@@ -7,7 +7,7 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[deepspeed,pretrained,demo,dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[deepspeed,pretrained,lm,onnx,demo,dev]'
 	touch $@
 
 demo: install

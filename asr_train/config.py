@@ -10,6 +10,7 @@ from asr_train.core.schema import Whole, build
 from asr_train.data.config import DataConfig
 from asr_train.data.manifests import FORMATS
 from asr_train.data.manifests.source import no_such_data
+from asr_train.decoding.config import DecodingConfig
 from asr_train.engine.config import EngineConfig
 from asr_train.models.families import model_config
 from asr_train.objectives.contract import ObjectiveConfig
@@ -30,6 +31,7 @@ class RunConfig(EngineConfig):
     text: Normaliser = field(default_factory=Normaliser)
     data: DataConfig = field(default_factory=DataConfig)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    decoding: DecodingConfig = field(default_factory=DecodingConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
@@ -67,6 +69,7 @@ def check_run(config: RunConfig) -> None:
                 raise UserError(f"data.format: there is no format '{name}'. {suggest(str(name), FORMATS)}")
     files = {
         "tokenizer.path": config.tokenizer.path,
+        "decoding.lm": config.decoding.lm,
         "deepspeed.config": config.deepspeed.config,
         "data.audio_root": data.audio_root,
         "data.augment.noise_dir": data.augment.noise_dir,

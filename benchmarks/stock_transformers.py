@@ -1,8 +1,8 @@
 """Transcribes with stock transformers alone, one clip at a time, and scores or compares the result.
 
-python benchmarks/stock_transformers.py MODEL MANIFEST [--weights FOLDER] [--ours HYPOTHESES]
+python benchmarks/stock_transformers.py MODEL MANIFEST [--ours HYPOTHESES]
 
-MANIFEST is what `asr-train list` prints, of English audio at 16 kHz. FOLDER is a fine-tuned Whisper's model folder.
+MODEL is a Hugging Face name or an export. MANIFEST is what `asr-train list` prints, of English audio at 16 kHz.
 """
 
 import argparse
@@ -13,7 +13,6 @@ import jiwer
 import soundfile
 import torch
 import transformers
-from safetensors.torch import load_file
 
 
 @torch.no_grad()
@@ -21,16 +20,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("manifest", type=Path)
-    parser.add_argument("--weights", type=Path)
     parser.add_argument("--ours", type=Path, help="what `asr-train transcribe` printed")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     is_whisper = transformers.AutoConfig.from_pretrained(options.model).model_type == "whisper"
     kind = transformers.AutoModelForSpeechSeq2Seq if is_whisper else transformers.AutoModelForCTC
     model, processor = kind.from_pretrained(options.model), transformers.AutoProcessor.from_pretrained(options.model)
-    if options.weights:
-        for name, weight in load_file(options.weights / "model.safetensors").items():
-            model.get_parameter(name.removeprefix("whisper.")).copy_(weight)
     rows, heard = [json.loads(line) for line in options.manifest.read_text().splitlines()], {}
     for row in rows:
         inputs = processor(soundfile.read(row["audio"], dtype="float32")[0], sampling_rate=16000, return_tensors="pt")

@@ -79,7 +79,7 @@ evaluate() {
 # before MODEL DATA [OPTION...]: how the pretrained model does without training.
 before() {
   local result
-  result=$(asr-train evaluate "$@" --normalise)
+  result=$(asr-train evaluate "$@" --normaliser basic)
   echo "before training: $result" | tee "$output_dir/before.result"
 }
 

@@ -55,3 +55,27 @@ def hub(tmp_path_factory):
     from tiny_models import write_all
 
     return write_all(tmp_path_factory.mktemp("hub"))
+
+
+@pytest.fixture(scope="session")
+def new_run(hub, train_set):
+    from harness import CHECKOUT, Run
+    from tiny_models import FAMILIES
+
+    def new_run(folder, family, *settings, data=train_set):
+        run = Run(folder, data, "optim.lr=1e-3")
+        common = [each for each in run.settings if not each.startswith("model.")]
+        run.settings = [*common, *FAMILIES[family].format(hub=hub, checkout=CHECKOUT).split(), *settings]
+        return run
+
+    return new_run
+
+
+@pytest.fixture(scope="session")
+def hybrid(tmp_path_factory, train_set, valid_set):
+    """With an attention decoder, and trained only so far that the methods still disagree."""
+    from harness import Run
+
+    settings = (f"data.valid={valid_set}", "model.family=conformer", "model.decoder_layers=1", "model.ctc_weight=0.5")
+    run = Run(tmp_path_factory.mktemp("hybrid"), train_set, *settings, "train.validate_interval=300")
+    return run.train("train.max_steps=300", "optim.lr=0.01")

@@ -1,6 +1,7 @@
 """Runs real ranks quickly, by forking them from a server that has already imported torch."""
 
 import contextlib
+import copy
 import io
 import multiprocessing
 import os
@@ -25,7 +26,7 @@ SMALL = [
     *("+exp=tiny", "model.family=faulty:Faulty", "model.width=32", "model.feed_forward=32", "model.kernel=5"),
     *("model.subsampling_channels=4", "model.mel_bins=16", "data.step_seconds=3.5", "schedule.warmup_steps=3"),
     *("model.specaugment.frequency_width=2", "model.specaugment.time_width=4"),
-    *("train.log_interval=1", "train.tensorboard=false", "device=cpu"),
+    *("train.log_interval=1", "train.tensorboard=false", "train.report=false", "device=cpu"),
 ]
 
 os.environ["PYTHONPATH"] = os.pathsep.join([str(CHECKOUT / "tests"), str(CHECKOUT)])
@@ -98,6 +99,12 @@ class Run:
         self.folder = Path(folder)
         self.settings = [*SMALL, f"output_dir={folder}", f"data.train={data}", *settings]
 
+    def again(self, folder, *settings):
+        """The same settings in another folder."""
+        other = copy.copy(self)
+        other.folder, other.settings = Path(folder), [*self.settings, f"output_dir={folder}", *settings]
+        return other
+
     def start(self, *settings, processes=1, fault="", entry=train_main):
         return Job(entry, [*self.settings, *settings], processes=processes, env={"FAULT": fault})
 
@@ -139,6 +146,12 @@ def tensors(folder):
     found = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
     assert found
     return found
+
+
+def counts(result):
+    """What a validation row and the result of `evaluate` have in common."""
+    keys = ("wer", "cer", "substitutions", "deletions", "insertions", "words", "utterances", "missing")
+    return {key: result[key] for key in keys}
 
 
 def assert_identical(run, reference):

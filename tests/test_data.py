@@ -13,7 +13,7 @@ import pytest
 import soundfile
 import webdataset
 from corpora import add_clip, read_rows, speak, tone_corpus, write_rows
-from harness import Job, Run, assert_identical, command
+from harness import Job, Run, assert_identical, command, counts
 from test_manifests import listed, read
 
 from asr_train.audio.reading import load
@@ -123,12 +123,12 @@ def test_validation_and_evaluate_agree_and_keep_bad_clips_in_the_denominator(tmp
         result = json.loads(
             command("evaluate", trained.folder, data, "--json", "--batch-seconds", seconds).succeeded().out
         )
-        assert (result["wer"], result["utterances"], result["unreadable"]) == (pytest.approx(expected), 12, 5)
+        assert (result["wer"], result["utterances"], result["missing"]) == (pytest.approx(expected), 12, 5)
     settings = (f"data.valid={data}", f"init_from.path={trained.folder}", "optim.lr=1e-12", "train.max_steps=1")
     (row,) = (
         Run(tmp_path / "run", write_rows(data.with_name("clean"), rows[:6]), *settings).train(processes=2).rows("valid")
     )
-    assert row.items() >= result.items()
+    assert counts(row) == counts(result)
 
 
 def test_a_model_learns_and_transcribes_a_file_at_another_rate(tmp_path, trained):
@@ -144,7 +144,11 @@ def test_normalisation_is_stored_with_the_model(tmp_path):
     loud = write_rows(data.with_name("loud"), [row | {"text": f"“{row['text'].upper()} !”"} for row in read_rows(data)])
     run = Run(tmp_path / "run", loud, "text.case=lower", "text.remove_punctuation=true", "model.family=conformer")
     assert run.train("train.max_steps=2").rows() == clean.rows()
-    assert command("evaluate", run.folder, loud).succeeded().out == command("evaluate", clean.folder, data).out
+    ours, theirs = (
+        json.loads(command("evaluate", *each, "--json").out) for each in ((run.folder, loud), (clean.folder, data))
+    )
+    assert counts(ours) == counts(theirs)
+    assert ours["normaliser"] == "unicode=NFC,case=lower,remove_punctuation=True"
 
 
 def test_several_corpora_and_validation_sets(tmp_path, train_set, valid_set):

@@ -7,29 +7,11 @@ import sys
 import pytest
 import torch
 from corpora import add_clip, read_rows, speak, tone_corpus, write_rows
-from harness import CHECKOUT, Run, assert_identical, command, tensors
+from harness import CHECKOUT, Run, assert_identical, command, counts, tensors
 from safetensors.torch import load_file, save_file
+from tiny_models import FAMILIES
 
 from asr_train.cli.main import train_main
-
-FAMILIES = {
-    "whisper": "model=whisper model.pretrained={hub}/whisper model.language=en model.dropout=0",
-    "wav2vec2": "model=wav2vec2 model.pretrained={hub}/wav2vec2 model.dropout=0 model.thaw_step=1 model.new_head=true",
-    "speech_llm": "model=speech_llm model.pretrained={hub}/llama model.encoder={hub}/whisper model.lora.rank=2",
-    "experts": "model=conformer_tiny model.mel_bins=16 model.width=16 model.experts=16 model.dropout=0",
-    "own": "--config-dir={checkout}/egs/custom_model/conf model=conv_ctc model.width=16",
-}
-
-
-@pytest.fixture(scope="module")
-def new_run(hub, train_set):
-    def new_run(folder, family, *settings, data=train_set):
-        run = Run(folder, data, "optim.lr=1e-3")
-        common = [each for each in run.settings if not each.startswith("model.")]
-        run.settings = [*common, *FAMILIES[family].format(hub=hub, checkout=CHECKOUT).split(), *settings]
-        return run
-
-    return new_run
 
 
 def train_with_the_example_on_the_path(arguments):
@@ -85,7 +67,7 @@ def test_a_fully_trained_model_needs_its_source_no_more(tmp_path, new_run, hub, 
     run = new_run(tmp_path / "run", family, *settings, f"data.valid={valid_set}").train("train.max_steps=1")
     shutil.rmtree(copy)
     result = json.loads(command("evaluate", run.folder, valid_set, "--json").succeeded().out)
-    assert run.rows("valid")[0].items() >= result.items()
+    assert counts(run.rows("valid")[0]) == counts(result)
     run.train("train.max_steps=2")
 
 
@@ -120,7 +102,7 @@ def test_whisper_skips_what_does_not_fit_and_still_scores_it(tmp_path, new_run):
     settings = (f"data.valid={data}", "data.max_skipped_share=0.5", "model.freeze_encoder=true")
     run = new_run(tmp_path / "run", "whisper", *settings, data=data).train("train.max_epoch=1")
     assert [row["id"] for row in read_rows(run.folder / "skipped.jsonl")] == ["wordy", "long"]
-    assert (run.column("utterances", "valid"), run.column("unreadable", "valid")) == ([6], [0])
+    assert (run.column("utterances", "valid"), run.column("missing", "valid")) == ([6], [0])
     assert not any(".encoder." in name for name in tensors(run.checkpoint() / "optimizer"))
     write_rows(data, [row | {"language": "xx"} for row in read_rows(data)])
     new_run(tmp_path / "other", "whisper", *settings, data=data).attempt().refused("the data's language 'xx'")

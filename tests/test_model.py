@@ -1,9 +1,8 @@
-"""Features, the Conformer, tokenizers and scoring, each against something independent."""
+"""Features, the Conformer and tokenizers, each against something independent."""
 
 import random
 from dataclasses import replace
 
-import jiwer
 import numpy as np
 import pytest
 import torch
@@ -14,11 +13,9 @@ from asr_train.audio.features import filterbanks, frame_count
 from asr_train.audio.specaugment import SpecAugmentConfig, spec_augment
 from asr_train.cli.compose import compose_config
 from asr_train.core.errors import UserError
-from asr_train.decoding.ctc import greedy
 from asr_train.models.conformer.config import ConformerConfig
 from asr_train.models.conformer.layers import Dropout, rotary_angles, rotate
 from asr_train.models.conformer.model import Conformer
-from asr_train.scoring.error_rates import score
 from asr_train.text.loading import load_tokenizer
 from asr_train.text.normalise import Normaliser
 from asr_train.text.tokenizers import CharacterTokenizer, TokenizerConfig, train_tokenizer
@@ -111,11 +108,6 @@ def test_model_sizes(size, low, high):
     assert low < sum(map(torch.numel, model.parameters())) / 1e6 < high
 
 
-def test_greedy_search_merges_repeats_and_stops_at_the_length():
-    scores = torch.eye(3)[torch.tensor([[0, 0, 2, 0, 1, 1], [2, 1, 2, 0, 0, 0]])]
-    assert greedy(scores, torch.tensor([6, 3]), blank=2) == [[0, 0, 1], [1]]
-
-
 @pytest.mark.parametrize("config", [TokenizerConfig(), TokenizerConfig("bpe", 40), TokenizerConfig("unigram", 40)])
 def test_tokenizers_lose_nothing(tmp_path, config):
     texts = ["the cat sat", "ﬁne ½ 你好", "THE hat", ""]
@@ -142,17 +134,3 @@ def test_a_vocabulary_smaller_than_the_alphabet_is_refused():
 )
 def test_normalisation_spares_other_scripts(text, expected):
     assert Normaliser(case="lower", remove_punctuation=True)(text) == expected
-
-
-def test_error_rates_equal_jiwers():
-    draw = random.Random(0)
-    for _ in range(50):
-        said, heard = (
-            [" ".join(draw.choices(["a", "bb", "cab"], k=draw.randint(low, 8))) for _ in range(5)] for low in (1, 0)
-        )
-        ours, theirs = score(list(zip(said, heard, strict=True))), jiwer.process_words(said, heard)
-        assert ours["errors"] == theirs.substitutions + theirs.deletions + theirs.insertions
-        assert ours["deletions"] - ours["insertions"] == theirs.deletions - theirs.insertions
-        assert ours["wer"] == pytest.approx(100 * theirs.wer)
-        unspaced = ([text.replace(" ", "") for text in side] for side in (said, heard))
-        assert ours["cer"] == pytest.approx(100 * jiwer.cer(*unspaced))

@@ -16,7 +16,6 @@ from harness import command
 
 from asr_train.core.batch import Batch
 from asr_train.decoding import generation
-from asr_train.decoding.pieces import cut_at_pauses
 from asr_train.models.contract import Origin
 from asr_train.models.experts import imbalance
 from asr_train.models.families import model_class, model_config
@@ -40,6 +39,10 @@ def batch_for(model, texts, **labels):
     return replace(batch, rows=tuple(rows))
 
 
+def greedy(start):
+    return [found[0].tokens for found in generation.beam_search(start, 1)]
+
+
 def stock_features(folder, text):
     return transformers.AutoFeatureExtractor.from_pretrained(folder)(
         speak(text), sampling_rate=16000, return_tensors="pt"
@@ -52,14 +55,14 @@ def test_whisper_has_stock_losses_and_transcripts_with_a_language_for_each_row(h
     texts, languages, tasks = ["ab", "dab c"], ["zh-CN", "German"], [None, "translate"]
     batch = batch_for(model, texts, language=languages, task=tasks)
     sums, counts = model.losses(batch)["attention"].sums, model.counts(batch)["attention"]
-    written = generation.greedy(model.start_generation(batch))
+    written = greedy(model.start_generation(batch))
     for row, (text, language, task) in enumerate(zip(texts, ("zh", "de"), ("transcribe", "translate"), strict=True)):
         spelt = f"<|{language}|><|{task}|><|notimestamps|> {text}<|endoftext|>"
         labels = torch.tensor([model.tokenizer.inner.encode(spelt, add_special_tokens=False)])
         features = stock_features(hub / "whisper", text)
         torch.testing.assert_close(sums[row] / counts[row], stock(**features, labels=labels).loss, atol=1e-4, rtol=0)
         assert written[row] == stock.generate(**features, language=language, task=task)[0].tolist()
-    unlabelled = generation.greedy(model.start_generation(batch_for(model, ["ab"])))
+    unlabelled = greedy(model.start_generation(batch_for(model, ["ab"])))
     assert unlabelled == stock.generate(**stock_features(hub / "whisper", "ab"), task="transcribe").tolist()
 
 
@@ -76,7 +79,7 @@ def test_a_speech_llm_equals_its_language_model_on_one_row_at_a_time(hub, lm, en
     model = create("speech_llm", hub / lm, encoder=str(hub / encoder), template="<|endoftext|>{prompt}{audio}:")
     stock = transformers.AutoModelForCausalLM.from_pretrained(hub / lm).eval()
     batch = batch_for(model, ["ab", "dab c dab"], prompt=["say <|endoftext|>", None])
-    sums, written = model.losses(batch)["answer"].sums, generation.greedy(model.start_generation(batch))
+    sums, written = model.losses(batch)["answer"].sums, greedy(model.start_generation(batch))
     for place, (row, prompt) in enumerate(zip(batch.rows, ("say <|endoftext|>", "Transcript:"), strict=True)):
         alone, embed = batch.select([place]), stock.get_input_embeddings()
         audio = model.projector(model.encoder.encode(alone)[:, : model.encoder.output_frames(alone.lengths)])
@@ -110,15 +113,6 @@ def test_the_balancing_loss_is_the_switch_transformers_and_ignores_padding():
     ours = imbalance(logits, torch.arange(9) < torch.tensor([[9], [5]]), chosen=1)
     for row, length in enumerate((9, 5)):
         torch.testing.assert_close(ours[row] / length, load_balancing_loss_func((logits[row, :length],), 4, 1))
-
-
-def test_long_audio_is_cut_at_pauses_and_none_is_lost():
-    waveform = torch.from_numpy(np.concatenate([np.r_[speak("ab" * 2), np.zeros(4000, np.float32)]] * 9))
-    for longest in (40_000, 50_000, len(waveform) - 1):
-        pieces = cut_at_pauses(waveform, longest)
-        assert torch.equal(torch.cat(pieces), waveform)
-        assert all(longest // 6 <= len(piece) <= longest for piece in pieces)
-        assert all(piece[-800:].abs().max() < 0.02 for piece in pieces)
 
 
 def test_mistakes_get_one_clear_line(tmp_path, hub, train_set):

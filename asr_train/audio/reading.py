@@ -3,6 +3,7 @@
 import io
 import re
 import subprocess
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -50,8 +51,10 @@ def measure(ref: AudioRef) -> Recording:
     with open_bytes(ref) as file:
         sound = _open_with_soundfile(file)
         if sound is None:
-            samples, rate = _decode_with_pyav(file, AudioRef(ref.path))
-            return Recording(len(samples), rate, samples.shape[1])
+            frames = rate = channels = 0
+            for piece, rate in _decode_with_pyav(file, AudioRef(ref.path, command=ref.command)):  # noqa: B007
+                frames, channels = frames + len(piece), piece.shape[1]
+            return Recording(frames, rate, channels)
         with sound:
             try:
                 return Recording(_true_frames(sound), sound.samplerate, sound.channels)
@@ -64,7 +67,8 @@ def read(ref: AudioRef) -> tuple[np.ndarray, int]:
     with open_bytes(ref) as file:
         sound = _open_with_soundfile(file)
         if sound is None:
-            samples, rate = _decode_with_pyav(file, ref)
+            pieces, (rate, *_) = zip(*_decode_with_pyav(file, ref), strict=True)
+            samples = np.concatenate(pieces)
         else:
             with sound:
                 rate = sound.samplerate
@@ -156,8 +160,8 @@ def _true_frames(sound: soundfile.SoundFile) -> int:
     return frames
 
 
-def _decode_with_pyav(file: BinaryIO, ref: AudioRef) -> tuple[np.ndarray, int]:
-    """[frames, channels] of the segment, and their rate."""
+def _decode_with_pyav(file: BinaryIO, ref: AudioRef) -> Iterator[tuple[np.ndarray, int]]:
+    """The segment in at least one piece of [frames, channels], each with its rate."""
     import av
 
     file.seek(0)
@@ -174,16 +178,17 @@ def _decode_with_pyav(file: BinaryIO, ref: AudioRef) -> tuple[np.ndarray, int]:
             if seeks:
                 container.seek(origin + int((ref.start - 1) / tick), stream=stream)
             to_float = av.AudioResampler(format="fltp")
-            pieces, place = [np.zeros((0, stream.channels), np.float32)], 0
+            yield np.zeros((0, stream.channels), np.float32), rate
+            place = 0
             for frame in container.decode(stream):
                 if seeks:
                     place, seeks = round(((frame.pts or 0) - origin) * tick * rate), False
                 for converted in to_float.resample(frame):
                     piece = np.asarray(converted.to_ndarray(), np.float32).T
-                    pieces.append(piece[max(first - place, 0) : int(min(max(end - place, 0), len(piece)))])
+                    if place + len(piece) > first:
+                        yield piece[max(first - place, 0) : int(min(max(end - place, 0), len(piece)))], rate
                     place += len(piece)
                 if place >= end:
                     break
-            return np.concatenate(pieces), rate
     except (av.FFmpegError, ValueError, OSError) as error:
         raise AudioError("unreadable audio", f"{ref.place} is damaged, or is not audio in a known format") from error

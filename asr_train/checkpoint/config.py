@@ -13,7 +13,7 @@ class CheckpointConfig:
     minutes: Positive | None = 30.0
     keep_nbest_models: Count = 5
     avg_nbest_model: Count = 5
-    metric: Literal["wer", "cer", "loss"] = "wer"
+    metric: Literal["wer", "cer", "mer", "loss"] = "wer"
     valid_set: str | None = None
     excludes: list[str] = field(default_factory=list)
     background: bool = True

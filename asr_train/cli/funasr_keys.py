@@ -15,6 +15,8 @@ _TRAINER = {
     "early_stopping_patience": "train.early_stopping_patience",
     "use_deepspeed": "deepspeed=zero2, or another stage",
     "deepspeed_config": "deepspeed.config",
+    "use_wandb": "train.trackers=[wandb]",
+    "wandb_project": "train.tracker_project",
     "use_fsdp": "fsdp=full",
     "use_ddp": "the launcher's --num_processes: DDP is on with several",
     "find_unused_parameters": "the model's own `skips_parameters`",

@@ -24,7 +24,8 @@ from asr_train.data.corpus import Corpus
 from asr_train.data.manifests.source import no_such_data
 from asr_train.data.sampler import Sampler
 from asr_train.data.targets import TextEncoder, learn_tokenizer
-from asr_train.decoding.transcribe import require_decodable
+from asr_train.decoding.config import DecodingConfig
+from asr_train.decoding.transcribe import Transcriber
 from asr_train.engine.ranks import Ranks
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.families import model_class
@@ -42,6 +43,7 @@ class Prepared:
     card: ModelCard
     sampler: Sampler
     valid: list[Corpus]
+    transcriber: Transcriber | None
     augmenter: Augmenter
     identity: dict[str, Any]
 
@@ -72,13 +74,19 @@ def prepare(config: RunConfig, checkpoint: Path | None, ranks: Ranks) -> Prepare
     for corpus in train:
         corpora.require_enough(corpus, config.data)
     for corpus in valid:
-        require_decodable(model)
         problems = [problem for _, problem in corpora.problems_of(corpus, encoder, model)]
         problems += [each for other in train for each in corpora.shared_between(other, corpus, speakers=False)]
         corpora.warn_of(f"{corpus.name} (validation)", problems, "scored despite ")
     sampler = Sampler(train, config.data, config.seed, encoder, model)
     _log_summary(sampler, valid, model)
-    return Prepared(model, card, sampler, valid, augmenter, config.identity() | {"fingerprint": fingerprint})
+    decodes = valid or config.decoding != DecodingConfig()
+    transcriber = Transcriber(model, config.decoding) if decodes else None
+    card = replace(
+        card, decoding=asdict(config.decoding) | {"lm": config.decoding.lm and str(Path(config.decoding.lm).absolute())}
+    )
+    return Prepared(
+        model, card, sampler, valid, transcriber, augmenter, config.identity() | {"fingerprint": fingerprint}
+    )
 
 
 def _fingerprint(train: list[Corpus], valid: list[Corpus], augmenter: Augmenter) -> dict[str, Any]:

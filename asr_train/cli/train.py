@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -19,7 +19,7 @@ from asr_train.cli.prepare import Prepared, prepare
 from asr_train.config import RunConfig, check_run
 from asr_train.core.errors import UserError
 from asr_train.core.files import locked, read_json, set_aside
-from asr_train.core.schema import build
+from asr_train.core.schema import build, flatten
 from asr_train.data.loader import loading
 from asr_train.data.parallel import usable_cores
 from asr_train.data.sampler import Split
@@ -29,8 +29,10 @@ from asr_train.engine.choose import check_engine, create_engine
 from asr_train.engine.memory import keep_freed_memory
 from asr_train.engine.precision import choose_precision, configure_kernels
 from asr_train.engine.ranks import Ranks
+from asr_train.engine.trackers import check_trackers, start_trackers
 from asr_train.models.weights import read_safetensors
 from asr_train.objectives.supervised import Supervised
+from asr_train.report.run_log import read_run
 from asr_train.training.interrupts import StopRequests
 from asr_train.training.journal import Journal
 from asr_train.training.loop import Trainer
@@ -57,6 +59,7 @@ def train(config: RunConfig) -> None:
     )
     ranks = Ranks(cpu, needs_group=config.deepspeed.enabled or config.fsdp.enabled)
     check_engine(setup, ranks)
+    check_trackers(limits.trackers)
     folder = Path(config.output_dir)
     with ExitStack() as stack:
         checkpoint = _claim(folder, config.resume, ranks, stack)
@@ -124,7 +127,7 @@ def _run(
         engine=engine,
         objective=objective,
         sampler=run.sampler,
-        validator=Validator(engine, run.valid, run.sampler.encoder, batch_seconds, workers),
+        validator=Validator(engine, run.valid, run.sampler.encoder, run.transcriber, batch_seconds, workers),
         writer=stack.enter_context(closing(CheckpointWriter(engine, record, config.checkpoint))),
         reporter=reporter,
         stop=stack.enter_context(closing(StopRequests(limits.max_minutes))),
@@ -187,7 +190,8 @@ def _reporter(config: RunConfig, record: RunRecord, run: Prepared, state: RunSta
     if ranks.is_main:
         (record.folder / layout.CONFIG).write_text(record.config_yaml, encoding="utf-8")
         left_out = (problem for corpus in corpora for problem in corpus.skipped + corpus.filtered)
-        journal = Journal(record.folder, state, left_out, limits.tensorboard)
+        trackers = start_trackers(limits.trackers, limits.tracker_project, record.folder, flatten(asdict(config)))
+        journal = Journal(record.folder, state, left_out, limits.tensorboard, trackers)
     return Reporter(journal, [corpus.name for corpus in corpora], state.position.step, total_steps)
 
 
@@ -201,4 +205,9 @@ def _finish(config: RunConfig, trainer: Trainer) -> None:
     steps = best_whole_steps(folder, state.scores_by_step, config.checkpoint.avg_nbest_model)
     average(folder, steps, trainer.writer.run.card, folder / layout.FINAL)
     logger.info("Finished at step %d. Averaged %d checkpoint(s), of steps %s.", state.position.step, len(steps), steps)
+    if config.train.report:
+        from asr_train.report.page import render  # slow to import
+
+        (folder / "report.html").write_text(render([read_run(config.output_dir)]), encoding="utf-8")
+        logger.info("Report: %s", folder / "report.html")
     print(f"Model: {folder / layout.FINAL}")

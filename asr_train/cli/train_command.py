@@ -27,7 +27,9 @@ def run(options: Namespace) -> None:
     if "processes" in options:
         check_run(config)  # once, and with our exit status rather than the launcher's
         folder = ["--config-dir", options.config_dir] if options.config_dir else []
-        relaunch([*folder, *options.overrides], options.processes or (1 if config.device == "cpu" else None))
+        relaunch(
+            "asr_train", [*folder, *options.overrides], options.processes or (1 if config.device == "cpu" else None)
+        )
     several = int(os.environ.get("WORLD_SIZE", 1)) > 1
     try:
         train(config)

@@ -41,6 +41,7 @@ class Work:
     hands: list[Hand]
     skipped: list[Problem] = field(default_factory=list)
     batches: list[Batch] = field(default_factory=list)
+    long_rows: list[Row] = field(default_factory=list)  # too long to load whole: see `read_part`
     step: int = 0
     ends_epoch: bool = False
 
@@ -75,6 +76,13 @@ def read_row(row: Row, speed: float = 1.0) -> np.ndarray:
         lengths = f"{len(samples) / SAMPLE_RATE:.2f} s, not {row.samples / SAMPLE_RATE:.2f} s"
         raise reading.AudioError(CHANGED_AUDIO, f"{row.utterance.audio.place} gives {lengths}")
     return np.pad(samples[: row.samples], (0, max(0, row.samples - len(samples))))
+
+
+def read_part(row: Row, start: int, count: int) -> np.ndarray:
+    """`count` samples from sample `start` of a row, by seeking."""
+    audio = row.utterance.audio
+    part = audio._replace(start=audio.start + start / SAMPLE_RATE, duration=count / SAMPLE_RATE)
+    return read_row(Row(row.utterance._replace(audio=part), count))
 
 
 @contextmanager

@@ -125,4 +125,5 @@ def evaluation_requests(
             utterance = index[int(rows[place])]
             tokens = encoder.encode(utterance.text) if fits[place] else []
             clips.append((Row(utterance, int(samples[place]), tokens, float(fits[place]), int(rows[place])), 1.0))
-        yield Work([Hand(clips)])
+        long_rows = [row for row, _ in clips if row.samples > rules.longest_clip]
+        yield Work([Hand([clip for clip in clips if clip[0].samples <= rules.longest_clip])], long_rows=long_rows)

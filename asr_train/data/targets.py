@@ -27,6 +27,8 @@ TARGET = np.dtype([("tokens", np.int32), ("repeats", np.int32), ("unknown", np.b
 class ClipRules(Protocol):
     """What the data need to know of a model. Arguments are arrays with an entry for each clip."""
 
+    longest_clip: int
+
     def fits(self, samples: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray: ...
 
     def cost(self, samples: np.ndarray) -> np.ndarray: ...

@@ -1,19 +1,63 @@
-"""Search for models that write token by token."""
+"""Search for models that write token by token. A row that has ended leaves the batch."""
 
+import torch
+from torch import Tensor
+
+from asr_train.decoding.hypothesis import Hypothesis
 from asr_train.models.contract import Generation
 
 
-def greedy(generation: Generation) -> list[list[int]]:
-    logits, end = generation.logits, generation.end
-    written: list[list[int]] = [[] for _ in generation.limits]
-    open_rows = set(range(len(written)))
+def beam_search(generation: Generation, beam: int, length_penalty: float = 0.0) -> list[list[Hypothesis]]:
+    """Each row's hypotheses, best first. A beam of 1 is greedy search.
+
+    A hypothesis that ends keeps its place in the beam, so the beam narrows until all have ended.
+    """
+    ended: list[list[Hypothesis]] = [[] for _ in generation.limits]
+    growing = [(row, Hypothesis([], 0.0)) for row in range(len(ended))]
+    logits = generation.logits
     while True:
-        tokens = logits.argmax(-1)
-        for row, token in enumerate(tokens.tolist()):
-            if row in open_rows and token != end:
-                written[row].append(token)
-            if token == end or len(written[row]) >= generation.limits[row]:
-                open_rows.discard(row)
-        if not open_rows:
-            return written
-        logits = generation.advance(tokens)
+        top = logits.log_softmax(-1).nan_to_num(-torch.inf, neginf=-torch.inf).topk(min(beam, logits.shape[1]))
+        candidates: dict[int, list[tuple[float, int, int]]] = {}
+        for place, (gains, tokens) in enumerate(zip(top.values.tolist(), top.indices.tolist(), strict=True)):
+            row, so_far = growing[place]
+            options = ((so_far.score + gain, place, token) for gain, token in zip(gains, tokens, strict=True))
+            candidates.setdefault(row, []).extend(options)
+        grown, parents = [], []
+        for row, choices in candidates.items():
+            for score, place, token in sorted(choices, key=lambda choice: -choice[0])[: beam - len(ended[row])]:
+                before = growing[place][1].tokens
+                tokens = before if token == generation.end else [*before, token]
+                if token == generation.end or len(tokens) >= generation.limits[row]:
+                    ended[row].append(Hypothesis(tokens, score / (len(before) + 1) ** length_penalty))
+                else:
+                    grown.append((row, Hypothesis(tokens, score)))
+                    parents.append(place)
+        if not grown:
+            return [sorted(found, key=lambda each: -each.score) for found in ended]
+        logits = _advance(generation, [each.tokens[-1] for _, each in grown], parents, logits)
+        growing = grown
+
+
+def sequence_scores(generation: Generation, candidates: list[list[list[int]]]) -> list[list[float]]:
+    """The log-probability of each of each row's token sequences, with its end token."""
+    sequences = [[*tokens, generation.end] for row in candidates for tokens in row]
+    parents = [row for row, each in enumerate(candidates) for _ in each]
+    totals, open_places, logits = [0.0] * len(sequences), list(range(len(sequences))), generation.logits
+    for position in range(max(map(len, sequences))):
+        gains = logits.log_softmax(-1)[parents, [sequences[place][position] for place in open_places]]
+        for place, gain in zip(open_places, gains.tolist(), strict=True):
+            totals[place] += gain
+        going_on = [pair for pair in zip(open_places, parents, strict=True) if len(sequences[pair[0]]) > position + 1]
+        if going_on:
+            open_places = [place for place, _ in going_on]
+            tokens = [sequences[place][position] for place in open_places]
+            logits = _advance(generation, tokens, [parent for _, parent in going_on], logits)
+            parents = list(range(len(open_places)))
+    scores = iter(totals)
+    return [[next(scores) for _ in row] for row in candidates]
+
+
+def _advance(generation: Generation, tokens: list[int], parents: list[int], last: Tensor) -> Tensor:
+    unchanged = parents == list(range(len(last)))  # spares a copy of the cache
+    order = None if unchanged else torch.tensor(parents, device=last.device)
+    return generation.advance(torch.tensor(tokens, device=last.device), order)

@@ -71,12 +71,12 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def relaunch(arguments: list[str], processes: int | None) -> None:
-    """Becomes a launcher of `python -m asr_train ARGUMENTS`, by default on each GPU. Returns if one process will do."""
+def relaunch(module: str, arguments: list[str], processes: int | None) -> None:
+    """Becomes a launcher of `python -m MODULE ARGUMENTS`, by default on each GPU. Returns if one process will do."""
     processes = processes or torch.cuda.device_count()
     if processes < 2 or "LOCAL_RANK" in os.environ:
         return
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", f"--num_processes={processes}"]
     where = ["--num_machines=1", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
     neutral = ["--mixed_precision=no", "--dynamo_backend=no"]  # or the user's default launcher file would apply
-    os.execv(sys.executable, [*launcher, *where, *neutral, "-m", "asr_train", *arguments])
+    os.execv(sys.executable, [*launcher, *where, *neutral, "-m", module, *arguments])

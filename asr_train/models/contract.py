@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from asr_train.core.batch import Batch
 from asr_train.core.prefixes import plain_name
 from asr_train.text.tokenizers import Tokenizer
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,11 @@ class Recogniser(nn.Module, ABC):
         """Whether a block may leave some of its parameters unused, as LayerDrop and idle experts do."""
         return False
 
+    @property
+    def generates(self) -> bool:
+        """Whether `start_generation(batch)` gives a `Generation`."""
+        return hasattr(self, "start_generation")
+
     def fits(self, samples: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
         """Whether each clip can be trained on, given its length, its tokens, and how many repeat the one before."""
         return np.ones(len(samples), bool)
@@ -113,14 +120,17 @@ class CtcModel(Protocol):
 
 class Generation(NamedTuple):
     logits: Tensor  # [rows, classes], for the first token
-    advance: Callable[[Tensor], Tensor]  # takes [rows] tokens, and returns the logits for the next; keeps a KV cache
+    # Takes the next token of each hypothesis, and the row of the last logits that each continues (None: the same
+    # rows). Returns their logits, and keeps the KV cache.
+    advance: Callable[[Tensor, Tensor | None], Tensor]
     end: int
     limits: list[int]  # the most tokens that each row may get
 
 
-@runtime_checkable
-class GenerativeModel(Protocol):
-    def start_generation(self, batch: Batch) -> Generation: ...
+class Forward(Protocol):
+    """Calls `compute(model, batch)` on the model's device; in training, inside the engine's wrapper and autocast."""
+
+    def __call__(self, compute: Callable[[Recogniser, Batch], T], batch: Batch) -> T: ...
 
 
 @runtime_checkable

@@ -38,6 +38,7 @@ class ModelCard:
     excluded: Excluded | None = None
     sources: dict[str, str] = field(default_factory=dict)  # of the pretrained parts
     left_in_sources: dict[str, str] = field(default_factory=dict)  # pretrained weights left out, with their SHA-256
+    decoding: dict[str, Any] = field(default_factory=dict)
     averaged_steps: list[int] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
 

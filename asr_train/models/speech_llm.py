@@ -142,12 +142,16 @@ class SpeechLlm(Pretrained):
 
     def start_generation(self, batch: Batch) -> Generation:
         embedded, mask = self._inputs(batch, [[]] * len(batch.rows))
-        cache = cache_argument(self.llm, hub.transformers().DynamicCache(config=self.llm.config))
+        stored = hub.transformers().DynamicCache(config=self.llm.config)
+        cache = cache_argument(self.llm, stored)
         room = (self.most_positions - mask.sum(1)).tolist()
         wanted = [8 + MOST_TOKENS_A_SECOND * row.samples // SAMPLE_RATE for row in batch.rows]
 
-        def advance(tokens: Tensor) -> Tensor:
+        def advance(tokens: Tensor, parents: Tensor | None) -> Tensor:
             nonlocal mask
+            if parents is not None:
+                stored.reorder_cache(parents)
+                mask = mask[parents]
             mask = F.pad(mask, (0, 1), value=True)
             embedded = self.llm.get_input_embeddings()(tokens[:, None])
             return self._run(embedded, mask, 1, **cache).logits[:, -1].float()

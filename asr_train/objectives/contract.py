@@ -1,26 +1,17 @@
 """What the step asks of an objective."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
 from asr_train.core.batch import Batch
-from asr_train.models.contract import Recogniser, Term
-
-T = TypeVar("T")
+from asr_train.models.contract import Forward, Recogniser, Term
 
 
 @dataclass(frozen=True)
 class ObjectiveConfig:
     name: Literal["supervised"] = "supervised"
-
-
-class Forward(Protocol):
-    """Calls `compute(model, batch)` inside the engine's wrapper and autocast."""
-
-    def __call__(self, compute: Callable[[Recogniser, Batch], T], batch: Batch) -> T: ...
 
 
 class Objective(Protocol):

@@ -3,8 +3,7 @@
 from torch import Tensor
 
 from asr_train.core.batch import Batch
-from asr_train.models.contract import Recogniser, Term
-from asr_train.objectives.contract import Forward
+from asr_train.models.contract import Forward, Recogniser, Term
 
 
 class Supervised:

@@ -1,54 +1,69 @@
-"""Word and character errors, as counts that can be added over utterances and ranks."""
+"""Aligns transcripts with their references and counts the errors."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
+import numpy as np
 from rapidfuzz.distance import Levenshtein
 
+from asr_train.text.normalise import mixed_units
 
-@dataclass(frozen=True)
-class Errors:
-    substitutions: int = 0
-    deletions: int = 0
-    insertions: int = 0
-    length: int = 0  # of the reference
-
-    @staticmethod
-    def between(reference: Sequence[str], hypothesis: Sequence[str]) -> "Errors":
-        edits = Counter(edit.tag for edit in Levenshtein.editops(reference, hypothesis))
-        return Errors(edits["replace"], edits["delete"], edits["insert"], len(reference))
-
-    def __add__(self, other: "Errors") -> "Errors":
-        return Errors(
-            self.substitutions + other.substitutions,
-            self.deletions + other.deletions,
-            self.insertions + other.insertions,
-            self.length + other.length,
-        )
-
-    @property
-    def total(self) -> int:
-        return self.substitutions + self.deletions + self.insertions
-
-    @property
-    def rate(self) -> float | None:
-        """A percentage; None if the references are empty."""
-        return 100 * self.total / self.length if self.length else None
+# What each rate counts. The mixed rate takes Chinese and Japanese by character, and other scripts by word.
+UNITS: dict[str, Callable[[str], Sequence[str]]] = {
+    "wer": str.split,
+    "cer": lambda text: text.replace(" ", ""),
+    "mer": mixed_units,
+}
+EDITS = ("substitutions", "deletions", "insertions")
 
 
-def score(pairs: Sequence[tuple[str, str]]) -> dict[str, Any]:
-    """Totals over (reference, hypothesis) pairs. Characters are counted without spaces."""
-    words = sum((Errors.between(said.split(), heard.split()) for said, heard in pairs), Errors())
-    characters = sum((Errors.between(said.replace(" ", ""), heard.replace(" ", "")) for said, heard in pairs), Errors())
+class Pair(NamedTuple):
+    """Both texts are normalised."""
+
+    id: str
+    reference: str
+    hypothesis: str | None  # None: missing, and so scored as empty
+    speaker: str | None = None
+    corpus: str | None = None
+
+
+def align(pair: Pair, rate: str = "mer") -> list[tuple[str | None, str | None]]:
+    """Each unit of the reference beside the hypothesis's; None where one was deleted or inserted."""
+    said, heard = UNITS[rate](pair.reference), UNITS[rate](pair.hypothesis or "")
+    blocks = Levenshtein.opcodes(said, heard)
+    return [
+        both
+        for each in blocks
+        for both in zip_longest(said[each.src_start : each.src_end], heard[each.dest_start : each.dest_end])
+    ]
+
+
+def count_errors(pairs: Iterable[Pair], rate: str) -> np.ndarray:
+    """[utterances, 4]: substitutions, deletions, insertions, and the length of the reference."""
+    rows = []
+    for pair in pairs:
+        said = UNITS[rate](pair.reference)
+        edits = Counter(edit.tag for edit in Levenshtein.editops(said, UNITS[rate](pair.hypothesis or "")))
+        rows.append((edits["replace"], edits["delete"], edits["insert"], len(said)))
+    return np.array(rows, np.int64).reshape(-1, 4)
+
+
+def percentage(counts: np.ndarray) -> float | None:
+    """None if the references are empty."""
+    length = int(counts[:, 3].sum())
+    return 100 * int(counts[:, :3].sum()) / length if length else None
+
+
+def totals(pairs: Sequence[Pair], counts: dict[str, np.ndarray] | None = None) -> dict[str, Any]:
+    counts = counts or {rate: count_errors(pairs, rate) for rate in UNITS}
+    *edits, words = counts["wer"].sum(0).tolist()
     return {
-        "wer": words.rate,
-        "cer": characters.rate,
-        "errors": words.total,
-        "words": words.length,
-        "substitutions": words.substitutions,
-        "deletions": words.deletions,
-        "insertions": words.insertions,
+        **{rate: percentage(table) for rate, table in counts.items()},
+        "errors": sum(edits),
+        "words": words,
+        **dict(zip(EDITS, edits, strict=True)),
         "utterances": len(pairs),
+        "missing": sum(pair.hypothesis is None for pair in pairs),
     }

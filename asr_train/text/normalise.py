@@ -28,6 +28,7 @@ class Normaliser:
 
 # Chinese and Japanese are written without spaces, so a removed comma must not leave one.
 UNSPACED_SCRIPTS = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
+_UNSPACED = re.compile(f"[{UNSPACED_SCRIPTS}]")
 _SPACE_BETWEEN_UNSPACED = re.compile(f"(?<=[{UNSPACED_SCRIPTS}])\\s+(?=[{UNSPACED_SCRIPTS}])")
 
 
@@ -45,3 +46,20 @@ def join(texts: list[str]) -> str:
     for text in filter(None, texts):
         joined += text if not joined or _SPACE_BETWEEN_UNSPACED.search(f"{joined[-1]} {text[0]}") else f" {text}"
     return joined
+
+
+def is_unspaced(character: str) -> bool:
+    return _UNSPACED.fullmatch(character) is not None
+
+
+def mixed_units(text: str) -> list[str]:
+    """Words, but single characters in scripts that are written without spaces."""
+    return _UNSPACED.sub(r" \g<0> ", text).split()
+
+
+NAMED = {"none": Normaliser(), "lower": Normaliser(case="lower"), "basic": Normaliser("NFKC", "lower", True)}
+
+
+def name_of(normaliser: Normaliser) -> str:
+    settings = ",".join(f"{key}={value}" for key, value in vars(normaliser).items())
+    return next((name for name, named in NAMED.items() if named == normaliser), settings)

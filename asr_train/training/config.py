@@ -26,6 +26,9 @@ class TrainConfig:
     gc_interval: Count = 200
     profile_steps: list[Count] = field(default_factory=list)
     tensorboard: bool = True
+    trackers: list[str] = field(default_factory=list)
+    tracker_project: str = "asr_train"
+    report: bool = True
 
     @property
     def epoch_limit(self) -> int | None:

@@ -1,8 +1,9 @@
-"""What a run writes as it goes: metrics.jsonl, skipped.jsonl and TensorBoard's events."""
+"""What a run writes as it goes: metrics, skipped utterances, saves and resumes, and the trackers' copies."""
 
 import json
 import math
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from asr_train.core.schema import flatten
 from asr_train.core.utterance import Problem
 from asr_train.training.state import RunState
 
-METRICS, SKIPPED = "metrics.jsonl", "skipped.jsonl"
+METRICS, SKIPPED, EVENTS, DIAGNOSIS = "metrics.jsonl", "skipped.jsonl", "events.jsonl", "diagnosis.json"
 
 Row = dict[str, Any]
 
@@ -51,14 +52,19 @@ def finite(value: Any) -> Any:
 class Journal:
     """Rank 0's. Rows from beyond the state that the run resumes from are dropped: they are about to come again."""
 
-    def __init__(self, folder: Path, state: RunState, left_out: Iterable[Problem], tensorboard: bool) -> None:
-        step = state.position.step
+    def __init__(
+        self, folder: Path, state: RunState, left_out: Iterable[Problem], tensorboard: bool, trackers: list[Any]
+    ) -> None:
+        self.folder, self.trackers, step = folder, trackers, state.position.step
 
         def settled(row: Row) -> bool:
             return bool(row["step"] < step or (row["step"] == step and not (state.validation_due and "set" in row)))
 
         self.metrics = _RowFile(folder / METRICS, (), settled)
         self.skipped = _RowFile(folder / SKIPPED, _skipped_rows(0, left_out), lambda row: 0 < row["step"] <= step)
+        self.events = _RowFile(folder / EVENTS, (), lambda row: 0 < row["step"] <= step)
+        if step:
+            self.note("resume", step)
         self.board: Any = None
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
@@ -67,11 +73,24 @@ class Journal:
 
     def log(self, row: Row) -> None:
         self.metrics.write([row])
-        if self.board:
-            group = f"valid/{row['set']}" if "set" in row else "train"
-            for key, value in flatten(finite(row)).items():
-                if key != "step" and type(value) in (int, float):
-                    self.board.add_scalar(f"{group}/{key}", value, row["step"])
+        group = f"valid/{row['set']}" if "set" in row else "train"
+        values = flatten(finite(row))
+        numbers = {
+            f"{group}/{key}": each for key, each in values.items() if key != "step" and type(each) in (int, float)
+        }
+        for key, value in numbers.items() if self.board else ():
+            self.board.add_scalar(key, value, row["step"])
+        for tracker in self.trackers:
+            tracker.log(numbers, row["step"])
+
+    def note(self, event: str, step: int) -> None:
+        self.events.write([{"event": event, "step": step, "time": time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime())}])
+
+    def diagnose(self, by_set: Row) -> None:
+        """The latest validation's errors, for the report, which may be reading at any time."""
+        partial = (self.folder / DIAGNOSIS).with_suffix(".partial")
+        partial.write_text(json.dumps(by_set))
+        partial.replace(self.folder / DIAGNOSIS)
 
     def skip(self, step: int, problems: Iterable[Problem]) -> None:
         self.skipped.write(_skipped_rows(step, problems))
@@ -86,8 +105,10 @@ class Journal:
     def close(self) -> None:
         if self.board:
             self.board.close()
-        self.metrics.file.close()
-        self.skipped.file.close()
+        for tracker in self.trackers:
+            tracker.finish()
+        for rows in (self.metrics, self.skipped, self.events):
+            rows.file.close()
 
 
 def _skipped_rows(step: int, problems: Iterable[Problem]) -> Iterator[Row]:

@@ -178,8 +178,7 @@ class Trainer:
         if rows is None:
             return False
         step = state.position.step
-        for row in rows:
-            self.reporter.log_validation(step, state.position.epoch - (state.position.step_in_epoch == 0), row)
+        self.reporter.log_validation(step, state.position.epoch - (state.position.step_in_epoch == 0), rows)
         ranking = next(row for row in rows if config.valid_set in (None, row["set"]))
         state.record_score(finite(ranking[config.metric]))
         state.validation_due = False
@@ -194,7 +193,8 @@ class Trainer:
         self.watchdog.expect("a save", self.config.save_timeout_seconds, "train.save_timeout_seconds")
         engine, state = self.engine, self.state
         state.optimizer_steps, state.loss_scale = engine.updates, engine.scaler.state if engine.scaler else None
-        self.reporter.sync()
+        if state.position.step != self.writer.last_saved:
+            self.reporter.log_save(state.position.step)
         self.writer.save(state.position.step, asdict(state))
         engine.ranks.barrier()  # a rank that waited for its disk must not seem hung to the others in the next step
         self._last_save, self._timed_save_due = time.monotonic(), False

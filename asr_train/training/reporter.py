@@ -73,13 +73,16 @@ class Reporter:
             tqdm.format_interval(left),
         )
 
-    def log_validation(self, step: int, epoch: int, row: dict[str, Any]) -> None:
-        if self.journal:
+    def log_validation(self, step: int, epoch: int, rows: list[dict[str, Any]]) -> None:
+        if not self.journal:
+            return
+        self.journal.diagnose({row["set"]: {"step": step, **row.pop("diagnosis")} for row in rows})
+        for row in rows:
             self.journal.log({"split": "valid", "step": step, "epoch": epoch, **row})
             loss, wer, cer = ("n/a" if row[key] is None else f"{row[key]:.2f}" for key in ("loss", "wer", "cer"))
-            unreadable = f", {row['unreadable']} unreadable and scored as empty" if row["unreadable"] else ""
+            missing = f", {row['missing']} unreadable and scored as empty" if row["missing"] else ""
             logger.info(
-                "step %d, validation on %s: loss %s, WER %s, CER %s%s", step, row["set"], loss, wer, cer, unreadable
+                "step %d, validation on %s: loss %s, WER %s, CER %s%s", step, row["set"], loss, wer, cer, missing
             )
 
     def log_skipped(self, step: int, problems: Sequence[Problem], first: bool) -> None:
@@ -89,8 +92,9 @@ class Reporter:
                 key, reason, detail, _ = problems[0]
                 logger.warning("Skipped %s: %s (%s). skipped.jsonl names it and any others.", key, reason, detail)
 
-    def sync(self) -> None:
+    def log_save(self, step: int) -> None:
         if self.journal:
+            self.journal.note("checkpoint", step)
             self.journal.sync()
 
     def close(self) -> None:

@@ -11,9 +11,14 @@ from asr_train.data.corpus import Corpus
 from asr_train.data.loader import loading
 from asr_train.data.sampler import Split, evaluation_requests
 from asr_train.data.targets import TextEncoder
-from asr_train.decoding.transcribe import score_corpus, transcribe
+from asr_train.data.transcripts import paired
+from asr_train.decoding.transcribe import Transcriber
 from asr_train.engine.base import Engine
+from asr_train.scoring.diagnosis import confusions, worst
+from asr_train.scoring.error_rates import align, totals
 from asr_train.training.step import Losses, by_corpus
+
+_MOST_SHOWN, _MOST_UNITS = 12, 300  # in the report
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class Validator:
     engine: Engine
     corpora: Sequence[Corpus]
     encoder: TextEncoder
+    transcriber: Transcriber | None
     batch_seconds: float
     workers: int
 
@@ -49,11 +55,23 @@ class Validator:
                 terms, counts = forward(lambda model, batch: model.losses(batch), scored), model.counts(scored)
                 sums = by_corpus({name: term.sums for name, term in terms.items()}, scored, 1).cpu()
                 tables.append(torch.stack([sums, by_corpus({name: counts[name] for name in terms}, scored, 1)]))
-                transcripts |= forward(transcribe, batch)
+                assert self.transcriber is not None
+                found, _ = self.transcriber.of_work(work, forward)
+                transcripts |= {row: each.text for row, each in found.items()}
         losses: dict[str, Any] = {"loss": None}
         if tables:
-            sums, totals = ranks.sum(torch.stack(tables).sum(0))
-            if totals.any():
-                losses = Losses(list(terms), sums, totals, [term.coefficient for term in terms.values()]).as_row()
+            sums, denominators = ranks.sum(torch.stack(tables).sum(0))
+            if denominators.any():
+                losses = Losses(list(terms), sums, denominators, [term.coefficient for term in terms.values()]).as_row()
         gathered = {row: text for part in ranks.gather(transcripts) for row, text in part.items()}
-        return {"set": corpus.name, **losses, **score_corpus(corpus, gathered, self.encoder.normaliser)}
+        references = {row: corpus.index[row] for row in corpus.rows.tolist()}
+        pairs, audio = (
+            paired(references, gathered, self.encoder.normaliser),
+            [each.audio for each in references.values()],
+        )
+        shown = [
+            {"id": pairs[place].id, "alignment": align(pairs[place])[:_MOST_UNITS], "audio": audio[place]}
+            for place in worst(pairs, _MOST_SHOWN)
+        ]
+        diagnosis = {"confusions": confusions(pairs, 2 * _MOST_SHOWN), "worst": shown}
+        return {"set": corpus.name, **losses, **totals(pairs), "diagnosis": diagnosis}

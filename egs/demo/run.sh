@@ -12,5 +12,6 @@ if stage 3 "evaluate on sentences that were not trained on"; then
     <(sed 's/.*\t/heard: /; 5q' "$output_dir/test.hyp") /dev/null
   echo "$result"
   echo "This speech is synthetic and its vocabulary is 30 words, so the model will not understand people."
+  echo "Report: $output_dir/report.html"
   echo "Model: $output_dir/final"
 fi

@@ -46,6 +46,10 @@ FORMATS = (*READERS, FILE_LIST)
 _LISTED_SUFFIXES = (".tar", ".jsonl", ".json", ".gz", ".list", ".csv", ".tsv")
 
 
+class UnknownFormat(UserError):
+    pass
+
+
 def read_utterances(path: str, options: ReadOptions, trail: Trail | None = None) -> Iterator[Utterance]:
     if not Path(path).exists():
         raise no_such_data(path)
@@ -69,11 +73,11 @@ def _recognise(source: Source) -> str:
             return name
     first_line = source.head.partition("\n")[0].strip()
     if not first_line:
-        raise UserError(f"{source.path} is empty.")
+        raise UnknownFormat(f"{source.path} is empty.")
     if first_line.lower().endswith(_LISTED_SUFFIXES) and not source.json_keys:
         return FILE_LIST
     found = f"keys are {', '.join(sorted(source.json_keys))}" if source.json_keys else f"line is {first_line[:80]!r}"
-    raise UserError(
+    raise UnknownFormat(
         f"{source.path} is in no known format: its first {found}. The simplest is one JSON object on each line, "
         'such as {"id": "a", "audio": "a.wav", "text": "hello"}. For Kaldi, name the folder that holds wav.scp.'
     )

@@ -22,6 +22,7 @@ class ReadOptions:
     audio_root: str | None = None
     channel: int | None = None
     allow_commands: bool = False
+    text_only: bool = False
 
 
 @dataclass
@@ -92,6 +93,8 @@ class Source:
     def audio(
         self, record: Record, written: str, start: float | None = None, duration: float | None = None
     ) -> AudioRef:
+        if self.options.text_only:
+            return AudioRef("")
         if written.endswith("|"):
             if not self.options.allow_commands:
                 raise record.error(

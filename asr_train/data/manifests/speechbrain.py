@@ -36,6 +36,8 @@ def read(source: Source) -> Iterator[Utterance]:
 def _audio(source: Source, record: Record, written: str) -> AudioRef:
     placeholder = _PLACEHOLDER.match(written)
     audio = source.audio(record, _PLACEHOLDER.sub("", written))
+    if source.options.text_only:
+        return audio
     if placeholder and not source.options.audio_root and not os.path.lexists(audio.path):
         raise record.error(f"say which folder {placeholder[1]} stands for, with {ROOT_SETTING}")
     start, stop = record.whole("start"), record.whole("stop")

@@ -4,7 +4,15 @@ import torch
 from torch import Tensor, nn
 
 from asr_train.models.conformer.config import ConformerConfig
-from asr_train.models.conformer.layers import Dropout, FeedForward, SelfAttention, attend, rotary_angles, split_heads
+from asr_train.models.conformer.layers import (
+    Cache,
+    Dropout,
+    FeedForward,
+    SelfAttention,
+    attend,
+    rotary_angles,
+    split_heads,
+)
 
 
 class CrossAttention(nn.Module):
@@ -14,9 +22,12 @@ class CrossAttention(nn.Module):
         self.norm, self.query = nn.LayerNorm(width), nn.Linear(width, width)
         self.key_value, self.output = nn.Linear(width, 2 * width), nn.Linear(width, width)
 
-    def forward(self, states: Tensor, memory: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, states: Tensor, memory: Tensor, mask: Tensor, cache: Cache | None = None) -> Tensor:
         (query,) = split_heads(self.query(self.norm(states)), 1, self.heads)
-        key, value = split_heads(self.key_value(memory), 2, self.heads)
+        cache = {} if cache is None else cache
+        if self not in cache:
+            cache[self] = split_heads(self.key_value(memory), 2, self.heads)
+        key, value = cache[self]
         return self.output(attend(query, key, value, mask))
 
 
@@ -28,9 +39,11 @@ class DecoderBlock(nn.Module):
         self.feed_forward = FeedForward(config.width, config.feed_forward, config.dropout)
         self.dropout = Dropout(config.dropout)
 
-    def forward(self, states: Tensor, angles: Tensor, memory: Tensor, mask: Tensor) -> Tensor:
-        states = states + self.dropout(self.attention(states, angles, None))
-        states = states + self.dropout(self.cross_attention(states, memory, mask))
+    def forward(
+        self, states: Tensor, angles: Tensor, memory: Tensor, mask: Tensor, cache: Cache | None = None
+    ) -> Tensor:
+        states = states + self.dropout(self.attention(states, angles, None, cache))
+        states = states + self.dropout(self.cross_attention(states, memory, mask, cache))
         return states + self.dropout(self.feed_forward(states))
 
 
@@ -42,10 +55,11 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(DecoderBlock(config) for _ in range(config.decoder_layers))
         self.norm, self.output = nn.LayerNorm(config.width), nn.Linear(config.width, classes)
 
-    def forward(self, tokens: Tensor, memory: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, memory: Tensor, mask: Tensor, cache: Cache | None = None) -> Tensor:
         """[rows, positions] -> logits [rows, positions, classes]"""
         states = self.embedding(tokens)
-        angles = rotary_angles(torch.arange(tokens.shape[1], device=tokens.device), self.head_width)
+        done = cache[self.layers[0].get_submodule("attention")][0].shape[2] if cache else 0
+        angles = rotary_angles(done + torch.arange(tokens.shape[1], device=tokens.device), self.head_width)
         for layer in self.layers:
-            states = layer(states, angles, memory, mask)
+            states = layer(states, angles, memory, mask, cache)
         return self.output(self.norm(states))

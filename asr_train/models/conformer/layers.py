@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+Cache = dict[nn.Module, list[Tensor]]  # each attention layer's keys and values
+
 
 class Dropout(nn.Dropout):
     """On a CPU, cuts each 64-bit draw into four: drawing one number for each value takes a fifth of a step."""
@@ -51,10 +53,18 @@ class SelfAttention(nn.Module):
         self.norm = nn.LayerNorm(width)
         self.project, self.output = nn.Linear(width, 3 * width), nn.Linear(width, width)
 
-    def forward(self, states: Tensor, angles: Tensor, mask: Tensor | None) -> Tensor:
-        """`mask` is [rows, positions] and true at real ones; without it the attention is causal."""
+    def forward(self, states: Tensor, angles: Tensor, mask: Tensor | None, cache: Cache | None = None) -> Tensor:
+        """`mask` is [rows, positions] and true at real ones; without it the attention is causal.
+
+        With a cache, `states` is one new position.
+        """
         query, key, value = split_heads(self.project(self.norm(states)), 3, self.heads)
-        attended = attend(rotate(query, angles), rotate(key, angles), value, mask, causal=mask is None)
+        key = rotate(key, angles)
+        if cache is not None:
+            if self in cache:
+                key, value = (torch.cat(pair, 2) for pair in zip(cache[self], (key, value), strict=True))
+            cache[self] = [key, value]
+        attended = attend(rotate(query, angles), key, value, mask, causal=mask is None and cache is None)
         return self.output(attended)
 
 

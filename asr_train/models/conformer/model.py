@@ -9,7 +9,8 @@ from asr_train.core.batch import Batch
 from asr_train.models.conformer.config import ConformerConfig
 from asr_train.models.conformer.decoder import Decoder
 from asr_train.models.conformer.encoder import Encoder
-from asr_train.models.contract import Recogniser, Term, ctc_sums, token_sums
+from asr_train.models.conformer.layers import Cache
+from asr_train.models.contract import Generation, Recogniser, Term, ctc_sums, token_sums
 from asr_train.text.tokenizers import Tokenizer
 
 
@@ -56,6 +57,25 @@ class Conformer(Recogniser):
 
     def ctc_scores(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return self._ctc_scores(self.encode(batch)), self.output_frames(batch.lengths)
+
+    @property
+    def generates(self) -> bool:
+        return self.decoder is not None
+
+    def start_generation(self, batch: Batch) -> Generation:
+        assert self.decoder is not None
+        (memory, mask, _), decoder = self._encode(batch), self.decoder
+        cache: Cache = {}
+
+        def advance(tokens: Tensor, parents: Tensor | None) -> Tensor:
+            nonlocal mask
+            if parents is not None:
+                cache.update({layer: [each[parents] for each in stored] for layer, stored in cache.items()})
+                mask = mask[parents]
+            return decoder(tokens[:, None], memory, mask, cache)[:, 0].float()
+
+        first = advance(batch.padded([[self.boundary]] * len(batch.rows), 0)[:, 0], None)
+        return Generation(first, advance, self.boundary, self.output_frames(batch.lengths).tolist())
 
     def encode(self, batch: Batch) -> Tensor:
         return self._encode(batch)[0]

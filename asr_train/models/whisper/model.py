@@ -94,25 +94,38 @@ class Whisper(Pretrained):
     def losses(self, batch: Batch) -> dict[str, Term]:
         sequences = [[*self.prefixes.of(row.utterance), *row.tokens, self.end] for row in batch.rows]
         inputs = batch.padded([sequence[:-1] for sequence in sequences], self.end)
-        memory, visible = self._encode(batch, real_length=self.config.window == "real")
+        logits = self.logits(batch, inputs, real_length=self.config.window == "real")
+        return {"attention": Term(token_sums(logits, [sequence[1:] for sequence in sequences], batch))}
+
+    def logits(self, batch: Batch, inputs: Tensor, real_length: bool) -> Tensor:
+        """[rows, positions] of tokens -> [rows, positions, classes]"""
+        memory, visible = self._encode(batch, real_length)
         decoder, positions = self.whisper.model.decoder, torch.arange(inputs.shape[1], device=inputs.device)
         states = decoder.embed_tokens(inputs) + decoder.embed_positions(inputs, position_ids=positions)
         states = F.dropout(states, decoder.dropout, self.training)
         causal = (positions[:, None] >= positions)[None, None]
         for layer in decoder.layers:
             states = layer(states, causal, memory, encoder_attention_mask=visible, use_cache=False)
-        logits = self.whisper.proj_out(decoder.layer_norm(states))
-        return {"attention": Term(token_sums(logits, [sequence[1:] for sequence in sequences], batch))}
+        return self.whisper.proj_out(decoder.layer_norm(states))
 
     def start_generation(self, batch: Batch) -> Generation:
         """As stock transformers does it: on the whole window, with its tokens suppressed."""
         library, decoder = hub.transformers(), self.whisper.model.decoder
         memory, _ = self._encode(batch, real_length=False)
-        cache = cache_argument(decoder, library.EncoderDecoderCache(library.DynamicCache(), library.DynamicCache()))
+        cache = library.EncoderDecoderCache(library.DynamicCache(), library.DynamicCache())
 
         def logits_after(tokens: Tensor) -> Tensor:
-            states = decoder(input_ids=tokens, encoder_hidden_states=memory, **cache).last_hidden_state
-            return self.whisper.proj_out(states[:, -1]).float()
+            output = decoder(input_ids=tokens, encoder_hidden_states=memory, **cache_argument(decoder, cache))
+            return self.whisper.proj_out(output.last_hidden_state[:, -1]).float()
+
+        def advance(tokens: Tensor, parents: Tensor | None) -> Tensor:
+            nonlocal memory
+            if parents is not None:
+                cache.reorder_cache(parents)
+                memory = memory[:1].expand(
+                    len(parents), -1, -1
+                )  # its keys and values are cached, so only its shape counts
+            return without(logits_after(tokens[:, None]), suppressed)
 
         def without(logits: Tensor, tokens: list[int] | None) -> Tensor:
             logits[:, tokens or []] = -torch.inf
@@ -128,12 +141,7 @@ class Whisper(Pretrained):
         suppressed = self.generation.suppress_tokens
         first = without(logits_after(batch.padded(prefixes, 0)[:, 1:]), self.generation.begin_suppress_tokens)
         limits = [self.most_positions - self.prefixes.length] * len(batch.rows)
-        return Generation(
-            without(first, suppressed),
-            lambda tokens: without(logits_after(tokens[:, None]), suppressed),
-            self.end,
-            limits,
-        )
+        return Generation(without(first, suppressed), advance, self.end, limits)
 
     def encode(self, batch: Batch) -> Tensor:
         return self._encode(batch, real_length=True)[0]

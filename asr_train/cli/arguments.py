@@ -1,0 +1,135 @@
+"""The commands' arguments. Each command names its function as module:function, to be imported when it runs."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+_DATA = "a manifest, folder or shard list in any known format"
+_MODEL = "a model folder, a checkpoint, a run folder, or a Hugging Face name"
+_TEXTS = "a file of `id text` lines, or a manifest"
+_NORMALISERS = ["none", "lower", "basic"]
+
+
+def positive(kind: type) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not 0 < (value := kind(text)) < float("inf"):
+            raise argparse.ArgumentTypeError(f"{text} is not above 0")
+        return value
+
+    return number
+
+
+def command_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="asr-train", description="Train and use speech recognisers.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("train", help="train, on every local GPU")
+
+    def command(name: str, run: str, summary: str, *shared: Callable[[Any], None]) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        sub.set_defaults(run=run)
+        for add in shared:
+            add(sub)
+        return sub
+
+    sub = command("check", "data_commands:check", "find the flaws in data before training", _reading, _json, _trust)
+    sub.add_argument("data", nargs="+", metavar="DATA", help=_DATA)
+    sub.add_argument("--model", help=f"also check the transcripts against {_MODEL}")
+    sub.add_argument("--quick", action="store_true", help="do not decode the audio to find silence and clipping")
+
+    sub = command("list", "data_commands:list_utterances", "print the utterances as read, as a manifest", _reading)
+    sub.add_argument("data", metavar="DATA", help=_DATA)
+
+    sub = command("pack", "data_commands:pack", "write indexed tar shards", _reading)
+    sub.add_argument("data", metavar="DATA", help=_DATA)
+    sub.add_argument("out", metavar="OUT", help="a new folder")
+    sub.add_argument("--shard-size", type=positive(int), default=1000, help="utterances in a shard (default: 1000)")
+    sub.add_argument("--skip-unusable", action="store_true", help="leave out unusable utterances instead of stopping")
+
+    runs_a_model = (_model, _decoding, _reading, _json)
+    sub = command("transcribe", "decode_commands:transcribe", "print ID<TAB>text for each utterance", *runs_a_model)
+    sub.add_argument("data", nargs="+", metavar="INPUT", help=f"an audio file, or {_DATA}")
+    sub.add_argument("--nbest", type=positive(int), help="with --json, list up to this many hypotheses")
+
+    sub = command("evaluate", "decode_commands:evaluate", "transcribe and score", *runs_a_model, _scoring)
+    sub.add_argument("data", nargs="+", metavar="DATA", help=_DATA)
+    sub.add_argument("--normaliser", choices=_NORMALISERS, help="for both texts (default: the model's own)")
+    sub.add_argument("--hypotheses", metavar="FILE", help="also write the transcripts here")
+    sub.add_argument("--processes", type=positive(int), help="how many share the work (default: 1)")
+    sub.add_argument("--save-decoding", action="store_true", help="make these decoding settings the model's defaults")
+
+    summary = "score transcripts; with two, test whether they differ"
+    sub = command("score", "score_command:score", summary, _json, _scoring, _normaliser)
+    sub.add_argument("reference", metavar="REF", help=_TEXTS)
+    sub.add_argument("hypotheses", metavar="HYP", help=_TEXTS)
+    sub.add_argument("other", metavar="HYP2", nargs="?", help="a second system's")
+
+    sub = command("ngram", "score_command:ngram", "make an ARPA language model from transcripts", _normaliser)
+    sub.add_argument("data", nargs="+", metavar="DATA", help=_TEXTS)
+    sub.add_argument("out", metavar="OUT", help="the file to write")
+    sub.add_argument("--order", type=int, choices=range(2, 7), default=3, help="(default: 3)")
+
+    sub = command("average", "model_commands:average", "average checkpoints into a model folder")
+    sub.add_argument("run_folder", metavar="RUN")
+    sub.add_argument("out", metavar="OUT", help="a new folder")
+    which = sub.add_mutually_exclusive_group()
+    which.add_argument("--best", type=positive(int), metavar="N", help="the N best (default: up to 5)")
+    which.add_argument("--last", type=positive(int), metavar="N", help="the N newest")
+    which.add_argument("--steps", type=int, nargs="+", metavar="STEP", help="those of these steps")
+
+    sub = command("export", "model_commands:export", "write a model for use without this package", _model)
+    sub.add_argument("out", metavar="OUT", help="a new folder")
+    sub.add_argument("--format", choices=["hf", "onnx"], required=True, help="for transformers, or for onnxruntime")
+    sub.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone instead of merging it")
+
+    sub = command("report", "report_command:report", "write one HTML page about one or several runs")
+    sub.add_argument("runs", nargs="+", metavar="RUN")
+    sub.add_argument("--out", metavar="FILE", help="(default: report.html, in the run folder if there is one run)")
+    sub.add_argument("--png", metavar="FILE", help="also save the curves as a picture")
+    sub.add_argument("--no-audio", action="store_true", help="leave the recordings out of the page")
+    return parser
+
+
+def _reading(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading data")
+    group.add_argument("--format", help="the manifest's format (default: recognised by content)")
+    group.add_argument("--audio-root", metavar="FOLDER", help="where the audio is now, if it was moved")
+    group.add_argument("--channel", type=int, choices=range(64), metavar="N", help="from 0 (default: mix all)")
+    group.add_argument("--allow-commands", action="store_true", help="run shell commands that give audio")
+
+
+def _decoding(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("decoding", "By default as the model folder says.")
+    group.add_argument("--method", choices=["greedy", "ctc_beam", "attention_beam", "rescoring"])
+    group.add_argument("--beam", type=int, metavar="N")
+    group.add_argument("--ctc-weight", type=float, metavar="X", help="CTC's share of the score in rescoring")
+    group.add_argument(
+        "--length-penalty", type=float, metavar="X", help="attention_beam divides by length to this power"
+    )
+    group.add_argument("--lm", metavar="ARPA", help="an n-gram model for ctc_beam and rescoring, or `none`")
+    group.add_argument("--lm-weight", type=float, metavar="X")
+    group.add_argument("--word-bonus", type=float, metavar="X", help="added for each word, with a language model")
+    group.add_argument("--language", help="for Whisper, where the data name none (default: detect it)")
+    group.add_argument("--batch-seconds", type=positive(float), default=120, metavar="X", help="(default: 120)")
+    group.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+
+
+def _scoring(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--by-speaker", action="store_true", help="also print each speaker's rates")
+    parser.add_argument("--alignments", metavar="FILE", help="write each utterance's alignment here")
+
+
+def _normaliser(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--normaliser", choices=_NORMALISERS, default="none", help="(default: none)")
+
+
+def _model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    _trust(parser)
+
+
+def _trust(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--trust-code", action="store_true", help="import the user's own class that a model names")
+
+
+def _json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")

@@ -1,0 +1,27 @@
+"""Accelerate's experiment trackers, such as W&B and MLflow. Credentials come from their own environment."""
+
+from pathlib import Path
+from typing import Any
+
+from accelerate import tracking
+
+from asr_train.core.errors import UserError, suggest
+
+
+def check_trackers(names: list[str]) -> None:
+    for name in names:
+        if name not in tracking.LOGGER_TYPE_TO_CLASS:
+            raise UserError(f"train.trackers: there is no '{name}'. {suggest(name, tracking.LOGGER_TYPE_TO_CLASS)}")
+        if name not in map(str, tracking.get_available_trackers()):
+            raise UserError(f"train.trackers: {name} is not installed. Run: pip install {name}")
+
+
+def start_trackers(names: list[str], project: str, folder: Path, settings: dict[str, Any]) -> list[Any]:
+    """Each has `log(values, step)` and `finish()`."""
+    trackers = []
+    for name in names:
+        kind = tracking.LOGGER_TYPE_TO_CLASS[name]
+        trackers.append(kind(project, str(folder / name)) if kind.requires_logging_directory else kind(project))
+        trackers[-1].start()
+        trackers[-1].store_init_configuration({key: str(value) for key, value in settings.items()})
+    return trackers

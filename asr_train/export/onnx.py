@@ -1,0 +1,72 @@
+"""Writes a CTC model, features included, as ONNX with a free batch size and length, and checks it with onnxruntime."""
+
+import logging
+import shutil
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from asr_train.core.errors import UserError, import_extra
+from asr_train.core.files import write_json
+from asr_train.export.comparison import probe, require_close
+from asr_train.models.contract import CtcModel, Recogniser
+
+
+class _TracedBatch(NamedTuple):
+    """A batch whose lengths are an input of the graph, not numbers in its rows."""
+
+    waveforms: Tensor
+    lengths: Tensor
+
+    def on_device(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+
+class _Graph(nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, waveforms: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        return self.model.ctc_scores(_TracedBatch(waveforms, lengths))
+
+
+@torch.no_grad()
+def export_onnx(model: Recogniser, folder: Path) -> float:
+    """Returns the largest difference from the original."""
+    if not isinstance(model, CtcModel):
+        raise UserError(f"--format onnx takes CTC models, and a {type(model).__name__} is not one. Try --format hf.")
+    import_extra("onnxscript", "onnx")
+    runtime = import_extra("onnxruntime", "onnx")
+    example, others = probe(1.0, 0.7), [probe(0.4), probe(0.9, 3.1, 1.7)]
+    expected = [model.ctc_scores(batch) for batch in others]  # also fills caches, which tracing must not
+    free = torch.export.Dim.DYNAMIC
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(
+                _Graph(model).eval(),
+                (example.waveforms, example.lengths),
+                input_names=["waveforms", "lengths"],
+                output_names=["log_probabilities", "frames"],
+                dynamic_shapes=({0: free, 1: free}, {0: free}),
+                verbose=False,
+            ).save(folder / "model.onnx")  # type: ignore[union-attr]
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
+        raise UserError(
+            f"This model cannot be traced for ONNX; a mixture of experts never can. Cause: {cause}"
+        ) from error
+    write_json(folder / "tokens.json", {"pieces": model.tokenizer.pieces(), "blank": model.blank})
+    shutil.copyfile(Path(__file__).with_name("onnx_example.py"), folder / "transcribe.py")
+    session, gaps = runtime.InferenceSession(folder / "model.onnx"), []
+    for batch, (scores, frames) in zip(others, expected, strict=True):
+        theirs, their_frames = session.run(
+            None, {"waveforms": batch.waveforms.numpy(), "lengths": batch.lengths.numpy()}
+        )
+        for row, length in enumerate(frames.tolist()):
+            gaps.append(require_close(scores[row, :length], torch.from_numpy(theirs[row, : their_frames[row]])))
+    return max(gaps)

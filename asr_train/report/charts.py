@@ -1,0 +1,102 @@
+"""Draws the curves of one or several runs."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from asr_train.report.run_log import MOST_EVENTS, RunLog
+
+TITLES = {
+    "loss": "Training loss",
+    "valid_loss": "Validation loss",
+    "wer": "Validation WER (%)",
+    "cer": "Validation CER (%)",
+    "lr": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "loss_scale": "Loss scale",
+    "speed": "Audio seconds per second",
+    "wait": "Time lost waiting for data (%)",
+}
+_LOGARITHMIC = ("loss", "valid_loss", "wer", "cer", "grad_norm", "loss_scale")
+_DASHES: Any = ("-", "--", ":", "-.")
+# Text stays text, for the browser's fonts to draw, and a `$` in a name starts no formula.
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "font.size": 9,
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+
+
+def colour(place: int) -> str:
+    return matplotlib.colors.to_hex(f"C{place}")
+
+
+def inline_charts(runs: Sequence[RunLog]) -> dict[str, str]:
+    """An SVG element by title."""
+    charts = {}
+    with matplotlib.rc_context(_STYLE):
+        for quantity in _present(runs):
+            figure, text = Figure((4.6, 2.7)), io.StringIO()
+            _draw(figure.add_axes((0.13, 0.16, 0.84, 0.8)), quantity, runs)
+            figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+            charts[TITLES[quantity]] = "<svg" + text.getvalue().partition("<svg")[2]
+    return charts
+
+
+def save_png(runs: Sequence[RunLog], path: Path) -> None:
+    quantities = _present(runs)
+    rows = max(1, -(-len(quantities) // 3))
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure((13, 3 * rows), layout="constrained")
+        for place, quantity in enumerate(quantities, 1):
+            _draw(figure.add_subplot(rows, 3, place, title=TITLES[quantity]), quantity, runs)
+        keys = [matplotlib.lines.Line2D([], [], color=colour(place)) for place in range(len(runs))]
+        figure.legend(keys, [run.name for run in runs], loc="outside lower center", ncols=4, frameon=False)
+        figure.savefig(path, format="png", dpi=110)
+
+
+def _present(runs: Sequence[RunLog]) -> list[str]:
+    return [quantity for quantity in TITLES if any(key[0] == quantity for run in runs for key in run.curves)]
+
+
+def _draw(axes: Axes, quantity: str, runs: Sequence[RunLog]) -> None:
+    sets = sorted({name for run in runs for kind, name in run.curves if kind == quantity})
+    values: list[float] = []
+    for place, run in enumerate(runs):
+        for number, name in enumerate(sets):
+            if curve := run.curves.get((quantity, name)):
+                steps, points = curve.points()
+                values += points
+                style = {"color": colour(place), "linewidth": 1.2, "marker": "." if len(steps) < 30 else ""}
+                axes.plot(steps, points, linestyle=_DASHES[number % 4], **style)  # type: ignore[arg-type]
+        for event in run.events[-MOST_EVENTS:] if quantity == "loss" else ():
+            resumed = event["event"] == "resume"
+            axes.axvline(
+                event["step"],
+                0,
+                1 if resumed else 0.04,
+                color=colour(place),
+                linewidth=0.8,
+                linestyle=":" if resumed else "-",
+            )
+    if len(sets) > 1:
+        keys = [
+            matplotlib.lines.Line2D([], [], color="grey", linestyle=_DASHES[number % 4]) for number in range(len(sets))
+        ]
+        axes.legend(keys, sets, frameon=False)
+    if quantity in _LOGARITHMIC and 0 < 12 * min(values) < max(values):
+        axes.set_yscale("log")
+        axes.yaxis.set_minor_formatter("")
+    else:
+        axes.set_ylim(0, 1.08 * max(values) or 1)
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_major_locator(matplotlib.ticker.MaxNLocator(5, integer=True))
+    axes.set_xlabel("step")
+    axes.grid(alpha=0.25)

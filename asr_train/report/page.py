@@ -1,0 +1,48 @@
+"""Fills the report's template. Everything from a run is escaped by it, and the page has no script."""
+
+import base64
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import soundfile
+from tqdm import tqdm
+
+from asr_train.audio import reading
+from asr_train.core.utterance import SAMPLE_RATE, AudioRef
+from asr_train.report import charts
+from asr_train.report.run_log import MOST_EVENTS, RunLog
+
+MOST_AUDIO_SECONDS = 20.0
+
+
+def render(runs: Sequence[RunLog], with_audio: bool = True) -> str:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["clock"] = tqdm.format_interval
+    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    keys = dict.fromkeys(key for run in runs for key in run.settings if key != "output_dir")
+    values = {key: [run.settings.get(key, "") for run in runs] for key in keys}
+    return template.render(
+        runs=runs,
+        colour=charts.colour,
+        charts=charts.inline_charts(runs),
+        settings={key: each for key, each in values.items() if len(runs) == 1 or len(set(map(str, each))) > 1},
+        audio=_audio_address if with_audio else None,
+        most_events=MOST_EVENTS,
+    )
+
+
+def _audio_address(fields: list[Any]) -> str | None:
+    """None if the audio is gone, or would take a shell command to get."""
+    ref = AudioRef(*fields)
+    if ref.command:
+        return None
+    try:
+        samples = reading.load(ref._replace(duration=min(ref.duration or MOST_AUDIO_SECONDS, MOST_AUDIO_SECONDS)))
+    except reading.AudioError:
+        return None
+    encoded = io.BytesIO()
+    soundfile.write(encoded, samples.clip(-1, 1), SAMPLE_RATE, format="MP3")
+    return f"data:audio/mpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"

@@ -1,0 +1,87 @@
+"""Reads what a run has written so far, into curves of bounded size."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from asr_train.checkpoint.layout import CONFIG, FINAL
+from asr_train.core.errors import UserError
+from asr_train.core.files import read_json
+from asr_train.core.schema import flatten
+from asr_train.training.journal import DIAGNOSIS, EVENTS, METRICS, Row, read_rows
+
+MOST_POINTS = 400
+MOST_EVENTS = 100
+
+
+class Curve:
+    """Means over equal runs of rows. Whenever there are too many, neighbours are merged and the runs double."""
+
+    def __init__(self) -> None:
+        self._sums: list[list[float]] = []  # rows, steps, values
+        self._rows_a_point = 1
+
+    def add(self, step: int, value: float) -> None:
+        if self._sums and (last := self._sums[-1])[0] < self._rows_a_point:
+            last[:] = last[0] + 1, last[1] + step, last[2] + value
+            return
+        if len(self._sums) == MOST_POINTS:
+            pairs = zip(self._sums[::2], self._sums[1::2], strict=True)
+            self._sums = [[one + other for one, other in zip(*pair, strict=True)] for pair in pairs]
+            self._rows_a_point *= 2
+        self._sums.append([1, step, value])
+
+    def points(self) -> tuple[list[float], list[float]]:
+        return [steps / rows for rows, steps, _ in self._sums], [values / rows for rows, _, values in self._sums]
+
+
+@dataclass
+class RunLog:
+    name: str
+    settings: dict[str, Any]
+    finished: bool
+    events: list[Row]
+    diagnosis: dict[str, Any]  # of the latest validation, by set
+    curves: dict[tuple[str, str], Curve] = field(default_factory=lambda: defaultdict(Curve))  # by quantity and set
+    last: Row = field(default_factory=dict)
+    best: dict[str, Row] = field(default_factory=dict)  # by set
+    totals: dict[str, float] = field(
+        default_factory=lambda: dict.fromkeys(("seconds", "data_wait_seconds", "audio_seconds"), 0.0)
+    )
+
+    def add(self, row: Row) -> None:
+        if row["split"] == "train":
+            self.last, name = row, ""
+            for key in self.totals:
+                self.totals[key] += row[key]
+            values = {key: row[key] for key in ("loss", "lr", "grad_norm", "loss_scale")}
+            if row["seconds"]:
+                values["speed"] = row["audio_seconds"] / row["seconds"]
+                values["wait"] = 100 * row["data_wait_seconds"] / row["seconds"]
+        else:
+            name, metric = row["set"], self.settings.get("checkpoint.metric", "wer")
+            values = {"valid_loss": row["loss"], "wer": row["wer"], "cer": row["cer"]}
+            if row[metric] is not None and row[metric] <= self.best.get(name, {}).get(metric, math.inf):
+                self.best[name] = row
+        for quantity, value in values.items():
+            if value is not None:
+                self.curves[quantity, name].add(row["step"], value)
+
+
+def read_run(name: str) -> RunLog:
+    folder = Path(name)
+    if not ((folder / METRICS).exists() and (folder / CONFIG).exists()):
+        raise UserError(f"{name} has no {METRICS} and {CONFIG}. Name a run folder in which training has begun.")
+    try:
+        settings = flatten(yaml.safe_load((folder / CONFIG).read_bytes()))
+        diagnosis = read_json(folder / DIAGNOSIS) if (folder / DIAGNOSIS).exists() else {}
+        log = RunLog(name, settings, (folder / FINAL).exists(), list(read_rows(folder / EVENTS)), diagnosis)
+        for row in read_rows(folder / METRICS):
+            log.add(row)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, yaml.YAMLError) as error:
+        raise UserError(f"The log or config in {name} is damaged: {error!r}") from error
+    return log

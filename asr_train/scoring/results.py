@@ -1,0 +1,93 @@
+"""The result of scoring one system or two, as JSON and as text."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unicodedata import combining, east_asian_width
+
+import numpy as np
+
+from asr_train.scoring.error_rates import UNITS, Pair, align, count_errors, percentage, totals
+from asr_train.scoring.statistics import interval, paired_p_value
+
+Result = dict[str, Any]
+
+
+def score(pairs: Sequence[Pair], normaliser: str, groups: Sequence[str] = ("speaker", "corpus")) -> Result:
+    counts = {rate: count_errors(pairs, rate) for rate in UNITS}
+
+    def of(places: list[int]) -> Result:
+        tables = {rate: table[places] for rate, table in counts.items()}
+        intervals = {f"{rate}_interval": interval(table[:, :3].sum(1), table[:, 3]) for rate, table in tables.items()}
+        return totals([pairs[place] for place in places], tables) | intervals
+
+    result = of(list(range(len(pairs)))) | {"normaliser": normaliser}
+    result["missing_ids"] = [pair.id for pair in pairs if pair.hypothesis is None]
+    for group in groups:
+        members = defaultdict(list)
+        for place, pair in enumerate(pairs):
+            members[getattr(pair, group) or "(unknown)"].append(place)
+        result[f"by_{group}"] = {name: of(members[name]) for name in sorted(members) if len(members) > 1}
+    return result
+
+
+def compare(first: Sequence[Pair], second: Sequence[Pair]) -> Result:
+    """For each rate: the second system's less the first's, in points, on the same utterances."""
+    result = {}
+    for rate in UNITS:
+        one, other = count_errors(first, rate), count_errors(second, rate)
+        differences = other[:, :3].sum(1) - one[:, :3].sum(1)
+        result[rate] = {
+            "difference": percentage(np.c_[other[:, :3] - one[:, :3], one[:, 3]]),
+            "interval": interval(differences, one[:, 3]),
+            "p_value": paired_p_value(differences),
+        }
+    return result
+
+
+def describe(result: Result, by_speaker: bool = False) -> str:
+    edits = "{errors} errors in {words} words: {substitutions} substituted, {deletions} deleted, {insertions} inserted"
+    missing = f", {result['missing']} of them missing and scored as empty" if result["missing"] else ""
+    lines = [_rates(result), edits.format(**result)]
+    lines.append(f"{result['utterances']} utterances{missing}; normaliser: {result['normaliser']}")
+    for group in ("corpus", "speaker")[: 1 + by_speaker]:
+        parts = result[f"by_{group}"].items()
+        lines += [f"  {group} {name} ({each['utterances']} utterances): {_rates(each)}" for name, each in parts]
+    return "\n".join(lines)
+
+
+def describe_comparison(comparison: Result) -> str:
+    lines = ["Second less first:"]
+    for rate, test in comparison.items():
+        if test["difference"] is not None and (rate != "mer" or test != comparison["wer"]):
+            better = "second" if test["difference"] < 0 else "first"
+            verdict = f"the {better} is better" if test["p_value"] < 0.05 else "this may be chance"
+            difference = f"{test['difference']:+.2f} points{_span(test['interval'])}"
+            lines.append(f"  {rate.upper()} {difference}, p = {test['p_value']:.2g}: {verdict}")
+    return "\n".join(lines)
+
+
+def alignment_lines(pair: Pair) -> Iterator[str]:
+    columns = []
+    for said, heard in align(pair):
+        mark = "" if said == heard else "I" if said is None else "D" if heard is None else "S"
+        cells = (said or "*", heard or "*", mark)
+        columns.append([cell + " " * (max(map(_width, cells)) - _width(cell)) for cell in cells])
+    yield f"{pair.id}\n"
+    for place, label in enumerate(("ref:", "hyp:", "    ")):
+        yield " ".join([label, *(column[place] for column in columns)]).rstrip() + "\n"
+
+
+def _width(text: str) -> int:
+    return sum(0 if combining(letter) else 2 if east_asian_width(letter) in "WF" else 1 for letter in text)
+
+
+def _rates(result: Result) -> str:
+    if result["wer"] is None:
+        return "no error rate, since the references are empty"
+    shown = [rate for rate in UNITS if rate != "mer" or result["mer"] != result["wer"]]
+    return ", ".join(f"{rate.upper()} {result[rate]:.2f}%{_span(result[f'{rate}_interval'])}" for rate in shown)
+
+
+def _span(bounds: list[float] | None) -> str:
+    return f" (95%: {bounds[0]:.2f} to {bounds[1]:.2f})" if bounds else ""
