@@ -1,0 +1,20 @@
+# @package _global_
+defaults:
+  - an4
+
+init_from:
+  path: exp/an4
+  excludes: [decoder]
+model:
+  decoder_layers: 2
+  ctc_weight: 0.5
+optim:
+  lr: 2e-3
+  lr_scales: {encoder: 0.25}
+schedule:
+  warmup_steps: 50
+train:
+  max_epoch: 10
+checkpoint:
+  metric: loss
+  avg_nbest_model: 3
