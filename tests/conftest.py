@@ -73,7 +73,7 @@ def new_run(hub, train_set):
 
 @pytest.fixture(scope="session")
 def hybrid(tmp_path_factory, train_set, valid_set):
-    """With an attention decoder, and trained only so far that the methods still disagree."""
+    """Like `trained`, with an attention decoder."""
     from harness import Run
 
     settings = (f"data.valid={valid_set}", "model.family=conformer", "model.decoder_layers=1", "model.ctc_weight=0.5")

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from corpora import read_rows, speak
+from corpora import read_rows, speak, tone_corpus, write_rows
 from engine_contract import TOKENIZER, batch_of
 from flashlight.lib.text.decoder.kenlm import KenLM
 from flashlight.lib.text.dictionary import Dictionary
@@ -169,8 +169,18 @@ def test_transcribe_gives_nbest_lists_and_word_times(tmp_path, trained):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_validation_and_evaluate_count_alike_at_any_batch_size(tmp_path, hybrid, train_set, valid_set, method):
-    run = hybrid.again(tmp_path, f"init_from.path={hybrid.folder}", "optim.lr=1e-12", f"decoding.method={method}")
+def test_validation_and_evaluate_count_alike_at_any_batch_size(tmp_path, hybrid, method):
+    valid_set = tone_corpus(tmp_path / "data", 7, seed=1)
+    write_rows(
+        valid_set, [row | {"text": f"{row['text']} a"} for row in read_rows(valid_set)]
+    )  # some errors are certain
+    run = hybrid.again(
+        tmp_path / "run",
+        f"data.valid={valid_set}",
+        f"init_from.path={hybrid.folder}",
+        "optim.lr=1e-12",
+        f"decoding.method={method}",
+    )
     (row,) = run.train("train.max_steps=1", processes=2).rows("valid")
     assert 0 < row["cer"] < 100
     for seconds in (0.1, 100):

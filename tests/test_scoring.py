@@ -94,7 +94,7 @@ def test_score_compares_two_systems(tmp_path, reference):
 
 
 def test_score_refuses_what_it_cannot_match(tmp_path, reference):
-    for text, message in (("u1 a\nu1 b\n", "'u1' twice"), ("x a\n", "No ID of")):
+    for text, message in (("u1 a\nu1 b\n", "'u1' twice"), ("x a\n", "No ID of"), ("u1\ta\tb", "two columns")):
         (tmp_path / "hyp").write_text(text)
         command("score", reference, tmp_path / "hyp").refused(message)
 
@@ -104,3 +104,10 @@ def test_help_and_score_import_nothing_heavy(reference):
         imports = finish(program(sys.executable, "-X", "importtime", "-m", "asr_train.cli", *arguments)).succeeded().err
         assert "asr_train.cli.arguments" in imports
         assert not {"torch", "hydra", "matplotlib"} & set(imports.split())
+
+
+def test_score_reads_a_spreadsheet(tmp_path, reference):
+    (tmp_path / "hyp.csv").write_text(
+        "Results\nText;ID;Note\n" + "".join(f'"One two, three";u{n};ok\n' for n in range(12))
+    )
+    assert "0 errors in 36 words" in command("score", reference, tmp_path / "hyp.csv").succeeded().out

@@ -1,5 +1,6 @@
-"""Texts by ID, from a file of `id text` lines or from any manifest. No audio is looked at."""
+"""Texts by ID, from `id text` lines, a table with those columns, or any manifest. No audio is looked at."""
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,8 +26,8 @@ def _utterances(path: str) -> Iterator[Utterance]:
         raise no_such_data(path)
     options = ReadOptions(text_only=True)
     source = Source(Path(path), options, Trail())
-    if source.json_keys >= {"id", "text"}:
-        for record in source.json_records():
+    if source.json_keys >= {"id", "text"} or source.has_columns("id", "text"):
+        for record in source.json_records() if source.json_keys else text_files.table(source.path, ("id", "text")):
             yield Utterance(record.required("id"), AudioRef(""), record.text("text"), record.label("speaker"))
         return
     try:
@@ -34,7 +35,10 @@ def _utterances(path: str) -> Iterator[Utterance]:
     except UnknownFormat:
         if source.json_keys:
             raise
-        for _, line in text_files.all_lines(Path(path)):
+        for number, line in text_files.all_lines(Path(path)):
+            if len(re.findall(r"\t+", line.strip())) > 1:
+                message = "there are more than two columns. Add a header that names `id` and `text`"
+                raise text_files.line_error(Path(path), number, message) from None
             if line.strip():  # after a tab, as `transcribe` prints it, an ID may hold spaces
                 key, *text = line.lstrip().split("\t" if "\t" in line.lstrip() else None, 1)
                 yield Utterance(key.strip(), AudioRef(""), "".join(text))
