@@ -1,6 +1,8 @@
 """The commands that make a model from another: `average` and `export`."""
 
+import sys
 from argparse import Namespace
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from asr_train.checkpoint import averaging, layout
@@ -39,7 +41,7 @@ def export(options: Namespace) -> None:
         raise UserError("--adapter goes with --format hf.")
     out = unused_folder(options.out)
     model, _ = open_model(layout.find_model(options.model), options.trust_code)
-    with new_folder(out) as folder:
+    with new_folder(out) as folder, redirect_stdout(sys.stderr):  # libraries print there
         gap = (
             export_hugging_face(model, folder, options.adapter)
             if options.format == "hf"
