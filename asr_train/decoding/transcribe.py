@@ -42,7 +42,7 @@ class Transcriber:
             possible = ", ".join(method for method, met in needs.items() if met)
             raise UserError(f"This {type(model).__name__} cannot decode with {config.method}. Choose from: {possible}.")
         self.pieces = model.tokenizer.pieces() if word_times and self.has_ctc else None
-        self.blank: Any = getattr(model, "blank", None)
+        self.blank: int = getattr(model, "blank", -1)
         self.lexicon_search = LexiconSearch(config, model.tokenizer, self.blank) if config.lm else None
 
     def of_work(self, work: Work, forward: Forward) -> tuple[dict[int, Transcript], list[Problem]]:
