@@ -17,11 +17,13 @@ from asr_train.audio import reading
 from asr_train.core.utterance import AudioRef
 
 
-def decode_with_ffmpeg(path):
+def decode_with_ffmpeg(path, opus_rate=None):
+    """Opus has no rate of its own: FFmpeg gives 48 kHz, and libsndfile that of the original recording."""
     with av.open(str(path)) as container:
-        convert = av.AudioResampler(format="fltp")
-        frames = [each.to_ndarray() for frame in container.decode(audio=0) for each in convert.resample(frame)]
-        return np.concatenate(frames, axis=1).mean(0), container.streams.audio[0].rate
+        rate = opus_rate if path.suffix == ".opus" else container.streams.audio[0].rate
+        convert = av.AudioResampler(format="fltp", rate=rate)
+        frames = [each.to_ndarray() for frame in (*container.decode(audio=0), None) for each in convert.resample(frame)]
+        return np.concatenate(frames, axis=1).mean(0), rate
 
 
 def wav_seconds(path):
@@ -134,12 +136,13 @@ def test_every_audio_format(real_data):
         if path.read_bytes().startswith(b"RIFX"):  # FFmpeg cannot read big-endian WAV
             theirs, their_rate = np.frombuffer(path.read_bytes().partition(b"data")[2][4:], ">i4") / 2**31, 44100
         else:
-            theirs, their_rate = decode_with_ffmpeg(path)
+            theirs, their_rate = decode_with_ffmpeg(path, rate)
         assert len(ours) / rate == pytest.approx(len(theirs) / their_rate, abs=0.03), path
         if path.suffix.lower() in (".wav", ".sph"):
             np.testing.assert_allclose(ours, theirs, atol=1e-6, err_msg=str(path))
         else:
-            assert ours.std() == pytest.approx(theirs.std(), rel=0.05), path
+            # Decoders treat a lossy file's first and last samples differently, so loudness is compared.
+            assert np.square(ours).mean() == pytest.approx(np.square(theirs).mean(), rel=0.05), path
 
 
 def test_one_sentence_sounds_alike_in_four_encodings(real_data):
