@@ -1,8 +1,10 @@
 """The real launchers, installation and recipes. These start fresh interpreters, and so are the slowest tests."""
 
 import os
+import pty
 import shutil
 import signal
+import subprocess
 import sys
 import sysconfig
 
@@ -35,6 +37,21 @@ def test_the_launcher_shows_the_first_cause(tmp_path, train_set):
     outcome = finish(program(*arguments, env={"FAULT": "raise:2:1"}))
     assert outcome.status == 1
     assert "ZeroDivisionError: the first cause" in outcome.err.partition("Root Cause")[2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the launcher's terminal is found through /proc")
+def test_the_bar_shows_on_a_terminal_through_the_launcher(tmp_path, train_set):
+    screen, terminal = pty.openpty()
+    launcher = (sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1", str(CHECKOUT / "train.py"))
+    subprocess.run([*launcher, *Run(tmp_path, train_set, "train.max_steps=2").settings], stderr=terminal, check=True)
+    os.write(terminal, b"the end")
+    shown = b""
+    while b"the end" not in shown:
+        shown += os.read(screen, 4096)
+    os.close(screen)
+    os.close(terminal)
+    assert b"| 2/2" in shown
+    assert b"step 1/2" not in shown
 
 
 def test_a_launcher_that_starts_fewer_processes_than_asked_is_caught(tmp_path, train_set):

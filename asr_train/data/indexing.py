@@ -19,6 +19,7 @@ from asr_train.audio import reading
 from asr_train.core.errors import UserError
 from asr_train.core.files import write_json
 from asr_train.core.seeds import derive_seed, scramble
+from asr_train.core.terminal import on_terminal
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Problem, Utterance
 from asr_train.data.index import COLUMNS, META, PROBLEMS, RECORDS, Index, encode_record, file_stamp
 from asr_train.data.parallel import map_chunks
@@ -48,7 +49,9 @@ def build_index(utterances: Iterable[Utterance], folder: Path, name: str) -> dic
         records = stack.enter_context((folder / RECORDS).open("wb"))
         problems = stack.enter_context((folder / PROBLEMS).open("w"))
         files = [stack.enter_context((folder / f"{column}.bin").open("wb")) for column in COLUMNS]
-        bar = stack.enter_context(tqdm(desc=f"Indexing {Path(name).name}", unit=" clips", disable=None, delay=1))
+        bar = stack.enter_context(
+            tqdm(desc=f"Indexing {Path(name).name}", unit=" clips", disable=not on_terminal(), delay=1)
+        )
         for chunk, values, found in map_chunks(_measure, map(noting_labels, utterances), 512):
             values[:, 0] = written + values[:, 0].cumsum()
             written += records.write(chunk)

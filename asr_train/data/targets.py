@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from asr_train.core.files import locked, new_folder
 from asr_train.core.seeds import derive_seed
+from asr_train.core.terminal import on_terminal
 from asr_train.core.utterance import SAMPLE_RATE, Problem
 from asr_train.data.index import Index
 from asr_train.data.parallel import map_chunks
@@ -47,7 +48,7 @@ class TextEncoder:
         folder = index.folder / f"targets-{derive_seed(self.normaliser, self.tokenizer.fingerprint):016x}"
         with locked(folder.with_suffix(".lock")):
             if not folder.exists():
-                texts = tqdm((row.text for row in index), "Tokenizing", len(index), disable=None, delay=1)
+                texts = tqdm((row.text for row in index), "Tokenizing", len(index), disable=not on_terminal(), delay=1)
                 with new_folder(folder) as new, (new / "targets.bin").open("wb") as file:
                     file.writelines(map_chunks(partial(_count, self), texts, 20_000))
         return np.asarray(np.memmap(folder / "targets.bin", TARGET, "r"))

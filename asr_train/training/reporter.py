@@ -1,13 +1,13 @@
 """Tells the user how the run goes: a bar on a terminal, plain lines elsewhere, and the journal."""
 
 import logging
-import sys
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from tqdm import tqdm
 
+from asr_train.core.terminal import on_terminal
 from asr_train.core.utterance import SAMPLE_RATE, Problem
 from asr_train.engine.base import Update
 from asr_train.training.journal import Journal
@@ -26,7 +26,7 @@ class Reporter:
         self.bar = tqdm(
             initial=first_step,
             total=total_steps,
-            disable=journal is None or not sys.stderr.isatty() or first_step >= total_steps,
+            disable=journal is None or not on_terminal() or first_step >= total_steps,
             bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}",
             dynamic_ncols=True,
             smoothing=0.02,

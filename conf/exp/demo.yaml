@@ -12,7 +12,7 @@ data:
   valid: exp/demo/data/valid.jsonl
   step_seconds: 12
 train:
-  max_epoch: 18
+  max_epoch: 34
   log_interval: 100
   validate_interval: 200
 checkpoint:
