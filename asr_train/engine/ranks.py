@@ -1,6 +1,7 @@
 """This process among the others."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -18,17 +19,21 @@ T = TypeVar("T")
 
 # Hangs are the watchdog's to catch: it knows what a rank is doing, and dumps the stacks.
 _NO_TIMEOUT = timedelta(days=7)
+# Deprecations within our libraries, and strides that differ only along a dimension of size 1.
+_HARMLESS_WARNINGS = r"`(broadcast_buffers|torch.distributed.\w+)` is deprecated|Grad strides do not match bucket view"
 
 
 class Ranks:
     def __init__(self, cpu: bool, needs_group: bool = False) -> None:
         """`needs_group`: the sharding engines need a process group even for one process."""
+        warnings.filterwarnings("ignore", _HARMLESS_WARNINGS)
         if needs_group and "LOCAL_RANK" not in os.environ:
             os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
             os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
         if cpu:
             os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # or it is "cpu:0"
+            os.environ["DS_ACCELERATOR"] = "cpu"  # Accelerate may import DeepSpeed, which would warn on standard output
         elif "LOCAL_RANK" in os.environ:
             # With gloo beside NCCL, host values are summed without waiting for the device, and offloading works.
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
