@@ -4,7 +4,7 @@ from asr_train.audio.features import filterbanks, frame_count, normalised
 from asr_train.core.batch import Batch, length_mask
 from asr_train.core.errors import UserError
 from asr_train.inference import LoadedModel, load
-from asr_train.models.contract import Generation, ModelConfig, Recogniser, Term, ctc_sums, token_sums
+from asr_train.models.contract import Generation, ModelConfig, Predictions, Recogniser, Term, ctc_sums, token_sums
 from asr_train.text.tokenizers import Tokenizer
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "Generation",
     "LoadedModel",
     "ModelConfig",
+    "Predictions",
     "Recogniser",
     "Term",
     "Tokenizer",

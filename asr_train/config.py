@@ -13,7 +13,7 @@ from asr_train.data.manifests.source import no_such_data
 from asr_train.decoding.config import DecodingConfig
 from asr_train.engine.config import EngineConfig
 from asr_train.models.families import model_config
-from asr_train.objectives.contract import ObjectiveConfig
+from asr_train.objectives.config import MODEL_KEYS, DistillConfig, objective_config
 from asr_train.text.normalise import Normaliser
 from asr_train.text.tokenizers import TokenizerConfig
 from asr_train.training.config import TrainConfig
@@ -30,7 +30,7 @@ class RunConfig(EngineConfig):
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     text: Normaliser = field(default_factory=Normaliser)
     data: DataConfig = field(default_factory=DataConfig)
-    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    objective: Any = field(default_factory=dict)  # and this one's on objective.name
     decoding: DecodingConfig = field(default_factory=DecodingConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
@@ -42,7 +42,8 @@ class RunConfig(EngineConfig):
         data = values["data"]
         order = ("valid_share", "temperature", "step_seconds", "sort_pool", "shard_window")
         filters = ("min_seconds", "max_seconds", "min_tokens", "max_tokens")
-        return {key: values[key] for key in ("seed", "model", "text", "objective")} | {
+        return {key: values[key] for key in ("seed", "model", "text")} | {
+            "objective": {key: value for key, value in values["objective"].items() if key not in MODEL_KEYS},
             "tokenizer": {key: values["tokenizer"][key] for key in ("kind", "vocab_size")},
             "checkpoint": {key: values["checkpoint"][key] for key in ("metric", "valid_set", "excludes")},
             "data": {key: data[key] for key in order + filters}
@@ -53,7 +54,7 @@ class RunConfig(EngineConfig):
 
 def run_config(values: dict[str, Any]) -> RunConfig:
     config = build(RunConfig, values)
-    return replace(config, model=model_config(config.model))
+    return replace(config, model=model_config(config.model), objective=objective_config(config.objective))
 
 
 def check_run(config: RunConfig) -> None:
@@ -67,6 +68,10 @@ def check_run(config: RunConfig) -> None:
                 raise UserError(f"data.{split}: {no_such_data(corpus.path)}")
             if (name := corpus.format or data.format) not in (None, *FORMATS):
                 raise UserError(f"data.format: there is no format '{name}'. {suggest(str(name), FORMATS)}")
+    if isinstance(config.objective, DistillConfig) and not config.objective.teacher:
+        raise UserError(
+            "objective=distill needs a teacher. Set objective.teacher to a model folder or a Hugging Face name."
+        )
     files = {
         "tokenizer.path": config.tokenizer.path,
         "decoding.lm": config.decoding.lm,
@@ -82,6 +87,7 @@ def check_run(config: RunConfig) -> None:
     valid_sets = data.corpora("train" if data.valid_share else "valid")
     needs_validation = {
         "train.early_stopping_patience": config.train.early_stopping_patience,
+        "train.validate_first": config.train.validate_first,
         "checkpoint.valid_set": config.checkpoint.valid_set,
     }
     for key, value in needs_validation.items():

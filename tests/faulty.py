@@ -12,10 +12,16 @@ from pathlib import Path
 import torch
 
 from asr_train.models.conformer.model import Conformer
-from asr_train.models.contract import Term
+from asr_train.models.contract import Recogniser, Term
 
 
 class Faulty(Conformer):
+    def ctc_scores(self, batch):
+        if os.environ.get("FAULT") == f"SIGKILL:{batch.step}":  # DPO and GRPO do not call `losses`
+            time.sleep(0.3)
+            os.killpg(0, signal.SIGKILL)
+        return super().ctc_scores(batch)
+
     def losses(self, batch):
         kind, when, rank = (os.environ.get("FAULT", "") + "::").split(":")[:3]
         due = when in (("*", str(batch.step)) if self.training else ("valid",))
@@ -40,6 +46,13 @@ class Faulty(Conformer):
             with Path(kind).open("a") as file:
                 file.write(json.dumps({"step": batch.step, "ids": batch.ids}) + "\n")
         return terms
+
+
+class LossAlone(Recogniser):
+    """Can be trained, but not asked for a transcript's probability."""
+
+    config_class = Conformer.config_class
+    blocks = counts = losses = None
 
 
 class WithBuffers(Faulty):

@@ -31,11 +31,15 @@ def choose_checkpoint(run: Path, resume: str) -> Path | None:
     return checkpoint
 
 
-def require_same_run(checkpoint: Path, identity: dict[str, Any]) -> None:
-    """Compares the sections that `identity` has. A setting that the checkpoint does not know is a later release's."""
+def require_same_run(checkpoint: Path, identity: dict[str, Any], under: str = "") -> None:
+    """Compares the sections that `identity` has, or their keys that start with `under`.
+
+    A setting that the checkpoint does not know is a later release's.
+    """
     recorded = read_json(checkpoint / layout.META)["identity"]
     before, now = flatten({section: recorded.get(section) for section in identity}), flatten(identity)
-    differences = [_describe(key, value, now.get(key)) for key, value in before.items() if now.get(key) != value]
+    changed = [key for key, value in before.items() if key.startswith(under) and now.get(key) != value]
+    differences = [_describe(key, before[key], now.get(key)) for key in changed]
     if differences:
         raise UserError(
             f"Cannot resume from {checkpoint}, because this is no longer the same run: {'; '.join(differences)}. "

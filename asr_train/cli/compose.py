@@ -99,7 +99,7 @@ def _quoted(text: str) -> str:
 
 def _refuse_foreign_keys(values: dict[str, Any], defaults: dict[str, Any], groups: dict[str, set[str]]) -> None:
     """A key outside every section is FunASR's, or is misspelt, or lacks its section."""
-    known = [*flatten(defaults), *groups, "model.dropout", "model.freeze"]
+    known = [*flatten(defaults), *groups, "objective.teacher", "model.dropout", "model.freeze"]
     for key in flatten(values):
         section = key.partition(".")[0]
         if section in defaults:

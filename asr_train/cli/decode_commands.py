@@ -155,7 +155,8 @@ def _json_lines(corpus: Corpus, found: Mapping[int, Transcript], nbest: int | No
         entry: dict[str, object] = {"id": utterance.id, "text": None}
         if transcript := found.get(row):
             ranked = [finite({"text": text, "score": score}) for text, score in transcript.nbest]
-            entry |= ranked[0] | ({"nbest": ranked[:nbest]} if nbest else {})
+            entry |= ranked[0] | finite({"confidence": transcript.confidence})
+            entry |= {"nbest": ranked[:nbest]} if nbest else {}
             if transcript.words is not None:
                 entry["words"] = [finite(word._asdict()) for word in transcript.words]
         yield json.dumps(entry, ensure_ascii=False) + "\n"

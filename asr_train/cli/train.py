@@ -31,7 +31,6 @@ from asr_train.engine.precision import choose_precision, configure_kernels
 from asr_train.engine.ranks import Ranks
 from asr_train.engine.trackers import check_trackers, start_trackers
 from asr_train.models.weights import read_safetensors
-from asr_train.objectives.supervised import Supervised
 from asr_train.report.run_log import read_run
 from asr_train.training.interrupts import StopRequests
 from asr_train.training.journal import Journal
@@ -106,13 +105,14 @@ def _run(
     setup: EngineSetup, config: RunConfig, checkpoint: Path | None, ranks: Ranks, watchdog: Watchdog, stack: ExitStack
 ) -> None:
     folder, limits = Path(config.output_dir), config.train
-    run = prepare(config, checkpoint, ranks)  # not under the watchdog: indexing a large corpus may take hours
+    run = prepare(config, setup, checkpoint, ranks)  # not under the watchdog: indexing or labelling may take hours
     watchdog.expect("start-up", limits.startup_timeout_seconds, "train.startup_timeout_seconds")
-    engine, objective = create_engine(run.model, setup, ranks), Supervised()
-    state = _restore(engine, checkpoint, folder) if checkpoint else RunState()
+    engine, objective = create_engine(run.model, setup, ranks), run.objective
+    state = _restore(engine, checkpoint, folder) if checkpoint else RunState(validation_due=limits.validate_first)
     split = Split(ranks.rank, ranks.count, 1 if limits.accum_grad == "auto" else limits.accum_grad)
     if limits.accum_grad == "auto":
         split = replace(split, accumulation=choose_accumulation(engine, objective, run.sampler, split))
+    objective.load_state_dict(state.objective)  # after the probe, whose samples are not a step's
     workers = _workers(config, ranks)
     _log_engine(config, engine, split, workers, bool(run.valid))
     console.mute_shared_warnings(ranks.rank, False)
@@ -127,7 +127,7 @@ def _run(
         engine=engine,
         objective=objective,
         sampler=run.sampler,
-        validator=Validator(engine, run.valid, run.sampler.encoder, run.transcriber, batch_seconds, workers),
+        validator=Validator(engine, objective, run.valid, run.sampler.encoder, run.transcriber, batch_seconds, workers),
         writer=stack.enter_context(closing(CheckpointWriter(engine, record, config.checkpoint))),
         reporter=reporter,
         stop=stack.enter_context(closing(StopRequests(limits.max_minutes))),

@@ -21,6 +21,7 @@ class Row:
     weight: float = 1.0  # 0 for a row that is computed but must not count in the loss
     seed: int = 0  # for augmentation; independent of which batch the row is dealt to
     corpus: int = 0
+    place: int = 0  # in its corpus's index
 
 
 FILLER = Row(Utterance("", AudioRef("")), samples=SAMPLE_RATE // 4, weight=0.0)
@@ -72,6 +73,11 @@ class Batch:
         rows = tuple(self.rows[place] for place in places)
         waveforms = self.waveforms[list(places), : max(row.samples for row in rows)]
         return replace(self, waveforms=waveforms, rows=rows, seed=derive_seed(self.seed, *places))
+
+    def repeated(self, values: Tensor, owners: Sequence[int]) -> Tensor:
+        """[rows, ...] -> [owners, ...]: the row that each owner names."""
+        is_plain = list(owners) == list(range(len(values)))
+        return values if is_plain else values.index_select(0, self.on_device(torch.tensor(owners)))
 
     def halves(self) -> list["Batch"]:
         count = len(self.rows)

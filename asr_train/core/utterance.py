@@ -29,6 +29,8 @@ class Utterance(NamedTuple):
     prompt: str | None = None
     task: str | None = None
     stated_duration: float | None = None  # what the manifest claims; checked, never trusted
+    rejected: str | None = None  # a wrong transcript, for DPO
+    model_labelled: bool = False  # whether `text` is a model's, not a person's
 
 
 class Problem(NamedTuple):

@@ -17,7 +17,7 @@ from asr_train.data.manifests.source import ReadOptions, Trail
 
 logger = logging.getLogger(__name__)
 
-INDEX_VERSION = 2
+INDEX_VERSION = 3
 MOST_FILES_CHECKED = 10_000
 
 

@@ -94,6 +94,7 @@ def select_for_training(corpus: Corpus, config: DataConfig, encoder: TextEncoder
     problems = problems_of(replace(corpus, chosen=chosen), encoder, rules)
     skipped = {row: problem for row, problem in reversed(problems) if problem.unusable}
     chosen[list(skipped)] = False
+    filtered = corpus.filtered + filtered
     warn_of(corpus.name, filtered, "")
     warn_of(corpus.name, [skipped[row] for row in sorted(skipped)], "skipped for ")
     warn_of(corpus.name, [problem for row, problem in problems if chosen[row]], "kept despite ")

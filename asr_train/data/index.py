@@ -18,7 +18,7 @@ COLUMNS = {
     "id": np.int64,  # this and the following are hashes
     "speaker": np.int64,  # 0 if unknown
     "content": np.int64,  # of the audio, wherever it lies
-    "label": np.int64,  # of the transcript, language, prompt and task
+    "label": np.int64,  # of the transcripts, language, prompt and task
     "stamp": np.int64,  # of the audio file's size and time
 }
 RECORDS, PROBLEMS, META = "records.jsonl", "problems.jsonl", "meta.json"

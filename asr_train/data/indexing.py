@@ -106,10 +106,17 @@ def _measure(utterances: list[Utterance]) -> _Measured:
             derive_seed(utterance.id),
             derive_seed(utterance.speaker) if utterance.speaker else 0,
             content,
-            derive_seed(utterance.text, utterance.language, utterance.prompt, utterance.task),
+            _label_hash(utterance),
             file_stamp(audio.path),
         ))  # fmt: skip
     return b"".join(records), np.array(values, np.int64), problems
+
+
+def _label_hash(utterance: Utterance) -> int:
+    """Checkpoints record it, so a field that is not set must leave it as it is."""
+    optional = (utterance.rejected, utterance.model_labelled)
+    always = (utterance.text, utterance.language, utterance.prompt, utterance.task)
+    return derive_seed(*always, *(() if optional == (None, False) else optional))
 
 
 def _measure_clip(audio: AudioRef) -> tuple[int, int]:

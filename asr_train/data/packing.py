@@ -21,6 +21,7 @@ from asr_train.data.manifests.native import PACK_INDEX, as_row
 from asr_train.data.parallel import map_chunks
 
 SHARD_LIST = "data.list"
+_FIELDS_IN_JSON = ("id", "speaker", "language", "prompt", "task", "rejected", "model_labelled")
 _COPIED_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a")  # those that WeNet takes for audio
 
 
@@ -73,7 +74,7 @@ def _write_shard(folder: Path, jobs: list[tuple[int, list[Utterance]]]) -> list[
             if utterance.text is not None:
                 add(f"{key}.txt", utterance.text.encode())
             places.append(add(key + suffix, audio))
-            extra = {name: getattr(utterance, name) for name in ("id", "speaker", "language", "prompt", "task")}
+            extra = {name: getattr(utterance, name) for name in _FIELDS_IN_JSON}
             add(f"{key}.json", json.dumps(extra).encode())
     return places
 

@@ -29,6 +29,7 @@ class PlanSettings:
     speeds: Sequence[float]
     sort_pool: int
     shard_window: int
+    repeats: int = 1
 
 
 DRAW = np.dtype([("corpus", np.uint16), ("speed", np.uint16), ("row", np.int32), ("samples", np.uint32)])
@@ -79,7 +80,7 @@ def plan_epoch(pools: Sequence[Pool], settings: PlanSettings, epoch: int) -> Pla
     bounds = cut(draws["samples"], round(settings.step_seconds * SAMPLE_RATE))
     # Steps are shuffled within their group only, which keeps the reading of shards local.
     shuffled = np.lexsort((scramble(seed, np.arange(len(bounds))), bounds[:, 0] // settings.sort_pool))
-    return Plan(draws, bounds[shuffled], derive_seed(seed, "draws"))
+    return Plan(draws, bounds[shuffled.repeat(settings.repeats)], derive_seed(seed, "draws"))
 
 
 def cut(sizes: np.ndarray, budget: int) -> np.ndarray:

@@ -39,11 +39,18 @@ class Split:
 
 class Sampler:
     def __init__(
-        self, corpora: Sequence[Corpus], config: DataConfig, seed: int, encoder: TextEncoder, rules: ClipRules
+        self,
+        corpora: Sequence[Corpus],
+        config: DataConfig,
+        seed: int,
+        encoder: TextEncoder,
+        rules: ClipRules,
+        repeats: int = 1,
     ) -> None:
+        """`repeats`: how many steps in a row get the same clips."""
         self.corpora, self.encoder, self.rules = corpora, encoder, rules
         self.settings = PlanSettings(
-            seed, config.step_seconds, config.augment.speeds, config.sort_pool, config.shard_window
+            seed, config.step_seconds, config.augment.speeds, config.sort_pool, config.shard_window, repeats
         )
         seconds = [corpus.seconds for corpus in corpora]
         self.shares = mixing_shares(seconds, [corpus.weight for corpus in corpora], config.temperature)
@@ -94,7 +101,7 @@ class Sampler:
         """The epoch's micro-batch with the most padded audio, and the one with the longest clip."""
         plan = self.plan(epoch)
         costs = self.rules.cost(plan.draws["samples"].astype(np.int64))
-        starts = np.sort(plan.bounds[:, 0])
+        starts = np.unique(plan.bounds[:, 0])
         longest = np.maximum.reduceat(costs, starts)[starts.searchsorted(plan.bounds[:, 0])]
         padded = longest * (plan.bounds[:, 1] - plan.bounds[:, 0])
         candidates = {*np.argsort(padded)[-16:].tolist(), int(longest.argmax())}
@@ -112,7 +119,7 @@ def evaluation_requests(
 ) -> Iterator[Work]:
     """Every utterance with audio goes to exactly one rank, and all ranks get the same number of batches.
 
-    A row's seed is its place in the index. A row that the model cannot be trained on is still transcribed.
+    A row that the model cannot be trained on is still transcribed.
     """
     index, targets = corpus.index, encoder.targets(corpus.index)
     rows = np.flatnonzero(corpus.chosen & (index.samples > 0))
@@ -124,6 +131,7 @@ def evaluation_requests(
         for place in batches[first + split.rank] if first + split.rank < len(batches) else ():
             utterance = index[int(rows[place])]
             tokens = encoder.encode(utterance.text) if fits[place] else []
-            clips.append((Row(utterance, int(samples[place]), tokens, float(fits[place]), int(rows[place])), 1.0))
+            row = Row(utterance, int(samples[place]), tokens, float(fits[place]), place=int(rows[place]))
+            clips.append((row, 1.0))
         long_rows = [row for row, _ in clips if row.samples > rules.longest_clip]
         yield Work([Hand([clip for clip in clips if clip[0].samples <= rules.longest_clip])], long_rows=long_rows)

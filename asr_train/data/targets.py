@@ -43,6 +43,9 @@ class TextEncoder:
     def encode(self, text: str | None) -> list[int]:
         return self.tokenizer.encode(self.normaliser(text or ""))
 
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.normaliser(self.tokenizer.decode(tokens))
+
     def targets(self, index: Index) -> np.ndarray:
         """[rows] of TARGET."""
         folder = index.folder / f"targets-{derive_seed(self.normaliser, self.tokenizer.fingerprint):016x}"
@@ -87,10 +90,12 @@ def learn_tokenizer(
     return load_tokenizer(folder)
 
 
+def count_tokens(encoder: TextEncoder, text: str | None) -> tuple[int, int, bool]:
+    """As in TARGET."""
+    normal = encoder.normaliser(text or "")
+    tokens = encoder.tokenizer.encode(normal)
+    return len(tokens), sum(map(operator.eq, tokens, tokens[1:])), bool(encoder.tokenizer.unknown(normal))
+
+
 def _count(encoder: TextEncoder, texts: list[str | None]) -> bytes:
-    counts = []
-    for text in texts:
-        normal = encoder.normaliser(text or "")
-        tokens = encoder.tokenizer.encode(normal)
-        counts.append((len(tokens), sum(map(operator.eq, tokens, tokens[1:])), bool(encoder.tokenizer.unknown(normal))))
-    return np.array(counts, TARGET).tobytes()
+    return np.array([count_tokens(encoder, text) for text in texts], TARGET).tobytes()

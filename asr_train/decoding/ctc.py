@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from itertools import groupby
 
+import torch
 from torch import Tensor
 
 from asr_train.decoding.hypothesis import Hypothesis
@@ -13,7 +14,17 @@ from asr_train.decoding.hypothesis import Hypothesis
 def greedy(scores: Tensor, blank: int) -> Hypothesis:
     """The likeliest path, with repeats merged and blanks removed."""
     best, path = scores.max(-1)
-    return Hypothesis([token for token, _ in groupby(path.tolist()) if token != blank], best.sum().item())
+    return Hypothesis(collapse(path.tolist(), blank), best.sum().item())
+
+
+def collapse(path: list[int], blank: int) -> list[int]:
+    return [token for token, _ in groupby(path) if token != blank]
+
+
+def log_likelihood(scores: Tensor, tokens: list[int], blank: int) -> float:
+    """Over all paths."""
+    sizes = torch.tensor(len(scores)), torch.tensor(len(tokens))
+    return -torch.nn.functional.ctc_loss(scores, torch.tensor(tokens, dtype=torch.long), *sizes, blank, "sum").item()
 
 
 def prefix_beam(scores: Tensor, blank: int, beam: int) -> list[Hypothesis]:

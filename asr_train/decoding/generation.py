@@ -34,7 +34,7 @@ def beam_search(generation: Generation, beam: int, length_penalty: float = 0.0) 
                     parents.append(place)
         if not grown:
             return [sorted(found, key=lambda each: -each.score) for found in ended]
-        logits = _advance(generation, [each.tokens[-1] for _, each in grown], parents, logits)
+        logits = advance(generation, [each.tokens[-1] for _, each in grown], parents, logits)
         growing = grown
 
 
@@ -51,13 +51,13 @@ def sequence_scores(generation: Generation, candidates: list[list[list[int]]]) -
         if going_on:
             open_places = [place for place, _ in going_on]
             tokens = [sequences[place][position] for place in open_places]
-            logits = _advance(generation, tokens, [parent for _, parent in going_on], logits)
+            logits = advance(generation, tokens, [parent for _, parent in going_on], logits)
             parents = list(range(len(open_places)))
     scores = iter(totals)
     return [[next(scores) for _ in row] for row in candidates]
 
 
-def _advance(generation: Generation, tokens: list[int], parents: list[int], last: Tensor) -> Tensor:
+def advance(generation: Generation, tokens: list[int], parents: list[int], last: Tensor) -> Tensor:
     unchanged = parents == list(range(len(last)))  # spares a copy of the cache
     order = None if unchanged else torch.tensor(parents, device=last.device)
     return generation.advance(torch.tensor(tokens, device=last.device), order)

@@ -18,6 +18,7 @@ class Word(NamedTuple):
 class Transcript(NamedTuple):
     nbest: list[tuple[str, float]]  # texts with their scores, best first; never empty
     words: list[Word] | None = None
+    confidence: float = 0.0  # of the best: its probability for each token, as a geometric mean
 
     @property
     def text(self) -> str:

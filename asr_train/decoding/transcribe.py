@@ -1,5 +1,6 @@
 """The one path from audio to transcripts, for validation, every command and the Python API."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -49,10 +50,10 @@ class Transcriber:
         """For work from `evaluation_requests`: transcripts by row of the index, and what could not be read."""
         (batch,), unreadable = work.batches, list(work.skipped)
         found = forward(self._of_batch, batch) if batch.rows != (FILLER,) else []
-        transcripts = {row.seed: transcript for row, transcript in zip(batch.rows, found, strict=False)}
+        transcripts = {row.place: transcript for row, transcript in zip(batch.rows, found, strict=False)}
         for row in work.long_rows:
             try:
-                transcripts[row.seed] = self.in_pieces(row, partial(read_part, row), forward)
+                transcripts[row.place] = self.in_pieces(row, partial(read_part, row), forward)
             except AudioError as error:
                 unreadable.append(Problem(row.utterance.id, error.reason, error.detail))
         return transcripts, unreadable
@@ -67,7 +68,8 @@ class Transcriber:
                 words.append(word._replace(start=round(word.start + offset, 3), end=round(word.end + offset, 3)))
             offset += len(piece) / SAMPLE_RATE
         whole = join([part.text for part in parts]), sum(part.nbest[0][1] for part in parts)
-        return parts[0] if len(parts) == 1 else Transcript([whole], words if self.pieces else None)
+        confidence = min(part.confidence for part in parts)
+        return parts[0] if len(parts) == 1 else Transcript([whole], words if self.pieces else None, confidence)
 
     def _of_batch(self, model: Any, batch: Batch) -> list[Transcript]:
         method, scores = self.config.method, []
@@ -90,8 +92,15 @@ class Transcriber:
             words, seconds = None, batch.rows[place].samples / SAMPLE_RATE
             if self.pieces:
                 words = timed_words(scores[place], hypotheses[0].tokens, self.blank, self.pieces, seconds)
-            transcripts.append(Transcript(list(nbest.items()), words))
+            confidence = self._confidence(hypotheses[0], scores[place] if scores else None)
+            transcripts.append(Transcript(list(nbest.items()), words, confidence))
         return transcripts
+
+    def _confidence(self, best: Hypothesis, scores: Tensor | None) -> float:
+        if scores is not None and self.config.method != "attention_beam":
+            return math.exp(ctc.log_likelihood(scores, best.tokens, self.blank) / max(len(best.tokens), 1))
+        penalty = self.config.length_penalty if self.config.method == "attention_beam" else 0
+        return math.exp(best.score * (len(best.tokens) + 1) ** (penalty - 1))
 
     def _search_ctc(self, scores: Tensor) -> list[Hypothesis]:
         if self.config.method == "greedy":

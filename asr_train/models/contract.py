@@ -1,7 +1,7 @@
 """What a model must offer to be trained, saved and decoded."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
@@ -23,11 +23,19 @@ class ModelConfig:
     freeze: list[str] = field(default_factory=list)
 
 
+class Predictions(NamedTuple):
+    """What a term was computed from, for a teacher's to be compared with."""
+
+    logits: Tensor  # [rows, frames or tokens, classes]
+    lengths: Tensor  # [rows], on the host: how many of those are real
+
+
 class Term(NamedTuple):
     """One part of the loss. The step divides the sum over all ranks by the term's count over all ranks."""
 
     sums: Tensor  # [rows], float32: never a mean
-    coefficient: float = 1.0
+    coefficient: float | None = 1.0  # None: a measure, which is logged under its name and is no part of the loss
+    predictions: Predictions | None = None
 
 
 @dataclass(frozen=True)
@@ -83,6 +91,10 @@ class Recogniser(nn.Module, ABC):
     def check_labels(self, languages: Collection[str | None], tasks: Collection[str | None], training: bool) -> None:
         """Refuses a data set's languages or tasks, before any of it is used. None stands for rows without one."""
 
+    def head_weights(self, head: str) -> list[str]:
+        """Prefixes of the weights that only the head "ctc" or "decoder" uses, in a model that has both."""
+        return []
+
     def thaw_steps(self) -> dict[str, int]:
         """Prefixes of weights that rest, each with its last step of rest. The model gives them no gradient."""
         return {}
@@ -127,6 +139,22 @@ class Generation(NamedTuple):
     limits: list[int]  # the most tokens that each row may get
 
 
+@runtime_checkable
+class TokenModel(Protocol):
+    """A model that `generates` and can also score given transcripts, as DPO and GRPO need."""
+
+    end: int
+
+    def token_logits(self, batch: Batch, targets: list[list[int]], owners: Sequence[int]) -> Tensor:
+        """[targets, positions, classes]: at each position, the prediction of that token of the target.
+
+        `owners` names each target's row, whose audio is encoded once for all of its targets.
+        """
+
+    def start_sampling(self, batch: Batch) -> Generation:
+        """Generation from the very distribution that `token_logits` gives."""
+
+
 class Forward(Protocol):
     """Calls `compute(model, batch)` on the model's device; in training, inside the engine's wrapper and autocast."""
 
@@ -148,13 +176,17 @@ class SpeechEncoder(Protocol):
     def keep_encoder_only(self) -> None: ...
 
 
-def ctc_sums(scores: Tensor, frames: Tensor, batch: Batch, blank: int) -> Tensor:
-    """[rows]: the negative log-likelihood of each row's tokens."""
-    targets = torch.tensor([token for row in batch.rows for token in row.tokens], dtype=torch.long)
+def ctc_sums(
+    scores: Tensor, frames: Tensor, batch: Batch, blank: int, transcripts: Sequence[Sequence[int]] | None = None
+) -> Tensor:
+    """[rows]: the negative log-likelihood of each transcript, which by default is the row's own."""
+    transcripts = transcripts or [row.tokens for row in batch.rows]
+    targets = torch.tensor([token for each in transcripts for token in each], dtype=torch.long)
+    lengths = torch.tensor([len(each) for each in transcripts])
     if torch.are_deterministic_algorithms_enabled():
         scores = scores.cpu()  # CUDA's CTC gradient is not deterministic
     targets = targets.to(scores.device, non_blocking=True)
-    sums = nn.functional.ctc_loss(scores.transpose(0, 1), targets, frames, batch.token_lengths, blank, "none")
+    sums = nn.functional.ctc_loss(scores.transpose(0, 1), targets, frames, lengths, blank, "none")
     return batch.on_device(sums)
 
 

@@ -1,13 +1,11 @@
 """Finds a model's class and settings from `model.family`."""
 
-import importlib
-import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from asr_train.core.errors import UserError, suggest
 from asr_train.core.schema import build
+from asr_train.core.user_code import import_named
 from asr_train.models.contract import ModelConfig, Recogniser
 
 BUILT_IN = {
@@ -24,12 +22,7 @@ def model_class(family: str) -> type[Recogniser]:
     module, _, name = BUILT_IN.get(family, family).partition(":")
     if not name:
         raise UserError(f"Unknown model.family '{family}'. {suggest(family, BUILT_IN)} Your own is module:Class.")
-    if family not in BUILT_IN and str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        found = getattr(importlib.import_module(module), name, None)
-    except ModuleNotFoundError as error:
-        raise UserError(f"model.family={family}: {error}. Run from its folder, or set PYTHONPATH.") from error
+    found = import_named(f"{module}:{name}", "model.family")
     if not (isinstance(found, type) and issubclass(found, Recogniser)):
         raise UserError(f"model.family={family}: {module} has no subclass of Recogniser named {name}.")
     return found

@@ -44,11 +44,16 @@ def read_config(name: str) -> Any:
         return library.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
+def as_source(name: str) -> str:
+    """A name that means the same from any working directory."""
+    return str(Path(name).absolute()) if Path(name).exists() else name
+
+
 class Part:
     """One pretrained network in a model."""
 
     def __init__(self, part: str, name: str, origin: Origin) -> None:
-        self.source = origin.sources.get(part) or (str(Path(name).absolute()) if Path(name).exists() else name)
+        self.source = origin.sources.get(part) or as_source(name)
         self.has_weights = origin.settings is None
         self.place = self.source if origin.settings is None else str(origin.settings / part)
         self.config = read_config(self.place)

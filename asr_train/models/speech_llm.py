@@ -1,5 +1,6 @@
 """A speech encoder, a projector that shortens its output, and a causal language model."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from asr_train.core.prefixes import has_prefix
 from asr_train.core.schema import Count
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models import hub
-from asr_train.models.contract import Generation, Origin, SpeechEncoder, Term, token_sums
+from asr_train.models.contract import Generation, Origin, Predictions, SpeechEncoder, Term, token_sums
 from asr_train.models.experts import imbalance
 from asr_train.models.folder import ModelCard, build_model, read_card, write_description
 from asr_train.models.loading import open_model
@@ -92,7 +93,7 @@ class SpeechLlm(Pretrained):
         encoder.keep_encoder_only()
         if self.config.freeze_encoder:
             encoder.requires_grad_(False)
-        self.sources["encoder"] = str(Path(name).absolute()) if Path(name).exists() else name
+        self.sources["encoder"] = hub.as_source(name)
         self.pretrained |= {f"encoder.{weight}" for weight in encoder.weights()}
         return encoder.train()
 
@@ -130,18 +131,23 @@ class SpeechLlm(Pretrained):
 
     def losses(self, batch: Batch) -> dict[str, Term]:
         answers = [[*row.tokens, self.end] for row in batch.rows]
-        embedded, mask = self._inputs(batch, [answer[:-1] for answer in answers])
+        embedded, mask = self._inputs(batch, [answer[:-1] for answer in answers], range(len(answers)))
         routing = {"output_router_logits": True} if self.router_weight else {}
         output = self._run(embedded, mask, max(map(len, answers)), use_cache=False, **routing)
-        terms = {"answer": Term(token_sums(output.logits, answers, batch))}
+        predictions = Predictions(output.logits, batch.token_lengths + 1)
+        terms = {"answer": Term(token_sums(output.logits, answers, batch), 1.0, predictions)}
         if self.router_weight:
             chosen = self.llm.config.num_experts_per_tok
             layers = [imbalance(logits.view(*mask.shape, -1), mask, chosen) for logits in output.router_logits]
             terms["router"] = Term(torch.stack(layers).mean(0), self.router_weight)
         return terms
 
+    def token_logits(self, batch: Batch, targets: list[list[int]], owners: Sequence[int]) -> Tensor:
+        embedded, mask = self._inputs(batch, [target[:-1] for target in targets], owners)
+        return self._run(embedded, mask, max(map(len, targets)), use_cache=False).logits
+
     def start_generation(self, batch: Batch) -> Generation:
-        embedded, mask = self._inputs(batch, [[]] * len(batch.rows))
+        embedded, mask = self._inputs(batch, [[]] * len(batch.rows), range(len(batch.rows)))
         stored = hub.transformers().DynamicCache(config=self.llm.config)
         cache = cache_argument(self.llm, stored)
         room = (self.most_positions - mask.sum(1)).tolist()
@@ -159,13 +165,17 @@ class SpeechLlm(Pretrained):
         first = self._run(embedded, mask, 1, **cache).logits[:, -1].float()
         return Generation(first, advance, self.end, list(map(min, room, wanted)))
 
-    def _inputs(self, batch: Batch, answers: list[list[int]]) -> tuple[Tensor, Tensor]:
+    start_sampling = start_generation
+
+    def _inputs(self, batch: Batch, answers: list[list[int]], owners: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Embeddings [rows, positions, width] and their mask, padded on both sides so that all answers start alike."""
         states = self.encoder.encode(batch)
         real = length_mask(batch.on_device(self.encoder.output_frames(batch.lengths)), states.shape[1])
-        audio = self.projector(states * real[..., None])
+        audio = batch.repeated(self.projector(states * real[..., None]), owners)
         places, longest_answer = [], max(map(len, answers))
-        for row, count, answer in zip(batch.rows, self._audio_positions(batch.lengths).tolist(), answers, strict=True):
+        counts = self._audio_positions(batch.lengths).tolist()
+        for owner, answer in zip(owners, answers, strict=True):
+            row, count = batch.rows[owner], counts[owner]
             before, after = self._around_audio(row)
             # 0 and above are tokens, -1 is padding, and below that are the audio's positions.
             places.append(

@@ -12,7 +12,7 @@ from asr_train.core.batch import Batch, length_mask
 from asr_train.core.errors import UserError
 from asr_train.core.schema import Whole
 from asr_train.models import hub
-from asr_train.models.contract import Origin, Term, ctc_sums
+from asr_train.models.contract import Origin, Predictions, Term, ctc_sums
 from asr_train.models.pretrained import Pretrained, PretrainedConfig
 from asr_train.text.tokenizers import CharacterTokenizer, Tokenizer
 
@@ -114,7 +114,8 @@ class Wav2Vec2(Pretrained):
         return {"ctc": batch.token_lengths.clamp_min(1)}
 
     def losses(self, batch: Batch) -> dict[str, Term]:
-        return {"ctc": Term(ctc_sums(*self.ctc_scores(batch), batch, self.blank))}
+        scores, frames = self.ctc_scores(batch)
+        return {"ctc": Term(ctc_sums(scores, frames, batch, self.blank), 1.0, Predictions(scores, frames))}
 
     def ctc_scores(self, batch: Batch) -> tuple[Tensor, Tensor]:
         states = self.encode(batch)

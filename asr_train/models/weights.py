@@ -94,6 +94,10 @@ def checked_by_hash(tensors: Mapping[str, Tensor], hashes: Mapping[str, str], so
     return LazyTensors({name: partial(fetch, name) for name in hashes})
 
 
+def weights_hash(tensors: Mapping[str, Tensor]) -> str:
+    return hashlib.sha256("".join(name + tensor_hash(tensors[name]) for name in sorted(tensors)).encode()).hexdigest()
+
+
 def tensor_hash(tensor: Tensor) -> str:
     data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
     return hashlib.sha256(data.data).hexdigest()

@@ -3,13 +3,11 @@
 from torch import Tensor
 
 from asr_train.core.batch import Batch
-from asr_train.models.contract import Forward, Recogniser, Term
+from asr_train.models.contract import Recogniser, Term
+from asr_train.objectives.contract import Objective
 
 
-class Supervised:
-    def prepare(self, forward: Forward, batch: Batch) -> None:
-        return None
-
+class Supervised(Objective):
     def counts(self, model: Recogniser, batch: Batch, prepared: None) -> dict[str, Tensor]:
         return model.counts(batch)
 

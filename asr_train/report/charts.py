@@ -16,6 +16,12 @@ TITLES = {
     "valid_loss": "Validation loss",
     "wer": "Validation WER (%)",
     "cer": "Validation CER (%)",
+    "reward": "Reward of the samples",
+    "valid_reward": "Validation reward",
+    "kl": "KL divergence from the reference",
+    "length": "Tokens in a sample",
+    "clipped_share": "Share of clipped ratios",
+    "margin": "Preference margin",
     "lr": "Learning rate",
     "grad_norm": "Gradient norm",
     "loss_scale": "Loss scale",
@@ -94,7 +100,7 @@ def _draw(axes: Axes, quantity: str, runs: Sequence[RunLog]) -> None:
     if quantity in _LOGARITHMIC and 0 < 12 * min(values) < max(values):
         axes.set_yscale("log")
         axes.yaxis.set_minor_formatter("")
-    else:
+    elif min(values) >= 0:
         axes.set_ylim(0, 1.08 * max(values) or 1)
     axes.yaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_major_locator(matplotlib.ticker.MaxNLocator(5, integer=True))

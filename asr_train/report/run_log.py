@@ -16,6 +16,7 @@ from asr_train.training.journal import DIAGNOSIS, EVENTS, METRICS, Row, read_row
 
 MOST_POINTS = 400
 MOST_EVENTS = 100
+_TRAINING_CURVES = ("loss", "lr", "grad_norm", "loss_scale", "reward", "kl", "length", "clipped_share", "margin")
 
 
 class Curve:
@@ -58,13 +59,18 @@ class RunLog:
             self.last, name = row, ""
             for key in self.totals:
                 self.totals[key] += row[key]
-            values = {key: row[key] for key in ("loss", "lr", "grad_norm", "loss_scale")}
+            values = {key: row.get(key) for key in _TRAINING_CURVES}
             if row["seconds"]:
                 values["speed"] = row["audio_seconds"] / row["seconds"]
                 values["wait"] = 100 * row["data_wait_seconds"] / row["seconds"]
         else:
             name, metric = row["set"], self.settings.get("checkpoint.metric", "wer")
-            values = {"valid_loss": row["loss"], "wer": row["wer"], "cer": row["cer"]}
+            values = {
+                "valid_loss": row["loss"],
+                "wer": row["wer"],
+                "cer": row["cer"],
+                "valid_reward": row.get("reward"),
+            }
             if row[metric] is not None and row[metric] <= self.best.get(name, {}).get(metric, math.inf):
                 self.best[name] = row
         for quantity, value in values.items():

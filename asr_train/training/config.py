@@ -18,6 +18,7 @@ class TrainConfig:
     barrier: bool = True
     log_interval: Count = 10
     validate_interval: Count | None = None
+    validate_first: bool = False
     early_stopping_patience: Count | None = None
     max_nonfinite_steps: Count = 10
     startup_timeout_seconds: Positive = 3600.0

@@ -64,7 +64,6 @@ class Trainer:
 
     def run(self, works: Iterator[Work]) -> bool:
         """Returns whether the run is complete; if not, it was asked to stop. Either way its last step is saved."""
-        self.engine.model.train()
         with manual_garbage_collection():
             if self.state.validation_due:
                 self._validate()
@@ -178,10 +177,12 @@ class Trainer:
         if rows is None:
             return False
         step = state.position.step
-        self.reporter.log_validation(step, state.position.epoch - (state.position.step_in_epoch == 0), rows)
+        self.reporter.log_validation(step, max(state.position.epoch - (state.position.step_in_epoch == 0), 0), rows)
+        state.validation_due = False
+        if not step:  # the starting weights are not the run's result
+            return False
         ranking = next(row for row in rows if config.valid_set in (None, row["set"]))
         state.record_score(finite(ranking[config.metric]))
-        state.validation_due = False
         return step in ranked(state.scores_by_step, state.scores_by_step)[: config.keep_nbest_models]
 
     def _interrupted(self) -> bool:
@@ -193,6 +194,8 @@ class Trainer:
         self.watchdog.expect("a save", self.config.save_timeout_seconds, "train.save_timeout_seconds")
         engine, state = self.engine, self.state
         state.optimizer_steps, state.loss_scale = engine.updates, engine.scaler.state if engine.scaler else None
+        parts = engine.ranks.gather(self.objective.state_dict())
+        state.objective = {key: value for part in parts for key, value in part.items()}
         if state.position.step != self.writer.last_saved:
             self.reporter.log_save(state.position.step)
         self.writer.save(state.position.step, asdict(state))

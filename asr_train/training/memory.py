@@ -79,11 +79,11 @@ def _fits(engine: Engine, objective: Objective, batch: Batch, budget: float) -> 
             counted.add(storage)
             saved += storage.nbytes()
 
-    prepared = objective.prepare(engine.forward, batch)
+    (prepared,) = objective.prepare(engine.evaluating, [batch])
     buffers = [(buffer, buffer.clone()) for buffer in engine.model.buffers()]
     with engine.evaluating() as forward:
         counted.update(weight.untyped_storage() for weight in engine.model.parameters())
-        engine.model.train()
+        engine.model.train(objective.training_mode)
         try:
             with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
                 forward(lambda model, batch: objective.losses(model, batch, prepared), batch)

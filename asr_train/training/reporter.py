@@ -80,10 +80,9 @@ class Reporter:
         for row in rows:
             self.journal.log({"split": "valid", "step": step, "epoch": epoch, **row})
             loss, wer, cer = ("n/a" if row[key] is None else f"{row[key]:.2f}" for key in ("loss", "wer", "cer"))
-            missing = f", {row['missing']} unreadable and scored as empty" if row["missing"] else ""
-            logger.info(
-                "step %d, validation on %s: loss %s, WER %s, CER %s%s", step, row["set"], loss, wer, cer, missing
-            )
+            more = f", reward {row['reward']:.4f}" if "reward" in row else ""
+            more += f", {row['missing']} unreadable and scored as empty" if row["missing"] else ""
+            logger.info("step %d, validation on %s: loss %s, WER %s, CER %s%s", step, row["set"], loss, wer, cer, more)
 
     def log_skipped(self, step: int, problems: Sequence[Problem], first: bool) -> None:
         if self.journal:
@@ -105,4 +104,5 @@ class Reporter:
 
 def _summary(state: RunState, epoch: int, losses: Losses, lr: float) -> str:
     speed = state.window.samples / SAMPLE_RATE / max(state.window.seconds, 1e-9)
-    return f"epoch {epoch}, loss {losses.total():.3f}, lr {lr:.2e}, {speed:.0f} audio s/s"
+    measures = "".join(f"{name.replace('_', ' ')} {value:.3g}, " for name, value in losses.measures().items())
+    return f"epoch {epoch}, loss {losses.total():.3f}, {measures}lr {lr:.2e}, {speed:.0f} audio s/s"

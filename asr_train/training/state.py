@@ -1,6 +1,7 @@
 """All that a run must remember besides its weights and optimizer. This is state.json."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from asr_train.data.sampler import Position
 from asr_train.engine.precision import LossScaleState
@@ -30,6 +31,7 @@ class RunState:
     validation_due: bool = False  # true in a checkpoint made when a validation was interrupted
     scores: dict[str, float | None] = field(default_factory=dict)  # by step
     validations_since_best: int = 0
+    objective: dict[str, Any] = field(default_factory=dict)
 
     @property
     def scores_by_step(self) -> dict[int, float | None]:

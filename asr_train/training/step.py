@@ -19,23 +19,31 @@ class Losses(NamedTuple):
     names: list[str]
     sums: Tensor  # [terms, corpora]
     counts: Tensor  # [terms, corpora]
-    coefficients: list[float]
+    coefficients: list[float | None]
 
     def means(self, corpus: int | slice = slice(None)) -> list[float]:
         sums, counts = (table[:, corpus].reshape(len(self.names), -1).sum(1) for table in (self.sums, self.counts))
         return (sums / counts.where(counts > 0, 1)).tolist()
 
     def total(self, corpus: int | slice = slice(None)) -> float:
-        return sum(weight * mean for weight, mean in zip(self.coefficients, self.means(corpus), strict=True))
+        terms = zip(self.coefficients, self.means(corpus), strict=True)
+        return sum(weight * mean for weight, mean in terms if weight is not None)
+
+    def measures(self) -> dict[str, float]:
+        terms = zip(self.names, self.coefficients, self.means(), strict=True)
+        return {name: mean for name, weight, mean in terms if weight is None}
 
     def as_row(self) -> dict[str, float]:
-        terms = zip(self.names, self.means(), strict=True) if len(self.names) > 1 else ()
-        return {"loss": self.total()} | {f"loss_{name}": mean for name, mean in terms}
+        measures = self.measures()
+        parts = {
+            f"loss_{name}": mean for name, mean in zip(self.names, self.means(), strict=True) if name not in measures
+        }
+        return {"loss": self.total()} | (parts if len(parts) > 1 else {}) | measures
 
 
 def accumulate(engine: Engine, objective: Objective, batches: Sequence[Batch], corpora: int = 1) -> Losses:
     """Leaves in the engine the gradient of the step's loss, however its utterances are split."""
-    prepared = [objective.prepare(engine.forward, batch) for batch in batches]
+    prepared = objective.prepare(engine.evaluating, batches)
     counted = [objective.counts(engine.model, *pair) for pair in zip(batches, prepared, strict=True)]
     names = list(counted[0])
     counts = engine.ranks.sum(
@@ -55,12 +63,16 @@ def accumulate(engine: Engine, objective: Objective, batches: Sequence[Batch], c
 
 def _share_of_loss(
     objective: Objective, prepared: Any, denominators: dict[str, float], corpora: int, model: Recogniser, batch: Batch
-) -> tuple[Tensor, Tensor, list[float]]:
+) -> tuple[Tensor, Tensor, list[float | None]]:
     computed = objective.losses(model, batch, prepared)
     terms = [computed[name] for name in denominators]
     sums = by_corpus({name: computed[name].sums for name in denominators}, batch, corpora)
     shares = zip(terms, sums.sum(1), denominators.values(), strict=True)
-    loss = torch.stack([term.coefficient * total / count for term, total, count in shares]).sum().float()
+    loss = (
+        torch.stack([term.coefficient * total / count for term, total, count in shares if term.coefficient is not None])
+        .sum()
+        .float()
+    )
     return loss, sums.detach(), [term.coefficient for term in terms]
 
 

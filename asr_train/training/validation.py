@@ -14,6 +14,7 @@ from asr_train.data.targets import TextEncoder
 from asr_train.data.transcripts import paired
 from asr_train.decoding.transcribe import Transcriber
 from asr_train.engine.base import Engine
+from asr_train.objectives.contract import Objective
 from asr_train.scoring.diagnosis import confusions, worst
 from asr_train.scoring.error_rates import align, totals
 from asr_train.training.step import Losses, by_corpus
@@ -24,6 +25,7 @@ _MOST_SHOWN, _MOST_UNITS = 12, 300  # in the report
 @dataclass(frozen=True)
 class Validator:
     engine: Engine
+    objective: Objective
     corpora: Sequence[Corpus]
     encoder: TextEncoder
     transcriber: Transcriber | None
@@ -74,4 +76,4 @@ class Validator:
             for place in worst(pairs, _MOST_SHOWN)
         ]
         diagnosis = {"confusions": confusions(pairs, 2 * _MOST_SHOWN), "worst": shown}
-        return {"set": corpus.name, **losses, **totals(pairs), "diagnosis": diagnosis}
+        return {"set": corpus.name, **losses, **totals(pairs), **self.objective.judge(pairs), "diagnosis": diagnosis}

@@ -33,6 +33,8 @@ def read(source: Source) -> Iterator[Utterance]:
             record.label("prompt"),
             record.label("task"),
             duration,
+            record.label("rejected"),
+            record.flag("model_labelled"),
         )
 
 
@@ -44,6 +46,8 @@ def as_row(utterance: Utterance, duration: float | None) -> dict[str, Any]:
         "language": utterance.language,
         "prompt": utterance.prompt,
         "task": utterance.task,
+        "rejected": utterance.rejected,
+        "model_labelled": utterance.model_labelled or None,
         "channel": audio.channel,
         "shard_offset": audio.offset,
         "shard_size": audio.size,

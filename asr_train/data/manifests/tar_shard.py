@@ -3,6 +3,7 @@
 import tarfile
 from collections.abc import Iterator
 from itertools import groupby
+from typing import Any
 
 from asr_train.audio.reading import AUDIO_SUFFIXES
 from asr_train.core.errors import UserError
@@ -52,9 +53,11 @@ def _utterance(source: Source, tar: tarfile.TarFile, key: str, members: list[tar
             raise text_files.line_error(source.path, where, f"its {suffix} is not UTF-8 text") from error
 
     extra = text_files.Record(text_files.parse_json(text_of(".json") or "{}", source.path, 1), source.path, where)
+    labels: dict[str, Any] = {name: extra.label(name) for name in ("speaker", "language", "prompt", "task", "rejected")}
     return Utterance(
         extra.label("id") or key,
         AudioRef(str(source.path), offset=clips[0].offset_data, size=clips[0].size),
         text_of(".txt"),
-        *(extra.label(name) for name in ("speaker", "language", "prompt", "task")),  # type: ignore[arg-type]
+        model_labelled=extra.flag("model_labelled"),
+        **labels,
     )

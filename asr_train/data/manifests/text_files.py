@@ -83,6 +83,12 @@ class Record:
             raise self.error(f"'{key}' must be a whole number, but is {number}")
         return None if number is None else int(number)
 
+    def flag(self, key: str) -> bool:
+        value = self.values.get(key)
+        if str(value).lower() not in ("true", "false", "1", "0", "", "none"):
+            raise self.error(f"'{key}' must be true or false, but is {str(value)[:40]!r}")
+        return str(value).lower() in ("true", "1")
+
     def records(self, key: str) -> list["Record"]:
         entries = self.values.get(key) or []
         if not isinstance(entries, list):

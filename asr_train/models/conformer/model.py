@@ -1,5 +1,7 @@
 """Features, encoder, CTC head and optional decoder, behind the model contract."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from torch import Tensor, nn
 
@@ -10,7 +12,7 @@ from asr_train.models.conformer.config import ConformerConfig
 from asr_train.models.conformer.decoder import Decoder
 from asr_train.models.conformer.encoder import Encoder
 from asr_train.models.conformer.layers import Cache
-from asr_train.models.contract import Generation, Recogniser, Term, ctc_sums, token_sums
+from asr_train.models.contract import Generation, Predictions, Recogniser, Term, ctc_sums, token_sums
 from asr_train.text.tokenizers import Tokenizer
 
 
@@ -21,7 +23,7 @@ class Conformer(Recogniser):
 
     def __init__(self, config: ConformerConfig, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
-        self.blank = self.boundary = len(tokenizer)  # one class more: CTC's blank, and the decoder's start and end
+        self.blank = self.end = len(tokenizer)  # one class more: CTC's blank, and the decoder's start and end
         self.encoder, self.width = Encoder(config), config.width
         self.ctc = nn.Linear(config.width, len(tokenizer) + 1)
         self.decoder = Decoder(config, len(tokenizer) + 1) if config.decoder_layers else None
@@ -44,13 +46,14 @@ class Conformer(Recogniser):
 
     def losses(self, batch: Batch) -> dict[str, Term]:
         states, mask, balance = self._encode(batch)
-        sums = ctc_sums(self._ctc_scores(states), self.output_frames(batch.lengths), batch, self.blank)
-        terms = {"ctc": Term(sums, self.config.ctc_weight)}
+        scores, frames = self._ctc_scores(states), self.output_frames(batch.lengths)
+        sums = ctc_sums(scores, frames, batch, self.blank)
+        terms = {"ctc": Term(sums, self.config.ctc_weight, Predictions(scores, frames))}
         if self.decoder:
-            inputs = batch.padded([[self.boundary, *row.tokens] for row in batch.rows], self.boundary)
-            targets = [[*row.tokens, self.boundary] for row in batch.rows]
-            sums = token_sums(self.decoder(inputs, states, mask), targets, batch, self.config.label_smoothing)
-            terms["attention"] = Term(sums, 1 - self.config.ctc_weight)
+            targets = [[*row.tokens, self.end] for row in batch.rows]
+            logits = self._token_logits(batch, targets, states, mask)
+            sums = token_sums(logits, targets, batch, self.config.label_smoothing)
+            terms["attention"] = Term(sums, 1 - self.config.ctc_weight, Predictions(logits, batch.token_lengths + 1))
         if self.config.experts > 1:
             terms["balance"] = Term(balance, self.config.balance_weight)
         return terms
@@ -74,8 +77,17 @@ class Conformer(Recogniser):
                 mask = mask[parents]
             return decoder(tokens[:, None], memory, mask, cache)[:, 0].float()
 
-        first = advance(batch.padded([[self.boundary]] * len(batch.rows), 0)[:, 0], None)
-        return Generation(first, advance, self.boundary, self.output_frames(batch.lengths).tolist())
+        first = advance(batch.padded([[self.end]] * len(batch.rows), 0)[:, 0], None)
+        return Generation(first, advance, self.end, self.output_frames(batch.lengths).tolist())
+
+    start_sampling = start_generation
+
+    def token_logits(self, batch: Batch, targets: list[list[int]], owners: Sequence[int]) -> Tensor:
+        states, mask, _ = self._encode(batch)
+        return self._token_logits(batch, targets, batch.repeated(states, owners), batch.repeated(mask, owners))
+
+    def head_weights(self, head: str) -> list[str]:
+        return [head] if self.decoder else []
 
     def encode(self, batch: Batch) -> Tensor:
         return self._encode(batch)[0]
@@ -92,6 +104,10 @@ class Conformer(Recogniser):
         if self.training:
             features = spec_augment(features, frames, [row.seed for row in batch.rows], self.config.specaugment)
         return self.encoder(features, on_device)
+
+    def _token_logits(self, batch: Batch, targets: list[list[int]], states: Tensor, mask: Tensor) -> Tensor:
+        assert self.decoder is not None
+        return self.decoder(batch.padded([[self.end, *each[:-1]] for each in targets], self.end), states, mask)
 
     def _ctc_scores(self, states: Tensor) -> Tensor:
         return self.ctc(states).float().log_softmax(-1)

@@ -1,6 +1,6 @@
 """Whisper behind the model contract. Its layers are called from here, since transformers insists on 30 s."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ from asr_train.audio.specaugment import SpecAugmentConfig, spec_augment
 from asr_train.core.batch import Batch, length_mask
 from asr_train.core.errors import UserError
 from asr_train.models import hub
-from asr_train.models.contract import Generation, Origin, Term, token_sums
+from asr_train.models.contract import Generation, Origin, Predictions, Term, token_sums
 from asr_train.models.pretrained import Pretrained, PretrainedConfig, cache_argument
 from asr_train.models.whisper.features import HOP, log_mel
 from asr_train.models.whisper.prefix import Prefixes
@@ -31,6 +31,7 @@ class WhisperConfig(PretrainedConfig):
     language: str | None = None
     task: Literal["transcribe", "translate"] = "transcribe"
     window: Literal["real", "full"] = "real"
+    decoding_window: Literal["real", "full"] = "full"
     freeze_encoder: bool = False
     specaugment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
 
@@ -74,7 +75,7 @@ class Whisper(Pretrained):
         return np.asarray((samples <= self.longest_clip) & (self.prefixes.length + tokens <= self.most_positions))
 
     def cost(self, samples: np.ndarray) -> np.ndarray:
-        if self.config.window == "real" and self.training:
+        if self.config.window == "real" and (self.training or self.config.decoding_window == "real"):
             return samples + SILENT_FRAMES * SAMPLES_A_FRAME
         return -(-samples // self.longest_clip) * self.longest_clip
 
@@ -95,53 +96,73 @@ class Whisper(Pretrained):
         sequences = [[*self.prefixes.of(row.utterance), *row.tokens, self.end] for row in batch.rows]
         inputs = batch.padded([sequence[:-1] for sequence in sequences], self.end)
         logits = self.logits(batch, inputs, real_length=self.config.window == "real")
-        return {"attention": Term(token_sums(logits, [sequence[1:] for sequence in sequences], batch))}
+        sums = token_sums(logits, [sequence[1:] for sequence in sequences], batch)
+        return {"attention": Term(sums, 1.0, Predictions(logits, self.counts(batch)["attention"]))}
 
     def logits(self, batch: Batch, inputs: Tensor, real_length: bool) -> Tensor:
         """[rows, positions] of tokens -> [rows, positions, classes]"""
-        memory, visible = self._encode(batch, real_length)
-        decoder, positions = self.whisper.model.decoder, torch.arange(inputs.shape[1], device=inputs.device)
-        states = decoder.embed_tokens(inputs) + decoder.embed_positions(inputs, position_ids=positions)
-        states = F.dropout(states, decoder.dropout, self.training)
-        causal = (positions[:, None] >= positions)[None, None]
-        for layer in decoder.layers:
-            states = layer(states, causal, memory, encoder_attention_mask=visible, use_cache=False)
-        return self.whisper.proj_out(decoder.layer_norm(states))
+        return self.whisper.proj_out(self._decode(inputs, *self._encode(batch, real_length)))
+
+    def token_logits(self, batch: Batch, targets: list[list[int]], owners: Sequence[int]) -> Tensor:
+        memory, visible = self._encode(batch, self.config.window == "real")
+        prefixes = [self.prefixes.of(batch.rows[owner].utterance) for owner in owners]
+        inputs = batch.padded([[*prefix, *each[:-1]] for prefix, each in zip(prefixes, targets, strict=True)], self.end)
+        visible = None if visible is None else batch.repeated(visible, owners)
+        states = self._decode(inputs, batch.repeated(memory, owners), visible)
+        return self.whisper.proj_out(states[:, self.prefixes.length - 1 :])
 
     def start_generation(self, batch: Batch) -> Generation:
-        """As stock transformers does it: on the whole window, with its tokens suppressed."""
-        library, decoder = hub.transformers(), self.whisper.model.decoder
-        memory, _ = self._encode(batch, real_length=False)
-        cache = library.EncoderDecoderCache(library.DynamicCache(), library.DynamicCache())
-
-        def logits_after(tokens: Tensor) -> Tensor:
-            output = decoder(input_ids=tokens, encoder_hidden_states=memory, **cache_argument(decoder, cache))
-            return self.whisper.proj_out(output.last_hidden_state[:, -1]).float()
-
-        def advance(tokens: Tensor, parents: Tensor | None) -> Tensor:
-            nonlocal memory
-            if parents is not None:
-                cache.reorder_cache(parents)
-                memory = memory[:1].expand(
-                    len(parents), -1, -1
-                )  # its keys and values are cached, so only its shape counts
-            return without(logits_after(tokens[:, None]), suppressed)
+        """As stock transformers does it, with its tokens suppressed."""
+        plain, always = self._generation(batch, self.config.decoding_window == "real"), self.generation.suppress_tokens
 
         def without(logits: Tensor, tokens: list[int] | None) -> Tensor:
             logits[:, tokens or []] = -torch.inf
             return logits
 
-        languages = sorted(set(self.prefixes.languages.values()))
-        heard = (
-            logits_after(batch.padded([[self.prefixes.start]] * len(batch.rows), 0))[:, languages].argmax(1).tolist()
+        return plain._replace(
+            logits=without(without(plain.logits, self.generation.begin_suppress_tokens), always),
+            advance=lambda tokens, parents: without(plain.advance(tokens, parents), always),
         )
+
+    def start_sampling(self, batch: Batch) -> Generation:
+        return self._generation(batch, self.config.window == "real")
+
+    def _generation(self, batch: Batch, real_length: bool) -> Generation:
+        library, (memory, visible) = hub.transformers(), self._encode(batch, real_length)
+        cache = library.EncoderDecoderCache(library.DynamicCache(), library.DynamicCache())
+
+        def logits_after(tokens: Tensor) -> Tensor:
+            return self.whisper.proj_out(self._decode(tokens, memory, visible, cache)[:, -1]).float()
+
+        def advance(tokens: Tensor, parents: Tensor | None) -> Tensor:
+            nonlocal memory, visible
+            if parents is not None:
+                cache.reorder_cache(parents)
+                # Its keys and values are cached, so only its shape counts.
+                memory = memory[:1].expand(len(parents), -1, -1)
+                visible = None if visible is None else visible[parents]
+            return logits_after(tokens[:, None])
+
+        languages = sorted(set(self.prefixes.languages.values()))
+        starts = batch.padded([[self.prefixes.start]] * len(batch.rows), 0)
+        heard = logits_after(starts)[:, languages].argmax(1).tolist()
         prefixes = [
             self.prefixes.of(row.utterance, languages[best]) for row, best in zip(batch.rows, heard, strict=True)
         ]
-        suppressed = self.generation.suppress_tokens
-        first = without(logits_after(batch.padded(prefixes, 0)[:, 1:]), self.generation.begin_suppress_tokens)
         limits = [self.most_positions - self.prefixes.length] * len(batch.rows)
-        return Generation(without(first, suppressed), advance, self.end, limits)
+        return Generation(logits_after(batch.padded(prefixes, 0)[:, 1:]), advance, self.end, limits)
+
+    def _decode(self, tokens: Tensor, memory: Tensor, visible: Tensor | None, cache: Any = None) -> Tensor:
+        """[rows, positions] of the tokens that follow those in the cache -> [rows, positions, width]"""
+        decoder, done = self.whisper.model.decoder, 0 if cache is None else cache.get_seq_length()
+        known = torch.arange(done + tokens.shape[1], device=tokens.device)
+        states = decoder.embed_tokens(tokens) + decoder.embed_positions(tokens, position_ids=known[done:])
+        states = F.dropout(states, decoder.dropout, self.training)
+        causal = (known[done:, None] >= known)[None, None]
+        caching = {"use_cache": False} if cache is None else cache_argument(decoder, cache)
+        for layer in decoder.layers:
+            states = layer(states, causal, memory, encoder_attention_mask=visible, **caching)
+        return decoder.layer_norm(states)
 
     def encode(self, batch: Batch) -> Tensor:
         return self._encode(batch, real_length=True)[0]

@@ -1,0 +1,116 @@
+"""Group relative policy optimisation (Shao et al., 2024)."""
+
+from collections.abc import Sequence
+from functools import partial
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asr_train.core.batch import Batch, Row
+from asr_train.core.seeds import derive_seed
+from asr_train.data.targets import TextEncoder
+from asr_train.decoding.sampling import Sampling
+from asr_train.models.contract import Forward, Recogniser, Term
+from asr_train.objectives.config import GrpoConfig
+from asr_train.objectives.contract import Evaluating, Objective
+from asr_train.objectives.policy import Policy, Scores
+from asr_train.objectives.reference import Reference
+from asr_train.objectives.rewards import find_reward
+from asr_train.scoring.error_rates import Pair
+
+_MEASURES = ("reward", "kl", "length", "clipped_share")
+_LARGEST_LOG_RATIO = 20.0  # keeps `exp` finite
+_EPSILON = 1e-4  # beside the rewards' deviation, so that a group of equal rewards has advantages of 0
+
+
+class Group(NamedTuple):
+    """One clip's samples. Log-probabilities are by action: under the weights that sampled, and the reference's."""
+
+    samples: list[list[int]]
+    rewards: list[float]
+    old: list[list[float]]
+    reference: list[list[float]]
+
+
+class Grpo(Objective):
+    training_mode = False  # samples must be scored under the distribution that they were drawn from
+
+    def __init__(self, config: GrpoConfig, policy: Policy, reference: Reference, encoder: TextEncoder) -> None:
+        self.config, self.policy, self.reference, self.encoder = config, policy, reference, encoder
+        self.reward, self.repeats = find_reward(config.reward), config.updates
+        self.kept: dict[str, Group] = {}  # the last step's, by each row's seed, which only a repeated step shares
+
+    def prepare(self, evaluating: Evaluating, batches: Sequence[Batch]) -> list[list[Group]]:
+        with evaluating() as forward:
+            for batch in batches:
+                if places := [place for place, row in enumerate(batch.rows) if _key(row) not in self.kept]:
+                    self.kept |= self._roll_out(forward, batch.select(places))
+        self.kept = {key: self.kept[key] for batch in batches for key in map(_key, batch.rows)}
+        return [[self.kept[_key(row)] for row in batch.rows] for batch in batches]
+
+    def counts(self, model: Recogniser, batch: Batch, prepared: list[Group]) -> dict[str, Tensor]:
+        return dict.fromkeys(("grpo", *_MEASURES), torch.ones(len(batch.rows)))
+
+    def losses(self, model: Recogniser, batch: Batch, prepared: list[Group]) -> dict[str, Term]:
+        config, samples = self.config, [group.samples for group in prepared]
+        scores, real = self.policy.score(model, batch, samples, config.temperature)
+
+        def padded(groups: list[list[list[float]]]) -> Tensor:
+            return batch.on_device(
+                torch.tensor([[each + [0.0] * (scores.shape[2] - len(each)) for each in group] for group in groups])
+            )
+
+        def mean(values: Tensor) -> Tensor:
+            """Over each sample's actions, then over the group."""
+            return ((values * real).sum(2) / real.sum(2)).mean(1)
+
+        rewards = torch.tensor([group.rewards for group in prepared], dtype=torch.float64)
+        advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + _EPSILON)
+        advantages = batch.on_device(advantages.float())[..., None]
+        ratios = (scores - padded([group.old for group in prepared])).clamp_max(_LARGEST_LOG_RATIO).exp()
+        plain, clipped = ratios * advantages, ratios.clamp(1 - config.clip, 1 + config.clip) * advantages
+        gaps = (padded([group.reference for group in prepared]) - scores).clamp_max(_LARGEST_LOG_RATIO)
+        kl = mean(gaps.expm1() - gaps)
+        lengths = torch.tensor([fmean(len(self.policy.plain(each)) for each in group) for group in samples])
+        measures = batch.on_device(rewards.mean(1)), kl, batch.on_device(lengths), mean(clipped < plain)
+        return {"grpo": Term(config.kl_weight * kl - mean(torch.minimum(plain, clipped)))} | {
+            name: Term(values, None) for name, values in zip(_MEASURES, measures, strict=True)
+        }
+
+    def judge(self, pairs: Sequence[Pair]) -> dict[str, float]:
+        return {"reward": fmean(self.reward(pair.hypothesis or "", pair.reference) for pair in pairs)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: group._asdict() for key, group in self.kept.items()} if self.repeats > 1 else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.kept = {key: Group(**group) for key, group in state.items()}
+
+    def _roll_out(self, forward: Forward, batch: Batch) -> dict[str, Group]:
+        config, policy, encoder = self.config, self.policy, self.encoder
+        seeds = np.array([[derive_seed(row.seed, "sample", n) for n in range(config.group)] for row in batch.rows])
+        samples = forward(
+            partial(policy.sample, sampling=Sampling(config.temperature, config.top_p), seeds=seeds), batch
+        )
+        score = partial(policy.score, groups=samples, temperature=config.temperature)
+        old, reference = _as_lists(forward(score, batch)), _as_lists(self.reference(forward)(score, batch))
+        groups = {}
+        for place, row in enumerate(batch.rows):
+            said = encoder.normaliser(row.utterance.text or "")
+            rewards = [
+                self.reward(encoder.decode(policy.plain(each)), said) if row.weight else 0.0 for each in samples[place]
+            ]
+            groups[_key(row)] = Group(samples[place], rewards, old[place], reference[place])
+        return groups
+
+
+def _key(row: Row) -> str:
+    return f"{row.seed:x}"
+
+
+def _as_lists(scores: Scores) -> list[list[list[float]]]:
+    rows = zip(scores.actions.tolist(), scores.real.sum(2).tolist(), strict=True)
+    return [[each[:length] for each, length in zip(*row, strict=True)] for row in rows]
