@@ -23,7 +23,8 @@ from asr_train.models.weights import read_safetensors
 
 def logged(run: Path) -> list[dict[str, object]]:
     rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    return [{key: value for key, value in row.items() if key not in ("seconds", "data_wait_seconds")} for row in rows]
+    timings = ("seconds", "data_wait_seconds", "audio_seconds_per_second", "peak_memory_bytes")
+    return [{key: value for key, value in row.items() if key not in timings} for row in rows]
 
 
 def saves_in_flight(run: Path) -> set[Path]:

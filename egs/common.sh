@@ -69,6 +69,24 @@ train() {
   [ -d "$output_dir/final" ] || { echo "Training is not finished. The same command resumes it." >&2; exit 1; }
 }
 
+# train_beside NAME KEY=VALUE...: a teacher, a start or a control in the folder NAME, without the user's objective.*
+train_beside() (
+  local each kept=()
+  for each in ${overrides[@]+"${overrides[@]}"}; do [[ $each == objective* ]] || kept+=("$each"); done
+  output_dir="$output_dir/$1" overrides=(${kept[@]+"${kept[@]}"})
+  train "${@:2}"
+)
+
+# compare DATA NAME...: evaluates the runs beside this one too, and tests this one's difference from each.
+compare() {
+  local name
+  for name in "${@:2}"; do
+    (output_dir="$output_dir/$name" && echo "$name" && evaluate test "$1")
+    asr-train score "$1" "$output_dir/$name/test.hyp" "$output_dir/test.hyp" --normaliser lower |
+      tee "$output_dir/$name/difference.result"
+  done
+}
+
 # evaluate NAME DATA [OPTION...]
 evaluate() {
   local result

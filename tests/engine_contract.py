@@ -85,7 +85,7 @@ def check(settings, folder):
         """Micro-batches of unequal size; on several ranks, one of them is a filler."""
         hands = [TEXTS[:4], TEXTS[4:]] if ranks.count == 1 else [TEXTS[:1], TEXTS[1:5], TEXTS[5:], [], [], []]
         own = [batch_of(texts, number) for texts in hands[2 * ranks.rank :][:2]]
-        return accumulate(engine, Supervised(), own).total(), engine.update(LR)
+        return accumulate(engine, Supervised(), own).over(engine.ranks).total(), engine.update(LR)
 
     def state_of(engine):
         weights = {name: engine.gather(name).cpu().clone() for name in engine.shapes}

@@ -21,7 +21,7 @@ from asr_train.cli.main import main, train_main
 from asr_train.engine.launch import free_port
 
 CHECKOUT = Path(__file__).parents[1]
-TIMINGS = ("seconds", "data_wait_seconds")
+TIMINGS = ("seconds", "data_wait_seconds", "audio_seconds_per_second", "peak_memory_bytes")
 SMALL = [
     *("+exp=tiny", "model.family=faulty:Faulty", "model.width=32", "model.feed_forward=32", "model.kernel=5"),
     *("model.subsampling_channels=4", "model.mel_bins=16", "data.step_seconds=3.5", "schedule.warmup_steps=3"),

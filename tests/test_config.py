@@ -103,10 +103,11 @@ def test_an_experiment_from_the_users_folder(tmp_path):
         command("train", "--config-dir", tmp_path, f"+exp={name}", "--cfg", "job").refused(message)
 
 
-def test_every_setting_is_documented():
+@pytest.mark.parametrize("objective", ["supervised", "distill", "dpo", "grpo"])
+def test_every_setting_is_documented(objective):
     manual = "".join(page.read_text() for page in (CHECKOUT / "docs").glob("*.md"))
     documented = set(re.findall(r"`([\w.]+)[`=]", manual))
-    assert set(flatten(asdict(compose_config([])))) - documented == set()
+    assert set(flatten(asdict(compose_config([f"objective={objective}"])))) - documented == set()
 
 
 def json_for(folder, theirs, *settings):

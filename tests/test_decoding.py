@@ -121,6 +121,29 @@ def test_a_language_model_decides_between_words_that_sound_alike(tmp_path, confi
         assert tokenizer.decode(search(scores)[0].tokens) == expected
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_wide_search_with_a_language_model_equals_exhaustive_search(tmp_path, seed):
+    """Each word is one token here, and may last several frames."""
+    words, tokenizer = ["<unk>", "a", "b"], train_tokenizer(TokenizerConfig("bpe", 6), ["a b a b b"], 1)
+    (tmp_path / "lm").write_text("".join(arpa_lines([["a", "b"], ["b", "b", "a"], ["a"]], 2)))
+    lm, blank = KenLM(str(tmp_path / "lm"), Dictionary(words)), len(tokenizer)
+    scores = torch.randn(5, blank + 1, generator=torch.Generator().manual_seed(seed)).mul(2).log_softmax(-1)
+    expected = {}
+    for sentence in (each for size in range(6) for each in itertools.product((1, 2), repeat=size)):
+        state, total, text = lm.start(False), 0, " ".join(words[word] for word in sentence)
+        for word in sentence:
+            state, score = lm.score(state, word)
+            total += score
+        tokens = torch.tensor([tokenizer.encode(text)], dtype=torch.long)
+        heard = -torch.nn.functional.ctc_loss(scores[:, None], tokens, [5], [len(sentence)], blank, "sum").item()
+        if heard > -math.inf:
+            expected[text] = heard + 0.7 * math.log(10) * (total + lm.finish(state)[1]) + 0.4 * len(sentence)
+    search = LexiconSearch(
+        DecodingConfig("ctc_beam", 500, lm=str(tmp_path / "lm"), lm_weight=0.7, word_bonus=0.4), tokenizer, blank
+    )
+    assert {tokenizer.decode(each.tokens): each.score for each in search(scores)} == pytest.approx(expected, abs=1e-3)
+
+
 def test_word_times_and_confidences():
     pieces, path = ["a", " ", " b", "好", "c"], [5, 0, 0, 4, 1, 5, 4, 2, 0, 3, 5, 3]
     words = timed_words(peaks(path, 6, 0.8), ctc.greedy(peaks(path, 6), 5).tokens, 5, pieces, 1.2)

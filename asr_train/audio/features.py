@@ -24,13 +24,14 @@ def frame_count(samples: Lengths) -> Lengths:
 def filterbanks(waveforms: Tensor, bins: int) -> Tensor:
     """[rows, samples] -> [rows, frames, bins], in float32 even under autocast, where the mel product overflows."""
     window, banks = _constants(bins, waveforms.device)
-    with torch.autocast(waveforms.device.type, enabled=False):
-        scaled = F.pad(waveforms * 32768, (0, max(0, WINDOW - waveforms.shape[1])))
-        frames = scaled.unfold(1, WINDOW, HOP)
-        frames = frames - frames.mean(-1, keepdim=True)
-        frames = frames - 0.97 * torch.cat([frames[..., :1], frames[..., :-1]], -1)
-        spectrum = torch.fft.rfft(frames * window, FFT_SIZE)
-        power = spectrum.real.square() + spectrum.imag.square()
+    with torch.autocast("cpu" if waveforms.is_cpu else "cuda", enabled=False):
+        # Frames are cut at the FFT's size, and the window is 0 beyond its own. It is 0 at a frame's first sample too,
+        # so the whole clip can be pre-emphasised at once; of a frame's mean, that leaves 0.03.
+        padded = F.pad(waveforms, (1, FFT_SIZE - WINDOW + max(0, WINDOW - waveforms.shape[1])))
+        means = padded[:, 1 : WINDOW - FFT_SIZE].unfold(1, WINDOW, HOP).mean(-1, keepdim=True)
+        emphasised = torch.add(padded[:, 1:], padded[:, :-1], alpha=-0.97).unfold(1, FFT_SIZE, HOP)
+        spectrum = torch.fft.rfft((emphasised - 0.03 * means).mul_(window))
+        power = torch.addcmul(spectrum.real * spectrum.real, spectrum.imag, spectrum.imag)
         return (power @ banks).clamp_min(torch.finfo(torch.float32).eps).log()
 
 
@@ -50,6 +51,7 @@ def normalised(features: Tensor, frames: Tensor, each_bin: bool = True) -> Tenso
 
 @cache  # not buffers of a module, which engines may cast to half precision
 def _constants(bins: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    povey_window = torch.hann_window(WINDOW, periodic=False).pow(0.85)
+    povey_window = F.pad(torch.hann_window(WINDOW, periodic=False).pow(0.85), (0, FFT_SIZE - WINDOW))
+    # Kaldi's samples are 16-bit numbers, so the window is scaled to those.
     banks, _ = get_mel_banks(bins, FFT_SIZE, SAMPLE_RATE, 20.0, 0.0, 100.0, -500.0, 1.0)
-    return povey_window.to(device), F.pad(banks, (0, 1)).T.contiguous().to(device)
+    return (povey_window * 32768).to(device), F.pad(banks, (0, 1)).T.contiguous().to(device)

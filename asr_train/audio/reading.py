@@ -82,7 +82,8 @@ def read(ref: AudioRef) -> tuple[np.ndarray, int]:
                 except soundfile.LibsndfileError as error:
                     raise AudioError("unreadable audio", f"{ref.place}: {error.error_string}") from error
     Recording(len(samples), rate, samples.shape[1]).span(AudioRef(ref.path, channel=ref.channel))
-    mono = samples.mean(axis=1) if ref.channel is None else np.ascontiguousarray(samples[:, ref.channel])
+    mixed = ref.channel is None and samples.shape[1] > 1
+    mono = samples.mean(axis=1) if mixed else np.ascontiguousarray(samples[:, ref.channel or 0])
     if not np.isfinite(mono).all():
         raise AudioError("unreadable audio", f"{ref.place} holds samples that are NaN or infinite")
     return mono, rate

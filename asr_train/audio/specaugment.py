@@ -10,6 +10,8 @@ from torch import Tensor
 from asr_train.core.schema import NonNegative, Whole
 from asr_train.core.seeds import scramble, uniforms
 
+_FRAMES_A_WARP, _BANDS_A_WARP = 60, 3
+
 
 @dataclass(frozen=True)
 class SpecAugmentConfig:
@@ -17,13 +19,25 @@ class SpecAugmentConfig:
     frequency_width: Whole = 15
     time_masks_per_second: NonNegative = 0.8
     time_width: Whole = 20
+    time_warp: Whole = 0  # the most frames by which a moment may move
+    frequency_warp: NonNegative = 0.0  # the most bins by which a frequency may move
 
 
-def spec_augment(features: Tensor, frames: Tensor, seeds: Sequence[int], config: SpecAugmentConfig) -> Tensor:
-    """Zeroes bands and spans of [rows, frames, bins]. `frames` is [rows], on the host."""
+def spec_augment(
+    features: Tensor, frames: Tensor, seeds: Sequence[int], config: SpecAugmentConfig, view: int = 0
+) -> Tensor:
+    """Warps, then zeroes bands and spans of [rows, frames, bins]. `frames` is [rows], on the host.
+
+    Another `view` of a clip has other draws but the same time warp, so that its frames line up.
+    """
     lengths = frames.numpy()
-    band_seeds, span_seeds, count_seeds = scramble(np.array(seeds, np.uint64), np.arange(3)[:, None])
+    counters = np.arange(5) + 5 * view * (np.arange(5) != 3)
+    band_seeds, span_seeds, count_seeds, *warp_seeds = scramble(np.array(seeds, np.uint64), counters[:, None])
     bins = np.full_like(lengths, features.shape[2])
+    if config.time_warp:
+        features = _warped(features, 1, warp_seeds[0], lengths, 1 + lengths // _FRAMES_A_WARP, config.time_warp)
+    if config.frequency_warp:
+        features = _warped(features, 2, warp_seeds[1], bins, np.full_like(bins, _BANDS_A_WARP), config.frequency_warp)
     bands = _spans(
         band_seeds, np.full_like(lengths, config.frequency_masks), bins, bins.clip(0, config.frequency_width)
     )
@@ -32,6 +46,21 @@ def spec_augment(features: Tensor, frames: Tensor, seeds: Sequence[int], config:
     spans = _spans(span_seeds, counts, lengths, (lengths // 5).clip(0, config.time_width))
     hidden = _covered(spans, features, 1)[:, :, None] | _covered(bands, features, 2)[:, None, :]
     return features.masked_fill(hidden, 0.0)
+
+
+def _warped(
+    features: Tensor, axis: int, seeds: np.ndarray, sizes: np.ndarray, parts: np.ndarray, reach: float
+) -> Tensor:
+    """Cuts each row's axis into equal parts, moves the cuts at random, and stretches what lies between them."""
+    places, moves = np.arange(features.shape[axis]), 2 * uniforms(seeds, int(parts.max())) - 1
+    sources = np.empty((len(seeds), len(places)), np.float32)
+    for row, (size, count) in enumerate(zip(sizes.tolist(), parts.tolist(), strict=True)):
+        cuts = np.linspace(0, max(size - 1, 0), count + 1)
+        moved = cuts + np.pad(moves[row, : count - 1], 1) * min(reach, cuts[1] / 2)  # so that no two cuts cross
+        sources[row] = np.where(places < size, np.interp(places, cuts, moved), places)
+    wanted = torch.from_numpy(sources).to(features.device, non_blocking=True).unsqueeze(3 - axis)
+    below, above = (features.gather(axis, each.long().expand_as(features)) for each in (wanted.floor(), wanted.ceil()))
+    return torch.lerp(below, above, wanted.frac().to(features.dtype))
 
 
 def _spans(seeds: np.ndarray, counts: np.ndarray, sizes: np.ndarray, widest: np.ndarray) -> Tensor:

@@ -137,7 +137,9 @@ def _run(
     if ranks.is_main and not trainer.finished and (folder / layout.FINAL).exists():
         logger.info("The run goes on, so its earlier result is now %s.", set_aside(folder / layout.FINAL, "earlier"))
     requests = run.sampler.requests(replace(state.position), split)
-    with loading(requests, workers, run.augmenter, pin=ranks.device.type == "cuda") as works:
+    with loading(
+        requests, workers, run.augmenter, ranks.device.type == "cuda", config.data.keep_audio_mb * 1e6
+    ) as works:
         complete = trainer.run(works)
     reporter.bar.close()
     reason = next(filter(None, ranks.gather(trainer.stop.reason)), None)

@@ -31,6 +31,7 @@ class DataConfig:
     temperature: Positive = 1.0
     step_seconds: Positive = 60.0
     num_workers: Whole | Literal["auto"] = "auto"
+    keep_audio_mb: NonNegative = 0.0
     min_seconds: NonNegative = 0.0
     max_seconds: Positive | None = None
     min_tokens: Whole = 0

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 from asr_train.audio import reading
 from asr_train.audio.augment import Augmenter
 from asr_train.core.batch import Batch, Row
-from asr_train.core.utterance import SAMPLE_RATE, Problem
+from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Problem
 
 CHANGED_AUDIO = "audio changed since it was indexed"
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
@@ -50,8 +50,17 @@ class Work:
 
 
 class _Reader(Dataset[Work]):
-    def __init__(self, augmenter: Augmenter | None) -> None:
-        self.augmenter = augmenter
+    def __init__(self, augmenter: Augmenter | None, keep_bytes: float) -> None:
+        self.augmenter, self.room = augmenter, keep_bytes
+        self.kept: dict[tuple[AudioRef, float], np.ndarray] = {}
+
+    def _read(self, row: Row, speed: float) -> np.ndarray:
+        """Keeps the first clips that fit. Epochs visit all in turn, so evicting any would gain nothing."""
+        if (samples := self.kept.get(key := (row.utterance.audio, speed))) is None:
+            samples = read_row(row, speed)
+            if samples.nbytes <= self.room:
+                self.kept[key], self.room = samples, self.room - samples.nbytes
+        return samples
 
     def __getitem__(self, work: Work) -> Work:
         batches, skipped = [], list(work.skipped)
@@ -59,7 +68,7 @@ class _Reader(Dataset[Work]):
             waveforms, rows = [], []
             for row, speed in hand.clips:
                 try:
-                    samples = read_row(row, speed)
+                    samples = self._read(row, speed)
                 except reading.AudioError as error:
                     skipped.append(Problem(row.utterance.id, error.reason, error.detail))
                     continue
@@ -75,7 +84,7 @@ def read_row(row: Row, speed: float = 1.0) -> np.ndarray:
     if abs(len(samples) - row.samples) > _ROUNDING_SAMPLES:
         lengths = f"{len(samples) / SAMPLE_RATE:.2f} s, not {row.samples / SAMPLE_RATE:.2f} s"
         raise reading.AudioError(CHANGED_AUDIO, f"{row.utterance.audio.place} gives {lengths}")
-    return np.pad(samples[: row.samples], (0, max(0, row.samples - len(samples))))
+    return samples[: row.samples] if len(samples) >= row.samples else np.pad(samples, (0, row.samples - len(samples)))
 
 
 def read_part(row: Row, start: int, count: int) -> np.ndarray:
@@ -87,10 +96,14 @@ def read_part(row: Row, start: int, count: int) -> np.ndarray:
 
 @contextmanager
 def loading(
-    requests: Iterable[Work], workers: int = 0, augmenter: Augmenter | None = None, pin: bool = False
+    requests: Iterable[Work],
+    workers: int = 0,
+    augmenter: Augmenter | None = None,
+    pin: bool = False,
+    keep_bytes: float = 0,
 ) -> Iterator[Iterator[Work]]:
     loader = DataLoader(
-        _Reader(augmenter),
+        _Reader(augmenter, keep_bytes / max(workers, 1)),
         batch_size=None,
         sampler=requests,
         collate_fn=_unchanged,

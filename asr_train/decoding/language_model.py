@@ -1,8 +1,12 @@
-"""CTC beam search with an n-gram model over words, by Flashlight's lexicon decoder and KenLM."""
+"""CTC beam search with an n-gram model over words, which KenLM scores."""
 
+import heapq
 import logging
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -16,49 +20,96 @@ from asr_train.text.tokenizers import Tokenizer
 logger = logging.getLogger(__name__)
 
 _LN_10 = math.log(10)  # ARPA's scores are to base 10
-_BEAM_THRESHOLD = 50.0
+_TOKEN_THRESHOLD = 20.0  # a token is tried only within this many nats of its frame's best
+
+
+@dataclass(eq=False, slots=True)
+class _Node:
+    """In the tree of spellings."""
+
+    children: dict[int, "_Node"] = field(default_factory=dict)
+    words: list[int] = field(default_factory=list)  # that end here
+    outlook: float = -math.inf  # the best weighted unigram score below, which stands in until the word is known
+
+
+_State = tuple[tuple[int, ...], _Node, int]  # the words so far, the place in the next, and the last frame's class
 
 
 class LexiconSearch:
-    """Only the language model's words can be written."""
+    """Only the language model's words can be written. A score sums over the paths that stayed within the beam.
+
+    Flashlight's own decoder lets a word's last token last one frame only, and fills a second with another word.
+    """
 
     def __init__(self, config: DecodingConfig, tokenizer: Tokenizer, blank: int) -> None:
-        flashlight = import_extra("flashlight.lib.text.decoder", "lm")
-        self.tokenizer, self.words = tokenizer, ["<unk>", *_spellable_words(Path(str(config.lm)), tokenizer)]
+        self.config, self.tokenizer, self.blank, self.weight = config, tokenizer, blank, config.lm_weight * _LN_10
+        self.words = ["<unk>", *_spellable_words(Path(str(config.lm)), tokenizer)]
         dictionary = import_extra("flashlight.lib.text.dictionary", "lm").Dictionary(self.words)
         try:
             self.lm = import_extra("flashlight.lib.text.decoder.kenlm", "lm").KenLM(config.lm, dictionary)
         except RuntimeError as error:
             raise UserError(f"Cannot read {config.lm} as an ARPA file: {str(error).splitlines()[-1]}") from error
-        space = [tokenizer.pieces().index(" ")] if tokenizer.encode("") != tokenizer.encode(" ") else []
-        silence, start = (space or [blank])[0], self.lm.start(False)
-        self.trie = flashlight.Trie(max(len(tokenizer), blank + 1), silence)
+        self.space = tokenizer.pieces().index(" ") if tokenizer.encode("") != tokenizer.encode(" ") else None
+        self.root, start = _Node(outlook=0.0), self.lm.start(True)
         for number, word in enumerate(self.words[1:], 1):
-            tokens, score = tokenizer.encode(word), self.lm.score(start, number)[1]
-            self.trie.insert(tokens, number, score)  # the last word of a clip has no space after it
-            if space:
-                self.trie.insert(tokens + space, number, score)
-        self.trie.smear(flashlight.SmearingMode.MAX)
-        options = flashlight.LexiconDecoderOptions(
-            beam_size=config.beam,
-            beam_size_token=min(len(tokenizer) + 1, 100),
-            beam_threshold=_BEAM_THRESHOLD,
-            lm_weight=config.lm_weight * _LN_10,
-            word_score=config.word_bonus,
-            unk_score=-math.inf,
-            sil_score=0.0,
-            log_add=False,
-            criterion_type=flashlight.CriterionType.CTC,
-        )
-        self.decoder = flashlight.LexiconDecoder(options, self.trie, self.lm, silence, blank, 0, [], False)
+            node, score = self.root, self.weight * self.lm.score(start, number)[1]
+            for token in tokenizer.encode(word):
+                node = node.children.setdefault(token, _Node())
+                node.outlook = max(node.outlook, score)
+            node.words.append(number)
 
     def __call__(self, scores: Tensor) -> list[Hypothesis]:
         """[frames, classes] on the host -> hypotheses, best first."""
-        scores = scores.contiguous()
+        contexts: dict[tuple[int, ...], tuple[Any, float]] = {(): (self.lm.start(False), 0.0)}
+        beam: dict[_State, float] = {((), self.root, self.blank): 0.0}
+        top = scores.topk(min(self.config.beam + 1, scores.shape[1]))
+        for gains, tokens, quiet in zip(
+            top.values.tolist(), top.indices.tolist(), scores[:, self.blank].tolist(), strict=True
+        ):
+            tried = {
+                token: gain for token, gain in zip(tokens, gains, strict=True) if gain > gains[0] - _TOKEN_THRESHOLD
+            }
+            tried[self.blank] = quiet
+            grown: dict[_State, float] = {}
+            for state, so_far in beam.items():
+                for token, gain in tried.items():
+                    for following, change in self._moves(state, token, contexts):
+                        _add(grown, following, so_far + gain + change)
+            beam = dict(heapq.nlargest(self.config.beam, grown.items(), key=lambda item: item[1]))
         found: dict[str, float] = {}
-        for result in sorted(self.decoder.decode(scores.data_ptr(), *scores.shape), key=lambda each: -each.score):
-            found.setdefault(join([self.words[number] for number in result.words if number >= 0]), result.score)
-        return [Hypothesis(self.tokenizer.encode(text), score) for text, score in (found or {"": -math.inf}).items()]
+        whole = {state: score for state, score in beam.items() if state[1] is self.root}
+        for (words, _, _), score in (whole or beam).items():  # or else a word that is cut off is left out
+            ending = self.weight * self.lm.finish(contexts[words][0])[1]
+            _add(found, join([self.words[number] for number in words]), score + ending)
+        return [
+            Hypothesis(self.tokenizer.encode(text), found[text])
+            for text in sorted(found, key=lambda text: -found[text])
+        ]
+
+    def _moves(
+        self, state: _State, token: int, contexts: dict[tuple[int, ...], tuple[Any, float]]
+    ) -> Iterator[tuple[_State, float]]:
+        """Where a frame of `token` may lead, each with the change in the language model's score."""
+        words, node, last = state
+        if token in (self.blank, last) or (node is self.root and token == self.space):
+            yield (words, node, token), 0.0
+        elif child := node.children.get(token):
+            if child.children:
+                yield (words, child, token), child.outlook - node.outlook
+            for word in child.words:
+                if (longer := (*words, word)) not in contexts:
+                    contexts[longer] = self.lm.score(contexts[words][0], word)
+                yield (
+                    (longer, self.root, token),
+                    self.weight * contexts[longer][1] + self.config.word_bonus - node.outlook,
+                )
+
+
+def _add(scores: dict[Any, float], key: Any, score: float) -> None:
+    """Of probabilities, in logs."""
+    if (known := scores.get(key, -math.inf)) > -math.inf:
+        score = max(known, score) + math.log1p(math.exp(-abs(known - score)))
+    scores[key] = score
 
 
 def _spellable_words(path: Path, tokenizer: Tokenizer) -> list[str]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
 from asr_train.core.prefixes import matching, most_specific
+from asr_train.engine import muon
 from asr_train.engine.config import DtypeName, EngineConfig
 from asr_train.engine.precision import DTYPE_NAMES, DTYPES, LossScaler
 from asr_train.engine.ranks import Ranks
@@ -62,6 +63,7 @@ class Engine(ABC):
         self.trainable = [name for name, weight in model.weights().items() if weight.requires_grad]
         if not self.trainable:
             raise UserError("model.freeze leaves nothing to train. Remove a prefix from it.")
+        self._muon_groups: dict[str, dict[str, Any]] = {}  # the settings of each matrix that Muon moves
         self.updates = 0  # steps that were applied, which is what AdamW counts
         self.root = Root(model, DTYPES[setup.precision])
         adapt_blocks(model, setup.config)
@@ -101,10 +103,12 @@ class Engine(ABC):
     def update(self, lr: float, step: int = 1) -> Update:
         """Unscales, clips and steps, unless the gradient is not finite. Clears the gradient either way."""
         for group in self.optimizer.param_groups:
-            group["lr"] = lr * group["lr_scale"] * (step > group["thaw_step"])
+            group["lr"] = _rate(group, lr, step) * (not group["muon"])
         scaler = self.scaler
         update = Update(self._update(), self.scale if scaler else None, scaler is not None and scaler.can_fall)
         self.updates += update.applied
+        if update.applied and self._muon_groups:
+            self._move_matrices(lr, step)
         if scaler:
             scaler.update(overflowed=not update.applied)
         return update
@@ -146,20 +150,37 @@ class Engine(ABC):
         """Weight decay leaves biases and norms alone."""
         config = self.setup.config.optim
         matching(self.trainable, config.lr_scales, "optim.lr_scales")
-        grouped: dict[tuple[float, ...], list[Tensor]] = {}
+        in_blocks = {id(weight) for block in self.model.blocks() for weight in block.parameters()}
+        weights = self.model.weights()
+        grouped: dict[tuple[float, ...], list[str]] = {}
         for name in self.trainable:
             decay = config.weight_decay if len(self.shapes[name]) > 1 else 0.0
             settings = (
                 decay,
                 most_specific(name, config.lr_scales, 1.0),
                 most_specific(name, self.model.thaw_steps(), 0),
+                config.name == "muon" and len(self.shapes[name]) == 2 and id(weights[name]) in in_blocks,
             )
-            grouped.setdefault(settings, []).append(parameters[name])
-        groups = [
-            {"params": chosen, "weight_decay": decay, "lr_scale": scale, "thaw_step": thaw_step}
-            for (decay, scale, thaw_step), chosen in grouped.items()
-        ]
+            grouped.setdefault(settings, []).append(name)
+        groups = []
+        for values, names in grouped.items():
+            group = dict(zip(("weight_decay", "lr_scale", "thaw_step", "muon"), values, strict=True))
+            self._muon_groups |= dict.fromkeys(names, group) if group["muon"] else {}
+            groups.append({"params": [parameters[name] for name in names], **group})
+        if config.name == "muon" and not self._muon_groups:
+            raise UserError(
+                "optim=muon moves the matrices in the model's blocks, and none is trained. Use optim=adamw."
+            )
         return torch.optim.AdamW(groups, config.lr, (config.betas[0], config.betas[1]), config.eps, fused=True)
+
+    @torch.no_grad()
+    def _move_matrices(self, lr: float, step: int) -> None:
+        shapes = {name: self.shapes[name] for name in self._muon_groups}
+        for name, direction in muon.directions(shapes, lambda name: self.gather(name, "exp_avg"), self.ranks):
+            group, weight = self._muon_groups[name], self.gather(name)
+            rate = _rate(group, lr, step)
+            weight.mul_(1 - rate * group["weight_decay"]).add_(direction.to(weight.device), alpha=-rate)
+            self._set_weight(name, weight)
 
     def _create_optimizer_state(self, parameters: Iterable[Tensor]) -> None:
         """At once, not in the first step: a restore then has somewhere to write, and a memory probe sees it."""
@@ -209,3 +230,11 @@ class Engine(ABC):
 
     @abstractmethod
     def _set_moment(self, name: str, moment: str, value: Tensor) -> None: ...
+
+    @abstractmethod
+    def _set_weight(self, name: str, value: Tensor) -> None:
+        """From a whole fp32 value: the master, and the copy that the forward pass uses."""
+
+
+def _rate(group: Mapping[str, Any], lr: float, step: int) -> float:
+    return float(lr * group["lr_scale"] * (step > group["thaw_step"]))

@@ -11,7 +11,7 @@ DtypeName = Literal["fp32", "bf16", "fp16"]
 
 @dataclass(frozen=True)
 class OptimConfig:
-    name: Literal["adamw"] = "adamw"
+    name: Literal["adamw", "muon"] = "adamw"
     lr: Positive = 1e-3
     betas: list[Fraction] = field(default_factory=lambda: [0.9, 0.98])
     eps: Positive = 1e-8

@@ -31,6 +31,13 @@ def import_deepspeed(device: torch.device) -> Any:
     return deepspeed
 
 
+def _with_input_gradient(_block: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """ZeRO-3 frees a block's weights when the gradient of its input is done: at once, if the input needs none."""
+    if inputs and isinstance(first := inputs[0], Tensor) and first.is_floating_point() and not first.requires_grad:
+        return first.detach().requires_grad_(), *inputs[1:]
+    return inputs
+
+
 class DeepSpeedEngine(Engine):
     def __init__(self, model: Recogniser, setup: EngineSetup, ranks: Ranks) -> None:
         self.deepspeed = import_deepspeed(ranks.device)
@@ -69,10 +76,14 @@ class DeepSpeedEngine(Engine):
         if self.stage == 3:
             for block in self.model.blocks():
                 block._z3_leaf = True  # type: ignore[assignment]  # gathered as one, whichever of its parts run
+                if any(weight.requires_grad for weight in block.parameters()):
+                    block.register_forward_pre_hook(_with_input_gradient)
         self.optimizer = self._new_optimizer(parameters)
         precision = self.setup.precision if exact else "no"
         self.accelerator = Accelerator(
-            mixed_precision=precision, deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=self.json, zero3_init_flag=False)
+            gradient_accumulation_steps=self.json["gradient_accumulation_steps"],
+            mixed_precision=precision,
+            deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=self.json, zero3_init_flag=False),
         )
         try:
             self.wrapped, _ = self.accelerator.prepare(self.root, self.optimizer)
@@ -86,10 +97,7 @@ class DeepSpeedEngine(Engine):
         if self.stage in (1, 2):
             self.zero._lazy_init_hp_params_optimizer_state()
         for name, value in exact.items():
-            if self.stage == 3:
-                self.deepspeed.utils.safe_set_local_fp32_param(parameters[name], self._own_part(value))
-            else:
-                self.deepspeed.utils.safe_set_full_fp32_param(parameters[name], value)
+            self._set_master(parameters[name], value)
 
     def _backward(self, loss: Tensor) -> None:
         if self.stage:  # ZeRO applies and removes the scale; our scaler alone decides what it is
@@ -119,6 +127,20 @@ class DeepSpeedEngine(Engine):
             self.deepspeed.utils.safe_set_full_optimizer_state(weight, value, moment)
         else:
             self.optimizer.state[weight][moment].copy_(value)
+
+    def _set_weight(self, name: str, value: Tensor) -> None:
+        weight: Any = self.weights[name]
+        self._set_master(weight, value)
+        if self.stage == 3:
+            weight.ds_tensor.copy_(self._own_part(value))
+        if weight.numel():  # under ZeRO-3, only small weights are kept whole between steps
+            weight.data.copy_(value)
+
+    def _set_master(self, weight: Tensor, value: Tensor) -> None:
+        if self.stage == 3:
+            self.deepspeed.utils.safe_set_local_fp32_param(weight, self._own_part(value))
+        elif self.stage:
+            self.deepspeed.utils.safe_set_full_fp32_param(weight, value)
 
     def _own_part(self, value: Tensor) -> Tensor:
         """ZeRO-3 pads each weight to equal parts, which its setters for whole tensors do not allow for."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
@@ -83,6 +84,12 @@ class FsdpEngine(Engine):
                 unit.reshard()
 
     def _set_moment(self, name: str, moment: str, value: Tensor) -> None:
-        target = self.optimizer.state[self.weights[name]][moment]
-        part = distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
-        target.to_local().copy_(part.to_local())
+        _set_shard(self.optimizer.state[self.weights[name]][moment], value)
+
+    def _set_weight(self, name: str, value: Tensor) -> None:
+        _set_shard(self.weights[name].detach(), value)
+
+
+def _set_shard(target: Any, whole: Tensor) -> None:
+    part = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
+    target.to_local().copy_(part.to_local())

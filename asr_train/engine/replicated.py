@@ -67,6 +67,11 @@ class ReplicatedEngine(Engine):
     def _set_moment(self, name: str, moment: str, value: Tensor) -> None:
         self.gather(name, moment).copy_(value)
 
+    def _set_weight(self, name: str, value: Tensor) -> None:
+        self.masters[name].data.copy_(value)
+        if self.copies:
+            self.weights[name].data.copy_(value)
+
 
 class _FixedBuckets:
     def __init__(self, reducer: Any) -> None:

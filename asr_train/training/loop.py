@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from asr_train.checkpoint.retention import ranked
 from asr_train.checkpoint.writer import CheckpointWriter
@@ -35,6 +37,19 @@ from asr_train.training.watchdog import Watchdog
 logger = logging.getLogger(__name__)
 
 
+class _Tallies(NamedTuple):
+    utterances: int
+    samples: int
+    padded_samples: int
+    skipped: int
+    stops: int
+    timed_saves: int
+
+
+class _Stop(Exception):
+    pass
+
+
 @dataclass
 class Trainer:
     config: TrainConfig
@@ -49,6 +64,7 @@ class Trainer:
     stop: StopRequests
     watchdog: Watchdog
     state: RunState
+    _tallies: _Tallies = field(init=False)
     _stopping: bool = False
     _timed_save_due: bool = False
     _last_save: float = field(default_factory=time.monotonic)
@@ -71,7 +87,8 @@ class Trainer:
                 step = self.state.position.step + 1
                 tracing = step in self.config.profile_steps
                 with profiled(self.writer.run.folder, step, self.engine.ranks.rank) if tracing else nullcontext():
-                    self._train_step(works)
+                    if not self._train_step(works):
+                        break
                 is_among_best = self.state.validation_due and self._validate()
                 interval = self.writer.config.interval
                 if is_among_best or self._timed_save_due or (interval and step % interval == 0):
@@ -85,15 +102,24 @@ class Trainer:
         self.engine.ranks.barrier()  # no rank leaves, and so has the others ended, before the checkpoint is whole
         return self.finished and not self.state.validation_due
 
-    def _train_step(self, works: Iterator[Work]) -> None:
+    def _train_step(self, works: Iterator[Work]) -> bool:
+        """Returns false, with nothing changed, if the ranks learn at its start that they are to stop."""
         config, state, engine = self.config, self.state, self.engine
         started = time.monotonic()
         work = next(works)
         state.window.data_wait_seconds += time.monotonic() - started
         lr = engine.setup.config.optim.lr * self.schedule.factor(work.step, self.reporter.total_steps)
         try:
-            compute = partial(accumulate, engine, self.objective, corpora=len(self.sampler.corpora))
+            compute = partial(
+                accumulate,
+                engine,
+                self.objective,
+                corpora=len(self.sampler.corpora),
+                add_up=partial(self._add_up, work),
+            )
             losses = accumulate_within_memory(engine, compute, work.batches)
+        except _Stop:
+            return False
         except Exception as error:
             error.add_note(f"In step {work.step}, on rank {engine.ranks.rank}, with: {some(_ids(work), 50)}")
             raise
@@ -105,31 +131,39 @@ class Trainer:
         epoch = state.position.epoch
         state.position.advance(work.ends_epoch)
         state.window.seconds += time.monotonic() - started
-        self.reporter.step(state, epoch, losses, lr)
         if work.step % config.log_interval == 0 or self.finished:
-            self.reporter.log_step(state, epoch, losses, lr, update, peak_bytes(engine.ranks.device))
+            self.reporter.log_step(state, epoch, losses.over(engine.ranks), lr, update, peak_bytes(engine.ranks.device))
             state.window = Window()
+        self.reporter.step(state)
         scheduled = work.step % config.validate_interval == 0 if config.validate_interval else work.ends_epoch
         state.validation_due = bool(self.validator.corpora) and (scheduled or self.finished)
+        return True
+
+    def _add_up(self, work: Work, counts: Tensor) -> Tensor:
+        """The step's one collective beside its gradients and barrier: the loss's counts, the tallies and the flags."""
+        ranks, minutes = self.engine.ranks, self.writer.config.minutes
+        lengths = [[row.samples for row in batch.rows if row.weight] for batch in work.batches]
+        own = _Tallies(
+            utterances=sum(map(len, lengths)),
+            samples=sum(map(sum, lengths)),
+            padded_samples=sum(len(each) * max(each, default=0) for each in lengths),
+            skipped=len(work.skipped),
+            stops=self.stop.reason is not None,
+            timed_saves=bool(ranks.is_main and minutes and time.monotonic() - self._last_save > 60 * minutes),
+        )
+        summed = ranks.sum(torch.cat([counts.flatten(), counts.new_tensor(own)]))
+        self._tallies = _Tallies(*map(round, summed[counts.numel() :].tolist()))
+        self._stopping, self._timed_save_due = bool(self._tallies.stops), bool(self._tallies.timed_saves)
+        if self._stopping and work.step > self.reporter.first_step + 1:  # every start makes at least one step
+            raise _Stop
+        return summed[: counts.numel()].view_as(counts)
 
     def _account_for_data(self, work: Work) -> None:
-        """One collective carries the step's tallies and the flags on which all ranks must agree."""
-        state, ranks, minutes = self.state, self.engine.ranks, self.writer.config.minutes
-        lengths = [[row.samples for row in batch.rows if row.weight] for batch in work.batches]
-        tallies = [
-            sum(map(len, lengths)),
-            sum(map(sum, lengths)),
-            sum(len(each) * max(each, default=0) for each in lengths),
-            len(work.skipped),
-            self.stop.reason is not None,
-            bool(ranks.is_main and minutes and time.monotonic() - self._last_save > 60 * minutes),
-        ]
-        utterances, samples, padded, skipped, stops, timed = ranks.sum(torch.tensor(tallies)).tolist()
-        state.window.utterances += utterances
-        state.window.samples += samples
-        state.window.padded_samples += padded
-        self._stopping, self._timed_save_due = bool(stops), bool(timed)
-        if skipped:
+        state, tallies = self.state, self._tallies
+        state.window.utterances += tallies.utterances
+        state.window.samples += tallies.samples
+        state.window.padded_samples += tallies.padded_samples
+        if tallies.skipped:
             self._account_for_skipped(work)
         if work.ends_epoch:
             state.skipped_in_epoch = 0
@@ -156,7 +190,7 @@ class Trainer:
             state.nonfinite_steps_in_a_row = 0
             return
         state.skipped_steps += 1
-        if update.scale_can_fall and math.isfinite(losses.total()):
+        if update.scale_can_fall and math.isfinite(losses.over(self.engine.ranks).total()):
             logger.debug("Step %d overflowed at a loss scale of %g and was skipped.", work.step, update.loss_scale)
             return
         state.nonfinite_steps_in_a_row += 1

@@ -32,10 +32,9 @@ class Reporter:
             smoothing=0.02,
         )
 
-    def step(self, state: RunState, epoch: int, losses: Losses, lr: float) -> None:
+    def step(self, state: RunState) -> None:
         if not self.bar.disable:
             self.bar.total = max(self.total_steps, state.position.step)
-            self.bar.set_postfix_str(_summary(state, epoch, losses, lr), refresh=False)
             self.bar.update()
 
     def log_step(self, state: RunState, epoch: int, losses: Losses, lr: float, update: Update, peak_bytes: int) -> None:
@@ -54,21 +53,26 @@ class Reporter:
             "audio_seconds": window.samples / SAMPLE_RATE,
             "skipped_steps": state.skipped_steps,
             "skipped_utterances": state.skipped_utterances,
+            "padding": 1 - window.samples / window.padded_samples if window.padded_samples else 0.0,
             "seconds": round(window.seconds, 4),
+            "audio_seconds_per_second": round(window.samples / SAMPLE_RATE / max(window.seconds, 1e-9), 1),
+            "peak_memory_bytes": peak_bytes,
             "data_wait_seconds": round(window.data_wait_seconds, 4),
         }
         if len(self.corpora) > 1:
             present = [number for number in range(len(self.corpora)) if losses.counts[:, number].any()]
             row["corpus_loss"] = {self.corpora[number]: losses.total(number) for number in present}
         self.journal.log(row)
+        self.bar.set_postfix_str(_summary(state, epoch, losses, lr), refresh=False)
         left = (time.monotonic() - self.started) / (step - self.first_step) * max(self.total_steps - step, 0)
         logger.log(
             logging.INFO if self.bar.disable else logging.DEBUG,
-            "step %d/%d, %s, %.1f%% padding, peak memory %.1f GB, %s left",
+            "step %d/%d, %s, %.1f%% padding, %.0f%% data wait, peak memory %.1f GB, %s left",
             step,
             max(self.total_steps, step),
             _summary(state, epoch, losses, lr),
-            100 * (1 - window.samples / max(window.padded_samples, 1)),
+            100 * row["padding"],
+            100 * window.data_wait_seconds / max(window.seconds, 1e-9),
             peak_bytes / 1e9,
             tqdm.format_interval(left),
         )

@@ -1,6 +1,6 @@
 """The optimizer step: the same for every engine and objective."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,17 +9,22 @@ from torch import Tensor
 
 from asr_train.core.batch import Batch
 from asr_train.engine.base import Engine
+from asr_train.engine.ranks import Ranks
 from asr_train.models.contract import Recogniser
 from asr_train.objectives.contract import Objective
 
 
 class Losses(NamedTuple):
-    """Of a whole step or validation set, over all ranks."""
+    """Of a step or a validation set. The counts are over all ranks; the sums are too after `over`."""
 
     names: list[str]
     sums: Tensor  # [terms, corpora]
     counts: Tensor  # [terms, corpora]
     coefficients: list[float | None]
+
+    def over(self, ranks: Ranks) -> "Losses":
+        """All ranks must call it. It waits for the device, so the loop calls it only when the loss is shown."""
+        return self._replace(sums=ranks.sum(self.sums.clone()).cpu())
 
     def means(self, corpus: int | slice = slice(None)) -> list[float]:
         sums, counts = (table[:, corpus].reshape(len(self.names), -1).sum(1) for table in (self.sums, self.counts))
@@ -41,12 +46,21 @@ class Losses(NamedTuple):
         return {"loss": self.total()} | (parts if len(parts) > 1 else {}) | measures
 
 
-def accumulate(engine: Engine, objective: Objective, batches: Sequence[Batch], corpora: int = 1) -> Losses:
-    """Leaves in the engine the gradient of the step's loss, however its utterances are split."""
+def accumulate(
+    engine: Engine,
+    objective: Objective,
+    batches: Sequence[Batch],
+    corpora: int = 1,
+    add_up: Callable[[Tensor], Tensor] | None = None,
+) -> Losses:
+    """Leaves in the engine the gradient of the step's loss, however its utterances are split.
+
+    `add_up` sums a host tensor over the ranks, and lets the loop send its own numbers in the same collective.
+    """
     prepared = objective.prepare(engine.evaluating, batches)
     counted = [objective.counts(engine.model, *pair) for pair in zip(batches, prepared, strict=True)]
     names = list(counted[0])
-    counts = engine.ranks.sum(
+    counts = (add_up or engine.ranks.sum)(
         torch.stack([by_corpus(*pair, corpora) for pair in zip(counted, batches, strict=True)]).sum(0)
     )
     denominators = dict(zip(names, (count or 1.0 for count in counts.sum(1).tolist()), strict=True))
@@ -58,7 +72,7 @@ def accumulate(engine: Engine, objective: Objective, batches: Sequence[Batch], c
             loss, sums, coefficients = engine.forward(share, batch)
             engine.backward(loss)
         parts.append(sums)
-    return Losses(names, engine.ranks.sum(torch.stack(parts).sum(0)).cpu(), counts, coefficients)
+    return Losses(names, torch.stack(parts).sum(0), counts, coefficients)
 
 
 def _share_of_loss(

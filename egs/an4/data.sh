@@ -1,4 +1,4 @@
-# Stages 0 and 1 of every recipe on AN4.
+# Stages 0 and 1 of every recipe on AN4. With `every_nth_speaker` set, stage 1 also runs split.py.
 if [ -z "$corpus" ]; then
   corpus="$output_dir/download/an4"
   if stage 0 "download"; then
@@ -7,4 +7,7 @@ if [ -z "$corpus" ]; then
       https://huggingface.co/datasets/espnet/an4/resolve/main/an4_sphere.tar.gz
   fi
 fi
-if stage 1 "prepare"; then prepare an4 "$corpus" "$data"; fi
+if stage 1 "prepare"; then
+  prepare an4 "$corpus" "$data"
+  [ -z "${every_nth_speaker:-}" ] || PYTHONPATH="$checkout/egs" python "$checkout/egs/an4/split.py" "$data" "$every_nth_speaker"
+fi

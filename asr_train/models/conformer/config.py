@@ -19,7 +19,9 @@ class ConformerConfig(ModelConfig):
     layers: Count = 4
     width: Count = 144
     heads: Count = 4
+    self_attention: bool = True  # in the encoder
     feed_forward: Count = 576
+    macaron: bool = True  # a feed-forward module at the start of each block too
     kernel: Count = 15
     dropout: Fraction = 0.1
     layer_drop: Fraction = 0.0
@@ -28,6 +30,7 @@ class ConformerConfig(ModelConfig):
     balance_weight: NonNegative = 0.01
     decoder_layers: Whole = 0
     ctc_weight: Share = 1.0
+    consistency_weight: NonNegative = 0.0
     label_smoothing: Fraction = 0.1
     specaugment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
 

@@ -7,47 +7,37 @@ from torch import Tensor, nn
 from asr_train.core.batch import length_mask
 from asr_train.models.conformer.config import ConformerConfig
 from asr_train.models.conformer.layers import Dropout, FeedForward, SelfAttention, rotary_angles
+from asr_train.models.conformer.subsampling import Subsampling
 from asr_train.models.experts import imbalance
 
 
-class Subsampling(nn.Module):
-    """Halves time until `subsampling` is reached, and frequency at least twice."""
+class Depthwise(nn.Conv2d):
+    def __init__(self, width: int, kernel: int) -> None:
+        super().__init__(width, width, (1, kernel), groups=width)
 
-    def __init__(self, config: ConformerConfig) -> None:
-        super().__init__()
-        channels, bins = config.subsampling_channels, config.mel_bins
-        self.time_strides = {2: (2, 1), 4: (2, 2), 8: (2, 2, 2)}[config.subsampling]
-        self.stages = nn.ModuleList()
-        for stride in self.time_strides:
-            separable = config.separable_subsampling and len(self.stages) > 0
-            inputs, groups = channels if self.stages else 1, channels if separable else 1
-            stage = nn.Sequential(nn.Conv2d(inputs, channels, 3, (stride, 2), padding=1, groups=groups))
-            self.stages.append(stage.append(nn.Conv2d(channels, channels, 1)) if separable else stage)
-            bins = (bins + 1) // 2
-        self.output = nn.Linear(channels * bins, config.width)
+    def forward(self, states: Tensor) -> Tensor:
+        """[rows, frames, width] is already a channels-last [rows, width, frames, 1], so nothing is copied.
 
-    def forward(self, features: Tensor, frames: Tensor) -> Tensor:
-        """[rows, frames, bins] -> [rows, frames / subsampling, width]"""
-        maps = features[..., None].permute(0, 3, 1, 2)  # channels last, which is the faster layout
-        for stage, stride in zip(self.stages, self.time_strides, strict=True):
-            frames = (frames + stride - 1) // stride
-            maps = stage(maps).contiguous(memory_format=torch.channels_last)
-            maps = maps.mul_(length_mask(frames, maps.shape[2])[:, None, :, None].to(maps.dtype)).relu_()
-        return self.output(maps.permute(0, 2, 3, 1).flatten(2))
+        With time as the height rather than the width, a CPU's backward pass is three times as fast.
+        """
+        maps, padding = states[:, :, None].permute(0, 3, 1, 2), (self.kernel_size[1] // 2, 0)
+        return (
+            F.conv2d(maps, self.weight.mT, self.bias, padding=padding, groups=self.groups)
+            .permute(0, 2, 3, 1)
+            .squeeze(2)
+        )
 
 
 class Convolution(nn.Module):
     def __init__(self, width: int, kernel: int) -> None:
         super().__init__()
         self.norm, self.gate = nn.LayerNorm(width), nn.Linear(width, 2 * width)
-        self.depthwise = nn.Conv2d(width, width, (1, kernel), padding=(0, kernel // 2), groups=width)
+        self.depthwise = Depthwise(width, kernel)
         self.inner_norm, self.output = nn.LayerNorm(width), nn.Linear(width, width)
 
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         gated = F.glu(self.gate(self.norm(states))) * mask[..., None]
-        # [rows, frames, width] is already a channels-last [rows, width, 1, frames], so nothing is copied.
-        mixed = self.depthwise(gated[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
-        return self.output(F.silu(self.inner_norm(mixed)))
+        return self.output(F.silu(self.inner_norm(self.depthwise(gated))))
 
 
 class MixtureOfExperts(nn.Module):
@@ -77,10 +67,10 @@ class MixtureOfExperts(nn.Module):
 class EncoderBlock(nn.Module):
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
-        self.first_feed_forward = FeedForward(config.width, config.feed_forward, config.dropout)
-        self.attention = SelfAttention(config.width, config.heads)
-        self.convolution = Convolution(config.width, config.kernel)
         sizes = config.width, config.feed_forward, config.dropout
+        self.first_feed_forward = FeedForward(*sizes) if config.macaron else None
+        self.attention = SelfAttention(config.width, config.heads) if config.self_attention else None
+        self.convolution = Convolution(config.width, config.kernel)
         self.second_feed_forward = MixtureOfExperts(config) if config.experts > 1 else FeedForward(*sizes)
         self.norm, self.dropout = nn.LayerNorm(config.width), Dropout(config.dropout)
 
@@ -88,8 +78,10 @@ class EncoderBlock(nn.Module):
         """-> the new states, and with experts [rows] of the balancing loss."""
         if dropped:  # still called, so that sharded ranks stay in step
             return states.clone(), None
-        states = states.add(self.dropout(self.first_feed_forward(states)), alpha=0.5)
-        states = states + self.dropout(self.attention(states, angles, mask))
+        if self.first_feed_forward:
+            states = states.add(self.dropout(self.first_feed_forward(states)), alpha=0.5)
+        if self.attention:
+            states = states + self.dropout(self.attention(states, angles, mask))
         states = states + self.dropout(self.convolution(states, mask))
         second = self.second_feed_forward
         change, balance = second(states, mask) if isinstance(second, MixtureOfExperts) else (second(states), None)

@@ -1,22 +1,35 @@
 """The parts that the encoder and the decoder share."""
 
+from functools import lru_cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 Cache = dict[nn.Module, list[Tensor]]  # each attention layer's keys and values
 
+_MASK_STARTS = 1 << 20
+_MOST_SCORES_ON_A_CPU = 256 * 256  # for each head; up to here, plain products are faster than the fused kernel
+
 
 class Dropout(nn.Dropout):
-    """On a CPU, cuts each 64-bit draw into four: drawing one number for each value takes a fifth of a step."""
+    """On a CPU, a mask is a stretch of one fixed random sequence, from a random start.
+
+    Drawing a number for each value would take a fifth of a step.
+    """
 
     def forward(self, values: Tensor) -> Tensor:
         if not (self.training and self.p and values.is_cpu) or torch.compiler.is_compiling():
             return super().forward(values)
-        draws = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
-        dropped = round(self.p * 2**16)
-        kept = draws[: values.numel()].view(values.shape).float().ge_(dropped - 2**15)
-        return values * kept.mul_(2**16 / max(2**16 - dropped, 1)).to(values.dtype)
+        sequence = _mask_sequence(self.p, max(_MASK_STARTS, 1 << values.numel().bit_length()), values.dtype)
+        start = int(torch.randint(_MASK_STARTS, ()))
+        return values * sequence[start : start + values.numel()].view(values.shape)
+
+
+@lru_cache(maxsize=8)
+def _mask_sequence(share: float, size: int, dtype: torch.dtype) -> Tensor:
+    draws = torch.rand(_MASK_STARTS + size, generator=torch.Generator().manual_seed(0))
+    return draws.ge_(share).div_(1 - share).to(dtype)
 
 
 class FeedForward(nn.Module):
@@ -75,5 +88,17 @@ def split_heads(projected: Tensor, parts: int, heads: int) -> list[Tensor]:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
     """-> [rows, positions, width]"""
-    visible = None if mask is None else mask[:, None, None, :]
-    return F.scaled_dot_product_attention(query, key, value, visible, is_causal=causal).transpose(1, 2).flatten(2)
+    visible, width = None if mask is None else mask[:, None, None, :], query.shape[3]
+    if (
+        query.is_cpu
+        and visible is not None
+        and not torch.compiler.is_compiling()
+        and query.shape[2] * key.shape[2] <= _MOST_SCORES_ON_A_CPU
+    ):
+        hidden = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
+        attended = torch.add(hidden, query @ key.mT, alpha=width**-0.5).softmax(-1) @ value
+    else:
+        if not query.is_cpu and width % 8:  # a GPU's fused kernels take multiples of 8, and zeros change no product
+            query, key, value = (F.pad(each, (0, -width % 8)) for each in (query, key, value))
+        attended = F.scaled_dot_product_attention(query, key, value, visible, is_causal=causal, scale=width**-0.5)
+    return attended[..., :width].transpose(1, 2).flatten(2)

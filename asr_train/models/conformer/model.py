@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from asr_train.audio.features import Lengths, filterbanks, frame_count, normalised
@@ -29,7 +30,7 @@ class Conformer(Recogniser):
         self.decoder = Decoder(config, len(tokenizer) + 1) if config.decoder_layers else None
 
     def blocks(self) -> list[nn.Module]:
-        return [*self.encoder.layers, *(self.decoder.layers if self.decoder else ())]
+        return [self.encoder.subsampling, *self.encoder.layers, *(self.decoder.layers if self.decoder else ())]
 
     @property
     def skips_parameters(self) -> bool:
@@ -42,13 +43,23 @@ class Conformer(Recogniser):
         tokens = batch.token_lengths
         # An empty transcript counts as one token: its frames must all be blank, which is something to learn.
         counts = {"ctc": tokens.clamp_min(1)} | ({"attention": tokens + 1} if self.decoder else {})
+        counts |= {"consistency": counts["ctc"]} if self.config.consistency_weight else {}
         return counts | ({"balance": self.output_frames(batch.lengths)} if self.config.experts > 1 else {})
 
     def losses(self, batch: Batch) -> dict[str, Term]:
-        states, mask, balance = self._encode(batch)
-        scores, frames = self._ctc_scores(states), self.output_frames(batch.lengths)
-        sums = ctc_sums(scores, frames, batch, self.blank)
-        terms = {"ctc": Term(sums, self.config.ctc_weight, Predictions(scores, frames))}
+        config, views = self.config, 2 if self.training and self.config.consistency_weight else 1
+        every_state, mask, balance = self._encode(batch, views)
+        every_score, frames = self._ctc_scores(every_state), self.output_frames(batch.lengths)
+        transcripts = [row.tokens for row in batch.rows] * views
+        sums = ctc_sums(every_score, frames.repeat(views), batch, self.blank, transcripts).view(views, -1).mean(0)
+        states, scores, mask, balance = (each[: len(frames)] for each in (every_state, every_score, mask, balance))
+        terms = {"ctc": Term(sums, config.ctc_weight, Predictions(scores, frames))}
+        if config.consistency_weight:  # CR-CTC (Yao et al., 2024): each view is drawn to the other's fixed prediction
+            other = every_score.detach().roll(len(frames), 0)
+            divergences = nn.functional.kl_div(every_score, other, reduction="none", log_target=True).sum(2)
+            terms["consistency"] = Term(
+                (divergences.unflatten(0, (views, -1)).mean(0) * mask).sum(1), config.consistency_weight
+            )
         if self.decoder:
             targets = [[*row.tokens, self.end] for row in batch.rows]
             logits = self._token_logits(batch, targets, states, mask)
@@ -96,14 +107,16 @@ class Conformer(Recogniser):
         del self.ctc
         self.decoder = None
 
-    def _encode(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    def _encode(self, batch: Batch, views: int = 1) -> tuple[Tensor, Tensor, Tensor]:
+        """With several views, the batch comes that many times, each with its own SpecAugment."""
         frames = frame_count(batch.lengths)
         on_device = batch.on_device(frames)
         features = filterbanks(batch.waveforms, self.config.mel_bins)
         features = normalised(features, on_device, self.config.normalise_each_bin)
         if self.training:
-            features = spec_augment(features, frames, [row.seed for row in batch.rows], self.config.specaugment)
-        return self.encoder(features, on_device)
+            seeds, config = [row.seed for row in batch.rows], self.config.specaugment
+            features = torch.cat([spec_augment(features, frames, seeds, config, view) for view in range(views)])
+        return self.encoder(features, on_device.repeat(views))
 
     def _token_logits(self, batch: Batch, targets: list[list[int]], states: Tensor, mask: Tensor) -> Tensor:
         assert self.decoder is not None

@@ -1,0 +1,120 @@
+"""A Conformer of 120 M parameters and a Whisper-small architecture in bf16 on one GPU, each beside a peer.
+
+Clips and weights are generated, so nothing is downloaded. `--tiny` is a trial of the script that also runs on a CPU.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import torch
+import transformers
+from tokenizers import pre_tokenizers
+from turns import ours, peer, run
+
+WARM_UP = 5
+
+
+def write_clips(path: Path, count: int, letters_a_second: int, shrink: float) -> Path:
+    """Of LibriSpeech's lengths: three in four from 12 to 17 s, and the others from 2 to 12 s."""
+    draw, audio = np.random.default_rng(0), path.with_suffix(".wav")
+    soundfile.write(audio, draw.normal(0, 0.1, 17 * 16_000), 16_000)
+    lengths = np.where(draw.random(count) < 0.75, draw.uniform(12, 17, count), draw.uniform(2, 12, count)) * shrink
+    with path.open("w") as file:
+        for number, seconds in enumerate(lengths.round(2).tolist()):
+            text = "".join(draw.choice(list("abcdefghijklmnopqrstuvwxyz"), 1 + int(letters_a_second * seconds)))
+            row = {"id": str(number), "audio": str(audio), "start": 0, "duration": seconds, "text": text}
+            file.write(json.dumps(row) + "\n")
+    return path
+
+
+def write_whisper(folder: Path, layers: int, width: int, classes: int) -> Path:
+    """With a tokenizer of single bytes, so that a letter stands for one of Whisper's tokens."""
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
+    tokenizer = transformers.WhisperTokenizer(vocab={piece: n for n, piece in enumerate(pieces)}, merges=[])
+    end, start, english, task, no_timestamps = range(256, 261)
+    special = {"pad_token_id": end, "bos_token_id": end, "eos_token_id": end, "decoder_start_token_id": start}
+    sizes = {"layers": layers, "attention_heads": max(1, width // 64), "ffn_dim": 4 * width}
+    both = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in sizes.items()}
+    config = transformers.WhisperConfig(vocab_size=classes, d_model=width, **both, **special)
+    model = transformers.WhisperForConditionalGeneration(config)
+    tokens = {
+        "lang_to_id": {"<|en|>": english},
+        "task_to_id": {"transcribe": task},
+        "no_timestamps_token_id": no_timestamps,
+    }
+    model.generation_config = transformers.GenerationConfig(is_multilingual=True, **tokens, **special)
+    for part in (model, tokenizer, transformers.WhisperFeatureExtractor()):
+        part.save_pretrained(folder)
+    return folder
+
+
+def watch_gpu(readings: list[tuple[float, float]]) -> None:
+    """nvidia-smi's utilisation: the share of time in which a kernel runs."""
+    command = ["nvidia-smi", f"--id={os.environ['CUDA_VISIBLE_DEVICES']}", "--query-gpu=utilization.gpu"]
+    while True:
+        busy = subprocess.check_output([*command, "--format=csv,noheader,nounits"], text=True).strip()
+        if busy.isdigit():  # a MIG slice reports none
+            readings.append((time.monotonic(), float(busy)))
+        time.sleep(0.2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
+    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--seconds", type=float, default=400, help="of audio in a Conformer's step; 400 is for 40 GB")
+    options = parser.parse_args()
+    device, tiny, readings = options.device, options.tiny, []
+    if device == "cuda":
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        if not torch.cuda.is_available():
+            parser.error("there is no CUDA device. `--device cpu --tiny` tries the script without one.")
+        threading.Thread(target=watch_gpu, args=(readings,), daemon=True).start()
+    shrink, bf16 = 0.02 if tiny else 1.0, device == "cuda"
+    (layers, width), seconds = (1, 32) if tiny else (20, 512), options.seconds * shrink
+    clips = max(1, round(options.seconds / 25))
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        spelt = write_clips(folder / "letters.jsonl", 300 if tiny else 2000, 14, shrink)
+        tokens = write_clips(folder / "tokens.jsonl", (8 if tiny else 20) * clips, 3, shrink)
+        whisper = write_whisper(folder / "whisper", *((1, 16, 300) if tiny else (12, 768, 51865)))
+        epochs = 1 if tiny else 3
+        own = [f"device={device}", f"use_bf16={bf16}", "train.report=false", "data.augment.speeds=[1]"]
+        theirs = ["--device", device, *["--bf16"] * bf16]
+        conformer = ["model=conformer_large", "model.decoder_layers=0", "model.ctc_weight=1", f"model.layers={layers}"]
+        conformer += [
+            f"model.width={width}",
+            f"model.feed_forward={4 * width}",
+            f"model.subsampling_channels={width // 2}",
+        ]
+        conformer += [f"data.train={spelt}", f"data.step_seconds={seconds}", "train.max_epoch=1"]
+        plain = ["--train", spelt, "--seconds", seconds, "--layers", layers, "--width", width, "--epochs", 1]
+        tuning = ["model=whisper", f"model.pretrained={whisper}", "model.language=en", f"data.train={tokens}"]
+        tuning += [f"data.step_seconds={(clips + 0.5) * 12.6 * shrink}", f"train.max_epoch={epochs}"]
+        seq2seq = ["--train", tokens, "--model", whisper, "--clips", clips, "--epochs", epochs]
+        contenders = {
+            "Conformer, asr_train": ours(*own, *conformer),
+            "Conformer, plain loop over torchaudio's": peer(sys.executable, "torchaudio_conformer.py", *theirs, *plain),
+            "Whisper, asr_train": ours(*own, *tuning),
+            "Whisper, Seq2SeqTrainer": peer(sys.executable, "seq2seq_whisper.py", *theirs, *seq2seq),
+        }
+        print("| | Audio s/s | GPU busy (%) | First step (s) |\n|---|---|---|---|")
+        for number, (name, contender) in enumerate(contenders.items()):
+            timing = run(contender, folder / str(number), 4 if device == "cuda" else 1, WARM_UP)
+            during = [busy for moment, busy in readings if timing.span[0] <= moment <= timing.span[1]]
+            busy = f"{statistics.fmean(during):.0f}" if during else "not measured"
+            print(f"| {name} | {timing.speed:.0f} | {busy} | {timing.first_step:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
