@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 PEERS = Path(__file__).parent / "peers"
 # What asr_train asks of glibc on its own.
-KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
+KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_MAX_": "0"}
 
 
 class Contender(NamedTuple):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from engine_contract import TOKENIZER, batch_of
 from torchaudio.compliance import kaldi
 
@@ -134,3 +135,33 @@ def test_a_vocabulary_smaller_than_the_alphabet_is_refused():
 )
 def test_normalisation_spares_other_scripts(text, expected):
     assert Normaliser(case="lower", remove_punctuation=True)(text) == expected
+
+
+def test_consistency_draws_two_views_of_a_clip_together():
+    """Against the published loss, with the views taken from the encoder's input."""
+    torch.manual_seed(0)
+    masks = SpecAugmentConfig(time_warp=5, frequency_width=4)
+    model = Conformer(
+        ConformerConfig(mel_bins=16, width=16, dropout=0, consistency_weight=0.2, specaugment=masks), TOKENIZER
+    )
+    batch, seen = batch_of(["abcd dcba ab", "ab"]), []
+    model.encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs))
+    terms = model.losses(batch)
+    (features, frames), plain = seen[0], 0
+    shown = (features[:2] != 0) & (features[2:] != 0)
+    assert torch.equal(features[:2][shown], features[2:][shown])
+    assert not torch.equal(features[:2], features[2:])
+    for row, length in enumerate(frames[:2].tolist()):
+        a, b = (
+            model.ctc(model.encoder(features[[n], :length], frames[[n]])[0][0]).log_softmax(-1) for n in (row, row + 2)
+        )
+        tokens = torch.tensor(batch.rows[row].tokens)
+        for one, other in ((a, b.detach()), (b, a.detach())):
+            ctc = F.ctc_loss(one, tokens, torch.tensor(len(one)), torch.tensor(len(tokens)), model.blank, "sum")
+            plain += (ctc + 0.2 * (other.exp() * (other - one)).sum()) / 2
+    ours = sum(term.coefficient * term.sums.sum() for term in terms.values())
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss, model.ctc.weight) for loss in (ours, plain)), atol=1e-4, rtol=1e-4
+    )
+    assert not model.eval().losses(batch)["consistency"].sums.any()

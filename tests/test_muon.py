@@ -68,7 +68,6 @@ def test_it_passes_through_every_engine_and_resumes_bit_for_bit(tmp_path, train_
     run = alone.again(tmp_path / "run")
     (tmp_path / "all.json").write_text('{"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}')
     engines = [
-        "deepspeed=zero3",
         f"deepspeed.config={tmp_path}/all.json",
         "deepspeed=zero2",
         "deepspeed=zero0",

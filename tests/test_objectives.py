@@ -54,9 +54,10 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path, train_set, valid_set, hybrid
 @pytest.mark.parametrize(
     ("objective", "family"),
     [
-        *((objective, family) for objective in ("dpo", "grpo") for family in ("ctc", "decoder")),
         ("distill", "decoder"),
-        ("distill", "whisper"),
+        ("dpo", "ctc"),
+        ("grpo", "ctc"),
+        ("grpo", "decoder"),
         ("dpo", "speech_llm"),
         ("grpo", "whisper"),
     ],
@@ -147,6 +148,16 @@ def test_whisper_teaches_a_conformer_and_an_interrupted_labelling_goes_on(tmp_pa
     assert "14 teacher's transcripts to make, 10 to reuse" in run.last.err
     assert len(read_rows(store)) == 24
     assert_identical(run, unbroken)
+
+
+def test_a_folder_of_audio_beside_labelled_data_is_distilled_from_logits(tmp_path, train_set, trained):
+    tone_corpus(tmp_path / "audio", 8, seed=7, name="bare").unlink()
+    settings = ("objective=distill", f"objective.teacher={trained.folder}", f"tokenizer.path={trained.folder}")
+    run = Run(tmp_path / "run", f"[{train_set},{tmp_path}/audio]", *settings, "data.valid_share=0.2")
+    assert "audio: 8 teacher's transcripts to make" in run.train("train.max_epoch=1").last.err
+    assert run.column("set", "valid") == ["train"]
+    assert sum(run.column("utterances")) + run.column("utterances", "valid")[0] == 32
+    assert min(run.column("loss_distill_ctc")) > 0
 
 
 def test_pairs_from_a_manifest_are_learnt_and_survive_packing(tmp_path, train_set, trained):

@@ -155,6 +155,14 @@ def test_compiled_blocks_have_no_graph_breaks_and_stop_recompiling():
     Job(count_graphs).wait().succeeded()
 
 
+def test_one_process_trains_without_importing_the_compiler(tmp_path, train_set):
+    script = (
+        "import sys; from asr_train.cli.main import train_main; train_main(); print('torch._dynamo' in sys.modules)"
+    )
+    settings = Run(tmp_path, train_set, "train.max_steps=2", "train.accum_grad=2", "train.tensorboard=true").settings
+    assert finish(program("python", "-c", script, *settings)).succeeded().out.endswith("False\n")
+
+
 def test_keeping_audio_in_memory_changes_nothing(tmp_path, train_set):
     plain = Run(tmp_path / "plain", train_set, "train.max_steps=24", "data.augment.gain_db=6").train()
     assert_identical(plain.again(tmp_path / "kept").train("data.keep_audio_mb=1.5"), plain)

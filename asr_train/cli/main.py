@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that the light ones answer at once."""
 
 import argparse
+import gc
 import importlib
 import io
 import logging
@@ -25,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         given, argparse.Namespace(arguments=given, launched="LOCAL_RANK" in os.environ)
     )
     module, function = options.run.split(":")
-    _guarded(lambda: getattr(importlib.import_module(f"asr_train.cli.{module}"), function)(options))
+    _guarded(lambda: getattr(_import_command(module), function)(options))
 
 
 def train_main(arguments: Sequence[str] | None = None, may_launch: bool = False) -> None:
@@ -40,7 +41,17 @@ def train_main(arguments: Sequence[str] | None = None, may_launch: bool = False)
     if may_launch:
         parser.add_argument("--processes", type=positive(int), help="how many to start (default: one for each GPU)")
     options = parser.parse_intermixed_args(arguments)
-    _guarded(lambda: importlib.import_module("asr_train.cli.train_command").run(options))
+    _guarded(lambda: _import_command("train_command").run(options))
+
+
+def _import_command(module: str) -> Any:
+    """Searching torch's million new objects for garbage, again and again, would take a fifth of the start."""
+    gc.disable()
+    try:
+        return importlib.import_module(f"asr_train.cli.{module}")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _guarded(command: Callable[[], Any]) -> None:

@@ -58,6 +58,8 @@ def prepare(config: RunConfig, setup: EngineSetup, checkpoint: Path | None, rank
         train, valid = corpora.open_corpora(config.data, cache, rebuild=config.data.reindex and ranks.is_main)
     for corpus in valid:
         corpora.require_transcripts(corpus)
+    if config.checkpoint.valid_set not in (None, *(corpus.name for corpus in valid)):
+        raise UserError(f"checkpoint.valid_set: {config.checkpoint.valid_set} has no transcripts. Choose another.")
     augmenter = Augmenter(config.data.augment)
     fingerprint = _fingerprint(train, valid, augmenter)
     if checkpoint:  # the data alone, before a teacher spends hours on the wrong ones

@@ -60,10 +60,21 @@ def open_corpora(config: DataConfig, cache: Path, rebuild: bool) -> tuple[list[C
 
     train, valid = of("train"), of("valid")
     if config.valid_share:
-        held = [_held_out(corpus, config.valid_share) for corpus in train]
-        valid = [Corpus(corpus.name, corpus.index, mask) for corpus, mask in zip(train, held, strict=True)]
+        held = [_held_out(corpus, config.valid_share) & ~untranscribed(corpus.index) for corpus in train]
+        valid = [
+            Corpus(corpus.name, corpus.index, mask) for corpus, mask in zip(train, held, strict=True) if mask.any()
+        ]
+        if not valid:
+            raise UserError("data.valid_share holds out no utterance that has a transcript. Name a set in data.valid.")
         train = [replace(corpus, chosen=~mask) for corpus, mask in zip(train, held, strict=True)]
     return train, valid
+
+
+def untranscribed(index: Index) -> np.ndarray:
+    """[rows of the index]"""
+    mask = np.zeros(len(index), bool)
+    mask[[row for row, problem in index.problems() if problem.reason == "no transcript"]] = True
+    return mask
 
 
 def _held_out(corpus: Corpus, share: float) -> np.ndarray:
@@ -127,9 +138,7 @@ def require_enough(corpus: Corpus, config: DataConfig) -> None:
 
 
 def require_transcripts(corpus: Corpus) -> None:
-    missing = [
-        each.id for row, each in corpus.index.problems() if each.reason == "no transcript" and corpus.chosen[row]
-    ]
+    missing = [corpus.index[row].id for row in np.flatnonzero(untranscribed(corpus.index) & corpus.chosen).tolist()]
     if missing:
         raise UserError(f"{corpus.name} cannot be scored: there is no transcript for {some(missing)}. Add them.")
 

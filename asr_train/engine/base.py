@@ -54,7 +54,7 @@ class Engine(ABC):
     can_redo_step = False  # whether a forward or backward pass that raised leaves the engine usable
     accelerator: Accelerator
     wrapped: Any
-    optimizer: torch.optim.Optimizer
+    optimizer: Any
 
     def __init__(self, model: Recogniser, setup: EngineSetup, ranks: Ranks) -> None:
         self.model, self.setup, self.ranks = model, setup, ranks
@@ -146,7 +146,7 @@ class Engine(ABC):
             for moment in MOMENTS:
                 self._set_moment(name, moment, stored[f"{name}.{moment}"])
 
-    def _new_optimizer(self, parameters: Mapping[str, Tensor]) -> torch.optim.Optimizer:
+    def _new_optimizer(self, parameters: Mapping[str, Tensor], kind: Any = torch.optim.AdamW) -> Any:
         """Weight decay leaves biases and norms alone."""
         config = self.setup.config.optim
         matching(self.trainable, config.lr_scales, "optim.lr_scales")
@@ -171,7 +171,7 @@ class Engine(ABC):
             raise UserError(
                 "optim=muon moves the matrices in the model's blocks, and none is trained. Use optim=adamw."
             )
-        return torch.optim.AdamW(groups, config.lr, (config.betas[0], config.betas[1]), config.eps, fused=True)
+        return kind(groups, config.lr, (config.betas[0], config.betas[1]), config.eps, fused=True)
 
     @torch.no_grad()
     def _move_matrices(self, lr: float, step: int) -> None:

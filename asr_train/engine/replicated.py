@@ -8,6 +8,7 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor
 
+from asr_train.engine.adamw import AdamW
 from asr_train.engine.base import Engine
 from asr_train.engine.precision import DTYPES
 
@@ -39,12 +40,13 @@ class ReplicatedEngine(Engine):
                 self.copies.append((weight, self.masters[name]))
         ddp = DistributedDataParallelKwargs(broadcast_buffers=False)
         self.accelerator = Accelerator(cpu=self.ranks.device.type == "cpu", kwargs_handlers=[ddp])
-        self.wrapped = self.accelerator.prepare(self.root)
+        self.wrapped = self.root  # `prepare` would give one process nothing, and import the compiler
         if self.ranks.count > 1:
+            self.wrapped = self.accelerator.prepare(self.root)
             # DDP regroups its buckets after the first step. On three or more ranks that changes the order of
             # summation, so the first step after a resume would differ from an unbroken run's in its last bits.
             self.wrapped.reducer = _FixedBuckets(self.wrapped.reducer)
-        self.optimizer = self._new_optimizer(self.masters)
+        self.optimizer = self._new_optimizer(self.masters, AdamW)
         self._create_optimizer_state(self.masters.values())
 
     def _backward(self, loss: Tensor) -> None:

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 def manual_garbage_collection() -> Iterator[None]:
     """Left alone, each rank would pause at another step, and all would wait for each."""
     gc.disable()
+    gc.collect()  # a teacher that only made transcripts is freed here
     gc.freeze()  # what exists by now lives for the whole run, and need not be scanned again
     try:
         yield

@@ -16,7 +16,7 @@ from asr_train.core.seeds import derive_seed
 from asr_train.core.terminal import on_terminal
 from asr_train.core.utterance import Problem
 from asr_train.data.cache import open_index
-from asr_train.data.corpus import Corpus
+from asr_train.data.corpus import Corpus, untranscribed
 from asr_train.data.loader import Work, loading
 from asr_train.data.manifests.native import as_row
 from asr_train.data.manifests.source import ReadOptions
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 FOLDER = "model_labelled"
 ID_SUFFIX = "#teacher"  # of the teacher's version of a row that has a transcript already
 _BATCH_SECONDS = 120  # fixed, so that the batches, and with them the transcripts, depend on no setting
-_BATCHES_A_ROUND = 4  # after each round the transcripts are on the disk
+_BATCHES_A_ROUND = 8  # after each round the transcripts are on the disk
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,8 @@ class Labeller:
 
     def label(self, corpus: Corpus, transcribed_too: bool) -> Corpus:
         """Rows without a transcript get the teacher's. With `transcribed_too`, the others are there twice."""
-        index, wanted = corpus.index, np.full(len(corpus.index), transcribed_too)
-        wanted[[row for row, problem in index.problems() if problem.reason == "no transcript"]] = True
-        wanted &= corpus.chosen & (index.samples > 0)
+        index = corpus.index
+        wanted = (untranscribed(index) | transcribed_too) & corpus.chosen & (index.samples > 0)
         if not wanted.any():
             return corpus
         key = f"{derive_seed(self.key, index.meta['fingerprint']):016x}"
@@ -98,6 +97,9 @@ class Labeller:
                     for store in stores:
                         _append(store, made)
                 bar.update(len(made))
+                todo -= len(made)
+                if bar.disable and todo:
+                    logger.info("%s: %d teacher's transcripts are still to make", corpus.name, todo)
         return labels
 
     def _label(self, corpus: Corpus, row: int, transcript: Transcript) -> Row:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from asr_train.core.batch import Batch
-from asr_train.data.corpus import Corpus
+from asr_train.data.corpus import Corpus, warn_of
 from asr_train.data.loader import loading
 from asr_train.data.sampler import Split, evaluation_requests
 from asr_train.data.targets import TextEncoder
@@ -58,7 +58,8 @@ class Validator:
                 sums = by_corpus({name: term.sums for name, term in terms.items()}, scored, 1).cpu()
                 tables.append(torch.stack([sums, by_corpus({name: counts[name] for name in terms}, scored, 1)]))
                 assert self.transcriber is not None
-                found, _ = self.transcriber.of_work(work, forward)
+                found, unreadable = self.transcriber.of_work(work, forward)
+                warn_of(f"{corpus.name} (validation)", unreadable, "scored as empty for ")
                 transcripts |= {row: each.text for row, each in found.items()}
         losses: dict[str, Any] = {"loss": None}
         if tables:

@@ -13,3 +13,6 @@ train:
   log_interval: 20
   validate_interval: 50
   validate_first: true
+checkpoint:
+  metric: wer
+  avg_nbest_model: 1

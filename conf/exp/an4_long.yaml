@@ -12,7 +12,7 @@ model:
 optim:
   lr: 6e-3
 train:
-  max_epoch: 70
+  max_epoch: 100
   validate_interval: 250
 checkpoint:
   avg_nbest_model: 5

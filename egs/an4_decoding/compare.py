@@ -31,12 +31,13 @@ def compare(run: Path) -> None:
     print("| Method | Chosen settings | Validation WER | Test WER (95%) | Audio s/s |\n|---|---|---|---|---|")
     report(run, "greedy", ["--method greedy"])
     report(run, "ctc_beam", [f"--method ctc_beam --beam {beam}" for beam in (4, 16)])
-    report(run, "attention_beam", [f"--method attention_beam --beam 4 --length-penalty {power}" for power in (0, 1)])
-    mixes = [f"--ctc-weight {weight}" for weight in (0.3, 0.5, 0.7)]
-    report(run, "rescoring", [f"--method rescoring --beam 8 {mix}" for mix in mixes])
-    weights = [f"--lm-weight {weight} --word-bonus {bonus}" for weight in (0.5, 1, 1.5) for bonus in (0, 2)]
+    weights = [f"--lm-weight {weight} --word-bonus {bonus}" for weight in (0.3, 0.5, 0.8) for bonus in (0, 1, 2)]
     best = report(run, "ctc_beam_lm", [f"--method ctc_beam --beam 32 {each}" for each in weights], with_lm=True)
-    report(run, "rescoring_lm", [f"{best.replace('ctc_beam', 'rescoring')} {mix}" for mix in mixes], with_lm=True)
+    if json.loads((run / "final/model.json").read_text())["model"]["decoder_layers"]:
+        report(run, "attention_beam", [f"--method attention_beam --beam 4 --length-penalty {n}" for n in (0, 1)])
+        mixes = [f"--ctc-weight {weight}" for weight in (0.3, 0.5, 0.7)]
+        report(run, "rescoring", [f"--method rescoring --beam 8 {mix}" for mix in mixes])
+        report(run, "rescoring_lm", [f"{best.replace('ctc_beam', 'rescoring')} {mix}" for mix in mixes], with_lm=True)
 
 
 if __name__ == "__main__":
