@@ -3,5 +3,9 @@ defaults:
   - an4_improve
   - override /objective: grpo
 
+optim:
+  lr: 7e-4
 objective:
-  temperature: 1.3
+  group: 16
+  temperature: 0.7
+  kl_weight: 0.005
