@@ -32,6 +32,7 @@ from asr_train.engine.ranks import Ranks
 from asr_train.engine.trackers import check_trackers, start_trackers
 from asr_train.models.weights import read_safetensors
 from asr_train.report.run_log import read_run
+from asr_train.training.accounts import Accounts
 from asr_train.training.interrupts import StopRequests
 from asr_train.training.journal import Journal
 from asr_train.training.loop import Trainer
@@ -123,10 +124,11 @@ def _run(
     trainer = Trainer(
         config=limits,
         schedule=config.schedule,
-        max_skipped_share=config.data.max_skipped_share,
+        accounts=Accounts(
+            state, ranks, run.sampler, reporter, config.data.max_skipped_share, limits.max_nonfinite_steps
+        ),
         engine=engine,
         objective=objective,
-        sampler=run.sampler,
         validator=Validator(engine, objective, run.valid, run.sampler.encoder, run.transcriber, batch_seconds, workers),
         writer=stack.enter_context(closing(CheckpointWriter(engine, record, config.checkpoint))),
         reporter=reporter,

@@ -45,6 +45,10 @@ class Work:
     step: int = 0
     ends_epoch: bool = False
 
+    @property
+    def ids(self) -> list[str]:
+        return [key for batch in self.batches for key in batch.ids]
+
     def pin_memory(self) -> "Work":
         return replace(self, batches=[batch.pin_memory() for batch in self.batches])
 

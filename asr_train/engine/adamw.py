@@ -13,7 +13,7 @@ class AdamW:
     def __init__(
         self, groups: list[dict[str, Any]], lr: float, betas: tuple[float, float], eps: float, fused: bool
     ) -> None:
-        self.param_groups = [group | {"lr": lr} for group in groups]
+        self.param_groups: list[dict[str, Any]] = [group | {"lr": lr} for group in groups]
         self.state: dict[Tensor, dict[str, Tensor]] = {}
         self.settings: dict[str, Any] = {"beta1": betas[0], "beta2": betas[1], "eps": eps, "fused": fused}
 

@@ -1,27 +1,24 @@
 """The loop around the step: when to log, validate, save and stop."""
 
 import gc
-import logging
 import math
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from asr_train.checkpoint.retention import ranked
 from asr_train.checkpoint.writer import CheckpointWriter
-from asr_train.core.errors import UserError, some
-from asr_train.data.cache import invalidate
-from asr_train.data.loader import CHANGED_AUDIO, Work
-from asr_train.data.sampler import Sampler
-from asr_train.engine.base import Engine, Update
+from asr_train.core.errors import some
+from asr_train.data.loader import Work
+from asr_train.engine.base import Engine
 from asr_train.engine.memory import peak_bytes
 from asr_train.objectives.contract import Objective
+from asr_train.training.accounts import Accounts, Tallies
 from asr_train.training.config import TrainConfig
 from asr_train.training.housekeeping import manual_garbage_collection, profiled
 from asr_train.training.interrupts import StopRequests
@@ -30,20 +27,9 @@ from asr_train.training.memory import accumulate_within_memory
 from asr_train.training.reporter import Reporter
 from asr_train.training.schedule import ScheduleConfig
 from asr_train.training.state import RunState, Window
-from asr_train.training.step import Losses, accumulate
+from asr_train.training.step import accumulate
 from asr_train.training.validation import Validator
 from asr_train.training.watchdog import Watchdog
-
-logger = logging.getLogger(__name__)
-
-
-class _Tallies(NamedTuple):
-    utterances: int
-    samples: int
-    padded_samples: int
-    skipped: int
-    stops: int
-    timed_saves: int
 
 
 class _Stop(Exception):
@@ -54,17 +40,16 @@ class _Stop(Exception):
 class Trainer:
     config: TrainConfig
     schedule: ScheduleConfig
-    max_skipped_share: float
+    accounts: Accounts
     engine: Engine
     objective: Objective
-    sampler: Sampler
     validator: Validator
     writer: CheckpointWriter
     reporter: Reporter
     stop: StopRequests
     watchdog: Watchdog
     state: RunState
-    _tallies: _Tallies = field(init=False)
+    _tallies: Tallies = field(init=False)
     _stopping: bool = False
     _timed_save_due: bool = False
     _last_save: float = field(default_factory=time.monotonic)
@@ -114,20 +99,20 @@ class Trainer:
                 accumulate,
                 engine,
                 self.objective,
-                corpora=len(self.sampler.corpora),
+                corpora=len(self.accounts.sampler.corpora),
                 add_up=partial(self._add_up, work),
             )
             losses = accumulate_within_memory(engine, compute, work.batches)
         except _Stop:
             return False
         except Exception as error:
-            error.add_note(f"In step {work.step}, on rank {engine.ranks.rank}, with: {some(_ids(work), 50)}")
+            error.add_note(f"In step {work.step}, on rank {engine.ranks.rank}, with: {some(work.ids, 50)}")
             raise
         if config.barrier:
             engine.ranks.barrier()
         update = engine.update(lr, work.step)
-        self._account_for_data(work)
-        self._account_for_update(work, losses, update)
+        self.accounts.for_data(work, self._tallies)
+        self.accounts.for_update(work, losses, update)
         epoch = state.position.epoch
         state.position.advance(work.ends_epoch)
         state.window.seconds += time.monotonic() - started
@@ -142,67 +127,14 @@ class Trainer:
     def _add_up(self, work: Work, counts: Tensor) -> Tensor:
         """The step's one collective beside its gradients and barrier: the loss's counts, the tallies and the flags."""
         ranks, minutes = self.engine.ranks, self.writer.config.minutes
-        lengths = [[row.samples for row in batch.rows if row.weight] for batch in work.batches]
-        own = _Tallies(
-            utterances=sum(map(len, lengths)),
-            samples=sum(map(sum, lengths)),
-            padded_samples=sum(len(each) * max(each, default=0) for each in lengths),
-            skipped=len(work.skipped),
-            stops=self.stop.reason is not None,
-            timed_saves=bool(ranks.is_main and minutes and time.monotonic() - self._last_save > 60 * minutes),
-        )
+        timed_save = bool(ranks.is_main and minutes and time.monotonic() - self._last_save > 60 * minutes)
+        own = Tallies.of(work, self.stop.reason is not None, timed_save)
         summed = ranks.sum(torch.cat([counts.flatten(), counts.new_tensor(own)]))
-        self._tallies = _Tallies(*map(round, summed[counts.numel() :].tolist()))
+        self._tallies = Tallies(*map(round, summed[counts.numel() :].tolist()))
         self._stopping, self._timed_save_due = bool(self._tallies.stops), bool(self._tallies.timed_saves)
         if self._stopping and work.step > self.reporter.first_step + 1:  # every start makes at least one step
             raise _Stop
         return summed[: counts.numel()].view_as(counts)
-
-    def _account_for_data(self, work: Work) -> None:
-        state, tallies = self.state, self._tallies
-        state.window.utterances += tallies.utterances
-        state.window.samples += tallies.samples
-        state.window.padded_samples += tallies.padded_samples
-        if tallies.skipped:
-            self._account_for_skipped(work)
-        if work.ends_epoch:
-            state.skipped_in_epoch = 0
-
-    def _account_for_skipped(self, work: Work) -> None:
-        state = self.state
-        problems = sorted(problem for part in self.engine.ranks.gather(work.skipped) for problem in part)
-        self.reporter.log_skipped(work.step, problems, first=not state.skipped_utterances)
-        state.skipped_utterances += len(problems)
-        state.skipped_in_epoch += len(problems)
-        if any(problem.reason == CHANGED_AUDIO for problem in problems):
-            for corpus in self.sampler.corpora:
-                invalidate(corpus.index)
-        if state.skipped_in_epoch > self.max_skipped_share * sum(self.sampler.quotas):
-            raise UserError(
-                f"{state.skipped_in_epoch} of this epoch's {sum(self.sampler.quotas)} utterances were skipped, "
-                f"more than data.max_skipped_share={self.max_skipped_share:g}; the last is {problems[-1].id} "
-                f"({problems[-1].reason}). skipped.jsonl names them. Mend them, or raise the setting."
-            )
-
-    def _account_for_update(self, work: Work, losses: Losses, update: Update) -> None:
-        state = self.state
-        if update.applied:
-            state.nonfinite_steps_in_a_row = 0
-            return
-        state.skipped_steps += 1
-        if update.scale_can_fall and math.isfinite(losses.over(self.engine.ranks).total()):
-            logger.debug("Step %d overflowed at a loss scale of %g and was skipped.", work.step, update.loss_scale)
-            return
-        state.nonfinite_steps_in_a_row += 1
-        ids = some([key for part in self.engine.ranks.gather(_ids(work)) for key in part], 50)
-        if state.nonfinite_steps_in_a_row >= self.config.max_nonfinite_steps:
-            raise UserError(
-                f"{state.nonfinite_steps_in_a_row} steps in a row had a loss or gradient that is not finite "
-                f"(train.max_nonfinite_steps). The last, step {work.step}, held: {ids}. The checkpoints are intact. "
-                "Check those utterances, lower optim.lr, or use bf16 or fp32 in place of fp16."
-            )
-        if self.engine.ranks.is_main:
-            logger.warning("Step %d was skipped: its loss or gradient is not finite. It held: %s", work.step, ids)
 
     def _validate(self) -> bool:
         """Returns whether this step is among the best, and so must be saved whatever the interval."""
@@ -238,7 +170,3 @@ class Trainer:
 
     def _expect_step(self, activity: str = "a step") -> None:
         self.watchdog.expect(activity, self.config.step_timeout_seconds, "train.step_timeout_seconds")
-
-
-def _ids(work: Work) -> list[str]:
-    return [key for batch in work.batches for key in batch.ids]
