@@ -6,9 +6,11 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+import soundfile
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from corpora import read_rows
 from engine_contract import TOKENIZER, batch_of
 from harness import CHECKOUT, Job, Run, assert_identical, finish, program
 from test_objective_formulas import new_batch, new_model
@@ -17,6 +19,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from asr_train.audio.specaugment import SpecAugmentConfig, spec_augment
 from asr_train.cli.main import train_main
+from asr_train.core.batch import Row
+from asr_train.core.utterance import AudioRef, Utterance
+from asr_train.data.loader import Hand, Work, loading
 from asr_train.engine.config import EngineConfig
 from asr_train.engine.root import adapt_blocks
 from asr_train.models.conformer.config import ConformerConfig
@@ -166,6 +171,29 @@ def test_one_process_trains_without_importing_the_compiler(tmp_path, train_set):
 def test_keeping_audio_in_memory_changes_nothing(tmp_path, train_set):
     plain = Run(tmp_path / "plain", train_set, "train.max_steps=24", "data.augment.gain_db=6").train()
     assert_identical(plain.again(tmp_path / "kept").train("data.keep_audio_mb=1.5"), plain)
+
+
+def read_with_threads(manifest):
+    rows = [
+        (Row(Utterance(each["id"], AudioRef(str(manifest.parent / each["audio"]))), 0), 1.0)
+        for each in read_rows(manifest)
+    ]
+    rows = [
+        (replace(row, samples=soundfile.info(row.utterance.audio.path).frames * (n != 3)), speed)
+        for n, (row, speed) in enumerate(rows)
+    ]
+    found = []
+    for threads in (1, 4):
+        torch.set_num_threads(threads)
+        with loading([Work([Hand(rows)])]) as works:
+            found.append(next(works))
+    assert [problem.id for problem in found[1].skipped] == [rows[3][0].utterance.id]
+    assert found[0].ids == found[1].ids
+    assert torch.equal(found[0].batches[0].waveforms, found[1].batches[0].waveforms)
+
+
+def test_reading_in_threads_changes_nothing(train_set):
+    Job(read_with_threads, train_set).wait().succeeded()
 
 
 def test_the_gpu_benchmark_runs_in_small():

@@ -1,8 +1,10 @@
 """Reads audio of any format, rate and channel count: with soundfile, and with PyAV what that cannot."""
 
 import io
+import os
 import re
 import subprocess
+import threading
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -19,6 +21,7 @@ AUDIO_SUFFIXES = frozenset(
 )
 # FFmpeg also knows playlist formats, which would make it open other files and URLs.
 _PYAV_OPTIONS = {"format_whitelist": "mov,matroska,asf,aac,mp3,ogg,wav,flac,nistsphere"}
+_ONE_COMMAND_AT_A_TIME = threading.Lock()  # or threads that read one recording's segments would each run it
 
 
 class AudioError(Exception):
@@ -98,7 +101,8 @@ def load(ref: AudioRef, speed: float = 1.0) -> np.ndarray:
 def open_bytes(ref: AudioRef) -> BinaryIO:
     """The whole recording that `ref` lies in, as stored."""
     if ref.command:
-        return io.BytesIO(_run(ref.path))
+        with _ONE_COMMAND_AT_A_TIME:
+            return io.BytesIO(_run(ref.path))
     try:
         file = Path(ref.path).open("rb")  # noqa: SIM115
         if ref.offset is None:
@@ -126,7 +130,8 @@ def _run(command: str) -> bytes:
 
 def _open_with_soundfile(file: BinaryIO) -> soundfile.SoundFile | None:
     try:
-        sound = soundfile.SoundFile(file)
+        # With a descriptor of its own, libsndfile reads without calling back into Python, and so without its lock.
+        sound = soundfile.SoundFile(file if isinstance(file, io.BytesIO) else os.open(file.name, os.O_RDONLY))
     except soundfile.LibsndfileError:
         return None
     # libsndfile stops at the length that it expects. That is 0 or endless for a WAV or FLAC that was written to a

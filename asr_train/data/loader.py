@@ -8,6 +8,7 @@ import gc
 import os
 import signal
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -58,28 +59,40 @@ class _Reader(Dataset[Work]):
         self.augmenter, self.room = augmenter, keep_bytes
         self.kept: dict[tuple[AudioRef, float], np.ndarray] = {}
 
-    def _read(self, row: Row, speed: float) -> np.ndarray:
-        """Keeps the first clips that fit. Epochs visit all in turn, so evicting any would gain nothing."""
-        if (samples := self.kept.get(key := (row.utterance.audio, speed))) is None:
-            samples = read_row(row, speed)
-            if samples.nbytes <= self.room:
-                self.kept[key], self.room = samples, self.room - samples.nbytes
-        return samples
-
     def __getitem__(self, work: Work) -> Work:
-        batches, skipped = [], list(work.skipped)
-        for hand in work.hands:
-            waveforms, rows = [], []
-            for row, speed in hand.clips:
-                try:
-                    samples = self._read(row, speed)
-                except reading.AudioError as error:
-                    skipped.append(Problem(row.utterance.id, error.reason, error.detail))
-                    continue
-                waveforms.append(torch.from_numpy(self.augmenter(samples, row.seed) if self.augmenter else samples))
-                rows.append(row)
-            batches.append(Batch.of(waveforms, rows, hand.seed, work.step))
+        batches, skipped, threads = [], list(work.skipped), torch.get_num_threads()
+        # Without workers, torch's threads would idle while the audio is decoded. A worker has one thread.
+        with ThreadPoolExecutor(threads) as pool:
+            for hand in work.hands:
+                unread = [clip for clip in hand.clips if _key(clip) not in self.kept]
+                read = dict(zip(map(_key, unread), (pool.map if threads > 1 else map)(_attempt, unread), strict=True))
+                waveforms, rows = [], []
+                for row, speed in hand.clips:
+                    samples = read[key] if (key := _key((row, speed))) in read else self.kept[key]
+                    if isinstance(samples, reading.AudioError):
+                        skipped.append(Problem(row.utterance.id, samples.reason, samples.detail))
+                        continue
+                    self._keep(key, samples)
+                    waveforms.append(torch.from_numpy(self.augmenter(samples, row.seed) if self.augmenter else samples))
+                    rows.append(row)
+                batches.append(Batch.of(waveforms, rows, hand.seed, work.step))
         return replace(work, hands=[], batches=batches, skipped=skipped)
+
+    def _keep(self, key: tuple[AudioRef, float], samples: np.ndarray) -> None:
+        """The first clips that fit. Epochs visit all in turn, so evicting any would gain nothing."""
+        if key not in self.kept and samples.nbytes <= self.room:
+            self.kept[key], self.room = samples, self.room - samples.nbytes
+
+
+def _key(clip: tuple[Row, float]) -> tuple[AudioRef, float]:
+    return clip[0].utterance.audio, clip[1]
+
+
+def _attempt(clip: tuple[Row, float]) -> np.ndarray | reading.AudioError:
+    try:
+        return read_row(*clip)
+    except reading.AudioError as error:
+        return error
 
 
 def read_row(row: Row, speed: float = 1.0) -> np.ndarray:

@@ -20,7 +20,7 @@ from asr_train.text.tokenizers import Tokenizer
 logger = logging.getLogger(__name__)
 
 _LN_10 = math.log(10)  # ARPA's scores are to base 10
-_TOKEN_THRESHOLD = 20.0  # a token is tried only within this many nats of its frame's best
+_THRESHOLD = 16.0  # a hypothesis goes on with a token only within this many nats of the best pair, or with a blank
 
 
 @dataclass(eq=False, slots=True)
@@ -66,14 +66,14 @@ class LexiconSearch:
         for gains, tokens, quiet in zip(
             top.values.tolist(), top.indices.tolist(), scores[:, self.blank].tolist(), strict=True
         ):
-            tried = {
-                token: gain for token, gain in zip(tokens, gains, strict=True) if gain > gains[0] - _TOKEN_THRESHOLD
-            }
-            tried[self.blank] = quiet
             grown: dict[_State, float] = {}
+            floor = max(beam.values()) + gains[0] - _THRESHOLD
             for state, so_far in beam.items():
-                for token, gain in tried.items():
-                    for following, change in self._moves(state, token, contexts):
+                _add(grown, (*state[:2], self.blank), so_far + quiet)
+                for token, gain in zip(tokens, gains, strict=True):
+                    if so_far + gain < floor:
+                        break
+                    for following, change in self._moves(state, token, contexts) if token != self.blank else ():
                         _add(grown, following, so_far + gain + change)
             beam = dict(heapq.nlargest(self.config.beam, grown.items(), key=lambda item: item[1]))
         found: dict[str, float] = {}
@@ -91,7 +91,7 @@ class LexiconSearch:
     ) -> Iterator[tuple[_State, float]]:
         """Where a frame of `token` may lead, each with the change in the language model's score."""
         words, node, last = state
-        if token in (self.blank, last) or (node is self.root and token == self.space):
+        if token == last or (node is self.root and token == self.space):
             yield (words, node, token), 0.0
         elif child := node.children.get(token):
             if child.children:

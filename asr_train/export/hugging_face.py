@@ -1,6 +1,7 @@
 """Writes Whisper and wav2vec2 models as folders that stock transformers loads, and checks them with it."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ def export_hugging_face(model: Recogniser, folder: Path, adapter_only: bool) -> 
         )
     else:
         _merge_lora(network)
+        logging.getLogger("DeepSpeed").disabled = True  # saving imports it, and it would warn on standard output
         network.save_pretrained(folder)
         stock = auto.from_pretrained(folder)
     processor = library.AutoProcessor.from_pretrained(folder)

@@ -35,9 +35,9 @@ data:
   augment:
     speeds: [0.85, 1.0, 1.15]
 train:
-  max_epoch: 40
+  max_epoch: 30
   log_interval: 100
-  validate_interval: 200
+  validate_interval: 500
 checkpoint:
   metric: loss # steadier than the error rate of 513 words
-  avg_nbest_model: 3
+  avg_nbest_model: 1 # with a rate that falls to 0, an average was no better

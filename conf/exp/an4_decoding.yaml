@@ -9,12 +9,9 @@ model:
   decoder_layers: 2
   ctc_weight: 0.5
 optim:
-  lr: 2e-3
+  lr: 3e-3
   lr_scales: {encoder: 0.25}
 schedule:
   warmup_steps: 50
 train:
-  max_epoch: 10
-checkpoint:
-  metric: loss
-  avg_nbest_model: 3
+  max_epoch: 6

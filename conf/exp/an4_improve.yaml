@@ -15,4 +15,3 @@ train:
   validate_first: true
 checkpoint:
   metric: wer
-  avg_nbest_model: 1

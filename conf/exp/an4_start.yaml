@@ -6,3 +6,6 @@ defaults:
 train:
   max_epoch: null
   max_steps: 700
+  validate_interval: 200
+checkpoint:
+  avg_nbest_model: 3

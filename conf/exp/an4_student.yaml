@@ -9,6 +9,6 @@ text:
 train:
   max_epoch: null
   max_steps: 1200
+  validate_interval: 200
 checkpoint:
   metric: wer
-  avg_nbest_model: 1
