@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 from collections import Counter
 from dataclasses import replace
 
@@ -148,10 +149,10 @@ def count_graphs():
     adapt_blocks(model, EngineConfig(compile=True, compile_backend="eager"))
     graphs = []
     for step in range(24):
-        batch = batch_of(["abcd abcd dcba abcd dcba abcd"[: 5 + step]] * (2 + step % 5))
+        batch = batch_of(["abcd abcd dcba abcd dcba abcd"[: 3 + step]] * (2 + step % 3))
         sum(term.sums.sum() for term in model.losses(replace(batch, seed=step)).values()).backward()
         graphs.append(counters["stats"]["unique_graphs"])
-    print(graphs)
+    print(graphs, file=sys.stderr)
     assert not counters["graph_break"]
     assert 3 <= graphs[7] == graphs[-1] <= 6  # three kinds of block, whatever the shapes
 

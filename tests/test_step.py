@@ -108,22 +108,6 @@ def test_gradients_are_synchronised_once_a_step():
     Job(check_synchronisation, processes=2).wait().succeeded()
 
 
-def check_compilation():
-    from torch._dynamo.utils import counters
-
-    engine = new_engine("compile=true", "compile_backend=eager", "model.dropout=0.1")
-    graphs = []
-    for length in range(3, 13):
-        accumulate(engine, Supervised(), [batch_of(["abcd abcd abcd"[:length]] * (2 + length % 3))])
-        graphs.append(counters["stats"]["unique_graphs"])
-    assert 0 < graphs[1] == graphs[-1] <= 4
-    assert not counters["graph_break"]
-
-
-def test_new_lengths_are_not_compiled_again():
-    Job(check_compilation).wait().succeeded()
-
-
 def test_half_precision_really_acts_and_logs_the_true_norm(tmp_path, train_set):
     settings = ("train.max_steps=2", "model.dropout=0", "train.grad_clip=0.1")
     full = Run(tmp_path / "fp32", train_set, *settings).train()

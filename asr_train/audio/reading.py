@@ -104,9 +104,9 @@ def open_bytes(ref: AudioRef) -> BinaryIO:
         with _ONE_COMMAND_AT_A_TIME:
             return io.BytesIO(_run(ref.path))
     try:
-        file = Path(ref.path).open("rb")  # noqa: SIM115
+        file = Path(ref.path).open("rb", buffering=0)  # noqa: SIM115 - libsndfile shares its position
         if ref.offset is None:
-            if file.peek(1):
+            if os.fstat(file.fileno()).st_size:
                 return file
             file.close()
             raise AudioError("empty audio", f"{ref.place} has 0 bytes")
@@ -130,8 +130,8 @@ def _run(command: str) -> bytes:
 
 def _open_with_soundfile(file: BinaryIO) -> soundfile.SoundFile | None:
     try:
-        # With a descriptor of its own, libsndfile reads without calling back into Python, and so without its lock.
-        sound = soundfile.SoundFile(file if isinstance(file, io.BytesIO) else os.open(file.name, os.O_RDONLY))
+        # Given a descriptor, libsndfile reads without calling back into Python, and so without its lock.
+        sound = soundfile.SoundFile(file if isinstance(file, io.BytesIO) else os.dup(file.fileno()))
     except soundfile.LibsndfileError:
         return None
     # libsndfile stops at the length that it expects. That is 0 or endless for a WAV or FLAC that was written to a
