@@ -1,13 +1,10 @@
 """Speed, time to the first step and memory beside FunASR; or with --epochs, the test WER after equally many."""
 
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from turns import KEEP_FREED_MEMORY, in_turns, ours, parser_for, peer, peer_python, print_ratios, run, sample
-
-ASR_TRAIN = [sys.executable, "-m", "asr_train.cli"]
+from turns import ASR_TRAIN, KEEP_FREED_MEMORY, in_turns, ours, parser_for, peer, peer_python, print_ratios, run, sample
 
 
 def main() -> None:

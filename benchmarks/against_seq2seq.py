@@ -2,12 +2,11 @@
 
 import json
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import soundfile
-from turns import Contender, in_turns, ours, parser_for, peer, peer_python, print_ratios, run, sample
+from turns import ASR_TRAIN, Contender, in_turns, ours, parser_for, peer, peer_python, print_ratios, run, sample
 
 CLIPS = 4
 
@@ -34,9 +33,7 @@ def main() -> None:
             folders = {"Seq2SeqTrainer": Path(scratch, "theirs"), "asr_train": Path(scratch, "ours")}
             run(peer(*theirs, "--save"), folders["Seq2SeqTrainer"], options.threads)
             run(own(), folder := folders["asr_train"], options.threads)
-            subprocess.run(
-                [sys.executable, "-m", "asr_train.cli", "export", folder, folder / "hf", "--format", "hf"], check=True
-            )
+            subprocess.run([*ASR_TRAIN, "export", folder, folder / "hf", "--format", "hf"], check=True)
             for name, folder in folders.items():
                 print(f"{name}, {len((folder / 'metrics.jsonl').read_text().splitlines())} steps:", end=" ", flush=True)
                 stock = Path(__file__).with_name("stock_transformers.py")

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+ASR_TRAIN = [sys.executable, "-m", "asr_train.cli"]
 PEERS = Path(__file__).parent / "peers"
 # What asr_train asks of glibc on its own.
 KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_MAX_": "0"}
@@ -30,7 +31,7 @@ class Timing(NamedTuple):
 
 
 def ours(*settings: object, processes: int = 1) -> Contender:
-    command = [sys.executable, "-m", "asr_train.cli", "train", "--processes", processes, "train.log_interval=1"]
+    command = [*ASR_TRAIN, "train", "--processes", processes, "train.log_interval=1"]
     return Contender(lambda folder: [*command, *settings, f"output_dir={folder}"])
 
 

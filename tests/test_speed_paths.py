@@ -154,7 +154,7 @@ def count_graphs():
         graphs.append(counters["stats"]["unique_graphs"])
     print(graphs, file=sys.stderr)
     assert not counters["graph_break"]
-    assert 3 <= graphs[7] == graphs[-1] <= 6  # three kinds of block, whatever the shapes
+    assert 3 <= graphs[1] == graphs[-1] <= 6  # three kinds of block, whatever the shapes
 
 
 def test_compiled_blocks_have_no_graph_breaks_and_stop_recompiling():

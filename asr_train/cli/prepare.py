@@ -87,7 +87,8 @@ def prepare(config: RunConfig, setup: EngineSetup, checkpoint: Path | None, rank
     if checkpoint:
         require_same_run(checkpoint, {"fingerprint": fingerprint})
 
-    sampler = Sampler(train, config.data, config.seed, encoder, model.train(objective.training_mode), objective.repeats)
+    model.train(objective.training_mode)  # before the sampler: what a clip costs may depend on the mode
+    sampler = Sampler(train, config.data, config.seed, encoder, model, objective.repeats)
     _log_summary(sampler, valid, model)
     decodes = valid or config.decoding != DecodingConfig()
     transcriber = Transcriber(model, config.decoding) if decodes else None

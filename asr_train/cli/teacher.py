@@ -76,7 +76,6 @@ class Teacher:
         """The objective, and the corpora to train on."""
         config = self.config
         names, obstacle = comparable_terms(student.eval(), plain_forward(student), self.model, self.forward)
-        student.train()
         if config.targets == "logits" and not names:
             raise UserError(f"objective.targets=logits cannot compare student and teacher: {obstacle}. Set it to auto.")
         if names and config.targets != "transcripts":

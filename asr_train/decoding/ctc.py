@@ -8,7 +8,14 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from asr_train.core.batch import Batch
 from asr_train.decoding.hypothesis import Hypothesis
+from asr_train.models.contract import CtcModel
+
+
+def scores_by_clip(model: CtcModel, batch: Batch) -> list[Tensor]:
+    padded, frames = model.ctc_scores(batch)
+    return [row[:length] for row, length in zip(padded.cpu(), frames.tolist(), strict=True)]
 
 
 def greedy(scores: Tensor, blank: int) -> Hypothesis:

@@ -74,8 +74,7 @@ class Transcriber:
     def _of_batch(self, model: Any, batch: Batch) -> list[Transcript]:
         method, scores = self.config.method, []
         if self.has_ctc and (method != "attention_beam" or self.pieces):
-            padded, frames = model.ctc_scores(batch)
-            scores = [row[:length] for row, length in zip(padded.cpu(), frames.tolist(), strict=True)]
+            scores = ctc.scores_by_clip(model, batch)
         if method == "attention_beam":
             found = generation.beam_search(model.start_generation(batch), self.config.beam, self.config.length_penalty)
         elif not self.has_ctc:

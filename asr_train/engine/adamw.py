@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from asr_train.engine.base import MOMENTS
+
 
 class AdamW:
     """Whoever creates it fills `state`, and sets each group's `lr` before a step."""
@@ -21,9 +23,7 @@ class AdamW:
     def step(self) -> None:
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
-            first, second, steps = (
-                [self.state[each][key] for each in weights] for key in ("exp_avg", "exp_avg_sq", "step")
-            )
+            first, second, steps = ([self.state[each][key] for each in weights] for key in (*MOMENTS, "step"))
             settings = self.settings | {"lr": group["lr"], "weight_decay": group["weight_decay"]}
             adamw(
                 weights,

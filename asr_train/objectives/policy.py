@@ -51,10 +51,12 @@ class CtcPolicy:
         return Scores(actions, torch.ones_like(actions, dtype=torch.bool))
 
     def sample(self, model: Any, batch: Batch, sampling: Sampling, seeds: np.ndarray) -> Groups:
-        return [sampling.from_ctc(row, model.blank, own) for row, own in zip(_rows(model, batch), seeds, strict=True)]
+        clips = ctc.scores_by_clip(model, batch)
+        return [sampling.from_ctc(clip, model.blank, own) for clip, own in zip(clips, seeds, strict=True)]
 
     def likeliest(self, model: Any, batch: Batch, beam: int) -> list[list[list[int]]]:
-        return [[each.tokens for each in ctc.prefix_beam(row, model.blank, beam)] for row in _rows(model, batch)]
+        clips = ctc.scores_by_clip(model, batch)
+        return [[each.tokens for each in ctc.prefix_beam(clip, model.blank, beam)] for clip in clips]
 
 
 class DecoderPolicy:
@@ -111,11 +113,6 @@ def choose_policy(model: Recogniser, head: str, decodes_with_decoder: bool = Fal
 
 def _flat(groups: Groups) -> tuple[list[int], list[list[int]]]:
     return [row for row, group in enumerate(groups) for _ in group], [each for group in groups for each in group]
-
-
-def _rows(model: Any, batch: Batch) -> list[Tensor]:
-    scores, frames = model.ctc_scores(batch)
-    return [row[:length] for row, length in zip(scores.cpu(), frames.tolist(), strict=True)]
 
 
 def _start(model: Any, batch: Batch) -> Generation:

@@ -51,7 +51,6 @@ class Trainer:
     state: RunState
     _tallies: Tallies = field(init=False)
     _stopping: bool = False
-    _timed_save_due: bool = False
     _last_save: float = field(default_factory=time.monotonic)
 
     @property
@@ -76,7 +75,7 @@ class Trainer:
                         break
                 is_among_best = self.state.validation_due and self._validate()
                 interval = self.writer.config.interval
-                if is_among_best or self._timed_save_due or (interval and step % interval == 0):
+                if is_among_best or self._tallies.timed_saves or (interval and step % interval == 0):
                     self._save()
                 self.writer.raise_if_failed()
                 if step % self.config.gc_interval == 0:
@@ -131,7 +130,7 @@ class Trainer:
         own = Tallies.of(work, self.stop.reason is not None, timed_save)
         summed = ranks.sum(torch.cat([counts.flatten(), counts.new_tensor(own)]))
         self._tallies = Tallies(*map(round, summed[counts.numel() :].tolist()))
-        self._stopping, self._timed_save_due = bool(self._tallies.stops), bool(self._tallies.timed_saves)
+        self._stopping = bool(self._tallies.stops)
         if self._stopping and work.step > self.reporter.first_step + 1:  # every start makes at least one step
             raise _Stop
         return summed[: counts.numel()].view_as(counts)
@@ -166,7 +165,7 @@ class Trainer:
             self.reporter.log_save(state.position.step)
         self.writer.save(state.position.step, asdict(state))
         engine.ranks.barrier()  # a rank that waited for its disk must not seem hung to the others in the next step
-        self._last_save, self._timed_save_due = time.monotonic(), False
+        self._last_save = time.monotonic()
 
     def _expect_step(self, activity: str = "a step") -> None:
         self.watchdog.expect(activity, self.config.step_timeout_seconds, "train.step_timeout_seconds")

@@ -63,14 +63,15 @@ class Reporter:
             present = [number for number in range(len(self.corpora)) if losses.counts[:, number].any()]
             row["corpus_loss"] = {self.corpora[number]: losses.total(number) for number in present}
         self.journal.log(row)
-        self.bar.set_postfix_str(_summary(state, epoch, losses, lr), refresh=False)
+        summary = _summary(state, epoch, losses, lr)
+        self.bar.set_postfix_str(summary, refresh=False)
         left = (time.monotonic() - self.started) / (step - self.first_step) * max(self.total_steps - step, 0)
         logger.log(
             logging.INFO if self.bar.disable else logging.DEBUG,
             "step %d/%d, %s, %.1f%% padding, %.0f%% data wait, peak memory %.1f GB, %s left",
             step,
             max(self.total_steps, step),
-            _summary(state, epoch, losses, lr),
+            summary,
             100 * row["padding"],
             100 * window.data_wait_seconds / max(window.seconds, 1e-9),
             peak_bytes / 1e9,
