@@ -5,9 +5,10 @@ os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo0" if os.uname().sy
 
 import pytest
 import torch
-from corpora import tone_corpus
 
-pytest.register_assert_rewrite("harness", "engine_contract")
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.corpora import tone_corpus  # noqa: E402
 
 
 def pytest_runtest_setup(item):
@@ -41,7 +42,7 @@ def valid_set(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, train_set, valid_set):
     """A run that has learnt the tones well enough for its transcripts to mean something."""
-    from harness import Run
+    from tests.support.harness import Run
 
     run = Run(tmp_path_factory.mktemp("trained"), train_set, f"data.valid={valid_set}", "model.family=conformer")
     return run.train(
@@ -52,15 +53,15 @@ def trained(tmp_path_factory, train_set, valid_set):
 @pytest.fixture(scope="session")
 def hub(tmp_path_factory):
     """A folder of small random models in Hugging Face's layout."""
-    from tiny_models import write_all
+    from tests.support.tiny_models import write_all
 
     return write_all(tmp_path_factory.mktemp("hub"))
 
 
 @pytest.fixture(scope="session")
 def new_run(hub, train_set):
-    from harness import CHECKOUT, Run
-    from tiny_models import FAMILIES
+    from tests.support.harness import CHECKOUT, Run
+    from tests.support.tiny_models import FAMILIES
 
     def new_run(folder, family, *settings, data=train_set):
         run = Run(folder, data, "optim.lr=1e-3")
@@ -74,7 +75,7 @@ def new_run(hub, train_set):
 @pytest.fixture(scope="session")
 def hybrid(tmp_path_factory, train_set, valid_set):
     """Like `trained`, with an attention decoder."""
-    from harness import Run
+    from tests.support.harness import Run
 
     settings = (f"data.valid={valid_set}", "model.family=conformer", "model.decoder_layers=1", "model.ctc_weight=0.5")
     run = Run(tmp_path_factory.mktemp("hybrid"), train_set, *settings, "train.validate_interval=300")

@@ -1,0 +1,62 @@
+"""The recipes and benchmarks, for a step or two."""
+
+import shutil
+
+import pytest
+import soundfile
+
+from tests.support.corpora import read_rows, speak
+from tests.support.harness import CHECKOUT, finish, program
+
+
+def recipe(name, folder, *arguments):
+    return finish(program("bash", CHECKOUT / "egs" / name / "run.sh", "--output-dir", folder, *arguments))
+
+
+def test_the_an4_recipe_runs_through(tmp_path, real_data):
+    outcome = recipe("an4", tmp_path, "--corpus", real_data / "an4", "model=conformer_tiny", "train.max_steps=2")
+    assert "in 773 words" in outcome.succeeded().out
+    train, valid, test = (read_rows(tmp_path / "data" / f"{name}.jsonl") for name in ("train", "valid", "test"))
+    assert (len(train) + len(valid), len(test)) == (948, 130)
+    assert not {row["speaker"] for row in train} & {row["speaker"] for row in valid}
+
+
+def test_the_fsdd_recipe_keeps_the_official_test_set(tmp_path, real_data):
+    recipe("fsdd", tmp_path, "--corpus", real_data / "fsdd", "--stop-stage", 1).succeeded()
+    takes = [int(row["id"].rpartition("_")[2]) for row in read_rows(tmp_path / "data" / "test.jsonl")]
+    assert (len(takes), max(takes)) == (300, 4)
+    assert not (tmp_path / "train.log").exists()
+
+
+def test_recipes_refuse_bad_options(tmp_path):
+    recipe("an4", tmp_path, "--corpus", tmp_path).refused("an4_train.transcription is missing")
+    recipe("an4", tmp_path, "--stag", 1).refused("unknown option")
+
+
+def test_the_aishell_recipe_reads_the_public_layout(tmp_path):
+    corpus, lines = tmp_path / "data_aishell", []
+    (corpus / "transcript").mkdir(parents=True)
+    for split, speaker in (("train", "S0002"), ("dev", "S0724"), ("test", "S0764")):
+        (folder := tmp_path / "unpacked" / split / speaker).mkdir(parents=True)
+        for number in range(3):
+            soundfile.write(folder / f"BAC009{speaker}W{number}.wav", speak("abcd", number), 16000)
+        lines += [f"BAC009{speaker}W{number} 你好  世界\n" for number in range(2)]
+        (corpus / "wav").mkdir(exist_ok=True)
+        shutil.make_archive(corpus / "wav" / speaker, "gztar", tmp_path / "unpacked", f"{split}/{speaker}")
+    (corpus / "transcript" / "aishell_transcript_v0.8.txt").write_text("".join(lines))
+    small = ("model=conformer_tiny", "train.max_steps=1")
+    outcome = recipe("aishell", tmp_path / "run", "--corpus", corpus, *small).succeeded()
+    assert "3 recordings have no transcript" in outcome.err
+    assert "2 utterances" in outcome.out
+    assert [row["text"] for row in read_rows(tmp_path / "run/data/test.jsonl")] == ["你好世界"] * 2
+
+
+@pytest.mark.parametrize(("name", "corpus"), [("librispeech", "librispeech"), ("commonvoice", "commonvoice/zh-CN")])
+def test_recipes_run_on_real_samples(tmp_path, real_data, name, corpus):
+    small = ("model=conformer_tiny", "train.max_steps=1", "data.step_seconds=20")
+    assert "CER" in recipe(name, tmp_path, "--corpus", real_data / corpus, *small).succeeded().out
+
+
+def test_the_gpu_benchmark_runs_in_small():
+    table = finish(program("python", CHECKOUT / "benchmarks/gpu.py", "--device", "cpu", "--tiny")).succeeded().out
+    assert [float(line.split("|")[2]) > 0 for line in table.splitlines()[-4:]] == [True] * 4

@@ -1,0 +1,92 @@
+"""Exports, loaded by the libraries that they are for."""
+
+import re
+import sys
+
+import peft
+import pytest
+import soundfile
+import torch
+import transformers
+
+from asr_train.core.errors import UserError
+from asr_train.export import onnx
+from asr_train.export.comparison import require_close
+from asr_train.models.loading import open_model
+from tests.support.corpora import read_rows
+from tests.support.harness import command, finish, program, tensors
+
+
+def transcripts(model, data, *options):
+    return dict(line.split("\t") for line in command("transcribe", model, data, *options).succeeded().out.splitlines())
+
+
+def stock_inputs(folder, data):
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    clips = {row["id"]: soundfile.read(data.parent / row["audio"])[0] for row in read_rows(data)}
+    return processor, {key: processor(clip, sampling_rate=16000, return_tensors="pt") for key, clip in clips.items()}
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_whisper_with_lora_transcribes_alike_in_stock_transformers(tmp_path, new_run, hub, valid_set, adapter):
+    run = new_run(tmp_path / "run", "whisper", "model.lora.rank=2", "model.language=de", "optim.lr=0.1")
+    command(
+        "export", run.train("train.max_steps=3").folder, tmp_path / "out", "--format", "hf", *["--adapter"] * adapter
+    ).succeeded()
+    stock = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(hub / "whisper" if adapter else tmp_path / "out")
+    stock = peft.PeftModel.from_pretrained(stock, tmp_path / "out") if adapter else stock
+    assert adapter == any("lora" in name for name in tensors(tmp_path / "out"))
+    processor, inputs = stock_inputs(tmp_path / "out", valid_set)
+    for language in ("de", "zh"):
+        stated = {} if language == "de" and not adapter else {"language": language}  # the export remembers its own
+        written = {key: stock.generate(**each, **stated)[0] for key, each in inputs.items()}
+        heard = {
+            key: " ".join(processor.decode(tokens, skip_special_tokens=True).split()) for key, tokens in written.items()
+        }
+        assert heard == transcripts(run.folder, valid_set, "--language", language)
+    assert heard != transcripts(hub / "whisper", valid_set, "--language", "zh")
+
+
+@pytest.mark.parametrize("settings", ["model.new_head=true", "tokenizer=bpe", "model.new_head=false model.lora.rank=2"])
+def test_wav2vec2_transcribes_alike_in_stock_transformers(tmp_path, new_run, valid_set, settings):
+    run = new_run(
+        tmp_path / "run",
+        "wav2vec2",
+        *settings.split(),
+    ).train("train.max_steps=2")
+    command("export", run.folder, tmp_path / "out", "--format", "hf").succeeded()
+    stock, (processor, inputs) = (
+        transformers.AutoModelForCTC.from_pretrained(tmp_path / "out"),
+        stock_inputs(tmp_path / "out", valid_set),
+    )
+    spelt = {key: processor.decode(stock(**each).logits[0].argmax(-1)) for key, each in inputs.items()}
+    # A random head also writes classes that stand for no character.
+    heard = {key: " ".join(re.sub(r"<unused\d>", "", text).split()) for key, text in spelt.items()}
+    assert heard == transcripts(run.folder, valid_set)
+    assert any(heard.values())
+    adapter = command("export", run.folder, tmp_path / "adapter", "--format", "hf", "--adapter")
+    assert adapter.status == (0 if "lora" in settings else 2), adapter.err
+    assert (tmp_path / "adapter").exists() == ("lora" in settings)
+
+
+def test_the_onnx_example_transcribes_alike_without_this_package(tmp_path, trained, valid_set):
+    command("export", trained.folder, tmp_path / "out", "--format", "onnx").succeeded()
+    files = [valid_set.parent / row["audio"] for row in read_rows(valid_set)]
+    outcome = finish(
+        program(sys.executable, "-X", "importtime", tmp_path / "out" / "transcribe.py", *files)
+    ).succeeded()
+    assert dict(line.split("\t") for line in outcome.out.splitlines()) == transcripts(trained.folder, valid_set)
+    assert not {"torch", "asr_train"} & set(outcome.err.split())
+
+
+def test_wav2vec2_exports_to_onnx(tmp_path, hub):
+    assert onnx.export_onnx(open_model(str(hub / "wav2vec2"))[0], tmp_path) < 1e-3
+
+
+def test_exports_that_cannot_be_right_are_refused(tmp_path, trained, hub):
+    command("export", trained.folder, tmp_path / "out", "--format", "hf").refused("--format onnx")
+    command("export", hub / "whisper", tmp_path / "out", "--format", "onnx").refused("--format hf")
+    assert not any(tmp_path.iterdir())
+    for other in (torch.full((2,), 0.1), torch.full((2,), torch.nan), torch.zeros(3)):
+        with pytest.raises(UserError, match="not kept"):
+            require_close(torch.zeros(2), other)

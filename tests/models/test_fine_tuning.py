@@ -1,0 +1,173 @@
+"""Every model family through the same step, engines and checkpoints."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from asr_train.cli.main import train_main
+from tests.support.corpora import add_clip, read_rows, speak, tone_corpus, write_rows
+from tests.support.harness import CHECKOUT, Run, assert_identical, command, counts, tensors
+from tests.support.tiny_models import FAMILIES
+
+
+def train_with_the_example_on_the_path(arguments):
+    sys.path.append(str(CHECKOUT / "egs" / "custom_model"))
+    train_main(arguments)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_passes_from_engine_to_engine_as_one_run(tmp_path, new_run, valid_set, family):
+    settings = (f"data.valid={valid_set}", "train.validate_interval=2", "checkpoint.metric=loss")
+    options = {"entry": train_with_the_example_on_the_path}
+    alone = new_run(tmp_path / "alone", family, *settings).train("train.max_steps=8", **options)
+    run = new_run(tmp_path / "run", family, *settings, "train.accum_grad=2", "activation_checkpointing=true")
+    for steps, engine in ((2, "deepspeed=zero3"), (4, "fsdp=full"), (6, "seed=0"), (8, "deepspeed=zero3")):
+        run.train(engine, f"train.max_steps={steps}", processes=2, **options)
+    for key, split in (("loss", "train"), ("grad_norm", "train"), ("loss", "valid")):
+        assert run.column(key, split) == pytest.approx(alone.column(key, split), rel=1e-3)
+    assert run.column("words", "valid") == alone.column("words", "valid")
+    assert run.final().keys() == alone.final().keys()
+    assert ("loss_balance" in run.rows()[0]) == (family == "experts")
+
+
+@pytest.mark.parametrize("family", ["whisper", "wav2vec2", "speech_llm"])
+def test_lora_saves_only_what_it_trains_and_resumes_bit_for_bit(tmp_path, new_run, train_set, family):
+    settings = ("model.lora.rank=2", "model.dropout=0.1", "frozen_dtype=bf16")
+    unbroken = new_run(tmp_path / "unbroken", family, *settings).train("train.max_steps=4")
+    run = new_run(tmp_path / "run", family, *settings).train("train.max_steps=2")
+    assert_identical(run.train("train.max_steps=4"), unbroken)
+    assert {name.rpartition(".")[0] for name in tensors(run.checkpoint() / "optimizer")} == set(run.final())
+    assert all(any(part in name for part in ("lora_", "projector", "lm_head")) for name in run.final())
+    assert all(weight.any() for weight in run.final().values())
+    assert command("transcribe", run.folder, train_set).succeeded().out.count("\t") == 24
+
+
+def test_a_frozen_language_model_is_checked_by_hash(tmp_path, new_run, hub, trained):
+    llm = shutil.copytree(hub / "gpt2", tmp_path / "llm")
+    settings = (f"model.pretrained={llm}", f"model.encoder={trained.folder}/final", "model.lora.rank=0")
+    run = new_run(tmp_path / "run", "speech_llm", *settings).train("train.max_steps=1")
+    assert {name.partition(".")[0] for name in run.weights()} == {"projector"}
+    save_file(
+        {name: -weight for name, weight in load_file(llm / "model.safetensors").items()}, llm / "model.safetensors"
+    )
+    run.attempt("train.max_steps=2").refused("not the one that was trained with", llm)
+
+
+@pytest.mark.parametrize("family", ["whisper", "wav2vec2", "speech_llm"])
+def test_a_fully_trained_model_needs_its_source_no_more(tmp_path, new_run, hub, valid_set, family):
+    copy = shutil.copytree(hub, tmp_path / "source")
+    settings = [f"model.pretrained={copy}/{family}"]
+    if family == "speech_llm":
+        settings = [f"model.pretrained={copy}/mixtral", f"model.encoder={copy}/wavlm", "model.lora.rank=0"]
+        settings += ["model.freeze_llm=false", "model.freeze_encoder=false"]
+    run = new_run(tmp_path / "run", family, *settings, f"data.valid={valid_set}").train("train.max_steps=1")
+    shutil.rmtree(copy)
+    result = json.loads(command("evaluate", run.folder, valid_set, "--json").succeeded().out)
+    assert counts(run.rows("valid")[0]) == counts(result)
+    run.train("train.max_steps=2")
+
+
+def test_thawing_and_rates_by_group(tmp_path, new_run, hub):
+    settings = (
+        "model.thaw_step=2",
+        "model.new_head=false",
+        "optim.lr_scales={network.lm_head:10}",
+        "schedule.warmup_steps=0",
+    )
+    run = new_run(tmp_path, "wav2vec2", *settings, "checkpoint.interval=1").train("train.max_steps=3")
+    start = {f"network.{name}": weight for name, weight in load_file(hub / "wav2vec2" / "model.safetensors").items()}
+
+    def moved(step):
+        return {
+            name.split(".")[2]
+            for name, weight in run.weights(step).items()
+            if name in start and not torch.equal(weight, start[name])
+        }
+
+    assert moved(2) == {"weight", "bias"}
+    assert moved(3) == {"weight", "bias", "encoder", "feature_projection"}
+    first_step = run.weights(1)["network.lm_head.bias"] - start["network.lm_head.bias"]
+    assert first_step.abs().tolist() == pytest.approx([1e-2] * 9, rel=1e-2)  # Adam's first step is its rate
+
+
+def test_whisper_skips_what_does_not_fit_and_still_scores_it(tmp_path, new_run):
+    data = tone_corpus(tmp_path / "data", 3)
+    add_clip(data, "fits", "a" * 19, speak("a"))  # with its space and prefix, the model's 24 positions
+    add_clip(data, "wordy", "a" * 20, speak("a"))
+    add_clip(data, "long", "a", speak("a", seconds_a_letter=2.5))
+    settings = (f"data.valid={data}", "data.max_skipped_share=0.5", "model.freeze_encoder=true")
+    run = new_run(tmp_path / "run", "whisper", *settings, data=data).train("train.max_epoch=1")
+    assert [row["id"] for row in read_rows(run.folder / "skipped.jsonl")] == ["wordy", "long"]
+    assert (run.column("utterances", "valid"), run.column("missing", "valid")) == ([6], [0])
+    assert not any(".encoder." in name for name in tensors(run.checkpoint() / "optimizer"))
+    write_rows(data, [row | {"language": "xx"} for row in read_rows(data)])
+    new_run(tmp_path / "other", "whisper", *settings, data=data).attempt().refused("the data's language 'xx'")
+
+
+@pytest.mark.parametrize(
+    ("family", "setting", "message"),
+    [
+        ("whisper", "model.language=null", "Set model.language"),
+        ("whisper", "model.pretrained={hub}/hubert", "is a hubert model"),
+        ("whisper", "tokenizer=bpe", "its own tokenizer"),
+        ("speech_llm", "model.lora.targets=[qproj]", "Did you mean 'q_proj'"),
+        ("speech_llm", "model.pretrained={hub}/whisper", "not a causal language model"),
+    ],
+)
+def test_mistakes(tmp_path, new_run, hub, family, setting, message):
+    new_run(tmp_path, family, setting.format(hub=hub)).attempt().refused(message)
+
+
+def train_offline(arguments):
+    from huggingface_hub import constants
+
+    constants.HF_HUB_OFFLINE = True
+    train_main(arguments)
+
+
+def train_without_peft(arguments):
+    sys.modules["peft"] = None
+    train_main(arguments)
+
+
+def test_a_missing_model_or_extra_gets_one_line(tmp_path, new_run):
+    outcome = new_run(tmp_path, "whisper", "model.pretrained=nobody/nothing").attempt(entry=train_offline)
+    assert outcome.refused("Cannot download 'nobody/nothing'").err.count("\n") == 1
+    new_run(tmp_path, "speech_llm").attempt(entry=train_without_peft).refused("pip install '.[pretrained]'")
+
+
+class RunsCode:
+    def __reduce__(self):
+        return print, ("ran",)
+
+
+def test_init_from_a_funasr_checkpoint_with_other_names(tmp_path, trained, train_set):
+    weights = trained.final()
+    theirs = {
+        "module." + name.replace("ctc.", "ctc.ctc_lo.").replace("encoder.", "audio_encoder."): weight
+        for name, weight in weights.items()
+    }
+    torch.save({"state_dict": theirs, "epoch": 3, "saved_ckpts": {"model.pt.ep1": 0.5}}, tmp_path / "model.pt")
+    run = Run(tmp_path / "run", train_set, f"init_from.path={tmp_path}/model.pt", "train.max_steps=1", "optim.lr=1e-12")
+    run.attempt().refused("68 not in the model", "audio_encoder.layers")
+    run.train("init_from.rename={audio_encoder:encoder,ctc.ctc_lo:ctc}")
+    torch.testing.assert_close(run.final(), weights)
+    torch.save(RunsCode(), tmp_path / "model.pt")
+    assert not run.attempt(f"output_dir={tmp_path}/other").refused("weights only").out
+
+
+def test_no_route_to_a_model_folder_imports_the_class_it_names(tmp_path, new_run, trained, train_set):
+    folder = shutil.copytree(trained.folder / "final", tmp_path / "model")
+    card = json.loads((folder / "model.json").read_text())
+    card |= {"model": card["model"] | {"family": "this:Zen"}, "left_in_sources": {"ctc.bias": ""}}
+    (folder / "model.json").write_text(json.dumps(card))
+    outcomes = [
+        command("check", train_set, "--model", folder),
+        Run(tmp_path / "init", train_set).attempt(f"init_from.path={folder}"),
+        new_run(tmp_path / "encoder", "speech_llm").attempt(f"model.encoder={folder}"),
+    ]
+    assert [outcome.refused("would import and run").out for outcome in outcomes] == [""] * 3  # `this` prints

@@ -1,0 +1,48 @@
+"""Decoders with a cache, against the same decoders without one."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from asr_train.decoding import generation
+from asr_train.models.conformer.model import Conformer
+from tests.support.batches import HYBRID, TOKENIZER, batch_for, batch_of, create
+
+
+def generative(name, hub):
+    torch.manual_seed(0)
+    if name == "conformer":
+        return Conformer(replace(HYBRID, label_smoothing=0.0), TOKENIZER).eval()
+    if name == "whisper":
+        return create("whisper", hub / "whisper", language="en", window="full")
+    return create("speech_llm", hub / "llama", encoder=str(hub / "whisper"))
+
+
+@torch.no_grad()
+def test_a_wide_attention_beam_equals_exhaustive_search_without_a_cache():
+    model, batch = generative("conformer", None), batch_of(["ab", "dab c"])
+    found = generation.beam_search(model.start_generation(batch)._replace(limits=[3, 3]), beam=300)
+    for place, hypotheses in enumerate(found):
+        memory, ended = model._encode(batch.select([place]))[:2], {}
+        for tokens in (each for size in range(4) for each in itertools.product(range(5), repeat=size)):
+            targets = [*tokens, 5][:3]
+            scores = model.decoder(torch.tensor([[5, *tokens]]), *memory)[0].log_softmax(-1)
+            ended[tokens] = scores[range(len(targets)), targets].sum().item()
+        assert {tuple(each.tokens): each.score for each in hypotheses} == pytest.approx(ended, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["conformer", "whisper", "speech_llm"])
+@torch.no_grad()
+def test_a_beam_in_a_batch_equals_one_alone_and_its_scores_are_the_models(hub, name):
+    model = generative(name, hub)
+    batch = batch_for(model, ["ab", "dab c dd", "c"])
+    together = generation.beam_search(model.start_generation(batch)._replace(limits=[2, 6, 4]), 3)
+    for place, limit in enumerate((2, 6, 4)):
+        (alone,) = generation.beam_search(model.start_generation(batch.select([place]))._replace(limits=[limit]), 3)
+        assert [each.tokens for each in alone] == [each.tokens for each in together[place]]
+    if name != "whisper":  # whose loss also covers its prefix
+        candidates = [[row.tokens, []] for row in batch.rows]
+        ours = [row[0] for row in generation.sequence_scores(model.start_generation(batch), candidates)]
+        assert ours == pytest.approx((-[*model.losses(batch).values()][-1].sums).tolist(), rel=1e-4)

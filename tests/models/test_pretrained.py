@@ -1,0 +1,127 @@
+"""The pretrained families against stock transformers."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import jiwer
+import numpy as np
+import pytest
+import soundfile
+import torch
+import transformers
+
+from asr_train.core.batch import Batch
+from asr_train.decoding import generation
+from asr_train.models.experts import imbalance
+from tests.support.batches import batch_for, batch_of, create
+from tests.support.corpora import speak
+from tests.support.harness import command
+
+
+def greedy(start):
+    return [found[0].tokens for found in generation.beam_search(start, 1)]
+
+
+def stock_features(folder, text):
+    return transformers.AutoFeatureExtractor.from_pretrained(folder)(
+        speak(text), sampling_rate=16000, return_tensors="pt"
+    )
+
+
+def test_whisper_has_stock_losses_and_transcripts_with_a_language_for_each_row(hub):
+    model = create("whisper", hub / "whisper", window="full")
+    stock = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(hub / "whisper")
+    texts, languages, tasks = ["ab", "dab c"], ["zh-CN", "German"], [None, "translate"]
+    batch = batch_for(model, texts, language=languages, task=tasks)
+    sums, counts = model.losses(batch)["attention"].sums, model.counts(batch)["attention"]
+    written = greedy(model.start_generation(batch))
+    for row, (text, language, task) in enumerate(zip(texts, ("zh", "de"), ("transcribe", "translate"), strict=True)):
+        spelt = f"<|{language}|><|{task}|><|notimestamps|> {text}<|endoftext|>"
+        labels = torch.tensor([model.tokenizer.inner.encode(spelt, add_special_tokens=False)])
+        features = stock_features(hub / "whisper", text)
+        torch.testing.assert_close(sums[row] / counts[row], stock(**features, labels=labels).loss, atol=1e-4, rtol=0)
+        assert written[row] == stock.generate(**features, language=language, task=task)[0].tolist()
+    unlabelled = greedy(model.start_generation(batch_for(model, ["ab"])))
+    assert unlabelled == stock.generate(**stock_features(hub / "whisper", "ab"), task="transcribe").tolist()
+
+
+@pytest.mark.parametrize("name", ["wav2vec2", "wav2vec2_large", "hubert", "wavlm"])
+def test_ctc_models_give_in_a_batch_what_stock_gives_a_clip_alone(hub, name):
+    model, stock = create("wav2vec2", hub / name), transformers.AutoModelForCTC.from_pretrained(hub / name)
+    scores, frames = model.ctc_scores(batch_for(model, ["ab", "abcd " * 5]))
+    expected = stock(**stock_features(hub / name, "ab")).logits[0].log_softmax(-1)
+    torch.testing.assert_close(scores[0, : frames[0]], expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("lm", "encoder"), [("llama", "whisper"), ("gpt2", "wav2vec2"), ("mixtral", "whisper")])
+def test_a_speech_llm_equals_its_language_model_on_one_row_at_a_time(hub, lm, encoder):
+    model = create("speech_llm", hub / lm, encoder=str(hub / encoder), template="<|endoftext|>{prompt}{audio}:")
+    stock = transformers.AutoModelForCausalLM.from_pretrained(hub / lm).eval()
+    batch = batch_for(model, ["ab", "dab c dab"], prompt=["say <|endoftext|>", None])
+    sums, written = model.losses(batch)["answer"].sums, greedy(model.start_generation(batch))
+    for place, (row, prompt) in enumerate(zip(batch.rows, ("say <|endoftext|>", "Transcript:"), strict=True)):
+        alone, embed = batch.select([place]), stock.get_input_embeddings()
+        audio = model.projector(model.encoder.encode(alone)[:, : model.encoder.output_frames(alone.lengths)])
+        before, answer = [model.end, *model.tokenizer.plain(prompt)], torch.tensor([[*row.tokens, model.end]])
+        assert len(before) == 1 + len(prompt)
+        context = torch.cat(
+            [embed(torch.tensor([before])), audio, embed(torch.tensor([model.tokenizer.plain(":")]))], 1
+        )
+        labels = torch.cat([torch.full(context.shape[:2], -100), answer], 1)
+        expected = stock(inputs_embeds=torch.cat([context, embed(answer)], 1), labels=labels).loss
+        torch.testing.assert_close(sums[place] / answer.numel(), expected, atol=1e-4, rtol=0)
+        theirs = stock.generate(inputs_embeds=context, max_new_tokens=8, eos_token_id=model.end, use_cache=True)[
+            0
+        ].tolist()
+        assert written[place][:8] == [token for token in theirs if token != model.end]
+    assert ("router" in model.losses(batch)) == (lm == "mixtral")
+
+
+def test_whisper_on_real_lengths_does_not_depend_on_the_batch(hub):
+    model = create("whisper", hub / "whisper", language="en").train()
+    alone, beside = (
+        model.losses(batch_for(model, texts))["attention"].sums[0] for texts in (["a"], ["a", "abcd abcd"])
+    )
+    torch.testing.assert_close(alone, beside)
+
+
+def test_the_balancing_loss_is_the_switch_transformers_and_ignores_padding():
+    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+    logits = torch.randn(2, 9, 4, generator=torch.Generator().manual_seed(0))
+    ours = imbalance(logits, torch.arange(9) < torch.tensor([[9], [5]]), chosen=1)
+    for row, length in enumerate((9, 5)):
+        torch.testing.assert_close(ours[row] / length, load_balancing_loss_func((logits[row, :length],), 4, 1))
+
+
+def test_mistakes_get_one_clear_line(tmp_path, hub, train_set):
+    command("transcribe", hub / "llama", train_set).refused("is a llama model")
+    command("transcribe", hub / "whisper", train_set, "--language", "klingon").refused("does not know model.language")
+    custom = shutil.copytree(hub / "llama", tmp_path / "custom")
+    (custom / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (custom / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    assert command("transcribe", custom, train_set).refused("does not ship").err.count("\n") == 1
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.usefixtures("real_data")
+def test_whisper_tiny_takes_448_positions_and_30_seconds():
+    model = create("whisper", "openai/whisper-tiny", language="en")
+    samples, tokens = np.array([480_000, 16_000, 31 * 16_000]), np.array([444, 445, 1])
+    assert model.fits(samples, tokens, tokens * 0).tolist() == [True, False, False]
+    row = replace(batch_of(["a"]).rows[0], tokens=[220] * 444)
+    batch = Batch.of([torch.zeros(row.samples)], [row])
+    assert model.counts(batch)["attention"] == 448
+    with torch.no_grad():
+        assert model.losses(batch)["attention"].sums.isfinite()
+
+
+def test_whisper_tiny_transcribes_a_long_clip_whole(tmp_path, real_data):
+    transcript = next(real_data.glob("librispeech/**/7367-86737.trans.txt"))
+    said = dict(line.split(" ", 1) for line in transcript.read_text().splitlines()[:7])
+    samples = np.concatenate([soundfile.read(transcript.parent / f"{key}.flac")[0] for key in said])
+    assert len(samples) > 40 * 16000
+    soundfile.write(tmp_path / "long.wav", samples, 16000)
+    heard = command("transcribe", "openai/whisper-tiny", tmp_path / "long.wav").succeeded().out.split("\t")[1]
+    assert jiwer.wer(" ".join(said.values()), jiwer.RemovePunctuation()(heard.upper()).strip()) < 0.25

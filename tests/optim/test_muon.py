@@ -1,0 +1,88 @@
+"""Muon against torch's, and under every engine."""
+
+import numpy as np
+import pytest
+import torch
+
+from asr_train.cli.compose import compose_config
+from asr_train.engine.base import EngineSetup
+from asr_train.engine.choose import create_engine
+from asr_train.engine.muon import orthogonalised
+from asr_train.engine.ranks import Ranks
+from asr_train.models.conformer.model import Conformer
+from asr_train.objectives.supervised import Supervised
+from asr_train.training.step import accumulate
+from tests.support.batches import TOKENIZER, batch_of, plain_loss
+from tests.support.harness import SMALL, Job, Run, assert_identical
+
+SETTINGS = ("optim=muon", "optim.lr=1e-3", "optim.weight_decay=2", "model.dropout=0")
+
+
+@pytest.mark.parametrize("shape", [(8, 30), (30, 8)])
+def test_muon_keeps_the_singular_vectors_and_evens_the_values(shape):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * torch.linspace(0.2, 2, shape[1])
+    left, values, right = np.linalg.svd(matrix.double().numpy(), full_matrices=False)
+    values /= np.linalg.norm(values)
+    for _ in range(4):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    assert 0.6 < values.min() < values.max() < 1.25
+    np.testing.assert_allclose(orthogonalised(matrix[None])[0], 0.2 * 30**0.5 * (left * values) @ right, atol=1e-4)
+
+
+def check_against_torch():
+    config = compose_config([*SMALL, *SETTINGS])
+    ours, plain = (torch.manual_seed(0) and Conformer(config.model, TOKENIZER) for _ in range(2))
+    start, engine = (
+        {name: each.clone() for name, each in plain.state_dict().items()},
+        create_engine(ours, EngineSetup(config, "fp32", 0, 1), Ranks(cpu=True)),
+    )
+    matrices = [weight for weight in plain.encoder.parameters() if weight.ndim == 2]
+    others = [
+        {"params": [weight], "weight_decay": 2 * (weight.ndim > 1)}
+        for weight in plain.parameters()
+        if not any(weight is each for each in matrices)
+    ]
+    optimizers = [
+        torch.optim.Muon(matrices, 1e-3, 2, 0.9, nesterov=False, ns_steps=4, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(others, 1e-3, (0.9, 0.98)),
+    ]
+    for texts in (["ab cd", "dcba dc"], ["a", "bb cad"], ["dab"]):
+        accumulate(engine, Supervised(), [batch_of(texts)])
+        engine.update(1e-3)
+        plain_loss(plain, batch_of(texts)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    for name, weight in plain.named_parameters():
+        if weight.ndim == 2:  # torch's iterations are in bf16
+            assert (ours.weights()[name] - weight).norm() < 0.08 * (weight - start[name]).norm(), name
+
+
+def test_steps_match_torchs_muon_with_adamw():
+    Job(check_against_torch).wait().succeeded()
+
+
+def test_it_passes_through_every_engine_and_resumes_bit_for_bit(tmp_path, train_set):
+    alone = Run(tmp_path / "alone", train_set, *SETTINGS).train("train.max_steps=14")
+    assert_identical(alone.again(tmp_path / "resumed").train("train.max_steps=5").train("train.max_steps=14"), alone)
+    run = alone.again(tmp_path / "run")
+    (tmp_path / "all.json").write_text('{"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}')
+    engines = [
+        f"deepspeed.config={tmp_path}/all.json",
+        "deepspeed=zero2",
+        "deepspeed=zero0",
+        "fsdp=full",
+        "seed=0",
+    ]
+    for number, engine in enumerate(engines, 1):
+        run.train(engine, f"train.max_steps={2 * number}", processes=2)
+    run.train("train.max_steps=14")
+    assert run.column("loss") == pytest.approx(alone.column("loss"), rel=1e-3)
+
+
+@pytest.mark.parametrize("settings", ["weights_dtype=bf16", "deepspeed=zero1", "deepspeed=zero3"])
+def test_half_weights_follow_their_masters(tmp_path, train_set, settings):
+    only_matrices = "model.freeze=[ctc,encoder.subsampling.stages]"
+    plain = Run(tmp_path / "plain", train_set, *SETTINGS, "optim.lr=0.01", only_matrices, "train.max_steps=4").train()
+    half = plain.again(tmp_path / "half").train("use_bf16=true", settings)
+    assert half.column("loss") == pytest.approx(plain.column("loss"), rel=0.03)

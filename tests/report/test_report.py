@@ -1,0 +1,104 @@
+"""The report, in a real browser, and the trackers."""
+
+import json
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from asr_train.cli.main import train_main
+from asr_train.report.run_log import MOST_POINTS, read_run
+from tests.support.corpora import read_rows, write_rows
+from tests.support.harness import Run, command
+
+MARKUP = "<img/src=x/onerror=document.title='ran'><b>$x_1$"
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, train_set, valid_set):
+    folder = tmp_path_factory.mktemp("report")
+    rows = [row | {"audio": str(valid_set.parent / row["audio"])} for row in read_rows(valid_set)]
+    data = write_rows(folder / "valid.jsonl", [*rows[1:], rows[0] | {"id": MARKUP, "text": f"a {MARKUP} b c d"}])
+    settings = (
+        f'data.valid=[{{path:{data},name:"<i>set"}},{valid_set}]',
+        "train.validate_interval=3",
+        "train.max_steps=6",
+        "train.report=true",
+    )
+    first = Run(folder / "first", train_set, *settings).train(fault="SIGTERM:4").train()
+    unfinished = Run(folder / "<b>second", train_set, *settings, "optim.lr=0.02", "use_fp16=true").train(
+        fault="SIGTERM:5"
+    )
+    with (unfinished.folder / "metrics.jsonl").open("a") as file:
+        file.write('{"split": "train", "st')
+    return first.folder, unfinished.folder
+
+
+@pytest.fixture(scope="module")
+def page():
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("there is no chromium on the path")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"]).new_page()
+
+
+def test_a_finished_run_has_a_page_with_playable_audio_and_text_kept_as_text(page, runs):
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((runs[0] / "report.html").as_uri())
+    assert [url for url in requests if not url.startswith("data:")] == [page.url]
+    assert page.locator("img, b, i, script").count() == 0
+    assert MARKUP in page.locator(".alignment").first.inner_text()
+    assert page.locator("figure svg").count() == 8
+    assert "resume" in page.locator("#events").text_content()
+    assert page.locator(".confusions tr").count() > 4
+    marked = page.locator(".alignment .deleted").first
+    assert marked.evaluate("unit => getComputedStyle(unit).backgroundColor") != "rgba(0, 0, 0, 0)"
+    page.locator("h1").click()  # browsers play only after a gesture
+    play = "async audio => { await audio.play(); return audio.duration }"
+    assert 0.2 < page.locator("audio").first.evaluate(play) < 2
+    page.set_viewport_size({"width": 380, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_runs_are_overlaid_with_the_settings_that_differ(tmp_path, page, runs):
+    command("report", *runs, "--out", tmp_path / "both.html", "--png", tmp_path / "both.png", "--no-audio").succeeded()
+    page.goto((tmp_path / "both.html").as_uri())
+    assert page.locator("#settings td:first-child").all_inner_texts() == ["use_fp16", "optim.lr"]
+    assert "unfinished, step 5" in page.locator("#runs").inner_text()
+    assert "Loss scale" in page.locator("figcaption").all_inner_texts()
+    assert page.locator("audio, b").count() == 0
+    assert all(colour in page.locator("figure svg").first.inner_html() for colour in ("#1f77b4", "#ff7f0e"))
+    assert (tmp_path / "both.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_long_log_gives_a_small_page_with_true_means(tmp_path, runs):
+    shutil.copy(runs[0] / "config.yaml", tmp_path)
+    row = read_rows(runs[0] / "metrics.jsonl")[0]
+    with (tmp_path / "metrics.jsonl").open("w") as file:
+        file.writelines(json.dumps(row | {"step": step, "loss": 2.0 * step}) + "\n" for step in range(1, 100_000))
+    steps, losses = read_run(str(tmp_path)).curves["loss", ""].points()
+    assert MOST_POINTS / 2 <= len(steps) <= MOST_POINTS
+    assert (steps[0], losses) == (128.5, [2 * step for step in steps])
+    command("report", tmp_path).succeeded()
+    assert (tmp_path / "report.html").stat().st_size < 200_000
+    command("report", tmp_path / "nowhere").refused("metrics.jsonl")
+
+
+def train_with_mlflow(arguments):
+    import os
+
+    folder = next(each for each in arguments if each.startswith("output_dir=")).partition("=")[2]
+    os.environ.update(
+        MLFLOW_TRACKING_URI=f"file://{folder}/store", MLFLOW_ALLOW_FILE_STORE="true", MLFLOW_DISABLE_TELEMETRY="true"
+    )
+    train_main(arguments)
+
+
+def test_rank_0_alone_logs_to_a_tracker(tmp_path, train_set):
+    run = Run(tmp_path, train_set, "train.max_steps=3").train(
+        "train.trackers=[mlflow]", processes=2, entry=train_with_mlflow
+    )
+    (logged,) = tmp_path.glob("store/**/metrics/train/loss")
+    assert [float(line.split()[1]) for line in logged.read_text().splitlines()] == run.column("loss")
+    run.attempt("train.trackers=[wand]").refused("Did you mean 'wandb'")

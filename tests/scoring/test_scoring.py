@@ -1,0 +1,113 @@
+"""Error rates against jiwer, and their statistics."""
+
+import json
+import math
+import random
+import sys
+
+import jiwer
+import numpy as np
+import pytest
+
+from asr_train.scoring.error_rates import EDITS, Pair, align, totals
+from asr_train.scoring.results import alignment_lines
+from asr_train.scoring.statistics import interval, paired_p_value
+from asr_train.text.normalise import NAMED
+from tests.support.corpora import write_rows
+from tests.support.harness import command, finish, program
+
+
+def test_error_counts_equal_jiwers():
+    draw = random.Random(0)
+    for _ in range(200):
+        said, heard = (
+            [" ".join(draw.choices(["a", "bb", "cab"], k=draw.randint(low, 8))) for _ in range(5)] for low in (1, 0)
+        )
+        pairs = [Pair("", *texts) for texts in zip(said, heard, strict=True)]
+        ours, theirs = totals(pairs), jiwer.process_words(said, heard)
+        assert [ours[edit] for edit in EDITS] == [getattr(theirs, edit) for edit in EDITS]
+        assert ours["wer"] == ours["mer"] == pytest.approx(100 * theirs.wer)
+        unspaced = ([text.replace(" ", "") for text in side] for side in (said, heard))
+        assert ours["cer"] == pytest.approx(100 * jiwer.cer(*unspaced))
+        assert sum(one != other for pair in pairs for one, other in align(pair)) == ours["errors"]
+        assert [" ".join(one for one, _ in align(pair) if one) for pair in pairs] == said
+
+
+def test_the_mixed_rate_counts_chinese_characters_and_english_words():
+    pair = Pair("u", "我用iPhone打 call", "我用 phone 打call 了")
+    assert totals([pair])["mer"] == 100 * 2 / 5
+    assert (
+        "".join(alignment_lines(pair))
+        == "u\nref: 我 用 iPhone 打 call *\nhyp: 我 用 phone  打 call 了\n           S              I\n"
+    )
+
+
+@pytest.mark.parametrize("name", NAMED)
+@pytest.mark.parametrize(
+    ("said", "heard"), [("दिन", "दीन"), ("ไม้", "ไม่"), ("schön", "schon"), ("می\u200cرود", "میرود")]
+)
+def test_no_normaliser_hides_a_vowel_sign_or_an_accent(name, said, heard):
+    assert totals([Pair("", NAMED[name](said), NAMED[name](heard))])["errors"] == 1
+
+
+def test_the_interval_covers_95_percent_when_errors_come_in_clusters():
+    draw, covered = np.random.default_rng(0), 0
+    for _ in range(400):
+        lengths = draw.integers(3, 20, 200)
+        low, high = interval(draw.binomial(lengths, draw.beta(1, 7, 200)), lengths)
+        covered += low <= 12.5 <= high
+    assert 0.92 <= covered / 400 <= 0.975
+
+
+def test_the_paired_test_is_the_sign_test_for_differences_of_one():
+    exact = 2 * sum(math.comb(20, wins) for wins in range(15, 21)) / 2**20
+    assert paired_p_value(np.array([1] * 15 + [-1] * 5 + [0] * 99)) == pytest.approx(exact, abs=0.005)
+    assert paired_p_value(np.zeros(9, int)) == 1
+
+
+@pytest.fixture
+def reference(tmp_path):
+    rows = [
+        {"key": f"u{n}", "wav": "https://host/a.wav", "txt": "One two, three", "spk": f"s{n % 2}"} for n in range(12)
+    ]
+    return write_rows(tmp_path / "data.list", rows)
+
+
+def test_score_reports_missing_and_extra_hypotheses(tmp_path, reference):
+    (tmp_path / "hyp").write_bytes(
+        b"\xef\xbb\xbfu0\r\n\r\nother id\tx\r\n" + b"".join(b"u%d  one two three\r\n" % n for n in range(2, 12))
+    )
+    outcome = command("score", reference, tmp_path / "hyp", "--json", "--normaliser", "basic").succeeded()
+    result = json.loads(outcome.out)
+    assert (result["deletions"], result["errors"], result["words"], result["normaliser"]) == (6, 6, 36, "basic")
+    assert (result["missing_ids"], result["extra_ids"]) == (["u1"], ["other id"])
+    assert result["wer_interval"][0] < result["by_speaker"]["s0"]["wer"] == result["wer"] < result["wer_interval"][1]
+    assert "1 missing" in outcome.err
+    assert "26 errors" in command("score", reference, tmp_path / "hyp").out
+
+
+def test_score_compares_two_systems(tmp_path, reference):
+    worse = write_rows(tmp_path / "worse", [{"id": f"u{n}", "text": "One two,"} for n in range(12)])
+    assert "the second is better" in command("score", reference, worse, reference).succeeded().out
+    result = json.loads(command("score", reference, worse, worse, "--json").out)
+    assert result["comparison"]["wer"] == {"difference": 0, "interval": [0, 0], "p_value": 1}
+
+
+def test_score_refuses_what_it_cannot_match(tmp_path, reference):
+    for text, message in (("u1 a\nu1 b\n", "'u1' twice"), ("x a\n", "No ID of"), ("u1\ta\tb", "two columns")):
+        (tmp_path / "hyp").write_text(text)
+        command("score", reference, tmp_path / "hyp").refused(message)
+
+
+def test_help_and_score_import_nothing_heavy(reference):
+    for arguments in (["--help"], ["score", reference, reference]):
+        imports = finish(program(sys.executable, "-X", "importtime", "-m", "asr_train.cli", *arguments)).succeeded().err
+        assert "asr_train.cli.arguments" in imports
+        assert not {"torch", "hydra", "matplotlib"} & set(imports.split())
+
+
+def test_score_reads_a_spreadsheet(tmp_path, reference):
+    (tmp_path / "hyp.csv").write_text(
+        "Results\nText;ID;Note\n" + "".join(f'"One two, three";u{n};ok\n' for n in range(12))
+    )
+    assert "0 errors in 36 words" in command("score", reference, tmp_path / "hyp.csv").succeeded().out

@@ -1,0 +1,127 @@
+"""What every engine must do, checked on each rank against a plain PyTorch loop over whole batches."""
+
+import copy
+import math
+import os
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+from accelerate.state import AcceleratorState
+
+from asr_train.checkpoint.writer import CheckpointWriter, RunRecord
+from asr_train.cli.compose import compose_config
+from asr_train.engine.base import EngineSetup
+from asr_train.engine.choose import create_engine
+from asr_train.engine.precision import DTYPES, choose_precision, configure_kernels
+from asr_train.engine.ranks import Ranks
+from asr_train.models.folder import ModelCard, load_weights
+from asr_train.models.weights import read_safetensors
+from asr_train.objectives.supervised import Supervised
+from asr_train.training.state import RunState
+from asr_train.training.step import accumulate
+from tests.support.batches import TOKENIZER, batch_of, distance, plain_loss, plain_optimizer
+from tests.support.faulty import Faulty
+from tests.support.harness import SMALL, tensors
+
+TEXTS = ["a", "bcd abc dab", "cd", "dd ab", "abc", "b", "ca db"]
+
+CLIP, LR = 0.5, 1e-3
+
+TOLERANCES = {"fp32": 1e-4, "bf16": 8e-2, "fp16": 1.5e-2}
+
+
+def check(settings, folder):
+    hybrid = ["model.decoder_layers=1", "model.ctc_weight=0.3", "model.dropout=0", "tf32=false"]
+    config = compose_config([*SMALL, *hybrid, *settings])
+    ranks = Ranks(config.device == "cpu", config.deepspeed.enabled or config.fsdp.enabled)
+    precision = choose_precision(config, ranks.device)
+    configure_kernels(config)
+    tolerance = TOLERANCES["bf16" if "bf16" in (config.weights_dtype, config.frozen_dtype) else precision]
+
+    def new_model():
+        torch.manual_seed(0)
+        model = Faulty(config.model, TOKENIZER)
+        model.decoder.output.weight = model.decoder.embedding.weight
+        model.encoder.layers[0].attention.requires_grad_(False)
+        return model
+
+    def new_engine(model):
+        AcceleratorState._reset_state()
+        return create_engine(model, EngineSetup(config, precision, CLIP, 2), ranks)
+
+    def step(engine, number):
+        """Micro-batches of unequal size; on several ranks, one of them is a filler."""
+        hands = [TEXTS[:4], TEXTS[4:]] if ranks.count == 1 else [TEXTS[:1], TEXTS[1:5], TEXTS[5:], [], [], []]
+        own = [batch_of(texts, number) for texts in hands[2 * ranks.rank :][:2]]
+        return accumulate(engine, Supervised(), own).over(engine.ranks).total(), engine.update(LR)
+
+    def state_of(engine):
+        weights = {name: engine.gather(name).cpu().clone() for name in engine.shapes}
+        moments = ((name, moment) for name in engine.trainable for moment in ("exp_avg", "exp_avg_sq"))
+        return weights | {f"{name}.{moment}": engine.gather(name, moment).cpu().clone() for name, moment in moments}
+
+    reference, engine = new_model(), new_engine(new_model())
+    optimizer, start = plain_optimizer(reference, LR), copy.deepcopy(dict(reference.named_parameters()))
+    trained = {name: weight for name, weight in reference.named_parameters() if weight.requires_grad}
+    assert all(torch.equal(engine.gather(name).cpu(), start[name]) for name in trained), "masters start exact"
+    computed = []
+    engine.model.ctc.register_forward_hook(lambda _module, _inputs, output: computed.append(output.dtype))
+
+    # The gradient, its norm and clipping. AdamW's first moment is a running mean of the clipped gradients.
+    for number in (1, 2):
+        expected = plain_loss(reference, batch_of(TEXTS))
+        expected.backward()
+        norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), CLIP).item()
+        optimizer.step()
+        optimizer.zero_grad()
+        loss, update = step(engine, number)
+        assert norm > CLIP
+        assert math.isclose(loss, expected.item(), rel_tol=tolerance)
+        assert math.isclose(update.grad_norm, norm, rel_tol=tolerance)
+        assert (update.loss_scale is not None) == (precision == "fp16")
+        moments = [optimizer.state[weight]["exp_avg"] for weight in trained.values()]
+        assert distance([engine.gather(name, "exp_avg") for name in trained], moments) < 2 * tolerance
+    assert set(computed) == {DTYPES[precision]}
+    moved = [engine.gather(name).cpu() - start[name] for name in trained]
+    assert distance(moved, [trained[name] - start[name] for name in trained]) < max(0.05, 5 * tolerance)
+
+    # A step that is not finite on one rank changes nothing on any.
+    before = state_of(engine)
+    for kind in ("nan", "inf"):
+        os.environ["FAULT"] = f"{kind}:3:{ranks.count - 1 if ranks.count < 3 else 1}"
+        assert not step(engine, 3)[1].applied
+        torch.testing.assert_close(state_of(engine), before, rtol=0, atol=0)
+
+    # Evaluation, with a different number of batches on each rank.
+    load_weights(reference, {name: before[name] for name in engine.shapes}, Path())
+    with engine.evaluating() as forward, torch.no_grad():
+        for text in TEXTS[: 1 + 2 * ranks.rank]:
+            scores, _ = forward(lambda model, batch: model.ctc_scores(batch), batch_of([text]))
+            assert scores.dtype == torch.float32
+            assert distance([scores], [reference.eval().ctc_scores(batch_of([text]))[0]]) < tolerance
+
+    # Save and restore.
+    record = RunRecord(Path(folder), "", ModelCard(asdict(config.model)), {})
+    writer = CheckpointWriter(engine, record, config.checkpoint)
+    writer.save(3, asdict(RunState()))
+    writer.drain()
+    ranks.barrier()
+    checkpoint = Path(folder, "checkpoints", "step-000000003")
+    torch.testing.assert_close(
+        tensors(checkpoint / "model") | tensors(checkpoint / "optimizer"), before, rtol=0, atol=0
+    )
+    held = sum(map(torch.numel, writer.snapshot.optimizer.values()))
+    assert held <= 1.2 * 2 * sum(map(torch.numel, trained.values())) / ranks.count
+    model = new_model()
+    load_weights(model, read_safetensors(checkpoint / "model"), checkpoint)
+    restored = new_engine(model)
+    restored.restore_optimizer(read_safetensors(checkpoint / "optimizer"), engine.updates)
+    if engine.scaler:
+        restored.scaler.restore(replace(engine.scaler.state))
+    outcomes = step(engine, 4), step(restored, 4)
+    assert outcomes[0][1].applied
+    exact = 0 if config.device == "cpu" else 1e-3
+    torch.testing.assert_close(state_of(restored), state_of(engine), rtol=exact, atol=exact)
+    ranks.barrier()
+    ranks.close()

@@ -1,0 +1,23 @@
+"""What the fork server imports once, so that no rank has to."""
+
+import importlib
+import os
+
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asks without starting CUDA, which a fork cannot inherit
+
+import torch
+
+for module in (
+    "tests.support.harness",
+    "asr_train.cli.train_command",
+    "asr_train.engine.fsdp",
+    "tests.support.tiny_models",
+    "peft",
+):
+    importlib.import_module(module)
+
+if not torch.cuda.is_available():
+    from asr_train.engine.deepspeed import import_deepspeed
+
+    # DeepSpeed refuses fp16 on most CPUs because it is slow there, not because it is wrong.
+    import_deepspeed(torch.device("cpu")).get_accelerator().is_fp16_supported = lambda: True

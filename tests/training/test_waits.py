@@ -1,0 +1,97 @@
+"""What a GPU would wait for in a step, counted on the CPU."""
+
+import json
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from asr_train.cli.main import train_main
+from asr_train.engine.config import EngineConfig
+from asr_train.engine.root import adapt_blocks
+from asr_train.models.conformer.config import ConformerConfig
+from asr_train.models.conformer.model import Conformer
+from asr_train.objectives.supervised import Supervised
+from asr_train.training.step import _share_of_loss
+from tests.support.batches import TOKENIZER, batch_of, new_batch, new_model
+from tests.support.harness import Job, Run, finish, program
+
+
+class CtcWithoutValues(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, arguments, keywords=None):
+        if operator.overloadpacket is torch.ops.aten._ctc_loss:
+            return arguments[0].new_empty(arguments[0].shape[1]), arguments[0].new_empty(1)
+        if operator.overloadpacket is torch.ops.aten._ctc_loss_backward:
+            return torch.empty_like(arguments[1])
+        return operator(*arguments, **keywords or {})
+
+
+@pytest.mark.parametrize("family", ["hybrid", "whisper"])
+def test_a_micro_batch_reads_nothing_back_from_the_device(hub, family):
+    """The meta device has no values, so reading one raises, as does a feature or mask that was left on the host."""
+    model = new_model(hub, family, "model.specaugment.time_warp=5", "model.dropout=0.1").train().to("meta")
+    batch = new_batch(model).to(torch.device("meta"))
+    denominators = dict.fromkeys(model.counts(batch), 1.0)
+    with CtcWithoutValues():
+        loss, _, _ = _share_of_loss(Supervised(), None, denominators, 1, model, batch)
+        loss.backward()
+    assert all(weight.grad.is_meta for weight in model.parameters() if weight.requires_grad)
+    with pytest.raises(RuntimeError, match="meta"):
+        loss.item()
+
+
+def count_calls(arguments):
+    """Prints what each of steps 3 to 5 asked of the process group and of `item`."""
+    from asr_train.training.reporter import Reporter
+
+    calls, steps = Counter(), []
+
+    def counting(owner, name):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: (calls.update([name]), original(*args, **kwargs))[1])
+
+    for name in ("all_reduce", "all_gather", "all_gather_object", "broadcast", "barrier"):
+        counting(dist, name)
+    counting(torch.Tensor, "item")
+    Reporter.step = lambda self, state: (steps.append(dict(calls)), calls.clear())
+    train_main(arguments)
+    print(json.dumps(steps[2:5]))
+
+
+@pytest.mark.parametrize(("settings", "collectives"), [("train.accum_grad=3", 2), ("train.barrier=false", 1)])
+def test_a_step_has_one_collective_beside_its_gradients_and_barrier(tmp_path, train_set, settings, collectives):
+    run = Run(tmp_path, train_set, "train.max_steps=6", "train.log_interval=100", settings)
+    run.train(processes=2, entry=count_calls)
+    printed = [json.loads(line) for line in run.last.out.splitlines() if line.startswith("[")]
+    assert printed == [[{"all_reduce": collectives, "item": 1}] * 3] * 2  # the item is the gradient's norm
+
+
+def count_graphs():
+    from torch._dynamo.utils import counters
+
+    model = Conformer(ConformerConfig(mel_bins=16, width=16, layers=3, decoder_layers=2, ctc_weight=0.5), TOKENIZER)
+    adapt_blocks(model, EngineConfig(compile=True, compile_backend="eager"))
+    graphs = []
+    for step in range(24):
+        batch = batch_of(["abcd abcd dcba abcd dcba abcd"[: 3 + step]] * (2 + step % 3))
+        sum(term.sums.sum() for term in model.losses(replace(batch, seed=step)).values()).backward()
+        graphs.append(counters["stats"]["unique_graphs"])
+    print(graphs, file=sys.stderr)
+    assert not counters["graph_break"]
+    assert 3 <= graphs[1] == graphs[-1] <= 6  # three kinds of block, whatever the shapes
+
+
+def test_compiled_blocks_have_no_graph_breaks_and_stop_recompiling():
+    Job(count_graphs).wait().succeeded()
+
+
+def test_one_process_trains_without_importing_the_compiler(tmp_path, train_set):
+    script = (
+        "import sys; from asr_train.cli.main import train_main; train_main(); print('torch._dynamo' in sys.modules)"
+    )
+    settings = Run(tmp_path, train_set, "train.max_steps=2", "train.accum_grad=2", "train.tensorboard=true").settings
+    assert finish(program("python", "-c", script, *settings)).succeeded().out.endswith("False\n")
