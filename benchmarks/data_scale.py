@@ -20,12 +20,14 @@ import numpy as np
 import psutil
 import soundfile
 
-from asr_train.cli.compose import compose_config
-from asr_train.cli.prepare import prepare
 from asr_train.data.loader import loading
-from asr_train.data.sampler import Position, Split
+from asr_train.data.requests import Topology
+from asr_train.data.sampler import Position
+from asr_train.engine.base import EngineSetup
 from asr_train.engine.memory import peak_bytes
 from asr_train.engine.ranks import Ranks
+from asr_train.run.compose import compose_config
+from asr_train.run.prepare import prepare
 
 BATCH_SECONDS = 200
 
@@ -55,16 +57,16 @@ def ours(manifest: Path, task: str) -> dict[str, Any]:
     config = compose_config(["+exp=tiny", *settings, f"data.step_seconds={BATCH_SECONDS}"])
     ranks = Ranks(cpu=True)
     before, started = psutil.Process().memory_info().rss, time.perf_counter()
-    sampler = prepare(config, None, ranks).sampler
+    sampler = prepare(config, EngineSetup(config, "fp32", 0, 1), None, ranks).sampler
     middle = len(sampler.plan(3)) // 2 if task == "restore" else 0
-    with loading(sampler.requests(Position(0, 3 if middle else 0, middle), Split())) as works:
-        next(works)
+    with loading(sampler.requests(Position(0, 3 if middle else 0, middle), Topology())) as steps:
+        next(steps)
     result = {f"{task}: seconds": time.perf_counter() - started}
     if task == "first batch":
         count = len(sampler.corpora[0])
         result["resident bytes an utterance"] = (psutil.Process().memory_info().rss - before) / count
         result["peak bytes an utterance"] = (peak_bytes(ranks.device) - before) / count
-        return result | plan_quality(sampler.plan) | worker_growth(sampler.requests(Position(), Split()))
+        return result | plan_quality(sampler.plan) | worker_growth(sampler.requests(Position(), Topology()))
     return result
 
 
@@ -84,9 +86,9 @@ def plan_quality(plan_of: Callable[[int], Any]) -> dict[str, float]:
 
 def worker_growth(requests: Iterator[Any]) -> dict[str, float]:
     sizes = []
-    with loading(requests, workers=4) as works:
+    with loading(requests, workers=4) as steps:
         for _ in range(3):
-            for _ in islice(works, 50):
+            for _ in islice(steps, 50):
                 pass
             sizes.append(np.mean([worker.memory_full_info().uss for worker in psutil.Process().children()]) / 1e6)
     return {f"private MB a worker after {50 * (place + 1)} batches": size for place, size in enumerate(sizes)}

@@ -14,19 +14,21 @@ import torch
 from ranks import start_ranks
 
 from asr_train.checkpoint.writer import CheckpointWriter, RunRecord
-from asr_train.cli.compose import compose_config
+from asr_train.cli.allocator import keep_freed_memory
 from asr_train.core.batch import FILLER, Batch, Row
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import create_engine
 from asr_train.engine.launch import wants_cpu
-from asr_train.engine.memory import keep_freed_memory, peak_bytes
-from asr_train.engine.ranks import Ranks
-from asr_train.models.conformer.model import Conformer
-from asr_train.models.folder import ModelCard
+from asr_train.engine.memory import peak_bytes
+from asr_train.engine.ranks import Ranks, close_process_group
+from asr_train.engine.states import OptimizerTensors, WeightTensors
+from asr_train.models.families.conformer import Conformer
+from asr_train.models.folder import ModelMetadata
 from asr_train.objectives.supervised import Supervised
+from asr_train.run.compose import compose_config
 from asr_train.text.tokenizers import CharacterTokenizer
-from asr_train.training.state import RunState
-from asr_train.training.step import accumulate
+from asr_train.training.progress import ValidationScores
+from asr_train.training.step import accumulate, prepare_step
 
 ENGINES = {"one": [], "ddp": [], "fsdp": ["fsdp=full"]} | {f"zero{n}": [f"deepspeed=zero{n}"] for n in range(4)}
 SAVES = 4
@@ -44,14 +46,16 @@ def measure(name: str, folder: Path) -> None:
     engine = create_engine(model, EngineSetup(config, "fp32", 5.0, 1), ranks)
     batch = Batch.of([torch.randn(32_000) / 10], [Row(FILLER.utterance, 32_000, range(20))])
     for _ in range(2):
-        accumulate(engine, Supervised(), [batch])
+        accumulate(engine, Supervised(), prepare_step(engine, Supervised(), [batch]))
         engine.update(1e-4)
     training = max(ranks.gather(peak_bytes(ranks.device)))
-    writer = CheckpointWriter(engine, RunRecord(folder, "", ModelCard(asdict(config.model)), {}), config.checkpoint)
+    record = RunRecord(folder, "", model, ModelMetadata(asdict(config.model)), {})
+    tensors = {"model": WeightTensors(engine, ()), "optimizer": OptimizerTensors(engine)}
+    writer = CheckpointWriter(record, config.checkpoint, ranks, tensors, {"scores": ValidationScores()})
     pauses, wholes = [], []
     for step in range(1, SAVES + 1):
         started = time.perf_counter()
-        writer.save(step, asdict(RunState()))
+        writer.save(step)
         ranks.barrier()
         pauses.append(time.perf_counter() - started)
         writer.drain()  # what checkpoint.background=false waits for
@@ -63,7 +67,7 @@ def measure(name: str, folder: Path) -> None:
         times = f"{pauses[0]:.2f} | {pause:.2f} | {whole:.2f} | {pause / whole:.2f}"
         peaks = f"{training / 1e9:.2f} | {saving / 1e9:.2f}"
         print(f"| {engine.name} | {ranks.count} | {size / 1e6:.0f} M | {times} | {peaks} |")
-    ranks.close()
+    close_process_group()
 
 
 def main() -> None:

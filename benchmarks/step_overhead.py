@@ -19,10 +19,11 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 from turns import parser_for, spread
 
-from asr_train.cli import train as wiring
 from asr_train.cli.main import train_main
 from asr_train.core.batch import Batch
-from asr_train.data.loader import Work, loading
+from asr_train.data.loader import loading
+from asr_train.data.requests import StepBatch
+from asr_train.run import assemble, train
 
 STEPS_A_ROUND, WARM_UP = 20, 3
 
@@ -54,37 +55,37 @@ def matmul_rate(device: torch.device) -> float:
 
 def measure(settings: list[str], threads: int, rounds: int) -> None:
     torch.set_num_threads(threads)
-    engines, create_engine, steps = [], wiring.create_engine, WARM_UP + rounds * STEPS_A_ROUND
+    engines, create_engine, steps = [], train.create_engine, WARM_UP + rounds * STEPS_A_ROUND
     bare, trainer, operations = [], [], []
 
     def noting_engine(*arguments: Any) -> Any:
         engines.append(create_engine(*arguments))
         return engines[0]
 
-    def in_turns(works: list[Work]) -> Iterator[Work]:
+    def in_turns(loaded: list[StepBatch]) -> Iterator[StepBatch]:
         device, loss = engines[0].ranks.device, Loss(engines[0].model)
         wrapped = nn.parallel.DistributedDataParallel(loss) if engines[0].ranks.count > 1 else loss
         optimizer = torch.optim.AdamW(loss.parameters(), 1e-4, fused=True)
-        for work in works:
+        for step in loaded:
             with FlopCounterMode(display=False) as counter, torch.no_grad():
-                loss(work.batches[0].to(device))
+                loss(step.batches[0].to(device))
             operations.append(3 * counter.get_total_flops())
-        for work in works:
+        for step in loaded:
             started = clock(device)
-            wrapped(work.batches[0].to(device)).backward()
+            wrapped(step.batches[0].to(device)).backward()
             nn.utils.clip_grad_norm_(loss.parameters(), 5.0)
             optimizer.step()
             optimizer.zero_grad()
             bare.append((handed_over := clock(device)) - started)
-            yield work
+            yield step
             trainer.append(clock(device) - handed_over)
 
     @contextmanager
-    def ready(*arguments: Any) -> Iterator[Iterator[Work]]:
-        with loading(*arguments) as works:
-            yield in_turns(list(islice(works, steps + 1)))
+    def ready(*arguments: Any) -> Iterator[Iterator[StepBatch]]:
+        with loading(*arguments) as loaded:
+            yield in_turns(list(islice(loaded, steps + 1)))
 
-    with patch.object(wiring, "loading", ready), patch.object(wiring, "create_engine", noting_engine):
+    with patch.object(assemble, "loading", ready), patch.object(train, "create_engine", noting_engine):
         train_main([*settings, f"train.max_steps={steps + 1}", "train.report=false"])
     rate, parts = matmul_rate(engines[0].ranks.device), range(WARM_UP, steps, STEPS_A_ROUND)
     if os.environ.get("RANK", "0") == "0":

@@ -1,6 +1,6 @@
-# Defaults live in the dataclasses of asr_train/config.py; `python train.py --cfg job` prints them.
+# Defaults live in the dataclasses of asr_train/run/config.py; `python train.py --cfg job` prints them.
 defaults:
-  - schema
+  - asr_train_defaults
   - model: conformer_small
   - optim: adamw
   - schedule: inverse_sqrt

@@ -1,6 +1,7 @@
-"""Waveform augmentation, keyed by a seed for each clip.
+"""Waveform augmentation. Each utterance comes with a seed that determines every random choice.
 
-It uses NumPy alone, whose results here do not depend on the number of threads, and so not on loader workers.
+Only NumPy is used, because these NumPy operations give the same result with any number of threads. The audio is
+therefore the same with or without loader workers.
 """
 
 from dataclasses import dataclass, field
@@ -34,7 +35,7 @@ class AugmentConfig:
 
 
 class Augmenter:
-    """Reverberation, then noise, then gain. Speed is chosen by the plan, as it changes a clip's length."""
+    """Applies reverberation, then noise, then gain. The epoch plan chooses the speed, since that changes the length."""
 
     def __init__(self, config: AugmentConfig) -> None:
         self.config = config
@@ -63,7 +64,7 @@ class Augmenter:
 
 
 def reverberate(samples: np.ndarray, response: np.ndarray) -> np.ndarray:
-    """Keeps the clip's length and loudness, and its timing: the direct sound stays where it was."""
+    """Convolves with an impulse response, keeping the length and RMS level. The direct sound is not delayed."""
     size = 1 << (len(samples) + len(response)).bit_length()
     wet = np.fft.irfft(np.fft.rfft(samples, size) * np.fft.rfft(response, size), size)
     wet = wet[int(np.abs(response).argmax()) :][: len(samples)]
@@ -71,7 +72,7 @@ def reverberate(samples: np.ndarray, response: np.ndarray) -> np.ndarray:
 
 
 def add_noise(samples: np.ndarray, noise: np.ndarray, snr_db: float) -> np.ndarray:
-    noise = np.resize(noise, len(samples))  # repeats a short one
+    noise = np.resize(noise, len(samples))  # loops noise that is shorter than the utterance
     return samples + noise * (_rms(samples) / _rms(noise) * 10 ** (-snr_db / 20))
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import soundfile
 import soxr
 
+from asr_train.core.problems import Problem, Reason
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef
 
 AUDIO_SUFFIXES = frozenset(
@@ -25,9 +26,12 @@ _ONE_COMMAND_AT_A_TIME = threading.Lock()  # or threads that read one recording'
 
 
 class AudioError(Exception):
-    def __init__(self, reason: str, detail: str) -> None:
+    def __init__(self, reason: Reason, detail: str) -> None:
         super().__init__(f"{reason}: {detail}")
         self.reason, self.detail = reason, detail
+
+    def as_problem(self, utterance_id: str) -> Problem:
+        return Problem(utterance_id, self.reason, self.detail)
 
 
 class Recording(NamedTuple):
@@ -38,14 +42,14 @@ class Recording(NamedTuple):
     def span(self, ref: AudioRef) -> tuple[int, int]:
         """The first frame and the number of frames that `ref` selects."""
         if ref.channel is not None and ref.channel >= self.channels:
-            raise AudioError("unreadable audio", f"{ref.place} has no channel {ref.channel}; they count from 0")
+            raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place} has no channel {ref.channel}; they count from 0")
         first = round(ref.start * self.rate)
         count = self.frames - first
         if ref.duration is not None:
             count = min(count, round(ref.duration * self.rate))
         if count <= 0:
             lasts = f"lasts {self.frames / self.rate:g} s"
-            raise AudioError("empty audio", f"{ref.place} {lasts}, and holds nothing from {ref.start:g} s on")
+            raise AudioError(Reason.EMPTY_AUDIO, f"{ref.place} {lasts}, and holds nothing from {ref.start:g} s on")
         return first, count
 
 
@@ -62,7 +66,7 @@ def measure(ref: AudioRef) -> Recording:
             try:
                 return Recording(_true_frames(sound), sound.samplerate, sound.channels)
             except soundfile.LibsndfileError as error:
-                raise AudioError("unreadable audio", f"{ref.place}: {error.error_string}") from error
+                raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place}: {error.error_string}") from error
 
 
 def read(ref: AudioRef) -> tuple[np.ndarray, int]:
@@ -83,12 +87,12 @@ def read(ref: AudioRef) -> tuple[np.ndarray, int]:
                         sound.seek(first - lead)
                     samples = sound.read(lead + count, dtype="float32", always_2d=True)[lead:]
                 except soundfile.LibsndfileError as error:
-                    raise AudioError("unreadable audio", f"{ref.place}: {error.error_string}") from error
+                    raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place}: {error.error_string}") from error
     Recording(len(samples), rate, samples.shape[1]).span(AudioRef(ref.path, channel=ref.channel))
     mixed = ref.channel is None and samples.shape[1] > 1
     mono = samples.mean(axis=1) if mixed else np.ascontiguousarray(samples[:, ref.channel or 0])
     if not np.isfinite(mono).all():
-        raise AudioError("unreadable audio", f"{ref.place} holds samples that are NaN or infinite")
+        raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place} holds samples that are NaN or infinite")
     return mono, rate
 
 
@@ -109,14 +113,14 @@ def open_bytes(ref: AudioRef) -> BinaryIO:
             if os.fstat(file.fileno()).st_size:
                 return file
             file.close()
-            raise AudioError("empty audio", f"{ref.place} has 0 bytes")
+            raise AudioError(Reason.EMPTY_AUDIO, f"{ref.place} has 0 bytes")
         with file:
             file.seek(ref.offset)
             return io.BytesIO(file.read(ref.size))
     except FileNotFoundError as error:
-        raise AudioError("missing audio", ref.path) from error
+        raise AudioError(Reason.MISSING_AUDIO, ref.path) from error
     except OSError as error:
-        raise AudioError("unreadable audio", f"{ref.place}: {error.strerror}") from error
+        raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place}: {error.strerror}") from error
 
 
 @lru_cache(maxsize=1)  # the segments of one recording follow each other
@@ -124,7 +128,7 @@ def _run(command: str) -> bytes:
     done = subprocess.run(command, shell=True, capture_output=True, stdin=subprocess.DEVNULL)
     if done.returncode:
         complaint = done.stderr.decode(errors="replace").strip()[-200:]
-        raise AudioError("unreadable audio", f"its command ended with status {done.returncode}: {complaint}")
+        raise AudioError(Reason.UNREADABLE_AUDIO, f"its command ended with status {done.returncode}: {complaint}")
     return done.stdout
 
 
@@ -174,7 +178,7 @@ def _decode_with_pyav(file: BinaryIO, ref: AudioRef) -> Iterator[tuple[np.ndarra
     try:
         with av.open(file, mode="r", container_options=_PYAV_OPTIONS) as container:
             if not container.streams.audio:
-                raise AudioError("unreadable audio", f"{ref.place} has no audio stream")
+                raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place} has no audio stream")
             stream = container.streams.audio[0]
             rate, tick, origin = stream.rate, stream.time_base or 1, stream.start_time or 0
             first = round(ref.start * rate)
@@ -197,4 +201,6 @@ def _decode_with_pyav(file: BinaryIO, ref: AudioRef) -> Iterator[tuple[np.ndarra
                 if place >= end:
                     break
     except (av.FFmpegError, ValueError, OSError) as error:
-        raise AudioError("unreadable audio", f"{ref.place} is damaged, or is not audio in a known format") from error
+        raise AudioError(
+            Reason.UNREADABLE_AUDIO, f"{ref.place} is damaged, or is not audio in a known format"
+        ) from error

@@ -10,7 +10,8 @@ from torch import Tensor
 from asr_train.core.schema import NonNegative, Whole
 from asr_train.core.seeds import scramble, uniforms
 
-_FRAMES_A_WARP, _BANDS_A_WARP = 60, 3
+FILTERBANK_RATE = 100  # frames a second
+_SECONDS_A_WARP, _BANDS_A_WARP = 0.6, 3
 
 
 @dataclass(frozen=True)
@@ -24,25 +25,31 @@ class SpecAugmentConfig:
 
 
 def spec_augment(
-    features: Tensor, frames: Tensor, seeds: Sequence[int], config: SpecAugmentConfig, view: int = 0
+    features: Tensor,
+    frames: Tensor,
+    seeds: Sequence[int],
+    config: SpecAugmentConfig,
+    view: int = 0,
+    frame_rate: float = FILTERBANK_RATE,
 ) -> Tensor:
     """Warps, then zeroes bands and spans of [rows, frames, bins]. `frames` is [rows], on the host.
 
-    Another `view` of a clip has other draws but the same time warp, so that its frames line up.
+    Another `view` of a clip has other masks but the same time warp, so that the frames of both line up.
     """
     lengths = frames.numpy()
-    counters = np.arange(5) + 5 * view * (np.arange(5) != 3)
+    counters = np.arange(5) + 5 * view * (np.arange(5) != 3)  # five streams for each view; the fourth is shared
     band_seeds, span_seeds, count_seeds, *warp_seeds = scramble(np.array(seeds, np.uint64), counters[:, None])
     bins = np.full_like(lengths, features.shape[2])
     if config.time_warp:
-        features = _warped(features, 1, warp_seeds[0], lengths, 1 + lengths // _FRAMES_A_WARP, config.time_warp)
+        parts = 1 + lengths // max(round(_SECONDS_A_WARP * frame_rate), 1)
+        features = _warped(features, 1, warp_seeds[0], lengths, parts, config.time_warp)
     if config.frequency_warp:
         features = _warped(features, 2, warp_seeds[1], bins, np.full_like(bins, _BANDS_A_WARP), config.frequency_warp)
     bands = _spans(
         band_seeds, np.full_like(lengths, config.frequency_masks), bins, bins.clip(0, config.frequency_width)
     )
     # The count is rounded at random, and no mask hides more than a fifth of a clip.
-    counts = (lengths / 100 * config.time_masks_per_second + uniforms(count_seeds, 1)[:, 0]).astype(int)
+    counts = (lengths / frame_rate * config.time_masks_per_second + uniforms(count_seeds, 1)[:, 0]).astype(int)
     spans = _spans(span_seeds, counts, lengths, (lengths // 5).clip(0, config.time_width))
     hidden = _covered(spans, features, 1)[:, :, None] | _covered(bands, features, 2)[:, None, :]
     return features.masked_fill(hidden, 0.0)

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.retention import Scores, ranked
 from asr_train.core.files import new_folder
-from asr_train.models.folder import ModelCard, write_card
+from asr_train.models.folder import ModelMetadata, write_metadata
 from asr_train.models.weights import read_safetensors
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def best_whole_steps(run: Path, scores: Scores, count: int) -> list[int]:
     return sorted(chosen) or steps[-1:]
 
 
-def average(run: Path, steps: Sequence[int], card: ModelCard, out: Path) -> None:
+def average(run: Path, steps: Sequence[int], metadata: ModelMetadata, out: Path) -> None:
     """Integer and boolean buffers are taken from the newest."""
     folders = [layout.checkpoint_path(run, step) / layout.MODEL for step in sorted(steps)]
     *older, newest = map(read_safetensors, folders)
@@ -41,5 +41,5 @@ def average(run: Path, steps: Sequence[int], card: ModelCard, out: Path) -> None
         weights[name] = weight
     with new_folder(out) as folder:
         shutil.copytree(folders[-1], folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
-        write_card(folder, replace(card, averaged_steps=sorted(steps)))
+        write_metadata(folder, replace(metadata, averaged_steps=sorted(steps)))
         save_file(weights, folder / "model.safetensors", {"format": "pt"})

@@ -13,7 +13,7 @@ from asr_train.checkpoint.layout import find_model_folder
 from asr_train.core.errors import UserError, some
 from asr_train.core.prefixes import matching
 from asr_train.models.contract import Recogniser
-from asr_train.models.folder import Excluded, ModelCard, read_weights
+from asr_train.models.folder import Excluded, ModelMetadata, read_weights
 from asr_train.models.weights import rename_weights, tensor_hash
 
 logger = logging.getLogger(__name__)
@@ -24,8 +24,10 @@ def find_source(path: str) -> Path:
 
 
 @torch.no_grad()
-def initialise(model: Recogniser, card: ModelCard, config: InitConfig, saving_excludes: Collection[str]) -> ModelCard:
-    """Loads `init_from`, and adds to the card the record of the weights that checkpoints will leave out."""
+def initialise(
+    model: Recogniser, metadata: ModelMetadata, config: InitConfig, saving_excludes: Collection[str]
+) -> ModelMetadata:
+    """Loads `init_from`, and adds to the metadata the record of the weights that checkpoints will leave out."""
     weights = model.weights()
     left_out = sorted({*matching(weights, saving_excludes, "checkpoint.excludes"), *model.default_excludes()})
     pretrained = {name: tensor_hash(weights[name]) for name in left_out if name in model.pretrained}
@@ -49,7 +51,7 @@ def initialise(model: Recogniser, card: ModelCard, config: InitConfig, saving_ex
         report("Left out of checkpoints", left_out)
     hashes = {name: tensor_hash(stored[name]) for name in left_out if name not in pretrained}
     excluded = Excluded(str(source), hashes, config.rename) if hashes else None
-    return replace(card, excluded=excluded, sources=model.sources, left_in_sources=pretrained)
+    return replace(metadata, excluded=excluded, sources=model.sources, left_in_sources=pretrained)
 
 
 def _load(model: Recogniser, stored: Mapping[str, Tensor], excludes: Collection[str], source: Path) -> set[str]:

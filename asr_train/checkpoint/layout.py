@@ -8,10 +8,12 @@ from typing import Any
 from asr_train.checkpoint.retention import ranked
 from asr_train.core.errors import UserError
 from asr_train.core.files import checksum, read_json, set_aside
-from asr_train.models.folder import CARD, UnknownVersion, require_known_version
+from asr_train.models.folder import METADATA, UnknownVersion, require_known_version
 
 logger = logging.getLogger(__name__)
 
+FORMAT_VERSION = 2
+SCORES = "scores"  # the state by which checkpoints are ranked: each validated step's score
 META, STATE, CONFIG, MODEL, OPTIMIZER = "meta.json", "state.json", "config.yaml", "model", "optimizer"
 CHECKPOINTS, FINAL = "checkpoints", "final"
 
@@ -33,7 +35,7 @@ def damage(checkpoint: Path) -> str | None:
     """What is wrong with a checkpoint, if anything."""
     try:
         meta = read_json(checkpoint / META)
-        require_known_version(meta, checkpoint / META)
+        require_known_version(meta, checkpoint / META, FORMAT_VERSION)
         for name, expected in meta["files"].items():
             if describe_files(checkpoint, [checkpoint / name]) != {name: expected}:
                 return f"{name} is not as it was written"
@@ -60,14 +62,14 @@ def newest_whole(run: Path) -> Path | None:
 
 
 def read_scores(state: dict[str, Any]) -> dict[int, float | None]:
-    return {int(step): score for step, score in state["scores"].items()}
+    return {int(step): score for step, score in state[SCORES].items()}
 
 
 def find_model_folder(name: str) -> Path:
     """From a model folder, a checkpoint or a run folder."""
     path = Path(name)
     for folder in (path, path / MODEL, path / FINAL):
-        if (folder / CARD).is_file():
+        if (folder / METADATA).is_file():
             return folder
     if steps := saved_steps(path):
         scores = read_scores(read_json(checkpoint_path(path, steps[-1]) / STATE))

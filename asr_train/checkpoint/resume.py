@@ -34,7 +34,7 @@ def choose_checkpoint(run: Path, resume: str) -> Path | None:
 def require_same_run(checkpoint: Path, identity: dict[str, Any], under: str = "") -> None:
     """Compares the sections that `identity` has, or their keys that start with `under`.
 
-    A setting that the checkpoint does not know is a later release's.
+    A setting that the checkpoint lacks was added by a later release, and is not compared.
     """
     recorded = read_json(checkpoint / layout.META)["identity"]
     before, now = flatten({section: recorded.get(section) for section in identity}), flatten(identity)

@@ -13,7 +13,7 @@ def ranked(steps: Collection[int], scores: Scores) -> list[int]:
 
 
 def retained(steps: Collection[int], scores: Scores, keep: int) -> set[int]:
-    """The `keep` best and the newest. Places that no scored checkpoint takes go to the newest of the others."""
+    """The `keep` best and the newest. If fewer than `keep` have a score, the newest unscored ones are kept too."""
     best = ranked(steps, scores)
     others = sorted(set(steps).difference(best), reverse=True)
     return {*(best + others)[:keep], *sorted(steps)[-1:]}

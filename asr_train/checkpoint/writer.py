@@ -4,6 +4,7 @@ import shutil
 import tempfile
 import time
 import uuid
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -17,10 +18,12 @@ from asr_train.checkpoint import layout
 from asr_train.checkpoint.config import CheckpointConfig
 from asr_train.checkpoint.retention import retained
 from asr_train.checkpoint.snapshot import Snapshot
+from asr_train.checkpoint.states import Stateful, TensorState
 from asr_train.core.errors import UserError
 from asr_train.core.files import read_json, remove_folder, sync, write_json
-from asr_train.engine.base import Engine
-from asr_train.models.folder import FORMAT_VERSION, ModelCard, write_description
+from asr_train.engine.ranks import Ranks
+from asr_train.models.contract import Recogniser
+from asr_train.models.folder import ModelMetadata, write_description
 
 _GRACE_SECONDS = 10  # how long a failing job waits for the other ranks to finish the save in flight
 
@@ -31,20 +34,28 @@ class RunRecord:
 
     folder: Path
     config_yaml: str
-    card: ModelCard
+    model: Recogniser
+    metadata: ModelMetadata
     identity: dict[str, Any]
 
 
 class CheckpointWriter:
     """Ranks report to rank 0 through files: a collective in a second thread could cross the step's own."""
 
-    def __init__(self, engine: Engine, run: RunRecord, config: CheckpointConfig) -> None:
-        self.engine, self.run, self.config, self.ranks = engine, run, config, engine.ranks
-        self.snapshot = Snapshot(engine, set(run.card.left_out))
+    def __init__(
+        self,
+        run: RunRecord,
+        config: CheckpointConfig,
+        ranks: Ranks,
+        tensors: Mapping[str, TensorState],
+        states: Mapping[str, Stateful],
+    ) -> None:
+        self.run, self.config, self.ranks, self.states = run, config, ranks, states
+        self.snapshots = {name: Snapshot(state, ranks) for name, state in tensors.items()}
         self._description = tempfile.TemporaryDirectory()
         if self.ranks.is_main:
             # Written now and copied later: a tokenizer that is in use cannot be saved from another thread.
-            write_description(Path(self._description.name), engine.model, run.card)
+            write_description(Path(self._description.name), run.model, run.metadata)
             for leftover in (run.folder / layout.CHECKPOINTS).glob(".step-*"):
                 shutil.rmtree(leftover, ignore_errors=True)
         # The token keeps out the files of ranks that outlived an earlier job.
@@ -54,12 +65,17 @@ class CheckpointWriter:
         self._in_flight: Future[None] | None = None
         self._abandoned = Event()
 
-    def save(self, step: int, state: dict[str, Any]) -> None:
+    def save(self, step: int) -> None:
         """All ranks must call it. A step that is already saved is left as it is."""
         if step == self.last_saved:
             return
         self.drain()
-        self.snapshot.take()
+        for snapshot in self.snapshots.values():
+            snapshot.take()
+        by_rank = self.ranks.gather({name: each.state_dict() for name, each in self.states.items()})
+        state = {
+            name: {key: value for own in reversed(by_rank) for key, value in own[name].items()} for name in self.states
+        }
         self.last_saved = step
         self._in_flight = self._thread.submit(self._write, step, state)
         if not self.config.background:
@@ -99,10 +115,10 @@ class CheckpointWriter:
         rank, count = self.ranks.rank, self.ranks.count
         part = f"-{rank + 1:05d}-of-{count:05d}" if count > 1 else ""
         files = []
-        for kind, tensors in ((layout.MODEL, self.snapshot.weights), (layout.OPTIMIZER, self.snapshot.optimizer)):
-            (folder / kind).mkdir(parents=True, exist_ok=True)
-            files.append(folder / kind / f"{kind}{part}.safetensors")
-            save_file(tensors, files[-1], {"format": "pt"})
+        for name, snapshot in self.snapshots.items():
+            (folder / name).mkdir(parents=True, exist_ok=True)
+            files.append(folder / name / f"{name}{part}.safetensors")
+            save_file(snapshot.tensors, files[-1], {"format": "pt"})
         if self.ranks.is_main:
             write_json(folder / layout.STATE, state)
             (folder / layout.CONFIG).write_text(self.run.config_yaml, encoding="utf-8")
@@ -115,7 +131,7 @@ class CheckpointWriter:
                 folder / layout.CONFIG,
                 *layout.files_beside_weights(folder / layout.MODEL),
             ]
-        for path in (*files, folder / layout.MODEL, folder / layout.OPTIMIZER):
+        for path in (*files, *(folder / name for name in self.snapshots)):
             sync(path)
         write_json(folder / f"writing-{rank}", layout.describe_files(folder, files))
         (folder / f"writing-{rank}").rename(folder / f"done-{rank}")
@@ -131,15 +147,15 @@ class CheckpointWriter:
                 time.sleep(0.02)
             files |= read_json(report)
             report.unlink()
-        excluded = self.run.card.excluded
+        excluded = self.run.metadata.excluded
         meta = {
-            "format_version": FORMAT_VERSION,
+            "format_version": layout.FORMAT_VERSION,
             "step": step,
             "files": files,
             "identity": self.run.identity,
             "excluded": excluded and asdict(excluded),
-            "sources": self.run.card.sources,
-            "left_in_sources": self.run.card.left_in_sources,
+            "sources": self.run.metadata.sources,
+            "left_in_sources": self.run.metadata.left_in_sources,
         }
         write_json(folder / layout.META, meta)
         sync(folder / layout.META)

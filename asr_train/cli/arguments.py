@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
+from asr_train.decoding.methods import METHODS
+
 _DATA = "a manifest, folder or shard list in any known format"
 _MODEL = "a model folder, a checkpoint, a run folder, or a Hugging Face name"
 _TEXTS = "a file of `id text` lines, or a manifest"
@@ -19,10 +21,46 @@ def positive(kind: type) -> Callable[[str], Any]:
     return number
 
 
+def train_parser(may_launch: bool) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="asr-train train" if may_launch else None,
+        description="Train a recogniser. Running the same command again resumes.",
+        epilog="example: +exp=tiny data.train=train.jsonl data.valid=valid.jsonl output_dir=exp/first",
+    )
+    parser.set_defaults(run="train_command:train")
+    parser.add_argument("--from-config", metavar="FILE", help="start from the settings in a run's config.yaml")
+    _training(parser, may_launch)
+    return parser
+
+
+def resume_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="asr-train resume",
+        description="Go on with a run, with its own settings, from any working directory.",
+        epilog="example: exp/first train.max_epoch=80",
+    )
+    parser.set_defaults(run="train_command:resume")
+    parser.add_argument("run_folder", metavar="RUN", help="the run's output_dir")
+    _training(parser, may_launch=True)
+    return parser
+
+
+def _training(parser: argparse.ArgumentParser, may_launch: bool) -> None:
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="settings, and +exp=NAME for an experiment"
+    )
+    parser.add_argument("--config-dir", "-cd", help="a folder with your own exp/NAME.yaml files")
+    parser.add_argument("--cfg", choices=["job"], help="print the resolved config and exit")
+    parser.add_argument("--trust-code", action="store_true", help="run the user's own code that a stored config names")
+    if may_launch:
+        parser.add_argument("--processes", type=positive(int), help="how many to start (default: one for each GPU)")
+
+
 def command_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="asr-train", description="Train and use speech recognisers.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("train", help="train, on every local GPU")
+    commands.add_parser("resume", help="go on with a run, from its folder alone")
 
     def command(name: str, run: str, summary: str, *shared: Callable[[Any], None]) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
@@ -99,7 +137,7 @@ def _reading(parser: argparse.ArgumentParser) -> None:
 
 def _decoding(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("decoding", "By default as the model folder says.")
-    group.add_argument("--method", choices=["greedy", "ctc_beam", "attention_beam", "rescoring"])
+    group.add_argument("--method", choices=list(METHODS))
     group.add_argument("--beam", type=int, metavar="N")
     group.add_argument("--ctc-weight", type=float, metavar="X", help="CTC's share of the score in rescoring")
     group.add_argument(

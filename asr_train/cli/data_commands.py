@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from asr_train.cli.console import duration
 from asr_train.cli.inputs import open_corpus
-from asr_train.core.errors import UserError, some
+from asr_train.core.errors import UserError, duration, some
 from asr_train.core.files import unused_folder
-from asr_train.core.utterance import SAMPLE_RATE, Problem
+from asr_train.core.problems import Problem, Reason
+from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.corpus import Corpus, by_reason, shared_between, warn_of
 from asr_train.data.inspection import histogram, listen
 from asr_train.data.manifests.native import as_row
@@ -28,7 +28,7 @@ def check(options: Namespace) -> int:
         from asr_train.checkpoint.layout import find_model  # these need torch
         from asr_train.models.loading import open_model
 
-        model, card = open_model(find_model(options.model), options.trust_code)
+        model, metadata = open_model(find_model(options.model), options.trust_code)
     corpora = [open_corpus(path, options, rebuild=True) for path in dict.fromkeys(options.data)]
     summaries, problems = [], {}
     for corpus in corpora:
@@ -36,13 +36,17 @@ def check(options: Namespace) -> int:
         if not options.quick:
             found += listen(corpus.index)
         if options.model:
-            found += target_problems(corpus.index, TextEncoder(card.text, model.tokenizer), model)
+            found += target_problems(corpus.index, TextEncoder(metadata.text, model.tokenizer), model)
         summaries.append(_summary(_without(corpus, [row for row, problem in found if problem.unusable])))
         problems[corpus.name] = [problem for _, problem in sorted(found)]
     for first, second in combinations(corpora, 2):
         problems[second.name] += shared_between(first, second)
     if options.json:
-        listed = [each._asdict() | {"set": name} for name, found in problems.items() for each in found]
+        listed = [
+            each.as_row() | {"unusable": each.unusable, "set": name}
+            for name, found in problems.items()
+            for each in found
+        ]
         totals = {key: sum(summary[key] for summary in summaries) for key in ("utterances", "seconds")}
         print(json.dumps({**totals, "sets": summaries, "problems": listed}, ensure_ascii=False))
     else:
@@ -61,7 +65,9 @@ def list_utterances(options: Namespace) -> None:
 
 def pack(options: Namespace) -> None:
     out, corpus = unused_folder(options.out), open_corpus(options.data, options)
-    unusable = {row: each for row, each in corpus.index.problems() if each.unusable and each.reason != "no transcript"}
+    unusable = {
+        row: each for row, each in corpus.index.problems() if each.unusable and each.reason is not Reason.NO_TRANSCRIPT
+    }
     if unusable and (not options.skip_unusable or len(unusable) == len(corpus)):
         named = some([f"{problem.id} ({problem.reason})" for problem in unusable.values()])
         raise UserError(f"{len(unusable)} utterances are unusable: {named}. Mend them, or pass --skip-unusable.")

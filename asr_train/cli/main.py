@@ -10,38 +10,33 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from asr_train.cli import console
-from asr_train.cli.arguments import command_parser, positive
+from asr_train.cli.arguments import command_parser, resume_parser, train_parser
 from asr_train.core.errors import UserError
+from asr_train.core.logs import logging_to_screen
 
 logger = logging.getLogger(__name__)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     given = list(sys.argv[1:] if arguments is None else arguments)
+    options = argparse.Namespace(arguments=given, launched="LOCAL_RANK" in os.environ)
+    # These two mix settings and flags in any order, which argparse cannot do within a subcommand.
     if given[:1] == ["train"]:
-        train_main(given[1:], may_launch=True)
-        return
-    options = command_parser().parse_args(
-        given, argparse.Namespace(arguments=given, launched="LOCAL_RANK" in os.environ)
-    )
+        _run(train_parser(may_launch=True).parse_intermixed_args(given[1:], options))
+    elif given[:1] == ["resume"]:
+        _run(resume_parser().parse_intermixed_args(given[1:], options))
+    else:
+        _run(command_parser().parse_args(given, options))
+
+
+def train_main(arguments: Sequence[str] | None = None) -> None:
+    """`train` for a launcher, which has started the processes itself."""
+    _run(train_parser(may_launch=False).parse_intermixed_args(arguments))
+
+
+def _run(options: argparse.Namespace) -> None:
     module, function = options.run.split(":")
-    _guarded(lambda: getattr(_import_command(module), function)(options))
-
-
-def train_main(arguments: Sequence[str] | None = None, may_launch: bool = False) -> None:
-    parser = argparse.ArgumentParser(
-        prog="asr-train train" if may_launch else None,
-        description="Train a recogniser. Running the same command again resumes.",
-        epilog="example: +exp=tiny data.train=train.jsonl data.valid=valid.jsonl output_dir=exp/first",
-    )
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings, and +exp=NAME for an experiment")
-    parser.add_argument("--config-dir", "-cd", help="a folder with your own exp/NAME.yaml files")
-    parser.add_argument("--cfg", choices=["job"], help="print the resolved config and exit")
-    if may_launch:
-        parser.add_argument("--processes", type=positive(int), help="how many to start (default: one for each GPU)")
-    options = parser.parse_intermixed_args(arguments)
-    _guarded(lambda: _import_command("train_command").run(options))
+    guarded(lambda: getattr(_import_command(module), function)(options))
 
 
 def _import_command(module: str) -> Any:
@@ -54,20 +49,21 @@ def _import_command(module: str) -> Any:
         gc.enable()
 
 
-def _guarded(command: Callable[[], Any]) -> None:
-    console.log_to_screen(int(os.environ.get("RANK", 0)))
+def guarded(command: Callable[[], Any]) -> None:
+    """Runs a command with its messages on the screen, and ends the process with its status unless that is 0."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # results are data, whatever the locale
-    try:
-        status = command()
-        sys.stdout.flush()
-    except UserError as error:
-        logger.error("%s", error)
-        status = 2
-    except KeyboardInterrupt:
-        status = 130
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 141
+    with logging_to_screen():
+        try:
+            status = command()
+            sys.stdout.flush()
+        except UserError as error:
+            logger.error("%s", error)
+            status = 2
+        except KeyboardInterrupt:
+            status = 130
+        except BrokenPipeError:  # the reader, such as `head`, has seen enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            status = 141
     if status:
         sys.exit(status)

@@ -10,7 +10,7 @@ from asr_train.core.errors import UserError
 from asr_train.core.files import new_folder, read_json, unused_folder
 from asr_train.export.hugging_face import export_hugging_face
 from asr_train.export.onnx import export_onnx
-from asr_train.models.folder import read_card
+from asr_train.models.folder import read_metadata
 from asr_train.models.loading import open_model
 
 DEFAULT_BEST = 5
@@ -32,7 +32,7 @@ def average(options: Namespace) -> None:
     for checkpoint in (layout.checkpoint_path(run, step) for step in steps):
         if fault := layout.damage(checkpoint):
             raise UserError(f"{checkpoint} is damaged: {fault}. Leave it out with --steps.")
-    averaging.average(run, steps, read_card(layout.checkpoint_path(run, steps[-1]) / layout.MODEL), out)
+    averaging.average(run, steps, read_metadata(layout.checkpoint_path(run, steps[-1]) / layout.MODEL), out)
     print(f"Averaged {len(steps)} checkpoint(s), of steps {steps}: {options.out}")
 
 

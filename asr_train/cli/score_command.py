@@ -29,7 +29,7 @@ def score(options: Namespace) -> None:
         if extra and len(extra) == len(heard):
             raise UserError(f"No ID of {path} ({some(extra, 3)}) is in {options.reference} ({some([*references], 3)}).")
         systems.append(paired(references, heard, NAMED[options.normaliser]))
-        scored.append(results.score(systems[-1], options.normaliser, _groups(options)) | {"extra_ids": extra})
+        scored.append(results.score(systems[-1], options.normaliser, scored_groups(options)) | {"extra_ids": extra})
         for ids, what in ((scored[-1]["missing_ids"], "missing, scored as empty"), (extra, "not in the reference")):
             if ids:
                 logger.warning("%s: %d %s: %s", path, len(ids), what, some(ids))
@@ -57,13 +57,8 @@ def ngram(options: Namespace) -> None:
     print(f"A {options.order}-gram model of {len(sentences)} sentences: {options.out}")
 
 
-def _groups(options: Namespace) -> tuple[str, ...]:
+def scored_groups(options: Namespace) -> tuple[str, ...]:
     return ("corpus", "speaker") if options.json or options.by_speaker else ("corpus",)
-
-
-def score_and_show(pairs: list[Pair], normaliser: str, options: Namespace, **more: object) -> None:
-    write_alignments(options.alignments, pairs)
-    show(results.score(pairs, normaliser, _groups(options)) | more, options)
 
 
 def show(result: results.Result, options: Namespace) -> None:

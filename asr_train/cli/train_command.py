@@ -1,57 +1,95 @@
-"""The `train` command: config, launch, and how a failure is shown."""
+"""The commands `train` and `resume`: their launch, their signals, and how a failure is shown."""
 
-import errno
 import logging
 import os
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Callable
+from contextlib import ExitStack, chdir
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
 
 from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
-from asr_train.cli.compose import as_yaml, compose_config
-from asr_train.cli.train import train
-from asr_train.config import check_run
+from asr_train.cli.allocator import keep_freed_memory
+from asr_train.cli.launching import relaunch
 from asr_train.core.errors import UserError
-from asr_train.engine.launch import relaunch
+from asr_train.core.signals import STOP_SIGNALS, catching
+from asr_train.engine.launch import launched_processes, launched_rank, processes_to_launch, wants_cpu
+from asr_train.engine.ranks import close_process_group
+from asr_train.run import train as running
+from asr_train.run.config import check_run
+from asr_train.run.job import Command, Job, resuming_job, training_job, working_directory_of
+from asr_train.run.stored import as_yaml
+from asr_train.training.stopping import StopRequest
 from asr_train.training.watchdog import PeerFailed
 
 logger = logging.getLogger(__name__)
 
 
-def run(options: Namespace) -> None:
-    config = compose_config(options.overrides, options.config_dir)
+def train(options: Namespace) -> None:
+    job = training_job(Command(options.overrides, options.config_dir, options.from_config, options.trust_code))
+    _start(job, options, Path.cwd())
+
+
+def resume(options: Namespace) -> None:
+    typed_in, run = Path.cwd(), Path(options.run_folder)
+    config_dir = options.config_dir and str(typed_in / options.config_dir)
+    with chdir(working_directory_of(run)):
+        _start(
+            resuming_job(run, Command(options.overrides, config_dir, None, options.trust_code), typed_in),
+            options,
+            typed_in,
+        )
+
+
+def _start(job: Job, options: Namespace, typed_in: Path) -> None:
     if options.cfg:
-        print(as_yaml(config), end="")
+        print(as_yaml(job.config), end="")
         return
     if "processes" in options:
-        check_run(config)  # once, and with our exit status rather than the launcher's
-        folder = ["--config-dir", options.config_dir] if options.config_dir else []
-        relaunch(
-            "asr_train", [*folder, *options.overrides], options.processes or (1 if config.device == "cpu" else None)
-        )
-    several = int(os.environ.get("WORLD_SIZE", 1)) > 1
+        check_run(job.config)  # once, and with our exit status rather than the launcher's
+        with chdir(typed_in):
+            relaunch(options.arguments, processes_to_launch(options.processes, job.config.device))
+    if (model := run_job(job).model) and launched_rank() == 0:
+        print(f"Model: {model}")
+
+
+def run_job(job: Job, note_mistake: Callable[[UserError], None] = lambda error: None) -> running.TrainingResult:
+    """As the process's only work. `note_mistake` hears of a user's mistake before the process ends for it."""
+    if wants_cpu(job.config):
+        keep_freed_memory()
+    several = launched_processes() > 1
     try:
-        train(config)
+        with ExitStack() as stack:
+            result = running.train(job, running.Caller(partial(_stop_on_signals, stack), abort=lambda _: os._exit(1)))
     except PeerFailed as error:
         logger.error("Stopping after a failure. %s", error)
         time.sleep(2)  # the launcher takes the first rank to end for the cause
         _leave(1)
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            error = UserError(f"Cannot write to {config.output_dir}: {error.strerror}. Free some space, then resume.")
         if isinstance(error, UserError):
+            note_mistake(error)
             if not several:
-                raise error from None
+                raise
             logger.error("%s", error)
         else:
             logger.exception("Training failed.")
         if several:
             get_error_handler().record_exception(error)  # the launcher prints it as the root cause
         _leave(2 if isinstance(error, UserError) else 1)
+    close_process_group()
+    return result
 
 
-def _leave(status: int) -> None:
+def _stop_on_signals(stack: ExitStack, stop: StopRequest) -> None:
+    """A launcher passes on a signal that its group has got already, so after one, all later ones are ignored."""
+    stack.enter_context(catching(STOP_SIGNALS, lambda caught: stop.request(caught.name), ignore_afterwards=True))
+
+
+def _leave(status: int) -> NoReturn:
     """All files are closed by now. A normal exit could wait for ever on a process group that has lost a rank."""
     logging.shutdown()
     sys.stdout.flush()

@@ -17,11 +17,11 @@ class Row:
 
     utterance: Utterance
     samples: int
-    tokens: Sequence[int] = ()  # plain: the model adds its own special tokens
+    tokens: Sequence[int] = ()  # without special tokens, which each model adds itself
     weight: float = 1.0  # 0 for a row that is computed but must not count in the loss
-    seed: int = 0  # for augmentation; independent of which batch the row is dealt to
-    corpus: int = 0
-    place: int = 0  # in its corpus's index
+    seed: int = 0  # for augmentation; it is the same whichever batch the row is in
+    corpus: int = 0  # which of the training corpora it is from
+    place: int = 0  # its position in that corpus's index
 
 
 FILLER = Row(Utterance("", AudioRef("")), samples=SAMPLE_RATE // 4, weight=0.0)
@@ -33,10 +33,14 @@ class Batch:
     rows: tuple[Row, ...]
     seed: int = 0  # for dropout
     step: int = 0
+    views: int = 1  # above 1, the same clips come this many times in a row, each time to be augmented differently
 
     @staticmethod
     def of(waveforms: Sequence[Tensor], rows: Sequence[Row], seed: int = 0, step: int = 0) -> "Batch":
-        """Without rows this is a filler, which lets a rank that has no work make the same calls as the others."""
+        """Without rows, the batch is a filler: one silent row of weight 0.
+
+        It lets a rank that has no work make the same calls as the others.
+        """
         if not rows:
             waveforms, rows = [torch.zeros(FILLER.samples)], [FILLER]
         return Batch(pad_sequence(list(waveforms), batch_first=True), tuple(rows), seed, step)
@@ -74,8 +78,13 @@ class Batch:
         waveforms = self.waveforms[list(places), : max(row.samples for row in rows)]
         return replace(self, waveforms=waveforms, rows=rows, seed=derive_seed(self.seed, *places))
 
+    def as_views(self, views: int) -> "Batch":
+        if views == 1:
+            return self
+        return replace(self, waveforms=self.waveforms.repeat(views, 1), rows=self.rows * views, views=views)
+
     def repeated(self, values: Tensor, owners: Sequence[int]) -> Tensor:
-        """[rows, ...] -> [owners, ...]: the row that each owner names."""
+        """[rows, ...] -> [len(owners), ...]: for each entry of `owners`, the row with that number."""
         is_plain = list(owners) == list(range(len(values)))
         return values if is_plain else values.index_select(0, self.on_device(torch.tensor(owners)))
 

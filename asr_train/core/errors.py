@@ -1,4 +1,4 @@
-"""Errors that are the user's to mend."""
+"""Errors that are the user's to mend, and phrases for messages."""
 
 import difflib
 import importlib
@@ -8,6 +8,14 @@ from types import ModuleType
 
 class UserError(Exception):
     """A mistake in config, data or set-up. Shown without a traceback, with exit status 2."""
+
+
+class UntrustedCode(UserError):
+    """Loading something stored would run code that it names, and the user has not allowed that."""
+
+    def __init__(self, source: object, code: str, remedy: str = "pass --trust-code") -> None:
+        super().__init__(f"Loading {source} would import and run {code}. If you trust it, {remedy}.")
+        self.source, self.code = source, code
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -21,6 +29,10 @@ def some(names: Sequence[str], most: int = 5) -> str:
     """The first few names, and how many more there are."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds / 3600:.2f} hours" + (f" ({seconds:.1f} s)" if seconds < 360 else "")
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

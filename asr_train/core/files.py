@@ -24,6 +24,14 @@ def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
+def replace_text(path: Path, text: str) -> None:
+    """A reader sees the old text or the new, never a part, even after a crash."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    sync(partial)
+    partial.replace(path)
+
+
 def sync(path: Path) -> None:
     """Forces a file, or a folder's list of names, onto the disk."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -23,20 +23,24 @@ class AudioRef(NamedTuple):
 class Utterance(NamedTuple):
     id: str
     audio: AudioRef
-    text: str | None = None  # None: not transcribed, which differs from an empty transcript
+    text: str | None = None  # None means not transcribed, which differs from an empty transcript
     speaker: str | None = None
     language: str | None = None
     prompt: str | None = None
     task: str | None = None
-    stated_duration: float | None = None  # what the manifest claims; checked, never trusted
+    stated_duration: float | None = None  # what the manifest claims; it is compared with the audio and never relied on
+    # The annotations start here. A text or a flag that is appended is read from manifests under its own name, and is
+    # indexed, fingerprinted, listed and packed, without a change anywhere else.
     rejected: str | None = None  # a wrong transcript, for DPO
-    model_labelled: bool = False  # whether `text` is a model's, not a person's
+    model_labelled: bool = False  # whether a model wrote `text`
+
+    @property
+    def annotations(self) -> dict[str, str | bool]:
+        """Those that are set."""
+        return {name: value for name in ANNOTATIONS if (value := getattr(self, name))}
 
 
-class Problem(NamedTuple):
-    """What is wrong with one utterance. Training skips the unusable ones and warns of the rest."""
-
-    id: str
-    reason: str
-    detail: str = ""
-    unusable: bool = True
+# Each annotation with its value when it is not set.
+ANNOTATIONS = {
+    name: Utterance._field_defaults[name] for name in Utterance._fields[Utterance._fields.index("rejected") :]
+}

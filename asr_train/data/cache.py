@@ -10,6 +10,7 @@ import numpy as np
 from asr_train.core.errors import UserError
 from asr_train.core.files import locked, new_folder, write_json
 from asr_train.core.seeds import derive_seed
+from asr_train.core.utterance import Utterance
 from asr_train.data.index import META, Index, file_stamp
 from asr_train.data.indexing import build_index
 from asr_train.data.manifests import read_utterances
@@ -34,7 +35,7 @@ def cache_folder(setting: str | None = None) -> Path:
 def open_index(path: str, options: ReadOptions, cache: Path, rebuild: bool = False) -> Index:
     """The first process to ask builds it. The others wait on a file lock, which has no timeout to run into."""
     root = options.audio_root and str(Path(options.audio_root).absolute())
-    key = derive_seed(INDEX_VERSION, Path(path).absolute(), replace(options, audio_root=root))
+    key = derive_seed(INDEX_VERSION, Utterance._fields, Path(path).absolute(), replace(options, audio_root=root))
     folder = cache / f"index-{key:016x}"
     try:
         with locked(folder.with_suffix(".lock")):

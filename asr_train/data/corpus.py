@@ -10,8 +10,9 @@ from typing import Literal
 import numpy as np
 
 from asr_train.core.errors import UserError, some
+from asr_train.core.problems import Problem, Reason
 from asr_train.core.seeds import scramble
-from asr_train.core.utterance import SAMPLE_RATE, Problem
+from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.cache import open_index
 from asr_train.data.config import DataConfig
 from asr_train.data.index import Index
@@ -71,14 +72,14 @@ def open_corpora(config: DataConfig, cache: Path, rebuild: bool) -> tuple[list[C
 
 
 def untranscribed(index: Index) -> np.ndarray:
-    """[rows of the index]"""
+    """[rows of the index]: true where a row has no transcript."""
     mask = np.zeros(len(index), bool)
-    mask[[row for row, problem in index.problems() if problem.reason == "no transcript"]] = True
+    mask[[row for row, problem in index.problems() if problem.reason is Reason.NO_TRANSCRIPT]] = True
     return mask
 
 
 def _held_out(corpus: Corpus, share: float) -> np.ndarray:
-    """Whole speakers where they are known, chosen by their names, so that every seed is scored on the same set."""
+    """Holds out whole speakers where they are known. A hash of their names chooses them, so the seed plays no part."""
     columns = corpus.index.columns
     groups = np.where(columns["speaker"] != 0, columns["speaker"], columns["id"])
     if (groups == groups[0]).all():
@@ -100,7 +101,7 @@ def select_for_training(corpus: Corpus, config: DataConfig, encoder: TextEncoder
     index, chosen, filtered = corpus.index, corpus.chosen.copy(), []
     for setting, dropped in _filters(index, config, encoder.targets(index)["tokens"]):
         rows = np.flatnonzero(dropped & chosen & (index.samples > 0))
-        filtered += [Problem(index[row].id, f"dropped by {setting}") for row in rows.tolist()]
+        filtered += [Problem(index[row].id, Reason.FILTERED, setting=setting) for row in rows.tolist()]
         chosen[rows] = False
     problems = problems_of(replace(corpus, chosen=chosen), encoder, rules)
     skipped = {row: problem for row, problem in reversed(problems) if problem.unusable}
@@ -128,7 +129,7 @@ def require_enough(corpus: Corpus, config: DataConfig) -> None:
     if len(corpus) and len(corpus.skipped) <= config.max_skipped_share * total:
         return
     left_out = corpus.skipped + corpus.filtered
-    causes = "; ".join(f"{count} {reason}" for reason, count in Counter(each.reason for each in left_out).items())
+    causes = "; ".join(f"{count} {reason}" for reason, count in Counter(each.cause for each in left_out).items())
     if not len(corpus):
         raise UserError(f"No utterance of {corpus.name} is left to train on ({causes}). Mend the data or the limits.")
     raise UserError(
@@ -145,7 +146,7 @@ def require_transcripts(corpus: Corpus) -> None:
 
 def shared_between(first: Corpus, second: Corpus, speakers: bool = True) -> Iterator[Problem]:
     """The rows of `second` whose audio `first` has too, and one row for each speaker that they share."""
-    for column, reason in (("content", "shared audio"), ("speaker", "shared speaker"))[: 1 + speakers]:
+    for column, reason in (("content", Reason.SHARED_AUDIO), ("speaker", Reason.SHARED_SPEAKER))[: 1 + speakers]:
         values, known = second.index.columns[column], np.sort(first.index.columns[column][first.chosen])
         found = known[known.searchsorted(values).clip(max=len(known) - 1)] == values
         rows = np.flatnonzero(found & second.chosen & (values != 0))
@@ -159,12 +160,18 @@ def shared_between(first: Corpus, second: Corpus, speakers: bool = True) -> Iter
 def by_reason(problems: Iterable[Problem]) -> dict[str, list[Problem]]:
     groups = defaultdict(list)
     for problem in problems:
-        groups[problem.reason].append(problem)
+        groups[problem.cause].append(problem)
     return groups
 
 
 def warn_of(name: str, problems: Iterable[Problem], action: str) -> None:
+    """One warning for each reason. `action` says what happens to the utterances, such as "skipped for "."""
     for reason, group in by_reason(problems).items():
         examples = [f"{each.id} ({each.detail})" if each.detail else each.id for each in group[:1]]
         examples += [each.id for each in group[1:]]
         logger.warning("%s: %d %s%s: %s", name, len(group), action, reason, some(examples, 3))
+
+
+def fingerprints(key: str, group: list[Corpus]) -> dict[str, object]:
+    """By place rather than by name or path, so that data may be moved."""
+    return {key: {"count": len(group)}} | {f"{key}[{place}]": corpus.fingerprint for place, corpus in enumerate(group)}

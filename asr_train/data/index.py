@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from asr_train.core.files import read_json
-from asr_train.core.utterance import AudioRef, Problem, Utterance
+from asr_train.core.problems import Problem, Reason
+from asr_train.core.utterance import AudioRef, Utterance
 
 COLUMNS = {
-    "end": np.int64,  # of the row in the records file
+    "end": np.int64,  # the offset at which the row ends in the records file
     "samples": np.uint32,  # as measured, at 16 kHz; 0 if the audio is unusable
     "shard": np.uint32,  # a hash of the tar file's name; 0 for a file of its own
     "id": np.int64,  # this and the following are hashes
@@ -70,5 +71,5 @@ class Index:
     def problems(self) -> Iterator[tuple[int, Problem]]:
         """What indexing found, each with its row."""
         with (self.folder / PROBLEMS).open("rb") as file:
-            for row, *fields in map(json.loads, file):
-                yield row, Problem(*fields)
+            for row, key, reason, *rest in map(json.loads, file):
+                yield row, Problem(key, Reason(reason), *rest)

@@ -18,9 +18,10 @@ from tqdm import tqdm
 from asr_train.audio import reading
 from asr_train.core.errors import UserError
 from asr_train.core.files import write_json
+from asr_train.core.problems import Problem, Reason
 from asr_train.core.seeds import derive_seed, scramble
-from asr_train.core.terminal import on_terminal
-from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Problem, Utterance
+from asr_train.core.terminal import shows_progress
+from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
 from asr_train.data.index import COLUMNS, META, PROBLEMS, RECORDS, Index, encode_record, file_stamp
 from asr_train.data.parallel import map_chunks
 
@@ -50,7 +51,7 @@ def build_index(utterances: Iterable[Utterance], folder: Path, name: str) -> dic
         problems = stack.enter_context((folder / PROBLEMS).open("w"))
         files = [stack.enter_context((folder / f"{column}.bin").open("wb")) for column in COLUMNS]
         bar = stack.enter_context(
-            tqdm(desc=f"Indexing {Path(name).name}", unit=" clips", disable=not on_terminal(), delay=1)
+            tqdm(desc=f"Indexing {Path(name).name}", unit=" clips", disable=not shows_progress(), delay=1)
         )
         for chunk, values, found in map_chunks(_measure, map(noting_labels, utterances), 512):
             values[:, 0] = written + values[:, 0].cumsum()
@@ -68,7 +69,7 @@ def build_index(utterances: Iterable[Utterance], folder: Path, name: str) -> dic
     write_json(folder / META, {})
     index = Index(folder)
     with (folder / PROBLEMS).open("a") as problems:
-        _note(problems, ((row, Problem(index[row].id, "duplicate ID")) for row in _repeats(index.columns["id"])))
+        _note(problems, ((row, Problem(index[row].id, Reason.DUPLICATE_ID)) for row in _repeats(index.columns["id"])))
     parts = {"ids": "id", "speakers": "speaker", "durations": "samples", "audio": "content", "transcripts": "label"}
     fingerprint = {part: _digest(index.columns[column]) for part, column in parts.items()}
     return {"fingerprint": fingerprint, "languages": sorted(languages, key=str), "tasks": sorted(tasks, key=str)}
@@ -96,7 +97,7 @@ def _measure(utterances: list[Utterance]) -> _Measured:
             samples, content = _measure_clip(audio)
         except reading.AudioError as error:
             samples = content = 0
-            problems.append((row, Problem(utterance.id, error.reason, error.detail)))
+            problems.append((row, error.as_problem(utterance.id)))
         problems += [(row, problem) for problem in _problems_of_row(utterance, samples / SAMPLE_RATE)]
         records.append(encode_record(utterance))
         values.append((
@@ -113,10 +114,12 @@ def _measure(utterances: list[Utterance]) -> _Measured:
 
 
 def _label_hash(utterance: Utterance) -> int:
-    """Checkpoints record it, so a field that is not set must leave it as it is."""
-    optional = (utterance.rejected, utterance.model_labelled)
-    always = (utterance.text, utterance.language, utterance.prompt, utterance.task)
-    return derive_seed(*always, *(() if optional == (None, False) else optional))
+    """Checkpoints record this hash, so an annotation that is not set must leave it unchanged."""
+    labels: list[object] = [utterance.text, utterance.language, utterance.prompt, utterance.task]
+    if annotations := utterance.annotations:
+        # The first two are hashed as a pair without their names, as in the checkpoints that exist.
+        labels += [annotations.pop("rejected", None), annotations.pop("model_labelled", False), *annotations.items()]
+    return derive_seed(*labels)
 
 
 def _measure_clip(audio: AudioRef) -> tuple[int, int]:
@@ -124,9 +127,11 @@ def _measure_clip(audio: AudioRef) -> tuple[int, int]:
     first, frames = recording.span(audio)
     samples = round(frames * SAMPLE_RATE / recording.rate)
     if samples < SHORTEST_SAMPLES:
-        raise reading.AudioError("audio too short", f"{audio.place}: {frames / recording.rate:.4f} s is under 0.025 s")
+        raise reading.AudioError(
+            Reason.AUDIO_TOO_SHORT, f"{audio.place}: {frames / recording.rate:.4f} s is under 0.025 s"
+        )
     if samples >= 2**31:
-        raise reading.AudioError("audio too long", f"{audio.place} is over 37 hours. Give segments of it")
+        raise reading.AudioError(Reason.AUDIO_TOO_LONG, f"{audio.place} is over 37 hours. Give segments of it")
     return samples, derive_seed(file_hash, first, frames, audio.channel if recording.channels > 1 else None)
 
 
@@ -146,12 +151,14 @@ def _inspect_file(path: str, offset: int | None, size: int | None, command: bool
 def _problems_of_row(utterance: Utterance, seconds: float) -> Iterable[Problem]:
     text, stated = utterance.text, utterance.stated_duration
     if text is None:
-        yield Problem(utterance.id, "no transcript")
+        yield Problem(utterance.id, Reason.NO_TRANSCRIPT)
     elif not text:
-        yield Problem(utterance.id, "empty transcript", unusable=False)
+        yield Problem(utterance.id, Reason.EMPTY_TRANSCRIPT, unusable=False)
     elif seconds and len(text) > MOST_CHARACTERS_PER_SECOND * max(seconds, 0.5):
-        yield Problem(utterance.id, "implausibly long transcript", f"{len(text)} characters in {seconds:.2f} s", False)
+        yield Problem(utterance.id, Reason.IMPLAUSIBLE_TRANSCRIPT, f"{len(text)} characters in {seconds:.2f} s", False)
     if text and text[0] == '"' and _REQUOTED.fullmatch(text):
-        yield Problem(utterance.id, "doubled quotes", "a spreadsheet may have added them; they are read as text", False)
+        yield Problem(
+            utterance.id, Reason.DOUBLED_QUOTES, "a spreadsheet may have added them; they are read as text", False
+        )
     if seconds and stated is not None and abs(stated - seconds) > DURATION_TOLERANCE:
-        yield Problem(utterance.id, "false duration", f"stated {stated:g} s, measured {seconds:.3f} s", False)
+        yield Problem(utterance.id, Reason.FALSE_DURATION, f"stated {stated:g} s, measured {seconds:.3f} s", False)

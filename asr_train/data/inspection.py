@@ -7,7 +7,8 @@ import numpy as np
 from tqdm import tqdm
 
 from asr_train.audio.reading import AudioError, read
-from asr_train.core.utterance import SAMPLE_RATE, Problem, Utterance
+from asr_train.core.problems import Problem, Reason
+from asr_train.core.utterance import SAMPLE_RATE, Utterance
 from asr_train.data.index import Index
 from asr_train.data.parallel import map_chunks
 
@@ -28,12 +29,12 @@ def _listen(clips: list[tuple[int, Utterance]]) -> list[tuple[int, Problem]]:
         try:
             levels = np.abs(read(utterance.audio)[0])
         except AudioError as error:
-            problems.append((row, Problem(utterance.id, error.reason, error.detail)))
+            problems.append((row, error.as_problem(utterance.id)))
             continue
         if levels.max() < SILENT_PEAK:
-            problems.append((row, Problem(utterance.id, "silent audio", f"its peak is {levels.max():.1g}", False)))
+            problems.append((row, Problem(utterance.id, Reason.SILENT_AUDIO, f"its peak is {levels.max():.1g}", False)))
         elif (share := (levels >= CLIPPED_LEVEL).mean()) > CLIPPED_SHARE:
-            problems.append((row, Problem(utterance.id, "clipped audio", f"{share:.1%} is at full scale", False)))
+            problems.append((row, Problem(utterance.id, Reason.CLIPPED_AUDIO, f"{share:.1%} is at full scale", False)))
     return problems
 
 

@@ -10,7 +10,6 @@ import signal
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,80 +18,56 @@ from torch.utils.data import DataLoader, Dataset
 
 from asr_train.audio import reading
 from asr_train.audio.augment import Augmenter
+from asr_train.core import private_apis
 from asr_train.core.batch import Batch, Row
-from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Problem
+from asr_train.core.problems import Reason
+from asr_train.core.signals import STOP_SIGNALS
+from asr_train.core.utterance import SAMPLE_RATE, AudioRef
+from asr_train.data.requests import Clip, StepBatch, StepRequest
 
-CHANGED_AUDIO = "audio changed since it was indexed"
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-_ROUNDING_SAMPLES = SAMPLE_RATE // 100
-
-
-@dataclass(frozen=True)
-class Hand:
-    """The clips of one micro-batch, each with its speed."""
-
-    clips: list[tuple[Row, float]]
-    seed: int = 0
+_ROUNDING_SAMPLES = SAMPLE_RATE // 100  # by which resampling may miss the planned length
 
 
-@dataclass(frozen=True)
-class Work:
-    """One rank's part of a step: asked for as `hands`, delivered as `batches`."""
+class _Reader(Dataset[StepBatch]):
+    def __init__(self, augmenter: Augmenter | None, cache_bytes: float) -> None:
+        self.augmenter, self.free_bytes = augmenter, cache_bytes
+        self.cache: dict[tuple[AudioRef, float], np.ndarray] = {}
 
-    hands: list[Hand]
-    skipped: list[Problem] = field(default_factory=list)
-    batches: list[Batch] = field(default_factory=list)
-    long_rows: list[Row] = field(default_factory=list)  # too long to load whole: see `read_part`
-    step: int = 0
-    ends_epoch: bool = False
-
-    @property
-    def ids(self) -> list[str]:
-        return [key for batch in self.batches for key in batch.ids]
-
-    def pin_memory(self) -> "Work":
-        return replace(self, batches=[batch.pin_memory() for batch in self.batches])
-
-
-class _Reader(Dataset[Work]):
-    def __init__(self, augmenter: Augmenter | None, keep_bytes: float) -> None:
-        self.augmenter, self.room = augmenter, keep_bytes
-        self.kept: dict[tuple[AudioRef, float], np.ndarray] = {}
-
-    def __getitem__(self, work: Work) -> Work:
-        batches, skipped, threads = [], list(work.skipped), torch.get_num_threads()
+    def __getitem__(self, request: StepRequest) -> StepBatch:
+        batches, skipped, threads = [], list(request.skipped), torch.get_num_threads()
         # Without workers, torch's threads would idle while the audio is decoded. A worker has one thread.
         with ThreadPoolExecutor(threads) as pool:
-            for hand in work.hands:
-                unread = [clip for clip in hand.clips if _key(clip) not in self.kept]
-                read = dict(zip(map(_key, unread), (pool.map if threads > 1 else map)(_attempt, unread), strict=True))
+            for spec in request.micro_batches:
+                results = (pool.map if threads > 1 else map)(self._samples_or_error, spec.clips)
                 waveforms, rows = [], []
-                for row, speed in hand.clips:
-                    samples = read[key] if (key := _key((row, speed))) in read else self.kept[key]
+                for clip, samples in zip(spec.clips, list(results), strict=True):
                     if isinstance(samples, reading.AudioError):
-                        skipped.append(Problem(row.utterance.id, samples.reason, samples.detail))
+                        skipped.append(samples.as_problem(clip.row.utterance.id))
                         continue
-                    self._keep(key, samples)
-                    waveforms.append(torch.from_numpy(self.augmenter(samples, row.seed) if self.augmenter else samples))
-                    rows.append(row)
-                batches.append(Batch.of(waveforms, rows, hand.seed, work.step))
-        return replace(work, hands=[], batches=batches, skipped=skipped)
+                    self._keep(clip, samples)
+                    augmented = self.augmenter(samples, clip.row.seed) if self.augmenter else samples
+                    waveforms.append(torch.from_numpy(augmented))
+                    rows.append(clip.row)
+                batches.append(Batch.of(waveforms, rows, spec.seed, request.step))
+        return StepBatch(batches, skipped, request.step, request.ends_epoch)
 
-    def _keep(self, key: tuple[AudioRef, float], samples: np.ndarray) -> None:
-        """The first clips that fit. Epochs visit all in turn, so evicting any would gain nothing."""
-        if key not in self.kept and samples.nbytes <= self.room:
-            self.kept[key], self.room = samples, self.room - samples.nbytes
+    def _samples_or_error(self, clip: Clip) -> np.ndarray | reading.AudioError:
+        if _key(clip) in self.cache:
+            return self.cache[_key(clip)]
+        try:
+            return read_row(clip.row, clip.speed)
+        except reading.AudioError as error:
+            return error
+
+    def _keep(self, clip: Clip, samples: np.ndarray) -> None:
+        """Caches the first clips that fit. An epoch visits every clip once, so evicting any would gain nothing."""
+        if _key(clip) not in self.cache and samples.nbytes <= self.free_bytes:
+            self.cache[_key(clip)] = samples
+            self.free_bytes -= samples.nbytes
 
 
-def _key(clip: tuple[Row, float]) -> tuple[AudioRef, float]:
-    return clip[0].utterance.audio, clip[1]
-
-
-def _attempt(clip: tuple[Row, float]) -> np.ndarray | reading.AudioError:
-    try:
-        return read_row(*clip)
-    except reading.AudioError as error:
-        return error
+def _key(clip: Clip) -> tuple[AudioRef, float]:
+    return clip.row.utterance.audio, clip.speed
 
 
 def read_row(row: Row, speed: float = 1.0) -> np.ndarray:
@@ -100,7 +75,7 @@ def read_row(row: Row, speed: float = 1.0) -> np.ndarray:
     samples = reading.load(row.utterance.audio, speed)
     if abs(len(samples) - row.samples) > _ROUNDING_SAMPLES:
         lengths = f"{len(samples) / SAMPLE_RATE:.2f} s, not {row.samples / SAMPLE_RATE:.2f} s"
-        raise reading.AudioError(CHANGED_AUDIO, f"{row.utterance.audio.place} gives {lengths}")
+        raise reading.AudioError(Reason.AUDIO_CHANGED, f"{row.utterance.audio.place} gives {lengths}")
     return samples[: row.samples] if len(samples) >= row.samples else np.pad(samples, (0, row.samples - len(samples)))
 
 
@@ -113,12 +88,12 @@ def read_part(row: Row, start: int, count: int) -> np.ndarray:
 
 @contextmanager
 def loading(
-    requests: Iterable[Work],
+    requests: Iterable[StepRequest],
     workers: int = 0,
     augmenter: Augmenter | None = None,
     pin: bool = False,
     keep_bytes: float = 0,
-) -> Iterator[Iterator[Work]]:
+) -> Iterator[Iterator[StepBatch]]:
     loader = DataLoader(
         _Reader(augmenter, keep_bytes / max(workers, 1)),
         batch_size=None,
@@ -127,18 +102,18 @@ def loading(
         num_workers=workers,
         pin_memory=pin,
         worker_init_fn=_set_up_worker,
-        generator=torch.Generator(),  # or making the iterator would draw from the global one
+        generator=torch.Generator(),  # without one, making the iterator would draw from the default generator
     )
     iterator: Any = iter(loader)
     try:
         yield iterator
     finally:
         if workers:
-            iterator._shutdown_workers()
+            private_apis.stop_loader_workers(iterator)
 
 
-def _unchanged(work: Any) -> Any:
-    return work
+def _unchanged(loaded: Any) -> Any:
+    return loaded
 
 
 def _set_up_worker(_worker: int) -> None:

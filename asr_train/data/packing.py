@@ -15,13 +15,13 @@ from asr_train.audio import reading
 from asr_train.core.errors import UserError
 from asr_train.core.files import new_folder
 from asr_train.core.seeds import permutation
-from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
+from asr_train.core.utterance import ANNOTATIONS, SAMPLE_RATE, AudioRef, Utterance
 from asr_train.data.corpus import Corpus
 from asr_train.data.manifests.native import PACK_INDEX, as_row
 from asr_train.data.parallel import map_chunks
 
 SHARD_LIST = "data.list"
-_FIELDS_IN_JSON = ("id", "speaker", "language", "prompt", "task", "rejected", "model_labelled")
+_FIELDS_IN_JSON = ("id", "speaker", "language", "prompt", "task", *ANNOTATIONS)
 _COPIED_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a")  # those that WeNet takes for audio
 
 

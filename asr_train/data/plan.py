@@ -1,4 +1,8 @@
-"""What each step of an epoch contains. The plan depends on seed, epoch and data, and knows nothing of ranks."""
+"""Plans which utterances each step of an epoch contains.
+
+The plan depends on the seed, the epoch and the data, but not on the number of ranks. A "draw" is one use of an
+utterance in an epoch: its corpus, its row in that corpus's index, its speed, and its length at that speed.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,17 +13,17 @@ import numpy as np
 from asr_train.core.seeds import derive_seed, permutation, scramble, uniforms
 from asr_train.core.utterance import SAMPLE_RATE
 
-# Clips whose lengths differ by less than this share may swap places, so that a small corpus's steps change too.
+# Lengths get up to this much relative noise before sorting, so that even a small corpus is batched anew each epoch.
 LENGTH_JITTER = 0.03
 
 
 class Pool(NamedTuple):
-    """One corpus as the plan sees it."""
+    """What the plan needs to know about one corpus."""
 
     rows: np.ndarray  # [usable utterances]: their rows in the index
-    samples: np.ndarray  # [rows of the index]
-    shards: np.ndarray  # [rows of the index]
-    quota: int  # utterances in an epoch
+    samples: np.ndarray  # [rows of the index]: each utterance's length
+    shards: np.ndarray  # [rows of the index]: each utterance's shard ID, or 0 if it is not in a shard
+    quota: int  # how many utterances it contributes to each epoch
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ def mixing_shares(seconds: Sequence[float], weights: Sequence[float | None], tem
 
 
 def quotas(counts: Sequence[int], seconds: Sequence[float], shares: np.ndarray) -> list[int]:
-    """An epoch lasts as long as all corpora together."""
+    """Utterances per epoch from each corpus, such that an epoch holds as much audio as all corpora together."""
     passes = shares * sum(seconds) / np.array(seconds)
     return [max(1, round(count * float(each))) for count, each in zip(counts, passes, strict=True)]
 
@@ -74,17 +78,20 @@ def plan_epoch(pools: Sequence[Pool], settings: PlanSettings, epoch: int) -> Pla
         speed, jitter = uniforms(derive_seed(seed, number), 2 * len(group)).reshape(2, -1)
         group["speed"] = speed * len(speeds)
         group["samples"] = np.rint(group["samples"] / speeds[group["speed"]])
-        # Rising and falling in turn, so that a step which spans two groups still holds like lengths.
+        # Groups alternate between ascending and descending order, so a step that spans two still has similar lengths.
         order = np.argsort(group["samples"] * (1 + LENGTH_JITTER * jitter) * (-1) ** (number + 1))
         group[:] = group[order]
     bounds = cut(draws["samples"], round(settings.step_seconds * SAMPLE_RATE))
-    # Steps are shuffled within their group only, which keeps the reading of shards local.
+    # Steps are shuffled only within their group, so that only a few shards are being read at a time.
     shuffled = np.lexsort((scramble(seed, np.arange(len(bounds))), bounds[:, 0] // settings.sort_pool))
     return Plan(draws, bounds[shuffled.repeat(settings.repeats)], derive_seed(seed, "draws"))
 
 
 def cut(sizes: np.ndarray, budget: int) -> np.ndarray:
-    """[parts, 2]: consecutive parts, each as large as the budget allows. An entry above the budget stands alone."""
+    """Splits `sizes` into consecutive parts, each as large as `budget` allows. Returns [parts, 2]: starts and ends.
+
+    An entry that exceeds the budget gets a part to itself.
+    """
     ends = np.cumsum(sizes, dtype=np.int64)
     edges = [0]
     while (start := edges[-1]) < len(ends):
@@ -93,7 +100,7 @@ def cut(sizes: np.ndarray, budget: int) -> np.ndarray:
 
 
 def _take_quota(pool: Pool, number: int, settings: PlanSettings, epoch: int) -> np.ndarray:
-    """A corpus is an endless series of permutations, and each epoch goes on where the one before stopped."""
+    """One corpus's draws for an epoch. Each epoch takes the next slice of an endless series of shuffled passes."""
     size, first = len(pool.rows), epoch * pool.quota
     laps = range(first // size, (first + pool.quota - 1) // size + 1)
     seeds = (derive_seed(settings.seed, "corpus", number, lap) for lap in laps)
@@ -106,12 +113,12 @@ def _take_quota(pool: Pool, number: int, settings: PlanSettings, epoch: int) -> 
 
 
 def _shuffled(pool: Pool, seed: int, window: int) -> np.ndarray:
-    """Shards are taken in random order, `window` at a time, and the rows of those are mixed."""
+    """Takes the shards in random order, `window` at a time, and shuffles the utterances within each window."""
     order = permutation(seed, len(pool.rows))
     if not pool.shards.any():
         return np.asarray(pool.rows[order])
     _, first_seen, shard_of_row = np.unique(pool.shards[pool.rows], return_index=True, return_inverse=True)
-    # Shards are told apart by where they first occur, not by name, which changes when a corpus is moved.
+    # The shuffle is keyed by each shard's first position, not by its name, which changes when a corpus is moved.
     turn = np.argsort(np.argsort(scramble(derive_seed(seed, "shards"), first_seen))) // window
     return np.asarray(pool.rows[order[np.argsort(turn[shard_of_row[order]], kind="stable")]])
 

@@ -1,4 +1,4 @@
-"""Joins plan and deal: what one rank loads for each training step, and for a pass over a test set."""
+"""Turns the plan of each epoch into what one rank must load for each training step."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,12 +9,11 @@ import numpy as np
 
 from asr_train.core.batch import Row
 from asr_train.core.seeds import derive_seed
-from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
-from asr_train.data.deal import batches_by_cost, deal
-from asr_train.data.loader import Hand, Work
+from asr_train.data.partition import partition
 from asr_train.data.plan import PlanSettings, Pool, mixing_shares, plan_epoch, quotas
+from asr_train.data.requests import Clip, MicroBatchSpec, StepRequest, Topology
 from asr_train.data.targets import ClipRules, TextEncoder, misfit
 
 
@@ -28,13 +27,6 @@ class Position:
         self.step += 1
         self.epoch += ends_epoch
         self.step_in_epoch = 0 if ends_epoch else self.step_in_epoch + 1
-
-
-@dataclass(frozen=True)
-class Split:
-    rank: int = 0
-    processes: int = 1
-    accumulation: int = 1
 
 
 class Sampler:
@@ -64,74 +56,60 @@ class Sampler:
         self.plan = lru_cache(maxsize=1)(lambda epoch: plan_epoch(pools, settings, epoch))
 
     def steps_in(self, epochs: int) -> int:
-        """Epochs differ by a few steps. Past a million draws the rest is estimated, the same way in every resume."""
+        """Epochs differ by a few steps, so each is planned and counted.
+
+        After a million clips the remaining epochs are estimated, in the same way in every resume.
+        """
         counted = min(epochs, max(1, 1_000_000 // sum(self.quotas)), 1000)
         return sum(len(self.plan(epoch)) for epoch in range(counted)) * epochs // counted
 
-    def requests(self, start: Position, split: Split) -> Iterator[Work]:
-        """Endless. Nothing before `start` is read."""
+    def requests(self, start: Position, topology: Topology) -> Iterator[StepRequest]:
+        """Never ends. Nothing before `start` is read."""
         steps = count(start.step + 1)
         for epoch in count(start.epoch):
             for number in range(start.step_in_epoch if epoch == start.epoch else 0, len(self.plan(epoch))):
-                yield self.request(epoch, number, next(steps), split)
+                yield self.request(epoch, number, next(steps), topology)
 
-    def request(self, epoch: int, number: int, step: int, split: Split) -> Work:
+    def request(self, epoch: int, number: int, step: int, topology: Topology) -> StepRequest:
+        """`number` counts within the epoch, and `step` within the run."""
         plan = self.plan(epoch)
         draws, seeds = plan.step(number)
-        samples = draws["samples"].astype(np.int64)
-        dealt = deal(self.rules.cost(samples), split.processes * split.accumulation)
-        hands, skipped = [], []
-        for hand in range(split.rank, len(dealt), split.processes):
+        parts = partition(self._costs(draws), topology.micro_batches)
+        specs, skipped = [], []
+        for part in range(topology.rank, len(parts), topology.processes):
             clips = []
-            for (corpus, speed_number, row, length), seed in zip(
-                draws[dealt[hand]].tolist(), seeds[dealt[hand]].tolist(), strict=True
-            ):
+            for draw, seed in zip(draws[parts[part]].tolist(), seeds[parts[part]].tolist(), strict=True):
+                corpus, speed_number, row, length = draw
                 utterance, speed = self.corpora[corpus].index[row], self.settings.speeds[speed_number]
                 target = self.targets[corpus][row : row + 1]
                 if self.rules.fits(np.array([length]), target["tokens"], target["repeats"])[0]:
-                    clips.append(
-                        (Row(utterance, length, self.encoder.encode(utterance.text), 1.0, seed, corpus), speed)
-                    )
+                    tokens = self.encoder.encode(utterance.text)
+                    clips.append(Clip(Row(utterance, length, tokens, seed=seed, corpus=corpus), speed))
                 else:
                     skipped.append(misfit(utterance.id, target["tokens"][0], length, speed))
-            hands.append(Hand(clips, derive_seed(self.settings.seed, "micro-batch", step, hand)))
-        return Work(hands, skipped, step=step, ends_epoch=number + 1 == len(plan))
+            specs.append(MicroBatchSpec(clips, derive_seed(self.settings.seed, "micro-batch", step, part)))
+        return StepRequest(specs, skipped, step, ends_epoch=number + 1 == len(plan))
 
-    def heaviest(self, epoch: int, split: Split) -> Work:
-        """The epoch's micro-batch with the most padded audio, and the one with the longest clip."""
+    def heaviest(self, epoch: int, topology: Topology) -> StepRequest:
+        """Two micro-batches of the epoch: the costliest with its padding, and the one with the costliest clip."""
         plan = self.plan(epoch)
-        costs = self.rules.cost(plan.draws["samples"].astype(np.int64))
         starts = np.unique(plan.bounds[:, 0])
-        longest = np.maximum.reduceat(costs, starts)[starts.searchsorted(plan.bounds[:, 0])]
-        padded = longest * (plan.bounds[:, 1] - plan.bounds[:, 0])
-        candidates = {*np.argsort(padded)[-16:].tolist(), int(longest.argmax())}
-        alone = Split(0, 1, split.processes * split.accumulation)
-        hands = [hand for each in sorted(candidates) for hand in self.request(epoch, each, 0, alone).hands]
+        peaks = np.maximum.reduceat(self._costs(plan.draws), starts)[starts.searchsorted(plan.bounds[:, 0])]
+        padded = peaks * (plan.bounds[:, 1] - plan.bounds[:, 0])
+        candidates = {*np.argsort(padded)[-16:].tolist(), int(peaks.argmax())}
+        all_on_one_rank = Topology(accumulation=topology.micro_batches)
+        specs = [spec for n in sorted(candidates) for spec in self.request(epoch, n, 0, all_on_one_rank).micro_batches]
 
-        def peak(hand: Hand) -> int:
-            return int(self.rules.cost(np.array([row.samples for row, _ in hand.clips], np.int64)).max(initial=0))
+        def peak(spec: MicroBatchSpec) -> int:
+            samples = np.array([clip.row.samples for clip in spec.clips], np.int64)
+            tokens = np.array([len(clip.row.tokens) for clip in spec.clips], np.int64)
+            return int(self.rules.training_cost(samples, tokens).max(initial=0))
 
-        return Work([max(hands, key=lambda hand: peak(hand) * len(hand.clips)), max(hands, key=peak)])
+        return StepRequest([max(specs, key=lambda spec: peak(spec) * len(spec.clips)), max(specs, key=peak)])
 
-
-def evaluation_requests(
-    corpus: Corpus, encoder: TextEncoder, rules: ClipRules, batch_seconds: float, split: Split
-) -> Iterator[Work]:
-    """Every utterance with audio goes to exactly one rank, and all ranks get the same number of batches.
-
-    A row that the model cannot be trained on is still transcribed.
-    """
-    index, targets = corpus.index, encoder.targets(corpus.index)
-    rows = np.flatnonzero(corpus.chosen & (index.samples > 0))
-    samples = index.samples[rows].astype(np.int64)
-    fits = rules.fits(samples, targets["tokens"][rows], targets["repeats"][rows])
-    batches = batches_by_cost(rules.cost(samples), batch_seconds * SAMPLE_RATE)
-    for first in range(0, len(batches), split.processes):
-        clips = []
-        for place in batches[first + split.rank] if first + split.rank < len(batches) else ():
-            utterance = index[int(rows[place])]
-            tokens = encoder.encode(utterance.text) if fits[place] else []
-            row = Row(utterance, int(samples[place]), tokens, float(fits[place]), place=int(rows[place]))
-            clips.append((row, 1.0))
-        long_rows = [row for row, _ in clips if row.samples > rules.longest_clip]
-        yield Work([Hand([clip for clip in clips if clip[0].samples <= rules.longest_clip])], long_rows=long_rows)
+    def _costs(self, draws: np.ndarray) -> np.ndarray:
+        tokens = np.zeros(len(draws), np.int64)
+        for corpus, targets in enumerate(self.targets):
+            own = draws["corpus"] == corpus
+            tokens[own] = targets["tokens"][draws["row"][own]]
+        return self.rules.training_cost(draws["samples"].astype(np.int64), tokens)

@@ -1,4 +1,4 @@
-"""Transcripts as tokens: the tokenizer learnt from a corpus, and what each row's tokens amount to. Both are cached."""
+"""Transcripts as tokens: the tokenizer that is learnt from a corpus, and each row's token counts. Both are cached."""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -12,9 +12,10 @@ import numpy as np
 from tqdm import tqdm
 
 from asr_train.core.files import locked, new_folder
+from asr_train.core.problems import Problem, Reason
 from asr_train.core.seeds import derive_seed
-from asr_train.core.terminal import on_terminal
-from asr_train.core.utterance import SAMPLE_RATE, Problem
+from asr_train.core.terminal import shows_progress
+from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.index import Index
 from asr_train.data.parallel import map_chunks
 from asr_train.text.loading import load_tokenizer
@@ -34,6 +35,8 @@ class ClipRules(Protocol):
 
     def cost(self, samples: np.ndarray) -> np.ndarray: ...
 
+    def training_cost(self, samples: np.ndarray, tokens: np.ndarray) -> np.ndarray: ...
+
 
 @dataclass(frozen=True)
 class TextEncoder:
@@ -51,7 +54,9 @@ class TextEncoder:
         folder = index.folder / f"targets-{derive_seed(self.normaliser, self.tokenizer.fingerprint):016x}"
         with locked(folder.with_suffix(".lock")):
             if not folder.exists():
-                texts = tqdm((row.text for row in index), "Tokenizing", len(index), disable=not on_terminal(), delay=1)
+                texts = tqdm(
+                    (row.text for row in index), "Tokenizing", len(index), disable=not shows_progress(), delay=1
+                )
                 with new_folder(folder) as new, (new / "targets.bin").open("wb") as file:
                     file.writelines(map_chunks(partial(_count, self), texts, 20_000))
         return np.asarray(np.memmap(folder / "targets.bin", TARGET, "r"))
@@ -65,7 +70,7 @@ def target_problems(index: Index, encoder: TextEncoder, rules: ClipRules) -> Ite
         detail = " ".join(map(repr, unknown))
         if not encoder.tokenizer.unknown("".join(unknown).swapcase()):
             detail += "; text.case=upper or lower would mend this"
-        yield row, Problem(utterance.id, "characters outside the vocabulary", detail)
+        yield row, Problem(utterance.id, Reason.OUTSIDE_VOCABULARY, detail)
     fits = rules.fits(index.samples.astype(np.int64), targets["tokens"], targets["repeats"])
     for row in np.flatnonzero(~fits & (index.samples > 0)).tolist():
         yield row, misfit(index[row].id, targets["tokens"][row], index.samples[row])
@@ -73,7 +78,7 @@ def target_problems(index: Index, encoder: TextEncoder, rules: ClipRules) -> Ite
 
 def misfit(key: str, tokens: int, samples: int, speed: float = 1.0) -> Problem:
     detail = f"{tokens} tokens in {samples / SAMPLE_RATE:.2f} s" + ("" if speed == 1 else f" at speed {speed:g}")
-    return Problem(key, "target or audio too long for the model", detail)
+    return Problem(key, Reason.DOES_NOT_FIT, detail)
 
 
 def learn_tokenizer(
@@ -91,7 +96,7 @@ def learn_tokenizer(
 
 
 def count_tokens(encoder: TextEncoder, text: str | None) -> tuple[int, int, bool]:
-    """As in TARGET."""
+    """The fields of TARGET for one transcript."""
     normal = encoder.normaliser(text or "")
     tokens = encoder.tokenizer.encode(normal)
     return len(tokens), sum(map(operator.eq, tokens, tokens[1:])), bool(encoder.tokenizer.unknown(normal))

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -11,19 +11,17 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from asr_train.core import private_apis
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
-from asr_train.core.prefixes import matching, most_specific
-from asr_train.engine import muon
 from asr_train.engine.config import DtypeName, EngineConfig
 from asr_train.engine.precision import DTYPE_NAMES, DTYPES, LossScaler
 from asr_train.engine.ranks import Ranks
-from asr_train.engine.root import Root, adapt_blocks, widen_on_use
+from asr_train.engine.wrapper import AutocastWrapper, adapt_blocks, widen_on_use
 from asr_train.models.contract import Recogniser
+from asr_train.optim.base import create_optimizer
 
 T = TypeVar("T")
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,6 @@ class Engine(ABC):
     can_redo_step = False  # whether a forward or backward pass that raised leaves the engine usable
     accelerator: Accelerator
     wrapped: Any
-    optimizer: Any
 
     def __init__(self, model: Recogniser, setup: EngineSetup, ranks: Ranks) -> None:
         self.model, self.setup, self.ranks = model, setup, ranks
@@ -63,9 +60,8 @@ class Engine(ABC):
         self.trainable = [name for name, weight in model.weights().items() if weight.requires_grad]
         if not self.trainable:
             raise UserError("model.freeze leaves nothing to train. Remove a prefix from it.")
-        self._muon_groups: dict[str, dict[str, Any]] = {}  # the settings of each matrix that Muon moves
-        self.updates = 0  # steps that were applied, which is what AdamW counts
-        self.root = Root(model, DTYPES[setup.precision])
+        self.optimizer = create_optimizer(setup.config.optim, model)
+        self.root = AutocastWrapper(model, DTYPES[setup.precision])
         adapt_blocks(model, setup.config)
         weights_dtype, frozen_dtype = self._storage_dtypes()
         if {weights_dtype, frozen_dtype} != {torch.float32}:
@@ -92,7 +88,7 @@ class Engine(ABC):
         return self.scaler.state.scale if self.scaler else 1.0
 
     def forward(self, compute: Callable[[Recogniser, Batch], T], batch: Batch) -> T:
-        return self.wrapped(*Root.arguments(compute, batch, self.ranks.device))
+        return self.wrapped(*AutocastWrapper.arguments(compute, batch, self.ranks.device))
 
     def backward(self, loss: Tensor) -> None:
         """`loss` is this micro-batch's share of the step's loss: gradients are summed over ranks."""
@@ -102,13 +98,12 @@ class Engine(ABC):
 
     def update(self, lr: float, step: int = 1) -> Update:
         """Unscales, clips and steps, unless the gradient is not finite. Clears the gradient either way."""
-        for group in self.optimizer.param_groups:
-            group["lr"] = _rate(group, lr, step) * (not group["muon"])
+        self.optimizer.set_rate(lr, step)
         scaler = self.scaler
         update = Update(self._update(), self.scale if scaler else None, scaler is not None and scaler.can_fall)
-        self.updates += update.applied
-        if update.applied and self._muon_groups:
-            self._move_matrices(lr, step)
+        if update.applied:
+            self.optimizer.updates += 1
+            self.optimizer.finish_update(self, lr, step)
         if scaler:
             scaler.update(overflowed=not update.applied)
         return update
@@ -118,7 +113,7 @@ class Engine(ABC):
         """Yields a `forward` over whole weights, which ranks may call any number of times, each on its own."""
 
         def forward(compute: Callable[[Recogniser, Batch], T], batch: Batch) -> T:
-            return self.root.forward(*Root.arguments(compute, batch, self.ranks.device))
+            return self.root.forward(*AutocastWrapper.arguments(compute, batch, self.ranks.device))
 
         was_training = self.model.training
         with torch.no_grad(), self._unsharded():
@@ -137,79 +132,41 @@ class Engine(ABC):
                     hooks.clear()
                     hooks.update(in_order)
 
-    def restore_optimizer(self, stored: Mapping[str, Tensor], updates: int) -> None:
-        """Reads one tensor at a time, and keeps this rank's part of it."""
-        self.updates = updates
-        for state in self.optimizer.state.values():
-            state["step"].fill_(updates)
-        for name in self.trainable:
-            for moment in MOMENTS:
-                self._set_moment(name, moment, stored[f"{name}.{moment}"])
-
-    def _new_optimizer(self, parameters: Mapping[str, Tensor], kind: Any = torch.optim.AdamW) -> Any:
-        """Weight decay leaves biases and norms alone."""
-        config = self.setup.config.optim
-        matching(self.trainable, config.lr_scales, "optim.lr_scales")
-        in_blocks = {id(weight) for block in self.model.blocks() for weight in block.parameters()}
-        weights = self.model.weights()
-        grouped: dict[tuple[float, ...], list[str]] = {}
-        for name in self.trainable:
-            decay = config.weight_decay if len(self.shapes[name]) > 1 else 0.0
-            settings = (
-                decay,
-                most_specific(name, config.lr_scales, 1.0),
-                most_specific(name, self.model.thaw_steps(), 0),
-                config.name == "muon" and len(self.shapes[name]) == 2 and id(weights[name]) in in_blocks,
-            )
-            grouped.setdefault(settings, []).append(name)
-        groups = []
-        for values, names in grouped.items():
-            group = dict(zip(("weight_decay", "lr_scale", "thaw_step", "muon"), values, strict=True))
-            self._muon_groups |= dict.fromkeys(names, group) if group["muon"] else {}
-            groups.append({"params": [parameters[name] for name in names], **group})
-        if config.name == "muon" and not self._muon_groups:
-            raise UserError(
-                "optim=muon moves the matrices in the model's blocks, and none is trained. Use optim=adamw."
-            )
-        return kind(groups, config.lr, (config.betas[0], config.betas[1]), config.eps, fused=True)
-
-    @torch.no_grad()
-    def _move_matrices(self, lr: float, step: int) -> None:
-        shapes = {name: self.shapes[name] for name in self._muon_groups}
-        for name, direction in muon.directions(shapes, lambda name: self.gather(name, "exp_avg"), self.ranks):
-            group, weight = self._muon_groups[name], self.gather(name)
-            rate = _rate(group, lr, step)
-            weight.mul_(1 - rate * group["weight_decay"]).add_(direction.to(weight.device), alpha=-rate)
-            self._set_weight(name, weight)
-
-    def _create_optimizer_state(self, parameters: Iterable[Tensor]) -> None:
-        """At once, not in the first step: a restore then has somewhere to write, and a memory probe sees it."""
-        for parameter in parameters:
-            moments = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
-            self.optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+    def _create_optimizer_state(self) -> None:
+        for group in self.optimizer.elementwise.param_groups:
+            for parameter in group["params"]:
+                self.optimizer.create_state(group, parameter)
 
     def _unscale_and_clip(self, parameters: Iterable[Tensor]) -> float:
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         if self.scale != 1:
-            torch._foreach_mul_(gradients, 1 / self.scale)
+            private_apis.multiply_all(gradients, 1 / self.scale)
         norm = self._whole(nn.utils.get_total_norm(gradients)).item()
         if 0 < self.setup.grad_clip < norm + 1e-6:
-            torch._foreach_mul_(gradients, self.setup.grad_clip / (norm + 1e-6))
+            private_apis.multiply_all(gradients, self.setup.grad_clip / (norm + 1e-6))
         return float(norm)
 
     def _whole(self, tensor: Tensor) -> Tensor:
         return tensor
 
     def _hook_tables(self) -> list[Any]:
-        return [table for module in self.root.modules() for table in (module._forward_pre_hooks, module._forward_hooks)]
+        return [table for module in self.root.modules() for table in private_apis.forward_hook_tables(module)]
 
     @abstractmethod
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         """Surrounds a micro-batch's forward and backward pass."""
 
     @abstractmethod
-    def gather(self, name: str, moment: str | None = None) -> Tensor:
-        """A whole weight (its fp32 master where there is one), or one of its moments. All ranks must call it."""
+    def gather(self, name: str, state: str | None = None) -> Tensor:
+        """A whole weight (its fp32 master, if any), or one of its optimizer states. All ranks must call it."""
+
+    @abstractmethod
+    def set_weight(self, name: str, value: Tensor) -> None:
+        """From a whole fp32 value: sets the master, and the copy that the forward pass uses."""
+
+    @abstractmethod
+    def set_state(self, name: str, state: str, value: Tensor) -> None:
+        """From a whole value of one of the weight's optimizer states: keeps this rank's part."""
 
     @abstractmethod
     def _storage_dtypes(self) -> tuple[torch.dtype, torch.dtype]:
@@ -217,7 +174,7 @@ class Engine(ABC):
 
     @abstractmethod
     def _wrap(self, weights_dtype: torch.dtype) -> None:
-        """Sets `accelerator`, `wrapped` and `optimizer`."""
+        """Sets `accelerator` and `wrapped`, and binds the optimizer."""
 
     @abstractmethod
     def _backward(self, loss: Tensor) -> None: ...
@@ -227,14 +184,3 @@ class Engine(ABC):
 
     @abstractmethod
     def _unsharded(self) -> AbstractContextManager[Any]: ...
-
-    @abstractmethod
-    def _set_moment(self, name: str, moment: str, value: Tensor) -> None: ...
-
-    @abstractmethod
-    def _set_weight(self, name: str, value: Tensor) -> None:
-        """From a whole fp32 value: the master, and the copy that the forward pass uses."""
-
-
-def _rate(group: Mapping[str, Any], lr: float, step: int) -> float:
-    return float(lr * group["lr_scale"] * (step > group["thaw_step"]))

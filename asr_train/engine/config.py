@@ -4,23 +4,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Count, Fraction, NonNegative, Positive, Whole
+from asr_train.core.schema import Count, Positive, Whole
+from asr_train.optim.config import OptimConfig
 
 DtypeName = Literal["fp32", "bf16", "fp16"]
-
-
-@dataclass(frozen=True)
-class OptimConfig:
-    name: Literal["adamw", "muon"] = "adamw"
-    lr: Positive = 1e-3
-    betas: list[Fraction] = field(default_factory=lambda: [0.9, 0.98])
-    eps: Positive = 1e-8
-    weight_decay: NonNegative = 0.01
-    lr_scales: dict[str, Positive] = field(default_factory=dict)  # by prefix
-
-    def __post_init__(self) -> None:
-        if len(self.betas) != 2:
-            raise UserError("optim.betas must be two numbers, such as [0.9,0.98].")
 
 
 @dataclass(frozen=True)
@@ -103,3 +90,8 @@ class EngineConfig:
             raise UserError("loss_scale.* acts only with fp16. Set use_fp16=true, or remove it.")
         if self.compile_backend != "inductor" and not self.compile:
             raise UserError("compile_backend acts only with compile=true. Set that, or remove it.")
+
+    @property
+    def is_sharding(self) -> bool:
+        """DeepSpeed and FSDP need a process group even for one process."""
+        return self.deepspeed.enabled or self.fsdp.enabled

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from accelerate import Accelerator, DeepSpeedPlugin
 from torch import Tensor
 
+from asr_train.core import private_apis
 from asr_train.core.errors import UserError, import_extra
 from asr_train.engine.base import Engine, EngineSetup
 from asr_train.engine.deepspeed_json import deepspeed_json
@@ -27,7 +28,7 @@ def import_deepspeed(device: torch.device) -> Any:
     deepspeed = import_extra("deepspeed", "deepspeed")
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)  # it logs to standard output
     if device.type == "cpu":  # gloo does the work, so spare the user a compiler and a build of minutes
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        private_apis.disable_shared_memory_collectives(deepspeed)
     return deepspeed
 
 
@@ -51,17 +52,14 @@ class DeepSpeedEngine(Engine):
         self.wrapped.set_gradient_accumulation_boundary(last)
         yield
 
-    def gather(self, name: str, moment: str | None = None) -> Tensor:
+    def gather(self, name: str, state: str | None = None) -> Tensor:
         weight, tools = self.weights[name], self.deepspeed.utils
         if self.stage and weight.requires_grad:
-            whole = (
-                tools.safe_get_full_optimizer_state(weight, moment)
-                if moment
-                else tools.safe_get_full_fp32_param(weight)
-            )
-            return whole
-        if moment:
-            return self.optimizer.state[weight][moment]
+            if state:
+                return tools.safe_get_full_optimizer_state(weight, state)
+            return tools.safe_get_full_fp32_param(weight)
+        if state:
+            return self.optimizer.elementwise.state[weight][state]
         with self.deepspeed.zero.GatheredParameters([weight], enabled=hasattr(weight, "ds_id")):
             return weight.detach().clone()
 
@@ -75,10 +73,10 @@ class DeepSpeedEngine(Engine):
         exact = {name: parameters[name].data for name in self.trainable} if weights_dtype != torch.float32 else {}
         if self.stage == 3:
             for block in self.model.blocks():
-                block._z3_leaf = True  # type: ignore[assignment]  # gathered as one, whichever of its parts run
+                private_apis.gather_as_one_unit(block)
                 if any(weight.requires_grad for weight in block.parameters()):
                     block.register_forward_pre_hook(_with_input_gradient)
-        self.optimizer = self._new_optimizer(parameters)
+        elementwise = self.optimizer.bind(parameters)
         precision = self.setup.precision if exact else "no"
         self.accelerator = Accelerator(
             gradient_accumulation_steps=self.json["gradient_accumulation_steps"],
@@ -86,16 +84,17 @@ class DeepSpeedEngine(Engine):
             deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=self.json, zero3_init_flag=False),
         )
         try:
-            self.wrapped, _ = self.accelerator.prepare(self.root, self.optimizer)
+            self.wrapped, _ = self.accelerator.prepare(self.root, elementwise)
         except ValueError as error:  # also what its validation of the JSON raises
             raise UserError(f"DeepSpeed refuses this set-up: {error}") from error
         self.zero = self.wrapped.optimizer
         if self.stage == 3:
-            self._create_optimizer_state(self.zero.fp32_partitioned_groups_flat)
+            for number, flat in enumerate(self.zero.fp32_partitioned_groups_flat):
+                self.optimizer.create_state(elementwise.param_groups[self.zero.sub_group_to_group_id[number]], flat)
         else:
-            self._create_optimizer_state(weight for group in self.optimizer.param_groups for weight in group["params"])
+            self._create_optimizer_state()
         if self.stage in (1, 2):
-            self.zero._lazy_init_hp_params_optimizer_state()
+            private_apis.link_zero_optimizer_state(self.zero)
         for name, value in exact.items():
             self._set_master(parameters[name], value)
 
@@ -119,16 +118,16 @@ class DeepSpeedEngine(Engine):
         with self.deepspeed.zero.GatheredParameters(list(self.model.parameters()), enabled=self.stage == 3):
             yield
 
-    def _set_moment(self, name: str, moment: str, value: Tensor) -> None:
+    def set_state(self, name: str, state: str, value: Tensor) -> None:
         weight = self.weights[name]
         if self.stage == 3:
-            self.deepspeed.utils.safe_set_local_optimizer_state(weight, self._own_part(value), moment)
+            self.deepspeed.utils.safe_set_local_optimizer_state(weight, self._own_part(value), state)
         elif self.stage:
-            self.deepspeed.utils.safe_set_full_optimizer_state(weight, value, moment)
+            self.deepspeed.utils.safe_set_full_optimizer_state(weight, value, state)
         else:
-            self.optimizer.state[weight][moment].copy_(value)
+            self.optimizer.elementwise.state[weight][state].copy_(value)
 
-    def _set_weight(self, name: str, value: Tensor) -> None:
+    def set_weight(self, name: str, value: Tensor) -> None:
         weight: Any = self.weights[name]
         self._set_master(weight, value)
         if self.stage == 3:

@@ -7,13 +7,13 @@ import torch
 from asr_train.core.batch import Batch
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.precision import DTYPES
-from asr_train.engine.root import Root, widen_on_use
+from asr_train.engine.wrapper import AutocastWrapper, widen_on_use
 from asr_train.models.contract import Forward, Recogniser
 
 
 def freeze(model: Recogniser, setup: EngineSetup, device: torch.device) -> Forward:
     """Computes in the training precision, and stores the weights in that or in `frozen_dtype`."""
-    root, stored = Root(model, DTYPES[setup.precision]), DTYPES[setup.config.frozen_dtype or setup.precision]
+    root, stored = AutocastWrapper(model, DTYPES[setup.precision]), DTYPES[setup.config.frozen_dtype or setup.precision]
     if stored != torch.float32:
         widen_on_use(model, root.compute_dtype)
     for weight in model.requires_grad_(False).parameters():
@@ -22,6 +22,6 @@ def freeze(model: Recogniser, setup: EngineSetup, device: torch.device) -> Forwa
 
     @torch.no_grad()
     def forward(compute: Any, batch: Batch) -> Any:
-        return root(*Root.arguments(compute, batch, device))
+        return root(*AutocastWrapper.arguments(compute, batch, device))
 
     return forward

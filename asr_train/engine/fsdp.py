@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
 
+from asr_train.core import private_apis
 from asr_train.core.errors import UserError
 from asr_train.engine.base import Engine
 from asr_train.engine.precision import DTYPES
@@ -24,9 +25,9 @@ class FsdpEngine(Engine):
         """Gradients are reduced after every micro-batch: waiting for the last would keep them whole on each rank."""
         yield
 
-    def gather(self, name: str, moment: str | None = None) -> Tensor:
+    def gather(self, name: str, state: str | None = None) -> Tensor:
         weight = self.weights[name]
-        return self._whole(self.optimizer.state[weight][moment] if moment else weight.detach())
+        return self._whole(self.optimizer.elementwise.state[weight][state] if state else weight.detach())
 
     def _storage_dtypes(self) -> tuple[torch.dtype, torch.dtype]:
         config = self.setup.config
@@ -54,9 +55,10 @@ class FsdpEngine(Engine):
         for unit in (*self.model.blocks(), self.root):
             reshard = config.reshard_after_forward and unit is not self.root
             fully_shard(unit, mesh=mesh, reshard_after_forward=reshard, mp_policy=policy, offload_policy=offload)
-        self.optimizer = self._new_optimizer(self.model.weights())
-        self.wrapped, _ = self.accelerator.prepare(self.root, self.optimizer)
-        self._create_optimizer_state(weight for weight in self.model.parameters() if weight.requires_grad)
+        self.wrapped, _ = self.accelerator.prepare(self.root, self.optimizer.bind(self.model.weights()))
+        # Accelerate demands an optimizer, and matches its parameters by address, which confuses all empty shards.
+        self.optimizer.bind(self.model.weights())
+        self._create_optimizer_state()
 
     def _backward(self, loss: Tensor) -> None:
         self.accelerator.backward(loss * self.scale)
@@ -64,8 +66,8 @@ class FsdpEngine(Engine):
     def _update(self) -> float:
         norm = self._unscale_and_clip(self.weights[name] for name in self.trainable)
         if math.isfinite(norm):
-            self.optimizer.step()
-        self.optimizer.zero_grad()
+            self.optimizer.elementwise.step()
+        self.optimizer.elementwise.zero_grad()
         return norm
 
     def _whole(self, tensor: Tensor) -> Tensor:
@@ -74,7 +76,7 @@ class FsdpEngine(Engine):
     @contextmanager
     def _unsharded(self) -> Iterator[None]:
         units = [module for module in self.root.modules() if isinstance(module, FSDPModule)]
-        units[0]._get_fsdp_state()._lazy_init()  # otherwise left to the first forward pass
+        private_apis.initialise_fsdp(self.root)
         for unit in units:
             unit.unshard()
         try:
@@ -83,10 +85,10 @@ class FsdpEngine(Engine):
             for unit in units:
                 unit.reshard()
 
-    def _set_moment(self, name: str, moment: str, value: Tensor) -> None:
-        _set_shard(self.optimizer.state[self.weights[name]][moment], value)
+    def set_state(self, name: str, state: str, value: Tensor) -> None:
+        _set_shard(self.optimizer.elementwise.state[self.weights[name]][state], value)
 
-    def _set_weight(self, name: str, value: Tensor) -> None:
+    def set_weight(self, name: str, value: Tensor) -> None:
         _set_shard(self.weights[name].detach(), value)
 
 

@@ -25,6 +25,10 @@ def launched_rank() -> int:
     return int(os.environ.get("RANK", 0))
 
 
+def launched_processes() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
 def wants_cpu(config: EngineConfig) -> bool:
     launched_for_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")
     if config.device == "cuda" and (launched_for_cpu or not torch.cuda.is_available()):
@@ -53,7 +57,7 @@ def take_over_from_launcher(config: EngineConfig, precision: str, accumulation: 
 
 def require_processes(started: int) -> None:
     """Accelerate starts a single process, and says nothing, when it is given --cpu and --num_processes."""
-    asked = int(os.environ.get("WORLD_SIZE", 1))
+    asked = launched_processes()
     words = " ".join(psutil.Process(os.getppid()).cmdline()).replace("=", " ").replace("-", "_").split()
     if started == 1 and "launch" in words and "__num_processes" in words[:-1]:
         number = words[words.index("__num_processes") + 1]
@@ -71,12 +75,16 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def relaunch(module: str, arguments: list[str], processes: int | None) -> None:
-    """Becomes a launcher of `python -m MODULE ARGUMENTS`, by default on each GPU. Returns if one process will do."""
-    processes = processes or torch.cuda.device_count()
-    if processes < 2 or "LOCAL_RANK" in os.environ:
-        return
+def processes_to_launch(asked: int | None, device: str) -> int:
+    """By default one for each GPU. A process that a launcher started launches no more."""
+    if "LOCAL_RANK" in os.environ:
+        return 1
+    return asked or (1 if device == "cpu" else max(torch.cuda.device_count(), 1))
+
+
+def launcher_command(module: str, arguments: list[str], processes: int) -> list[str]:
+    """Runs `python -m MODULE ARGUMENTS` in that many processes on this machine."""
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", f"--num_processes={processes}"]
     where = ["--num_machines=1", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
     neutral = ["--mixed_precision=no", "--dynamo_backend=no"]  # or the user's default launcher file would apply
-    os.execv(sys.executable, [*launcher, *where, *neutral, "-m", module, *arguments])
+    return [*launcher, *where, *neutral, "-m", module, *arguments]

@@ -1,9 +1,7 @@
-"""Keeping and measuring memory, and recognising its end."""
+"""Measuring and releasing memory, and recognising that it has run out."""
 
-import ctypes
 import gc
 import os
-import platform
 import resource
 import sys
 from pathlib import Path
@@ -11,18 +9,11 @@ from pathlib import Path
 import psutil
 import torch
 
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel at once, and mapping them again takes a fifth of a CPU step."""
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        trim_threshold, most_mappings = -1, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(most_mappings, 0)
+from asr_train.core import private_apis
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU's allocator raises a plain RuntimeError."""
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or private_apis.is_cpu_out_of_memory(error)
 
 
 def release(device: torch.device) -> None:

@@ -1,12 +1,14 @@
 """Which dtypes are in force, and the loss scale that fp16 needs."""
 
 import logging
-import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 
+from asr_train.core import private_apis
 from asr_train.core.errors import UserError
+from asr_train.core.schema import build
 from asr_train.engine.config import DtypeName, EngineConfig, LossScaleConfig
 
 logger = logging.getLogger(__name__)
@@ -21,7 +23,7 @@ def choose_precision(config: EngineConfig, device: torch.device) -> DtypeName:
     if config.auto_precision:
         if device.type == "cuda":
             name = "bf16" if native_bf16 else "fp16"
-        elif torch.cpu._is_amx_tile_supported():
+        elif private_apis.cpu_has_bf16_units():
             name = "bf16"
     elif device.type == "cpu" and name != "fp32":
         logger.warning("%s is really used, but on most CPUs it is several times slower than fp32.", name)
@@ -31,14 +33,6 @@ def choose_precision(config: EngineConfig, device: torch.device) -> DtypeName:
         if dtype == "fp16" and name != "fp16":
             raise UserError(f"{key}=fp16 gives fp16 gradients, which vanish without a loss scale. Set use_fp16=true.")
     return name
-
-
-def configure_kernels(config: EngineConfig) -> None:
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
-    if config.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    if config.deterministic != torch.are_deterministic_algorithms_enabled():  # the call imports the compiler
-        torch.use_deterministic_algorithms(config.deterministic)
 
 
 @dataclass
@@ -62,9 +56,12 @@ class LossScaler:
     def can_fall(self) -> bool:
         return self.config.fixed is None and self.state.scale > self.config.minimum
 
-    def restore(self, state: LossScaleState | None) -> None:
-        if state and self.config.fixed is None:
-            self.state = state
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self.state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.config.fixed is None:
+            self.state = build(LossScaleState, state)
 
     def update(self, overflowed: bool) -> None:
         config, state = self.config, self.state

@@ -37,7 +37,8 @@ class Ranks:
         elif "LOCAL_RANK" in os.environ:
             # With gloo beside NCCL, host values are summed without waiting for the device, and offloading works.
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-            dist.init_process_group("cuda:nccl,cpu:gloo", timeout=_NO_TIMEOUT)
+            if not dist.is_initialized():
+                dist.init_process_group("cuda:nccl,cpu:gloo", timeout=_NO_TIMEOUT)
         state = PartialState(cpu=cpu, timeout=_NO_TIMEOUT)
         self.rank: int = state.process_index
         self.count: int = state.num_processes
@@ -75,6 +76,7 @@ class Ranks:
         if self.is_main:
             self.barrier()
 
-    def close(self) -> None:
-        if dist.is_initialized():
-            dist.destroy_process_group()
+
+def close_process_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor
 
-from asr_train.engine.adamw import AdamW
+from asr_train.core import private_apis
 from asr_train.engine.base import Engine
 from asr_train.engine.precision import DTYPES
 
@@ -17,9 +17,9 @@ class ReplicatedEngine(Engine):
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last else self.accelerator.no_sync(self.wrapped)
 
-    def gather(self, name: str, moment: str | None = None) -> Tensor:
+    def gather(self, name: str, state: str | None = None) -> Tensor:
         master = self.masters.get(name, self.weights[name])
-        return self.optimizer.state[master][moment] if moment else master.detach()
+        return self.optimizer.elementwise.state[master][state] if state else master.detach()
 
     def _storage_dtypes(self) -> tuple[torch.dtype, torch.dtype]:
         config = self.setup.config
@@ -40,14 +40,14 @@ class ReplicatedEngine(Engine):
                 self.copies.append((weight, self.masters[name]))
         ddp = DistributedDataParallelKwargs(broadcast_buffers=False)
         self.accelerator = Accelerator(cpu=self.ranks.device.type == "cpu", kwargs_handlers=[ddp])
-        self.wrapped = self.root  # `prepare` would give one process nothing, and import the compiler
+        self.wrapped = self.root  # one process needs no wrapper
         if self.ranks.count > 1:
             self.wrapped = self.accelerator.prepare(self.root)
             # DDP regroups its buckets after the first step. On three or more ranks that changes the order of
             # summation, so the first step after a resume would differ from an unbroken run's in its last bits.
-            self.wrapped.reducer = _FixedBuckets(self.wrapped.reducer)
-        self.optimizer = self._new_optimizer(self.masters, AdamW)
-        self._create_optimizer_state(self.masters.values())
+            private_apis.keep_ddp_buckets(self.wrapped)
+        self.optimizer.bind(self.masters)
+        self._create_optimizer_state()
 
     def _backward(self, loss: Tensor) -> None:
         self.accelerator.backward(loss * self.scale)
@@ -57,30 +57,19 @@ class ReplicatedEngine(Engine):
             master.grad, weight.grad = None if weight.grad is None else weight.grad.float(), None
         norm = self._unscale_and_clip(self.masters.values())
         if math.isfinite(norm):
-            self.optimizer.step()
+            self.optimizer.elementwise.step()
             for weight, master in self.copies:
                 weight.data.copy_(master.data)
-        self.optimizer.zero_grad()
+        self.optimizer.elementwise.zero_grad()
         return norm
 
     def _unsharded(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def _set_moment(self, name: str, moment: str, value: Tensor) -> None:
-        self.gather(name, moment).copy_(value)
+    def set_state(self, name: str, state: str, value: Tensor) -> None:
+        self.gather(name, state).copy_(value)
 
-    def _set_weight(self, name: str, value: Tensor) -> None:
+    def set_weight(self, name: str, value: Tensor) -> None:
         self.masters[name].data.copy_(value)
         if self.copies:
             self.weights[name].data.copy_(value)
-
-
-class _FixedBuckets:
-    def __init__(self, reducer: Any) -> None:
-        self._reducer = reducer
-
-    def _rebuild_buckets(self) -> bool:
-        return False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._reducer, name)

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from asr_train.core.errors import UserError, import_extra
 from asr_train.core.files import write_json
 from asr_train.export.comparison import probe, require_close
-from asr_train.models.contract import CtcModel, Recogniser
+from asr_train.models.contract import Recogniser
+from asr_train.models.heads.ctc import Ctc
 
 
 class _TracedBatch(NamedTuple):
@@ -20,6 +21,7 @@ class _TracedBatch(NamedTuple):
 
     waveforms: Tensor
     lengths: Tensor
+    views: int = 1
 
     def on_device(self, tensor: Tensor) -> Tensor:
         return tensor
@@ -31,18 +33,20 @@ class _Graph(nn.Module):
         self.model = model
 
     def forward(self, waveforms: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        return self.model.ctc_scores(_TracedBatch(waveforms, lengths))
+        encoded = self.model.encode_for_search(_TracedBatch(waveforms, lengths))
+        return self.model.named_heads()["ctc"].log_probabilities(encoded), encoded.lengths
 
 
 @torch.no_grad()
 def export_onnx(model: Recogniser, folder: Path) -> float:
     """Returns the largest difference from the original."""
-    if not isinstance(model, CtcModel):
+    if not isinstance(head := model.named_heads().get("ctc"), Ctc):
         raise UserError(f"--format onnx takes CTC models, and a {type(model).__name__} is not one. Try --format hf.")
     import_extra("onnxscript", "onnx")
     runtime = import_extra("onnxruntime", "onnx")
     example, others = probe(1.0, 0.7), [probe(0.4), probe(0.9, 3.1, 1.7)]
-    expected = [model.ctc_scores(batch) for batch in others]  # also fills caches, which tracing must not
+    # This also fills the caches of constants, which tracing must not do.
+    expected = [head.scores_by_clip(model.encode_for_search(batch)) for batch in others]
     free = torch.export.Dim.DYNAMIC
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
@@ -60,13 +64,13 @@ def export_onnx(model: Recogniser, folder: Path) -> float:
         raise UserError(
             f"This model cannot be traced for ONNX; a mixture of experts never can. Cause: {cause}"
         ) from error
-    write_json(folder / "tokens.json", {"pieces": model.tokenizer.pieces(), "blank": model.blank})
+    write_json(folder / "tokens.json", {"pieces": model.tokenizer.pieces(), "blank": head.blank})
     shutil.copyfile(Path(__file__).with_name("onnx_example.py"), folder / "transcribe.py")
     session, gaps = runtime.InferenceSession(folder / "model.onnx"), []
-    for batch, (scores, frames) in zip(others, expected, strict=True):
+    for batch, clips in zip(others, expected, strict=True):
         theirs, their_frames = session.run(
             None, {"waveforms": batch.waveforms.numpy(), "lengths": batch.lengths.numpy()}
         )
-        for row, length in enumerate(frames.tolist()):
-            gaps.append(require_close(scores[row, :length], torch.from_numpy(theirs[row, : their_frames[row]])))
+        for row, scores in enumerate(clips):
+            gaps.append(require_close(scores, torch.from_numpy(theirs[row, : their_frames[row]])))
     return max(gaps)

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asr_train.core.errors import UserError, some
+from asr_train.core.errors import UntrustedCode, UserError, some
 from asr_train.core.files import read_json, write_json
 from asr_train.core.schema import build
 from asr_train.models.contract import Origin, Recogniser
-from asr_train.models.families import BUILT_IN, model_class, model_config
+from asr_train.models.families import BUILT_IN, model_class, model_config, stored_model_settings
 from asr_train.models.weights import checked_by_hash, read_safetensors, read_torch_file, rename_weights
 from asr_train.text.loading import load_tokenizer
 from asr_train.text.normalise import Normaliser
 
 FORMAT_VERSION = 1
-CARD = "model.json"
+METADATA = "model.json"
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Excluded:
 
 
 @dataclass(frozen=True)
-class ModelCard:
+class ModelMetadata:
     model: dict[str, Any]
     text: Normaliser = field(default_factory=Normaliser)
     excluded: Excluded | None = None
@@ -47,11 +47,11 @@ class ModelCard:
         return [*(self.excluded.hashes if self.excluded else ()), *self.left_in_sources]
 
 
-def require_known_version(values: Any, path: Path) -> None:
+def require_known_version(values: Any, path: Path, newest: int = FORMAT_VERSION) -> None:
     version = values.get("format_version") if isinstance(values, dict) else None
-    if version != FORMAT_VERSION:
+    if version not in range(1, newest + 1):
         raise UnknownVersion(
-            f"{path} has format version {version}, but this release reads version {FORMAT_VERSION}. Upgrade asr_train."
+            f"{path} has format version {version}, but this release reads up to version {newest}. Upgrade asr_train."
         )
 
 
@@ -59,50 +59,52 @@ class UnknownVersion(UserError):
     """Not damage: a newer release can read it, so it must be left as it is."""
 
 
-def read_card(folder: Path) -> ModelCard:
-    values = read_json(folder / CARD)
-    require_known_version(values, folder / CARD)
+def read_metadata(folder: Path) -> ModelMetadata:
+    values = read_json(folder / METADATA)
+    require_known_version(values, folder / METADATA)
     try:
-        return build(ModelCard, values)
+        return build(ModelMetadata, values)
     except UserError as error:
-        raise UserError(f"{folder / CARD}: {error}") from error
+        raise UserError(f"{folder / METADATA}: {error}") from error
 
 
-def write_card(folder: Path, card: ModelCard) -> None:
-    write_json(folder / CARD, asdict(card))
+def write_metadata(folder: Path, metadata: ModelMetadata) -> None:
+    write_json(folder / METADATA, asdict(metadata))
 
 
-def write_description(folder: Path, model: Recogniser, card: ModelCard) -> None:
+def write_description(folder: Path, model: Recogniser, metadata: ModelMetadata) -> None:
     """All of a model folder but the weights."""
     folder.mkdir(exist_ok=True)
-    write_card(folder, card)
+    write_metadata(folder, metadata)
     model.tokenizer.save(folder)
     model.save_settings(folder)
 
 
-def build_model(folder: Path, card: ModelCard, trust_code: bool = False) -> Recogniser:
+def build_model(folder: Path, metadata: ModelMetadata, trust_code: bool = False) -> Recogniser:
     """Without the folder's weights. Pretrained sources are opened only if some weights were left in them."""
-    if (family := card.model.get("family")) not in BUILT_IN and not trust_code:
-        raise UserError(f"Loading {folder} would import and run '{family}'. If you trust it, pass --trust-code.")
-    config, origin = model_config(card.model), Origin(card.sources, None if card.left_in_sources else folder)
+    if (family := metadata.model.get("family")) not in BUILT_IN and not trust_code:
+        raise UntrustedCode(folder, f"'{family}'")
+    config = model_config(stored_model_settings(metadata.model))
+    origin = Origin(metadata.sources, folder, needs_sources=bool(metadata.left_in_sources))
     return model_class(config.family).create(config, load_tokenizer(folder), origin)
 
 
 def read_weights(path: Path, moved_source: Path | None = None, model: Recogniser | None = None) -> Mapping[str, Tensor]:
     """Of a model folder or a file. Weights left in pretrained sources are taken from `model`, which has loaded them."""
-    if not (path / CARD).is_file():
+    if not (path / METADATA).is_file():
         return read_safetensors(path) if path.is_dir() or path.suffix == ".safetensors" else read_torch_file(path)
-    card = read_card(path)
+    metadata = read_metadata(path)
     parts: list[Any] = [read_safetensors(path)]
-    if card.left_in_sources:
-        loaded = (model or build_model(path, card)).weights()
-        parts.append(checked_by_hash(loaded, card.left_in_sources, " or ".join(card.sources.values())))
-    if excluded := card.excluded:
+    if metadata.left_in_sources:
+        loaded = (model or build_model(path, metadata)).weights()
+        parts.append(checked_by_hash(loaded, metadata.left_in_sources, " or ".join(metadata.sources.values())))
+    if excluded := metadata.excluded:
         source = moved_source or Path(excluded.source)
         if not source.exists() or source.resolve() == path.resolve():
             raise UserError(
                 f"{path} leaves out {some(list(excluded.hashes), 3)}, which came from {source}, and that is gone. "
-                f"Put it back, or name its new place: init_from.path to resume, or excluded.source in {path / CARD}."
+                f"Put it back, or name its new place: init_from.path to resume, "
+                f"or excluded.source in {path / METADATA}."
             )
         parts.append(
             checked_by_hash(rename_weights(read_weights(source), excluded.rename), excluded.hashes, str(source))

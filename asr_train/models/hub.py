@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from asr_train.core import private_apis
 from asr_train.core.errors import UserError, import_extra, some
 from asr_train.core.prefixes import has_prefix, plain_name
 from asr_train.models.contract import Origin
@@ -16,20 +17,33 @@ logger = logging.getLogger(__name__)
 
 
 def transformers() -> Any:
-    library = import_extra("transformers", "pretrained")
-    library.logging.set_verbosity_error()  # its notes on loading are replaced by ours
-    library.logging.disable_progress_bar()
-    return library
+    return import_extra("transformers", "pretrained")
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hides transformers' notes and progress bars for a while. We say ourselves what matters of them."""
+    settings = transformers().logging
+    verbosity, hook = settings.get_verbosity(), settings.set_tqdm_hook(_without_bar)
+    settings.set_verbosity_error()
+    try:
+        yield
+    finally:
+        settings.set_verbosity(verbosity)
+        settings.set_tqdm_hook(hook)
+
+
+def _without_bar(new_bar: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    return new_bar(*arguments, **options | {"disable": True})
 
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
     try:
-        yield
+        with quietly():
+            yield
     except (OSError, ValueError, KeyError, RuntimeError) as error:
         cause = str(error).strip().partition("\n")[0][:200]
-        if "trust_remote_code" in str(error) or "does not recognize this architecture" in str(error):
-            raise UserError(f"{name} has an architecture that transformers does not ship. Choose another.") from error
         if Path(name).exists():
             raise UserError(f"Cannot load the model in {name}: {cause}") from error
         raise UserError(
@@ -41,6 +55,11 @@ def loading(name: str) -> Iterator[None]:
 def read_config(name: str) -> Any:
     library = transformers()
     with loading(name):
+        stored, _ = library.PreTrainedConfig.get_config_dict(name)
+        if not stored:
+            raise FileNotFoundError("there is no config.json")
+        if stored.get("model_type") not in library.CONFIG_MAPPING:
+            raise UserError(f"{name} has an architecture that transformers does not ship. Choose another.")
         return library.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
@@ -54,8 +73,8 @@ class Part:
 
     def __init__(self, part: str, name: str, origin: Origin) -> None:
         self.source = origin.sources.get(part) or as_source(name)
-        self.has_weights = origin.settings is None
-        self.place = self.source if origin.settings is None else str(origin.settings / part)
+        self.has_weights = origin.needs_sources
+        self.place = str(origin.folder / part) if origin.folder and not origin.needs_sources else self.source
         self.config = read_config(self.place)
         self.loaded: set[str] = set()
 
@@ -82,12 +101,13 @@ class Part:
     def network(self, auto_class: str, new: Collection[str] = ()) -> Any:
         """In fp32. Only the weights under the prefixes `new` may be missing from the source."""
         auto = getattr(transformers(), auto_class)
-        if type(self.config) not in auto._model_mapping:
+        if not private_apis.auto_class_accepts(auto, self.config):
             raise UserError(
                 f"{self.source} is a {self.config.model_type} model, not one for {auto_class}. Choose another."
             )
         if not self.has_weights:
-            return auto.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
+            with quietly():
+                return auto.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
         with loading(self.source):
             network, found = auto.from_pretrained(
                 self.source,

@@ -7,33 +7,33 @@ from typing import Any
 from asr_train.core.errors import UserError
 from asr_train.models import hub
 from asr_train.models.contract import Origin, Recogniser
-from asr_train.models.families import HUB_FAMILIES, model_class, model_config
-from asr_train.models.folder import CARD, ModelCard, build_model, load_weights, read_card, read_weights
+from asr_train.models.families import hub_families, model_class, model_config
+from asr_train.models.folder import METADATA, ModelMetadata, build_model, load_weights, read_metadata, read_weights
 from asr_train.text.tokenizers import CharacterTokenizer
 
 
 def open_model(
     name: str, trust_code: bool = False, changes: dict[str, Any] | None = None, language: str | None = None
-) -> tuple[Recogniser, ModelCard]:
+) -> tuple[Recogniser, ModelMetadata]:
     """`changes` replaces some of the model's settings. `language` is for a model that takes one and has none."""
     folder = Path(name)
-    if not (folder / CARD).is_file():
+    if not (folder / METADATA).is_file():
         return _from_hub(name, changes or {}, language)
-    card = read_card(folder)
-    unset = {"language": language} if card.model.get("language", "") is None else {}
-    card = replace(card, model=card.model | unset | (changes or {}))
-    model = build_model(folder, card, trust_code)
+    metadata = read_metadata(folder)
+    unset = {"language": language} if metadata.model.get("language", "") is None else {}
+    metadata = replace(metadata, model=metadata.model | unset | (changes or {}))
+    model = build_model(folder, metadata, trust_code)
     load_weights(model, read_weights(folder, model=model), folder)
-    return model.eval(), card
+    return model.eval(), metadata
 
 
-def _from_hub(name: str, changes: dict[str, Any], language: str | None) -> tuple[Recogniser, ModelCard]:
-    theirs = hub.read_config(name)
-    if theirs.model_type not in HUB_FAMILIES:
-        raise UserError(f"{name} is a {theirs.model_type} model. Supported as they are: {', '.join(HUB_FAMILIES)}.")
-    family = HUB_FAMILIES[theirs.model_type]
-    as_trained = {"window": "full", "language": language} if family == "whisper" else {}
-    config = model_config({"family": family, "pretrained": name, **as_trained, **changes})
-    kind = model_class(family)
+def _from_hub(name: str, changes: dict[str, Any], language: str | None) -> tuple[Recogniser, ModelMetadata]:
+    model_type, families = hub.read_config(name).model_type, hub_families()
+    if model_type not in families:
+        raise UserError(f"{name} is a {model_type} model. Supported as they are: {', '.join(families)}.")
+    kind = model_class(families[model_type])
+    config = model_config(
+        {"family": families[model_type], "pretrained": name} | kind.published_settings(language) | changes
+    )
     model = kind.create(config, kind.own_tokenizer(config) or CharacterTokenizer(" "), Origin())
-    return model.eval(), ModelCard(asdict(config))
+    return model.eval(), ModelMetadata(asdict(config))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from asr_train.core.errors import UserError, suggest
 from asr_train.core.schema import Count, Fraction, NonNegative, Positive, Range, Share, build
@@ -10,13 +10,18 @@ from asr_train.core.schema import Count, Fraction, NonNegative, Positive, Range,
 Several = Annotated[int, Range("a whole number from 2 to 1000", 2, 1000)]
 PositiveShare = Annotated[float, Range("a number above 0, and at most 1", 1e-9, 1)]
 
-# These may change on resume, which compares the models' weights instead.
+# These settings may change on resume, because the weights of the models that they name are compared instead.
 MODEL_KEYS = ("teacher", "reference", "trust_code")
 
 
 @dataclass(frozen=True)
 class ObjectiveConfig:
     name: str = "supervised"
+
+    builder: ClassVar[str] = "asr_train.objectives.supervised:SupervisedBuilder"
+
+    def check_complete(self) -> None:
+        """Refuses to start a run without a setting that has no default."""
 
 
 @dataclass(frozen=True)
@@ -29,11 +34,19 @@ class DistillConfig(ObjectiveConfig):
     language: str | None = None
     trust_code: bool = False
 
+    builder = "asr_train.objectives.distill.builder:DistillBuilder"
+
+    def check_complete(self) -> None:
+        if not self.teacher:
+            raise UserError(
+                "objective=distill needs a teacher. Set objective.teacher to a model folder or a Hugging Face name."
+            )
+
 
 @dataclass(frozen=True)
 class PolicyConfig(ObjectiveConfig):
     reference: str | None = None  # by default the starting weights
-    head: Literal["auto", "ctc", "decoder"] = "auto"
+    head: str = "auto"  # or the name of one of the model's heads
     trust_code: bool = False
 
 
@@ -45,6 +58,8 @@ class DpoConfig(PolicyConfig):
     supervised_weight: NonNegative = 0.0
     pairs: Literal["auto", "manifest", "model"] = "auto"
     beam: Several = 4
+
+    builder = "asr_train.objectives.dpo:DpoBuilder"
 
     def __post_init__(self) -> None:
         if self.ipo and self.label_smoothing:
@@ -62,6 +77,8 @@ class GrpoConfig(PolicyConfig):
     clip: Fraction = 0.2
     kl_weight: NonNegative = 0.04
     reward: str = "wer"
+
+    builder = "asr_train.objectives.grpo:GrpoBuilder"
 
     def __post_init__(self) -> None:
         if self.reward not in ("wer", "cer") and ":" not in self.reward:

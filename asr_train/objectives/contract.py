@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from asr_train.core.batch import Batch
-from asr_train.models.contract import Forward, Recogniser, Term
+from asr_train.models.contract import Forward, Recogniser
+from asr_train.models.outputs import Term
 from asr_train.scoring.error_rates import Pair
 
 # All ranks must enter it together. Inside, each may run the model any number of times, without gradients.

@@ -1,5 +1,6 @@
 """Direct preference optimisation (Rafailov et al., 2023), and its IPO variant (Azar et al., 2023)."""
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -13,11 +14,15 @@ from asr_train.core.batch import Batch, Row
 from asr_train.core.errors import UserError, some
 from asr_train.data.corpus import Corpus
 from asr_train.data.targets import ClipRules, TextEncoder, count_tokens
-from asr_train.models.contract import Forward, Recogniser, Term
+from asr_train.models.contract import Forward, Recogniser
+from asr_train.models.heads.base import Groups
+from asr_train.models.outputs import Term
 from asr_train.objectives.config import DpoConfig
 from asr_train.objectives.contract import Evaluating, Objective
-from asr_train.objectives.policy import Groups, Policy
+from asr_train.objectives.policy import PolicyBuilder, PolicyObjective
 from asr_train.objectives.reference import Reference
+
+logger = logging.getLogger(__name__)
 
 
 class Pairs(NamedTuple):
@@ -26,11 +31,12 @@ class Pairs(NamedTuple):
     reference: Tensor  # [rows, 2]: their log-probabilities under the reference
 
 
-class Dpo(Objective):
-    training_mode = False  # the ratio to the reference must show what was learnt, not which units were dropped
-
-    def __init__(self, config: DpoConfig, policy: Policy, reference: Reference, encoder: TextEncoder) -> None:
-        self.config, self.policy, self.reference, self.encoder = config, policy, reference, encoder
+class Dpo(PolicyObjective):
+    def __init__(
+        self, config: DpoConfig, model: Recogniser, head: str, reference: Reference, encoder: TextEncoder
+    ) -> None:
+        super().__init__(model, head, reference, encoder)
+        self.config = config
 
     def prepare(self, evaluating: Evaluating, batches: Sequence[Batch]) -> list[Pairs]:
         with evaluating() as forward:
@@ -45,7 +51,7 @@ class Dpo(Objective):
 
     def losses(self, model: Recogniser, batch: Batch, prepared: Pairs) -> dict[str, Term]:
         config, paired = self.config, batch.on_device(prepared.paired)
-        scores = self.policy.score(model, batch, prepared.groups).totals
+        scores = self.score(model, batch, prepared.groups).totals
         chosen, rejected = (scores - prepared.reference).unbind(1)
         gap, smoothing = chosen - rejected, config.label_smoothing
         if config.ipo:
@@ -63,23 +69,38 @@ class Dpo(Objective):
     def _pairs(self, forward: Forward, batch: Batch) -> Pairs:
         rejected = [self._given(row) for row in batch.rows]
         if self.config.pairs != "manifest" and (places := [n for n, each in enumerate(rejected) if each is None]):
-            found = forward(partial(self.policy.likeliest, beam=self.config.beam), batch.select(places))
+            found = forward(self._likeliest, batch.select(places))
             for place, hypotheses in zip(places, found, strict=True):
                 right = self.encoder.decode(batch.rows[place].tokens)
-                wrong = (each for each in hypotheses if self.encoder.decode(self.policy.plain(each)) != right)
+                wrong = (each for each in hypotheses if self.encoder.decode(self.policy.tokens(each)) != right)
                 rejected[place] = next(wrong, None)
-        chosen = [self.policy.whole(row.tokens) for row in batch.rows]
+        chosen = [self.policy.actions(row.tokens) for row in batch.rows]
         groups = [[good, good if bad is None else bad] for good, bad in zip(chosen, rejected, strict=True)]
-        reference = self.reference(forward)(partial(self.policy.score, groups=groups), batch).totals
+        reference = self.reference(forward)(partial(self.score, groups=groups), batch).totals
         return Pairs(groups, torch.tensor([each is not None for each in rejected]), reference)
+
+    def _likeliest(self, model: Recogniser, batch: Batch) -> Groups:
+        return self.policy.likeliest(model.encode_for_heads(batch), batch, self.config.beam)
 
     def _given(self, row: Row) -> list[int] | None:
         if self.config.pairs == "model" or row.utterance.rejected is None:
             return None
-        return self.policy.whole(self.encoder.encode(row.utterance.rejected))
+        return self.policy.actions(self.encoder.encode(row.utterance.rejected))
 
 
-def check_pairs(config: DpoConfig, corpus: Corpus, encoder: TextEncoder, rules: ClipRules, fastest: float) -> int:
+class DpoBuilder(PolicyBuilder):
+    config: DpoConfig
+
+    def create(
+        self, model: Recogniser, head: str, reference: Reference, encoder: TextEncoder, corpora: list[Corpus]
+    ) -> Objective:
+        fastest = max(self.run.data.augment.speeds)
+        given = sum(_check_pairs(self.config, corpus, encoder, model, fastest) for corpus in corpora)
+        logger.info("Rejected transcripts: %d from the data, %d from the model", given, sum(map(len, corpora)) - given)
+        return Dpo(self.config, model, head, reference, encoder)
+
+
+def _check_pairs(config: DpoConfig, corpus: Corpus, encoder: TextEncoder, rules: ClipRules, fastest: float) -> int:
     """Returns how many rows bring their own rejected transcript. `fastest` is the highest speed of perturbation."""
     faults: dict[str, list[str]] = {}
     given = 0

@@ -11,15 +11,18 @@ from torch import Tensor
 
 from asr_train.core.batch import Batch, Row
 from asr_train.core.seeds import derive_seed
+from asr_train.data.corpus import Corpus
 from asr_train.data.targets import TextEncoder
-from asr_train.decoding.sampling import Sampling
-from asr_train.models.contract import Forward, Recogniser, Term
+from asr_train.models.contract import Forward, Recogniser
+from asr_train.models.heads.base import ActionScores, Groups
+from asr_train.models.outputs import Term
 from asr_train.objectives.config import GrpoConfig
 from asr_train.objectives.contract import Evaluating, Objective
-from asr_train.objectives.policy import Policy, Scores
+from asr_train.objectives.policy import PolicyBuilder, PolicyObjective
 from asr_train.objectives.reference import Reference
 from asr_train.objectives.rewards import find_reward
 from asr_train.scoring.error_rates import Pair
+from asr_train.search.sampling import Sampling
 
 _MEASURES = ("reward", "kl", "length", "clipped_share")
 _LARGEST_LOG_RATIO = 20.0  # keeps `exp` finite
@@ -35,13 +38,15 @@ class Group(NamedTuple):
     reference: list[list[float]]
 
 
-class Grpo(Objective):
-    training_mode = False  # samples must be scored under the distribution that they were drawn from
-
-    def __init__(self, config: GrpoConfig, policy: Policy, reference: Reference, encoder: TextEncoder) -> None:
-        self.config, self.policy, self.reference, self.encoder = config, policy, reference, encoder
+class Grpo(PolicyObjective):
+    def __init__(
+        self, config: GrpoConfig, model: Recogniser, head: str, reference: Reference, encoder: TextEncoder
+    ) -> None:
+        super().__init__(model, head, reference, encoder)
+        self.config = config
         self.reward, self.repeats = find_reward(config.reward), config.updates
-        self.kept: dict[str, Group] = {}  # the last step's, by each row's seed, which only a repeated step shares
+        # The last step's samples, by each row's seed. Only a step that repeats its clips has the same seeds.
+        self.kept: dict[str, Group] = {}
 
     def prepare(self, evaluating: Evaluating, batches: Sequence[Batch]) -> list[list[Group]]:
         with evaluating() as forward:
@@ -56,7 +61,7 @@ class Grpo(Objective):
 
     def losses(self, model: Recogniser, batch: Batch, prepared: list[Group]) -> dict[str, Term]:
         config, samples = self.config, [group.samples for group in prepared]
-        scores, real = self.policy.score(model, batch, samples, config.temperature)
+        scores, real = self.score(model, batch, samples, config.temperature)
 
         def padded(groups: list[list[list[float]]]) -> Tensor:
             return batch.on_device(
@@ -74,7 +79,7 @@ class Grpo(Objective):
         plain, clipped = ratios * advantages, ratios.clamp(1 - config.clip, 1 + config.clip) * advantages
         gaps = (padded([group.reference for group in prepared]) - scores).clamp_max(_LARGEST_LOG_RATIO)
         kl = mean(gaps.expm1() - gaps)
-        lengths = torch.tensor([fmean(len(self.policy.plain(each)) for each in group) for group in samples])
+        lengths = torch.tensor([fmean(len(self.policy.tokens(each)) for each in group) for group in samples])
         measures = batch.on_device(rewards.mean(1)), kl, batch.on_device(lengths), mean(clipped < plain)
         return {"grpo": Term(config.kl_weight * kl - mean(torch.minimum(plain, clipped)))} | {
             name: Term(values, None) for name, values in zip(_MEASURES, measures, strict=True)
@@ -91,26 +96,41 @@ class Grpo(Objective):
 
     def _roll_out(self, forward: Forward, batch: Batch) -> dict[str, Group]:
         config, policy, encoder = self.config, self.policy, self.encoder
-        seeds = np.array([[derive_seed(row.seed, "sample", n) for n in range(config.group)] for row in batch.rows])
-        samples = forward(
-            partial(policy.sample, sampling=Sampling(config.temperature, config.top_p), seeds=seeds), batch
+        samples, scores = forward(self._sample, batch)
+        by_reference = self.reference(forward)(
+            partial(self.score, groups=samples, temperature=config.temperature), batch
         )
-        score = partial(policy.score, groups=samples, temperature=config.temperature)
-        old, reference = _as_lists(forward(score, batch)), _as_lists(self.reference(forward)(score, batch))
+        old, reference = _as_lists(scores), _as_lists(by_reference)
         groups = {}
         for place, row in enumerate(batch.rows):
             said = encoder.normaliser(row.utterance.text or "")
             rewards = [
-                self.reward(encoder.decode(policy.plain(each)), said) if row.weight else 0.0 for each in samples[place]
+                self.reward(encoder.decode(policy.tokens(each)), said) if row.weight else 0.0 for each in samples[place]
             ]
             groups[_key(row)] = Group(samples[place], rewards, old[place], reference[place])
         return groups
+
+    def _sample(self, model: Recogniser, batch: Batch) -> tuple[Groups, ActionScores]:
+        """With their log-probabilities under the weights that drew them."""
+        config, encoded = self.config, model.encode_for_heads(batch)
+        seeds = np.array([[derive_seed(row.seed, "sample", n) for n in range(config.group)] for row in batch.rows])
+        samples = self.policy.sample(encoded, batch, Sampling(config.temperature, config.top_p), seeds)
+        return samples, self.policy.score(encoded, batch, samples, config.temperature)
+
+
+class GrpoBuilder(PolicyBuilder):
+    config: GrpoConfig
+
+    def create(
+        self, model: Recogniser, head: str, reference: Reference, encoder: TextEncoder, corpora: list[Corpus]
+    ) -> Objective:
+        return Grpo(self.config, model, head, reference, encoder)
 
 
 def _key(row: Row) -> str:
     return f"{row.seed:x}"
 
 
-def _as_lists(scores: Scores) -> list[list[list[float]]]:
+def _as_lists(scores: ActionScores) -> list[list[list[float]]]:
     rows = zip(scores.actions.tolist(), scores.real.sum(2).tolist(), strict=True)
     return [[each[:length] for each, length in zip(*row, strict=True)] for row in rows]

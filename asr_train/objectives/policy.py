@@ -1,121 +1,100 @@
-"""A model as a distribution over transcripts, which is how DPO and GRPO see it.
+"""What DPO and GRPO share: the head that they train, and their reference."""
 
-A transcript is a list of actions. A decoder's are its tokens, with the end token unless it was cut short. CTC has no
-probability for a single token, so its whole sequence is one action.
-"""
-
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor
+import logging
+from abc import abstractmethod
+from collections.abc import Callable
 
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
-from asr_train.decoding import ctc
-from asr_train.decoding.generation import beam_search
-from asr_train.decoding.sampling import Sampling
-from asr_train.models.contract import CtcModel, Generation, Recogniser, TokenModel, ctc_sums
+from asr_train.core.prefixes import has_prefix
+from asr_train.data.corpus import Corpus
+from asr_train.data.targets import TextEncoder
+from asr_train.decoding.methods import METHODS
+from asr_train.engine.frozen import freeze
+from asr_train.models.contract import Recogniser
+from asr_train.models.heads.base import ActionScores, Groups, Policy
+from asr_train.models.weights import weights_hash
+from asr_train.objectives.builder import ObjectiveBuilder, open_other_model
+from asr_train.objectives.config import PolicyConfig
+from asr_train.objectives.contract import Objective
+from asr_train.objectives.reference import Reference, StartingWeights
 
-Groups = list[list[list[int]]]  # for each row of a batch, equally many transcripts
-
-# So that a decoder which loops is cut short, it may write twice the row's own tokens and this many more.
-SPARE_TOKENS = 16
-
-
-class Scores(NamedTuple):
-    actions: Tensor  # [rows, group, actions]: log-probabilities, padded with 0
-    real: Tensor  # [rows, group, actions]
-
-    @property
-    def totals(self) -> Tensor:
-        return self.actions.sum(2)
+logger = logging.getLogger(__name__)
 
 
-class CtcPolicy:
-    head = "ctc"
-
-    def whole(self, tokens: Sequence[int]) -> list[int]:
-        return list(tokens)
-
-    def plain(self, transcript: list[int]) -> list[int]:
-        return transcript
-
-    def score(self, model: Any, batch: Batch, groups: Groups, temperature: float = 1.0) -> Scores:
-        scores, frames = model.ctc_scores(batch)
-        owners, transcripts = _flat(groups)
-        tempered = batch.repeated((scores / temperature).log_softmax(-1), owners)
-        actions = -ctc_sums(tempered, frames[owners], batch, model.blank, transcripts).view(len(groups), -1, 1)
-        return Scores(actions, torch.ones_like(actions, dtype=torch.bool))
-
-    def sample(self, model: Any, batch: Batch, sampling: Sampling, seeds: np.ndarray) -> Groups:
-        clips = ctc.scores_by_clip(model, batch)
-        return [sampling.from_ctc(clip, model.blank, own) for clip, own in zip(clips, seeds, strict=True)]
-
-    def likeliest(self, model: Any, batch: Batch, beam: int) -> list[list[list[int]]]:
-        clips = ctc.scores_by_clip(model, batch)
-        return [[each.tokens for each in ctc.prefix_beam(clip, model.blank, beam)] for clip in clips]
+def policies(model: Recogniser) -> dict[str, Policy]:
+    """By head."""
+    return {name: policy for name, head in model.named_heads().items() if (policy := head.as_policy())}
 
 
-class DecoderPolicy:
-    head = "decoder"
+class PolicyObjective(Objective):
+    # Transcripts are scored without dropout: a ratio of probabilities must show what was learnt, not what was dropped.
+    training_mode = False
 
-    def __init__(self, end: int) -> None:
-        self.end = end
+    def __init__(self, model: Recogniser, head: str, reference: Reference, encoder: TextEncoder) -> None:
+        self.head, self.policy, self.reference, self.encoder = head, policies(model)[head], reference, encoder
 
-    def whole(self, tokens: Sequence[int]) -> list[int]:
-        return [*tokens, self.end]
-
-    def plain(self, transcript: list[int]) -> list[int]:
-        return transcript[:-1] if transcript[-1] == self.end else transcript
-
-    def score(self, model: Any, batch: Batch, groups: Groups, temperature: float = 1.0) -> Scores:
-        owners, transcripts = _flat(groups)
-        logits, targets = model.token_logits(batch, transcripts, owners), batch.padded(transcripts, -100)
-        losses = F.cross_entropy(logits.flatten(0, 1).float() / temperature, targets.flatten(), reduction="none")
-        shape = len(groups), -1, targets.shape[1]
-        return Scores(-losses.view(shape), (targets >= 0).view(shape))
-
-    def sample(self, model: Any, batch: Batch, sampling: Sampling, seeds: np.ndarray) -> Groups:
-        samples, size = sampling.from_decoder(_start(model, batch), seeds), seeds.shape[1]
-        return [samples[first : first + size] for first in range(0, len(samples), size)]
-
-    def likeliest(self, model: Any, batch: Batch, beam: int) -> list[list[list[int]]]:
-        generation = _start(model, batch)
-        return [
-            [self.whole(each.tokens)[:limit] for each in found]
-            for found, limit in zip(beam_search(generation, beam), generation.limits, strict=True)
-        ]
+    def score(self, model: Recogniser, batch: Batch, groups: Groups, temperature: float = 1.0) -> ActionScores:
+        """`model` is the trained model or the reference."""
+        return policies(model)[self.head].score(model.encode_for_heads(batch), batch, groups, temperature)
 
 
-Policy = CtcPolicy | DecoderPolicy
+class PolicyBuilder(ObjectiveBuilder):
+    config: PolicyConfig
+
+    @abstractmethod
+    def create(
+        self, model: Recogniser, head: str, reference: Reference, encoder: TextEncoder, corpora: list[Corpus]
+    ) -> Objective: ...
+
+    def build(self, model: Recogniser, start: Callable[[], Recogniser], corpora: list[Corpus]) -> Objective:
+        name, head = self.config.name, self._choose_head(model)
+        idle = [prefix for other in model.named_heads() if other != head for prefix in model.head_weights(other)]
+        for key, weight in model.weights().items():
+            if has_prefix(key, idle):
+                weight.requires_grad_(False)
+        frozen = f"; {', '.join(idle)} is frozen (objective.head chooses)" if idle else ""
+        logger.info("Objective %s: through the %s head, without dropout or SpecAugment%s", name, head, frozen)
+        if not (self.run.loads_weights or model.pretrained):
+            logger.warning(
+                "%s improves a trained model, but this one starts from random weights. See init_from.path.", name
+            )
+        reference, weights = self._named_reference(model, head) if self.config.reference else _as_started(model, start)
+        self.fingerprint = {"objective.reference": {"weights": weights}}
+        return self.create(model, head, reference, TextEncoder(self.run.text, model.tokenizer), corpora)
+
+    def _choose_head(self, model: Recogniser) -> str:
+        """By default the head that the run decodes with."""
+        head, able, name = self.config.head, list(policies(model)), type(model).__name__
+        if not able:
+            raise UserError(
+                f"DPO and GRPO must score transcripts, and {name} cannot: it has no head that does, and neither "
+                "`ctc_scores` nor `token_logits` with `start_sampling`. Add one of those, or choose another objective."
+            )
+        if head == "auto":
+            return next(each for each in (*METHODS[self.run.decoding.method].heads, *able) if each in able)
+        if head not in able:
+            raise UserError(
+                f"objective.head={head}, but this {name} has no such head. Choose from: auto, {', '.join(able)}."
+            )
+        return head
+
+    def _named_reference(self, model: Recogniser, head: str) -> tuple[Reference, str]:
+        name = str(self.config.reference)
+        other, _, _ = open_other_model(name, "objective.reference", self.config.trust_code, self.run.language)
+        if other.tokenizer.fingerprint != model.tokenizer.fingerprint:
+            raise UserError(
+                f"objective.reference: {name} has another tokenizer than the model. Choose one with the same."
+            )
+        if head not in policies(other):
+            raise UserError(f"objective.reference: {name} has no {head} head to score with. Choose another.")
+        weights, forward = weights_hash(other.weights()), freeze(other, self.run.setup, self.run.ranks.device)
+        return lambda _: forward, weights
 
 
-def choose_policy(model: Recogniser, head: str, decodes_with_decoder: bool = False) -> Policy:
-    """By default the head that the run decodes with."""
-    policies: dict[str, Policy] = {"ctc": CtcPolicy()} if isinstance(model, CtcModel) else {}
-    if model.generates and isinstance(model, TokenModel):
-        policies["decoder"] = DecoderPolicy(model.end)
-    name = type(model).__name__
-    if not policies:
-        raise UserError(
-            f"DPO and GRPO must score transcripts, and {name} cannot: it has neither `ctc_scores` nor `token_logits` "
-            "with `start_sampling`. Add one of those, or choose another objective."
-        )
-    if head == "auto":
-        head = "decoder" if "decoder" in policies and (decodes_with_decoder or "ctc" not in policies) else "ctc"
-    if head not in policies:
-        raise UserError(f"objective.head={head}, but this {name} has no such head. Set objective.head=auto.")
-    return policies[head]
-
-
-def _flat(groups: Groups) -> tuple[list[int], list[list[int]]]:
-    return [row for row, group in enumerate(groups) for _ in group], [each for group in groups for each in group]
-
-
-def _start(model: Any, batch: Batch) -> Generation:
-    generation: Generation = model.start_sampling(batch)
-    wanted = (2 * batch.token_lengths + SPARE_TOKENS).tolist()
-    return generation._replace(limits=list(map(min, generation.limits, wanted)))
+def _as_started(model: Recogniser, start: Callable[[], Recogniser]) -> tuple[Reference, str]:
+    try:
+        weights = start().weights()
+    except UserError as error:
+        raise UserError(f"The reference is the starting weights, which checkpoints do not hold: {error}") from error
+    return StartingWeights(model, weights), weights_hash(weights)

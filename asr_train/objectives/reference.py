@@ -1,11 +1,12 @@
 """The reference of DPO and GRPO, where it is the model as it started."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
+from asr_train.core import private_apis
 from asr_train.core.batch import Batch
 from asr_train.models.contract import Forward, Recogniser
 
@@ -26,7 +27,7 @@ class StartingWeights:
         self.places: list[tuple[Any, str, str]] = [
             (module, key, names[id(weight)])
             for module in model.modules()
-            for key, weight in module._parameters.items()
+            for key, weight in module.named_parameters(recurse=False, remove_duplicate=False)
             if id(weight) in names
         ]
 
@@ -39,13 +40,11 @@ class StartingWeights:
 
     @contextmanager
     def _swapped(self) -> Iterator[None]:
-        trained = [module._parameters[key] for module, key, _ in self.places]
-        for (module, key, name), weight in zip(self.places, trained, strict=True):
-            # Moved to the device and dtype that the engine computes with, once.
-            self.values[name] = self.values[name].to(weight.device, weight.dtype)
-            module._parameters[key] = nn.Parameter(self.values[name], requires_grad=False)
-        try:
+        with ExitStack() as stack:
+            for module, key, name in self.places:
+                # Moved to the device and dtype that the engine computes with, once.
+                trained = getattr(module, key)
+                self.values[name] = self.values[name].to(trained.device, trained.dtype)
+                start = nn.Parameter(self.values[name], requires_grad=False)
+                stack.enter_context(private_apis.replaced_parameters(module, {key: start}))
             yield
-        finally:
-            for (module, key, _), weight in zip(self.places, trained, strict=True):
-                module._parameters[key] = weight

@@ -1,9 +1,14 @@
 """Training on transcripts, with the model's own loss."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from asr_train.core.batch import Batch
-from asr_train.models.contract import Recogniser, Term
+from asr_train.data.corpus import Corpus
+from asr_train.models.contract import Recogniser
+from asr_train.models.outputs import Term
+from asr_train.objectives.builder import ObjectiveBuilder
 from asr_train.objectives.contract import Objective
 
 
@@ -13,3 +18,8 @@ class Supervised(Objective):
 
     def losses(self, model: Recogniser, batch: Batch, prepared: None) -> dict[str, Term]:
         return model.losses(batch)
+
+
+class SupervisedBuilder(ObjectiveBuilder):
+    def build(self, model: Recogniser, start: Callable[[], Recogniser], corpora: list[Corpus]) -> Objective:
+        return Supervised()

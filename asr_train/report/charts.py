@@ -30,7 +30,7 @@ TITLES = {
 }
 _LOGARITHMIC = ("loss", "valid_loss", "wer", "cer", "grad_norm", "loss_scale")
 _DASHES: Any = ("-", "--", ":", "-.")
-# Text stays text, for the browser's fonts to draw, and a `$` in a name starts no formula.
+# SVG text is left for the browser to render in its own fonts. Mathtext is off, because a name may contain `$`.
 _STYLE: Any = {
     "svg.fonttype": "none",
     "font.size": 9,
@@ -45,7 +45,7 @@ def colour(place: int) -> str:
 
 
 def inline_charts(runs: Sequence[RunLog]) -> dict[str, str]:
-    """An SVG element by title."""
+    """Maps each chart's title to its SVG element."""
     charts = {}
     with matplotlib.rc_context(_STYLE):
         for quantity in _present(runs):

@@ -11,8 +11,9 @@ import yaml
 from asr_train.checkpoint.layout import CONFIG, FINAL
 from asr_train.core.errors import UserError
 from asr_train.core.files import read_json
+from asr_train.core.jsonl import JsonRow, read_rows
 from asr_train.core.schema import flatten
-from asr_train.training.journal import DIAGNOSIS, EVENTS, METRICS, Row, read_rows
+from asr_train.training.metrics import DIAGNOSIS, EVENTS, METRICS
 
 MOST_POINTS = 400
 MOST_EVENTS = 100
@@ -45,16 +46,16 @@ class RunLog:
     name: str
     settings: dict[str, Any]
     finished: bool
-    events: list[Row]
+    events: list[JsonRow]
     diagnosis: dict[str, Any]  # of the latest validation, by set
     curves: dict[tuple[str, str], Curve] = field(default_factory=lambda: defaultdict(Curve))  # by quantity and set
-    last: Row = field(default_factory=dict)
-    best: dict[str, Row] = field(default_factory=dict)  # by set
+    last: JsonRow = field(default_factory=dict)
+    best: dict[str, JsonRow] = field(default_factory=dict)  # by set
     totals: dict[str, float] = field(
         default_factory=lambda: dict.fromkeys(("seconds", "data_wait_seconds", "audio_seconds"), 0.0)
     )
 
-    def add(self, row: Row) -> None:
+    def add(self, row: JsonRow) -> None:
         if row["split"] == "train":
             self.last, name = row, ""
             for key in self.totals:

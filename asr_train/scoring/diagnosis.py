@@ -14,7 +14,7 @@ def confusions(pairs: Sequence[Pair], most: int) -> list[tuple[str | None, str |
 
 
 def worst(pairs: Sequence[Pair], most: int) -> list[int]:
-    """The places of the pairs with the most errors; of equal ones, the shorter first."""
+    """Indices of the pairs with the most errors. In a tie, the shorter reference comes first."""
     counts = count_errors(pairs, "mer")
     errors = counts[:, :3].sum(1)
     return [place for place in np.lexsort((counts[:, 3], -errors))[:most].tolist() if errors[place]]

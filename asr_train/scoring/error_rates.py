@@ -1,4 +1,4 @@
-"""Aligns transcripts with their references and counts the errors."""
+"""Aligns hypotheses with their references and counts the errors."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +10,7 @@ from rapidfuzz.distance import Levenshtein
 
 from asr_train.text.normalise import mixed_units
 
-# What each rate counts. The mixed rate takes Chinese and Japanese by character, and other scripts by word.
+# How each error rate splits a text. The mixed rate uses characters in Chinese and Japanese, and words elsewhere.
 UNITS: dict[str, Callable[[str], Sequence[str]]] = {
     "wer": str.split,
     "cer": lambda text: text.replace(" ", ""),
@@ -20,17 +20,17 @@ EDITS = ("substitutions", "deletions", "insertions")
 
 
 class Pair(NamedTuple):
-    """Both texts are normalised."""
+    """One utterance's reference and hypothesis, both already normalised."""
 
     id: str
     reference: str
-    hypothesis: str | None  # None: missing, and so scored as empty
+    hypothesis: str | None  # None if it is missing, which is scored as empty
     speaker: str | None = None
     corpus: str | None = None
 
 
 def align(pair: Pair, rate: str = "mer") -> list[tuple[str | None, str | None]]:
-    """Each unit of the reference beside the hypothesis's; None where one was deleted or inserted."""
+    """Aligned (reference unit, hypothesis unit) tuples. One side is None at an insertion or a deletion."""
     said, heard = UNITS[rate](pair.reference), UNITS[rate](pair.hypothesis or "")
     blocks = Levenshtein.opcodes(said, heard)
     return [
@@ -41,7 +41,7 @@ def align(pair: Pair, rate: str = "mer") -> list[tuple[str | None, str | None]]:
 
 
 def count_errors(pairs: Iterable[Pair], rate: str) -> np.ndarray:
-    """[utterances, 4]: substitutions, deletions, insertions, and the length of the reference."""
+    """Returns [utterances, 4]: substitutions, deletions, insertions, and the length of the reference."""
     rows = []
     for pair in pairs:
         said = UNITS[rate](pair.reference)
@@ -51,7 +51,7 @@ def count_errors(pairs: Iterable[Pair], rate: str) -> np.ndarray:
 
 
 def percentage(counts: np.ndarray) -> float | None:
-    """None if the references are empty."""
+    """The error rate for the output of `count_errors`, or None if all references are empty."""
     length = int(counts[:, 3].sum())
     return 100 * int(counts[:, :3].sum()) / length if length else None
 

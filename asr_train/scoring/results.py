@@ -1,4 +1,4 @@
-"""The result of scoring one system or two, as JSON and as text."""
+"""Scores one system or compares two, and formats the result as JSON or text."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -32,7 +32,7 @@ def score(pairs: Sequence[Pair], normaliser: str, groups: Sequence[str] = ("spea
 
 
 def compare(first: Sequence[Pair], second: Sequence[Pair]) -> Result:
-    """For each rate: the second system's less the first's, in points, on the same utterances."""
+    """For each error rate, the second system's minus the first's, in points. Both cover the same utterances."""
     result = {}
     for rate in UNITS:
         one, other = count_errors(first, rate), count_errors(second, rate)

@@ -1,4 +1,7 @@
-"""How far an error rate can be trusted. Utterances are resampled whole, since errors within one come together."""
+"""Confidence intervals and significance tests for error rates.
+
+Whole utterances are resampled, because the errors within an utterance are correlated.
+"""
 
 from collections.abc import Iterator
 
@@ -12,7 +15,7 @@ def interval(errors: np.ndarray, lengths: np.ndarray) -> list[float] | None:
     """The 95% percentile bootstrap interval of 100 * sum(errors) / sum(lengths). Both are [utterances]."""
     if len(errors) < 2 or not lengths.any():
         return None
-    # Utterances with the same counts are interchangeable, which makes a large set as quick as a small one.
+    # Utterances with the same counts are interchangeable. Resampling groups of them keeps large test sets fast.
     kinds, sizes = np.unique(np.stack([errors, lengths], 1), axis=0, return_counts=True)
     draw = np.random.default_rng(0)
     parts = [draw.multinomial(len(errors), sizes / len(errors), count) @ kinds for count in _portions(len(kinds))]
@@ -21,7 +24,7 @@ def interval(errors: np.ndarray, lengths: np.ndarray) -> list[float] | None:
 
 
 def paired_p_value(differences: np.ndarray) -> float:
-    """Two-sided: how often the total differs this much when the systems swap each utterance's errors at random."""
+    """Two-sided paired permutation test. `differences` is [utterances]: one system's errors minus the other's."""
     sizes, counts = np.unique(np.abs(differences[differences != 0]), return_counts=True)
     resamples = 10 * RESAMPLES
     totals = (2 * np.random.default_rng(0).binomial(counts, 0.5, (resamples, len(counts))) - counts) @ sizes

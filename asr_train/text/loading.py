@@ -9,7 +9,7 @@ from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 
 
 def load_tokenizer(path: Path) -> tokenizers.Tokenizer:
-    """From a model folder, a JSON list of characters, or a SentencePiece model."""
+    """Loads from a model folder, a JSON list of characters, or a SentencePiece model."""
     if (path / tokenizers.PRETRAINED_FOLDER).is_dir():
         return PretrainedTokenizer(str(path / tokenizers.PRETRAINED_FOLDER))
     if path.is_dir():
@@ -17,7 +17,7 @@ def load_tokenizer(path: Path) -> tokenizers.Tokenizer:
         path = characters_file if characters_file.exists() else path / tokenizers.SENTENCEPIECE_FILE
     if path.suffix == ".json":
         characters = read_json(path)
-        # An empty entry is a class of a pretrained head that stands for no character.
+        # Empty entries are allowed, because a pretrained head may have output classes that are not characters.
         if not isinstance(characters, list) or not all(isinstance(each, str) and len(each) < 2 for each in characters):
             raise UserError(f"{path} must hold a JSON list of single characters.")
         return tokenizers.CharacterTokenizer(characters)

@@ -26,7 +26,11 @@ def arpa_lines(sentences: Iterable[Sequence[str]], order: int) -> Iterator[str]:
 
 
 def _counts(sentences: Iterable[Sequence[str]], order: int) -> list[Counter[Gram]]:
-    """By size. Below the highest order a gram counts the different words before it, unless it opens a sentence."""
+    """One table of counts per order, starting with unigrams.
+
+    Lower orders hold Kneser-Ney continuation counts: the number of distinct words that precede the n-gram. An n-gram
+    that starts a sentence has no preceding word, so it keeps its raw count.
+    """
     counts: list[Counter[Gram]] = [Counter() for _ in range(order + 1)]
     for sentence in sentences:
         words = (START, *sentence, END)
@@ -39,7 +43,7 @@ def _counts(sentences: Iterable[Sequence[str]], order: int) -> list[Counter[Gram
 
 
 def _estimate(counts: list[Counter[Gram]]) -> tuple[dict[Gram, float], dict[Gram, float]]:
-    probabilities: dict[Gram, float] = {(): 1 / (len(counts[0]) + 1)}  # even, over the words and <unk>
+    probabilities: dict[Gram, float] = {(): 1 / (len(counts[0]) + 1)}  # uniform over the words and <unk>
     backoffs: dict[Gram, float] = {}
     for table in counts:
         totals, kinds = Counter[Gram](), Counter(gram[:-1] for gram in table)

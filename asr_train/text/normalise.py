@@ -1,4 +1,4 @@
-"""The one normalisation that a model's transcripts get, in training and in scoring."""
+"""Text normalisation. A model uses the same settings in training and in scoring."""
 
 import re
 import sys
@@ -26,7 +26,7 @@ class Normaliser:
         return " ".join(text.split())
 
 
-# Chinese and Japanese are written without spaces, so a removed comma must not leave one.
+# Chinese and Japanese are written without spaces, so removing punctuation must not leave a space behind.
 UNSPACED_SCRIPTS = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
 _UNSPACED = re.compile(f"[{UNSPACED_SCRIPTS}]")
 _SPACE_BETWEEN_UNSPACED = re.compile(f"(?<=[{UNSPACED_SCRIPTS}])\\s+(?=[{UNSPACED_SCRIPTS}])")
@@ -34,14 +34,17 @@ _SPACE_BETWEEN_UNSPACED = re.compile(f"(?<=[{UNSPACED_SCRIPTS}])\\s+(?=[{UNSPACE
 
 @cache
 def _punctuation() -> dict[int, str]:
-    """By Unicode category, so that the vowel signs and joiners of other scripts are left alone."""
+    """A `str.translate` table that turns punctuation other than apostrophes into spaces.
+
+    It goes by Unicode category, so that the vowel signs and joiners of non-Latin scripts are kept.
+    """
     last = min(sys.maxunicode, 0x1FFFF)
     table = {code: " " for code in range(last) if unicodedata.category(chr(code)).startswith("P")}
     return table | {ord("'"): "'", ord("’"): "'"}
 
 
 def join(texts: list[str]) -> str:
-    """With a space between them, except in scripts that are written without."""
+    """Joins texts with a space, except between two Chinese or Japanese characters."""
     joined = ""
     for text in filter(None, texts):
         joined += text if not joined or _SPACE_BETWEEN_UNSPACED.search(f"{joined[-1]} {text[0]}") else f" {text}"
@@ -53,7 +56,7 @@ def is_unspaced(character: str) -> bool:
 
 
 def mixed_units(text: str) -> list[str]:
-    """Words, but single characters in scripts that are written without spaces."""
+    """Splits a text into words, with each Chinese or Japanese character as a word of its own."""
     return _UNSPACED.sub(r" \g<0> ", text).split()
 
 

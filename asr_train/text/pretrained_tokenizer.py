@@ -9,7 +9,7 @@ from asr_train.text.tokenizers import PRETRAINED_FOLDER, Tokenizer
 
 
 class PretrainedTokenizer(Tokenizer):
-    """A transcript is encoded with a space before it, as these models saw text in mid-sentence."""
+    """Encodes a transcript with a leading space, because these models were trained on words that follow a space."""
 
     def __init__(self, name: str) -> None:
         library = import_extra("transformers", "pretrained")
@@ -19,7 +19,7 @@ class PretrainedTokenizer(Tokenizer):
         return len(self.inner)
 
     def plain(self, text: str) -> list[int]:
-        """What looks like a special token stays text."""
+        """Encodes without special tokens. Text that looks like a special token is encoded as ordinary text."""
         return list(self.inner.encode(text, add_special_tokens=False, split_special_tokens=True))
 
     def encode(self, text: str) -> list[int]:

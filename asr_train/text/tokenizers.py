@@ -22,7 +22,7 @@ MOST_TRAINING_SENTENCES = 2_000_000
 
 @dataclass(frozen=True)
 class TokenizerConfig:
-    kind: Literal["char", "bpe", "unigram"] | None = None  # None: the starting model's tokenizer, or else char
+    kind: Literal["char", "bpe", "unigram"] | None = None  # None uses the starting model's tokenizer, or else char
     vocab_size: Count | None = None
     path: str | None = None
 
@@ -39,7 +39,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
-        """Leaves out what `unknown` reports."""
+        """Returns token IDs. Characters that `unknown` reports are dropped."""
 
     @abstractmethod
     def decode(self, tokens: Sequence[int]) -> str: ...
@@ -116,7 +116,7 @@ class SentencePieceTokenizer(Tokenizer):
 
 
 def train_tokenizer(config: TokenizerConfig, texts: Iterable[str], count: int) -> Tokenizer:
-    """`count` is the number of texts. Past a limit, SentencePiece learns from an even sample of them."""
+    """`count` is the number of texts. Above MOST_TRAINING_SENTENCES, SentencePiece trains on every nth text."""
     stride = 1 + count // MOST_TRAINING_SENTENCES
     characters, sample = {" "}, []
     for place, text in enumerate(texts):
@@ -145,7 +145,7 @@ def train_tokenizer(config: TokenizerConfig, texts: Iterable[str], count: int) -
         max_sentence_length=1 << 20,
         bos_id=-1,
         eos_id=-1,
-        num_threads=1,  # the result depends on it
+        num_threads=1,  # the trained model depends on the number of threads
         minloglevel=2,
     )
     return SentencePieceTokenizer(model.getvalue())

@@ -3,78 +3,83 @@
 import gc
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
-import torch
-from torch import Tensor
-
+from asr_train.checkpoint.config import CheckpointConfig
 from asr_train.checkpoint.retention import ranked
 from asr_train.checkpoint.writer import CheckpointWriter
+from asr_train.core.batch import Batch
 from asr_train.core.errors import some
-from asr_train.data.loader import Work
+from asr_train.core.jsonl import finite
+from asr_train.data.requests import StepBatch
 from asr_train.engine.base import Engine
 from asr_train.engine.memory import peak_bytes
 from asr_train.objectives.contract import Objective
-from asr_train.training.accounts import Accounts, Tallies
+from asr_train.optim.schedule import Schedule
 from asr_train.training.config import TrainConfig
-from asr_train.training.housekeeping import manual_garbage_collection, profiled
-from asr_train.training.interrupts import StopRequests
-from asr_train.training.journal import finite
 from asr_train.training.memory import accumulate_within_memory
+from asr_train.training.profiling import manual_garbage_collection, profiled
+from asr_train.training.progress import Progress, ValidationScores, Window
 from asr_train.training.reporter import Reporter
-from asr_train.training.schedule import ScheduleConfig
-from asr_train.training.state import RunState, Window
-from asr_train.training.step import accumulate
+from asr_train.training.skips import SkipTracker, Tallies
+from asr_train.training.step import Losses, accumulate, prepare_step
+from asr_train.training.stopping import StopRequest
 from asr_train.training.validation import Validator
 from asr_train.training.watchdog import Watchdog
 
 
-class _Stop(Exception):
-    pass
-
-
 @dataclass
 class Trainer:
+    folder: Path
     config: TrainConfig
-    schedule: ScheduleConfig
-    accounts: Accounts
+    saving: CheckpointConfig
+    schedule: Schedule
+    corpora: int  # how many there are to train on
     engine: Engine
     objective: Objective
     validator: Validator
+    skips: SkipTracker
     writer: CheckpointWriter
     reporter: Reporter
-    stop: StopRequests
+    stop: StopRequest
     watchdog: Watchdog
-    state: RunState
-    _tallies: Tallies = field(init=False)
+    progress: Progress
+    scores: ValidationScores
+    _tallies: Tallies = field(init=False)  # of the latest step, over all ranks
     _stopping: bool = False
+    _has_stepped: bool = False
     _last_save: float = field(default_factory=time.monotonic)
 
     @property
+    def stopped_early(self) -> bool:
+        return self.progress.validations_since_best >= (self.config.early_stopping_patience or math.inf)
+
+    @property
     def finished(self) -> bool:
-        config, position = self.config, self.state.position
+        config, position = self.config, self.progress.position
         return (
             position.step >= (config.max_steps or math.inf)
             or position.epoch >= (config.epoch_limit or math.inf)
-            or self.state.validations_since_best >= (config.early_stopping_patience or math.inf)
+            or self.stopped_early
         )
 
-    def run(self, works: Iterator[Work]) -> bool:
+    def run(self, steps: Iterator[StepBatch]) -> bool:
         """Returns whether the run is complete; if not, it was asked to stop. Either way its last step is saved."""
         with manual_garbage_collection():
-            if self.state.validation_due:
+            if self.progress.validation_due:
                 self._validate()
             while not (self.finished or self._stopping):
-                step = self.state.position.step + 1
+                step = self.progress.position.step + 1
                 tracing = step in self.config.profile_steps
-                with profiled(self.writer.run.folder, step, self.engine.ranks.rank) if tracing else nullcontext():
-                    if not self._train_step(works):
+                with profiled(self.folder, step, self.engine.ranks.rank) if tracing else nullcontext():
+                    if not self._train_step(steps):
                         break
-                is_among_best = self.state.validation_due and self._validate()
-                interval = self.writer.config.interval
+                is_among_best = self.progress.validation_due and self._validate()
+                interval = self.saving.interval
                 if is_among_best or self._tallies.timed_saves or (interval and step % interval == 0):
                     self._save()
                 self.writer.raise_if_failed()
@@ -83,72 +88,70 @@ class Trainer:
                 self._expect_step()
         self._save()
         self.writer.drain()
-        self.engine.ranks.barrier()  # no rank leaves, and so has the others ended, before the checkpoint is whole
-        return self.finished and not self.state.validation_due
+        self.engine.ranks.barrier()  # a launcher ends all ranks when one leaves, so none may before the save is whole
+        return self.finished and not self.progress.validation_due
 
-    def _train_step(self, works: Iterator[Work]) -> bool:
+    def _train_step(self, steps: Iterator[StepBatch]) -> bool:
         """Returns false, with nothing changed, if the ranks learn at its start that they are to stop."""
-        config, state, engine = self.config, self.state, self.engine
+        config, progress, engine = self.config, self.progress, self.engine
         started = time.monotonic()
-        work = next(works)
-        state.window.data_wait_seconds += time.monotonic() - started
-        lr = engine.setup.config.optim.lr * self.schedule.factor(work.step, self.reporter.total_steps)
+        loaded = next(steps)
+        progress.window.data_wait_seconds += time.monotonic() - started
         try:
-            compute = partial(
-                accumulate,
-                engine,
-                self.objective,
-                corpora=len(self.accounts.sampler.corpora),
-                add_up=partial(self._add_up, work),
-            )
-            losses = accumulate_within_memory(engine, compute, work.batches)
-        except _Stop:
-            return False
+            losses = accumulate_within_memory(engine, partial(self._accumulate_unless_stopping, loaded), loaded.batches)
         except Exception as error:
-            error.add_note(f"In step {work.step}, on rank {engine.ranks.rank}, with: {some(work.ids, 50)}")
+            error.add_note(f"In step {loaded.step}, on rank {engine.ranks.rank}, with: {some(loaded.ids, 50)}")
             raise
+        if losses is None:
+            return False
         if config.barrier:
             engine.ranks.barrier()
-        update = engine.update(lr, work.step)
-        self.accounts.for_data(work, self._tallies)
-        self.accounts.for_update(work, losses, update)
-        epoch = state.position.epoch
-        state.position.advance(work.ends_epoch)
-        state.window.seconds += time.monotonic() - started
-        if work.step % config.log_interval == 0 or self.finished:
-            self.reporter.log_step(state, epoch, losses.over(engine.ranks), lr, update, peak_bytes(engine.ranks.device))
-            state.window = Window()
-        self.reporter.step(state)
-        scheduled = work.step % config.validate_interval == 0 if config.validate_interval else work.ends_epoch
-        state.validation_due = bool(self.validator.corpora) and (scheduled or self.finished)
+        lr = self.schedule.rate(loaded.step)
+        update = engine.update(lr, loaded.step)
+        self.skips.count_data(loaded, self._tallies)
+        self.skips.count_update(loaded, losses, update)
+        epoch, self._has_stepped = progress.position.epoch, True
+        progress.position.advance(loaded.ends_epoch)
+        progress.window.seconds += time.monotonic() - started
+        if loaded.step % config.log_interval == 0 or self.finished:
+            self.reporter.log_step(
+                progress, epoch, losses.over(engine.ranks), lr, update, peak_bytes(engine.ranks.device)
+            )
+            progress.window = Window()
+        self.reporter.step(progress)
+        scheduled = loaded.step % config.validate_interval == 0 if config.validate_interval else loaded.ends_epoch
+        progress.validation_due = bool(self.validator.corpora) and (scheduled or self.finished)
         return True
 
-    def _add_up(self, work: Work, counts: Tensor) -> Tensor:
-        """The step's one collective beside its gradients and barrier: the loss's counts, the tallies and the flags."""
-        ranks, minutes = self.engine.ranks, self.writer.config.minutes
-        timed_save = bool(ranks.is_main and minutes and time.monotonic() - self._last_save > 60 * minutes)
-        own = Tallies.of(work, self.stop.reason is not None, timed_save)
-        summed = ranks.sum(torch.cat([counts.flatten(), counts.new_tensor(own)]))
-        self._tallies = Tallies(*map(round, summed[counts.numel() :].tolist()))
+    def _accumulate_unless_stopping(self, loaded: StepBatch, batches: Sequence[Batch]) -> Losses | None:
+        """The flags travel with the loss's counts, so all ranks agree on them without a collective of their own."""
+        minutes = self.saving.minutes
+        timed_save = bool(self.engine.ranks.is_main and minutes and time.monotonic() - self._last_save > 60 * minutes)
+        own = Tallies.of(loaded, self.stop.reason is not None, timed_save)
+        step = prepare_step(self.engine, self.objective, batches, self.corpora, own)
+        self._tallies = Tallies(*step.tallies)
         self._stopping = bool(self._tallies.stops)
-        if self._stopping and work.step > self.reporter.first_step + 1:  # every start makes at least one step
-            raise _Stop
-        return summed[: counts.numel()].view_as(counts)
+        if self._stopping and self._has_stepped:  # every start makes at least one step
+            return None
+        return accumulate(self.engine, self.objective, step)
 
     def _validate(self) -> bool:
         """Returns whether this step is among the best, and so must be saved whatever the interval."""
-        state, config = self.state, self.writer.config
+        progress, saving = self.progress, self.saving
+        self._expect_step("validation")
         rows = self.validator.run(self._interrupted)
         if rows is None:
             return False
-        step = state.position.step
-        self.reporter.log_validation(step, max(state.position.epoch - (state.position.step_in_epoch == 0), 0), rows)
-        state.validation_due = False
+        step, epoch = progress.position.step, progress.position.epoch
+        has_ended_epoch = step > 0 and progress.position.step_in_epoch == 0
+        self.reporter.log_validation(step, epoch - has_ended_epoch, rows)
+        progress.validation_due = False
         if not step:  # the starting weights are not the run's result
             return False
-        ranking = next(row for row in rows if config.valid_set in (None, row["set"]))
-        state.record_score(finite(ranking[config.metric]))
-        return step in ranked(state.scores_by_step, state.scores_by_step)[: config.keep_nbest_models]
+        ranking = next(row for row in rows if saving.valid_set in (None, row["set"]))
+        improved = self.scores.record(step, finite(ranking[saving.metric]))
+        progress.validations_since_best = 0 if improved else progress.validations_since_best + 1
+        return step in ranked(self.scores.by_step, self.scores.by_step)[: saving.keep_nbest_models]
 
     def _interrupted(self) -> bool:
         self._expect_step("validation")
@@ -157,14 +160,11 @@ class Trainer:
 
     def _save(self) -> None:
         self.watchdog.expect("a save", self.config.save_timeout_seconds, "train.save_timeout_seconds")
-        engine, state = self.engine, self.state
-        state.optimizer_steps, state.loss_scale = engine.updates, engine.scaler.state if engine.scaler else None
-        parts = engine.ranks.gather(self.objective.state_dict())
-        state.objective = {key: value for part in parts for key, value in part.items()}
-        if state.position.step != self.writer.last_saved:
-            self.reporter.log_save(state.position.step)
-        self.writer.save(state.position.step, asdict(state))
-        engine.ranks.barrier()  # a rank that waited for its disk must not seem hung to the others in the next step
+        step = self.progress.position.step
+        if step != self.writer.last_saved:
+            self.reporter.log_save(step)
+        self.writer.save(step)
+        self.engine.ranks.barrier()  # a rank that waited for its disk must not seem hung to the others in the next step
         self._last_save = time.monotonic()
 
     def _expect_step(self, activity: str = "a step") -> None:

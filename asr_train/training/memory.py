@@ -12,7 +12,8 @@ from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError, some
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.loader import loading
-from asr_train.data.sampler import Sampler, Split
+from asr_train.data.requests import Topology
+from asr_train.data.sampler import Sampler
 from asr_train.engine.base import Engine
 from asr_train.engine.memory import free_bytes, is_out_of_memory, release
 from asr_train.objectives.contract import Objective
@@ -26,8 +27,8 @@ _SHORTER_CLIPS = "Lower data.max_seconds, or set activation_checkpointing=true"
 
 
 def accumulate_within_memory(
-    engine: Engine, accumulate: Callable[[Sequence[Batch]], Losses], batches: Sequence[Batch]
-) -> Losses:
+    engine: Engine, accumulate: Callable[[Sequence[Batch]], Losses | None], batches: Sequence[Batch]
+) -> Losses | None:
     while True:
         try:
             return accumulate(batches)
@@ -50,19 +51,19 @@ def accumulate_within_memory(
         batches = smaller
 
 
-def choose_accumulation(engine: Engine, objective: Objective, sampler: Sampler, split: Split) -> int:
+def choose_accumulation(engine: Engine, objective: Objective, sampler: Sampler, topology: Topology) -> int:
     """The fewest micro-batches, by doubling, with which the plan's largest one fits on every rank."""
     gradients = 4 * sum(engine.shapes[name].numel() for name in engine.trainable)
     budget = (free_bytes(engine.ranks.device) - gradients) / _HEADROOM
     while True:
-        with loading([sampler.heaviest(0, split)]) as works:
-            batches = next(works).batches
+        with loading([sampler.heaviest(0, topology)]) as steps:
+            batches = next(steps).batches
         fitting = [_fits(engine, objective, batch, budget) for batch in batches]  # all ranks make every call
         if not engine.ranks.any(not all(fitting)):
-            return split.accumulation
+            return topology.accumulation
         if len(batches[0].rows) == 1:
             raise UserError(f"train.accum_grad=auto: even one clip does not fit in memory. {_SHORTER_CLIPS}.")
-        split = replace(split, accumulation=2 * split.accumulation)
+        topology = replace(topology, accumulation=2 * topology.accumulation)
 
 
 def _fits(engine: Engine, objective: Objective, batch: Batch, budget: float) -> bool:

@@ -1,4 +1,4 @@
-"""Tells the user how the run goes: a bar on a terminal, plain lines elsewhere, and the journal."""
+"""Tells the user how the run goes: a bar on a terminal, plain lines elsewhere, and the run's files."""
 
 import logging
 import time
@@ -7,38 +7,41 @@ from typing import Any
 
 from tqdm import tqdm
 
-from asr_train.core.terminal import on_terminal
-from asr_train.core.utterance import SAMPLE_RATE, Problem
+from asr_train.core.problems import Problem
+from asr_train.core.terminal import shows_progress
+from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.engine.base import Update
-from asr_train.training.journal import Journal
-from asr_train.training.state import RunState
+from asr_train.training.metrics import MetricsWriter
+from asr_train.training.progress import Progress
 from asr_train.training.step import Losses
 
 logger = logging.getLogger(__name__)
 
 
 class Reporter:
-    """On ranks other than 0 it has no journal, and does nothing."""
+    """On ranks other than 0 it has no `metrics`, and does nothing."""
 
-    def __init__(self, journal: Journal | None, corpora: Sequence[str], first_step: int, total_steps: int) -> None:
-        self.journal, self.corpora, self.total_steps = journal, corpora, total_steps
+    def __init__(
+        self, metrics: MetricsWriter | None, corpora: Sequence[str], first_step: int, total_steps: int
+    ) -> None:
+        self.metrics, self.corpora, self.total_steps = metrics, corpora, total_steps
         self.first_step, self.started = first_step, time.monotonic()
         self.bar = tqdm(
             initial=first_step,
             total=total_steps,
-            disable=journal is None or not on_terminal() or first_step >= total_steps,
+            disable=metrics is None or not shows_progress() or first_step >= total_steps,
             bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}",
             dynamic_ncols=True,
             smoothing=0.02,
         )
 
-    def step(self, state: RunState) -> None:
+    def step(self, state: Progress) -> None:
         if not self.bar.disable:
             self.bar.total = max(self.total_steps, state.position.step)
             self.bar.update()
 
-    def log_step(self, state: RunState, epoch: int, losses: Losses, lr: float, update: Update, peak_bytes: int) -> None:
-        if not self.journal:
+    def log_step(self, state: Progress, epoch: int, losses: Losses, lr: float, update: Update, peak_bytes: int) -> None:
+        if not self.metrics:
             return
         step, window = state.position.step, state.window
         row: dict[str, Any] = {
@@ -62,7 +65,7 @@ class Reporter:
         if len(self.corpora) > 1:
             present = [number for number in range(len(self.corpora)) if losses.counts[:, number].any()]
             row["corpus_loss"] = {self.corpora[number]: losses.total(number) for number in present}
-        self.journal.log(row)
+        self.metrics.log(row)
         summary = _summary(state, epoch, losses, lr)
         self.bar.set_postfix_str(summary, refresh=False)
         left = (time.monotonic() - self.started) / (step - self.first_step) * max(self.total_steps - step, 0)
@@ -79,35 +82,35 @@ class Reporter:
         )
 
     def log_validation(self, step: int, epoch: int, rows: list[dict[str, Any]]) -> None:
-        if not self.journal:
+        if not self.metrics:
             return
-        self.journal.diagnose({row["set"]: {"step": step, **row.pop("diagnosis")} for row in rows})
+        self.metrics.diagnose({row["set"]: {"step": step, **row.pop("diagnosis")} for row in rows})
         for row in rows:
-            self.journal.log({"split": "valid", "step": step, "epoch": epoch, **row})
+            self.metrics.log({"split": "valid", "step": step, "epoch": epoch, **row})
             loss, wer, cer = ("n/a" if row[key] is None else f"{row[key]:.2f}" for key in ("loss", "wer", "cer"))
             more = f", reward {row['reward']:.4f}" if "reward" in row else ""
             more += f", {row['missing']} unreadable and scored as empty" if row["missing"] else ""
             logger.info("step %d, validation on %s: loss %s, WER %s, CER %s%s", step, row["set"], loss, wer, cer, more)
 
     def log_skipped(self, step: int, problems: Sequence[Problem], first: bool) -> None:
-        if self.journal:
-            self.journal.skip(step, problems)
+        if self.metrics:
+            self.metrics.skip(step, problems)
             if first:
-                key, reason, detail, _ = problems[0]
-                logger.warning("Skipped %s: %s (%s). skipped.jsonl names it and any others.", key, reason, detail)
+                what = f"{problems[0].id}: {problems[0].cause} ({problems[0].detail})"
+                logger.warning("Skipped %s. skipped.jsonl names it and any others.", what)
 
     def log_save(self, step: int) -> None:
-        if self.journal:
-            self.journal.note("checkpoint", step)
-            self.journal.sync()
+        if self.metrics:
+            self.metrics.note("checkpoint", step)
+            self.metrics.sync()
 
     def close(self) -> None:
         self.bar.close()
-        if self.journal:
-            self.journal.close()
+        if self.metrics:
+            self.metrics.close()
 
 
-def _summary(state: RunState, epoch: int, losses: Losses, lr: float) -> str:
+def _summary(state: Progress, epoch: int, losses: Losses, lr: float) -> str:
     speed = state.window.samples / SAMPLE_RATE / max(state.window.seconds, 1e-9)
     measures = "".join(f"{name.replace('_', ' ')} {value:.3g}, " for name, value in losses.measures().items())
     return f"epoch {epoch}, loss {losses.total():.3f}, {measures}lr {lr:.2e}, {speed:.0f} audio s/s"

@@ -1,6 +1,6 @@
 """The optimizer step: the same for every engine and objective."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -46,23 +46,31 @@ class Losses(NamedTuple):
         return {"loss": self.total()} | (parts if len(parts) > 1 else {}) | measures
 
 
-def accumulate(
-    engine: Engine,
-    objective: Objective,
-    batches: Sequence[Batch],
-    corpora: int = 1,
-    add_up: Callable[[Tensor], Tensor] | None = None,
-) -> Losses:
-    """Leaves in the engine the gradient of the step's loss, however its utterances are split.
+class PreparedStep(NamedTuple):
+    batches: Sequence[Batch]  # this rank's micro-batches
+    prepared: list[Any]  # what the objective has made for each of them
+    names: list[str]  # of the terms
+    counts: Tensor  # [terms, corpora], over all ranks
+    tallies: list[int]  # over all ranks
 
-    `add_up` sums a host tensor over the ranks, and lets the loop send its own numbers in the same collective.
-    """
+
+def prepare_step(
+    engine: Engine, objective: Objective, batches: Sequence[Batch], corpora: int = 1, tallies: Sequence[int] = ()
+) -> PreparedStep:
+    """All that comes before the first gradient. `tallies` are summed in the same collective as the counts."""
     prepared = objective.prepare(engine.evaluating, batches)
     counted = [objective.counts(engine.model, *pair) for pair in zip(batches, prepared, strict=True)]
-    names = list(counted[0])
-    counts = (add_up or engine.ranks.sum)(
-        torch.stack([by_corpus(*pair, corpora) for pair in zip(counted, batches, strict=True)]).sum(0)
+    own = torch.stack([by_corpus(*pair, corpora) for pair in zip(counted, batches, strict=True)]).sum(0)
+    counts, summed = engine.ranks.sum(torch.cat([own.flatten(), own.new_tensor(tallies)])).split(
+        [own.numel(), len(tallies)]
     )
+    return PreparedStep(batches, prepared, list(counted[0]), counts.view_as(own), summed.long().tolist())
+
+
+def accumulate(engine: Engine, objective: Objective, step: PreparedStep) -> Losses:
+    """Leaves in the engine the gradient of the step's loss, however its utterances are split."""
+    batches, prepared, names, counts, _ = step
+    corpora = counts.shape[1]
     denominators = dict(zip(names, (count or 1.0 for count in counts.sum(1).tolist()), strict=True))
     parts = []
     for place, batch in enumerate(batches):

@@ -8,12 +8,14 @@ import torch
 
 from asr_train.core.batch import Batch
 from asr_train.data.corpus import Corpus, warn_of
-from asr_train.data.loader import loading
-from asr_train.data.sampler import Split, evaluation_requests
+from asr_train.data.evaluation import Batching
 from asr_train.data.targets import TextEncoder
 from asr_train.data.transcripts import paired
-from asr_train.decoding.transcribe import Transcriber
+from asr_train.decoding.corpus import transcribe_corpus
+from asr_train.decoding.transcriber import Transcriber
 from asr_train.engine.base import Engine
+from asr_train.models.contract import Forward, Recogniser
+from asr_train.models.outputs import Encoded
 from asr_train.objectives.contract import Objective
 from asr_train.scoring.diagnosis import confusions, worst
 from asr_train.scoring.error_rates import align, totals
@@ -29,11 +31,10 @@ class Validator:
     corpora: Sequence[Corpus]
     encoder: TextEncoder
     transcriber: Transcriber | None
-    batch_seconds: float
-    workers: int
+    batching: Batching
 
     def run(self, interrupted: Callable[[], bool]) -> list[dict[str, Any]] | None:
-        """A row for each set, or None if `interrupted`, which all ranks call before each batch, says so."""
+        """A row for each set, or None if `interrupted`, which all ranks call after each batch, says so."""
         rows = []
         with self.engine.evaluating() as forward:
             for corpus in self.corpora:
@@ -42,39 +43,46 @@ class Validator:
                 rows.append(row)
         return rows
 
-    def _score(self, corpus: Corpus, forward: Any, interrupted: Callable[[], bool]) -> dict[str, Any] | None:
-        model, ranks = self.engine.model, self.engine.ranks
-        requests = evaluation_requests(corpus, self.encoder, model, self.batch_seconds, Split(ranks.rank, ranks.count))
+    def _score(self, corpus: Corpus, forward: Forward, interrupted: Callable[[], bool]) -> dict[str, Any] | None:
+        assert self.transcriber is not None
+        ranks = self.engine.ranks
         transcripts: dict[int, str] = {}
-        tables, terms = [], {}
-        with loading(requests, self.workers, pin=ranks.device.type == "cuda") as works:
-            for work in works:
-                if interrupted():
-                    return None
-                (batch,) = work.batches
-                trainable = [place for place, row in enumerate(batch.rows) if row.weight]
-                scored = batch.select(trainable) if trainable else Batch.of([], [])
-                terms, counts = forward(lambda model, batch: model.losses(batch), scored), model.counts(scored)
-                sums = by_corpus({name: term.sums for name, term in terms.items()}, scored, 1).cpu()
-                tables.append(torch.stack([sums, by_corpus({name: counts[name] for name in terms}, scored, 1)]))
-                assert self.transcriber is not None
-                found, unreadable = self.transcriber.of_work(work, forward)
-                warn_of(f"{corpus.name} (validation)", unreadable, "scored as empty for ")
-                transcripts |= {row: each.text for row, each in found.items()}
-        losses: dict[str, Any] = {"loss": None}
-        if tables:
-            sums, denominators = ranks.sum(torch.stack(tables).sum(0))
-            if denominators.any():
-                losses = Losses(list(terms), sums, denominators, [term.coefficient for term in terms.values()]).as_row()
+        losses: list[Losses] = []
+
+        def add_losses(model: Recogniser, encoded: Encoded, batch: Batch) -> None:
+            if any(row.weight for row in batch.rows):
+                losses.append(_batch_losses(model, encoded, batch))
+
+        for batch in transcribe_corpus(
+            corpus, self.transcriber, forward, self.batching, targets=self.encoder, observer=add_losses
+        ):
+            if interrupted():
+                return None
+            warn_of(f"{corpus.name} (validation)", batch.unreadable, "scored as empty for ")
+            transcripts |= {row: each.text for row, each in batch.transcripts.items()}
+        total = _total([each for each in ranks.gather(_total(losses)) if each])
         gathered = {row: text for part in ranks.gather(transcripts) for row, text in part.items()}
         references = {row: corpus.index[row] for row in corpus.rows.tolist()}
-        pairs, audio = (
-            paired(references, gathered, self.encoder.normaliser),
-            [each.audio for each in references.values()],
-        )
+        pairs = paired(references, gathered, self.encoder.normaliser)
+        audio = [each.audio for each in references.values()]
         shown = [
             {"id": pairs[place].id, "alignment": align(pairs[place])[:_MOST_UNITS], "audio": audio[place]}
             for place in worst(pairs, _MOST_SHOWN)
         ]
         diagnosis = {"confusions": confusions(pairs, 2 * _MOST_SHOWN), "worst": shown}
-        return {"set": corpus.name, **losses, **totals(pairs), **self.objective.judge(pairs), "diagnosis": diagnosis}
+        loss: dict[str, Any] = total.as_row() if total else {"loss": None}
+        return {"set": corpus.name, **loss, **totals(pairs), **self.objective.judge(pairs), "diagnosis": diagnosis}
+
+
+def _batch_losses(model: Recogniser, encoded: Encoded, batch: Batch) -> Losses:
+    terms, counts = model.losses_from(encoded, batch), model.counts(batch)
+    sums = by_corpus({name: term.sums for name, term in terms.items()}, batch, 1).cpu()
+    denominators = by_corpus({name: counts[name] for name in terms}, batch, 1)
+    return Losses(list(terms), sums, denominators, [term.coefficient for term in terms.values()])
+
+
+def _total(parts: Sequence[Losses]) -> Losses | None:
+    if not parts:
+        return None
+    sums, counts = torch.stack([each.sums for each in parts]), torch.stack([each.counts for each in parts])
+    return parts[0]._replace(sums=sums.sum(0), counts=counts.sum(0))

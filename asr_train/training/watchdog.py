@@ -3,16 +3,17 @@
 import faulthandler
 import logging
 import math
-import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from threading import Event, Thread
 
 logger = logging.getLogger(__name__)
 
-_HUNG = "made no progress"
+FAILURE = "failure.txt"
+_HANG_MARK = ".failure-is-a-hang"  # tells the other ranks to show their stacks too
 _GRACE_SECONDS = 15  # for the main thread to notice a failure by itself, and finish a save in flight
 
 
@@ -20,11 +21,17 @@ class PeerFailed(Exception):
     """Another rank failed first, and this is its cause."""
 
 
+def clear_failure(run: Path) -> None:
+    for name in (FAILURE, _HANG_MARK):
+        (run / name).unlink(missing_ok=True)
+
+
 class Watchdog:
     """The first rank to fail writes its cause to a file, which tells the others, on any machine, to leave too."""
 
-    def __init__(self, failure_file: Path, rank: int) -> None:
-        self.failure_file, self.rank = failure_file, rank
+    def __init__(self, run: Path, rank: int, abort: Callable[[], None]) -> None:
+        """`abort` is called from the watchdog's thread, once it has given up on this process."""
+        self.failure_file, self.hang_mark, self.rank, self.abort = run / FAILURE, run / _HANG_MARK, rank, abort
         self._expected = (math.inf, "", "")
         self._closed = Event()
         Thread(target=self._watch, name="watchdog", daemon=True).start()
@@ -55,12 +62,16 @@ class Watchdog:
         while not self._closed.wait(0.25):
             deadline, activity, setting = self._expected
             failure = self._failure()
-            if time.monotonic() > deadline or (failure and _HUNG in failure):
-                cause = f"{_HUNG} during {activity} within {setting}. If it is only slow, raise that setting."
+            if time.monotonic() > deadline or (failure and self.hang_mark.exists()):
+                with suppress(OSError):
+                    self.hang_mark.touch()
+                cause = f"made no progress during {activity} within {setting}. If it is only slow, raise that setting."
                 logger.error("%s Its stacks:", self.report_failure(cause) or f"Rank {self.rank} {cause}")
                 faulthandler.dump_traceback(sys.__stderr__ or 2)
                 time.sleep(1)  # for the other ranks to dump theirs before the launcher ends them
-                os._exit(1)
+                self.abort()
+                return
             if failure and not self._closed.wait(_GRACE_SECONDS):
                 logger.error("Stopping after a failure. %s", failure)
-                os._exit(1)
+                self.abort()
+                return

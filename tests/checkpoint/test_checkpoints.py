@@ -53,6 +53,7 @@ def test_killed_twice_in_the_second_epoch_equals_an_unbroken_run(tmp_path, train
     assert_identical(run.train("data.num_workers=1"), unbroken)
 
 
+@pytest.mark.slow
 def test_three_ranks_resume_bit_for_bit(tmp_path, train_set):
     unbroken = Run(tmp_path / "unbroken", train_set).train("train.max_steps=6", processes=3)
     run = Run(tmp_path / "run", train_set).train("train.max_steps=3", processes=3)
@@ -74,13 +75,14 @@ def test_a_resume_late_in_an_epoch_reads_no_earlier_audio(tmp_path):
     assert opened == [key for part in read_rows(tmp_path / "seen") if part["step"] > stop for key in part["ids"]]
 
 
+@pytest.mark.slow
 def test_a_run_passes_through_every_engine_and_process_count(tmp_path, valid_set):
     data = tone_corpus(tmp_path / "data", 60)
     settings = ("model.dropout=0", f"data.valid={valid_set}", "optim.lr=1e-3", "train.validate_interval=2")
     unbroken = Run(tmp_path / "unbroken", data, *settings).train("train.max_epoch=1")
     run, fault = Run(tmp_path / "run", data, *settings), f"{tmp_path}/seen:*"
-    legs = [(2, "deepspeed=zero3"), (2, "fsdp=full"), (3, "seed=0"), (2, "deepspeed=zero2"), (1, "deepspeed=zero1")]
-    for leg, (processes, engine) in enumerate([*legs, (2, "seed=0")]):
+    legs = [(2, "deepspeed=zero3"), (3, "fsdp=full"), (3, "fsdp=none"), (2, "deepspeed=zero2"), (1, "deepspeed=zero1")]
+    for leg, (processes, engine) in enumerate([*legs, (2, "deepspeed=none")]):
         run.train(engine, f"train.max_steps={2 * leg + 2}", processes=processes, fault=fault)
     run.train("train.max_epoch=1", fault=fault)
     for split in ("train", "valid"):
@@ -98,6 +100,7 @@ def distance_of(ours, theirs):
     )
 
 
+@pytest.mark.slow
 def test_the_loss_scale_passes_between_engines(tmp_path, train_set):
     run = Run(tmp_path, train_set, "use_fp16=true", "loss_scale.initial_power=30")
     for steps, engine in ((3, "deepspeed=zero2"), (5, "fsdp=full"), (7, "deepspeed=zero3")):
@@ -133,6 +136,7 @@ def test_resume_from_a_named_checkpoint(tmp_path, train_set):
 
 
 @pytest.mark.parametrize(("processes", "engine"), [(1, "seed=0"), (2, "fsdp=full"), (2, "deepspeed=zero3")])
+@pytest.mark.slow
 def test_an_excluded_encoder_comes_back_from_its_source_or_not_at_all(tmp_path, trained, train_set, processes, engine):
     source = shutil.copytree(trained.folder / "final", tmp_path / "source")
     settings = (f"init_from.path={source}", "model.freeze=[encoder]", "checkpoint.excludes=[module.encoder]", engine)
@@ -271,9 +275,9 @@ def test_damaged_checkpoints_are_named_and_passed_over(tmp_path, train_set):
 def test_an_unknown_version_is_refused_and_left_alone(tmp_path, train_set):
     run = Run(tmp_path, train_set, "checkpoint.interval=1").train("train.max_steps=2")
     for path in (run.checkpoint(2) / "meta.json", run.folder / "final" / "model.json"):
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    run.attempt("train.max_steps=3").refused("format version 2")
-    command("transcribe", run.folder, train_set).refused("format version 2")
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    run.attempt("train.max_steps=3").refused("format version 99")
+    command("transcribe", run.folder, train_set).refused("format version 99")
     assert run.steps() == [1, 2]
 
 
@@ -284,5 +288,5 @@ def test_the_version_1_fixture_still_opens_and_trains_on(tmp_path):
     data, checkpoint = fixture / "data" / "train.jsonl", fixture / "run" / "checkpoints" / "step-000000150"
     for model in (checkpoint, fixture / "run"):
         assert command("transcribe", model, data).succeeded().out == expected["transcripts"]
-    run = Run(fixture / "run", data, *expected["settings"]).train("train.max_steps=153")
+    run = Run(fixture / "run", data, *expected["settings"]).train("train.max_steps=153", "deepspeed=none")
     assert run.column("loss") == pytest.approx(expected["losses"], rel=1e-3)

@@ -17,6 +17,7 @@ from tests.support.harness import CHECKOUT, Job, Run, assert_identical, finish, 
 LOOPBACK = ("--main_process_ip", "127.0.0.1", "--main_process_port")
 
 
+@pytest.mark.slow
 def test_two_nodes_equal_one_node_with_two_ranks(tmp_path, train_set, valid_set):
     settings = (f"data.valid={valid_set}", "train.max_steps=4")
     nodes, port = Run(tmp_path / "nodes", train_set, *settings), free_port()
@@ -30,6 +31,7 @@ def test_two_nodes_equal_one_node_with_two_ranks(tmp_path, train_set, valid_set)
     assert_identical(nodes, Run(tmp_path / "ranks", train_set, *settings).train(processes=2))
 
 
+@pytest.mark.slow
 def test_the_launcher_shows_the_first_cause(tmp_path, train_set):
     arguments = ("asr-train", "train", "--processes", 2, *Run(tmp_path, train_set).settings)
     outcome = finish(program(*arguments, env={"FAULT": "raise:2:1"}))
@@ -38,6 +40,7 @@ def test_the_launcher_shows_the_first_cause(tmp_path, train_set):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the launcher's terminal is found through /proc")
+@pytest.mark.slow
 def test_the_bar_shows_on_a_terminal_through_the_launcher(tmp_path, train_set):
     screen, terminal = pty.openpty()
     launcher = (sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1", str(CHECKOUT / "train.py"))
@@ -52,6 +55,7 @@ def test_the_bar_shows_on_a_terminal_through_the_launcher(tmp_path, train_set):
     assert b"step 1/2" not in shown
 
 
+@pytest.mark.slow
 def test_a_launcher_that_starts_fewer_processes_than_asked_is_caught(tmp_path, train_set):
     launcher = ("accelerate", "launch", "--cpu", "--num_processes", 2, "train.py")
     outcome = finish(program(*launcher, *Run(tmp_path, train_set).settings))
@@ -72,6 +76,7 @@ def test_launcher_settings_may_not_contradict_the_config(tmp_path, train_set, va
     Job(train_main, Run(tmp_path, train_set).settings, env={variable: value}).wait().refused(words)
 
 
+@pytest.mark.slow
 def test_the_slurm_script_saves_and_requeues(tmp_path, train_set):
     """Slurm's two commands are stood in for; the script, the launcher and the trainer are real."""
     tools, run = tmp_path / "bin", Run(tmp_path / "run", train_set, "train.max_steps=1000")
@@ -91,6 +96,7 @@ def test_the_slurm_script_saves_and_requeues(tmp_path, train_set):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installed_package_trains_from_another_folder(tmp_path, train_set, source):
     copy, site, pip = tmp_path / "copy", tmp_path / "site", (sys.executable, "-m", "pip", "--quiet")
     for name in ("asr_train", "conf"):

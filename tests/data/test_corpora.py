@@ -207,6 +207,7 @@ def test_the_index_is_built_once_outside_the_corpus_and_notices_changes(tmp_path
     assert builds() == 1
 
 
+@pytest.mark.slow
 def test_loader_workers_do_not_grow(tmp_path):
     data = tone_corpus(tmp_path / "data", 4)
     rows = read_rows(data)

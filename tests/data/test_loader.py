@@ -7,7 +7,8 @@ import torch
 
 from asr_train.core.batch import Row
 from asr_train.core.utterance import AudioRef, Utterance
-from asr_train.data.loader import Hand, Work, loading
+from asr_train.data.loader import loading
+from asr_train.data.requests import Clip, MicroBatchSpec, StepRequest
 from tests.support.corpora import read_rows
 from tests.support.harness import Job, Run, assert_identical
 
@@ -23,14 +24,14 @@ def read_with_threads(manifest):
         for each in read_rows(manifest)
     ]
     rows = [
-        (replace(row, samples=soundfile.info(row.utterance.audio.path).frames * (n != 3)), speed)
+        Clip(replace(row, samples=soundfile.info(row.utterance.audio.path).frames * (n != 3)), speed)
         for n, (row, speed) in enumerate(rows)
     ]
     found = []
     for threads in (1, 4):
         torch.set_num_threads(threads)
-        with loading([Work([Hand(rows)])]) as works:
-            found.append(next(works))
+        with loading([StepRequest([MicroBatchSpec(rows)])]) as steps:
+            found.append(next(steps))
     assert [problem.id for problem in found[1].skipped] == [rows[3][0].utterance.id]
     assert found[0].ids == found[1].ids
     assert torch.equal(found[0].batches[0].waveforms, found[1].batches[0].waveforms)

@@ -38,6 +38,7 @@ def reference(tmp_path_factory, rows):
 
 
 @pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.slow
 def test_one_corpus_in_every_format_gives_the_same_run(tmp_path, rows, expected, reference, name):
     data = WRITERS[name](tmp_path, rows)
     assert essentials(data) == expected

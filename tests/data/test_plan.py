@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from asr_train.core.seeds import permutation, scramble
-from asr_train.data.deal import batches_by_cost, deal
+from asr_train.data.partition import batches_by_cost, partition
 from asr_train.data.plan import PlanSettings, Pool, mixing_shares, plan_epoch, quotas
 
 SETTINGS = PlanSettings(seed=0, step_seconds=200, speeds=[0.9, 1.0, 1.1], sort_pool=4096, shard_window=4)
@@ -42,11 +42,11 @@ def test_an_epoch_holds_each_utterance_once_in_steps_within_the_budget(seed):
         assert (
             np.abs(pool.samples[step["row"]] / np.take(settings.speeds, step["speed"]) - step["samples"]).max() <= 0.5
         )
-        hands = deal(step["samples"].astype(int), count := int(draw.integers(1, 9)))
-        assert len(hands) == count
-        assert sorted(np.concatenate(hands)) == list(range(len(step)))
+        parts = partition(step["samples"].astype(int), count := int(draw.integers(1, 9)))
+        assert len(parts) == count
+        assert sorted(np.concatenate(parts)) == list(range(len(step)))
         assert (
-            max(step["samples"][hand].sum() for hand in hands) <= step["samples"].sum() / count + step["samples"].max()
+            max(step["samples"][part].sum() for part in parts) <= step["samples"].sum() / count + step["samples"].max()
         )
     batches = batches_by_cost(pool.samples.astype(int), 40 * 16000)
     assert sorted(np.concatenate(batches)) == list(range(len(pool.samples)))

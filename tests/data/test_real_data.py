@@ -101,6 +101,7 @@ def test_speechbrain(real_data):
         *(f"zh-CN/{split}" for split in ("train", "dev", "test", "validated")),
     ],
 )
+@pytest.mark.slow
 def test_common_voice(real_data, name):
     data = real_data / "commonvoice" / f"{name}.tsv"
     expected = []

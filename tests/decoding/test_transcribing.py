@@ -22,6 +22,7 @@ def transcribe_and_report_memory(model, path):
     print(peak_bytes(torch.device("cpu")), file=sys.stderr)
 
 
+@pytest.mark.slow
 def test_an_hour_takes_no_more_memory_than_five_minutes(tmp_path, trained):
     minute, peaks_of_memory = np.resize(speak("cab da ", rate=22050), 60 * 22050), []
     for minutes in (5, 60):
@@ -69,6 +70,7 @@ def test_validation_and_evaluate_count_alike_at_any_batch_size(tmp_path, hybrid,
         assert counts(result) == counts(row)
 
 
+@pytest.mark.slow
 def test_evaluate_on_two_processes_counts_each_utterance_once(hybrid, train_set, valid_set):
     arguments = ("evaluate", hybrid.folder, valid_set, train_set, "--json", "--batch-seconds", 3)
     one, two = command(*arguments), finish(program("asr-train", *arguments, "--processes", 2))

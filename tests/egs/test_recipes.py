@@ -8,6 +8,8 @@ import soundfile
 from tests.support.corpora import read_rows, speak
 from tests.support.harness import CHECKOUT, finish, program
 
+pytestmark = pytest.mark.slow
+
 
 def recipe(name, folder, *arguments):
     return finish(program("bash", CHECKOUT / "egs" / name / "run.sh", "--output-dir", folder, *arguments))
@@ -60,3 +62,18 @@ def test_recipes_run_on_real_samples(tmp_path, real_data, name, corpus):
 def test_the_gpu_benchmark_runs_in_small():
     table = finish(program("python", CHECKOUT / "benchmarks/gpu.py", "--device", "cpu", "--tiny")).succeeded().out
     assert [float(line.split("|")[2]) > 0 for line in table.splitlines()[-4:]] == [True] * 4
+
+
+def test_the_open_vocabulary_recipe_prints_its_test_rates(tmp_path, real_data):
+    recipe("librispeech_3h", tmp_path).refused("--corpus")
+    small = ("model=conformer_tiny", "train.max_steps=1")
+    printed = recipe("librispeech_3h", tmp_path, "--corpus", real_data / "librispeech-3h", *small).succeeded().out
+    assert all(word in printed for word in ("WER", "CER", "78 utterances"))
+
+
+def test_the_data_benchmark_runs_in_small(tmp_path):
+    arguments = (tmp_path, "--utterances", 2000, "--tasks", "restore")
+    assert (
+        "restore: seconds"
+        in finish(program("python", CHECKOUT / "benchmarks/data_scale.py", *arguments)).succeeded().out
+    )

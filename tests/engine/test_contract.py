@@ -39,7 +39,9 @@ def run_contract(folder, device, processes, settings):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(
+    "precision", ["fp32", *(pytest.param(half, marks=pytest.mark.slow) for half in ("bf16", "fp16"))]
+)
 @pytest.mark.parametrize("engine", ENGINES)
 def test_contract(tmp_path, engine, precision, device):
     processes, settings = ENGINES[engine]
@@ -48,5 +50,6 @@ def test_contract(tmp_path, engine, precision, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("processes", "settings"), VARIANTS)
+@pytest.mark.slow
 def test_contract_with_options(tmp_path, processes, settings, device):
     run_contract(tmp_path, device, processes, settings.split())

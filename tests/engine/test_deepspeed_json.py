@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from asr_train.cli.compose import compose_config
 from asr_train.core.errors import UserError
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.deepspeed_json import deepspeed_json
+from asr_train.run.compose import compose_config
 from tests.support.harness import Run
 
 

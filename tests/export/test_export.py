@@ -69,6 +69,7 @@ def test_wav2vec2_transcribes_alike_in_stock_transformers(tmp_path, new_run, val
     assert (tmp_path / "adapter").exists() == ("lora" in settings)
 
 
+@pytest.mark.slow
 def test_the_onnx_example_transcribes_alike_without_this_package(tmp_path, trained, valid_set):
     command("export", trained.folder, tmp_path / "out", "--format", "onnx").succeeded()
     files = [valid_set.parent / row["audio"] for row in read_rows(valid_set)]
@@ -79,6 +80,7 @@ def test_the_onnx_example_transcribes_alike_without_this_package(tmp_path, train
     assert not {"torch", "asr_train"} & set(outcome.err.split())
 
 
+@pytest.mark.slow
 def test_wav2vec2_exports_to_onnx(tmp_path, hub):
     assert onnx.export_onnx(open_model(str(hub / "wav2vec2"))[0], tmp_path) < 1e-3
 

@@ -10,11 +10,13 @@ import torch.nn.functional as F
 
 from asr_train.audio.features import filterbanks
 from asr_train.audio.specaugment import SpecAugmentConfig
-from asr_train.cli.compose import compose_config
-from asr_train.models.conformer.config import ConformerConfig
-from asr_train.models.conformer.model import Conformer
+from asr_train.models.encoders.conformer.config import ConformerConfig
+from asr_train.models.families.conformer import Conformer
+from asr_train.models.outputs import Encoded
+from asr_train.run.compose import compose_config
 from asr_train.text.tokenizers import CharacterTokenizer
-from tests.support.batches import HYBRID, TOKENIZER, batch_of
+from tests.support.batches import HYBRID, TOKENIZER, batch_of, ctc_scores
+from tests.support.rounding import assert_equal_but_for_rounding
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -32,11 +34,11 @@ def test_a_clip_is_unaffected_by_one_ten_times_as_long(subsampling, separable, t
     config = replace(HYBRID, subsampling=subsampling, separable_subsampling=separable, dropout=0.0)
     model = Conformer(config, TOKENIZER).train(training)
     alone, beside = batch_of(["abc"]), batch_of(["abc", "abcd " * 8])
-    (scores, (frames,)), (padded, _) = model.ctc_scores(alone), model.ctc_scores(beside)
+    (scores, (frames,)), (padded, _) = ctc_scores(model, alone), ctc_scores(model, beside)
     assert scores.shape[1] == frames
-    torch.testing.assert_close(padded[0, :frames], scores[0], atol=1e-4, rtol=0)
+    assert_equal_but_for_rounding(padded[0, :frames], scores[0])
     for name, term in model.losses(alone).items():
-        torch.testing.assert_close(model.losses(beside)[name].sums[0], term.sums[0], atol=1e-3, rtol=0)
+        assert_equal_but_for_rounding(model.losses(beside)[name].sums[0], term.sums[0])
 
 
 def test_fits_says_exactly_when_ctc_has_a_path():
@@ -54,11 +56,12 @@ def test_fits_says_exactly_when_ctc_has_a_path():
 
 def test_the_decoder_is_causal_and_its_loss_is_smoothed():
     model, batch = Conformer(HYBRID, TOKENIZER).eval(), batch_of(["abc"])
-    memory = model._encode(batch)[:2]
+    encoded = model.encode(batch)
+    memory = encoded.states, encoded.mask(batch)
     inputs, targets = [5, 0, 1, 2], [0, 1, 2, 5]
     steps = [model.decoder(torch.tensor([inputs[: end + 1]]), *memory)[0, -1].log_softmax(0) for end in range(4)]
     expected = -sum(0.9 * scores[target] + 0.1 * scores.mean() for scores, target in zip(steps, targets, strict=True))
-    torch.testing.assert_close(model.losses(batch)["attention"].sums[0], expected)
+    assert_equal_but_for_rounding(model.losses(batch)["attention"].sums[0], expected)
 
 
 @pytest.mark.parametrize(
@@ -78,23 +81,28 @@ def test_consistency_draws_two_views_of_a_clip_together():
         ConformerConfig(mel_bins=16, width=16, dropout=0, consistency_weight=0.2, specaugment=masks), TOKENIZER
     )
     batch, seen = batch_of(["abcd dcba ab", "ab"]), []
-    model.encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs))
+    hook = model.encoder.front_end.register_forward_hook(lambda _module, _inputs, output: seen.append(output))
     terms = model.losses(batch)
-    (features, frames), plain = seen[0], 0
+    (features, frames, _), plain = seen[0], 0
+    hook.remove()
+
+    def scores_of(row, length):
+        one_view = Encoded(features[[row], :length], frames[[row]])
+        with model.encoder.front_end.register_forward_hook(lambda *_: one_view):
+            return ctc_scores(model, batch.select([row % 2]))[0][0]
+
     shown = (features[:2] != 0) & (features[2:] != 0)
     assert torch.equal(features[:2][shown], features[2:][shown])
     assert not torch.equal(features[:2], features[2:])
     for row, length in enumerate(frames[:2].tolist()):
-        a, b = (
-            model.ctc(model.encoder(features[[n], :length], frames[[n]])[0][0]).log_softmax(-1) for n in (row, row + 2)
-        )
+        a, b = scores_of(row, length), scores_of(row + 2, length)
         tokens = torch.tensor(batch.rows[row].tokens)
         for one, other in ((a, b.detach()), (b, a.detach())):
-            ctc = F.ctc_loss(one, tokens, torch.tensor(len(one)), torch.tensor(len(tokens)), model.blank, "sum")
+            ctc = F.ctc_loss(
+                one, tokens, torch.tensor(len(one)), torch.tensor(len(tokens)), model.named_heads()["ctc"].blank, "sum"
+            )
             plain += (ctc + 0.2 * (other.exp() * (other - one)).sum()) / 2
     ours = sum(term.coefficient * term.sums.sum() for term in terms.values())
-    torch.testing.assert_close(ours, plain)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(loss, model.ctc.weight) for loss in (ours, plain)), atol=1e-4, rtol=1e-4
-    )
+    assert_equal_but_for_rounding(ours, plain)
+    assert_equal_but_for_rounding(*(torch.autograd.grad(loss, model.ctc.weight)[0] for loss in (ours, plain)))
     assert not model.eval().losses(batch)["consistency"].sums.any()

@@ -20,12 +20,13 @@ def train_with_the_example_on_the_path(arguments):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_each_family_passes_from_engine_to_engine_as_one_run(tmp_path, new_run, valid_set, family):
     settings = (f"data.valid={valid_set}", "train.validate_interval=2", "checkpoint.metric=loss")
     options = {"entry": train_with_the_example_on_the_path}
     alone = new_run(tmp_path / "alone", family, *settings).train("train.max_steps=8", **options)
     run = new_run(tmp_path / "run", family, *settings, "train.accum_grad=2", "activation_checkpointing=true")
-    for steps, engine in ((2, "deepspeed=zero3"), (4, "fsdp=full"), (6, "seed=0"), (8, "deepspeed=zero3")):
+    for steps, engine in ((2, "deepspeed=zero3"), (4, "fsdp=full"), (6, "fsdp=none"), (8, "deepspeed=zero3")):
         run.train(engine, f"train.max_steps={steps}", processes=2, **options)
     for key, split in (("loss", "train"), ("grad_norm", "train"), ("loss", "valid")):
         assert run.column(key, split) == pytest.approx(alone.column(key, split), rel=1e-3)
@@ -162,9 +163,9 @@ def test_init_from_a_funasr_checkpoint_with_other_names(tmp_path, trained, train
 
 def test_no_route_to_a_model_folder_imports_the_class_it_names(tmp_path, new_run, trained, train_set):
     folder = shutil.copytree(trained.folder / "final", tmp_path / "model")
-    card = json.loads((folder / "model.json").read_text())
-    card |= {"model": card["model"] | {"family": "this:Zen"}, "left_in_sources": {"ctc.bias": ""}}
-    (folder / "model.json").write_text(json.dumps(card))
+    metadata = json.loads((folder / "model.json").read_text())
+    metadata |= {"model": metadata["model"] | {"family": "this:Zen"}, "left_in_sources": {"ctc.bias": ""}}
+    (folder / "model.json").write_text(json.dumps(metadata))
     outcomes = [
         command("check", train_set, "--model", folder),
         Run(tmp_path / "init", train_set).attempt(f"init_from.path={folder}"),

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from asr_train.decoding import generation
-from asr_train.models.conformer.model import Conformer
-from tests.support.batches import HYBRID, TOKENIZER, batch_for, batch_of, create
+from asr_train.models.families.conformer import Conformer
+from asr_train.search import generation
+from tests.support.batches import HYBRID, TOKENIZER, batch_for, batch_of, create, start_generation
 
 
 def generative(name, hub):
@@ -23,9 +23,10 @@ def generative(name, hub):
 @torch.no_grad()
 def test_a_wide_attention_beam_equals_exhaustive_search_without_a_cache():
     model, batch = generative("conformer", None), batch_of(["ab", "dab c"])
-    found = generation.beam_search(model.start_generation(batch)._replace(limits=[3, 3]), beam=300)
+    found = generation.beam_search(start_generation(model, batch)._replace(limits=[3, 3]), beam=300)
     for place, hypotheses in enumerate(found):
-        memory, ended = model._encode(batch.select([place]))[:2], {}
+        encoded = model.encode(batch.select([place]))
+        memory, ended = (encoded.states, encoded.mask(batch)), {}
         for tokens in (each for size in range(4) for each in itertools.product(range(5), repeat=size)):
             targets = [*tokens, 5][:3]
             scores = model.decoder(torch.tensor([[5, *tokens]]), *memory)[0].log_softmax(-1)
@@ -38,11 +39,11 @@ def test_a_wide_attention_beam_equals_exhaustive_search_without_a_cache():
 def test_a_beam_in_a_batch_equals_one_alone_and_its_scores_are_the_models(hub, name):
     model = generative(name, hub)
     batch = batch_for(model, ["ab", "dab c dd", "c"])
-    together = generation.beam_search(model.start_generation(batch)._replace(limits=[2, 6, 4]), 3)
+    together = generation.beam_search(start_generation(model, batch)._replace(limits=[2, 6, 4]), 3)
     for place, limit in enumerate((2, 6, 4)):
-        (alone,) = generation.beam_search(model.start_generation(batch.select([place]))._replace(limits=[limit]), 3)
+        (alone,) = generation.beam_search(start_generation(model, batch.select([place]))._replace(limits=[limit]), 3)
         assert [each.tokens for each in alone] == [each.tokens for each in together[place]]
     if name != "whisper":  # whose loss also covers its prefix
         candidates = [[row.tokens, []] for row in batch.rows]
-        ours = [row[0] for row in generation.sequence_scores(model.start_generation(batch), candidates)]
+        ours = [row[0] for row in generation.sequence_scores(start_generation(model, batch), candidates)]
         assert ours == pytest.approx((-[*model.losses(batch).values()][-1].sums).tolist(), rel=1e-4)

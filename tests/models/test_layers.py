@@ -1,22 +1,25 @@
 """Dropout, attention and subsampling, against their plain forms."""
 
 import copy
+import re
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
-from asr_train.models.conformer.config import ConformerConfig
-from asr_train.models.conformer.layers import Dropout, attend, rotary_angles, rotate
-from asr_train.models.conformer.subsampling import Subsampling
+from asr_train.models.encoders.conformer.config import ConformerConfig
+from asr_train.models.encoders.conformer.subsampling import Subsampling
+from asr_train.models.layers import Dropout, attend, rotary_angles, rotate
+from tests.support.rounding import assert_equal_but_for_rounding, assert_within_rounding
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def test_rotary_attention_depends_on_distance_alone():
     query, key = torch.randn(2, 1, 8, generator=torch.Generator().manual_seed(0))
     angles = rotary_angles(torch.arange(20), 8)
     products = rotate(query.expand(20, 8), angles) @ rotate(key.expand(20, 8), angles).T
-    torch.testing.assert_close(products[7:, 7:], products[:13, :13], atol=1e-4, rtol=0)
+    assert_equal_but_for_rounding(products[7:, 7:], products[:13, :13], terms=8 + 2 * 20)  # an angle is up to 20
     assert products[0].std() > 0.1
 
 
@@ -32,41 +35,55 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
 def test_the_fused_subsampling_equals_plain_convolutions_of_each_clip(rate, frames, bins, channels):
     torch.manual_seed(0)
     ours = Subsampling(ConformerConfig(mel_bins=bins, subsampling=rate, subsampling_channels=channels, width=8))
-    plain = copy.deepcopy(ours)
+    plain = copy.deepcopy(ours).double()
     features = (
         torch.randn(len(frames), frames[0], bins) * (torch.arange(frames[0]) < torch.tensor(frames)[:, None])[..., None]
     )
+    terms = 10 + 2 * 9 * channels + ours.output.in_features
     found, losses = ours(features, torch.tensor(frames)), 0
     for row, length in enumerate(frames):
-        maps = features[row, None, None, :length]
+        maps = features[row, None, None, :length].double()
         for stage in plain.stages:
             maps = stage(maps).relu()
         expected = plain.output(maps[0].permute(1, 2, 0).flatten(1))
-        torch.testing.assert_close(found[row, : len(expected)], expected)
+        assert_within_rounding(found[row, : len(expected)], expected, terms)
         losses += found[row, : len(expected)].sin().sum() + expected.sin().sum()
     losses.backward()
     for one, other in zip(ours.parameters(), plain.parameters(), strict=True):
-        assert (one.grad - other.grad).norm() <= 1e-4 * other.grad.norm()
+        assert_within_rounding(one.grad, other.grad, 2 * terms + sum(frames) * bins // 4)  # it sums over all positions
 
 
-def test_dropout_drops_its_share_independently():
+@pytest.mark.parametrize("device", DEVICES)
+def test_dropout_masks_are_independent_at_every_distance(device):
+    """A mask that repeats any stretch of itself or of another mask correlates with it at some shift."""
     torch.manual_seed(0)
-    masks = torch.stack([Dropout(0.2)(torch.ones(50, 20)).flatten() for _ in range(2000)])
-    assert masks.unique().tolist() == [0, 1.25]
-    dropped = (masks == 0).float()
-    assert (dropped.mean(0) - 0.2).abs().max() < 0.04
-    assert (dropped[1:] * dropped[:-1]).mean().item() == pytest.approx(0.04, abs=0.002)
-    assert (dropped[:, 1:] * dropped[:, :-1]).mean().item() == pytest.approx(0.04, abs=0.002)
+    size, share = 1 << 21, 0.2
+    masks = torch.stack([Dropout(share)(torch.ones(size, device=device)) for _ in range(3)]).cpu().double()
+    assert masks.unique().tolist() == pytest.approx([0, 1 / (1 - share)], rel=2**-16)
+    standardised = ((masks == 0).double() - share) / (share * (1 - share)) ** 0.5
+    spectra = torch.fft.rfft(standardised)
+    correlations = torch.fft.irfft(spectra[0] * spectra.conj()) / size  # [masks, shifts]
+    correlations[0, 0] = 0  # the first mask with itself
+    # Each has a standard deviation of 1 / sqrt(size). Of 6 million, one passes 7 of those once in 60,000 seeds.
+    assert correlations.abs().max() < 7 / size**0.5
 
 
+def test_dropout_is_replayed_by_recomputation():
+    values = torch.ones(1000, requires_grad=True)
+    dropped = checkpoint(Dropout(0.5), values, use_reentrant=False)
+    dropped.sum().backward()
+    assert torch.equal(values.grad, dropped)
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("length", [40, 300])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_attention_runs_in_a_fused_kernel_with_its_mask(device, length):
+def test_masked_attention_equals_the_formula_and_uses_a_fused_kernel_where_that_is_faster(device, length):
     dtype, torch_draws = torch.float32 if device == "cpu" else torch.float16, torch.Generator().manual_seed(0)
     query, key, value = torch.randn(3, 2, 4, length, 36, generator=torch_draws).to(device, dtype)
     mask = (torch.arange(length) < torch.tensor([[length], [7]])).to(device)
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         found = attend(query, key, value, mask)
-    with sdpa_kernel(SDPBackend.MATH):
-        expected = F.scaled_dot_product_attention(query, key, value, mask[:, None, None])
-    torch.testing.assert_close(found, expected.transpose(1, 2).flatten(2), atol=5e-3, rtol=0)
+    fused = [event.name for event in profile.events() if re.search("_(flash|efficient|cudnn)_attention", event.name)]
+    assert bool(fused) == (device == "cuda" or length == 300)
+    scores = (query.double() @ key.double().mT / 6).masked_fill(~mask[:, None, None], -torch.inf)
+    assert_within_rounding(found, (scores.softmax(-1) @ value.double()).transpose(1, 2).flatten(2), terms=36 + length)

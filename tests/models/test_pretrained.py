@@ -12,11 +12,12 @@ import torch
 import transformers
 
 from asr_train.core.batch import Batch
-from asr_train.decoding import generation
 from asr_train.models.experts import imbalance
-from tests.support.batches import batch_for, batch_of, create
+from asr_train.search import generation
+from tests.support.batches import batch_for, batch_of, create, ctc_scores, decoder_of, start_generation
 from tests.support.corpora import speak
 from tests.support.harness import command
+from tests.support.rounding import assert_equal_but_for_rounding
 
 
 def greedy(start):
@@ -35,23 +36,23 @@ def test_whisper_has_stock_losses_and_transcripts_with_a_language_for_each_row(h
     texts, languages, tasks = ["ab", "dab c"], ["zh-CN", "German"], [None, "translate"]
     batch = batch_for(model, texts, language=languages, task=tasks)
     sums, counts = model.losses(batch)["attention"].sums, model.counts(batch)["attention"]
-    written = greedy(model.start_generation(batch))
+    written = greedy(start_generation(model, batch))
     for row, (text, language, task) in enumerate(zip(texts, ("zh", "de"), ("transcribe", "translate"), strict=True)):
         spelt = f"<|{language}|><|{task}|><|notimestamps|> {text}<|endoftext|>"
         labels = torch.tensor([model.tokenizer.inner.encode(spelt, add_special_tokens=False)])
         features = stock_features(hub / "whisper", text)
-        torch.testing.assert_close(sums[row] / counts[row], stock(**features, labels=labels).loss, atol=1e-4, rtol=0)
+        assert_equal_but_for_rounding(sums[row] / counts[row], stock(**features, labels=labels).loss)
         assert written[row] == stock.generate(**features, language=language, task=task)[0].tolist()
-    unlabelled = greedy(model.start_generation(batch_for(model, ["ab"])))
+    unlabelled = greedy(start_generation(model, batch_for(model, ["ab"])))
     assert unlabelled == stock.generate(**stock_features(hub / "whisper", "ab"), task="transcribe").tolist()
 
 
 @pytest.mark.parametrize("name", ["wav2vec2", "wav2vec2_large", "hubert", "wavlm"])
 def test_ctc_models_give_in_a_batch_what_stock_gives_a_clip_alone(hub, name):
     model, stock = create("wav2vec2", hub / name), transformers.AutoModelForCTC.from_pretrained(hub / name)
-    scores, frames = model.ctc_scores(batch_for(model, ["ab", "abcd " * 5]))
+    scores, frames = ctc_scores(model, batch_for(model, ["ab", "abcd " * 5]))
     expected = stock(**stock_features(hub / name, "ab")).logits[0].log_softmax(-1)
-    torch.testing.assert_close(scores[0, : frames[0]], expected, atol=1e-3, rtol=0)
+    assert_equal_but_for_rounding(scores[0, : frames[0]], expected)
 
 
 @pytest.mark.parametrize(("lm", "encoder"), [("llama", "whisper"), ("gpt2", "wav2vec2"), ("mixtral", "whisper")])
@@ -59,22 +60,25 @@ def test_a_speech_llm_equals_its_language_model_on_one_row_at_a_time(hub, lm, en
     model = create("speech_llm", hub / lm, encoder=str(hub / encoder), template="<|endoftext|>{prompt}{audio}:")
     stock = transformers.AutoModelForCausalLM.from_pretrained(hub / lm).eval()
     batch = batch_for(model, ["ab", "dab c dab"], prompt=["say <|endoftext|>", None])
-    sums, written = model.losses(batch)["answer"].sums, greedy(model.start_generation(batch))
+    sums, written = model.losses(batch)["answer"].sums, greedy(start_generation(model, batch))
     for place, (row, prompt) in enumerate(zip(batch.rows, ("say <|endoftext|>", "Transcript:"), strict=True)):
         alone, embed = batch.select([place]), stock.get_input_embeddings()
-        audio = model.projector(model.encoder.encode(alone)[:, : model.encoder.output_frames(alone.lengths)])
-        before, answer = [model.end, *model.tokenizer.plain(prompt)], torch.tensor([[*row.tokens, model.end]])
+        audio = model.projector(model.encoder.encode(alone).states[:, : model.encoder.output_frames(alone.lengths)])
+        before, answer = (
+            [decoder_of(model).end, *model.tokenizer.plain(prompt)],
+            torch.tensor([[*row.tokens, decoder_of(model).end]]),
+        )
         assert len(before) == 1 + len(prompt)
         context = torch.cat(
             [embed(torch.tensor([before])), audio, embed(torch.tensor([model.tokenizer.plain(":")]))], 1
         )
         labels = torch.cat([torch.full(context.shape[:2], -100), answer], 1)
         expected = stock(inputs_embeds=torch.cat([context, embed(answer)], 1), labels=labels).loss
-        torch.testing.assert_close(sums[place] / answer.numel(), expected, atol=1e-4, rtol=0)
-        theirs = stock.generate(inputs_embeds=context, max_new_tokens=8, eos_token_id=model.end, use_cache=True)[
-            0
-        ].tolist()
-        assert written[place][:8] == [token for token in theirs if token != model.end]
+        assert_equal_but_for_rounding(sums[place] / answer.numel(), expected)
+        theirs = stock.generate(
+            inputs_embeds=context, max_new_tokens=8, eos_token_id=decoder_of(model).end, use_cache=True
+        )[0].tolist()
+        assert written[place][:8] == [token for token in theirs if token != decoder_of(model).end]
     assert ("router" in model.losses(batch)) == (lm == "mixtral")
 
 
@@ -83,7 +87,7 @@ def test_whisper_on_real_lengths_does_not_depend_on_the_batch(hub):
     alone, beside = (
         model.losses(batch_for(model, texts))["attention"].sums[0] for texts in (["a"], ["a", "abcd abcd"])
     )
-    torch.testing.assert_close(alone, beside)
+    assert_equal_but_for_rounding(alone, beside)
 
 
 def test_the_balancing_loss_is_the_switch_transformers_and_ignores_padding():
@@ -92,7 +96,9 @@ def test_the_balancing_loss_is_the_switch_transformers_and_ignores_padding():
     logits = torch.randn(2, 9, 4, generator=torch.Generator().manual_seed(0))
     ours = imbalance(logits, torch.arange(9) < torch.tensor([[9], [5]]), chosen=1)
     for row, length in enumerate((9, 5)):
-        torch.testing.assert_close(ours[row] / length, load_balancing_loss_func((logits[row, :length],), 4, 1))
+        assert_equal_but_for_rounding(
+            ours[row] / length, load_balancing_loss_func((logits[row, :length],), 4, 1), terms=9 + 4 + 4
+        )
 
 
 def test_mistakes_get_one_clear_line(tmp_path, hub, train_set):
@@ -117,6 +123,7 @@ def test_whisper_tiny_takes_448_positions_and_30_seconds():
         assert model.losses(batch)["attention"].sums.isfinite()
 
 
+@pytest.mark.slow
 def test_whisper_tiny_transcribes_a_long_clip_whole(tmp_path, real_data):
     transcript = next(real_data.glob("librispeech/**/7367-86737.trans.txt"))
     said = dict(line.split(" ", 1) for line in transcript.read_text().splitlines()[:7])

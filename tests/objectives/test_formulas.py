@@ -4,7 +4,6 @@ import copy
 import math
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 
 import jiwer
 import numpy as np
@@ -12,18 +11,19 @@ import pytest
 import torch
 
 from asr_train.data.targets import TextEncoder
-from asr_train.decoding.generation import sequence_scores
-from asr_train.decoding.sampling import Sampling
-from asr_train.decoding.transcribe import plain_forward
+from asr_train.decoding.transcriber import plain_forward
 from asr_train.objectives.config import DistillConfig, DpoConfig, GrpoConfig
-from asr_train.objectives.distill import FromLogits, FromTranscripts, comparable_terms
+from asr_train.objectives.distill.losses import FromLogits, FromTranscripts, comparable_terms
 from asr_train.objectives.dpo import Dpo
 from asr_train.objectives.grpo import Grpo
-from asr_train.objectives.policy import choose_policy
+from asr_train.objectives.policy import policies
 from asr_train.objectives.reference import StartingWeights
 from asr_train.objectives.rewards import find_reward
+from asr_train.search.generation import sequence_scores
+from asr_train.search.sampling import Sampling
 from asr_train.text.normalise import Normaliser
-from tests.support.batches import CLIPS, new_batch, new_model
+from tests.support.batches import CLIPS, ctc_scores, decoder_of, new_batch, new_model, start_sampling
+from tests.support.rounding import assert_equal_but_for_rounding
 
 POLICIES = [
     ("hybrid", "ctc"),
@@ -80,16 +80,16 @@ def forward_algorithm(scores, tokens, blank):
 def plain_actions(model, head, clip, transcript, temperature=1.0):
     """Of one clip alone; a decoder is stepped through its cache."""
     if head == "ctc":
-        scores = (model.ctc_scores(clip)[0][0] / temperature).log_softmax(-1)
-        return forward_algorithm(scores, transcript, model.blank)[None]
-    generation = model.start_sampling(clip)
+        scores = (ctc_scores(model, clip)[0][0] / temperature).log_softmax(-1)
+        return forward_algorithm(scores, transcript, model.named_heads()["ctc"].blank)[None]
+    generation = start_sampling(model, clip)
     logits = [generation.logits, *(generation.advance(torch.tensor([token]), None) for token in transcript[:-1])]
     return torch.stack([(each[0] / temperature).log_softmax(-1)[n] for each, n in zip(logits, transcript, strict=True)])
 
 
 def policy_objective(kind, config, model, head):
     reference, encoder = StartingWeights(model, model.weights()), TextEncoder(Normaliser(), model.tokenizer)
-    return kind(config, choose_policy(model, head), reference, encoder)
+    return kind(config, model, head, reference, encoder)
 
 
 @pytest.mark.parametrize(("family", "head"), POLICIES)
@@ -103,7 +103,7 @@ def test_dpo(hub, family, head, settings):
     nudge(model)
     losses, supervised, tokens = [], 0, 0
     for place, texts in enumerate(CLIPS):
-        pair = [model.tokenizer.encode(text) + ([model.end] if head == "decoder" else []) for text in texts]
+        pair = [model.tokenizer.encode(text) + ([decoder_of(model).end] if head == "decoder" else []) for text in texts]
         (good, bad), (good_before, bad_before) = (
             [plain_actions(each, head, batch.select([place]), transcript).sum() for transcript in pair]
             for each in (model, start)
@@ -121,7 +121,7 @@ def test_dpo_rejects_a_wrong_hypothesis_of_the_model(hub, family, head):
     model = new_model(hub, family)
     objective, batch = policy_objective(Dpo, DpoConfig(), model, head), new_batch(model, rejected=None)
     (first,) = objective.prepare(evaluating(model), [batch])
-    best = [objective.policy.plain(rejected) for _, rejected in first.groups]
+    best = [objective.policy.tokens(rejected) for _, rejected in first.groups]
     assert [model.tokenizer.decode(each) for each in best] != [text for text, _ in CLIPS]
     # Where the best hypothesis is right, a later one is taken.
     right = replace(
@@ -129,7 +129,7 @@ def test_dpo_rejects_a_wrong_hypothesis_of_the_model(hub, family, head):
     )
     (second,) = objective.prepare(evaluating(model), [right])
     for (good, bad), paired in zip(second.groups, second.paired, strict=True):
-        texts = [model.tokenizer.decode(objective.policy.plain(each)) for each in (good, bad)]
+        texts = [model.tokenizer.decode(objective.policy.tokens(each)) for each in (good, bad)]
         assert (texts[0] != texts[1]) == paired
     assert second.paired.any()
 
@@ -148,7 +148,7 @@ def test_grpo(hub, family, head):
     rows = []
     for place, group in enumerate(groups):
         said, clip = CLIPS[place][0].replace(" ", ""), batch.select([place])
-        heard = [model.tokenizer.decode(objective.policy.plain(each)).replace(" ", "") for each in group.samples]
+        heard = [model.tokenizer.decode(objective.policy.tokens(each)).replace(" ", "") for each in group.samples]
         rewards = np.array([-jiwer.cer(said, each) for each in heard])
         advantages = (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4)
         for sample, reward, advantage in zip(group.samples, rewards, advantages, strict=True):
@@ -178,9 +178,14 @@ def test_with_lora_the_reference_is_the_model_with_its_adapters_off(hub):
     bare, adapted = new_model(hub, "whisper"), new_model(hub, "whisper", "model.lora.rank=2")
     reference, batch = StartingWeights(adapted, adapted.weights()), new_batch(bare)
     assert all("lora_" in name for name in reference.values)
-    score = partial(choose_policy(bare, "auto").score, groups=[[[5, 6, bare.end]]] * 3)
+
+    def score(model, batch):
+        return policies(model)["decoder"].score(
+            model.encode_for_heads(batch), batch, [[[5, 6, decoder_of(bare).end]]] * 3
+        )
+
     expected, forward = score(bare, batch).totals, plain_forward(nudge(adapted))
-    torch.testing.assert_close(reference(forward)(score, batch).totals, expected)
+    assert_equal_but_for_rounding(reference(forward)(score, batch).totals, expected)
     assert not torch.allclose(forward(score, batch).totals, expected, atol=0.01)
 
 
@@ -229,14 +234,20 @@ def test_only_like_outputs_are_compared(hub):
 @torch.no_grad()
 def test_a_clips_samples_do_not_depend_on_its_batch(hub, family, head):
     model = new_model(hub, family)
-    batch, policy, seeds = new_batch(model), choose_policy(model, head), np.arange(12).reshape(3, 4)
-    together = policy.sample(model, batch, Sampling(1.2, 0.9), seeds)
-    assert together == [policy.sample(model, batch.select([n]), Sampling(1.2, 0.9), seeds[[n]])[0] for n in range(3)]
+    batch, policy, seeds = new_batch(model), policies(model)[head], np.arange(12).reshape(3, 4)
+
+    def sample(batch, seeds):
+        return policy.sample(model.encode_for_heads(batch), batch, Sampling(1.2, 0.9), seeds)
+
+    together = sample(batch, seeds)
+    assert together == [sample(batch.select([n]), seeds[[n]])[0] for n in range(3)]
     assert len({tuple(each) for each in together[0]}) > 1
     if head == "decoder":
-        plain = [[policy.plain(each)[:15] for each in group] for group in together]
-        scored = policy.score(model, batch, [[policy.whole(each) for each in group] for group in plain]).totals
-        np.testing.assert_allclose(sequence_scores(model.start_sampling(batch), plain), scored, rtol=1e-4)
+        plain = [[policy.tokens(each)[:15] for each in group] for group in together]
+        scored = policy.score(
+            model.encode_for_heads(batch), batch, [[policy.actions(each) for each in group] for group in plain]
+        ).totals
+        np.testing.assert_allclose(sequence_scores(start_sampling(model, batch), plain), scored, rtol=1e-4)
 
 
 def test_the_built_in_rewards():

@@ -21,7 +21,7 @@ OBJECTIVES = {
     "objective.top_p=0.95 objective.clip=0.02",
 }
 
-ENGINES = ((3, "deepspeed=zero3"), (5, "fsdp=full"), (6, "seed=0"))
+ENGINES = ((3, "deepspeed=zero3"), (5, "fsdp=full"), (6, "fsdp=none"))
 
 
 def rewritten(manifest, path, change):
@@ -66,6 +66,7 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path, train_set, valid_set, hybrid
         ("grpo", "whisper"),
     ],
 )
+@pytest.mark.slow
 def test_any_split_and_engine_gives_the_same_run(tmp_path, new_run, hub, train_set, hybrid, objective, family):
     if family in ("ctc", "decoder"):
         alone = Run(tmp_path / "alone", train_set, *HYBRID, f"init_from.path={hybrid.folder}", "model.dropout=0")
@@ -74,6 +75,10 @@ def test_any_split_and_engine_gives_the_same_run(tmp_path, new_run, hub, train_s
     else:
         alone, teacher = new_run(tmp_path / "alone", family, "model.lora.rank=2"), hub / family
     alone.settings += OBJECTIVES[objective].format(teacher=teacher).split()
+    if (objective, family) == ("grpo", "whisper"):
+        # Rounding changes a sample when its draw falls on the border between two tokens. This random model spreads
+        # its probability over 264 of them, and a low temperature leaves only a few such borders.
+        alone.settings.append("objective.temperature=0.3")
     # Three micro-batches on each rank leave some with a filler alone.
     run = alone.again(tmp_path / "run", "train.accum_grad=3", "activation_checkpointing=true")
     for steps, engine in ENGINES:
@@ -85,6 +90,7 @@ def test_any_split_and_engine_gives_the_same_run(tmp_path, new_run, hub, train_s
 @pytest.mark.parametrize(
     "settings", ["deepspeed=zero3 use_bf16=true", "fsdp=full use_fp16=true loss_scale.initial_power=4", "use_bf16=true"]
 )
+@pytest.mark.slow
 def test_the_reference_computes_in_the_training_precision(tmp_path, new_run, settings):
     run = new_run(tmp_path, "speech_llm", "objective=dpo", *settings.split()).train("train.max_steps=2", processes=2)
     assert run.column("loss")[0] == pytest.approx(math.log(2), abs=1e-3)

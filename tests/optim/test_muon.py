@@ -4,16 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from asr_train.cli.compose import compose_config
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import create_engine
-from asr_train.engine.muon import orthogonalised
 from asr_train.engine.ranks import Ranks
-from asr_train.models.conformer.model import Conformer
-from asr_train.objectives.supervised import Supervised
-from asr_train.training.step import accumulate
-from tests.support.batches import TOKENIZER, batch_of, plain_loss
-from tests.support.harness import SMALL, Job, Run, assert_identical
+from asr_train.models.families.conformer import Conformer
+from asr_train.optim.muon import orthogonalised
+from asr_train.run.compose import compose_config
+from tests.support.batches import TOKENIZER, batch_of, plain_loss, supervised_gradient
+from tests.support.harness import SMALL, Job, Run, assert_identical, tensors
+from tests.support.rounding import assert_within_rounding
 
 SETTINGS = ("optim=muon", "optim.lr=1e-3", "optim.weight_decay=2", "model.dropout=0")
 
@@ -26,7 +25,9 @@ def test_muon_keeps_the_singular_vectors_and_evens_the_values(shape):
     for _ in range(4):
         values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
     assert 0.6 < values.min() < values.max() < 1.25
-    np.testing.assert_allclose(orthogonalised(matrix[None])[0], 0.2 * 30**0.5 * (left * values) @ right, atol=1e-4)
+    exact = torch.from_numpy(0.2 * 30**0.5 * (left * values) @ right)
+    # Each iteration has sums of 30, 8 and 8 terms, and multiplies an earlier error by at most 3.4445.
+    assert_within_rounding(orthogonalised(matrix[None])[0], exact, terms=46 * sum(3.4445**n for n in range(4)))
 
 
 def check_against_torch():
@@ -47,7 +48,7 @@ def check_against_torch():
         torch.optim.AdamW(others, 1e-3, (0.9, 0.98)),
     ]
     for texts in (["ab cd", "dcba dc"], ["a", "bb cad"], ["dab"]):
-        accumulate(engine, Supervised(), [batch_of(texts)])
+        supervised_gradient(engine, [batch_of(texts)])
         engine.update(1e-3)
         plain_loss(plain, batch_of(texts)).backward()
         for optimizer in optimizers:
@@ -62,6 +63,7 @@ def test_steps_match_torchs_muon_with_adamw():
     Job(check_against_torch).wait().succeeded()
 
 
+@pytest.mark.slow
 def test_it_passes_through_every_engine_and_resumes_bit_for_bit(tmp_path, train_set):
     alone = Run(tmp_path / "alone", train_set, *SETTINGS).train("train.max_steps=14")
     assert_identical(alone.again(tmp_path / "resumed").train("train.max_steps=5").train("train.max_steps=14"), alone)
@@ -72,7 +74,7 @@ def test_it_passes_through_every_engine_and_resumes_bit_for_bit(tmp_path, train_
         "deepspeed=zero2",
         "deepspeed=zero0",
         "fsdp=full",
-        "seed=0",
+        "fsdp=none",
     ]
     for number, engine in enumerate(engines, 1):
         run.train(engine, f"train.max_steps={2 * number}", processes=2)
@@ -81,8 +83,23 @@ def test_it_passes_through_every_engine_and_resumes_bit_for_bit(tmp_path, train_
 
 
 @pytest.mark.parametrize("settings", ["weights_dtype=bf16", "deepspeed=zero1", "deepspeed=zero3"])
+@pytest.mark.slow
 def test_half_weights_follow_their_masters(tmp_path, train_set, settings):
     only_matrices = "model.freeze=[ctc,encoder.subsampling.stages]"
     plain = Run(tmp_path / "plain", train_set, *SETTINGS, "optim.lr=0.01", only_matrices, "train.max_steps=4").train()
     half = plain.again(tmp_path / "half").train("use_bf16=true", settings)
     assert half.column("loss") == pytest.approx(plain.column("loss"), rel=0.03)
+
+
+def test_muon_stores_no_second_moment_and_can_hand_over_to_adamw(tmp_path, train_set):
+    run = Run(tmp_path, train_set, *SETTINGS, "optim.weight_decay=0", "checkpoint.interval=1", "schedule=constant")
+    stored, matrix = (
+        tensors(run.train("train.max_steps=20").checkpoint() / "optimizer"),
+        "encoder.layers.0.convolution.gate.weight",
+    )
+    assert {f"{matrix}.exp_avg", "ctc.weight.exp_avg", "ctc.weight.exp_avg_sq"} <= stored.keys()
+    assert f"{matrix}.exp_avg_sq" not in stored
+    run.train("train.max_steps=21", "optim=adamw")
+    moved = (run.weights(21)[matrix] - run.weights(20)[matrix]).square().mean().sqrt()
+    assert 0.05e-3 < moved < 0.5e-3  # Muon's own updates have a size of 0.2 times the rate
+    assert run.train("train.max_steps=22", "optim=muon").column("skipped_steps")[-1] == 0

@@ -2,7 +2,7 @@
 
 import pytest
 
-from asr_train.training.schedule import ScheduleConfig
+from asr_train.optim.schedule import ScheduleConfig
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ from dataclasses import asdict
 
 import pytest
 
-from asr_train.cli.compose import SHIPPED, compose_config
 from asr_train.core.schema import flatten
+from asr_train.run.compose import SHIPPED, compose_config
 from tests.support.harness import CHECKOUT, Run, command
 
 MISTAKES = [

@@ -11,12 +11,12 @@ import torch
 from flashlight.lib.text.decoder.kenlm import KenLM
 from flashlight.lib.text.dictionary import Dictionary
 
-from asr_train.decoding import ctc
 from asr_train.decoding.config import DecodingConfig
-from asr_train.decoding.language_model import LexiconSearch
-from asr_train.decoding.sampling import Sampling
-from asr_train.decoding.word_times import timed_words
-from asr_train.models.contract import Generation
+from asr_train.search import ctc
+from asr_train.search.generation import Generation
+from asr_train.search.language_model import LexiconSearch
+from asr_train.search.sampling import Sampling
+from asr_train.search.word_times import timed_words
 from asr_train.text.ngram import arpa_lines
 from asr_train.text.tokenizers import TokenizerConfig, train_tokenizer
 

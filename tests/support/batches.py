@@ -4,13 +4,15 @@ from dataclasses import replace
 
 import torch
 
-from asr_train.cli.compose import compose_config
 from asr_train.core.batch import FILLER, Batch, Row
 from asr_train.core.utterance import AudioRef, Utterance
-from asr_train.models.conformer.config import ConformerConfig
 from asr_train.models.contract import Origin
+from asr_train.models.encoders.conformer.config import ConformerConfig
 from asr_train.models.families import model_class, model_config
+from asr_train.objectives.supervised import Supervised
+from asr_train.run.compose import compose_config
 from asr_train.text.tokenizers import CharacterTokenizer
+from asr_train.training.step import accumulate, prepare_step
 from tests.support.corpora import speak
 from tests.support.tiny_models import FAMILIES
 
@@ -89,3 +91,26 @@ def new_batch(model, **fields):
 
 
 HYBRID = ConformerConfig(layers=2, width=32, feed_forward=32, subsampling_channels=4, decoder_layers=1, ctc_weight=0.3)
+
+
+def ctc_scores(model, batch):
+    """Log-probabilities [rows, frames, classes], and each row's number of frames."""
+    encoded = model.encode_for_heads(batch)
+    return model.named_heads()["ctc"].log_probabilities(encoded), encoded.lengths
+
+
+def decoder_of(model):
+    return model.named_heads()["decoder"]
+
+
+def start_generation(model, batch):
+    return decoder_of(model).start_generation(model.encode_for_search(batch), batch)
+
+
+def start_sampling(model, batch):
+    return decoder_of(model).start_sampling(model.encode_for_heads(batch), batch)
+
+
+def supervised_gradient(engine, batches):
+    """Leaves the gradient in the engine, and returns the losses."""
+    return accumulate(engine, Supervised(), prepare_step(engine, Supervised(), batches))

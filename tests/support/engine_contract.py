@@ -3,24 +3,33 @@
 import copy
 import math
 import os
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 from accelerate.state import AcceleratorState
 
+from asr_train.checkpoint.states import restore_states
 from asr_train.checkpoint.writer import CheckpointWriter, RunRecord
-from asr_train.cli.compose import compose_config
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import create_engine
-from asr_train.engine.precision import DTYPES, choose_precision, configure_kernels
-from asr_train.engine.ranks import Ranks
-from asr_train.models.folder import ModelCard, load_weights
+from asr_train.engine.precision import DTYPES, choose_precision
+from asr_train.engine.process import configured_kernels
+from asr_train.engine.ranks import Ranks, close_process_group
+from asr_train.engine.states import OptimizerTensors, WeightTensors
+from asr_train.models.folder import ModelMetadata, load_weights
 from asr_train.models.weights import read_safetensors
-from asr_train.objectives.supervised import Supervised
-from asr_train.training.state import RunState
-from asr_train.training.step import accumulate
-from tests.support.batches import TOKENIZER, batch_of, distance, plain_loss, plain_optimizer
+from asr_train.run.compose import compose_config
+from asr_train.training.progress import ValidationScores
+from tests.support.batches import (
+    TOKENIZER,
+    batch_of,
+    ctc_scores,
+    distance,
+    plain_loss,
+    plain_optimizer,
+    supervised_gradient,
+)
 from tests.support.faulty import Faulty
 from tests.support.harness import SMALL, tensors
 
@@ -34,9 +43,13 @@ TOLERANCES = {"fp32": 1e-4, "bf16": 8e-2, "fp16": 1.5e-2}
 def check(settings, folder):
     hybrid = ["model.decoder_layers=1", "model.ctc_weight=0.3", "model.dropout=0", "tf32=false"]
     config = compose_config([*SMALL, *hybrid, *settings])
-    ranks = Ranks(config.device == "cpu", config.deepspeed.enabled or config.fsdp.enabled)
+    with configured_kernels(config):
+        _check(config, folder)
+
+
+def _check(config, folder):
+    ranks = Ranks(config.device == "cpu", config.is_sharding)
     precision = choose_precision(config, ranks.device)
-    configure_kernels(config)
     tolerance = TOLERANCES["bf16" if "bf16" in (config.weights_dtype, config.frozen_dtype) else precision]
 
     def new_model():
@@ -52,9 +65,9 @@ def check(settings, folder):
 
     def step(engine, number):
         """Micro-batches of unequal size; on several ranks, one of them is a filler."""
-        hands = [TEXTS[:4], TEXTS[4:]] if ranks.count == 1 else [TEXTS[:1], TEXTS[1:5], TEXTS[5:], [], [], []]
-        own = [batch_of(texts, number) for texts in hands[2 * ranks.rank :][:2]]
-        return accumulate(engine, Supervised(), own).over(engine.ranks).total(), engine.update(LR)
+        parts = [TEXTS[:4], TEXTS[4:]] if ranks.count == 1 else [TEXTS[:1], TEXTS[1:5], TEXTS[5:], [], [], []]
+        own = [batch_of(texts, number) for texts in parts[2 * ranks.rank :][:2]]
+        return supervised_gradient(engine, own).over(engine.ranks).total(), engine.update(LR)
 
     def state_of(engine):
         weights = {name: engine.gather(name).cpu().clone() for name in engine.shapes}
@@ -97,31 +110,36 @@ def check(settings, folder):
     load_weights(reference, {name: before[name] for name in engine.shapes}, Path())
     with engine.evaluating() as forward, torch.no_grad():
         for text in TEXTS[: 1 + 2 * ranks.rank]:
-            scores, _ = forward(lambda model, batch: model.ctc_scores(batch), batch_of([text]))
+            scores, _ = forward(lambda model, batch: ctc_scores(model, batch), batch_of([text]))
             assert scores.dtype == torch.float32
-            assert distance([scores], [reference.eval().ctc_scores(batch_of([text]))[0]]) < tolerance
+            assert distance([scores], [ctc_scores(reference.eval(), batch_of([text]))[0]]) < tolerance
 
     # Save and restore.
-    record = RunRecord(Path(folder), "", ModelCard(asdict(config.model)), {})
-    writer = CheckpointWriter(engine, record, config.checkpoint)
-    writer.save(3, asdict(RunState()))
+    def states_of(engine):
+        return {"optimizer": engine.optimizer} | ({"loss_scale": engine.scaler} if engine.scaler else {})
+
+    record = RunRecord(Path(folder), "", engine.model, ModelMetadata(asdict(config.model)), {})
+    saved = {"model": WeightTensors(engine, ()), "optimizer": OptimizerTensors(engine)}
+    writer = CheckpointWriter(
+        record, config.checkpoint, ranks, saved, states_of(engine) | {"scores": ValidationScores()}
+    )
+    writer.save(3)
     writer.drain()
     ranks.barrier()
     checkpoint = Path(folder, "checkpoints", "step-000000003")
     torch.testing.assert_close(
         tensors(checkpoint / "model") | tensors(checkpoint / "optimizer"), before, rtol=0, atol=0
     )
-    held = sum(map(torch.numel, writer.snapshot.optimizer.values()))
+    held = sum(map(torch.numel, writer.snapshots["optimizer"].tensors.values()))
     assert held <= 1.2 * 2 * sum(map(torch.numel, trained.values())) / ranks.count
     model = new_model()
     load_weights(model, read_safetensors(checkpoint / "model"), checkpoint)
     restored = new_engine(model)
-    restored.restore_optimizer(read_safetensors(checkpoint / "optimizer"), engine.updates)
-    if engine.scaler:
-        restored.scaler.restore(replace(engine.scaler.state))
+    OptimizerTensors(restored).restore(read_safetensors(checkpoint / "optimizer"))
+    restore_states(checkpoint, states_of(restored))
     outcomes = step(engine, 4), step(restored, 4)
     assert outcomes[0][1].applied
     exact = 0 if config.device == "cpu" else 1e-3
     torch.testing.assert_close(state_of(restored), state_of(engine), rtol=exact, atol=exact)
     ranks.barrier()
-    ranks.close()
+    close_process_group()

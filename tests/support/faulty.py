@@ -11,23 +11,24 @@ from pathlib import Path
 
 import torch
 
-from asr_train.models.conformer.model import Conformer
-from asr_train.models.contract import Recogniser, Term
+from asr_train.models.contract import Recogniser
+from asr_train.models.families.conformer import Conformer
+from asr_train.models.outputs import Term
 
 
 class Faulty(Conformer):
-    def ctc_scores(self, batch):
-        if os.environ.get("FAULT") == f"SIGKILL:{batch.step}":  # DPO and GRPO do not call `losses`
+    def encode_for_heads(self, batch):
+        if os.environ.get("FAULT") == f"SIGKILL:{batch.step}" and not self.training:  # DPO and GRPO compute no losses
             time.sleep(0.3)
             os.killpg(0, signal.SIGKILL)
-        return super().ctc_scores(batch)
+        return super().encode_for_heads(batch)
 
-    def losses(self, batch):
+    def losses_from(self, encoded, batch):
         kind, when, rank = (os.environ.get("FAULT", "") + "::").split(":")[:3]
         due = when in (("*", str(batch.step)) if self.training else ("valid",))
         if not due or rank not in ("", os.environ.get("RANK", "0")):
-            return super().losses(batch)
-        terms = super().losses(batch)
+            return super().losses_from(encoded, batch)
+        terms = super().losses_from(encoded, batch)
         if kind in ("nan", "inf"):  # NaN spoils the gradient; an added infinity spoils the loss alone
             spoil = (lambda sums: sums * torch.nan) if kind == "nan" else (lambda sums: sums + torch.inf)
             return {name: Term(spoil(term.sums), term.coefficient) for name, term in terms.items()}

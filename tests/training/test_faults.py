@@ -61,6 +61,7 @@ def test_a_rank_that_dies_ends_the_job(tmp_path, train_set):
     ("fault", "limit", "activity"),
     [("hang:2:1", "step", "a step"), ("hang:valid:1", "step", "validation"), ("hang:1:1", "startup", "start-up")],
 )
+@pytest.mark.slow
 def test_a_hang_is_caught_and_its_stack_dumped(tmp_path, train_set, settings, fault, limit, activity):
     run = Run(tmp_path, train_set, *settings, f"train.{limit}_timeout_seconds=6")
     outcome = run.start(processes=2, fault=fault).wait(60)
@@ -69,6 +70,7 @@ def test_a_hang_is_caught_and_its_stack_dumped(tmp_path, train_set, settings, fa
     assert "faulty.py" in outcome.err
 
 
+@pytest.mark.slow
 def test_a_validation_may_last_longer_than_the_timeout(tmp_path, train_set):
     run = Run(tmp_path, train_set, f"data.valid={train_set}", "train.step_timeout_seconds=4", "train.accum_grad=3")
     assert run.train("train.max_steps=2", fault="slow:valid").column("utterances", "valid") == [24]
@@ -97,6 +99,7 @@ def test_unequal_shards_a_slow_rank_and_one_validation_clip(tmp_path, valid_set)
 
 
 @pytest.mark.parametrize("engine", ["seed=0", "fsdp=full", *(f"deepspeed=zero{stage}" for stage in range(4))])
+@pytest.mark.slow
 def test_layer_drop_with_recomputation_trains_alike_under_each_engine(tmp_path, train_set, engine):
     settings = ("model.layer_drop=0.5", "train.max_steps=5", "optim.lr=1e-3")
     alone = Run(tmp_path / "alone", train_set, *settings).train("train.accum_grad=4")
@@ -152,6 +155,7 @@ def train_with_little_memory(arguments):
 
 
 @pytest.mark.parametrize("engine", ["seed=0", "fsdp=full", "deepspeed=zero3", "deepspeed=zero2_offload"])
+@pytest.mark.slow
 def test_automatic_accumulation_fits_the_tightest_rank(tmp_path, train_set, engine):
     settings = ("model.dropout=0", "train.max_steps=2", "data.step_seconds=20", "train.accum_grad=auto")
     roomy = Run(tmp_path / "roomy", train_set, *settings).train()
@@ -196,6 +200,7 @@ def train_with_spawned_workers(arguments):
     train_main(arguments)
 
 
+@pytest.mark.slow
 def test_spawned_workers_as_on_macos_give_the_same_run(tmp_path, train_set):
     run = Run(tmp_path / "run", train_set, "train.max_steps=3", "data.num_workers=1")
     assert_identical(

@@ -6,17 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from asr_train.cli.compose import compose_config
 from asr_train.core.batch import Batch, Row
 from asr_train.core.utterance import Utterance
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import create_engine
 from asr_train.engine.ranks import Ranks
-from asr_train.models.conformer.model import Conformer
+from asr_train.models.families.conformer import Conformer
 from asr_train.models.loading import open_model
-from asr_train.objectives.supervised import Supervised
-from asr_train.training.step import accumulate
-from tests.support.batches import TOKENIZER, batch_of, distance, plain_loss, plain_optimizer
+from asr_train.run.compose import compose_config
+from tests.support.batches import TOKENIZER, batch_of, distance, plain_loss, plain_optimizer, supervised_gradient
 from tests.support.corpora import add_clip, read_rows, speak, tone_corpus, write_rows
 from tests.support.harness import SMALL, Job, Run
 
@@ -77,7 +75,7 @@ def check_short_and_long_targets():
     texts, gradients = ["ab", "abcd " * 10], []
     for batches in ([batch_of(texts)], [batch_of([text]) for text in texts]):
         engine = new_engine()
-        losses = accumulate(engine, Supervised(), batches)
+        losses = supervised_gradient(engine, batches)
         assert losses.counts.flatten().tolist() == [52, 54]
         gradients.append([weight.grad for weight in engine.model.parameters()])
     assert distance(*gradients) < 1e-5
@@ -97,7 +95,7 @@ def check_synchronisation():
         return allreduce_hook(group, bucket)
 
     engine.wrapped.register_comm_hook(None, count)
-    accumulate(engine, Supervised(), [batch_of(["ab"]), batch_of(["cd"]), batch_of(["da"])])
+    supervised_gradient(engine, [batch_of(["ab"]), batch_of(["cd"]), batch_of(["da"])])
     assert sum(reduced) == sum(weight.numel() for weight in engine.model.parameters())
 
 

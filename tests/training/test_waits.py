@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,13 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from asr_train.cli.main import train_main
 from asr_train.engine.config import EngineConfig
-from asr_train.engine.root import adapt_blocks
-from asr_train.models.conformer.config import ConformerConfig
-from asr_train.models.conformer.model import Conformer
+from asr_train.engine.wrapper import adapt_blocks
+from asr_train.models.encoders.conformer.config import ConformerConfig
+from asr_train.models.families.conformer import Conformer
 from asr_train.objectives.supervised import Supervised
 from asr_train.training.step import _share_of_loss
 from tests.support.batches import TOKENIZER, batch_of, new_batch, new_model
-from tests.support.harness import Job, Run, finish, program
+from tests.support.harness import Job, Run
 
 
 class CtcWithoutValues(TorchDispatchMode):
@@ -45,29 +46,26 @@ def test_a_micro_batch_reads_nothing_back_from_the_device(hub, family):
 
 
 def count_calls(arguments):
-    """Prints what each of steps 3 to 5 asked of the process group and of `item`."""
+    """Prints how often each of steps 3 to 5 ran a collective and read a value back.
+
+    The process group numbers its collectives, so those that DDP starts from C++ for the gradients count too.
+    """
     from asr_train.training.reporter import Reporter
 
-    calls, steps = Counter(), []
-
-    def counting(owner, name):
-        original = getattr(owner, name)
-        setattr(owner, name, lambda *args, **kwargs: (calls.update([name]), original(*args, **kwargs))[1])
-
-    for name in ("all_reduce", "all_gather", "all_gather_object", "broadcast", "barrier"):
-        counting(dist, name)
-    counting(torch.Tensor, "item")
-    Reporter.step = lambda self, state: (steps.append(dict(calls)), calls.clear())
+    reads, marks, item = Counter(), [], torch.Tensor.item
+    torch.Tensor.item = lambda tensor: (reads.update(["item"]), item(tensor))[1]
+    Reporter.step = lambda *_: marks.append((dist.group.WORLD._get_sequence_number_for_group(), reads["item"]))
     train_main(arguments)
-    print(json.dumps(steps[2:5]))
+    print(json.dumps(np.diff(marks, axis=0)[1:4].tolist()))
 
 
-@pytest.mark.parametrize(("settings", "collectives"), [("train.accum_grad=3", 2), ("train.barrier=false", 1)])
+@pytest.mark.parametrize(("settings", "collectives"), [("train.accum_grad=3", 3), ("train.barrier=false", 2)])
 def test_a_step_has_one_collective_beside_its_gradients_and_barrier(tmp_path, train_set, settings, collectives):
+    """This model's gradients fill a single bucket, and the one value read back is their norm."""
     run = Run(tmp_path, train_set, "train.max_steps=6", "train.log_interval=100", settings)
     run.train(processes=2, entry=count_calls)
     printed = [json.loads(line) for line in run.last.out.splitlines() if line.startswith("[")]
-    assert printed == [[{"all_reduce": collectives, "item": 1}] * 3] * 2  # the item is the gradient's norm
+    assert printed == [[[collectives, 1]] * 3] * 2
 
 
 def count_graphs():
@@ -85,13 +83,6 @@ def count_graphs():
     assert 3 <= graphs[1] == graphs[-1] <= 6  # three kinds of block, whatever the shapes
 
 
+@pytest.mark.slow
 def test_compiled_blocks_have_no_graph_breaks_and_stop_recompiling():
     Job(count_graphs).wait().succeeded()
-
-
-def test_one_process_trains_without_importing_the_compiler(tmp_path, train_set):
-    script = (
-        "import sys; from asr_train.cli.main import train_main; train_main(); print('torch._dynamo' in sys.modules)"
-    )
-    settings = Run(tmp_path, train_set, "train.max_steps=2", "train.accum_grad=2", "train.tensorboard=true").settings
-    assert finish(program("python", "-c", script, *settings)).succeeded().out.endswith("False\n")

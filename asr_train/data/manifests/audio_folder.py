@@ -34,7 +34,7 @@ def read(source: Source) -> Iterator[Utterance]:
             record.text(*columns),
             record.label("speaker", "speaker_id"),
             record.label("language"),
-            rejected=record.label("rejected"),
+            **record.annotations(),
         )
 
 

@@ -20,5 +20,5 @@ def read(source: Source) -> Iterator[Utterance]:
             record.text("target"),
             language=language and language.strip("<|>"),
             prompt=record.label("prompt"),
-            rejected=record.label("rejected"),
+            **record.annotations(),
         )

@@ -33,8 +33,7 @@ def read(source: Source) -> Iterator[Utterance]:
             record.label("prompt"),
             record.label("task"),
             duration,
-            record.label("rejected"),
-            record.flag("model_labelled"),
+            **record.annotations(),
         )
 
 
@@ -46,8 +45,7 @@ def as_row(utterance: Utterance, duration: float | None) -> dict[str, Any]:
         "language": utterance.language,
         "prompt": utterance.prompt,
         "task": utterance.task,
-        "rejected": utterance.rejected,
-        "model_labelled": utterance.model_labelled or None,
+        **utterance.annotations,
         "channel": audio.channel,
         "shard_offset": audio.offset,
         "shard_size": audio.size,

@@ -21,5 +21,5 @@ def read(source: Source) -> Iterator[Utterance]:
             record.label("speaker", "speaker_id"),
             record.label("lang"),
             stated_duration=duration,
-            rejected=record.label("rejected"),
+            **record.annotations(),
         )

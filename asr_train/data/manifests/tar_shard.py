@@ -53,11 +53,11 @@ def _utterance(source: Source, tar: tarfile.TarFile, key: str, members: list[tar
             raise text_files.line_error(source.path, where, f"its {suffix} is not UTF-8 text") from error
 
     extra = text_files.Record(text_files.parse_json(text_of(".json") or "{}", source.path, 1), source.path, where)
-    labels: dict[str, Any] = {name: extra.label(name) for name in ("speaker", "language", "prompt", "task", "rejected")}
+    labels: dict[str, Any] = {name: extra.label(name) for name in ("speaker", "language", "prompt", "task")}
     return Utterance(
         extra.label("id") or key,
         AudioRef(str(source.path), offset=clips[0].offset_data, size=clips[0].size),
         text_of(".txt"),
-        model_labelled=extra.flag("model_labelled"),
         **labels,
+        **extra.annotations(),
     )

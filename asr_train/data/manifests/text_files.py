@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from asr_train.core.errors import UserError
+from asr_train.core.utterance import ANNOTATIONS
 
 MAX_LINE_CHARACTERS = 1 << 20
 MAX_DOCUMENT_CHARACTERS = 1 << 29
@@ -88,6 +89,10 @@ class Record:
         if str(value).lower() not in ("true", "false", "1", "0", "", "none"):
             raise self.error(f"'{key}' must be true or false, but is {str(value)[:40]!r}")
         return str(value).lower() in ("true", "1")
+
+    def annotations(self) -> dict[str, Any]:
+        """The optional fields of an `Utterance`, which have the same name in every format."""
+        return {name: self.flag(name) if unset is False else self.label(name) for name, unset in ANNOTATIONS.items()}
 
     def records(self, key: str) -> list["Record"]:
         entries = self.values.get(key) or []

@@ -21,5 +21,5 @@ def read(source: Source) -> Iterator[Utterance]:
             record.label("speaker", "spk"),
             record.label("lang"),
             stated_duration=duration,
-            rejected=record.label("rejected"),
+            **record.annotations(),
         )

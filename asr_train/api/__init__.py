@@ -1,0 +1,46 @@
+"""The public Python API: training, evaluating and transcribing, and what a model of one's own is written against."""
+
+from asr_train.api.inference import LoadedModel, evaluate, load
+from asr_train.api.training import train
+from asr_train.audio.features import filterbanks, frame_count, normalised
+from asr_train.audio.specaugment import SpecAugmentConfig
+from asr_train.core.batch import Batch, length_mask
+from asr_train.core.errors import UserError
+from asr_train.models.contract import ModelConfig, Recogniser
+from asr_train.models.encoder_with_heads import EncoderWithHeads, HeadsConfig
+from asr_train.models.encoders.base import Encoder
+from asr_train.models.encoders.front_end import FilterbankFrontEnd
+from asr_train.models.heads.autoregressive import token_sums
+from asr_train.models.heads.ctc import ctc_sums
+from asr_train.models.outputs import Encoded, Predictions, Term
+from asr_train.run.train import TrainingResult
+from asr_train.search.generation import Generation
+from asr_train.text.tokenizers import Tokenizer
+
+__all__ = [
+    "Batch",
+    "Encoded",
+    "Encoder",
+    "EncoderWithHeads",
+    "FilterbankFrontEnd",
+    "Generation",
+    "HeadsConfig",
+    "LoadedModel",
+    "ModelConfig",
+    "Predictions",
+    "Recogniser",
+    "SpecAugmentConfig",
+    "Term",
+    "Tokenizer",
+    "TrainingResult",
+    "UserError",
+    "ctc_sums",
+    "evaluate",
+    "filterbanks",
+    "frame_count",
+    "length_mask",
+    "load",
+    "normalised",
+    "token_sums",
+    "train",
+]

@@ -1,0 +1,145 @@
+"""Transcribing and evaluating from Python."""
+
+import json
+import os
+from collections.abc import Sequence
+from functools import partial
+from numbers import Number
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import numpy as np
+import soxr
+from torch import Tensor
+
+from asr_train.audio import reading
+from asr_train.audio.segmentation import ReadSamples
+from asr_train.core.batch import Row
+from asr_train.core.errors import UserError, suggest
+from asr_train.core.logs import logging_to_screen
+from asr_train.core.schema import build
+from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
+from asr_train.data.cache import cache_folder, open_index
+from asr_train.data.corpus import whole_corpus
+from asr_train.data.evaluation import DEFAULT_BATCH_SECONDS, clip_batches
+from asr_train.data.indexing import SHORTEST_SAMPLES
+from asr_train.data.loader import read_part
+from asr_train.data.manifests.source import ReadOptions, no_such_data
+from asr_train.decoding.corpus import transcribe_batch
+from asr_train.decoding.transcriber import Transcriber, plain_forward
+from asr_train.engine.config import EngineConfig
+from asr_train.engine.launch import wants_cpu
+from asr_train.run import transcribing
+from asr_train.text.normalise import NAMED
+
+PathLike = str | os.PathLike[str]
+Audio = PathLike | np.ndarray | Tensor
+
+
+class LoadedModel:
+    def __init__(self, transcriber: Transcriber) -> None:
+        self._transcriber = transcriber
+
+    @overload
+    def transcribe(self, audio: Audio, sample_rate: int = ..., language: str | None = ...) -> str: ...
+    @overload
+    def transcribe(
+        self, audio: list[Any] | tuple[Any, ...], sample_rate: int = ..., language: str | None = ...
+    ) -> list[str]: ...
+
+    def transcribe(self, audio: Any, sample_rate: int = SAMPLE_RATE, language: str | None = None) -> str | list[str]:
+        """`audio` is a file's path, or mono floating-point samples in [-1, 1] at `sample_rate`, of any length.
+
+        A list of such clips is transcribed in batches, and gives a list of texts in the same order.
+        """
+        is_list = isinstance(audio, list | tuple) and not (audio and isinstance(audio[0], Number))
+        model = self._transcriber.model
+        texts: dict[int, str] = {}
+        try:
+            clips = [
+                _clip(each, place, sample_rate, language) for place, each in enumerate(audio if is_list else [audio])
+            ]
+            for loaded in clip_batches([row for row, _ in clips], [read for _, read in clips], model):
+                found = transcribe_batch(loaded, self._transcriber, plain_forward(model))
+                if found.unreadable:
+                    raise UserError(f"{found.unreadable[0].cause}: {found.unreadable[0].detail}")
+                texts |= {place: transcript.text for place, transcript in found.transcripts.items()}
+        except reading.AudioError as error:
+            raise UserError(str(error)) from error
+        return [texts[place] for place in range(len(clips))] if is_list else texts[0]
+
+
+def load(model: PathLike, device: str = "cpu", trust_code: bool = False, **decoding: Any) -> LoadedModel:
+    """`model` is what the commands take. Keywords such as `method` and `beam` replace its stored decoding settings."""
+    choice = transcribing.ModelChoice(_model_name(model), trust_code, decoding=decoding)
+    return LoadedModel(transcribing.open_transcriber(choice, device)[0])
+
+
+def evaluate(
+    model: PathLike,
+    data: PathLike | Sequence[PathLike],
+    *,
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+    trust_code: bool = False,
+    language: str | None = None,
+    normaliser: str | None = None,
+    batch_seconds: float = DEFAULT_BATCH_SECONDS,
+    format: str | None = None,
+    audio_root: PathLike | None = None,
+    channel: int | None = None,
+    allow_commands: bool = False,
+    **decoding: Any,
+) -> dict[str, Any]:
+    """Returns what `asr-train evaluate --json` prints. The keywords are that command's flags."""
+    given: Sequence[PathLike] = [data] if isinstance(data, str | os.PathLike) else data
+    paths = list(dict.fromkeys(os.fspath(each) for each in given))
+    if not paths:
+        raise UserError("There are no data to evaluate on. Name a manifest or a folder.")
+    for path in paths:
+        if not Path(path).exists():
+            raise no_such_data(path)
+    if normaliser not in (None, *NAMED):
+        raise UserError(f"There is no normaliser '{normaliser}'. {suggest(str(normaliser), NAMED)}")
+    if not batch_seconds > 0:
+        raise UserError(f"batch_seconds is {batch_seconds}, but must be above 0.")
+    options = ReadOptions(format, None if audio_root is None else os.fspath(audio_root), channel, allow_commands)
+    choice = transcribing.ModelChoice(_model_name(model), trust_code, language, decoding)
+    with logging_to_screen():
+        cpu = wants_cpu(build(EngineConfig, {"device": device}))
+        transcriber, metadata = transcribing.open_transcriber(choice, "cpu" if cpu else "cuda")
+        corpora = [whole_corpus(path, open_index(path, options, cache_folder())) for path in paths]
+        text = NAMED[normaliser] if normaliser else metadata.text
+        result = transcribing.evaluate(transcriber, corpora, text, batch_seconds).result
+    return json.loads(json.dumps(result))  # with lists for tuples, as the command's reader gets them
+
+
+def _model_name(model: PathLike | None) -> str:
+    if model is None:
+        raise UserError(
+            "The model is None, which `train` gives for a run that has not finished. Name its folder instead."
+        )
+    return os.fspath(model)
+
+
+def _clip(audio: Any, place: int, sample_rate: int, language: str | None) -> tuple[Row, ReadSamples]:
+    """A row, and the function that reads parts of it."""
+    read: ReadSamples
+    if isinstance(audio, str | os.PathLike):
+        ref = AudioRef(os.fspath(audio))
+        frames, rate, _ = reading.measure(ref)
+        row = Row(Utterance(ref.path, ref, language=language), round(frames * SAMPLE_RATE / rate), place=place)
+        read = partial(read_part, row)
+    else:
+        samples = np.asarray(audio)
+        if samples.ndim != 1 or samples.dtype.kind != "f":
+            raise UserError("Samples must be one channel of floating-point numbers from -1 to 1.")
+        samples = soxr.resample(samples.astype(np.float32), sample_rate, SAMPLE_RATE)
+        row = Row(Utterance(f"clip {place}", AudioRef(""), language=language), len(samples), place=place)
+        read = partial(_part, samples)
+    if row.samples < SHORTEST_SAMPLES:
+        raise UserError(f"The audio of {row.utterance.id} is under 0.025 s, which is too short to transcribe.")
+    return row, read
+
+
+def _part(samples: np.ndarray, start: int, count: int) -> np.ndarray:
+    return samples[start : start + count]

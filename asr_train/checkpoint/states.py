@@ -1,0 +1,50 @@
+"""The two kinds of named state that a checkpoint holds. It knows nothing of what they mean."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from asr_train.checkpoint import layout
+from asr_train.core.files import read_json
+
+
+class Stateful(Protocol):
+    """Is saved under its name in state.json. The ranks' entries are merged; where they differ, rank 0's count."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class TensorState(Protocol):
+    """Is saved as safetensors, in a folder that has its name."""
+
+    @property
+    def shapes(self) -> Mapping[str, torch.Size]: ...
+
+    @property
+    def from_main(self) -> Collection[str]:
+        """The keys of tensors that may differ between ranks, of which rank 0's are saved."""
+
+    def gather(self, key: str) -> Tensor:
+        """The whole tensor. All ranks must call it."""
+
+
+def restore_states(checkpoint: Path, states: Mapping[str, Stateful]) -> None:
+    """A state that the checkpoint lacks, such as the loss scale of a run that had none, stays as it starts."""
+    stored = read_json(checkpoint / layout.STATE)
+    if read_json(checkpoint / layout.META)["format_version"] == 1:
+        stored = _from_format_1(stored)
+    for name, state in states.items():
+        if stored.get(name) is not None:
+            state.load_state_dict(stored[name])
+
+
+def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 kept everything in one record."""
+    progress = dict(stored)
+    named = {name: progress.pop(name, None) for name in ("scores", "loss_scale", "objective")}
+    return named | {"optimizer": {"updates": progress.pop("optimizer_steps")}, "progress": progress}

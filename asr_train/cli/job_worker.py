@@ -1,0 +1,23 @@
+"""A process that `asr_train.api.train` starts: python -m asr_train.cli.job_worker JOB_FILE FOLDER_FOR_OUTCOMES"""
+
+import json
+import sys
+from pathlib import Path
+
+from asr_train.cli.main import guarded
+from asr_train.cli.train_command import run_job
+from asr_train.core.files import read_json
+from asr_train.engine.launch import launched_rank
+from asr_train.run.job import Job
+
+
+def work(job_file: Path, outcomes: Path) -> None:
+    def report(**outcome: object) -> None:
+        (outcomes / f"rank-{launched_rank()}.json").write_text(json.dumps(outcome))
+
+    result = run_job(Job.from_json(read_json(job_file)), note_mistake=lambda error: report(mistake=str(error)))
+    report(finished=result.finished, step=result.step, model=result.model and str(result.model))
+
+
+if __name__ == "__main__":
+    guarded(lambda: work(*map(Path, sys.argv[1:])))

@@ -1,0 +1,60 @@
+"""Where messages go: standard error, and in training also train.log."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_ROOT = logging.getLogger("asr_train")
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, rank: int, with_time: bool) -> None:
+        super().__init__()
+        self.origin, self.with_time = f"[rank {rank}] " if rank else "", with_time
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} " if self.with_time else ""
+        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        return f"{time}{self.origin}{level}{super().format(record)}"
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.write(self.format(record), sys.stderr)
+
+
+@contextmanager
+def logging_to_screen() -> Iterator[None]:
+    """Afterwards our logger is as it was, and the files of `log_to_file` are closed."""
+    rank = int(os.environ.get("RANK", 0))
+    handlers, propagate, level = list(_ROOT.handlers), _ROOT.propagate, _ROOT.level
+    screen = _AboveTheBar(logging.INFO)
+    screen.setFormatter(_Formatter(rank, with_time=False))
+    _ROOT.addHandler(screen)
+    _ROOT.setLevel(logging.WARNING if rank else logging.DEBUG)
+    _ROOT.propagate = False
+    try:
+        yield
+    finally:
+        for added in set(_ROOT.handlers).difference(handlers):
+            _ROOT.removeHandler(added)
+            added.close()
+        _ROOT.setLevel(level)
+        _ROOT.propagate = propagate
+
+
+def log_to_file(path: Path, rank: int) -> None:
+    file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    file.setFormatter(_Formatter(rank, with_time=True))
+    _ROOT.addHandler(file)
+
+
+def mute_shared_warnings(rank: int, muted: bool) -> None:
+    """During set-up all ranks find the same things, and rank 0 says them."""
+    if rank:
+        _ROOT.setLevel(logging.ERROR if muted else logging.WARNING)

@@ -1,0 +1,135 @@
+"""Every use of a private name of torch, transformers, Accelerate and DeepSpeed.
+
+A library may change any of these without notice. Each function has a test of its own in
+tests/core/test_private_apis.py, and ruff refuses private names in other modules.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# torch
+
+
+def multiply_all(tensors: Sequence[Tensor], factor: float) -> None:
+    """In place, in one fused kernel on a GPU."""
+    torch._foreach_mul_(list(tensors), factor)
+
+
+def lerp_all(starts: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:
+    """Moves each of `starts` towards its end, in place, in one fused kernel on a GPU."""
+    torch._foreach_lerp_(list(starts), list(ends), weight)
+
+
+def cpu_has_bf16_units() -> bool:
+    return bool(torch.cpu._is_amx_tile_supported())
+
+
+def is_cpu_out_of_memory(error: BaseException) -> bool:
+    """The CPU's allocator raises a plain RuntimeError, so only its wording tells."""
+    return isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+
+
+def forward_hook_tables(module: nn.Module) -> list[Any]:
+    """The ordered dictionaries in which the module keeps its forward hooks, by the hook's ID."""
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+@contextmanager
+def replaced_parameters(module: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
+    """Lets the module compute with other tensors as its own parameters. Plain assignment would cut their graph."""
+    table: Any = module._parameters
+    before = {name: table[name] for name in values}
+    table.update(values)
+    try:
+        yield
+    finally:
+        table.update(before)
+
+
+def stop_loader_workers(iterator: Any) -> None:
+    """At once. Left to itself, a DataLoader's iterator stops its workers only when it is collected."""
+    iterator._shutdown_workers()
+
+
+@contextmanager
+def restoring_loader_signal_flag() -> Iterator[None]:
+    """A DataLoader installs a SIGCHLD handler once for each process. Whoever removes it must say that it is gone."""
+    from torch.utils.data._utils import signal_handling
+
+    before = signal_handling._SIGCHLD_handler_set
+    try:
+        yield
+    finally:
+        signal_handling._SIGCHLD_handler_set = before
+
+
+def keep_ddp_buckets(ddp: Any) -> None:
+    """Stops DistributedDataParallel from regrouping its gradient buckets after the first step."""
+    ddp.reducer = _ReducerWithFixedBuckets(ddp.reducer)
+
+
+class _ReducerWithFixedBuckets:
+    def __init__(self, reducer: Any) -> None:
+        self._reducer = reducer
+
+    def _rebuild_buckets(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reducer, name)
+
+
+def initialise_fsdp(root: Any) -> None:
+    """Does the set-up that FSDP2 leaves to the first forward pass, so that weights can be gathered before one."""
+    root._get_fsdp_state()._lazy_init()
+
+
+# transformers
+
+
+def block_class_names(network: Any) -> set[str]:
+    """The classes of the repeated blocks of a transformers model."""
+    return set(network._no_split_modules)
+
+
+def auto_class_accepts(auto_class: Any, config: Any) -> bool:
+    """Whether a class such as AutoModelForCTC has an architecture for this config."""
+    return type(config) in auto_class._model_mapping
+
+
+# Accelerate
+
+
+@contextmanager
+def fresh_shared_state(*state_classes: Any) -> Iterator[None]:
+    """Each of Accelerate's state classes has one state for the whole process. This empties it, and puts it back."""
+    before = [dict(each._shared_state) for each in state_classes]
+    for each in state_classes:
+        each._shared_state.clear()
+    try:
+        yield
+    finally:
+        for each, state in zip(state_classes, before, strict=True):
+            each._shared_state.clear()
+            each._shared_state.update(state)
+
+
+# DeepSpeed
+
+
+def gather_as_one_unit(block: Any) -> None:
+    """Has ZeRO-3 gather all of a block's weights together, whichever of its parts then run."""
+    block._z3_leaf = True
+
+
+def link_zero_optimizer_state(zero_optimizer: Any) -> None:
+    """Lets ZeRO-1 and 2 find each weight's part of the flat optimizer state, which they leave to the first step."""
+    zero_optimizer._lazy_init_hp_params_optimizer_state()
+
+
+def disable_shared_memory_collectives(deepspeed: Any) -> None:
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

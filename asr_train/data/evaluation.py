@@ -1,0 +1,91 @@
+"""Loads audio to be transcribed: every clip once, in batches of similar length, and long ones in segments."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from asr_train.audio.segmentation import ReadSamples, cut_at_pauses
+from asr_train.core.batch import Batch, Row
+from asr_train.core.problems import Problem
+from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.data.corpus import Corpus
+from asr_train.data.loader import loading, read_part
+from asr_train.data.partition import batches_by_cost
+from asr_train.data.requests import Clip, MicroBatchSpec, StepRequest, Topology
+from asr_train.data.targets import ClipRules, TextEncoder
+
+DEFAULT_BATCH_SECONDS = 120.0
+
+
+class Batching(NamedTuple):
+    seconds: float = DEFAULT_BATCH_SECONDS  # of audio in a batch, with its padding
+    topology: Topology = Topology()
+    workers: int = 0
+    pin: bool = False
+
+
+class LongClip(NamedTuple):
+    row: Row
+    segments: Iterator[Batch]  # each of one row, and read only when it is asked for, which may raise an AudioError
+
+
+class EvaluationBatch(NamedTuple):
+    batch: Batch | None  # the clips that the model takes whole; None if this rank has none
+    long_clips: list[LongClip]
+    unreadable: list[Problem]
+
+
+def corpus_batches(
+    corpus: Corpus,
+    rules: ClipRules,
+    batching: Batching,
+    encoder: TextEncoder | None = None,
+    needed: np.ndarray | None = None,
+) -> Iterator[EvaluationBatch]:
+    """Every utterance with audio goes to exactly one rank, and all ranks get the same number of batches.
+
+    With `encoder`, the rows that the model could be trained on get their tokens, and the others a weight of 0.
+    With `needed`, a mask over the index, a batch that holds no needed row comes empty and the others are unchanged.
+    """
+    index, topology = corpus.index, batching.topology
+    usable = np.flatnonzero(corpus.chosen & (index.samples > 0))
+    lengths = index.samples[usable].astype(np.int64)
+    trainable = np.zeros(len(index), bool)
+    if encoder:
+        targets = encoder.targets(index)[usable]
+        trainable[usable] = rules.fits(lengths, targets["tokens"], targets["repeats"])
+    batches = [usable[each] for each in batches_by_cost(rules.cost(lengths), batching.seconds * SAMPLE_RATE)]
+    batches += [usable[:0]] * (-len(batches) % topology.processes)
+    own = batches[topology.rank :: topology.processes]
+    own = [places if needed is None or needed[places].any() else places[:0] for places in own]
+
+    def rows_of(places: np.ndarray, long: bool) -> Iterator[Row]:
+        for place in places[(index.samples[places] > rules.longest_clip) == long].tolist():
+            utterance = index[place]
+            tokens = encoder.encode(utterance.text) if encoder and trainable[place] else []
+            yield Row(utterance, int(index.samples[place]), tokens, float(trainable[place]), place=place)
+
+    requests = (StepRequest([MicroBatchSpec([Clip(row) for row in rows_of(places, long=False)])]) for places in own)
+    with loading(requests, batching.workers, pin=batching.pin) as steps:
+        for places, loaded in zip(own, steps, strict=True):
+            long_clips = [_long_clip(row, partial(read_part, row), rules) for row in rows_of(places, long=True)]
+            yield EvaluationBatch(loaded.batches[0] if loaded.ids else None, long_clips, loaded.skipped)
+
+
+def clip_batches(rows: Sequence[Row], readers: Sequence[ReadSamples], rules: ClipRules) -> Iterator[EvaluationBatch]:
+    """For clips that are in no corpus, such as samples in memory. Each row has a function that reads it."""
+    costs = rules.cost(np.array([row.samples for row in rows], np.int64))
+    for places in batches_by_cost(costs, DEFAULT_BATCH_SECONDS * SAMPLE_RATE):
+        whole = [place for place in places if rows[place].samples <= rules.longest_clip]
+        waveforms = [torch.from_numpy(readers[place](0, rows[place].samples)) for place in whole]
+        long_clips = [_long_clip(rows[place], readers[place], rules) for place in places if place not in whole]
+        yield EvaluationBatch(Batch.of(waveforms, [rows[place] for place in whole]) if whole else None, long_clips, [])
+
+
+def _long_clip(row: Row, read: ReadSamples, rules: ClipRules) -> LongClip:
+    segments = cut_at_pauses(read, row.samples, rules.longest_clip)
+    return LongClip(row, (Batch.of([torch.from_numpy(each)], [replace(row, samples=len(each))]) for each in segments))

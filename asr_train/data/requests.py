@@ -1,0 +1,59 @@
+"""What the loader is asked for, and what it delivers."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from asr_train.core.batch import Batch, Row
+from asr_train.core.problems import Problem
+
+
+@dataclass(frozen=True)
+class Topology:
+    """How the work is divided, and which part is this process's."""
+
+    rank: int = 0
+    processes: int = 1
+    accumulation: int = 1
+
+    @property
+    def micro_batches(self) -> int:
+        """In a step, over all ranks."""
+        return self.processes * self.accumulation
+
+
+class Clip(NamedTuple):
+    row: Row  # its `samples` are those after the change of speed
+    speed: float = 1.0
+
+
+@dataclass(frozen=True)
+class MicroBatchSpec:
+    clips: list[Clip]
+    seed: int = 0  # for dropout
+
+
+@dataclass(frozen=True)
+class StepRequest:
+    """One rank's part of a step, before any audio is read."""
+
+    micro_batches: list[MicroBatchSpec]
+    skipped: list[Problem] = field(default_factory=list)  # clips of the plan that the model cannot take
+    step: int = 0
+    ends_epoch: bool = False
+
+
+@dataclass(frozen=True)
+class StepBatch:
+    """One rank's part of a step, with its audio."""
+
+    batches: list[Batch]
+    skipped: list[Problem]  # those of the request, and the clips that could not be read
+    step: int
+    ends_epoch: bool
+
+    @property
+    def ids(self) -> list[str]:
+        return [key for batch in self.batches for key in batch.ids]
+
+    def pin_memory(self) -> "StepBatch":
+        return replace(self, batches=[batch.pin_memory() for batch in self.batches])

@@ -1,0 +1,56 @@
+"""The table of decoding methods. A method says which heads it needs, and builds its search from theirs.
+
+This module imports no torch, so that the command line can list the methods at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from asr_train.search.hypothesis import Hypothesis
+
+if TYPE_CHECKING:
+    from asr_train.core.batch import Batch
+    from asr_train.models.heads.base import Head, Search
+    from asr_train.models.outputs import Encoded
+    from asr_train.text.tokenizers import Tokenizer
+
+
+class Method(NamedTuple):
+    heads: tuple[str, ...]  # those that it needs, of which the first proposes the hypotheses; none means any head
+    settings: tuple[str, ...]  # the `decoding` settings that it reads
+    build: Callable[[Sequence[Head], Any, Tokenizer], Search]  # takes those heads and the DecodingConfig
+
+
+def _greedy(heads: Sequence[Head], config: Any, tokenizer: Tokenizer) -> Search:
+    return heads[0].greedy
+
+
+def _beam_search(heads: Sequence[Head], config: Any, tokenizer: Tokenizer) -> Search:
+    return heads[0].beam_search(config, tokenizer)
+
+
+def _rescoring(heads: Sequence[Head], config: Any, tokenizer: Tokenizer) -> Search:
+    """The second head scores the first one's hypotheses, and the weighted sum of both scores ranks them."""
+    first_pass, weight = heads[0].beam_search(config, tokenizer), config.ctc_weight
+
+    def search(encoded: Encoded, batch: Batch) -> list[list[Hypothesis]]:
+        found = first_pass(encoded, batch)
+        second_scores = heads[1].log_likelihoods(encoded, batch, [[each.tokens for each in row] for row in found])
+        rescored = []
+        for row, scores in zip(found, second_scores, strict=True):
+            pairs = zip(row, scores, strict=True)
+            mixed = [Hypothesis(each.tokens, weight * each.score + (1 - weight) * score) for each, score in pairs]
+            rescored.append(sorted(mixed, key=lambda each: -each.score))
+        return rescored
+
+    return search
+
+
+METHODS = {
+    "greedy": Method((), (), _greedy),
+    "ctc_beam": Method(("ctc",), ("beam", "lm"), _beam_search),
+    "attention_beam": Method(("decoder",), ("beam", "length_penalty"), _beam_search),
+    "rescoring": Method(("ctc", "decoder"), ("beam", "lm", "ctc_weight"), _rescoring),
+}

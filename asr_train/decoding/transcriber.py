@@ -1,0 +1,96 @@
+"""Transcribes batches with a model and a decoding method."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from asr_train.core.batch import Batch
+from asr_train.core.errors import UserError
+from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.decoding.config import DecodingConfig
+from asr_train.decoding.methods import METHODS
+from asr_train.models.contract import Forward, Recogniser
+from asr_train.models.outputs import Encoded
+from asr_train.search.hypothesis import Hypothesis, Word
+from asr_train.text.normalise import join
+
+# Is shown each batch with its encoding, so that a loss can be computed without encoding the batch again.
+Observer = Callable[[Recogniser, Encoded, Batch], None]
+
+
+class Transcript(NamedTuple):
+    nbest: list[tuple[str, float]]  # texts with their scores, best first; never empty
+    words: list[Word] | None = None
+    confidence: float = 0.0  # of the best text: its probability for each token, as a geometric mean
+
+    @property
+    def text(self) -> str:
+        return self.nbest[0][0]
+
+
+class Transcriber:
+    def __init__(
+        self, model: Recogniser, config: DecodingConfig, confidence: bool = False, word_times: bool = False
+    ) -> None:
+        """Confidences and word times cost more work, so they come only if asked for, and if a head gives them."""
+        self.model, self.config, self.wants_confidence = model, config, confidence
+        heads, name = model.named_heads(), type(model).__name__
+        if not heads:
+            raise UserError(f"{name} cannot transcribe: it needs a head, `ctc_scores` or `start_generation`.")
+        possible = [key for key, method in METHODS.items() if set(method.heads) <= set(heads)]
+        if config.method not in possible:
+            raise UserError(f"This {name} cannot decode with {config.method}. Choose from: {', '.join(possible)}.")
+        method = METHODS[config.method]
+        self.heads = [heads[key] for key in method.heads or heads]
+        self.search = method.build(self.heads, config, model.tokenizer)
+        self.timing_head = next((head for head in heads.values() if word_times and head.times_words), None)
+        self.pieces = model.tokenizer.pieces() if self.timing_head else []
+
+    def of_batch(self, model: Recogniser, batch: Batch, observer: Observer | None = None) -> list[Transcript]:
+        """To be called through a `Forward`."""
+        for_loss = None
+        if observer:
+            for_loss = model.encode_for_heads(batch)
+            observer(model, for_loss, batch)
+        encoded = model.encode_for_search(batch, for_loss)
+        found = self.search(encoded, batch)
+        transcripts, best = [Transcript(self._texts(hypotheses)) for hypotheses in found], [row[0] for row in found]
+        if self.wants_confidence:
+            confidences = self.heads[0].confidences(encoded, batch, best)
+            transcripts = [
+                each._replace(confidence=value) for each, value in zip(transcripts, confidences, strict=True)
+            ]
+        if self.timing_head:
+            times = self.timing_head.word_times(encoded, batch, best, self.pieces)
+            transcripts = [each._replace(words=words) for each, words in zip(transcripts, times, strict=True)]
+        return transcripts
+
+    def of_segments(self, segments: Iterable[Batch], forward: Forward) -> Transcript:
+        """Of one long clip. It gets a single hypothesis, and the confidence of its least sure segment."""
+        parts, words, offset = [], [], 0.0
+        for segment in segments:
+            (part,) = forward(self.of_batch, segment)
+            parts.append(part)
+            for word in part.words or ():
+                words.append(word._replace(start=round(word.start + offset, 3), end=round(word.end + offset, 3)))
+            offset += segment.rows[0].samples / SAMPLE_RATE
+        whole = join([part.text for part in parts]), sum(part.nbest[0][1] for part in parts)
+        return Transcript([whole], words if self.timing_head else None, min(part.confidence for part in parts))
+
+    def _texts(self, hypotheses: Sequence[Hypothesis]) -> list[tuple[str, float]]:
+        """Different tokens may spell one text, which then keeps its best score."""
+        scores: dict[str, float] = {}
+        for hypothesis in hypotheses:
+            scores.setdefault(self.model.tokenizer.decode(hypothesis.tokens), hypothesis.score)
+        return list(scores.items())
+
+
+def plain_forward(model: Recogniser) -> Forward:
+    """For a model outside an engine."""
+
+    @torch.no_grad()
+    def forward(compute: Any, batch: Batch) -> Any:
+        return compute(model, batch.to(next(model.parameters()).device))
+
+    return forward

@@ -1,0 +1,48 @@
+"""A run changes settings that belong to the whole process. This module puts them back when the run ends."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from accelerate.state import AcceleratorState, GradientState, PartialState
+
+from asr_train.core import private_apis
+from asr_train.engine.config import EngineConfig
+
+
+@contextmanager
+def restoring_process_state() -> Iterator[None]:
+    """The environment, the filters of warnings, Accelerate's state, the thread count and torch's generators."""
+    environment, threads = dict(os.environ), torch.get_num_threads()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    try:
+        with (
+            warnings.catch_warnings(),
+            private_apis.fresh_shared_state(PartialState, AcceleratorState, GradientState),
+            torch.random.fork_rng(gpus),
+        ):
+            yield
+    finally:
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
+        torch.set_num_threads(threads)
+
+
+@contextmanager
+def configured_kernels(config: EngineConfig) -> Iterator[None]:
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    tf32 = matmul.allow_tf32, cudnn.allow_tf32
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    matmul.allow_tf32 = cudnn.allow_tf32 = config.tf32
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(config.deterministic)
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = tf32
+        torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)

@@ -1,0 +1,76 @@
+"""The one module that an engine wraps, and what is done to the model's blocks before that."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from asr_train.core import private_apis
+from asr_train.core.batch import Batch
+from asr_train.engine.config import EngineConfig
+from asr_train.models.contract import Recogniser
+
+
+class AutocastWrapper(nn.Module):
+    """All computation enters here. A call that goes past DDP's wrapper gives a wrong gradient, and no error."""
+
+    def __init__(self, model: Recogniser, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.compute_dtype = model, dtype
+
+    def forward(self, compute: Callable[[Recogniser], Any], device: str) -> Any:
+        with torch.autocast(device, self.compute_dtype, enabled=self.compute_dtype != torch.float32):
+            return compute(self.model)
+
+    @staticmethod
+    def arguments(compute: Callable[[Recogniser, Batch], Any], batch: Batch, device: torch.device) -> tuple[Any, str]:
+        """The batch travels in a closure, out of reach of wrappers that cast their inputs to half precision."""
+        on_device = batch.to(device)
+        return lambda model: compute(model, on_device), device.type
+
+
+def adapt_blocks(model: Recogniser, config: EngineConfig) -> None:
+    """Replaces each block's forward rather than wrapping the block, so that weights keep their names."""
+    for block in model.blocks():
+        forward = block.forward
+        if config.compile:
+            forward = torch.compile(forward, dynamic=True, backend=config.compile_backend)
+        if config.activation_checkpointing:
+            forward = partial(checkpoint, forward, use_reentrant=False)
+        if model.skips_parameters:
+            forward = partial(_using_every_parameter, block, forward)
+        if forward != block.forward:
+            block.forward = forward
+
+
+def _using_every_parameter(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Gives unused parameters a gradient of zero, so that all ranks reduce the same tensors.
+
+    The zero is made before the block runs, so its backward pass comes after the block's, and the gradients are
+    completed in one order on every rank. ZeRO-2 packs them as they come, and would otherwise add unlike ones.
+    """
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    zero: Any = sum(weight.flatten()[:0].sum() for weight in block.parameters() if weight.requires_grad)
+    output = forward(*args, **kwargs)
+    return (output[0] + zero, *output[1:]) if isinstance(output, tuple) else output + zero
+
+
+def widen_on_use(model: nn.Module, compute_dtype: torch.dtype) -> None:
+    """Lets weights be stored in a dtype that their layer cannot compute with, by casting them for each call.
+
+    Autocast covers matrix products in its own dtype; it does not cover fp32 training, or norms on a CPU.
+    """
+    for module in model.modules():
+        own = list(module.parameters(recurse=False))
+        if own and (compute_dtype == torch.float32 or all(weight.ndim < 2 for weight in own)):
+            module.forward = partial(_with_fp32_weights, module, module.forward)
+
+
+def _with_fp32_weights(module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    widened = {name: weight.float() for name, weight in module.named_parameters(recurse=False, remove_duplicate=False)}
+    with private_apis.replaced_parameters(module, widened):
+        return forward(*args, **kwargs)

@@ -1,1 +1,0 @@
-"""A Conformer encoder with CTC and an optional attention decoder."""

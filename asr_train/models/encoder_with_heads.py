@@ -1,0 +1,96 @@
+"""Our own models: any encoder, under the heads that the config asks for."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from torch import Tensor, nn
+
+from asr_train.core.batch import Batch
+from asr_train.core.errors import UserError
+from asr_train.core.schema import Count, Fraction, NonNegative, Share, Whole
+from asr_train.models.composed import ComposedModel
+from asr_train.models.contract import ModelConfig
+from asr_train.models.encoders.base import Encoder
+from asr_train.models.heads.attention import AttentionHead, DecoderShape
+from asr_train.models.heads.base import Head
+from asr_train.models.heads.ctc import CtcHead
+from asr_train.models.outputs import Encoded
+from asr_train.text.tokenizers import Tokenizer
+
+
+@dataclass(frozen=True)
+class HeadsConfig(ModelConfig):
+    """The settings of our heads. An encoder's config adds its own to these."""
+
+    ctc_weight: Share = 1.0
+    consistency_weight: NonNegative = 0.0
+    decoder_layers: Whole = 0
+    heads: Count = 4  # of each attention layer
+    feed_forward: Count = 576
+    dropout: Fraction = 0.1
+    label_smoothing: Fraction = 0.1
+
+    def __post_init__(self) -> None:
+        if self.decoder_layers and self.ctc_weight in (0, 1):
+            raise UserError(
+                f"model.ctc_weight={self.ctc_weight:g} would leave CTC or the decoder untrained. "
+                "With model.decoder_layers above 0, set it between 0 and 1; 0.3 is usual."
+            )
+        if not self.decoder_layers and self.ctc_weight != 1:
+            raise UserError(
+                "model.ctc_weight below 1 needs a decoder. Set model.decoder_layers, or model.ctc_weight=1."
+            )
+
+
+class EncoderWithHeads(ComposedModel):
+    """A subclass names its `config_class` and its `encoder_class`, which is built from that config."""
+
+    config_class: ClassVar[type[ModelConfig]] = HeadsConfig
+    encoder_class: ClassVar[type[Encoder]]
+    vocabulary_weights = ("ctc", "decoder.embedding", "decoder.output")
+
+    def __init__(self, config: HeadsConfig, tokenizer: Tokenizer) -> None:
+        super().__init__(config, tokenizer)
+        self.encoder = self.encoder_class(config)
+        self.width = self.encoder.width
+        for name, head in self.build_heads().items():
+            self.add_module(name, head)
+
+    def build_heads(self) -> dict[str, nn.Module]:
+        """Each is a `Head` too. A subclass may add its own to these."""
+        config, tokens = self.config, len(self.tokenizer)
+        classes = tokens + 1  # CTC's blank, and the decoder's start and end
+        heads: dict[str, nn.Module] = {
+            "ctc": CtcHead(self.width, classes, tokens, config.ctc_weight, config.consistency_weight)
+        }
+        if config.decoder_layers:
+            shape = DecoderShape(config.decoder_layers, self.width, config.heads, config.feed_forward, config.dropout)
+            heads["decoder"] = AttentionHead(shape, classes, 1 - config.ctc_weight, config.label_smoothing)
+        return heads
+
+    def named_heads(self) -> dict[str, Head]:
+        return {name: module for name, module in self.named_children() if isinstance(module, Head)}
+
+    def encode(self, batch: Batch) -> Encoded:
+        return self.encoder(batch)
+
+    def output_frames(self, samples: Any) -> Any:
+        return self.encoder.output_frames(samples)
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        return super().counts(batch) | self.encoder.counts(batch)
+
+    def blocks(self) -> list[nn.Module]:
+        return [*self.encoder.blocks(), *(block for head in self.named_heads().values() for block in head.blocks())]
+
+    @property
+    def skips_parameters(self) -> bool:
+        return self.encoder.skips_parameters
+
+    def head_weights(self, head: str) -> list[str]:
+        return [head] if len(self.named_heads()) > 1 else []
+
+    def as_speech_encoder(self) -> Self:
+        for name in self.named_heads():
+            delattr(self, name)
+        return self

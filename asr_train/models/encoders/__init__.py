@@ -1,0 +1,1 @@
+"""Encoders turn audio into a sequence of states, which heads then read."""

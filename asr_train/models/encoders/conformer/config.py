@@ -1,0 +1,41 @@
+"""The Conformer's settings. The defaults are `conformer_small`."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from asr_train.audio.specaugment import SpecAugmentConfig
+from asr_train.core.errors import UserError
+from asr_train.core.schema import Count, Fraction, NonNegative
+from asr_train.models.encoder_with_heads import HeadsConfig
+
+
+@dataclass(frozen=True)
+class ConformerConfig(HeadsConfig):
+    """The encoder shares `heads`, `feed_forward` and `dropout` with the attention decoder."""
+
+    mel_bins: Count = 80
+    normalise_each_bin: bool = True
+    subsampling: Literal[2, 4, 8] = 4
+    subsampling_channels: Count = 32
+    separable_subsampling: bool = False
+    layers: Count = 4
+    width: Count = 144
+    self_attention: bool = True  # in the encoder
+    macaron: bool = True  # a feed-forward module at the start of each block too
+    kernel: Count = 15
+    layer_drop: Fraction = 0.0
+    experts: Count = 1
+    experts_per_frame: Count = 1
+    balance_weight: NonNegative = 0.01
+    specaugment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.width % (2 * self.heads):
+            raise UserError(f"model.width={self.width} must be a multiple of twice model.heads={self.heads}.")
+        if self.experts_per_frame > self.experts:
+            raise UserError(f"model.experts_per_frame is above model.experts={self.experts}. Raise that.")
+        if self.kernel % 2 == 0:
+            raise UserError(f"model.kernel={self.kernel} must be odd.")
+        if not 4 <= self.mel_bins <= 128:
+            raise UserError(f"model.mel_bins={self.mel_bins} must be from 4 to 128.")

@@ -1,0 +1,129 @@
+"""The Conformer encoder. Padding is masked before every convolution, and no layer uses batch statistics."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from asr_train.audio.features import Lengths, frame_count
+from asr_train.core.batch import Batch, length_mask
+from asr_train.models.encoders.base import Encoder
+from asr_train.models.encoders.conformer.config import ConformerConfig
+from asr_train.models.encoders.conformer.subsampling import Subsampling
+from asr_train.models.encoders.front_end import FilterbankFrontEnd
+from asr_train.models.experts import imbalance
+from asr_train.models.layers import Dropout, FeedForward, SelfAttention, rotary_angles
+from asr_train.models.outputs import Encoded, Term
+
+
+class Depthwise(nn.Conv2d):
+    def __init__(self, width: int, kernel: int) -> None:
+        super().__init__(width, width, (1, kernel), groups=width)
+
+    def forward(self, states: Tensor) -> Tensor:
+        """[rows, frames, width] is already a channels-last [rows, width, frames, 1], so nothing is copied.
+
+        With time as the height rather than the width, a CPU's backward pass is three times as fast.
+        """
+        maps, padding = states[:, :, None].permute(0, 3, 1, 2), (self.kernel_size[1] // 2, 0)
+        return (
+            F.conv2d(maps, self.weight.mT, self.bias, padding=padding, groups=self.groups)
+            .permute(0, 2, 3, 1)
+            .squeeze(2)
+        )
+
+
+class Convolution(nn.Module):
+    def __init__(self, width: int, kernel: int) -> None:
+        super().__init__()
+        self.norm, self.gate = nn.LayerNorm(width), nn.Linear(width, 2 * width)
+        self.depthwise = Depthwise(width, kernel)
+        self.inner_norm, self.output = nn.LayerNorm(width), nn.Linear(width, width)
+
+    def forward(self, states: Tensor, mask: Tensor) -> Tensor:
+        gated = F.glu(self.gate(self.norm(states))) * mask[..., None]
+        return self.output(F.silu(self.inner_norm(self.depthwise(gated))))
+
+
+class MixtureOfExperts(nn.Module):
+    """Each frame goes to its likeliest experts. None has a capacity, so a frame's result depends on no other."""
+
+    def __init__(self, config: ConformerConfig) -> None:
+        super().__init__()
+        self.chosen = config.experts_per_frame
+        self.router = nn.Linear(config.width, config.experts, bias=False)
+        sizes = config.width, config.feed_forward, config.dropout
+        self.experts = nn.ModuleList(FeedForward(*sizes) for _ in range(config.experts))
+
+    def forward(self, states: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """-> the new states, and [rows] of the balancing loss."""
+        logits, frames = self.router(states), states.flatten(0, 1)
+        gates, choices = logits.float().softmax(-1).flatten(0, 1).topk(self.chosen)
+        mixed = torch.zeros_like(frames)
+        for number, expert in enumerate(self.experts):
+            places, ranks = torch.where((choices == number) & mask.flatten()[:, None])
+            if len(places):
+                mixed = mixed.index_add(
+                    0, places, (expert(frames[places]) * gates[places, ranks, None]).to(mixed.dtype)
+                )
+        return mixed.view_as(states), imbalance(logits, mask, self.chosen)
+
+
+class EncoderBlock(nn.Module):
+    def __init__(self, config: ConformerConfig) -> None:
+        super().__init__()
+        sizes = config.width, config.feed_forward, config.dropout
+        self.first_feed_forward = FeedForward(*sizes) if config.macaron else None
+        self.attention = SelfAttention(config.width, config.heads) if config.self_attention else None
+        self.convolution = Convolution(config.width, config.kernel)
+        self.second_feed_forward = MixtureOfExperts(config) if config.experts > 1 else FeedForward(*sizes)
+        self.norm, self.dropout = nn.LayerNorm(config.width), Dropout(config.dropout)
+
+    def forward(self, states: Tensor, angles: Tensor, mask: Tensor, dropped: bool) -> tuple[Tensor, Tensor | None]:
+        """-> the new states, and with experts [rows] of the balancing loss."""
+        if dropped:  # still called, so that sharded ranks stay in step
+            return states.clone(), None
+        if self.first_feed_forward:
+            states = states.add(self.dropout(self.first_feed_forward(states)), alpha=0.5)
+        if self.attention:
+            states = states + self.dropout(self.attention(states, angles, mask))
+        states = states + self.dropout(self.convolution(states, mask))
+        second = self.second_feed_forward
+        change, balance = second(states, mask) if isinstance(second, MixtureOfExperts) else (second(states), None)
+        return self.norm(states.add(self.dropout(change), alpha=0.5)), balance
+
+
+class ConformerEncoder(Encoder):
+    def __init__(self, config: ConformerConfig) -> None:
+        super().__init__()
+        self.config, self.width = config, config.width
+        self.skips_parameters = config.layer_drop > 0 or config.experts > 1
+        self.front_end = FilterbankFrontEnd(config.mel_bins, config.specaugment, config.normalise_each_bin)
+        self.subsampling, self.dropout = Subsampling(config), Dropout(config.dropout)
+        self.layers = nn.ModuleList(EncoderBlock(config) for _ in range(config.layers))
+
+    def forward(self, batch: Batch) -> Encoded:
+        config, features, frames = self.config, self.front_end(batch), self.output_frames(batch.lengths)
+        states = self.subsampling(features.states, batch.on_device(features.lengths))
+        # Without this scale, the blocks' own outputs drown the audio at first, and CTC takes thrice as long to align.
+        states = self.dropout(states * config.width**0.5)
+        mask = length_mask(batch.on_device(frames), states.shape[1])
+        angles = rotary_angles(torch.arange(states.shape[1], device=states.device), config.width // config.heads)
+        balances = []
+        for layer in self.layers:
+            dropped = self.training and config.layer_drop > 0 and torch.rand(()).item() < config.layer_drop
+            states, balance = layer(states, angles, mask, dropped)
+            if balance is not None:
+                balances.append(balance / len(self.layers))
+        if config.experts == 1:
+            return Encoded(states, frames)
+        total = sum(balances, features.states.new_zeros(len(states)))
+        return Encoded(states, frames, {"balance": Term(total, config.balance_weight)})
+
+    def output_frames(self, samples: Lengths) -> Lengths:
+        return -(-frame_count(samples) // self.config.subsampling)
+
+    def blocks(self) -> list[nn.Module]:
+        return [self.subsampling, *self.layers]
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        return {"balance": self.output_frames(batch.lengths)} if self.config.experts > 1 else {}

@@ -1,0 +1,43 @@
+"""The families of models, and how `model.family` finds a class and its settings. A new family gets a line here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from asr_train.core.errors import UserError, suggest
+from asr_train.core.schema import build, with_earlier_values
+from asr_train.core.user_code import import_named
+from asr_train.models.contract import ModelConfig, Recogniser
+
+BUILT_IN = {
+    "conformer": "asr_train.models.families.conformer:Conformer",
+    "whisper": "asr_train.models.families.whisper.model:Whisper",
+    "wav2vec2": "asr_train.models.families.wav2vec2:Wav2Vec2",
+    "speech_llm": "asr_train.models.families.speech_llm.model:SpeechLlm",
+}
+
+
+def model_class(family: str) -> type[Recogniser]:
+    """A built-in family, or a user's `module:Class`."""
+    module, _, name = BUILT_IN.get(family, family).partition(":")
+    if not name:
+        raise UserError(f"Unknown model.family '{family}'. {suggest(family, BUILT_IN)} Your own is module:Class.")
+    found = import_named(f"{module}:{name}", "model.family")
+    if not (isinstance(found, type) and issubclass(found, Recogniser)):
+        raise UserError(f"model.family={family}: {module} has no subclass of Recogniser named {name}.")
+    return found
+
+
+def model_config(values: Any) -> ModelConfig:
+    if not isinstance(values, Mapping):
+        raise UserError(f"model is {values!r}, but must be a mapping. Choose one with model=conformer_small.")
+    return build(model_class(str(values.get("family", ModelConfig.family))).config_class, values, "model")
+
+
+def stored_model_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds the settings that came after these were stored, with the values that keep the model as it was."""
+    return with_earlier_values(model_class(str(stored.get("family", ModelConfig.family))).config_class, stored)
+
+
+def hub_families() -> dict[str, str]:
+    """Maps a Hugging Face `model_type` to the family that runs it."""
+    return {model_type: family for family in BUILT_IN for model_type in model_class(family).hub_types}

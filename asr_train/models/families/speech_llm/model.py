@@ -1,0 +1,147 @@
+"""The speech LLM's settings and parts. Its encoder is the speech encoder together with the projector."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from asr_train.core import private_apis
+from asr_train.core.batch import Batch
+from asr_train.core.errors import UserError
+from asr_train.core.prefixes import has_prefix
+from asr_train.core.schema import Count
+from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.models import hub
+from asr_train.models.contract import Origin
+from asr_train.models.families import model_config, stored_model_settings
+from asr_train.models.families.pretrained import Pretrained, PretrainedConfig
+from asr_train.models.families.speech_llm.head import LanguageModelHead
+from asr_train.models.folder import ModelMetadata, build_model, read_metadata, write_description
+from asr_train.models.heads.base import Head
+from asr_train.models.loading import open_model
+from asr_train.models.outputs import Encoded
+from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
+from asr_train.text.tokenizers import Tokenizer
+
+
+@dataclass(frozen=True)
+class SpeechLlmConfig(PretrainedConfig):
+    family: str = "speech_llm"
+    pretrained: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    encoder: str = "openai/whisper-tiny"
+    freeze_encoder: bool = True
+    freeze_llm: bool = True
+    stack: Count = 5
+    projector_width: Count = 1024
+    prompt: str = "Transcript:"
+    template: str = "{audio}{prompt}"
+
+    source_keys = ("pretrained", "encoder")
+
+    def __post_init__(self) -> None:
+        if self.template.count("{audio}") != 1 or self.template.count("{prompt}") != 1:
+            raise UserError("model.template must hold {audio} and {prompt}, once each.")
+        if self.lora.rank and not self.freeze_llm:
+            raise UserError("model.lora adapts a frozen language model, but model.freeze_llm is false. Keep one.")
+
+
+class Projector(nn.Module):
+    def __init__(self, stack: int, inputs: int, hidden: int, outputs: int) -> None:
+        super().__init__()
+        self.stack = stack
+        self.expand, self.output = nn.Linear(stack * inputs, hidden), nn.Linear(hidden, outputs)
+
+    def forward(self, states: Tensor) -> Tensor:
+        """[rows, frames, inputs] -> [rows, frames / stack, outputs]"""
+        stacked = F.pad(states, (0, 0, 0, -states.shape[1] % self.stack)).unflatten(1, (-1, self.stack)).flatten(2)
+        return self.output(F.gelu(self.expand(stacked)))
+
+
+class SpeechLlm(Pretrained):
+    config_class = SpeechLlmConfig
+    config: SpeechLlmConfig
+    tokenizer: PretrainedTokenizer
+
+    def __init__(self, config: SpeechLlmConfig, tokenizer: Tokenizer, origin: Origin) -> None:
+        super().__init__(config, tokenizer, origin)
+        self.encoder: Any = self._open_encoder(origin)
+        part = hub.Part("llm", config.pretrained, origin)
+        part.set_dropout(config.dropout)
+        if part.config.is_encoder_decoder or self.tokenizer.inner.eos_token_id is None:
+            raise UserError(f"model.pretrained: {part.source} is not a causal language model. Choose one that is.")
+        llm = part.network("AutoModelForCausalLM")
+        width = llm.get_input_embeddings().embedding_dim
+        self.projector = Projector(config.stack, self.encoder.width, config.projector_width, width)
+        self.llm: Any = llm.requires_grad_(not config.freeze_llm)
+        self._adopt("llm", part)
+        self._add_lora(self.llm, self._llm_blocks())
+        self.head = LanguageModelHead(self.llm, self.tokenizer, config.prompt, config.template)
+        self.longest_clip = min(self.encoder.longest_clip, 30 * SAMPLE_RATE)
+
+    def _open_encoder(self, origin: Origin) -> Any:
+        name = origin.sources.get("encoder", self.config.encoder)
+        if origin.folder and not origin.needs_sources:
+            whole = build_model(origin.folder / "encoder", read_metadata(origin.folder / "encoder"))
+        else:
+            whole, _ = open_model(name, changes=self._encoder_settings(origin))
+        if (encoder := whole.as_speech_encoder()) is None:
+            raise UserError(f"model.encoder: {name} has no encoder to use. Name a Whisper, wav2vec2 or Conformer.")
+        if self.config.freeze_encoder:
+            encoder.requires_grad_(False)
+        self.sources["encoder"] = hub.as_source(name)
+        self.pretrained |= {f"encoder.{weight}" for weight in encoder.weights()}
+        return encoder.train()
+
+    def _encoder_settings(self, origin: Origin) -> dict[str, Any]:
+        """Those that replace the encoder's own. A stored model keeps all that it was made with."""
+        if not origin.folder:
+            return {} if self.config.dropout is None else {"dropout": self.config.dropout}
+        stored = stored_model_settings(read_metadata(origin.folder / "encoder").model)
+        return {key: value for key, value in stored.items() if key not in model_config(stored).source_keys}
+
+    @classmethod
+    def own_tokenizer(cls, config: SpeechLlmConfig) -> Tokenizer:
+        hub.read_config(config.pretrained)
+        with hub.loading(config.pretrained):
+            return PretrainedTokenizer(config.pretrained)
+
+    def save_settings(self, folder: Path) -> None:
+        super().save_settings(folder)
+        write_description(folder / "encoder", self.encoder, ModelMetadata(asdict(self.encoder.config)))
+
+    def default_excludes(self) -> list[str]:
+        frozen = ["encoder"] * self.config.freeze_encoder + ["llm"] * self.config.freeze_llm
+        return [name for name in self._frozen_pretrained() if has_prefix(name, frozen)]
+
+    def blocks(self) -> list[nn.Module]:
+        return [*self.encoder.blocks(), *self._llm_blocks()]
+
+    @property
+    def skips_parameters(self) -> bool:
+        return bool(self.encoder.skips_parameters or self.head.router_weight)
+
+    def fits(self, samples: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
+        return (samples <= self.encoder.longest_clip) & super().fits(samples, tokens, repeats)
+
+    def named_heads(self) -> dict[str, Head]:
+        return {"decoder": self.head}
+
+    def encode(self, batch: Batch) -> Encoded:
+        heard = self.encoder.encode(batch)
+        return Encoded(self.projector(heard.states * heard.mask(batch)[..., None]), self.output_frames(batch.lengths))
+
+    def output_frames(self, samples: Any) -> Any:
+        return -(-self.encoder.output_frames(samples) // self.config.stack)
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        counts = super().counts(batch)
+        if "router" in counts:  # the head counts positions of text, and the audio's are routed too
+            counts["router"] = counts["router"] + self.output_frames(batch.lengths)
+        return counts
+
+    def _llm_blocks(self) -> list[nn.Module]:
+        kinds = private_apis.block_class_names(self.llm)
+        return [module for module in self.llm.modules() if type(module).__name__ in kinds]

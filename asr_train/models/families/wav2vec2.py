@@ -1,0 +1,178 @@
+"""wav2vec2, HuBERT and WavLM under our CTC head."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from asr_train.audio.specaugment import SpecAugmentConfig, spec_augment
+from asr_train.core.batch import Batch, length_mask
+from asr_train.core.errors import UserError
+from asr_train.core.schema import Positive, Whole, added_setting
+from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.models import hub
+from asr_train.models.contract import Origin, StockExport
+from asr_train.models.families.pretrained import Pretrained, PretrainedConfig
+from asr_train.models.heads.base import Head
+from asr_train.models.heads.ctc import CtcHead
+from asr_train.models.outputs import Encoded
+from asr_train.text.tokenizers import CharacterTokenizer, Tokenizer
+
+
+@dataclass(frozen=True)
+class Wav2Vec2Config(PretrainedConfig):
+    family: str = "wav2vec2"
+    pretrained: str = "facebook/wav2vec2-base-960h"
+    new_head: bool = False
+    freeze_feature_extractor: bool = True
+    thaw_step: Whole = 0
+    # Over the projected features, of which there are 50 a second.
+    specaugment: SpecAugmentConfig = field(default_factory=lambda: SpecAugmentConfig(1, 64, 1.0, 10))
+    # The frames a second by which time masks are counted. By default, the model's real rate.
+    mask_frame_rate: Positive | None = added_setting(None, earlier=100.0)
+
+
+def standardised(values: Tensor, lengths: Tensor, epsilon: float) -> Tensor:
+    """[rows, channels, time], with a mean of 0 and a variance of 1 over each row's own length, in float32."""
+    mask, count = length_mask(lengths, values.shape[2])[:, None], lengths[:, None, None]
+    values = values.float() * mask
+    centred = (values - values.sum(2, keepdim=True) / count) * mask
+    return centred * (centred.square().sum(2, keepdim=True) / count + epsilon).rsqrt()
+
+
+class UnpaddedGroupNorm(nn.Module):
+    """The base models normalise their first layer over time. Padding would shift that, which is why stock
+    transformers gives them no attention mask, and why its output for a clip depends on the rest of the batch."""
+
+    def __init__(self, norm: nn.GroupNorm) -> None:
+        super().__init__()
+        self.weight, self.bias, self.epsilon = norm.weight, norm.bias, norm.eps
+
+    def forward(self, values: Tensor, lengths: Tensor) -> Tensor:
+        scaled = torch.addcmul(self.bias[:, None], standardised(values, lengths, self.epsilon), self.weight[:, None])
+        return scaled.to(values.dtype)
+
+
+class Wav2Vec2(Pretrained):
+    config_class = Wav2Vec2Config
+    vocabulary_weights = ("network.lm_head",)
+    longest_clip = 60 * 16_000
+    hub_types = ("wav2vec2", "hubert", "wavlm")
+    config: Wav2Vec2Config
+
+    def __init__(self, config: Wav2Vec2Config, tokenizer: Tokenizer, origin: Origin) -> None:
+        super().__init__(config, tokenizer, origin)
+        part = hub.Part("network", config.pretrained, origin)
+        part.require_type(self.hub_types, "model.pretrained")
+        if getattr(part.config, "add_adapter", False) or getattr(part.config, "conv_pos_batch_norm", False):
+            raise UserError(f"{part.source} has an adapter or a batch norm, which is not supported. Choose another.")
+        part.set_dropout(config.dropout)
+        part.config.mask_time_prob = part.config.mask_feature_prob = 0.0  # its masks are not keyed; ours are used
+        if config.new_head:
+            part.config.vocab_size, part.config.pad_token_id = len(tokenizer) + 1, len(tokenizer)
+        extractor = part.read("AutoFeatureExtractor")
+        self.network: Any = part.network("AutoModelForCTC", new=["lm_head"] * config.new_head)
+        self._adopt("network", part, extractor)
+        self.width, self.normalises = part.config.hidden_size, extractor.do_normalize
+        self.convolutions = list(zip(part.config.conv_kernel, part.config.conv_stride, strict=True))
+        self.mask_frame_rate = config.mask_frame_rate or SAMPLE_RATE / math.prod(part.config.conv_stride)
+        extractor_layers = self.network.base_model.feature_extractor.conv_layers
+        if isinstance(norm := extractor_layers[0].layer_norm, nn.GroupNorm):
+            extractor_layers[0].layer_norm = UnpaddedGroupNorm(norm)
+        layers: list[Any] = self.blocks()
+        # WavLM's attention reads its projections' weights without calling them, which would pass adapters by.
+        self._add_lora(
+            self.network, [each.feed_forward for each in layers] if part.config.model_type == "wavlm" else layers
+        )
+        output = nn.Linear(self.width, len(tokenizer) + 1) if config.new_head else self.network.lm_head
+        self.network.lm_head = CtcHead.from_linear(output, part.config.pad_token_id).requires_grad_(True)
+        extractor_layers.requires_grad_(not config.freeze_feature_extractor)
+
+    @classmethod
+    def own_tokenizer(cls, config: Wav2Vec2Config) -> Tokenizer | None:
+        part = hub.Part("network", config.pretrained, Origin())
+        part.require_type(cls.hub_types, "model.pretrained")
+        if config.new_head:
+            return None
+        if not any(name.endswith("ForCTC") for name in part.config.architectures or ()):
+            raise UserError(f"{config.pretrained} has no CTC head to keep. Set model.new_head=true.")
+        theirs = part.read("AutoTokenizer")
+        pieces = theirs.convert_ids_to_tokens(list(range(part.config.vocab_size)))
+        special = set(theirs.all_special_tokens) - {theirs.word_delimiter_token}
+        if any(len(piece) > 1 for piece in set(pieces) - special):
+            raise UserError(f"The head of {config.pretrained} is not over characters. Set model.new_head=true.")
+        spelling = dict.fromkeys(special, "") | {theirs.word_delimiter_token: " "}
+        return CharacterTokenizer([spelling.get(piece, piece) for piece in pieces])
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.network.base_model.encoder.layers)
+
+    def thaw_steps(self) -> dict[str, int]:
+        return {f"network.{self.network.base_model_prefix}": self.config.thaw_step}
+
+    def named_heads(self) -> dict[str, Head]:
+        return {} if self.network.lm_head is None else {"ctc": self.network.lm_head}
+
+    def encode_for_heads(self, batch: Batch) -> Encoded:
+        states, frames, _ = self.encode(batch)
+        if self.training and batch.step <= self.config.thaw_step:
+            states = states.detach() + 0 * states  # a gradient of zero, since every engine waits for one
+        return Encoded(self.network.dropout(states), frames)
+
+    def encode(self, batch: Batch) -> Encoded:
+        base, lengths = self.network.base_model, batch.on_device(batch.lengths)
+        frames = self.output_frames(batch.lengths)
+        values = batch.waveforms[:, None]
+        if self.normalises:
+            values = standardised(values, lengths, 1e-7)
+        first, *others = base.feature_extractor.conv_layers
+        if isinstance(first.layer_norm, UnpaddedGroupNorm):
+            kernel, stride = self.convolutions[0]
+            values = first.activation(first.layer_norm(first.conv(values), (lengths - kernel) // stride + 1))
+        else:
+            values = first(values)
+        for layer in others:
+            values = layer(values)
+        projected = base.feature_projection(values.transpose(1, 2))
+        states = projected[0] if isinstance(projected, tuple) else projected
+        if self.training:
+            seeds = [row.seed for row in batch.rows]
+            states = spec_augment(states, frames, seeds, self.config.specaugment, frame_rate=self.mask_frame_rate)
+        mask = length_mask(batch.on_device(frames), states.shape[1])
+        return Encoded(base.encoder(states.clone(), attention_mask=mask)[0], frames)  # it writes to its input
+
+    def output_frames(self, samples: Any) -> Any:
+        for kernel, stride in self.convolutions:
+            samples = (samples - kernel) // stride + 1
+        return samples.clip(0)
+
+    def as_speech_encoder(self) -> Self:
+        self.network.lm_head = None
+        return self
+
+    def transformers_export(self) -> StockExport:
+        return StockExport(
+            self.network,
+            "AutoModelForCTC",
+            self.sources["network"],
+            self._save_processor,
+            predict=lambda batch: ({}, self.network.lm_head.log_probabilities(self.encode_for_heads(batch))),
+            trained_whole=["lm_head"],
+            new_vocabulary=self.config.new_head,
+        )
+
+    def _save_processor(self, folder: Path) -> None:
+        names = dict(enumerate(self.tokenizer.pieces())) | {self.network.lm_head.blank: "<pad>"}
+        if "|" in names.values():
+            raise UserError("The vocabulary holds '|', which transformers takes for a space. Use --format onnx.")
+        vocabulary = {"|" if name == " " else name or f"<unused{token}>": token for token, name in names.items()}
+        (folder / "vocab.json").write_text(json.dumps(vocabulary))
+        library, unused = hub.transformers(), {"bos_token": None, "eos_token": None, "unk_token": "<pad>"}
+        tokenizer = library.Wav2Vec2CTCTokenizer(
+            str(folder / "vocab.json"), clean_up_tokenization_spaces=False, **unused
+        )
+        library.Wav2Vec2Processor(self.settings["network"][1], tokenizer).save_pretrained(folder)

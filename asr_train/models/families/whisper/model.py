@@ -1,0 +1,158 @@
+"""Whisper's encoder and settings. Its layers are called from here, since transformers insists on 30 s."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from asr_train.audio.specaugment import SpecAugmentConfig, spec_augment
+from asr_train.core.batch import Batch
+from asr_train.core.errors import UserError
+from asr_train.models import hub
+from asr_train.models.contract import Origin, StockExport
+from asr_train.models.families.pretrained import Pretrained, PretrainedConfig
+from asr_train.models.families.whisper.decoder import WhisperDecoder, attention_mask
+from asr_train.models.families.whisper.features import HOP, log_mel
+from asr_train.models.families.whisper.prefix import Prefixes
+from asr_train.models.heads.base import Head
+from asr_train.models.outputs import Encoded
+from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
+from asr_train.text.tokenizers import Tokenizer
+
+SAMPLES_A_FRAME = 2 * HOP
+SILENT_FRAMES = 25  # kept after a clip of its real length, since Whisper has always heard silence there
+
+
+@dataclass(frozen=True)
+class WhisperConfig(PretrainedConfig):
+    family: str = "whisper"
+    pretrained: str = "openai/whisper-tiny"
+    language: str | None = None
+    task: Literal["transcribe", "translate"] = "transcribe"
+    window: Literal["real", "full"] = "real"
+    decoding_window: Literal["real", "full"] = "full"
+    freeze_encoder: bool = False
+    specaugment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
+
+
+class Whisper(Pretrained):
+    config_class = WhisperConfig
+    hub_types = ("whisper",)
+    config: WhisperConfig
+
+    def __init__(self, config: WhisperConfig, tokenizer: Tokenizer, origin: Origin) -> None:
+        super().__init__(config, tokenizer, origin)
+        part = hub.Part("whisper", config.pretrained, origin)
+        part.require_type(self.hub_types, "model.pretrained")
+        part.set_dropout(config.dropout)
+        extractor, generation = part.read("AutoFeatureExtractor"), part.read("GenerationConfig")
+        if not hasattr(generation, "no_timestamps_token_id"):
+            raise UserError(f"{part.source} has no Whisper tokens in generation_config.json. Copy its base model's.")
+        self.prefixes = Prefixes(generation, config.language, config.task)
+        self.whisper: Any = part.network("AutoModelForSpeechSeq2Seq")
+        self._adopt("whisper", part, extractor, generation)
+        self.filters = torch.from_numpy(extractor.mel_filters).float()  # not a buffer, which an engine might cast
+        self.width, self.most_frames = part.config.d_model, part.config.max_source_positions
+        self.decoder: WhisperDecoder | None = WhisperDecoder(self.whisper, generation, self.prefixes)
+        self.longest_clip = self.most_frames * SAMPLES_A_FRAME
+        encoder = self.whisper.model.encoder
+        self._add_lora(
+            self.whisper, list(self.whisper.model.decoder.layers) if config.freeze_encoder else self.blocks()
+        )
+        (encoder if config.freeze_encoder else encoder.embed_positions).requires_grad_(False)
+
+    @classmethod
+    def published_settings(cls, language: str | None) -> dict[str, Any]:
+        return {"window": "full", "language": language}
+
+    @classmethod
+    def own_tokenizer(cls, config: WhisperConfig) -> Tokenizer:
+        hub.Part("whisper", config.pretrained, Origin()).require_type(cls.hub_types, "model.pretrained")
+        with hub.loading(config.pretrained):
+            return PretrainedTokenizer(config.pretrained)
+
+    def blocks(self) -> list[nn.Module]:
+        network = self.whisper.model
+        return [*network.encoder.layers, *(network.decoder.layers if network.decoder else ())]
+
+    def named_heads(self) -> dict[str, Head]:
+        return {"decoder": self.decoder} if self.decoder else {}
+
+    def fits(self, samples: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
+        return (samples <= self.longest_clip) & super().fits(samples, tokens, repeats)
+
+    def cost(self, samples: np.ndarray) -> np.ndarray:
+        if self.config.window == "real" and (self.training or self.config.decoding_window == "real"):
+            return samples + SILENT_FRAMES * SAMPLES_A_FRAME
+        return -(-samples // self.longest_clip) * self.longest_clip
+
+    def check_labels(self, languages: Collection[str | None], tasks: Collection[str | None], training: bool) -> None:
+        for task in tasks:
+            self.prefixes.task_token(task)
+        tokens = [self.prefixes.language_token(each) for each in languages]
+        if training and self.prefixes.multilingual and None in tokens:
+            raise UserError("Some utterances have no language, and Whisper is trained with one. Set model.language=en.")
+
+    def encode(self, batch: Batch) -> Encoded:
+        """For a speech LLM: the frames of the clip itself, without the silence after it."""
+        return Encoded(self._encode(batch, "real").states, self.output_frames(batch.lengths))
+
+    def encode_for_heads(self, batch: Batch) -> Encoded:
+        return self._encode(batch, self.config.window)
+
+    def encode_for_search(self, batch: Batch, encoded: Encoded | None = None) -> Encoded:
+        window = self.config.decoding_window
+        return encoded if encoded and window == self.config.window else self._encode(batch, window)
+
+    def output_frames(self, samples: Any) -> Any:
+        return (-(-samples // SAMPLES_A_FRAME)).clip(max=self.most_frames)
+
+    def as_speech_encoder(self) -> Self:
+        self.whisper.model.decoder = self.whisper.proj_out = self.decoder = None
+        return self
+
+    def transformers_export(self) -> StockExport:
+        def predict(batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+            assert self.decoder
+            prefixes = torch.tensor([self.prefixes.of(row.utterance) for row in batch.rows])
+            logits = self.decoder.logits(self._encode(batch, "full"), batch, prefixes)
+            return {"decoder_input_ids": prefixes}, logits.log_softmax(-1)
+
+        source = self.sources["whisper"]
+        return StockExport(self.whisper, "AutoModelForSpeechSeq2Seq", source, self._save_processor, predict)
+
+    def _save_processor(self, folder: Path) -> None:
+        _, extractor, generation = self.settings["whisper"]
+        if self.prefixes.multilingual:
+            default = self.prefixes.language_token(None)
+            generation.language = next(
+                (code for code, token in generation.lang_to_id.items() if token == default), None
+            )
+            generation.task, generation.forced_decoder_ids = self.config.task, None
+        self.whisper.generation_config = generation
+        tokenizer: Any = self.tokenizer
+        hub.transformers().WhisperProcessor(extractor, tokenizer.inner).save_pretrained(folder)
+
+    def _encode(self, batch: Batch, window: str) -> Encoded:
+        encoder = self.whisper.model.encoder
+        frames = (self.output_frames(batch.lengths) + SILENT_FRAMES).clip(max=self.most_frames)
+        if window == "full":
+            frames = torch.full_like(frames, self.most_frames)
+        # One frame more, so that the convolutions see silence beyond the longest clip as they do beyond the others.
+        size = min(int(frames.max()) + 1, self.most_frames)
+        features = log_mel(batch.waveforms, batch.on_device(self.filters), 2 * size)
+        if self.training:
+            seeds = [row.seed for row in batch.rows]
+            features = spec_augment(features, batch.lengths // HOP, seeds, self.config.specaugment)
+        states = F.gelu(encoder.conv2(F.gelu(encoder.conv1(features.transpose(1, 2))))).transpose(1, 2)
+        states = states + encoder.embed_positions(torch.arange(size, device=states.device))
+        states = F.dropout(states, encoder.dropout, self.training)
+        visible = attention_mask(Encoded(states, frames), batch)
+        for layer in encoder.layers:
+            states = layer(states, visible)
+        return Encoded(encoder.layer_norm(states), frames)

@@ -1,0 +1,1 @@
+"""Heads turn an encoder's states into losses and transcripts."""

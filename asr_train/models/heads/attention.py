@@ -1,0 +1,109 @@
+"""A Transformer decoder that attends to the encoder's states."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from asr_train.core.batch import Batch
+from asr_train.core.errors import UserError
+from asr_train.models.heads.autoregressive import Autoregressive, token_sums
+from asr_train.models.layers import Cache, Dropout, FeedForward, SelfAttention, attend, rotary_angles, split_heads
+from asr_train.models.outputs import Encoded, Predictions, Term
+from asr_train.search.generation import Generation
+
+
+class DecoderShape(NamedTuple):
+    layers: int
+    width: int
+    heads: int
+    feed_forward: int
+    dropout: float
+
+
+class CrossAttention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm, self.query = nn.LayerNorm(width), nn.Linear(width, width)
+        self.key_value, self.output = nn.Linear(width, 2 * width), nn.Linear(width, width)
+
+    def forward(self, states: Tensor, memory: Tensor, mask: Tensor, cache: Cache | None = None) -> Tensor:
+        (query,) = split_heads(self.query(self.norm(states)), 1, self.heads)
+        cache = {} if cache is None else cache
+        if self not in cache:
+            cache[self] = split_heads(self.key_value(memory), 2, self.heads)
+        key, value = cache[self]
+        return self.output(attend(query, key, value, mask))
+
+
+class DecoderBlock(nn.Module):
+    def __init__(self, shape: DecoderShape) -> None:
+        super().__init__()
+        self.attention = SelfAttention(shape.width, shape.heads)
+        self.cross_attention = CrossAttention(shape.width, shape.heads)
+        self.feed_forward = FeedForward(shape.width, shape.feed_forward, shape.dropout)
+        self.dropout = Dropout(shape.dropout)
+
+    def forward(
+        self, states: Tensor, angles: Tensor, memory: Tensor, mask: Tensor, cache: Cache | None = None
+    ) -> Tensor:
+        states = states + self.dropout(self.attention(states, angles, None, cache))
+        states = states + self.dropout(self.cross_attention(states, memory, mask, cache))
+        return states + self.dropout(self.feed_forward(states))
+
+
+class AttentionHead(nn.Module, Autoregressive):
+    """The last class both starts and ends a transcript."""
+
+    def __init__(self, shape: DecoderShape, classes: int, coefficient: float, label_smoothing: float) -> None:
+        super().__init__()
+        if shape.width % (2 * shape.heads):
+            raise UserError(
+                f"The encoder's width of {shape.width} must be a multiple of twice model.heads={shape.heads}."
+            )
+        self.end, self.head_width = classes - 1, shape.width // shape.heads
+        self.coefficient, self.label_smoothing = coefficient, label_smoothing
+        self.embedding = nn.Embedding(classes, shape.width)
+        self.layers = nn.ModuleList(DecoderBlock(shape) for _ in range(shape.layers))
+        self.norm, self.output = nn.LayerNorm(shape.width), nn.Linear(shape.width, classes)
+
+    def forward(self, tokens: Tensor, memory: Tensor, mask: Tensor, cache: Cache | None = None) -> Tensor:
+        """[rows, positions] -> logits [rows, positions, classes]"""
+        states = self.embedding(tokens)
+        done = cache[self.layers[0].get_submodule("attention")][0].shape[2] if cache else 0
+        angles = rotary_angles(done + torch.arange(tokens.shape[1], device=tokens.device), self.head_width)
+        for layer in self.layers:
+            states = layer(states, angles, memory, mask, cache)
+        return self.output(self.norm(states))
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.layers)
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        return {"attention": batch.token_lengths + 1}
+
+    def losses(self, encoded: Encoded, batch: Batch) -> dict[str, Term]:
+        targets = [[*row.tokens, self.end] for row in batch.rows]
+        logits = self.token_logits(encoded, batch, targets, range(len(targets)))
+        sums = token_sums(logits, targets, batch, self.label_smoothing)
+        return {"attention": Term(sums, self.coefficient, Predictions(logits, batch.token_lengths + 1))}
+
+    def token_logits(self, encoded: Encoded, batch: Batch, targets: list[list[int]], owners: Sequence[int]) -> Tensor:
+        inputs = batch.padded([[self.end, *each[:-1]] for each in targets], self.end)
+        return self(inputs, batch.repeated(encoded.states, owners), batch.repeated(encoded.mask(batch), owners))
+
+    def start_generation(self, encoded: Encoded, batch: Batch) -> Generation:
+        mask = encoded.mask(batch)
+        cache: Cache = {}
+
+        def advance(tokens: Tensor, parents: Tensor | None) -> Tensor:
+            nonlocal mask
+            if parents is not None:
+                cache.update({layer: [each[parents] for each in stored] for layer, stored in cache.items()})
+                mask = mask[parents]
+            return self(tokens[:, None], encoded.states, mask, cache)[:, 0].float()
+
+        first = advance(batch.padded([[self.end]] * len(batch.rows), 0)[:, 0], None)
+        return Generation(first, advance, self.end, encoded.lengths.tolist())

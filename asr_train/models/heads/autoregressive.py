@@ -1,0 +1,101 @@
+"""What all heads share that write a transcript token by token: ours, Whisper's decoder and a language model."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from asr_train.core.batch import Batch
+from asr_train.models.heads.base import ActionScores, Groups, Head, Policy, Search, flattened
+from asr_train.models.outputs import Encoded
+from asr_train.search.generation import Generation, beam_search, sequence_scores
+from asr_train.search.hypothesis import BeamSettings, Hypothesis
+from asr_train.search.sampling import Sampling
+from asr_train.text.tokenizers import Tokenizer
+
+# So that a decoder which loops is cut short, a policy may write twice the row's own tokens and this many more.
+SPARE_TOKENS = 16
+
+
+class Autoregressive(Head):
+    end: int  # the token that ends a transcript
+
+    @abstractmethod
+    def start_generation(self, encoded: Encoded, batch: Batch) -> Generation:
+        """For decoding, where some tokens may be suppressed."""
+
+    def start_sampling(self, encoded: Encoded, batch: Batch) -> Generation:
+        """Generation from the very distribution that `token_logits` gives."""
+        return self.start_generation(encoded, batch)
+
+    @abstractmethod
+    def token_logits(self, encoded: Encoded, batch: Batch, targets: list[list[int]], owners: Sequence[int]) -> Tensor:
+        """[targets, positions, classes]: at each position, the prediction of that token of the target.
+
+        `owners` has each target's row in the batch.
+        """
+
+    def greedy(self, encoded: Encoded, batch: Batch) -> list[list[Hypothesis]]:
+        return beam_search(self.start_generation(encoded, batch), 1)
+
+    def beam_search(self, settings: BeamSettings, tokenizer: Tokenizer) -> Search:
+        return lambda encoded, batch: beam_search(
+            self.start_generation(encoded, batch), settings.beam, settings.length_penalty
+        )
+
+    def log_likelihoods(self, encoded: Encoded, batch: Batch, candidates: Groups) -> list[list[float]]:
+        return sequence_scores(self.start_generation(encoded, batch), candidates)
+
+    def confidences(self, encoded: Encoded, batch: Batch, best: Sequence[Hypothesis]) -> list[float]:
+        """The search has found the probabilities already. The end token counts as one of the tokens."""
+        return [math.exp(each.log_probability / (len(each.tokens) + 1)) for each in best]
+
+    def as_policy(self) -> Policy | None:
+        return AutoregressivePolicy(self)
+
+
+class AutoregressivePolicy(Policy):
+    """Each token is an action. So is the end token, which only a transcript that was cut short lacks."""
+
+    def __init__(self, head: Autoregressive) -> None:
+        self.head = head
+
+    def actions(self, tokens: Sequence[int]) -> list[int]:
+        return [*tokens, self.head.end]
+
+    def tokens(self, actions: list[int]) -> list[int]:
+        return actions[:-1] if actions[-1] == self.head.end else actions
+
+    def score(self, encoded: Encoded, batch: Batch, groups: Groups, temperature: float = 1.0) -> ActionScores:
+        owners, transcripts = flattened(groups)
+        logits, targets = self.head.token_logits(encoded, batch, transcripts, owners), batch.padded(transcripts, -100)
+        losses = F.cross_entropy(logits.flatten(0, 1).float() / temperature, targets.flatten(), reduction="none")
+        shape = len(groups), -1, targets.shape[1]
+        return ActionScores(-losses.view(shape), (targets >= 0).view(shape))
+
+    def sample(self, encoded: Encoded, batch: Batch, sampling: Sampling, seeds: np.ndarray) -> Groups:
+        samples, size = sampling.from_decoder(self._start(encoded, batch), seeds), seeds.shape[1]
+        return [samples[first : first + size] for first in range(0, len(samples), size)]
+
+    def likeliest(self, encoded: Encoded, batch: Batch, beam: int) -> Groups:
+        generation = self._start(encoded, batch)
+        return [
+            [self.actions(each.tokens)[:limit] for each in found]
+            for found, limit in zip(beam_search(generation, beam), generation.limits, strict=True)
+        ]
+
+    def _start(self, encoded: Encoded, batch: Batch) -> Generation:
+        generation = self.head.start_sampling(encoded, batch)
+        wanted = (2 * batch.token_lengths + SPARE_TOKENS).tolist()
+        return generation._replace(limits=list(map(min, generation.limits, wanted)))
+
+
+def token_sums(logits: Tensor, targets: list[list[int]], batch: Batch, smoothing: float = 0.0) -> Tensor:
+    """[rows]: the cross-entropy of each row's targets, which start at position 0 of [rows, positions, classes]."""
+    padded = batch.padded(targets, -100)
+    scores = logits.float().flatten(0, 1)
+    each = F.cross_entropy(scores, padded.flatten(), reduction="none", label_smoothing=smoothing)
+    return each.view_as(padded).sum(1)

@@ -1,0 +1,142 @@
+"""Connectionist temporal classification (Graves et al., 2006)."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from asr_train.core.batch import Batch
+from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.models.heads.base import ActionScores, Groups, Head, Policy, Search, flattened
+from asr_train.models.outputs import Encoded, Predictions, Term
+from asr_train.search import ctc
+from asr_train.search.hypothesis import BeamSettings, Hypothesis, Word
+from asr_train.search.language_model import LexiconSearch
+from asr_train.search.sampling import Sampling
+from asr_train.search.word_times import timed_words
+from asr_train.text.tokenizers import Tokenizer
+
+
+class Ctc(Head):
+    """All that follows from a log-probability for each class in each frame."""
+
+    blank: int
+    coefficient = 1.0
+    consistency_weight = 0.0
+    times_words = True
+
+    @abstractmethod
+    def log_probabilities(self, encoded: Encoded) -> Tensor:
+        """[rows, frames, classes], in float32."""
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        # An empty transcript counts as one token: its frames must all be blank, which is something to learn.
+        tokens = batch.token_lengths.clamp_min(1)
+        return {"ctc": tokens} | ({"consistency": tokens} if self.consistency_weight else {})
+
+    def losses(self, encoded: Encoded, batch: Batch) -> dict[str, Term]:
+        scores, rows = self.log_probabilities(encoded), len(batch.rows)
+        views = len(scores) // rows
+        sums = ctc_sums(scores, encoded.lengths, batch, self.blank, [row.tokens for row in batch.rows] * views)
+        predictions = Predictions(scores[:rows], encoded.lengths[:rows])
+        terms = {"ctc": Term(sums.view(views, rows).mean(0), self.coefficient, predictions)}
+        if self.consistency_weight:  # CR-CTC (Yao et al., 2024): each view is drawn to the other's fixed prediction
+            other_view = scores.detach().roll(rows, 0)
+            divergences = nn.functional.kl_div(scores, other_view, reduction="none", log_target=True).sum(2)
+            by_view = (divergences * encoded.mask(batch)).sum(1).view(views, rows)
+            terms["consistency"] = Term(by_view.mean(0), self.consistency_weight)
+        return terms
+
+    def fits(self, frames: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
+        """Each token needs a frame, and two equal tokens need a blank between them."""
+        return np.asarray(frames >= np.maximum(tokens + repeats, 1))
+
+    def greedy(self, encoded: Encoded, batch: Batch) -> list[list[Hypothesis]]:
+        return [[ctc.greedy(scores, self.blank)] for scores in self.scores_by_clip(encoded)]
+
+    def beam_search(self, settings: BeamSettings, tokenizer: Tokenizer) -> Search:
+        plain = partial(ctc.prefix_beam, blank=self.blank, beam=settings.beam)
+        search = LexiconSearch(settings, tokenizer, self.blank) if settings.lm else plain
+        return lambda encoded, _batch: [search(scores)[: settings.beam] for scores in self.scores_by_clip(encoded)]
+
+    def log_likelihoods(self, encoded: Encoded, batch: Batch, candidates: Groups) -> list[list[float]]:
+        clips = zip(self.scores_by_clip(encoded), candidates, strict=True)
+        return [[ctc.log_likelihood(scores, tokens, self.blank) for tokens in group] for scores, group in clips]
+
+    def word_times(
+        self, encoded: Encoded, batch: Batch, best: Sequence[Hypothesis], pieces: Sequence[str]
+    ) -> list[list[Word]]:
+        return [
+            timed_words(scores, hypothesis.tokens, self.blank, pieces, row.samples / SAMPLE_RATE)
+            for scores, hypothesis, row in zip(self.scores_by_clip(encoded), best, batch.rows, strict=True)
+        ]
+
+    def as_policy(self) -> Policy:
+        return CtcPolicy(self)
+
+    def scores_by_clip(self, encoded: Encoded) -> list[Tensor]:
+        """[frames, classes] for each row, on the host and without padding."""
+        padded = self.log_probabilities(encoded).cpu()
+        return [row[:length] for row, length in zip(padded, encoded.lengths.tolist(), strict=True)]
+
+
+class CtcHead(nn.Linear, Ctc):
+    """A linear layer over the encoder's states."""
+
+    def __init__(
+        self, width: int, classes: int, blank: int, coefficient: float = 1.0, consistency_weight: float = 0.0
+    ) -> None:
+        super().__init__(width, classes)
+        self.blank, self.coefficient, self.consistency_weight = blank, coefficient, consistency_weight
+        self.views = 2 if consistency_weight else 1
+
+    @classmethod
+    def from_linear(cls, layer: nn.Linear, blank: int) -> Self:
+        """With the weights of a pretrained layer."""
+        with torch.device("meta"):  # draws no random numbers
+            head = cls(layer.in_features, layer.out_features, blank)
+        head.weight, head.bias = layer.weight, layer.bias
+        return head
+
+    def log_probabilities(self, encoded: Encoded) -> Tensor:
+        return self(encoded.states).float().log_softmax(-1)
+
+
+class CtcPolicy(Policy):
+    """CTC gives no probability to a single token, so a whole transcript is scored as one action."""
+
+    def __init__(self, head: Ctc) -> None:
+        self.head = head
+
+    def score(self, encoded: Encoded, batch: Batch, groups: Groups, temperature: float = 1.0) -> ActionScores:
+        owners, transcripts = flattened(groups)
+        tempered = batch.repeated((self.head.log_probabilities(encoded) / temperature).log_softmax(-1), owners)
+        sums = ctc_sums(tempered, encoded.lengths[owners], batch, self.head.blank, transcripts)
+        actions = -sums.view(len(groups), -1, 1)
+        return ActionScores(actions, torch.ones_like(actions, dtype=torch.bool))
+
+    def sample(self, encoded: Encoded, batch: Batch, sampling: Sampling, seeds: np.ndarray) -> Groups:
+        clips = zip(self.head.scores_by_clip(encoded), seeds, strict=True)
+        return [sampling.from_ctc(scores, self.head.blank, own_seeds) for scores, own_seeds in clips]
+
+    def likeliest(self, encoded: Encoded, batch: Batch, beam: int) -> Groups:
+        clips = self.head.scores_by_clip(encoded)
+        return [[each.tokens for each in ctc.prefix_beam(scores, self.head.blank, beam)] for scores in clips]
+
+
+def ctc_sums(
+    scores: Tensor, frames: Tensor, batch: Batch, blank: int, transcripts: Sequence[Sequence[int]] | None = None
+) -> Tensor:
+    """[rows]: the negative log-likelihood of each transcript, which by default is the row's own."""
+    transcripts = transcripts or [row.tokens for row in batch.rows]
+    targets = torch.tensor([token for each in transcripts for token in each], dtype=torch.long)
+    lengths = torch.tensor([len(each) for each in transcripts])
+    if torch.are_deterministic_algorithms_enabled():
+        scores = scores.cpu()  # CUDA's CTC gradient is not deterministic
+    targets = targets.to(scores.device, non_blocking=True)
+    sums = nn.functional.ctc_loss(scores.transpose(0, 1), targets, frames, lengths, blank, "none")
+    return batch.on_device(sums)

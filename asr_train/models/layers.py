@@ -1,0 +1,101 @@
+"""The parts that the encoder and the decoder share."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Cache = dict[nn.Module, list[Tensor]]  # each attention layer's keys and values
+
+_DRAW_LEVELS = 1 << 16
+_MOST_SCORES_ON_A_CPU = 256 * 256  # for each head; up to here, plain products are faster than the fused kernel
+
+
+class Dropout(nn.Dropout):
+    """Drops each value independently, on every device.
+
+    torch's CPU kernel draws a float for each value, which takes a fifth of a step. Drawing 16-bit integers in bulk
+    is several times faster, and rounds the rate only to a multiple of 1/65536.
+    """
+
+    def forward(self, values: Tensor) -> Tensor:
+        if not (self.training and self.p and values.is_cpu) or torch.compiler.is_compiling():
+            return super().forward(values)
+        # The seed comes from torch's generator, so that recomputation replays the mask.
+        bits = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw(values.numel() // 4 + 1)
+        threshold = min(round(self.p * _DRAW_LEVELS), _DRAW_LEVELS - 1)
+        kept = bits.view(np.uint16)[: values.numel()] >= threshold
+        mask = torch.from_numpy(kept * np.float32(_DRAW_LEVELS / (_DRAW_LEVELS - threshold)))
+        return values * mask.view(values.shape).to(values.dtype)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, width: int, hidden: int, dropout: float) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.expand, self.contract = nn.Linear(width, hidden), nn.Linear(hidden, width)
+        self.dropout = Dropout(dropout)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.contract(self.dropout(F.silu(self.expand(self.norm(states)))))
+
+
+def rotary_angles(positions: Tensor, head_width: int) -> Tensor:
+    """[2, positions, head_width]: cosines, and sines with the sign that `rotate` needs.
+
+    Rotary positions make attention depend on distances alone and, unlike a learnt bias, suit the fused kernels.
+    """
+    rates = 10_000 ** (-torch.arange(0, head_width, 2, device=positions.device) / head_width)
+    angles = positions[:, None] * rates
+    return torch.stack([angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], -1)])
+
+
+def rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    """[..., positions, head_width]"""
+    cosines, sines = angles.to(heads.dtype)
+    return torch.addcmul(heads * cosines, heads.roll(heads.shape[-1] // 2, -1), sines)
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm = nn.LayerNorm(width)
+        self.project, self.output = nn.Linear(width, 3 * width), nn.Linear(width, width)
+
+    def forward(self, states: Tensor, angles: Tensor, mask: Tensor | None, cache: Cache | None = None) -> Tensor:
+        """`mask` is [rows, positions] and true at real ones; without it the attention is causal.
+
+        With a cache, `states` is one new position.
+        """
+        query, key, value = split_heads(self.project(self.norm(states)), 3, self.heads)
+        key = rotate(key, angles)
+        if cache is not None:
+            if self in cache:
+                key, value = (torch.cat(pair, 2) for pair in zip(cache[self], (key, value), strict=True))
+            cache[self] = [key, value]
+        attended = attend(rotate(query, angles), key, value, mask, causal=mask is None and cache is None)
+        return self.output(attended)
+
+
+def split_heads(projected: Tensor, parts: int, heads: int) -> list[Tensor]:
+    """[rows, positions, parts * width] -> parts of [rows, heads, positions, head_width]"""
+    return [part.transpose(1, 2) for part in projected.unflatten(-1, (parts, heads, -1)).unbind(2)]
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
+    """-> [rows, positions, width]"""
+    visible, width = None if mask is None else mask[:, None, None, :], query.shape[3]
+    if (
+        query.is_cpu
+        and visible is not None
+        and not torch.compiler.is_compiling()
+        and query.shape[2] * key.shape[2] <= _MOST_SCORES_ON_A_CPU
+    ):
+        hidden = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
+        attended = torch.add(hidden, query @ key.mT, alpha=width**-0.5).softmax(-1) @ value
+    else:
+        if not query.is_cpu and width % 8:  # a GPU's fused kernels take multiples of 8, and zeros change no product
+            query, key, value = (F.pad(each, (0, -width % 8)) for each in (query, key, value))
+        attended = F.scaled_dot_product_attention(query, key, value, visible, is_causal=causal, scale=width**-0.5)
+    return attended[..., :width].transpose(1, 2).flatten(2)

@@ -1,0 +1,42 @@
+"""What encoders and heads compute."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+from torch import Tensor
+
+from asr_train.core.batch import Batch, length_mask
+
+
+class Predictions(NamedTuple):
+    """The logits that a term was computed from. Distillation compares them with a teacher's."""
+
+    logits: Tensor  # [rows, frames or tokens, classes]
+    lengths: Tensor  # [rows], on the host: how many of those are real
+
+
+class Term(NamedTuple):
+    """One part of the loss. The step divides the sum over all ranks by the term's count over all ranks."""
+
+    sums: Tensor  # [rows], float32: never a mean
+    coefficient: float | None = 1.0  # None: a measure, which is logged under its name and is no part of the loss
+    predictions: Predictions | None = None
+
+
+class Encoded(NamedTuple):
+    """An encoder's output for a batch."""
+
+    states: Tensor  # [rows, frames, width]
+    lengths: Tensor  # [rows], on the host: how many frames are real
+    terms: Mapping[str, Term] = MappingProxyType({})  # the encoder's own losses, such as one that balances experts
+
+    def mask(self, batch: Batch) -> Tensor:
+        """[rows, frames], on the device: true at real frames."""
+        return length_mask(batch.on_device(self.lengths), self.states.shape[1])
+
+    def first_rows(self, count: int) -> "Encoded":
+        if count == len(self.lengths):
+            return self
+        terms = {name: Term(term.sums[:count], term.coefficient) for name, term in self.terms.items()}
+        return Encoded(self.states[:count], self.lengths[:count], terms)

@@ -1,0 +1,1 @@
+"""Distillation: learning from a frozen teacher."""

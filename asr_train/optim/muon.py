@@ -1,0 +1,103 @@
+"""Muon (Jordan et al., 2024): a matrix moves along its momentum with all singular values set near 1.
+
+It moves the matrices in the model's blocks. AdamW moves all other weights.
+"""
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asr_train.core import private_apis
+from asr_train.core.errors import UserError
+from asr_train.data.plan import cut
+from asr_train.models.contract import Recogniser
+from asr_train.optim.adamw import AdamW
+from asr_train.optim.base import Group, WholeWeights, group_rate
+from asr_train.optim.config import OptimConfig
+
+_ITERATIONS = 4
+_QUINTIC = (3.4445, -4.775, 2.0315)
+_MOST_VALUES = 1 << 24  # that a rank holds whole at a time
+
+
+class _MomentumAndAdamW(torch.optim.AdamW):
+    """For Muon's groups it only updates the momentum, which needs no whole matrix."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        groups = self.param_groups
+        for group in groups:
+            if group["muon"] and (weights := [weight for weight in group["params"] if weight.grad is not None]):
+                momenta = [self.state[weight]["exp_avg"] for weight in weights]
+                private_apis.lerp_all(momenta, [weight.grad for weight in weights], 1 - group["betas"][0])
+        self.param_groups = [group for group in groups if not group["muon"]]
+        try:
+            super().step()
+        finally:
+            self.param_groups = groups
+
+
+class Muon(AdamW):
+    torch_class = _MomentumAndAdamW
+
+    def __init__(self, config: OptimConfig, model: Recogniser) -> None:
+        super().__init__(config, model)
+        in_blocks, weights = {id(weight) for block in model.blocks() for weight in block.parameters()}, model.weights()
+        for name, group in self.groups.items():
+            group["muon"] = weights[name].ndim == 2 and id(weights[name]) in in_blocks
+        self.matrices = {name: self.shapes[name] for name, group in self.groups.items() if group["muon"]}
+        if not self.matrices:
+            raise UserError(
+                "optim=muon moves the matrices in the model's blocks, and none is trained. Use optim=adamw."
+            )
+
+    def state_names(self, group: Group) -> tuple[str, ...]:
+        return ("exp_avg",) if group["muon"] else super().state_names(group)
+
+    @torch.no_grad()
+    def finish_update(self, weights: WholeWeights, lr: float, step: int) -> None:
+        for name, direction in _directions(self.matrices, weights):
+            group, weight = self.groups[name], weights.gather(name)
+            rate = group_rate(group, lr, step)
+            weight.mul_(1 - rate * group["weight_decay"]).add_(direction.to(weight.device), alpha=-rate)
+            weights.set_weight(name, weight)
+
+
+def _directions(shapes: Mapping[str, torch.Size], weights: WholeWeights) -> Iterator[tuple[str, Tensor]]:
+    """Each matrix's update, scaled to the size of AdamW's, so that one learning rate serves both.
+
+    One rank computes each, which shares the work and keeps the replicas equal to the last bit.
+    """
+    ranks = weights.ranks
+    for names in _buckets(shapes):
+        momenta = {name: weights.gather(name, "exp_avg").to(ranks.device) for name in names}
+        flat = torch.zeros(sum(shapes[name].numel() for name in names), device=ranks.device)
+        parts = flat.split([shapes[name].numel() for name in names])
+        found = {name: part.view(shapes[name]) for name, part in zip(names, parts, strict=True)}
+        for _, group in groupby(names[ranks.rank :: ranks.count], shapes.get):
+            alike = list(group)
+            results = orthogonalised(torch.stack([momenta[name] for name in alike]))
+            for name, result in zip(alike, results, strict=True):
+                found[name].copy_(result)
+        ranks.sum(flat)
+        yield from found.items()
+
+
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """[matrices, rows, columns], by Newton-Schulz iterations."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    wide, (linear, cubic, quintic) = matrices.mT if tall else matrices, _QUINTIC
+    wide = wide / wide.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
+    for _ in range(_ITERATIONS):
+        gram = wide @ wide.mT
+        wide = torch.baddbmm(wide, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), wide, beta=linear)
+    return (wide.mT if tall else wide) * (0.2 * wide.shape[2] ** 0.5)
+
+
+def _buckets(shapes: Mapping[str, torch.Size]) -> list[list[str]]:
+    names = sorted(shapes, key=lambda name: tuple(shapes[name]))
+    return [names[start:end] for start, end in cut(np.array([shapes[name].numel() for name in names]), _MOST_VALUES)]

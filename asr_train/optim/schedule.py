@@ -1,0 +1,40 @@
+"""The learning rate, a pure function of the step number."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from asr_train.core.errors import UserError
+from asr_train.core.schema import Share, Whole
+
+
+@dataclass(frozen=True)
+class ScheduleConfig:
+    name: Literal["inverse_sqrt", "cosine", "linear", "constant"] = "inverse_sqrt"
+    warmup_steps: Whole = 200
+    final_share: Share = 0.0
+
+    def __post_init__(self) -> None:
+        if self.final_share and self.name not in ("cosine", "linear"):
+            raise UserError("schedule.final_share acts only with schedule=cosine or linear. Choose one, or remove it.")
+
+    def factor(self, step: int, total_steps: int) -> float:
+        """The share of the peak rate. Steps count from 1, and the peak is at the last step of the warm-up."""
+        peak = max(self.warmup_steps, 1)
+        if step <= peak or self.name == "constant":
+            return min(step / peak, 1.0)
+        if self.name == "inverse_sqrt":
+            return math.sqrt(peak / step)
+        done = min((step - peak) / max(total_steps + 1 - peak, 1), 1.0)  # the last step still moves the weights
+        left = 1 - done if self.name == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return self.final_share + (1 - self.final_share) * left
+
+
+@dataclass(frozen=True)
+class Schedule:
+    config: ScheduleConfig
+    peak_rate: float
+    total_steps: int
+
+    def rate(self, step: int) -> float:
+        return self.peak_rate * self.config.factor(step, self.total_steps)

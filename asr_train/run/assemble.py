@@ -1,0 +1,155 @@
+"""Puts a prepared run's parts together into a trainer, and restores them from a checkpoint."""
+
+import logging
+import math
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+
+from asr_train.checkpoint import layout
+from asr_train.checkpoint.resume import set_aside_later
+from asr_train.checkpoint.states import Stateful, TensorState, restore_states
+from asr_train.checkpoint.writer import CheckpointWriter, RunRecord
+from asr_train.core.schema import flatten
+from asr_train.data.evaluation import Batching
+from asr_train.data.loader import loading
+from asr_train.data.parallel import usable_cores
+from asr_train.data.requests import StepBatch, Topology
+from asr_train.engine.base import Engine
+from asr_train.engine.ranks import Ranks
+from asr_train.engine.states import OptimizerTensors, WeightTensors
+from asr_train.engine.trackers import start_trackers
+from asr_train.models.weights import read_safetensors
+from asr_train.optim.schedule import Schedule
+from asr_train.run.config import RunConfig
+from asr_train.run.job import Job
+from asr_train.run.prepare import Prepared
+from asr_train.run.stored import as_yaml, write_run_files
+from asr_train.training.loop import Trainer
+from asr_train.training.memory import choose_accumulation
+from asr_train.training.metrics import MetricsWriter
+from asr_train.training.progress import Progress, ValidationScores
+from asr_train.training.reporter import Reporter
+from asr_train.training.skips import SkipTracker
+from asr_train.training.stopping import StopRequest
+from asr_train.training.validation import Validator
+from asr_train.training.watchdog import Watchdog
+
+logger = logging.getLogger(__name__)
+
+
+def assemble(
+    job: Job,
+    run: Prepared,
+    engine: Engine,
+    checkpoint: Path | None,
+    stop: StopRequest,
+    watchdog: Watchdog,
+    stack: ExitStack,
+) -> tuple[Trainer, Iterator[StepBatch]]:
+    """The trainer and its data. `stack` closes what they hold open."""
+    config, ranks, folder = job.config, engine.ranks, Path(job.config.output_dir)
+    topology, workers, on_gpu = _topology(config, run, engine), _workers(config, ranks), ranks.device.type == "cuda"
+    progress, scores = Progress(validation_due=config.train.validate_first), ValidationScores()
+    optimizer_tensors = OptimizerTensors(engine)
+    tensors: dict[str, TensorState] = {
+        layout.MODEL: WeightTensors(engine, set(run.metadata.left_out)),
+        layout.OPTIMIZER: optimizer_tensors,
+    }
+    states: dict[str, Stateful] = {
+        "progress": progress,
+        layout.SCORES: scores,
+        "optimizer": engine.optimizer,
+        "objective": run.objective,
+    }
+    if engine.scaler:
+        states["loss_scale"] = engine.scaler
+    if checkpoint:  # the weights were loaded before the engine took the model
+        optimizer_tensors.restore(read_safetensors(checkpoint / layout.OPTIMIZER))
+        restore_states(checkpoint, states)
+        _go_on_from(checkpoint, folder, progress, scores, ranks)
+    _log_engine(config, engine, topology, workers, bool(run.valid))
+
+    schedule = Schedule(config.schedule, config.optim.lr, _total_steps(config, run))
+    metrics = _start_run_files(job, run, progress) if ranks.is_main else None
+    names = [corpus.name for corpus in run.sampler.corpora]
+    reporter = stack.enter_context(closing(Reporter(metrics, names, progress.position.step, schedule.total_steps)))
+    record = RunRecord(folder, as_yaml(config), run.model, run.metadata, run.identity)
+    batching = Batching(config.data.step_seconds / topology.micro_batches, topology, workers, on_gpu)
+    trainer = Trainer(
+        folder=folder,
+        config=config.train,
+        saving=config.checkpoint,
+        schedule=schedule,
+        corpora=len(names),
+        engine=engine,
+        objective=run.objective,
+        validator=Validator(engine, run.objective, run.valid, run.sampler.encoder, run.transcriber, batching),
+        skips=SkipTracker(
+            progress, ranks, run.sampler, reporter, config.data.max_skipped_share, config.train.max_nonfinite_steps
+        ),
+        writer=stack.enter_context(closing(CheckpointWriter(record, config.checkpoint, ranks, tensors, states))),
+        reporter=reporter,
+        stop=stop,
+        watchdog=watchdog,
+        progress=progress,
+        scores=scores,
+    )
+    requests = run.sampler.requests(replace(progress.position), topology)
+    steps = loading(requests, workers, run.augmenter, on_gpu, config.data.keep_audio_mb * 1e6)
+    return trainer, stack.enter_context(steps)
+
+
+def _topology(config: RunConfig, run: Prepared, engine: Engine) -> Topology:
+    topology, accumulation = Topology(engine.ranks.rank, engine.ranks.count), config.train.accum_grad
+    if accumulation == "auto":
+        untouched = run.objective.state_dict()
+        accumulation = choose_accumulation(engine, run.objective, run.sampler, topology)
+        run.objective.load_state_dict(untouched)  # what the probe has sampled belongs to no step
+    return replace(topology, accumulation=accumulation)
+
+
+def _go_on_from(checkpoint: Path, folder: Path, progress: Progress, scores: ValidationScores, ranks: Ranks) -> None:
+    position = progress.position
+    if ranks.is_main:
+        set_aside_later(folder, position.step)
+    if checkpoint.resolve().parent != (folder / layout.CHECKPOINTS).resolve():  # the others scored are not here
+        scores.by_step = {step: score for step, score in scores.by_step.items() if step == position.step}
+    logger.info("Resuming from %s, %d steps into epoch %d.", checkpoint, position.step_in_epoch, position.epoch)
+
+
+def _total_steps(config: RunConfig, run: Prepared) -> int:
+    epochs = config.train.epoch_limit
+    return int(min(config.train.max_steps or math.inf, run.sampler.steps_in(epochs) if epochs else math.inf))
+
+
+def _start_run_files(job: Job, run: Prepared, progress: Progress) -> MetricsWriter:
+    config, folder = job.config, Path(job.config.output_dir)
+    write_run_files(folder, config, job.record)
+    left_out = (problem for corpus in run.sampler.corpora for problem in corpus.skipped + corpus.filtered)
+    trackers = start_trackers(config.train.trackers, config.train.tracker_project, folder, flatten(asdict(config)))
+    return MetricsWriter(folder, progress, left_out, config.train.tensorboard, trackers)
+
+
+def _workers(config: RunConfig, ranks: Ranks) -> int:
+    if config.data.num_workers != "auto":
+        return config.data.num_workers
+    spare = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1
+    return 0 if ranks.device.type == "cpu" else min(max(spare, 1), 8)
+
+
+def _log_engine(config: RunConfig, engine: Engine, topology: Topology, workers: int, validates: bool) -> None:
+    device, threads = engine.ranks.device, torch.get_num_threads()
+    where = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU with {threads} thread(s)"
+    logger.info("Engine: %s, on %d x %s, with %d loader workers", engine.name, topology.processes, where, workers)
+    logger.info("Precision: %s", engine.describe())
+    logger.info("Step: %g s of audio in %d micro-batch(es)", config.data.step_seconds, topology.micro_batches)
+    if device.type == "cpu" and topology.processes * threads == 1 < usable_cores():
+        logger.info("Only one core is used. OMP_NUM_THREADS=%d would use all.", usable_cores())
+    kept, averaged = config.checkpoint.keep_nbest_models, config.checkpoint.avg_nbest_model
+    if validates and averaged > kept:
+        logger.warning("checkpoint.keep_nbest_models=%d, so no more are averaged, not %d.", kept, averaged)

@@ -1,0 +1,184 @@
+"""From command-line overrides to a checked config, through Hydra."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from asr_train.core.errors import UserError, suggest
+from asr_train.core.schema import flatten
+from asr_train.run.config import RunConfig, run_config
+from asr_train.run.funasr_keys import EQUIVALENTS
+from asr_train.run.settings import Settings, as_settings
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+SHIPPED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+class Composed(NamedTuple):
+    """What a command's arguments say, before anything is taken from a stored run."""
+
+    values: dict[str, Any]  # nested, with the defaults
+    named: Settings  # only what the arguments and the files that they choose set
+    options: dict[str, Settings]  # for each shipped file that was chosen, such as `+exp=an4`, what it sets
+    typed: set[str]  # the keys and groups that stand in the arguments themselves
+
+
+def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> RunConfig:
+    return checked_config(_compose(_arguments(overrides, config_dir), config_dir), config_dir)
+
+
+def compose_command(overrides: Sequence[str], config_dir: str | None) -> Composed:
+    arguments = _arguments(overrides, config_dir)
+    values = _compose(arguments, config_dir)
+    pairs = {each: each.lstrip("+~").partition("=")[::2] for each in arguments}
+    alone = as_settings(_compose([each for each in arguments if each[0] != "~"], config_dir, defaults=False))
+    named = {key: value for key, value in as_settings(values).items() if key in alone}
+    shipped = [
+        each
+        for each, (group, name) in pairs.items()
+        if (SHIPPED / group).is_dir() and each[0] != "~" and (SHIPPED / group / f"{name}.yaml").is_file()
+    ]
+    options = {each: as_settings(_compose([each], config_dir, defaults=False)) for each in shipped}
+    return Composed(values, named, options, {key for key, _ in pairs.values()})
+
+
+def checked_config(values: dict[str, Any], config_dir: str | None = None) -> RunConfig:
+    """Hydra only merges. Keys and types are checked here, since `+` and `++` get past a Hydra schema."""
+    _refuse_foreign_keys(values, asdict(RunConfig()), _groups(config_dir))
+    return run_config(values)
+
+
+def as_overrides(values: Mapping[str, Any], config_dir: str | None = None) -> list[str]:
+    """Python values as arguments. A key may be dotted, or be a section with a mapping of its own."""
+    groups, overrides = _groups(config_dir), []
+    for key, value in values.items():
+        if isinstance(value, Mapping) and "." not in key:
+            overrides += [f"{key}.{name}={_literal(each)}" for name, each in value.items()]
+        else:
+            overrides.append(f"{key}={value if key.lstrip('+') in groups else _literal(value)}")
+    return overrides
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{name}:{_literal(each)}" for name, each in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(_literal, value)) + "]"
+    if isinstance(value, str | os.PathLike):
+        return _quoted(os.fspath(value).replace("${", "\\${"))
+    return "null" if value is None else str(value)
+
+
+def _arguments(overrides: Sequence[str], config_dir: str | None) -> list[str]:
+    groups = _groups(config_dir)
+    return [_for_hydra(override, groups) for override in overrides]
+
+
+def _compose(arguments: list[str], config_dir: str | None, defaults: bool = True) -> dict[str, Any]:
+    """Without `defaults`, the result has only what the arguments set, and its interpolations stay unresolved."""
+    experiment = next((each[5:] for each in reversed(arguments) if each.startswith("+exp=")), "default")
+    no_options = [{group: None} for group in _groups(None) if group != "exp"]
+    store = ConfigStore.instance()
+    store.store("asr_train_defaults", asdict(RunConfig()) | {"output_dir": f"exp/{experiment}"})
+    store.store("asr_train_empty", {"defaults": [*no_options, "_self_"]})
+    search = [f"hydra.searchpath=[{_quoted(f'file://{Path(config_dir).absolute()}')}]"] if config_dir else []
+    try:
+        with _own_hydra():
+            composed = compose("config" if defaults else "asr_train_empty", [*arguments, *search])
+            values: Any = OmegaConf.to_container(composed, resolve=defaults, throw_on_missing=defaults)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        cause = f" {error.__cause__}" if error.__cause__ else ""
+        raise UserError(f"The config cannot be composed: {str(error).split('Config search path')[0]}{cause}") from error
+    return values
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """Hydra can be initialised only once at a time, and our caller may be a Hydra application."""
+    callers = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_dir(str(SHIPPED), version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = callers
+
+
+def _groups(config_dir: str | None) -> dict[str, set[str]]:
+    """The options of each config group."""
+    if config_dir and not Path(config_dir).is_dir():
+        raise UserError(f"--config-dir: there is no folder at {config_dir}.")
+    groups: dict[str, set[str]] = {}
+    for folder in (SHIPPED, *([Path(config_dir)] if config_dir else [])):
+        for file in folder.glob("*/**/*.yaml"):
+            relative = file.relative_to(folder)
+            if (SHIPPED / relative).exists() and (SHIPPED / relative).read_bytes() != file.read_bytes():
+                raise UserError(f"{file} has the name of a shipped config, so Hydra would ignore it. Rename it.")
+            groups.setdefault(relative.parts[0], set()).add(str(Path(*relative.parts[1:]).with_suffix("")))
+    return groups
+
+
+def _for_hydra(override: str, groups: dict[str, set[str]]) -> str:
+    key, equals, value = override.lstrip("+").partition("=")
+    if override.startswith("~"):
+        return override
+    if not equals or not re.fullmatch(r"[\w.-]+", key):
+        raise UserError(f"Cannot read the argument '{override}'. Settings are written key=value.")
+    if key.startswith("hydra."):
+        raise UserError(f"{key}: Hydra's own settings have no effect here. output_dir names the run folder.")
+    if key not in groups:
+        return f"++{key}={_value_for_hydra(value)}"
+    if value not in groups[key]:
+        raise UserError(f"{key}={value}: there is no such option. {suggest(value, groups[key])}")
+    return f"{'+' if key == 'exp' else ''}{key}={value}"
+
+
+def _value_for_hydra(value: str) -> str:
+    """Adds the quotes that Hydra's grammar wants around commas, brackets, `=` and letters outside ASCII."""
+    try:
+        if not OverridesParser.create().parse_overrides([f"key={value}"])[0].is_sweep_override():
+            return value
+    except HydraException:
+        pass
+    if value[:1] + value[-1:] not in ("[]", "{}"):
+        return _quoted(value)
+
+    def quote_if_needed(word: re.Match[str]) -> str:
+        plain = word[0][0] in "'\"" or re.fullmatch(r"[\w ./+-]*", word[0], re.ASCII)
+        return word[0] if plain else _quoted(word[0].strip())
+
+    return re.sub(r"'[^']*'|\"[^\"]*\"|[^\[\]{},:]+", quote_if_needed, value)
+
+
+def _quoted(text: str) -> str:
+    return "'" + re.sub(r"(\\*)('|$)", lambda end: end[1] * 2 + (end[2] and "\\'"), text) + "'"
+
+
+def _refuse_foreign_keys(values: dict[str, Any], defaults: dict[str, Any], groups: dict[str, set[str]]) -> None:
+    """A key outside every section is FunASR's, or is misspelt, or lacks its section."""
+    known = [*flatten(defaults), *groups, "objective.teacher", "model.dropout", "model.freeze"]
+    for key in flatten(values):
+        section = key.partition(".")[0]
+        if section in defaults:
+            continue
+        if section == "exp":
+            raise UserError("The experiment's file must begin with the line: # @package _global_")
+        if ours := EQUIVALENTS.get(key) or EQUIVALENTS.get(section):
+            raise UserError(f"Unknown key '{key}': that is FunASR's name. Here, use {ours}.")
+        by_last_part = {each.rpartition(".")[2]: each for each in known}
+        near = difflib.get_close_matches(key, by_last_part, 1, 0.85)
+        raise UserError(f"Unknown key '{key}'. {suggest(by_last_part[near[0]] if near else key, known)}")

@@ -1,0 +1,143 @@
+"""Builds a run's data and model from its config, afresh or from a checkpoint."""
+
+import logging
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from asr_train.audio.augment import Augmenter
+from asr_train.checkpoint import layout
+from asr_train.checkpoint.resume import require_same_run
+from asr_train.core.errors import UserError, duration
+from asr_train.core.schema import flatten
+from asr_train.data import corpus as corpora
+from asr_train.data.cache import cache_folder
+from asr_train.data.corpus import Corpus
+from asr_train.data.manifests.source import no_such_data
+from asr_train.data.sampler import Sampler
+from asr_train.data.targets import TextEncoder
+from asr_train.decoding.config import DecodingConfig
+from asr_train.decoding.transcriber import Transcriber
+from asr_train.engine.base import EngineSetup
+from asr_train.engine.ranks import Ranks
+from asr_train.models.contract import Recogniser
+from asr_train.models.folder import ModelMetadata
+from asr_train.objectives.builder import RunContext, objective_builder
+from asr_train.objectives.contract import Objective
+from asr_train.run.config import RunConfig
+from asr_train.run.prepare_model import fresh_model, fresh_tokenizer, resumed_model
+from asr_train.run.stored import read_config
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    model: Recogniser
+    metadata: ModelMetadata
+    objective: Objective
+    sampler: Sampler
+    valid: list[Corpus]
+    transcriber: Transcriber | None
+    augmenter: Augmenter
+    identity: dict[str, Any]
+
+
+def prepare(config: RunConfig, setup: EngineSetup, checkpoint: Path | None, ranks: Ranks) -> Prepared:
+    if checkpoint:
+        require_same_run(checkpoint, config.identity())
+    elif config.init_from.path and not Path(config.init_from.path).exists():
+        raise UserError(f"init_from.path: {no_such_data(config.init_from.path)}")
+    cache = cache_folder(config.data.cache_dir)
+    with ranks.main_first():
+        train, valid = corpora.open_corpora(config.data, cache, rebuild=config.data.reindex and ranks.is_main)
+    for corpus in valid:
+        corpora.require_transcripts(corpus)
+    if config.checkpoint.valid_set not in (None, *(corpus.name for corpus in valid)):
+        raise UserError(f"checkpoint.valid_set: {config.checkpoint.valid_set} has no transcripts. Choose another.")
+    augmenter = Augmenter(config.data.augment)
+    fingerprint = _fingerprint(train, valid, augmenter)
+    if checkpoint:  # the data alone, before a teacher spends hours on the wrong ones
+        require_same_run(checkpoint, {"fingerprint": fingerprint}, under="fingerprint.data")
+        _log_changed_settings(config, checkpoint)
+    if any(other != fingerprint for other in ranks.gather(fingerprint)):
+        raise UserError("The ranks see different data. Every machine needs the same manifests and audio.")
+
+    builder = objective_builder(config.objective, _context(config, setup, ranks))
+    train = builder.label(train)
+    model, metadata = (
+        resumed_model(config, checkpoint) if checkpoint else fresh_model(config, fresh_tokenizer(config, train, cache))
+    )
+    encoder = TextEncoder(config.text, model.tokenizer)
+    train = _usable(config, builder.corpora_for(model, train), valid, encoder, model)
+    objective = builder.build(model, lambda: fresh_model(config, model.tokenizer)[0] if checkpoint else model, train)
+    fingerprint |= builder.fingerprint
+    if checkpoint:
+        require_same_run(checkpoint, {"fingerprint": fingerprint})
+
+    model.train(objective.training_mode)  # before the sampler: what a clip costs may depend on the mode
+    sampler = Sampler(train, config.data, config.seed, encoder, model, objective.repeats)
+    _log_summary(sampler, valid, model)
+    decodes = valid or config.decoding != DecodingConfig()
+    transcriber = Transcriber(model, config.decoding) if decodes else None
+    language_model = config.decoding.lm and str(Path(config.decoding.lm).absolute())
+    metadata = replace(metadata, decoding=asdict(config.decoding) | {"lm": language_model})
+    identity = config.identity() | {"fingerprint": fingerprint}
+    return Prepared(model, metadata, objective, sampler, valid, transcriber, augmenter, identity)
+
+
+def _context(config: RunConfig, setup: EngineSetup, ranks: Ranks) -> RunContext:
+    return RunContext(
+        folder=Path(config.output_dir),
+        setup=setup,
+        ranks=ranks,
+        data=config.data,
+        text=config.text,
+        decoding=config.decoding,
+        language=getattr(config.model, "language", None),
+        loads_weights=bool(config.init_from.path),
+    )
+
+
+def _usable(
+    config: RunConfig, train: list[Corpus], valid: list[Corpus], encoder: TextEncoder, model: Recogniser
+) -> list[Corpus]:
+    """The training sets without the rows that the model cannot learn from. Flaws in validation sets are warned of."""
+    for corpus in train + valid:
+        model.check_labels(corpus.index.meta["languages"], corpus.index.meta["tasks"], training=True)
+    train = [corpora.select_for_training(corpus, config.data, encoder, model) for corpus in train]
+    for corpus in train:
+        corpora.require_enough(corpus, config.data)
+    for corpus in valid:
+        problems = [problem for _, problem in corpora.problems_of(corpus, encoder, model)]
+        problems += [each for other in train for each in corpora.shared_between(other, corpus, speakers=False)]
+        corpora.warn_of(f"{corpus.name} (validation)", problems, "scored despite ")
+    return train
+
+
+def _fingerprint(train: list[Corpus], valid: list[Corpus], augmenter: Augmenter) -> dict[str, Any]:
+    recordings = {"data.augment": {"recordings": str(augmenter.fingerprint)}}
+    return recordings | corpora.fingerprints("data.train", train) | corpora.fingerprints("data.valid", valid)
+
+
+def _log_changed_settings(config: RunConfig, checkpoint: Path) -> None:
+    before = flatten(read_config(checkpoint / layout.CONFIG))
+    for key, value in flatten(asdict(config)).items():
+        if key != "resume" and before.get(key, value) != value:
+            changes_result = key.startswith(("optim.", "schedule.", "train.grad_clip"))
+            level = logging.WARNING if changes_result else logging.INFO
+            logger.log(level, "%s was %s, and is %s from here on.", key, before[key], value)
+
+
+def _log_summary(sampler: Sampler, valid: list[Corpus], model: Recogniser) -> None:
+    for corpus, share in zip(sampler.corpora, sampler.shares, strict=True):
+        notes = f", {len(corpus.skipped)} skipped, {len(corpus.filtered)} filtered out"
+        notes += f", {share:.1%} of each epoch" if len(sampler.corpora) > 1 else ""
+        logger.info("Training data %s: %d utterances, %s%s", corpus.name, len(corpus), duration(corpus.seconds), notes)
+    for corpus in valid:
+        logger.info("Validation data %s: %d utterances, %s", corpus.name, len(corpus), duration(corpus.seconds))
+    if not valid:
+        logger.warning("There is no data.valid or data.valid_share, so nothing is validated or ranked.")
+    trainable, frozen = (sum(p.numel() for p in model.parameters() if p.requires_grad == on) for on in (True, False))
+    sizes = f"{trainable:,} trainable and {frozen:,} frozen parameters, {len(model.tokenizer):,} tokens"
+    logger.info("Model %s: %s", type(model).__name__, sizes)

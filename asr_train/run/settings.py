@@ -1,0 +1,66 @@
+"""A config as a flat mapping of dotted keys, the form in which configs are compared and merged."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from asr_train.run.config import RunConfig
+
+Settings = dict[str, Any]
+
+OPEN_SECTIONS = ("model", "objective")  # their keys depend on the family or the objective
+_PATH_KEYS = (
+    *("data.train", "data.valid", "data.audio_root", "data.cache_dir", "data.augment.noise_dir"),
+    *("data.augment.reverb_dir", "init_from.path", "tokenizer.path", "decoding.lm", "deepspeed.config"),
+    *("objective.teacher", "objective.reference", "resume"),
+)
+
+
+def as_settings(values: Mapping[str, Any]) -> Settings:
+    """A setting whose value is a mapping, such as optim.lr_scales, stays whole."""
+
+    def walk(section: Mapping[str, Any], defaults: Any, prefix: str) -> Settings:
+        flat = {}
+        for name, value in section.items():
+            key, default = f"{prefix}{name}", defaults.get(name) if isinstance(defaults, Mapping) else None
+            is_section = isinstance(value, Mapping) and (
+                key in OPEN_SECTIONS
+                or (isinstance(default, Mapping) and default)
+                or (is_under(key, OPEN_SECTIONS) and value and all(str(each).isidentifier() for each in value))
+            )
+            flat.update(walk(value, default, f"{key}.") if is_section else {key: value})
+        return flat
+
+    return walk(values, asdict(RunConfig()), "")
+
+
+def nested(settings: Settings) -> dict[str, Any]:
+    """A value that stands where a section should be is kept, so that checking the config can name it."""
+    values: dict[str, Any] = {}
+    for key, value in sorted(settings.items(), key=lambda item: -item[0].count(".")):
+        *sections, name = key.split(".")
+        node = values
+        for section in sections:
+            node = node.setdefault(section, {})
+        node[name] = value
+    return values
+
+
+def is_under(key: str, prefixes: Iterable[str]) -> bool:
+    return any(f"{key}.".startswith(f"{prefix}.") for prefix in prefixes)
+
+
+def as_seen_from_here(settings: Settings, origin: Path) -> Settings:
+    """Makes the paths absolute that were written relative to another working directory."""
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, list):
+            return [moved(each) for each in value]
+        if isinstance(value, Mapping):  # a corpus with settings of its own
+            return {key: moved(each) if key in ("path", "audio_root") else each for key, each in value.items()}
+        return str(origin / value) if isinstance(value, str) and value and (origin / value).exists() else value
+
+    if origin.resolve() == Path.cwd().resolve():
+        return settings
+    return {key: moved(value) if key in _PATH_KEYS else value for key, value in settings.items()}

@@ -1,0 +1,96 @@
+"""What a run folder records of how it was started: config.yaml and command.json."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from asr_train.checkpoint import layout
+from asr_train.core.errors import UserError
+from asr_train.core.files import read_json, replace_text
+from asr_train.core.schema import build
+from asr_train.run.config import RunConfig
+
+COMMAND = "command.json"
+_MOST_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class CommandRecord:
+    working_directory: str | None = None
+    options: dict[str, dict[str, Any]] = field(
+        default_factory=dict
+    )  # what each shipped file set when it was first used
+
+
+class _Loader(yaml.SafeLoader):
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):  # a few of them can stand for billions of values
+            raise yaml.YAMLError("it refers to an anchor; write the value out")
+        return super().compose_node(parent, index)
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        mapping, keys = super().construct_mapping(node, deep), set()
+        for key, _ in node.value:
+            if key.value in keys:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} sets '{key.value}' a second time")
+            keys.add(key.value)
+        return mapping
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+for _kind in (_Loader, _Dumper):  # PyYAML alone takes 1e-3 for text, where Hydra reads a number
+    _kind.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+
+
+def as_yaml(config: RunConfig) -> str:
+    return yaml.dump(asdict(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Its values are taken as they stand: nothing in it is interpolated."""
+    try:
+        if path.stat().st_size > _MOST_BYTES:
+            raise UserError(f"{path} is larger than 1 MB, so it is not a run's config.yaml.")
+        values = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Name a run's config.yaml.") from error
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise UserError(f"Cannot read {path} as a config: {error}") from error
+    if not (isinstance(values, dict) and values):
+        raise UserError(f"{path} holds no settings. Name a run's config.yaml; each checkpoint has a copy.")
+    return values
+
+
+def latest_config(run: Path) -> Path | None:
+    """The file with the settings that the run had last."""
+    copies = (layout.checkpoint_path(run, step) / layout.CONFIG for step in reversed(layout.saved_steps(run)))
+    return next((path for path in (run / layout.CONFIG, *copies) if path.is_file()), None)
+
+
+def read_record(config: Path) -> CommandRecord:
+    """Of the run that a config.yaml belongs to, even if the run has been moved or has no command.json."""
+    folder = config.absolute().parent
+    run = folder.parents[1] if (folder / layout.META).exists() and folder.parent.name == layout.CHECKPOINTS else folder
+    values = read_json(run / COMMAND) if (run / COMMAND).exists() else {}
+    try:
+        record = build(CommandRecord, values)
+    except UserError as error:
+        raise UserError(f"{run / COMMAND} is damaged, and can be removed: {error}") from error
+    if record.working_directory and Path(record.working_directory).is_dir():
+        return record
+    # A relative output_dir tells where the command was typed.
+    parts = Path(str(read_config(config).get("output_dir", "/"))).parts
+    is_ending = 0 < len(parts) < len(run.parts) and run.parts[-len(parts) :] == parts
+    return CommandRecord(str(run.parents[len(parts) - 1]) if is_ending else None, record.options)
+
+
+def write_run_files(run: Path, config: RunConfig, record: CommandRecord) -> None:
+    replace_text(run / layout.CONFIG, as_yaml(config))
+    replace_text(run / COMMAND, json.dumps(asdict(record), indent=1) + "\n")

@@ -1,0 +1,32 @@
+"""What a search is told, and what it finds."""
+
+import math
+from typing import NamedTuple, Protocol
+
+
+class BeamSettings(Protocol):
+    """The part of the `decoding` settings that a head's beam search may read."""
+
+    @property
+    def beam(self) -> int: ...
+    @property
+    def length_penalty(self) -> float: ...
+    @property
+    def lm(self) -> str | None: ...
+    @property
+    def lm_weight(self) -> float: ...
+    @property
+    def word_bonus(self) -> float: ...
+
+
+class Hypothesis(NamedTuple):
+    tokens: list[int]
+    score: float  # a natural log; comparable only within one method
+    log_probability: float = math.nan  # before any length penalty; only a token-by-token search knows it
+
+
+class Word(NamedTuple):
+    word: str
+    start: float  # seconds from the start of the utterance
+    end: float
+    confidence: float

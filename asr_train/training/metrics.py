@@ -1,0 +1,98 @@
+"""What a run writes as it goes: metrics, skipped utterances, saves and resumes, and the trackers' copies."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from asr_train.core.files import replace_text
+from asr_train.core.jsonl import JsonRow, finite, read_rows
+from asr_train.core.problems import Problem
+from asr_train.core.schema import flatten
+from asr_train.training.progress import Progress
+
+METRICS, SKIPPED, EVENTS, DIAGNOSIS = "metrics.jsonl", "skipped.jsonl", "events.jsonl", "diagnosis.json"
+
+
+class _RowFile:
+    def __init__(self, path: Path, first: Iterable[JsonRow], keep: Callable[[JsonRow], bool]) -> None:
+        partial = path.with_suffix(".partial")
+        with partial.open("w", encoding="utf-8", errors="backslashreplace") as self.file:
+            self.write(first)
+            self.write(filter(keep, read_rows(path)))
+            self.sync()
+        partial.replace(path)
+        self.file = path.open("a", encoding="utf-8", errors="backslashreplace")
+
+    def write(self, rows: Iterable[JsonRow]) -> None:
+        self.file.writelines(json.dumps(finite(row), ensure_ascii=False) + "\n" for row in rows)
+        self.file.flush()
+
+    def sync(self) -> None:
+        os.fsync(self.file.fileno())
+
+
+class MetricsWriter:
+    """Only rank 0 has one. On resume it drops the rows written after the checkpoint, since those steps are redone."""
+
+    def __init__(
+        self, folder: Path, state: Progress, left_out: Iterable[Problem], tensorboard: bool, trackers: list[Any]
+    ) -> None:
+        self.folder, self.trackers, step = folder, trackers, state.position.step
+
+        def settled(row: JsonRow) -> bool:
+            return bool(row["step"] < step or (row["step"] == step and not (state.validation_due and "set" in row)))
+
+        self.metrics = _RowFile(folder / METRICS, (), settled)
+        self.skipped = _RowFile(folder / SKIPPED, _skipped_rows(0, left_out), lambda row: 0 < row["step"] <= step)
+        self.events = _RowFile(folder / EVENTS, (), lambda row: 0 < row["step"] <= step)
+        if step:
+            self.note("resume", step)
+        self.board: Any = None
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+
+    def log(self, row: JsonRow) -> None:
+        self.metrics.write([row])
+        group = f"valid/{row['set']}" if "set" in row else "train"
+        values = flatten(finite(row))
+        numbers = {
+            f"{group}/{key}": each for key, each in values.items() if key != "step" and type(each) in (int, float)
+        }
+        for key, value in numbers.items() if self.board else ():
+            self.board.add_scalar(key, value, row["step"])
+        for tracker in self.trackers:
+            tracker.log(numbers, row["step"])
+
+    def note(self, event: str, step: int) -> None:
+        self.events.write([{"event": event, "step": step, "time": time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime())}])
+
+    def diagnose(self, by_set: JsonRow) -> None:
+        """The latest validation's errors, for the report, which may be reading at any time."""
+        replace_text(self.folder / DIAGNOSIS, json.dumps(by_set))
+
+    def skip(self, step: int, problems: Iterable[Problem]) -> None:
+        self.skipped.write(_skipped_rows(step, problems))
+
+    def sync(self) -> None:
+        """Before a checkpoint, so that it is never ahead of the log."""
+        self.metrics.sync()
+        self.skipped.sync()
+        if self.board:
+            self.board.flush()
+
+    def close(self) -> None:
+        if self.board:
+            self.board.close()
+        for tracker in self.trackers:
+            tracker.finish()
+        for rows in (self.metrics, self.skipped, self.events):
+            rows.file.close()
+
+
+def _skipped_rows(step: int, problems: Iterable[Problem]) -> Iterator[JsonRow]:
+    return ({"step": step} | each.as_row() for each in problems)

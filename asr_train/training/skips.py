@@ -1,0 +1,94 @@
+"""Keeps count of what each step used and skipped, and ends a run that skips too much."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from asr_train.core.errors import UserError, some
+from asr_train.core.problems import Reason
+from asr_train.data.cache import invalidate
+from asr_train.data.requests import StepBatch
+from asr_train.data.sampler import Sampler
+from asr_train.engine.base import Update
+from asr_train.engine.ranks import Ranks
+from asr_train.training.progress import Progress
+from asr_train.training.reporter import Reporter
+from asr_train.training.step import Losses
+
+logger = logging.getLogger(__name__)
+
+
+class Tallies(NamedTuple):
+    """Of a step: first this rank's, then summed over all."""
+
+    utterances: int
+    samples: int
+    padded_samples: int
+    skipped: int
+    stops: int
+    timed_saves: int
+
+    @staticmethod
+    def of(loaded: StepBatch, stop: bool, timed_save: bool) -> "Tallies":
+        lengths = [[row.samples for row in batch.rows if row.weight] for batch in loaded.batches]
+        padded = sum(len(each) * max(each, default=0) for each in lengths)
+        return Tallies(sum(map(len, lengths)), sum(map(sum, lengths)), padded, len(loaded.skipped), stop, timed_save)
+
+
+@dataclass(frozen=True)
+class SkipTracker:
+    """All ranks must make the same calls."""
+
+    state: Progress
+    ranks: Ranks
+    sampler: Sampler
+    reporter: Reporter
+    max_skipped_share: float
+    max_nonfinite_steps: int
+
+    def count_data(self, loaded: StepBatch, tallies: Tallies) -> None:
+        state = self.state
+        state.window.utterances += tallies.utterances
+        state.window.samples += tallies.samples
+        state.window.padded_samples += tallies.padded_samples
+        if tallies.skipped:
+            self._count_skipped(loaded)
+        if loaded.ends_epoch:
+            state.skipped_in_epoch = 0
+
+    def _count_skipped(self, loaded: StepBatch) -> None:
+        state = self.state
+        problems = sorted(problem for part in self.ranks.gather(loaded.skipped) for problem in part)
+        self.reporter.log_skipped(loaded.step, problems, first=not state.skipped_utterances)
+        state.skipped_utterances += len(problems)
+        state.skipped_in_epoch += len(problems)
+        if any(problem.reason is Reason.AUDIO_CHANGED for problem in problems):
+            for corpus in self.sampler.corpora:
+                invalidate(corpus.index)
+        if state.skipped_in_epoch > self.max_skipped_share * sum(self.sampler.quotas):
+            raise UserError(
+                f"{state.skipped_in_epoch} of this epoch's {sum(self.sampler.quotas)} utterances were skipped, "
+                f"more than data.max_skipped_share={self.max_skipped_share:g}; the last is {problems[-1].id} "
+                f"({problems[-1].reason}). skipped.jsonl names them. Mend them, or raise the setting."
+            )
+
+    def count_update(self, loaded: StepBatch, losses: Losses, update: Update) -> None:
+        state = self.state
+        if update.applied:
+            state.nonfinite_steps_in_a_row = 0
+            return
+        state.skipped_steps += 1
+        if update.scale_can_fall and math.isfinite(losses.over(self.ranks).total()):
+            logger.debug("Step %d overflowed at a loss scale of %g and was skipped.", loaded.step, update.loss_scale)
+            return
+        state.nonfinite_steps_in_a_row += 1
+        ids = some([key for part in self.ranks.gather(loaded.ids) for key in part], 50)
+        if state.nonfinite_steps_in_a_row >= self.max_nonfinite_steps:
+            raise UserError(
+                f"{state.nonfinite_steps_in_a_row} steps in a row had a loss or gradient that is not finite "
+                f"(train.max_nonfinite_steps). The last, step {loaded.step}, held: {ids}. The checkpoints are intact. "
+                "Check those utterances, lower optim.lr, or use bf16 or fp32 in place of fp16."
+            )
+        if self.ranks.is_main:
+            logger.warning("Step %d was skipped: its loss or gradient is not finite. It held: %s", loaded.step, ids)

@@ -1,0 +1,2 @@
+# Lets a run that was started under FSDP go on without it.
+enabled: false

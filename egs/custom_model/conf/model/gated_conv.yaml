@@ -1,0 +1,1 @@
+family: gated_conv:GatedConv
