@@ -1,1 +1,1 @@
-"""The commands, and the one place where objects are wired together."""
+"""The commands: their arguments, signals, allocator settings and exit statuses."""

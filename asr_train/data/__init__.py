@@ -1,1 +1,1 @@
-"""From manifests to batches: index, selection, plan, deal and loader."""
+"""From manifests to batches: index, selection, plan, partition and loader."""

@@ -1,1 +1,1 @@
-"""Turning a model's scores into transcripts."""
+"""The decoding methods, and transcribing batches and corpora with them."""

@@ -1,1 +1,1 @@
-"""The model contract, the model families and the model folder."""
+"""The model contract, encoders and heads, the families that combine them, and the model folder."""

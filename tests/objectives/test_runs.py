@@ -78,7 +78,7 @@ def test_any_split_and_engine_gives_the_same_run(tmp_path, new_run, hub, train_s
     if (objective, family) == ("grpo", "whisper"):
         # Rounding changes a sample when its draw falls on the border between two tokens. This random model spreads
         # its probability over 264 of them, and a low temperature leaves only a few such borders.
-        alone.settings.append("objective.temperature=0.3")
+        alone.settings += ["objective.temperature=0.3", "objective.reward=tests.support.rewards:mean_code_point"]
     # Three micro-batches on each rank leave some with a filler alone.
     run = alone.again(tmp_path / "run", "train.accum_grad=3", "activation_checkpointing=true")
     for steps, engine in ENGINES:

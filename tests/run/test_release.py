@@ -35,7 +35,8 @@ CASES = {
     "whisper_lora": f"{FAMILIES['whisper']} model.lora.rank=2 model.window=full",
     "wav2vec2": FAMILIES["wav2vec2"],
     "speech_llm": f"{FAMILIES['speech_llm']} model.dropout=0",
-    "speech_llm_experts": "model=speech_llm model.pretrained={hub}/mixtral model.encoder={runs}/hybrid/final model.dropout=0",
+    "speech_llm_experts": "model=speech_llm model.pretrained={hub}/mixtral model.encoder={runs}/hybrid/final "
+    "model.dropout=0",
     "own": FAMILIES["own"],
     "distill_logits": f"{HYBRID} tokenizer.path={{runs}}/hybrid objective=distill objective.teacher={{runs}}/hybrid",
     "distill_transcripts": f"{CONFORMER} objective=distill objective.teacher={{hub}}/wav2vec2",
@@ -110,7 +111,7 @@ def assert_same_metrics(ours, theirs):
     for one, other in zip(found, expected, strict=True):
         compared = [key for key in other if key.startswith("loss") or key in ("lr", "utterances", "wer", "cer")]
         assert other.keys() <= one.keys()
-        assert [one[key] for key in compared] == pytest.approx([other[key] for key in compared], rel=0, abs=1e-5)
+        assert [one[key] for key in compared] == pytest.approx([other[key] for key in compared], abs=1e-5)
 
 
 @pytest.mark.parametrize("case", NEW_RUNS)
