@@ -26,7 +26,7 @@ from asr_train.data.sampler import Position
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.memory import peak_bytes
 from asr_train.engine.ranks import Ranks
-from asr_train.run.compose import compose_config
+from asr_train.run.job import Command, training_job
 from asr_train.run.prepare import prepare
 
 BATCH_SECONDS = 200
@@ -54,7 +54,9 @@ def write_corpus(folder: Path, count: int) -> Path:
 def ours(manifest: Path, task: str) -> dict[str, Any]:
     """Everything that training does with data before its first step, and building a tiny model."""
     settings = [f"data.train={manifest}", f"data.cache_dir={manifest.parent}/cache", f"data.reindex={task == 'index'}"]
-    config = compose_config(["+exp=tiny", *settings, f"data.step_seconds={BATCH_SECONDS}"])
+    config = training_job(
+        Command(["+exp=tiny", *settings, f"data.step_seconds={BATCH_SECONDS}", "resume=never"])
+    ).config
     ranks = Ranks(cpu=True)
     before, started = psutil.Process().memory_info().rss, time.perf_counter()
     sampler = prepare(config, EngineSetup(config, "fp32", 0, 1), None, ranks).sampler

@@ -25,7 +25,7 @@ from asr_train.engine.states import OptimizerTensors, WeightTensors
 from asr_train.models.families.conformer import Conformer
 from asr_train.models.folder import ModelMetadata
 from asr_train.objectives.supervised import Supervised
-from asr_train.run.compose import compose_config
+from asr_train.run.job import Command, training_job
 from asr_train.text.tokenizers import CharacterTokenizer
 from asr_train.training.progress import ValidationScores
 from asr_train.training.step import accumulate, prepare_step
@@ -35,9 +35,17 @@ SAVES = 4
 
 
 def measure(name: str, folder: Path) -> None:
-    config = compose_config(
-        ["model=conformer_large", "model.layers=12", "checkpoint.keep_nbest_models=1", *ENGINES[name]]
-    )
+    config = training_job(
+        Command(
+            [
+                "model=conformer_large",
+                "model.layers=12",
+                "checkpoint.keep_nbest_models=1",
+                *ENGINES[name],
+                "resume=never",
+            ]
+        )
+    ).config
     keep_freed_memory()
     ranks = Ranks(wants_cpu(config), needs_group=bool(ENGINES[name]))
     torch.manual_seed(0)

@@ -2,14 +2,15 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from numbers import Number
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, overload
 
 import numpy as np
 import soxr
+import torch
 from torch import Tensor
 
 from asr_train.audio import reading
@@ -17,7 +18,6 @@ from asr_train.audio.segmentation import ReadSamples
 from asr_train.core.batch import Row
 from asr_train.core.errors import UserError, suggest
 from asr_train.core.logs import logging_to_screen
-from asr_train.core.schema import build
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
 from asr_train.data.cache import cache_folder, open_index
 from asr_train.data.corpus import whole_corpus
@@ -27,8 +27,6 @@ from asr_train.data.loader import read_part
 from asr_train.data.manifests.source import ReadOptions, no_such_data
 from asr_train.decoding.corpus import transcribe_batch
 from asr_train.decoding.transcriber import Transcriber, plain_forward
-from asr_train.engine.config import EngineConfig
-from asr_train.engine.launch import wants_cpu
 from asr_train.run import transcribing
 from asr_train.text.normalise import NAMED
 
@@ -52,6 +50,9 @@ class LoadedModel:
 
         A list of such clips is transcribed in batches, and gives a list of texts in the same order.
         """
+        if not sample_rate > 0:
+            raise UserError(f"sample_rate is {sample_rate}, but must be above 0.")
+        audio = list(audio) if isinstance(audio, Iterator) else audio
         is_list = isinstance(audio, list | tuple) and not (audio and isinstance(audio[0], Number))
         model = self._transcriber.model
         texts: dict[int, str] = {}
@@ -71,15 +72,15 @@ class LoadedModel:
 
 def load(model: PathLike, device: str = "cpu", trust_code: bool = False, **decoding: Any) -> LoadedModel:
     """`model` is what the commands take. Keywords such as `method` and `beam` replace its stored decoding settings."""
-    choice = transcribing.ModelChoice(_model_name(model), trust_code, decoding=decoding)
-    return LoadedModel(transcribing.open_transcriber(choice, device)[0])
+    choice = transcribing.ModelChoice(_model_name(model), trust_code, decoding=_with_paths_as_text(decoding))
+    return LoadedModel(transcribing.open_transcriber(choice, _device(device))[0])
 
 
 def evaluate(
     model: PathLike,
     data: PathLike | Sequence[PathLike],
     *,
-    device: Literal["auto", "cpu", "cuda"] = "auto",
+    device: str = "auto",
     trust_code: bool = False,
     language: str | None = None,
     normaliser: str | None = None,
@@ -103,14 +104,29 @@ def evaluate(
     if not batch_seconds > 0:
         raise UserError(f"batch_seconds is {batch_seconds}, but must be above 0.")
     options = ReadOptions(format, None if audio_root is None else os.fspath(audio_root), channel, allow_commands)
-    choice = transcribing.ModelChoice(_model_name(model), trust_code, language, decoding)
+    choice = transcribing.ModelChoice(_model_name(model), trust_code, language, _with_paths_as_text(decoding))
     with logging_to_screen():
-        cpu = wants_cpu(build(EngineConfig, {"device": device}))
-        transcriber, metadata = transcribing.open_transcriber(choice, "cpu" if cpu else "cuda")
+        transcriber, metadata = transcribing.open_transcriber(choice, _device(device))
         corpora = [whole_corpus(path, open_index(path, options, cache_folder())) for path in paths]
         text = NAMED[normaliser] if normaliser else metadata.text
         result = transcribing.evaluate(transcriber, corpora, text, batch_seconds).result
     return json.loads(json.dumps(result))  # with lists for tuples, as the command's reader gets them
+
+
+def _device(name: str | torch.device) -> torch.device:
+    """`auto`, or any name that torch knows, such as `cuda:1`."""
+    has_gpu = torch.cuda.is_available()
+    try:
+        device = torch.device(("cuda" if has_gpu else "cpu") if name == "auto" else name)
+    except RuntimeError as error:
+        raise UserError(f"There is no device '{name}'. Choose auto, cpu or cuda.") from error
+    if device.type == "cuda" and not has_gpu:
+        raise UserError(f"device is '{name}', but torch finds no GPU. Choose auto or cpu.")
+    return device
+
+
+def _with_paths_as_text(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in settings.items()}
 
 
 def _model_name(model: PathLike | None) -> str:

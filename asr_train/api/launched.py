@@ -4,9 +4,9 @@ import codecs
 import json
 import os
 import signal
-import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,9 +30,10 @@ def train_in_processes(job: Job, processes: int) -> TrainingResult:
     with tempfile.TemporaryDirectory() as scratch:
         job_file = Path(scratch, "job.json")
         job_file.write_text(json.dumps(job.as_json()))
-        arguments = [str(job_file), scratch]
+        arguments = [str(job_file), scratch, str(os.getpid())]
         alone = [sys.executable, "-m", _WORKER, *arguments]
-        status = _run(launcher_command(_WORKER, arguments, processes) if processes > 1 else alone, processes > 1)
+        command = launcher_command(_WORKER, arguments, processes) if processes > 1 else alone
+        status = _run(command, processes > 1, Path(scratch, "output"))
         outcomes = [read_json(path) for path in sorted(Path(scratch).glob("rank-*.json"))]
     if mistakes := [each["mistake"] for each in outcomes if "mistake" in each]:
         raise UserError(mistakes[0])
@@ -45,14 +46,16 @@ def train_in_processes(job: Job, processes: int) -> TrainingResult:
     )
 
 
-def _run(command: list[str], is_launcher: bool) -> int:
-    """The output goes through `sys.stderr`, which is where a notebook looks."""
+def _run(command: list[str], is_launcher: bool, output: Path) -> int:
+    """Passes the output on to `sys.stderr`, which is where a notebook looks.
+
+    It comes through a file, so that the ranks can still write, and save, if this process is killed.
+    """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     environment |= {RELAYED_TO_SCREEN: "1"} if shows_progress() else {}
     # In a session of its own, the launcher does not get Ctrl-C, after which it would give the ranks only 30 s to save.
-    child = psutil.Popen(
-        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
-    )
+    with output.open("wb") as file:
+        child = psutil.Popen(command, env=environment, stdout=file, stderr=file, start_new_session=True)
 
     def ask_to_stop(caught: signal.Signals) -> None:
         with suppress(psutil.NoSuchProcess):
@@ -60,10 +63,14 @@ def _run(command: list[str], is_launcher: bool) -> int:
                 rank.send_signal(caught)
 
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    with child, deferring_signals(ask_to_stop):
+    with child, output.open("rb") as written, deferring_signals(ask_to_stop):
         try:
-            while output := child.stdout.read1():
-                print(decoder.decode(output), end="", file=sys.stderr, flush=True)
+            running = True
+            while running:
+                time.sleep(0.1)
+                running = child.poll() is None
+                if text := decoder.decode(written.read()):
+                    print(text, end="", file=sys.stderr, flush=True)
         except BaseException:
             with suppress(psutil.NoSuchProcess):
                 for process in (*child.children(recursive=True), child):

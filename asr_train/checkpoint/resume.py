@@ -43,7 +43,8 @@ def require_same_run(checkpoint: Path, identity: dict[str, Any], under: str = ""
     if differences:
         raise UserError(
             f"Cannot resume from {checkpoint}, because this is no longer the same run: {'; '.join(differences)}. "
-            f"Undo that, or start from its weights in another output_dir with init_from.path={checkpoint}."
+            "Undo that, go on with the run's own settings through `asr-train resume`, "
+            f"or start from its weights in another output_dir with init_from.path={checkpoint}."
         )
 
 

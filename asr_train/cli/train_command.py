@@ -53,8 +53,10 @@ def _start(job: Job, options: Namespace, typed_in: Path) -> None:
         check_run(job.config)  # once, and with our exit status rather than the launcher's
         with chdir(typed_in):
             relaunch(options.arguments, processes_to_launch(options.processes, job.config.device))
+    if Path.cwd() != typed_in:
+        logger.info("The run's relative paths start from %s.", Path.cwd())
     if (model := run_job(job).model) and launched_rank() == 0:
-        print(f"Model: {model}")
+        print(f"Model: {model if Path.cwd() == typed_in else model.absolute()}")
 
 
 def run_job(job: Job, note_mistake: Callable[[UserError], None] = lambda error: None) -> running.TrainingResult:

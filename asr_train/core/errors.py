@@ -13,7 +13,9 @@ class UserError(Exception):
 class UntrustedCode(UserError):
     """Loading something stored would run code that it names, and the user has not allowed that."""
 
-    def __init__(self, source: object, code: str, remedy: str = "pass --trust-code") -> None:
+    def __init__(
+        self, source: object, code: str, remedy: str = "pass --trust-code (in Python, trust_code=True)"
+    ) -> None:
         super().__init__(f"Loading {source} would import and run {code}. If you trust it, {remedy}.")
         self.source, self.code = source, code
 

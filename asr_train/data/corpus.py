@@ -91,19 +91,19 @@ def _held_out(corpus: Corpus, share: float) -> np.ndarray:
     return np.asarray(group_of_row <= last)
 
 
-def problems_of(corpus: Corpus, encoder: TextEncoder, rules: ClipRules) -> list[tuple[int, Problem]]:
-    found = (*corpus.index.problems(), *target_problems(corpus.index, encoder, rules))
+def problems_of(corpus: Corpus, text_encoder: TextEncoder, rules: ClipRules) -> list[tuple[int, Problem]]:
+    found = (*corpus.index.problems(), *target_problems(corpus.index, text_encoder, rules))
     return [(row, problem) for row, problem in found if corpus.chosen[row]]
 
 
-def select_for_training(corpus: Corpus, config: DataConfig, encoder: TextEncoder, rules: ClipRules) -> Corpus:
+def select_for_training(corpus: Corpus, config: DataConfig, text_encoder: TextEncoder, rules: ClipRules) -> Corpus:
     """Drops what the filters name, then skips what cannot be trained on. Says what went, and why."""
     index, chosen, filtered = corpus.index, corpus.chosen.copy(), []
-    for setting, dropped in _filters(index, config, encoder.targets(index)["tokens"]):
+    for setting, dropped in _filters(index, config, text_encoder.targets(index)["tokens"]):
         rows = np.flatnonzero(dropped & chosen & (index.samples > 0))
         filtered += [Problem(index[row].id, Reason.FILTERED, setting=setting) for row in rows.tolist()]
         chosen[rows] = False
-    problems = problems_of(replace(corpus, chosen=chosen), encoder, rules)
+    problems = problems_of(replace(corpus, chosen=chosen), text_encoder, rules)
     skipped = {row: problem for row, problem in reversed(problems) if problem.unusable}
     chosen[list(skipped)] = False
     filtered = corpus.filtered + filtered

@@ -43,20 +43,20 @@ def corpus_batches(
     corpus: Corpus,
     rules: ClipRules,
     batching: Batching,
-    encoder: TextEncoder | None = None,
+    text_encoder: TextEncoder | None = None,
     needed: np.ndarray | None = None,
 ) -> Iterator[EvaluationBatch]:
     """Every utterance with audio goes to exactly one rank, and all ranks get the same number of batches.
 
-    With `encoder`, the rows that the model could be trained on get their tokens, and the others a weight of 0.
+    With `text_encoder`, the rows that the model could be trained on get their tokens, and the others a weight of 0.
     With `needed`, a mask over the index, a batch that holds no needed row comes empty and the others are unchanged.
     """
     index, topology = corpus.index, batching.topology
     usable = np.flatnonzero(corpus.chosen & (index.samples > 0))
     lengths = index.samples[usable].astype(np.int64)
     trainable = np.zeros(len(index), bool)
-    if encoder:
-        targets = encoder.targets(index)[usable]
+    if text_encoder:
+        targets = text_encoder.targets(index)[usable]
         trainable[usable] = rules.fits(lengths, targets["tokens"], targets["repeats"])
     batches = [usable[each] for each in batches_by_cost(rules.cost(lengths), batching.seconds * SAMPLE_RATE)]
     batches += [usable[:0]] * (-len(batches) % topology.processes)
@@ -66,7 +66,7 @@ def corpus_batches(
     def rows_of(places: np.ndarray, long: bool) -> Iterator[Row]:
         for place in places[(index.samples[places] > rules.longest_clip) == long].tolist():
             utterance = index[place]
-            tokens = encoder.encode(utterance.text) if encoder and trainable[place] else []
+            tokens = text_encoder.encode(utterance.text) if text_encoder and trainable[place] else []
             yield Row(utterance, int(index.samples[place]), tokens, float(trainable[place]), place=place)
 
     requests = (StepRequest([MicroBatchSpec([Clip(row) for row in rows_of(places, long=False)])]) for places in own)

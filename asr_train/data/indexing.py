@@ -51,7 +51,7 @@ def build_index(utterances: Iterable[Utterance], folder: Path, name: str) -> dic
         problems = stack.enter_context((folder / PROBLEMS).open("w"))
         files = [stack.enter_context((folder / f"{column}.bin").open("wb")) for column in COLUMNS]
         bar = stack.enter_context(
-            tqdm(desc=f"Indexing {Path(name).name}", unit=" clips", disable=not shows_progress(), delay=1)
+            tqdm(desc=f"Indexing {Path(name).name}", unit=" utterances", disable=not shows_progress(), delay=1)
         )
         for chunk, values, found in map_chunks(_measure, map(noting_labels, utterances), 512):
             values[:, 0] = written + values[:, 0].cumsum()

@@ -35,19 +35,19 @@ class Sampler:
         corpora: Sequence[Corpus],
         config: DataConfig,
         seed: int,
-        encoder: TextEncoder,
+        text_encoder: TextEncoder,
         rules: ClipRules,
         repeats: int = 1,
     ) -> None:
         """`repeats`: how many steps in a row get the same clips."""
-        self.corpora, self.encoder, self.rules = corpora, encoder, rules
+        self.corpora, self.text_encoder, self.rules = corpora, text_encoder, rules
         self.settings = PlanSettings(
             seed, config.step_seconds, config.augment.speeds, config.sort_pool, config.shard_window, repeats
         )
         seconds = [corpus.seconds for corpus in corpora]
         self.shares = mixing_shares(seconds, [corpus.weight for corpus in corpora], config.temperature)
         self.quotas = quotas([len(corpus) for corpus in corpora], seconds, self.shares)
-        self.targets = [encoder.targets(corpus.index) for corpus in corpora]
+        self.targets = [text_encoder.targets(corpus.index) for corpus in corpora]
         pools = [
             Pool(corpus.rows.astype(np.int32), corpus.index.samples, corpus.index.columns["shard"], quota)
             for corpus, quota in zip(corpora, self.quotas, strict=True)
@@ -83,7 +83,7 @@ class Sampler:
                 utterance, speed = self.corpora[corpus].index[row], self.settings.speeds[speed_number]
                 target = self.targets[corpus][row : row + 1]
                 if self.rules.fits(np.array([length]), target["tokens"], target["repeats"])[0]:
-                    tokens = self.encoder.encode(utterance.text)
+                    tokens = self.text_encoder.encode(utterance.text)
                     clips.append(Clip(Row(utterance, length, tokens, seed=seed, corpus=corpus), speed))
                 else:
                     skipped.append(misfit(utterance.id, target["tokens"][0], length, speed))

@@ -62,13 +62,13 @@ class TextEncoder:
         return np.asarray(np.memmap(folder / "targets.bin", TARGET, "r"))
 
 
-def target_problems(index: Index, encoder: TextEncoder, rules: ClipRules) -> Iterator[tuple[int, Problem]]:
-    targets = encoder.targets(index)
+def target_problems(index: Index, text_encoder: TextEncoder, rules: ClipRules) -> Iterator[tuple[int, Problem]]:
+    targets = text_encoder.targets(index)
     for row in np.flatnonzero(targets["unknown"]).tolist():
         utterance = index[row]
-        unknown = sorted(encoder.tokenizer.unknown(encoder.normaliser(utterance.text or "")))
+        unknown = sorted(text_encoder.tokenizer.unknown(text_encoder.normaliser(utterance.text or "")))
         detail = " ".join(map(repr, unknown))
-        if not encoder.tokenizer.unknown("".join(unknown).swapcase()):
+        if not text_encoder.tokenizer.unknown("".join(unknown).swapcase()):
             detail += "; text.case=upper or lower would mend this"
         yield row, Problem(utterance.id, Reason.OUTSIDE_VOCABULARY, detail)
     fits = rules.fits(index.samples.astype(np.int64), targets["tokens"], targets["repeats"])
@@ -95,12 +95,12 @@ def learn_tokenizer(
     return load_tokenizer(folder)
 
 
-def count_tokens(encoder: TextEncoder, text: str | None) -> tuple[int, int, bool]:
+def count_tokens(text_encoder: TextEncoder, text: str | None) -> tuple[int, int, bool]:
     """The fields of TARGET for one transcript."""
-    normal = encoder.normaliser(text or "")
-    tokens = encoder.tokenizer.encode(normal)
-    return len(tokens), sum(map(operator.eq, tokens, tokens[1:])), bool(encoder.tokenizer.unknown(normal))
+    normal = text_encoder.normaliser(text or "")
+    tokens = text_encoder.tokenizer.encode(normal)
+    return len(tokens), sum(map(operator.eq, tokens, tokens[1:])), bool(text_encoder.tokenizer.unknown(normal))
 
 
-def _count(encoder: TextEncoder, texts: list[str | None]) -> bytes:
-    return np.array([count_tokens(encoder, text) for text in texts], TARGET).tobytes()
+def _count(text_encoder: TextEncoder, texts: list[str | None]) -> bytes:
+    return np.array([count_tokens(text_encoder, text) for text in texts], TARGET).tobytes()

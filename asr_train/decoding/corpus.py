@@ -26,17 +26,17 @@ def transcribe_corpus(
     forward: Forward,
     batching: Batching,
     needed: np.ndarray | None = None,
-    targets: TextEncoder | None = None,
+    text_encoder: TextEncoder | None = None,
     observer: Observer | None = None,
 ) -> Iterator[Transcribed]:
     """Yields this rank's part, a batch at a time. All ranks yield equally often, so they may meet between batches.
 
-    `needed` is a mask over the index: batches without such a row are passed over. `targets` gives the rows their
-    tokens, for an `observer` that computes a loss.
+    `needed` is a mask over the index: batches without such a row are passed over. `text_encoder` gives the rows
+    their tokens, for an `observer` that computes a loss.
     """
     model, meta = transcriber.model, corpus.index.meta
     model.check_labels(meta["languages"], meta["tasks"], training=False)
-    for loaded in corpus_batches(corpus, model, batching, targets, needed):
+    for loaded in corpus_batches(corpus, model, batching, text_encoder, needed):
         yield transcribe_batch(loaded, transcriber, forward, observer)
 
 

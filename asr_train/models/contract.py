@@ -32,8 +32,8 @@ class Origin:
     """Where a model's pretrained parts come from. By default, from what the config names."""
 
     sources: dict[str, str] = field(default_factory=dict)  # by part: the name or path that a model folder recorded
-    folder: Path | None = None  # the model folder that is being opened
-    needs_sources: bool = True  # false if that folder holds all weights
+    settings: Path | None = None  # a model folder that holds all weights, so that the sources are not needed
+    folder: Path | None = None  # the model folder that is being opened, whichever weights it holds
 
 
 class StockExport(NamedTuple):

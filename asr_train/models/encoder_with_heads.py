@@ -14,7 +14,7 @@ from asr_train.models.encoders.base import Encoder
 from asr_train.models.heads.attention import AttentionHead, DecoderShape
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.ctc import CtcHead
-from asr_train.models.outputs import Encoded
+from asr_train.models.outputs import Encoded, Term
 from asr_train.text.tokenizers import Tokenizer
 
 
@@ -51,13 +51,19 @@ class EncoderWithHeads(ComposedModel):
 
     def __init__(self, config: HeadsConfig, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
+        if not (hasattr(self, "encoder_class") and isinstance(config, HeadsConfig)):
+            raise UserError(
+                f"{type(self).__name__} must name an `encoder_class`, and a `config_class` derived from HeadsConfig."
+            )
         self.encoder = self.encoder_class(config)
+        if not hasattr(self.encoder, "width"):
+            raise UserError(f"{type(self.encoder).__name__} must set `self.width` to the size of its states.")
         self.width = self.encoder.width
         for name, head in self.build_heads().items():
             self.add_module(name, head)
 
     def build_heads(self) -> dict[str, nn.Module]:
-        """Each is a `Head` too. A subclass may add its own to these."""
+        """Each is a `Head` too. A new kind of head is added here."""
         config, tokens = self.config, len(self.tokenizer)
         classes = tokens + 1  # CTC's blank, and the decoder's start and end
         heads: dict[str, nn.Module] = {
@@ -79,6 +85,15 @@ class EncoderWithHeads(ComposedModel):
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         return super().counts(batch) | self.encoder.counts(batch)
+
+    def losses_from(self, encoded: Encoded, batch: Batch) -> dict[str, Term]:
+        lengths, promised = encoded.lengths[: len(batch.rows)], self.output_frames(batch.lengths)
+        if not lengths.is_cpu or lengths.tolist() != promised.tolist() or lengths.max() > encoded.states.shape[1]:
+            raise UserError(
+                f"{type(self.encoder).__name__} gave {encoded.states.shape[1]} frames with the lengths {lengths}, "
+                f"and its `output_frames` says {promised}. They must be equal, on the host, and within the states."
+            )
+        return super().losses_from(encoded, batch)
 
     def blocks(self) -> list[nn.Module]:
         return [*self.encoder.blocks(), *(block for head in self.named_heads().values() for block in head.blocks())]

@@ -85,7 +85,7 @@ def build_model(folder: Path, metadata: ModelMetadata, trust_code: bool = False)
     if (family := metadata.model.get("family")) not in BUILT_IN and not trust_code:
         raise UntrustedCode(folder, f"'{family}'")
     config = model_config(stored_model_settings(metadata.model))
-    origin = Origin(metadata.sources, folder, needs_sources=bool(metadata.left_in_sources))
+    origin = Origin(metadata.sources, None if metadata.left_in_sources else folder, folder)
     return model_class(config.family).create(config, load_tokenizer(folder), origin)
 
 

@@ -73,8 +73,8 @@ class Part:
 
     def __init__(self, part: str, name: str, origin: Origin) -> None:
         self.source = origin.sources.get(part) or as_source(name)
-        self.has_weights = origin.needs_sources
-        self.place = str(origin.folder / part) if origin.folder and not origin.needs_sources else self.source
+        self.has_weights = origin.settings is None
+        self.place = self.source if origin.settings is None else str(origin.settings / part)
         self.config = read_config(self.place)
         self.loaded: set[str] = set()
 

@@ -20,6 +20,8 @@ def open_model(
     if not (folder / METADATA).is_file():
         return _from_hub(name, changes or {}, language)
     metadata = read_metadata(folder)
+    if changes and "language" in changes and "language" not in metadata.model:
+        raise UserError(f"The model in {name} takes no language. Leave that option out.")
     unset = {"language": language} if metadata.model.get("language", "") is None else {}
     metadata = replace(metadata, model=metadata.model | unset | (changes or {}))
     model = build_model(folder, metadata, trust_code)

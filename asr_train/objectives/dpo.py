@@ -33,9 +33,9 @@ class Pairs(NamedTuple):
 
 class Dpo(PolicyObjective):
     def __init__(
-        self, config: DpoConfig, model: Recogniser, head: str, reference: Reference, encoder: TextEncoder
+        self, config: DpoConfig, model: Recogniser, head: str, reference: Reference, text_encoder: TextEncoder
     ) -> None:
-        super().__init__(model, head, reference, encoder)
+        super().__init__(model, head, reference, text_encoder)
         self.config = config
 
     def prepare(self, evaluating: Evaluating, batches: Sequence[Batch]) -> list[Pairs]:
@@ -71,8 +71,8 @@ class Dpo(PolicyObjective):
         if self.config.pairs != "manifest" and (places := [n for n, each in enumerate(rejected) if each is None]):
             found = forward(self._likeliest, batch.select(places))
             for place, hypotheses in zip(places, found, strict=True):
-                right = self.encoder.decode(batch.rows[place].tokens)
-                wrong = (each for each in hypotheses if self.encoder.decode(self.policy.tokens(each)) != right)
+                right = self.text_encoder.decode(batch.rows[place].tokens)
+                wrong = (each for each in hypotheses if self.text_encoder.decode(self.policy.tokens(each)) != right)
                 rejected[place] = next(wrong, None)
         chosen = [self.policy.actions(row.tokens) for row in batch.rows]
         groups = [[good, good if bad is None else bad] for good, bad in zip(chosen, rejected, strict=True)]
@@ -85,22 +85,22 @@ class Dpo(PolicyObjective):
     def _given(self, row: Row) -> list[int] | None:
         if self.config.pairs == "model" or row.utterance.rejected is None:
             return None
-        return self.policy.actions(self.encoder.encode(row.utterance.rejected))
+        return self.policy.actions(self.text_encoder.encode(row.utterance.rejected))
 
 
 class DpoBuilder(PolicyBuilder):
     config: DpoConfig
 
     def create(
-        self, model: Recogniser, head: str, reference: Reference, encoder: TextEncoder, corpora: list[Corpus]
+        self, model: Recogniser, head: str, reference: Reference, text_encoder: TextEncoder, corpora: list[Corpus]
     ) -> Objective:
         fastest = max(self.run.data.augment.speeds)
-        given = sum(_check_pairs(self.config, corpus, encoder, model, fastest) for corpus in corpora)
+        given = sum(_check_pairs(self.config, corpus, text_encoder, model, fastest) for corpus in corpora)
         logger.info("Rejected transcripts: %d from the data, %d from the model", given, sum(map(len, corpora)) - given)
-        return Dpo(self.config, model, head, reference, encoder)
+        return Dpo(self.config, model, head, reference, text_encoder)
 
 
-def _check_pairs(config: DpoConfig, corpus: Corpus, encoder: TextEncoder, rules: ClipRules, fastest: float) -> int:
+def _check_pairs(config: DpoConfig, corpus: Corpus, text_encoder: TextEncoder, rules: ClipRules, fastest: float) -> int:
     """Returns how many rows bring their own rejected transcript. `fastest` is the highest speed of perturbation."""
     faults: dict[str, list[str]] = {}
     given = 0
@@ -110,11 +110,11 @@ def _check_pairs(config: DpoConfig, corpus: Corpus, encoder: TextEncoder, rules:
             fault = "missing" if config.pairs == "manifest" else None
         else:
             given += 1
-            tokens, repeats, unknown = count_tokens(encoder, utterance.rejected)
+            tokens, repeats, unknown = count_tokens(text_encoder, utterance.rejected)
             samples = np.rint(corpus.index.samples[row : row + 1] / fastest).astype(np.int64)
             if unknown:
                 fault = "outside the vocabulary"
-            elif encoder.encode(utterance.rejected) == encoder.encode(utterance.text):
+            elif text_encoder.encode(utterance.rejected) == text_encoder.encode(utterance.text):
                 fault = "the same as the transcript"
             elif not rules.fits(samples, np.array([tokens]), np.array([repeats]))[0]:
                 fault = "too long for the model to score"

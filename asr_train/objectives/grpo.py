@@ -40,9 +40,9 @@ class Group(NamedTuple):
 
 class Grpo(PolicyObjective):
     def __init__(
-        self, config: GrpoConfig, model: Recogniser, head: str, reference: Reference, encoder: TextEncoder
+        self, config: GrpoConfig, model: Recogniser, head: str, reference: Reference, text_encoder: TextEncoder
     ) -> None:
-        super().__init__(model, head, reference, encoder)
+        super().__init__(model, head, reference, text_encoder)
         self.config = config
         self.reward, self.repeats = find_reward(config.reward), config.updates
         # The last step's samples, by each row's seed. Only a step that repeats its clips has the same seeds.
@@ -95,7 +95,7 @@ class Grpo(PolicyObjective):
         self.kept = {key: Group(**group) for key, group in state.items()}
 
     def _roll_out(self, forward: Forward, batch: Batch) -> dict[str, Group]:
-        config, policy, encoder = self.config, self.policy, self.encoder
+        config, policy, text_encoder = self.config, self.policy, self.text_encoder
         samples, scores = forward(self._sample, batch)
         by_reference = self.reference(forward)(
             partial(self.score, groups=samples, temperature=config.temperature), batch
@@ -103,9 +103,10 @@ class Grpo(PolicyObjective):
         old, reference = _as_lists(scores), _as_lists(by_reference)
         groups = {}
         for place, row in enumerate(batch.rows):
-            said = encoder.normaliser(row.utterance.text or "")
+            said = text_encoder.normaliser(row.utterance.text or "")
             rewards = [
-                self.reward(encoder.decode(policy.tokens(each)), said) if row.weight else 0.0 for each in samples[place]
+                self.reward(text_encoder.decode(policy.tokens(each)), said) if row.weight else 0.0
+                for each in samples[place]
             ]
             groups[_key(row)] = Group(samples[place], rewards, old[place], reference[place])
         return groups
@@ -122,9 +123,9 @@ class GrpoBuilder(PolicyBuilder):
     config: GrpoConfig
 
     def create(
-        self, model: Recogniser, head: str, reference: Reference, encoder: TextEncoder, corpora: list[Corpus]
+        self, model: Recogniser, head: str, reference: Reference, text_encoder: TextEncoder, corpora: list[Corpus]
     ) -> Objective:
-        return Grpo(self.config, model, head, reference, encoder)
+        return Grpo(self.config, model, head, reference, text_encoder)
 
 
 def _key(row: Row) -> str:

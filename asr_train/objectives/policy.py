@@ -31,8 +31,8 @@ class PolicyObjective(Objective):
     # Transcripts are scored without dropout: a ratio of probabilities must show what was learnt, not what was dropped.
     training_mode = False
 
-    def __init__(self, model: Recogniser, head: str, reference: Reference, encoder: TextEncoder) -> None:
-        self.head, self.policy, self.reference, self.encoder = head, policies(model)[head], reference, encoder
+    def __init__(self, model: Recogniser, head: str, reference: Reference, text_encoder: TextEncoder) -> None:
+        self.head, self.policy, self.reference, self.text_encoder = head, policies(model)[head], reference, text_encoder
 
     def score(self, model: Recogniser, batch: Batch, groups: Groups, temperature: float = 1.0) -> ActionScores:
         """`model` is the trained model or the reference."""
@@ -44,7 +44,7 @@ class PolicyBuilder(ObjectiveBuilder):
 
     @abstractmethod
     def create(
-        self, model: Recogniser, head: str, reference: Reference, encoder: TextEncoder, corpora: list[Corpus]
+        self, model: Recogniser, head: str, reference: Reference, text_encoder: TextEncoder, corpora: list[Corpus]
     ) -> Objective: ...
 
     def build(self, model: Recogniser, start: Callable[[], Recogniser], corpora: list[Corpus]) -> Objective:

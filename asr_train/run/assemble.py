@@ -88,7 +88,7 @@ def assemble(
         corpora=len(names),
         engine=engine,
         objective=run.objective,
-        validator=Validator(engine, run.objective, run.valid, run.sampler.encoder, run.transcriber, batching),
+        validator=Validator(engine, run.objective, run.valid, run.sampler.text_encoder, run.transcriber, batching),
         skips=SkipTracker(
             progress, ranks, run.sampler, reporter, config.data.max_skipped_share, config.train.max_nonfinite_steps
         ),
@@ -117,7 +117,8 @@ def _go_on_from(checkpoint: Path, folder: Path, progress: Progress, scores: Vali
     position = progress.position
     if ranks.is_main:
         set_aside_later(folder, position.step)
-    if checkpoint.resolve().parent != (folder / layout.CHECKPOINTS).resolve():  # the others scored are not here
+    if checkpoint.resolve().parent != (folder / layout.CHECKPOINTS).resolve():
+        # The run branches off from another folder, whose other checkpoints cannot be averaged here.
         scores.by_step = {step: score for step, score in scores.by_step.items() if step == position.step}
     logger.info("Resuming from %s, %d steps into epoch %d.", checkpoint, position.step_in_epoch, position.epoch)
 

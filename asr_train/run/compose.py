@@ -26,34 +26,39 @@ from asr_train.run.settings import Settings, as_settings
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 SHIPPED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+# The files of these groups bundle many values. Those of the other groups only make a choice, such as optim=muon.
+_BUNDLE_GROUPS = ("exp", "model", "tokenizer")
 
 
 class Composed(NamedTuple):
     """What a command's arguments say, before anything is taken from a stored run."""
 
-    values: dict[str, Any]  # nested, with the defaults
-    named: Settings  # only what the arguments and the files that they choose set
-    options: dict[str, Settings]  # for each shipped file that was chosen, such as `+exp=an4`, what it sets
+    values: Settings  # with the defaults
+    named: set[str]  # the keys that its arguments set, other than through a bundle
+    bundles: dict[str, Settings]  # for each argument such as `+exp=an4`, what its file sets
     typed: set[str]  # the keys and groups that stand in the arguments themselves
 
 
-def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> RunConfig:
-    return checked_config(_compose(_arguments(overrides, config_dir), config_dir), config_dir)
-
-
 def compose_command(overrides: Sequence[str], config_dir: str | None) -> Composed:
-    arguments = _arguments(overrides, config_dir)
-    values = _compose(arguments, config_dir)
-    pairs = {each: each.lstrip("+~").partition("=")[::2] for each in arguments}
-    alone = as_settings(_compose([each for each in arguments if each[0] != "~"], config_dir, defaults=False))
-    named = {key: value for key, value in as_settings(values).items() if key in alone}
-    shipped = [
-        each
-        for each, (group, name) in pairs.items()
-        if (SHIPPED / group).is_dir() and each[0] != "~" and (SHIPPED / group / f"{name}.yaml").is_file()
-    ]
-    options = {each: as_settings(_compose([each], config_dir, defaults=False)) for each in shipped}
-    return Composed(values, named, options, {key for key, _ in pairs.values()})
+    groups = _groups(config_dir)
+    arguments = [_for_hydra(override, groups) for override in overrides]
+    values = as_settings(_compose(arguments, config_dir))
+    bundles = [each for each in arguments if each[0] != "~" and key_of(each) in _BUNDLE_GROUPS]
+    others = [each for each in arguments if each[0] != "~" and each not in bundles]
+    return Composed(
+        values,
+        named=set(as_settings(_compose(others, config_dir, defaults=False))),
+        bundles={each: as_settings(_compose([each], config_dir, defaults=False)) for each in bundles},
+        typed=set(map(key_of, arguments)),
+    )
+
+
+def key_of(argument: str) -> str:
+    return argument.lstrip("+~").partition("=")[0]
+
+
+def is_shipped(bundle: str) -> bool:
+    return (SHIPPED / key_of(bundle) / f"{bundle.partition('=')[2]}.yaml").is_file()
 
 
 def checked_config(values: dict[str, Any], config_dir: str | None = None) -> RunConfig:
@@ -81,11 +86,6 @@ def _literal(value: Any) -> str:
     if isinstance(value, str | os.PathLike):
         return _quoted(os.fspath(value).replace("${", "\\${"))
     return "null" if value is None else str(value)
-
-
-def _arguments(overrides: Sequence[str], config_dir: str | None) -> list[str]:
-    groups = _groups(config_dir)
-    return [_for_hydra(override, groups) for override in overrides]
 
 
 def _compose(arguments: list[str], config_dir: str | None, defaults: bool = True) -> dict[str, Any]:

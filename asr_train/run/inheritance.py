@@ -5,7 +5,7 @@ from collections.abc import Collection
 from asr_train.core.errors import UntrustedCode
 from asr_train.core.schema import with_earlier_values
 from asr_train.models.families import BUILT_IN, stored_model_settings
-from asr_train.run.compose import Composed
+from asr_train.run.compose import Composed, is_shipped
 from asr_train.run.config import RunConfig
 from asr_train.run.settings import OPEN_SECTIONS, Settings, as_settings, is_under, nested
 
@@ -21,7 +21,6 @@ _DEPENDENTS = {
     ("tokenizer.kind", "tokenizer.path"): ("tokenizer",),
     ("data.valid", "data.valid_share"): ("data.valid", "data.valid_share"),
 }
-_LIMITS = ("train.max_steps", "train.max_epoch")
 
 
 def inherited(stored: Settings, named: Settings, dropped: Collection[str]) -> Settings:
@@ -30,8 +29,6 @@ def inherited(stored: Settings, named: Settings, dropped: Collection[str]) -> Se
     for choices, dependents in _DEPENDENTS.items():
         if any(key in named and named[key] != stored.get(key) for key in choices):
             replaced.update(dependents)
-    if any(named.get(key) and not stored.get(key) for key in _LIMITS):  # a limit of the other kind replaces the old one
-        replaced.update(_LIMITS)
     return {key: value for key, value in stored.items() if not is_under(key, replaced)}
 
 
@@ -50,7 +47,7 @@ def require_trust(settings: Settings, source: object) -> None:
 
 
 def merged(defaults: Settings, kept: Settings, named: Settings) -> Settings:
-    """A setting that came after `kept` was stored gets the value that leaves the run as it was."""
+    """A setting that `kept` lacks, because a later release added it, gets the value that has the old behaviour."""
     whole_sections = [section for section in OPEN_SECTIONS if any(is_under(key, [section]) for key in kept)]
     values = with_earlier_values(RunConfig, nested(kept | named))
     if "model" in whole_sections and isinstance(values["model"], dict):
@@ -58,13 +55,18 @@ def merged(defaults: Settings, kept: Settings, named: Settings) -> Settings:
     return {key: value for key, value in defaults.items() if not is_under(key, whole_sections)} | as_settings(values)
 
 
-def with_options_as_first_used(command: Composed, recorded: dict[str, Settings]) -> Settings:
-    """The command's settings, with each shipped file as it was when the run first used it."""
-    named = dict(command.named)
-    for option in command.options.keys() & recorded.keys():
-        then = recorded[option]
-        for key, value in command.options[option].items():
-            if key in named and named[key] == value and key not in command.typed:
-                del named[key]
-                named |= {key: then[key]} if key in then else {}
-    return named
+def named_settings(command: Composed, used_before: dict[str, Settings]) -> Settings:
+    """What the command itself asks for.
+
+    A bundle that the run has used before asks for nothing again, except for what the user has since changed in a file
+    of their own. So it undoes no argument that is now forgotten, and a new release's version of it changes no run.
+    """
+    keys = set(command.named)
+    for bundle, now in command.bundles.items():
+        if bundle not in used_before:
+            keys.update(now)
+        elif not is_shipped(bundle):
+            keys.update(
+                key for key, value in now.items() if value != used_before[bundle].get(key) or "${" in str(value)
+            )
+    return {key: value for key, value in command.values.items() if key in keys}

@@ -1,5 +1,6 @@
 """From a command to the config of its run: the arguments, a config file, and the run's own stored settings."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -7,14 +8,18 @@ from typing import Any
 
 from asr_train.checkpoint import layout
 from asr_train.core.errors import UserError
-from asr_train.core.schema import build, field_defaults
+from asr_train.core.schema import added_settings, build, field_defaults
+from asr_train.models.contract import ModelConfig
+from asr_train.models.families import model_class
+from asr_train.models.folder import METADATA
 from asr_train.run import inheritance
-from asr_train.run.compose import Composed, checked_config, compose_command
+from asr_train.run.compose import Composed, checked_config, compose_command, key_of
 from asr_train.run.config import RunConfig, run_config
-from asr_train.run.settings import Settings, as_seen_from_here, as_settings, nested
+from asr_train.run.settings import Settings, as_seen_from_here, as_settings, is_under, nested
 from asr_train.run.stored import CommandRecord, latest_config, read_config, read_record
 
-_OF_ONE_COMMAND = ("resume", "output_dir", "data.reindex", "train.max_minutes")  # a resume never takes these over
+_OF_ONE_COMMAND = ("resume", "data.reindex", "train.max_minutes")  # these are never taken over
+_LIMITS = ("train.max_steps", "train.max_epoch")
 _WHOLE_GROUPS = {"deepspeed", "fsdp"}  # choosing one of their files replaces the whole stored section
 
 
@@ -41,20 +46,16 @@ class Job:
 
 
 def training_job(command: Command) -> Job:
-    """If the config names a run that has checkpoints, that run's settings stand for all that the command leaves out."""
+    """If output_dir has checkpoints, the settings that the command does not name are taken from that run."""
     composed = compose_command(command.overrides, command.config_dir)
     if command.from_config:
         composed = _over_file(composed, Path(command.from_config), command.trust_code)
-    run, resume = Path(str(composed.values.get("output_dir"))), str(composed.values.get("resume"))
-    if resume == "auto":
-        source = latest_config(run) if layout.saved_steps(run) else None
-    else:
-        source = Path(resume, layout.CONFIG) if resume != "never" and Path(resume, layout.CONFIG).is_file() else None
-    if source is None:
-        return Job(
-            checked_config(composed.values, command.config_dir), CommandRecord(str(Path.cwd()), composed.options)
-        )
-    return _over_run(composed, source, command)
+    run = Path(str(composed.values.get("output_dir")))
+    resumes_own = composed.values.get("resume") == "auto" and layout.saved_steps(run)
+    if source := _named_checkpoints_config(composed) or (latest_config(run) if resumes_own else None):
+        return _over_run(composed, source, command)
+    config = checked_config(nested(composed.values), command.config_dir)
+    return Job(config, CommandRecord(str(Path.cwd()), composed.bundles))
 
 
 def working_directory_of(run: Path) -> Path:
@@ -66,17 +67,26 @@ def resuming_job(run: Path, command: Command, typed_in: Path) -> Job:
     """`run` and the paths in the command are relative to the directory `typed_in`."""
     composed = compose_command(command.overrides, command.config_dir)
     if "output_dir" in composed.typed:
-        raise UserError(
-            "`resume` goes on in the run's own folder. For another, use `train --from-config` with resume=PATH."
-        )
-    folder = run if typed_in.resolve() == Path.cwd().resolve() else typed_in / run
-    named = as_seen_from_here(composed.named, typed_in) | {"output_dir": str(folder)}
-    return _over_run(composed._replace(named=named), _config_of(folder), command)
+        raise UserError("`resume` goes on in the run's own folder. For another, use `train` with resume=CHECKPOINT.")
+    # The folder is named from its project if it can be, so that the project can still be moved.
+    folder = Path(os.path.normpath(typed_in / run))
+    folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    values = as_seen_from_here(composed.values, typed_in) | {"output_dir": str(folder)}
+    composed = composed._replace(values=values, named=composed.named | {"output_dir"})
+    return _over_run(composed, _named_checkpoints_config(composed) or _config_of(folder), command)
+
+
+def _named_checkpoints_config(composed: Composed) -> Path | None:
+    resume = str(composed.values.get("resume"))
+    config = Path(resume, layout.CONFIG)
+    return config if resume not in ("auto", "never") and config.is_file() else None
 
 
 def _config_of(run: Path) -> Path:
     if (run / layout.META).exists():
         raise UserError(f"{run} is a checkpoint. Name its run folder, and add resume={run} to go back to it.")
+    if (run / METADATA).exists():
+        raise UserError(f"{run} is a model folder. Name its run folder, or start a new run with init_from.path={run}.")
     if (config := latest_config(run)) is None:
         problem = "has no config.yaml, so its training never began" if run.is_dir() else "is not a folder"
         raise UserError(f"{run} {problem}. Name the output_dir of a run.")
@@ -84,32 +94,48 @@ def _config_of(run: Path) -> Path:
 
 
 def _over_file(composed: Composed, path: Path, trust_code: bool) -> Composed:
-    """Everything in the file counts as named by the command."""
-    dropped = {"resume", *composed.typed & {"model", *_WHOLE_GROUPS}}
-    kept = _stored(path, read_record(path), composed.named, dropped, trust_code)
-    values = inheritance.merged(as_settings(composed.values), kept, composed.named)
-    return composed._replace(
-        values=nested(values), named={key: values[key] for key in kept | composed.named if key in values}
-    )
+    """Afterwards, everything in the file counts as named by the command."""
+    origin, named = Path(read_record(path).working_directory or "."), inheritance.named_settings(composed, {})
+    dropped = {*_OF_ONE_COMMAND, *composed.typed & {"model", *_WHOLE_GROUPS}}
+    kept = inheritance.inherited(as_seen_from_here(as_settings(read_config(path)), origin), named, dropped)
+    _require_trust(kept, composed, path, trust_code)
+    if "output_dir" in named and "model.family" in kept:  # a new run must find the pretrained weights itself
+        source_keys = model_class(str(kept["model.family"])).config_class.source_keys
+        kept = as_seen_from_here(kept, origin, [f"model.{key}" for key in source_keys])
+    return composed._replace(values=inheritance.merged(composed.values, kept, named), named={*kept, *named})
 
 
 def _over_run(composed: Composed, source: Path, command: Command) -> Job:
-    record, alone = read_record(source), as_settings(composed.values)
-    named = inheritance.with_options_as_first_used(composed, record.options)
-    kept = _stored(source, record, named, {*_OF_ONE_COMMAND, *composed.typed & _WHOLE_GROUPS}, command.trust_code)
-    config = checked_config(nested(inheritance.merged(alone, kept, named)), command.config_dir)
-    # What the command would have given without a run, with the defaults of this model and objective.
-    alone = _section_defaults(config) | alone | composed.named
-    differing = {key: value for key, value in as_settings(asdict(config)).items() if value != alone.get(key)}
-    return Job(config, CommandRecord(str(Path.cwd()), composed.options | record.options), differing)
-
-
-def _stored(path: Path, record: CommandRecord, named: Settings, dropped: set[str], trust_code: bool) -> Settings:
-    stored = as_seen_from_here(as_settings(read_config(path)), Path(record.working_directory or "."))
+    record = read_record(source)
+    stored = as_seen_from_here(as_settings(read_config(source)), Path(record.working_directory or "."))
+    named = inheritance.named_settings(composed, record.bundles)
+    dropped = {"output_dir", *_OF_ONE_COMMAND, *composed.typed & _WHOLE_GROUPS}
+    has_finished = Path(str(composed.values["output_dir"]), layout.FINAL).exists()
+    if has_finished and any(named.get(key) and not stored.get(key) for key in _LIMITS):
+        dropped.update(_LIMITS)  # the limit that it has reached would leave the new kind of limit without effect
+    if any(key_of(bundle) == "model" for bundle in composed.bundles.keys() - record.bundles.keys()):
+        dropped.update(_described_by_model_option(stored, str(composed.values.get("model.family", ModelConfig.family))))
     kept = inheritance.inherited(stored, named, dropped)
+    _require_trust(kept, composed, source, command.trust_code)
+    config = checked_config(nested(inheritance.merged(composed.values, kept, named)), command.config_dir)
+    without_the_run = _section_defaults(config) | composed.values
+    differing = {key: value for key, value in as_settings(asdict(config)).items() if value != without_the_run.get(key)}
+    unnamed = {bundle: values for bundle, values in record.bundles.items() if key_of(bundle) not in composed.typed}
+    return Job(config, CommandRecord(str(Path.cwd()), unnamed | composed.bundles), differing)
+
+
+def _described_by_model_option(stored: Settings, family: str) -> list[str]:
+    """`model=NAME` describes a whole model. Only settings that releases have added keep their stored meaning."""
+    apart = [f"model.{name}" for name in ("family", *added_settings(model_class(family).config_class))]
+    return [key for key in stored if is_under(key, ["model"]) and key not in apart]
+
+
+def _require_trust(kept: Settings, composed: Composed, source: Path, trust_code: bool) -> None:
+    """What the command would have set anyway needs no permission."""
     if not trust_code:
-        inheritance.require_trust(kept, path)
-    return kept
+        inheritance.require_trust(
+            {key: value for key, value in kept.items() if value != composed.values.get(key)}, source
+        )
 
 
 def _section_defaults(config: RunConfig) -> Settings:

@@ -68,15 +68,15 @@ def prepare(config: RunConfig, setup: EngineSetup, checkpoint: Path | None, rank
     model, metadata = (
         resumed_model(config, checkpoint) if checkpoint else fresh_model(config, fresh_tokenizer(config, train, cache))
     )
-    encoder = TextEncoder(config.text, model.tokenizer)
-    train = _usable(config, builder.corpora_for(model, train), valid, encoder, model)
+    text_encoder = TextEncoder(config.text, model.tokenizer)
+    train = _usable(config, builder.corpora_for(model, train), valid, text_encoder, model)
     objective = builder.build(model, lambda: fresh_model(config, model.tokenizer)[0] if checkpoint else model, train)
     fingerprint |= builder.fingerprint
     if checkpoint:
         require_same_run(checkpoint, {"fingerprint": fingerprint})
 
     model.train(objective.training_mode)  # before the sampler: what a clip costs may depend on the mode
-    sampler = Sampler(train, config.data, config.seed, encoder, model, objective.repeats)
+    sampler = Sampler(train, config.data, config.seed, text_encoder, model, objective.repeats)
     _log_summary(sampler, valid, model)
     decodes = valid or config.decoding != DecodingConfig()
     transcriber = Transcriber(model, config.decoding) if decodes else None
@@ -100,16 +100,16 @@ def _context(config: RunConfig, setup: EngineSetup, ranks: Ranks) -> RunContext:
 
 
 def _usable(
-    config: RunConfig, train: list[Corpus], valid: list[Corpus], encoder: TextEncoder, model: Recogniser
+    config: RunConfig, train: list[Corpus], valid: list[Corpus], text_encoder: TextEncoder, model: Recogniser
 ) -> list[Corpus]:
     """The training sets without the rows that the model cannot learn from. Flaws in validation sets are warned of."""
     for corpus in train + valid:
         model.check_labels(corpus.index.meta["languages"], corpus.index.meta["tasks"], training=True)
-    train = [corpora.select_for_training(corpus, config.data, encoder, model) for corpus in train]
+    train = [corpora.select_for_training(corpus, config.data, text_encoder, model) for corpus in train]
     for corpus in train:
         corpora.require_enough(corpus, config.data)
     for corpus in valid:
-        problems = [problem for _, problem in corpora.problems_of(corpus, encoder, model)]
+        problems = [problem for _, problem in corpora.problems_of(corpus, text_encoder, model)]
         problems += [each for other in train for each in corpora.shared_between(other, corpus, speakers=False)]
         corpora.warn_of(f"{corpus.name} (validation)", problems, "scored despite ")
     return train

@@ -1,6 +1,6 @@
 """A config as a flat mapping of dotted keys, the form in which configs are compared and merged."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,9 @@ Settings = dict[str, Any]
 
 OPEN_SECTIONS = ("model", "objective")  # their keys depend on the family or the objective
 _PATH_KEYS = (
-    *("data.train", "data.valid", "data.audio_root", "data.cache_dir", "data.augment.noise_dir"),
+    *("data.train", "data.valid", "data.audio_root", "data.augment.noise_dir"),
     *("data.augment.reverb_dir", "init_from.path", "tokenizer.path", "decoding.lm", "deepspeed.config"),
-    *("objective.teacher", "objective.reference", "resume"),
+    *("objective.teacher", "objective.reference", "resume", "output_dir"),
 )
 
 
@@ -51,8 +51,11 @@ def is_under(key: str, prefixes: Iterable[str]) -> bool:
     return any(f"{key}.".startswith(f"{prefix}.") for prefix in prefixes)
 
 
-def as_seen_from_here(settings: Settings, origin: Path) -> Settings:
-    """Makes the paths absolute that were written relative to another working directory."""
+def as_seen_from_here(settings: Settings, origin: Path, more_keys: Collection[str] = ()) -> Settings:
+    """Makes the paths absolute that were written relative to another working directory.
+
+    A value that names nothing there stays as it is, since it may be a name on Hugging Face or a word such as `auto`.
+    """
 
     def moved(value: Any) -> Any:
         if isinstance(value, list):
@@ -63,4 +66,7 @@ def as_seen_from_here(settings: Settings, origin: Path) -> Settings:
 
     if origin.resolve() == Path.cwd().resolve():
         return settings
-    return {key: moved(value) if key in _PATH_KEYS else value for key, value in settings.items()}
+    paths = {key: moved(value) for key, value in settings.items() if key in (*_PATH_KEYS, *more_keys)}
+    if isinstance(cache := settings.get("data.cache_dir"), str) and not cache.startswith("~"):  # it need not exist yet
+        paths["data.cache_dir"] = str(origin / cache)
+    return settings | paths

@@ -1,6 +1,7 @@
 """What a run folder records of how it was started: config.yaml and command.json."""
 
 import json
+import os
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from asr_train.checkpoint import layout
 from asr_train.core.errors import UserError
 from asr_train.core.files import read_json, replace_text
 from asr_train.core.schema import build
+from asr_train.data.config import DataConfig
 from asr_train.run.config import RunConfig
 
 COMMAND = "command.json"
@@ -21,9 +23,7 @@ _MOST_BYTES = 1 << 20
 @dataclass(frozen=True)
 class CommandRecord:
     working_directory: str | None = None
-    options: dict[str, dict[str, Any]] = field(
-        default_factory=dict
-    )  # what each shipped file set when it was first used
+    bundles: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each file such as `+exp=an4` has set
 
 
 class _Loader(yaml.SafeLoader):
@@ -76,19 +76,31 @@ def latest_config(run: Path) -> Path | None:
 
 def read_record(config: Path) -> CommandRecord:
     """Of the run that a config.yaml belongs to, even if the run has been moved or has no command.json."""
-    folder = config.absolute().parent
+    folder = Path(os.path.normpath(config.absolute())).parent
     run = folder.parents[1] if (folder / layout.META).exists() and folder.parent.name == layout.CHECKPOINTS else folder
     values = read_json(run / COMMAND) if (run / COMMAND).exists() else {}
     try:
         record = build(CommandRecord, values)
     except UserError as error:
         raise UserError(f"{run / COMMAND} is damaged, and can be removed: {error}") from error
-    if record.working_directory and Path(record.working_directory).is_dir():
-        return record
-    # A relative output_dir tells where the command was typed.
-    parts = Path(str(read_config(config).get("output_dir", "/"))).parts
-    is_ending = 0 < len(parts) < len(run.parts) and run.parts[-len(parts) :] == parts
-    return CommandRecord(str(run.parents[len(parts) - 1]) if is_ending else None, record.options)
+    stored, recorded = read_config(config), record.working_directory
+    known = recorded if recorded and Path(recorded).is_dir() else None
+    # A relative output_dir tells where the run's project is now, even if it has been moved or copied.
+    parts = Path(str(stored.get("output_dir", "/"))).parts
+    if 0 < len(parts) < len(run.parts) and run.parts[-len(parts) :] == parts:
+        project = run.parents[len(parts) - 1]
+        if not known or _has_training_data(project, stored):
+            return CommandRecord(str(project), record.bundles)
+    return CommandRecord(known, record.bundles)
+
+
+def _has_training_data(project: Path, stored: dict[str, Any]) -> bool:
+    """False for a run folder that was copied without its project, as into a backup."""
+    try:
+        corpora = build(DataConfig, {"train": stored["data"]["train"]}).corpora("train")
+    except (UserError, KeyError, TypeError):  # checking the whole config will name the mistake
+        return False
+    return all((project / corpus.path).exists() for corpus in corpora.values())
 
 
 def write_run_files(run: Path, config: RunConfig, record: CommandRecord) -> None:

@@ -58,7 +58,7 @@ def transcribe(transcriber: Transcriber, corpus: Corpus, batching: Batching) -> 
     unreadable = [] if topology.rank else list(without_audio)
     transcripts: dict[int, Transcript] = {}
     hidden = bool(topology.rank) or not shows_progress()
-    with tqdm(total=len(corpus) // topology.processes, unit=" clips", disable=hidden, delay=1) as bar:
+    with tqdm(total=len(corpus) // topology.processes, unit=" utterances", disable=hidden, delay=1) as bar:
         for batch in transcribe_corpus(corpus, transcriber, plain_forward(transcriber.model), batching):
             transcripts |= batch.transcripts
             unreadable += batch.unreadable

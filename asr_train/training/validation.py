@@ -29,7 +29,7 @@ class Validator:
     engine: Engine
     objective: Objective
     corpora: Sequence[Corpus]
-    encoder: TextEncoder
+    text_encoder: TextEncoder
     transcriber: Transcriber | None
     batching: Batching
 
@@ -54,7 +54,7 @@ class Validator:
                 losses.append(_batch_losses(model, encoded, batch))
 
         for batch in transcribe_corpus(
-            corpus, self.transcriber, forward, self.batching, targets=self.encoder, observer=add_losses
+            corpus, self.transcriber, forward, self.batching, text_encoder=self.text_encoder, observer=add_losses
         ):
             if interrupted():
                 return None
@@ -63,7 +63,7 @@ class Validator:
         total = _total([each for each in ranks.gather(_total(losses)) if each])
         gathered = {row: text for part in ranks.gather(transcripts) for row, text in part.items()}
         references = {row: corpus.index[row] for row in corpus.rows.tolist()}
-        pairs = paired(references, gathered, self.encoder.normaliser)
+        pairs = paired(references, gathered, self.text_encoder.normaliser)
         audio = [each.audio for each in references.values()]
         shown = [
             {"id": pairs[place].id, "alignment": align(pairs[place])[:_MOST_UNITS], "audio": audio[place]}

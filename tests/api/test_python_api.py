@@ -7,17 +7,20 @@ import os
 import signal
 import sys
 import threading
+import time
 import warnings
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import soundfile
 import torch
 
 from asr_train import api
+from asr_train.run.compose import as_overrides
 from tests.support.corpora import read_rows, speak
-from tests.support.harness import CHECKOUT, Job, Run, assert_identical, command
+from tests.support.harness import CHECKOUT, Job, Run, assert_identical, command, compose_config
 
 
 def process_state():
@@ -31,7 +34,12 @@ def process_state():
         "logging": [(list(each.handlers), each.level, each.propagate) for each in loggers],
         "transformers": (transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()),
         "generator": torch.get_rng_state().tolist(),
-        "kernels": (torch.backends.cuda.matmul.allow_tf32, torch.are_deterministic_algorithms_enabled()),
+        "kernels": (
+            torch.get_float32_matmul_precision(),
+            torch.backends.cudnn.allow_tf32,
+            torch.is_grad_enabled(),
+            torch.are_deterministic_algorithms_enabled(),
+        ),
         "gc": (gc.isenabled(), gc.get_freeze_count()),
         "environment": dict(os.environ),
         "warnings": list(warnings.filters),
@@ -44,8 +52,6 @@ def process_state():
 
 def returns_large_blocks():
     """glibc does so by default, and the command line's allocator settings stop it."""
-    import psutil
-
     block = np.ones(200_000_000, np.uint8)
     held = psutil.Process().memory_info().rss
     del block
@@ -56,6 +62,8 @@ def several_runs(first, second, pretrained, valid_set):
     import hydra
 
     signal.signal(signal.SIGTERM, lambda *_: None)
+    torch.set_float32_matmul_precision("medium")
+    torch.set_grad_enabled(False)
     logging.basicConfig(level=logging.WARNING)
     with hydra.initialize_config_module("asr_train", version_base="1.3"):
         before = process_state()
@@ -69,6 +77,9 @@ def several_runs(first, second, pretrained, valid_set):
         with pytest.raises(api.UserError, match="no longer the same run"):
             api.train(*first, "seed=5")
         assert process_state() == before
+    torch.backends.cudnn.conv.fp32_precision = "ieee"  # torch's newer interface, which its older one cannot express
+    assert api.train(*first, "train.max_steps=8").finished
+    assert torch.backends.cudnn.conv.fp32_precision == "ieee"
 
 
 def test_several_runs_in_one_process_equal_the_commands_and_leave_it_as_it_was(tmp_path, new_run, train_set, valid_set):
@@ -112,6 +123,32 @@ def test_several_processes_and_sharding_go_through_processes_of_their_own(tmp_pa
         api.train(*run.settings, "seed=1", processes=2)
     assert api.train(*run.settings, "train.max_steps=5", "fsdp=full").step == 5
     assert not torch.distributed.is_initialized()
+
+
+def train_on_two_ranks(run):
+    api.train(*run.settings, "train.max_steps=1000", processes=2)
+
+
+@pytest.mark.slow
+def test_the_ranks_save_and_stop_if_their_caller_is_killed(tmp_path, train_set):
+    run = Run(tmp_path, train_set)
+    job = Job(train_on_two_ranks, run, env={"FAULT": "slow:*"})
+    run.wait_for_step(2)
+    started = psutil.Process(job.ranks[0].pid).children(recursive=True)
+    job.ranks[0].kill()
+    job.wait()
+    deadline = time.monotonic() + 60
+    while any(is_alive(each) for each in started):
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+    assert run.steps() == run.column("step")[-1:]
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 @pytest.mark.slow
@@ -165,13 +202,12 @@ def test_a_list_of_clips_gives_the_text_of_each_in_order(trained, valid_set):
     assert len(set(texts)) > 5
     assert model.transcribe(clips[-1].tolist()) == texts[0]  # a list of numbers is one clip
     assert model.transcribe([]) == []
+    assert model.transcribe(iter(paths)) == texts[: len(paths)]
     with pytest.raises(api.UserError, match=r"nowhere\.wav"):
         model.transcribe([paths[0], "nowhere.wav"])
 
 
 def test_python_values_become_settings(tmp_path):
-    from asr_train.run.compose import as_overrides, compose_config
-
     odd = "a,b=c 'd' ${e} 数"
     values = {"+exp": "tiny", "optim": "muon", "output_dir": tmp_path / odd, "optim.lr_scales": {"encoder.layers": 0.5}}
     values |= {"train": {"max_steps": None, "report": False}, "data.train": [odd, {"path": "007", "weight": 2}]}
@@ -188,6 +224,7 @@ def test_python_values_become_settings(tmp_path):
         (lambda: api.train(["seed=1"]), "or a mapping"),
         (lambda: api.train(), "data.train is not set"),
         (lambda: api.train("data.train=README.md", processes=0), "1 or more"),
+        (lambda: api.load("model", device="gpu"), "no device 'gpu'"),
         (lambda: api.evaluate(None, "README.md"), "has not finished"),
         (lambda: api.evaluate("model", "nowhere.jsonl"), "nowhere.jsonl"),
         (lambda: api.evaluate("model", "README.md", normaliser="basc"), "Did you mean 'basic'"),

@@ -7,8 +7,7 @@ import pytest
 from asr_train.core.errors import UserError
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.deepspeed_json import deepspeed_json
-from asr_train.run.compose import compose_config
-from tests.support.harness import Run
+from tests.support.harness import Run, compose_config
 
 
 def json_for(folder, theirs, *settings):

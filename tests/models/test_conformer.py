@@ -13,9 +13,9 @@ from asr_train.audio.specaugment import SpecAugmentConfig
 from asr_train.models.encoders.conformer.config import ConformerConfig
 from asr_train.models.families.conformer import Conformer
 from asr_train.models.outputs import Encoded
-from asr_train.run.compose import compose_config
 from asr_train.text.tokenizers import CharacterTokenizer
 from tests.support.batches import HYBRID, TOKENIZER, batch_of, ctc_scores
+from tests.support.harness import compose_config
 from tests.support.rounding import assert_equal_but_for_rounding
 
 

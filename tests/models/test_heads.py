@@ -117,10 +117,10 @@ def test_the_example_encoder_learns_and_gets_every_head_and_method(tmp_path, mon
     folder = CHECKOUT / "egs/custom_model"
     monkeypatch.syspath_prepend(folder)
     run = Run(tmp_path / "run", train_set, f"data.valid={valid_set}", "train.validate_interval=200", "optim.lr=0.01")
-    run.settings = [each for each in run.settings if not each.startswith("model.")]
+    run.settings = [each for each in run.settings if not each.startswith(("model.", "+exp"))]
     sizes = ("model.width=32", "model.layers=2", "model.feed_forward=32", "model.specaugment.frequency_width=2")
     heads = ("model.decoder_layers=1", "model.ctc_weight=0.5", "model.consistency_weight=0.1")
-    run.train(f"--config-dir={folder}/conf", "model=gated_conv", *sizes, *heads, "train.max_steps=200")
+    run.train("model.family=gated_conv:GatedConv", *sizes, *heads, "train.max_steps=200")
     assert {"loss_ctc", "loss_attention", "loss_consistency"} <= run.rows("train")[0].keys()
     for method in ("greedy", "rescoring"):
         results = [
@@ -142,3 +142,11 @@ def test_the_example_encoder_learns_and_gets_every_head_and_method(tmp_path, mon
             for size in (0.1, 100)
         ]
         assert results[0]["cer"] == results[1]["cer"] < 25
+
+
+def test_an_encoder_that_miscounts_its_frames_is_named(hub):
+    model = new_model(hub, "hybrid")
+    right = model.encoder.output_frames
+    model.output_frames = lambda samples: right(samples) + 1
+    with pytest.raises(UserError, match=r"ConformerEncoder gave .* `output_frames` says"):
+        model.losses(new_batch(model))

@@ -9,9 +9,8 @@ from asr_train.engine.choose import create_engine
 from asr_train.engine.ranks import Ranks
 from asr_train.models.families.conformer import Conformer
 from asr_train.optim.muon import orthogonalised
-from asr_train.run.compose import compose_config
 from tests.support.batches import TOKENIZER, batch_of, plain_loss, supervised_gradient
-from tests.support.harness import SMALL, Job, Run, assert_identical, tensors
+from tests.support.harness import SMALL, Job, Run, assert_identical, compose_config, tensors
 from tests.support.rounding import assert_within_rounding
 
 SETTINGS = ("optim=muon", "optim.lr=1e-3", "optim.weight_decay=2", "model.dropout=0")

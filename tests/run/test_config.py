@@ -6,8 +6,8 @@ from dataclasses import asdict
 import pytest
 
 from asr_train.core.schema import flatten
-from asr_train.run.compose import SHIPPED, compose_config
-from tests.support.harness import CHECKOUT, Run, command
+from asr_train.run.compose import SHIPPED
+from tests.support.harness import CHECKOUT, Run, command, compose_config
 
 MISTAKES = [
     ("train.max_step=3", "Did you mean 'train.max_steps'"),

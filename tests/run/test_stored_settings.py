@@ -5,6 +5,7 @@ import os
 import shutil
 
 import pytest
+import torch
 import yaml
 
 from asr_train.cli.main import main
@@ -58,11 +59,38 @@ def test_resume_needs_only_the_folder_from_any_directory(tmp_path, project, run)
     assert_identical(Run(run, None), Run(project / "exp/unbroken", None))
 
 
-def test_resume_follows_a_project_that_was_moved(tmp_path, project):
-    moved = shutil.copytree(project, tmp_path / "moved")
-    edit(moved / "exp/first/command.json", lambda record: record.update(working_directory="/nowhere"))
-    typed_in(tmp_path, "resume", "moved/exp/first", "train.max_steps=8").succeeded()
-    assert_identical(Run(moved / "exp/first", None), Run(project / "exp/unbroken", None))
+@pytest.mark.parametrize("recorded", [None, "/nowhere"])
+def test_resume_follows_a_project_that_was_copied_or_moved(tmp_path, project, recorded):
+    copy = shutil.copytree(project, tmp_path / "copy")
+    if recorded:
+        edit(copy / "exp/first/command.json", lambda record: record.update(working_directory=recorded))
+    assert f"start from {copy}." in typed_in(tmp_path, "resume", "copy/exp/first", "train.max_steps=6").succeeded().err
+    moved = copy.rename(tmp_path / "moved")
+    typed_in(moved / "data", "resume", "../exp/first", "train.max_steps=8").succeeded()
+    torch.testing.assert_close(
+        Run(moved / "exp/first", None).weights(8), Run(project / "exp/unbroken", None).weights(8), rtol=0, atol=0
+    )
+
+
+def test_a_run_folder_in_a_backup_uses_its_projects_data(tmp_path, project):
+    shutil.copytree(project / "exp", tmp_path / "exp")
+    assert f"start from {project}." in typed_in(tmp_path, "resume", "exp/first").succeeded().err
+
+
+def test_going_back_to_a_checkpoint_takes_its_settings(run):
+    edit(run / "config.yaml", lambda values: values["optim"].update(lr=0.9))
+    for how in (["resume", run], ["train", f"output_dir={run}"]):
+        assert resolved(*how)["optim.lr"] == 0.9
+        assert resolved(*how, f"resume={run}/checkpoints/step-000000004")["optim.lr"] == 0.004
+
+
+def test_a_config_file_finds_its_paths_from_another_directory(tmp_path, hub):
+    (tmp_path / "exp/a").mkdir(parents=True)
+    (tmp_path / "base").symlink_to(hub / "wav2vec2")
+    (tmp_path / "exp/a/config.yaml").write_text("output_dir: exp/a\nmodel: {family: wav2vec2, pretrained: base}")
+    start = ("train", "--from-config", tmp_path / "exp/a/config.yaml")
+    assert resolved(*start)["output_dir"] == str(tmp_path / "exp/a")
+    assert resolved(*start, "output_dir=new")["model.pretrained"] == str(tmp_path / "base")
 
 
 def test_paths_given_to_resume_start_where_they_are_typed(tmp_path, project, run):
@@ -115,17 +143,30 @@ def test_what_a_named_setting_replaces(run, stored, named, expected):
     assert {key: found.get(key) for key in expected} == expected
 
 
-def test_a_changed_shipped_file_leaves_a_run_as_it_was(run):
-    """As if +exp=tiny had said something else, and nothing of the step's size, when the run began."""
+def test_an_unfinished_run_keeps_its_limit_beside_one_of_the_other_kind(run):
+    shutil.rmtree(run / "final")
+    found = resolved("resume", run, "train.max_epoch=3")
+    assert (found["train.max_steps"], found["train.max_epoch"]) == (4, 3)
 
-    def as_before(record):
-        record["options"]["+exp=tiny"]["optim.lr"] = 0.5
-        del record["options"]["+exp=tiny"]["data.step_seconds"]
 
-    edit(run / "command.json", as_before)
+def test_a_shipped_file_that_the_run_has_used_sets_nothing_again(run):
+    """Neither over a forgotten argument, nor if the file or its record has changed since."""
+    edit(run / "command.json", lambda record: record["bundles"]["+exp=tiny"].update({"model.family": "trap:Model"}))
     found = resolved("train", "+exp=tiny", f"output_dir={run}")
-    assert (found["optim.lr"], found["data.step_seconds"]) == (0.5, 3.5)
+    assert (found["optim.lr"], found["data.step_seconds"], found["model.family"]) == (0.004, 3.5, "conformer")
     assert resolved("train", "+exp=tiny", "optim.lr=3e-3", f"output_dir={run}")["optim.lr"] == 3e-3
+    assert resolved("train", "+exp=an4", f"output_dir={run}")["optim.lr"] == 8e-3
+
+
+def test_only_changes_in_ones_own_file_apply_to_a_run_that_has_used_it(tmp_path, run):
+    (tmp_path / "conf/exp").mkdir(parents=True)
+    (tmp_path / "conf/exp/mine.yaml").write_text("# @package _global_\noptim: {lr: 0.1}\ntrain: {max_steps: 9}")
+    edit(
+        run / "command.json",
+        lambda record: record.update(bundles={"+exp=mine": {"optim.lr": 0.1, "train.max_steps": 4}}),
+    )
+    found = resolved("train", "--config-dir", tmp_path / "conf", "+exp=mine", f"output_dir={run}")
+    assert (found["optim.lr"], found["train.max_steps"]) == (0.004, 9)
 
 
 def test_a_model_option_replaces_the_model_of_a_config_file(run):
@@ -187,5 +228,7 @@ def test_resume_refuses_what_is_no_run(tmp_path, run):
     command("resume", tmp_path / "nothing").refused("is not a folder")
     command("resume", tmp_path).refused("no config.yaml")
     command("resume", run / "checkpoints/step-000000004").refused("is a checkpoint")
+    command("resume", run / "final").refused("is a model folder")
     command("resume", run, "output_dir=other").refused("own folder")
     typed_in(tmp_path, "resume", run, "model.width=64").refused("model.width was 32 and is 64")
+    typed_in(tmp_path, "resume", run, "model=conformer_small").refused("model.width was 32 and is 144")

@@ -10,10 +10,10 @@ from asr_train.models.contract import Origin
 from asr_train.models.encoders.conformer.config import ConformerConfig
 from asr_train.models.families import model_class, model_config
 from asr_train.objectives.supervised import Supervised
-from asr_train.run.compose import compose_config
 from asr_train.text.tokenizers import CharacterTokenizer
 from asr_train.training.step import accumulate, prepare_step
 from tests.support.corpora import speak
+from tests.support.harness import compose_config
 from tests.support.tiny_models import FAMILIES
 
 TOKENIZER = CharacterTokenizer("abcd ")

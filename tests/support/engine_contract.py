@@ -19,7 +19,6 @@ from asr_train.engine.ranks import Ranks, close_process_group
 from asr_train.engine.states import OptimizerTensors, WeightTensors
 from asr_train.models.folder import ModelMetadata, load_weights
 from asr_train.models.weights import read_safetensors
-from asr_train.run.compose import compose_config
 from asr_train.training.progress import ValidationScores
 from tests.support.batches import (
     TOKENIZER,
@@ -31,7 +30,7 @@ from tests.support.batches import (
     supervised_gradient,
 )
 from tests.support.faulty import Faulty
-from tests.support.harness import SMALL, tensors
+from tests.support.harness import SMALL, compose_config, tensors
 
 TEXTS = ["a", "bcd abc dab", "cd", "dd ab", "abc", "b", "ca db"]
 

@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 
 from asr_train.cli.main import main, train_main
 from asr_train.engine.launch import free_port
+from asr_train.run.job import Command, training_job
 from tests.support.corpora import read_rows
 
 CHECKOUT = Path(__file__).parents[2]
@@ -191,3 +192,8 @@ def finish(process, seconds=240):
         os.killpg(process.pid, signal.SIGTERM)
         raise
     return Outcome([process.returncode], out, err)
+
+
+def compose_config(overrides, config_dir=None):
+    """The config of a new run."""
+    return training_job(Command([*overrides, "resume=never"], config_dir)).config

@@ -13,10 +13,9 @@ from asr_train.engine.choose import create_engine
 from asr_train.engine.ranks import Ranks
 from asr_train.models.families.conformer import Conformer
 from asr_train.models.loading import open_model
-from asr_train.run.compose import compose_config
 from tests.support.batches import TOKENIZER, batch_of, distance, plain_loss, plain_optimizer, supervised_gradient
 from tests.support.corpora import add_clip, read_rows, speak, tone_corpus, write_rows
-from tests.support.harness import SMALL, Job, Run
+from tests.support.harness import SMALL, Job, Run, compose_config
 
 HYBRID = ("model.dropout=0", "model.decoder_layers=1", "model.ctc_weight=0.3")
 

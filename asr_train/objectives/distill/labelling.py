@@ -82,7 +82,7 @@ class Labeller:
         batching = Batching(_BATCH_SECONDS, Topology(ranks.rank, ranks.count))
         batches = transcribe_corpus(corpus, self.transcriber, self.forward, batching, needed=missing)
         bar = tqdm(
-            desc="Labelling", total=todo, unit=" clips", disable=not (ranks.is_main and shows_progress()), delay=1
+            desc="Labelling", total=todo, unit=" utterances", disable=not (ranks.is_main and shows_progress()), delay=1
         )
         with bar:
             while todo and (chunk := list(islice(batches, _BATCHES_A_ROUND))):

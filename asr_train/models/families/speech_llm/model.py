@@ -83,8 +83,8 @@ class SpeechLlm(Pretrained):
 
     def _open_encoder(self, origin: Origin) -> Any:
         name = origin.sources.get("encoder", self.config.encoder)
-        if origin.folder and not origin.needs_sources:
-            whole = build_model(origin.folder / "encoder", read_metadata(origin.folder / "encoder"))
+        if origin.settings:
+            whole = build_model(origin.settings / "encoder", read_metadata(origin.settings / "encoder"))
         else:
             whole, _ = open_model(name, changes=self._encoder_settings(origin))
         if (encoder := whole.as_speech_encoder()) is None:
