@@ -60,11 +60,14 @@ def _warped(
 ) -> Tensor:
     """Cuts each row's axis into equal parts, moves the cuts at random, and stretches what lies between them."""
     places, moves = np.arange(features.shape[axis]), 2 * uniforms(seeds, int(parts.max())) - 1
-    sources = np.empty((len(seeds), len(places)), np.float32)
+    # [rows, cuts]: the first and the last cut of a row stay where they are, and no two cuts can cross.
+    numbers, lasts, counts = np.arange(moves.shape[1] + 1), np.maximum(sizes - 1, 0)[:, None], parts[:, None]
+    cuts = np.where(numbers < counts, numbers * (lasts / counts), lasts)
+    moved = cuts.copy()
+    moved[:, 1:] += np.where(numbers[1:] < counts, moves * np.minimum(reach, cuts[:, 1:2] / 2), 0)
+    sources = np.tile(places.astype(np.float32), (len(seeds), 1))
     for row, (size, count) in enumerate(zip(sizes.tolist(), parts.tolist(), strict=True)):
-        cuts = np.linspace(0, max(size - 1, 0), count + 1)
-        moved = cuts + np.pad(moves[row, : count - 1], 1) * min(reach, cuts[1] / 2)  # so that no two cuts cross
-        sources[row] = np.where(places < size, np.interp(places, cuts, moved), places)
+        sources[row, :size] = np.interp(places[:size], cuts[row, : count + 1], moved[row, : count + 1])
     wanted = torch.from_numpy(sources).to(features.device, non_blocking=True).unsqueeze(3 - axis)
     below, above = (features.gather(axis, each.long().expand_as(features)) for each in (wanted.floor(), wanted.ceil()))
     return torch.lerp(below, above, wanted.frac().to(features.dtype))

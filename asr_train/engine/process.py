@@ -45,12 +45,13 @@ def configured_kernels(config: EngineConfig) -> Iterator[None]:
             restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         with suppress(RuntimeError):
             restore.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
-        deterministic = torch.are_deterministic_algorithms_enabled()
-        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-        restore.callback(torch.use_deterministic_algorithms, deterministic, warn_only=warn_only)
         torch.set_float32_matmul_precision("highest")
         backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = config.tf32
         if config.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(config.deterministic)
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        if config.deterministic or deterministic:  # the call imports the compiler, which takes a second
+            warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+            restore.callback(torch.use_deterministic_algorithms, deterministic, warn_only=warn_only)
+            torch.use_deterministic_algorithms(config.deterministic)
         yield

@@ -14,8 +14,8 @@ _MOST_SCORES_ON_A_CPU = 256 * 256  # for each head; up to here, plain products a
 class Dropout(nn.Dropout):
     """Drops each value independently, on every device.
 
-    torch's CPU kernel draws a float for each value, which takes a fifth of a step. Drawing 16-bit integers in bulk
-    is several times faster, and rounds the rate only to a multiple of 1/65536.
+    torch's CPU kernel draws a float for each value, which takes up to a third of a step. Drawing 16-bit integers in
+    bulk is faster, and rounds the rate only to a multiple of 1/65536.
     """
 
     def forward(self, values: Tensor) -> Tensor:
@@ -23,10 +23,10 @@ class Dropout(nn.Dropout):
             return super().forward(values)
         # The seed comes from torch's generator, so that recomputation replays the mask.
         bits = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw(values.numel() // 4 + 1)
-        threshold = min(round(self.p * _DRAW_LEVELS), _DRAW_LEVELS - 1)
-        kept = bits.view(np.uint16)[: values.numel()] >= threshold
-        mask = torch.from_numpy(kept * np.float32(_DRAW_LEVELS / (_DRAW_LEVELS - threshold)))
-        return values * mask.view(values.shape).to(values.dtype)
+        draws = torch.from_numpy(bits.view(np.uint16)[: values.numel()]).view(values.shape)
+        dropped_levels = min(round(self.p * _DRAW_LEVELS), _DRAW_LEVELS - 1)
+        kept = draws.float().ge_(dropped_levels)
+        return values * kept.mul_(_DRAW_LEVELS / (_DRAW_LEVELS - dropped_levels)).to(values.dtype)
 
 
 class FeedForward(nn.Module):
