@@ -25,8 +25,9 @@ def filterbanks(waveforms: Tensor, bins: int) -> Tensor:
     """[rows, samples] -> [rows, frames, bins], in float32 even under autocast, where the mel product overflows."""
     window, banks = _constants(bins, waveforms.device)
     with torch.autocast("cpu" if waveforms.is_cpu else "cuda", enabled=False):
-        # Frames are cut at the FFT's size, and the window is 0 beyond its own. It is 0 at a frame's first sample too,
-        # so the whole clip can be pre-emphasised at once; of a frame's mean, that leaves 0.03.
+        # Frames are cut at the FFT's size, and the window is padded with zeros to match. Kaldi removes each frame's
+        # mean and then pre-emphasises the frame. The window is 0 at a frame's first sample, so we can pre-emphasise
+        # the whole clip at once instead, and then subtract the 0.03 of the mean that pre-emphasis has left.
         padded = F.pad(waveforms, (1, FFT_SIZE - WINDOW + max(0, WINDOW - waveforms.shape[1])))
         means = padded[:, 1 : WINDOW - FFT_SIZE].unfold(1, WINDOW, HOP).mean(-1, keepdim=True)
         emphasised = torch.add(padded[:, 1:], padded[:, :-1], alpha=-0.97).unfold(1, FFT_SIZE, HOP)

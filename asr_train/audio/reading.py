@@ -1,4 +1,4 @@
-"""Reads audio of any format, rate and channel count: with soundfile, and with PyAV what that cannot."""
+"""Reads audio of any format, rate and channel count: with soundfile, or with PyAV where that fails."""
 
 import io
 import os
@@ -158,7 +158,7 @@ def _states_mp3_length(file: BinaryIO) -> bool:
 
 
 def _true_frames(sound: soundfile.SoundFile) -> int:
-    """Headers lie when a file was cut short. Lossless formats prove their length by a seek to the end."""
+    """A truncated file's header overstates its length. For lossless formats, a seek to the end checks it."""
     if sound.format not in ("MP3", "OGG") and sound.seekable():
         sound.seek(sound.frames - 1)
         if len(sound.read(1)) == 1:

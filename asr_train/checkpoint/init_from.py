@@ -1,4 +1,4 @@
-"""Starting from other weights, and leaving out of checkpoints those that can be had from there again."""
+"""Starting from other weights, and leaving out of checkpoints those that can be loaded from there again."""
 
 import logging
 from collections.abc import Collection, Mapping

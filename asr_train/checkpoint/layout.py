@@ -88,6 +88,6 @@ def find_model(name: str) -> str:
 
 
 def files_beside_weights(model_folder: Path) -> list[Path]:
-    """A hidden file is one that another rank is still writing."""
+    """Leaves out hidden files, which another rank is still writing."""
     paths = sorted(path for path in model_folder.rglob("*") if not path.name.startswith("."))
     return [path for path in paths if path.is_file() and path.suffix != ".safetensors"]

@@ -30,7 +30,7 @@ _GRACE_SECONDS = 10  # how long a failing job waits for the other ranks to finis
 
 @dataclass(frozen=True)
 class RunRecord:
-    """What every checkpoint of a run holds alike."""
+    """What is the same in every checkpoint of a run."""
 
     folder: Path
     config_yaml: str
@@ -40,7 +40,7 @@ class RunRecord:
 
 
 class CheckpointWriter:
-    """Ranks report to rank 0 through files: a collective in a second thread could cross the step's own."""
+    """Ranks report to rank 0 through files, because a collective in this thread could interleave with a step's."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class CheckpointWriter:
             write_description(Path(self._description.name), run.model, run.metadata)
             for leftover in (run.folder / layout.CHECKPOINTS).glob(".step-*"):
                 shutil.rmtree(leftover, ignore_errors=True)
-        # The token keeps out the files of ranks that outlived an earlier job.
+        # The token is part of the folder's name, so ranks left over from an earlier job cannot write into it.
         self._token, steps = self.ranks.from_main((uuid.uuid4().hex[:8], layout.saved_steps(run.folder)))
         self.last_saved: int | None = max(steps, default=None)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
@@ -91,7 +91,7 @@ class CheckpointWriter:
             in_flight.result()
 
     def close(self) -> None:
-        """Lets a save in flight finish, even after an error, unless another rank never delivers."""
+        """Lets a save in flight finish, even after an error, unless another rank's files never arrive."""
         self._abandoned.set()
         self._thread.shutdown()
         self._description.cleanup()

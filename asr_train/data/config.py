@@ -58,7 +58,7 @@ class DataConfig:
             raise UserError("data.min_seconds is above data.max_seconds. Swap them.")
 
     def corpora(self, split: Literal["train", "valid"]) -> dict[str, CorpusConfig]:
-        """By name. The default name is the file's, with as much of its path as tells it from the others."""
+        """The corpora by name. The default name is the file's, with enough of its path to make it unique."""
         given = self.train if split == "train" else self.valid
         listed = given if isinstance(given, list) else [given] if given else []
         entries = [CorpusConfig(entry) if isinstance(entry, str) else entry for entry in listed]

@@ -173,5 +173,5 @@ def warn_of(name: str, problems: Iterable[Problem], action: str) -> None:
 
 
 def fingerprints(key: str, group: list[Corpus]) -> dict[str, object]:
-    """By place rather than by name or path, so that data may be moved."""
+    """Corpora are identified by their position in the list, not by name or path, so that data may be moved."""
     return {key: {"count": len(group)}} | {f"{key}[{place}]": corpus.fingerprint for place, corpus in enumerate(group)}

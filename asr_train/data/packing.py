@@ -80,7 +80,7 @@ def _write_shard(folder: Path, jobs: list[tuple[int, list[Utterance]]]) -> list[
 
 
 def _encoded(ref: AudioRef) -> tuple[str, bytes]:
-    """A whole mono file is copied. Anything else is stored as the very samples that training would have read."""
+    """A whole mono file is copied. Anything else is stored as exactly the samples that training would read."""
     suffix = Path(ref.path).suffix.lower()
     if suffix in _COPIED_SUFFIXES and not ref.command:
         recording = reading.measure(ref)

@@ -47,7 +47,7 @@ def _utterances(path: str) -> Iterator[Utterance]:
 def paired(
     references: Mapping[Any, Utterance], heard: Mapping[Any, str], normaliser: Normaliser, corpus: str | None = None
 ) -> list[Pair]:
-    """Both mappings have the same kind of key. A reference without a hypothesis stays, as a missing one."""
+    """Both mappings have the same kind of key. A reference without a hypothesis is scored as missing."""
     return [
         Pair(
             each.id, normaliser(each.text or ""), normaliser(heard[key]) if key in heard else None, each.speaker, corpus

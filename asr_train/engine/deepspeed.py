@@ -33,7 +33,7 @@ def import_deepspeed(device: torch.device) -> Any:
 
 
 def _with_input_gradient(_block: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """ZeRO-3 frees a block's weights when the gradient of its input is done: at once, if the input needs none."""
+    """ZeRO-3 frees a block's weights once its input has a gradient, which is too early if the input needs none."""
     if inputs and isinstance(first := inputs[0], Tensor) and first.is_floating_point() and not first.requires_grad:
         return first.detach().requires_grad_(), *inputs[1:]
     return inputs

@@ -25,7 +25,8 @@ _DEPENDENTS = {
 
 def inherited(stored: Settings, named: Settings, dropped: Collection[str]) -> Settings:
     """`dropped` has further prefixes that are not taken over."""
-    replaced = {*named, *dropped}
+    changed = {key for key, value in named.items() if key not in stored or value != stored[key]}
+    replaced = {*changed, *dropped}
     for choices, dependents in _DEPENDENTS.items():
         if any(key in named and named[key] != stored.get(key) for key in choices):
             replaced.update(dependents)

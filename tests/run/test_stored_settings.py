@@ -169,6 +169,14 @@ def test_only_changes_in_ones_own_file_apply_to_a_run_that_has_used_it(tmp_path,
     assert (found["optim.lr"], found["train.max_steps"]) == (0.004, 9)
 
 
+@pytest.mark.parametrize("named", ["seed=0", "model=wav2vec2", "model.family=wav2vec2"])
+def test_a_setting_that_a_stored_run_lacks_gets_its_earlier_value(run, named):
+    (run / "command.json").unlink()
+    edit(run / "config.yaml", lambda values: values.update(model={"family": "wav2vec2"}))
+    assert resolved("resume", run, named)["model.mask_frame_rate"] == 100
+    assert resolved("train", "model=wav2vec2", "resume=never")["model.mask_frame_rate"] is None
+
+
 def test_a_model_option_replaces_the_model_of_a_config_file(run):
     found = resolved("train", "--from-config", run / "config.yaml", "model=conformer_small", "output_dir=new")
     assert (found["model.width"], found["model.mel_bins"], found["optim.name"]) == (144, 80, "muon")

@@ -106,7 +106,7 @@ class Source:
         return AudioRef(self.locate(record, written), start or 0.0, duration)
 
     def locate(self, record: Record, written: str) -> str:
-        """An absolute path. If the file is nowhere, the likeliest one, to be reported as missing."""
+        """An absolute path. If the file is not found, the likeliest path, which is then reported as missing."""
         if "://" in written and _URL.match(written):
             url = urlsplit(written)  # its query and password may be secrets
             raise record.error(
