@@ -56,7 +56,7 @@ def count_calls(arguments):
     torch.Tensor.item = lambda tensor: (reads.update(["item"]), item(tensor))[1]
     Reporter.step = lambda *_: marks.append((dist.group.WORLD._get_sequence_number_for_group(), reads["item"]))
     train_main(arguments)
-    print(json.dumps(np.diff(marks, axis=0)[1:4].tolist()))
+    sys.stdout.write(json.dumps(np.diff(marks, axis=0)[1:4].tolist()) + "\n")  # one write, as the ranks share a file
 
 
 @pytest.mark.parametrize(("settings", "collectives"), [("train.accum_grad=3", 3), ("train.barrier=false", 2)])
