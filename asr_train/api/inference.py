@@ -10,7 +10,6 @@ from typing import Any, overload
 
 import numpy as np
 import soxr
-import torch
 from torch import Tensor
 
 from asr_train.audio import reading
@@ -26,7 +25,6 @@ from asr_train.data.indexing import SHORTEST_SAMPLES
 from asr_train.data.loader import read_part
 from asr_train.data.manifests.source import ReadOptions, no_such_data
 from asr_train.decoding.corpus import transcribe_batch
-from asr_train.decoding.transcriber import Transcriber, plain_forward
 from asr_train.run import transcribing
 from asr_train.text.normalise import NAMED
 
@@ -35,8 +33,8 @@ Audio = PathLike | np.ndarray | Tensor
 
 
 class LoadedModel:
-    def __init__(self, transcriber: Transcriber) -> None:
-        self._transcriber = transcriber
+    def __init__(self, model: transcribing.OpenModel) -> None:
+        self._transcriber, self._forward = model.transcriber, model.forward
 
     @overload
     def transcribe(self, audio: Audio, sample_rate: int = ..., language: str | None = ...) -> str: ...
@@ -61,7 +59,7 @@ class LoadedModel:
                 _clip(each, place, sample_rate, language) for place, each in enumerate(audio if is_list else [audio])
             ]
             for loaded in clip_batches([row for row, _ in clips], [read for _, read in clips], model):
-                found = transcribe_batch(loaded, self._transcriber, plain_forward(model))
+                found = transcribe_batch(loaded, self._transcriber, self._forward)
                 if found.unreadable:
                     raise UserError(f"{found.unreadable[0].cause}: {found.unreadable[0].detail}")
                 texts |= {place: transcript.text for place, transcript in found.transcripts.items()}
@@ -70,10 +68,12 @@ class LoadedModel:
         return [texts[place] for place in range(len(clips))] if is_list else texts[0]
 
 
-def load(model: PathLike, device: str = "cpu", trust_code: bool = False, **decoding: Any) -> LoadedModel:
+def load(
+    model: PathLike, device: str = "cpu", trust_code: bool = False, *, precision: str = "fp32", **decoding: Any
+) -> LoadedModel:
     """`model` is what the commands take. Keywords such as `method` and `beam` replace its stored decoding settings."""
-    choice = transcribing.ModelChoice(_model_name(model), trust_code, decoding=_with_paths_as_text(decoding))
-    return LoadedModel(transcribing.open_transcriber(choice, _device(device))[0])
+    choice = transcribing.ModelChoice(_model_name(model), trust_code, None, _with_paths_as_text(decoding), precision)
+    return LoadedModel(transcribing.open_for_decoding(choice, transcribing.choose_device(device)))
 
 
 def evaluate(
@@ -81,6 +81,8 @@ def evaluate(
     data: PathLike | Sequence[PathLike],
     *,
     device: str = "auto",
+    precision: str = "fp32",
+    workers: int | None = None,
     trust_code: bool = False,
     language: str | None = None,
     normaliser: str | None = None,
@@ -103,26 +105,18 @@ def evaluate(
         raise UserError(f"There is no normaliser '{normaliser}'. {suggest(str(normaliser), NAMED)}")
     if not batch_seconds > 0:
         raise UserError(f"batch_seconds is {batch_seconds}, but must be above 0.")
+    if workers is not None and not (isinstance(workers, int) and workers >= 0):
+        raise UserError(f"workers is {workers!r}, but must be a whole number, 0 or more.")
     options = ReadOptions(format, None if audio_root is None else os.fspath(audio_root), channel, allow_commands)
-    choice = transcribing.ModelChoice(_model_name(model), trust_code, language, _with_paths_as_text(decoding))
+    choice = transcribing.ModelChoice(
+        _model_name(model), trust_code, language, _with_paths_as_text(decoding), precision
+    )
     with logging_to_screen():
-        transcriber, metadata = transcribing.open_transcriber(choice, _device(device))
+        opened = transcribing.open_for_decoding(choice, transcribing.choose_device(device))
         corpora = [whole_corpus(path, open_index(path, options, cache_folder())) for path in paths]
-        text = NAMED[normaliser] if normaliser else metadata.text
-        result = transcribing.evaluate(transcriber, corpora, text, batch_seconds).result
+        text = NAMED[normaliser] if normaliser else opened.metadata.text
+        result = transcribing.evaluate(opened, corpora, text, opened.batching(batch_seconds, workers)).result
     return json.loads(json.dumps(result))  # with lists for tuples, as the command's reader gets them
-
-
-def _device(name: str | torch.device) -> torch.device:
-    """`auto`, or any name that torch knows, such as `cuda:1`."""
-    has_gpu = torch.cuda.is_available()
-    try:
-        device = torch.device(("cuda" if has_gpu else "cpu") if name == "auto" else name)
-    except RuntimeError as error:
-        raise UserError(f"There is no device '{name}'. Choose auto, cpu or cuda.") from error
-    if device.type == "cuda" and not has_gpu:
-        raise UserError(f"device is '{name}', but torch finds no GPU. Choose auto or cpu.")
-    return device
 
 
 def _with_paths_as_text(settings: dict[str, Any]) -> dict[str, Any]:

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from safetensors.torch import save_file
+import torch
+from torch import Tensor
 
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.retention import Scores, ranked
 from asr_train.core.files import new_folder
 from asr_train.models.folder import ModelMetadata, write_metadata
-from asr_train.models.weights import read_safetensors
+from asr_train.models.weights import read_safetensors, stream_safetensors
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ def best_whole_steps(run: Path, scores: Scores, count: int) -> list[int]:
     """Up to `count` of the best; the newest alone if none has a score."""
     steps, chosen = layout.saved_steps(run), []
     for step in ranked(steps, scores):
-        if fault := layout.damage(layout.checkpoint_path(run, step)):
+        if fault := layout.damage(layout.checkpoint_path(run, step), layout.MODEL):
             logger.warning("%s is damaged and is not averaged: %s.", layout.checkpoint_path(run, step), fault)
         else:
             chosen.append(step)
@@ -31,15 +32,20 @@ def best_whole_steps(run: Path, scores: Scores, count: int) -> list[int]:
 
 
 def average(run: Path, steps: Sequence[int], metadata: ModelMetadata, out: Path) -> None:
-    """Integer and boolean buffers are taken from the newest."""
+    """One tensor at a time. Integer and boolean buffers are taken from the newest."""
     folders = [layout.checkpoint_path(run, step) / layout.MODEL for step in sorted(steps)]
     *older, newest = map(read_safetensors, folders)
-    weights = {}
-    for name, weight in newest.items():
-        if weight.is_floating_point() and older:
-            weight = (sum((each[name].double() for each in older), weight.double()) / len(folders)).to(weight.dtype)
-        weights[name] = weight
+
+    def mean(name: str) -> Tensor:
+        weight = newest[name]
+        if not (weight.is_floating_point() and older):
+            return weight
+        total = weight.to(torch.float64, copy=True)
+        for each in older:
+            total += each[name]
+        return total.div_(len(folders)).to(weight.dtype)
+
     with new_folder(out) as folder:
         shutil.copytree(folders[-1], folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
         write_metadata(folder, replace(metadata, averaged_steps=sorted(steps)))
-        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        stream_safetensors(folder / "model.safetensors", newest, mean)

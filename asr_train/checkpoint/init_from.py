@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from asr_train.checkpoint.config import InitConfig
@@ -13,6 +13,7 @@ from asr_train.checkpoint.layout import find_model_folder
 from asr_train.core.errors import UserError, some
 from asr_train.core.prefixes import matching
 from asr_train.models.contract import Recogniser
+from asr_train.models.deferred import assign, value_of
 from asr_train.models.folder import Excluded, ModelMetadata, read_weights
 from asr_train.models.weights import rename_weights, tensor_hash
 
@@ -23,14 +24,13 @@ def find_source(path: str) -> Path:
     return (Path(path) if Path(path).is_file() else find_model_folder(path)).absolute()
 
 
-@torch.no_grad()
 def initialise(
     model: Recogniser, metadata: ModelMetadata, config: InitConfig, saving_excludes: Collection[str]
 ) -> ModelMetadata:
     """Loads `init_from`, and adds to the metadata the record of the weights that checkpoints will leave out."""
     weights = model.weights()
     left_out = sorted({*matching(weights, saving_excludes, "checkpoint.excludes"), *model.default_excludes()})
-    pretrained = {name: tensor_hash(weights[name]) for name in left_out if name in model.pretrained}
+    pretrained = {name: tensor_hash(value_of(weights[name])) for name in left_out if name in model.pretrained}
     source = find_source(config.path) if config.path else None
     stored = rename_weights(read_weights(source), config.rename) if source else {}
     loaded = _load(model, stored, config.excludes, source) if source else set()
@@ -40,7 +40,7 @@ def initialise(
             "Add them to model.freeze, or do not exclude them."
         )
     for name in loaded.intersection(pretrained):
-        if tensor_hash(weights[name]) != pretrained[name]:
+        if tensor_hash(value_of(weights[name])) != pretrained[name]:
             del pretrained[name]
     if unsourced := [name for name in left_out if name not in loaded and name not in pretrained]:
         raise UserError(
@@ -51,7 +51,9 @@ def initialise(
         report("Left out of checkpoints", left_out)
     hashes = {name: tensor_hash(stored[name]) for name in left_out if name not in pretrained}
     excluded = Excluded(str(source), hashes, config.rename) if hashes else None
-    return replace(metadata, excluded=excluded, sources=model.sources, left_in_sources=pretrained)
+    return replace(
+        metadata, excluded=excluded, sources=model.sources, revisions=model.revisions, left_in_sources=pretrained
+    )
 
 
 def _load(model: Recogniser, stored: Mapping[str, Tensor], excludes: Collection[str], source: Path) -> set[str]:
@@ -61,7 +63,7 @@ def _load(model: Recogniser, stored: Mapping[str, Tensor], excludes: Collection[
     for name in (name for name in stored if name in with_aliases and name not in excluded):
         value, weight = stored[name], with_aliases[name]
         if value.shape == weight.shape:
-            weight.copy_(value)
+            assign(weight, partial(stored.__getitem__, name))
             loaded.add(name)
         else:
             other_shape.append(f"{name} ({list(value.shape)} there, {list(weight.shape)} here)")

@@ -31,13 +31,13 @@ def describe_files(folder: Path, files: list[Path]) -> dict[str, dict[str, int]]
     return {str(file.relative_to(folder)): {"size": file.stat().st_size, "crc32": checksum(file)} for file in files}
 
 
-def damage(checkpoint: Path) -> str | None:
-    """What is wrong with a checkpoint, if anything."""
+def damage(checkpoint: Path, part: str = "") -> str | None:
+    """What is wrong with a checkpoint, or with one of its folders, if anything."""
     try:
         meta = read_json(checkpoint / META)
         require_known_version(meta, checkpoint / META, FORMAT_VERSION)
         for name, expected in meta["files"].items():
-            if describe_files(checkpoint, [checkpoint / name]) != {name: expected}:
+            if name.startswith(part) and describe_files(checkpoint, [checkpoint / name]) != {name: expected}:
                 return f"{name} is not as it was written"
     except UnknownVersion:
         raise
@@ -82,7 +82,7 @@ def find_model(name: str) -> str:
     """As `find_model_folder`, but passes on a Hugging Face model's name or folder."""
     path = Path(name)
     is_theirs = (path / "config.json").is_file() or (
-        not path.parent.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
+        not path.parent.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", name)
     )
     return name if is_theirs else str(find_model_folder(name))
 

@@ -1,31 +1,63 @@
 """Copies a state's tensors to host memory, each whole on one rank."""
 
+import mmap
+from itertools import accumulate
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from asr_train.checkpoint.states import TensorState
+from asr_train.data.plan import cut
 from asr_train.engine.ranks import Ranks
+
+_BUCKET_VALUES = 1 << 24  # that a rank receives at a time
+_ALIGNMENT = 64
 
 
 class Snapshot:
-    """The buffers are kept between saves: copying into pages that are already mapped is several times faster."""
+    """The buffer is kept between saves: copying into pages that are already mapped is several times faster."""
 
     def __init__(self, state: TensorState, ranks: Ranks) -> None:
         self.state, self.ranks = state, ranks
         self.tensors: dict[str, Tensor] = {}  # this rank's share
         self.owners: dict[str, int] = {}
+        self._pinned: Tensor | None = None
         loads = [0] * ranks.count
         for key, shape in sorted(state.shapes.items(), key=lambda item: -item[1].numel()):
             self.owners[key] = 0 if key in state.from_main else loads.index(min(loads))
             loads[self.owners[key]] += shape.numel()
 
     def take(self) -> None:
-        """All ranks must call it. Beyond its own share, a rank holds one tensor at a time."""
-        for key, owner in self.owners.items():
-            whole = self.state.gather(key)
-            if owner == self.ranks.rank:
-                if key not in self.tensors:
-                    self.tensors[key] = torch.empty(whole.shape, dtype=whole.dtype, pin_memory=whole.is_cuda)
-                self.tensors[key].copy_(whole, non_blocking=True)
+        """All ranks must call it."""
+        if not self.tensors:
+            self._allocate()
+        keys = list(self.owners)
+        sizes = np.array([self.state.shapes[key].numel() for key in keys])
+        for start, end in cut(sizes, _BUCKET_VALUES * self.ranks.count):
+            self.state.collect({key: self.owners[key] for key in keys[start:end]}, self.tensors)
         if self.ranks.device.type == "cuda":
             torch.cuda.synchronize()
+
+    def close(self) -> None:
+        if self._pinned is not None:
+            torch.cuda.cudart().cudaHostUnregister(self._pinned.data_ptr())
+        self._pinned, self.tensors = None, {}
+
+    def _allocate(self) -> None:
+        """One buffer of the exact size. torch's pinned allocator would round each tensor up to a power of two."""
+        shapes, dtypes = self.state.shapes, self.state.dtypes
+        own = [key for key, owner in self.owners.items() if owner == self.ranks.rank]
+        sizes = [shapes[key].numel() * dtypes[key].itemsize for key in own]
+        *starts, total = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
+        if not own:
+            return
+        pages = mmap.mmap(-1, total + 1, mmap.MAP_PRIVATE)
+        if hasattr(mmap, "MADV_DONTFORK"):  # or each loader worker would get a copy of the pinned pages
+            pages.madvise(mmap.MADV_DONTFORK)
+        buffer = torch.frombuffer(pages, dtype=torch.uint8)
+        if self.ranks.device.type == "cuda":
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), len(buffer), 0))
+            self._pinned = buffer
+        for key, start, size in zip(own, starts, sizes, strict=True):
+            self.tensors[key] = buffer[start : start + size].view(dtypes[key]).view(shapes[key])

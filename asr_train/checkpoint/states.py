@@ -29,8 +29,11 @@ class TensorState(Protocol):
     def from_main(self) -> Collection[str]:
         """The keys of tensors that may differ between ranks, of which rank 0's are saved."""
 
-    def gather(self, key: str) -> Tensor:
-        """The whole tensor. All ranks must call it."""
+    @property
+    def dtypes(self) -> Mapping[str, torch.dtype]: ...
+
+    def collect(self, owners: Mapping[str, int], into: Mapping[str, Tensor]) -> None:
+        """Copies each of these keys' tensors, whole, into its owner's host tensor. All ranks must call it."""
 
 
 def restore_states(checkpoint: Path, states: Mapping[str, Stateful]) -> None:

@@ -95,6 +95,8 @@ class CheckpointWriter:
         self._abandoned.set()
         self._thread.shutdown()
         self._description.cleanup()
+        for snapshot in self.snapshots.values():
+            snapshot.close()
 
     def _write(self, step: int, state: dict[str, Any]) -> None:
         final = layout.checkpoint_path(self.run.folder, step)
@@ -155,6 +157,7 @@ class CheckpointWriter:
             "identity": self.run.identity,
             "excluded": excluded and asdict(excluded),
             "sources": self.run.metadata.sources,
+            "revisions": self.run.metadata.revisions,
             "left_in_sources": self.run.metadata.left_in_sources,
         }
         write_json(folder / layout.META, meta)

@@ -149,6 +149,14 @@ def _decoding(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--language", help="for Whisper, where the data name none (default: detect it)")
     group.add_argument("--batch-seconds", type=positive(float), default=120, metavar="X", help="(default: 120)")
     group.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    group.add_argument("--precision", choices=["fp32", "bf16", "fp16", "auto"], default="fp32", help="(default: fp32)")
+    group.add_argument(
+        "--workers",
+        type=int,
+        choices=range(257),
+        metavar="N",
+        help="processes that read the audio (default: up to 8 beside a GPU, else 0)",
+    )
 
 
 def _scoring(parser: argparse.ArgumentParser) -> None:

@@ -20,14 +20,13 @@ from asr_train.cli.score_command import scored_groups, show, write_alignments, w
 from asr_train.core.errors import UserError
 from asr_train.core.jsonl import finite
 from asr_train.data.corpus import Corpus
-from asr_train.data.evaluation import Batching
 from asr_train.data.manifests.source import no_such_data
 from asr_train.decoding.config import DecodingConfig
-from asr_train.decoding.transcriber import Transcriber, Transcript
+from asr_train.decoding.transcriber import Transcript
 from asr_train.engine.config import EngineConfig
 from asr_train.engine.launch import processes_to_launch, wants_cpu
 from asr_train.engine.ranks import Ranks, close_process_group
-from asr_train.models.folder import METADATA, ModelMetadata, read_metadata, write_metadata
+from asr_train.models.folder import METADATA, read_metadata, write_metadata
 from asr_train.run import transcribing
 from asr_train.text.normalise import NAMED
 
@@ -41,15 +40,15 @@ def transcribe(options: Namespace) -> int:
     _require_paths(options)
     if options.nbest and not options.json:
         raise UserError("--nbest needs --json, since a plain line holds one transcript.")
-    transcriber, _ = _load(options, detailed=options.json)
-    if options.nbest and options.nbest > transcriber.config.most_hypotheses:
+    model = _load(options, detailed=options.json)
+    if options.nbest and options.nbest > model.transcriber.config.most_hypotheses:
         raise UserError(f"--nbest {options.nbest} needs a beam at least as wide. Set --method and --beam.")
     complete = True
     for path in options.data:
         with tempfile.TemporaryDirectory() as scratch:  # the index of a single audio file is not worth keeping
             is_audio = Path(path).suffix.lower() in AUDIO_SUFFIXES
             corpus = open_corpus(path, options, cache=Path(scratch) if is_audio else None)
-            found = transcribing.transcribe(transcriber, corpus, Batching(options.batch_seconds))
+            found = transcribing.transcribe(model, corpus, model.batching(options.batch_seconds, options.workers))
             sys.stdout.writelines(_json_lines(corpus, found, options.nbest) if options.json else _lines(corpus, found))
         complete &= len(found) == len(corpus)
     return int(not complete)
@@ -64,12 +63,11 @@ def evaluate(options: Namespace) -> None:
         )
     relaunch(options.arguments, processes_to_launch(options.processes or 1, options.device))
     ranks = Ranks(wants_cpu(EngineConfig(device=options.device))) if options.launched else None
-    transcriber, metadata = _load(options, ranks=ranks)
-    normaliser = NAMED[options.normaliser] if options.normaliser else metadata.text
+    model = _load(options, ranks=ranks)
+    normaliser = NAMED[options.normaliser] if options.normaliser else model.metadata.text
     corpora = [open_corpus(path, options) for path in dict.fromkeys(options.data)]
-    found = transcribing.evaluate(
-        transcriber, corpora, normaliser, options.batch_seconds, scored_groups(options), ranks
-    )
+    batching = model.batching(options.batch_seconds, options.workers, ranks)
+    found = transcribing.evaluate(model, corpora, normaliser, batching, scored_groups(options), ranks)
     if ranks:
         close_process_group()
         if not ranks.is_main:
@@ -79,7 +77,7 @@ def evaluate(options: Namespace) -> None:
     if options.hypotheses:
         write_lines(options.hypotheses, chain.from_iterable(map(_lines, corpora, found.transcripts)))
     if options.save_decoding:
-        _save_decoding(folder, transcriber.config)
+        _save_decoding(folder, model.transcriber.config)
 
 
 def _require_paths(options: Namespace) -> None:
@@ -92,13 +90,13 @@ def _require_paths(options: Namespace) -> None:
             raise UserError(f"Cannot write {path}: its folder does not exist. Create it.")
 
 
-def _load(options: Namespace, detailed: bool = False, ranks: Ranks | None = None) -> tuple[Transcriber, ModelMetadata]:
-    cpu = wants_cpu(EngineConfig(device=options.device))
-    if cpu:
+def _load(options: Namespace, detailed: bool = False, ranks: Ranks | None = None) -> transcribing.OpenModel:
+    device = ranks.device if ranks else transcribing.choose_device(options.device)
+    if device.type == "cpu":
         keep_freed_memory()
     given = {each.name: value for each in fields(DecodingConfig) if (value := getattr(options, each.name)) is not None}
-    choice = transcribing.ModelChoice(options.model, options.trust_code, options.language, given)
-    return transcribing.open_transcriber(choice, ranks.device if ranks else "cpu" if cpu else "cuda", detailed)
+    choice = transcribing.ModelChoice(options.model, options.trust_code, options.language, given, options.precision)
+    return transcribing.open_for_decoding(choice, device, detailed)
 
 
 def _save_decoding(folder: Path, config: DecodingConfig) -> None:

@@ -30,7 +30,7 @@ def average(options: Namespace) -> None:
     if not set(steps) <= set(saved) or len(steps) < (options.best or options.last or 0):
         raise UserError(f"{run} does not have the checkpoints asked for. Those kept are of steps {saved}.")
     for checkpoint in (layout.checkpoint_path(run, step) for step in steps):
-        if fault := layout.damage(checkpoint):
+        if fault := layout.damage(checkpoint, layout.MODEL):
             raise UserError(f"{checkpoint} is damaged: {fault}. Leave it out with --steps.")
     averaging.average(run, steps, read_metadata(layout.checkpoint_path(run, steps[-1]) / layout.MODEL), out)
     print(f"Averaged {len(steps)} checkpoint(s), of steps {steps}: {options.out}")

@@ -96,6 +96,11 @@ def block_class_names(network: Any) -> set[str]:
     return set(network._no_split_modules)
 
 
+def use_default_implementations(config: Any) -> None:
+    """Forgets the attention and experts that a stored config asks for, which may be kernels on the Hub."""
+    config._attn_implementation = config._experts_implementation = None
+
+
 def auto_class_accepts(auto_class: Any, config: Any) -> bool:
     """Whether a class such as AutoModelForCTC has an architecture for this config."""
     return type(config) in auto_class._model_mapping
@@ -129,6 +134,21 @@ def gather_as_one_unit(block: Any) -> None:
 def link_zero_optimizer_state(zero_optimizer: Any) -> None:
     """Lets ZeRO-1 and 2 find each weight's part of the flat optimizer state, which they leave to the first step."""
     zero_optimizer._lazy_init_hp_params_optimizer_state()
+
+
+def zero_span(weight: Any) -> range:
+    """Under ZeRO-1 and 2, the places in the flattened weight whose master and optimizer state this rank has."""
+    if weight._hp_mapping is None:
+        return range(0)
+    address = weight._hp_mapping.lp_fragment_address
+    return range(address.start, address.start + address.numel)
+
+
+def zero_master_part(zero_optimizer: Any, weight: Any, state: str | None) -> Tensor:
+    """A view of this rank's part of a weight's fp32 master or optimizer state. The public functions give copies."""
+    if hasattr(weight, "ds_tensor"):
+        return zero_optimizer._get_fp32_opt_state_partition(weight, False, state)[0]
+    return torch.empty(0) if weight._hp_mapping is None else weight._hp_mapping.get_hp_fragment(state)
 
 
 def disable_shared_memory_collectives(deepspeed: Any) -> None:

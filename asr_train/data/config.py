@@ -8,6 +8,7 @@ from asr_train.audio.augment import AugmentConfig
 from asr_train.core.errors import UserError
 from asr_train.core.schema import Count, Fraction, NonNegative, Positive, Share, Whole
 from asr_train.data.manifests.source import ReadOptions
+from asr_train.data.parallel import loader_workers
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,9 @@ class DataConfig:
             raise UserError("data.valid has a weight, but validation sets are scored whole and apart. Remove it.")
         if self.max_seconds and self.min_seconds > self.max_seconds:
             raise UserError("data.min_seconds is above data.max_seconds. Swap them.")
+
+    def workers(self, on_gpu: bool) -> int:
+        return loader_workers(on_gpu) if self.num_workers == "auto" else self.num_workers
 
     def corpora(self, split: Literal["train", "valid"]) -> dict[str, CorpusConfig]:
         """The corpora by name. The default name is the file's, with enough of its path to make it unique."""

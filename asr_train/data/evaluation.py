@@ -70,7 +70,8 @@ def corpus_batches(
             yield Row(utterance, int(index.samples[place]), tokens, float(trainable[place]), place=place)
 
     requests = (StepRequest([MicroBatchSpec([Clip(row) for row in rows_of(places, long=False)])]) for places in own)
-    with loading(requests, batching.workers, pin=batching.pin) as steps:
+    workers = min(batching.workers, max(len(own) - 1, 0))  # starting one takes longer than reading a single batch
+    with loading(requests, workers, pin=batching.pin) as steps:
         for places, loaded in zip(own, steps, strict=True):
             long_clips = [_long_clip(row, partial(read_part, row), rules) for row in rows_of(places, long=True)]
             yield EvaluationBatch(loaded.batches[0] if loaded.ids else None, long_clips, loaded.skipped)

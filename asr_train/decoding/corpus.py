@@ -1,6 +1,6 @@
 """The one path from a corpus to its transcripts, for validation, a teacher's labels, the commands and Python."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from functools import partial
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ def transcribe_corpus(
     needed: np.ndarray | None = None,
     text_encoder: TextEncoder | None = None,
     observer: Observer | None = None,
-) -> Iterator[Transcribed]:
+) -> Generator[Transcribed, None, None]:
     """Yields this rank's part, a batch at a time. All ranks yield equally often, so they may meet between batches.
 
     `needed` is a mask over the index: batches without such a row are passed over. `text_encoder` gives the rows

@@ -2,9 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,6 +16,9 @@ from asr_train.core import private_apis
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
 from asr_train.engine.config import DtypeName, EngineConfig
+from asr_train.engine.exchange import Exchange
+from asr_train.engine.memory import shards_inference
+from asr_train.engine.on_demand import Gathering, around_calls
 from asr_train.engine.precision import DTYPE_NAMES, DTYPES, LossScaler
 from asr_train.engine.ranks import Ranks
 from asr_train.engine.wrapper import AutocastWrapper, adapt_blocks, widen_on_use
@@ -46,12 +50,14 @@ class Update(NamedTuple):
 
 
 class Engine(ABC):
-    """Takes a model with its fp32 weights loaded, and owns it and its optimizer from then on."""
+    """Takes a model whose weights are in fp32 or deferred, and owns it and its optimizer from then on."""
 
     name: str
     can_redo_step = False  # whether a forward or backward pass that raised leaves the engine usable
+    shards_weights = False
     accelerator: Accelerator
     wrapped: Any
+    weights: dict[str, Any]
 
     def __init__(self, model: Recogniser, setup: EngineSetup, ranks: Ranks) -> None:
         self.model, self.setup, self.ranks = model, setup, ranks
@@ -62,17 +68,22 @@ class Engine(ABC):
             raise UserError("model.freeze leaves nothing to train. Remove a prefix from it.")
         self.optimizer = create_optimizer(setup.config.optim, model)
         self.root = AutocastWrapper(model, DTYPES[setup.precision])
-        adapt_blocks(model, setup.config)
+        adapt_blocks(self.root, setup.config)
         weights_dtype, frozen_dtype = self._storage_dtypes()
         if {weights_dtype, frozen_dtype} != {torch.float32}:
             widen_on_use(model, self.root.compute_dtype)
-        for weight in model.parameters():
-            if not weight.requires_grad:
-                weight.data = weight.data.to(frozen_dtype)
+        in_blocks = [sum(map(torch.numel, block.parameters())) for block in model.blocks()]
+        size = sum(map(torch.numel, model.parameters()))
+        # What a sharding engine holds whole at once: the weights outside the blocks, a block, and the next one.
+        self._whole_bytes = (size - sum(in_blocks) + 2 * max(in_blocks, default=0)) * weights_dtype.itemsize
         own_hooks = {key for hooks in self._hook_tables() for key in hooks}
-        self._wrap(weights_dtype)
+        self._wrap(weights_dtype, frozen_dtype)
         self._engine_hooks = {key for hooks in self._hook_tables() for key in hooks} - own_hooks
-        self.weights = model.weights()
+        self.exchange = Exchange(ranks, self.shapes, {name: self.span(name) for name in self.shapes})
+        self._gathered_on_demand: dict[nn.Module, Gathering] = {}
+        if self.shards_weights and shards_inference(setup.config.shard_inference, size * weights_dtype.itemsize, ranks):
+            for block in model.blocks():
+                self._gathered_on_demand[block] = ranks.on_demand.add(partial(self._unsharded, [block]))
 
     def describe(self) -> str:
         weights_dtype, frozen_dtype = (DTYPE_NAMES[dtype] for dtype in self._storage_dtypes())
@@ -110,27 +121,50 @@ class Engine(ABC):
 
     @contextmanager
     def evaluating(self) -> Iterator[Any]:
-        """Yields a `forward` over whole weights, which ranks may call any number of times, each on its own."""
+        """Yields a `forward` without gradients, which ranks may call any number of times, each on its own."""
 
         def forward(compute: Callable[[Recogniser, Batch], T], batch: Batch) -> T:
             return self.root.forward(*AutocastWrapper.arguments(compute, batch, self.ranks.device))
 
-        was_training = self.model.training
-        with torch.no_grad(), self._unsharded():
-            # The engine's hooks would start collectives, or shard the weights again.
-            hidden = [(hooks, hooks.copy()) for hooks in self._hook_tables()]
-            for hooks, _ in hidden:
-                for key in hooks.keys() & self._engine_hooks:
-                    del hooks[key]
+        on_demand, sharded = self.ranks.on_demand, self._gathered_on_demand
+        whole: list[nn.Module] = [self.root] if sharded else [self.root, *self.model.blocks()]
+        with torch.no_grad(), self._unsharded(whole), self._without_engine_hooks(), ExitStack() as stack:
+            stack.callback(self.model.train, self.model.training)
+            stack.callback(setattr, self.root, "in_step", True)
+            stack.callback(setattr, on_demand, "users", on_demand.users)
             self.model.eval()
-            try:
-                yield forward
-            finally:
-                self.model.train(was_training)
-                for hooks, original in hidden:
-                    in_order = original | hooks  # the model may have added some of its own
-                    hooks.clear()
-                    hooks.update(in_order)
+            self.root.in_step = False
+            on_demand.users += bool(sharded)
+            for block, gathering in sharded.items():
+                stack.enter_context(around_calls(block, gathering))
+            yield forward
+            on_demand.help_the_others()
+
+    def set_part(self, name: str, value: Tensor, state: str | None = None) -> None:
+        """From a whole value, of which only this rank's part is read. For a weight, `refresh` must follow."""
+        span = self.span(name)
+        self.part(name, state).copy_(value.flatten()[span.start : span.stop])
+
+    def gradient_bytes(self) -> int:
+        """What a backward pass takes on this rank's device, apart from activations."""
+        parts = [self.part(name) for name in self.trainable]
+        own = sum(part.nbytes for part in parts if part.device.type == self.ranks.device.type)
+        return own + 3 * self._whole_bytes * self.shards_weights  # weights, gradients, and a copy that is sent
+
+    @contextmanager
+    def _without_engine_hooks(self) -> Iterator[None]:
+        """They would start collectives, or shard the weights again."""
+        hidden = [(hooks, hooks.copy()) for hooks in self._hook_tables()]
+        for hooks, _ in hidden:
+            for key in hooks.keys() & self._engine_hooks:
+                del hooks[key]
+        try:
+            yield
+        finally:
+            for hooks, original in hidden:
+                in_order = original | hooks  # the model may have added some of its own
+                hooks.clear()
+                hooks.update(in_order)
 
     def _create_optimizer_state(self) -> None:
         for group in self.optimizer.elementwise.param_groups:
@@ -157,24 +191,24 @@ class Engine(ABC):
         """Surrounds a micro-batch's forward and backward pass."""
 
     @abstractmethod
-    def gather(self, name: str, state: str | None = None) -> Tensor:
-        """A whole weight (its fp32 master, if any), or one of its optimizer states. All ranks must call it."""
+    def span(self, name: str) -> range:
+        """The places in the flattened weight that this rank holds."""
 
     @abstractmethod
-    def set_weight(self, name: str, value: Tensor) -> None:
-        """From a whole fp32 value: sets the master, and the copy that the forward pass uses."""
+    def part(self, name: str, state: str | None = None) -> Tensor:
+        """A flat view of that span of a weight (its fp32 master, if any), or of one of its optimizer states."""
 
     @abstractmethod
-    def set_state(self, name: str, state: str, value: Tensor) -> None:
-        """From a whole value of one of the weight's optimizer states: keeps this rank's part."""
+    def refresh(self, names: Collection[str]) -> None:
+        """After their masters were changed: updates the copies that the forward pass uses. All ranks must call it."""
 
     @abstractmethod
     def _storage_dtypes(self) -> tuple[torch.dtype, torch.dtype]:
         """Of the trainable and of the frozen weights that the forward pass uses."""
 
     @abstractmethod
-    def _wrap(self, weights_dtype: torch.dtype) -> None:
-        """Sets `accelerator` and `wrapped`, and binds the optimizer."""
+    def _wrap(self, weights_dtype: torch.dtype, frozen_dtype: torch.dtype) -> None:
+        """Places the weights, sets `weights`, `accelerator` and `wrapped`, and binds the optimizer."""
 
     @abstractmethod
     def _backward(self, loss: Tensor) -> None: ...
@@ -183,4 +217,5 @@ class Engine(ABC):
     def _update(self) -> float: ...
 
     @abstractmethod
-    def _unsharded(self) -> AbstractContextManager[Any]: ...
+    def _unsharded(self, units: list[nn.Module]) -> AbstractContextManager[Any]:
+        """Holds their weights whole. A unit is a block, or the root, which has all weights outside the blocks."""

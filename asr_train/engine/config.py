@@ -78,6 +78,7 @@ class EngineConfig:
     deepspeed: DeepSpeedConfig = field(default_factory=DeepSpeedConfig)
     fsdp: FsdpConfig = field(default_factory=FsdpConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
+    shard_inference: bool | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
         if self.use_fp16 and self.use_bf16:

@@ -3,22 +3,24 @@
 import logging
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from accelerate import Accelerator, DeepSpeedPlugin
-from torch import Tensor
+from torch import Tensor, nn
 
 from asr_train.core import private_apis
 from asr_train.core.errors import UserError, import_extra
 from asr_train.engine.base import Engine, EngineSetup
-from asr_train.engine.deepspeed_json import deepspeed_json
+from asr_train.engine.deepspeed_json import deepspeed_json, zero3_defaults
+from asr_train.engine.exchange import equal_span
 from asr_train.engine.precision import DTYPES
 from asr_train.engine.ranks import Ranks
+from asr_train.engine.wrapper import move_buffers
 from asr_train.models.contract import Recogniser
+from asr_train.models.deferred import fetcher, place
 
 
 def import_deepspeed(device: torch.device) -> Any:
@@ -45,6 +47,7 @@ class DeepSpeedEngine(Engine):
         self.json = deepspeed_json(setup, ranks.count)
         self.stage: int = self.json["zero_optimization"]["stage"]
         self.name = f"DeepSpeed ZeRO-{self.stage}"
+        self.shards_weights = self.stage == 3
         super().__init__(model, setup, ranks)
 
     @contextmanager
@@ -52,25 +55,43 @@ class DeepSpeedEngine(Engine):
         self.wrapped.set_gradient_accumulation_boundary(last)
         yield
 
-    def gather(self, name: str, state: str | None = None) -> Tensor:
-        weight, tools = self.weights[name], self.deepspeed.utils
+    def span(self, name: str) -> range:
+        weight, size = self.weights[name], self.shapes[name].numel()
+        if hasattr(weight, "ds_tensor"):
+            return equal_span(size, self.ranks)
+        return private_apis.zero_span(weight) if self.stage and weight.requires_grad else range(size)
+
+    def part(self, name: str, state: str | None = None) -> Tensor:
+        weight = self.weights[name]
         if self.stage and weight.requires_grad:
-            if state:
-                return tools.safe_get_full_optimizer_state(weight, state)
-            return tools.safe_get_full_fp32_param(weight)
-        if state:
-            return self.optimizer.elementwise.state[weight][state]
-        with self.deepspeed.zero.GatheredParameters([weight], enabled=hasattr(weight, "ds_id")):
-            return weight.detach().clone()
+            own = private_apis.zero_master_part(self.zero, weight, state)
+        else:
+            own = self.optimizer.elementwise.state[weight][state] if state else getattr(weight, "ds_tensor", weight)
+        return own.detach().flatten()[: len(self.span(name))]  # ZeRO-3 pads the last parts
+
+    def refresh(self, names: Collection[str]) -> None:
+        if self.stage == 3:
+            for name in names:
+                self.weights[name].partition()  # small weights are kept whole between steps, and that copy is stale
+                self.weights[name].ds_tensor[: len(self.span(name))].copy_(self.part(name))
+        elif self.stage:
+            self.zero.update_lp_params()
+
+    def gradient_bytes(self) -> int:
+        """Besides its part, ZeRO-1 keeps whole gradients, and ZeRO-2 two buckets of them."""
+        whole = sum(self.shapes[name].numel() for name in self.trainable)
+        unsharded = {1: whole, 2: 2 * min(whole, self.wrapped.zero_reduce_bucket_size())}.get(self.stage, 0)
+        return super().gradient_bytes() + unsharded * self._storage_dtypes()[0].itemsize
 
     def _storage_dtypes(self) -> tuple[torch.dtype, torch.dtype]:
         dtype = DTYPES[self.setup.precision if self.stage else "fp32"]
         return dtype, dtype
 
-    def _wrap(self, weights_dtype: torch.dtype) -> None:
-        parameters = self.model.weights()
+    def _wrap(self, weights_dtype: torch.dtype, frozen_dtype: torch.dtype) -> None:
+        self.weights = parameters = self.model.weights()
         # DeepSpeed makes its masters from weights that it has already rounded to half precision.
-        exact = {name: parameters[name].data for name in self.trainable} if weights_dtype != torch.float32 else {}
+        exact = {name: fetcher(parameters[name]) for name in self.trainable} if weights_dtype != torch.float32 else {}
+        self._place(weights_dtype)
         if self.stage == 3:
             for block in self.model.blocks():
                 private_apis.gather_as_one_unit(block)
@@ -95,8 +116,24 @@ class DeepSpeedEngine(Engine):
             self._create_optimizer_state()
         if self.stage in (1, 2):
             private_apis.link_zero_optimizer_state(self.zero)
-        for name, value in exact.items():
-            self._set_master(parameters[name], value)
+        self.weights = self.model.weights()
+        for name, fetch in exact.items():
+            self.set_part(name, fetch())
+
+    def _place(self, dtype: torch.dtype) -> None:
+        """Under ZeRO-3, each weight is sharded before the next is fetched."""
+        move_buffers(self.model, self.ranks.device)
+        if self.stage == 3:
+            largest = max((sum(map(torch.numel, block.parameters())) for block in self.model.blocks()), default=0)
+            self.json["zero_optimization"] = zero3_defaults(largest) | self.json["zero_optimization"]
+        first: Any = None
+        for weight in self.model.parameters():
+            place(weight, self.ranks.device, dtype)
+            if first is not None:
+                first.convert_to_zero_parameters(param_list=[weight])
+            elif self.stage == 3:
+                first = weight
+                self.deepspeed.zero.Init(nn.ParameterList([first]), config_dict_or_path=self.json, dtype=dtype)
 
     def _backward(self, loss: Tensor) -> None:
         if self.stage:  # ZeRO applies and removes the scale; our scaler alone decides what it is
@@ -113,36 +150,8 @@ class DeepSpeedEngine(Engine):
         self.wrapped.zero_grad()
         return norm
 
-    @contextmanager
-    def _unsharded(self) -> Iterator[None]:
-        with self.deepspeed.zero.GatheredParameters(list(self.model.parameters()), enabled=self.stage == 3):
-            yield
-
-    def set_state(self, name: str, state: str, value: Tensor) -> None:
-        weight = self.weights[name]
-        if self.stage == 3:
-            self.deepspeed.utils.safe_set_local_optimizer_state(weight, self._own_part(value), state)
-        elif self.stage:
-            self.deepspeed.utils.safe_set_full_optimizer_state(weight, value, state)
-        else:
-            self.optimizer.elementwise.state[weight][state].copy_(value)
-
-    def set_weight(self, name: str, value: Tensor) -> None:
-        weight: Any = self.weights[name]
-        self._set_master(weight, value)
-        if self.stage == 3:
-            weight.ds_tensor.copy_(self._own_part(value))
-        if weight.numel():  # under ZeRO-3, only small weights are kept whole between steps
-            weight.data.copy_(value)
-
-    def _set_master(self, weight: Tensor, value: Tensor) -> None:
-        if self.stage == 3:
-            self.deepspeed.utils.safe_set_local_fp32_param(weight, self._own_part(value))
-        elif self.stage:
-            self.deepspeed.utils.safe_set_full_fp32_param(weight, value)
-
-    def _own_part(self, value: Tensor) -> Tensor:
-        """ZeRO-3 pads each weight to equal parts, which its setters for whole tensors do not allow for."""
-        return F.pad(value.flatten(), (0, -value.numel() % self.ranks.count)).view(self.ranks.count, -1)[
-            self.ranks.rank
-        ]
+    def _unsharded(self, units: list[nn.Module]) -> AbstractContextManager[Any]:
+        elsewhere = set(self.model.blocks()).difference(units) if self.root in units else ()
+        left_out = {weight for block in elsewhere for weight in block.parameters()}
+        weights = [weight for weight in nn.ModuleList(units).parameters() if weight not in left_out]
+        return self.deepspeed.zero.GatheredParameters(weights, enabled=self.stage == 3)

@@ -64,6 +64,12 @@ def deepspeed_json(setup: EngineSetup, processes: int) -> dict[str, Any]:
     return nested
 
 
+def zero3_defaults(block_size: int) -> dict[str, int]:
+    """DeepSpeed's own keep a billion weights whole, and half as many gradients. These keep about a block of each."""
+    size = max(block_size, 1 << 22)
+    return {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": size, "reduce_bucket_size": size}
+
+
 def _read(path: str) -> dict[str, Any]:
     values = read_json(Path(path))
     if not isinstance(values, dict):

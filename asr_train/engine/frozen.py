@@ -1,27 +1,94 @@
-"""A teacher or a reference: whole on every rank and outside the engine's wrapper, so it starts no collective."""
+"""Models and weights that are only read: a teacher, a reference, or a model that decodes. No engine wraps them."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import Tensor, nn
 
+from asr_train.core import private_apis
 from asr_train.core.batch import Batch
 from asr_train.engine.base import EngineSetup
+from asr_train.engine.exchange import equal_span
+from asr_train.engine.memory import shards_inference
+from asr_train.engine.on_demand import Gathering, around_calls
 from asr_train.engine.precision import DTYPES
-from asr_train.engine.wrapper import AutocastWrapper, widen_on_use
+from asr_train.engine.process import unplanned_attention
+from asr_train.engine.ranks import Ranks
+from asr_train.engine.wrapper import AutocastWrapper, Slot, move_buffers, slots, widen_on_use
 from asr_train.models.contract import Forward, Recogniser
+from asr_train.models.deferred import Fetch, fetcher, place
 
 
-def freeze(model: Recogniser, setup: EngineSetup, device: torch.device) -> Forward:
-    """Computes in the training precision, and stores the weights in that or in `frozen_dtype`."""
-    root, stored = AutocastWrapper(model, DTYPES[setup.precision]), DTYPES[setup.config.frozen_dtype or setup.precision]
+def freeze(model: Recogniser, setup: EngineSetup, ranks: Ranks) -> Forward:
+    """A run's second model. It computes in the run's precision, and is stored in that or in `frozen_dtype`."""
+    stored = DTYPES[setup.config.frozen_dtype or setup.precision]
+    size = sum(map(torch.numel, model.parameters())) * stored.itemsize
+    if shards_inference(setup.config.shard_inference, size, ranks):
+        for block in model.blocks():
+            values = {slot: fetcher(weight) for slot, weight in slots(block).items()}
+            around_calls(block, sharded_stand_ins(values, stored, ranks))
+            for module, key in values:
+                setattr(module, key, nn.Parameter(torch.empty([0] * getattr(module, key).ndim or 0)))
+    return for_inference(model, DTYPES[setup.precision], ranks.device, stored)
+
+
+def for_inference(
+    model: Recogniser, precision: torch.dtype, device: torch.device, stored: torch.dtype | None = None
+) -> Forward:
+    """Places the weights on the device, by default in the dtype that they compute in."""
+    root, stored = AutocastWrapper(model, precision).eval(), stored or precision
     if stored != torch.float32:
-        widen_on_use(model, root.compute_dtype)
+        widen_on_use(model, precision)
     for weight in model.requires_grad_(False).parameters():
-        weight.data = weight.data.to(stored)
-    root.to(device).eval()
+        place(weight, device, stored)
+    move_buffers(model, device)
 
     @torch.no_grad()
     def forward(compute: Any, batch: Batch) -> Any:
-        return root(*AutocastWrapper.arguments(compute, batch, device))
+        with unplanned_attention():
+            return root(*AutocastWrapper.arguments(compute, batch, device))
 
     return forward
+
+
+@contextmanager
+def standing_in(values: Mapping[Slot, Tensor]) -> Iterator[None]:
+    """The modules compute with these values, in the dtypes of the parameters that they replace."""
+    with ExitStack() as stack:
+        for (module, key), value in values.items():
+            stand_in = nn.Parameter(value.to(getattr(module, key).dtype), requires_grad=False)
+            stack.enter_context(private_apis.replaced_parameters(module, {key: stand_in}))
+        yield
+
+
+def sharded_stand_ins(values: Mapping[Slot, Fetch], dtype: torch.dtype, ranks: Ranks) -> Gathering:
+    """Keeps this rank's part of each value. The result is `standing_in` with the whole ones, gathered on demand."""
+    parts: dict[Slot, tuple[Tensor, torch.Size]] = {}
+    for slot, fetch in values.items():
+        value = fetch()
+        span = equal_span(value.numel(), ranks)
+        part = torch.zeros(-(-value.numel() // ranks.count), dtype=dtype, device=ranks.device)
+        part[: len(span)] = value.flatten()[span.start : span.stop]
+        parts[slot] = part, value.shape
+
+    @contextmanager
+    def gathered() -> Iterator[dict[Slot, Tensor]]:
+        wholes = {}
+        for slot, (part, shape) in parts.items():
+            padded = part.new_empty(len(part) * ranks.count)
+            dist.all_gather_into_tensor(padded, part)
+            wholes[slot] = padded[: shape.numel()].view(shape)
+        yield wholes
+
+    in_turn = ranks.on_demand.add(gathered, inner=True)
+    ranks.on_demand.users += 1
+
+    @contextmanager
+    def gathered_and_standing_in() -> Iterator[None]:
+        with in_turn() as wholes, standing_in(wholes):
+            yield
+
+    return gathered_and_standing_in

@@ -3,12 +3,14 @@
 import os
 import socket
 import sys
+from pathlib import Path
 
 import psutil
 import torch
 
 from asr_train.core.errors import UserError
 from asr_train.engine.config import EngineConfig
+from asr_train.engine.machine import unusable_gpu
 
 # The launcher's flag, the variable it sets, the value that means "not set", and what to write instead.
 _LAUNCHER_SETTINGS = (
@@ -33,8 +35,12 @@ def wants_cpu(config: EngineConfig) -> bool:
     launched_for_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")
     if config.device == "cuda" and (launched_for_cpu or not torch.cuda.is_available()):
         cause = "the launcher was given --cpu" if launched_for_cpu else "torch finds no GPU"
-        raise UserError(f"device=cuda, but {cause}. Mend that, or set device=auto.")
-    return config.device == "cpu" or launched_for_cpu or not torch.cuda.is_available()
+        raise UserError(f"device=cuda, but {cause}. {unusable_gpu() or 'Mend that'}, or set device=cpu.")
+    if config.device == "cpu" or launched_for_cpu:
+        return True
+    if obstacle := unusable_gpu():
+        raise UserError(f"{obstacle}. To train on the CPU instead, set device=cpu.")
+    return not torch.cuda.is_available()
 
 
 def take_over_from_launcher(config: EngineConfig, precision: str, accumulation: int | str) -> None:
@@ -79,12 +85,12 @@ def processes_to_launch(asked: int | None, device: str) -> int:
     """By default one for each GPU. A process that a launcher started launches no more."""
     if "LOCAL_RANK" in os.environ:
         return 1
-    return asked or (1 if device == "cpu" else max(torch.cuda.device_count(), 1))
+    return asked or (torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 1)
 
 
 def launcher_command(module: str, arguments: list[str], processes: int) -> list[str]:
     """Runs `python -m MODULE ARGUMENTS` in that many processes on this machine."""
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", f"--num_processes={processes}"]
     where = ["--num_machines=1", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
-    neutral = ["--mixed_precision=no", "--dynamo_backend=no"]  # or the user's default launcher file would apply
-    return [*launcher, *where, *neutral, "-m", module, *arguments]
+    settings = Path(__file__).with_name("launcher.yaml")
+    return [*launcher, *where, f"--config_file={settings}", "-m", module, *arguments]

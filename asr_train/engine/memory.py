@@ -10,6 +10,10 @@ import psutil
 import torch
 
 from asr_train.core import private_apis
+from asr_train.engine.ranks import Ranks
+
+# Of the free memory, for a whole copy of a model. A host has other users, and kills a process that takes too much.
+_SHARE_FOR_WHOLE_WEIGHTS = {"cuda": 1 / 3, "cpu": 1 / 10}
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -41,3 +45,10 @@ def free_bytes(device: torch.device) -> int:
     address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
     own_limit = free if address_space == resource.RLIM_INFINITY else address_space - used.vms
     return int(min(free // neighbours, own_limit))
+
+
+def shards_inference(setting: bool | str, whole_bytes: int, ranks: Ranks) -> bool:
+    """Whether weights stay sharded where no gradient is taken. That changes no result. All ranks must call it."""
+    if setting != "auto" or ranks.count == 1:
+        return ranks.count > 1 and setting is True
+    return ranks.any(whole_bytes > _SHARE_FOR_WHOLE_WEIGHTS[ranks.device.type] * free_bytes(ranks.device))

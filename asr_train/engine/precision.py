@@ -17,6 +17,14 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
+def named_precision(name: str, device: torch.device) -> torch.dtype:
+    """What `precision=NAME` gives on this device."""
+    if name not in ("auto", *DTYPES):
+        raise UserError(f"There is no precision '{name}'. Choose from: auto, {', '.join(DTYPES)}.")
+    config = EngineConfig(auto_precision=name == "auto", use_fp16=name == "fp16", use_bf16=name == "bf16")
+    return DTYPES[choose_precision(config, device)]
+
+
 def choose_precision(config: EngineConfig, device: torch.device) -> DtypeName:
     native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     name: DtypeName = "fp16" if config.use_fp16 else "bf16" if config.use_bf16 else "fp32"
@@ -28,7 +36,9 @@ def choose_precision(config: EngineConfig, device: torch.device) -> DtypeName:
     elif device.type == "cpu" and name != "fp32":
         logger.warning("%s is really used, but on most CPUs it is several times slower than fp32.", name)
     elif name == "bf16" and not native_bf16:
-        raise UserError("use_bf16: this GPU has no bf16. Set use_fp16=true instead, or precision=auto.")
+        raise UserError("This GPU has no bf16. Choose the precision fp16 or auto.")
+    elif name == "fp32" and native_bf16:
+        logger.warning("The precision is fp32. With the precision bf16, this GPU is faster and needs less memory.")
     for key, dtype in (("weights_dtype", config.weights_dtype), ("fsdp.param_dtype", config.fsdp.param_dtype)):
         if dtype == "fp16" and name != "fp16":
             raise UserError(f"{key}=fp16 gives fp16 gradients, which vanish without a loss scale. Set use_fp16=true.")

@@ -33,12 +33,23 @@ def restoring_process_state() -> Iterator[None]:
 
 
 @contextmanager
+def unplanned_attention() -> Iterator[None]:
+    """Newer GPUs prefer cuDNN's attention, which builds a plan for each new shape. In speech, most shapes are new."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
+
+
+@contextmanager
 def configured_kernels(config: EngineConfig) -> Iterator[None]:
     """Makes the run independent of what its caller has chosen for torch."""
     backends: Any = torch.backends
     # torch has an older and a newer interface to these precisions, and refuses to read the older if they disagree.
     kinds = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul]
-    with ExitStack() as restore, torch.enable_grad():
+    with ExitStack() as restore, torch.enable_grad(), unplanned_attention():
         for kind in kinds:
             restore.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
         with suppress(RuntimeError):

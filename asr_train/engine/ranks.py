@@ -1,6 +1,7 @@
 """This process among the others."""
 
 import os
+import socket
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,10 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from torch import Tensor
 
+from asr_train.core.errors import UserError
 from asr_train.engine.launch import free_port, require_processes
+from asr_train.engine.machine import require_reachable_host, require_working_gpu
+from asr_train.engine.on_demand import OnDemand
 
 T = TypeVar("T")
 
@@ -27,6 +31,7 @@ class Ranks:
     def __init__(self, cpu: bool, needs_group: bool = False) -> None:
         """`needs_group`: the sharding engines need a process group even for one process."""
         warnings.filterwarnings("ignore", _HARMLESS_WARNINGS)
+        require_reachable_host()
         if needs_group and "LOCAL_RANK" not in os.environ:
             os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
@@ -43,7 +48,11 @@ class Ranks:
         self.rank: int = state.process_index
         self.count: int = state.num_processes
         self.device: torch.device = state.device
+        self.on_demand = OnDemand()
         require_processes(self.count)
+        if not cpu:
+            require_working_gpu(self.device)
+            self._require_a_gpu_each()
 
     @property
     def is_main(self) -> bool:
@@ -51,6 +60,7 @@ class Ranks:
 
     def sum(self, values: Tensor) -> Tensor:
         if self.count > 1:
+            self.on_demand.help_the_others()
             dist.all_reduce(values)
         return values
 
@@ -59,14 +69,14 @@ class Ranks:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in order of rank."""
+        self.on_demand.help_the_others()
         return gather_object([value]) if self.count > 1 else [value]
 
     def from_main(self, value: Any) -> Any:
         return self.gather(value)[0]
 
     def barrier(self) -> None:
-        if self.count > 1:
-            dist.all_reduce(torch.zeros(1))  # on the host: NCCL's barrier would also drain the device's queue
+        self.sum(torch.zeros(1))  # on the host: NCCL's barrier would also drain the device's queue
 
     @contextmanager
     def main_first(self) -> Iterator[None]:
@@ -75,6 +85,16 @@ class Ranks:
         yield
         if self.is_main:
             self.barrier()
+
+    def _require_a_gpu_each(self) -> None:
+        if self.count == 1:
+            return
+        gpus = set(self.gather((socket.gethostname(), str(torch.cuda.get_device_properties(self.device).uuid))))
+        if len(gpus) < self.count:
+            raise UserError(
+                f"{self.count} processes would share {len(gpus)} GPU(s). Start one for each GPU, or show them more: "
+                "see CUDA_VISIBLE_DEVICES, and gpu_ids in the launcher's config file."
+            )
 
 
 def close_process_group() -> None:

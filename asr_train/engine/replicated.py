@@ -1,45 +1,66 @@
 """One process, or DDP: every rank holds the whole model."""
 
 import math
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
-from torch import Tensor
+from torch import Tensor, nn
 
 from asr_train.core import private_apis
 from asr_train.engine.base import Engine
 from asr_train.engine.precision import DTYPES
+from asr_train.engine.wrapper import move_buffers
+from asr_train.models.deferred import place
+
+# A bucket is reduced while the backward pass goes on, so only the last one is waited for.
+_FEWEST_BUCKETS, _SMALLEST_BUCKET_MB, _LARGEST_BUCKET_MB = 4, 1, 25
+
+
+@dataclass
+class _DdpSettings(DistributedDataParallelKwargs):
+    bucket_cap_mb_list: list[float] | None = None  # without it, DDP starts with one bucket for all gradients
 
 
 class ReplicatedEngine(Engine):
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last else self.accelerator.no_sync(self.wrapped)
 
-    def gather(self, name: str, state: str | None = None) -> Tensor:
+    def span(self, name: str) -> range:
+        return range(self.shapes[name].numel())
+
+    def part(self, name: str, state: str | None = None) -> Tensor:
         master = self.masters.get(name, self.weights[name])
-        return self.optimizer.elementwise.state[master][state] if state else master.detach()
+        return (self.optimizer.elementwise.state[master][state] if state else master.detach()).flatten()
+
+    def refresh(self, names: Collection[str]) -> None:
+        for name in self.in_half.intersection(names):
+            self.weights[name].data.copy_(self.masters[name].data)
 
     def _storage_dtypes(self) -> tuple[torch.dtype, torch.dtype]:
         config = self.setup.config
         return DTYPES[config.weights_dtype or "fp32"], DTYPES[config.frozen_dtype or "fp32"]
 
-    def _wrap(self, weights_dtype: torch.dtype) -> None:
+    def _wrap(self, weights_dtype: torch.dtype, frozen_dtype: torch.dtype) -> None:
         self.name = "DDP" if self.ranks.count > 1 else "one process"
         self.can_redo_step = self.ranks.count == 1
-        self.root.to(self.ranks.device)
-        self.masters: dict[str, Tensor] = {
-            name: each for name, each in self.model.weights().items() if each.requires_grad
-        }
-        self.copies: list[tuple[Tensor, Tensor]] = []  # half weights, each with its master
-        if weights_dtype != torch.float32:
-            for name, weight in self.masters.items():
-                self.masters[name] = weight.data.requires_grad_()
-                weight.data = weight.data.to(weights_dtype)
-                self.copies.append((weight, self.masters[name]))
-        ddp = DistributedDataParallelKwargs(broadcast_buffers=False)
-        self.accelerator = Accelerator(cpu=self.ranks.device.type == "cpu", kwargs_handlers=[ddp])
+        for weight in self.model.parameters():
+            place(weight, self.ranks.device, torch.float32 if weight.requires_grad else frozen_dtype)
+        move_buffers(self.model, self.ranks.device)
+        self.weights = self.model.weights()
+        self.masters: dict[str, Tensor] = {name: self.weights[name] for name in self.trainable}
+        self.in_half = set() if weights_dtype == torch.float32 else set(self.trainable)
+        for name in self.in_half:
+            self.masters[name] = self.weights[name].data.requires_grad_()
+            self.weights[name].data = self.weights[name].data.to(weights_dtype)
+        megabytes = sum(self.weights[name].nbytes for name in self.trainable) / 2**20
+        bucket = min(max(megabytes / _FEWEST_BUCKETS, _SMALLEST_BUCKET_MB), _LARGEST_BUCKET_MB)
+        ddp = _DdpSettings(broadcast_buffers=False, gradient_as_bucket_view=True, bucket_cap_mb_list=[bucket])
+        self.accelerator = Accelerator(cpu=self.ranks.device.type == "cpu")
+        self.accelerator.ddp_handler = ddp  # its argument for that takes no subclass
         self.wrapped = self.root  # one process needs no wrapper
         if self.ranks.count > 1:
             self.wrapped = self.accelerator.prepare(self.root)
@@ -53,23 +74,15 @@ class ReplicatedEngine(Engine):
         self.accelerator.backward(loss * self.scale)
 
     def _update(self) -> float:
-        for weight, master in self.copies:
+        for name in self.in_half:
+            weight, master = self.weights[name], self.masters[name]
             master.grad, weight.grad = None if weight.grad is None else weight.grad.float(), None
         norm = self._unscale_and_clip(self.masters.values())
         if math.isfinite(norm):
             self.optimizer.elementwise.step()
-            for weight, master in self.copies:
-                weight.data.copy_(master.data)
+            self.refresh(self.trainable)
         self.optimizer.elementwise.zero_grad()
         return norm
 
-    def _unsharded(self) -> AbstractContextManager[Any]:
+    def _unsharded(self, units: list[nn.Module]) -> AbstractContextManager[Any]:
         return nullcontext()
-
-    def set_state(self, name: str, state: str, value: Tensor) -> None:
-        self.gather(name, state).copy_(value)
-
-    def set_weight(self, name: str, value: Tensor) -> None:
-        self.masters[name].data.copy_(value)
-        if self.copies:
-            self.weights[name].data.copy_(value)

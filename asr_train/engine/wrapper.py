@@ -13,6 +13,8 @@ from asr_train.core.batch import Batch
 from asr_train.engine.config import EngineConfig
 from asr_train.models.contract import Recogniser
 
+Slot = tuple[nn.Module, str]  # a module, and the name of one of its own parameters
+
 
 class AutocastWrapper(nn.Module):
     """All computation enters here. A call that goes past DDP's wrapper gives a wrong gradient, and no error."""
@@ -20,6 +22,7 @@ class AutocastWrapper(nn.Module):
     def __init__(self, model: Recogniser, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self.compute_dtype = model, dtype
+        self.in_step = True  # false for validation, sampling and the memory probe, which run the blocks as they are
 
     def forward(self, compute: Callable[[Recogniser], Any], device: str) -> Any:
         with torch.autocast(device, self.compute_dtype, enabled=self.compute_dtype != torch.float32):
@@ -32,18 +35,22 @@ class AutocastWrapper(nn.Module):
         return lambda model: compute(model, on_device), device.type
 
 
-def adapt_blocks(model: Recogniser, config: EngineConfig) -> None:
+def adapt_blocks(root: AutocastWrapper, config: EngineConfig) -> None:
     """Replaces each block's forward rather than wrapping the block, so that weights keep their names."""
-    for block in model.blocks():
+    for block in root.model.blocks():
         forward = block.forward
         if config.compile:
             forward = torch.compile(forward, dynamic=True, backend=config.compile_backend)
         if config.activation_checkpointing:
             forward = partial(checkpoint, forward, use_reentrant=False)
-        if model.skips_parameters:
+        if root.model.skips_parameters:
             forward = partial(_using_every_parameter, block, forward)
         if forward != block.forward:
-            block.forward = forward
+            block.forward = partial(_adapted_in_a_step, root, forward, block.forward)
+
+
+def _adapted_in_a_step(root: AutocastWrapper, adapted: Any, plain: Any, *args: Any, **kwargs: Any) -> Any:
+    return (adapted if root.in_step else plain)(*args, **kwargs)
 
 
 def _using_every_parameter(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -52,11 +59,23 @@ def _using_every_parameter(block: nn.Module, forward: Callable[..., Any], *args:
     The zero is made before the block runs, so its backward pass comes after the block's, and the gradients are
     completed in one order on every rank. ZeRO-2 packs them as they come, and would otherwise add unlike ones.
     """
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
     zero: Any = sum(weight.flatten()[:0].sum() for weight in block.parameters() if weight.requires_grad)
     output = forward(*args, **kwargs)
     return (output[0] + zero, *output[1:]) if isinstance(output, tuple) else output + zero
+
+
+def slots(parent: nn.Module) -> dict[Slot, nn.Parameter]:
+    return {
+        (module, key): weight
+        for module in parent.modules()
+        for key, weight in module.named_parameters(recurse=False, remove_duplicate=False)
+    }
+
+
+def move_buffers(model: nn.Module, device: torch.device) -> None:
+    for module in model.modules():
+        for key, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(module, key, buffer.to(device))
 
 
 def widen_on_use(model: nn.Module, compute_dtype: torch.dtype) -> None:

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from asr_train.core.errors import UserError, import_extra
 from asr_train.export.comparison import probe, require_close
 from asr_train.models import hub
-from asr_train.models.contract import Recogniser, StockExport
+from asr_train.models.contract import Origin, Recogniser, StockExport
 
 
 @torch.no_grad()
@@ -25,12 +25,13 @@ def export_hugging_face(model: Recogniser, folder: Path, adapter_only: bool) -> 
         if adapter_only:
             _save_adapter(export, folder)
             peft = import_extra("peft", "pretrained")
-            stock = peft.PeftModel.from_pretrained(auto_class.from_pretrained(export.source), folder)
+            base = hub.Part("base", export.source, Origin(), export.revision).network(export.auto_class)
+            stock = peft.PeftModel.from_pretrained(base, folder)
         else:
             _merge_lora(export.network)
             logging.getLogger("DeepSpeed").disabled = True  # saving imports it, and it would warn on standard output
             export.network.save_pretrained(folder)
-            stock = auto_class.from_pretrained(folder)
+            stock = auto_class.from_pretrained(folder, use_kernels=False)
         processor = library.AutoProcessor.from_pretrained(folder)
         inputs |= processor(batch.waveforms[0].numpy(), sampling_rate=16_000, return_tensors="pt")
         return require_close(expected, stock.eval()(**inputs).logits.log_softmax(-1))
@@ -52,7 +53,7 @@ def _save_adapter(export: StockExport, folder: Path) -> None:
         raise UserError("An adapter cannot change its base model's vocabulary. Export the merged model instead.")
     config = network.peft_config["default"]
     config.base_model_name_or_path, config.inference_mode = export.source, True
-    config.modules_to_save = export.trained_whole
+    config.modules_to_save, config.revision = export.trained_whole, export.revision
     config.save_pretrained(folder)
     trained = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
     weights = {f"base_model.model.{name.replace('.default', '')}": weight.data for name, weight in trained.items()}

@@ -34,6 +34,7 @@ class Origin:
     sources: dict[str, str] = field(default_factory=dict)  # by part: the name or path that a model folder recorded
     settings: Path | None = None  # a model folder that holds all weights, so that the sources are not needed
     folder: Path | None = None  # the model folder that is being opened, whichever weights it holds
+    revisions: dict[str, str] = field(default_factory=dict)  # by part: the Hub commit that was recorded
 
 
 class StockExport(NamedTuple):
@@ -47,6 +48,7 @@ class StockExport(NamedTuple):
     predict: Callable[[Batch], tuple[dict[str, Tensor], Tensor]]
     trained_whole: list[str] | None = None  # modules that a LoRA adapter must carry along
     new_vocabulary: bool = False
+    revision: str | None = None  # the source's commit, if it is on the Hub
 
 
 class Recogniser(nn.Module, ABC):
@@ -65,6 +67,7 @@ class Recogniser(nn.Module, ABC):
         super().__init__()
         self.config, self.tokenizer = config, tokenizer
         self.sources: dict[str, str] = {}  # by part: where pretrained weights came from
+        self.revisions: dict[str, str] = {}  # by part: the commit, for those from the Hub
         self.pretrained: set[str] = set()  # the names of those weights
 
     @abstractmethod

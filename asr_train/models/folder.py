@@ -3,18 +3,19 @@
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from asr_train.core.errors import UntrustedCode, UserError, some
 from asr_train.core.files import read_json, write_json
 from asr_train.core.schema import build
 from asr_train.models.contract import Origin, Recogniser
-from asr_train.models.families import BUILT_IN, model_class, model_config, stored_model_settings
-from asr_train.models.weights import checked_by_hash, read_safetensors, read_torch_file, rename_weights
+from asr_train.models.deferred import assign
+from asr_train.models.families import BUILT_IN, create_model, model_config, stored_model_settings
+from asr_train.models.weights import checked_by_hash, read_safetensors, read_torch_file, rename_weights, weight_values
 from asr_train.text.loading import load_tokenizer
 from asr_train.text.normalise import Normaliser
 
@@ -41,6 +42,7 @@ class ModelMetadata:
     decoding: dict[str, Any] = field(default_factory=dict)
     averaged_steps: list[int] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
+    revisions: dict[str, str] = field(default_factory=dict)  # the commits of the sources that are on the Hub
 
     @property
     def left_out(self) -> list[str]:
@@ -85,8 +87,8 @@ def build_model(folder: Path, metadata: ModelMetadata, trust_code: bool = False)
     if (family := metadata.model.get("family")) not in BUILT_IN and not trust_code:
         raise UntrustedCode(folder, f"'{family}'")
     config = model_config(stored_model_settings(metadata.model))
-    origin = Origin(metadata.sources, None if metadata.left_in_sources else folder, folder)
-    return model_class(config.family).create(config, load_tokenizer(folder), origin)
+    origin = Origin(metadata.sources, None if metadata.left_in_sources else folder, folder, metadata.revisions)
+    return create_model(config, load_tokenizer(folder), origin)
 
 
 def read_weights(path: Path, moved_source: Path | None = None, model: Recogniser | None = None) -> Mapping[str, Tensor]:
@@ -96,7 +98,7 @@ def read_weights(path: Path, moved_source: Path | None = None, model: Recogniser
     metadata = read_metadata(path)
     parts: list[Any] = [read_safetensors(path)]
     if metadata.left_in_sources:
-        loaded = (model or build_model(path, metadata)).weights()
+        loaded = weight_values(model or build_model(path, metadata))
         parts.append(checked_by_hash(loaded, metadata.left_in_sources, " or ".join(metadata.sources.values())))
     if excluded := metadata.excluded:
         source = moved_source or Path(excluded.source)
@@ -112,14 +114,12 @@ def read_weights(path: Path, moved_source: Path | None = None, model: Recogniser
     return ChainMap(*parts)
 
 
-@torch.no_grad()
 def load_weights(model: Recogniser, stored: Mapping[str, Tensor], where: Path) -> None:
     """Every weight, or an error."""
     weights = model.weights()
     if unmatched := sorted(set(weights).symmetric_difference(stored)):
         raise UserError(f"The weights in {where} are not those of its model: {some(unmatched)} are on one side only.")
     for name, weight in weights.items():
-        value = stored[name]
-        if value.shape != weight.shape:
-            raise UserError(f"{name} in {where} has the shape {list(value.shape)}, not {list(weight.shape)}.")
-        weight.copy_(value)
+        if (shape := stored[name].shape) != weight.shape:
+            raise UserError(f"{name} in {where} has the shape {list(shape)}, not {list(weight.shape)}.")
+        assign(weight, partial(stored.__getitem__, name))

@@ -1,19 +1,33 @@
 """Loads parts of models from Hugging Face or from a folder. No code that comes with a model is ever run."""
 
 import logging
+from collections import ChainMap
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from asr_train.core import private_apis
 from asr_train.core.errors import UserError, import_extra, some
+from asr_train.core.files import read_json
 from asr_train.core.prefixes import has_prefix, plain_name
 from asr_train.models.contract import Origin
+from asr_train.models.deferred import is_deferring
+from asr_train.models.deferred_network import deferred_network
+from asr_train.models.sources import Source, locate, unavailable
+from asr_train.models.weights import read_safetensors
+from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 
 logger = logging.getLogger(__name__)
+
+_LOADING = {
+    "dtype": torch.float32,
+    "trust_remote_code": False,
+    "use_kernels": False,  # on a GPU, transformers would otherwise download kernels and run them
+    "ignore_mismatched_sizes": True,
+    "output_loading_info": True,
+}
 
 
 def transformers() -> Any:
@@ -38,43 +52,52 @@ def _without_bar(new_bar: Any, arguments: tuple[Any, ...], options: dict[str, An
 
 
 @contextmanager
-def loading(name: str) -> Iterator[None]:
+def loading(source: Source) -> Iterator[None]:
     try:
         with quietly():
             yield
     except (OSError, ValueError, KeyError, RuntimeError) as error:
         cause = str(error).strip().partition("\n")[0][:200]
-        if Path(name).exists():
-            raise UserError(f"Cannot load the model in {name}: {cause}") from error
-        raise UserError(
-            f"Cannot download '{name}' from Hugging Face, and it is not a folder. Check the name, the network and, "
-            "for a gated model, `hf auth login`; or download it elsewhere and give its folder."
-        ) from error
+        if source.commit and isinstance(error, OSError):
+            raise unavailable(source.name, source.commit) from error
+        raise UserError(f"Cannot load the model in {source.name}: {cause}") from error
 
 
-def read_config(name: str) -> Any:
+def read_config(source: Source) -> Any:
     library = transformers()
-    with loading(name):
-        stored, _ = library.PreTrainedConfig.get_config_dict(name)
+    with loading(source):
+        stored, _ = library.PreTrainedConfig.get_config_dict(source.name, **source.options)
         if not stored:
             raise FileNotFoundError("there is no config.json")
         if stored.get("model_type") not in library.CONFIG_MAPPING:
-            raise UserError(f"{name} has an architecture that transformers does not ship. Choose another.")
-        return library.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            raise UserError(f"{source.name} has an architecture that transformers does not ship. Choose another.")
+        config = library.AutoConfig.from_pretrained(source.name, trust_remote_code=False, **source.options)
+    # These settings can have transformers download kernels, which are code.
+    for each in _with_sub_configs(config):
+        if getattr(each, "quantization_config", None) or getattr(each, "fusion_config", None):
+            raise UserError(f"{source.name} is quantised or needs fused kernels. Choose the plain form of the model.")
+        private_apis.use_default_implementations(each)
+    return config
 
 
-def as_source(name: str) -> str:
-    """A name that means the same from any working directory."""
-    return str(Path(name).absolute()) if Path(name).exists() else name
+def read_tokenizer(source: Source) -> PretrainedTokenizer:
+    with loading(source):
+        return PretrainedTokenizer(source.name, **source.options)
+
+
+def _with_sub_configs(config: Any) -> list[Any]:
+    inner = filter(None, (getattr(config, key, None) for key in config.sub_configs))
+    return [config, *(each for sub_config in inner for each in _with_sub_configs(sub_config))]
 
 
 class Part:
     """One pretrained network in a model."""
 
-    def __init__(self, part: str, name: str, origin: Origin) -> None:
-        self.source = origin.sources.get(part) or as_source(name)
+    def __init__(self, part: str, name: str, origin: Origin, revision: str | None = None) -> None:
+        name, revision = origin.sources.get(part, name), origin.revisions.get(part, revision)
         self.has_weights = origin.settings is None
-        self.place = self.source if origin.settings is None else str(origin.settings / part)
+        self.place = locate(name, revision) if origin.settings is None else Source(str(origin.settings / part))
+        self.source, self.commit = self.place[:2] if self.has_weights else (name, origin.revisions.get(part))
         self.config = read_config(self.place)
         self.loaded: set[str] = set()
 
@@ -87,16 +110,18 @@ class Part:
 
     def set_dropout(self, dropout: float | None) -> None:
         """Also turns off LayerDrop, with which ranks would call different blocks."""
-        for key, value in self.config.to_dict().items():
-            if key.endswith("layerdrop"):
-                setattr(self.config, key, 0.0)
-            elif dropout is not None and key.endswith(("dropout", "pdrop")) and isinstance(value, int | float):
-                setattr(self.config, key, dropout)
+        for config in _with_sub_configs(self.config):
+            for key, value in config.to_dict().items():
+                if key.endswith("layerdrop"):
+                    setattr(config, key, 0.0)
+                elif dropout is not None and key.endswith(("dropout", "pdrop")) and isinstance(value, int | float):
+                    setattr(config, key, dropout)
 
     def read(self, reader: str) -> Any:
         """Settings beside the weights, such as AutoFeatureExtractor or GenerationConfig."""
-        with loading(self.place):
-            return getattr(transformers(), reader).from_pretrained(self.place, trust_remote_code=False)
+        place = self.place
+        with loading(place):
+            return getattr(transformers(), reader).from_pretrained(place.name, trust_remote_code=False, **place.options)
 
     def network(self, auto_class: str, new: Collection[str] = ()) -> Any:
         """In fp32. Only the weights under the prefixes `new` may be missing from the source."""
@@ -105,17 +130,14 @@ class Part:
             raise UserError(
                 f"{self.source} is a {self.config.model_type} model, not one for {auto_class}. Choose another."
             )
-        if not self.has_weights:
-            with quietly():
-                return auto.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
-        with loading(self.source):
-            network, found = auto.from_pretrained(
-                self.source,
-                config=self.config,
-                dtype=torch.float32,
-                trust_remote_code=False,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
+        with loading(self.place):
+            built = self._deferred(auto) if is_deferring() else None
+            if not self.has_weights:
+                return (
+                    built[0] if built else auto.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
+                )
+            network, found = built or auto.from_pretrained(
+                self.source, config=self.config, **self.place.options, **_LOADING
             )
         absent = [*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])]
         if random := sorted(name for name in absent if not has_prefix(name, new)):
@@ -124,3 +146,16 @@ class Part:
             logger.info("%s has %d weights that are not needed here: %s", self.source, len(unused), some(unused, 3))
         self.loaded = {plain_name(name) for name in network.state_dict() if not has_prefix(name, new)}
         return network
+
+    def _deferred(self, auto: Any) -> Any:
+        """None for the rarer ways to store weights, which are left to transformers."""
+        place = self.place
+        if not self.has_weights:
+            return deferred_network(auto, self.config, None, **_LOADING)
+        if getattr(self.config, "transformers_weights", None) or place.file("adapter_config.json"):
+            return None
+        files = [place.file("model.safetensors")]
+        if not files[0] and (index := place.file("model.safetensors.index.json")):
+            files = [place.file(name) for name in sorted(set(read_json(index)["weight_map"].values()))]
+        found: list[Any] = [read_safetensors(file) for file in files if file]
+        return deferred_network(auto, self.config, ChainMap(*found), **_LOADING) if all(files) else None

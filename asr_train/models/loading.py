@@ -9,6 +9,7 @@ from asr_train.models import hub
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.families import hub_families, model_class, model_config
 from asr_train.models.folder import METADATA, ModelMetadata, build_model, load_weights, read_metadata, read_weights
+from asr_train.models.sources import locate
 from asr_train.text.tokenizers import CharacterTokenizer
 
 
@@ -30,7 +31,7 @@ def open_model(
 
 
 def _from_hub(name: str, changes: dict[str, Any], language: str | None) -> tuple[Recogniser, ModelMetadata]:
-    model_type, families = hub.read_config(name).model_type, hub_families()
+    model_type, families = hub.read_config(locate(name)).model_type, hub_families()
     if model_type not in families:
         raise UserError(f"{name} is a {model_type} model. Supported as they are: {', '.join(families)}.")
     kind = model_class(families[model_type])

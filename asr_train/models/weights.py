@@ -1,17 +1,21 @@
 """Files of weights. None of them can run code."""
 
 import hashlib
+import json
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError, deserialize, safe_open
+from safetensors.torch import save
 from torch import Tensor
 
 from asr_train.core.errors import UserError
 from asr_train.core.prefixes import matching, plain_name, renamed
+from asr_train.models.contract import Recogniser
+from asr_train.models.deferred import Fetch, fetcher
 
 
 class LazyTensors(Mapping[str, Tensor]):
@@ -33,6 +37,15 @@ class LazyTensors(Mapping[str, Tensor]):
         return len(self.fetchers)
 
 
+def weight_values(model: Recogniser) -> LazyTensors:
+    """Those that the model has now, deferred or not."""
+
+    def in_dtype(fetch: Fetch, dtype: torch.dtype) -> Tensor:
+        return fetch().to(dtype)
+
+    return LazyTensors({name: partial(in_dtype, fetcher(each), each.dtype) for name, each in model.weights().items()})
+
+
 def read_safetensors(path: Path) -> LazyTensors:
     """Of a file, or of all those in a folder."""
     fetchers: dict[str, Callable[[], Tensor]] = {}
@@ -43,8 +56,9 @@ def read_safetensors(path: Path) -> LazyTensors:
 
 
 def _read_one(file: Path, key: str) -> Tensor:
-    with _open(file) as opened:  # a file kept open would keep every page that was read in memory
-        return opened.get_tensor(key).clone()
+    """Mapped from the file, so that only the part that is used is read. Its pages are given up with the tensor."""
+    with _open(file) as opened:
+        return opened.get_tensor(key)
 
 
 def _open(file: Path) -> Any:
@@ -52,6 +66,31 @@ def _open(file: Path) -> Any:
         return safe_open(file, "pt")
     except (SafetensorError, OSError) as error:
         raise UserError(f"Cannot read {file} as safetensors: {error}") from error
+
+
+def stream_safetensors(path: Path, like: Mapping[str, Tensor], compute: Callable[[str], Tensor]) -> None:
+    """Writes `compute(name)` for each name, in the shape and dtype of `like[name]`, holding one tensor at a time.
+
+    The library writes only what is all in memory. The format is a JSON header after its length, then the bytes.
+    """
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    names, end = sorted(like, key=lambda name: (-like[name].itemsize, name)), 0  # so that every tensor is aligned
+    for name in names:
+        tensor = like[name]
+        offsets = [end, end := end + tensor.nbytes]
+        header[name] = {"dtype": _dtype_code(tensor.dtype), "shape": list(tensor.shape), "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.write(_bytes_of(compute(name)))
+
+
+@cache
+def _dtype_code(dtype: torch.dtype) -> str:
+    ((_, entry),) = deserialize(save({"example": torch.zeros(1, dtype=dtype)}))
+    return str(entry["dtype"])
 
 
 def read_torch_file(path: Path) -> dict[str, Tensor]:
@@ -80,15 +119,17 @@ def rename_weights(tensors: Mapping[str, Tensor], prefixes: Mapping[str, str]) -
 
 
 def checked_by_hash(tensors: Mapping[str, Tensor], hashes: Mapping[str, str], source: str) -> LazyTensors:
-    """The tensors that `hashes` names."""
+    """The tensors that `hashes` names. Each is checked when it is first fetched."""
+    checked: set[str] = set()
 
     def fetch(name: str) -> Tensor:
         tensor = tensors.get(name)
-        if tensor is None or tensor_hash(tensor) != hashes[name]:
+        if tensor is None or (name not in checked and tensor_hash(tensor) != hashes[name]):
             raise UserError(
                 f"The excluded weight {name} in {source} is not the one that was trained with. "
                 "Restore the original source."
             )
+        checked.add(name)
         return tensor
 
     return LazyTensors({name: partial(fetch, name) for name in hashes})
@@ -99,5 +140,8 @@ def weights_hash(tensors: Mapping[str, Tensor]) -> str:
 
 
 def tensor_hash(tensor: Tensor) -> str:
-    data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    return hashlib.sha256(data.data).hexdigest()
+    return hashlib.sha256(_bytes_of(tensor)).hexdigest()
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data

@@ -11,9 +11,10 @@ from asr_train.data.corpus import Corpus
 from asr_train.data.targets import TextEncoder
 from asr_train.decoding.methods import METHODS
 from asr_train.engine.frozen import freeze
+from asr_train.engine.memory import shards_inference
 from asr_train.models.contract import Recogniser
 from asr_train.models.heads.base import ActionScores, Groups, Policy
-from asr_train.models.weights import weights_hash
+from asr_train.models.weights import weight_values, weights_hash
 from asr_train.objectives.builder import ObjectiveBuilder, open_other_model
 from asr_train.objectives.config import PolicyConfig
 from asr_train.objectives.contract import Objective
@@ -59,7 +60,8 @@ class PolicyBuilder(ObjectiveBuilder):
             logger.warning(
                 "%s improves a trained model, but this one starts from random weights. See init_from.path.", name
             )
-        reference, weights = self._named_reference(model, head) if self.config.reference else _as_started(model, start)
+        named = self.config.reference
+        reference, weights = self._named_reference(model, head) if named else self._as_started(model, start)
         self.fingerprint = {"objective.reference": {"weights": weights}}
         return self.create(model, head, reference, TextEncoder(self.run.text, model.tokenizer), corpora)
 
@@ -88,13 +90,15 @@ class PolicyBuilder(ObjectiveBuilder):
             )
         if head not in policies(other):
             raise UserError(f"objective.reference: {name} has no {head} head to score with. Choose another.")
-        weights, forward = weights_hash(other.weights()), freeze(other, self.run.setup, self.run.ranks.device)
+        weights, forward = weights_hash(weight_values(other)), freeze(other, self.run.setup, self.run.ranks)
         return lambda _: forward, weights
 
-
-def _as_started(model: Recogniser, start: Callable[[], Recogniser]) -> tuple[Reference, str]:
-    try:
-        weights = start().weights()
-    except UserError as error:
-        raise UserError(f"The reference is the starting weights, which checkpoints do not hold: {error}") from error
-    return StartingWeights(model, weights), weights_hash(weights)
+    def _as_started(self, model: Recogniser, start: Callable[[], Recogniser]) -> tuple[Reference, str]:
+        try:
+            weights = weight_values(start())
+        except UserError as error:
+            cause = f"The reference is the starting weights, which checkpoints do not hold: {error}"
+            raise UserError(cause) from error
+        ranks, size = self.run.ranks, sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+        sharded = shards_inference(self.run.setup.config.shard_inference, size, ranks)
+        return StartingWeights(model, weights, ranks if sharded else None), weights_hash(weights)

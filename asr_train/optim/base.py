@@ -5,7 +5,7 @@ weights. What needs a whole weight, as Muon's orthogonalisation does, comes afte
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -19,14 +19,15 @@ from asr_train.optim.config import OPTIMIZERS, OptimConfig
 Group = dict[str, Any]  # the settings of one of torch's parameter groups
 
 
-class WholeWeights(Protocol):
-    """An engine's weights and optimizer state, however it stores them. All ranks must make the same calls."""
+class ShardedWeights(Protocol):
+    """An engine's weights and optimizer state, of which a rank may hold a part. `Engine` describes the methods."""
 
     ranks: Any
+    exchange: Any
 
-    def gather(self, name: str, state: str | None = None) -> Tensor: ...
+    def part(self, name: str, state: str | None = None) -> Tensor: ...
 
-    def set_weight(self, name: str, value: Tensor) -> None: ...
+    def refresh(self, names: Collection[str]) -> None: ...
 
 
 class Optimizer(ABC):
@@ -55,7 +56,7 @@ class Optimizer(ABC):
     @abstractmethod
     def create_elementwise(self, groups: list[Group]) -> torch.optim.Optimizer: ...
 
-    def finish_update(self, weights: WholeWeights, lr: float, step: int) -> None:  # noqa: B027
+    def finish_update(self, weights: ShardedWeights, lr: float, step: int) -> None:  # noqa: B027
         """Follows each step of the elementwise part."""
 
     def stored_state(self, stored: Mapping[str, Tensor], name: str, state: str) -> Tensor:

@@ -3,7 +3,7 @@
 It moves the matrices in the model's blocks. AdamW moves all other weights.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
@@ -16,7 +16,7 @@ from asr_train.core.errors import UserError
 from asr_train.data.plan import cut
 from asr_train.models.contract import Recogniser
 from asr_train.optim.adamw import AdamW
-from asr_train.optim.base import Group, WholeWeights, group_rate
+from asr_train.optim.base import Group, ShardedWeights, group_rate
 from asr_train.optim.config import OptimConfig
 
 _ITERATIONS = 4
@@ -59,32 +59,25 @@ class Muon(AdamW):
         return ("exp_avg",) if group["muon"] else super().state_names(group)
 
     @torch.no_grad()
-    def finish_update(self, weights: WholeWeights, lr: float, step: int) -> None:
-        for name, direction in _directions(self.matrices, weights):
-            group, weight = self.groups[name], weights.gather(name)
-            rate = group_rate(group, lr, step)
-            weight.mul_(1 - rate * group["weight_decay"]).add_(direction.to(weight.device), alpha=-rate)
-            weights.set_weight(name, weight)
+    def finish_update(self, weights: ShardedWeights, lr: float, step: int) -> None:
+        """One rank orthogonalises each matrix, which shares the work and keeps replicas equal to the last bit."""
+        for owners in _buckets(self.matrices, weights.ranks.count):
+            momenta = weights.exchange.collect({name: weights.part(name, "exp_avg") for name in owners}, owners)
+            for name, direction in weights.exchange.distribute(_directions(momenta), owners).items():
+                group, weight = self.groups[name], weights.part(name)
+                rate = group_rate(group, lr, step)
+                weight.mul_(1 - rate * group["weight_decay"]).add_(direction.to(weight.device), alpha=-rate)
+        weights.refresh(self.matrices)
 
 
-def _directions(shapes: Mapping[str, torch.Size], weights: WholeWeights) -> Iterator[tuple[str, Tensor]]:
-    """Each matrix's update, scaled to the size of AdamW's, so that one learning rate serves both.
-
-    One rank computes each, which shares the work and keeps the replicas equal to the last bit.
-    """
-    ranks = weights.ranks
-    for names in _buckets(shapes):
-        momenta = {name: weights.gather(name, "exp_avg").to(ranks.device) for name in names}
-        flat = torch.zeros(sum(shapes[name].numel() for name in names), device=ranks.device)
-        parts = flat.split([shapes[name].numel() for name in names])
-        found = {name: part.view(shapes[name]) for name, part in zip(names, parts, strict=True)}
-        for _, group in groupby(names[ranks.rank :: ranks.count], shapes.get):
-            alike = list(group)
-            results = orthogonalised(torch.stack([momenta[name] for name in alike]))
-            for name, result in zip(alike, results, strict=True):
-                found[name].copy_(result)
-        ranks.sum(flat)
-        yield from found.items()
+def _directions(momenta: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each matrix's update, scaled to the size of AdamW's, so that one learning rate serves both."""
+    directions: dict[str, Tensor] = {}
+    for _, group in groupby(momenta, lambda name: momenta[name].shape):
+        alike = list(group)
+        results = orthogonalised(torch.stack([momenta[name] for name in alike])).contiguous()
+        directions |= dict(zip(alike, results, strict=True))
+    return directions
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
@@ -98,6 +91,11 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     return (wide.mT if tall else wide) * (0.2 * wide.shape[2] ** 0.5)
 
 
-def _buckets(shapes: Mapping[str, torch.Size]) -> list[list[str]]:
+def _buckets(shapes: Mapping[str, torch.Size], ranks: int) -> list[dict[str, int]]:
+    """Matrices with the rank that orthogonalises each. They are dealt in rounds, so that all ranks have work."""
     names = sorted(shapes, key=lambda name: tuple(shapes[name]))
-    return [names[start:end] for start, end in cut(np.array([shapes[name].numel() for name in names]), _MOST_VALUES)]
+    rounds = np.maximum.reduceat([shapes[name].numel() for name in names], range(0, len(names), ranks))
+    return [
+        {name: place % ranks for place, name in enumerate(names[start * ranks : end * ranks])}
+        for start, end in cut(rounds, _MOST_VALUES)
+    ]

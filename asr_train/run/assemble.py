@@ -2,12 +2,12 @@
 
 import logging
 import math
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from asr_train.checkpoint import layout
@@ -41,6 +41,8 @@ from asr_train.training.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
+_MOST_IDLE = 0.05  # the share of micro-batches that may be empty without a warning
+
 
 def assemble(
     job: Job,
@@ -53,7 +55,8 @@ def assemble(
 ) -> tuple[Trainer, Iterator[StepBatch]]:
     """The trainer and its data. `stack` closes what they hold open."""
     config, ranks, folder = job.config, engine.ranks, Path(job.config.output_dir)
-    topology, workers, on_gpu = _topology(config, run, engine), _workers(config, ranks), ranks.device.type == "cuda"
+    topology, on_gpu = _topology(config, run, engine), ranks.device.type == "cuda"
+    workers = config.data.workers(on_gpu)
     progress, scores = Progress(validation_due=config.train.validate_first), ValidationScores()
     optimizer_tensors = OptimizerTensors(engine)
     tensors: dict[str, TensorState] = {
@@ -73,6 +76,7 @@ def assemble(
         restore_states(checkpoint, states)
         _go_on_from(checkpoint, folder, progress, scores, ranks)
     _log_engine(config, engine, topology, workers, bool(run.valid))
+    _warn_of_idle_ranks(config, run, topology)
 
     schedule = Schedule(config.schedule, config.optim.lr, _total_steps(config, run))
     metrics = _start_run_files(job, run, progress) if ranks.is_main else None
@@ -136,21 +140,32 @@ def _start_run_files(job: Job, run: Prepared, progress: Progress) -> MetricsWrit
     return MetricsWriter(folder, progress, left_out, config.train.tensorboard, trackers)
 
 
-def _workers(config: RunConfig, ranks: Ranks) -> int:
-    if config.data.num_workers != "auto":
-        return config.data.num_workers
-    spare = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1
-    return 0 if ranks.device.type == "cpu" else min(max(spare, 1), 8)
-
-
 def _log_engine(config: RunConfig, engine: Engine, topology: Topology, workers: int, validates: bool) -> None:
     device, threads = engine.ranks.device, torch.get_num_threads()
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU with {threads} thread(s)"
     logger.info("Engine: %s, on %d x %s, with %d loader workers", engine.name, topology.processes, where, workers)
     logger.info("Precision: %s", engine.describe())
     logger.info("Step: %g s of audio in %d micro-batch(es)", config.data.step_seconds, topology.micro_batches)
+    if engine.ranks.on_demand.gatherings:
+        logger.info("Without gradients, weights are gathered a block at a time (shard_inference).")
+    elif config.shard_inference is True:
+        logger.warning("shard_inference=true has no effect: it needs several ranks, and sharded or frozen weights.")
     if device.type == "cpu" and topology.processes * threads == 1 < usable_cores():
         logger.info("Only one core is used. OMP_NUM_THREADS=%d would use all.", usable_cores())
     kept, averaged = config.checkpoint.keep_nbest_models, config.checkpoint.avg_nbest_model
     if validates and averaged > kept:
         logger.warning("checkpoint.keep_nbest_models=%d, so no more are averaged, not %d.", kept, averaged)
+
+
+def _warn_of_idle_ranks(config: RunConfig, run: Prepared, topology: Topology) -> None:
+    """The step's size is part of the result, so it is never raised to suit the machine."""
+    starts, ends = run.sampler.plan(0).bounds.T
+    clips, parts = ends - starts, topology.micro_batches
+    idle = float((parts - clips).clip(0).mean()) / parts
+    if idle > _MOST_IDLE:
+        enough = math.ceil(config.data.step_seconds * 2 * parts / np.median(clips))
+        logger.warning(
+            "A step has about %d clips for %d micro-batches, so %.0f%% of those are empty. data.step_seconds=%d would "
+            "give each two clips, in a new run; or use fewer processes or less accumulation.",
+            *(np.median(clips), parts, 100 * idle, enough),
+        )

@@ -21,6 +21,7 @@ from asr_train.decoding.transcriber import Transcriber
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.ranks import Ranks
 from asr_train.models.contract import Recogniser
+from asr_train.models.deferred import deferring
 from asr_train.models.folder import ModelMetadata
 from asr_train.objectives.builder import RunContext, objective_builder
 from asr_train.objectives.contract import Objective
@@ -43,7 +44,9 @@ class Prepared:
     identity: dict[str, Any]
 
 
+@deferring()
 def prepare(config: RunConfig, setup: EngineSetup, checkpoint: Path | None, ranks: Ranks) -> Prepared:
+    """The model's weights are deferred, for the engine to place."""
     if checkpoint:
         require_same_run(checkpoint, config.identity())
     elif config.init_from.path and not Path(config.init_from.path).exists():
@@ -68,9 +71,12 @@ def prepare(config: RunConfig, setup: EngineSetup, checkpoint: Path | None, rank
     model, metadata = (
         resumed_model(config, checkpoint) if checkpoint else fresh_model(config, fresh_tokenizer(config, train, cache))
     )
+    if any(other != model.revisions for other in ranks.gather(model.revisions)):
+        raise UserError("The ranks found different commits of a pretrained model. Name one with model.revision.")
     text_encoder = TextEncoder(config.text, model.tokenizer)
     train = _usable(config, builder.corpora_for(model, train), valid, text_encoder, model)
-    objective = builder.build(model, lambda: fresh_model(config, model.tokenizer)[0] if checkpoint else model, train)
+    start = (lambda: fresh_model(config, model.tokenizer, metadata.revisions)[0]) if checkpoint else (lambda: model)
+    objective = builder.build(model, start, train)
     fingerprint |= builder.fingerprint
     if checkpoint:
         require_same_run(checkpoint, {"fingerprint": fingerprint})

@@ -14,7 +14,7 @@ from asr_train.core.seeds import derive_seed
 from asr_train.data.corpus import Corpus
 from asr_train.data.targets import learn_tokenizer
 from asr_train.models.contract import Origin, Recogniser
-from asr_train.models.families import model_class
+from asr_train.models.families import create_model, model_class
 from asr_train.models.folder import METADATA, ModelMetadata, build_model, load_weights, read_metadata, read_weights
 from asr_train.models.weights import read_safetensors
 from asr_train.run.config import RunConfig
@@ -24,9 +24,12 @@ from asr_train.text.tokenizers import CharacterTokenizer, Tokenizer, TokenizerCo
 logger = logging.getLogger(__name__)
 
 
-def fresh_model(config: RunConfig, tokenizer: Tokenizer) -> tuple[Recogniser, ModelMetadata]:
+def fresh_model(
+    config: RunConfig, tokenizer: Tokenizer, revisions: dict[str, str] | None = None
+) -> tuple[Recogniser, ModelMetadata]:
+    """`revisions` are those that a resumed run started from."""
     torch.manual_seed(derive_seed(config.seed, "weights"))
-    model = _with_frozen_parts(config, model_class(config.model.family).create(config.model, tokenizer, Origin()))
+    model = _with_frozen_parts(config, create_model(config.model, tokenizer, Origin(revisions=revisions or {})))
     metadata = ModelMetadata(asdict(config.model), config.text)
     return model, initialise(model, metadata, config.init_from, config.checkpoint.excludes)
 

@@ -101,6 +101,7 @@ def _see_through(trainer: Trainer, steps: Iterator[StepBatch]) -> TrainingResult
     complete, step = trainer.run(steps), trainer.progress.position.step
     trainer.reporter.bar.close()
     reason = next(filter(None, ranks.gather(trainer.stop.reason)), None)
+    trainer.expect_average()
     if not complete:
         logger.info("Stopped by %s and saved at step %d. The same command resumes.", reason, step)
     elif ranks.is_main:

@@ -1,5 +1,6 @@
 """Opens a model for decoding, and transcribes and scores corpora with it."""
 
+import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -10,20 +11,29 @@ import torch
 from tqdm import tqdm
 
 from asr_train.checkpoint.layout import find_model
+from asr_train.core.errors import UserError
 from asr_train.core.terminal import shows_progress
 from asr_train.data.corpus import Corpus, require_transcripts, warn_of
 from asr_train.data.evaluation import Batching
+from asr_train.data.parallel import loader_workers
 from asr_train.data.requests import Topology
 from asr_train.data.transcripts import paired
 from asr_train.decoding.config import stored_decoding
 from asr_train.decoding.corpus import transcribe_corpus
-from asr_train.decoding.transcriber import Transcriber, Transcript, plain_forward
+from asr_train.decoding.transcriber import Transcriber, Transcript
+from asr_train.engine.frozen import for_inference
+from asr_train.engine.machine import require_working_gpu, unusable_gpu
+from asr_train.engine.precision import named_precision
 from asr_train.engine.ranks import Ranks
+from asr_train.models.contract import Forward
+from asr_train.models.deferred import deferring
 from asr_train.models.folder import ModelMetadata
 from asr_train.models.loading import open_model
 from asr_train.scoring import results
 from asr_train.scoring.error_rates import Pair
 from asr_train.text.normalise import Normaliser, name_of
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,7 @@ class ModelChoice:
     trust_code: bool = False
     language: str | None = None
     decoding: Mapping[str, Any] = field(default_factory=dict)  # replaces stored decoding settings
+    precision: str = "fp32"
 
 
 class Evaluation(NamedTuple):
@@ -40,18 +51,45 @@ class Evaluation(NamedTuple):
     result: results.Result
 
 
-def open_transcriber(
-    choice: ModelChoice, device: torch.device | str, detailed: bool = False
-) -> tuple[Transcriber, ModelMetadata]:
+class OpenModel(NamedTuple):
+    transcriber: Transcriber
+    forward: Forward
+    metadata: ModelMetadata
+    device: torch.device
+
+    def batching(self, seconds: float, workers: int | None, ranks: Ranks | None = None) -> Batching:
+        on_gpu, topology = self.device.type == "cuda", Topology(ranks.rank, ranks.count) if ranks else Topology()
+        return Batching(seconds, topology, loader_workers(on_gpu) if workers is None else workers, on_gpu)
+
+
+def choose_device(name: str | torch.device) -> torch.device:
+    """`auto`, or any name that torch knows, such as `cuda:1`."""
+    has_gpu, obstacle = torch.cuda.is_available(), unusable_gpu()
+    if name == "auto" and obstacle:
+        logger.warning("%s. The CPU is used.", obstacle)
+    try:
+        device = torch.device(("cuda" if has_gpu else "cpu") if name == "auto" else name)
+    except RuntimeError as error:
+        raise UserError(f"There is no device '{name}'. Choose auto, cpu or cuda.") from error
+    if device.type == "cuda":
+        if not has_gpu:
+            raise UserError(f"device is '{name}', but torch finds no GPU. {obstacle or 'Choose auto or cpu'}.")
+        require_working_gpu(device)
+    return device
+
+
+def open_for_decoding(choice: ModelChoice, device: torch.device, detailed: bool = False) -> OpenModel:
     """A `detailed` one also gives confidences and word times."""
-    name = find_model(choice.name)
-    with torch.random.fork_rng(devices=()):  # a model draws initial weights before the stored ones replace them
+    name, precision = find_model(choice.name), named_precision(choice.precision, device)
+    # A model draws initial weights before the stored ones replace them.
+    with torch.random.fork_rng(devices=()), deferring():
         model, metadata = open_model(name, choice.trust_code, {"language": choice.language} if choice.language else {})
     decoding = stored_decoding(metadata.decoding, Path(name), choice.decoding)
-    return Transcriber(model.to(device), decoding, confidence=detailed, word_times=detailed), metadata
+    transcriber = Transcriber(model, decoding, confidence=detailed, word_times=detailed)
+    return OpenModel(transcriber, for_inference(model, precision, device), metadata, device)
 
 
-def transcribe(transcriber: Transcriber, corpus: Corpus, batching: Batching) -> dict[int, Transcript]:
+def transcribe(model: OpenModel, corpus: Corpus, batching: Batching) -> dict[int, Transcript]:
     """This rank's transcripts, by row of the index. Clips that cannot be read are left out, and warned of."""
     index, topology = corpus.index, batching.topology
     without_audio = (each for row, each in index.problems() if each.reason.leaves_no_audio and not index.samples[row])
@@ -59,7 +97,7 @@ def transcribe(transcriber: Transcriber, corpus: Corpus, batching: Batching) -> 
     transcripts: dict[int, Transcript] = {}
     hidden = bool(topology.rank) or not shows_progress()
     with tqdm(total=len(corpus) // topology.processes, unit=" utterances", disable=hidden, delay=1) as bar:
-        for batch in transcribe_corpus(corpus, transcriber, plain_forward(transcriber.model), batching):
+        for batch in transcribe_corpus(corpus, model.transcriber, model.forward, batching):
             transcripts |= batch.transcripts
             unreadable += batch.unreadable
             bar.update(len(batch.transcripts))
@@ -68,25 +106,24 @@ def transcribe(transcriber: Transcriber, corpus: Corpus, batching: Batching) -> 
 
 
 def evaluate(
-    transcriber: Transcriber,
+    model: OpenModel,
     corpora: Sequence[Corpus],
     normaliser: Normaliser,
-    batch_seconds: float,
+    batching: Batching,
     groups: Sequence[str] = ("corpus", "speaker"),
     ranks: Ranks | None = None,
 ) -> Evaluation:
     """The result has rates for each member of `groups` too. With `ranks`, all of them must call it."""
     for corpus in corpora:
         require_transcripts(corpus)
-    batching = Batching(batch_seconds, Topology(ranks.rank, ranks.count) if ranks else Topology())
     transcripts, pairs, started = [], [], time.perf_counter()
     for corpus in corpora:
-        own = transcribe(transcriber, corpus, batching)
+        own = transcribe(model, corpus, batching)
         transcripts.append(
             {row: each for part in (ranks.gather(own) if ranks else [own]) for row, each in part.items()}
         )
         texts = {row: each.text for row, each in transcripts[-1].items()}
         pairs += paired(dict(enumerate(corpus.index)), texts, normaliser, corpus.name)
     speed = sum(corpus.seconds for corpus in corpora) / (time.perf_counter() - started)
-    how = {"decoding": asdict(transcriber.config), "audio_seconds_per_second": round(speed, 1)}
+    how = {"decoding": asdict(model.transcriber.config), "audio_seconds_per_second": round(speed, 1)}
     return Evaluation(transcripts, pairs, results.score(pairs, name_of(normaliser), groups) | how)

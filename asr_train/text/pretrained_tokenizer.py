@@ -11,9 +11,9 @@ from asr_train.text.tokenizers import PRETRAINED_FOLDER, Tokenizer
 class PretrainedTokenizer(Tokenizer):
     """Encodes a transcript with a leading space, because these models were trained on words that follow a space."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, **options: Any) -> None:
         library = import_extra("transformers", "pretrained")
-        self.inner: Any = library.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        self.inner: Any = library.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
 
     def __len__(self) -> int:
         return len(self.inner)

@@ -167,5 +167,10 @@ class Trainer:
         self.engine.ranks.barrier()  # a rank that waited for its disk must not seem hung to the others in the next step
         self._last_save = time.monotonic()
 
+    def expect_average(self) -> None:
+        """It reads the weights of each checkpoint that it averages, so it gets a save's time for each."""
+        seconds = self.config.save_timeout_seconds
+        self.watchdog.expect("the final average", seconds, "train.save_timeout_seconds", self.saving.avg_nbest_model)
+
     def _expect_step(self, activity: str = "a step") -> None:
         self.watchdog.expect(activity, self.config.step_timeout_seconds, "train.step_timeout_seconds")

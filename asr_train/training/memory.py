@@ -1,12 +1,15 @@
 """Fitting a step into memory: beforehand by a probe, and afterwards by redoing it in smaller parts."""
 
 import logging
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from weakref import WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError, some
@@ -16,12 +19,13 @@ from asr_train.data.requests import Topology
 from asr_train.data.sampler import Sampler
 from asr_train.engine.base import Engine
 from asr_train.engine.memory import free_bytes, is_out_of_memory, release
+from asr_train.engine.on_demand import around_calls
 from asr_train.objectives.contract import Objective
 from asr_train.training.step import Losses
 
 logger = logging.getLogger(__name__)
 
-# The backward pass needs room beyond what the forward pass saves, and later epochs' batches differ a little.
+# Freed memory lies in pieces, and later epochs' batches differ a little.
 _HEADROOM = 1.5
 _SHORTER_CLIPS = "Lower data.max_seconds, or set activation_checkpointing=true"
 
@@ -53,12 +57,11 @@ def accumulate_within_memory(
 
 def choose_accumulation(engine: Engine, objective: Objective, sampler: Sampler, topology: Topology) -> int:
     """The fewest micro-batches, by doubling, with which the plan's largest one fits on every rank."""
-    gradients = 4 * sum(engine.shapes[name].numel() for name in engine.trainable)
-    budget = (free_bytes(engine.ranks.device) - gradients) / _HEADROOM
+    budget = (free_bytes(engine.ranks.device) - engine.gradient_bytes()) / _HEADROOM
     while True:
         with loading([sampler.heaviest(0, topology)]) as steps:
             batches = next(steps).batches
-        fitting = [_fits(engine, objective, batch, budget) for batch in batches]  # all ranks make every call
+        fitting = [activation_bytes(engine, objective, batch) <= budget for batch in batches]  # on all ranks alike
         if not engine.ranks.any(not all(fitting)):
             return topology.accumulation
         if len(batches[0].rows) == 1:
@@ -66,33 +69,56 @@ def choose_accumulation(engine: Engine, objective: Objective, sampler: Sampler, 
         topology = replace(topology, accumulation=2 * topology.accumulation)
 
 
-def _fits(engine: Engine, objective: Objective, batch: Batch, budget: float) -> bool:
-    """Adds up what a forward pass saves for the backward pass, and keeps none of it.
+def activation_bytes(engine: Engine, objective: Objective, batch: Batch) -> float:
+    """The peak of a micro-batch, from what its forward pass saves for the backward pass. None of that is kept.
 
     Really running out is no test: a CPU's kernel kills the process, and sharded ranks would fall out of step.
     """
-    saved = 0
-    counted: WeakSet[torch.UntypedStorage] = WeakSet()
-
-    def count(tensor: Tensor) -> None:
-        nonlocal saved
-        if (storage := tensor.untyped_storage()) not in counted:
-            counted.add(storage)
-            saved += storage.nbytes()
-
     (prepared,) = objective.prepare(engine.evaluating, [batch])
-    buffers = [(buffer, buffer.clone()) for buffer in engine.model.buffers()]
-    with engine.evaluating() as forward:
-        counted.update(weight.untyped_storage() for weight in engine.model.parameters())
+    saved, buffers = _SavedTensors(), [(buffer, buffer.clone()) for buffer in engine.model.buffers()]
+    with engine.evaluating() as forward, ExitStack() as stack:
+        saved.pass_over(engine.model)
+        for block in engine.model.blocks():
+            stack.enter_context(around_calls(block, partial(saved.within, block)))
         engine.model.train(objective.training_mode)
         try:
-            with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
+            with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(saved.count, lambda _: torch.empty(0)):
                 forward(lambda model, batch: objective.losses(model, batch, prepared), batch)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            return False
+            return math.inf
         finally:
             for buffer, before in buffers:
                 buffer.copy_(before)
-    return saved <= budget
+    return saved.peak(engine.setup.config.activation_checkpointing)
+
+
+class _SavedTensors:
+    def __init__(self) -> None:
+        self.counted: WeakSet[torch.UntypedStorage] = WeakSet()
+        self.sizes: list[int] = []
+        self.by_block: list[list[int]] = []
+
+    def pass_over(self, module: nn.Module) -> None:
+        self.counted.update(weight.untyped_storage() for weight in module.parameters())
+
+    def count(self, tensor: Tensor) -> None:
+        if (storage := tensor.untyped_storage()) not in self.counted:
+            self.counted.add(storage)
+            self.sizes.append(storage.nbytes())
+
+    @contextmanager
+    def within(self, block: nn.Module) -> Iterator[None]:
+        self.pass_over(block)  # a sharded block has its weights only now
+        first = len(self.sizes)
+        yield
+        self.by_block.append(self.sizes[first:])
+
+    def peak(self, recomputed: bool) -> int:
+        """The backward pass adds two gradients of the largest tensor. With many classes, that is a head's scores."""
+        total = sum(self.sizes) + 2 * max(self.sizes, default=0)
+        if recomputed:  # one block at a time is whole; the others keep their input, which is the first thing saved
+            blocks = [sum(sizes[1:]) for sizes in self.by_block]
+            total -= sum(blocks) - max(blocks, default=0)
+        return total

@@ -36,8 +36,8 @@ class Watchdog:
         self._closed = Event()
         Thread(target=self._watch, name="watchdog", daemon=True).start()
 
-    def expect(self, activity: str, seconds: float, setting: str) -> None:
-        self._expected = (time.monotonic() + seconds, activity, f"{setting}={seconds:g}")
+    def expect(self, activity: str, seconds: float, setting: str, times: int = 1) -> None:
+        self._expected = (time.monotonic() + times * seconds, activity, f"{setting}={seconds:g}")
 
     def report_failure(self, cause: str) -> str | None:
         """Returns an earlier failure, of which this one is then only a consequence."""

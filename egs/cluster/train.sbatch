@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # sbatch --nodes 4 egs/cluster/train.sbatch +exp=NAME output_dir=SHARED_FOLDER
-# Before the time limit, or on pre-emption, the run saves and the job is queued again; it then resumes.
+# Before the time limit, the run saves and the job is queued again; it then resumes. Pre-emption does the same if the
+# cluster has PreemptParameters=send_user_signal and a GraceTime that is long enough for a save.
 #SBATCH --job-name=asr-train
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -17,9 +18,8 @@ export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 LAUNCHER_PID_FILE=$(mktemp)
 export LAUNCHER_PID_FILE
 trap 'rm -f "$LAUNCHER_PID_FILE"' EXIT
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540 # how long the launcher lets its ranks save before it kills them
 
-# The node's number is known only inside the task. The launcher takes SIGTERM, and passes it on to its ranks.
+# The node's number is known only inside the task.
 srun --kill-on-bad-exit=0 bash -c '[ "$SLURM_NODEID" != 0 ] || echo $$ >"$LAUNCHER_PID_FILE"
   exec accelerate launch --multi_gpu --mixed_precision no --dynamo_backend no \
     --num_machines "$SLURM_NNODES" --num_processes "$((SLURM_NNODES * SLURM_GPUS_ON_NODE))" \
@@ -27,9 +27,9 @@ srun --kill-on-bad-exit=0 bash -c '[ "$SLURM_NODEID" != 0 ] || echo $$ >"$LAUNCH
     -m asr_train "$@"' launch "$@" &
 job=$!
 
-# srun kills its tasks when it gets SIGTERM itself, so the signal goes to this node's launcher. One rank is enough.
+# The signal goes to this node's ranks, which stop the others. srun and the launcher would kill them before they saved.
 interrupted=false
-trap 'interrupted=true; kill -TERM "$(cat "$LAUNCHER_PID_FILE")"' USR1
+trap 'interrupted=true; pkill -USR1 -P "$(cat "$LAUNCHER_PID_FILE")"' USR1
 status=0
 wait "$job" || status=$?
 if $interrupted; then

@@ -39,6 +39,14 @@ CLIP, LR = 0.5, 1e-3
 TOLERANCES = {"fp32": 1e-4, "bf16": 8e-2, "fp16": 1.5e-2}
 
 
+def whole(engine, name, state=None):
+    """On every rank, put together without the engine's own exchange."""
+    flat = torch.full((engine.shapes[name].numel(),), torch.nan, dtype=engine.part(name, state).dtype)
+    for span, part in engine.ranks.gather((engine.span(name), engine.part(name, state).cpu().clone())):
+        flat[span.start : span.stop] = part
+    return flat.view(engine.shapes[name])
+
+
 def check(settings, folder):
     hybrid = ["model.decoder_layers=1", "model.ctc_weight=0.3", "model.dropout=0", "tf32=false"]
     config = compose_config([*SMALL, *hybrid, *settings])
@@ -69,14 +77,14 @@ def _check(config, folder):
         return supervised_gradient(engine, own).over(engine.ranks).total(), engine.update(LR)
 
     def state_of(engine):
-        weights = {name: engine.gather(name).cpu().clone() for name in engine.shapes}
+        weights = {name: whole(engine, name) for name in engine.shapes}
         moments = ((name, moment) for name in engine.trainable for moment in ("exp_avg", "exp_avg_sq"))
-        return weights | {f"{name}.{moment}": engine.gather(name, moment).cpu().clone() for name, moment in moments}
+        return weights | {f"{name}.{moment}": whole(engine, name, moment) for name, moment in moments}
 
     reference, engine = new_model(), new_engine(new_model())
     optimizer, start = plain_optimizer(reference, LR), copy.deepcopy(dict(reference.named_parameters()))
     trained = {name: weight for name, weight in reference.named_parameters() if weight.requires_grad}
-    assert all(torch.equal(engine.gather(name).cpu(), start[name]) for name in trained), "masters start exact"
+    assert all(torch.equal(whole(engine, name), start[name]) for name in trained), "masters start exact"
     computed = []
     engine.model.ctc.register_forward_hook(lambda _module, _inputs, output: computed.append(output.dtype))
 
@@ -93,9 +101,9 @@ def _check(config, folder):
         assert math.isclose(update.grad_norm, norm, rel_tol=tolerance)
         assert (update.loss_scale is not None) == (precision == "fp16")
         moments = [optimizer.state[weight]["exp_avg"] for weight in trained.values()]
-        assert distance([engine.gather(name, "exp_avg") for name in trained], moments) < 2 * tolerance
+        assert distance([whole(engine, name, "exp_avg") for name in trained], moments) < 2 * tolerance
     assert set(computed) == {DTYPES[precision]}
-    moved = [engine.gather(name).cpu() - start[name] for name in trained]
+    moved = [whole(engine, name) - start[name] for name in trained]
     assert distance(moved, [trained[name] - start[name] for name in trained]) < max(0.05, 5 * tolerance)
 
     # A step that is not finite on one rank changes nothing on any.

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from asr_train.cli.main import train_main
 from asr_train.engine.config import EngineConfig
-from asr_train.engine.wrapper import adapt_blocks
+from asr_train.engine.wrapper import AutocastWrapper, adapt_blocks
 from asr_train.models.encoders.conformer.config import ConformerConfig
 from asr_train.models.families.conformer import Conformer
 from asr_train.objectives.supervised import Supervised
@@ -72,7 +72,7 @@ def count_graphs():
     from torch._dynamo.utils import counters
 
     model = Conformer(ConformerConfig(mel_bins=16, width=16, layers=3, decoder_layers=2, ctc_weight=0.5), TOKENIZER)
-    adapt_blocks(model, EngineConfig(compile=True, compile_backend="eager"))
+    adapt_blocks(AutocastWrapper(model, torch.float32), EngineConfig(compile=True, compile_backend="eager"))
     graphs = []
     for step in range(24):
         batch = batch_of(["abcd abcd dcba abcd dcba abcd"[: 3 + step]] * (2 + step % 3))

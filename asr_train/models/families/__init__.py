@@ -6,7 +6,9 @@ from typing import Any
 from asr_train.core.errors import UserError, suggest
 from asr_train.core.schema import build, with_earlier_values
 from asr_train.core.user_code import import_named
-from asr_train.models.contract import ModelConfig, Recogniser
+from asr_train.models.contract import ModelConfig, Origin, Recogniser
+from asr_train.models.deferred import deferring, is_deferring
+from asr_train.text.tokenizers import Tokenizer
 
 BUILT_IN = {
     "conformer": "asr_train.models.families.conformer:Conformer",
@@ -25,6 +27,12 @@ def model_class(family: str) -> type[Recogniser]:
     if not (isinstance(found, type) and issubclass(found, Recogniser)):
         raise UserError(f"model.family={family}: {module} has no subclass of Recogniser named {name}.")
     return found
+
+
+def create_model(config: ModelConfig, tokenizer: Tokenizer, origin: Origin) -> Recogniser:
+    """A user's own class is never deferred, since it may read or change any weight while it is built."""
+    with deferring(is_deferring() and config.family in BUILT_IN):
+        return model_class(config.family).create(config, tokenizer, origin)
 
 
 def model_config(values: Any) -> ModelConfig:

@@ -31,8 +31,9 @@ class PretrainedConfig(ModelConfig):
     pretrained: str = ""
     dropout: Fraction | None = None  # by default the pretrained model's own
     lora: LoraConfig = field(default_factory=LoraConfig)
+    revision: str | None = None
 
-    source_keys: ClassVar[tuple[str, ...]] = ("pretrained",)
+    source_keys: ClassVar[tuple[str, ...]] = ("pretrained", "revision")
 
 
 class Pretrained(ComposedModel):
@@ -60,6 +61,7 @@ class Pretrained(ComposedModel):
     def _adopt(self, name: str, part: hub.Part, *settings: Any) -> None:
         """Records the part that was just set as the attribute `name`."""
         self.sources[name], self.settings[name] = part.source, [part.config, *settings]
+        self.revisions |= {name: part.commit} if part.commit else {}
         self.pretrained |= {f"{name}.{weight}" for weight in part.loaded}
 
     def _add_lora(self, network: nn.Module, adapted: list[nn.Module]) -> None:

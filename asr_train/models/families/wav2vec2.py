@@ -66,7 +66,7 @@ class Wav2Vec2(Pretrained):
 
     def __init__(self, config: Wav2Vec2Config, tokenizer: Tokenizer, origin: Origin) -> None:
         super().__init__(config, tokenizer, origin)
-        part = hub.Part("network", config.pretrained, origin)
+        part = hub.Part("network", config.pretrained, origin, config.revision)
         part.require_type(self.hub_types, "model.pretrained")
         if getattr(part.config, "add_adapter", False) or getattr(part.config, "conv_pos_batch_norm", False):
             raise UserError(f"{part.source} has an adapter or a batch norm, which is not supported. Choose another.")
@@ -94,7 +94,7 @@ class Wav2Vec2(Pretrained):
 
     @classmethod
     def own_tokenizer(cls, config: Wav2Vec2Config) -> Tokenizer | None:
-        part = hub.Part("network", config.pretrained, Origin())
+        part = hub.Part("network", config.pretrained, Origin(), config.revision)
         part.require_type(cls.hub_types, "model.pretrained")
         if config.new_head:
             return None
@@ -163,6 +163,7 @@ class Wav2Vec2(Pretrained):
             predict=lambda batch: ({}, self.network.lm_head.log_probabilities(self.encode_for_heads(batch))),
             trained_whole=["lm_head"],
             new_vocabulary=self.config.new_head,
+            revision=self.revisions.get("network"),
         )
 
     def _save_processor(self, folder: Path) -> None:

@@ -1,6 +1,7 @@
 """A Transformer decoder that attends to the encoder's states."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor, nn
 
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
+from asr_train.models.deferred import deferrable
 from asr_train.models.heads.autoregressive import Autoregressive, token_sums
+from asr_train.models.heads.hypotheses import HypothesesByRow
 from asr_train.models.layers import Cache, Dropout, FeedForward, SelfAttention, attend, rotary_angles, split_heads
 from asr_train.models.outputs import Encoded, Predictions, Term
 from asr_train.search.generation import Generation
@@ -22,6 +25,12 @@ class DecoderShape(NamedTuple):
     dropout: float
 
 
+class DecoderCache(NamedTuple):
+    written: Cache  # of self-attention, for each hypothesis
+    heard: Cache  # of cross-attention, for each row
+    hypotheses: HypothesesByRow
+
+
 class CrossAttention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -29,13 +38,14 @@ class CrossAttention(nn.Module):
         self.norm, self.query = nn.LayerNorm(width), nn.Linear(width, width)
         self.key_value, self.output = nn.Linear(width, 2 * width), nn.Linear(width, width)
 
-    def forward(self, states: Tensor, memory: Tensor, mask: Tensor, cache: Cache | None = None) -> Tensor:
-        (query,) = split_heads(self.query(self.norm(states)), 1, self.heads)
-        cache = {} if cache is None else cache
-        if self not in cache:
-            cache[self] = split_heads(self.key_value(memory), 2, self.heads)
-        key, value = cache[self]
-        return self.output(attend(query, key, value, mask))
+    def forward(self, states: Tensor, memory: Tensor, mask: Tensor, cache: DecoderCache | None = None) -> Tensor:
+        queries, heard = self.query(self.norm(states)), cache.heard if cache else {}
+        (query,) = split_heads(cache.hypotheses.together(queries) if cache else queries, 1, self.heads)
+        if self not in heard:
+            heard[self] = split_heads(self.key_value(memory), 2, self.heads)
+        key, value = heard[self]
+        attended = attend(query, key, value, mask)
+        return self.output(cache.hypotheses.apart(attended) if cache else attended)
 
 
 class DecoderBlock(nn.Module):
@@ -47,9 +57,9 @@ class DecoderBlock(nn.Module):
         self.dropout = Dropout(shape.dropout)
 
     def forward(
-        self, states: Tensor, angles: Tensor, memory: Tensor, mask: Tensor, cache: Cache | None = None
+        self, states: Tensor, angles: Tensor, memory: Tensor, mask: Tensor, cache: DecoderCache | None = None
     ) -> Tensor:
-        states = states + self.dropout(self.attention(states, angles, None, cache))
+        states = states + self.dropout(self.attention(states, angles, None, cache.written if cache else None))
         states = states + self.dropout(self.cross_attention(states, memory, mask, cache))
         return states + self.dropout(self.feed_forward(states))
 
@@ -66,13 +76,13 @@ class AttentionHead(nn.Module, Autoregressive):
         self.end, self.head_width = classes - 1, shape.width // shape.heads
         self.coefficient, self.label_smoothing = coefficient, label_smoothing
         self.embedding = nn.Embedding(classes, shape.width)
-        self.layers = nn.ModuleList(DecoderBlock(shape) for _ in range(shape.layers))
+        self.layers = nn.ModuleList(deferrable(partial(DecoderBlock, shape)) for _ in range(shape.layers))
         self.norm, self.output = nn.LayerNorm(shape.width), nn.Linear(shape.width, classes)
 
-    def forward(self, tokens: Tensor, memory: Tensor, mask: Tensor, cache: Cache | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, memory: Tensor, mask: Tensor, cache: DecoderCache | None = None) -> Tensor:
         """[rows, positions] -> logits [rows, positions, classes]"""
         states = self.embedding(tokens)
-        done = cache[self.layers[0].get_submodule("attention")][0].shape[2] if cache else 0
+        done = next(iter(cache.written.values()))[0].shape[2] if cache and cache.written else 0
         angles = rotary_angles(done + torch.arange(tokens.shape[1], device=tokens.device), self.head_width)
         for layer in self.layers:
             states = layer(states, angles, memory, mask, cache)
@@ -96,13 +106,15 @@ class AttentionHead(nn.Module, Autoregressive):
 
     def start_generation(self, encoded: Encoded, batch: Batch) -> Generation:
         mask = encoded.mask(batch)
-        cache: Cache = {}
+        written, heard, hypotheses = cache = DecoderCache({}, {}, HypothesesByRow(len(batch.rows)))
 
         def advance(tokens: Tensor, parents: Tensor | None) -> Tensor:
             nonlocal mask
             if parents is not None:
-                cache.update({layer: [each[parents] for each in stored] for layer, stored in cache.items()})
-                mask = mask[parents]
+                rows = hypotheses.follow(parents)
+                written.update({layer: [each[parents] for each in stored] for layer, stored in written.items()})
+                heard.update({layer: [each[rows] for each in stored] for layer, stored in heard.items()})
+                mask = mask[rows]
             return self(tokens[:, None], encoded.states, mask, cache)[:, 0].float()
 
         first = advance(batch.padded([[self.end]] * len(batch.rows), 0)[:, 0], None)

@@ -15,7 +15,7 @@ from asr_train.decoding.config import stored_decoding
 from asr_train.decoding.transcriber import Transcriber, plain_forward
 from asr_train.engine.frozen import freeze
 from asr_train.models.contract import Recogniser
-from asr_train.models.weights import weights_hash
+from asr_train.models.weights import weight_values, weights_hash
 from asr_train.objectives.builder import ObjectiveBuilder, RunContext, open_other_model
 from asr_train.objectives.config import DistillConfig
 from asr_train.objectives.contract import Objective
@@ -34,9 +34,9 @@ class DistillBuilder(ObjectiveBuilder):
         self.teacher, metadata, folder = open_other_model(name, "objective.teacher", config.trust_code, language)
         if config.language and getattr(self.teacher.config, "language", None) != config.language:
             raise UserError(f"objective.language has no effect: {name} takes no language, or has its own. Remove it.")
-        decoding, weights = stored_decoding(metadata.decoding, folder, {}), weights_hash(self.teacher.weights())
+        decoding, weights = stored_decoding(metadata.decoding, folder, {}), weights_hash(weight_values(self.teacher))
         self.fingerprint = {"objective.teacher": {"weights": weights}}
-        self.forward = freeze(self.teacher, run.setup, run.ranks.device)
+        self.forward = freeze(self.teacher, run.setup, run.ranks)
         # A run finds its transcripts again by this key, so a moved teacher or a new release must not change it.
         incidental = (*self.teacher.config.source_keys, *added_settings(self.teacher.config))
         settings = {key: value for key, value in metadata.model.items() if key not in incidental}
@@ -52,6 +52,7 @@ class DistillBuilder(ObjectiveBuilder):
             run_folder=run.folder,
             cache=cache_folder(run.data.cache_dir),
             allow_commands=run.data.allow_commands,
+            workers=run.data.workers(run.ranks.device.type == "cuda"),
         )
         self.given: list[Corpus] = []
         self.shared_terms: list[str] = []  # those whose logits are distilled; if none, transcripts are
@@ -61,6 +62,7 @@ class DistillBuilder(ObjectiveBuilder):
         return [self.labeller.label(corpus, transcribed_too=False) for corpus in corpora]
 
     def corpora_for(self, model: Recogniser, labelled: list[Corpus]) -> list[Corpus]:
+        # Only shapes are compared, so it does no harm that the student has no values yet.
         names, obstacle = comparable_terms(model.eval(), plain_forward(model), self.teacher, self.forward)
         if self.config.targets == "logits" and not names:
             raise UserError(f"objective.targets=logits cannot compare student and teacher: {obstacle}. Set it to auto.")

@@ -3,6 +3,7 @@
 import filecmp
 import json
 import logging
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import compress, islice
 from pathlib import Path
@@ -47,6 +48,7 @@ class Labeller:
     run_folder: Path
     cache: Path
     allow_commands: bool
+    workers: int
 
     def label(self, corpus: Corpus, transcribed_too: bool) -> Corpus:
         """Rows without a transcript get the teacher's. With `transcribed_too`, the others are there twice."""
@@ -79,12 +81,12 @@ class Labeller:
         todo = int(missing.sum())
         logger.info("%s: %d teacher's transcripts to make, %d to reuse", corpus.name, todo, len(corpus) - todo)
         # The batches are those of an uninterrupted labelling, as a transcript may turn on the rounding in its batch.
-        batching = Batching(_BATCH_SECONDS, Topology(ranks.rank, ranks.count))
+        batching = Batching(_BATCH_SECONDS, Topology(ranks.rank, ranks.count), self.workers)
         batches = transcribe_corpus(corpus, self.transcriber, self.forward, batching, needed=missing)
         bar = tqdm(
             desc="Labelling", total=todo, unit=" utterances", disable=not (ranks.is_main and shows_progress()), delay=1
         )
-        with bar:
+        with bar, closing(batches):
             while todo and (chunk := list(islice(batches, _BATCHES_A_ROUND))):
                 found = [entry for batch in chunk for entry in batch.transcripts.items()]
                 made = [self._label(corpus, row, transcript) for row, transcript in found if missing[row]]

@@ -1,11 +1,14 @@
 """The Conformer encoder. Padding is masked before every convolution, and no layer uses batch statistics."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asr_train.audio.features import Lengths, frame_count
 from asr_train.core.batch import Batch, length_mask
+from asr_train.models.deferred import deferrable
 from asr_train.models.encoders.base import Encoder
 from asr_train.models.encoders.conformer.config import ConformerConfig
 from asr_train.models.encoders.conformer.subsampling import Subsampling
@@ -99,7 +102,7 @@ class ConformerEncoder(Encoder):
         self.skips_parameters = config.layer_drop > 0 or config.experts > 1
         self.front_end = FilterbankFrontEnd(config.mel_bins, config.specaugment, config.normalise_each_bin)
         self.subsampling, self.dropout = Subsampling(config), Dropout(config.dropout)
-        self.layers = nn.ModuleList(EncoderBlock(config) for _ in range(config.layers))
+        self.layers = nn.ModuleList(deferrable(partial(EncoderBlock, config)) for _ in range(config.layers))
 
     def forward(self, batch: Batch) -> Encoded:
         config, features, frames = self.config, self.front_end(batch), self.output_frames(batch.lengths)

@@ -26,8 +26,9 @@ PROMPT_ROOM = 128  # positions that are reserved for the prompt when a clip's fi
 class LanguageModelHead(Autoregressive):
     def __init__(self, llm: Any, tokenizer: PretrainedTokenizer, prompt: str, template: str) -> None:
         self.llm, self.tokenizer, self.prompt, self.template = llm, tokenizer, prompt, template
-        self.end, self.most_positions = tokenizer.inner.eos_token_id, llm.config.max_position_embeddings
-        self.router_weight = getattr(llm.config, "router_aux_loss_coef", 0.0)
+        self.sizes = llm.config.get_text_config()
+        self.end, self.most_positions = tokenizer.inner.eos_token_id, self.sizes.max_position_embeddings
+        self.router_weight = getattr(self.sizes, "router_aux_loss_coef", 0.0)
 
     def fits(self, frames: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
         return np.asarray(frames + PROMPT_ROOM + tokens < self.most_positions)
@@ -47,7 +48,7 @@ class LanguageModelHead(Autoregressive):
         predictions = Predictions(output.logits, batch.token_lengths + 1)
         terms = {"answer": Term(token_sums(output.logits, answers, batch), 1.0, predictions)}
         if self.router_weight:
-            chosen = self.llm.config.num_experts_per_tok
+            chosen = self.sizes.num_experts_per_tok
             layers = [imbalance(logits.view(*mask.shape, -1), mask, chosen) for logits in output.router_logits]
             terms["router"] = Term(torch.stack(layers).mean(0), self.router_weight)
         return terms

@@ -23,6 +23,7 @@ from asr_train.models.folder import ModelMetadata, build_model, read_metadata, w
 from asr_train.models.heads.base import Head
 from asr_train.models.loading import open_model
 from asr_train.models.outputs import Encoded
+from asr_train.models.sources import locate
 from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 from asr_train.text.tokenizers import Tokenizer
 
@@ -39,7 +40,7 @@ class SpeechLlmConfig(PretrainedConfig):
     prompt: str = "Transcript:"
     template: str = "{audio}{prompt}"
 
-    source_keys = ("pretrained", "encoder")
+    source_keys = ("pretrained", "revision", "encoder")
 
     def __post_init__(self) -> None:
         if self.template.count("{audio}") != 1 or self.template.count("{prompt}") != 1:
@@ -68,14 +69,16 @@ class SpeechLlm(Pretrained):
     def __init__(self, config: SpeechLlmConfig, tokenizer: Tokenizer, origin: Origin) -> None:
         super().__init__(config, tokenizer, origin)
         self.encoder: Any = self._open_encoder(origin)
-        part = hub.Part("llm", config.pretrained, origin)
+        part = hub.Part("llm", config.pretrained, origin, config.revision)
         part.set_dropout(config.dropout)
         if part.config.is_encoder_decoder or self.tokenizer.inner.eos_token_id is None:
             raise UserError(f"model.pretrained: {part.source} is not a causal language model. Choose one that is.")
         llm = part.network("AutoModelForCausalLM")
         width = llm.get_input_embeddings().embedding_dim
         self.projector = Projector(config.stack, self.encoder.width, config.projector_width, width)
-        self.llm: Any = llm.requires_grad_(not config.freeze_llm)
+        self.llm: Any = llm.requires_grad_(False)
+        for used in (llm.get_decoder(), llm.get_output_embeddings()):  # and not, for instance, a vision tower
+            used.requires_grad_(not config.freeze_llm)
         self._adopt("llm", part)
         self._add_lora(self.llm, self._llm_blocks())
         self.head = LanguageModelHead(self.llm, self.tokenizer, config.prompt, config.template)
@@ -83,15 +86,18 @@ class SpeechLlm(Pretrained):
 
     def _open_encoder(self, origin: Origin) -> Any:
         name = origin.sources.get("encoder", self.config.encoder)
+        commit = origin.revisions.get("encoder")
         if origin.settings:
             whole = build_model(origin.settings / "encoder", read_metadata(origin.settings / "encoder"))
         else:
-            whole, _ = open_model(name, changes=self._encoder_settings(origin))
+            name, commit, _ = source = locate(name, commit)
+            whole, _ = open_model(source.pinned, changes=self._encoder_settings(origin))
         if (encoder := whole.as_speech_encoder()) is None:
             raise UserError(f"model.encoder: {name} has no encoder to use. Name a Whisper, wav2vec2 or Conformer.")
         if self.config.freeze_encoder:
             encoder.requires_grad_(False)
-        self.sources["encoder"] = hub.as_source(name)
+        self.sources["encoder"] = name
+        self.revisions |= {"encoder": commit} if commit else {}
         self.pretrained |= {f"encoder.{weight}" for weight in encoder.weights()}
         return encoder.train()
 
@@ -104,9 +110,7 @@ class SpeechLlm(Pretrained):
 
     @classmethod
     def own_tokenizer(cls, config: SpeechLlmConfig) -> Tokenizer:
-        hub.read_config(config.pretrained)
-        with hub.loading(config.pretrained):
-            return PretrainedTokenizer(config.pretrained)
+        return hub.read_tokenizer(hub.Part("llm", config.pretrained, Origin(), config.revision).place)
 
     def save_settings(self, folder: Path) -> None:
         super().save_settings(folder)
@@ -144,4 +148,4 @@ class SpeechLlm(Pretrained):
 
     def _llm_blocks(self) -> list[nn.Module]:
         kinds = private_apis.block_class_names(self.llm)
-        return [module for module in self.llm.modules() if type(module).__name__ in kinds]
+        return [module for module in self.llm.get_decoder().modules() if type(module).__name__ in kinds]

@@ -1,6 +1,7 @@
 """Whisper's decoder as a head."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from asr_train.models import hub
 from asr_train.models.families.pretrained import cache_argument
 from asr_train.models.families.whisper.prefix import Prefixes
 from asr_train.models.heads.autoregressive import Autoregressive, token_sums
+from asr_train.models.heads.hypotheses import HypothesesByRow
 from asr_train.models.outputs import Encoded, Predictions, Term
 from asr_train.search.generation import Generation
 
@@ -69,17 +71,20 @@ class WhisperDecoder(Autoregressive):
     def start_sampling(self, encoded: Encoded, batch: Batch) -> Generation:
         library, memory, visible = hub.transformers(), encoded.states, attention_mask(encoded, batch)
         cache = library.EncoderDecoderCache(library.DynamicCache(), library.DynamicCache())
+        hypotheses = HypothesesByRow(len(batch.rows))
 
         def logits_after(tokens: Tensor) -> Tensor:
-            return self.network.proj_out(self._decode(tokens, memory, visible, cache)[:, -1]).float()
+            with self._attending_by_row(hypotheses):
+                return self.network.proj_out(self._decode(tokens, memory, visible, cache)[:, -1]).float()
 
         def advance(tokens: Tensor, parents: Tensor | None) -> Tensor:
             nonlocal memory, visible
             if parents is not None:
-                cache.reorder_cache(parents)
-                # The memory's keys and values are cached, so only its shape counts.
-                memory = memory[:1].expand(len(parents), -1, -1)
-                visible = None if visible is None else visible[parents]
+                rows = hypotheses.follow(parents)
+                cache.self_attention_cache.reorder_cache(parents)
+                for layer in cache.cross_attention_cache.layers:
+                    layer.keys, layer.values = layer.keys[rows], layer.values[rows]
+                memory, visible = memory[rows], None if visible is None else visible[rows]
             return logits_after(tokens[:, None])
 
         # The token after the start token is the language, which serves the rows that name none.
@@ -91,6 +96,20 @@ class WhisperDecoder(Autoregressive):
         ]
         limits = [self.most_positions - self.prefixes.length] * len(batch.rows)
         return Generation(logits_after(batch.padded(prefixes, 0)[:, 1:]), advance, self.end, limits)
+
+    @contextmanager
+    def _attending_by_row(self, hypotheses: HypothesesByRow) -> Iterator[None]:
+        def together(_norm: Any, _inputs: Any, queries: Tensor) -> Tensor:
+            return hypotheses.together(queries)
+
+        def apart(_attention: Any, _inputs: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            return hypotheses.apart(output[0]), *output[1:]
+
+        with ExitStack() as hooks:
+            for layer in self.network.model.decoder.layers:
+                hooks.enter_context(layer.encoder_attn_layer_norm.register_forward_hook(together))
+                hooks.enter_context(layer.encoder_attn.register_forward_hook(apart))
+            yield
 
     def _decode(self, tokens: Tensor, memory: Tensor, visible: Tensor | None, cache: Any = None) -> Tensor:
         """[rows, positions] of the tokens that follow those in the cache -> [rows, positions, width]"""

@@ -21,7 +21,6 @@ from asr_train.models.families.whisper.features import HOP, log_mel
 from asr_train.models.families.whisper.prefix import Prefixes
 from asr_train.models.heads.base import Head
 from asr_train.models.outputs import Encoded
-from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 from asr_train.text.tokenizers import Tokenizer
 
 SAMPLES_A_FRAME = 2 * HOP
@@ -47,7 +46,7 @@ class Whisper(Pretrained):
 
     def __init__(self, config: WhisperConfig, tokenizer: Tokenizer, origin: Origin) -> None:
         super().__init__(config, tokenizer, origin)
-        part = hub.Part("whisper", config.pretrained, origin)
+        part = hub.Part("whisper", config.pretrained, origin, config.revision)
         part.require_type(self.hub_types, "model.pretrained")
         part.set_dropout(config.dropout)
         extractor, generation = part.read("AutoFeatureExtractor"), part.read("GenerationConfig")
@@ -72,9 +71,9 @@ class Whisper(Pretrained):
 
     @classmethod
     def own_tokenizer(cls, config: WhisperConfig) -> Tokenizer:
-        hub.Part("whisper", config.pretrained, Origin()).require_type(cls.hub_types, "model.pretrained")
-        with hub.loading(config.pretrained):
-            return PretrainedTokenizer(config.pretrained)
+        part = hub.Part("whisper", config.pretrained, Origin(), config.revision)
+        part.require_type(cls.hub_types, "model.pretrained")
+        return hub.read_tokenizer(part.place)
 
     def blocks(self) -> list[nn.Module]:
         network = self.whisper.model
@@ -123,8 +122,10 @@ class Whisper(Pretrained):
             logits = self.decoder.logits(self._encode(batch, "full"), batch, prefixes)
             return {"decoder_input_ids": prefixes}, logits.log_softmax(-1)
 
-        source = self.sources["whisper"]
-        return StockExport(self.whisper, "AutoModelForSpeechSeq2Seq", source, self._save_processor, predict)
+        source, revision = self.sources["whisper"], self.revisions.get("whisper")
+        return StockExport(
+            self.whisper, "AutoModelForSpeechSeq2Seq", source, self._save_processor, predict, revision=revision
+        )
 
     def _save_processor(self, folder: Path) -> None:
         _, extractor, generation = self.settings["whisper"]

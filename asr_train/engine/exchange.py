@@ -1,0 +1,81 @@
+"""Moves tensors between the ranks that hold their parts and the one rank that needs each whole."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from asr_train.engine.ranks import Ranks
+
+Spans = list[range]  # for each rank, the places in a flattened tensor that it holds
+Transfer = tuple[Any, Tensor, int]  # isend or irecv, the tensor, and the other rank
+
+
+class Exchange:
+    """All ranks must make the same calls, with the same `owners`. A call's transfers are started together."""
+
+    def __init__(self, ranks: Ranks, shapes: Mapping[str, torch.Size], own: Mapping[str, range]) -> None:
+        self.ranks, self.shapes, by_rank = ranks, shapes, ranks.gather(own)
+        self.spans: dict[str, Spans] = {name: [each[name] for each in by_rank] for name in own}
+
+    def collect(
+        self, parts: Mapping[str, Tensor], owners: Mapping[str, int], into: Mapping[str, Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        """From this rank's flat parts, the whole tensors that it owns. They are put `into` host tensors, if given."""
+        me, device = self.ranks.rank, self.ranks.device
+        transfers: list[Transfer] = []
+        wholes: dict[str, Tensor] = {}
+        for name, owner in owners.items():
+            part, shape = parts[name], self.shapes[name]
+            if len(self.spans[name][owner]) == shape.numel():
+                wholes |= {name: part.view(shape)} if owner == me else {}
+            elif owner != me:
+                transfers.append((dist.isend, part.to(device), owner))
+            else:
+                directly = into is not None and device.type == "cpu"
+                wholes[name] = into[name] if into and directly else part.new_empty(shape, device=device)
+                pieces = [_piece(wholes[name], span) for span in self.spans[name]]
+                pieces[me].copy_(part)
+                transfers += [(dist.irecv, piece, rank) for rank, piece in enumerate(pieces) if rank != me]
+        _complete(transfers)
+        if into is None:
+            return {name: whole.to(device) for name, whole in wholes.items()}
+        return {name: into[name].copy_(whole, non_blocking=True) for name, whole in wholes.items()}
+
+    def distribute(self, wholes: Mapping[str, Tensor], owners: Mapping[str, int]) -> dict[str, Tensor]:
+        """From the whole fp32 tensors that this rank owns, its flat part of every one."""
+        me, parts = self.ranks.rank, {}
+        transfers: list[Transfer] = []
+        broadcasts: list[Any] = []
+        for name, owner in owners.items():
+            spans = self.spans[name]
+            pieces = [_piece(wholes[name], span) for span in spans] if owner == me else []
+            parts[name] = pieces[me] if pieces else torch.empty(len(spans[me]), device=self.ranks.device)
+            if len(spans) > 1 and len(set(spans)) == 1:
+                broadcasts.append(dist.broadcast(parts[name], owner, async_op=True))
+            elif owner == me:
+                transfers += [(dist.isend, piece, rank) for rank, piece in enumerate(pieces) if rank != me]
+            else:
+                transfers.append((dist.irecv, parts[name], owner))
+        _complete(transfers)
+        for broadcast in broadcasts:
+            broadcast.wait()
+        return parts
+
+
+def _piece(whole: Tensor, span: range) -> Tensor:
+    return whole.view(-1)[span.start : span.stop]
+
+
+def _complete(transfers: list[Transfer]) -> None:
+    operations = [dist.P2POp(direction, tensor, peer) for direction, tensor, peer in transfers if tensor.numel()]
+    for request in dist.batch_isend_irecv(operations) if operations else ():
+        request.wait()
+
+
+def equal_span(size: int, ranks: Ranks, unit: int = 1) -> range:
+    """This rank's part of `size` units, where all parts are equal but the last ones, which may be short or empty."""
+    each = -(-size // ranks.count)
+    return range(min(ranks.rank * each, size) * unit, min((ranks.rank + 1) * each, size) * unit)

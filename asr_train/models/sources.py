@@ -1,0 +1,73 @@
+"""Where a pretrained model is: in a folder, or at one commit on the Hugging Face Hub."""
+
+import logging
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from asr_train.core.errors import UserError, import_extra
+
+logger = logging.getLogger(__name__)
+
+
+class Source(NamedTuple):
+    name: str  # an absolute path, or a Hub name
+    commit: str | None = None  # None for a folder
+    offline: bool = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For `from_pretrained`, so that every file comes from the same commit."""
+        return {"revision": self.commit, "local_files_only": self.offline} if self.commit else {}
+
+    @property
+    def pinned(self) -> str:
+        return f"{self.name}@{self.commit}" if self.commit else self.name
+
+    def file(self, name: str) -> Path | None:
+        """Downloads it if need be. None if the model has no such file."""
+        if not self.commit:
+            return path if (path := Path(self.name, name)).is_file() else None
+        client = import_extra("huggingface_hub", "pretrained")
+        with suppress(client.errors.EntryNotFoundError):
+            return Path(client.hf_hub_download(self.name, name, **self.options))
+        return None
+
+
+def locate(name: str, revision: str | None = None) -> Source:
+    """`name` is a folder, a Hub name, or NAME@REVISION. A revision is a commit, a tag or a branch."""
+    if Path(name).exists():
+        if revision:
+            raise UserError(f"The revision {revision} is for a Hugging Face name, but {name} is a folder. Remove it.")
+        return Source(str(Path(name).absolute()))
+    name, _, in_name = name.partition("@")
+    if in_name and revision not in (None, in_name):
+        raise UserError(f"{name} is given two revisions, {in_name} and {revision}. Keep one.")
+    return _on_the_hub(name, in_name or revision)
+
+
+def unavailable(name: str, revision: str | None = None) -> UserError:
+    what = f"'{name}' at revision {revision}" if revision else f"'{name}'"
+    return UserError(
+        f"Cannot download {what} from Hugging Face, and it is neither a folder nor in the cache. Check the name, the "
+        "network and, for a gated model, `hf auth login`; or download it elsewhere and give its folder."
+    )
+
+
+@cache  # a branch may move while a model is being loaded
+def _on_the_hub(name: str, revision: str | None) -> Source:
+    client = import_extra("huggingface_hub", "pretrained")
+    try:
+        # Asked once and without retries: offline, every later request would wait through its own.
+        client.get_hf_file_metadata(client.hf_hub_url(name, "config.json", revision=revision))
+        offline = False
+    except Exception:  # each HTTP client has errors of its own, and a model that was withdrawn may be in the cache too
+        offline = True
+    try:
+        config = Path(client.hf_hub_download(name, "config.json", revision=revision, local_files_only=offline))
+    except (OSError, ValueError) as error:
+        raise unavailable(name, revision) from error
+    source = Source(name, config.parent.name, offline)  # the cache keeps files under snapshots/COMMIT
+    logger.info("%s is at commit %s%s.", name, source.commit, ", from the cache" * offline)
+    return source
