@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchaudio.compliance.kaldi import get_mel_banks
 
+from asr_train.audio.rounded_shapes import power_spectra
 from asr_train.core.batch import length_mask
 from asr_train.core.utterance import SAMPLE_RATE
 
@@ -31,8 +32,7 @@ def filterbanks(waveforms: Tensor, bins: int) -> Tensor:
         padded = F.pad(waveforms, (1, FFT_SIZE - WINDOW + max(0, WINDOW - waveforms.shape[1])))
         means = padded[:, 1 : WINDOW - FFT_SIZE].unfold(1, WINDOW, HOP).mean(-1, keepdim=True)
         emphasised = torch.add(padded[:, 1:], padded[:, :-1], alpha=-0.97).unfold(1, FFT_SIZE, HOP)
-        spectrum = torch.fft.rfft((emphasised - 0.03 * means).mul_(window))
-        power = torch.addcmul(spectrum.real * spectrum.real, spectrum.imag, spectrum.imag)
+        power = power_spectra((emphasised - 0.03 * means).mul_(window))
         return (power @ banks).clamp_min(torch.finfo(torch.float32).eps).log()
 
 

@@ -61,7 +61,7 @@ def _start(job: Job, options: Namespace, typed_in: Path) -> None:
 
 def run_job(job: Job, note_mistake: Callable[[UserError], None] = lambda error: None) -> running.TrainingResult:
     """As the process's only work. `note_mistake` hears of a user's mistake before the process ends for it."""
-    if wants_cpu(job.config):
+    if wants_cpu(job.config) and not job.config.is_sharding:  # whoever shards is short of memory
         keep_freed_memory()
     several = launched_processes() > 1
     try:

@@ -4,7 +4,7 @@ A library may change any of these without notice. Each function has a test of it
 tests/core/test_private_apis.py, and ruff refuses private names in other modules.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -81,6 +81,17 @@ class _ReducerWithFixedBuckets:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._reducer, name)
+
+
+def compiled_for_any_shape(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
+    """By default, sizes that happen to be equal in the first call are taken to be equal always.
+
+    The limit of compilations is raised too, as it is shared by all blocks of a class, with and without a mask.
+    """
+    import torch.fx.experimental._config as shapes
+
+    compiled = torch.compile(function, dynamic=True, backend=backend)
+    return shapes.patch(use_duck_shape=False)(torch._dynamo.config.patch(recompile_limit=32)(compiled))
 
 
 def initialise_fsdp(root: Any) -> None:

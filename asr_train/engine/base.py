@@ -21,7 +21,7 @@ from asr_train.engine.memory import shards_inference
 from asr_train.engine.on_demand import Gathering, around_calls
 from asr_train.engine.precision import DTYPE_NAMES, DTYPES, LossScaler
 from asr_train.engine.ranks import Ranks
-from asr_train.engine.wrapper import AutocastWrapper, adapt_blocks, widen_on_use
+from asr_train.engine.wrapper import AutocastWrapper, adapt_blocks, round_convolutions, widen_on_use
 from asr_train.models.contract import Recogniser
 from asr_train.optim.base import create_optimizer
 
@@ -68,6 +68,8 @@ class Engine(ABC):
             raise UserError("model.freeze leaves nothing to train. Remove a prefix from it.")
         self.optimizer = create_optimizer(setup.config.optim, model)
         self.root = AutocastWrapper(model, DTYPES[setup.precision])
+        if ranks.device.type == "cuda":
+            round_convolutions(model)
         adapt_blocks(self.root, setup.config)
         weights_dtype, frozen_dtype = self._storage_dtypes()
         if {weights_dtype, frozen_dtype} != {torch.float32}:

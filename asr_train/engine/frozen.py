@@ -17,7 +17,7 @@ from asr_train.engine.on_demand import Gathering, around_calls
 from asr_train.engine.precision import DTYPES
 from asr_train.engine.process import unplanned_attention
 from asr_train.engine.ranks import Ranks
-from asr_train.engine.wrapper import AutocastWrapper, Slot, move_buffers, slots, widen_on_use
+from asr_train.engine.wrapper import AutocastWrapper, Slot, move_buffers, round_convolutions, slots, widen_on_use
 from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.deferred import Fetch, fetcher, place
 
@@ -40,6 +40,8 @@ def for_inference(
 ) -> Forward:
     """Places the weights on the device, by default in the dtype that they compute in."""
     root, stored = AutocastWrapper(model, precision).eval(), stored or precision
+    if device.type == "cuda":
+        round_convolutions(model)
     if stored != torch.float32:
         widen_on_use(model, precision)
     for weight in model.requires_grad_(False).parameters():

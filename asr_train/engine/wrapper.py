@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from asr_train.audio.rounded_shapes import with_rounded_shape
 from asr_train.core import private_apis
 from asr_train.core.batch import Batch
 from asr_train.engine.config import EngineConfig
@@ -39,8 +40,8 @@ def adapt_blocks(root: AutocastWrapper, config: EngineConfig) -> None:
     """Replaces each block's forward rather than wrapping the block, so that weights keep their names."""
     for block in root.model.blocks():
         forward = block.forward
-        if config.compile:
-            forward = torch.compile(forward, dynamic=True, backend=config.compile_backend)
+        if config.compile and getattr(block, "compiles", True):
+            forward = private_apis.compiled_for_any_shape(forward, config.compile_backend)
         if config.activation_checkpointing:
             forward = partial(checkpoint, forward, use_reentrant=False)
         if root.model.skips_parameters:
@@ -70,6 +71,24 @@ def slots(parent: nn.Module) -> dict[Slot, nn.Parameter]:
         for module in parent.modules()
         for key, weight in module.named_parameters(recurse=False, remove_duplicate=False)
     }
+
+
+def round_convolutions(model: nn.Module) -> None:
+    """For a GPU: has every plain convolution pad its input to one of a few shapes."""
+    for module in model.modules():
+        plain = type(module).forward in (nn.Conv1d.forward, nn.Conv2d.forward)
+        if plain and module.padding_mode == "zeros" and module.padding != "valid":
+            module.forward = partial(_with_rounded_shape, module, module.forward)
+
+
+def _with_rounded_shape(convolution: Any, forward: Callable[[Tensor], Tensor], maps: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() or maps.ndim != len(convolution.kernel_size) + 2:
+        return forward(maps)
+    frames = maps.shape[2]
+    if convolution.padding != "same":
+        reach = convolution.dilation[0] * (convolution.kernel_size[0] - 1) + 1
+        frames = (frames + 2 * convolution.padding[0] - reach) // convolution.stride[0] + 1
+    return forward(with_rounded_shape(maps))[: len(maps), :, :frames]
 
 
 def move_buffers(model: nn.Module, device: torch.device) -> None:

@@ -11,28 +11,12 @@ from asr_train.core.batch import Batch, length_mask
 from asr_train.models.deferred import deferrable
 from asr_train.models.encoders.base import Encoder
 from asr_train.models.encoders.conformer.config import ConformerConfig
+from asr_train.models.encoders.conformer.depthwise import Depthwise
 from asr_train.models.encoders.conformer.subsampling import Subsampling
 from asr_train.models.encoders.front_end import FilterbankFrontEnd
 from asr_train.models.experts import imbalance
 from asr_train.models.layers import Dropout, FeedForward, SelfAttention, rotary_angles
 from asr_train.models.outputs import Encoded, Term
-
-
-class Depthwise(nn.Conv2d):
-    def __init__(self, width: int, kernel: int) -> None:
-        super().__init__(width, width, (1, kernel), groups=width)
-
-    def forward(self, states: Tensor) -> Tensor:
-        """[rows, frames, width] is already a channels-last [rows, width, frames, 1], so nothing is copied.
-
-        With time as the height rather than the width, a CPU's backward pass is three times as fast.
-        """
-        maps, padding = states[:, :, None].permute(0, 3, 1, 2), (self.kernel_size[1] // 2, 0)
-        return (
-            F.conv2d(maps, self.weight.mT, self.bias, padding=padding, groups=self.groups)
-            .permute(0, 2, 3, 1)
-            .squeeze(2)
-        )
 
 
 class Convolution(nn.Module):

@@ -15,6 +15,8 @@ _VALUES_IN_CACHE = 1 << 18
 class Subsampling(nn.Module):
     """Halves time until `subsampling` is reached, and frequency at least twice."""
 
+    compiles = False  # inductor fails on strided convolutions of a free length, and could fuse next to nothing here
+
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
         channels, bins = config.subsampling_channels, config.mel_bins
