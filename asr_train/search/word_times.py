@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torchaudio.functional import forced_align, merge_tokens
 
+from asr_train.core.seeds import uniforms
 from asr_train.search.hypothesis import Word
 from asr_train.text.normalise import is_unspaced
 
@@ -18,6 +19,8 @@ def timed_words(scores: Tensor, tokens: list[int], blank: int, pieces: Sequence[
         return []
     if len(scores) < len(tokens) + sum(map(operator.eq, tokens, tokens[1:])):
         scores = scores.repeat_interleave(1 + 2 * len(tokens) // len(scores), 0)  # a language model added spaces
+        # Repeated frames make paths tie exactly, and between two equal moves forced_align takes a third, worse one.
+        scores = scores + 1e-9 * torch.from_numpy(uniforms(0, scores.numel())).view(scores.shape)
     (path,), (path_scores,) = forced_align(scores[None].contiguous(), torch.tensor([tokens]), blank=blank)
     groups, ended = [], True
     for span in merge_tokens(path, path_scores, blank):
