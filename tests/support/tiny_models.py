@@ -50,6 +50,37 @@ def whisper(folder):
         part.save_pretrained(folder)
 
 
+def gemma3(folder):
+    """With a vision tower, and the language model's sizes in a config of their own."""
+    text = {"vocab_size": len(BYTES), "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.3, **SIZES}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config={**SIZES, "image_size": 28}, mm_tokens_per_image=4
+    )
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(folder)
+    transformers.GPT2Tokenizer(vocab=BYTES, merges=[]).save_pretrained(folder)
+
+
+def qwen3_5(folder):
+    """The same, with linear attention in its first block."""
+    linear = {
+        f"linear_{key}": 8 if "dim" in key else 2
+        for key in ("key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")
+    }
+    text = {
+        "vocab_size": len(BYTES),
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "initializer_range": 0.3,
+        **SIZES,
+        **linear,
+    }
+    text["layer_types"] = ["linear_attention", "full_attention"]
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
+    transformers.Qwen3_5ForConditionalGeneration(config).save_pretrained(folder)
+    transformers.GPT2Tokenizer(vocab=BYTES, merges=[]).save_pretrained(folder)
+
+
 def ctc(kind, **settings):
     def write(folder):
         folder.mkdir()
@@ -108,6 +139,8 @@ WRITERS = {
     "hubert": ctc("hubert"),
     "wavlm": ctc("wavlm"),
     "llama": language_model("llama", **SIZES),
+    "gemma3": gemma3,
+    "qwen3_5": qwen3_5,
     "gpt2": language_model("gpt2", n_embd=16, n_layer=2, n_head=2),
     "mixtral": language_model("mixtral", num_key_value_heads=2, num_local_experts=4, router_aux_loss_coef=0.1, **SIZES),
 }

@@ -80,7 +80,9 @@ class SpeechLlm(Pretrained):
         for used in (llm.get_decoder(), llm.get_output_embeddings()):  # and not, for instance, a vision tower
             used.requires_grad_(not config.freeze_llm)
         self._adopt("llm", part)
-        self._add_lora(self.llm, self._llm_blocks())
+        kinds = private_apis.block_class_names(llm)  # found now, since FSDP2 renames the classes
+        self.llm_blocks = [module for module in llm.get_decoder().modules() if type(module).__name__ in kinds]
+        self._add_lora(self.llm, self.llm_blocks)
         self.head = LanguageModelHead(self.llm, self.tokenizer, config.prompt, config.template)
         self.longest_clip = min(self.encoder.longest_clip, 30 * SAMPLE_RATE)
 
@@ -121,7 +123,7 @@ class SpeechLlm(Pretrained):
         return [name for name in self._frozen_pretrained() if has_prefix(name, frozen)]
 
     def blocks(self) -> list[nn.Module]:
-        return [*self.encoder.blocks(), *self._llm_blocks()]
+        return [*self.encoder.blocks(), *self.llm_blocks]
 
     @property
     def skips_parameters(self) -> bool:
@@ -145,7 +147,3 @@ class SpeechLlm(Pretrained):
         if "router" in counts:  # the head counts positions of text, and the audio's are routed too
             counts["router"] = counts["router"] + self.output_frames(batch.lengths)
         return counts
-
-    def _llm_blocks(self) -> list[nn.Module]:
-        kinds = private_apis.block_class_names(self.llm)
-        return [module for module in self.llm.get_decoder().modules() if type(module).__name__ in kinds]
