@@ -20,8 +20,8 @@ from asr_train.cli.main import train_main
 from asr_train.engine.memory import peak_bytes
 
 ENGINES = {"fsdp": "fsdp=full", "zero3": "deepspeed=zero3"}
-LEGS = ((2, 2), (3, 4))  # the ranks, and the step that they train to
-WIDTH, CLASSES = 2048, 32_000
+LEGS = ((2, 2), (3, 3))  # the ranks, and the step that they train to
+WIDTH, CLASSES = 1536, 32_000
 BLOCK = WIDTH * WIDTH * (4 + 3 * 11 / 4)  # the weights of its attention and feed-forward layers
 # Bytes for a trained weight: its master, gradient and two moments, and the master and moments in the save buffer.
 TRAINED, FROZEN = 4 + 4 + 8 + 12, 2
@@ -48,20 +48,24 @@ def run_leg(settings: list[str], folder: Path, ranks: int, steps: int) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engines", nargs="*", default=list(ENGINES), help=", ".join(ENGINES))
-    parser.add_argument("--trained", action="store_true", help="train all of a model of 0.4 B, not LoRA on 1.1 B")
+    parser.add_argument("--trained", action="store_true", help="train all of a model of 0.4 B, not LoRA on 1.4 B")
     options = parser.parse_args()
+    os.environ["DS_ACCELERATOR"] = "cpu"  # saving a model imports DeepSpeed, which would warn
     transformers.logging.disable_progress_bar()
     print("| Engine | Ranks | Trained | Frozen | Libraries (GB) | Peak above them | Share | Limit | Minutes |")
     print("|---" * 9 + "|", flush=True)
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         folder = Path(scratch).absolute()
-        train, valid = write_clips(folder / "train.jsonl", 40, 4, 0.02), write_clips(folder / "valid.jsonl", 3, 4, 0.02)
+        train, valid = (
+            write_clips(folder / "train.jsonl", 40, 4, 0.02),
+            write_clips(folder / "valid.jsonl", 2, 4, 0.005),
+        )
         encoder = write_whisper(folder / "encoder", 1, 16, 300)
         small = write_language_model(folder / "small", 2, 16, 300)
-        large = write_language_model(folder / "large", 6 if options.trained else 20, WIDTH, CLASSES)
+        large = write_language_model(folder / "large", 12 if options.trained else 48, WIDTH, CLASSES)
         common = ["model=speech_llm", f"model.encoder={encoder}", f"data.train={train}", f"data.valid={valid}"]
         common += ["model.freeze_llm=false"] if options.trained else ["model.lora.rank=16"]
-        common += ["device=cpu", "use_bf16=true", "frozen_dtype=bf16", "data.step_seconds=1.5", "train.report=false"]
+        common += ["device=cpu", "use_bf16=true", "frozen_dtype=bf16", "data.step_seconds=0.9", "train.report=false"]
         common += ["shard_inference=true", "train.step_timeout_seconds=1800"]
         for name in options.engines:
             for ranks, steps in LEGS:

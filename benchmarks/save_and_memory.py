@@ -14,7 +14,7 @@ import torch
 from ranks import start_ranks
 
 from asr_train.checkpoint.writer import CheckpointWriter, RunRecord
-from asr_train.cli.allocator import keep_freed_memory
+from asr_train.cli.allocator import keep_freed_memory, return_freed_memory
 from asr_train.core.batch import FILLER, Batch, Row
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import create_engine
@@ -22,6 +22,7 @@ from asr_train.engine.launch import wants_cpu
 from asr_train.engine.memory import peak_bytes
 from asr_train.engine.ranks import Ranks, close_process_group
 from asr_train.engine.states import OptimizerTensors, WeightTensors
+from asr_train.models.deferred import deferring
 from asr_train.models.families.conformer import Conformer
 from asr_train.models.folder import ModelMetadata
 from asr_train.objectives.supervised import Supervised
@@ -46,10 +47,11 @@ def measure(name: str, folder: Path) -> None:
             ]
         )
     ).config
-    keep_freed_memory()
+    (return_freed_memory if config.is_sharding else keep_freed_memory)()
     ranks = Ranks(wants_cpu(config), needs_group=bool(ENGINES[name]))
     torch.manual_seed(0)
-    model = Conformer(config.model, CharacterTokenizer("abcdefghijklmnopqrstuvwxyz "))
+    with deferring():
+        model = Conformer(config.model, CharacterTokenizer("abcdefghijklmnopqrstuvwxyz "))
     size = sum(map(torch.numel, model.parameters()))
     engine = create_engine(model, EngineSetup(config, "fp32", 5.0, 1), ranks)
     batch = Batch.of([torch.randn(32_000) / 10], [Row(FILLER.utterance, 32_000, range(20))])

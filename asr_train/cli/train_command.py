@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
-from asr_train.cli.allocator import keep_freed_memory
+from asr_train.cli.allocator import keep_freed_memory, return_freed_memory
 from asr_train.cli.launching import relaunch
 from asr_train.core.errors import UserError
 from asr_train.core.signals import STOP_SIGNALS, catching
@@ -61,7 +61,9 @@ def _start(job: Job, options: Namespace, typed_in: Path) -> None:
 
 def run_job(job: Job, note_mistake: Callable[[UserError], None] = lambda error: None) -> running.TrainingResult:
     """As the process's only work. `note_mistake` hears of a user's mistake before the process ends for it."""
-    if wants_cpu(job.config) and not job.config.is_sharding:  # whoever shards is short of memory
+    if job.config.is_sharding:
+        return_freed_memory()
+    elif wants_cpu(job.config):
         keep_freed_memory()
     several = launched_processes() > 1
     try:

@@ -290,3 +290,10 @@ def test_the_version_1_fixture_still_opens_and_trains_on(tmp_path):
         assert command("transcribe", model, data).succeeded().out == expected["transcripts"]
     run = Run(fixture / "run", data, *expected["settings"]).train("train.max_steps=153", "deepspeed=none")
     assert run.column("loss") == pytest.approx(expected["losses"], rel=1e-3)
+
+
+def test_averaging_reads_no_optimizer_state(tmp_path, trained):
+    run = shutil.copytree(trained.folder, tmp_path / "run", ignore=shutil.ignore_patterns("optimizer"))
+    command("average", run, tmp_path / "out", "--best", 2).succeeded()
+    command("average", trained.folder, tmp_path / "expected", "--best", 2).succeeded()
+    torch.testing.assert_close(tensors(tmp_path / "out"), tensors(tmp_path / "expected"), rtol=0, atol=0)

@@ -197,3 +197,46 @@ def check_no_shared_memory_operator():
 
 def test_disable_shared_memory_collectives():
     in_own_process(check_no_shared_memory_operator)
+
+
+def check_zero_parts(stage):
+    ranks = Ranks(cpu=True)
+    deepspeed, model = import_deepspeed(torch.device("cpu")), nn.Linear(4, 3)
+    config = {"train_batch_size": 2, "zero_optimization": {"stage": stage}}
+    _, zero, _, _ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
+    private_apis.zero_master_part(zero, model.weight, None).detach().fill_(ranks.rank)
+    written = deepspeed.utils.safe_get_full_fp32_param(model.weight).flatten()
+    assert set(written.tolist()) == {0, 1}
+    if stage == 2:
+        assert list(private_apis.zero_span(model.weight)) == (written == ranks.rank).nonzero()[:, 0].tolist()
+        assert len(private_apis.zero_span(model.bias)) == 3 * ranks.rank
+    dist.barrier()
+
+
+def test_zero_span():
+    Job(check_zero_parts, 2, processes=2).wait().succeeded()
+
+
+def test_zero_master_part():
+    Job(check_zero_parts, 3, processes=2).wait().succeeded()
+
+
+def check_one_graph():
+    from torch._dynamo.utils import counters
+
+    function = private_apis.compiled_for_any_shape(lambda values: values.sin(), "eager")
+    for shape in ((3, 3), (3, 4)):
+        function(torch.ones(shape))
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_compiled_for_any_shape():
+    in_own_process(check_one_graph)
+
+
+def test_use_default_implementations():
+    import transformers
+
+    config = transformers.LlamaConfig(hidden_size=32, num_hidden_layers=0, vocab_size=4, attn_implementation="eager")
+    private_apis.use_default_implementations(config)
+    assert transformers.AutoModel.from_config(config).config._attn_implementation == "sdpa"

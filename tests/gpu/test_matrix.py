@@ -42,6 +42,8 @@ CASES = {
     "wavlm": (f"{WAV2VEC2} model.pretrained={{hub}}/wavlm", "precision=bf16"),
     "llama": (SPEECH_LLM, "precision=fp32", "precision=bf16 frozen_dtype=bf16"),
     "gpt2": (f"{SPEECH_LLM} model.pretrained={{hub}}/gpt2 model.encoder={{hub}}/wav2vec2", FP16),
+    "gemma3": (f"{SPEECH_LLM} model.pretrained={{hub}}/gemma3", "precision=bf16"),
+    "qwen3_5": (f"{SPEECH_LLM} model.pretrained={{hub}}/qwen3_5", "precision=bf16"),
     "mixtral": (f"{SPEECH_LLM} model.pretrained={{hub}}/mixtral model.encoder={{hybrid}}/final", "precision=bf16"),
     "own": (FAMILIES["own"], "precision=fp32", "precision=bf16"),
     "distill_logits": (f"{HYBRID} tokenizer.path={{hybrid}} objective=distill objective.teacher={{hybrid}}", FP16),
@@ -180,6 +182,15 @@ def test_each_decoding_method_agrees_with_the_cpu(tmp_path, hybrid, train_set, v
 )
 def test_a_model_in_hugging_faces_layout_transcribes_as_on_the_cpu(hub, two_clips, device, model, options):
     assert_transcribes_as_the_cpu(device, hub / model, two_clips, *options.split())
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("auto", "bfloat16"), ("fp16", "float16")])
+def test_decoding_in_half_precision_with_loader_workers(hybrid, valid_set, device, precision, dtype):
+    arguments = ("evaluate", hybrid.folder, valid_set, "--json", "--method", "rescoring", "--batch-seconds", 3)
+    observed = command_on(device, *arguments, "--precision", precision, "--workers", 2)
+    assert_used_the_device(observed, dtype)
+    expected = command_on(CPU, *arguments, "--device", CPU).succeeded()
+    assert json.loads(observed.out)["cer"] == pytest.approx(json.loads(expected.out)["cer"], abs=5)
 
 
 def assert_transcribes_as_the_cpu(device, *arguments):

@@ -3,10 +3,13 @@
 import itertools
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from asr_train.models.families.conformer import Conformer
+from asr_train.models.heads.hypotheses import HypothesesByRow
 from asr_train.search import generation
 from tests.support.batches import HYBRID, TOKENIZER, batch_for, batch_of, create, start_generation
 
@@ -47,3 +50,41 @@ def test_a_beam_in_a_batch_equals_one_alone_and_its_scores_are_the_models(hub, n
         candidates = [[row.tokens, []] for row in batch.rows]
         ours = [row[0] for row in generation.sequence_scores(start_generation(model, batch), candidates)]
         assert ours == pytest.approx((-[*model.losses(batch).values()][-1].sums).tolist(), rel=1e-4)
+
+
+class NewTensors(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.shapes = set()
+
+    def __torch_dispatch__(self, operator, types, arguments, keywords=None):
+        result = operator(*arguments, **keywords or {})
+        if isinstance(result, torch.Tensor) and not operator.is_view:
+            self.shapes.add(tuple(result.shape))
+        return result
+
+
+@pytest.mark.parametrize("name", ["conformer", "whisper"])
+@torch.no_grad()
+def test_a_search_never_copies_the_keys_and_values_of_the_audio(hub, name):
+    model = generative(name, hub)
+    batch = batch_for(model, ["ab", "dab c dd", "c"])
+    frames, head_width = model.encode_for_search(batch).states.shape[1], 8
+    start = start_generation(model, batch)._replace(limits=[2, 6, 4])
+    with NewTensors() as made:
+        generation.beam_search(start, 3)
+    assert len(made.shapes) > 10
+    assert [shape for shape in made.shapes if sorted(shape[-2:]) == [head_width, frames]] == []
+
+
+def test_hypotheses_are_grouped_by_their_rows_through_any_search():
+    draw = np.random.default_rng(0)
+    for _ in range(50):
+        rows = owners = torch.arange(5)
+        hypotheses = HypothesesByRow(5)
+        for _ in range(4):
+            parents = torch.from_numpy(draw.integers(len(owners), size=draw.integers(1, 9)))
+            owners, rows = owners[parents], rows[hypotheses.follow(parents)]
+            states = torch.randn(len(owners), 2, 3)
+            marked = hypotheses.apart(hypotheses.together(states) + rows[:, None, None])
+            assert torch.equal(marked, states + owners[:, None, None])

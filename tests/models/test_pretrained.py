@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from asr_train.core.batch import Batch
+from asr_train.core.errors import UserError
 from asr_train.models.experts import imbalance
 from asr_train.search import generation
 from tests.support.batches import batch_for, batch_of, create, ctc_scores, decoder_of, start_generation
@@ -55,7 +56,9 @@ def test_ctc_models_give_in_a_batch_what_stock_gives_a_clip_alone(hub, name):
     assert_equal_but_for_rounding(scores[0, : frames[0]], expected)
 
 
-@pytest.mark.parametrize(("lm", "encoder"), [("llama", "whisper"), ("gpt2", "wav2vec2"), ("mixtral", "whisper")])
+@pytest.mark.parametrize(
+    ("lm", "encoder"), [("gpt2", "wav2vec2"), *((lm, "whisper") for lm in ("llama", "mixtral", "gemma3", "qwen3_5"))]
+)
 def test_a_speech_llm_equals_its_language_model_on_one_row_at_a_time(hub, lm, encoder):
     model = create("speech_llm", hub / lm, encoder=str(hub / encoder), template="<|endoftext|>{prompt}{audio}:")
     stock = transformers.AutoModelForCausalLM.from_pretrained(hub / lm).eval()
@@ -132,3 +135,21 @@ def test_whisper_tiny_transcribes_a_long_clip_whole(tmp_path, real_data):
     soundfile.write(tmp_path / "long.wav", samples, 16000)
     heard = command("transcribe", "openai/whisper-tiny", tmp_path / "long.wav").succeeded().out.split("\t")[1]
     assert jiwer.wer(" ".join(said.values()), jiwer.RemovePunctuation()(heard.upper()).strip()) < 0.25
+
+
+def test_a_stored_config_cannot_ask_for_kernels_from_the_hub(tmp_path, hub):
+    folder = shutil.copytree(hub / "whisper", tmp_path / "whisper")
+    config = json.loads((folder / "config.json").read_text())
+    for key in ("attn_implementation", "_attn_implementation"):
+        (folder / "config.json").write_text(json.dumps(config | {key: "someone/attention"}))
+        assert create("whisper", folder).whisper.config._attn_implementation == "sdpa"
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
+    with pytest.raises(UserError, match="quantised"):
+        create("whisper", folder)
+
+
+def test_a_vision_tower_is_neither_trained_nor_a_block(hub):
+    model = create("speech_llm", hub / "gemma3", encoder=str(hub / "whisper"), freeze_llm=False)
+    model.losses(batch_for(model, ["ab"]))["answer"].sums.sum().backward()
+    assert [name for name, weight in model.named_parameters() if weight.requires_grad and weight.grad is None] == []
+    assert len(model.blocks()) == 2 + 2

@@ -42,7 +42,8 @@ class CrossAttention(nn.Module):
         queries, heard = self.query(self.norm(states)), cache.heard if cache else {}
         (query,) = split_heads(cache.hypotheses.together(queries) if cache else queries, 1, self.heads)
         if self not in heard:
-            heard[self] = split_heads(self.key_value(memory), 2, self.heads)
+            parts = split_heads(self.key_value(memory), 2, self.heads)
+            heard[self] = [each.contiguous() for each in parts] if cache else parts  # or each product would copy them
         key, value = heard[self]
         attended = attend(query, key, value, mask)
         return self.output(cache.hypotheses.apart(attended) if cache else attended)

@@ -1,0 +1,70 @@
+"""Machines that do not suit the defaults."""
+
+import os
+import socket
+import sys
+
+import pytest
+import torch
+
+from asr_train.cli.main import main
+from asr_train.engine.launch import launcher_command
+from tests.support.devices import PRETEND, needs_cuda_build, train_on
+from tests.support.harness import Job, Run, finish, program
+
+
+def with_an_old_driver(arguments):
+    """It lists its GPUs, and CUDA does not start."""
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    torch.cuda.is_available, torch.cuda.device_count = lambda: False, lambda: 8
+    main([str(each) for each in arguments])
+
+
+def test_a_gpu_that_torch_cannot_use_stops_training_and_is_named_in_decoding(tmp_path, train_set, trained):
+    settings = ["train", *Run(tmp_path, train_set, "train.max_steps=1").settings]
+    Job(with_an_old_driver, [*settings, "device=auto"]).wait().refused("Update the driver", "device=cpu")
+    assert "on 1 x CPU" in Job(with_an_old_driver, settings).wait().succeeded().err
+    decoded = Job(with_an_old_driver, ["transcribe", trained.folder, train_set]).wait().succeeded()
+    assert decoded.err.count("Update the driver") == 1
+
+
+@needs_cuda_build
+def test_fp32_on_a_gpu_with_bf16_is_kept_and_pointed_out(tmp_path, train_set):
+    run = Run(tmp_path, train_set, "train.max_steps=1", "data.num_workers=0")
+    said = train_on(PRETEND, run).succeeded().err
+    assert "With the precision bf16" in said
+    assert "Precision: fp32" in said
+    assert "With the precision bf16" not in train_on(PRETEND, run, "precision=bf16").succeeded().err
+
+
+@pytest.mark.parametrize(("accumulation", "warns"), [(1, False), (8, True)])
+def test_micro_batches_without_a_clip_are_pointed_out(tmp_path, train_set, accumulation, warns):
+    run = Run(tmp_path, train_set, "train.max_steps=1", f"train.accum_grad={accumulation}").train()
+    assert ("of those are empty. data.step_seconds=" in run.last.err) == warns
+
+
+def on_a_node_named_localhost(arguments):
+    socket.gethostname = lambda: "localhost"
+    del os.environ["GLOO_SOCKET_IFNAME"]
+    main(["train", *arguments])
+
+
+def test_a_node_that_the_others_could_not_reach_names_the_remedy(tmp_path, train_set):
+    """It is refused before it connects to anything."""
+    node = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 1, "RANK": 1, "LOCAL_RANK": 0, "MASTER_ADDR": "127.0.0.2"}
+    outcome = Job(on_a_node_named_localhost, Run(tmp_path, train_set).settings, env=node).wait(30)
+    outcome.refused("GLOO_SOCKET_IFNAME")
+
+
+@pytest.mark.slow
+def test_the_users_default_launcher_file_does_not_choose_our_gpus(tmp_path):
+    (tmp_path / "accelerate").mkdir()
+    (tmp_path / "accelerate/default_config.yaml").write_text(
+        'compute_environment: LOCAL_MACHINE\ndistributed_type: MULTI_GPU\ngpu_ids: "0,1"\nmixed_precision: bf16\n'
+    )
+    shown = "os.environ['CUDA_VISIBLE_DEVICES'], os.environ['ACCELERATE_MIXED_PRECISION']"
+    (tmp_path / "show.py").write_text(f"import os; os.write(1, ' '.join([{shown}, '']).encode())")
+    launcher = launcher_command("show", [], 3)
+    assert launcher[0] == sys.executable
+    outcome = finish(program(*launcher, cwd=tmp_path, env={"HF_HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": "4,5,6"}))
+    assert outcome.succeeded().out.split() == ["4,5,6", "no"] * 3
