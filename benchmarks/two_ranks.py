@@ -1,89 +1,90 @@
-"""Two ranks of one thread against one, on the same steps of the default model, and where the difference goes."""
+"""Two ranks of one thread against one, and where the difference from twice the speed goes.
 
-import json
-import os
-import statistics
+Each step of the default model is made in four ways, one after the other, so that a drifting machine affects all alike.
+"""
+
+import argparse
+import copy
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from ranks import start_ranks
-from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
-from turns import parser_for, spread
 
-from asr_train.cli.main import train_main
-from asr_train.engine.base import Engine
-from asr_train.engine.ranks import Ranks
-from asr_train.run import train as running
-from asr_train.training.reporter import Reporter
+from asr_train.cli.allocator import keep_freed_memory
+from asr_train.data.loader import loading
+from asr_train.data.requests import Topology
+from asr_train.engine.base import Engine, EngineSetup
+from asr_train.engine.choose import create_engine
+from asr_train.engine.ranks import Ranks, close_process_group
+from asr_train.run.job import Command, training_job
+from asr_train.run.prepare import prepare
+from asr_train.training.profiling import manual_garbage_collection
+from asr_train.training.step import accumulate, prepare_step
 
-WARM_UP, STEPS = 2, 22
-PARTS = ("forward and backward", "update", "waiting for the other rank", "reading audio and the rest")
-
-
-def train_and_time(settings: list[str], folder: Path, reduces: bool) -> None:
-    """Writes the milliseconds of each part of a step. Unless it `reduces`, gradients are not sent."""
-    spent: Counter[str] = Counter()
-    marks: list[Counter[str]] = []
-
-    def timed(function: Callable[..., Any], part: str) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            spent[part] -= time.perf_counter()
-            result = function(*arguments)
-            spent[part] += time.perf_counter()
-            return result
-
-        return call
-
-    def new_engine(*arguments: Any, create: Callable[..., Engine] = running.create_engine) -> Engine:
-        engine = create(*arguments)
-        if not reduces:
-            engine.wrapped.register_comm_hook(None, noop_hook)
-        return engine
-
-    Engine.forward, Engine.backward = timed(Engine.forward, PARTS[0]), timed(Engine.backward, PARTS[0])
-    Engine.update, Ranks.sum = timed(Engine.update, PARTS[1]), timed(Ranks.sum, PARTS[2])
-    Reporter.step = lambda *_: marks.append(Counter({**spent, "step": time.perf_counter()}))
-    running.create_engine = new_engine
-    for descriptor in (1, 2):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-    train_main([*settings, f"output_dir={folder}"])
-    each = {part: 1000 * (marks[-1][part] - marks[WARM_UP - 1][part]) / (STEPS - WARM_UP) for part in marks[-1]}
-    each[PARTS[3]] = each["step"] - sum(each[part] for part in PARTS[:3])
-    (folder / f"times-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(each))
+WARM_UP, STEPS = 4, 64
 
 
-def measure(settings: list[str], ranks: int, reduces: bool = True, copies: int = 1) -> dict[str, float]:
-    """The mean over all processes of `copies` runs side by side."""
-    with tempfile.TemporaryDirectory() as scratch:
-        folders = [Path(scratch, str(number)) for number in range(copies)]
-        for process in [each for one in folders for each in start_ranks(ranks, train_and_time, settings, one, reduces)]:
-            process.join()
-            if process.exitcode:
-                raise SystemExit(f"Training failed with: {' '.join(settings)}")
-        found = [json.loads(path.read_text()) for path in Path(scratch).glob("*/times-*.json")]
-    return {part: statistics.fmean(each[part] for each in found) for part in ("step", *PARTS)}
+def measure(manifest: Path, folder: str) -> None:
+    config = training_job(Command([f"data.train={manifest}", f"output_dir={folder}", "device=cpu"])).config
+    keep_freed_memory()
+    ranks, setup = Ranks(cpu=True), EngineSetup(config, "fp32", config.train.grad_clip, 1)
+    single = copy.copy(ranks)
+    single.rank, single.count = 0, 1
+    run = prepare(config, setup, None, ranks)
+    alone = create_engine(run.model, setup, single)
+    together = create_engine(prepare(config, setup, None, ranks).model, setup, ranks)
+
+    def step(engine: Engine, number: int, topology: Topology, takes_part: bool = True) -> float:
+        """Milliseconds, from reading the audio to the update."""
+        ranks.barrier()
+        started = time.perf_counter()
+        if not takes_part:
+            return 0.0
+        with loading([run.sampler.request(number // 32, number % 32, number, topology)], 0, run.augmenter) as steps:
+            batches = next(steps).batches
+        accumulate(engine, run.objective, prepare_step(engine, run.objective, batches))
+        engine.ranks.barrier()
+        engine.update(1e-4)
+        return 1000 * (time.perf_counter() - started)
+
+    half, times = Topology(ranks.rank, 2), []
+    with manual_garbage_collection():
+        for number in range(STEPS):
+            whole = step(alone, number, Topology(), takes_part=number % 2 == ranks.rank)
+            in_turn = sum(step(alone, number, half, takes_part=turn == ranks.rank) for turn in range(2))
+            times.append([whole, in_turn, step(alone, number, half), step(together, number, half)])
+    whole, in_turn, at_once, shared = np.array(ranks.gather(times))[:, WARM_UP:].T  # each is [steps, ranks]
+    if ranks.is_main:
+        report(whole.sum(1), in_turn, at_once, shared.max(1))
+    close_process_group()
+
+
+def report(one: np.ndarray, in_turn: np.ndarray, at_once: np.ndarray, two: np.ndarray) -> None:
+    stages = {
+        "Half of one rank's step": one / 2,
+        "Work that does not halve: the update, and starting each operator": in_turn.mean(1),
+        "Both cores being busy": at_once.mean(1),
+        "Waiting for the slower half": at_once.max(1),
+        "Summing gradients, and the other collectives": two,
+    }
+    print("| | Adds (ms) | Step (ms) | Speed against one rank |\n|---|---|---|---|")
+    before = 0.0
+    for name, times in stages.items():
+        print(f"| {name} | {times.mean() - before:.0f} | {times.mean():.0f} | {one.sum() / times.sum():.2f} |")
+        before = times.mean()
 
 
 def main() -> None:
-    options = parser_for(__doc__).parse_args()
-    settings = [f"data.train={options.data / 'train.jsonl'}", f"device={options.device}", f"train.max_steps={STEPS}"]
-    settings += ["train.report=false", "train.tensorboard=false"]
-    cases = {
-        "one rank": (1, True, 1),
-        "one rank, beside another run": (1, True, 2),
-        "two ranks that send no gradients": (2, False, 1),
-        "two ranks": (2, True, 1),
-    }
-    rounds = [{name: measure(settings, *case) for name, case in cases.items()} for _ in range(options.rounds)]
-    print(f"| Milliseconds | Step | {' | '.join(PARTS)} | Speed against one rank |\n" + "|---" * 7 + "|")
-    for name in cases:
-        times = (f"{statistics.fmean(each[name][part] for each in rounds):.0f}" for part in ("step", *PARTS))
-        speed = spread([each["one rank"]["step"] / each[name]["step"] for each in rounds])
-        print(f"| {name} | {' | '.join(times)} | {speed} |")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of manifests that egs/an4 writes")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        for rank in start_ranks(2, measure, options.data / "train.jsonl", folder):
+            rank.join()
+            if rank.exitcode:
+                raise SystemExit("The measurement failed.")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from asr_train.cli.arguments import command_parser, resume_parser, train_parser
+from asr_train.cli.threads import yield_to_other_programs
 from asr_train.core.errors import UserError
 from asr_train.core.logs import logging_to_screen
 
@@ -41,6 +42,8 @@ def _run(options: argparse.Namespace) -> None:
 
 def _import_command(module: str) -> Any:
     """Searching torch's million new objects for garbage, again and again, would take a fifth of the start."""
+    if module in ("train_command", "decode_commands"):
+        yield_to_other_programs()
     gc.disable()
     try:
         return importlib.import_module(f"asr_train.cli.{module}")

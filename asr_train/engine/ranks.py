@@ -23,14 +23,17 @@ T = TypeVar("T")
 
 # Hangs are the watchdog's to catch: it knows what a rank is doing, and dumps the stacks.
 _NO_TIMEOUT = timedelta(days=7)
-# Deprecations within our libraries, and strides that differ only along a dimension of size 1.
-_HARMLESS_WARNINGS = r"`(broadcast_buffers|torch.distributed.\w+)` is deprecated|Grad strides do not match bucket view"
+_HARMLESS_WARNINGS = (
+    r"`(broadcast_buffers|torch.distributed.\w+)` is deprecated",  # within our libraries
+    "Grad strides do not match bucket view",  # they differ only along a dimension of size 1
+    r"FSDP2-wrapped module \(FSDPSubsampling\) returned a view",  # which nothing writes to
+)
 
 
 class Ranks:
     def __init__(self, cpu: bool, needs_group: bool = False) -> None:
         """`needs_group`: the sharding engines need a process group even for one process."""
-        warnings.filterwarnings("ignore", _HARMLESS_WARNINGS)
+        warnings.filterwarnings("ignore", "|".join(_HARMLESS_WARNINGS))
         require_reachable_host()
         if needs_group and "LOCAL_RANK" not in os.environ:
             os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")

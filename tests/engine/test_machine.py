@@ -68,3 +68,17 @@ def test_the_users_default_launcher_file_does_not_choose_our_gpus(tmp_path):
     assert launcher[0] == sys.executable
     outcome = finish(program(*launcher, cwd=tmp_path, env={"HF_HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": "4,5,6"}))
     assert outcome.succeeded().out.split() == ["4,5,6", "no"] * 3
+
+
+@pytest.mark.parametrize(("own_choice", "policy"), [({}, "PASSIVE"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "ACTIVE")])
+def test_threads_that_outnumber_the_idle_cores_do_not_spin(own_choice, policy):
+    """The policy is shown at the moment that torch is imported, when OpenMP reads it."""
+    script = (
+        "import os, sys; from asr_train.cli.main import main\n"
+        "def show(event, details):\n"
+        "    if event == 'import' and details[0] == 'torch':\n"
+        "        print(os.environ.get('OMP_WAIT_POLICY'), flush=True); os._exit(0)\n"
+        "sys.addaudithook(show); main(['train'])"
+    )
+    environment = {"OMP_NUM_THREADS": str(os.cpu_count() + 1)} | own_choice
+    assert finish(program(sys.executable, "-c", script, env=environment)).out == f"{policy}\n"
