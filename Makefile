@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: install demo test test-slow lint
+.PHONY: install demo test test-slow gpu-check lint
 
 install: .venv/.installed
 
@@ -19,6 +19,9 @@ test: install
 
 test-slow: install
 	$(PYTEST) -m slow
+
+gpu-check: install
+	@$(BIN)/python benchmarks/gpu_check.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -37,8 +37,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=400, help="of audio in a Conformer's step; 400 is for 40 GB")
     options = parser.parse_args()
     device, tiny, readings = options.device, options.tiny, []
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(torch.cuda.device_count())))
     if device == "cuda":
-        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus.split(",")[0]
         if not torch.cuda.is_available():
             parser.error("there is no CUDA device. `--device cpu --tiny` tries the script without one.")
         threading.Thread(target=watch_gpu, args=(readings,), daemon=True).start()
@@ -70,6 +71,14 @@ def main() -> None:
             "Whisper, asr_train": ours(*own, *tuning),
             "Whisper, Seq2SeqTrainer": peer(sys.executable, "seq2seq_whisper.py", *theirs, *seq2seq),
         }
+        if (count := len(gpus.split(","))) > 1:
+            larger = [f"data.step_seconds={count * seconds}", f"train.max_epoch={count}"]
+            several = ours(*own, *conformer, *larger, processes=count)._replace(
+                environment={"CUDA_VISIBLE_DEVICES": gpus}
+            )
+            contenders[f"Conformer, asr_train on {count} GPUs"] = several
+        if not tiny:
+            contenders["Conformer, asr_train with compile=true"] = ours(*own, *conformer, "compile=true")
         print("| | Audio s/s | GPU busy (%) | First step (s) |\n|---|---|---|---|")
         for number, (name, contender) in enumerate(contenders.items()):
             timing = run(contender, folder / str(number), 4 if device == "cuda" else 1, WARM_UP)

@@ -78,9 +78,10 @@ def test_a_speech_llm_equals_its_language_model_on_one_row_at_a_time(hub, lm, en
         labels = torch.cat([torch.full(context.shape[:2], -100), answer], 1)
         expected = stock(inputs_embeds=torch.cat([context, embed(answer)], 1), labels=labels).loss
         assert_equal_but_for_rounding(sums[place] / answer.numel(), expected)
-        theirs = stock.generate(
-            inputs_embeds=context, max_new_tokens=8, eos_token_id=decoder_of(model).end, use_cache=True
-        )[0].tolist()
+        theirs = []
+        while len(theirs) < 8 and decoder_of(model).end not in theirs:  # without a cache
+            so_far = torch.cat([context, embed(torch.tensor([theirs], dtype=torch.long))], 1)
+            theirs.append(stock(inputs_embeds=so_far, use_cache=False).logits[0, -1].argmax().item())
         assert written[place][:8] == [token for token in theirs if token != decoder_of(model).end]
     assert ("router" in model.losses(batch)) == (lm == "mixtral")
 

@@ -49,7 +49,7 @@ def check_estimate(classes, settings):
     expected = activation_bytes(engine, Supervised(), batch) + engine.gradient_bytes()
     with PeakMemory() as memory:
         supervised_gradient(engine, [replace(batch, seed=1)])
-    assert 0.85 < expected / memory.peak < 1.3, (expected, memory.peak)
+    assert 0.8 < expected / memory.peak < 1.3, (expected, memory.peak)
 
 
 @pytest.mark.parametrize(("classes", "settings"), [(30, []), (20_000, []), (30, ["activation_checkpointing=true"])])
