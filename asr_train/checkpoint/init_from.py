@@ -51,9 +51,7 @@ def initialise(
         report("Left out of checkpoints", left_out)
     hashes = {name: tensor_hash(stored[name]) for name in left_out if name not in pretrained}
     excluded = Excluded(str(source), hashes, config.rename) if hashes else None
-    return replace(
-        metadata, excluded=excluded, sources=model.sources, revisions=model.revisions, left_in_sources=pretrained
-    )
+    return replace(metadata, excluded=excluded, sources=model.sources, left_in_sources=pretrained)
 
 
 def _load(model: Recogniser, stored: Mapping[str, Tensor], excludes: Collection[str], source: Path) -> set[str]:

@@ -94,10 +94,10 @@ class Part:
     """One pretrained network in a model."""
 
     def __init__(self, part: str, name: str, origin: Origin, revision: str | None = None) -> None:
-        name, revision = origin.sources.get(part, name), origin.revisions.get(part, revision)
+        name, recorded = origin.sources.get(part, name), origin.revisions.get(part)
         self.has_weights = origin.settings is None
-        self.place = locate(name, revision) if origin.settings is None else Source(str(origin.settings / part))
-        self.source, self.commit = self.place[:2] if self.has_weights else (name, origin.revisions.get(part))
+        self.place = Source(str(origin.settings / part)) if origin.settings else locate(name, revision, recorded)
+        self.source, self.commit = self.place[:2] if self.has_weights else (name, recorded)
         self.config = read_config(self.place)
         self.loaded: set[str] = set()
 

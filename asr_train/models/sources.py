@@ -35,8 +35,11 @@ class Source(NamedTuple):
         return None
 
 
-def locate(name: str, revision: str | None = None) -> Source:
-    """`name` is a folder, a Hub name, or NAME@REVISION. A revision is a commit, a tag or a branch."""
+def locate(name: str, revision: str | None = None, recorded: str | None = None) -> Source:
+    """`name` is a folder, a Hub name, or NAME@REVISION. A revision is a commit, a tag or a branch.
+
+    `recorded` is the commit that those stood for when a run or model was made.
+    """
     if Path(name).exists():
         if revision:
             raise UserError(f"The revision {revision} is for a Hugging Face name, but {name} is a folder. Remove it.")
@@ -44,7 +47,7 @@ def locate(name: str, revision: str | None = None) -> Source:
     name, _, in_name = name.partition("@")
     if in_name and revision not in (None, in_name):
         raise UserError(f"{name} is given two revisions, {in_name} and {revision}. Keep one.")
-    return _on_the_hub(name, in_name or revision)
+    return _on_the_hub(name, recorded or in_name or revision)
 
 
 def unavailable(name: str, revision: str | None = None) -> UserError:

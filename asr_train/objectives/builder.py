@@ -17,6 +17,7 @@ from asr_train.engine.ranks import Ranks
 from asr_train.models.contract import Recogniser
 from asr_train.models.folder import ModelMetadata
 from asr_train.models.loading import open_model
+from asr_train.models.sources import locate
 from asr_train.objectives.config import ObjectiveConfig
 from asr_train.objectives.contract import Objective
 from asr_train.text.normalise import Normaliser
@@ -34,6 +35,7 @@ class RunContext:
     decoding: DecodingConfig
     language: str | None  # the trained model's, if it has one
     loads_weights: bool  # whether init_from.path is set
+    revisions: dict[str, str]  # the Hub commits that a resumed run has recorded
 
 
 class ObjectiveBuilder(ABC):
@@ -42,6 +44,7 @@ class ObjectiveBuilder(ABC):
     def __init__(self, config: Any, run: RunContext) -> None:
         self.config, self.run = config, run
         self.fingerprint: dict[str, Any] = {}  # of what it read from elsewhere, which must be the same on resume
+        self.revisions: dict[str, str] = {}  # by name: the commit of each model that it took from the Hub
 
     def label(self, corpora: list[Corpus]) -> list[Corpus]:
         """The training data with the transcripts that the tokenizer is learnt from."""
@@ -55,20 +58,18 @@ class ObjectiveBuilder(ABC):
     def build(self, model: Recogniser, start: Callable[[], Recogniser], corpora: list[Corpus]) -> Objective:
         """`start` gives the model as it was before the first step."""
 
+    def open_other_model(self, name: str, key: str, language: str | None) -> tuple[Recogniser, ModelMetadata, Path]:
+        """The model that the setting `key` names, and its folder. `language` serves a model that has none."""
+        try:
+            source = locate(find_model(name), recorded=self.run.revisions.get(name))
+            model, metadata = open_model(source.pinned, self.config.trust_code, language=language)
+        except UntrustedCode as error:
+            raise UntrustedCode(f"{key}={error.source}", error.code, "set objective.trust_code=true") from error
+        except UserError as error:
+            raise UserError(f"{key}: {error}") from error
+        self.revisions |= {name: source.commit} if source.commit else {}
+        return model, metadata, Path(source.name)
+
 
 def objective_builder(config: ObjectiveConfig, run: RunContext) -> ObjectiveBuilder:
     return import_named(config.builder, "objective.name")(config, run)
-
-
-def open_other_model(
-    name: str, key: str, trust_code: bool, language: str | None
-) -> tuple[Recogniser, ModelMetadata, Path]:
-    """The model that the setting `key` names, and its folder. `language` serves a model that has none of its own."""
-    try:
-        found = find_model(name)
-        model, metadata = open_model(found, trust_code, language=language)
-    except UntrustedCode as error:
-        raise UntrustedCode(f"{key}={error.source}", error.code, "set objective.trust_code=true") from error
-    except UserError as error:
-        raise UserError(f"{key}: {error}") from error
-    return model, metadata, Path(found)

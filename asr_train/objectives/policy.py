@@ -15,7 +15,7 @@ from asr_train.engine.memory import shards_inference
 from asr_train.models.contract import Recogniser
 from asr_train.models.heads.base import ActionScores, Groups, Policy
 from asr_train.models.weights import weight_values, weights_hash
-from asr_train.objectives.builder import ObjectiveBuilder, open_other_model
+from asr_train.objectives.builder import ObjectiveBuilder
 from asr_train.objectives.config import PolicyConfig
 from asr_train.objectives.contract import Objective
 from asr_train.objectives.reference import Reference, StartingWeights
@@ -83,7 +83,7 @@ class PolicyBuilder(ObjectiveBuilder):
 
     def _named_reference(self, model: Recogniser, head: str) -> tuple[Reference, str]:
         name = str(self.config.reference)
-        other, _, _ = open_other_model(name, "objective.reference", self.config.trust_code, self.run.language)
+        other, _, _ = self.open_other_model(name, "objective.reference", self.run.language)
         if other.tokenizer.fingerprint != model.tokenizer.fingerprint:
             raise UserError(
                 f"objective.reference: {name} has another tokenizer than the model. Choose one with the same."

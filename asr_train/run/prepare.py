@@ -22,7 +22,7 @@ from asr_train.engine.base import EngineSetup
 from asr_train.engine.ranks import Ranks
 from asr_train.models.contract import Recogniser
 from asr_train.models.deferred import deferring
-from asr_train.models.folder import ModelMetadata
+from asr_train.models.folder import ModelMetadata, read_metadata
 from asr_train.objectives.builder import RunContext, objective_builder
 from asr_train.objectives.contract import Objective
 from asr_train.run.config import RunConfig
@@ -66,13 +66,11 @@ def prepare(config: RunConfig, setup: EngineSetup, checkpoint: Path | None, rank
     if any(other != fingerprint for other in ranks.gather(fingerprint)):
         raise UserError("The ranks see different data. Every machine needs the same manifests and audio.")
 
-    builder = objective_builder(config.objective, _context(config, setup, ranks))
+    builder = objective_builder(config.objective, _context(config, setup, checkpoint, ranks))
     train = builder.label(train)
     model, metadata = (
         resumed_model(config, checkpoint) if checkpoint else fresh_model(config, fresh_tokenizer(config, train, cache))
     )
-    if any(other != model.revisions for other in ranks.gather(model.revisions)):
-        raise UserError("The ranks found different commits of a pretrained model. Name one with model.revision.")
     text_encoder = TextEncoder(config.text, model.tokenizer)
     train = _usable(config, builder.corpora_for(model, train), valid, text_encoder, model)
     start = (lambda: fresh_model(config, model.tokenizer, metadata.revisions)[0]) if checkpoint else (lambda: model)
@@ -87,12 +85,15 @@ def prepare(config: RunConfig, setup: EngineSetup, checkpoint: Path | None, rank
     decodes = valid or config.decoding != DecodingConfig()
     transcriber = Transcriber(model, config.decoding) if decodes else None
     language_model = config.decoding.lm and str(Path(config.decoding.lm).absolute())
-    metadata = replace(metadata, decoding=asdict(config.decoding) | {"lm": language_model})
+    revisions = model.revisions | builder.revisions
+    if any(other != revisions for other in ranks.gather(revisions)):
+        raise UserError("The ranks found different commits of a pretrained model. Name one, as NAME@COMMIT.")
+    metadata = replace(metadata, decoding=asdict(config.decoding) | {"lm": language_model}, revisions=revisions)
     identity = config.identity() | {"fingerprint": fingerprint}
     return Prepared(model, metadata, objective, sampler, valid, transcriber, augmenter, identity)
 
 
-def _context(config: RunConfig, setup: EngineSetup, ranks: Ranks) -> RunContext:
+def _context(config: RunConfig, setup: EngineSetup, checkpoint: Path | None, ranks: Ranks) -> RunContext:
     return RunContext(
         folder=Path(config.output_dir),
         setup=setup,
@@ -102,6 +103,7 @@ def _context(config: RunConfig, setup: EngineSetup, ranks: Ranks) -> RunContext:
         decoding=config.decoding,
         language=getattr(config.model, "language", None),
         loads_weights=bool(config.init_from.path),
+        revisions=read_metadata(checkpoint / layout.MODEL).revisions if checkpoint else {},
     )
 
 

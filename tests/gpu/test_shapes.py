@@ -74,6 +74,7 @@ def test_each_kind_of_block_compiles_once_and_validation_never(
     run = new_run(plain, family, data=many_lengths) if family else Run(plain, many_lengths, "model.dropout=0")
     run.settings += [f"data.valid={valid_set}", "train.validate_interval=4", "train.max_steps=8", "tf32=false"]
     run.settings += ["data.step_seconds=7", "data.augment.speeds=[1]", "data.num_workers=0", f"device={device}"]
+    run.settings.append("data.max_seconds=1.45")  # a batch that fills Whisper's window has no mask
     compiled = run.again(tmp_path / "compiled", "compile=true", f"compile_backend={backend}")
     *graphs, breaks = call_on(device, train_and_count_graphs, compiled.settings).succeeded().result
     assert (set(graphs), breaks) == ({kinds}, 0)

@@ -53,7 +53,8 @@ def test_a_lora_model_outlives_a_change_upstream_and_works_offline(tmp_path, hub
     changed, branches = shutil.copytree(hub / "whisper", tmp_path / "changed"), {"main": FIRST}
     weights = {name: weight + 0.1 for name, weight in load_file(changed / "model.safetensors").items()}
     save_file(weights, changed / "model.safetensors", {"format": "pt"})
-    run = new_run(tmp_path / "run", "whisper", f"model.pretrained={NAME}", "model.lora.rank=2", "objective=dpo")
+    run = new_run(tmp_path / "run", "whisper", f"model.pretrained={NAME}@main", "model.lora.rank=2", "objective=dpo")
+    run.settings.append(f"objective.reference={NAME}")
 
     def tool(cache, *arguments):
         environment = {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path / cache), "NO_PROXY": "127.0.0.1"}
@@ -63,8 +64,8 @@ def test_a_lora_model_outlives_a_change_upstream_and_works_offline(tmp_path, hub
         tool("first", "train", *run.settings, "train.max_steps=1").succeeded()
         branches["main"] = SECOND
         tool("second", "train", *run.settings, "train.max_steps=2").succeeded()
-        assert json.loads((run.folder / "final/model.json").read_text())["revisions"] == {"whisper": FIRST}
-        elsewhere = [*run.settings, f"output_dir={tmp_path}/other", "model.revision=v9"]
+        assert json.loads((run.folder / "final/model.json").read_text())["revisions"] == {"whisper": FIRST, NAME: FIRST}
+        elsewhere = [*run.settings, f"output_dir={tmp_path}/other", f"model.pretrained={NAME}", "model.revision=v9"]
         tool("second", "train", *elsewhere).refused(NAME, "at revision v9")
     assert f"{FIRST}, from the cache" in tool("second", "transcribe", run.folder, valid_set).succeeded().err
     offline = tool("first", "transcribe", NAME, valid_set).succeeded()

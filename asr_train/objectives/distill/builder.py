@@ -16,7 +16,7 @@ from asr_train.decoding.transcriber import Transcriber, plain_forward
 from asr_train.engine.frozen import freeze
 from asr_train.models.contract import Recogniser
 from asr_train.models.weights import weight_values, weights_hash
-from asr_train.objectives.builder import ObjectiveBuilder, RunContext, open_other_model
+from asr_train.objectives.builder import ObjectiveBuilder, RunContext
 from asr_train.objectives.config import DistillConfig
 from asr_train.objectives.contract import Objective
 from asr_train.objectives.distill.labelling import Labeller
@@ -31,7 +31,7 @@ class DistillBuilder(ObjectiveBuilder):
     def __init__(self, config: DistillConfig, run: RunContext) -> None:
         super().__init__(config, run)
         name, language = str(config.teacher), config.language or run.language
-        self.teacher, metadata, folder = open_other_model(name, "objective.teacher", config.trust_code, language)
+        self.teacher, metadata, folder = self.open_other_model(name, "objective.teacher", language)
         if config.language and getattr(self.teacher.config, "language", None) != config.language:
             raise UserError(f"objective.language has no effect: {name} takes no language, or has its own. Remove it.")
         decoding, weights = stored_decoding(metadata.decoding, folder, {}), weights_hash(weight_values(self.teacher))

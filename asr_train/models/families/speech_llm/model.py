@@ -92,7 +92,7 @@ class SpeechLlm(Pretrained):
         if origin.settings:
             whole = build_model(origin.settings / "encoder", read_metadata(origin.settings / "encoder"))
         else:
-            name, commit, _ = source = locate(name, commit)
+            name, commit, _ = source = locate(name, recorded=commit)
             whole, _ = open_model(source.pinned, changes=self._encoder_settings(origin))
         if (encoder := whole.as_speech_encoder()) is None:
             raise UserError(f"model.encoder: {name} has no encoder to use. Name a Whisper, wav2vec2 or Conformer.")
