@@ -4,6 +4,7 @@ A library may change any of these without notice. Each function has a test of it
 tests/core/test_private_apis.py, and ruff refuses private names in other modules.
 """
 
+import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -88,8 +89,7 @@ def compiled_for_any_shape(function: Callable[..., Any], backend: str) -> Callab
 
     The limit of compilations is raised too, as it is shared by all blocks of a class, with and without a mask.
     """
-    import torch.fx.experimental._config as shapes
-
+    shapes: Any = importlib.import_module("torch.fx.experimental._config")
     compiled = torch.compile(function, dynamic=True, backend=backend)
     return shapes.patch(use_duck_shape=False)(torch._dynamo.config.patch(recompile_limit=32)(compiled))
 
