@@ -45,7 +45,7 @@ def main() -> int:
     parser.add_argument("--trial", action="store_true", help="try this script on a CPU: the tests are all skipped")
     options, started = parser.parse_args(), time.monotonic()
     if not (options.trial or torch.cuda.is_available()):
-        parser.error(unusable_gpu() or "there is no GPU")
+        sys.exit(f"{unusable_gpu() or 'torch finds no GPU here. Without one, `make test` is the check to run'}.")
     LOG.parent.mkdir(exist_ok=True)
     LOG.write_text("")
     gpus = [torch.cuda.get_device_properties(number) for number in range(torch.cuda.device_count())]

@@ -1,6 +1,8 @@
 """Copies a state's tensors to host memory, each whole on one rank."""
 
+import logging
 import mmap
+from contextlib import suppress
 from itertools import accumulate
 
 import numpy as np
@@ -10,6 +12,8 @@ from torch import Tensor
 from asr_train.checkpoint.states import TensorState
 from asr_train.data.plan import cut
 from asr_train.engine.ranks import Ranks
+
+logger = logging.getLogger(__name__)
 
 _BUCKET_VALUES = 1 << 24  # that a rank receives at a time
 _ALIGNMENT = 64
@@ -57,7 +61,15 @@ class Snapshot:
             pages.madvise(mmap.MADV_DONTFORK)
         buffer = torch.frombuffer(pages, dtype=torch.uint8)
         if self.ranks.device.type == "cuda":
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), len(buffer), 0))
-            self._pinned = buffer
+            self._pin(buffer)
         for key, start, size in zip(own, starts, sizes, strict=True):
             self.tensors[key] = buffer[start : start + size].view(dtypes[key]).view(shapes[key])
+
+    def _pin(self, buffer: Tensor) -> None:
+        try:
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), len(buffer), 0))
+            self._pinned = buffer
+        except torch.cuda.CudaError as error:
+            logger.warning("Saves will pause for longer, as %.1f GB cannot be pinned: %s", len(buffer) / 1e9, error)
+            with suppress(RuntimeError):  # CUDA reports the same error once more, at the next kernel
+                torch.ones(1, device=self.ranks.device)

@@ -21,6 +21,12 @@ def positive(kind: type) -> Callable[[str], Any]:
     return number
 
 
+def whole_number(text: str) -> int:
+    if (value := int(text)) < 0:
+        raise argparse.ArgumentTypeError(f"{text} is below 0")
+    return value
+
+
 def train_parser(may_launch: bool) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="asr-train train" if may_launch else None,
@@ -152,8 +158,7 @@ def _decoding(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--precision", choices=["fp32", "bf16", "fp16", "auto"], default="fp32", help="(default: fp32)")
     group.add_argument(
         "--workers",
-        type=int,
-        choices=range(257),
+        type=whole_number,
         metavar="N",
         help="processes that read the audio (default: up to 8 beside a GPU, else 0)",
     )

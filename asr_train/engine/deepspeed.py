@@ -74,6 +74,8 @@ class DeepSpeedEngine(Engine):
             for name in names:
                 self.weights[name].partition()  # small weights are kept whole between steps, and that copy is stale
                 self.weights[name].ds_tensor[: len(self.span(name))].copy_(self.part(name))
+            # ZeRO-3 gathers on a stream of its own, which does not wait for these writes.
+            self.deepspeed.get_accelerator().synchronize()
         elif self.stage:
             self.zero.update_lp_params()
 

@@ -55,7 +55,7 @@ class Ranks:
         require_processes(self.count)
         if not cpu:
             require_working_gpu(self.device)
-            self._require_a_gpu_each()
+            self._connect_gpus()
 
     @property
     def is_main(self) -> bool:
@@ -89,7 +89,7 @@ class Ranks:
         if self.is_main:
             self.barrier()
 
-    def _require_a_gpu_each(self) -> None:
+    def _connect_gpus(self) -> None:
         if self.count == 1:
             return
         gpus = set(self.gather((socket.gethostname(), str(torch.cuda.get_device_properties(self.device).uuid))))
@@ -98,6 +98,8 @@ class Ranks:
                 f"{self.count} processes would share {len(gpus)} GPU(s). Start one for each GPU, or show them more: "
                 "see CUDA_VISIBLE_DEVICES, and gpu_ids in the launcher's config file."
             )
+        # NCCL connects in its first operation, which must be one of all ranks. Ours may be a transfer between two.
+        self.sum(torch.zeros(1, device=self.device))
 
 
 def close_process_group() -> None:

@@ -26,7 +26,9 @@ class AutocastWrapper(nn.Module):
         self.in_step = True  # false for validation, sampling and the memory probe, which run the blocks as they are
 
     def forward(self, compute: Callable[[Recogniser], Any], device: str) -> Any:
-        with torch.autocast(device, self.compute_dtype, enabled=self.compute_dtype != torch.float32):
+        # A step uses each weight once. Caching its cast would keep that in memory, even in a recomputed block.
+        enabled = self.compute_dtype != torch.float32
+        with torch.autocast(device, self.compute_dtype, enabled, cache_enabled=not self.in_step):
             return compute(self.model)
 
     @staticmethod

@@ -43,7 +43,7 @@ def _is_matrix(tensor: Tensor) -> bool:
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
-    """It keeps the last value, since transformers ties two stored matrices only if they are equal."""
+    """Its value is the sum of a row, since transformers ties two stored matrices only if they are equal."""
     if not _is_matrix(tensor):
         return tensor.clone()
-    return tensor[(-1,) * tensor.ndim].to(torch.float32, copy=True).expand(tensor.shape)
+    return tensor[len(tensor) // 2].float().sum().expand(tensor.shape)

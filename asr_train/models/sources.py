@@ -51,26 +51,31 @@ def locate(name: str, revision: str | None = None, recorded: str | None = None) 
 
 
 def unavailable(name: str, revision: str | None = None) -> UserError:
-    what = f"'{name}' at revision {revision}" if revision else f"'{name}'"
+    what, to_check = (f"'{name}' at revision {revision}", "name, the revision") if revision else (f"'{name}'", "name")
     return UserError(
-        f"Cannot download {what} from Hugging Face, and it is neither a folder nor in the cache. Check the name, the "
-        "network and, for a gated model, `hf auth login`; or download it elsewhere and give its folder."
+        f"Cannot download {what} from Hugging Face, and it is neither a folder nor in the cache. Check the {to_check}, "
+        "the network and, for a gated model, `hf auth login`; or download it elsewhere and give its folder."
     )
 
 
-@cache  # a branch may move while a model is being loaded
+def forget_branches() -> None:
+    """Before a run or a model is opened. While it is, a branch keeps standing for the commit that was found first."""
+    _on_the_hub.cache_clear()
+
+
+@cache
 def _on_the_hub(name: str, revision: str | None) -> Source:
     client = import_extra("huggingface_hub", "pretrained")
     try:
         # Asked once and without retries: offline, every later request would wait through its own.
         client.get_hf_file_metadata(client.hf_hub_url(name, "config.json", revision=revision))
-        offline = False
+        ways = [False]
     except Exception:  # each HTTP client has errors of its own, and a model that was withdrawn may be in the cache too
-        offline = True
-    try:
-        config = Path(client.hf_hub_download(name, "config.json", revision=revision, local_files_only=offline))
-    except (OSError, ValueError) as error:
-        raise unavailable(name, revision) from error
-    source = Source(name, config.parent.name, offline)  # the cache keeps files under snapshots/COMMIT
-    logger.info("%s is at commit %s%s.", name, source.commit, ", from the cache" * offline)
-    return source
+        ways = [True, False]
+    for offline in ways:
+        with suppress(OSError, ValueError):
+            config = Path(client.hf_hub_download(name, "config.json", revision=revision, local_files_only=offline))
+            source = Source(name, config.parent.name, offline)  # the cache keeps files under snapshots/COMMIT
+            logger.info("%s is at commit %s%s.", name, source.commit, ", from the cache" * offline)
+            return source
+    raise unavailable(name, revision)

@@ -12,7 +12,7 @@ from asr_train.core.batch import Batch
 from asr_train.engine.frozen import sharded_stand_ins, standing_in
 from asr_train.engine.on_demand import Gathering, around_calls
 from asr_train.engine.ranks import Ranks
-from asr_train.engine.wrapper import slots
+from asr_train.engine.wrapper import Slot, slots
 from asr_train.models.contract import Forward, Recogniser
 
 # Takes the trained model's forward, from `Engine.evaluating`, and gives the reference's.
@@ -29,20 +29,29 @@ class StartingWeights:
         """Before an engine has changed the model. `start` has its weights by plain name."""
         names = {id(weight): name for name, weight in model.weights().items() if weight.requires_grad}
         self.names = {slot: names[id(weight)] for slot, weight in slots(model).items() if id(weight) in names}
-        self.sharded: dict[nn.Module, Gathering] = {}
-        if sharded_over:
-            for block in model.blocks():
-                own = [slot for slot in slots(block) if slot in self.names]
-                if values := {slot: partial(start.__getitem__, self.names.pop(slot)) for slot in own}:
-                    self.sharded[block] = sharded_stand_ins(values, torch.float32, sharded_over)
-        self.values = {name: start[name].detach().clone() for name in self.names.values()}
+        self.values: dict[str, Tensor] = {}  # those that are kept whole
+
+        def whole(own: list[Slot]) -> Gathering:
+            self.values |= {self.names[slot]: start[self.names[slot]].detach().clone() for slot in own}
+            return lambda: standing_in({slot: self._value(*slot) for slot in own})
+
+        def sharded(own: list[Slot], ranks: Ranks) -> Gathering:
+            values = {slot: partial(start.__getitem__, self.names[slot]) for slot in own}
+            return sharded_stand_ins(values, torch.float32, ranks)
+
+        # A block's values stand in only during its call, since an engine may gather its weights just before that.
+        by_block = {block: [slot for slot in slots(block) if slot in self.names] for block in model.blocks()}
+        self.in_blocks = {
+            block: sharded(own, sharded_over) if sharded_over else whole(own) for block, own in by_block.items() if own
+        }
+        inside = {slot for own in by_block.values() for slot in own}
+        self.outside_blocks = whole([slot for slot in self.names if slot not in inside])
 
     def __call__(self, forward: Forward) -> Forward:
         def as_started(compute: Any, batch: Batch) -> Any:
-            with ExitStack() as stack:
-                for block, stand_ins in self.sharded.items():
+            with self.outside_blocks(), ExitStack() as stack:
+                for block, stand_ins in self.in_blocks.items():
                     stack.enter_context(around_calls(block, stand_ins))
-                stack.enter_context(standing_in({slot: self._value(*slot) for slot in self.names}))
                 return forward(compute, batch)
 
         return as_started

@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from asr_train.checkpoint import layout
@@ -163,9 +162,11 @@ def _warn_of_idle_ranks(config: RunConfig, run: Prepared, topology: Topology) ->
     clips, parts = ends - starts, topology.micro_batches
     idle = float((parts - clips).clip(0).mean()) / parts
     if idle > _MOST_IDLE:
-        enough = math.ceil(config.data.step_seconds * 2 * parts / np.median(clips))
+        enough = math.ceil(config.data.step_seconds * 2 * parts / clips.mean())
         logger.warning(
-            "A step has about %d clips for %d micro-batches, so %.0f%% of those are empty. data.step_seconds=%d would "
-            "give each two clips, in a new run; or use fewer processes or less accumulation.",
-            *(np.median(clips), parts, 100 * idle, enough),
+            "Steps have too few clips for %d micro-batches, so %.0f%% of those are empty. data.step_seconds=%d would "
+            "give each about two clips, in a new run; or use fewer processes or less accumulation.",
+            parts,
+            100 * idle,
+            enough,
         )

@@ -23,6 +23,7 @@ from asr_train.engine.ranks import Ranks
 from asr_train.models.contract import Recogniser
 from asr_train.models.deferred import deferring
 from asr_train.models.folder import ModelMetadata, read_metadata
+from asr_train.models.sources import forget_branches
 from asr_train.objectives.builder import RunContext, objective_builder
 from asr_train.objectives.contract import Objective
 from asr_train.run.config import RunConfig
@@ -47,6 +48,7 @@ class Prepared:
 @deferring()
 def prepare(config: RunConfig, setup: EngineSetup, checkpoint: Path | None, ranks: Ranks) -> Prepared:
     """The model's weights are deferred, for the engine to place."""
+    forget_branches()
     if checkpoint:
         require_same_run(checkpoint, config.identity())
     elif config.init_from.path and not Path(config.init_from.path).exists():

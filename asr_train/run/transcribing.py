@@ -29,6 +29,7 @@ from asr_train.models.contract import Forward
 from asr_train.models.deferred import deferring
 from asr_train.models.folder import ModelMetadata
 from asr_train.models.loading import open_model
+from asr_train.models.sources import forget_branches
 from asr_train.scoring import results
 from asr_train.scoring.error_rates import Pair
 from asr_train.text.normalise import Normaliser, name_of
@@ -80,6 +81,7 @@ def choose_device(name: str | torch.device) -> torch.device:
 
 def open_for_decoding(choice: ModelChoice, device: torch.device, detailed: bool = False) -> OpenModel:
     """A `detailed` one also gives confidences and word times."""
+    forget_branches()
     name, precision = find_model(choice.name), named_precision(choice.precision, device)
     # A model draws initial weights before the stored ones replace them.
     with torch.random.fork_rng(devices=()), deferring():

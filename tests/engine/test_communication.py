@@ -90,3 +90,13 @@ def check_traffic(setting):
 @pytest.mark.parametrize("engine", ["fsdp=full", pytest.param("deepspeed=zero3", marks=pytest.mark.slow)])
 def test_muon_and_saves_send_each_tensor_to_one_rank(engine):
     Job(check_traffic, engine, processes=3).wait().succeeded()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ["fsdp=none", "fsdp=full", "deepspeed=zero2", "deepspeed=zero3"])
+def test_muon_on_gpus_follows_the_cpu(tmp_path, train_set, engine):
+    """Only the last step is logged, so nothing else makes the streams wait for each other."""
+    settings = ("optim=muon", "model.dropout=0", "tf32=false", "train.max_steps=6", "train.log_interval=6")
+    expected = Run(tmp_path / "cpu", train_set, *settings).train()
+    run = expected.again(tmp_path / "gpu", engine, "device=cuda").train(processes=min(3, torch.cuda.device_count()))
+    assert run.column("loss") == pytest.approx(expected.column("loss"), rel=2e-3)

@@ -9,7 +9,7 @@ import torch
 
 from asr_train.cli.main import main
 from asr_train.engine.launch import launcher_command
-from tests.support.devices import PRETEND, needs_cuda_build, train_on
+from tests.support.devices import PRETEND, call_on, needs_cuda_build, train_on
 from tests.support.harness import Job, Run, finish, program
 
 
@@ -82,3 +82,18 @@ def test_threads_that_outnumber_the_idle_cores_do_not_spin(own_choice, policy):
     )
     environment = {"OMP_NUM_THREADS": str(os.cpu_count() + 1)} | own_choice
     assert finish(program(sys.executable, "-c", script, env=environment)).out == f"{policy}\n"
+
+
+def train_where_nothing_can_be_pinned(arguments):
+    def refuse(_status):
+        raise torch.cuda.CudaError.__new__(torch.cuda.CudaError, "out of memory")
+
+    torch.cuda.check_error = refuse
+    main(["train", *arguments, "device=cuda", "--processes", "1"])
+
+
+@needs_cuda_build
+def test_a_host_that_pins_no_memory_still_saves(tmp_path, train_set):
+    run = Run(tmp_path, train_set, "train.max_steps=1", "data.num_workers=0")
+    assert "cannot be pinned" in call_on(PRETEND, train_where_nothing_can_be_pinned, run.settings).succeeded().err
+    assert run.steps() == [1]

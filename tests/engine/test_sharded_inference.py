@@ -1,8 +1,10 @@
 """With `shard_inference`, ranks decode for different lengths of time, and still get what whole weights give."""
 
 import pytest
+import torch
 
 from asr_train.cli.main import train_main
+from asr_train.engine import memory
 from asr_train.engine.base import Engine
 from tests.support.corpora import tone_corpus
 from tests.support.harness import SMALL, Run, assert_identical
@@ -39,16 +41,35 @@ def three_clips(tmp_path_factory):
     return tone_corpus(tmp_path_factory.mktemp("three_clips"), 3, seed=1, name="valid")
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("processes", "family", "settings"), CASES)
-def test_it_changes_no_result(tmp_path, new_run, hybrid, train_set, three_clips, processes, family, settings):
+def test_it_changes_no_result(tmp_path, new_run, hybrid, train_set, three_clips, processes, family, settings, device):
+    if device == "cuda" and (processes := min(processes, torch.cuda.device_count())) < 2:
+        pytest.skip("it needs two GPUs")
     run = new_run(tmp_path / "sharded", family) if family else Run(tmp_path / "sharded", train_set)
     run.settings += [f"data.valid={three_clips}", "train.max_steps=2", *settings.format(hybrid=hybrid.folder).split()]
+    run.settings += [f"device={device}", f"deterministic={device == 'cuda'}"]
     run.train("shard_inference=true", f"data.cache_dir={tmp_path}/cache", processes=processes)
     assert "a block at a time" in run.last.err
     whole = run.again(tmp_path / "whole").train(processes=processes)
     assert "a block at a time" not in whole.last.err
     assert run.rows("valid")
     assert_identical(run, whole)
+
+
+def train_with_room_for_the_adapters_alone(arguments):
+    memory.free_bytes = lambda device: 300_000
+    train_main(arguments)
+
+
+@pytest.mark.parametrize("engine", ["fsdp=full", pytest.param("deepspeed=zero3", marks=pytest.mark.slow)])
+def test_a_whole_reference_serves_a_sharded_model(tmp_path, new_run, engine):
+    """With LoRA, the reference is small and the model is not."""
+    run = new_run(tmp_path / "mixed", "whisper", "model.lora.rank=2", "objective=dpo", "train.max_steps=2", engine)
+    run.train(processes=2, entry=train_with_room_for_the_adapters_alone)
+    assert "a block at a time" in run.last.err
+    assert run.column("margin")[1] != 0
+    assert_identical(run, run.again(tmp_path / "whole").train(processes=2))
 
 
 def train_and_count_whole_blocks(arguments):
