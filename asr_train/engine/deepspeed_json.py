@@ -65,9 +65,14 @@ def deepspeed_json(setup: EngineSetup, processes: int) -> dict[str, Any]:
 
 
 def zero3_defaults(block_size: int) -> dict[str, int]:
-    """DeepSpeed's own keep a billion weights whole, and half as many gradients. These keep about a block of each."""
+    """DeepSpeed's own keep a billion weights whole, and half as many gradients. These keep a few blocks."""
     size = max(block_size, 1 << 22)
-    return {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": size, "reduce_bucket_size": size}
+    return {
+        "stage3_max_reuse_distance": 0,
+        "stage3_max_live_parameters": 3 * size,  # prefetching runs ahead until this many are whole
+        "stage3_prefetch_bucket_size": size,
+        "reduce_bucket_size": size,
+    }
 
 
 def _read(path: str) -> dict[str, Any]:
