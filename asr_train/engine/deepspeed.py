@@ -126,8 +126,10 @@ class DeepSpeedEngine(Engine):
         """Under ZeRO-3, each weight is sharded before the next is fetched."""
         move_buffers(self.model, self.ranks.device)
         if self.stage == 3:
-            largest = max((sum(map(torch.numel, block.parameters())) for block in self.model.blocks()), default=0)
-            self.json["zero_optimization"] = zero3_defaults(largest) | self.json["zero_optimization"]
+            blocks = [list(block.parameters()) for block in self.model.blocks()]
+            weights = max((sum(each.numel() for each in block) for block in blocks), default=0)
+            gradients = max((sum(each.numel() for each in block if each.requires_grad) for block in blocks), default=0)
+            self.json["zero_optimization"] = zero3_defaults(weights, gradients) | self.json["zero_optimization"]
         first: Any = None
         for weight in self.model.parameters():
             place(weight, self.ranks.device, dtype)

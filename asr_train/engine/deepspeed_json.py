@@ -64,14 +64,14 @@ def deepspeed_json(setup: EngineSetup, processes: int) -> dict[str, Any]:
     return nested
 
 
-def zero3_defaults(block_size: int) -> dict[str, int]:
-    """DeepSpeed's own keep a billion weights whole, and half as many gradients. These keep a few blocks."""
-    size = max(block_size, 1 << 22)
+def zero3_defaults(block_weights: int, block_gradients: int) -> dict[str, int]:
+    """DeepSpeed's own keep a billion weights whole, and half as many gradients. These go by the largest block."""
+    least = 1 << 22  # smaller transfers would be slow
     return {
         "stage3_max_reuse_distance": 0,
-        "stage3_max_live_parameters": 3 * size,  # prefetching runs ahead until this many are whole
-        "stage3_prefetch_bucket_size": size,
-        "reduce_bucket_size": size,
+        "stage3_max_live_parameters": 2 * max(block_weights, least),  # prefetching runs ahead until this many are whole
+        "stage3_prefetch_bucket_size": max(block_weights, least),
+        "reduce_bucket_size": max(block_gradients, least),
     }
 
 
