@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import termios
 
 import pytest
 
@@ -43,6 +44,7 @@ def test_the_launcher_shows_the_first_cause(tmp_path, train_set):
 @pytest.mark.slow
 def test_the_bar_shows_on_a_terminal_through_the_launcher(tmp_path, train_set):
     screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 120))
     launcher = (sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1", str(CHECKOUT / "train.py"))
     subprocess.run([*launcher, *Run(tmp_path, train_set, "train.max_steps=2").settings], stderr=terminal, check=True)
     os.write(terminal, b"the end")

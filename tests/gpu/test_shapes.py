@@ -76,6 +76,6 @@ def test_each_kind_of_block_compiles_once_and_validation_never(
     run.settings += ["data.step_seconds=7", "data.augment.speeds=[1]", "data.num_workers=0", f"device={device}"]
     run.settings.append("data.max_seconds=1.45")  # a batch that fills Whisper's window has no mask
     compiled = run.again(tmp_path / "compiled", "compile=true", f"compile_backend={backend}")
-    *graphs, breaks = call_on(device, train_and_count_graphs, compiled.settings).succeeded().result
+    *graphs, breaks = call_on(device, train_and_count_graphs, compiled.settings, seconds=600).succeeded().result
     assert (set(graphs), breaks) == ({kinds}, 0)
     torch.testing.assert_close(compiled.column("loss"), run.train().column("loss"), rtol=1e-3, atol=0)

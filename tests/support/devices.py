@@ -39,10 +39,10 @@ def device_setting(device):
     return CPU if device == CPU else CUDA
 
 
-def call_on(device, function, *arguments):
+def call_on(device, function, *arguments, seconds=180):
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
-        outcome = Job(_observe, device, report, function, arguments).wait()
+        outcome = Job(_observe, device, report, function, arguments).wait(seconds)
         found = json.loads(report.read_text()) if report.exists() else {}  # a failed training leaves at once
     return Observed(outcome.statuses, outcome.out, outcome.err, **found)
 

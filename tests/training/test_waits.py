@@ -1,6 +1,7 @@
 """What a GPU would wait for in a step, counted on the CPU."""
 
 import json
+import re
 import sys
 from collections import Counter
 from dataclasses import replace
@@ -64,7 +65,7 @@ def test_a_step_has_one_collective_beside_its_gradients_and_barrier(tmp_path, tr
     """This model's gradients fill a single bucket, and the one value read back is their norm."""
     run = Run(tmp_path, train_set, "train.max_steps=6", "train.log_interval=100", settings)
     run.train(processes=2, entry=count_calls)
-    printed = [json.loads(line) for line in run.last.out.splitlines() if line.startswith("[")]
+    printed = [json.loads(each) for each in re.findall(r"\[\[.*?\]\]", run.last.out)]
     assert printed == [[[collectives, 1]] * 3] * 2
 
 
@@ -80,7 +81,7 @@ def count_graphs():
         graphs.append(counters["stats"]["unique_graphs"])
     print(graphs, file=sys.stderr)
     assert not counters["graph_break"]
-    assert 3 <= graphs[1] == graphs[-1] <= 6  # three kinds of block, whatever the shapes
+    assert set(graphs) == {2}  # one for the encoder and one for the decoder, whatever the shapes
 
 
 @pytest.mark.slow
