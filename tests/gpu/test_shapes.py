@@ -77,5 +77,7 @@ def test_each_kind_of_block_compiles_once_and_validation_never(
     run.settings.append("data.max_seconds=1.45")  # a batch that fills Whisper's window has no mask
     compiled = run.again(tmp_path / "compiled", "compile=true", f"compile_backend={backend}")
     *graphs, breaks = call_on(device, train_and_count_graphs, compiled.settings, seconds=600).succeeded().result
-    assert (set(graphs), breaks) == ({kinds}, 0)
+    single_row = [count == 1 for count in compiled.column("utterances")]  # torch compiles a size of 1 apart
+    expected = [kinds * len(set(single_row[:step])) for step in (*range(1, 9), 8)]
+    assert (graphs, breaks) == (expected, 0)
     torch.testing.assert_close(compiled.column("loss"), run.train().column("loss"), rtol=1e-3, atol=0)
