@@ -157,7 +157,6 @@ class CheckpointWriter:
             "identity": self.run.identity,
             "excluded": excluded and asdict(excluded),
             "sources": self.run.metadata.sources,
-            "revisions": self.run.metadata.revisions,
             "left_in_sources": self.run.metadata.left_in_sources,
         }
         write_json(folder / layout.META, meta)

@@ -61,10 +61,8 @@ def _start(job: Job, options: Namespace, typed_in: Path) -> None:
 
 def run_job(job: Job, note_mistake: Callable[[UserError], None] = lambda error: None) -> running.TrainingResult:
     """As the process's only work. `note_mistake` hears of a user's mistake before the process ends for it."""
-    if job.config.is_sharding:
-        return_freed_memory()
-    elif wants_cpu(job.config):
-        keep_freed_memory()
+    if wants_cpu(job.config):
+        (return_freed_memory if job.config.is_sharding else keep_freed_memory)()
     several = launched_processes() > 1
     try:
         with ExitStack() as stack:

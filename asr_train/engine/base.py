@@ -16,7 +16,7 @@ from asr_train.core import private_apis
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
 from asr_train.engine.config import DtypeName, EngineConfig
-from asr_train.engine.exchange import Exchange
+from asr_train.engine.exchange import Exchange, piece_of
 from asr_train.engine.memory import shards_inference
 from asr_train.engine.on_demand import Gathering, around_calls
 from asr_train.engine.precision import DTYPE_NAMES, DTYPES, LossScaler
@@ -144,8 +144,7 @@ class Engine(ABC):
 
     def set_part(self, name: str, value: Tensor, state: str | None = None) -> None:
         """From a whole value, of which only this rank's part is read. For a weight, `refresh` must follow."""
-        span = self.span(name)
-        self.part(name, state).copy_(value.flatten()[span.start : span.stop])
+        self.part(name, state).copy_(piece_of(value, self.span(name)))
 
     def gradient_bytes(self) -> int:
         """What a backward pass takes on this rank's device, apart from activations."""

@@ -36,7 +36,7 @@ class Exchange:
             else:
                 directly = into is not None and device.type == "cpu"
                 wholes[name] = into[name] if into and directly else part.new_empty(shape, device=device)
-                pieces = [_piece(wholes[name], span) for span in self.spans[name]]
+                pieces = [piece_of(wholes[name], span) for span in self.spans[name]]
                 pieces[me].copy_(part)
                 transfers += [(dist.irecv, piece, rank) for rank, piece in enumerate(pieces) if rank != me]
         _complete(transfers)
@@ -51,7 +51,7 @@ class Exchange:
         broadcasts: list[Any] = []
         for name, owner in owners.items():
             spans = self.spans[name]
-            pieces = [_piece(wholes[name], span) for span in spans] if owner == me else []
+            pieces = [piece_of(wholes[name], span) for span in spans] if owner == me else []
             parts[name] = pieces[me] if pieces else torch.empty(len(spans[me]), device=self.ranks.device)
             if len(spans) > 1 and len(set(spans)) == 1:
                 broadcasts.append(dist.broadcast(parts[name], owner, async_op=True))
@@ -65,8 +65,9 @@ class Exchange:
         return parts
 
 
-def _piece(whole: Tensor, span: range) -> Tensor:
-    return whole.view(-1)[span.start : span.stop]
+def piece_of(whole: Tensor, span: range) -> Tensor:
+    """A view, if the tensor is contiguous."""
+    return whole.flatten()[span.start : span.stop]
 
 
 def _complete(transfers: list[Transfer]) -> None:

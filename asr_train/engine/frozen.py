@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from asr_train.core import private_apis
 from asr_train.core.batch import Batch
 from asr_train.engine.base import EngineSetup
-from asr_train.engine.exchange import equal_span
+from asr_train.engine.exchange import equal_span, piece_of
 from asr_train.engine.memory import shards_inference
 from asr_train.engine.on_demand import Gathering, around_calls
 from asr_train.engine.precision import DTYPES
@@ -31,7 +31,8 @@ def freeze(model: Recogniser, setup: EngineSetup, ranks: Ranks) -> Forward:
             values = {slot: fetcher(weight) for slot, weight in slots(block).items()}
             around_calls(block, sharded_stand_ins(values, stored, ranks))
             for module, key in values:
-                setattr(module, key, nn.Parameter(torch.empty([0] * getattr(module, key).ndim or 0)))
+                dimensions = max(getattr(module, key).ndim, 1)  # `widen_on_use` tells norms by this
+                setattr(module, key, nn.Parameter(torch.empty([0] * dimensions)))
     return for_inference(model, DTYPES[setup.precision], ranks.device, stored)
 
 
@@ -73,7 +74,7 @@ def sharded_stand_ins(values: Mapping[Slot, Fetch], dtype: torch.dtype, ranks: R
         value = fetch()
         span = equal_span(value.numel(), ranks)
         part = torch.zeros(-(-value.numel() // ranks.count), dtype=dtype, device=ranks.device)
-        part[: len(span)] = value.flatten()[span.start : span.stop]
+        part[: len(span)] = piece_of(value, span)
         parts[slot] = part, value.shape
 
     @contextmanager

@@ -75,7 +75,7 @@ class FsdpEngine(Engine):
         self.weights = self.model.weights()
         for name, fetch in values.items():
             self.set_part(name, fetch())
-        self.wrapped, _ = self.accelerator.prepare(self.root, self.optimizer.bind(self.model.weights()))
+        self.wrapped, _ = self.accelerator.prepare(self.root, self.optimizer.bind(self.weights))
         # Accelerate demands an optimizer, and matches its parameters by address, which confuses all empty shards.
         self.weights = self.model.weights()
         self.optimizer.bind(self.weights)

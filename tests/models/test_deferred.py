@@ -38,7 +38,7 @@ def assert_deferred_alike(hub, family, *settings):
         *(("wav2vec2", f"model.pretrained={{hub}}/{name}") for name in ("wav2vec2", "wavlm")),
         *(
             ("speech_llm", f"model.pretrained={{hub}}/{name} model.projector_width=1")
-            for name in ("gpt2", "gemma3", "qwen3_5")
+            for name in ("gpt2", "gemma3", "qwen3_5", "mixtral")
         ),
     ],
 )
@@ -54,8 +54,7 @@ def test_weights_in_bf16_and_in_several_files_are_deferred(tmp_path, hub):
     assert assert_deferred_alike(hub, "speech_llm", f"model.pretrained={folder}", "model.projector_width=1") < 0.25
 
 
-def test_weights_that_transformers_rearranges_or_unpickles_are_loaded_whole(tmp_path, hub):
-    assert_deferred_alike(hub, "speech_llm", f"model.pretrained={hub}/mixtral")
+def test_weights_that_transformers_unpickles_are_loaded_whole(tmp_path, hub):
     folder = shutil.copytree(hub / "whisper", tmp_path / "whisper", ignore=shutil.ignore_patterns("*.safetensors"))
     torch.save(load_file(hub / "whisper/model.safetensors"), folder / "pytorch_model.bin")
     assert assert_deferred_alike(hub, "whisper", f"model.pretrained={folder}") >= 1
