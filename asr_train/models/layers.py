@@ -97,7 +97,5 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causa
     else:
         if not query.is_cpu and width % 8:  # a GPU's fused kernels take multiples of 8, and zeros change no product
             query, key, value = (F.pad(each, (0, -width % 8)) for each in (query, key, value))
-        if torch.compiler.is_compiling():  # inductor 2.11 saves them with strides that hold for the first length only
-            query, key = query.contiguous(), key.contiguous()
         attended = F.scaled_dot_product_attention(query, key, value, visible, is_causal=causal, scale=width**-0.5)
     return attended[..., :width].transpose(1, 2).flatten(2)

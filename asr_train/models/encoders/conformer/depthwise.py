@@ -16,7 +16,7 @@ class Depthwise(nn.Conv2d):
     def forward(self, states: Tensor) -> Tensor:
         """[rows, frames, width] -> the same"""
         assert self.bias is not None
-        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+        if torch.compiler.is_dynamo_compiling():  # false in an export, which must have plain operators
             return _operator(states, self.weight.to(states.dtype), self.bias.to(states.dtype))
         return _convolve(states, self.weight, self.bias)
 
