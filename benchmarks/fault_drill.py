@@ -1,75 +1,105 @@
-"""Kills a run at random moments, half of them inside a save, and compares its end with an unbroken run's.
+"""Disturbs a run with events drawn at random, and compares its end with an undisturbed run's.
 
-python benchmarks/fault_drill.py DATA [--kills 50] [--processes 2] [KEY=VALUE ...]
+python benchmarks/fault_drill.py TRAIN VALID [--events 100] [--seed 0] [KEY=VALUE ...]
 """
 
 import argparse
-import contextlib
 import json
-import os
 import random
-import signal
 import sys
 import tempfile
-import time
+from collections import Counter
 from pathlib import Path
 
-import torch
-from ranks import start_ranks
+import soundfile
+from drill_events import AUDIO, EVENTS, RETRY_SECONDS, STEP_TIMEOUT, VALIDATE_INTERVAL
+from drill_job import Job
 
-from asr_train.cli.main import train_main
-from asr_train.models.weights import read_safetensors
+from asr_train.audio.reading import load
+from asr_train.data.manifests import read_utterances
+from asr_train.data.manifests.source import ReadOptions
+
+SETTINGS = f"""+exp=tiny data.step_seconds=8 data.num_workers=1 data.retry_seconds={RETRY_SECONDS} train.log_interval=1
+    train.step_timeout_seconds={STEP_TIMEOUT} train.validate_interval={VALIDATE_INTERVAL} train.report=false
+    train.tensorboard=false checkpoint.interval=3 checkpoint.metric=loss"""
+TIMINGS = ("seconds", "data_wait_seconds", "audio_seconds_per_second", "peak_memory_bytes")
 
 
-def logged(run: Path) -> list[dict[str, object]]:
+def copy_audio(manifest: str, folder: Path, every: int = 1) -> Path:
+    """The drill moves audio about, so it has its own. Returns the copy's manifest."""
+    folder.mkdir()
+    rows = []
+    for number, utterance in enumerate(list(read_utterances(manifest, ReadOptions()))[::every]):
+        soundfile.write(folder / f"{number}.wav", load(utterance.audio), 16_000)
+        rows.append(json.dumps({"id": utterance.id, "audio": f"{folder}/{number}.wav", "text": utterance.text}) + "\n")
+    folder.with_suffix(".jsonl").write_text("".join(rows))
+    return folder.with_suffix(".jsonl")
+
+
+def finished(job: Job) -> Path:
+    if job.wait() != 0 or result_of(job.run)["state"] != "finished":
+        sys.exit(job.output()[-3000:])
+    return job.run
+
+
+def result_of(run: Path) -> dict[str, object]:
+    return json.loads((run / "result.json").read_text())
+
+
+def outcome(run: Path) -> dict[str, object]:
     rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    timings = ("seconds", "data_wait_seconds", "audio_seconds_per_second", "peak_memory_bytes")
-    return [{key: value for key, value in row.items() if key not in timings} for row in rows]
-
-
-def saves_in_flight(run: Path) -> set[Path]:
-    return {path for path in run.glob("checkpoints/.step-*") if path.suffix != ".removed"}
+    return {
+        "final/": {path.name: path.read_bytes() for path in (run / "final").iterdir()},
+        "log": [{key: value for key, value in row.items() if key not in TIMINGS} for row in rows],
+        "skipped.jsonl": (run / "skipped.jsonl").read_text(),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data")
+    parser.add_argument("train")
+    parser.add_argument("valid")
     parser.add_argument("settings", nargs="*")
-    parser.add_argument("--kills", type=int, default=50)
-    parser.add_argument("--processes", type=int, default=2)
+    parser.add_argument("--events", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_intermixed_args()
-    settings = ["+exp=tiny", f"data.train={options.data}", "data.valid_share=0.1", "data.step_seconds=8"]
-    settings += [f"train.max_steps={12 * options.kills}", "train.validate_interval=25", "train.log_interval=2"]
-    settings += ["checkpoint.interval=3", "checkpoint.metric=loss", *options.settings]
-    draw, in_saves = random.Random(0), 0
+    draw, restarts = random.Random(options.seed), 0
+    names = draw.sample(sorted(EVENTS) * -(-options.events // len(EVENTS)), options.events)
     with tempfile.TemporaryDirectory() as scratch:
-        unbroken, run = Path(scratch, "unbroken"), Path(scratch, "killed")
-        for rank in start_ranks(options.processes, train_main, [*settings, f"output_dir={unbroken}"]):
-            rank.join()
-        for kill in range(options.kills + 1):
-            leftovers = saves_in_flight(run)
-            arguments = [*settings, f"output_dir={run}", f"data.num_workers={draw.randint(0, 1)}"]
-            ranks = start_ranks(options.processes, train_main, arguments)
-            if kill < options.kills:
-                time.sleep(draw.uniform(0.2, 2.2))
-                while kill % 2 and ranks[0].is_alive() and saves_in_flight(run) <= leftovers:
-                    time.sleep(0.001)
-                time.sleep(draw.uniform(0, 0.01))
-                if not all(rank.is_alive() for rank in ranks):
-                    sys.exit(f"The run ended before kill {kill + 1}. If it finished, raise train.max_steps.")
-                for rank in ranks:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.killpg(rank.pid, signal.SIGKILL)
-            for rank in ranks:
-                rank.join()
-            in_saves += bool(saves_in_flight(run) - leftovers)
-        ours, theirs = read_safetensors(run / "final"), read_safetensors(unbroken / "final")
-        same_weights = len(theirs) > 0 and all(torch.equal(ours[name], theirs[name]) for name in theirs)
-        same_log = logged(run) == logged(unbroken)
-        resumes = (run / "train.log").read_text().count("Resuming from")
-    print(f"{options.kills} kills, {in_saves} of them inside a save; {resumes} resumes from a checkpoint")
-    print(f"identical weights: {same_weights}; identical log: {same_log}")
-    sys.exit(not (same_weights and same_log))
+        folder = Path(scratch)
+        sources = zip((options.train, options.valid, options.valid), AUDIO, (1, 3, 10), strict=True)
+        train, valid, noise = (copy_audio(manifest, folder / name, every) for manifest, name, every in sources)
+        settings = [*SETTINGS.split(), f"data.train={train}", f"data.valid={valid}", f"data.cache_dir={folder}/cache"]
+        settings += [f"data.augment.noise_dir={noise.with_suffix('')}", "--processes", 2]
+        # The run takes frozen weights from one run, and its command names a checkpoint of another.
+        source = finished(Job(folder / "source", *settings, "train.max_steps=20"))
+        settings += [f"init_from.path={source}", "model.freeze=[encoder.subsampling]"]
+        settings += ["checkpoint.excludes=[encoder.subsampling]", "train.early_stopping_patience=12"]
+        start = finished(Job(folder / "start", *settings, "train.max_steps=3"))
+        settings += [f"resume={start}/checkpoints/step-000000003", f"train.max_steps={40 * options.events}"]
+        settings += options.settings
+        expected = outcome(undisturbed := finished(Job(folder / "undisturbed", *settings)))
+        steps = result_of(undisturbed)["step"]
+        stopped_early = "Stopped early" in undisturbed.with_suffix(".txt").read_text()
+        print(f"The undisturbed run has {steps} steps. It stopped early: {stopped_early}", flush=True)
+
+        job = Job(folder / "disturbed", *settings)
+        for number, name in enumerate(names):
+            due = max(job.step() + 1, int(0.9 * steps * number / len(names)))
+            job.wait_until(lambda: job.step() >= due)  # noqa: B023
+            print(f"{number + 1}: {name}, at step {job.step()}", file=sys.stderr, flush=True)
+            if (status := EVENTS[name](job, draw)) is not None:
+                state = {0: "stopped", 2: "failed"}.get(status)
+                if job.wait() != status or state not in (None, result_of(job.run)["state"]):
+                    sys.exit(f"It ended with {job.wait()} and {result_of(job.run)}:\n{job.output()[-3000:]}")
+                job, restarts = Job(job.run, *settings), restarts + 1
+        finished(job)
+        for moved in source.glob("final.earlier"):
+            moved.rename(source / "final")
+        found = outcome(finished(Job(job.run, *settings)))  # the finished run's command changes nothing
+    print(f"{len(names)} events and {restarts} restarts: {dict(sorted(Counter(names).items()))}")
+    print("; ".join(f"identical {part}: {found[part] == expected[part]}" for part in expected))
+    sys.exit(found != expected)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ while [ $# -gt 0 ]; do
   shift
 done
 [[ $first_stage$last_stage${processes} =~ ^[0-9]+$ ]] || fail "--stage, --stop-stage and --processes take numbers."
+[ -n "$output_dir" ] || fail "--output-dir is empty. Is a shell variable not set?"
 [ -z "$corpus" ] || [ -d "$corpus" ] || fail "--corpus: there is no folder at $corpus."
 command -v asr-train >/dev/null || fail "asr_train is not installed. Run 'make install' in $checkout."
 data="$output_dir/data"

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Sequence
 from functools import partial
 from numbers import Number
-from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
@@ -16,19 +15,22 @@ from asr_train.audio import reading
 from asr_train.audio.segmentation import ReadSamples
 from asr_train.core.batch import Row
 from asr_train.core.errors import UserError, suggest
+from asr_train.core.files import cache_folder
 from asr_train.core.logs import logging_to_screen
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
-from asr_train.data.cache import cache_folder, open_index
+from asr_train.data.cache import open_index
 from asr_train.data.corpus import whole_corpus
 from asr_train.data.evaluation import DEFAULT_BATCH_SECONDS, clip_batches
 from asr_train.data.indexing import SHORTEST_SAMPLES
 from asr_train.data.loader import read_part
-from asr_train.data.manifests.source import ReadOptions, no_such_data
+from asr_train.data.manifests.source import ReadOptions
+from asr_train.data.parallel import MOST_PROCESSES
 from asr_train.decoding.corpus import transcribe_batch
 from asr_train.run import transcribing
 from asr_train.text.normalise import NAMED
 
 PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
 Audio = PathLike | np.ndarray | Tensor
 
 
@@ -69,16 +71,24 @@ class LoadedModel:
 
 
 def load(
-    model: PathLike, device: str = "cpu", trust_code: bool = False, *, precision: str = "fp32", **decoding: Any
+    model: PathLike,
+    device: str = "cpu",
+    trust_code: bool = False,
+    *,
+    precision: str = "fp32",
+    weights_from: Paths = (),
+    **decoding: Any,
 ) -> LoadedModel:
     """`model` is what the commands take. Keywords such as `method` and `beam` replace its stored decoding settings."""
-    choice = transcribing.ModelChoice(_model_name(model), trust_code, None, _with_paths_as_text(decoding), precision)
+    choice = transcribing.ModelChoice(
+        _model_name(model), trust_code, None, _with_paths_as_text(decoding), precision, _listed(weights_from)
+    )
     return LoadedModel(transcribing.open_for_decoding(choice, transcribing.choose_device(device)))
 
 
 def evaluate(
     model: PathLike,
-    data: PathLike | Sequence[PathLike],
+    data: Paths,
     *,
     device: str = "auto",
     precision: str = "fp32",
@@ -91,25 +101,23 @@ def evaluate(
     audio_root: PathLike | None = None,
     channel: int | None = None,
     allow_commands: bool = False,
+    weights_from: Paths = (),
     **decoding: Any,
 ) -> dict[str, Any]:
     """Returns what `asr-train evaluate --json` prints. The keywords are that command's flags."""
-    given: Sequence[PathLike] = [data] if isinstance(data, str | os.PathLike) else data
-    paths = list(dict.fromkeys(os.fspath(each) for each in given))
+    paths = _listed(data)
     if not paths:
         raise UserError("There are no data to evaluate on. Name a manifest or a folder.")
-    for path in paths:
-        if not Path(path).exists():
-            raise no_such_data(path)
+    transcribing.require_data(paths)
     if normaliser not in (None, *NAMED):
         raise UserError(f"There is no normaliser '{normaliser}'. {suggest(str(normaliser), NAMED)}")
     if not batch_seconds > 0:
         raise UserError(f"batch_seconds is {batch_seconds}, but must be above 0.")
-    if workers is not None and not (isinstance(workers, int) and workers >= 0):
-        raise UserError(f"workers is {workers!r}, but must be a whole number, 0 or more.")
+    if workers is not None and not (isinstance(workers, int) and 0 <= workers <= MOST_PROCESSES):
+        raise UserError(f"workers is {workers!r}, but must be a whole number from 0 to {MOST_PROCESSES}.")
     options = ReadOptions(format, None if audio_root is None else os.fspath(audio_root), channel, allow_commands)
     choice = transcribing.ModelChoice(
-        _model_name(model), trust_code, language, _with_paths_as_text(decoding), precision
+        _model_name(model), trust_code, language, _with_paths_as_text(decoding), precision, _listed(weights_from)
     )
     with logging_to_screen():
         opened = transcribing.open_for_decoding(choice, transcribing.choose_device(device))
@@ -117,6 +125,11 @@ def evaluate(
         text = NAMED[normaliser] if normaliser else opened.metadata.text
         result = transcribing.evaluate(opened, corpora, text, opened.batching(batch_seconds, workers)).result
     return json.loads(json.dumps(result))  # with lists for tuples, as the command's reader gets them
+
+
+def _listed(paths: Paths) -> list[str]:
+    given: Sequence[PathLike] = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return list(dict.fromkeys(os.fspath(each) for each in given))
 
 
 def _with_paths_as_text(settings: dict[str, Any]) -> dict[str, Any]:

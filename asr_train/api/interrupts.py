@@ -1,12 +1,11 @@
-"""Ctrl-C and SIGTERM during a call from Python: the run saves first, and then the signal acts as it always does."""
+"""Ctrl-C and other signals during a call from Python: the run saves first, and then the signal acts as usual."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from asr_train.core import private_apis
-from asr_train.core.signals import catching
+from asr_train.core.signals import STOP_SIGNALS, catching
 from asr_train.engine.launch import launched_processes
 
 
@@ -22,20 +21,15 @@ def deferring_signals(note: Callable[[signal.Signals], None]) -> Iterator[None]:
             raise KeyboardInterrupt
         note(number)
 
-    wanted = [each for each in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(each) not in (None, signal.SIG_IGN)]
+    wanted = [each for each in STOP_SIGNALS if _would_stop_us(each)]
     with catching(wanted, on_signal) as caught:
         yield
     if caught:
         signal.raise_signal(caught[0])
 
 
-@contextmanager
-def restoring_child_signal() -> Iterator[None]:
-    """torch's loader sets a handler for SIGCHLD when it first starts workers, and never removes it."""
-    handler = signal.getsignal(signal.SIGCHLD)
-    with private_apis.restoring_loader_signal_flag():
-        try:
-            yield
-        finally:
-            if handler is not None and signal.getsignal(signal.SIGCHLD) != handler:
-                signal.signal(signal.SIGCHLD, handler)
+def _would_stop_us(number: signal.Signals) -> bool:
+    """A program may well use the rarer signals for something else."""
+    handler = signal.getsignal(number)
+    is_a_request = number in (signal.SIGINT, signal.SIGTERM) and handler not in (None, signal.SIG_IGN)
+    return is_a_request or handler == signal.SIG_DFL

@@ -1,4 +1,4 @@
-"""Runs a training in processes of its own, through Accelerate's launcher, and waits for it."""
+"""Runs a training in processes of its own, and waits for it."""
 
 import codecs
 import json
@@ -6,18 +6,14 @@ import os
 import signal
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from asr_train.api.interrupts import deferring_signals
 from asr_train.core.errors import UserError
 from asr_train.core.files import read_json
 from asr_train.core.terminal import RELAYED_TO_SCREEN, shows_progress
-from asr_train.engine.launch import launcher_command
 from asr_train.run.job import Job
+from asr_train.run.launcher import run_processes
 from asr_train.run.train import TrainingResult
 
 _WORKER = "asr_train.cli.job_worker"
@@ -30,10 +26,7 @@ def train_in_processes(job: Job, processes: int) -> TrainingResult:
     with tempfile.TemporaryDirectory() as scratch:
         job_file = Path(scratch, "job.json")
         job_file.write_text(json.dumps(job.as_json()))
-        arguments = [str(job_file), scratch, str(os.getpid())]
-        alone = [sys.executable, "-m", _WORKER, *arguments]
-        command = launcher_command(_WORKER, arguments, processes) if processes > 1 else alone
-        status = _run(command, processes > 1, Path(scratch, "output"))
+        status = _run([_WORKER, str(job_file), scratch], processes, Path(scratch, "output"))
         outcomes = [read_json(path) for path in sorted(Path(scratch).glob("rank-*.json"))]
     if mistakes := [each["mistake"] for each in outcomes if "mistake" in each]:
         raise UserError(mistakes[0])
@@ -46,34 +39,23 @@ def train_in_processes(job: Job, processes: int) -> TrainingResult:
     )
 
 
-def _run(command: list[str], is_launcher: bool, output: Path) -> int:
+def _run(arguments: list[str], processes: int, output: Path) -> int:
     """Passes the output on to `sys.stderr`, which is where a notebook looks.
 
     It comes through a file, so that the ranks can still write, and save, if this process is killed.
     """
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    environment = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     environment |= {RELAYED_TO_SCREEN: "1"} if shows_progress() else {}
-    # In a session of its own, the launcher does not get Ctrl-C, after which it would give the ranks only 30 s to save.
-    with output.open("wb") as file:
-        child = psutil.Popen(command, env=environment, stdout=file, stderr=file, start_new_session=True)
-
-    def ask_to_stop(caught: signal.Signals) -> None:
-        with suppress(psutil.NoSuchProcess):
-            for rank in (is_launcher and child.children()) or [child]:
-                rank.send_signal(caught)
-
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    with child, output.open("rb") as written, deferring_signals(ask_to_stop):
-        try:
-            running = True
-            while running:
-                time.sleep(0.1)
-                running = child.poll() is None
-                if text := decoder.decode(written.read()):
-                    print(text, end="", file=sys.stderr, flush=True)
-        except BaseException:
-            with suppress(psutil.NoSuchProcess):
-                for process in (*child.children(recursive=True), child):
-                    process.kill()
-            raise
-        return int(child.wait())
+    caught: list[signal.Signals] = []
+    with output.open("wb") as file, output.open("rb") as written, deferring_signals(caught.append):
+
+        def relay() -> None:
+            if text := decoder.decode(written.read()):
+                print(text, end="", file=sys.stderr, flush=True)
+
+        # In sessions of their own, they get a notebook's interrupt only from us.
+        streams = {"stdout": file, "stderr": file, "start_new_session": True}
+        status = run_processes(arguments, processes, caught, environment, relay, **streams)
+        relay()
+        return status

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from asr_train.api.interrupts import deferring_signals, restoring_child_signal
+from asr_train.api.interrupts import deferring_signals
 from asr_train.api.launched import train_in_processes
 from asr_train.core.errors import UserError
 from asr_train.core.logs import logging_to_screen
+from asr_train.core.orphans import stop_without_the_launcher
+from asr_train.data.parallel import MOST_PROCESSES
 from asr_train.engine.launch import launched_processes, processes_to_launch
 from asr_train.run import train as running
 from asr_train.run.compose import as_overrides
@@ -29,6 +31,8 @@ def train(
     The same call resumes. KeyboardInterrupt is raised only after the run has been saved.
     """
     folder, file = (None if path is None else os.fspath(path) for path in (config_dir, from_config))
+    if "LOCAL_RANK" in os.environ:
+        stop_without_the_launcher()
     job = training_job(Command(_overrides(settings, folder), folder, file, trust_code))
     check_run(job.config)
     count, is_rank = _processes(processes, job.config.device), "LOCAL_RANK" in os.environ
@@ -41,7 +45,7 @@ def train(
             # The signal acts only after the run has closed its files and has put the process's settings back.
             until_closed.enter_context(deferring_signals(lambda caught: stop.request(caught.name)))
 
-        with logging_to_screen(), restoring_child_signal():
+        with logging_to_screen():
             return running.train(job, running.Caller(forward_signals, _abort))
 
 
@@ -55,8 +59,8 @@ def _overrides(settings: tuple[Any, ...], config_dir: str | None) -> list[str]:
 
 
 def _processes(asked: int | None, device: str) -> int:
-    if asked is not None and not (isinstance(asked, int) and asked > 0):
-        raise UserError(f"processes is {asked!r}, but must be a whole number, 1 or more.")
+    if asked is not None and not (isinstance(asked, int) and 0 < asked <= MOST_PROCESSES):
+        raise UserError(f"processes is {asked!r}, but must be a whole number, 1 or more and at most {MOST_PROCESSES}.")
     if "LOCAL_RANK" in os.environ and asked not in (None, launched_processes()):
         raise UserError(f"processes={asked}, but a launcher has started {launched_processes()} already. Leave it out.")
     return processes_to_launch(asked, device)

@@ -4,26 +4,32 @@ Only NumPy is used, because these NumPy operations give the same result with any
 therefore the same with or without loader workers.
 """
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 
 from asr_train.audio import reading
 from asr_train.core.errors import UserError
-from asr_train.core.schema import NonNegative, Positive, Share
+from asr_train.core.schema import Positive, Range, Share
 from asr_train.core.seeds import derive_seed, uniforms
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef
+
+Recordings = dict[str, reading.Recording]  # by their paths within a folder
+Load = Callable[[AudioRef, int], np.ndarray | None]  # from a recording's part and its number of samples
+Decibels = Annotated[float, Range("a number from -200 to 200", -200, 200)]
 
 
 @dataclass(frozen=True)
 class AugmentConfig:
     speeds: list[Positive] = field(default_factory=lambda: [0.9, 1.0, 1.1])
-    gain_db: NonNegative = 0.0
+    gain_db: Annotated[float, Range("a number from 0 to 200", 0, 200)] = 0.0
     noise_dir: str | None = None
     noise_probability: Share = 0.5
-    noise_min_snr_db: float = 5.0
-    noise_max_snr_db: float = 20.0
+    noise_min_snr_db: Decibels = 5.0
+    noise_max_snr_db: Decibels = 20.0
     reverb_dir: str | None = None
     reverb_probability: Share = 0.3
 
@@ -37,27 +43,39 @@ class AugmentConfig:
 class Augmenter:
     """Applies reverberation, then noise, then gain. The epoch plan chooses the speed, since that changes the length."""
 
-    def __init__(self, config: AugmentConfig) -> None:
+    def __init__(self, config: AugmentConfig, known: Mapping[str, Recordings] | None = None) -> None:
+        """`known` has what `listed` gave earlier. Files that are away now are then still counted in."""
         self.config = config
-        self.noises = _recordings(config.noise_dir, "data.augment.noise_dir")
-        self.responses = _recordings(config.reverb_dir, "data.augment.reverb_dir")
+        folders = {"noise_dir": config.noise_dir, "reverb_dir": config.reverb_dir}
+        self.listed = {key: _recordings(folder, key, (known or {}).get(key, {})) for key, folder in folders.items()}
+        self.noises, self.responses = (
+            sorted((str(Path(folder or "", name)), recording) for name, recording in self.listed[key].items())
+            for key, folder in folders.items()
+        )
 
     @property
     def fingerprint(self) -> int:
         return derive_seed([(Path(path).name, *recording) for path, recording in self.noises + self.responses])
 
-    def __call__(self, samples: np.ndarray, seed: int) -> np.ndarray:
+    def __call__(self, samples: np.ndarray, seed: int, load: Load = reading.load_measured) -> np.ndarray:
+        """If `load` gives None for a recording, the samples go without it."""
         config = self.config
         reverb, room, channel, noisy, noise, place, snr, gain = uniforms(derive_seed(seed, "waveform"), 8).tolist()
+
+        def part_of(recording: reading.Recording, ref: AudioRef) -> np.ndarray | None:
+            return load(ref, round(recording.span(ref)[1] * SAMPLE_RATE / recording.rate))
+
         if self.responses and reverb < config.reverb_probability:
             path, recording = self.responses[int(room * len(self.responses))]
-            samples = reverberate(samples, reading.load(AudioRef(path, channel=int(channel * recording.channels))))
+            if (response := part_of(recording, AudioRef(path, channel=int(channel * recording.channels)))) is not None:
+                samples = reverberate(samples, response)
         if self.noises and noisy < config.noise_probability:
             path, recording = self.noises[int(noise * len(self.noises))]
             seconds = len(samples) / SAMPLE_RATE
             start = place * max(0.0, recording.frames / recording.rate - seconds)
             snr_db = config.noise_min_snr_db + snr * (config.noise_max_snr_db - config.noise_min_snr_db)
-            samples = add_noise(samples, reading.load(AudioRef(path, start, seconds)), snr_db)
+            if (added := part_of(recording, AudioRef(path, start, seconds))) is not None:
+                samples = add_noise(samples, added, snr_db)
         if config.gain_db:
             samples = samples * 10 ** ((2 * gain - 1) * config.gain_db / 20)
         return samples
@@ -80,16 +98,18 @@ def _rms(samples: np.ndarray) -> float:
     return max(float(np.sqrt(np.square(samples, dtype=np.float64).mean())), 1e-9)
 
 
-def _recordings(folder: str | None, key: str) -> list[tuple[str, reading.Recording]]:
+def _recordings(folder: str | None, key: str, known: Recordings) -> Recordings:
     if folder is None:
-        return []
-    paths = sorted(str(path) for path in Path(folder).rglob("*") if path.suffix.lower() in reading.AUDIO_SUFFIXES)
-    if not paths:
-        raise UserError(f"{key}: there is no audio file under {folder}. Name a folder of recordings.")
-    try:
-        recordings = [(path, reading.measure(AudioRef(path))) for path in paths]
-        for path, recording in recordings:
-            recording.span(AudioRef(path))
-    except reading.AudioError as error:
-        raise UserError(f"{key}: {error}. Remove or replace that file.") from error
-    return recordings
+        return {}
+    found: Recordings = {}
+    for path in sorted(path for path in Path(folder).rglob("*") if path.suffix.lower() in reading.AUDIO_SUFFIXES):
+        name, ref = str(path.relative_to(folder)), AudioRef(str(path))
+        try:
+            (recording := reading.measure(ref)).span(ref)
+            found[name] = recording
+        except reading.AudioError as error:
+            if name not in known:
+                raise UserError(f"data.augment.{key}: {error}. Remove or replace that file.") from error
+    if not (found or known):
+        raise UserError(f"data.augment.{key}: there is no audio file under {folder}. Name a folder of recordings.")
+    return known if found.items() <= known.items() else found

@@ -1,14 +1,17 @@
 """Reads audio of any format, rate and channel count: with soundfile, or with PyAV where that fails."""
 
+import errno
 import io
 import os
 import re
 import subprocess
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 import soundfile
@@ -23,6 +26,11 @@ AUDIO_SUFFIXES = frozenset(
 # FFmpeg also knows playlist formats, which would make it open other files and URLs.
 _PYAV_OPTIONS = {"format_whitelist": "mov,matroska,asf,aac,mp3,ogg,wav,flac,nistsphere"}
 _ONE_COMMAND_AT_A_TIME = threading.Lock()  # or threads that read one recording's segments would each run it
+_ROUNDING_SAMPLES = SAMPLE_RATE // 100  # by which resampling may miss the planned length
+_QUIET_SECONDS = 2  # for which a file must have stayed as it is, before its bytes are blamed
+_DISK_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EMFILE, errno.ENFILE)
+
+T = TypeVar("T")
 
 
 class AudioError(Exception):
@@ -32,6 +40,14 @@ class AudioError(Exception):
 
     def as_problem(self, utterance_id: str) -> Problem:
         return Problem(utterance_id, self.reason, self.detail)
+
+
+class Unavailable(AudioError):
+    """The bytes cannot be had at present. That may pass, unlike a fault in the bytes."""
+
+    def __init__(self, reason: Reason, detail: str, path: str, is_disk_fault: bool = False) -> None:
+        super().__init__(reason, detail)
+        self.path, self.is_disk_fault = path, is_disk_fault
 
 
 class Recording(NamedTuple):
@@ -55,7 +71,7 @@ class Recording(NamedTuple):
 
 def measure(ref: AudioRef) -> Recording:
     """The whole recording that `ref` lies in, with the length that really decodes."""
-    with open_bytes(ref) as file:
+    with opened(ref) as file:
         sound = _open_with_soundfile(file)
         if sound is None:
             frames = rate = channels = 0
@@ -71,7 +87,7 @@ def measure(ref: AudioRef) -> Recording:
 
 def read(ref: AudioRef) -> tuple[np.ndarray, int]:
     """[frames] of float32, and their rate. A segment is reached by seeking."""
-    with open_bytes(ref) as file:
+    with opened(ref) as file:
         sound = _open_with_soundfile(file)
         if sound is None:
             pieces, (rate, *_) = zip(*_decode_with_pyav(file, ref), strict=True)
@@ -117,10 +133,70 @@ def open_bytes(ref: AudioRef) -> BinaryIO:
         with file:
             file.seek(ref.offset)
             return io.BytesIO(file.read(ref.size))
-    except FileNotFoundError as error:
-        raise AudioError(Reason.MISSING_AUDIO, ref.path) from error
     except OSError as error:
-        raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place}: {error.strerror}") from error
+        raise _unavailable(ref, error) from error
+
+
+def settled(read: Callable[[], T], ref: AudioRef) -> T:
+    """Calls `read`. Any AudioError but `Unavailable` is then a fault of the bytes, which every run would meet.
+
+    Decoders take a failing disk, or a file that is still being copied, for damaged audio.
+    """
+    try:
+        return read()
+    except AudioError as error:
+        if isinstance(error, Unavailable) or ref.command:
+            raise
+    _require_bytes(ref)
+    return read()
+
+
+def load_measured(ref: AudioRef, expected: int, speed: float = 1.0) -> np.ndarray:
+    """As `load`, for audio that was measured before and should give about `expected` samples."""
+
+    def load_and_compare() -> np.ndarray:
+        samples = load(ref, speed)
+        if abs(len(samples) - expected) > _ROUNDING_SAMPLES:
+            lengths = f"{len(samples) / SAMPLE_RATE:.2f} s, not {expected / SAMPLE_RATE:.2f} s"
+            raise AudioError(Reason.AUDIO_CHANGED, f"{ref.place} gives {lengths}")
+        return samples
+
+    try:
+        return settled(load_and_compare, ref)
+    except Unavailable:
+        raise
+    except AudioError:
+        if not ref.command and _is_being_written(ref):
+            raise Unavailable(Reason.AUDIO_CHANGED, f"{ref.place} is being written", ref.path) from None
+        raise
+
+
+def _require_bytes(ref: AudioRef) -> None:
+    with opened(ref) as file:
+        while file.read(1 << 22):
+            pass
+
+
+@contextmanager
+def opened(ref: AudioRef) -> Iterator[BinaryIO]:
+    try:
+        with open_bytes(ref) as file:
+            yield file
+    except OSError as error:
+        raise _unavailable(ref, error) from error
+
+
+def _is_being_written(ref: AudioRef) -> bool:
+    try:
+        return abs(time.time() - Path(ref.path).stat().st_ctime) < _QUIET_SECONDS
+    except OSError as error:
+        raise _unavailable(ref, error) from error
+
+
+def _unavailable(ref: AudioRef, error: OSError) -> Unavailable:
+    if isinstance(error, FileNotFoundError):
+        return Unavailable(Reason.MISSING_AUDIO, ref.path, ref.path)
+    return Unavailable(Reason.UNREADABLE_AUDIO, f"{ref.place}: {error.strerror}", ref.path, error.errno in _DISK_FAULTS)
 
 
 @lru_cache(maxsize=1)  # the segments of one recording follow each other
@@ -128,7 +204,9 @@ def _run(command: str) -> bytes:
     done = subprocess.run(command, shell=True, capture_output=True, stdin=subprocess.DEVNULL)
     if done.returncode:
         complaint = done.stderr.decode(errors="replace").strip()[-200:]
-        raise AudioError(Reason.UNREADABLE_AUDIO, f"its command ended with status {done.returncode}: {complaint}")
+        raise Unavailable(
+            Reason.UNREADABLE_AUDIO, f"its command ended with status {done.returncode}: {complaint}", command
+        )
     return done.stdout
 
 

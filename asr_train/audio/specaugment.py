@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from asr_train.core.schema import NonNegative, Whole
+from asr_train.core.schema import NonNegative, Range, Whole, up_to
 from asr_train.core.seeds import scramble, uniforms
 
 FILTERBANK_RATE = 100  # frames a second
@@ -16,9 +17,9 @@ _SECONDS_A_WARP, _BANDS_A_WARP = 0.6, 3
 
 @dataclass(frozen=True)
 class SpecAugmentConfig:
-    frequency_masks: Whole = 2
+    frequency_masks: Annotated[int, up_to(1_000, least=0)] = 2
     frequency_width: Whole = 15
-    time_masks_per_second: NonNegative = 0.8
+    time_masks_per_second: Annotated[float, Range("a number from 0 to 1000", 0, 1000)] = 0.8
     time_width: Whole = 20
     time_warp: Whole = 0  # the most frames by which a moment may move
     frequency_warp: NonNegative = 0.0  # the most bins by which a frequency may move

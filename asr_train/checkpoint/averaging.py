@@ -1,7 +1,6 @@
 """Averages the weights of checkpoints into a model folder."""
 
 import logging
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,9 @@ from torch import Tensor
 
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.retention import Scores, ranked
-from asr_train.core.files import new_folder
+from asr_train.core.errors import UserError
+from asr_train.core.run_files import saved_steps
+from asr_train.core.writing import new_folder
 from asr_train.models.folder import ModelMetadata, write_metadata
 from asr_train.models.weights import read_safetensors, stream_safetensors
 
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 def best_whole_steps(run: Path, scores: Scores, count: int) -> list[int]:
     """Up to `count` of the best; the newest alone if none has a score."""
-    steps, chosen = layout.saved_steps(run), []
+    steps, chosen = saved_steps(run), []
     for step in ranked(steps, scores):
         if fault := layout.damage(layout.checkpoint_path(run, step), layout.MODEL):
             logger.warning("%s is damaged and is not averaged: %s.", layout.checkpoint_path(run, step), fault)
@@ -28,6 +29,8 @@ def best_whole_steps(run: Path, scores: Scores, count: int) -> list[int]:
             chosen.append(step)
         if len(chosen) == count:
             break
+    if not chosen and (fault := layout.damage(newest := layout.checkpoint_path(run, steps[-1]), layout.MODEL)):
+        raise UserError(f"{newest} is damaged: {fault}. The same command goes on from an earlier checkpoint.")
     return sorted(chosen) or steps[-1:]
 
 
@@ -46,6 +49,6 @@ def average(run: Path, steps: Sequence[int], metadata: ModelMetadata, out: Path)
         return total.div_(len(folders)).to(weight.dtype)
 
     with new_folder(out) as folder:
-        shutil.copytree(folders[-1], folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+        layout.copy_description(folders[-1], folder)
         write_metadata(folder, replace(metadata, averaged_steps=sorted(steps)))
         stream_safetensors(folder / "model.safetensors", newest, mean)

@@ -14,7 +14,8 @@ from asr_train.core.errors import UserError, some
 from asr_train.core.prefixes import matching
 from asr_train.models.contract import Recogniser
 from asr_train.models.deferred import assign, value_of
-from asr_train.models.folder import Excluded, ModelMetadata, read_weights
+from asr_train.models.folder import Excluded, ModelMetadata
+from asr_train.models.restoring import read_weights
 from asr_train.models.weights import rename_weights, tensor_hash
 
 logger = logging.getLogger(__name__)

@@ -2,29 +2,32 @@
 
 import logging
 import re
+import shutil
+import uuid
 from pathlib import Path
 from typing import Any
 
 from asr_train.checkpoint.retention import ranked
 from asr_train.core.errors import UserError
-from asr_train.core.files import checksum, read_json, set_aside
+from asr_train.core.files import checksum, read_json
+from asr_train.core.run_files import CHECKPOINTS, FINAL, saved_steps
+from asr_train.core.writing import resolved, set_aside, set_aside_from
 from asr_train.models.folder import METADATA, UnknownVersion, require_known_version
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 SCORES = "scores"  # the state by which checkpoints are ranked: each validated step's score
-META, STATE, CONFIG, MODEL, OPTIMIZER = "meta.json", "state.json", "config.yaml", "model", "optimizer"
-CHECKPOINTS, FINAL = "checkpoints", "final"
+META, STATE, MODEL, OPTIMIZER = "meta.json", "state.json", "model", "optimizer"
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
     return run / CHECKPOINTS / f"step-{step:09d}"
 
 
-def saved_steps(run: Path) -> list[int]:
-    names = (re.fullmatch(r"step-(\d{9,})", path.name) for path in (run / CHECKPOINTS).glob("step-*"))
-    return sorted(int(name[1]) for name in names if name)
+def is_of(run: Path, checkpoint: Path) -> bool:
+    """Whether it is one of the run's present checkpoints."""
+    return any(resolved(checkpoint) == resolved(checkpoint_path(run, step)) for step in saved_steps(run))
 
 
 def describe_files(folder: Path, files: list[Path]) -> dict[str, dict[str, int]]:
@@ -35,15 +38,38 @@ def damage(checkpoint: Path, part: str = "") -> str | None:
     """What is wrong with a checkpoint, or with one of its folders, if anything."""
     try:
         meta = read_json(checkpoint / META)
+        if not (isinstance(meta, dict) and type(meta.get("format_version")) is int):
+            return f"{META} has no format_version"
         require_known_version(meta, checkpoint / META, FORMAT_VERSION)
-        for name, expected in meta["files"].items():
+        files = meta.get("files")
+        if not (isinstance(files, dict) and f"{MODEL}/{METADATA}" in files and isinstance(meta.get("identity"), dict)):
+            return f"{META} is not as it was written"
+        for name, expected in files.items():
             if name.startswith(part) and describe_files(checkpoint, [checkpoint / name]) != {name: expected}:
                 return f"{name} is not as it was written"
     except UnknownVersion:
         raise
-    except (UserError, OSError, KeyError) as error:
+    except (UserError, OSError, ValueError) as error:
         return str(error)
     return None
+
+
+def remove(checkpoint: Path) -> None:
+    """Deletes the files that it lists, and sets any others aside. A crash leaves no part of it under its name."""
+    if damage(checkpoint, META):
+        set_aside(checkpoint, "damaged")
+        return
+    own = {META, *read_json(checkpoint / META)["files"]}
+    files = {str(path.relative_to(checkpoint)) for path in checkpoint.rglob("*") if not path.is_dir()}
+    if files <= own:
+        shutil.rmtree(
+            checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.{uuid.uuid4().hex[:8]}.removed")), True
+        )
+        return
+    rest = set_aside(checkpoint, "pruned")
+    for name in files & own:
+        (rest / name).unlink()
+    logger.warning("%s was pruned. The files that were added to it are in %s.", checkpoint, rest)
 
 
 def newest_whole(run: Path) -> Path | None:
@@ -61,6 +87,12 @@ def newest_whole(run: Path) -> Path | None:
     return None
 
 
+def newest_scores(run: Path) -> dict[int, float | None]:
+    """Those of the newest checkpoint whose state is whole."""
+    checkpoints = (checkpoint_path(run, step) for step in reversed(saved_steps(run)))
+    return next((read_scores(read_json(each / STATE)) for each in checkpoints if not damage(each, STATE)), {})
+
+
 def read_scores(state: dict[str, Any]) -> dict[int, float | None]:
     return {int(step): score for step, score in state[SCORES].items()}
 
@@ -72,8 +104,7 @@ def find_model_folder(name: str) -> Path:
         if (folder / METADATA).is_file():
             return folder
     if steps := saved_steps(path):
-        scores = read_scores(read_json(checkpoint_path(path, steps[-1]) / STATE))
-        return checkpoint_path(path, (ranked(steps, scores) or steps[-1:])[0]) / MODEL
+        return checkpoint_path(path, (ranked(steps, newest_scores(path)) or steps[-1:])[0]) / MODEL
     problem = "holds no model or checkpoint yet" if path.exists() else "does not exist"
     raise UserError(f"{name} {problem}. Name a model folder, a checkpoint or a run folder.")
 
@@ -87,7 +118,19 @@ def find_model(name: str) -> str:
     return name if is_theirs else str(find_model_folder(name))
 
 
-def files_beside_weights(model_folder: Path) -> list[Path]:
-    """Leaves out hidden files, which another rank is still writing."""
-    paths = sorted(path for path in model_folder.rglob("*") if not path.name.startswith("."))
-    return [path for path in paths if path.is_file() and path.suffix != ".safetensors"]
+def earlier_places(name: str) -> list[str]:
+    """`name`, and then every place where the model that it once stood for may be now."""
+    path = Path(name).absolute()
+    checkpoints = [checkpoint_path(path, step) for step in saved_steps(path)]
+    return [name, *map(str, [*set_aside_from(path), *set_aside_from(path / FINAL), *checkpoints])]
+
+
+def copy_description(model_folder: Path, into: Path) -> list[Path]:
+    """Copies all but the weights and hidden files, and returns the copies."""
+    copies = []
+    for path in sorted(model_folder.rglob("[!.]*")):
+        if path.is_file() and path.suffix != ".safetensors":
+            copies.append(into / path.relative_to(model_folder))
+            copies[-1].parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copies[-1])
+    return copies

@@ -11,19 +11,19 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.config import CheckpointConfig
 from asr_train.checkpoint.retention import retained
 from asr_train.checkpoint.snapshot import Snapshot
 from asr_train.checkpoint.states import Stateful, TensorState
 from asr_train.core.errors import UserError
-from asr_train.core.files import read_json, remove_folder, sync, write_json
+from asr_train.core.files import read_json
+from asr_train.core.run_files import CHECKPOINTS, CONFIG, saved_steps
+from asr_train.core.writing import WriteError, replace_text, sync, write_json
 from asr_train.engine.ranks import Ranks
 from asr_train.models.contract import Recogniser
 from asr_train.models.folder import ModelMetadata, write_description
+from asr_train.models.weights import stream_safetensors
 
 _GRACE_SECONDS = 10  # how long a failing job waits for the other ranks to finish the save in flight
 
@@ -56,10 +56,10 @@ class CheckpointWriter:
         if self.ranks.is_main:
             # Written now and copied later: a tokenizer that is in use cannot be saved from another thread.
             write_description(Path(self._description.name), run.model, run.metadata)
-            for leftover in (run.folder / layout.CHECKPOINTS).glob(".step-*"):
+            for leftover in (run.folder / CHECKPOINTS).glob(".step-*"):
                 shutil.rmtree(leftover, ignore_errors=True)
         # The token is part of the folder's name, so ranks left over from an earlier job cannot write into it.
-        self._token, steps = self.ranks.from_main((uuid.uuid4().hex[:8], layout.saved_steps(run.folder)))
+        self._token, steps = self.ranks.from_main((uuid.uuid4().hex[:8], saved_steps(run.folder)))
         self.last_saved: int | None = max(steps, default=None)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._in_flight: Future[None] | None = None
@@ -72,14 +72,29 @@ class CheckpointWriter:
         self.drain()
         for snapshot in self.snapshots.values():
             snapshot.take()
-        by_rank = self.ranks.gather({name: each.state_dict() for name, each in self.states.items()})
-        state = {
-            name: {key: value for own in reversed(by_rank) for key, value in own[name].items()} for name in self.states
-        }
         self.last_saved = step
-        self._in_flight = self._thread.submit(self._write, step, state)
+        self._in_flight = self._thread.submit(self._write, step, self._gathered_state())
         if not self.config.background:
             self.drain()
+
+    def update_state(self, step: int) -> None:
+        """For a saved step whose weights are still the present ones. All ranks must call it."""
+        state, folder = self._gathered_state(), layout.checkpoint_path(self.run.folder, step)
+        if self.ranks.is_main:
+            meta = read_json(folder / layout.META)
+            # While meta.json does not list the state, the checkpoint is whole with the old one and with the new.
+            meta["files"].pop(layout.STATE, None)
+            write_json(folder / layout.META, meta)
+            write_json(folder / layout.STATE, state)
+            meta["files"] |= layout.describe_files(folder, [folder / layout.STATE])
+            write_json(folder / layout.META, meta)
+            self.prune(layout.read_scores(state))
+
+    def _gathered_state(self) -> dict[str, Any]:
+        by_rank = self.ranks.gather({name: each.state_dict() for name, each in self.states.items()})
+        return {
+            name: {key: value for own in reversed(by_rank) for key, value in own[name].items()} for name in self.states
+        }
 
     def raise_if_failed(self) -> None:
         if self._in_flight and self._in_flight.done():
@@ -95,6 +110,10 @@ class CheckpointWriter:
         self._abandoned.set()
         self._thread.shutdown()
         self._description.cleanup()
+        self.free_buffers()
+
+    def free_buffers(self) -> None:
+        """The next save takes them again."""
         for snapshot in self.snapshots.values():
             snapshot.close()
 
@@ -106,10 +125,10 @@ class CheckpointWriter:
             if self.ranks.is_main:
                 self._commit(folder, final, step)
                 self.prune(layout.read_scores(state))
-        except (OSError, SafetensorError) as error:
+        except (OSError, WriteError) as error:
             shutil.rmtree(folder, ignore_errors=True)
             raise UserError(
-                f"Cannot write the checkpoint {final}: {error}. The earlier ones are intact. "
+                f"Cannot write the checkpoint {final}: {error.__cause__ or error}. The earlier ones are intact. "
                 "Free some space or mend the disk, then run the command again."
             ) from error
 
@@ -120,23 +139,16 @@ class CheckpointWriter:
         for name, snapshot in self.snapshots.items():
             (folder / name).mkdir(parents=True, exist_ok=True)
             files.append(folder / name / f"{name}{part}.safetensors")
-            save_file(snapshot.tensors, files[-1], {"format": "pt"})
+            stream_safetensors(files[-1], snapshot.tensors, snapshot.tensors.__getitem__)
         if self.ranks.is_main:
             write_json(folder / layout.STATE, state)
-            (folder / layout.CONFIG).write_text(self.run.config_yaml, encoding="utf-8")
-            for file in layout.files_beside_weights(Path(self._description.name)):
-                copy = folder / layout.MODEL / file.relative_to(self._description.name)
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, copy)
-            files += [
-                folder / layout.STATE,
-                folder / layout.CONFIG,
-                *layout.files_beside_weights(folder / layout.MODEL),
-            ]
+            replace_text(folder / CONFIG, self.run.config_yaml)
+            files += [folder / layout.STATE, folder / CONFIG]
+            files += layout.copy_description(Path(self._description.name), folder / layout.MODEL)
         for path in (*files, *(folder / name for name in self.snapshots)):
             sync(path)
         write_json(folder / f"writing-{rank}", layout.describe_files(folder, files))
-        (folder / f"writing-{rank}").rename(folder / f"done-{rank}")
+        (folder / f"writing-{rank}").rename(folder / f"done-{rank}")  # last, as rank 0 then renames the folder
 
     def _commit(self, folder: Path, final: Path, step: int) -> None:
         files: dict[str, Any] = {}
@@ -160,12 +172,10 @@ class CheckpointWriter:
             "left_in_sources": self.run.metadata.left_in_sources,
         }
         write_json(folder / layout.META, meta)
-        sync(folder / layout.META)
-        sync(folder)
         folder.rename(final)
         sync(final.parent)
 
     def prune(self, scores: dict[int, float | None]) -> None:
-        steps = layout.saved_steps(self.run.folder)
+        steps = saved_steps(self.run.folder)
         for step in set(steps) - retained(steps, scores, self.config.keep_nbest_models):
-            remove_folder(layout.checkpoint_path(self.run.folder, step))
+            layout.remove(layout.checkpoint_path(self.run.folder, step))

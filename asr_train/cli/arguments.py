@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
+from asr_train.data.parallel import MOST_PROCESSES
 from asr_train.decoding.methods import METHODS
 
 _DATA = "a manifest, folder or shard list in any known format"
@@ -12,18 +13,18 @@ _TEXTS = "a file of `id text` lines, or a manifest"
 _NORMALISERS = ["none", "lower", "basic"]
 
 
-def positive(kind: type) -> Callable[[str], Any]:
+def positive(kind: type, most: int = 10**15) -> Callable[[str], Any]:
     def number(text: str) -> Any:
-        if not 0 < (value := kind(text)) < float("inf"):
-            raise argparse.ArgumentTypeError(f"{text} is not above 0")
+        if not 0 < (value := kind(text)) <= most:
+            raise argparse.ArgumentTypeError(f"{text} is not above 0 and at most {most:,}")
         return value
 
     return number
 
 
-def whole_number(text: str) -> int:
-    if (value := int(text)) < 0:
-        raise argparse.ArgumentTypeError(f"{text} is below 0")
+def workers(text: str) -> int:
+    if not 0 <= (value := int(text)) <= MOST_PROCESSES:
+        raise argparse.ArgumentTypeError(f"{text} is not from 0 to {MOST_PROCESSES}")
     return value
 
 
@@ -59,7 +60,9 @@ def _training(parser: argparse.ArgumentParser, may_launch: bool) -> None:
     parser.add_argument("--cfg", choices=["job"], help="print the resolved config and exit")
     parser.add_argument("--trust-code", action="store_true", help="run the user's own code that a stored config names")
     if may_launch:
-        parser.add_argument("--processes", type=positive(int), help="how many to start (default: one for each GPU)")
+        parser.add_argument(
+            "--processes", type=positive(int, MOST_PROCESSES), help="how many to start (default: one for each GPU)"
+        )
 
 
 def command_parser() -> argparse.ArgumentParser:
@@ -75,7 +78,7 @@ def command_parser() -> argparse.ArgumentParser:
             add(sub)
         return sub
 
-    sub = command("check", "data_commands:check", "find the flaws in data before training", _reading, _json, _trust)
+    sub = command("check", "data_commands:check", "find the flaws in data before training", _reading, _json, _opening)
     sub.add_argument("data", nargs="+", metavar="DATA", help=_DATA)
     sub.add_argument("--model", help=f"also check the transcripts against {_MODEL}")
     sub.add_argument("--quick", action="store_true", help="do not decode the audio to find silence and clipping")
@@ -98,7 +101,7 @@ def command_parser() -> argparse.ArgumentParser:
     sub.add_argument("data", nargs="+", metavar="DATA", help=_DATA)
     sub.add_argument("--normaliser", choices=_NORMALISERS, help="for both texts (default: the model's own)")
     sub.add_argument("--hypotheses", metavar="FILE", help="also write the transcripts here")
-    sub.add_argument("--processes", type=positive(int), help="how many share the work (default: 1)")
+    sub.add_argument("--processes", type=positive(int, MOST_PROCESSES), help="how many share the work (default: 1)")
     sub.add_argument("--save-decoding", action="store_true", help="make these decoding settings the model's defaults")
 
     summary = "score transcripts; with two, test whether they differ"
@@ -158,7 +161,7 @@ def _decoding(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--precision", choices=["fp32", "bf16", "fp16", "auto"], default="fp32", help="(default: fp32)")
     group.add_argument(
         "--workers",
-        type=whole_number,
+        type=workers,
         metavar="N",
         help="processes that read the audio (default: up to 8 beside a GPU, else 0)",
     )
@@ -175,11 +178,18 @@ def _normaliser(parser: argparse.ArgumentParser) -> None:
 
 def _model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
-    _trust(parser)
+    _opening(parser)
 
 
-def _trust(parser: argparse.ArgumentParser) -> None:
+def _opening(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust-code", action="store_true", help="import the user's own class that a model names")
+    parser.add_argument(
+        "--weights-from",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="where the frozen weights that a model leaves out are now, if their source has moved",
+    )
 
 
 def _json(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from asr_train.cli.inputs import open_corpus
 from asr_train.core.errors import UserError, duration, some
-from asr_train.core.files import unused_folder
+from asr_train.core.outputs import Outputs
 from asr_train.core.problems import Problem, Reason
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.corpus import Corpus, by_reason, shared_between, warn_of
@@ -28,7 +28,7 @@ def check(options: Namespace) -> int:
         from asr_train.checkpoint.layout import find_model  # these need torch
         from asr_train.models.loading import open_model
 
-        model, metadata = open_model(find_model(options.model), options.trust_code)
+        model, metadata = open_model(find_model(options.model), options.trust_code, moved=options.weights_from)
     corpora = [open_corpus(path, options, rebuild=True) for path in dict.fromkeys(options.data)]
     summaries, problems = [], {}
     for corpus in corpora:
@@ -64,7 +64,7 @@ def list_utterances(options: Namespace) -> None:
 
 
 def pack(options: Namespace) -> None:
-    out, corpus = unused_folder(options.out), open_corpus(options.data, options)
+    out, corpus = Outputs([options.data]).folder(options.out), open_corpus(options.data, options)
     unusable = {
         row: each for row, each in corpus.index.problems() if each.unusable and each.reason is not Reason.NO_TRANSCRIPT
     }

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 import sys
 import tempfile
@@ -16,11 +17,12 @@ from asr_train.checkpoint.layout import META, find_model
 from asr_train.cli.allocator import keep_freed_memory
 from asr_train.cli.inputs import open_corpus
 from asr_train.cli.launching import relaunch
-from asr_train.cli.score_command import scored_groups, show, write_alignments, write_lines
+from asr_train.cli.score_command import scored_groups, show, write_alignments
 from asr_train.core.errors import UserError
+from asr_train.core.id_lines import TRANSCRIPTS, id_line
 from asr_train.core.jsonl import finite
+from asr_train.core.outputs import OutputFile, Outputs
 from asr_train.data.corpus import Corpus
-from asr_train.data.manifests.source import no_such_data
 from asr_train.decoding.config import DecodingConfig
 from asr_train.decoding.transcriber import Transcript
 from asr_train.engine.config import EngineConfig
@@ -28,6 +30,8 @@ from asr_train.engine.launch import processes_to_launch, wants_cpu
 from asr_train.engine.ranks import Ranks, close_process_group
 from asr_train.models.folder import METADATA, read_metadata, write_metadata
 from asr_train.run import transcribing
+from asr_train.scoring.results import ALIGNMENTS
+from asr_train.text.ngram import ARPA
 from asr_train.text.normalise import NAMED
 
 logger = logging.getLogger(__name__)
@@ -37,7 +41,7 @@ _SAVED_LM = "lm.arpa"
 
 def transcribe(options: Namespace) -> int:
     """The exit status is 1 if some audio could not be read."""
-    _require_paths(options)
+    transcribing.require_data(options.data)
     if options.nbest and not options.json:
         raise UserError("--nbest needs --json, since a plain line holds one transcript.")
     model = _load(options, detailed=options.json)
@@ -55,12 +59,12 @@ def transcribe(options: Namespace) -> int:
 
 
 def evaluate(options: Namespace) -> None:
-    _require_paths(options)
-    folder = Path(find_model(options.model))
-    if options.save_decoding and (not (folder / METADATA).exists() or (folder.parent / META).exists()):
-        raise UserError(
-            "--save-decoding changes a model folder, such as a run's final/; not a checkpoint or hub model."
-        )
+    transcribing.require_data(options.data)
+    folder, outputs = Path(find_model(options.model)), Outputs(options.data, [options.model, options.lm])
+    hypotheses = None if options.hypotheses is None else outputs.file(options.hypotheses, TRANSCRIPTS)
+    alignments = None if options.alignments is None else outputs.file(options.alignments, ALIGNMENTS)
+    if options.save_decoding:
+        _require_own_folder(folder)
     relaunch(options.arguments, processes_to_launch(options.processes or 1, options.device))
     ranks = Ranks(wants_cpu(EngineConfig(device=options.device))) if options.launched else None
     model = _load(options, ranks=ranks)
@@ -72,22 +76,21 @@ def evaluate(options: Namespace) -> None:
         close_process_group()
         if not ranks.is_main:
             return
-    write_alignments(options.alignments, found.pairs)
-    show(found.result, options)
-    if options.hypotheses:
-        write_lines(options.hypotheses, chain.from_iterable(map(_lines, corpora, found.transcripts)))
+    if hypotheses:  # before the result is shown, to a reader who may have gone
+        hypotheses.write(chain.from_iterable(map(_lines, corpora, found.transcripts)))
+    write_alignments(alignments, found.pairs)
     if options.save_decoding:
         _save_decoding(folder, model.transcriber.config)
+    show(found.result, options)
 
 
-def _require_paths(options: Namespace) -> None:
-    """Before minutes of decoding, not after."""
-    for path in options.data:
-        if not Path(path).exists():
-            raise no_such_data(path)
-    for path in filter(None, (getattr(options, name, None) for name in ("hypotheses", "alignments"))):
-        if not Path(path).parent.is_dir():
-            raise UserError(f"Cannot write {path}: its folder does not exist. Create it.")
+def _require_own_folder(folder: Path) -> None:
+    if not (folder / METADATA).exists() or (folder.parent / META).exists():
+        raise UserError(
+            "--save-decoding changes a model folder, such as a run's final/; not a checkpoint or hub model."
+        )
+    if not os.access(folder, os.W_OK):
+        raise UserError(f"--save-decoding cannot write to {folder}, which is read-only. Copy it, and name the copy.")
 
 
 def _load(options: Namespace, detailed: bool = False, ranks: Ranks | None = None) -> transcribing.OpenModel:
@@ -95,21 +98,23 @@ def _load(options: Namespace, detailed: bool = False, ranks: Ranks | None = None
     if device.type == "cpu":
         keep_freed_memory()
     given = {each.name: value for each in fields(DecodingConfig) if (value := getattr(options, each.name)) is not None}
-    choice = transcribing.ModelChoice(options.model, options.trust_code, options.language, given, options.precision)
+    choice = transcribing.ModelChoice(
+        options.model, options.trust_code, options.language, given, options.precision, options.weights_from
+    )
     return transcribing.open_for_decoding(choice, device, detailed)
 
 
 def _save_decoding(folder: Path, config: DecodingConfig) -> None:
     if config.lm:
-        if Path(config.lm).resolve() != (folder / _SAVED_LM).resolve():
-            shutil.copyfile(config.lm, folder / _SAVED_LM)
+        with OutputFile(folder / _SAVED_LM, ARPA).staged() as staged:
+            shutil.copyfile(config.lm, staged)
         config = replace(config, lm=_SAVED_LM)
     write_metadata(folder, replace(read_metadata(folder), decoding=asdict(config)))
     logger.info("These are now the decoding settings of %s.", folder)
 
 
 def _lines(corpus: Corpus, found: Mapping[int, Transcript]) -> Iterator[str]:
-    return (f"{each.id}\t{found[row].text if row in found else ''}\n" for row, each in enumerate(corpus.index))
+    return (id_line(each.id, found[row].text if row in found else "") for row, each in enumerate(corpus.index))
 
 
 def _json_lines(corpus: Corpus, found: Mapping[int, Transcript], nbest: int | None) -> Iterator[str]:

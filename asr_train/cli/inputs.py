@@ -3,7 +3,8 @@
 from argparse import Namespace
 from pathlib import Path
 
-from asr_train.data.cache import cache_folder, open_index
+from asr_train.core.files import cache_folder
+from asr_train.data.cache import open_index
 from asr_train.data.corpus import Corpus, whole_corpus
 from asr_train.data.manifests.source import ReadOptions
 

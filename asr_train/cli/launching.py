@@ -1,12 +1,13 @@
 """Running a command in several processes."""
 
-import os
 import sys
 
-from asr_train.engine.launch import launcher_command
+from asr_train.core.signals import catching, heeded_signals
+from asr_train.run.launcher import run_processes
 
 
 def relaunch(arguments: list[str], processes: int) -> None:
-    """Replaces this process by a launcher of `asr-train ARGUMENTS`. Returns if one process will do."""
+    """Runs `asr-train ARGUMENTS` in that many processes, and exits with their status. Returns if one will do."""
     if processes > 1:
-        os.execv(sys.executable, launcher_command("asr_train.cli", arguments, processes))
+        with catching(heeded_signals(), lambda _: None, ignore_afterwards=True) as caught:
+            sys.exit(run_processes(["asr_train.cli", *arguments], processes, caught))

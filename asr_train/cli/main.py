@@ -8,12 +8,16 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stderr
 from typing import Any
 
 from asr_train.cli.arguments import command_parser, resume_parser, train_parser
+from asr_train.cli.streams import ForgivingStream, discard, open_closed_streams
 from asr_train.cli.threads import yield_to_other_programs
 from asr_train.core.errors import UserError
 from asr_train.core.logs import logging_to_screen
+from asr_train.core.orphans import stop_without_the_launcher
+from asr_train.core.signals import Signalled
 
 logger = logging.getLogger(__name__)
 
@@ -54,19 +58,26 @@ def _import_command(module: str) -> Any:
 
 def guarded(command: Callable[[], Any]) -> None:
     """Runs a command with its messages on the screen, and ends the process with its status unless that is 0."""
+    open_closed_streams()
+    stop_without_the_launcher()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # results are data, whatever the locale
-    with logging_to_screen():
+    stderr: Any = ForgivingStream(sys.stderr)
+    with redirect_stderr(stderr), logging_to_screen():
         try:
             status = command()
             sys.stdout.flush()
         except UserError as error:
             logger.error("%s", error)
             status = 2
-        except KeyboardInterrupt:
-            status = 130
+        except KeyboardInterrupt as interrupt:
+            status = interrupt.status if isinstance(interrupt, Signalled) else 130
         except BrokenPipeError:  # the reader, such as `head`, has seen enough
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            discard(sys.stdout)
             status = 141
+        except OSError as error:  # such as a full disk under standard output
+            logger.error("%s%s.", f"{error.filename}: " if error.filename else "", error.strerror or error)
+            ForgivingStream(sys.stdout).flush()
+            status = 2
     if status:
         sys.exit(status)

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from asr_train.checkpoint import averaging, layout
 from asr_train.core.errors import UserError
-from asr_train.core.files import new_folder, read_json, unused_folder
+from asr_train.core.outputs import Outputs
+from asr_train.core.run_files import saved_steps
+from asr_train.core.writing import new_folder
 from asr_train.export.hugging_face import export_hugging_face
 from asr_train.export.onnx import export_onnx
 from asr_train.models.folder import read_metadata
@@ -17,13 +19,13 @@ DEFAULT_BEST = 5
 
 
 def average(options: Namespace) -> None:
-    run, out = Path(options.run_folder), unused_folder(options.out)
-    if not (saved := layout.saved_steps(run)):
+    run, out = Path(options.run_folder), Outputs(other_inputs=[options.run_folder]).folder(options.out)
+    if not (saved := saved_steps(run)):
         raise UserError(f"{run} has no checkpoints. Name a run folder.")
     if options.steps or options.last:
         steps = sorted(set(options.steps or saved[-options.last :]))
     else:
-        scores = layout.read_scores(read_json(layout.checkpoint_path(run, saved[-1]) / layout.STATE))
+        scores = layout.newest_scores(run)
         if all(scores.get(step) is None for step in saved):
             raise UserError(f"No checkpoint of {run} has a score, so none is best. Use --last or --steps.")
         steps = averaging.best_whole_steps(run, scores, options.best or DEFAULT_BEST)
@@ -32,15 +34,17 @@ def average(options: Namespace) -> None:
     for checkpoint in (layout.checkpoint_path(run, step) for step in steps):
         if fault := layout.damage(checkpoint, layout.MODEL):
             raise UserError(f"{checkpoint} is damaged: {fault}. Leave it out with --steps.")
-    averaging.average(run, steps, read_metadata(layout.checkpoint_path(run, steps[-1]) / layout.MODEL), out)
+    # The newest checkpoint knows where the run's sources are now.
+    newest = saved[-1] if layout.damage(layout.checkpoint_path(run, saved[-1]), layout.MODEL) is None else steps[-1]
+    averaging.average(run, steps, read_metadata(layout.checkpoint_path(run, newest) / layout.MODEL), out)
     print(f"Averaged {len(steps)} checkpoint(s), of steps {steps}: {options.out}")
 
 
 def export(options: Namespace) -> None:
     if options.adapter and options.format != "hf":
         raise UserError("--adapter goes with --format hf.")
-    out = unused_folder(options.out)
-    model, _ = open_model(layout.find_model(options.model), options.trust_code)
+    out = Outputs(other_inputs=[options.model]).folder(options.out)
+    model, _ = open_model(layout.find_model(options.model), options.trust_code, moved=options.weights_from)
     with new_folder(out) as folder, redirect_stdout(sys.stderr):  # libraries print there
         gap = (
             export_hugging_face(model, folder, options.adapter)

@@ -3,21 +3,21 @@
 from argparse import Namespace
 from pathlib import Path
 
-from asr_train.cli.score_command import write_lines
-from asr_train.core.errors import UserError
-from asr_train.report.charts import save_png
-from asr_train.report.page import render
+from asr_train.core.outputs import Outputs
+from asr_train.core.run_files import REPORT
+from asr_train.report.charts import PICTURE, save_png
+from asr_train.report.page import PAGE, render
 from asr_train.report.run_log import read_run
 
 
 def report(options: Namespace) -> None:
-    runs = [read_run(name) for name in dict.fromkeys(options.runs)]
-    out = options.out or str(Path(runs[0].name if len(runs) == 1 else ".", "report.html"))
-    write_lines(out, [render(runs, not options.no_audio)])
-    print(out)
-    if options.png:
-        try:
-            save_png(runs, Path(options.png))
-        except OSError as error:
-            raise UserError(f"Cannot write {options.png}: {error.strerror}.") from error
-        print(options.png)
+    runs, outputs = [read_run(name) for name in dict.fromkeys(options.runs)], Outputs(other_inputs=options.runs)
+    beside_the_runs = str(Path(runs[0].name if len(runs) == 1 else ".", REPORT))
+    page = outputs.file(beside_the_runs if options.out is None else options.out, PAGE)
+    picture = None if options.png is None else outputs.file(options.png, PICTURE)
+    page.write([render(runs, not options.no_audio)])
+    print(page.path)
+    if picture:
+        with picture.staged() as staged:
+            save_png(runs, staged)
+        print(picture.path)

@@ -3,20 +3,21 @@
 import json
 import logging
 from argparse import Namespace
-from collections.abc import Iterable
-from pathlib import Path
 
 from asr_train.core.errors import UserError, some
+from asr_train.core.outputs import OutputFile, Outputs
 from asr_train.data.transcripts import paired, read_transcripts
 from asr_train.scoring import results
 from asr_train.scoring.error_rates import Pair
-from asr_train.text.ngram import arpa_lines
+from asr_train.text.ngram import ARPA, arpa_lines
 from asr_train.text.normalise import NAMED, mixed_units
 
 logger = logging.getLogger(__name__)
 
 
 def score(options: Namespace) -> None:
+    outputs = Outputs([options.reference, options.hypotheses, options.other])
+    alignments = None if options.alignments is None else outputs.file(options.alignments, results.ALIGNMENTS)
     references = read_transcripts(options.reference)
     if not references:
         raise UserError(f"{options.reference} holds no utterances.")
@@ -33,7 +34,7 @@ def score(options: Namespace) -> None:
         for ids, what in ((scored[-1]["missing_ids"], "missing, scored as empty"), (extra, "not in the reference")):
             if ids:
                 logger.warning("%s: %d %s: %s", path, len(ids), what, some(ids))
-    write_alignments(options.alignments, systems[0])
+    write_alignments(alignments, systems[0])
     if not options.other:
         show(scored[0], options)
     elif options.json:
@@ -47,13 +48,14 @@ def score(options: Namespace) -> None:
 
 
 def ngram(options: Namespace) -> None:
+    out = Outputs(options.data).file(options.out, ARPA)
     texts = [
         NAMED[options.normaliser](each.text or "") for path in options.data for each in read_transcripts(path).values()
     ]
     sentences = [[word for word in mixed_units(text) if word not in ("<s>", "</s>", "<unk>")] for text in texts]
     if not any(sentences):
         raise UserError(f"There is no text in {some(options.data)}.")
-    write_lines(options.out, arpa_lines(sentences, options.order))
+    out.write(arpa_lines(sentences, options.order))
     print(f"A {options.order}-gram model of {len(sentences)} sentences: {options.out}")
 
 
@@ -65,14 +67,6 @@ def show(result: results.Result, options: Namespace) -> None:
     print(json.dumps(result, ensure_ascii=False) if options.json else results.describe(result, options.by_speaker))
 
 
-def write_alignments(path: str | None, pairs: list[Pair]) -> None:
-    if path:
-        write_lines(path, (line for pair in pairs for line in results.alignment_lines(pair)))
-
-
-def write_lines(path: str, lines: Iterable[str]) -> None:
-    try:
-        with Path(path).open("w", encoding="utf-8") as file:
-            file.writelines(lines)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+def write_alignments(out: OutputFile | None, pairs: list[Pair]) -> None:
+    if out:
+        out.write(line for pair in pairs for line in results.alignment_lines(pair))

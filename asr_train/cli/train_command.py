@@ -2,21 +2,22 @@
 
 import logging
 import os
+import signal
 import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import ExitStack, chdir
-from functools import partial
+from contextlib import ExitStack, chdir, redirect_stdout
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
 from asr_train.cli.allocator import keep_freed_memory, return_freed_memory
 from asr_train.cli.launching import relaunch
+from asr_train.cli.streams import ForgivingStream, a_reader_has_gone
 from asr_train.core.errors import UserError
-from asr_train.core.signals import STOP_SIGNALS, catching
+from asr_train.core.signals import Signalled, catching, heeded_signals
 from asr_train.engine.launch import launched_processes, launched_rank, processes_to_launch, wants_cpu
 from asr_train.engine.ranks import close_process_group
 from asr_train.run import train as running
@@ -50,13 +51,15 @@ def _start(job: Job, options: Namespace, typed_in: Path) -> None:
         print(as_yaml(job.config), end="")
         return
     if "processes" in options:
-        check_run(job.config)  # once, and with our exit status rather than the launcher's
+        check_run(job.config)  # once, and not in each rank
         with chdir(typed_in):
             relaunch(options.arguments, processes_to_launch(options.processes, job.config.device))
     if Path.cwd() != typed_in:
         logger.info("The run's relative paths start from %s.", Path.cwd())
-    if (model := run_job(job).model) and launched_rank() == 0:
-        print(f"Model: {model if Path.cwd() == typed_in else model.absolute()}")
+    stdout: Any = ForgivingStream(sys.stdout)  # result.json has all that is printed here
+    with redirect_stdout(stdout):
+        if (model := run_job(job).model) and launched_rank() == 0:
+            print(f"Model: {model if Path.cwd() == typed_in else model.absolute()}", flush=True)
 
 
 def run_job(job: Job, note_mistake: Callable[[UserError], None] = lambda error: None) -> running.TrainingResult:
@@ -66,10 +69,14 @@ def run_job(job: Job, note_mistake: Callable[[UserError], None] = lambda error: 
     several = launched_processes() > 1
     try:
         with ExitStack() as stack:
-            result = running.train(job, running.Caller(partial(_stop_on_signals, stack), abort=lambda _: os._exit(1)))
+            signals = _Signals(stack)
+            result = running.train(job, running.Caller(signals.forward, lambda _: os._exit(1), signals.interrupt))
+    except Signalled as interrupt:
+        logger.info("Stopped by %s during the start, with nothing to save.", interrupt)
+        _leave(interrupt.status)
     except PeerFailed as error:
         logger.error("Stopping after a failure. %s", error)
-        time.sleep(2)  # the launcher takes the first rank to end for the cause
+        time.sleep(2 * ("TORCHELASTIC_RUN_ID" in os.environ))  # that launcher takes the first rank to end for the cause
         _leave(1)
     except Exception as error:
         if isinstance(error, UserError):
@@ -86,9 +93,28 @@ def run_job(job: Job, note_mistake: Callable[[UserError], None] = lambda error: 
     return result
 
 
-def _stop_on_signals(stack: ExitStack, stop: StopRequest) -> None:
+class _Signals:
     """A launcher passes on a signal that its group has got already, so after one, all later ones are ignored."""
-    stack.enter_context(catching(STOP_SIGNALS, lambda caught: stop.request(caught.name), ignore_afterwards=True))
+
+    def __init__(self, stack: ExitStack) -> None:
+        self.stack = stack
+        self.stop: StopRequest | None = None
+        self.caught: list[signal.Signals] = []
+
+    def interrupt(self) -> None:
+        self.caught = self.stack.enter_context(catching(heeded_signals(), self._note, ignore_afterwards=True))
+
+    def forward(self, stop: StopRequest) -> None:
+        self.stop = stop
+        stop.request_when("a closed pipe", a_reader_has_gone)
+        if self.caught:  # a library has swallowed the interrupt
+            stop.request(self.caught[0].name)
+
+    def _note(self, number: signal.Signals) -> None:
+        if self.stop:
+            self.stop.request(number.name)
+        elif len(self.caught) == 1:
+            raise Signalled(number)
 
 
 def _leave(status: int) -> NoReturn:

@@ -1,9 +1,8 @@
-"""Files that stay whole through a crash, and locks that end with their process."""
+"""Reading files, finding the cache, and locks that end with their process."""
 
 import fcntl
 import json
 import os
-import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,75 +19,42 @@ def read_json(path: Path) -> Any:
         raise UserError(f"Cannot read {path} as JSON: {error}") from error
 
 
-def write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
-
-
-def replace_text(path: Path, text: str) -> None:
-    """A reader sees the old text or the new, never a part, even after a crash."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    sync(partial)
-    partial.replace(path)
-
-
-def sync(path: Path) -> None:
-    """Forces a file, or a folder's list of names, onto the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def checksum(path: Path) -> int:
+def checksum(path: Path, start: int = 0) -> int:
+    """The CRC-32 of the bytes from `start` on."""
     crc = 0
     with path.open("rb") as file:
+        file.seek(start)
         while chunk := file.read(1 << 22):
             crc = zlib.crc32(chunk, crc)
     return crc
 
 
-def remove_folder(folder: Path) -> None:
-    """Renames first, so that a crash leaves no half-deleted folder under a name that is read."""
-    doomed = folder.with_name(f".{folder.name}.removed")
-    shutil.rmtree(doomed, ignore_errors=True)
-    folder.rename(doomed)
-    shutil.rmtree(doomed, ignore_errors=True)
-
-
-def set_aside(path: Path, label: str) -> Path:
-    """Frees a name without deleting anything."""
-    target, attempt = path.with_name(f"{path.name}.{label}"), 1
-    while target.exists():
-        attempt += 1
-        target = path.with_name(f"{path.name}.{label}-{attempt}")
-    return path.rename(target)
-
-
-@contextmanager
-def new_folder(folder: Path) -> Iterator[Path]:
-    """Yields a temporary folder that replaces `folder` once it is complete."""
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
+def file_stamp(path: str) -> int:
     try:
-        yield partial
-        for path in partial.rglob("*"):
-            sync(path)
-        if folder.exists():
-            remove_folder(folder)
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        status = os.stat(path)  # noqa: PTH116
+    except OSError:
+        return 0
+    return (status.st_mtime_ns * 1_000_003 + status.st_size + 1) % 2**63
 
 
-def unused_folder(path: str) -> Path:
-    """Where a command may write its output without replacing anything."""
-    folder = Path(path).absolute()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{path} exists and is not an empty folder. Remove it or choose another name.")
+def is_blanked(path: Path) -> bool:
+    """Whether a text file is as a power cut leaves one: empty, or with NUL bytes."""
+    with path.open("rb") as file:
+        start = file.read(1 << 20)
+    return not start or b"\0" in start
+
+
+def cache_folder(setting: str | None = None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "asr_train")
+    folder = Path(setting or os.environ.get("ASR_TRAIN_CACHE") or default)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot make the cache {folder}: {error.strerror}. {MOVING_THE_CACHE}") from error
     return folder
+
+
+MOVING_THE_CACHE = "ASR_TRAIN_CACHE or data.cache_dir moves the cache."
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _ROOT = logging.getLogger("asr_train")
@@ -28,6 +28,18 @@ class _AboveTheBar(logging.Handler):
         tqdm.write(self.format(record), sys.stderr)
 
 
+class _LogFile(logging.FileHandler):
+    """A full disk is reported by the save that it stops, not with a traceback for every message."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
 @contextmanager
 def logging_to_screen() -> Iterator[None]:
     """Afterwards our logger is as it was, and the files of `log_to_file` are closed."""
@@ -49,7 +61,7 @@ def logging_to_screen() -> Iterator[None]:
 
 
 def log_to_file(path: Path, rank: int) -> None:
-    file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    file = _LogFile(path, encoding="utf-8", errors="backslashreplace")
     file.setFormatter(_Formatter(rank, with_time=True))
     _ROOT.addHandler(file)
 

@@ -51,23 +51,6 @@ def replaced_parameters(module: nn.Module, values: Mapping[str, Tensor]) -> Iter
         table.update(before)
 
 
-def stop_loader_workers(iterator: Any) -> None:
-    """At once. Left to itself, a DataLoader's iterator stops its workers only when it is collected."""
-    iterator._shutdown_workers()
-
-
-@contextmanager
-def restoring_loader_signal_flag() -> Iterator[None]:
-    """A DataLoader installs a SIGCHLD handler once for each process. Whoever removes it must say that it is gone."""
-    from torch.utils.data._utils import signal_handling
-
-    before = signal_handling._SIGCHLD_handler_set
-    try:
-        yield
-    finally:
-        signal_handling._SIGCHLD_handler_set = before
-
-
 def keep_ddp_buckets(ddp: Any) -> None:
     """Stops DistributedDataParallel from regrouping its gradient buckets after the first step."""
     ddp.reducer = _ReducerWithFixedBuckets(ddp.reducer)

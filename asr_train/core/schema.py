@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -18,9 +19,17 @@ class Range:
     high: float = math.inf
 
 
+def up_to(most: int, least: int = 1) -> Range:
+    return Range(f"a whole number from {least} to {most:,}", least, most)
+
+
 Count = Annotated[int, Range("a whole number, 1 or more", 1)]
 Whole = Annotated[int, Range("a whole number, 0 or more", 0)]
+Repeats = Annotated[int, up_to(1000)]  # of something that takes time or memory each, such as a layer
+Width = Annotated[int, up_to(65_536)]
+Size = Annotated[int, up_to(10**15)]
 Positive = Annotated[float, Range("a number above 0", math.ulp(0))]
+Factor = Annotated[float, Range("a number above 0, and at most 1e6", math.ulp(0), 1e6)]
 NonNegative = Annotated[float, Range("a number, 0 or more", 0)]
 Share = Annotated[float, Range("a number from 0 to 1", 0, 1)]
 Fraction = Annotated[float, Range("a number from 0 to below 1", 0, math.nextafter(1, 0))]
@@ -69,6 +78,22 @@ def with_earlier_values(cls: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
+def kinds_at(kind: Any, path: Sequence[str]) -> set[Any]:
+    """The types that a setting's value may have, such as str or list, and those of its list's entries."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return kinds_at(parts[0], path)
+    if origin in (Union, UnionType):
+        return {each for member in parts for each in kinds_at(member, path)}
+    if origin is list:
+        return kinds_at(parts[0], path) | (set() if path else {list})
+    if origin is dict or dataclasses.is_dataclass(kind):
+        if not path:
+            return {dict}
+        return kinds_at(parts[1], ()) if origin else kinds_at(get_type_hints(kind).get(path[0]), path[1:])
+    return set() if path or kind is None else {kind}
+
+
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested mappings as one mapping with dotted keys."""
     flat = {}
@@ -114,7 +139,7 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
         if isinstance(value, Mapping):
             return _instance(kind, value, f"{key}." if key else "")
     elif kind is float:
-        if type(value) in (int, float) and math.isfinite(value):
+        if type(value) in (int, float) and abs(value) <= sys.float_info.max:
             return float(value)
     elif kind is str and type(value) is int:  # a folder named 2027
         return str(value)

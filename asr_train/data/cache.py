@@ -1,66 +1,81 @@
 """Keeps indexes outside the corpus, which may be read-only, and rebuilds one when its files change."""
 
 import logging
-import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from asr_train.core.errors import UserError
-from asr_train.core.files import locked, new_folder, write_json
+from asr_train.core.files import MOVING_THE_CACHE, file_stamp, locked
 from asr_train.core.seeds import derive_seed
 from asr_train.core.utterance import Utterance
-from asr_train.data.index import META, Index, file_stamp
-from asr_train.data.indexing import build_index
+from asr_train.core.writing import WriteError, new_folder, replace_text, write_json
+from asr_train.data.index import META, Index, is_in_use
+from asr_train.data.indexing import any_is_usable, build_index
 from asr_train.data.manifests import read_utterances
 from asr_train.data.manifests.source import ReadOptions, Trail
+from asr_train.data.outages import Outage
 
 logger = logging.getLogger(__name__)
 
-INDEX_VERSION = 3
+INDEX_VERSION = 4
 MOST_FILES_CHECKED = 10_000
-
-
-def cache_folder(setting: str | None = None) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "asr_train")
-    folder = Path(setting or os.environ.get("ASR_TRAIN_CACHE") or default)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise _cannot_write(folder, error) from error
-    return folder
+_CURRENT, _VERSION_PREFIX = "current", "version-"
 
 
 def open_index(path: str, options: ReadOptions, cache: Path, rebuild: bool = False) -> Index:
-    """The first process to ask builds it. The others wait on a file lock, which has no timeout to run into."""
+    """The first process to ask builds it. The others wait on a file lock, which has no timeout to run into.
+
+    An index is never changed. A new one gets a folder of its own, and the old one stays for as long as a job uses it.
+    """
     root = options.audio_root and str(Path(options.audio_root).absolute())
     key = derive_seed(INDEX_VERSION, Utterance._fields, Path(path).absolute(), replace(options, audio_root=root))
-    folder = cache / f"index-{key:016x}"
+    home = cache / f"index-{key:016x}"
     try:
-        with locked(folder.with_suffix(".lock")):
-            if not rebuild and (index := _current(folder)):
+        home.mkdir(exist_ok=True)
+        with locked(home / "lock"):
+            if not rebuild and (index := _current(home)):
                 return index
             logger.debug("Indexing %s", path)
-            with new_folder(folder) as partial:
+            _remove_unused(home)
+            with new_folder(folder := home / f"{_VERSION_PREFIX}{uuid.uuid4().hex[:12]}") as partial:
                 trail = Trail()
                 meta = build_index(read_utterances(path, options, trail), partial, path)
-                meta["files"] = {file: file_stamp(file) for file in sorted(trail.files)}
+                meta["files"] = trail.files
                 meta["working_directory"] = str(Path.cwd()) if trail.used_working_directory else None
                 write_json(partial / META, meta)
+            replace_text(home / _CURRENT, folder.name)
             return Index(folder)
-    except OSError as error:
-        raise _cannot_write(cache, error) from error
+    except (OSError, WriteError) as error:
+        raise UserError(f"Cannot build an index in {cache}: {error.__cause__ or error}. {MOVING_THE_CACHE}") from error
 
 
 def invalidate(index: Index) -> None:
-    (index.folder / META).unlink(missing_ok=True)
+    """Has the next command build it again."""
+    with suppress(OSError):
+        (index.folder.parent / _CURRENT).unlink()
 
 
-def _current(folder: Path) -> Index | None:
-    """Checks every manifest and, in a large corpus, an even sample of the audio files."""
+@contextmanager
+def reindexing_after_an_outage(indexes: Iterable[Index]) -> Iterator[None]:
+    """Of a large corpus only a sample is checked, so a file that is gone might otherwise not be noticed."""
     try:
-        index = Index(folder)
+        yield
+    except Outage:
+        for index in indexes:
+            invalidate(index)
+        raise
+
+
+def _current(home: Path) -> Index | None:
+    """Checks every manifest, every clip that was unusable and, in a large corpus, an even sample of the others."""
+    try:
+        index = Index(home / (home / _CURRENT).read_text())
     except (UserError, OSError, ValueError):
         return None
     if index.meta["working_directory"] not in (None, str(Path.cwd())):
@@ -68,10 +83,14 @@ def _current(folder: Path) -> Index | None:
     if any(file_stamp(file) != stamp for file, stamp in index.meta["files"].items()):
         return None
     sample = range(0, len(index), 1 + len(index) // MOST_FILES_CHECKED)
-    unusable = np.flatnonzero(index.samples == 0)[:MOST_FILES_CHECKED].tolist()
-    stamps = index.columns["stamp"]
-    return None if any(file_stamp(index[row].audio.path) != stamps[row] for row in (*sample, *unusable)) else index
+    unusable = np.flatnonzero(index.samples == 0).tolist()
+    if any(file_stamp(index[row].audio.path) != index.columns["stamp"][row] for row in (*sample, *unusable)):
+        return None
+    return None if any_is_usable(index[row].audio for row in unusable) else index
 
 
-def _cannot_write(cache: Path, error: OSError) -> UserError:
-    return UserError(f"Cannot build an index in {cache}: {error}. ASR_TRAIN_CACHE or data.cache_dir moves the cache.")
+def _remove_unused(home: Path) -> None:
+    """With what killed commands left."""
+    for folder in home.glob(f"*{_VERSION_PREFIX}*"):
+        if not is_in_use(folder):
+            shutil.rmtree(folder, ignore_errors=True)

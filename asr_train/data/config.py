@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from asr_train.audio.augment import AugmentConfig
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Count, Fraction, NonNegative, Positive, Share, Whole
+from asr_train.core.schema import Count, Fraction, NonNegative, Positive, Share, Size, Whole, up_to
 from asr_train.data.manifests.source import ReadOptions
-from asr_train.data.parallel import loader_workers
+from asr_train.data.outages import RETRY_SECONDS
+from asr_train.data.parallel import MOST_PROCESSES, loader_workers
 
 
 @dataclass(frozen=True)
@@ -31,15 +32,17 @@ class DataConfig:
     valid_share: Fraction = 0.0
     temperature: Positive = 1.0
     step_seconds: Positive = 60.0
-    num_workers: Whole | Literal["auto"] = "auto"
+    num_workers: Annotated[int, up_to(MOST_PROCESSES, least=0)] | Literal["auto"] = "auto"
     keep_audio_mb: NonNegative = 0.0
     min_seconds: NonNegative = 0.0
     max_seconds: Positive | None = None
     min_tokens: Whole = 0
     max_tokens: Count | None = None
     max_skipped_share: Share = 0.2
-    sort_pool: Count = 4096
-    shard_window: Count = 16
+    retry_seconds: NonNegative = RETRY_SECONDS
+    skip_missing: bool = False
+    sort_pool: Size = 4096
+    shard_window: Size = 16
     format: str | None = None
     audio_root: str | None = None
     channel: Whole | None = None

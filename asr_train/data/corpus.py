@@ -16,6 +16,7 @@ from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.cache import open_index
 from asr_train.data.config import DataConfig
 from asr_train.data.index import Index
+from asr_train.data.measured import Measurements
 from asr_train.data.targets import ClipRules, TextEncoder, target_problems
 
 logger = logging.getLogger(__name__)
@@ -50,14 +51,19 @@ def whole_corpus(name: str, index: Index, weight: float | None = None) -> Corpus
     return Corpus(name, index, np.ones(len(index), bool), weight)
 
 
-def open_corpora(config: DataConfig, cache: Path, rebuild: bool) -> tuple[list[Corpus], list[Corpus]]:
+def open_corpora(
+    config: DataConfig, cache: Path, rebuild: bool, measured: Measurements | None = None
+) -> tuple[list[Corpus], list[Corpus]]:
     """The training and the validation sets, before any row is skipped or filtered."""
 
     def of(split: Literal["train", "valid"]) -> list[Corpus]:
-        return [
-            whole_corpus(name, open_index(entry.path, config.read_options(entry), cache, rebuild), entry.weight)
-            for name, entry in config.corpora(split).items()
-        ]
+        found = []
+        for place, (name, entry) in enumerate(config.corpora(split).items()):
+            index = open_index(entry.path, config.read_options(entry), cache, rebuild)
+            found.append(
+                whole_corpus(name, measured.apply(f"{split}-{place}", index) if measured else index, entry.weight)
+            )
+        return found
 
     train, valid = of("train"), of("valid")
     if config.valid_share:

@@ -14,6 +14,7 @@ from asr_train.core.problems import Problem
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.corpus import Corpus
 from asr_train.data.loader import loading, read_part
+from asr_train.data.outages import Patience
 from asr_train.data.partition import batches_by_cost
 from asr_train.data.requests import Clip, MicroBatchSpec, StepRequest, Topology
 from asr_train.data.targets import ClipRules, TextEncoder
@@ -26,6 +27,7 @@ class Batching(NamedTuple):
     topology: Topology = Topology()
     workers: int = 0
     pin: bool = False
+    patience: Patience | None = None
 
 
 class LongClip(NamedTuple):
@@ -71,9 +73,14 @@ def corpus_batches(
 
     requests = (StepRequest([MicroBatchSpec([Clip(row) for row in rows_of(places, long=False)])]) for places in own)
     workers = min(batching.workers, max(len(own) - 1, 0))  # starting one takes longer than reading a single batch
-    with loading(requests, workers, pin=batching.pin) as steps:
+    patience = batching.patience or Patience()
+
+    def read(row: Row, start: int, count: int) -> np.ndarray:
+        return patience.until_available(partial(read_part, row, start, count))
+
+    with loading(requests, workers, pin=batching.pin, patience=patience) as steps:
         for places, loaded in zip(own, steps, strict=True):
-            long_clips = [_long_clip(row, partial(read_part, row), rules) for row in rows_of(places, long=True)]
+            long_clips = [_long_clip(row, partial(read, row), rules) for row in rows_of(places, long=True)]
             yield EvaluationBatch(loaded.batches[0] if loaded.ids else None, long_clips, loaded.skipped)
 
 

@@ -1,8 +1,9 @@
 """A corpus's index: columns of numbers in memory-mapped files, and a file of records that is read row by row."""
 
+import fcntl
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from asr_train.core.files import read_json
 from asr_train.core.problems import Problem, Reason
+from asr_train.core.seeds import scramble
 from asr_train.core.utterance import AudioRef, Utterance
 
 COLUMNS = {
@@ -34,12 +36,23 @@ def _decode_record(record: bytes) -> Utterance:
     return Utterance(key, AudioRef(*audio), *rest)
 
 
-def file_stamp(path: str) -> int:
+def fingerprint_of(columns: Mapping[str, np.ndarray]) -> dict[str, str]:
+    parts = {"ids": "id", "speakers": "speaker", "durations": "samples", "audio": "content", "transcripts": "label"}
+    return {part: _digest(columns[name]) for part, name in parts.items()}
+
+
+def _digest(column: np.ndarray) -> str:
+    return f"{np.bitwise_xor.reduce(scramble(column.astype(np.uint64), np.arange(len(column)))):016x}"
+
+
+def is_in_use(folder: Path) -> bool:
+    """Whether any process, this one included, has the index open."""
     try:
-        status = os.stat(path)  # noqa: PTH116
-    except OSError:
-        return 0
-    return (status.st_mtime_ns * 1_000_003 + status.st_size + 1) % 2**63
+        with (folder / RECORDS).open("r+b") as records:
+            fcntl.flock(records, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return False
 
 
 class Index:
@@ -51,6 +64,9 @@ class Index:
         }
         self.samples = self.columns["samples"]
         self._records = (folder / RECORDS).open("rb", buffering=0)
+        fcntl.flock(self._records, fcntl.LOCK_SH)
+        self.targets: dict[int, np.ndarray] = {}  # kept open for `TextEncoder`, by its key
+        self._restored: dict[int, bool] = {}  # by row: whether its audio counts as usable, against what was found
 
     def __del__(self) -> None:
         if hasattr(self, "_records"):
@@ -72,4 +88,15 @@ class Index:
         """What indexing found, each with its row."""
         with (self.folder / PROBLEMS).open("rb") as file:
             for row, key, reason, *rest in map(json.loads, file):
-                yield row, Problem(key, Reason(reason), *rest)
+                if not (Reason(reason).leaves_no_audio and self._restored.get(row)):
+                    yield row, Problem(key, Reason(reason), *rest)
+        for row in (row for row, is_usable in self._restored.items() if not is_usable):
+            yield row, Problem(self[row].id, Reason.UNREADABLE_AUDIO, "it could not be read when the run began")
+
+    def restore(self, rows: np.ndarray, earlier: Mapping[str, np.ndarray]) -> None:
+        """In this process, the audio of these rows counts as it was measured earlier."""
+        for name in ("samples", "content"):
+            self.columns[name] = self.columns[name].copy()
+            self.columns[name][rows] = earlier[name][rows]
+        self.samples, self.meta["fingerprint"] = self.columns["samples"], fingerprint_of(self.columns)
+        self._restored = {row: bool(self.samples[row]) for row in rows.tolist()}

@@ -7,8 +7,8 @@ import re
 import time
 import zlib
 from collections.abc import Iterable
-from contextlib import ExitStack
-from functools import lru_cache
+from contextlib import ExitStack, suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -17,12 +17,14 @@ from tqdm import tqdm
 
 from asr_train.audio import reading
 from asr_train.core.errors import UserError
-from asr_train.core.files import write_json
+from asr_train.core.files import file_stamp
 from asr_train.core.problems import Problem, Reason
-from asr_train.core.seeds import derive_seed, scramble
+from asr_train.core.seeds import derive_seed
 from asr_train.core.terminal import shows_progress
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
-from asr_train.data.index import COLUMNS, META, PROBLEMS, RECORDS, Index, encode_record, file_stamp
+from asr_train.core.writing import write_json
+from asr_train.data.index import COLUMNS, META, PROBLEMS, RECORDS, Index, encode_record, fingerprint_of
+from asr_train.data.outages import Patience
 from asr_train.data.parallel import map_chunks
 
 logger = logging.getLogger(__name__)
@@ -70,13 +72,17 @@ def build_index(utterances: Iterable[Utterance], folder: Path, name: str) -> dic
     index = Index(folder)
     with (folder / PROBLEMS).open("a") as problems:
         _note(problems, ((row, Problem(index[row].id, Reason.DUPLICATE_ID)) for row in _repeats(index.columns["id"])))
-    parts = {"ids": "id", "speakers": "speaker", "durations": "samples", "audio": "content", "transcripts": "label"}
-    fingerprint = {part: _digest(index.columns[column]) for part, column in parts.items()}
+    fingerprint = fingerprint_of(index.columns)
     return {"fingerprint": fingerprint, "languages": sorted(languages, key=str), "tasks": sorted(tasks, key=str)}
 
 
-def _digest(column: np.ndarray) -> str:
-    return f"{np.bitwise_xor.reduce(scramble(column.astype(np.uint64), np.arange(len(column)))):016x}"
+def any_is_usable(clips: Iterable[AudioRef]) -> bool:
+    """For clips that an index found unusable. What stood in the way may have passed without a change to the file."""
+    _inspect_file.cache_clear()
+    for audio in clips:
+        with suppress(reading.AudioError):
+            return bool(_measure_clip(audio))
+    return False
 
 
 def _repeats(hashes: np.ndarray) -> list[int]:
@@ -92,9 +98,9 @@ def _note(file: TextIO, problems: Iterable[tuple[int, Problem]]) -> None:
 def _measure(utterances: list[Utterance]) -> _Measured:
     records, values, problems = [], [], []
     for row, utterance in enumerate(utterances):
-        audio = utterance.audio
+        audio, stamp = utterance.audio, file_stamp(utterance.audio.path)  # first, so that a later change shows
         try:
-            samples, content = _measure_clip(audio)
+            samples, content = _measure_patiently(audio)
         except reading.AudioError as error:
             samples = content = 0
             problems.append((row, error.as_problem(utterance.id)))
@@ -108,7 +114,7 @@ def _measure(utterances: list[Utterance]) -> _Measured:
             derive_seed(utterance.speaker) if utterance.speaker else 0,
             content,
             _label_hash(utterance),
-            file_stamp(audio.path),
+            stamp,
         ))  # fmt: skip
     return b"".join(records), np.array(values, np.int64), problems
 
@@ -120,6 +126,22 @@ def _label_hash(utterance: Utterance) -> int:
         # The first two are hashed as a pair without their names, as in the checkpoints that exist.
         labels += [annotations.pop("rejected", None), annotations.pop("model_labelled", False), *annotations.items()]
     return derive_seed(*labels)
+
+
+def _measure_patiently(audio: AudioRef) -> tuple[int, int]:
+    """A file that is missing or forbidden is a fact about the data. A failing disk is not, so it is waited for."""
+
+    def measure() -> tuple[int, int] | reading.AudioError:
+        try:
+            return _measure_clip(audio)
+        except reading.Unavailable as error:
+            if error.is_disk_fault:
+                raise
+            return error
+
+    if isinstance(measured := Patience().until_available(measure), reading.AudioError):
+        raise measured
+    return measured
 
 
 def _measure_clip(audio: AudioRef) -> tuple[int, int]:
@@ -139,8 +161,8 @@ def _measure_clip(audio: AudioRef) -> tuple[int, int]:
 def _inspect_file(path: str, offset: int | None, size: int | None, command: bool) -> tuple[reading.Recording, int]:
     """The hash covers the size and three pieces of the file, so that a large corpus need not be read whole."""
     ref = AudioRef(path, offset=offset, size=size, command=command)
-    recording = reading.measure(ref)
-    with reading.open_bytes(ref) as file:
+    recording = reading.settled(partial(reading.measure, ref), ref)
+    with reading.opened(ref) as file:
         length, pieces = file.seek(0, os.SEEK_END), []
         for quarter in (1, 2, 3):
             file.seek(length * quarter // 4)

@@ -3,61 +3,66 @@
 Workers are sent the rows themselves and never touch the index, so their memory does not grow with the corpus.
 """
 
-import atexit
-import gc
-import os
-import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import repeat
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
 
 from asr_train.audio import reading
 from asr_train.audio.augment import Augmenter
-from asr_train.core import private_apis
 from asr_train.core.batch import Batch, Row
-from asr_train.core.problems import Reason
-from asr_train.core.signals import STOP_SIGNALS
+from asr_train.core.problems import Problem
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef
+from asr_train.data.outages import Patience
 from asr_train.data.requests import Clip, StepBatch, StepRequest
+from asr_train.data.workers import Workers
 
-_ROUNDING_SAMPLES = SAMPLE_RATE // 100  # by which resampling may miss the planned length
 
-
-class _Reader(Dataset[StepBatch]):
+class _Reader:
     def __init__(self, augmenter: Augmenter | None, cache_bytes: float) -> None:
         self.augmenter, self.free_bytes = augmenter, cache_bytes
         self.cache: dict[tuple[AudioRef, float], np.ndarray] = {}
 
-    def __getitem__(self, request: StepRequest) -> StepBatch:
+    def read(self, request: StepRequest, gone: Container[str]) -> StepBatch:
+        """Raises `Unavailable` unless the path is `gone`. Such a clip, and one that does not decode, is skipped."""
         batches, skipped, threads = [], list(request.skipped), torch.get_num_threads()
         # Without workers, torch's threads would idle while the audio is decoded. A worker has one thread.
         with ThreadPoolExecutor(threads) as pool:
             for spec in request.micro_batches:
-                results = (pool.map if threads > 1 else map)(self._samples_or_error, spec.clips)
+                results = (pool.map if threads > 1 else map)(partial(self._samples_or_problem, gone), spec.clips)
                 waveforms, rows = [], []
                 for clip, samples in zip(spec.clips, list(results), strict=True):
-                    if isinstance(samples, reading.AudioError):
-                        skipped.append(samples.as_problem(clip.row.utterance.id))
+                    if isinstance(samples, Problem):
+                        skipped.append(samples)
                         continue
                     self._keep(clip, samples)
-                    augmented = self.augmenter(samples, clip.row.seed) if self.augmenter else samples
-                    waveforms.append(torch.from_numpy(augmented))
+                    if self.augmenter:
+                        load = partial(_added_recording, gone, clip.row.utterance.id, skipped)
+                        samples = self.augmenter(samples, clip.row.seed, load)
+                    waveforms.append(torch.from_numpy(samples))
                     rows.append(clip.row)
                 batches.append(Batch.of(waveforms, rows, spec.seed, request.step))
         return StepBatch(batches, skipped, request.step, request.ends_epoch)
 
-    def _samples_or_error(self, clip: Clip) -> np.ndarray | reading.AudioError:
+    def read_in_worker(self, request: StepRequest) -> StepBatch | None:
+        """None leaves the request to the main process, which can wait without seeming hung."""
+        torch.set_num_threads(1)
+        try:
+            return self.read(request, gone=())
+        except reading.Unavailable:
+            return None
+
+    def _samples_or_problem(self, gone: Container[str], clip: Clip) -> np.ndarray | Problem:
         if _key(clip) in self.cache:
             return self.cache[_key(clip)]
         try:
             return read_row(clip.row, clip.speed)
         except reading.AudioError as error:
-            return error
+            return _lasting_problem(error, gone, clip.row.utterance.id)
 
     def _keep(self, clip: Clip, samples: np.ndarray) -> None:
         """Caches the first clips that fit. An epoch visits every clip once, so evicting any would gain nothing."""
@@ -70,12 +75,28 @@ def _key(clip: Clip) -> tuple[AudioRef, float]:
     return clip.row.utterance.audio, clip.speed
 
 
+def _added_recording(
+    gone: Container[str], key: str, problems: list[Problem], ref: AudioRef, samples: int
+) -> np.ndarray | None:
+    """Noise or a room for the utterance `key`, which is trained on even if it must go without."""
+    try:
+        return reading.load_measured(ref, samples)
+    except reading.AudioError as error:
+        problem = _lasting_problem(error, gone, key)
+        problems.append(problem._replace(detail=f"it was not augmented with {problem.detail}", unusable=False))
+        return None
+
+
+def _lasting_problem(error: reading.AudioError, gone: Container[str], key: str) -> Problem:
+    if isinstance(error, reading.Unavailable) and error.path not in gone:
+        error.args = (f"{key}: {error}",)
+        raise error
+    return error.as_problem(key)
+
+
 def read_row(row: Row, speed: float = 1.0) -> np.ndarray:
     """Exactly the planned number of samples."""
-    samples = reading.load(row.utterance.audio, speed)
-    if abs(len(samples) - row.samples) > _ROUNDING_SAMPLES:
-        lengths = f"{len(samples) / SAMPLE_RATE:.2f} s, not {row.samples / SAMPLE_RATE:.2f} s"
-        raise reading.AudioError(Reason.AUDIO_CHANGED, f"{row.utterance.audio.place} gives {lengths}")
+    samples = reading.load_measured(row.utterance.audio, row.samples, speed)
     return samples[: row.samples] if len(samples) >= row.samples else np.pad(samples, (0, row.samples - len(samples)))
 
 
@@ -93,33 +114,25 @@ def loading(
     augmenter: Augmenter | None = None,
     pin: bool = False,
     keep_bytes: float = 0,
+    patience: Patience | None = None,
 ) -> Iterator[Iterator[StepBatch]]:
-    loader = DataLoader(
-        _Reader(augmenter, keep_bytes / max(workers, 1)),
-        batch_size=None,
-        sampler=requests,
-        collate_fn=_unchanged,
-        num_workers=workers,
-        pin_memory=pin,
-        worker_init_fn=_set_up_worker,
-        generator=torch.Generator(),  # without one, making the iterator would draw from the default generator
-    )
-    iterator: Any = iter(loader)
-    try:
-        yield iterator
-    finally:
+    waiting = patience or Patience()
+    reader = _Reader(augmenter, 0 if workers else keep_bytes)
+    pinned = partial(_pinned, torch.cuda.current_device()) if pin else lambda loaded: loaded
+
+    def read_here(request: StepRequest) -> StepBatch:
+        return pinned(waiting.until_available(partial(reader.read, request, waiting.gone)))
+
+    with ExitStack() as stack:
+        results: Iterator[tuple[StepRequest, StepBatch | None]] = zip(requests, repeat(None))
         if workers:
-            private_apis.stop_loader_workers(iterator)
+            work = _Reader(augmenter, keep_bytes / workers).read_in_worker
+            pool: Workers[StepRequest, StepBatch | None] = Workers(work, workers, lambda each: each and pinned(each))
+            stack.callback(pool.close)
+            results = pool.map(requests)
+        yield (loaded or read_here(request) for request, loaded in results)
 
 
-def _unchanged(loaded: Any) -> Any:
-    return loaded
-
-
-def _set_up_worker(_worker: int) -> None:
-    gc.freeze()  # a collection would write to, and so copy, every page of objects shared with the trainer
-    # A spawned worker would abort while its interpreter shuts down under the thread that sends batches.
-    atexit.register(os._exit, 0)
-    # A signal to the whole process group must leave the workers alive until the trainer has saved.
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+def _pinned(gpu: int, loaded: StepBatch) -> StepBatch:
+    torch.cuda.set_device(gpu)  # a new thread would start CUDA on the first GPU
+    return loaded.pin_memory()

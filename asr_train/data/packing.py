@@ -13,9 +13,9 @@ from tqdm import tqdm
 
 from asr_train.audio import reading
 from asr_train.core.errors import UserError
-from asr_train.core.files import new_folder
 from asr_train.core.seeds import permutation
 from asr_train.core.utterance import ANNOTATIONS, SAMPLE_RATE, AudioRef, Utterance
+from asr_train.core.writing import new_folder
 from asr_train.data.corpus import Corpus
 from asr_train.data.manifests.native import PACK_INDEX, as_row
 from asr_train.data.parallel import map_chunks
@@ -43,7 +43,8 @@ def pack_corpus(corpus: Corpus, out: Path, shard_size: int) -> int:
                 entry = as_row(packed, int(index.samples[row]) / SAMPLE_RATE)
                 del entry["start"]  # each member is a whole clip
                 file.write(json.dumps(entry, ensure_ascii=False) + "\n")
-        (folder / SHARD_LIST).write_text("".join(f"{out / _shard_name(number)}\n" for number in range(len(members))))
+        shards = "".join(f"{out / _shard_name(number)}\n" for number in range(len(members)))
+        (folder / SHARD_LIST).write_text(shards, encoding="utf-8", errors="surrogateescape")
     return len(members)
 
 
@@ -69,7 +70,7 @@ def _write_shard(folder: Path, jobs: list[tuple[int, list[Utterance]]]) -> list[
             key = re.sub(r"[%./\\\x00-\x1f]", lambda found: f"%{ord(found[0]):02X}", utterance.id)
             try:
                 suffix, audio = _encoded(utterance.audio)
-            except reading.AudioError as error:
+            except (reading.AudioError, OSError) as error:
                 raise UserError(f"Cannot pack {utterance.id}: {error}. Mend or remove it.") from error
             if utterance.text is not None:
                 add(f"{key}.txt", utterance.text.encode())

@@ -1,11 +1,14 @@
 """Work over a long stream in several processes, in order and in bounded memory."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import closing
 from itertools import chain, islice
 from typing import TypeVar
+
+from asr_train.data.workers import Workers
+
+MOST_PROCESSES = 256  # of one kind on one machine
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -29,11 +32,5 @@ def map_chunks(work: Callable[[list[T]], R], items: Iterable[T], size: int) -> I
     if len(first) < 2 or processes == 1:
         yield from map(work, chain(first, chunks))
         return
-    with ProcessPoolExecutor(processes) as pool:
-        pending: deque[Future[R]] = deque()
-        for chunk in chain(first, chunks):
-            pending.append(pool.submit(work, chunk))
-            if len(pending) > 2 * processes:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+    with closing(Workers(work, processes)) as workers:
+        yield from (result for _, result in workers.map(chain(first, chunks)))

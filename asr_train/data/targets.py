@@ -11,11 +11,12 @@ from typing import Protocol
 import numpy as np
 from tqdm import tqdm
 
-from asr_train.core.files import locked, new_folder
+from asr_train.core.files import locked
 from asr_train.core.problems import Problem, Reason
 from asr_train.core.seeds import derive_seed
 from asr_train.core.terminal import shows_progress
 from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.core.writing import new_folder
 from asr_train.data.index import Index
 from asr_train.data.parallel import map_chunks
 from asr_train.text.loading import load_tokenizer
@@ -51,7 +52,12 @@ class TextEncoder:
 
     def targets(self, index: Index) -> np.ndarray:
         """[rows] of TARGET."""
-        folder = index.folder / f"targets-{derive_seed(self.normaliser, self.tokenizer.fingerprint):016x}"
+        key = derive_seed(self.normaliser, self.tokenizer.fingerprint)
+        if key not in index.targets:
+            index.targets[key] = self._cached_targets(index, index.folder / f"targets-{key:016x}")
+        return index.targets[key]
+
+    def _cached_targets(self, index: Index, folder: Path) -> np.ndarray:
         with locked(folder.with_suffix(".lock")):
             if not folder.exists():
                 texts = tqdm(

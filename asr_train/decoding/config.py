@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from asr_train.core.errors import UserError, suggest
-from asr_train.core.schema import Count, NonNegative, Share, build
+from asr_train.core.schema import Count, NonNegative, Range, Share, build
 from asr_train.decoding.methods import METHODS
 
 
@@ -15,7 +15,9 @@ class DecodingConfig:
     method: str = "greedy"
     beam: Count = 8
     ctc_weight: Share = 0.5  # in rescoring
-    length_penalty: NonNegative = 1.0  # attention_beam divides scores by length to this power
+    length_penalty: Annotated[float, Range("a number from 0 to 50", 0, 50)] = (
+        1.0  # attention_beam divides scores by length to this power
+    )
     lm: str | None = None
     lm_weight: NonNegative = 0.5
     word_bonus: float = 0.0

@@ -8,6 +8,7 @@ import numpy as np
 
 from asr_train.audio.reading import AudioError
 from asr_train.core.problems import Problem
+from asr_train.data.cache import reindexing_after_an_outage
 from asr_train.data.corpus import Corpus
 from asr_train.data.evaluation import Batching, EvaluationBatch, corpus_batches
 from asr_train.data.targets import TextEncoder
@@ -36,8 +37,9 @@ def transcribe_corpus(
     """
     model, meta = transcriber.model, corpus.index.meta
     model.check_labels(meta["languages"], meta["tasks"], training=False)
-    for loaded in corpus_batches(corpus, model, batching, text_encoder, needed):
-        yield transcribe_batch(loaded, transcriber, forward, observer)
+    with reindexing_after_an_outage([corpus.index]):
+        for loaded in corpus_batches(corpus, model, batching, text_encoder, needed):
+            yield transcribe_batch(loaded, transcriber, forward, observer)
 
 
 def transcribe_batch(

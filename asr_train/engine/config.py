@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Count, Positive, Whole
+from asr_train.core.schema import Count, Positive, Size, Whole
 from asr_train.optim.config import OptimConfig
 
 DtypeName = Literal["fp32", "bf16", "fp16"]
@@ -30,9 +30,9 @@ class DeepSpeedConfig:
     stage: Literal[0, 1, 2, 3] | None = None
     offload_optimizer: bool | None = None
     offload_param: bool | None = None
-    reduce_bucket_size: Count | None = None
-    allgather_bucket_size: Count | None = None
-    prefetch_bucket_size: Count | None = None
+    reduce_bucket_size: Size | None = None
+    allgather_bucket_size: Size | None = None
+    prefetch_bucket_size: Size | None = None
     config: str | None = None
 
     def __post_init__(self) -> None:

@@ -72,6 +72,7 @@ def zero3_defaults(block_weights: int, block_gradients: int) -> dict[str, int]:
         "stage3_max_live_parameters": 2 * max(block_weights, least),  # prefetching runs ahead until this many are whole
         "stage3_prefetch_bucket_size": max(block_weights, least),
         "reduce_bucket_size": max(block_gradients, least),
+        "sub_group_size": max(block_gradients, least),  # an update copies so many gradients to fp32 at a time
     }
 
 

@@ -2,11 +2,10 @@
 
 import os
 import socket
-import sys
-from pathlib import Path
 
 import psutil
 import torch
+from accelerate.utils import check_cuda_p2p_ib_support
 
 from asr_train.core.errors import UserError
 from asr_train.engine.config import EngineConfig
@@ -88,9 +87,10 @@ def processes_to_launch(asked: int | None, device: str) -> int:
     return asked or (torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 1)
 
 
-def launcher_command(module: str, arguments: list[str], processes: int) -> list[str]:
-    """Runs `python -m MODULE ARGUMENTS` in that many processes on this machine."""
-    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", f"--num_processes={processes}"]
-    where = ["--num_machines=1", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
-    settings = Path(__file__).with_name("launcher.yaml")
-    return [*launcher, *where, f"--config_file={settings}", "-m", module, *arguments]
+def rank_environments(processes: int) -> list[dict[str, str]]:
+    """The variables that make that many processes on this machine the ranks of one job."""
+    shared = {"WORLD_SIZE": str(processes), "LOCAL_WORLD_SIZE": str(processes), "MASTER_ADDR": "127.0.0.1"}
+    shared |= {"MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
+    if not check_cuda_p2p_ib_support():  # Accelerate refuses such GPUs without these
+        shared |= {name: os.environ.get(name, "1") for name in ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE")}
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(processes)]

@@ -3,7 +3,7 @@
 import os
 import socket
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -77,6 +77,19 @@ class Ranks:
 
     def from_main(self, value: Any) -> Any:
         return self.gather(value)[0]
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Rank 0 does the work. All ranks get its result, or raise its UserError."""
+        outcome: T | UserError | None = None
+        if self.is_main:
+            try:
+                outcome = work()
+            except UserError as error:
+                outcome = UserError(str(error))
+        shared = self.from_main(outcome)
+        if isinstance(shared, UserError):
+            raise shared
+        return shared
 
     def barrier(self) -> None:
         self.sum(torch.zeros(1))  # on the host: NCCL's barrier would also drain the device's queue

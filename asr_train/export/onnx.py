@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from asr_train.core.errors import UserError, import_extra
-from asr_train.core.files import write_json
+from asr_train.core.writing import write_json
 from asr_train.export.comparison import probe, require_close
 from asr_train.models.contract import Recogniser
 from asr_train.models.heads.ctc import Ctc

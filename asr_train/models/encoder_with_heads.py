@@ -1,13 +1,13 @@
 """Our own models: any encoder, under the heads that the config asks for."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from torch import Tensor, nn
 
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Count, Fraction, NonNegative, Share, Whole
+from asr_train.core.schema import Count, Fraction, NonNegative, Share, Width, up_to
 from asr_train.models.composed import ComposedModel
 from asr_train.models.contract import ModelConfig
 from asr_train.models.encoders.base import Encoder
@@ -24,9 +24,9 @@ class HeadsConfig(ModelConfig):
 
     ctc_weight: Share = 1.0
     consistency_weight: NonNegative = 0.0
-    decoder_layers: Whole = 0
+    decoder_layers: Annotated[int, up_to(1_000, least=0)] = 0
     heads: Count = 4  # of each attention layer
-    feed_forward: Count = 576
+    feed_forward: Width = 576
     dropout: Fraction = 0.1
     label_smoothing: Fraction = 0.1
 

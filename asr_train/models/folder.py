@@ -1,6 +1,5 @@
 """The model folder: all that is needed to transcribe."""
 
-from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -10,12 +9,13 @@ from typing import Any
 from torch import Tensor
 
 from asr_train.core.errors import UntrustedCode, UserError, some
-from asr_train.core.files import read_json, write_json
+from asr_train.core.files import checksum, read_json
 from asr_train.core.schema import build
+from asr_train.core.writing import write_json
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.deferred import assign
 from asr_train.models.families import BUILT_IN, create_model, model_config, stored_model_settings
-from asr_train.models.weights import checked_by_hash, read_safetensors, read_torch_file, rename_weights, weight_values
+from asr_train.models.weights import is_intact, read_safetensors, read_torch_file, safetensors_files
 from asr_train.text.loading import load_tokenizer
 from asr_train.text.normalise import Normaliser
 
@@ -91,27 +91,27 @@ def build_model(folder: Path, metadata: ModelMetadata, trust_code: bool = False)
     return create_model(config, load_tokenizer(folder), origin)
 
 
-def read_weights(path: Path, moved_source: Path | None = None, model: Recogniser | None = None) -> Mapping[str, Tensor]:
-    """Of a model folder or a file. Weights left in pretrained sources are taken from `model`, which has loaded them."""
-    if not (path / METADATA).is_file():
-        return read_safetensors(path) if path.is_dir() or path.suffix == ".safetensors" else read_torch_file(path)
-    metadata = read_metadata(path)
-    parts: list[Any] = [read_safetensors(path)]
-    if metadata.left_in_sources:
-        loaded = weight_values(model or build_model(path, metadata))
-        parts.append(checked_by_hash(loaded, metadata.left_in_sources, " or ".join(metadata.sources.values())))
-    if excluded := metadata.excluded:
-        source = moved_source or Path(excluded.source)
-        if not source.exists() or source.resolve() == path.resolve():
+def read_verified(path: Path) -> Mapping[str, Tensor]:
+    """The weights that a folder or a file itself holds."""
+    if not (path.is_dir() or path.suffix == ".safetensors"):
+        return read_torch_file(path)
+    for file in safetensors_files(path):
+        intact = is_intact(file)
+        if not (_is_as_its_checkpoint_says(file) if intact is None else intact):
             raise UserError(
-                f"{path} leaves out {some(list(excluded.hashes), 3)}, which came from {source}, and that is gone. "
-                f"Put it back, or name its new place: init_from.path to resume, "
-                f"or excluded.source in {path / METADATA}."
+                f"{file} is damaged: its bytes are not those that were written. Restore it, or use another checkpoint. "
+                "A run's command makes its final/ again."
             )
-        parts.append(
-            checked_by_hash(rename_weights(read_weights(source), excluded.rename), excluded.hashes, str(source))
-        )
-    return ChainMap(*parts)
+    return read_safetensors(path)
+
+
+def _is_as_its_checkpoint_says(file: Path) -> bool:
+    """In checkpoints of format 1, the checksums are in meta.json alone."""
+    try:
+        recorded = read_json(file.parent.parent / "meta.json")["files"][f"{file.parent.name}/{file.name}"]["crc32"]
+    except (UserError, KeyError, TypeError):
+        return True
+    return checksum(file) == recorded
 
 
 def load_weights(model: Recogniser, stored: Mapping[str, Tensor], where: Path) -> None:

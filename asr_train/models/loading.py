@@ -1,5 +1,6 @@
 """Opens a model for use: one of our model folders, or a Hugging Face model as it is."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -8,25 +9,34 @@ from asr_train.core.errors import UserError
 from asr_train.models import hub
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.families import hub_families, model_class, model_config
-from asr_train.models.folder import METADATA, ModelMetadata, build_model, load_weights, read_metadata, read_weights
+from asr_train.models.folder import METADATA, ModelMetadata, read_metadata
+from asr_train.models.restoring import Places, restore
 from asr_train.models.sources import locate
 from asr_train.text.tokenizers import CharacterTokenizer
 
 
 def open_model(
-    name: str, trust_code: bool = False, changes: dict[str, Any] | None = None, language: str | None = None
+    name: str,
+    trust_code: bool = False,
+    changes: dict[str, Any] | None = None,
+    language: str | None = None,
+    moved: Sequence[str] = (),
 ) -> tuple[Recogniser, ModelMetadata]:
-    """`changes` replaces some of the model's settings. `language` is for a model that takes one and has none."""
+    """`changes` replaces some of the model's settings. `language` is for a model that takes one and has none.
+
+    `moved` has the new places of sources that it takes weights from.
+    """
     folder = Path(name)
     if not (folder / METADATA).is_file():
+        if moved:
+            raise UserError(f"{name} holds all of its weights, so {moved[0]} is not needed. Leave it out.")
         return _from_hub(name, changes or {}, language)
     metadata = read_metadata(folder)
     if changes and "language" in changes and "language" not in metadata.model:
         raise UserError(f"The model in {name} takes no language. Leave that option out.")
     unset = {"language": language} if metadata.model.get("language", "") is None else {}
     metadata = replace(metadata, model=metadata.model | unset | (changes or {}))
-    model = build_model(folder, metadata, trust_code)
-    load_weights(model, read_weights(folder, model=model), folder)
+    model, metadata = restore(folder, metadata, trust_code, Places(moved))
     return model.eval(), metadata
 
 

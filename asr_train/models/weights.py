@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
@@ -13,9 +14,16 @@ from safetensors.torch import save
 from torch import Tensor
 
 from asr_train.core.errors import UserError
+from asr_train.core.files import checksum
 from asr_train.core.prefixes import matching, plain_name, renamed
 from asr_train.models.contract import Recogniser
 from asr_train.models.deferred import Fetch, fetcher
+
+_CHECKSUM = "asr_train_crc32"
+
+
+class OtherWeights(UserError):
+    pass
 
 
 class LazyTensors(Mapping[str, Tensor]):
@@ -49,10 +57,15 @@ def weight_values(model: Recogniser) -> LazyTensors:
 def read_safetensors(path: Path) -> LazyTensors:
     """Of a file, or of all those in a folder."""
     fetchers: dict[str, Callable[[], Tensor]] = {}
-    for file in sorted(path.glob("*.safetensors")) if path.is_dir() else [path]:
+    for file in safetensors_files(path):
         with _open(file) as opened:
             fetchers |= {plain_name(key): partial(_read_one, file, key) for key in opened.keys()}  # noqa: SIM118
     return LazyTensors(fetchers)
+
+
+def safetensors_files(path: Path) -> list[Path]:
+    """Hidden ones are an operating system's notes on the others."""
+    return sorted(path.glob("[!.]*.safetensors")) if path.is_dir() else [path]
 
 
 def _read_one(file: Path, key: str) -> Tensor:
@@ -72,19 +85,39 @@ def stream_safetensors(path: Path, like: Mapping[str, Tensor], compute: Callable
     """Writes `compute(name)` for each name, in the shape and dtype of `like[name]`, holding one tensor at a time.
 
     The library writes only what is all in memory. The format is a JSON header after its length, then the bytes.
+    Their checksum goes into the header, so that it stays with the file wherever that is copied.
     """
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    names, end = sorted(like, key=lambda name: (-like[name].itemsize, name)), 0  # so that every tensor is aligned
+    layouts = {name: (tensor.dtype, tensor.shape) for name, tensor in like.items()}
+    names = sorted(layouts, key=lambda name: (-layouts[name][0].itemsize, name))  # so that every tensor is aligned
+    entries, end, crc = {}, 0, 0
     for name in names:
-        tensor = like[name]
-        offsets = [end, end := end + tensor.nbytes]
-        header[name] = {"dtype": _dtype_code(tensor.dtype), "shape": list(tensor.shape), "data_offsets": offsets}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+        dtype, shape = layouts[name]
+        offsets = [end, end := end + shape.numel() * dtype.itemsize]
+        entries[name] = {"dtype": _dtype_code(dtype), "shape": list(shape), "data_offsets": offsets}
+
+    def header() -> bytes:
+        text = json.dumps({"__metadata__": {"format": "pt", _CHECKSUM: f"{crc:08x}"}, **entries}).encode()
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text
+
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.seek(len(header()))
         for name in names:
-            file.write(_bytes_of(compute(name)))
+            file.write(data := _bytes_of(compute(name)))
+            crc = zlib.crc32(data, crc)
+        file.seek(0)
+        file.write(header())
+
+
+def is_intact(file: Path) -> bool | None:
+    """Whether a file of weights is as we wrote it. None for one without our checksum."""
+    with _open(file) as opened:
+        recorded = (opened.metadata() or {}).get(_CHECKSUM)
+    if recorded is None:
+        return None
+    with file.open("rb") as stream:
+        header_bytes = 8 + int.from_bytes(stream.read(8), "little")
+    return f"{checksum(file, header_bytes):08x}" == recorded
 
 
 @cache
@@ -119,20 +152,11 @@ def rename_weights(tensors: Mapping[str, Tensor], prefixes: Mapping[str, str]) -
 
 
 def checked_by_hash(tensors: Mapping[str, Tensor], hashes: Mapping[str, str], source: str) -> LazyTensors:
-    """The tensors that `hashes` names. Each is checked when it is first fetched."""
-    checked: set[str] = set()
-
-    def fetch(name: str) -> Tensor:
-        tensor = tensors.get(name)
-        if tensor is None or (name not in checked and tensor_hash(tensor) != hashes[name]):
-            raise UserError(
-                f"The excluded weight {name} in {source} is not the one that was trained with. "
-                "Restore the original source."
-            )
-        checked.add(name)
-        return tensor
-
-    return LazyTensors({name: partial(fetch, name) for name in hashes})
+    """The tensors that `hashes` names."""
+    for name, expected in hashes.items():
+        if name not in tensors or tensor_hash(tensors[name]) != expected:
+            raise OtherWeights(f"The excluded weight {name} in {source} is not the one that was trained with.")
+    return LazyTensors({name: partial(tensors.__getitem__, name) for name in hashes})
 
 
 def weights_hash(tensors: Mapping[str, Tensor]) -> str:

@@ -4,23 +4,38 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from asr_train.checkpoint.layout import find_model
+from asr_train.checkpoint.layout import earlier_places, find_model
 from asr_train.core.errors import UntrustedCode, UserError
 from asr_train.core.user_code import import_named
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
+from asr_train.data.measured import Measurements
+from asr_train.data.outages import Patience
 from asr_train.decoding.config import DecodingConfig
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.ranks import Ranks
 from asr_train.models.contract import Recogniser
 from asr_train.models.folder import ModelMetadata
 from asr_train.models.loading import open_model
+from asr_train.models.restoring import first_that_works
 from asr_train.models.sources import locate
+from asr_train.models.weights import weight_values, weights_hash
 from asr_train.objectives.config import ObjectiveConfig
 from asr_train.objectives.contract import Objective
 from asr_train.text.normalise import Normaliser
+
+# Calls its argument with each model that may be the run's as it was before the first step, until that raises no
+# UserError. The second argument says where the model is from.
+Start = Callable[[Callable[[Recogniser, str], Any]], Any]
+
+
+class OtherModel(NamedTuple):
+    model: Recogniser
+    metadata: ModelMetadata
+    folder: Path
+    weights: str  # their hash
 
 
 @dataclass(frozen=True)
@@ -36,6 +51,9 @@ class RunContext:
     language: str | None  # the trained model's, if it has one
     loads_weights: bool  # whether init_from.path is set
     revisions: dict[str, str]  # the Hub commits that a resumed run has recorded
+    fingerprint: dict[str, Any]  # that a resumed run has recorded
+    measured: Measurements
+    patience: Patience
 
 
 class ObjectiveBuilder(ABC):
@@ -55,20 +73,36 @@ class ObjectiveBuilder(ABC):
         return labelled
 
     @abstractmethod
-    def build(self, model: Recogniser, start: Callable[[], Recogniser], corpora: list[Corpus]) -> Objective:
-        """`start` gives the model as it was before the first step."""
+    def build(self, model: Recogniser, start: Start, corpora: list[Corpus]) -> Objective: ...
 
-    def open_other_model(self, name: str, key: str, language: str | None) -> tuple[Recogniser, ModelMetadata, Path]:
-        """The model that the setting `key` names, and its folder. `language` serves a model that has none."""
-        try:
-            source = locate(find_model(name), recorded=self.run.revisions.get(name))
+    def open_other_model(self, name: str, key: str, language: str | None) -> OtherModel:
+        """The model that the setting `key` names. `language` serves a model that has none.
+
+        A resumed run finds the one that it began with, even if that has been set aside.
+        """
+
+        def attempt(place: str) -> OtherModel:
+            source = locate(find_model(place), recorded=self.run.revisions.get(name))
             model, metadata = open_model(source.pinned, self.config.trust_code, language=language)
+            self.revisions |= {name: source.commit} if source.commit else {}
+            return OtherModel(model, metadata, Path(source.name), self.require_recorded(key, model, place))
+
+        try:
+            return first_that_works(attempt, earlier_places(name) if self.run.fingerprint else [name])
         except UntrustedCode as error:
             raise UntrustedCode(f"{key}={error.source}", error.code, "set objective.trust_code=true") from error
         except UserError as error:
             raise UserError(f"{key}: {error}") from error
-        self.revisions |= {name: source.commit} if source.commit else {}
-        return model, metadata, Path(source.name)
+
+    def require_recorded(self, key: str, model: Recogniser, place: str) -> str:
+        """Returns the hash of the model's weights, which must be that of a resumed run's `key`."""
+        weights = weights_hash(weight_values(model))
+        if weights != self.run.fingerprint.get(key, {}).get("weights", weights):
+            raise UserError(
+                f"the weights of {key} changed: those in {place} are not the ones that the run began with. "
+                "Put them back, or name their new place."
+            )
+        return weights
 
 
 def objective_builder(config: ObjectiveConfig, run: RunContext) -> ObjectiveBuilder:

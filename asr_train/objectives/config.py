@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 from asr_train.core.errors import UserError, suggest
-from asr_train.core.schema import Count, Fraction, NonNegative, Positive, Range, Share, build
+from asr_train.core.schema import Fraction, NonNegative, Positive, Range, Repeats, Share, build
 
 Several = Annotated[int, Range("a whole number from 2 to 1000", 2, 1000)]
 PositiveShare = Annotated[float, Range("a number above 0, and at most 1", 1e-9, 1)]
@@ -73,7 +73,7 @@ class GrpoConfig(PolicyConfig):
     group: Several = 8
     temperature: Positive = 1.0
     top_p: PositiveShare = 1.0
-    updates: Count = 2  # steps that learn from each set of samples
+    updates: Repeats = 2  # steps that learn from each set of samples
     clip: Fraction = 0.2
     kl_weight: NonNegative = 0.04
     reward: str = "wer"

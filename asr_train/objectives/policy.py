@@ -2,7 +2,6 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Callable
 
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
@@ -14,8 +13,8 @@ from asr_train.engine.frozen import freeze
 from asr_train.engine.memory import shards_inference
 from asr_train.models.contract import Recogniser
 from asr_train.models.heads.base import ActionScores, Groups, Policy
-from asr_train.models.weights import weight_values, weights_hash
-from asr_train.objectives.builder import ObjectiveBuilder
+from asr_train.models.weights import weight_values
+from asr_train.objectives.builder import ObjectiveBuilder, Start
 from asr_train.objectives.config import PolicyConfig
 from asr_train.objectives.contract import Objective
 from asr_train.objectives.reference import Reference, StartingWeights
@@ -48,7 +47,7 @@ class PolicyBuilder(ObjectiveBuilder):
         self, model: Recogniser, head: str, reference: Reference, text_encoder: TextEncoder, corpora: list[Corpus]
     ) -> Objective: ...
 
-    def build(self, model: Recogniser, start: Callable[[], Recogniser], corpora: list[Corpus]) -> Objective:
+    def build(self, model: Recogniser, start: Start, corpora: list[Corpus]) -> Objective:
         name, head = self.config.name, self._choose_head(model)
         idle = [prefix for other in model.named_heads() if other != head for prefix in model.head_weights(other)]
         for key, weight in model.weights().items():
@@ -83,22 +82,24 @@ class PolicyBuilder(ObjectiveBuilder):
 
     def _named_reference(self, model: Recogniser, head: str) -> tuple[Reference, str]:
         name = str(self.config.reference)
-        other, _, _ = self.open_other_model(name, "objective.reference", self.run.language)
+        other, _, _, weights = self.open_other_model(name, "objective.reference", self.run.language)
         if other.tokenizer.fingerprint != model.tokenizer.fingerprint:
             raise UserError(
                 f"objective.reference: {name} has another tokenizer than the model. Choose one with the same."
             )
         if head not in policies(other):
             raise UserError(f"objective.reference: {name} has no {head} head to score with. Choose another.")
-        weights, forward = weights_hash(weight_values(other)), freeze(other, self.run.setup, self.run.ranks)
+        forward = freeze(other, self.run.setup, self.run.ranks)
         return lambda _: forward, weights
 
-    def _as_started(self, model: Recogniser, start: Callable[[], Recogniser]) -> tuple[Reference, str]:
+    def _as_started(self, model: Recogniser, start: Start) -> tuple[Reference, str]:
         try:
-            weights = weight_values(start())
+            weights, known_by = start(
+                lambda found, place: (weight_values(found), self.require_recorded("objective.reference", found, place))
+            )
         except UserError as error:
             cause = f"The reference is the starting weights, which checkpoints do not hold: {error}"
             raise UserError(cause) from error
         ranks, size = self.run.ranks, sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
         sharded = shards_inference(self.run.setup.config.shard_inference, size, ranks)
-        return StartingWeights(model, weights, ranks if sharded else None), weights_hash(weights)
+        return StartingWeights(model, weights, ranks if sharded else None), known_by

@@ -1,14 +1,12 @@
 """Training on transcripts, with the model's own loss."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from asr_train.core.batch import Batch
 from asr_train.data.corpus import Corpus
 from asr_train.models.contract import Recogniser
 from asr_train.models.outputs import Term
-from asr_train.objectives.builder import ObjectiveBuilder
+from asr_train.objectives.builder import ObjectiveBuilder, Start
 from asr_train.objectives.contract import Objective
 
 
@@ -21,5 +19,5 @@ class Supervised(Objective):
 
 
 class SupervisedBuilder(ObjectiveBuilder):
-    def build(self, model: Recogniser, start: Callable[[], Recogniser], corpora: list[Corpus]) -> Objective:
+    def build(self, model: Recogniser, start: Start, corpora: list[Corpus]) -> Objective:
         return Supervised()

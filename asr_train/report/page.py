@@ -11,10 +11,12 @@ import soundfile
 from tqdm import tqdm
 
 from asr_train.audio import reading
+from asr_train.core.outputs import Kind
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef
 from asr_train.report import charts
 from asr_train.report.run_log import MOST_EVENTS, RunLog
 
+PAGE = Kind("a report", rb"<!doctype html>\n.*?: training report</title>")
 MOST_AUDIO_SECONDS = 20.0
 
 

@@ -1,5 +1,6 @@
 """Reads what a run has written so far, into curves of bounded size."""
 
+import logging
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -8,12 +9,13 @@ from typing import Any
 
 import yaml
 
-from asr_train.checkpoint.layout import CONFIG, FINAL
 from asr_train.core.errors import UserError
-from asr_train.core.files import read_json
+from asr_train.core.files import is_blanked, read_json
 from asr_train.core.jsonl import JsonRow, read_rows
+from asr_train.core.run_files import CONFIG, DIAGNOSIS, EVENTS, FINAL, METRICS
 from asr_train.core.schema import flatten
-from asr_train.training.metrics import DIAGNOSIS, EVENTS, METRICS
+
+logger = logging.getLogger(__name__)
 
 MOST_POINTS = 400
 MOST_EVENTS = 100
@@ -85,10 +87,17 @@ def read_run(name: str) -> RunLog:
         raise UserError(f"{name} has no {METRICS} and {CONFIG}. Name a run folder in which training has begun.")
     try:
         settings = flatten(yaml.safe_load((folder / CONFIG).read_bytes()))
-        diagnosis = read_json(folder / DIAGNOSIS) if (folder / DIAGNOSIS).exists() else {}
+        diagnosis = (
+            read_json(folder / DIAGNOSIS)
+            if (folder / DIAGNOSIS).exists() and not is_blanked(folder / DIAGNOSIS)
+            else {}
+        )
         log = RunLog(name, settings, (folder / FINAL).exists(), list(read_rows(folder / EVENTS)), diagnosis)
-        for row in read_rows(folder / METRICS):
+        damaged: list[int] = []
+        for row in read_rows(folder / METRICS, damaged):
             log.add(row)
+        if damaged:
+            logger.warning("Line %d of %s is damaged and is left out.", damaged[0], folder / METRICS)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, yaml.YAMLError) as error:
         raise UserError(f"The log or config in {name} is damaged: {error!r}") from error
     return log

@@ -13,18 +13,20 @@ from asr_train.checkpoint import layout
 from asr_train.checkpoint.resume import set_aside_later
 from asr_train.checkpoint.states import Stateful, TensorState, restore_states
 from asr_train.checkpoint.writer import CheckpointWriter, RunRecord
+from asr_train.core.run_files import MEASURED, METRICS, saved_steps
 from asr_train.core.schema import flatten
+from asr_train.core.writing import copy_aside, set_aside
 from asr_train.data.evaluation import Batching
 from asr_train.data.loader import loading
 from asr_train.data.parallel import usable_cores
 from asr_train.data.requests import StepBatch, Topology
 from asr_train.engine.base import Engine
-from asr_train.engine.ranks import Ranks
 from asr_train.engine.states import OptimizerTensors, WeightTensors
 from asr_train.engine.trackers import start_trackers
 from asr_train.models.weights import read_safetensors
 from asr_train.optim.schedule import Schedule
 from asr_train.run.config import RunConfig
+from asr_train.run.finishing import set_aside_outdated
 from asr_train.run.job import Job
 from asr_train.run.prepare import Prepared
 from asr_train.run.stored import as_yaml, write_run_files
@@ -73,7 +75,9 @@ def assemble(
     if checkpoint:  # the weights were loaded before the engine took the model
         optimizer_tensors.restore(read_safetensors(checkpoint / layout.OPTIMIZER))
         restore_states(checkpoint, states)
-        _go_on_from(checkpoint, folder, progress, scores, ranks)
+        _go_on_from(checkpoint, folder, progress, scores)
+    if ranks.is_main:
+        _make_way(job, checkpoint, progress)
     _log_engine(config, engine, topology, workers, bool(run.valid))
     _warn_of_idle_ranks(config, run, topology)
 
@@ -82,7 +86,7 @@ def assemble(
     names = [corpus.name for corpus in run.sampler.corpora]
     reporter = stack.enter_context(closing(Reporter(metrics, names, progress.position.step, schedule.total_steps)))
     record = RunRecord(folder, as_yaml(config), run.model, run.metadata, run.identity)
-    batching = Batching(config.data.step_seconds / topology.micro_batches, topology, workers, on_gpu)
+    batching = Batching(config.data.step_seconds / topology.micro_batches, topology, workers, on_gpu, run.patience)
     trainer = Trainer(
         folder=folder,
         config=config.train,
@@ -103,7 +107,7 @@ def assemble(
         scores=scores,
     )
     requests = run.sampler.requests(replace(progress.position), topology)
-    steps = loading(requests, workers, run.augmenter, on_gpu, config.data.keep_audio_mb * 1e6)
+    steps = loading(requests, workers, run.augmenter, on_gpu, config.data.keep_audio_mb * 1e6, run.patience)
     return trainer, stack.enter_context(steps)
 
 
@@ -111,19 +115,27 @@ def _topology(config: RunConfig, run: Prepared, engine: Engine) -> Topology:
     topology, accumulation = Topology(engine.ranks.rank, engine.ranks.count), config.train.accum_grad
     if accumulation == "auto":
         untouched = run.objective.state_dict()
-        accumulation = choose_accumulation(engine, run.objective, run.sampler, topology)
+        accumulation = choose_accumulation(engine, run.objective, run.sampler, topology, run.patience)
         run.objective.load_state_dict(untouched)  # what the probe has sampled belongs to no step
     return replace(topology, accumulation=accumulation)
 
 
-def _go_on_from(checkpoint: Path, folder: Path, progress: Progress, scores: ValidationScores, ranks: Ranks) -> None:
+def _go_on_from(checkpoint: Path, folder: Path, progress: Progress, scores: ValidationScores) -> None:
     position = progress.position
-    if ranks.is_main:
-        set_aside_later(folder, position.step)
-    if checkpoint.resolve().parent != (folder / layout.CHECKPOINTS).resolve():
-        # The run branches off from another folder, whose other checkpoints cannot be averaged here.
+    if not layout.is_of(folder, checkpoint):  # that run's other checkpoints cannot be averaged here
         scores.by_step = {step: score for step, score in scores.by_step.items() if step == position.step}
     logger.info("Resuming from %s, %d steps into epoch %d.", checkpoint, position.step_in_epoch, position.epoch)
+
+
+def _make_way(job: Job, checkpoint: Path | None, progress: Progress) -> None:
+    """Sets aside what the run is about to replace: a result, later checkpoints, and a log that it does not continue."""
+    folder, step = Path(job.config.output_dir), progress.position.step
+    is_own = checkpoint is not None and layout.is_of(folder, checkpoint)
+    is_done = progress.has_reached_the_end(job.config.train) and not progress.validation_due
+    set_aside_outdated(job, is_at_its_end=is_own and is_done and saved_steps(folder)[-1] == step)
+    goes_back, log = set_aside_later(folder, step), folder / METRICS
+    if log.exists() and log.stat().st_size and (goes_back or not is_own):
+        logger.info("The earlier log is now %s.", copy_aside(log, "earlier") if is_own else set_aside(log))
 
 
 def _total_steps(config: RunConfig, run: Prepared) -> int:
@@ -134,6 +146,7 @@ def _total_steps(config: RunConfig, run: Prepared) -> int:
 def _start_run_files(job: Job, run: Prepared, progress: Progress) -> MetricsWriter:
     config, folder = job.config, Path(job.config.output_dir)
     write_run_files(folder, config, job.record)
+    run.measured.save(folder / MEASURED)
     left_out = (problem for corpus in run.sampler.corpora for problem in corpus.skipped + corpus.filtered)
     trackers = start_trackers(config.train.trackers, config.train.tracker_project, folder, flatten(asdict(config)))
     return MetricsWriter(folder, progress, left_out, config.train.tensorboard, trackers)

@@ -23,6 +23,7 @@ from asr_train.core.schema import flatten
 from asr_train.run.config import RunConfig, run_config
 from asr_train.run.funasr_keys import EQUIVALENTS
 from asr_train.run.settings import Settings, as_settings
+from asr_train.run.spelling import as_typed, quoted, require_text_as_written
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 SHIPPED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -41,8 +42,13 @@ class Composed(NamedTuple):
 
 def compose_command(overrides: Sequence[str], config_dir: str | None) -> Composed:
     groups = _groups(config_dir)
-    arguments = [_for_hydra(override, groups) for override in overrides]
+    arguments = [_for_hydra(override, groups, "conformer") for override in overrides]
     values = as_settings(_compose(arguments, config_dir))
+    family = str(values.get("model.family", "conformer"))  # a class of the user's may have more settings that take text
+    if (respelt := [_for_hydra(override, groups, family) for override in overrides]) != arguments:
+        arguments, values = respelt, as_settings(_compose(respelt, config_dir))
+    for file in sorted(Path(config_dir).glob("*/**/*.yaml")) if config_dir else ():
+        require_text_as_written(file, family)
     bundles = [each for each in arguments if each[0] != "~" and key_of(each) in _BUNDLE_GROUPS]
     others = [each for each in arguments if each[0] != "~" and each not in bundles]
     return Composed(
@@ -84,7 +90,7 @@ def _literal(value: Any) -> str:
     if isinstance(value, list | tuple):
         return "[" + ",".join(map(_literal, value)) + "]"
     if isinstance(value, str | os.PathLike):
-        return _quoted(os.fspath(value).replace("${", "\\${"))
+        return quoted(os.fspath(value).replace("${", "\\${"))
     return "null" if value is None else str(value)
 
 
@@ -95,7 +101,7 @@ def _compose(arguments: list[str], config_dir: str | None, defaults: bool = True
     store = ConfigStore.instance()
     store.store("asr_train_defaults", asdict(RunConfig()) | {"output_dir": f"exp/{experiment}"})
     store.store("asr_train_empty", {"defaults": [*no_options, "_self_"]})
-    search = [f"hydra.searchpath=[{_quoted(f'file://{Path(config_dir).absolute()}')}]"] if config_dir else []
+    search = [f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).absolute()}')}]"] if config_dir else []
     try:
         with _own_hydra():
             composed = compose("config" if defaults else "asr_train_empty", [*arguments, *search])
@@ -132,7 +138,7 @@ def _groups(config_dir: str | None) -> dict[str, set[str]]:
     return groups
 
 
-def _for_hydra(override: str, groups: dict[str, set[str]]) -> str:
+def _for_hydra(override: str, groups: dict[str, set[str]], family: str) -> str:
     key, equals, value = override.lstrip("+").partition("=")
     if override.startswith("~"):
         return override
@@ -141,7 +147,7 @@ def _for_hydra(override: str, groups: dict[str, set[str]]) -> str:
     if key.startswith("hydra."):
         raise UserError(f"{key}: Hydra's own settings have no effect here. output_dir names the run folder.")
     if key not in groups:
-        return f"++{key}={_value_for_hydra(value)}"
+        return f"++{key}={_value_for_hydra(as_typed(key, value, family))}"
     if value not in groups[key]:
         raise UserError(f"{key}={value}: there is no such option. {suggest(value, groups[key])}")
     return f"{'+' if key == 'exp' else ''}{key}={value}"
@@ -155,17 +161,13 @@ def _value_for_hydra(value: str) -> str:
     except HydraException:
         pass
     if value[:1] + value[-1:] not in ("[]", "{}"):
-        return _quoted(value)
+        return quoted(value)
 
     def quote_if_needed(word: re.Match[str]) -> str:
         plain = word[0][0] in "'\"" or re.fullmatch(r"[\w ./+-]*", word[0], re.ASCII)
-        return word[0] if plain else _quoted(word[0].strip())
+        return word[0] if plain else quoted(word[0].strip())
 
     return re.sub(r"'[^']*'|\"[^\"]*\"|[^\[\]{},:]+", quote_if_needed, value)
-
-
-def _quoted(text: str) -> str:
-    return "'" + re.sub(r"(\\*)('|$)", lambda end: end[1] * 2 + (end[2] and "\\'"), text) + "'"
 
 
 def _refuse_foreign_keys(values: dict[str, Any], defaults: dict[str, Any], groups: dict[str, set[str]]) -> None:

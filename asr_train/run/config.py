@@ -60,6 +60,8 @@ def run_config(values: dict[str, Any]) -> RunConfig:
 def check_run(config: RunConfig) -> None:
     """What must hold for a run to start, beyond each section's own rules."""
     data = config.data
+    if not config.output_dir.strip():
+        raise UserError("output_dir is empty. Is a shell variable not set? Name the run's folder.")
     if not data.train:
         raise UserError("data.train is not set. Name the training data: data.train=PATH.")
     for split in ("train", "valid"):

@@ -1,66 +1,93 @@
-"""Taking hold of a run folder, and writing a finished run's results into it."""
+"""Taking hold of a run folder, without harm to anything that is in it."""
 
 import logging
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from asr_train.checkpoint import layout
-from asr_train.checkpoint.averaging import average, best_whole_steps
 from asr_train.checkpoint.resume import choose_checkpoint
-from asr_train.core.errors import UserError
+from asr_train.core.errors import UserError, some
 from asr_train.core.files import locked
 from asr_train.core.logs import log_to_file
+from asr_train.core.run_files import LOCK, LOG, OF_A_START, OF_A_TRAINING, has_begun, owning_run
+from asr_train.core.writing import holds_anything, resolved, set_aside, writing
 from asr_train.engine.ranks import Ranks
-from asr_train.report.run_log import read_run
-from asr_train.training.loop import Trainer
-from asr_train.training.watchdog import clear_failure
+from asr_train.models.folder import METADATA
+from asr_train.training.result import record_failure, record_state
+from asr_train.training.watchdog import PeerFailed, clear_failure
 
 logger = logging.getLogger(__name__)
 
 
-def claim(folder: Path, resume: str, ranks: Ranks, stack: ExitStack) -> Path | None:
-    """Locks the run folder, and returns the checkpoint to resume from."""
-    outcome: Path | UserError | None = None
-    if ranks.is_main:
-        try:
+def lock(folder: Path, ranks: Ranks, stack: ExitStack) -> None:
+    """Until `stack` is closed. It changes no run that is there."""
+
+    def take() -> None:
+        with writing(f"output_dir={folder}"):
+            _require_unused_names(folder)
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(locked(folder / ".lock", wait=False))
-            clear_failure(folder)
-            log_to_file(folder / "train.log", 0)
-            outcome = choose_checkpoint(folder, resume)
-        except BlockingIOError:
-            outcome = UserError(f"Another job is writing to {folder}. Stop it, or choose another output_dir.")
-        except OSError as error:
-            outcome = UserError(f"output_dir: cannot write to {folder}: {error.strerror}.")
-        except UserError as error:
-            outcome = error
-    outcome = ranks.from_main(outcome)
-    if isinstance(outcome, UserError):
-        raise outcome
-    if ranks.any(not (folder / ".lock").exists()):
+            was_locked_before = (folder / LOCK).exists()
+            try:
+                stack.enter_context(locked(folder / LOCK, wait=False))
+            except BlockingIOError:
+                raise UserError(f"Another job is writing to {folder}. Stop it, or choose another output_dir.") from None
+            if not (was_locked_before or has_begun(folder)) and _is_anothers_log(folder / LOG):
+                logger.warning("%s is not ours, so it is now %s.", folder / LOG, set_aside(folder / LOG))
+
+    ranks.on_main(take)
+    if ranks.any(not (folder / LOCK).exists()):
         raise UserError(f"output_dir={folder} must be one folder that all machines share.")
+
+
+def begin(folder: Path, resume: str, ranks: Ranks, stack: ExitStack) -> Path | None:
+    """Starts the log and result.json, and returns the checkpoint to resume from."""
+
+    def begin_on_main() -> Path | None:
+        with writing(f"output_dir={folder}"):
+            clear_failure(folder)
+            log_to_file(folder / LOG, 0)
+            stack.enter_context(_recording_a_bad_end(folder))
+            checkpoint = choose_checkpoint(folder, resume)
+            record_state(folder, "running")
+            return checkpoint
+
+    checkpoint = ranks.on_main(begin_on_main)
     if not ranks.is_main:
-        log_to_file(folder / "train.log", ranks.rank)
-    return outcome
+        log_to_file(folder / LOG, ranks.rank)
+    return checkpoint
 
 
-def write_results(trainer: Trainer) -> None:
-    """final/ and the report. Only rank 0 calls it."""
-    progress, scores, folder = trainer.progress, trainer.scores.by_step, trainer.folder
-    if trainer.stopped_early:
-        logger.info("Stopped early: %d validations brought no better score.", progress.validations_since_best)
-    if progress.skipped_steps or progress.skipped_utterances:
-        logger.warning(
-            "Skipped in training: %d steps, %d utterances.", progress.skipped_steps, progress.skipped_utterances
+@contextmanager
+def _recording_a_bad_end(folder: Path) -> Iterator[None]:
+    """It ends after the checkpoint writer, so the step that it records is the one on the disk."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        with suppress(UserError):
+            record_state(folder, "stopped", cause=str(interrupt) or "SIGINT")
+        raise
+    except Exception as error:
+        is_explained = isinstance(error, UserError | PeerFailed)
+        record_failure(folder, str(error) if is_explained else f"{type(error).__name__}: {error}")
+        raise
+
+
+def _require_unused_names(folder: Path) -> None:
+    """A run may share its folder with other files, but takes none of their names."""
+    if run := owning_run(resolved(folder)):
+        raise UserError(f"output_dir={folder} is a part of the run in {run}. Choose another.")
+    if (folder / METADATA).exists() and any(folder.glob("*.safetensors")):
+        raise UserError(f"output_dir={folder} holds a model. Choose another, and start from it with init_from.path.")
+    if has_begun(folder):
+        return
+    names = OF_A_TRAINING if (folder / LOCK).exists() else (*OF_A_TRAINING, *OF_A_START)
+    if taken := [name for name in names if holds_anything(folder / name)]:
+        raise UserError(
+            f"output_dir={folder} holds {some(taken)}, which no run of ours has made, and which a run would replace. "
+            "Choose another output_dir."
         )
-    trainer.writer.prune(scores)
-    steps = best_whole_steps(folder, scores, trainer.saving.avg_nbest_model)
-    average(folder, steps, trainer.writer.run.metadata, folder / layout.FINAL)
-    logger.info(
-        "Finished at step %d. Averaged %d checkpoint(s), of steps %s.", progress.position.step, len(steps), steps
-    )
-    if trainer.config.report:
-        from asr_train.report.page import render  # slow to import
 
-        (folder / "report.html").write_text(render([read_run(str(folder))]), encoding="utf-8")
-        logger.info("Report: %s", folder / "report.html")
+
+def _is_anothers_log(path: Path) -> bool:
+    """A shell may have just made it for this command's own output, so it is no reason to refuse the folder."""
+    return path.is_file() and path.stat().st_size > 0

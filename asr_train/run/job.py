@@ -8,17 +8,27 @@ from typing import Any
 
 from asr_train.checkpoint import layout
 from asr_train.core.errors import UserError
+from asr_train.core.run_files import CONFIG, FINAL, has_begun, saved_steps
 from asr_train.core.schema import added_settings, build, field_defaults
+from asr_train.core.writing import resolved
 from asr_train.models.contract import ModelConfig
 from asr_train.models.families import model_class
 from asr_train.models.folder import METADATA
 from asr_train.run import inheritance
 from asr_train.run.compose import Composed, checked_config, compose_command, key_of
 from asr_train.run.config import RunConfig, run_config
-from asr_train.run.settings import Settings, as_seen_from_here, as_settings, is_under, nested
-from asr_train.run.stored import CommandRecord, latest_config, read_config, read_record
+from asr_train.run.settings import (
+    OF_ONE_COMMAND,
+    OF_THE_MACHINE,
+    Settings,
+    as_seen_from_here,
+    as_settings,
+    is_under,
+    nested,
+)
+from asr_train.run.spelling import require_text_as_written
+from asr_train.run.stored import Branch, CommandRecord, latest_config, read_config, read_record, stored_record
 
-_OF_ONE_COMMAND = ("resume", "data.reindex", "train.max_minutes")  # these are never taken over
 _LIMITS = ("train.max_steps", "train.max_epoch")
 _WHOLE_GROUPS = {"deepspeed", "fsdp"}  # choosing one of their files replaces the whole stored section
 
@@ -36,13 +46,16 @@ class Job:
     config: RunConfig
     record: CommandRecord
     kept: dict[str, Any] = field(default_factory=dict)  # stored settings that the command alone would not have given
+    changed: list[str] = field(default_factory=list)  # the keys whose values are not the stored ones
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
 
     @staticmethod
     def from_json(values: dict[str, Any]) -> "Job":
-        return Job(run_config(values["config"]), build(CommandRecord, values["record"]), values["kept"])
+        return Job(
+            run_config(values["config"]), build(CommandRecord, values["record"]), values["kept"], values["changed"]
+        )
 
 
 def training_job(command: Command) -> Job:
@@ -51,9 +64,11 @@ def training_job(command: Command) -> Job:
     if command.from_config:
         composed = _over_file(composed, Path(command.from_config), command.trust_code)
     run = Path(str(composed.values.get("output_dir")))
-    resumes_own = composed.values.get("resume") == "auto" and layout.saved_steps(run)
+    composed, branch = _unless_carried_out(composed, run)
+    has_result = saved_steps(run) or ((run / FINAL).exists() and has_begun(run))
+    resumes_own = composed.values.get("resume") == "auto" and has_result
     if source := _named_checkpoints_config(composed) or (latest_config(run) if resumes_own else None):
-        return _over_run(composed, source, command)
+        return _over_run(composed, source, command, branch)
     config = checked_config(nested(composed.values), command.config_dir)
     return Job(config, CommandRecord(str(Path.cwd()), composed.bundles))
 
@@ -73,12 +88,33 @@ def resuming_job(run: Path, command: Command, typed_in: Path) -> Job:
     folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
     values = as_seen_from_here(composed.values, typed_in) | {"output_dir": str(folder)}
     composed = composed._replace(values=values, named=composed.named | {"output_dir"})
-    return _over_run(composed, _named_checkpoints_config(composed) or _config_of(folder), command)
+    composed, branch = _unless_carried_out(composed, folder)
+    return _over_run(composed, _named_checkpoints_config(composed) or _config_of(folder), command, branch)
+
+
+def _unless_carried_out(composed: Composed, run: Path) -> tuple[Composed, Branch | None]:
+    """`resume=PATH` goes back to PATH once. The same command then goes on from where that has led."""
+    if (resume := str(composed.values.get("resume"))) in ("auto", "never"):
+        return composed, None
+    named = inheritance.named_settings(composed, {})
+    settings = {key: value for key, value in named.items() if not is_under(key, OF_THE_MACHINE)}
+    branch = Branch(os.path.relpath(resolved(Path(resume)), resolved(run)), settings)
+    before = stored_record(run).branch if saved_steps(run) else None
+    if before and before.checkpoint == branch.checkpoint and _is_same_or_longer(settings, before.settings):
+        return composed._replace(values=composed.values | {"resume": "auto"}), branch
+    return composed, branch
+
+
+def _is_same_or_longer(now: Settings, before: Settings) -> bool:
+    def is_raised(key: str) -> bool:
+        return key in _LIMITS and type(now.get(key)) is type(before.get(key)) is int and now[key] > before[key]
+
+    return all(now.get(key) == before.get(key) or is_raised(key) for key in now.keys() | before.keys())
 
 
 def _named_checkpoints_config(composed: Composed) -> Path | None:
     resume = str(composed.values.get("resume"))
-    config = Path(resume, layout.CONFIG)
+    config = Path(resume, CONFIG)
     return config if resume not in ("auto", "never") and config.is_file() else None
 
 
@@ -96,21 +132,22 @@ def _config_of(run: Path) -> Path:
 def _over_file(composed: Composed, path: Path, trust_code: bool) -> Composed:
     """Afterwards, everything in the file counts as named by the command."""
     origin, named = Path(read_record(path).working_directory or "."), inheritance.named_settings(composed, {})
-    dropped = {*_OF_ONE_COMMAND, *composed.typed & {"model", *_WHOLE_GROUPS}}
+    dropped = {*OF_ONE_COMMAND, *composed.typed & {"model", *_WHOLE_GROUPS}}
     kept = inheritance.inherited(as_seen_from_here(as_settings(read_config(path)), origin), named, dropped)
     _require_trust(kept, composed, path, trust_code)
+    require_text_as_written(path, str(kept.get("model.family", ModelConfig.family)), is_whole_config=True)
     if "output_dir" in named and "model.family" in kept:  # a new run must find the pretrained weights itself
         source_keys = model_class(str(kept["model.family"])).config_class.source_keys
         kept = as_seen_from_here(kept, origin, [f"model.{key}" for key in source_keys])
     return composed._replace(values=inheritance.merged(composed.values, kept, named), named={*kept, *named})
 
 
-def _over_run(composed: Composed, source: Path, command: Command) -> Job:
+def _over_run(composed: Composed, source: Path, command: Command, branch: Branch | None) -> Job:
     record = read_record(source)
     stored = as_seen_from_here(as_settings(read_config(source)), Path(record.working_directory or "."))
     named = inheritance.named_settings(composed, record.bundles)
-    dropped = {"output_dir", *_OF_ONE_COMMAND, *composed.typed & _WHOLE_GROUPS}
-    has_finished = Path(str(composed.values["output_dir"]), layout.FINAL).exists()
+    dropped = {"output_dir", *OF_ONE_COMMAND, *composed.typed & _WHOLE_GROUPS}
+    has_finished = Path(str(composed.values["output_dir"]), FINAL).exists()
     if has_finished and any(named.get(key) and not stored.get(key) for key in _LIMITS):
         dropped.update(_LIMITS)  # the limit that it has reached would leave the new kind of limit without effect
     if any(key_of(bundle) == "model" for bundle in composed.bundles.keys() - record.bundles.keys()):
@@ -119,9 +156,13 @@ def _over_run(composed: Composed, source: Path, command: Command) -> Job:
     _require_trust(kept, composed, source, command.trust_code)
     config = checked_config(nested(inheritance.merged(composed.values, kept, named)), command.config_dir)
     without_the_run = _section_defaults(config) | composed.values
-    differing = {key: value for key, value in as_settings(asdict(config)).items() if value != without_the_run.get(key)}
+    settings = as_settings(asdict(config))
+    differing = {key: value for key, value in settings.items() if value != without_the_run.get(key)}
+    changed = [key for key, value in stored.items() if settings.get(key) != value]
+    if not branch and all(is_under(key, (*OF_THE_MACHINE, *_LIMITS)) for key in changed):
+        branch = record.branch  # the run is still what that command has made of it
     unnamed = {bundle: values for bundle, values in record.bundles.items() if key_of(bundle) not in composed.typed}
-    return Job(config, CommandRecord(str(Path.cwd()), unnamed | composed.bundles), differing)
+    return Job(config, CommandRecord(str(Path.cwd()), unnamed | composed.bundles, branch), differing, changed)
 
 
 def _described_by_model_option(stored: Settings, family: str) -> list[str]:

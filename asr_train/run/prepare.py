@@ -1,19 +1,24 @@
 """Builds a run's data and model from its config, afresh or from a checkpoint."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from asr_train.audio.augment import Augmenter
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.resume import require_same_run
 from asr_train.core.errors import UserError, duration
+from asr_train.core.files import cache_folder, read_json
+from asr_train.core.run_files import CONFIG, MEASURED
 from asr_train.core.schema import flatten
 from asr_train.data import corpus as corpora
-from asr_train.data.cache import cache_folder
 from asr_train.data.corpus import Corpus
 from asr_train.data.manifests.source import no_such_data
+from asr_train.data.measured import Measurements
+from asr_train.data.outages import Patience
 from asr_train.data.sampler import Sampler
 from asr_train.data.targets import TextEncoder
 from asr_train.decoding.config import DecodingConfig
@@ -27,10 +32,14 @@ from asr_train.models.sources import forget_branches
 from asr_train.objectives.builder import RunContext, objective_builder
 from asr_train.objectives.contract import Objective
 from asr_train.run.config import RunConfig
-from asr_train.run.prepare_model import fresh_model, fresh_tokenizer, resumed_model
+from asr_train.run.prepare_model import as_started, fresh_model, fresh_tokenizer, movable_sources, resumed_model
 from asr_train.run.stored import read_config
 
 logger = logging.getLogger(__name__)
+
+_AFTER_AN_OUTAGE = (
+    "Restore it, and the same command goes on. If it is gone for good, add data.skip_missing=true to go on without it"
+)
 
 
 @dataclass(frozen=True)
@@ -43,39 +52,67 @@ class Prepared:
     transcriber: Transcriber | None
     augmenter: Augmenter
     identity: dict[str, Any]
+    measured: Measurements
+    patience: Patience
+
+
+class RunData(NamedTuple):
+    train: list[Corpus]
+    valid: list[Corpus]
+    augmenter: Augmenter
+    fingerprint: dict[str, Any]
+    measured: Measurements
+
+
+def open_data(config: RunConfig, checkpoint: Path | None, ranks: Ranks) -> RunData:
+    """They must be those of the checkpoint, though some of their audio may be away."""
+    began_in = checkpoint.absolute().parents[1] if checkpoint else Path(config.output_dir)
+    measured, cache = Measurements(began_in / MEASURED, checkpoint is not None), cache_folder(config.data.cache_dir)
+    with ranks.main_first():
+        train, valid = corpora.open_corpora(config.data, cache, config.data.reindex and ranks.is_main, measured)
+    augmenter = measured.augmenter(config.data.augment)
+    fingerprint = _fingerprint(train, valid, augmenter)
+    if checkpoint:
+        require_same_run(checkpoint, {"fingerprint": fingerprint}, under="fingerprint.data", ids=measured.changed)
+    if any(other != fingerprint for other in ranks.gather(fingerprint)):
+        raise UserError("The ranks see different data. Every machine needs the same manifests and audio.")
+    return RunData(train, valid, augmenter, fingerprint, measured)
 
 
 @deferring()
-def prepare(config: RunConfig, setup: EngineSetup, checkpoint: Path | None, ranks: Ranks) -> Prepared:
-    """The model's weights are deferred, for the engine to place."""
+def prepare(
+    config: RunConfig,
+    setup: EngineSetup,
+    checkpoint: Path | None,
+    ranks: Ranks,
+    while_waiting: Callable[[], None] = lambda: None,
+) -> Prepared:
+    """The model's weights are deferred, for the engine to place. `while_waiting` is for outages of the audio."""
     forget_branches()
     if checkpoint:
-        require_same_run(checkpoint, config.identity())
+        require_same_run(checkpoint, config.identity(), apart_from=movable_sources(config, checkpoint))
     elif config.init_from.path and not Path(config.init_from.path).exists():
         raise UserError(f"init_from.path: {no_such_data(config.init_from.path)}")
-    cache = cache_folder(config.data.cache_dir)
-    with ranks.main_first():
-        train, valid = corpora.open_corpora(config.data, cache, rebuild=config.data.reindex and ranks.is_main)
+    train, valid, augmenter, fingerprint, measured = open_data(config, checkpoint, ranks)
     for corpus in valid:
         corpora.require_transcripts(corpus)
     if config.checkpoint.valid_set not in (None, *(corpus.name for corpus in valid)):
         raise UserError(f"checkpoint.valid_set: {config.checkpoint.valid_set} has no transcripts. Choose another.")
-    augmenter = Augmenter(config.data.augment)
-    fingerprint = _fingerprint(train, valid, augmenter)
-    if checkpoint:  # the data alone, before a teacher spends hours on the wrong ones
-        require_same_run(checkpoint, {"fingerprint": fingerprint}, under="fingerprint.data")
+    if checkpoint:
         _log_changed_settings(config, checkpoint)
-    if any(other != fingerprint for other in ranks.gather(fingerprint)):
-        raise UserError("The ranks see different data. Every machine needs the same manifests and audio.")
+    data, cache = config.data, cache_folder(config.data.cache_dir)
+    measured.warn(data.skip_missing)
+    gone = set(measured.absent if data.skip_missing else ())
+    patience = Patience(data.retry_seconds, _AFTER_AN_OUTAGE, data.skip_missing, gone, while_waiting)
 
-    builder = objective_builder(config.objective, _context(config, setup, checkpoint, ranks))
+    builder = objective_builder(config.objective, _context(config, setup, checkpoint, ranks, measured, patience))
     train = builder.label(train)
     model, metadata = (
         resumed_model(config, checkpoint) if checkpoint else fresh_model(config, fresh_tokenizer(config, train, cache))
     )
     text_encoder = TextEncoder(config.text, model.tokenizer)
     train = _usable(config, builder.corpora_for(model, train), valid, text_encoder, model)
-    start = (lambda: fresh_model(config, model.tokenizer, metadata.revisions)[0]) if checkpoint else (lambda: model)
+    start = partial(as_started, config, model, metadata) if checkpoint else lambda use: use(model, "init_from.path")
     objective = builder.build(model, start, train)
     fingerprint |= builder.fingerprint
     if checkpoint:
@@ -92,10 +129,17 @@ def prepare(config: RunConfig, setup: EngineSetup, checkpoint: Path | None, rank
         raise UserError("The ranks found different commits of a pretrained model. Name one, as NAME@COMMIT.")
     metadata = replace(metadata, decoding=asdict(config.decoding) | {"lm": language_model}, revisions=revisions)
     identity = config.identity() | {"fingerprint": fingerprint}
-    return Prepared(model, metadata, objective, sampler, valid, transcriber, augmenter, identity)
+    return Prepared(model, metadata, objective, sampler, valid, transcriber, augmenter, identity, measured, patience)
 
 
-def _context(config: RunConfig, setup: EngineSetup, checkpoint: Path | None, ranks: Ranks) -> RunContext:
+def _context(
+    config: RunConfig,
+    setup: EngineSetup,
+    checkpoint: Path | None,
+    ranks: Ranks,
+    measured: Measurements,
+    patience: Patience,
+) -> RunContext:
     return RunContext(
         folder=Path(config.output_dir),
         setup=setup,
@@ -106,6 +150,9 @@ def _context(config: RunConfig, setup: EngineSetup, checkpoint: Path | None, ran
         language=getattr(config.model, "language", None),
         loads_weights=bool(config.init_from.path),
         revisions=read_metadata(checkpoint / layout.MODEL).revisions if checkpoint else {},
+        fingerprint=read_json(checkpoint / layout.META)["identity"].get("fingerprint", {}) if checkpoint else {},
+        measured=measured,
+        patience=patience,
     )
 
 
@@ -131,7 +178,7 @@ def _fingerprint(train: list[Corpus], valid: list[Corpus], augmenter: Augmenter)
 
 
 def _log_changed_settings(config: RunConfig, checkpoint: Path) -> None:
-    before = flatten(read_config(checkpoint / layout.CONFIG))
+    before = flatten(read_config(checkpoint / CONFIG))
     for key, value in flatten(asdict(config)).items():
         if key != "resume" and before.get(key, value) != value:
             changes_result = key.startswith(("optim.", "schedule.", "train.grad_clip"))

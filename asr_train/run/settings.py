@@ -10,6 +10,15 @@ from asr_train.run.config import RunConfig
 Settings = dict[str, Any]
 
 OPEN_SECTIONS = ("model", "objective")  # their keys depend on the family or the objective
+OF_ONE_COMMAND = ("resume", "data.reindex", "train.max_minutes")  # a resumed run never takes these over
+# A job that is queued again may have other values for these, and is still the same command.
+OF_THE_MACHINE = (
+    *OF_ONE_COMMAND,
+    *("output_dir", "device", "deepspeed", "fsdp", "activation_checkpointing", "compile", "compile_backend"),
+    *("shard_inference", "train.accum_grad", "data.num_workers", "data.keep_audio_mb", "data.cache_dir"),
+    *("data.retry_seconds", "data.skip_missing", "checkpoint.interval", "checkpoint.minutes", "checkpoint.background"),
+    *("train.startup_timeout_seconds", "train.step_timeout_seconds", "train.save_timeout_seconds"),
+)
 _PATH_KEYS = (
     *("data.train", "data.valid", "data.audio_root", "data.augment.noise_dir"),
     *("data.augment.reverb_dir", "init_from.path", "tokenizer.path", "decoding.lm", "deepspeed.config"),

@@ -1,9 +1,8 @@
 """What a run folder records of how it was started: config.yaml and command.json."""
 
-import json
 import os
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +10,29 @@ import yaml
 
 from asr_train.checkpoint import layout
 from asr_train.core.errors import UserError
-from asr_train.core.files import read_json, replace_text
+from asr_train.core.files import is_blanked, read_json
+from asr_train.core.run_files import CHECKPOINTS, COMMAND, CONFIG, saved_steps
 from asr_train.core.schema import build
+from asr_train.core.writing import replace_text, write_json
 from asr_train.data.config import DataConfig
 from asr_train.run.config import RunConfig
 
-COMMAND = "command.json"
 _MOST_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A command with `resume=PATH`, which has been carried out."""
+
+    checkpoint: str  # as seen from the run folder
+    settings: dict[str, Any]  # those that it named, and that decide the result
 
 
 @dataclass(frozen=True)
 class CommandRecord:
     working_directory: str | None = None
     bundles: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each file such as `+exp=an4` has set
+    branch: Branch | None = None
 
 
 class _Loader(yaml.SafeLoader):
@@ -70,19 +79,15 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def latest_config(run: Path) -> Path | None:
     """The file with the settings that the run had last."""
-    copies = (layout.checkpoint_path(run, step) / layout.CONFIG for step in reversed(layout.saved_steps(run)))
-    return next((path for path in (run / layout.CONFIG, *copies) if path.is_file()), None)
+    copies = (layout.checkpoint_path(run, step) / CONFIG for step in reversed(saved_steps(run)))
+    return next((path for path in (run / CONFIG, *copies) if path.is_file() and not is_blanked(path)), None)
 
 
 def read_record(config: Path) -> CommandRecord:
     """Of the run that a config.yaml belongs to, even if the run has been moved or has no command.json."""
     folder = Path(os.path.normpath(config.absolute())).parent
-    run = folder.parents[1] if (folder / layout.META).exists() and folder.parent.name == layout.CHECKPOINTS else folder
-    values = read_json(run / COMMAND) if (run / COMMAND).exists() else {}
-    try:
-        record = build(CommandRecord, values)
-    except UserError as error:
-        raise UserError(f"{run / COMMAND} is damaged, and can be removed: {error}") from error
+    run = folder.parents[1] if (folder / layout.META).exists() and folder.parent.name == CHECKPOINTS else folder
+    record = stored_record(run)
     stored, recorded = read_config(config), record.working_directory
     known = recorded if recorded and Path(recorded).is_dir() else None
     # A relative output_dir tells where the run's project is now, even if it has been moved or copied.
@@ -90,8 +95,17 @@ def read_record(config: Path) -> CommandRecord:
     if 0 < len(parts) < len(run.parts) and run.parts[-len(parts) :] == parts:
         project = run.parents[len(parts) - 1]
         if not known or _has_training_data(project, stored):
-            return CommandRecord(str(project), record.bundles)
-    return CommandRecord(known, record.bundles)
+            return replace(record, working_directory=str(project))
+    return replace(record, working_directory=known)
+
+
+def stored_record(run: Path) -> CommandRecord:
+    if not (run / COMMAND).exists() or is_blanked(run / COMMAND):
+        return CommandRecord()
+    try:
+        return build(CommandRecord, read_json(run / COMMAND))
+    except UserError as error:
+        raise UserError(f"{run / COMMAND} is damaged, and can be removed: {error}") from error
 
 
 def _has_training_data(project: Path, stored: dict[str, Any]) -> bool:
@@ -104,5 +118,5 @@ def _has_training_data(project: Path, stored: dict[str, Any]) -> bool:
 
 
 def write_run_files(run: Path, config: RunConfig, record: CommandRecord) -> None:
-    replace_text(run / layout.CONFIG, as_yaml(config))
-    replace_text(run / COMMAND, json.dumps(asdict(record), indent=1) + "\n")
+    write_json(run / COMMAND, asdict(record))  # first, as it shows that the other files here are a run's
+    replace_text(run / CONFIG, as_yaml(config))

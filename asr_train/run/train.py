@@ -1,33 +1,39 @@
 """Sees a training run through, from its config to its model."""
 
-import errno
 import json
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from asr_train.checkpoint import layout
+from asr_train.checkpoint.resume import require_same_run
 from asr_train.core.errors import UserError, some
-from asr_train.core.files import set_aside
 from asr_train.core.logs import mute_shared_warnings
+from asr_train.core.run_files import FINAL
+from asr_train.core.writing import NO_SPACE, WriteError, holds_anything
+from asr_train.data.cache import reindexing_after_an_outage
 from asr_train.data.requests import StepBatch
 from asr_train.engine import launch
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import check_engine, create_engine
+from asr_train.engine.memory import is_out_of_memory
 from asr_train.engine.precision import choose_precision
 from asr_train.engine.process import configured_kernels, restoring_process_state
 from asr_train.engine.ranks import Ranks
 from asr_train.engine.trackers import check_trackers
 from asr_train.run.assemble import assemble
 from asr_train.run.config import RunConfig, check_run
-from asr_train.run.folder import claim, write_results
+from asr_train.run.finishing import finished_step, write_results
+from asr_train.run.folder import begin, lock
 from asr_train.run.job import Job
-from asr_train.run.prepare import prepare
+from asr_train.run.prepare import open_data, prepare
 from asr_train.training.loop import Trainer
+from asr_train.training.result import record_state
 from asr_train.training.stopping import StopRequest
 from asr_train.training.watchdog import PeerFailed, Watchdog
 
@@ -46,6 +52,8 @@ class Caller(NamedTuple):
     # Is called once there is something to save. From then on, that program's signals should go to the request.
     forward_signals: Callable[[StopRequest], object]
     abort: Callable[[StopRequest], None]  # is called from another thread if this or another rank hangs or has failed
+    # Is called before that, once the run holds its folder. A KeyboardInterrupt from then on is recorded as a stop.
+    interrupt_on_signals: Callable[[], object] = lambda: None
 
 
 def train(job: Job, caller: Caller) -> TrainingResult:
@@ -55,25 +63,73 @@ def train(job: Job, caller: Caller) -> TrainingResult:
     check_run(config)
     with restoring_process_state(), configured_kernels(config), ExitStack() as stack:
         setup, ranks = _start_ranks(config)
-        checkpoint = claim(folder, config.resume, ranks, stack)
+        lock(folder, ranks, stack)
+        if (step := ranks.on_main(partial(finished_step, job))) is not None:
+            return _already_finished(config, step, ranks)
+        caller.interrupt_on_signals()
+        checkpoint = begin(folder, config.resume, ranks, stack)
         watchdog = stack.enter_context(closing(Watchdog(folder, ranks.rank, lambda: caller.abort(stop))))
         _log_kept_settings(job)
+        has_begun = False
+
+        def while_waiting() -> None:
+            watchdog.excuse_all()
+            if has_begun:
+                stop.break_off_if_asked()
+
         try:
-            run = prepare(config, setup, checkpoint, ranks)  # without a deadline: indexing or labelling may take hours
-            watchdog.expect("start-up", config.train.startup_timeout_seconds, "train.startup_timeout_seconds")
-            engine = create_engine(run.model, setup, ranks)
-            trainer, steps = assemble(job, run, engine, checkpoint, stop, watchdog, stack)
-            mute_shared_warnings(ranks.rank, False)
-            caller.forward_signals(stop)
-            return _see_through(trainer, steps)
+            with _explaining_the_machines_limits(folder):
+                # Without a deadline: indexing or labelling may take hours.
+                run = prepare(config, setup, checkpoint, ranks, while_waiting)
+                watchdog.expect("start-up", config.train.startup_timeout_seconds, "train.startup_timeout_seconds")
+                stack.enter_context(reindexing_after_an_outage([corpus.index for corpus in run.sampler.corpora]))
+                engine = create_engine(run.model, setup, ranks)
+                trainer, steps = assemble(job, run, engine, checkpoint, stop, watchdog, stack)
+                mute_shared_warnings(ranks.rank, False)
+                caller.forward_signals(stop)
+                has_begun = True
+                return _see_through(trainer, steps)
+        except PeerFailed:
+            raise
         except Exception as error:
             # Before anything is closed, so that the others hear of the cause before they lose the connection.
-            cause = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])])
-            if (earlier := watchdog.report_failure(cause)) and not isinstance(error, UserError):
+            if (earlier := watchdog.report_failure(_described(error))) and not isinstance(error, UserError):
                 raise PeerFailed(earlier) from error
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise UserError(f"Cannot write to {folder}: {error.strerror}. Free some space, then resume.") from error
             raise
+
+
+@contextmanager
+def _explaining_the_machines_limits(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, MemoryError) as error:
+        if isinstance(error, OSError) and error.errno in NO_SPACE:
+            raise WriteError(folder, error) from error
+        if is_out_of_memory(error):
+            cause = str(error).partition("\n")[0].rstrip(".")
+            raise UserError(
+                f"Out of memory: {cause}. Choose a smaller model or data.step_seconds, or a "
+                "higher train.accum_grad; fsdp=full divides a model among processes."
+            ) from error
+        raise
+
+
+def _described(error: Exception) -> str:
+    return "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])])
+
+
+def _already_finished(config: RunConfig, step: int, ranks: Ranks) -> TrainingResult:
+    folder = Path(config.output_dir)
+    if not layout.damage(last := layout.checkpoint_path(folder, step), layout.META):
+        require_same_run(last, config.identity(), apart_from=[f"model.{key}" for key in config.model.source_keys])
+        open_data(config, last, ranks)  # new data must not pass for trained on
+    logger.info(
+        "The run in %s has already finished, at step %d, so nothing is changed. To train on, raise its limit, such as "
+        "train.max_epoch. To start anew, choose another output_dir.",
+        folder,
+        step,
+    )
+    return TrainingResult(True, step, folder / FINAL)
 
 
 def _start_ranks(config: RunConfig) -> tuple[EngineSetup, Ranks]:
@@ -95,16 +151,23 @@ def _log_kept_settings(job: Job) -> None:
 
 
 def _see_through(trainer: Trainer, steps: Iterator[StepBatch]) -> TrainingResult:
-    ranks, final = trainer.engine.ranks, trainer.folder / layout.FINAL
-    if ranks.is_main and not trainer.finished and final.exists():
-        logger.info("The run goes on, so its earlier result is now %s.", set_aside(final, "earlier"))
+    ranks, folder, stop = trainer.engine.ranks, trainer.folder, trainer.stop
+    has_final = holds_anything(folder / FINAL)  # an outdated one has been set aside
     complete, step = trainer.run(steps), trainer.progress.position.step
     trainer.reporter.bar.close()
-    reason = next(filter(None, ranks.gather(trainer.stop.reason)), None)
+    reasons, errors = zip(*ranks.gather((stop.reason, stop.error and _described(stop.error))), strict=True)
+    if any(errors):
+        logger.info("Stopped by an error and saved at step %d.", step)
+        first = next(rank for rank, error in enumerate(errors) if error)
+        raise stop.error if stop.error and ranks.rank == first else PeerFailed(f"Rank {first}: {errors[first]}")
     trainer.expect_average()
     if not complete:
+        reason = next(filter(None, reasons))
         logger.info("Stopped by %s and saved at step %d. The same command resumes.", reason, step)
+        if ranks.is_main:
+            record_state(folder, "stopped", step, reason)
     elif ranks.is_main:
-        write_results(trainer)
+        trainer.writer.free_buffers()
+        write_results(trainer, has_final)
     ranks.barrier()
-    return TrainingResult(complete, step, final if complete else None)
+    return TrainingResult(complete, step, folder / FINAL if complete else None)

@@ -15,6 +15,7 @@ from asr_train.core.errors import UserError
 from asr_train.core.terminal import shows_progress
 from asr_train.data.corpus import Corpus, require_transcripts, warn_of
 from asr_train.data.evaluation import Batching
+from asr_train.data.manifests.source import no_such_data
 from asr_train.data.parallel import loader_workers
 from asr_train.data.requests import Topology
 from asr_train.data.transcripts import paired
@@ -44,6 +45,7 @@ class ModelChoice:
     language: str | None = None
     decoding: Mapping[str, Any] = field(default_factory=dict)  # replaces stored decoding settings
     precision: str = "fp32"
+    weights_from: Sequence[str] = ()  # where the sources of its frozen weights are now
 
 
 class Evaluation(NamedTuple):
@@ -61,6 +63,13 @@ class OpenModel(NamedTuple):
     def batching(self, seconds: float, workers: int | None, ranks: Ranks | None = None) -> Batching:
         on_gpu, topology = self.device.type == "cuda", Topology(ranks.rank, ranks.count) if ranks else Topology()
         return Batching(seconds, topology, loader_workers(on_gpu) if workers is None else workers, on_gpu)
+
+
+def require_data(paths: Sequence[str]) -> None:
+    """Before minutes of decoding, not after."""
+    for path in paths:
+        if not Path(path).exists():
+            raise no_such_data(path)
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -85,7 +94,8 @@ def open_for_decoding(choice: ModelChoice, device: torch.device, detailed: bool 
     name, precision = find_model(choice.name), named_precision(choice.precision, device)
     # A model draws initial weights before the stored ones replace them.
     with torch.random.fork_rng(devices=()), deferring():
-        model, metadata = open_model(name, choice.trust_code, {"language": choice.language} if choice.language else {})
+        changes = {"language": choice.language} if choice.language else {}
+        model, metadata = open_model(name, choice.trust_code, changes, moved=choice.weights_from)
     decoding = stored_decoding(metadata.decoding, Path(name), choice.decoding)
     transcriber = Transcriber(model, decoding, confidence=detailed, word_times=detailed)
     return OpenModel(transcriber, for_inference(model, precision, device), metadata, device)

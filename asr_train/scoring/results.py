@@ -7,10 +7,13 @@ from unicodedata import combining, east_asian_width
 
 import numpy as np
 
+from asr_train.core.id_lines import written_id
+from asr_train.core.outputs import Kind
 from asr_train.scoring.error_rates import UNITS, Pair, align, count_errors, percentage, totals
 from asr_train.scoring.statistics import interval, paired_p_value
 
 Result = dict[str, Any]
+ALIGNMENTS = Kind("a file of alignments", rb"[^\n]*\nref:[^\n]*\nhyp:")
 
 
 def score(pairs: Sequence[Pair], normaliser: str, groups: Sequence[str] = ("speaker", "corpus")) -> Result:
@@ -73,7 +76,7 @@ def alignment_lines(pair: Pair) -> Iterator[str]:
         mark = "" if said == heard else "I" if said is None else "D" if heard is None else "S"
         cells = (said or "*", heard or "*", mark)
         columns.append([cell + " " * (max(map(_width, cells)) - _width(cell)) for cell in cells])
-    yield f"{pair.id}\n"
+    yield f"{written_id(pair.id)}\n"
     for place, label in enumerate(("ref:", "hyp:", "    ")):
         yield " ".join([label, *(column[place] for column in columns)]).rstrip() + "\n"
 

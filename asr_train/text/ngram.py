@@ -4,6 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from asr_train.core.outputs import Kind
+
+ARPA = Kind("a language model", rb"\\data\\\n(?:ngram \d=\d+\n)+\n\\1-grams:\n-\d+\.\d{6}\t")
 START, END = "<s>", "</s>"
 DISCOUNT = 0.75
 NEVER = -99.0

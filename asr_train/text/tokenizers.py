@@ -6,14 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import sentencepiece
 
 from asr_train.core.errors import UserError
-from asr_train.core.files import write_json
-from asr_train.core.schema import Count
+from asr_train.core.schema import up_to
 from asr_train.core.seeds import derive_seed
+from asr_train.core.writing import write_json
 
 CHARACTERS_FILE, SENTENCEPIECE_FILE = "characters.json", "sentencepiece.model"
 PRETRAINED_FOLDER = "tokenizer"
@@ -23,7 +23,7 @@ MOST_TRAINING_SENTENCES = 2_000_000
 @dataclass(frozen=True)
 class TokenizerConfig:
     kind: Literal["char", "bpe", "unigram"] | None = None  # None uses the starting model's tokenizer, or else char
-    vocab_size: Count | None = None
+    vocab_size: Annotated[int, up_to(1_000_000)] | None = None
     path: str | None = None
 
     def __post_init__(self) -> None:

@@ -1,9 +1,9 @@
 """The `train` settings."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
-from asr_train.core.schema import Count, NonNegative, Positive
+from asr_train.core.schema import Count, NonNegative, Positive, up_to
 
 DEFAULT_EPOCHS = 50
 
@@ -13,7 +13,7 @@ class TrainConfig:
     max_steps: Count | None = None
     max_epoch: Count | None = None
     max_minutes: Positive | None = None
-    accum_grad: Count | Literal["auto"] = 1
+    accum_grad: Annotated[int, up_to(65_536)] | Literal["auto"] = 1
     grad_clip: NonNegative = 5.0
     barrier: bool = True
     log_interval: Count = 10

@@ -1,7 +1,6 @@
 """The loop around the step: when to log, validate, save and stop."""
 
 import gc
-import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -55,27 +54,18 @@ class Trainer:
     _last_save: float = field(default_factory=time.monotonic)
 
     @property
-    def stopped_early(self) -> bool:
-        return self.progress.validations_since_best >= (self.config.early_stopping_patience or math.inf)
-
-    @property
     def finished(self) -> bool:
-        config, position = self.config, self.progress.position
-        return (
-            position.step >= (config.max_steps or math.inf)
-            or position.epoch >= (config.epoch_limit or math.inf)
-            or self.stopped_early
-        )
+        return self.progress.has_reached_the_end(self.config)
 
     def run(self, steps: Iterator[StepBatch]) -> bool:
         """Returns whether the run is complete; if not, it was asked to stop. Either way its last step is saved."""
         with manual_garbage_collection():
             if self.progress.validation_due:
-                self._validate()
+                self._validate_at_the_start()
             while not (self.finished or self._stopping):
                 step = self.progress.position.step + 1
                 tracing = step in self.config.profile_steps
-                with profiled(self.folder, step, self.engine.ranks.rank) if tracing else nullcontext():
+                with profiled(self.folder, step, self.engine.ranks.rank, self.stop) if tracing else nullcontext():
                     if not self._train_step(steps):
                         break
                 is_among_best = self.progress.validation_due and self._validate()
@@ -95,7 +85,11 @@ class Trainer:
         """Returns false, with nothing changed, if the ranks learn at its start that they are to stop."""
         config, progress, engine = self.config, self.progress, self.engine
         started = time.monotonic()
-        loaded = next(steps)
+        loaded = None
+        with self.stop.deferring_errors():
+            loaded = next(steps)
+        if loaded is None:
+            return self._stop_without_data()
         progress.window.data_wait_seconds += time.monotonic() - started
         try:
             losses = accumulate_within_memory(engine, partial(self._accumulate_unless_stopping, loaded), loaded.batches)
@@ -114,37 +108,56 @@ class Trainer:
         progress.position.advance(loaded.ends_epoch)
         progress.window.seconds += time.monotonic() - started
         if loaded.step % config.log_interval == 0 or self.finished:
-            self.reporter.log_step(
-                progress, epoch, losses.over(engine.ranks), lr, update, peak_bytes(engine.ranks.device)
-            )
+            losses = losses.over(engine.ranks)
+            with self.stop.deferring_errors():
+                self.reporter.log_step(progress, epoch, losses, lr, update, peak_bytes(engine.ranks.device))
             progress.window = Window()
         self.reporter.step(progress)
         scheduled = loaded.step % config.validate_interval == 0 if config.validate_interval else loaded.ends_epoch
         progress.validation_due = bool(self.validator.corpora) and (scheduled or self.finished)
         return True
 
-    def _accumulate_unless_stopping(self, loaded: StepBatch, batches: Sequence[Batch]) -> Losses | None:
+    def _stop_without_data(self) -> bool:
+        """Meets the other ranks where they start the step, and so tells them."""
+        nothing, untouched = StepBatch([Batch.of([], [])], [], 0, False), self.objective.state_dict()
+        self._accumulate_unless_stopping(nothing, nothing.batches, without_data=True)
+        self.objective.load_state_dict(untouched)
+        return False
+
+    def _accumulate_unless_stopping(
+        self, loaded: StepBatch, batches: Sequence[Batch], without_data: bool = False
+    ) -> Losses | None:
         """The flags travel with the loss's counts, so all ranks agree on them without a collective of their own."""
         minutes = self.saving.minutes
         timed_save = bool(self.engine.ranks.is_main and minutes and time.monotonic() - self._last_save > 60 * minutes)
-        own = Tallies.of(loaded, self.stop.reason is not None, timed_save)
+        own = Tallies.of(loaded, self.stop.reason is not None, timed_save, without_data)
         step = prepare_step(self.engine, self.objective, batches, self.corpora, own)
         self._tallies = Tallies(*step.tallies)
         self._stopping = bool(self._tallies.stops)
-        if self._stopping and self._has_stepped:  # every start makes at least one step
+        if self._tallies.without_data or (self._stopping and self._has_stepped):  # a start makes a step if it can
             return None
         return accumulate(self.engine, self.objective, step)
+
+    def _validate_at_the_start(self) -> None:
+        """Of the starting weights, or one that was broken off, whose checkpoint then lacks its score."""
+        is_among_best, step = self._validate(), self.progress.position.step
+        if step == self.writer.last_saved and not self.progress.validation_due:
+            self.reporter.log_save(step)
+            self.writer.update_state(step)
+        elif is_among_best:
+            self._save()
 
     def _validate(self) -> bool:
         """Returns whether this step is among the best, and so must be saved whatever the interval."""
         progress, saving = self.progress, self.saving
         self._expect_step("validation")
-        rows = self.validator.run(self._interrupted)
+        rows = self.validator.run(self._interrupted, self.stop)
         if rows is None:
             return False
         step, epoch = progress.position.step, progress.position.epoch
         has_ended_epoch = step > 0 and progress.position.step_in_epoch == 0
-        self.reporter.log_validation(step, epoch - has_ended_epoch, rows)
+        with self.stop.deferring_errors():
+            self.reporter.log_validation(step, epoch - has_ended_epoch, rows)
         progress.validation_due = False
         if not step:  # the starting weights are not the run's result
             return False

@@ -15,6 +15,7 @@ from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError, some
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.loader import loading
+from asr_train.data.outages import Patience
 from asr_train.data.requests import Topology
 from asr_train.data.sampler import Sampler
 from asr_train.engine.base import Engine
@@ -55,11 +56,13 @@ def accumulate_within_memory(
         batches = smaller
 
 
-def choose_accumulation(engine: Engine, objective: Objective, sampler: Sampler, topology: Topology) -> int:
+def choose_accumulation(
+    engine: Engine, objective: Objective, sampler: Sampler, topology: Topology, patience: Patience | None = None
+) -> int:
     """The fewest micro-batches, by doubling, with which the plan's largest one fits on every rank."""
     budget = (free_bytes(engine.ranks.device) - engine.gradient_bytes()) / _HEADROOM
     while True:
-        with loading([sampler.heaviest(0, topology)]) as steps:
+        with loading([sampler.heaviest(0, topology)], patience=patience) as steps:
             batches = next(steps).batches
         fitting = [activation_bytes(engine, objective, batch) <= budget for batch in batches]  # on all ranks alike
         if not engine.ranks.any(not all(fitting)):

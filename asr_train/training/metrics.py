@@ -1,29 +1,38 @@
 """What a run writes as it goes: metrics, skipped utterances, saves and resumes, and the trackers' copies."""
 
 import json
+import logging
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from asr_train.core.files import replace_text
 from asr_train.core.jsonl import JsonRow, finite, read_rows
 from asr_train.core.problems import Problem
+from asr_train.core.run_files import DIAGNOSIS, EVENTS, METRICS, SKIPPED, TENSORBOARD
 from asr_train.core.schema import flatten
+from asr_train.core.writing import copy_aside, new_file, replace_text
 from asr_train.training.progress import Progress
 
-METRICS, SKIPPED, EVENTS, DIAGNOSIS = "metrics.jsonl", "skipped.jsonl", "events.jsonl", "diagnosis.json"
+logger = logging.getLogger(__name__)
 
 
 class _RowFile:
     def __init__(self, path: Path, first: Iterable[JsonRow], keep: Callable[[JsonRow], bool]) -> None:
-        partial = path.with_suffix(".partial")
-        with partial.open("w", encoding="utf-8", errors="backslashreplace") as self.file:
-            self.write(first)
-            self.write(filter(keep, read_rows(path)))
-            self.sync()
-        partial.replace(path)
+        damaged: list[int] = []
+        with new_file(path) as staged:
+            with staged.open("w", encoding="utf-8", errors="backslashreplace") as self.file:
+                self.write(first)
+                self.write(row for row in read_rows(path, damaged) if type(row.get("step")) is int and keep(row))
+            if damaged:
+                logger.warning(
+                    "Line %d of %s is damaged and is left out. The file was: %s",
+                    damaged[0],
+                    path,
+                    copy_aside(path, "damaged"),
+                )
         self.file = path.open("a", encoding="utf-8", errors="backslashreplace")
 
     def write(self, rows: Iterable[JsonRow]) -> None:
@@ -31,6 +40,7 @@ class _RowFile:
         self.file.flush()
 
     def sync(self) -> None:
+        self.file.flush()
         os.fsync(self.file.fileno())
 
 
@@ -54,10 +64,14 @@ class MetricsWriter:
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+            self.board = SummaryWriter(str(folder / TENSORBOARD), purge_step=step + 1)
 
-    def log(self, row: JsonRow) -> None:
-        self.metrics.write([row])
+    def log(self, *rows: JsonRow) -> None:
+        self.metrics.write(rows)  # all of them before a tracker can fail
+        for row in rows:
+            self._track(row)
+
+    def _track(self, row: JsonRow) -> None:
         group = f"valid/{row['set']}" if "set" in row else "train"
         values = flatten(finite(row))
         numbers = {
@@ -91,7 +105,8 @@ class MetricsWriter:
         for tracker in self.trackers:
             tracker.finish()
         for rows in (self.metrics, self.skipped, self.events):
-            rows.file.close()
+            with suppress(OSError):  # what it could not write has been reported, and is later than the last save
+                rows.file.close()
 
 
 def _skipped_rows(step: int, problems: Iterable[Problem]) -> Iterator[JsonRow]:

@@ -8,6 +8,10 @@ from pathlib import Path
 
 import torch
 
+from asr_train.core.run_files import PROFILE
+from asr_train.core.writing import new_file
+from asr_train.training.stopping import StopRequest
+
 logger = logging.getLogger(__name__)
 
 
@@ -28,10 +32,12 @@ def manual_garbage_collection() -> Iterator[None]:
 
 
 @contextmanager
-def profiled(run: Path, step: int, rank: int) -> Iterator[None]:
+def profiled(run: Path, step: int, rank: int, stop: StopRequest) -> Iterator[None]:
     with torch.profiler.profile(record_shapes=True) as profiler:
         yield
-    trace = run / "profile" / f"step-{step}-rank-{rank}.json"
-    trace.parent.mkdir(exist_ok=True)
-    profiler.export_chrome_trace(str(trace))
-    logger.info("Wrote the trace %s", trace)
+    trace = run / PROFILE / f"step-{step}-rank-{rank}.json"
+    with stop.deferring_errors():
+        trace.parent.mkdir(exist_ok=True)
+        with new_file(trace) as staged:
+            profiler.export_chrome_trace(str(staged))
+        logger.info("Wrote the trace %s", trace)

@@ -1,10 +1,12 @@
 """How far a run has come, and how its validations have scored. Each is a named state of its checkpoints."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from asr_train.core.schema import build
 from asr_train.data.sampler import Position
+from asr_train.training.config import TrainConfig
 
 
 @dataclass
@@ -28,6 +30,16 @@ class Progress:
     nonfinite_steps_in_a_row: int = 0
     validation_due: bool = False  # true in a checkpoint made when a validation was interrupted
     validations_since_best: int = 0
+
+    def has_stalled(self, config: TrainConfig) -> bool:
+        return self.validations_since_best >= (config.early_stopping_patience or math.inf)
+
+    def has_reached_the_end(self, config: TrainConfig) -> bool:
+        return (
+            self.position.step >= (config.max_steps or math.inf)
+            or self.position.epoch >= (config.epoch_limit or math.inf)
+            or self.has_stalled(config)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -13,6 +13,7 @@ from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.engine.base import Update
 from asr_train.training.metrics import MetricsWriter
 from asr_train.training.progress import Progress
+from asr_train.training.result import record_state
 from asr_train.training.step import Losses
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ class Reporter:
     ) -> None:
         self.metrics, self.corpora, self.total_steps = metrics, corpora, total_steps
         self.first_step, self.started = first_step, time.monotonic()
+        self.has_warned = False  # of a skipped utterance
         self.bar = tqdm(
             initial=first_step,
             total=total_steps,
@@ -84,9 +86,10 @@ class Reporter:
     def log_validation(self, step: int, epoch: int, rows: list[dict[str, Any]]) -> None:
         if not self.metrics:
             return
-        self.metrics.diagnose({row["set"]: {"step": step, **row.pop("diagnosis")} for row in rows})
+        diagnosis = {row["set"]: {"step": step, **row.pop("diagnosis")} for row in rows}
+        self.metrics.log(*({"split": "valid", "step": step, "epoch": epoch, **row} for row in rows))
+        self.metrics.diagnose(diagnosis)
         for row in rows:
-            self.metrics.log({"split": "valid", "step": step, "epoch": epoch, **row})
             loss, wer, cer = ("n/a" if row[key] is None else f"{row[key]:.2f}" for key in ("loss", "wer", "cer"))
             more = f", reward {row['reward']:.4f}" if "reward" in row else ""
             more += f", {row['missing']} unreadable and scored as empty" if row["missing"] else ""
@@ -95,14 +98,18 @@ class Reporter:
     def log_skipped(self, step: int, problems: Sequence[Problem], first: bool) -> None:
         if self.metrics:
             self.metrics.skip(step, problems)
-            if first:
+            if first and not self.has_warned:
+                self.has_warned = True
                 what = f"{problems[0].id}: {problems[0].cause} ({problems[0].detail})"
-                logger.warning("Skipped %s. skipped.jsonl names it and any others.", what)
+                logger.warning(
+                    "%s %s. skipped.jsonl names it and any others.", "Skipped" if problems[0].unusable else "Kept", what
+                )
 
     def log_save(self, step: int) -> None:
         if self.metrics:
             self.metrics.note("checkpoint", step)
             self.metrics.sync()
+            record_state(self.metrics.folder, "running", step)
 
     def close(self) -> None:
         self.bar.close()

@@ -28,12 +28,15 @@ class Tallies(NamedTuple):
     skipped: int
     stops: int
     timed_saves: int
+    without_data: int  # ranks that could not load their part
 
     @staticmethod
-    def of(loaded: StepBatch, stop: bool, timed_save: bool) -> "Tallies":
+    def of(loaded: StepBatch, stop: bool, timed_save: bool, without_data: bool) -> "Tallies":
         lengths = [[row.samples for row in batch.rows if row.weight] for batch in loaded.batches]
         padded = sum(len(each) * max(each, default=0) for each in lengths)
-        return Tallies(sum(map(len, lengths)), sum(map(sum, lengths)), padded, len(loaded.skipped), stop, timed_save)
+        return Tallies(
+            sum(map(len, lengths)), sum(map(sum, lengths)), padded, len(loaded.skipped), stop, timed_save, without_data
+        )
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class SkipTracker:
         state = self.state
         problems = sorted(problem for part in self.ranks.gather(loaded.skipped) for problem in part)
         self.reporter.log_skipped(loaded.step, problems, first=not state.skipped_utterances)
+        problems = [problem for problem in problems if problem.unusable]
         state.skipped_utterances += len(problems)
         state.skipped_in_epoch += len(problems)
         if any(problem.reason is Reason.AUDIO_CHANGED for problem in problems):

@@ -2,18 +2,44 @@
 
 import math
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class _BrokenOff(Exception):
+    pass
 
 
 class StopRequest:
     def __init__(self, max_minutes: float | None = None) -> None:
         """The time limit counts from now."""
-        self._deadline = time.monotonic() + 60 * (max_minutes or math.inf)
+        deadline = time.monotonic() + 60 * (max_minutes or math.inf)
+        self._conditions: dict[str, Callable[[], bool]] = {"train.max_minutes": lambda: time.monotonic() > deadline}
         self._reason: str | None = None
+        self.error: Exception | None = None  # to be raised once the run is saved
 
     def request(self, reason: str) -> None:
         """May be called from a signal handler or from another thread."""
         self._reason = reason
 
+    def request_when(self, reason: str, condition: Callable[[], bool]) -> None:
+        self._conditions[reason] = condition
+
     @property
     def reason(self) -> str | None:
-        return self._reason or ("train.max_minutes" if time.monotonic() > self._deadline else None)
+        return self._reason or next((reason for reason, holds in self._conditions.items() if holds()), None)
+
+    @contextmanager
+    def deferring_errors(self) -> Iterator[None]:
+        """For work that leaves weights and optimizer as they are. If it fails, all ranks can still save and stop."""
+        try:
+            yield
+        except _BrokenOff:
+            pass
+        except Exception as error:
+            self.error, self._reason = self.error or error, "an error"
+
+    def break_off_if_asked(self) -> None:
+        """Within `deferring_errors`: ends a wait."""
+        if self.reason:
+            raise _BrokenOff

@@ -1,6 +1,7 @@
 """Loss and error rates on the validation sets, with each utterance counted once."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from asr_train.objectives.contract import Objective
 from asr_train.scoring.diagnosis import confusions, worst
 from asr_train.scoring.error_rates import align, totals
 from asr_train.training.step import Losses, by_corpus
+from asr_train.training.stopping import StopRequest
 
 _MOST_SHOWN, _MOST_UNITS = 12, 300  # in the report
 
@@ -33,17 +35,26 @@ class Validator:
     transcriber: Transcriber | None
     batching: Batching
 
-    def run(self, interrupted: Callable[[], bool]) -> list[dict[str, Any]] | None:
-        """A row for each set, or None if `interrupted`, which all ranks call after each batch, says so."""
+    def run(self, interrupted: Callable[[], bool], stop: StopRequest) -> list[dict[str, Any]] | None:
+        """A row for each set, or None if `interrupted`, which all ranks call after each batch, says so.
+
+        An error goes to `stop`, and so interrupts it.
+        """
         rows = []
         with self.engine.evaluating() as forward:
             for corpus in self.corpora:
-                if (row := self._score(corpus, forward, interrupted)) is None:
+                if (found := self._transcribe(corpus, forward, interrupted, stop)) is None:
                     return None
-                rows.append(row)
+                with stop.deferring_errors():
+                    rows.append(self._score(corpus, *found))
+                if interrupted():
+                    return None
         return rows
 
-    def _score(self, corpus: Corpus, forward: Forward, interrupted: Callable[[], bool]) -> dict[str, Any] | None:
+    def _transcribe(
+        self, corpus: Corpus, forward: Forward, interrupted: Callable[[], bool], stop: StopRequest
+    ) -> tuple[dict[int, str], Losses | None] | None:
+        """All ranks' transcripts by row, and their loss."""
         assert self.transcriber is not None
         ranks = self.engine.ranks
         transcripts: dict[int, str] = {}
@@ -53,17 +64,26 @@ class Validator:
             if any(row.weight for row in batch.rows):
                 losses.append(_batch_losses(model, encoded, batch))
 
-        for batch in transcribe_corpus(
+        batches = transcribe_corpus(
             corpus, self.transcriber, forward, self.batching, text_encoder=self.text_encoder, observer=add_losses
-        ):
-            if interrupted():
-                return None
-            warn_of(f"{corpus.name} (validation)", batch.unreadable, "scored as empty for ")
-            transcripts |= {row: each.text for row, each in batch.transcripts.items()}
+        )
+        with closing(batches):
+            while True:
+                batch = None
+                with stop.deferring_errors():
+                    batch = next(batches, None)
+                if interrupted():
+                    return None
+                if batch is None:
+                    break
+                warn_of(f"{corpus.name} (validation)", batch.unreadable, "scored as empty for ")
+                transcripts |= {row: each.text for row, each in batch.transcripts.items()}
         total = _total([each for each in ranks.gather(_total(losses)) if each])
-        gathered = {row: text for part in ranks.gather(transcripts) for row, text in part.items()}
+        return {row: text for part in ranks.gather(transcripts) for row, text in part.items()}, total
+
+    def _score(self, corpus: Corpus, transcripts: dict[int, str], total: Losses | None) -> dict[str, Any]:
         references = {row: corpus.index[row] for row in corpus.rows.tolist()}
-        pairs = paired(references, gathered, self.text_encoder.normaliser)
+        pairs = paired(references, transcripts, self.text_encoder.normaliser)
         audio = [each.audio for each in references.values()]
         shown = [
             {"id": pairs[place].id, "alignment": align(pairs[place])[:_MOST_UNITS], "audio": audio[place]}

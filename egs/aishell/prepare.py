@@ -9,6 +9,8 @@ from pathlib import Path
 
 from manifests import fail, write_manifests
 
+from asr_train.core.outputs import Kind, OutputFile
+
 
 def main(corpus: Path, out: Path) -> None:
     transcript, audio = corpus / "transcript" / "aishell_transcript_v0.8.txt", corpus / "wav"
@@ -24,7 +26,7 @@ def main(corpus: Path, out: Path) -> None:
     files = {split: sorted((audio / split).glob("*/*.wav")) for split in ("train", "dev", "test")}
     if untold := [path.stem for paths in files.values() for path in paths if path.stem not in texts]:
         out.mkdir(parents=True, exist_ok=True)
-        (out / "untranscribed.txt").write_text("\n".join(untold) + "\n")
+        OutputFile(out / "untranscribed.txt", Kind("a list of IDs", b"")).write(f"{key}\n" for key in untold)
         print(f"{len(untold)} recordings have no transcript; {out}/untranscribed.txt names them", file=sys.stderr)
 
     def row(path: Path) -> dict[str, str]:

@@ -128,7 +128,7 @@ def test_resume_from_a_named_checkpoint(tmp_path, train_set):
     rows, weights = run.rows(), run.final()
     fork = Run(tmp_path / "fork", train_set, "train.max_steps=6").train(f"resume={run.checkpoint(2)}")
     assert fork.rows() == rows[2:]
-    fork.attempt(f"resume={run.checkpoint(2)}").refused("checkpoints of its own")
+    fork.attempt(f"resume={run.checkpoint(4)}").refused("checkpoints of its own")
     run.train(f"resume={run.checkpoint(2)}")
     assert run.rows() == rows
     torch.testing.assert_close(run.final(), weights, rtol=0, atol=0)

@@ -1,14 +1,12 @@
 """Each private name that we use of another library. A failure here means that a new version has changed that name."""
 
 import inspect
-import signal
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader
 
 from asr_train.core import private_apis
 from asr_train.engine.deepspeed import import_deepspeed
@@ -69,30 +67,6 @@ def test_replaced_parameters():
     with private_apis.replaced_parameters(module, {"weight": 3 * weight}):
         module(torch.ones(1)).backward()
     assert (module.weight is weight, weight.grad.item()) == (True, 3)
-
-
-def check_workers_stop():
-    import multiprocessing
-
-    iterator = iter(DataLoader(range(1000), num_workers=1))
-    assert multiprocessing.active_children()
-    private_apis.stop_loader_workers(iterator)
-    assert not multiprocessing.active_children()
-
-
-def test_stop_loader_workers():
-    in_own_process(check_workers_stop)
-
-
-def check_handler_comes_again():
-    for _ in range(2):
-        with private_apis.restoring_loader_signal_flag():
-            list(DataLoader(range(1), num_workers=1))
-            assert signal.signal(signal.SIGCHLD, signal.SIG_DFL) is not signal.SIG_DFL
-
-
-def test_restoring_loader_signal_flag():
-    in_own_process(check_handler_comes_again)
 
 
 def check_buckets():

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from asr_train.cli.main import main
-from asr_train.engine.launch import launcher_command
 from tests.support.devices import PRETEND, call_on, needs_cuda_build, train_on
 from tests.support.harness import Job, Run, finish, program
 
@@ -62,12 +61,12 @@ def test_the_users_default_launcher_file_does_not_choose_our_gpus(tmp_path):
     (tmp_path / "accelerate/default_config.yaml").write_text(
         'compute_environment: LOCAL_MACHINE\ndistributed_type: MULTI_GPU\ngpu_ids: "0,1"\nmixed_precision: bf16\n'
     )
-    shown = "os.environ['CUDA_VISIBLE_DEVICES'], os.environ['ACCELERATE_MIXED_PRECISION']"
-    (tmp_path / "show.py").write_text(f"import os; os.write(1, ' '.join([{shown}, '']).encode())")
-    launcher = launcher_command("show", [], 3)
-    assert launcher[0] == sys.executable
-    outcome = finish(program(*launcher, cwd=tmp_path, env={"HF_HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": "4,5,6"}))
-    assert outcome.succeeded().out.split() == ["4,5,6", "no"] * 3
+    script = "import os; os.write(1, (os.environ['CUDA_VISIBLE_DEVICES'] + os.environ['RANK'] + ' ').encode())"
+    (tmp_path / "show.py").write_text(script)
+    launcher = "from asr_train.run.launcher import run_processes; raise SystemExit(run_processes(['show'], 3, []))"
+    environment = {"HF_HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": "4,5,6"}
+    outcome = finish(program(sys.executable, "-c", launcher, cwd=tmp_path, env=environment))
+    assert sorted(outcome.succeeded().out.split()) == ["4,5,60", "4,5,61", "4,5,62"]
 
 
 @pytest.mark.parametrize(("own_choice", "policy"), [({}, "PASSIVE"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "ACTIVE")])

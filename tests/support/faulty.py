@@ -6,6 +6,7 @@ The model is the place from which a test can act at an exact step inside a real 
 import json
 import os
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -43,6 +44,8 @@ class Faulty(Conformer):
         if kind.startswith("SIG"):
             time.sleep(0.3 * (kind == "SIGKILL"))  # lets the save in flight finish
             os.killpg(0, signal.Signals[kind])
+        if kind == "shell":
+            subprocess.run(os.environ["FAULT_COMMAND"], shell=True, check=True)
         if kind.startswith("/"):
             with Path(kind).open("a") as file:
                 file.write(json.dumps({"step": batch.step, "ids": batch.ids}) + "\n")

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import json
 import multiprocessing
 import os
 import signal
@@ -112,8 +113,11 @@ class Run:
         other.folder, other.settings = Path(folder), [*self.settings, f"output_dir={folder}", *settings]
         return other
 
-    def start(self, *settings, processes=1, fault="", entry=train_main):
-        return Job(entry, [*self.settings, *settings], processes=processes, env={"FAULT": fault})
+    def start(self, *settings, processes=1, fault="", entry=train_main, shell=""):
+        """`shell` is the command of the fault `shell:STEP:RANK`."""
+        return Job(
+            entry, [*self.settings, *settings], processes=processes, env={"FAULT": fault, "FAULT_COMMAND": shell}
+        )
 
     def attempt(self, *settings, **options):
         self.last = self.start(*settings, **options).wait()
@@ -142,6 +146,9 @@ class Run:
     def final(self):
         return tensors(self.folder / "final")
 
+    def result(self):
+        return json.loads((self.folder / "result.json").read_text())
+
     def wait_for_step(self, step, seconds=120):
         deadline, metrics = time.monotonic() + seconds, self.folder / "metrics.jsonl"
         while not (metrics.exists() and f'"step": {step},' in metrics.read_text()):
@@ -153,6 +160,14 @@ def tensors(folder):
     found = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
     assert found
     return found
+
+
+def contents(folder):
+    """Every file's bytes and time, and every folder."""
+    return {
+        str(path.relative_to(folder)): path.is_dir() or (path.read_bytes(), path.stat().st_mtime_ns)
+        for path in folder.rglob("*")
+    }
 
 
 def counts(result):

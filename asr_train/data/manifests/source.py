@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
 from asr_train.core.errors import UserError
+from asr_train.core.files import file_stamp
 from asr_train.core.utterance import AudioRef
 from asr_train.data.manifests import text_files
 from asr_train.data.manifests.text_files import Record
@@ -29,7 +30,7 @@ class ReadOptions:
 class Trail:
     """What a reading depended on, so that a cached index can tell when it is out of date."""
 
-    files: set[str] = field(default_factory=set)
+    files: dict[str, int] = field(default_factory=dict)  # each with its stamp from before it was read
     used_working_directory: bool = False
     stems: set[str] = field(default_factory=set)
 
@@ -43,7 +44,7 @@ class Source:
         self.watch(path)
 
     def watch(self, path: Path) -> Path:
-        self.trail.files.add(str(path))
+        self.trail.files.setdefault(str(path), file_stamp(str(path)))
         return path
 
     def walk(self) -> Iterator[Path]:

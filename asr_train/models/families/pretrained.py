@@ -3,12 +3,12 @@
 import inspect
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from torch import nn
 
 from asr_train.core.errors import UserError, import_extra, suggest
-from asr_train.core.schema import Fraction, Positive, Whole
+from asr_train.core.schema import Fraction, Positive, up_to
 from asr_train.models import hub
 from asr_train.models.composed import ComposedModel
 from asr_train.models.contract import ModelConfig, Origin
@@ -17,7 +17,7 @@ from asr_train.text.tokenizers import Tokenizer
 
 @dataclass(frozen=True)
 class LoraConfig:
-    rank: Whole = 0  # 0: no LoRA
+    rank: Annotated[int, up_to(4_096, least=0)] = 0  # 0: no LoRA
     alpha: Positive | None = None  # by default twice the rank
     targets: list[str] = field(default_factory=list)  # by default every linear layer in a block
 

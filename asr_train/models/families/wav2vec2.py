@@ -4,7 +4,7 @@ import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from asr_train.audio.specaugment import SpecAugmentConfig, spec_augment
 from asr_train.core.batch import Batch, length_mask
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Positive, Whole, added_setting
+from asr_train.core.schema import Range, Whole, added_setting
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models import hub
 from asr_train.models.contract import Origin, StockExport
@@ -33,7 +33,9 @@ class Wav2Vec2Config(PretrainedConfig):
     # Over the projected features, of which there are 50 a second.
     specaugment: SpecAugmentConfig = field(default_factory=lambda: SpecAugmentConfig(1, 64, 1.0, 10))
     # The frames a second by which time masks are counted. By default, the model's real rate.
-    mask_frame_rate: Positive | None = added_setting(None, earlier=100.0)
+    mask_frame_rate: Annotated[float, Range("a number from 1 to 16000", 1, 16000)] | None = added_setting(
+        None, earlier=100.0
+    )
 
 
 def standardised(values: Tensor, lengths: Tensor, epsilon: float) -> Tensor:

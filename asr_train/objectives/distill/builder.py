@@ -1,22 +1,19 @@
 """Sets up distillation: the teacher, its transcripts, and which of the two ways to learn from it."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
 from asr_train.core.errors import UserError
-from asr_train.core.files import checksum
+from asr_train.core.files import cache_folder, checksum
 from asr_train.core.schema import added_settings
 from asr_train.core.seeds import derive_seed
-from asr_train.data.cache import cache_folder
 from asr_train.data.corpus import Corpus, fingerprints
 from asr_train.decoding.config import stored_decoding
 from asr_train.decoding.transcriber import Transcriber, plain_forward
 from asr_train.engine.frozen import freeze
 from asr_train.models.contract import Recogniser
-from asr_train.models.weights import weight_values, weights_hash
-from asr_train.objectives.builder import ObjectiveBuilder, RunContext
+from asr_train.objectives.builder import ObjectiveBuilder, RunContext, Start
 from asr_train.objectives.config import DistillConfig
 from asr_train.objectives.contract import Objective
 from asr_train.objectives.distill.labelling import Labeller
@@ -31,10 +28,10 @@ class DistillBuilder(ObjectiveBuilder):
     def __init__(self, config: DistillConfig, run: RunContext) -> None:
         super().__init__(config, run)
         name, language = str(config.teacher), config.language or run.language
-        self.teacher, metadata, folder = self.open_other_model(name, "objective.teacher", language)
+        self.teacher, metadata, folder, weights = self.open_other_model(name, "objective.teacher", language)
         if config.language and getattr(self.teacher.config, "language", None) != config.language:
             raise UserError(f"objective.language has no effect: {name} takes no language, or has its own. Remove it.")
-        decoding, weights = stored_decoding(metadata.decoding, folder, {}), weights_hash(weight_values(self.teacher))
+        decoding = stored_decoding(metadata.decoding, folder, {})
         self.fingerprint = {"objective.teacher": {"weights": weights}}
         self.forward = freeze(self.teacher, run.setup, run.ranks)
         # A run finds its transcripts again by this key, so a moved teacher or a new release must not change it.
@@ -53,6 +50,8 @@ class DistillBuilder(ObjectiveBuilder):
             cache=cache_folder(run.data.cache_dir),
             allow_commands=run.data.allow_commands,
             workers=run.data.workers(run.ranks.device.type == "cuda"),
+            patience=run.patience,
+            measured=run.measured,
         )
         self.given: list[Corpus] = []
         self.shared_terms: list[str] = []  # those whose logits are distilled; if none, transcripts are
@@ -71,7 +70,7 @@ class DistillBuilder(ObjectiveBuilder):
         self.fingerprint |= fingerprints("model_labelled", corpora)
         return corpora
 
-    def build(self, model: Recogniser, start: Callable[[], Recogniser], corpora: list[Corpus]) -> Objective:
+    def build(self, model: Recogniser, start: Start, corpora: list[Corpus]) -> Objective:
         if self.shared_terms:
             return FromLogits(self.config, self.forward, self.shared_terms)
         return FromTranscripts(self.config)

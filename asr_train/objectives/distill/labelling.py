@@ -1,6 +1,5 @@
 """Has a teacher transcribe training data, once, and makes of that a corpus that holds its transcripts."""
 
-import filecmp
 import json
 import logging
 from contextlib import closing
@@ -15,13 +14,17 @@ from asr_train.core.errors import UserError
 from asr_train.core.files import locked
 from asr_train.core.jsonl import JsonRow, finite, read_rows
 from asr_train.core.problems import Problem, Reason
+from asr_train.core.run_files import LABELS
 from asr_train.core.seeds import derive_seed
 from asr_train.core.terminal import shows_progress
+from asr_train.core.writing import new_file
 from asr_train.data.cache import open_index
 from asr_train.data.corpus import Corpus, untranscribed
 from asr_train.data.evaluation import Batching
 from asr_train.data.manifests.native import as_row
 from asr_train.data.manifests.source import ReadOptions
+from asr_train.data.measured import Measurements
+from asr_train.data.outages import Patience
 from asr_train.data.requests import Topology
 from asr_train.decoding.corpus import transcribe_corpus
 from asr_train.decoding.transcriber import Transcriber, Transcript
@@ -30,7 +33,6 @@ from asr_train.models.contract import Forward
 
 logger = logging.getLogger(__name__)
 
-FOLDER = "model_labelled"
 ID_SUFFIX = "#teacher"  # of the teacher's version of a row that has a transcript already
 _BATCH_SECONDS = 120  # fixed, so that the batches, and with them the transcripts, depend on no setting
 _BATCHES_A_ROUND = 8  # after each round the transcripts are on the disk
@@ -49,6 +51,8 @@ class Labeller:
     cache: Path
     allow_commands: bool
     workers: int
+    patience: Patience
+    measured: Measurements
 
     def label(self, corpus: Corpus, transcribed_too: bool) -> Corpus:
         """Rows without a transcript get the teacher's. With `transcribed_too`, the others are there twice."""
@@ -58,12 +62,13 @@ class Labeller:
             return corpus
         key = f"{derive_seed(self.key, index.meta['fingerprint']):016x}"
         # The run keeps its own copy, so that it resumes with the same transcripts wherever it goes on.
-        stores = [self.cache / f"transcripts-{key}-{self.precision}.jsonl", self.run_folder / FOLDER / f"{key}.jsonl"]
+        stores = [self.cache / f"transcripts-{key}-{self.precision}.jsonl", self.run_folder / LABELS / f"{key}.jsonl"]
         labels = self._transcribe(replace(corpus, chosen=wanted), stores)
         manifest = stores[1].with_suffix(f".{'all' if transcribed_too else 'filled'}.manifest.jsonl")
         with self.ranks.main_first():
             left_out = self._write(corpus, wanted, labels, manifest) if self.ranks.is_main else []
             new = open_index(str(manifest), ReadOptions("asr_train", allow_commands=self.allow_commands), self.cache)
+        self.measured.apply(manifest.stem, new)
         return Corpus(corpus.name, new, np.ones(len(new), bool), corpus.weight, filtered=self.ranks.from_main(left_out))
 
     def _transcribe(self, corpus: Corpus, stores: list[Path]) -> dict[int, JsonRow]:
@@ -81,7 +86,7 @@ class Labeller:
         todo = int(missing.sum())
         logger.info("%s: %d teacher's transcripts to make, %d to reuse", corpus.name, todo, len(corpus) - todo)
         # The batches are those of an uninterrupted labelling, as a transcript may turn on the rounding in its batch.
-        batching = Batching(_BATCH_SECONDS, Topology(ranks.rank, ranks.count), self.workers)
+        batching = Batching(_BATCH_SECONDS, Topology(ranks.rank, ranks.count), self.workers, patience=self.patience)
         batches = transcribe_corpus(corpus, self.transcriber, self.forward, batching, needed=missing)
         bar = tqdm(
             desc="Labelling", total=todo, unit=" utterances", disable=not (ranks.is_main and shows_progress()), delay=1
@@ -108,8 +113,7 @@ class Labeller:
     def _write(self, corpus: Corpus, wanted: np.ndarray, labels: dict[int, JsonRow], manifest: Path) -> list[Problem]:
         """Returns the rows that got no transcript."""
         left_out = []
-        partial = manifest.with_suffix(".partial")
-        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        with new_file(manifest) as staged, staged.open("w", encoding="utf-8", errors="backslashreplace") as file:
             for row, utterance in compress(enumerate(corpus.index), corpus.chosen):
                 versions = [] if wanted[row] and utterance.text is None else [utterance]
                 key = utterance.id + ID_SUFFIX * len(versions)
@@ -128,10 +132,6 @@ class Labeller:
                 f"None of the teacher's transcripts of {corpus.name} is left: the highest confidence is {best:.3f}, "
                 f"and objective.min_confidence={self.min_confidence:g}. Lower that, or choose a better teacher."
             )
-        if manifest.exists() and filecmp.cmp(partial, manifest, shallow=False):
-            partial.unlink()  # an untouched manifest keeps its index
-        else:
-            partial.replace(manifest)
         return left_out
 
 

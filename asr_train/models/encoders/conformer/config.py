@@ -1,11 +1,11 @@
 """The Conformer's settings. The defaults are `conformer_small`."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
 from asr_train.audio.specaugment import SpecAugmentConfig
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Count, Fraction, NonNegative
+from asr_train.core.schema import Count, Fraction, NonNegative, Repeats, up_to
 from asr_train.models.encoder_with_heads import HeadsConfig
 
 
@@ -16,15 +16,15 @@ class ConformerConfig(HeadsConfig):
     mel_bins: Count = 80
     normalise_each_bin: bool = True
     subsampling: Literal[2, 4, 8] = 4
-    subsampling_channels: Count = 32
+    subsampling_channels: Annotated[int, up_to(4_096)] = 32
     separable_subsampling: bool = False
-    layers: Count = 4
-    width: Count = 144
+    layers: Repeats = 4
+    width: Annotated[int, up_to(16_384)] = 144
     self_attention: bool = True  # in the encoder
     macaron: bool = True  # a feed-forward module at the start of each block too
-    kernel: Count = 15
+    kernel: Repeats = 15
     layer_drop: Fraction = 0.0
-    experts: Count = 1
+    experts: Repeats = 1
     experts_per_frame: Count = 1
     balance_weight: NonNegative = 0.01
     specaugment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)

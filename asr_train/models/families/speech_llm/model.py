@@ -12,7 +12,7 @@ from asr_train.core import private_apis
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
 from asr_train.core.prefixes import has_prefix
-from asr_train.core.schema import Count
+from asr_train.core.schema import Repeats, Width
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models import hub
 from asr_train.models.contract import Origin
@@ -35,8 +35,8 @@ class SpeechLlmConfig(PretrainedConfig):
     encoder: str = "openai/whisper-tiny"
     freeze_encoder: bool = True
     freeze_llm: bool = True
-    stack: Count = 5
-    projector_width: Count = 1024
+    stack: Repeats = 5
+    projector_width: Width = 1024
     prompt: str = "Transcript:"
     template: str = "{audio}{prompt}"
 

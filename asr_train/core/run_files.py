@@ -1,0 +1,30 @@
+"""The names that training keeps for itself in a run folder."""
+
+import re
+from pathlib import Path
+
+CHECKPOINTS, FINAL, CONFIG, COMMAND = "checkpoints", "final", "config.yaml", "command.json"
+METRICS, SKIPPED, EVENTS, DIAGNOSIS = "metrics.jsonl", "skipped.jsonl", "events.jsonl", "diagnosis.json"
+REPORT, MEASURED, PROFILE, TENSORBOARD = "report.html", "measured", "profile", "tensorboard"
+LOCK, LOG, RESULT, FAILURE, LABELS = ".lock", "train.log", "result.json", "failure.txt", "model_labelled"
+
+OF_A_START = (RESULT, FAILURE, LABELS)  # these may be written before the training begins
+OF_A_TRAINING = (CHECKPOINTS, FINAL, CONFIG, COMMAND, METRICS, SKIPPED, EVENTS, DIAGNOSIS, REPORT, MEASURED, PROFILE)
+
+
+def saved_steps(run: Path) -> list[int]:
+    names = (re.fullmatch(r"step-(\d{9,})", path.name) for path in (run / CHECKPOINTS).glob("step-*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def has_begun(folder: Path) -> bool:
+    """Whether a training has begun here, so that the names above are its own."""
+    signs = ((LOCK, LOG, COMMAND), (CONFIG, METRICS, SKIPPED))
+    return bool(saved_steps(folder)) or any(all((folder / name).exists() for name in names) for names in signs)
+
+
+def owning_run(path: Path) -> Path | None:
+    """The run folder that keeps this name for itself, if any. Other commands may write a run's report and model."""
+    entry = path.parent if path.parent.name == CHECKPOINTS and path.name.startswith("step-") else path
+    is_kept = entry.name in {LOCK, LOG, *OF_A_START, *OF_A_TRAINING} - {FINAL, REPORT}
+    return entry.parent if is_kept and has_begun(entry.parent) else None

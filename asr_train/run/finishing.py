@@ -1,0 +1,109 @@
+"""A run's result: writing it, knowing that it is there, and setting it aside when it no longer holds."""
+
+import logging
+from pathlib import Path
+
+from asr_train.checkpoint import layout
+from asr_train.checkpoint.averaging import average, best_whole_steps
+from asr_train.checkpoint.states import restore_states
+from asr_train.core.errors import UserError, some
+from asr_train.core.jsonl import read_rows
+from asr_train.core.outputs import OutputFile
+from asr_train.core.run_files import FINAL, METRICS, REPORT, saved_steps
+from asr_train.core.writing import holds_anything, set_aside
+from asr_train.models.folder import UnknownVersion, read_metadata, read_verified
+from asr_train.report.run_log import read_run
+from asr_train.run.job import Job
+from asr_train.run.settings import OF_THE_MACHINE, is_under
+from asr_train.training.loop import Trainer
+from asr_train.training.progress import Progress
+from asr_train.training.result import read_result, record_state
+
+logger = logging.getLogger(__name__)
+
+# What final/ is made from, besides the checkpoints.
+_OF_THE_FINAL_MODEL = ("checkpoint.avg_nbest_model", "checkpoint.keep_nbest_models", "decoding", "model", "init_from")
+
+
+def finished_step(job: Job) -> int | None:
+    """The run's last step, if it has finished and the command asks for nothing else."""
+    config, folder = job.config, Path(job.config.output_dir)
+    result = read_result(folder)
+    if config.resume != "auto" or not (folder / FINAL).is_dir() or result.get("state", "finished") != "finished":
+        return None
+    changed = [key for key in job.changed if not is_under(key, OF_THE_MACHINE)]
+    step = result.get("step") or max((row.get("step", 0) for row in read_rows(folder / METRICS)), default=0)
+    if not saved_steps(folder):
+        if changed:
+            raise _cannot(f"go on with another {some(changed)}", folder)
+        if _is_damaged(folder / FINAL):
+            raise _cannot(f"make {folder / FINAL} again, which is damaged", folder)
+        return step
+    last = layout.checkpoint_path(folder, step)
+    if not layout.damage(last, layout.STATE):  # config.yaml may have been given a higher limit by hand
+        restore_states(last, {"progress": (progress := Progress())})
+        if not progress.has_reached_the_end(config.train):
+            return None
+    return None if changed or _is_damaged(folder / FINAL) else step
+
+
+def set_aside_outdated(job: Job, is_at_its_end: bool) -> None:
+    """Before the run changes any other file. `is_at_its_end`: it has no step to make, and keeps its checkpoints."""
+    folder = Path(job.config.output_dir)
+    if holds_anything(final := folder / FINAL):
+        if is_at_its_end and _is_damaged(final):
+            logger.warning("%s is damaged, and is made again. It is now %s.", final, set_aside(final, "damaged"))
+        elif not is_at_its_end or any(is_under(key, _OF_THE_FINAL_MODEL) for key in job.changed):
+            logger.info("The run's earlier result is now %s.", set_aside(final))
+    record_state(folder, "running")
+
+
+def write_results(trainer: Trainer, has_final: bool) -> None:
+    """final/, unless the run `has_final` from before, and the report. Only rank 0 calls it."""
+    progress, scores, folder = trainer.progress, trainer.scores.by_step, trainer.folder
+    if progress.has_stalled(trainer.config):
+        logger.info("Stopped early: %d validations brought no better score.", progress.validations_since_best)
+    if progress.skipped_steps or progress.skipped_utterances:
+        logger.warning(
+            "Skipped in training: %d steps, %d utterances.", progress.skipped_steps, progress.skipped_utterances
+        )
+    step, final = progress.position.step, folder / FINAL
+    if has_final:
+        logger.info("The run had already finished, at step %d. %s stays as it is.", step, final)
+    else:
+        if holds_anything(final):
+            logger.warning("Something else has written %s, which is now %s.", final, set_aside(final))
+        trainer.writer.prune(scores)
+        steps = best_whole_steps(folder, scores, trainer.saving.avg_nbest_model)
+        average(folder, steps, trainer.writer.run.metadata, final)
+        logger.info("Finished at step %d. Averaged %d checkpoint(s), of steps %s.", step, len(steps), steps)
+    if trainer.config.report:
+        _write_report(folder)
+    record_state(folder, "finished", step)
+
+
+def _write_report(folder: Path) -> None:
+    from asr_train.report.page import PAGE, render  # slow to import
+
+    try:
+        OutputFile(folder / REPORT, PAGE).write([render([read_run(str(folder))])])
+        logger.info("Report: %s", folder / REPORT)
+    except UserError as error:
+        logger.warning("The model is whole, but there is no report: %s", error)
+
+
+def _cannot(what: str, folder: Path) -> UserError:
+    return UserError(
+        f"The run in {folder} has finished and its checkpoints are gone, so it cannot {what}. "
+        f"Choose another output_dir; init_from.path={folder / FINAL} starts from this run's model."
+    )
+
+
+def _is_damaged(model: Path) -> bool:
+    try:
+        read_metadata(model)
+        return not read_verified(model)
+    except UnknownVersion:
+        raise
+    except UserError:
+        return True
