@@ -74,9 +74,9 @@ def main() -> None:
         # The run takes frozen weights from one run, and its command names a checkpoint of another.
         source = finished(Job(folder / "source", *settings, "train.max_steps=20"))
         settings += [f"init_from.path={source}", "model.freeze=[encoder.subsampling]"]
-        settings += ["checkpoint.excludes=[encoder.subsampling]", "train.early_stopping_patience=12"]
+        settings += ["checkpoint.excludes=[encoder.subsampling]", "train.early_stopping_patience=10"]
         start = finished(Job(folder / "start", *settings, "train.max_steps=3"))
-        settings += [f"resume={start}/checkpoints/step-000000003", f"train.max_steps={40 * options.events}"]
+        settings += [f"resume={start}/checkpoints/step-000000003", f"train.max_steps={25 * options.events}"]
         settings += options.settings
         expected = outcome(undisturbed := finished(Job(folder / "undisturbed", *settings)))
         steps = result_of(undisturbed)["step"]
@@ -93,9 +93,12 @@ def main() -> None:
                 if job.wait() != status or state not in (None, result_of(job.run)["state"]):
                     sys.exit(f"It ended with {job.wait()} and {result_of(job.run)}:\n{job.output()[-3000:]}")
                 job, restarts = Job(job.run, *settings), restarts + 1
+        if not (source / "final").exists():  # final/ records where its source is, so that goes back first
+            job.wait_until(job.step)
+            EVENTS["source set aside"](job, draw)
+            job.wait()
+            job = Job(job.run, *settings)
         finished(job)
-        for moved in source.glob("final.earlier"):
-            moved.rename(source / "final")
         found = outcome(finished(Job(job.run, *settings)))  # the finished run's command changes nothing
     print(f"{len(names)} events and {restarts} restarts: {dict(sorted(Counter(names).items()))}")
     print("; ".join(f"identical {part}: {found[part] == expected[part]}" for part in expected))
