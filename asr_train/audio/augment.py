@@ -12,6 +12,7 @@ from typing import Annotated
 import numpy as np
 
 from asr_train.audio import reading
+from asr_train.audio.faults import load_measured
 from asr_train.core.errors import UserError
 from asr_train.core.schema import Positive, Range, Share
 from asr_train.core.seeds import derive_seed, uniforms
@@ -57,7 +58,7 @@ class Augmenter:
     def fingerprint(self) -> int:
         return derive_seed([(Path(path).name, *recording) for path, recording in self.noises + self.responses])
 
-    def __call__(self, samples: np.ndarray, seed: int, load: Load = reading.load_measured) -> np.ndarray:
+    def __call__(self, samples: np.ndarray, seed: int, load: Load = load_measured) -> np.ndarray:
         """If `load` gives None for a recording, the samples go without it."""
         config = self.config
         reverb, room, channel, noisy, noise, place, snr, gain = uniforms(derive_seed(seed, "waveform"), 8).tolist()

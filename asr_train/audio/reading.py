@@ -6,12 +6,11 @@ import os
 import re
 import subprocess
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import soundfile
@@ -26,11 +25,7 @@ AUDIO_SUFFIXES = frozenset(
 # FFmpeg also knows playlist formats, which would make it open other files and URLs.
 _PYAV_OPTIONS = {"format_whitelist": "mov,matroska,asf,aac,mp3,ogg,wav,flac,nistsphere"}
 _ONE_COMMAND_AT_A_TIME = threading.Lock()  # or threads that read one recording's segments would each run it
-_ROUNDING_SAMPLES = SAMPLE_RATE // 100  # by which resampling may miss the planned length
-_QUIET_SECONDS = 2  # for which a file must have stayed as it is, before its bytes are blamed
 _DISK_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EMFILE, errno.ENFILE)
-
-T = TypeVar("T")
 
 
 class AudioError(Exception):
@@ -134,47 +129,7 @@ def open_bytes(ref: AudioRef) -> BinaryIO:
             file.seek(ref.offset)
             return io.BytesIO(file.read(ref.size))
     except OSError as error:
-        raise _unavailable(ref, error) from error
-
-
-def settled(read: Callable[[], T], ref: AudioRef) -> T:
-    """Calls `read`. Any AudioError but `Unavailable` is then a fault of the bytes, which every run would meet.
-
-    Decoders take a failing disk, or a file that is still being copied, for damaged audio.
-    """
-    try:
-        return read()
-    except AudioError as error:
-        if isinstance(error, Unavailable) or ref.command:
-            raise
-    _require_bytes(ref)
-    return read()
-
-
-def load_measured(ref: AudioRef, expected: int, speed: float = 1.0) -> np.ndarray:
-    """As `load`, for audio that was measured before and should give about `expected` samples."""
-
-    def load_and_compare() -> np.ndarray:
-        samples = load(ref, speed)
-        if abs(len(samples) - expected) > _ROUNDING_SAMPLES:
-            lengths = f"{len(samples) / SAMPLE_RATE:.2f} s, not {expected / SAMPLE_RATE:.2f} s"
-            raise AudioError(Reason.AUDIO_CHANGED, f"{ref.place} gives {lengths}")
-        return samples
-
-    try:
-        return settled(load_and_compare, ref)
-    except Unavailable:
-        raise
-    except AudioError:
-        if not ref.command and _is_being_written(ref):
-            raise Unavailable(Reason.AUDIO_CHANGED, f"{ref.place} is being written", ref.path) from None
-        raise
-
-
-def _require_bytes(ref: AudioRef) -> None:
-    with opened(ref) as file:
-        while file.read(1 << 22):
-            pass
+        raise unavailable(ref, error) from error
 
 
 @contextmanager
@@ -183,17 +138,10 @@ def opened(ref: AudioRef) -> Iterator[BinaryIO]:
         with open_bytes(ref) as file:
             yield file
     except OSError as error:
-        raise _unavailable(ref, error) from error
+        raise unavailable(ref, error) from error
 
 
-def _is_being_written(ref: AudioRef) -> bool:
-    try:
-        return abs(time.time() - Path(ref.path).stat().st_ctime) < _QUIET_SECONDS
-    except OSError as error:
-        raise _unavailable(ref, error) from error
-
-
-def _unavailable(ref: AudioRef, error: OSError) -> Unavailable:
+def unavailable(ref: AudioRef, error: OSError) -> Unavailable:
     if isinstance(error, FileNotFoundError):
         return Unavailable(Reason.MISSING_AUDIO, ref.path, ref.path)
     return Unavailable(Reason.UNREADABLE_AUDIO, f"{ref.place}: {error.strerror}", ref.path, error.errno in _DISK_FAULTS)

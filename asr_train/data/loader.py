@@ -14,6 +14,7 @@ import torch
 
 from asr_train.audio import reading
 from asr_train.audio.augment import Augmenter
+from asr_train.audio.faults import load_measured
 from asr_train.core.batch import Batch, Row
 from asr_train.core.problems import Problem
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef
@@ -80,7 +81,7 @@ def _added_recording(
 ) -> np.ndarray | None:
     """Noise or a room for the utterance `key`, which is trained on even if it must go without."""
     try:
-        return reading.load_measured(ref, samples)
+        return load_measured(ref, samples)
     except reading.AudioError as error:
         problem = _lasting_problem(error, gone, key)
         problems.append(problem._replace(detail=f"it was not augmented with {problem.detail}", unusable=False))
@@ -96,7 +97,7 @@ def _lasting_problem(error: reading.AudioError, gone: Container[str], key: str) 
 
 def read_row(row: Row, speed: float = 1.0) -> np.ndarray:
     """Exactly the planned number of samples."""
-    samples = reading.load_measured(row.utterance.audio, row.samples, speed)
+    samples = load_measured(row.utterance.audio, row.samples, speed)
     return samples[: row.samples] if len(samples) >= row.samples else np.pad(samples, (0, row.samples - len(samples)))
 
 

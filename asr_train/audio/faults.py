@@ -1,0 +1,64 @@
+"""Tells audio whose bytes are at fault, which every run would skip, from audio that only cannot be had at present."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from asr_train.audio.reading import AudioError, Unavailable, load, opened, unavailable
+from asr_train.core.problems import Reason
+from asr_train.core.utterance import SAMPLE_RATE, AudioRef
+
+T = TypeVar("T")
+
+_ROUNDING_SAMPLES = SAMPLE_RATE // 100  # by which resampling may miss the planned length
+_QUIET_SECONDS = 2  # for which a file must have stayed as it is, before its bytes are blamed
+
+
+def settled(read: Callable[[], T], ref: AudioRef) -> T:
+    """Calls `read`. Any AudioError but `Unavailable` is then a fault of the bytes, which every run would meet.
+
+    Decoders take a failing disk for damaged audio, so the bytes are read once by themselves.
+    """
+    try:
+        return read()
+    except AudioError as error:
+        if isinstance(error, Unavailable) or ref.command:
+            raise
+    _require_bytes(ref)
+    return read()
+
+
+def load_measured(ref: AudioRef, expected: int, speed: float = 1.0) -> np.ndarray:
+    """As `load`, for audio that was measured before and should give about `expected` samples."""
+
+    def load_and_compare() -> np.ndarray:
+        samples = load(ref, speed)
+        if abs(len(samples) - expected) > _ROUNDING_SAMPLES:
+            lengths = f"{len(samples) / SAMPLE_RATE:.2f} s, not {expected / SAMPLE_RATE:.2f} s"
+            raise AudioError(Reason.AUDIO_CHANGED, f"{ref.place} gives {lengths}")
+        return samples
+
+    try:
+        return settled(load_and_compare, ref)
+    except Unavailable:
+        raise
+    except AudioError:
+        if not ref.command and _is_being_written(ref):
+            raise Unavailable(Reason.AUDIO_CHANGED, f"{ref.place} is being written", ref.path) from None
+        raise
+
+
+def _require_bytes(ref: AudioRef) -> None:
+    with opened(ref) as file:
+        while file.read(1 << 22):
+            pass
+
+
+def _is_being_written(ref: AudioRef) -> bool:
+    try:
+        return abs(time.time() - Path(ref.path).stat().st_ctime) < _QUIET_SECONDS
+    except OSError as error:
+        raise unavailable(ref, error) from error
