@@ -91,7 +91,7 @@ def _with_left_out(
             here = replace(excluded, source=str(_model_in(Path(sources[-1]).absolute())))
             found = replace(found, excluded=here)
             weights.append(_from_excluded(here, folder))
-        if parts:
+        if metadata.left_in_sources:
             moved = dict(zip(parts, sources, strict=False))
             commits = {key: commit for key, commit in found.revisions.items() if moved.get(key) == parts.get(key)}
             model = build_model(folder, replace(found, sources=moved, revisions=commits), trust_code)

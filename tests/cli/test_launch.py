@@ -37,7 +37,9 @@ def test_the_launcher_shows_the_first_cause(tmp_path, train_set):
     arguments = ("asr-train", "train", "--processes", 2, *Run(tmp_path, train_set).settings)
     outcome = finish(program(*arguments, env={"FAULT": "raise:2:1"}))
     assert outcome.status == 1
-    assert "ZeroDivisionError: the first cause" in outcome.err.partition("Root Cause")[2]
+    assert "ZeroDivisionError: the first cause" in outcome.err
+    assert "ZeroDivisionError: the first cause" in Run(tmp_path, train_set).result()["cause"]
+    assert outcome.err.count("Traceback") == 1
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the launcher's terminal is found through /proc")
