@@ -6,11 +6,11 @@ from typing import Any
 
 from asr_train.data.parallel import MOST_PROCESSES
 from asr_train.decoding.methods import METHODS
+from asr_train.text.normalise import NAMED
 
 _DATA = "a manifest, folder or shard list in any known format"
 _MODEL = "a model folder, a checkpoint, a run folder, or a Hugging Face name"
-_TEXTS = "a file of `id text` lines, or a manifest"
-_NORMALISERS = ["none", "lower", "basic"]
+_TEXTS = "lines of text, with or without IDs, or a manifest"
 
 
 def positive(kind: type, most: int = 10**15) -> Callable[[str], Any]:
@@ -99,18 +99,18 @@ def command_parser() -> argparse.ArgumentParser:
 
     sub = command("evaluate", "decode_commands:evaluate", "transcribe and score", *runs_a_model, _scoring)
     sub.add_argument("data", nargs="+", metavar="DATA", help=_DATA)
-    sub.add_argument("--normaliser", choices=_NORMALISERS, help="for both texts (default: the model's own)")
+    sub.add_argument("--normaliser", choices=list(NAMED), help="for both texts (default: the model's own)")
     sub.add_argument("--hypotheses", metavar="FILE", help="also write the transcripts here")
     sub.add_argument("--processes", type=positive(int, MOST_PROCESSES), help="how many share the work (default: 1)")
     sub.add_argument("--save-decoding", action="store_true", help="make these decoding settings the model's defaults")
 
     summary = "score transcripts; with two, test whether they differ"
-    sub = command("score", "score_command:score", summary, _json, _scoring, _normaliser)
+    sub = command("score", "score_command:score", summary, _json, _scoring, _texts)
     sub.add_argument("reference", metavar="REF", help=_TEXTS)
     sub.add_argument("hypotheses", metavar="HYP", help=_TEXTS)
     sub.add_argument("other", metavar="HYP2", nargs="?", help="a second system's")
 
-    sub = command("ngram", "score_command:ngram", "make an ARPA language model from transcripts", _normaliser)
+    sub = command("ngram", "score_command:ngram", "make an ARPA language model from transcripts", _texts)
     sub.add_argument("data", nargs="+", metavar="DATA", help=_TEXTS)
     sub.add_argument("out", metavar="OUT", help="the file to write")
     sub.add_argument("--order", type=int, choices=range(2, 7), default=3, help="(default: 3)")
@@ -172,8 +172,14 @@ def _scoring(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--alignments", metavar="FILE", help="write each utterance's alignment here")
 
 
-def _normaliser(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--normaliser", choices=_NORMALISERS, default="none", help="(default: none)")
+def _texts(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--normaliser", choices=list(NAMED), default="none", help="(default: none)")
+    parser.add_argument("--language", help="whose rules fold the case, where the data name none, such as tr")
+    parser.add_argument(
+        "--ids",
+        action=argparse.BooleanOptionalAction,
+        help="whether each line of text begins with an ID (default: only if the files show it)",
+    )
 
 
 def _model(parser: argparse.ArgumentParser) -> None:

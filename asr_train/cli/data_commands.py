@@ -36,7 +36,7 @@ def check(options: Namespace) -> int:
         if not options.quick:
             found += listen(corpus.index)
         if options.model:
-            found += target_problems(corpus.index, TextEncoder(metadata.text, model.tokenizer), model)
+            found += target_problems(corpus.index, TextEncoder.of(metadata.text, model), model)
         summaries.append(_summary(_without(corpus, [row for row, problem in found if problem.unusable])))
         problems[corpus.name] = [problem for _, problem in sorted(found)]
     for first, second in combinations(corpora, 2):

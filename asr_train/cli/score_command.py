@@ -6,11 +6,13 @@ from argparse import Namespace
 
 from asr_train.core.errors import UserError, some
 from asr_train.core.outputs import OutputFile, Outputs
-from asr_train.data.transcripts import paired, read_transcripts
+from asr_train.data.transcripts import Transcripts, paired, read_transcripts
 from asr_train.scoring import results
 from asr_train.scoring.error_rates import Pair
 from asr_train.text.ngram import ARPA, arpa_lines
-from asr_train.text.normalise import NAMED, mixed_units
+from asr_train.text.normalise import NAMED
+from asr_train.text.scripts import words_of
+from asr_train.core.utterance import Utterance
 
 logger = logging.getLogger(__name__)
 
@@ -18,18 +20,20 @@ logger = logging.getLogger(__name__)
 def score(options: Namespace) -> None:
     outputs = Outputs([options.reference, options.hypotheses, options.other])
     alignments = None if options.alignments is None else outputs.file(options.alignments, results.ALIGNMENTS)
-    references = read_transcripts(options.reference)
+    paths = [path for path in (options.reference, options.hypotheses, options.other) if path]
+    references, *others = _matched(paths, read_transcripts(paths, options.ids, belong_together=True))
+    normaliser = NAMED[options.normaliser].assuming(options.language)
     if not references:
         raise UserError(f"{options.reference} holds no utterances.")
     if untold := [key for key, each in references.items() if each.text is None]:
         raise UserError(f"{options.reference} has no transcript for {some(untold)}. Add them.")
     systems, scored = [], []
-    for path in filter(None, (options.hypotheses, options.other)):
-        heard = {key: each.text for key, each in read_transcripts(path).items() if each.text is not None}
+    for path, other in zip(paths[1:], others, strict=True):
+        heard = {key: each.text for key, each in other.items() if each.text is not None}
         extra = [key for key in heard if key not in references]
         if extra and len(extra) == len(heard):
             raise UserError(f"No ID of {path} ({some(extra, 3)}) is in {options.reference} ({some([*references], 3)}).")
-        systems.append(paired(references, heard, NAMED[options.normaliser]))
+        systems.append(paired(references, heard, normaliser))
         scored.append(results.score(systems[-1], options.normaliser, scored_groups(options)) | {"extra_ids": extra})
         for ids, what in ((scored[-1]["missing_ids"], "missing, scored as empty"), (extra, "not in the reference")):
             if ids:
@@ -47,12 +51,36 @@ def score(options: Namespace) -> None:
         print(results.describe_comparison(results.compare(*systems)))
 
 
+def _matched(paths: list[str], files: list[Transcripts]) -> list[dict[str, Utterance]]:
+    """Files without IDs are compared line by line."""
+    without = [path for path, each in zip(paths, files, strict=True) if not each.has_ids]
+    if not without:
+        return [each.by_id for each in files]
+    if having := [path for path in paths if path not in without]:
+        raise UserError(
+            f"No ID of {having[0]} can be matched, since the lines of {without[0]} seem to be text alone. Give each "
+            "line its ID. Or pass --ids if each begins with one already, or --no-ids if no file has any."
+        )
+    spoken = {key for each in files for key, utterance in each.by_id.items() if utterance.text}
+    for path, each in zip(paths, files, strict=True):
+        if not spoken <= each.by_id.keys():
+            raise UserError(
+                f"{path} has {len(each.by_id)} lines, where another file has {max(map(int, spoken))}. Without IDs, "
+                "they are compared line by line, so an empty transcript needs an empty line. If each line begins "
+                "with an ID, pass --ids."
+            )
+    logger.info("The files have no IDs, so they are compared line by line.")
+    return [{key: utterance for key, utterance in each.by_id.items() if key in spoken} for each in files]
+
+
 def ngram(options: Namespace) -> None:
-    out = Outputs(options.data).file(options.out, ARPA)
-    texts = [
-        NAMED[options.normaliser](each.text or "") for path in options.data for each in read_transcripts(path).values()
-    ]
-    sentences = [[word for word in mixed_units(text) if word not in ("<s>", "</s>", "<unk>")] for text in texts]
+    out, texts = Outputs(options.data).file(options.out, ARPA), []
+    normaliser = NAMED[options.normaliser].assuming(options.language)
+    for path, (rows, has_ids) in zip(options.data, read_transcripts(options.data, options.ids), strict=True):
+        texts += [normaliser(each.text or "", each.language) for each in rows.values() if each.text or has_ids]
+        if not has_ids and options.ids is None:
+            logger.info("Each line of %s is taken as a whole sentence. If it begins with an ID, pass --ids.", path)
+    sentences = [[word for word in words_of(text) if word not in ("<s>", "</s>", "<unk>")] for text in texts]
     if not any(sentences):
         raise UserError(f"There is no text in {some(options.data)}.")
     out.write(arpa_lines(sentences, options.order))

@@ -83,7 +83,7 @@ class Sampler:
                 utterance, speed = self.corpora[corpus].index[row], self.settings.speeds[speed_number]
                 target = self.targets[corpus][row : row + 1]
                 if self.rules.fits(np.array([length]), target["tokens"], target["repeats"])[0]:
-                    tokens = self.text_encoder.encode(utterance.text)
+                    tokens = self.text_encoder.encode(utterance.text, utterance.language)
                     clips.append(Clip(Row(utterance, length, tokens, seed=seed, corpus=corpus), speed))
                 else:
                     skipped.append(misfit(utterance.id, target["tokens"][0], length, speed))

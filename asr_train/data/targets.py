@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 from tqdm import tqdm
@@ -21,7 +21,8 @@ from asr_train.data.index import Index
 from asr_train.data.parallel import map_chunks
 from asr_train.text.loading import load_tokenizer
 from asr_train.text.normalise import Normaliser
-from asr_train.text.tokenizers import Tokenizer, TokenizerConfig, train_tokenizer
+from asr_train.text.tokenizers import Tokenizer, TokenizerConfig
+from asr_train.text.learning import train_tokenizer
 
 # `repeats` counts tokens that equal the one before: CTC needs a frame between those.
 TARGET = np.dtype([("tokens", np.int32), ("repeats", np.int32), ("unknown", np.bool_)])
@@ -44,11 +45,15 @@ class TextEncoder:
     normaliser: Normaliser
     tokenizer: Tokenizer
 
-    def encode(self, text: str | None) -> list[int]:
-        return self.tokenizer.encode(self.normaliser(text or ""))
+    @classmethod
+    def of(cls, normaliser: Normaliser, model: Any) -> Self:
+        return cls(normaliser.assuming(model.language), model.tokenizer)
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self.normaliser(self.tokenizer.decode(tokens))
+    def encode(self, text: str | None, language: str | None = None) -> list[int]:
+        return self.tokenizer.encode(self.normaliser(text or "", language))
+
+    def decode(self, tokens: Sequence[int], language: str | None = None) -> str:
+        return self.normaliser(self.tokenizer.decode(tokens), language)
 
     def targets(self, index: Index) -> np.ndarray:
         """[rows] of TARGET."""
@@ -60,9 +65,8 @@ class TextEncoder:
     def _cached_targets(self, index: Index, folder: Path) -> np.ndarray:
         with locked(folder.with_suffix(".lock")):
             if not folder.exists():
-                texts = tqdm(
-                    (row.text for row in index), "Tokenizing", len(index), disable=not shows_progress(), delay=1
-                )
+                rows = tqdm(index, "Tokenizing", disable=not shows_progress(), delay=1)
+                texts = ((row.text, row.language) for row in rows)
                 with new_folder(folder) as new, (new / "targets.bin").open("wb") as file:
                     file.writelines(map_chunks(partial(_count, self), texts, 20_000))
         return np.asarray(np.memmap(folder / "targets.bin", TARGET, "r"))
@@ -72,7 +76,8 @@ def target_problems(index: Index, text_encoder: TextEncoder, rules: ClipRules) -
     targets = text_encoder.targets(index)
     for row in np.flatnonzero(targets["unknown"]).tolist():
         utterance = index[row]
-        unknown = sorted(text_encoder.tokenizer.unknown(text_encoder.normaliser(utterance.text or "")))
+        text = text_encoder.normaliser(utterance.text or "", utterance.language)
+        unknown = sorted(text_encoder.tokenizer.unknown(text))
         detail = " ".join(map(repr, unknown))
         if not text_encoder.tokenizer.unknown("".join(unknown).swapcase()):
             detail += "; text.case=upper or lower would mend this"
@@ -95,18 +100,19 @@ def learn_tokenizer(
     folder = cache / f"tokenizer-{derive_seed(config, normaliser, contents):016x}"
     with locked(folder.with_suffix(".lock")):
         if not folder.exists():
-            texts = (normaliser(row.text or "") for index, mask in parts for row in compress(index, mask))
+            rows = (row for index, mask in parts for row in compress(index, mask))
+            texts = (normaliser(row.text or "", row.language) for row in rows)
             with new_folder(folder) as new:
                 train_tokenizer(config, texts, sum(int(mask.sum()) for _, mask in parts)).save(new)
     return load_tokenizer(folder)
 
 
-def count_tokens(text_encoder: TextEncoder, text: str | None) -> tuple[int, int, bool]:
+def count_tokens(text_encoder: TextEncoder, text: str | None, language: str | None) -> tuple[int, int, bool]:
     """The fields of TARGET for one transcript."""
-    normal = text_encoder.normaliser(text or "")
+    normal = text_encoder.normaliser(text or "", language)
     tokens = text_encoder.tokenizer.encode(normal)
     return len(tokens), sum(map(operator.eq, tokens, tokens[1:])), bool(text_encoder.tokenizer.unknown(normal))
 
 
-def _count(text_encoder: TextEncoder, texts: list[str | None]) -> bytes:
-    return np.array([count_tokens(text_encoder, text) for text in texts], TARGET).tobytes()
+def _count(text_encoder: TextEncoder, texts: list[tuple[str | None, str | None]]) -> bytes:
+    return np.array([count_tokens(text_encoder, text, language) for text, language in texts], TARGET).tobytes()

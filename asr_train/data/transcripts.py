@@ -1,16 +1,15 @@
-"""Texts by ID, from `id text` lines, a table with those columns, or any manifest. No audio is looked at."""
+"""Texts by ID, from lines of text, a table with those columns, or any manifest. No audio is looked at."""
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from asr_train.core.errors import UserError
-from asr_train.core.id_lines import read_id
 from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.data.manifests import UnknownFormat, read_utterances, text_files
 from asr_train.data.manifests.source import ReadOptions, Source, Trail, no_such_data
 from asr_train.data.manifests.text_files import MAX_TITLE_LINES
+from asr_train.data.text_lines import TextLines
 from asr_train.scoring.error_rates import Pair
 from asr_train.text.normalise import Normaliser
 
@@ -18,31 +17,65 @@ from asr_train.text.normalise import Normaliser
 _HEADER_WORDS = {"id", "text", "path", "sentence", "file_name", "transcription", "transcript"}
 
 
-def read_transcripts(path: str) -> dict[str, Utterance]:
+class Transcripts(NamedTuple):
+    by_id: dict[str, Utterance]
+    has_ids: bool  # if not, each line has its number for an ID
+
+
+def read_transcripts(paths: list[str], ids: bool | None = None, belong_together: bool = False) -> list[Transcripts]:
+    """`ids` says whether lines of text begin with an ID, where the files do not show that themselves.
+
+    Files that `belong_together` are about the same utterances, so the IDs in one show what is an ID in another.
+    """
+    files = [_open(path) for path in paths]
+    lines = [each for each in files if isinstance(each, TextLines)]
+    known = {key for each in files if not isinstance(each, TextLines) for key in each}
+    known |= {key for each in lines if each.shows_ids for key in each.first_words}
+    if ids is None and belong_together and not known and len(lines) > 1:
+        lines[0].require_other_first_words(lines[1:])
+    return [
+        _from_lines(each, ids, known if belong_together else ())
+        if isinstance(each, TextLines)
+        else Transcripts(each, has_ids=True)
+        for each in files
+    ]
+
+
+def _from_lines(lines: TextLines, ids: bool | None, known: Collection[str]) -> Transcripts:
+    has_ids = lines.has_ids(known) if ids is None else ids
+    rows = lines.with_ids() if has_ids else lines.numbered()
+    return Transcripts(_by_id((Utterance(key, AudioRef(""), text) for key, text in rows), lines.path), has_ids)
+
+
+def _by_id(utterances: Iterable[Utterance], path: Path) -> dict[str, Utterance]:
     found: dict[str, Utterance] = {}
-    for utterance in _utterances(path):
+    for utterance in utterances:
         if found.setdefault(utterance.id, utterance) is not utterance:
             raise UserError(f"{path} has the ID '{utterance.id}' twice, so it cannot be scored. Remove one.")
     return found
 
 
-def _utterances(path: str) -> Iterator[Utterance]:
+def _open(path: str) -> dict[str, Utterance] | TextLines:
     if not Path(path).exists():
         raise no_such_data(path)
     options = ReadOptions(text_only=True)
     source = Source(Path(path), options, Trail())
     if _is_as_we_write(source):
-        yield from _id_lines(source.path)
-    elif source.json_keys >= {"id", "text"} or source.has_columns("id", "text"):
-        for record in source.json_records() if source.json_keys else text_files.table(source.path, ("id", "text")):
-            yield Utterance(record.required("id"), AudioRef(""), record.text("text"), record.label("speaker"))
-    else:
-        try:
-            yield from read_utterances(path, options)
-        except UnknownFormat:
-            if source.json_keys:
-                raise
-            yield from _id_lines(source.path)
+        return TextLines(source.path)
+    if source.json_keys >= {"id", "text"} or source.has_columns("id", "text"):
+        records = source.json_records() if source.json_keys else text_files.table(source.path, ("id", "text"))
+        return _by_id(map(_without_audio, records), source.path)
+    try:
+        return _by_id(read_utterances(path, options), source.path)
+    except UnknownFormat:
+        if source.json_keys:
+            raise
+        return TextLines(source.path)
+
+
+def _without_audio(record: text_files.Record) -> Utterance:
+    labels: dict[str, Any] = {key: record.label(key) for key in ("speaker", "language")}
+    return Utterance(record.required("id"), AudioRef(""), record.text("text"), **labels)
 
 
 def _is_as_we_write(source: Source) -> bool:
@@ -52,23 +85,13 @@ def _is_as_we_write(source: Source) -> bool:
     return bool(rows) and all(len(row) == 2 for row in rows) and not is_header and not source.head.startswith("{")
 
 
-def _id_lines(path: Path) -> Iterator[Utterance]:
-    for number, line in text_files.all_lines(path):
-        if len(re.findall(r"\t+", line.strip())) > 1:
-            message = "there are more than two columns. Add a header that names `id` and `text`"
-            raise text_files.line_error(path, number, message)
-        if line.strip():  # after a tab, as `transcribe` prints it, an ID may hold spaces
-            key, *text = line.lstrip().split("\t" if "\t" in line.lstrip() else None, 1)
-            yield Utterance(read_id(key.strip()), AudioRef(""), "".join(text))
-
-
 def paired(
     references: Mapping[Any, Utterance], heard: Mapping[Any, str], normaliser: Normaliser, corpus: str | None = None
 ) -> list[Pair]:
     """Both mappings have the same kind of key. A reference without a hypothesis is scored as missing."""
-    return [
-        Pair(
-            each.id, normaliser(each.text or ""), normaliser(heard[key]) if key in heard else None, each.speaker, corpus
-        )
-        for key, each in references.items()
-    ]
+    pairs = []
+    for key, each in references.items():
+        language = each.language or normaliser.language
+        hypothesis = normaliser(heard[key], language) if key in heard else None
+        pairs.append(Pair(each.id, normaliser(each.text or "", language), hypothesis, each.speaker, corpus, language))
+    return pairs

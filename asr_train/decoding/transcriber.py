@@ -13,7 +13,7 @@ from asr_train.decoding.methods import METHODS
 from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.outputs import Encoded
 from asr_train.search.hypothesis import Hypothesis, Word
-from asr_train.text.normalise import join
+from asr_train.text.scripts import join
 
 # Is shown each batch with its encoding, so that a loss can be computed without encoding the batch again.
 Observer = Callable[[Recogniser, Encoded, Batch], None]
@@ -45,7 +45,6 @@ class Transcriber:
         self.heads = [heads[key] for key in method.heads or heads]
         self.search = method.build(self.heads, config, model.tokenizer)
         self.timing_head = next((head for head in heads.values() if word_times and head.times_words), None)
-        self.pieces = model.tokenizer.pieces() if self.timing_head else []
 
     def of_batch(self, model: Recogniser, batch: Batch, observer: Observer | None = None) -> list[Transcript]:
         """To be called through a `Forward`."""
@@ -62,7 +61,7 @@ class Transcriber:
                 each._replace(confidence=value) for each, value in zip(transcripts, confidences, strict=True)
             ]
         if self.timing_head:
-            times = self.timing_head.word_times(encoded, batch, best, self.pieces)
+            times = self.timing_head.word_times(encoded, batch, best, self.model.tokenizer)
             transcripts = [each._replace(words=words) for each, words in zip(transcripts, times, strict=True)]
         return transcripts
 

@@ -87,6 +87,11 @@ class Recogniser(nn.Module, ABC):
         return False
 
     @property
+    def language(self) -> str | None:
+        """Of the utterances that name none, if the model has been told."""
+        return getattr(self.config, "language", None)
+
+    @property
     def generates(self) -> bool:
         """Whether `start_generation(batch)` gives a `Generation`."""
         return hasattr(self, "start_generation")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from asr_train.core.errors import UntrustedCode, UserError, some
 from asr_train.core.files import checksum, read_json
-from asr_train.core.schema import build
+from asr_train.core.schema import build, with_earlier_values
 from asr_train.core.writing import write_json
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.deferred import assign
@@ -65,7 +65,7 @@ def read_metadata(folder: Path) -> ModelMetadata:
     values = read_json(folder / METADATA)
     require_known_version(values, folder / METADATA)
     try:
-        return build(ModelMetadata, values)
+        return build(ModelMetadata, with_earlier_values(ModelMetadata, values))
     except UserError as error:
         raise UserError(f"{folder / METADATA}: {error}") from error
 

@@ -85,7 +85,7 @@ class Dpo(PolicyObjective):
     def _given(self, row: Row) -> list[int] | None:
         if self.config.pairs == "model" or row.utterance.rejected is None:
             return None
-        return self.policy.actions(self.text_encoder.encode(row.utterance.rejected))
+        return self.policy.actions(self.text_encoder.encode(row.utterance.rejected, row.utterance.language))
 
 
 class DpoBuilder(PolicyBuilder):
@@ -110,11 +110,12 @@ def _check_pairs(config: DpoConfig, corpus: Corpus, text_encoder: TextEncoder, r
             fault = "missing" if config.pairs == "manifest" else None
         else:
             given += 1
-            tokens, repeats, unknown = count_tokens(text_encoder, utterance.rejected)
+            tokens, repeats, unknown = count_tokens(text_encoder, utterance.rejected, utterance.language)
             samples = np.rint(corpus.index.samples[row : row + 1] / fastest).astype(np.int64)
+            encode = partial(text_encoder.encode, language=utterance.language)
             if unknown:
                 fault = "outside the vocabulary"
-            elif text_encoder.encode(utterance.rejected) == text_encoder.encode(utterance.text):
+            elif encode(utterance.rejected) == encode(utterance.text):
                 fault = "the same as the transcript"
             elif not rules.fits(samples, np.array([tokens]), np.array([repeats]))[0]:
                 fault = "too long for the model to score"

@@ -103,9 +103,10 @@ class Grpo(PolicyObjective):
         old, reference = _as_lists(scores), _as_lists(by_reference)
         groups = {}
         for place, row in enumerate(batch.rows):
-            said = text_encoder.normaliser(row.utterance.text or "")
+            language = row.utterance.language
+            said = text_encoder.normaliser(row.utterance.text or "", language)
             rewards = [
-                self.reward(text_encoder.decode(policy.tokens(each)), said) if row.weight else 0.0
+                self.reward(text_encoder.decode(policy.tokens(each), language), said) if row.weight else 0.0
                 for each in samples[place]
             ]
             groups[_key(row)] = Group(samples[place], rewards, old[place], reference[place])

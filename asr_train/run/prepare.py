@@ -110,7 +110,7 @@ def prepare(
     model, metadata = (
         resumed_model(config, checkpoint) if checkpoint else fresh_model(config, fresh_tokenizer(config, train, cache))
     )
-    text_encoder = TextEncoder(config.text, model.tokenizer)
+    text_encoder = TextEncoder.of(config.text, model)
     train = _usable(config, builder.corpora_for(model, train), valid, text_encoder, model)
     start = partial(as_started, config, model, metadata) if checkpoint else lambda use: use(model, "init_from.path")
     objective = builder.build(model, start, train)

@@ -9,15 +9,16 @@ import numpy as np
 
 from asr_train.core.id_lines import written_id
 from asr_train.core.outputs import Kind
-from asr_train.scoring.error_rates import UNITS, Pair, align, count_errors, percentage, totals
+from asr_train.scoring.error_rates import PLAIN, UNITS, Pair, align, count_all, percentage, totals
 from asr_train.scoring.statistics import interval, paired_p_value
 
 Result = dict[str, Any]
+SIGNIFICANT = 0.05  # the p-value below which a difference is not taken for chance
 ALIGNMENTS = Kind("a file of alignments", rb"[^\n]*\nref:[^\n]*\nhyp:")
 
 
 def score(pairs: Sequence[Pair], normaliser: str, groups: Sequence[str] = ("speaker", "corpus")) -> Result:
-    counts = {rate: count_errors(pairs, rate) for rate in UNITS}
+    counts = count_all(pairs)
 
     def of(places: list[int]) -> Result:
         tables = {rate: table[places] for rate, table in counts.items()}
@@ -36,9 +37,9 @@ def score(pairs: Sequence[Pair], normaliser: str, groups: Sequence[str] = ("spea
 
 def compare(first: Sequence[Pair], second: Sequence[Pair]) -> Result:
     """For each error rate, the second system's minus the first's, in points. Both cover the same utterances."""
-    result = {}
-    for rate in UNITS:
-        one, other = count_errors(first, rate), count_errors(second, rate)
+    result, others = {}, count_all(second)
+    for rate, one in count_all(first).items():
+        other = others[rate]
         differences = other[:, :3].sum(1) - one[:, :3].sum(1)
         result[rate] = {
             "difference": percentage(np.c_[other[:, :3] - one[:, :3], one[:, 3]]),
@@ -52,6 +53,8 @@ def describe(result: Result, by_speaker: bool = False) -> str:
     edits = "{errors} errors in {words} words: {substitutions} substituted, {deletions} deleted, {insertions} inserted"
     missing = f", {result['missing']} of them missing and scored as empty" if result["missing"] else ""
     lines = [_rates(result), edits.format(**result)]
+    if any(rate.startswith(PLAIN) for rate in telling_rates(result)):
+        lines.insert(1, f"Without case and punctuation: {_rates(result, PLAIN)}")
     lines.append(f"{result['utterances']} utterances{missing}; normaliser: {result['normaliser']}")
     for group in ("corpus", "speaker")[: 1 + by_speaker]:
         parts = result[f"by_{group}"].items()
@@ -61,13 +64,30 @@ def describe(result: Result, by_speaker: bool = False) -> str:
 
 def describe_comparison(comparison: Result) -> str:
     lines = ["Second less first:"]
-    for rate, test in comparison.items():
-        if test["difference"] is not None and (rate != "mer" or test != comparison["wer"]):
+    for rate in telling_rates(comparison):
+        if (test := comparison[rate])["difference"] is not None:
             better = "second" if test["difference"] < 0 else "first"
-            verdict = f"the {better} is better" if test["p_value"] < 0.05 else "this may be chance"
-            difference = f"{test['difference']:+.2f} points{_span(test['interval'])}"
-            lines.append(f"  {rate.upper()} {difference}, p = {test['p_value']:.2g}: {verdict}")
+            verdict = f"the {better} is better" if test["p_value"] < SIGNIFICANT else "this may be chance"
+            lines.append(f"  {title(rate)} {describe_test(test)}: {verdict}")
     return "\n".join(lines)
+
+
+def describe_test(test: Result) -> str:
+    return f"{test['difference']:+.2f} points{_span(test['interval'])}, p = {test['p_value']:.2g}"
+
+
+def telling_rates(*results: Result) -> list[str]:
+    """WER and CER; the mixed rate if it is not the WER; and the plain rates if they are not the literal ones."""
+
+    def differ(rate: str, other: str) -> bool:
+        return any(result.get(rate, result[other]) != result[other] for result in results)
+
+    literal = [rate for rate in UNITS if rate != "mer" or differ("mer", "wer")]
+    return literal + [PLAIN + rate for rate in literal if any(differ(PLAIN + each, each) for each in literal)]
+
+
+def title(rate: str) -> str:
+    return f"{'plain ' * rate.startswith(PLAIN)}{rate.removeprefix(PLAIN).upper()}"
 
 
 def alignment_lines(pair: Pair) -> Iterator[str]:
@@ -85,11 +105,13 @@ def _width(text: str) -> int:
     return sum(0 if combining(letter) else 2 if east_asian_width(letter) in "WF" else 1 for letter in text)
 
 
-def _rates(result: Result) -> str:
-    if result["wer"] is None:
+def _rates(result: Result, kind: str = "") -> str:
+    if result[f"{kind}wer"] is None:
         return "no error rate, since the references are empty"
-    shown = [rate for rate in UNITS if rate != "mer" or result["mer"] != result["wer"]]
-    return ", ".join(f"{rate.upper()} {result[rate]:.2f}%{_span(result[f'{rate}_interval'])}" for rate in shown)
+    shown = [rate for rate in telling_rates(result) if rate in UNITS]
+    return ", ".join(
+        f"{rate.upper()} {result[kind + rate]:.2f}%{_span(result[f'{kind}{rate}_interval'])}" for rate in shown
+    )
 
 
 def _span(bounds: list[float] | None) -> str:

@@ -3,6 +3,9 @@
 import heapq
 import logging
 import math
+import tempfile
+from contextlib import suppress
+from asr_train.text import arpa
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +16,7 @@ from torch import Tensor
 from asr_train.core.errors import UserError, import_extra, some
 from asr_train.data.manifests.text_files import lines
 from asr_train.search.hypothesis import BeamSettings, Hypothesis
-from asr_train.text.normalise import join
+from asr_train.text.scripts import join
 from asr_train.text.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -43,11 +46,7 @@ class LexiconSearch:
     def __init__(self, config: BeamSettings, tokenizer: Tokenizer, blank: int) -> None:
         self.config, self.tokenizer, self.blank, self.weight = config, tokenizer, blank, config.lm_weight * _LN_10
         self.words = ["<unk>", *_spellable_words(Path(str(config.lm)), tokenizer)]
-        dictionary = import_extra("flashlight.lib.text.dictionary", "lm").Dictionary(self.words)
-        try:
-            self.lm = import_extra("flashlight.lib.text.decoder.kenlm", "lm").KenLM(config.lm, dictionary)
-        except RuntimeError as error:
-            raise UserError(f"Cannot read {config.lm} as an ARPA file: {str(error).splitlines()[-1]}") from error
+        self.lm = _open_kenlm(Path(str(config.lm)), self.words)
         self.space = tokenizer.pieces().index(" ") if tokenizer.encode("") != tokenizer.encode(" ") else None
         self.root, start = _Node(outlook=0.0), self.lm.start(True)
         for number, word in enumerate(self.words[1:], 1):
@@ -111,14 +110,23 @@ def _add(scores: dict[Any, float], key: Any, score: float) -> None:
     scores[key] = score
 
 
+def _open_kenlm(path: Path, words: list[str]) -> Any:
+    """A large file takes long to copy, so only one that KenLM refuses is tidied."""
+    dictionary = import_extra("flashlight.lib.text.dictionary", "lm").Dictionary(words)
+    kenlm = import_extra("flashlight.lib.text.decoder.kenlm", "lm").KenLM
+    with suppress(RuntimeError):
+        return kenlm(str(path), dictionary)
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".arpa") as tidy:
+        tidy.writelines(arpa.tidy_lines(line for _, line in lines(path)))
+        tidy.flush()
+        try:
+            return kenlm(tidy.name, dictionary)
+        except RuntimeError as error:
+            raise UserError(f"Cannot read {path} as an ARPA file: {str(error).splitlines()[-1]}") from error
+
+
 def _spellable_words(path: Path, tokenizer: Tokenizer) -> list[str]:
-    words, in_unigrams = [], False
-    for _, line in lines(path):
-        if line.startswith("\\") and in_unigrams:
-            break
-        if in_unigrams:
-            words += [word for word in line.split()[1:2] if word not in ("<s>", "</s>", "<unk>", "<UNK>")]
-        in_unigrams |= line == "\\1-grams:"
+    words = arpa.vocabulary(line for _, line in lines(path))
     if not words:
         raise UserError(f"{path} is not a language model in ARPA's text format. `asr-train ngram` makes one.")
     foreign = [word for word in words if tokenizer.unknown(word) or not tokenizer.encode(word)]

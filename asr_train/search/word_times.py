@@ -2,18 +2,19 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torchaudio.functional import forced_align, merge_tokens
+from torchaudio.functional import TokenSpan, forced_align, merge_tokens
 
 from asr_train.core.seeds import uniforms
 from asr_train.search.hypothesis import Word
-from asr_train.text.normalise import is_unspaced
+from asr_train.text.scripts import is_a_word
+from asr_train.text.tokenizers import Tokenizer
 
 
-def timed_words(scores: Tensor, tokens: list[int], blank: int, pieces: Sequence[str], seconds: float) -> list[Word]:
+def timed_words(scores: Tensor, tokens: list[int], blank: int, tokenizer: Tokenizer, seconds: float) -> list[Word]:
     """A word spans its tokens' frames in the best alignment, and its confidence is their geometric mean probability."""
     if not tokens:
         return []
@@ -22,22 +23,38 @@ def timed_words(scores: Tensor, tokens: list[int], blank: int, pieces: Sequence[
         # Repeated frames make paths tie exactly, and between two equal moves forced_align takes a third, worse one.
         scores = scores + 1e-9 * torch.from_numpy(uniforms(0, scores.numel())).view(scores.shape)
     (path,), (path_scores,) = forced_align(scores[None].contiguous(), torch.tensor([tokens]), blank=blank)
-    groups, ended = [], True
-    for span in merge_tokens(path, path_scores, blank):
-        piece = pieces[span.token]
-        if text := piece.strip():
-            if ended or piece[0] == " " or is_unspaced(text[0]):
-                groups.append([span])
-            else:
-                groups[-1].append(span)
-        ended = piece == " " or is_unspaced(piece[-1:]) or (ended and not text)
+    groups = _by_word(merge_tokens(path, path_scores, blank), tokenizer)
     frame = seconds / len(scores)
     return [
         Word(
-            "".join(pieces[span.token] for span in spans).strip(),
+            tokenizer.decode([span.token for span in spans]),
             round(spans[0].start * frame, 3),
             round(spans[-1].end * frame, 3),
             round(math.exp(sum(span.score for span in spans) / len(spans)), 4),
         )
         for spans in groups
     ]
+
+
+def _by_word(spans: list[TokenSpan], tokenizer: Tokenizer) -> list[list[TokenSpan]]:
+    words: list[list[TokenSpan]] = []
+    has_ended = True
+    for group, text in _whole_characters(spans, tokenizer):
+        has_ended |= tokenizer.begins_word[group[0].token]
+        if text:
+            if has_ended or is_a_word(text[0]):
+                words.append([])
+            words[-1] += group
+            has_ended = is_a_word(text[-1])
+    return words
+
+
+def _whole_characters(spans: list[TokenSpan], tokenizer: Tokenizer) -> Iterator[tuple[list[TokenSpan], str]]:
+    """A token may be only one byte of a character. Each group of tokens comes with its text."""
+    group: list[TokenSpan] = []
+    for span, following in zip(spans, [*spans[1:], None], strict=True):
+        group.append(span)
+        text = tokenizer.decode([each.token for each in group])
+        if not text.endswith("\N{REPLACEMENT CHARACTER}") or not following or tokenizer.begins_word[following.token]:
+            yield group, text
+            group = []

@@ -3,11 +3,18 @@
 import re
 import sys
 import unicodedata
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Literal
+from typing import Literal, Self
+
+from asr_train.core.schema import added_setting
+from asr_train.text.scripts import NEEDLESS_SPACE
 
 _APOSTROPHE_OUTSIDE_A_WORD = re.compile(r"(?<!\w)'|'(?!\w)")
+# These languages have a dotted and a dotless i, each in both cases.
+_HAS_TWO_IS = re.compile(r"(?:tr|tur|turkish|az|aze|azj|azerbaijani|crh|gag)(?:[-_].*)?", re.IGNORECASE)
+_TWO_IS = {"lower": str.maketrans("Iİ", "ıi"), "upper": str.maketrans("ıi", "Iİ")}
 
 
 @dataclass(frozen=True)
@@ -15,21 +22,37 @@ class Normaliser:
     unicode: Literal["NFC", "NFKC"] = "NFC"
     case: Literal["keep", "lower", "upper"] = "keep"
     remove_punctuation: bool = False
+    # Whose rules change the case of a text that names no language of its own. With None, no language's ever do.
+    language: str | None = added_setting("auto", earlier=None)
 
-    def __call__(self, text: str) -> str:
+    def __call__(self, text: str, language: str | None = None) -> str:
         text = unicodedata.normalize(self.unicode, text)
         if self.case != "keep":
+            if self.language and _HAS_TWO_IS.fullmatch(language or self.language):
+                text = text.translate(_TWO_IS[self.case])
             text = text.lower() if self.case == "lower" else text.upper()
         if self.remove_punctuation:
             text = _APOSTROPHE_OUTSIDE_A_WORD.sub(" ", text.translate(_punctuation()))
-            text = _SPACE_BETWEEN_UNSPACED.sub("", text)
+            text = NEEDLESS_SPACE.sub("", text)
         return " ".join(text.split())
 
+    def assuming(self, language: str | None) -> Self:
+        """With a model's or a command's language, unless it has one."""
+        return replace(self, language=language) if language and self.language == "auto" else self
 
-# Chinese and Japanese are written without spaces, so removing punctuation must not leave a space behind.
-UNSPACED_SCRIPTS = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
-_UNSPACED = re.compile(f"[{UNSPACED_SCRIPTS}]")
-_SPACE_BETWEEN_UNSPACED = re.compile(f"(?<=[{UNSPACED_SCRIPTS}])\\s+(?=[{UNSPACED_SCRIPTS}])")
+
+class EnglishNormaliser(Normaliser):
+    """Whisper's, which also unifies numbers, contractions and spellings, and drops fillers and asides in brackets."""
+
+    def __call__(self, text: str, language: str | None = None) -> str:
+        return " ".join(_whispers_normaliser()(text).split())
+
+
+@cache
+def _whispers_normaliser() -> Callable[[str], str]:
+    from whisper_normalizer.english import EnglishTextNormalizer
+
+    return EnglishTextNormalizer()
 
 
 @cache
@@ -43,26 +66,14 @@ def _punctuation() -> dict[int, str]:
     return table | {ord("'"): "'", ord("’"): "'"}
 
 
-def join(texts: list[str]) -> str:
-    """Joins texts with a space, except between two Chinese or Japanese characters."""
-    joined = ""
-    for text in filter(None, texts):
-        joined += text if not joined or _SPACE_BETWEEN_UNSPACED.search(f"{joined[-1]} {text[0]}") else f" {text}"
-    return joined
-
-
-def is_unspaced(character: str) -> bool:
-    return _UNSPACED.fullmatch(character) is not None
-
-
-def mixed_units(text: str) -> list[str]:
-    """Splits a text into words, with each Chinese or Japanese character as a word of its own."""
-    return _UNSPACED.sub(r" \g<0> ", text).split()
-
-
-NAMED = {"none": Normaliser(), "lower": Normaliser(case="lower"), "basic": Normaliser("NFKC", "lower", True)}
+NAMED = {
+    "none": Normaliser(),
+    "lower": Normaliser(case="lower"),
+    "basic": Normaliser("NFKC", "lower", True),
+    "english": EnglishNormaliser(),
+}
 
 
 def name_of(normaliser: Normaliser) -> str:
-    settings = ",".join(f"{key}={value}" for key, value in vars(normaliser).items())
-    return next((name for name, named in NAMED.items() if named == normaliser), settings)
+    settings = ",".join(f"{key}={value}" for key, value in vars(normaliser).items() if key != "language")
+    return next((name for name, named in NAMED.items() if named == replace(normaliser, language="auto")), settings)

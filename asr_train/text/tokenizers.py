@@ -6,18 +6,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from functools import cached_property
+from typing import Annotated, Any, Literal
 
 import sentencepiece
 
 from asr_train.core.errors import UserError
-from asr_train.core.schema import up_to
+from asr_train.core.schema import added_setting, up_to
 from asr_train.core.seeds import derive_seed
 from asr_train.core.writing import write_json
 
 CHARACTERS_FILE, SENTENCEPIECE_FILE = "characters.json", "sentencepiece.model"
 PRETRAINED_FOLDER = "tokenizer"
-MOST_TRAINING_SENTENCES = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class TokenizerConfig:
     kind: Literal["char", "bpe", "unigram"] | None = None  # None uses the starting model's tokenizer, or else char
     vocab_size: Annotated[int, up_to(1_000_000)] | None = None
     path: str | None = None
+    grow: bool = added_setting(True, earlier=False)  # whether a starting model's vocabulary may change
 
     def __post_init__(self) -> None:
         if self.path and (self.kind or self.vocab_size):
@@ -55,6 +56,23 @@ class Tokenizer(ABC):
     @abstractmethod
     def save(self, folder: Path) -> None: ...
 
+    def extended(self, characters: Sequence[str]) -> "Tokenizer":
+        """With a token for each of these after its own, if it can take more."""
+        return self
+
+    def is_of_kind(self, config: TokenizerConfig) -> bool:
+        """Whether it was learnt with these settings."""
+        return False
+
+    @property
+    def joins_pieces(self) -> bool:
+        """Whether its text is just its pieces, one after another. That is not so if some stand for bytes."""
+        return False
+
+    @cached_property
+    def begins_word(self) -> list[bool]:
+        return [piece.startswith(" ") for piece in self.pieces()]
+
     @property
     def fingerprint(self) -> int:
         return derive_seed(type(self).__name__, json.dumps(self.pieces()))
@@ -83,6 +101,16 @@ class CharacterTokenizer(Tokenizer):
     def save(self, folder: Path) -> None:
         write_json(folder / CHARACTERS_FILE, self.characters)
 
+    def extended(self, characters: Sequence[str]) -> Tokenizer:
+        return CharacterTokenizer([*self.characters, *characters])
+
+    def is_of_kind(self, config: TokenizerConfig) -> bool:
+        return config.kind == "char"
+
+    @property
+    def joins_pieces(self) -> bool:
+        return True
+
 
 class SentencePieceTokenizer(Tokenizer):
     def __init__(self, serialised: bytes) -> None:
@@ -110,42 +138,29 @@ class SentencePieceTokenizer(Tokenizer):
     def save(self, folder: Path) -> None:
         (folder / SENTENCEPIECE_FILE).write_bytes(self.serialised)
 
+    def extended(self, characters: Sequence[str]) -> Tokenizer:
+        description = self._description()
+        lowest = min(piece.score for piece in description.pieces)
+        # Its own normalisation may turn a character into others, and those are what it needs.
+        unknown = self.unknown("".join(self.model.normalize(each) for each in characters))
+        for character in sorted(unknown):
+            description.pieces.add(piece=character, score=lowest - 1)
+        return SentencePieceTokenizer(description.SerializeToString())
+
+    def is_of_kind(self, config: TokenizerConfig) -> bool:
+        settings = self._description().trainer_spec
+        kind = settings.ModelType.Name(settings.model_type).lower()
+        return (kind, settings.vocab_size) == (config.kind, config.vocab_size)
+
+    @property
+    def joins_pieces(self) -> bool:
+        return not any(map(self.model.is_byte, range(len(self))))
+
+    def _description(self) -> Any:
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+        return ModelProto.FromString(self.serialised)
+
     @property
     def fingerprint(self) -> int:
         return derive_seed(self.serialised.hex())
-
-
-def train_tokenizer(config: TokenizerConfig, texts: Iterable[str], count: int) -> Tokenizer:
-    """`count` is the number of texts. Above MOST_TRAINING_SENTENCES, SentencePiece trains on every nth text."""
-    stride = 1 + count // MOST_TRAINING_SENTENCES
-    characters, sample = {" "}, []
-    for place, text in enumerate(texts):
-        characters.update(text)
-        if config.vocab_size and text and place % stride == 0:
-            sample.append(text)
-    if config.vocab_size is None:
-        return CharacterTokenizer(sorted(characters))
-    if not sample:
-        raise UserError("Every transcript is empty, so no SentencePiece model can be trained. Use tokenizer=char.")
-    if config.vocab_size <= len(characters):
-        raise UserError(
-            f"tokenizer.vocab_size is {config.vocab_size}, but the transcripts hold {len(characters)} different "
-            "characters. Raise it, or use tokenizer=char."
-        )
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(sample),
-        model_writer=model,
-        model_type=config.kind,
-        vocab_size=config.vocab_size,
-        hard_vocab_limit=False,
-        character_coverage=1.0,
-        user_defined_symbols=sorted(characters.difference(" ", *sample)),
-        normalization_rule_name="identity",
-        max_sentence_length=1 << 20,
-        bos_id=-1,
-        eos_id=-1,
-        num_threads=1,  # the trained model depends on the number of threads
-        minloglevel=2,
-    )
-    return SentencePieceTokenizer(model.getvalue())

@@ -61,9 +61,8 @@ class Head(ABC):
         return [float(np.exp(total / max(len(each.tokens), 1))) for (total,), each in zip(totals, best, strict=True)]
 
     def word_times(
-        self, encoded: Encoded, batch: Batch, best: Sequence[Hypothesis], pieces: Sequence[str]
+        self, encoded: Encoded, batch: Batch, best: Sequence[Hypothesis], tokenizer: Tokenizer
     ) -> list[list[Word]]:
-        """`pieces` has the text of each token."""
         raise NotImplementedError
 
     def as_policy(self) -> "Policy | None":

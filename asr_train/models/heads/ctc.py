@@ -68,10 +68,10 @@ class Ctc(Head):
         return [[ctc.log_likelihood(scores, tokens, self.blank) for tokens in group] for scores, group in clips]
 
     def word_times(
-        self, encoded: Encoded, batch: Batch, best: Sequence[Hypothesis], pieces: Sequence[str]
+        self, encoded: Encoded, batch: Batch, best: Sequence[Hypothesis], tokenizer: Tokenizer
     ) -> list[list[Word]]:
         return [
-            timed_words(scores, hypothesis.tokens, self.blank, pieces, row.samples / SAMPLE_RATE)
+            timed_words(scores, hypothesis.tokens, self.blank, tokenizer, row.samples / SAMPLE_RATE)
             for scores, hypothesis, row in zip(self.scores_by_clip(encoded), best, batch.rows, strict=True)
         ]
 
