@@ -24,7 +24,7 @@ from asr_train.engine.ranks import Ranks, close_process_group
 from asr_train.engine.states import OptimizerTensors, WeightTensors
 from asr_train.models.deferred import deferring
 from asr_train.models.families.conformer import Conformer
-from asr_train.models.folder import ModelMetadata
+from asr_train.models.metadata import ModelMetadata
 from asr_train.objectives.supervised import Supervised
 from asr_train.run.job import Command, training_job
 from asr_train.text.tokenizers import CharacterTokenizer

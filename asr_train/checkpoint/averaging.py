@@ -1,7 +1,8 @@
 """Averages the weights of checkpoints into a model folder."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,8 +14,9 @@ from asr_train.checkpoint.retention import Scores, ranked
 from asr_train.core.errors import UserError
 from asr_train.core.run_files import saved_steps
 from asr_train.core.writing import new_folder
-from asr_train.models.folder import ModelMetadata, write_metadata
-from asr_train.models.weights import read_safetensors, stream_safetensors
+from asr_train.models.metadata import ModelMetadata, write_metadata
+from asr_train.models.weights import LazyTensors, read_safetensors, stream_safetensors
+from asr_train.models.card import write_card
 
 logger = logging.getLogger(__name__)
 
@@ -34,21 +36,28 @@ def best_whole_steps(run: Path, scores: Scores, count: int) -> list[int]:
     return sorted(chosen) or steps[-1:]
 
 
+def mean(stored: Sequence[Mapping[str, Tensor]], name: str, part: Callable[[Tensor], Tensor] = Tensor.detach) -> Tensor:
+    """Of a weight, or of a `part` of it. Integer and boolean buffers are taken from the last."""
+    *older, newest = stored
+    weight = part(newest[name])
+    if not (weight.is_floating_point() and older):
+        return weight
+    total = weight.to(torch.float64, copy=True)
+    for each in older:
+        total += part(each[name])
+    return total.div_(len(stored)).to(weight.dtype)
+
+
+def stored_weights(run: Path, steps: Sequence[int]) -> list[LazyTensors]:
+    """The oldest checkpoint's first."""
+    return [read_safetensors(layout.checkpoint_path(run, step) / layout.MODEL) for step in sorted(steps)]
+
+
 def average(run: Path, steps: Sequence[int], metadata: ModelMetadata, out: Path) -> None:
-    """One tensor at a time. Integer and boolean buffers are taken from the newest."""
-    folders = [layout.checkpoint_path(run, step) / layout.MODEL for step in sorted(steps)]
-    *older, newest = map(read_safetensors, folders)
-
-    def mean(name: str) -> Tensor:
-        weight = newest[name]
-        if not (weight.is_floating_point() and older):
-            return weight
-        total = weight.to(torch.float64, copy=True)
-        for each in older:
-            total += each[name]
-        return total.div_(len(folders)).to(weight.dtype)
-
+    """One tensor at a time."""
+    stored, metadata = stored_weights(run, steps), replace(metadata, averaged_steps=sorted(steps))
     with new_folder(out) as folder:
-        layout.copy_description(folders[-1], folder)
-        write_metadata(folder, replace(metadata, averaged_steps=sorted(steps)))
-        stream_safetensors(folder / "model.safetensors", newest, mean)
+        layout.copy_description(layout.checkpoint_path(run, max(steps)) / layout.MODEL, folder)
+        write_metadata(folder, metadata)
+        write_card(folder, metadata)
+        stream_safetensors(folder / "model.safetensors", stored[-1], partial(mean, stored))

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Count, Positive
+from asr_train.core.schema import Count, Positive, added_setting
+from asr_train.scoring.ranking import Metric
 
 
 @dataclass(frozen=True)
@@ -13,10 +14,13 @@ class CheckpointConfig:
     minutes: Positive | None = 30.0
     keep_nbest_models: Count = 5
     avg_nbest_model: Count = 5
-    metric: Literal["wer", "cer", "mer", "loss"] = "wer"
+    metric: Metric = "auto"
     valid_set: str | None = None
     excludes: list[str] = field(default_factory=list)
     background: bool = True
+    final: Literal["auto", "average", "best", "last"] = added_setting("auto", earlier="average")
+    keep_optimizer_states: Count | None = None  # in so many of the newest checkpoints; by default in all
+    check_space: bool = True
 
 
 @dataclass(frozen=True)

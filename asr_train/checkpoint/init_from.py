@@ -11,12 +11,15 @@ from torch import Tensor
 from asr_train.checkpoint.config import InitConfig
 from asr_train.checkpoint.layout import find_model_folder
 from asr_train.core.errors import UserError, some
-from asr_train.core.prefixes import matching
+from asr_train.core.prefixes import has_prefix, matching
 from asr_train.models.contract import Recogniser
 from asr_train.models.deferred import assign, value_of
-from asr_train.models.folder import Excluded, ModelMetadata
+from asr_train.models.metadata import METADATA, Excluded, ModelMetadata
 from asr_train.models.restoring import read_weights
-from asr_train.models.weights import rename_weights, tensor_hash
+from asr_train.models.weights import LazyTensors, rename_weights, tensor_hash
+from asr_train.models.vocabulary import carried_rows
+from asr_train.text.loading import load_tokenizer
+from asr_train.text.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +36,9 @@ def initialise(
     left_out = sorted({*matching(weights, saving_excludes, "checkpoint.excludes"), *model.default_excludes()})
     pretrained = {name: tensor_hash(value_of(weights[name])) for name in left_out if name in model.pretrained}
     source = find_source(config.path) if config.path else None
-    stored = rename_weights(read_weights(source), config.rename) if source else {}
+    stored = rename_weights(read_weights(source), config.rename) if source else LazyTensors({})
+    if source and model.vocabulary_weights and (source / METADATA).is_file():
+        stored = _for_tokenizer_of(model, stored, load_tokenizer(source))
     loaded = _load(model, stored, config.excludes, source) if source else set()
     if trained := [name for name in left_out if weights[name].requires_grad]:
         raise UserError(
@@ -53,6 +58,21 @@ def initialise(
     hashes = {name: tensor_hash(stored[name]) for name in left_out if name not in pretrained}
     excluded = Excluded(str(source), hashes, config.rename) if hashes else None
     return replace(metadata, excluded=excluded, sources=model.sources, left_in_sources=pretrained)
+
+
+def _for_tokenizer_of(model: Recogniser, stored: LazyTensors, old: Tokenizer) -> LazyTensors:
+    """With the rows of the output layers where the model's own tokenizer needs them."""
+    new, weights = model.tokenizer, model.weights(aliases=True)
+    if old.pieces() == new.pieces():
+        return stored
+
+    def fetch(name: str) -> Tensor:
+        weight = stored[name]
+        has_a_row_a_token = weight.ndim and 0 <= len(weight) - len(old) == len(weights[name]) - len(new)
+        return carried_rows(weight, old, new) if has_a_row_a_token else weight
+
+    names = (name for name in stored if name in weights and has_prefix(name, model.vocabulary_weights))
+    return LazyTensors(stored.fetchers | {name: partial(fetch, name) for name in names})
 
 
 def _load(model: Recogniser, stored: Mapping[str, Tensor], excludes: Collection[str], source: Path) -> set[str]:

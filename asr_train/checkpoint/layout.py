@@ -4,6 +4,7 @@ import logging
 import re
 import shutil
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,15 @@ from asr_train.checkpoint.retention import ranked
 from asr_train.core.errors import UserError
 from asr_train.core.files import checksum, read_json
 from asr_train.core.run_files import CHECKPOINTS, FINAL, saved_steps
-from asr_train.core.writing import resolved, set_aside, set_aside_from
-from asr_train.models.folder import METADATA, UnknownVersion, require_known_version
+from asr_train.core.writing import resolved, set_aside, set_aside_from, write_json
+from asr_train.models.metadata import METADATA, UnknownVersion, require_known_version
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 SCORES = "scores"  # the state by which checkpoints are ranked: each validated step's score
 META, STATE, MODEL, OPTIMIZER = "meta.json", "state.json", "model", "optimizer"
+_DROPPED = "dropped"  # in meta.json: the optimizer's files, once they have been deleted
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -59,7 +61,8 @@ def remove(checkpoint: Path) -> None:
     if damage(checkpoint, META):
         set_aside(checkpoint, "damaged")
         return
-    own = {META, *read_json(checkpoint / META)["files"]}
+    meta = read_json(checkpoint / META)
+    own = {META, *meta["files"], *meta.get(_DROPPED, ())}
     files = {str(path.relative_to(checkpoint)) for path in checkpoint.rglob("*") if not path.is_dir()}
     if files <= own:
         shutil.rmtree(
@@ -72,11 +75,36 @@ def remove(checkpoint: Path) -> None:
     logger.warning("%s was pruned. The files that were added to it are in %s.", checkpoint, rest)
 
 
+def drop_optimizer_state(checkpoint: Path) -> None:
+    """meta.json is changed first, so a crash leaves the checkpoint whole, and the next call finishes the work."""
+    if damage(checkpoint, META) or not (checkpoint / OPTIMIZER).exists():
+        return
+    meta = read_json(checkpoint / META)
+    if _DROPPED not in meta:
+        meta[_DROPPED] = [name for name in meta["files"] if name.startswith(f"{OPTIMIZER}/")]
+        meta["files"] = {name: each for name, each in meta["files"].items() if name not in meta[_DROPPED]}
+        write_json(checkpoint / META, meta)
+    for file in (checkpoint / OPTIMIZER).iterdir():
+        if f"{OPTIMIZER}/{file.name}" in meta[_DROPPED]:
+            file.unlink()
+    with suppress(OSError):  # someone has put a file there
+        (checkpoint / OPTIMIZER).rmdir()
+
+
+def require_optimizer_state(checkpoint: Path) -> None:
+    if _DROPPED in read_json(checkpoint / META):
+        raise UserError(
+            f"{checkpoint} cannot be resumed, since its optimizer state was dropped (checkpoint.keep_optimizer_states). "
+            f"To start from its weights, choose another output_dir and set init_from.path={checkpoint}."
+        )
+
+
 def newest_whole(run: Path) -> Path | None:
     """Damaged checkpoints that are newer are renamed, which frees their names and deletes nothing."""
     damaged: list[Path] = []
     for checkpoint in (checkpoint_path(run, step) for step in reversed(saved_steps(run))):
         if (fault := damage(checkpoint)) is None:
+            require_optimizer_state(checkpoint)
             for bad in damaged:
                 set_aside(bad, "damaged")
             return checkpoint
@@ -116,6 +144,14 @@ def find_model(name: str) -> str:
         not path.parent.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", name)
     )
     return name if is_theirs else str(find_model_folder(name))
+
+
+def find_model_and_say_which(name: str) -> str:
+    found = find_model(name)
+    if Path(found).parent.parent == Path(name, CHECKPOINTS):
+        which = "best" if ranked(saved_steps(Path(name)), newest_scores(Path(name))) else "newest"
+        logger.info("%s has no final/, so its %s checkpoint is used: %s", name, which, Path(found).parent)
+    return found
 
 
 def earlier_places(name: str) -> list[str]:

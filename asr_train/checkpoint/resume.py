@@ -26,6 +26,7 @@ def choose_checkpoint(run: Path, resume: str) -> Path | None:
     checkpoint = Path(resume)
     if fault := layout.damage(checkpoint):
         raise UserError(f"resume={resume} is not a whole checkpoint: {fault}. Name a checkpoints/step-N folder.")
+    layout.require_optimizer_state(checkpoint)
     if saved_steps(run) and not layout.is_of(run, checkpoint):
         raise UserError(
             f"resume={resume} is not among the checkpoints of {run}, which has checkpoints of its own. "

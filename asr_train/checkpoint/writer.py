@@ -22,7 +22,8 @@ from asr_train.core.run_files import CHECKPOINTS, CONFIG, saved_steps
 from asr_train.core.writing import WriteError, replace_text, sync, write_json
 from asr_train.engine.ranks import Ranks
 from asr_train.models.contract import Recogniser
-from asr_train.models.folder import ModelMetadata, write_description
+from asr_train.models.metadata import ModelMetadata
+from asr_train.models.folder import write_description
 from asr_train.models.weights import stream_safetensors
 
 _GRACE_SECONDS = 10  # how long a failing job waits for the other ranks to finish the save in flight
@@ -179,3 +180,6 @@ class CheckpointWriter:
         steps = saved_steps(self.run.folder)
         for step in set(steps) - retained(steps, scores, self.config.keep_nbest_models):
             layout.remove(layout.checkpoint_path(self.run.folder, step))
+        if with_state := self.config.keep_optimizer_states:
+            for step in saved_steps(self.run.folder)[:-with_state]:
+                layout.drop_optimizer_state(layout.checkpoint_path(self.run.folder, step))

@@ -28,7 +28,7 @@ from asr_train.decoding.transcriber import Transcript
 from asr_train.engine.config import EngineConfig
 from asr_train.engine.launch import processes_to_launch, wants_cpu
 from asr_train.engine.ranks import Ranks, close_process_group
-from asr_train.models.folder import METADATA, read_metadata, write_metadata
+from asr_train.models.metadata import METADATA, read_metadata, write_metadata
 from asr_train.run import transcribing
 from asr_train.scoring.results import ALIGNMENTS
 from asr_train.text.ngram import ARPA

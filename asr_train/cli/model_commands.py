@@ -3,6 +3,8 @@
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
+from dataclasses import replace
+from asr_train.models.card import write_card
 from pathlib import Path
 
 from asr_train.checkpoint import averaging, layout
@@ -12,7 +14,7 @@ from asr_train.core.run_files import saved_steps
 from asr_train.core.writing import new_folder
 from asr_train.export.hugging_face import export_hugging_face
 from asr_train.export.onnx import export_onnx
-from asr_train.models.folder import read_metadata
+from asr_train.models.metadata import read_metadata
 from asr_train.models.loading import open_model
 
 DEFAULT_BEST = 5
@@ -44,11 +46,13 @@ def export(options: Namespace) -> None:
     if options.adapter and options.format != "hf":
         raise UserError("--adapter goes with --format hf.")
     out = Outputs(other_inputs=[options.model]).folder(options.out)
-    model, _ = open_model(layout.find_model(options.model), options.trust_code, moved=options.weights_from)
+    model, metadata = open_model(layout.find_model_and_say_which(options.model), options.trust_code, moved=options.weights_from)
     with new_folder(out) as folder, redirect_stdout(sys.stderr):  # libraries print there
         gap = (
             export_hugging_face(model, folder, options.adapter)
             if options.format == "hf"
             else export_onnx(model, folder)
         )
+        library = "onnx" if options.format == "onnx" else "peft" if options.adapter else "transformers"
+        write_card(folder, replace(metadata, sources=model.sources), library)
     print(f"Exported to {options.out}. On test signals its log-probabilities are within {gap:.1e} of the original's.")

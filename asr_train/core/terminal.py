@@ -2,6 +2,7 @@
 
 import os
 import sys
+from unicodedata import category
 from pathlib import Path
 
 RELAYED_TO_SCREEN = "ASR_TRAIN_PROGRESS_BAR"  # set by a parent process that passes our output on to a screen
@@ -14,3 +15,20 @@ def shows_progress() -> bool:
     # With one process, `accelerate launch` passes our standard error through a pipe, so its own is what counts.
     launchers = Path(f"/proc/{os.getppid()}/fd/2")
     return "ACCELERATE_DYNAMO_MODE" in os.environ and os.path.realpath(launchers).startswith(("/dev/pts/", "/dev/tty"))
+
+
+def quoted(text: str | None, most: int = 100) -> str:
+    """A transcript for the screen: cut to a line, and without characters that a terminal would act on."""
+    text = "".join("\N{REPLACEMENT CHARACTER}" if category(each) == "Cc" else each for each in (text or "")[: most + 1])
+    return f'"{text}"' if len(text) <= most else f'"{text[:most]}..."'
+
+
+def rounded(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.2f}"
+
+
+def aligned(rows: list[list[str]], left: int = 1) -> list[str]:
+    """A table's lines. The first `left` columns hold text, and the others numbers."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    pads = [str.ljust if place < left else str.rjust for place in range(len(widths))]
+    return ["  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)) for row in rows]

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from asr_train.audio.augment import AugmentConfig
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Count, Fraction, NonNegative, Positive, Share, Size, Whole, up_to
+from asr_train.core.schema import Count, Fraction, NonNegative, Positive, Share, Size, Whole, added_setting, up_to
 from asr_train.data.manifests.source import ReadOptions
 from asr_train.data.outages import RETRY_SECONDS
 from asr_train.data.parallel import MOST_PROCESSES, loader_workers
@@ -30,6 +30,7 @@ class DataConfig:
     train: Corpora = None
     valid: Corpora = None
     valid_share: Fraction = 0.0
+    max_valid_hours: Positive | None = added_setting(6.0, earlier=None)
     temperature: Positive = 1.0
     step_seconds: Positive = 60.0
     num_workers: Annotated[int, up_to(MOST_PROCESSES, least=0)] | Literal["auto"] = "auto"

@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from asr_train.core.errors import UserError, some
+from asr_train.core.errors import UserError, duration, some
 from asr_train.core.problems import Problem, Reason
 from asr_train.core.seeds import scramble
 from asr_train.core.utterance import SAMPLE_RATE
@@ -30,6 +30,11 @@ class Corpus:
     weight: float | None = None
     skipped: list[Problem] = field(default_factory=list)
     filtered: list[Problem] = field(default_factory=list)
+    is_held_out: bool = False  # from the training corpus of the same name
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} (held out)" if self.is_held_out else self.name
 
     def __len__(self) -> int:
         return int(np.count_nonzero(self.chosen))
@@ -69,12 +74,33 @@ def open_corpora(
     if config.valid_share:
         held = [_held_out(corpus, config.valid_share) & ~untranscribed(corpus.index) for corpus in train]
         valid = [
-            Corpus(corpus.name, corpus.index, mask) for corpus, mask in zip(train, held, strict=True) if mask.any()
+            Corpus(corpus.name, corpus.index, mask, is_held_out=True) for corpus, mask in zip(train, held, strict=True) if mask.any()
         ]
         if not valid:
             raise UserError("data.valid_share holds out no utterance that has a transcript. Name a set in data.valid.")
         train = [replace(corpus, chosen=~mask) for corpus, mask in zip(train, held, strict=True)]
-    return train, valid
+    return train, [_bounded(corpus, config.max_valid_hours) for corpus in valid]
+
+
+def _bounded(corpus: Corpus, hours: float | None) -> Corpus:
+    if not hours or corpus.seconds <= 3600 * hours:
+        return corpus
+    part = sample_of(corpus, 3600 * hours)
+    logger.warning(
+        "%s has %s, so %d of its %d utterances are validated on (data.max_valid_hours=%g).",
+        *(corpus.title, duration(corpus.seconds), len(part), len(corpus), hours),
+    )
+    return part
+
+
+def sample_of(corpus: Corpus, seconds: float) -> Corpus:
+    """At most that much audio, but at least one utterance. A hash of the IDs chooses, so the seed plays no part."""
+    rows = corpus.rows
+    rows = rows[np.argsort(scramble(1, corpus.index.columns["id"][rows]), kind="stable")]
+    fitting = int(np.count_nonzero(corpus.index.samples[rows].cumsum(dtype=np.int64) <= seconds * SAMPLE_RATE))
+    chosen = np.zeros_like(corpus.chosen)
+    chosen[rows[: max(fitting, 1)]] = True
+    return replace(corpus, chosen=chosen)
 
 
 def untranscribed(index: Index) -> np.ndarray:

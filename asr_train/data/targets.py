@@ -47,7 +47,7 @@ class TextEncoder:
 
     @classmethod
     def of(cls, normaliser: Normaliser, model: Any) -> Self:
-        return cls(normaliser.assuming(model.language), model.tokenizer)
+        return cls(normaliser.assuming(model.default_language), model.tokenizer)
 
     def encode(self, text: str | None, language: str | None = None) -> list[int]:
         return self.tokenizer.encode(self.normaliser(text or "", language))
@@ -85,6 +85,13 @@ def target_problems(index: Index, text_encoder: TextEncoder, rules: ClipRules) -
     fits = rules.fits(index.samples.astype(np.int64), targets["tokens"], targets["repeats"])
     for row in np.flatnonzero(~fits & (index.samples > 0)).tolist():
         yield row, misfit(index[row].id, targets["tokens"][row], index.samples[row])
+
+
+def unknown_characters(index: Index, chosen: np.ndarray, text_encoder: TextEncoder) -> set[str]:
+    """Those in the chosen rows that the tokenizer cannot spell."""
+    rows = (index[row] for row in np.flatnonzero(text_encoder.targets(index)["unknown"] & chosen).tolist())
+    texts = (text_encoder.normaliser(row.text or "", row.language) for row in rows)
+    return {character for text in texts for character in text_encoder.tokenizer.unknown(text)}
 
 
 def misfit(key: str, tokens: int, samples: int, speed: float = 1.0) -> Problem:

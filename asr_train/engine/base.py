@@ -35,7 +35,7 @@ class EngineSetup:
     grad_clip: float
     accumulation: int | str
     schedule: str = "constant"
-    warmup_steps: int = 0
+    warmup_steps: int | str = 0
     max_steps: int | None = None
 
 

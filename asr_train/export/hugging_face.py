@@ -8,7 +8,9 @@ import torch
 from safetensors.torch import save_file
 
 from asr_train.core.errors import UserError, import_extra
-from asr_train.export.comparison import probe, require_close
+from asr_train.export.comparison import probe, require_close, require_same_text
+from asr_train.models.heads.ctc import Ctc
+from asr_train.export.obstacles import ADAPTER, HF, require_possible
 from asr_train.models import hub
 from asr_train.models.contract import Origin, Recogniser, StockExport
 
@@ -16,8 +18,9 @@ from asr_train.models.contract import Origin, Recogniser, StockExport
 @torch.no_grad()
 def export_hugging_face(model: Recogniser, folder: Path, adapter_only: bool) -> float:
     """Returns the largest difference from the original. LoRA is merged into `model` itself."""
-    if (export := model.transformers_export()) is None:
-        raise UserError(f"transformers has no class for a {type(model).__name__}. A CTC model can use --format onnx.")
+    require_possible(model, ADAPTER if adapter_only else HF)
+    export = model.transformers_export()
+    assert export is not None
     library, batch = hub.transformers(), probe(1.3)
     auto_class, (inputs, expected) = getattr(library, export.auto_class), export.predict(batch)
     with hub.quietly():
@@ -33,6 +36,8 @@ def export_hugging_face(model: Recogniser, folder: Path, adapter_only: bool) -> 
             export.network.save_pretrained(folder)
             stock = auto_class.from_pretrained(folder, use_kernels=False)
         processor = library.AutoProcessor.from_pretrained(folder)
+        if isinstance(head := model.named_heads().get("ctc"), Ctc):
+            require_same_text(model.tokenizer, head.blank, processor.decode)
         inputs |= processor(batch.waveforms[0].numpy(), sampling_rate=16_000, return_tensors="pt")
         return require_close(expected, stock.eval()(**inputs).logits.log_softmax(-1))
 
@@ -47,10 +52,6 @@ def _merge_lora(network: Any) -> None:
 
 def _save_adapter(export: StockExport, folder: Path) -> None:
     network = export.network
-    if not hasattr(network, "peft_config"):
-        raise UserError("--adapter needs a model that was trained with model.lora.rank. Leave it out.")
-    if export.new_vocabulary:
-        raise UserError("An adapter cannot change its base model's vocabulary. Export the merged model instead.")
     config = network.peft_config["default"]
     config.base_model_name_or_path, config.inference_mode = export.source, True
     config.modules_to_save, config.revision = export.trained_whole, export.revision

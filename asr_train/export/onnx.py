@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from asr_train.core.errors import UserError, import_extra
 from asr_train.core.writing import write_json
-from asr_train.export.comparison import probe, require_close
+from asr_train.export.comparison import probe, require_close, require_same_text
+from asr_train.export.obstacles import ONNX, require_possible
+from asr_train.text.tokenizers import Tokenizer
 from asr_train.models.contract import Recogniser
 from asr_train.models.heads.ctc import Ctc
 
@@ -40,8 +42,9 @@ class _Graph(nn.Module):
 @torch.no_grad()
 def export_onnx(model: Recogniser, folder: Path) -> float:
     """Returns the largest difference from the original."""
-    if not isinstance(head := model.named_heads().get("ctc"), Ctc):
-        raise UserError(f"--format onnx takes CTC models, and a {type(model).__name__} is not one. Try --format hf.")
+    require_possible(model, ONNX)
+    head = model.named_heads()["ctc"]
+    assert isinstance(head, Ctc)
     import_extra("onnxscript", "onnx")
     runtime = import_extra("onnxruntime", "onnx")
     example, others = probe(1.0, 0.7), [probe(0.4), probe(0.9, 3.1, 1.7)]
@@ -61,11 +64,8 @@ def export_onnx(model: Recogniser, folder: Path) -> float:
             ).save(folder / "model.onnx")  # type: ignore[union-attr]
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
-        raise UserError(
-            f"This model cannot be traced for ONNX; a mixture of experts never can. Cause: {cause}"
-        ) from error
-    write_json(folder / "tokens.json", {"pieces": model.tokenizer.pieces(), "blank": head.blank})
-    shutil.copyfile(Path(__file__).with_name("onnx_example.py"), folder / "transcribe.py")
+        raise UserError(f"This model cannot be traced for ONNX. Cause: {cause}") from error
+    _write_decoding(model.tokenizer, head.blank, folder)
     session, gaps = runtime.InferenceSession(folder / "model.onnx"), []
     for batch, clips in zip(others, expected, strict=True):
         theirs, their_frames = session.run(
@@ -74,3 +74,14 @@ def export_onnx(model: Recogniser, folder: Path) -> float:
         for row, scores in enumerate(clips):
             gaps.append(require_close(scores, torch.from_numpy(theirs[row, : their_frames[row]])))
     return max(gaps)
+
+
+def _write_decoding(tokenizer: Tokenizer, blank: int, folder: Path) -> None:
+    from asr_train.export import onnx_example  # it needs the extra
+
+    pieces = [piece if tokenizer.is_text(token) else "" for token, piece in enumerate(tokenizer.pieces())]
+    write_json(folder / "tokens.json", {"pieces": pieces, "blank": blank})
+    if not tokenizer.joins_pieces:
+        tokenizer.save(folder)
+    shutil.copyfile(onnx_example.__file__, folder / "transcribe.py")
+    require_same_text(tokenizer, blank, onnx_example.decoder(folder))

@@ -1,10 +1,12 @@
 """Transcribes audio files with the model in this folder: python transcribe.py FILE...
 
 It needs only: pip install onnxruntime soundfile soxr
+If the folder has a sentencepiece.model, add sentencepiece. If it has a tokenizer/, add tokenizers.
 """
 
 import json
 import sys
+from collections.abc import Callable, Iterable
 from itertools import groupby
 from pathlib import Path
 
@@ -13,14 +15,38 @@ import onnxruntime
 import soundfile
 import soxr
 
-if __name__ == "__main__":
+
+def decoder(folder: Path) -> Callable[[Iterable[int]], str]:
+    """From each frame's best class to the text."""
+    listed = json.loads((folder / "tokens.json").read_bytes())
+
+    def spell(tokens: list[int]) -> str:
+        return "".join(listed["pieces"][token] for token in tokens)
+
+    if (folder / "sentencepiece.model").exists():  # some of its pieces stand for bytes
+        from sentencepiece import SentencePieceProcessor
+
+        spell = SentencePieceProcessor(model_file=str(folder / "sentencepiece.model")).decode
+    elif (folder / "tokenizer").exists():
+        from tokenizers import Tokenizer
+
+        spell = Tokenizer.from_file(str(folder / "tokenizer/tokenizer.json")).decode
+
+    def decode(frames: Iterable[int]) -> str:
+        return " ".join(spell([token for token, _ in groupby(frames) if token != listed["blank"]]).split())
+
+    return decode
+
+
+def main(paths: list[str]) -> None:
     folder = Path(__file__).parent
-    session = onnxruntime.InferenceSession(folder / "model.onnx")
-    tokens = json.loads((folder / "tokens.json").read_bytes())
-    for path in sys.argv[1:]:
+    session, decode = onnxruntime.InferenceSession(folder / "model.onnx"), decoder(folder)
+    for path in paths:
         samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
         mono = samples.mean(axis=1) if rate == 16000 else soxr.resample(samples.mean(axis=1), rate, 16000)
         scores, _ = session.run(None, {"waveforms": mono[None], "lengths": np.array([len(mono)], np.int64)})
-        best = [token for token, _ in groupby(scores[0].argmax(-1)) if token != tokens["blank"]]
-        text = "".join(tokens["pieces"][token] for token in best)
-        print(f"{Path(path).stem}\t{' '.join(text.split())}")
+        print(f"{Path(path).stem}\t{decode(scores[0].argmax(-1).tolist())}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -49,6 +49,7 @@ class StockExport(NamedTuple):
     trained_whole: list[str] | None = None  # modules that a LoRA adapter must carry along
     new_vocabulary: bool = False
     revision: str | None = None  # the source's commit, if it is on the Hub
+    obstacle: str | None = None  # why this model cannot be exported, though its family can
 
 
 class Recogniser(nn.Module, ABC):
@@ -87,9 +88,19 @@ class Recogniser(nn.Module, ABC):
         return False
 
     @property
-    def language(self) -> str | None:
+    def default_language(self) -> str | None:
         """Of the utterances that name none, if the model has been told."""
         return getattr(self.config, "language", None)
+
+    @property
+    def is_wholly_pretrained(self) -> bool:
+        """Whether it has no random weights, apart from adapters, which start without effect."""
+        return all(name in self.pretrained or ".lora_" in name for name in self.weights())
+
+    @property
+    def tracing_obstacle(self) -> str | None:
+        """Why it cannot be written as one graph, if that is known."""
+        return None
 
     @property
     def generates(self) -> bool:

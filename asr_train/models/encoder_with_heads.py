@@ -102,6 +102,10 @@ class EncoderWithHeads(ComposedModel):
     def skips_parameters(self) -> bool:
         return self.encoder.skips_parameters
 
+    @property
+    def tracing_obstacle(self) -> str | None:
+        return self.encoder.tracing_obstacle
+
     def head_weights(self, head: str) -> list[str]:
         return [head] if len(self.named_heads()) > 1 else []
 

@@ -13,71 +13,20 @@ from asr_train.core.files import checksum, read_json
 from asr_train.core.schema import build, with_earlier_values
 from asr_train.core.writing import write_json
 from asr_train.models.contract import Origin, Recogniser
+from asr_train.models.card import write_card
+from asr_train.models.metadata import ModelMetadata, write_metadata
 from asr_train.models.deferred import assign
 from asr_train.models.families import BUILT_IN, create_model, model_config, stored_model_settings
 from asr_train.models.weights import is_intact, read_safetensors, read_torch_file, safetensors_files
 from asr_train.text.loading import load_tokenizer
 from asr_train.text.normalise import Normaliser
 
-FORMAT_VERSION = 1
-METADATA = "model.json"
-
-
-@dataclass(frozen=True)
-class Excluded:
-    """Weights that are left out of the folder, with the place to get them and the SHA-256 of each."""
-
-    source: str
-    hashes: dict[str, str]
-    rename: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class ModelMetadata:
-    model: dict[str, Any]
-    text: Normaliser = field(default_factory=Normaliser)
-    excluded: Excluded | None = None
-    sources: dict[str, str] = field(default_factory=dict)  # of the pretrained parts
-    left_in_sources: dict[str, str] = field(default_factory=dict)  # pretrained weights left out, with their SHA-256
-    decoding: dict[str, Any] = field(default_factory=dict)
-    averaged_steps: list[int] = field(default_factory=list)
-    format_version: int = FORMAT_VERSION
-    revisions: dict[str, str] = field(default_factory=dict)  # the commits of the sources that are on the Hub
-
-    @property
-    def left_out(self) -> list[str]:
-        return [*(self.excluded.hashes if self.excluded else ()), *self.left_in_sources]
-
-
-def require_known_version(values: Any, path: Path, newest: int = FORMAT_VERSION) -> None:
-    version = values.get("format_version") if isinstance(values, dict) else None
-    if version not in range(1, newest + 1):
-        raise UnknownVersion(
-            f"{path} has format version {version}, but this release reads up to version {newest}. Upgrade asr_train."
-        )
-
-
-class UnknownVersion(UserError):
-    """Not damage: a newer release can read it, so it must be left as it is."""
-
-
-def read_metadata(folder: Path) -> ModelMetadata:
-    values = read_json(folder / METADATA)
-    require_known_version(values, folder / METADATA)
-    try:
-        return build(ModelMetadata, with_earlier_values(ModelMetadata, values))
-    except UserError as error:
-        raise UserError(f"{folder / METADATA}: {error}") from error
-
-
-def write_metadata(folder: Path, metadata: ModelMetadata) -> None:
-    write_json(folder / METADATA, asdict(metadata))
-
 
 def write_description(folder: Path, model: Recogniser, metadata: ModelMetadata) -> None:
     """All of a model folder but the weights."""
     folder.mkdir(exist_ok=True)
     write_metadata(folder, metadata)
+    write_card(folder, metadata)
     model.tokenizer.save(folder)
     model.save_settings(folder)
 

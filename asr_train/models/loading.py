@@ -9,7 +9,7 @@ from asr_train.core.errors import UserError
 from asr_train.models import hub
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.families import hub_families, model_class, model_config
-from asr_train.models.folder import METADATA, ModelMetadata, read_metadata
+from asr_train.models.metadata import METADATA, ModelMetadata, read_metadata
 from asr_train.models.restoring import Places, restore
 from asr_train.models.sources import locate
 from asr_train.text.tokenizers import CharacterTokenizer

@@ -17,7 +17,7 @@ from asr_train.decoding.config import DecodingConfig
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.ranks import Ranks
 from asr_train.models.contract import Recogniser
-from asr_train.models.folder import ModelMetadata
+from asr_train.models.metadata import ModelMetadata
 from asr_train.models.loading import open_model
 from asr_train.models.restoring import first_that_works
 from asr_train.models.sources import locate
@@ -25,6 +25,7 @@ from asr_train.models.weights import weight_values, weights_hash
 from asr_train.objectives.config import ObjectiveConfig
 from asr_train.objectives.contract import Objective
 from asr_train.text.normalise import Normaliser
+from asr_train.text.tokenizers import Tokenizer
 
 # Calls its argument with each model that may be the run's as it was before the first step, until that raises no
 # UserError. The second argument says where the model is from.
@@ -67,6 +68,10 @@ class ObjectiveBuilder(ABC):
     def label(self, corpora: list[Corpus]) -> list[Corpus]:
         """The training data with the transcripts that the tokenizer is learnt from."""
         return corpora
+
+    def needs_unchanged(self, tokenizer: Tokenizer) -> bool:
+        """Whether the starting model's vocabulary must not grow, because another model scores the same tokens."""
+        return False
 
     def corpora_for(self, model: Recogniser, labelled: list[Corpus]) -> list[Corpus]:
         """The data to train this model on."""

@@ -18,6 +18,7 @@ from asr_train.objectives.builder import ObjectiveBuilder, Start
 from asr_train.objectives.config import PolicyConfig
 from asr_train.objectives.contract import Objective
 from asr_train.objectives.reference import Reference, StartingWeights
+from asr_train.text.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,9 @@ class PolicyBuilder(ObjectiveBuilder):
         self, model: Recogniser, head: str, reference: Reference, text_encoder: TextEncoder, corpora: list[Corpus]
     ) -> Objective: ...
 
+    def needs_unchanged(self, tokenizer: Tokenizer) -> bool:
+        return bool(self.config.reference)
+
     def build(self, model: Recogniser, start: Start, corpora: list[Corpus]) -> Objective:
         name, head = self.config.name, self._choose_head(model)
         idle = [prefix for other in model.named_heads() if other != head for prefix in model.head_weights(other)]
@@ -62,7 +66,7 @@ class PolicyBuilder(ObjectiveBuilder):
         named = self.config.reference
         reference, weights = self._named_reference(model, head) if named else self._as_started(model, start)
         self.fingerprint = {"objective.reference": {"weights": weights}}
-        return self.create(model, head, reference, TextEncoder(self.run.text, model.tokenizer), corpora)
+        return self.create(model, head, reference, TextEncoder.of(self.run.text, model), corpora)
 
     def _choose_head(self, model: Recogniser) -> str:
         """By default the head that the run decodes with."""

@@ -11,16 +11,22 @@ from asr_train.core.schema import Share, Whole
 @dataclass(frozen=True)
 class ScheduleConfig:
     name: Literal["inverse_sqrt", "cosine", "linear", "constant"] = "inverse_sqrt"
-    warmup_steps: Whole = 200
+    warmup_steps: Whole | Literal["auto"] = "auto"
     final_share: Share = 0.0
 
     def __post_init__(self) -> None:
         if self.final_share and self.name not in ("cosine", "linear"):
             raise UserError("schedule.final_share acts only with schedule=cosine or linear. Choose one, or remove it.")
 
+    def warmup(self, total_steps: int) -> int:
+        """By default a quarter of a short run, 200 steps of a middling one, and a fortieth of a long one."""
+        if self.warmup_steps == "auto":
+            return min(total_steps // 4, max(200, total_steps // 40), 25_000)
+        return self.warmup_steps
+
     def factor(self, step: int, total_steps: int) -> float:
         """The share of the peak rate. Steps count from 1, and the peak is at the last step of the warm-up."""
-        peak = max(self.warmup_steps, 1)
+        peak = max(self.warmup(total_steps), 1)
         if step <= peak or self.name == "constant":
             return min(step / peak, 1.0)
         if self.name == "inverse_sqrt":

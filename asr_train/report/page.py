@@ -15,6 +15,7 @@ from asr_train.core.outputs import Kind
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef
 from asr_train.report import charts
 from asr_train.report.run_log import MOST_EVENTS, RunLog
+from asr_train.training import outcome
 
 PAGE = Kind("a report", rb"<!doctype html>\n.*?: training report</title>")
 MOST_AUDIO_SECONDS = 20.0
@@ -33,6 +34,8 @@ def render(runs: Sequence[RunLog], with_audio: bool = True) -> str:
         settings={key: each for key, each in values.items() if len(runs) == 1 or len(set(map(str, each))) > 1},
         audio=_audio_address if with_audio else None,
         most_events=MOST_EVENTS,
+        heading=outcome.heading,
+        table=outcome.table,
     )
 
 

@@ -14,6 +14,8 @@ from asr_train.core.files import is_blanked, read_json
 from asr_train.core.jsonl import JsonRow, read_rows
 from asr_train.core.run_files import CONFIG, DIAGNOSIS, EVENTS, FINAL, METRICS
 from asr_train.core.schema import flatten
+from asr_train.scoring.ranking import ranking_score
+from asr_train.training.result import read_result
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ class Curve:
 class RunLog:
     name: str
     settings: dict[str, Any]
-    finished: bool
+    result: dict[str, Any]  # as in result.json
     events: list[JsonRow]
     diagnosis: dict[str, Any]  # of the latest validation, by set
     curves: dict[tuple[str, str], Curve] = field(default_factory=lambda: defaultdict(Curve))  # by quantity and set
@@ -56,6 +58,9 @@ class RunLog:
     totals: dict[str, float] = field(
         default_factory=lambda: dict.fromkeys(("seconds", "data_wait_seconds", "audio_seconds"), 0.0)
     )
+
+    def title_of(self, valid_set: str) -> str:
+        return f"{valid_set} (held out)" if self.settings.get("data.valid_share") else valid_set
 
     def add(self, row: JsonRow) -> None:
         if row["split"] == "train":
@@ -74,8 +79,9 @@ class RunLog:
                 "cer": row["cer"],
                 "valid_reward": row.get("reward"),
             }
-            if row[metric] is not None and row[metric] <= self.best.get(name, {}).get(metric, math.inf):
-                self.best[name] = row
+            score = ranking_score(row, metric) if row["step"] else None  # the starting weights are not ranked
+            if score is not None and score <= self.best.get(name, {}).get("score", math.inf):
+                self.best[name] = row | {"score": score}
         for quantity, value in values.items():
             if value is not None:
                 self.curves[quantity, name].add(row["step"], value)
@@ -92,7 +98,8 @@ def read_run(name: str) -> RunLog:
             if (folder / DIAGNOSIS).exists() and not is_blanked(folder / DIAGNOSIS)
             else {}
         )
-        log = RunLog(name, settings, (folder / FINAL).exists(), list(read_rows(folder / EVENTS)), diagnosis)
+        result = read_result(folder) or {"state": "finished" if (folder / FINAL).exists() else "unfinished"}
+        log = RunLog(name, settings, result, list(read_rows(folder / EVENTS)), diagnosis)
         damaged: list[int] = []
         for row in read_rows(folder / METRICS, damaged):
             log.add(row)

@@ -30,6 +30,12 @@ from asr_train.run.finishing import set_aside_outdated
 from asr_train.run.job import Job
 from asr_train.run.prepare import Prepared
 from asr_train.run.stored import as_yaml, write_run_files
+from functools import partial
+from asr_train.run.disk import plan_disk
+from asr_train.run.live_report import LiveReport
+from asr_train.training.advice import Advice
+from asr_train.training.evidence import Evidence
+from asr_train.training.pace import Pace
 from asr_train.training.loop import Trainer
 from asr_train.training.memory import choose_accumulation
 from asr_train.training.metrics import MetricsWriter
@@ -52,13 +58,15 @@ def assemble(
     checkpoint: Path | None,
     stop: StopRequest,
     watchdog: Watchdog,
+    report: LiveReport,
     stack: ExitStack,
 ) -> tuple[Trainer, Iterator[StepBatch]]:
     """The trainer and its data. `stack` closes what they hold open."""
     config, ranks, folder = job.config, engine.ranks, Path(job.config.output_dir)
     topology, on_gpu = _topology(config, run, engine), ranks.device.type == "cuda"
     workers = config.data.workers(on_gpu)
-    progress, scores = Progress(validation_due=config.train.validate_first), ValidationScores()
+    progress, scores = Progress(validation_due=_validates_first(config, run)), ValidationScores()
+    evidence, advice, pace = Evidence(asdict(config.decoding) | {"lm": bool(config.decoding.lm)}), Advice(), _pace(config, run)
     optimizer_tensors = OptimizerTensors(engine)
     tensors: dict[str, TensorState] = {
         layout.MODEL: WeightTensors(engine, set(run.metadata.left_out)),
@@ -69,6 +77,8 @@ def assemble(
         layout.SCORES: scores,
         "optimizer": engine.optimizer,
         "objective": run.objective,
+        "start": evidence,
+        "advice": advice,
     }
     if engine.scaler:
         states["loss_scale"] = engine.scaler
@@ -76,15 +86,17 @@ def assemble(
         optimizer_tensors.restore(read_safetensors(checkpoint / layout.OPTIMIZER))
         restore_states(checkpoint, states)
         _go_on_from(checkpoint, folder, progress, scores)
+    ranks.on_main(partial(plan_disk, config, pace, progress.position.step, bool(run.valid), tensors))
     if ranks.is_main:
         _make_way(job, checkpoint, progress)
     _log_engine(config, engine, topology, workers, bool(run.valid))
     _warn_of_idle_ranks(config, run, topology)
 
-    schedule = Schedule(config.schedule, config.optim.lr, _total_steps(config, run))
+    schedule = Schedule(config.schedule, config.optim.lr, pace.total_steps)
+    _log_pace(pace, schedule, bool(run.valid))
     metrics = _start_run_files(job, run, progress) if ranks.is_main else None
     names = [corpus.name for corpus in run.sampler.corpora]
-    reporter = stack.enter_context(closing(Reporter(metrics, names, progress.position.step, schedule.total_steps)))
+    reporter = stack.enter_context(closing(Reporter(metrics, names, progress.position.step, pace.total_steps, report.refresh)))
     record = RunRecord(folder, as_yaml(config), run.model, run.metadata, run.identity)
     batching = Batching(config.data.step_seconds / topology.micro_batches, topology, workers, on_gpu, run.patience)
     trainer = Trainer(
@@ -92,10 +104,11 @@ def assemble(
         config=config.train,
         saving=config.checkpoint,
         schedule=schedule,
+        pace=pace,
         corpora=len(names),
         engine=engine,
         objective=run.objective,
-        validator=Validator(engine, run.objective, run.valid, run.sampler.text_encoder, run.transcriber, batching),
+        validator=Validator(engine, run.objective, run.valid, run.sampler.text_encoder, run.transcriber, batching, config.checkpoint.valid_set),
         skips=SkipTracker(
             progress, ranks, run.sampler, reporter, config.data.max_skipped_share, config.train.max_nonfinite_steps
         ),
@@ -105,6 +118,8 @@ def assemble(
         watchdog=watchdog,
         progress=progress,
         scores=scores,
+        evidence=evidence,
+        advice=advice,
     )
     requests = run.sampler.requests(replace(progress.position), topology)
     steps = loading(requests, workers, run.augmenter, on_gpu, config.data.keep_audio_mb * 1e6, run.patience)
@@ -138,9 +153,24 @@ def _make_way(job: Job, checkpoint: Path | None, progress: Progress) -> None:
         logger.info("The earlier log is now %s.", copy_aside(log, "earlier") if is_own else set_aside(log))
 
 
-def _total_steps(config: RunConfig, run: Prepared) -> int:
-    epochs = config.train.epoch_limit
-    return int(min(config.train.max_steps or math.inf, run.sampler.steps_in(epochs) if epochs else math.inf))
+def _validates_first(config: RunConfig, run: Prepared) -> bool:
+    if config.train.validate_first == "auto":
+        return bool(run.valid) and (bool(config.init_from.path) or run.model.is_wholly_pretrained)
+    return config.train.validate_first
+
+
+def _pace(config: RunConfig, run: Prepared) -> Pace:
+    epochs, epoch_steps = config.train.epoch_limit, len(run.sampler.plan(0))
+    total = int(min(config.train.max_steps or math.inf, run.sampler.steps_in(epochs) if epochs else math.inf))
+    valid_steps = min(sum(corpus.seconds for corpus in run.valid) / config.data.step_seconds, total)
+    return Pace.of(config.train, total, epoch_steps, valid_steps)
+
+
+def _log_pace(pace: Pace, schedule: Schedule, validates: bool) -> None:
+    plan = f"{pace.total_steps:,} steps, about {pace.epoch_steps:,} in an epoch"
+    plan += f", with a warm-up of {schedule.config.warmup(pace.total_steps):,}"
+    when = f"every {pace.validate_interval:,} steps" if pace.validate_interval else "after each epoch"
+    logger.info("Plan: %s%s", plan, f" and a validation {when}" if validates else "")
 
 
 def _start_run_files(job: Job, run: Prepared, progress: Progress) -> MetricsWriter:

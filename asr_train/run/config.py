@@ -40,7 +40,7 @@ class RunConfig(EngineConfig):
         """The settings that a resumed run must share with its checkpoint."""
         values = asdict(self)
         data = values["data"]
-        order = ("valid_share", "temperature", "step_seconds", "sort_pool", "shard_window")
+        order = ("valid_share", "max_valid_hours", "temperature", "step_seconds", "sort_pool", "shard_window")
         filters = ("min_seconds", "max_seconds", "min_tokens", "max_tokens")
         return {key: values[key] for key in ("seed", "model", "text")} | {
             "objective": {key: value for key, value in values["objective"].items() if key not in MODEL_KEYS},
@@ -86,7 +86,7 @@ def check_run(config: RunConfig) -> None:
     valid_sets = data.corpora("train" if data.valid_share else "valid")
     needs_validation = {
         "train.early_stopping_patience": config.train.early_stopping_patience,
-        "train.validate_first": config.train.validate_first,
+        "train.validate_first": config.train.validate_first is True,
         "checkpoint.valid_set": config.checkpoint.valid_set,
     }
     for key, value in needs_validation.items():

@@ -4,25 +4,31 @@ import logging
 from pathlib import Path
 
 from asr_train.checkpoint import layout
-from asr_train.checkpoint.averaging import average, best_whole_steps
+from asr_train.checkpoint.averaging import average
 from asr_train.checkpoint.states import restore_states
 from asr_train.core.errors import UserError, some
 from asr_train.core.jsonl import read_rows
 from asr_train.core.outputs import OutputFile
 from asr_train.core.run_files import FINAL, METRICS, REPORT, saved_steps
 from asr_train.core.writing import holds_anything, set_aside
-from asr_train.models.folder import UnknownVersion, read_metadata, read_verified
+from asr_train.models.metadata import UnknownVersion, read_metadata
+from asr_train.models.folder import read_verified
 from asr_train.report.run_log import read_run
 from asr_train.run.job import Job
 from asr_train.run.settings import OF_THE_MACHINE, is_under
 from asr_train.training.loop import Trainer
 from asr_train.training.progress import Progress
-from asr_train.training.result import read_result, record_state
+from asr_train.training.result import read_result, record_finish, record_state
+from asr_train.training import outcome
+from asr_train.training.final_choice import Choice
+from asr_train.run.live_report import LiveReport
+from asr_train.run.provenance import scores_record
+from dataclasses import replace
 
 logger = logging.getLogger(__name__)
 
 # What final/ is made from, besides the checkpoints.
-_OF_THE_FINAL_MODEL = ("checkpoint.avg_nbest_model", "checkpoint.keep_nbest_models", "decoding", "model", "init_from")
+_OF_THE_FINAL_MODEL = ("checkpoint.final", "checkpoint.avg_nbest_model", "checkpoint.keep_nbest_models", "decoding", "model", "init_from")
 
 
 def finished_step(job: Job) -> int | None:
@@ -58,9 +64,17 @@ def set_aside_outdated(job: Job, is_at_its_end: bool) -> None:
     record_state(folder, "running")
 
 
-def write_results(trainer: Trainer, has_final: bool) -> None:
-    """final/, unless the run `has_final` from before, and the report. Only rank 0 calls it."""
-    progress, scores, folder = trainer.progress, trainer.scores.by_step, trainer.folder
+def stands_finished(folder: Path) -> bool:
+    """Whether the run has a result that still holds, since an outdated one has been set aside."""
+    return holds_anything(folder / FINAL) and read_result(folder).get("state") == "finished"
+
+
+def write_results(trainer: Trainer, choice: Choice | None, has_final: bool, report: LiveReport) -> None:
+    """final/, unless the run `has_final` from before, the report and result.json. Only rank 0 calls it.
+
+    `choice` is None for a run that stands finished.
+    """
+    progress, folder = trainer.progress, trainer.folder
     if progress.has_stalled(trainer.config):
         logger.info("Stopped early: %d validations brought no better score.", progress.validations_since_best)
     if progress.skipped_steps or progress.skipped_utterances:
@@ -68,28 +82,22 @@ def write_results(trainer: Trainer, has_final: bool) -> None:
             "Skipped in training: %d steps, %d utterances.", progress.skipped_steps, progress.skipped_utterances
         )
     step, final = progress.position.step, folder / FINAL
+    result = read_result(folder)
+    if choice:
+        result = {"state": "finished", "step": step} | outcome.outcome_of(choice, trainer.evidence, progress)
     if has_final:
         logger.info("The run had already finished, at step %d. %s stays as it is.", step, final)
     else:
         if holds_anything(final):
             logger.warning("Something else has written %s, which is now %s.", final, set_aside(final))
-        trainer.writer.prune(scores)
-        steps = best_whole_steps(folder, scores, trainer.saving.avg_nbest_model)
-        average(folder, steps, trainer.writer.run.metadata, final)
-        logger.info("Finished at step %d. Averaged %d checkpoint(s), of steps %s.", step, len(steps), steps)
-    if trainer.config.report:
-        _write_report(folder)
-    record_state(folder, "finished", step)
-
-
-def _write_report(folder: Path) -> None:
-    from asr_train.report.page import PAGE, render  # slow to import
-
-    try:
-        OutputFile(folder / REPORT, PAGE).write([render([read_run(str(folder))])])
-        logger.info("Report: %s", folder / REPORT)
-    except UserError as error:
-        logger.warning("The model is whole, but there is no report: %s", error)
+        metadata, steps = trainer.writer.run.metadata, result["chosen"]
+        average(folder, steps, replace(metadata, training=metadata.training | scores_record(result)), final)
+        weights = f"the weights of step {steps[0]}" if len(steps) == 1 else f"the average of steps {steps}"
+        logger.info("Finished at step %d. final/ has %s.", step, weights)
+    if "final" in result:
+        logger.info("%s", outcome.as_text(result))
+    report.write_last(result)
+    record_finish(folder, result)
 
 
 def _cannot(what: str, folder: Path) -> UserError:

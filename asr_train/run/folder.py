@@ -12,7 +12,7 @@ from asr_train.core.logs import log_to_file
 from asr_train.core.run_files import LOCK, LOG, OF_A_START, OF_A_TRAINING, has_begun, owning_run
 from asr_train.core.writing import holds_anything, resolved, set_aside, writing
 from asr_train.engine.ranks import Ranks
-from asr_train.models.folder import METADATA
+from asr_train.models.metadata import METADATA
 from asr_train.training.result import record_failure, record_state
 from asr_train.training.watchdog import PeerFailed, clear_failure
 

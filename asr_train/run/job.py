@@ -13,7 +13,7 @@ from asr_train.core.schema import added_settings, build, field_defaults
 from asr_train.core.writing import resolved
 from asr_train.models.contract import ModelConfig
 from asr_train.models.families import model_class
-from asr_train.models.folder import METADATA
+from asr_train.models.metadata import METADATA
 from asr_train.run import inheritance
 from asr_train.run.compose import Composed, checked_config, compose_command, key_of
 from asr_train.run.config import RunConfig, run_config

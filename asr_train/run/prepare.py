@@ -27,16 +27,20 @@ from asr_train.engine.base import EngineSetup
 from asr_train.engine.ranks import Ranks
 from asr_train.models.contract import Recogniser
 from asr_train.models.deferred import deferring
-from asr_train.models.folder import ModelMetadata, read_metadata
+from asr_train.models.metadata import ModelMetadata, read_metadata
 from asr_train.models.sources import forget_branches
 from asr_train.objectives.builder import RunContext, objective_builder
 from asr_train.objectives.contract import Objective
 from asr_train.run.config import RunConfig
-from asr_train.run.prepare_model import as_started, fresh_model, fresh_tokenizer, movable_sources, resumed_model
+from asr_train.run.prepare_model import as_started, fresh_model, movable_sources, resumed_model
+from asr_train.run.prepare_tokenizer import fresh_tokenizer
+from asr_train.export.obstacles import describe_exports
+from asr_train.run.provenance import training_record
 from asr_train.run.stored import read_config
 
 logger = logging.getLogger(__name__)
 
+_HOURS_FROM_SCRATCH = 10
 _AFTER_AN_OUTAGE = (
     "Restore it, and the same command goes on. If it is gone for good, add data.skip_missing=true to go on without it"
 )
@@ -100,16 +104,17 @@ def prepare(
         raise UserError(f"checkpoint.valid_set: {config.checkpoint.valid_set} has no transcripts. Choose another.")
     if checkpoint:
         _log_changed_settings(config, checkpoint)
-    data, cache = config.data, cache_folder(config.data.cache_dir)
+    data = config.data
     measured.warn(data.skip_missing)
     gone = set(measured.absent if data.skip_missing else ())
     patience = Patience(data.retry_seconds, _AFTER_AN_OUTAGE, data.skip_missing, gone, while_waiting)
 
     builder = objective_builder(config.objective, _context(config, setup, checkpoint, ranks, measured, patience))
     train = builder.label(train)
-    model, metadata = (
-        resumed_model(config, checkpoint) if checkpoint else fresh_model(config, fresh_tokenizer(config, train, cache))
-    )
+    if checkpoint:
+        model, metadata = resumed_model(config, checkpoint)
+    else:
+        model, metadata = fresh_model(config, fresh_tokenizer(config, train, builder.needs_unchanged))
     text_encoder = TextEncoder.of(config.text, model)
     train = _usable(config, builder.corpora_for(model, train), valid, text_encoder, model)
     start = partial(as_started, config, model, metadata) if checkpoint else lambda use: use(model, "init_from.path")
@@ -127,7 +132,11 @@ def prepare(
     revisions = model.revisions | builder.revisions
     if any(other != revisions for other in ranks.gather(revisions)):
         raise UserError("The ranks found different commits of a pretrained model. Name one, as NAME@COMMIT.")
-    metadata = replace(metadata, decoding=asdict(config.decoding) | {"lm": language_model}, revisions=revisions)
+    decoding = asdict(config.decoding) | {"lm": language_model}
+    metadata = replace(metadata, decoding=decoding, revisions=revisions, training=training_record(config, train))
+    logger.info("%s", describe_exports(model))
+    if not checkpoint:
+        _warn_of_too_little_data(config, model, train)
     identity = config.identity() | {"fingerprint": fingerprint}
     return Prepared(model, metadata, objective, sampler, valid, transcriber, augmenter, identity, measured, patience)
 
@@ -186,13 +195,23 @@ def _log_changed_settings(config: RunConfig, checkpoint: Path) -> None:
             logger.log(level, "%s was %s, and is %s from here on.", key, before[key], value)
 
 
+def _warn_of_too_little_data(config: RunConfig, model: Recogniser, train: list[Corpus]) -> None:
+    seconds = sum(corpus.seconds for corpus in train)
+    if not (config.init_from.path or model.pretrained) and seconds < 3600 * _HOURS_FROM_SCRATCH:
+        logger.warning(
+            "%s of speech is too little to start from scratch, unless it has only a few different words, such as "
+            "digits or commands. To fine-tune a pretrained model instead, add model=whisper model.language=LANGUAGE.",
+            duration(seconds),
+        )
+
+
 def _log_summary(sampler: Sampler, valid: list[Corpus], model: Recogniser) -> None:
     for corpus, share in zip(sampler.corpora, sampler.shares, strict=True):
         notes = f", {len(corpus.skipped)} skipped, {len(corpus.filtered)} filtered out"
         notes += f", {share:.1%} of each epoch" if len(sampler.corpora) > 1 else ""
         logger.info("Training data %s: %d utterances, %s%s", corpus.name, len(corpus), duration(corpus.seconds), notes)
     for corpus in valid:
-        logger.info("Validation data %s: %d utterances, %s", corpus.name, len(corpus), duration(corpus.seconds))
+        logger.info("Validation data %s: %d utterances, %s", corpus.title, len(corpus), duration(corpus.seconds))
     if not valid:
         logger.warning("There is no data.valid or data.valid_share, so nothing is validated or ranked.")
     trainable, frozen = (sum(p.numel() for p in model.parameters() if p.requires_grad == on) for on in (True, False))

@@ -1,6 +1,5 @@
-"""Builds a run's tokenizer and model, afresh or from a checkpoint."""
+"""Builds a run's model, afresh or from a checkpoint."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -18,14 +17,13 @@ from asr_train.data.corpus import Corpus
 from asr_train.data.targets import learn_tokenizer
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.families import create_model, model_class
-from asr_train.models.folder import METADATA, ModelMetadata, read_metadata
+from asr_train.models.metadata import METADATA, ModelMetadata, read_metadata
 from asr_train.models.restoring import Places, first_that_works, restore
 from asr_train.models.weights import read_safetensors
 from asr_train.run.config import RunConfig
+from asr_train.run.prepare_tokenizer import require_tokenizer
 from asr_train.text.loading import load_tokenizer
 from asr_train.text.tokenizers import CharacterTokenizer, Tokenizer, TokenizerConfig
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -54,7 +52,7 @@ def resumed_model(config: RunConfig, checkpoint: Path) -> tuple[Recogniser, Mode
         " or ".join([*(f"model.{key}=PATH" for key in names), "init_from.path=PATH"]),
     )
     model, metadata = restore(folder, metadata, trust_code=True, places=places)  # the class is the config's own
-    _require_tokenizer(config, model.tokenizer, folder)
+    require_tokenizer(config, model.tokenizer, folder)
     if metadata.left_out:
         report("Left out of checkpoints, and restored from their source", metadata.left_out)
     return _with_frozen_parts(config, model), metadata
@@ -80,55 +78,6 @@ def as_started(
         return use(fresh_model(moved, resumed.tokenizer, origin)[0], path or "the pretrained model")
 
     return first_that_works(attempt, layout.earlier_places(config.init_from.path) if config.init_from.path else [None])
-
-
-def fresh_tokenizer(config: RunConfig, train: list[Corpus], cache: Path) -> Tokenizer:
-    if own := model_class(config.model.family).own_tokenizer(config.model):
-        if config.tokenizer != TokenizerConfig():
-            raise UserError("This pretrained model brings its own tokenizer. Remove the tokenizer.* settings.")
-        return own
-    if inherited := _source_of_vocabulary(config):
-        tokenizer = load_tokenizer(inherited)
-        _require_tokenizer(config, tokenizer, inherited)
-        logger.info("The tokenizer is that of %s.", inherited)
-        return tokenizer
-    parts = [(corpus.index, corpus.chosen) for corpus in train]
-    return _named_tokenizer(config) or learn_tokenizer(config.tokenizer, config.text, parts, cache)
-
-
-def _named_tokenizer(config: RunConfig) -> Tokenizer | None:
-    if not config.tokenizer.path:
-        return None
-    path = Path(config.tokenizer.path)
-    is_run = (path / CHECKPOINTS).is_dir() or (path / layout.META).is_file()
-    return load_tokenizer(layout.find_model_folder(str(path)) if is_run else path)
-
-
-def _require_tokenizer(config: RunConfig, tokenizer: Tokenizer, folder: Path) -> None:
-    named, kind, is_characters = (
-        _named_tokenizer(config),
-        config.tokenizer.kind,
-        isinstance(tokenizer, CharacterTokenizer),
-    )
-    if (named and named.fingerprint != tokenizer.fingerprint) or (kind and (kind == "char") != is_characters):
-        head = ",".join(model_class(config.model.family).vocabulary_weights)
-        raise UserError(
-            f"The weights in {folder} belong to another tokenizer than the one that tokenizer.* asks for. Remove "
-            f"those settings, or start a new run with a new output layer: init_from.excludes=[{head}]."
-        )
-
-
-def _source_of_vocabulary(config: RunConfig) -> Path | None:
-    """The model that a run starts from decides the tokenizer, unless its output layers are excluded."""
-    if not config.init_from.path or not ((source := find_source(config.init_from.path)) / METADATA).exists():
-        return None
-    head = model_class(config.model.family).vocabulary_weights
-    loaded = [
-        name
-        for name in (*read_safetensors(source), *read_metadata(source).left_out)
-        if not has_prefix(name, config.init_from.excludes)
-    ]
-    return source if not head or any(has_prefix(name, head) for name in loaded) else None
 
 
 def _with_frozen_parts(config: RunConfig, model: Recogniser) -> Recogniser:

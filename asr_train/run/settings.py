@@ -18,6 +18,7 @@ OF_THE_MACHINE = (
     *("shard_inference", "train.accum_grad", "data.num_workers", "data.keep_audio_mb", "data.cache_dir"),
     *("data.retry_seconds", "data.skip_missing", "checkpoint.interval", "checkpoint.minutes", "checkpoint.background"),
     *("train.startup_timeout_seconds", "train.step_timeout_seconds", "train.save_timeout_seconds"),
+    *("train.estimate_time", "checkpoint.check_space"),
 )
 _PATH_KEYS = (
     *("data.train", "data.valid", "data.audio_root", "data.augment.noise_dir"),

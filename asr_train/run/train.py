@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -28,12 +28,14 @@ from asr_train.engine.ranks import Ranks
 from asr_train.engine.trackers import check_trackers
 from asr_train.run.assemble import assemble
 from asr_train.run.config import RunConfig, check_run
-from asr_train.run.finishing import finished_step, write_results
+from asr_train.run.finishing import finished_step, stands_finished, write_results
+from asr_train.run.live_report import LiveReport
+from asr_train.training.final_choice import choose_final
 from asr_train.run.folder import begin, lock
 from asr_train.run.job import Job
 from asr_train.run.prepare import open_data, prepare
 from asr_train.training.loop import Trainer
-from asr_train.training.result import record_state
+from asr_train.training.result import read_result, record_state
 from asr_train.training.stopping import StopRequest
 from asr_train.training.watchdog import PeerFailed, Watchdog
 
@@ -84,11 +86,14 @@ def train(job: Job, caller: Caller) -> TrainingResult:
                 watchdog.expect("start-up", config.train.startup_timeout_seconds, "train.startup_timeout_seconds")
                 stack.enter_context(reindexing_after_an_outage([corpus.index for corpus in run.sampler.corpora]))
                 engine = create_engine(run.model, setup, ranks)
-                trainer, steps = assemble(job, run, engine, checkpoint, stop, watchdog, stack)
+                report = LiveReport(folder, config.train.report and ranks.is_main)
+                trainer, steps = assemble(job, run, engine, checkpoint, stop, watchdog, report, stack)
+                if config.train.estimate_time and not checkpoint:
+                    say_rough_time(trainer, run.sampler)
                 mute_shared_warnings(ranks.rank, False)
                 caller.forward_signals(stop)
                 has_begun = True
-                return _see_through(trainer, steps)
+                return _see_through(trainer, steps, report)
         except PeerFailed:
             raise
         except Exception as error:
@@ -150,24 +155,30 @@ def _log_kept_settings(job: Job) -> None:
         logger.info("The run keeps these of its own settings; name one to change it: %s", some(kept, 20))
 
 
-def _see_through(trainer: Trainer, steps: Iterator[StepBatch]) -> TrainingResult:
+def _see_through(trainer: Trainer, steps: Iterator[StepBatch], report: LiveReport) -> TrainingResult:
     ranks, folder, stop = trainer.engine.ranks, trainer.folder, trainer.stop
-    has_final = holds_anything(folder / FINAL)  # an outdated one has been set aside
-    complete, step = trainer.run(steps), trainer.progress.position.step
+    has_final, is_settled = ranks.on_main(lambda: (holds_anything(folder / FINAL), stands_finished(folder)))
+    complete, step, choice = trainer.run(steps), trainer.progress.position.step, None
     trainer.reporter.bar.close()
+    trainer.writer.free_buffers()
+    if complete and not is_settled and not ranks.any(stop.error is not None):
+        complete = (choice := choose_final(trainer)) is not None
     reasons, errors = zip(*ranks.gather((stop.reason, stop.error and _described(stop.error))), strict=True)
+    trainer.expect_average()
     if any(errors):
         logger.info("Stopped by an error and saved at step %d.", step)
         first = next(rank for rank, error in enumerate(errors) if error)
+        with suppress(Exception):  # it may fail for the same cause, which is the one to tell
+            report.write_last({"state": "failed", "step": step})
+        ranks.barrier()  # a launcher ends all ranks when one leaves
         raise stop.error if stop.error and ranks.rank == first else PeerFailed(f"Rank {first}: {errors[first]}")
-    trainer.expect_average()
     if not complete:
         reason = next(filter(None, reasons))
         logger.info("Stopped by %s and saved at step %d. The same command resumes.", reason, step)
         if ranks.is_main:
             record_state(folder, "stopped", step, reason)
+            report.write_last(read_result(folder))
     elif ranks.is_main:
-        trainer.writer.free_buffers()
-        write_results(trainer, has_final)
+        write_results(trainer, choice, has_final, report)
     ranks.barrier()
     return TrainingResult(complete, step, folder / FINAL if complete else None)

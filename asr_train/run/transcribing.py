@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
-from asr_train.checkpoint.layout import find_model
+from asr_train.checkpoint.layout import find_model_and_say_which
 from asr_train.core.errors import UserError
 from asr_train.core.terminal import shows_progress
 from asr_train.data.corpus import Corpus, require_transcripts, warn_of
@@ -28,7 +28,7 @@ from asr_train.engine.precision import named_precision
 from asr_train.engine.ranks import Ranks
 from asr_train.models.contract import Forward
 from asr_train.models.deferred import deferring
-from asr_train.models.folder import ModelMetadata
+from asr_train.models.metadata import ModelMetadata
 from asr_train.models.loading import open_model
 from asr_train.models.sources import forget_branches
 from asr_train.scoring import results
@@ -91,7 +91,7 @@ def choose_device(name: str | torch.device) -> torch.device:
 def open_for_decoding(choice: ModelChoice, device: torch.device, detailed: bool = False) -> OpenModel:
     """A `detailed` one also gives confidences and word times."""
     forget_branches()
-    name, precision = find_model(choice.name), named_precision(choice.precision, device)
+    name, precision = find_model_and_say_which(choice.name), named_precision(choice.precision, device)
     # A model draws initial weights before the stored ones replace them.
     with torch.random.fork_rng(devices=()), deferring():
         changes = {"language": choice.language} if choice.language else {}
@@ -128,7 +128,7 @@ def evaluate(
     """The result has rates for each member of `groups` too. With `ranks`, all of them must call it."""
     for corpus in corpora:
         require_transcripts(corpus)
-    normaliser = normaliser.assuming(model.transcriber.model.language)
+    normaliser = normaliser.assuming(model.transcriber.model.default_language)
     transcripts, pairs, started = [], [], time.perf_counter()
     for corpus in corpora:
         own = transcribe(model, corpus, batching)

@@ -69,6 +69,10 @@ class Tokenizer(ABC):
         """Whether its text is just its pieces, one after another. That is not so if some stand for bytes."""
         return False
 
+    def is_text(self, token: int) -> bool:
+        """False for a special token, which no transcript holds."""
+        return True
+
     @cached_property
     def begins_word(self) -> list[bool]:
         return [piece.startswith(" ") for piece in self.pieces()]
@@ -106,6 +110,9 @@ class CharacterTokenizer(Tokenizer):
 
     def is_of_kind(self, config: TokenizerConfig) -> bool:
         return config.kind == "char"
+
+    def is_text(self, token: int) -> bool:
+        return bool(self.characters[token])
 
     @property
     def joins_pieces(self) -> bool:
@@ -154,7 +161,11 @@ class SentencePieceTokenizer(Tokenizer):
 
     @property
     def joins_pieces(self) -> bool:
-        return not any(map(self.model.is_byte, range(len(self))))
+        rewrites = self._description().denormalizer_spec.precompiled_charsmap
+        return not (rewrites or any(map(self.model.is_byte, range(len(self)))))
+
+    def is_text(self, token: int) -> bool:
+        return not (self.model.is_unknown(token) or self.model.is_control(token))
 
     def _description(self) -> Any:
         from sentencepiece.sentencepiece_model_pb2 import ModelProto

@@ -16,9 +16,9 @@ class TrainConfig:
     accum_grad: Annotated[int, up_to(65_536)] | Literal["auto"] = 1
     grad_clip: NonNegative = 5.0
     barrier: bool = True
-    log_interval: Count = 10
-    validate_interval: Count | None = None
-    validate_first: bool = False
+    log_interval: Count | Literal["auto"] = "auto"
+    validate_interval: Count | Literal["auto"] | None = "auto"  # None: after each epoch
+    validate_first: bool | Literal["auto"] = "auto"
     early_stopping_patience: Count | None = None
     max_nonfinite_steps: Count = 10
     startup_timeout_seconds: Positive = 3600.0
@@ -30,6 +30,7 @@ class TrainConfig:
     trackers: list[str] = field(default_factory=list)
     tracker_project: str = "asr_train"
     report: bool = True
+    estimate_time: bool = True
 
     @property
     def epoch_limit(self) -> int | None:

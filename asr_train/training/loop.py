@@ -13,7 +13,10 @@ from asr_train.checkpoint.retention import ranked
 from asr_train.checkpoint.writer import CheckpointWriter
 from asr_train.core.batch import Batch
 from asr_train.core.errors import some
-from asr_train.core.jsonl import finite
+from asr_train.scoring.ranking import ranking_score
+from asr_train.training.advice import Advice
+from asr_train.training.evidence import Evidence
+from asr_train.training.pace import Pace
 from asr_train.data.requests import StepBatch
 from asr_train.engine.base import Engine
 from asr_train.engine.memory import peak_bytes
@@ -27,7 +30,7 @@ from asr_train.training.reporter import Reporter
 from asr_train.training.skips import SkipTracker, Tallies
 from asr_train.training.step import Losses, accumulate, prepare_step
 from asr_train.training.stopping import StopRequest
-from asr_train.training.validation import Validator
+from asr_train.training.validation import Validation, Validator
 from asr_train.training.watchdog import Watchdog
 
 
@@ -37,6 +40,7 @@ class Trainer:
     config: TrainConfig
     saving: CheckpointConfig
     schedule: Schedule
+    pace: Pace
     corpora: int  # how many there are to train on
     engine: Engine
     objective: Objective
@@ -48,6 +52,8 @@ class Trainer:
     watchdog: Watchdog
     progress: Progress
     scores: ValidationScores
+    evidence: Evidence
+    advice: Advice
     _tallies: Tallies = field(init=False)  # of the latest step, over all ranks
     _stopping: bool = False
     _has_stepped: bool = False
@@ -66,7 +72,7 @@ class Trainer:
                 step = self.progress.position.step + 1
                 tracing = step in self.config.profile_steps
                 with profiled(self.folder, step, self.engine.ranks.rank, self.stop) if tracing else nullcontext():
-                    if not self._train_step(steps):
+                    if not self.train_step(steps):
                         break
                 is_among_best = self.progress.validation_due and self._validate()
                 interval = self.saving.interval
@@ -81,7 +87,7 @@ class Trainer:
         self.engine.ranks.barrier()  # a launcher ends all ranks when one leaves, so none may before the save is whole
         return self.finished and not self.progress.validation_due
 
-    def _train_step(self, steps: Iterator[StepBatch]) -> bool:
+    def train_step(self, steps: Iterator[StepBatch]) -> bool:
         """Returns false, with nothing changed, if the ranks learn at its start that they are to stop."""
         config, progress, engine = self.config, self.progress, self.engine
         started = time.monotonic()
@@ -107,13 +113,15 @@ class Trainer:
         epoch, self._has_stepped = progress.position.epoch, True
         progress.position.advance(loaded.ends_epoch)
         progress.window.seconds += time.monotonic() - started
-        if loaded.step % config.log_interval == 0 or self.finished:
+        if loaded.step % self.pace.log_interval == 0 or self.finished:
             losses = losses.over(engine.ranks)
             with self.stop.deferring_errors():
                 self.reporter.log_step(progress, epoch, losses, lr, update, peak_bytes(engine.ranks.device))
+            if engine.ranks.is_main:
+                self.advice.on_loss(loaded.step, losses.total())
             progress.window = Window()
         self.reporter.step(progress)
-        scheduled = loaded.step % config.validate_interval == 0 if config.validate_interval else loaded.ends_epoch
+        scheduled = self.pace.validates(loaded.step, loaded.ends_epoch)
         progress.validation_due = bool(self.validator.corpora) and (scheduled or self.finished)
         return True
 
@@ -149,22 +157,29 @@ class Trainer:
 
     def _validate(self) -> bool:
         """Returns whether this step is among the best, and so must be saved whatever the interval."""
-        progress, saving = self.progress, self.saving
-        self._expect_step("validation")
-        rows = self.validator.run(self._interrupted, self.stop)
-        if rows is None:
+        progress, scores = self.progress, self.scores
+        if (validation := self.validation()) is None:
             return False
         step, epoch = progress.position.step, progress.position.epoch
         has_ended_epoch = step > 0 and progress.position.step_in_epoch == 0
         with self.stop.deferring_errors():
-            self.reporter.log_validation(step, epoch - has_ended_epoch, rows)
+            self.reporter.log_validation(step, epoch - has_ended_epoch, validation)
         progress.validation_due = False
-        if not step:  # the starting weights are not the run's result
-            return False
-        ranking = next(row for row in rows if saving.valid_set in (None, row["set"]))
-        improved = self.scores.record(step, finite(ranking[saving.metric]))
-        progress.validations_since_best = 0 if improved else progress.validations_since_best + 1
-        return step in ranked(self.scores.by_step, self.scores.by_step)[: saving.keep_nbest_models]
+        if step:
+            improved = scores.record(step, ranking_score(validation.ranking.row, self.saving.metric))
+            progress.validations_since_best = 0 if improved else progress.validations_since_best + 1
+            self.evidence.note(step, validation, ranked(scores.by_step, scores.by_step))
+        else:  # the starting weights are not the run's result, so they are not ranked
+            self.evidence.note_start(validation)
+        if self.engine.ranks.is_main:
+            is_warm = step > self.schedule.config.warmup(self.pace.total_steps) or self.finished
+            self.advice.on_validation(step, validation.ranking, not progress.validations_since_best, is_warm, self.finished)
+        return step in ranked(scores.by_step, scores.by_step)[: self.saving.keep_nbest_models]
+
+    def validation(self, validator: Validator | None = None) -> Validation | None:
+        """Of the engine's present weights, with nothing recorded. None if the run is to stop."""
+        self._expect_step("validation")
+        return (validator or self.validator).run(self._interrupted, self.stop)
 
     def _interrupted(self) -> bool:
         self._expect_step("validation")

@@ -2,13 +2,16 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tqdm import tqdm
 
 from asr_train.core.problems import Problem
-from asr_train.core.terminal import shows_progress
+from asr_train.core.terminal import quoted, rounded, shows_progress
+from asr_train.scoring.error_rates import Pair
+from asr_train.scoring.results import telling_rates, title
+from asr_train.training.validation import Validation
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.engine.base import Update
 from asr_train.training.metrics import MetricsWriter
@@ -18,14 +21,23 @@ from asr_train.training.step import Losses
 
 logger = logging.getLogger(__name__)
 
+_REPORT_SECONDS = 60
+
 
 class Reporter:
     """On ranks other than 0 it has no `metrics`, and does nothing."""
 
     def __init__(
-        self, metrics: MetricsWriter | None, corpora: Sequence[str], first_step: int, total_steps: int
+        self,
+        metrics: MetricsWriter | None,
+        corpora: Sequence[str],
+        first_step: int,
+        total_steps: int,
+        refresh_report: Callable[[float], None] = lambda _: None,
     ) -> None:
+        """`refresh_report` is told how many seconds old the report may be."""
         self.metrics, self.corpora, self.total_steps = metrics, corpora, total_steps
+        self.refresh_report = refresh_report
         self.first_step, self.started = first_step, time.monotonic()
         self.has_warned = False  # of a skipped utterance
         self.bar = tqdm(
@@ -82,18 +94,19 @@ class Reporter:
             peak_bytes / 1e9,
             tqdm.format_interval(left),
         )
+        self.refresh_report(_REPORT_SECONDS)
 
-    def log_validation(self, step: int, epoch: int, rows: list[dict[str, Any]]) -> None:
+    def log_validation(self, step: int, epoch: int, validation: Validation) -> None:
         if not self.metrics:
             return
-        diagnosis = {row["set"]: {"step": step, **row.pop("diagnosis")} for row in rows}
-        self.metrics.log(*({"split": "valid", "step": step, "epoch": epoch, **row} for row in rows))
-        self.metrics.diagnose(diagnosis)
-        for row in rows:
-            loss, wer, cer = ("n/a" if row[key] is None else f"{row[key]:.2f}" for key in ("loss", "wer", "cer"))
-            more = f", reward {row['reward']:.4f}" if "reward" in row else ""
-            more += f", {row['missing']} unreadable and scored as empty" if row["missing"] else ""
-            logger.info("step %d, validation on %s: loss %s, WER %s, CER %s%s", step, row["set"], loss, wer, cer, more)
+        self.metrics.log(*({"split": "valid", "step": step, "epoch": epoch, **each.row} for each in validation.sets))
+        self.metrics.diagnose({each.row["set"]: {"step": step, **each.diagnosis} for each in validation.sets})
+        for each in validation.sets:
+            logger.info("step %d, validation on %s: %s", step, each.title, _rates(each.row))
+        sample = _sample(validation.ranking.pairs)
+        logger.info("  said:  %s\n  heard: %s", quoted(sample.reference), quoted(sample.hypothesis))
+        if step < self.total_steps:
+            self.refresh_report(0)
 
     def log_skipped(self, step: int, problems: Sequence[Problem], first: bool) -> None:
         if self.metrics:
@@ -121,3 +134,16 @@ def _summary(state: Progress, epoch: int, losses: Losses, lr: float) -> str:
     speed = state.window.samples / SAMPLE_RATE / max(state.window.seconds, 1e-9)
     measures = "".join(f"{name.replace('_', ' ')} {value:.3g}, " for name, value in losses.measures().items())
     return f"epoch {epoch}, loss {losses.total():.3f}, {measures}lr {lr:.2e}, {speed:.0f} audio s/s"
+
+
+def _rates(row: dict[str, Any]) -> str:
+    names = {"loss": "loss"} | {rate: title(rate) for rate in telling_rates(row)}
+    parts = [f"{name} {rounded(row[key])}" for key, name in names.items()]
+    parts += [f"reward {row['reward']:.4f}"] if "reward" in row else []
+    parts += [f"{row['missing']} unreadable and scored as empty"] if row["missing"] else []
+    return ", ".join(parts)
+
+
+def _sample(pairs: list[Pair]) -> Pair:
+    """The same in each validation, so that it shows the progress: the one that best fills most of a line."""
+    return min(pairs, key=lambda pair: abs(len(pair.reference) - 50))

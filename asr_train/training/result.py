@@ -9,7 +9,7 @@ from asr_train.core.files import read_json
 from asr_train.core.run_files import FINAL, RESULT, saved_steps
 from asr_train.core.writing import write_json
 
-State = Literal["running", "stopped", "failed", "finished"]
+State = Literal["running", "stopped", "failed"]
 
 
 def read_result(run: Path) -> dict[str, Any]:
@@ -22,10 +22,14 @@ def read_result(run: Path) -> dict[str, Any]:
 
 def record_state(run: Path, state: State, step: int | None = None, cause: str | None = None) -> None:
     """`step` is by default the newest checkpoint's. A finished run stays so until its final/ is set aside."""
-    if state != "finished" and (run / FINAL).exists() and read_result(run).get("state", "finished") == "finished":
+    if (run / FINAL).exists() and read_result(run).get("state", "finished") == "finished":
         return
     result = {"state": state, "step": max(saved_steps(run), default=0) if step is None else step}
     write_json(run / RESULT, result | ({"cause": cause} if cause else {}))
+
+
+def record_finish(run: Path, result: dict[str, Any]) -> None:
+    write_json(run / RESULT, result)
 
 
 def record_failure(run: Path, cause: str) -> None:

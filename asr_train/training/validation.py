@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,11 +19,23 @@ from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.outputs import Encoded
 from asr_train.objectives.contract import Objective
 from asr_train.scoring.diagnosis import confusions, worst
-from asr_train.scoring.error_rates import align, totals
+from asr_train.scoring.error_rates import Pair, align, totals
 from asr_train.training.step import Losses, by_corpus
 from asr_train.training.stopping import StopRequest
 
 _MOST_SHOWN, _MOST_UNITS = 12, 300  # in the report
+
+
+class ScoredSet(NamedTuple):
+    title: str
+    row: dict[str, Any]  # for metrics.jsonl
+    pairs: list[Pair]
+    diagnosis: dict[str, Any]  # for the report
+
+
+class Validation(NamedTuple):
+    sets: list[ScoredSet]
+    ranking: ScoredSet  # the one among them that ranks checkpoints
 
 
 @dataclass(frozen=True)
@@ -34,22 +46,23 @@ class Validator:
     text_encoder: TextEncoder
     transcriber: Transcriber | None
     batching: Batching
+    ranking_set: str | None = None  # by default the first
 
-    def run(self, interrupted: Callable[[], bool], stop: StopRequest) -> list[dict[str, Any]] | None:
-        """A row for each set, or None if `interrupted`, which all ranks call after each batch, says so.
+    def run(self, interrupted: Callable[[], bool], stop: StopRequest) -> Validation | None:
+        """None if `interrupted`, which all ranks call after each batch, says so.
 
         An error goes to `stop`, and so interrupts it.
         """
-        rows = []
+        sets = []
         with self.engine.evaluating() as forward:
             for corpus in self.corpora:
                 if (found := self._transcribe(corpus, forward, interrupted, stop)) is None:
                     return None
                 with stop.deferring_errors():
-                    rows.append(self._score(corpus, *found))
+                    sets.append(self._score(corpus, *found))
                 if interrupted():
                     return None
-        return rows
+        return Validation(sets, next(each for each in sets if self.ranking_set in (None, each.row["set"])))
 
     def _transcribe(
         self, corpus: Corpus, forward: Forward, interrupted: Callable[[], bool], stop: StopRequest
@@ -81,7 +94,7 @@ class Validator:
         total = _total([each for each in ranks.gather(_total(losses)) if each])
         return {row: text for part in ranks.gather(transcripts) for row, text in part.items()}, total
 
-    def _score(self, corpus: Corpus, transcripts: dict[int, str], total: Losses | None) -> dict[str, Any]:
+    def _score(self, corpus: Corpus, transcripts: dict[int, str], total: Losses | None) -> ScoredSet:
         references = {row: corpus.index[row] for row in corpus.rows.tolist()}
         pairs = paired(references, transcripts, self.text_encoder.normaliser)
         audio = [each.audio for each in references.values()]
@@ -91,7 +104,8 @@ class Validator:
         ]
         diagnosis = {"confusions": confusions(pairs, 2 * _MOST_SHOWN), "worst": shown}
         loss: dict[str, Any] = total.as_row() if total else {"loss": None}
-        return {"set": corpus.name, **loss, **totals(pairs), **self.objective.judge(pairs), "diagnosis": diagnosis}
+        row = {"set": corpus.name, **loss, **totals(pairs), **self.objective.judge(pairs)}
+        return ScoredSet(corpus.title, row, pairs, diagnosis)
 
 
 def _batch_losses(model: Recogniser, encoded: Encoded, batch: Batch) -> Losses:

@@ -5,5 +5,3 @@ model:
 # The rate for training from scratch would destroy pretrained weights.
 optim:
   lr: 5e-5
-schedule:
-  warmup_steps: 20

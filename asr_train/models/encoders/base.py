@@ -14,6 +14,7 @@ class Encoder(nn.Module, ABC):
 
     width: int  # of a state
     skips_parameters = False  # true if a block may leave some of its parameters unused
+    tracing_obstacle: str | None = None  # why it cannot be exported as one graph
 
     @abstractmethod
     def forward(self, batch: Batch) -> Encoded: ...

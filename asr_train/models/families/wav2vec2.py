@@ -20,6 +20,8 @@ from asr_train.models.families.pretrained import Pretrained, PretrainedConfig
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.ctc import CtcHead
 from asr_train.models.outputs import Encoded
+from asr_train.models.deferred import value_of
+from asr_train.models.vocabulary import carried_rows
 from asr_train.text.tokenizers import CharacterTokenizer, Tokenizer
 
 
@@ -59,6 +61,16 @@ class UnpaddedGroupNorm(nn.Module):
         return scaled.to(values.dtype)
 
 
+def _grown(head: nn.Linear, tokenizer: Tokenizer) -> nn.Linear:
+    """The tokenizer begins with the head's own characters."""
+    old = CharacterTokenizer(tokenizer.pieces()[: head.out_features])
+    head.weight, head.bias = (
+        nn.Parameter(carried_rows(value_of(each), old, tokenizer)) for each in (head.weight, head.bias)
+    )
+    head.out_features = len(tokenizer)
+    return head
+
+
 class Wav2Vec2(Pretrained):
     config_class = Wav2Vec2Config
     vocabulary_weights = ("network.lm_head",)
@@ -91,6 +103,10 @@ class Wav2Vec2(Pretrained):
             self.network, [each.feed_forward for each in layers] if part.config.model_type == "wavlm" else layers
         )
         output = nn.Linear(self.width, len(tokenizer) + 1) if config.new_head else self.network.lm_head
+        self.has_grown = len(tokenizer) > part.config.vocab_size
+        if self.has_grown:
+            output = _grown(output, tokenizer)
+            part.config.vocab_size = self.network.config.vocab_size = len(tokenizer)
         self.network.lm_head = CtcHead.from_linear(output, part.config.pad_token_id).requires_grad_(True)
         extractor_layers.requires_grad_(not config.freeze_feature_extractor)
 
@@ -164,14 +180,20 @@ class Wav2Vec2(Pretrained):
             self._save_processor,
             predict=lambda batch: ({}, self.network.lm_head.log_probabilities(self.encode_for_heads(batch))),
             trained_whole=["lm_head"],
-            new_vocabulary=self.config.new_head,
+            new_vocabulary=self.config.new_head or self.has_grown,
+            obstacle=self._tokenizer_obstacle(),
             revision=self.revisions.get("network"),
         )
 
+    def _tokenizer_obstacle(self) -> str | None:
+        if "|" in self.tokenizer.pieces():
+            return "the vocabulary holds '|', which transformers takes for a space"
+        if not self.tokenizer.joins_pieces:
+            return "transformers would join the tokenizer's pieces, some of which stand for bytes"
+        return None
+
     def _save_processor(self, folder: Path) -> None:
         names = dict(enumerate(self.tokenizer.pieces())) | {self.network.lm_head.blank: "<pad>"}
-        if "|" in names.values():
-            raise UserError("The vocabulary holds '|', which transformers takes for a space. Use --format onnx.")
         vocabulary = {"|" if name == " " else name or f"<unused{token}>": token for token, name in names.items()}
         (folder / "vocab.json").write_text(json.dumps(vocabulary))
         library, unused = hub.transformers(), {"bos_token": None, "eos_token": None, "unk_token": "<pad>"}

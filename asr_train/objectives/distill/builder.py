@@ -18,6 +18,7 @@ from asr_train.objectives.config import DistillConfig
 from asr_train.objectives.contract import Objective
 from asr_train.objectives.distill.labelling import Labeller
 from asr_train.objectives.distill.losses import FromLogits, FromTranscripts, comparable_terms
+from asr_train.text.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +60,9 @@ class DistillBuilder(ObjectiveBuilder):
     def label(self, corpora: list[Corpus]) -> list[Corpus]:
         self.given = corpora
         return [self.labeller.label(corpus, transcribed_too=False) for corpus in corpora]
+
+    def needs_unchanged(self, tokenizer: Tokenizer) -> bool:
+        return self.config.targets != "transcripts" and tokenizer.fingerprint == self.teacher.tokenizer.fingerprint
 
     def corpora_for(self, model: Recogniser, labelled: list[Corpus]) -> list[Corpus]:
         # Only shapes are compared, so it does no harm that the student has no values yet.

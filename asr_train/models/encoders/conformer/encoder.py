@@ -84,6 +84,7 @@ class ConformerEncoder(Encoder):
         super().__init__()
         self.config, self.width = config, config.width
         self.skips_parameters = config.layer_drop > 0 or config.experts > 1
+        self.tracing_obstacle = "a mixture of experts cannot be traced" if config.experts > 1 else None
         self.front_end = FilterbankFrontEnd(config.mel_bins, config.specaugment, config.normalise_each_bin)
         self.subsampling, self.dropout = Subsampling(config), Dropout(config.dropout)
         self.layers = nn.ModuleList(deferrable(partial(EncoderBlock, config)) for _ in range(config.layers))

@@ -1,0 +1,37 @@
+"""What each export refuses. Training says the same before its first step."""
+
+from asr_train.core.errors import UserError
+from asr_train.models.contract import Recogniser
+from asr_train.models.heads.ctc import Ctc
+
+HF, ADAPTER, ONNX = "--format hf", "--format hf --adapter", "--format onnx"
+
+
+def obstacles(model: Recogniser) -> dict[str, str | None]:
+    """For each export's options: why it would refuse this model, or None."""
+    name, stock = type(model).__name__, model.transformers_export()
+    has_ctc = isinstance(model.named_heads().get("ctc"), Ctc)
+    found = {
+        HF: stock.obstacle if stock else f"transformers has no class for a {name}",
+        ONNX: model.tracing_obstacle if has_ctc else f"it takes CTC models, and a {name} is not one",
+    }
+    if stock and hasattr(stock.network, "peft_config"):
+        found[ADAPTER] = "an adapter cannot change its base model's vocabulary" if stock.new_vocabulary else found[HF]
+    return found
+
+
+def describe_exports(model: Recogniser) -> str:
+    found = obstacles(model)
+    possible = " or ".join(options for options, obstacle in found.items() if not obstacle)
+    refused = "".join(f" Not {options}: {obstacle}." for options, obstacle in found.items() if obstacle)
+    return f"Export: {possible or 'none is possible'}.{refused}"
+
+
+def require_possible(model: Recogniser, options: str) -> None:
+    found = obstacles(model)
+    if options not in found:
+        require_possible(model, HF)
+        raise UserError("--adapter needs a model that was trained with model.lora.rank. Leave it out.")
+    if obstacle := found[options]:
+        other = next((each for each in found if not found[each]), None)
+        raise UserError(f"{options} cannot export this model: {obstacle}." + (f" Use {other}." if other else ""))

@@ -1,0 +1,47 @@
+"""Keeps a run's report.html current."""
+
+import logging
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from asr_train.core.errors import UserError
+from asr_train.core.outputs import OutputFile
+from asr_train.core.run_files import REPORT
+from asr_train.report.run_log import read_run
+
+logger = logging.getLogger(__name__)
+
+_MOST_TIME = 0.02  # the share of a run's time that may go into its report
+
+
+class LiveReport:
+    def __init__(self, folder: Path, is_wanted: bool) -> None:
+        self.folder, self.is_wanted = folder, is_wanted
+        self._written, self._seconds_to_write = time.monotonic(), 0.0
+
+    def refresh(self, allowed_age: float) -> None:
+        if time.monotonic() - self._written >= max(allowed_age, self._seconds_to_write / _MOST_TIME):
+            self._write()
+
+    def write_last(self, result: dict[str, Any]) -> None:
+        """`result` is what result.json is about to say."""
+        if self._write(result):
+            logger.info("Report: %s", self.folder / REPORT)
+
+    def _write(self, result: dict[str, Any] | None = None) -> bool:
+        if not self.is_wanted:
+            return False
+        from asr_train.report.page import PAGE, render  # slow to import
+
+        started = time.monotonic()
+        try:
+            log = read_run(str(self.folder))
+            OutputFile(self.folder / REPORT, PAGE).write([render([replace(log, result=result or log.result)])])
+        except UserError as error:
+            logger.warning("The run is not harmed, but its report cannot be written: %s", error)
+            self.is_wanted = False
+        self._written = time.monotonic()
+        self._seconds_to_write = self._written - started
+        return self.is_wanted

@@ -1,0 +1,118 @@
+"""Chooses a new run's tokenizer: its starting model's, grown if need be, or one that is named or learnt."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from asr_train.checkpoint import layout
+from asr_train.checkpoint.init_from import find_source
+from asr_train.core.errors import UserError, some
+from asr_train.core.files import cache_folder
+from asr_train.core.prefixes import has_prefix
+from asr_train.core.run_files import CHECKPOINTS
+from asr_train.data.corpus import Corpus
+from asr_train.data.targets import TextEncoder, learn_tokenizer, unknown_characters
+from asr_train.models.families import model_class
+from asr_train.models.metadata import METADATA, read_metadata
+from asr_train.models.weights import read_safetensors
+from asr_train.run.config import RunConfig
+from asr_train.text.loading import load_tokenizer
+from asr_train.text.tokenizers import CharacterTokenizer, Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+def fresh_tokenizer(config: RunConfig, train: list[Corpus], must_stay: Callable[[Tokenizer], bool]) -> Tokenizer:
+    """`must_stay` says whether the objective needs a starting model's tokenizer as it is."""
+    asked = config.tokenizer
+    start, source = _starting_tokenizer(config)
+    if start is None:
+        return _named(config) or _learnt(config, train)
+    if not (asked.grow and _trains_its_output_layers(config)) or must_stay(start):
+        require_tokenizer(config, start, source)
+        return start
+    if asked.path or (asked.kind and not start.is_of_kind(asked)):
+        tokenizer = _named(config) or _learnt(config, train)
+    else:
+        encoder = TextEncoder(config.text.assuming(getattr(config.model, "language", None)), start)
+        missing = {each for corpus in train for each in unknown_characters(corpus.index, corpus.chosen, encoder)}
+        tokenizer = start.extended(sorted(missing)) if missing else start
+    _say_what_changed(start, tokenizer, source)
+    return tokenizer
+
+
+def require_tokenizer(config: RunConfig, tokenizer: Tokenizer, source: object) -> None:
+    """For weights whose vocabulary cannot change."""
+    named, kind, is_characters = _named(config), config.tokenizer.kind, isinstance(tokenizer, CharacterTokenizer)
+    if (named and named.fingerprint != tokenizer.fingerprint) or (kind and (kind == "char") != is_characters):
+        head = ",".join(model_class(config.model.family).vocabulary_weights)
+        raise UserError(
+            f"The weights in {source} belong to another tokenizer than the one that tokenizer.* asks for. Remove "
+            f"those settings, or start a new run with a new output layer: init_from.excludes=[{head}]."
+        )
+
+
+def _starting_tokenizer(config: RunConfig) -> tuple[Tokenizer | None, object]:
+    """That of the output layers which the run starts with, if they are trained ones, and where it is from."""
+    family, asked = model_class(config.model.family), config.tokenizer
+    own = family.own_tokenizer(config.model)
+    if own and (asked.kind or asked.path):
+        raise UserError("This pretrained model brings its own tokenizer. Remove the tokenizer.* settings.")
+    if (not own or family.vocabulary_weights) and (source := _source_of_vocabulary(config)):
+        inherited = load_tokenizer(source)
+        if not own or inherited.pieces()[: len(own)] == own.pieces():  # a pretrained head that has grown
+            logger.info("The tokenizer is that of %s.", source)
+            return inherited, source
+    return own, "the pretrained model"
+
+
+def _source_of_vocabulary(config: RunConfig) -> Path | None:
+    """The model that a run starts from decides the tokenizer, unless its output layers are excluded."""
+    if not config.init_from.path or not ((source := find_source(config.init_from.path)) / METADATA).exists():
+        return None
+    head = model_class(config.model.family).vocabulary_weights
+    loaded = [
+        name
+        for name in (*read_safetensors(source), *read_metadata(source).left_out)
+        if not has_prefix(name, config.init_from.excludes)
+    ]
+    return source if not head or any(has_prefix(name, head) for name in loaded) else None
+
+
+def _trains_its_output_layers(config: RunConfig) -> bool:
+    head, frozen = model_class(config.model.family).vocabulary_weights, config.model.freeze
+    is_frozen = any(has_prefix(each, frozen) for each in head) or any(has_prefix(each, head) for each in frozen)
+    return bool(head) and not is_frozen
+
+
+def _named(config: RunConfig) -> Tokenizer | None:
+    if not config.tokenizer.path:
+        return None
+    path = Path(config.tokenizer.path)
+    is_run = (path / CHECKPOINTS).is_dir() or (path / layout.META).is_file()
+    return load_tokenizer(layout.find_model_folder(str(path)) if is_run else path)
+
+
+def _learnt(config: RunConfig, train: list[Corpus]) -> Tokenizer:
+    normaliser = config.text.assuming(getattr(config.model, "language", None))
+    parts = [(corpus.index, corpus.chosen) for corpus in train]
+    return learn_tokenizer(config.tokenizer, normaliser, parts, cache_folder(config.data.cache_dir))
+
+
+def _say_what_changed(old: Tokenizer, new: Tokenizer, source: object) -> None:
+    before, after = set(old.pieces()), set(new.pieces())
+    added, dropped = sorted(after - before), sorted(before - after)
+    if added or dropped:
+        logger.info("Vocabulary: %d tokens keep their weights from %s.", len(before & after), source)
+    for what, pieces in (("added", added), ("dropped", dropped)):
+        if pieces:
+            logger.info("Vocabulary: %d %s: %s", len(pieces), what, some(list(map(repr, pieces)), 40))
+    letters = "".join(piece for piece in before if len(piece) == 1 and piece.lower() != piece.upper())
+    case = "upper" if letters.isupper() else "lower" if letters.islower() else None
+    if case and any(len(piece) == 1 and piece.swapcase() in before for piece in added):
+        logger.warning(
+            "The starting model writes only %s case, and the transcripts do not. It must now learn the other letters. "
+            "If case does not matter to you, text.case=%s in a new run keeps more of what it knows.",
+            case,
+            case,
+        )

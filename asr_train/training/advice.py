@@ -1,0 +1,67 @@
+"""Tells the user, once for each kind, that a run is going badly and what to try."""
+
+import logging
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from asr_train.core.schema import build
+from asr_train.training.validation import ScoredSet
+
+logger = logging.getLogger(__name__)
+
+_SMOOTHING = 0.7  # of the training loss, from one logged step to the next
+
+
+@dataclass
+class Advice:
+    """A state of the checkpoints, so that a resumed run says what an unbroken one would. Only rank 0 uses it."""
+
+    given: list[str] = field(default_factory=list)
+    loss: float | None = None  # smoothed
+    lowest_loss: float | None = None
+    lowest_valid_loss: float | None = None
+    validations_above: int = 0  # in a row, with a loss well above the lowest
+
+    def on_loss(self, step: int, loss: float) -> None:
+        if not math.isfinite(loss):  # such a step has its own warning
+            return
+        self.loss = loss if self.loss is None else _SMOOTHING * self.loss + (1 - _SMOOTHING) * loss
+        lowest = self.lowest_loss = min(self.loss, self.loss if self.lowest_loss is None else self.lowest_loss)
+        if self.loss > lowest + 0.5 * abs(lowest) + 0.5:  # the constant passes over the noise of a loss near 0
+            self._give(
+                "divergence",
+                f"The run is diverging: by step {step}, the training loss has risen from about {lowest:.2f} to "
+                f"{self.loss:.2f}. Try a third of optim.lr, or a longer schedule.warmup_steps.",
+            )
+
+    def on_validation(self, step: int, scored: ScoredSet, is_best: bool, is_warm: bool, is_last: bool) -> None:
+        said = sum(len(pair.reference) for pair in scored.pairs)
+        heard = sum(len(pair.hypothesis or "") for pair in scored.pairs)
+        if is_warm and heard < 0.02 * said and not scored.row["missing"]:
+            self._give(
+                "blank",
+                f"The model writes next to nothing at step {step}. A new CTC model does that for its first few hundred "
+                "steps. If it lasts, train for longer, lower optim.lr, or fine-tune a pretrained model (model=whisper).",
+            )
+        if (loss := scored.row["loss"]) is None or not math.isfinite(loss):
+            return
+        lowest = self.lowest_valid_loss = min(loss, loss if self.lowest_valid_loss is None else self.lowest_valid_loss)
+        self.validations_above = self.validations_above + 1 if loss > 1.1 * lowest + 0.01 else 0
+        if self.validations_above >= (1 if is_last else 2) and not is_best:
+            self._give(
+                "turned",
+                f"The validation loss has turned: it was {lowest:.2f}, and is {loss:.2f} at step {step}. The best "
+                "checkpoints are kept. Try fewer steps, train.early_stopping_patience, a lower optim.lr, or more data.",
+            )
+
+    def _give(self, kind: str, words: str) -> None:
+        if kind not in self.given:
+            self.given.append(kind)
+            logger.warning("%s", words)
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(build(Advice, state)))
