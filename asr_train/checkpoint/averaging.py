@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,9 +14,9 @@ from asr_train.checkpoint.retention import Scores, ranked
 from asr_train.core.errors import UserError
 from asr_train.core.run_files import saved_steps
 from asr_train.core.writing import new_folder
+from asr_train.models.card import write_card
 from asr_train.models.metadata import ModelMetadata, write_metadata
 from asr_train.models.weights import LazyTensors, read_safetensors, stream_safetensors
-from asr_train.models.card import write_card
 
 logger = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from asr_train.models.contract import Recogniser
 from asr_train.models.deferred import assign, value_of
 from asr_train.models.metadata import METADATA, Excluded, ModelMetadata
 from asr_train.models.restoring import read_weights
-from asr_train.models.weights import LazyTensors, rename_weights, tensor_hash
 from asr_train.models.vocabulary import carried_rows
+from asr_train.models.weights import LazyTensors, rename_weights, tensor_hash
 from asr_train.text.loading import load_tokenizer
 from asr_train.text.tokenizers import Tokenizer
 

@@ -94,18 +94,18 @@ def drop_optimizer_state(checkpoint: Path) -> None:
 def require_optimizer_state(checkpoint: Path) -> None:
     if _DROPPED in read_json(checkpoint / META):
         raise UserError(
-            f"{checkpoint} cannot be resumed, since its optimizer state was dropped (checkpoint.keep_optimizer_states). "
+            f"{checkpoint} cannot be resumed: its optimizer state was dropped (checkpoint.keep_optimizer_states). "
             f"To start from its weights, choose another output_dir and set init_from.path={checkpoint}."
         )
 
 
-def newest_whole(run: Path) -> Path | None:
+def newest_whole(run: Path, may_set_aside: bool = True) -> Path | None:
     """Damaged checkpoints that are newer are renamed, which frees their names and deletes nothing."""
     damaged: list[Path] = []
     for checkpoint in (checkpoint_path(run, step) for step in reversed(saved_steps(run))):
         if (fault := damage(checkpoint)) is None:
             require_optimizer_state(checkpoint)
-            for bad in damaged:
+            for bad in damaged if may_set_aside else ():
                 set_aside(bad, "damaged")
             return checkpoint
         logger.warning("The checkpoint %s is damaged and is not used: %s.", checkpoint, fault)

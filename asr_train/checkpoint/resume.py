@@ -15,9 +15,9 @@ from asr_train.core.writing import set_aside
 logger = logging.getLogger(__name__)
 
 
-def choose_checkpoint(run: Path, resume: str) -> Path | None:
+def choose_checkpoint(run: Path, resume: str, may_set_aside: bool = True) -> Path | None:
     if resume == "auto":
-        return layout.newest_whole(run)
+        return layout.newest_whole(run, may_set_aside)
     used = bool(saved_steps(run)) or any((run / name).exists() for name in (FINAL, METRICS))
     if resume == "never":
         if used:

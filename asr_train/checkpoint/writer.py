@@ -22,8 +22,8 @@ from asr_train.core.run_files import CHECKPOINTS, CONFIG, saved_steps
 from asr_train.core.writing import WriteError, replace_text, sync, write_json
 from asr_train.engine.ranks import Ranks
 from asr_train.models.contract import Recogniser
-from asr_train.models.metadata import ModelMetadata
 from asr_train.models.folder import write_description
+from asr_train.models.metadata import ModelMetadata
 from asr_train.models.weights import stream_safetensors
 
 _GRACE_SECONDS = 10  # how long a failing job waits for the other ranks to finish the save in flight

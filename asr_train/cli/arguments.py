@@ -36,6 +36,7 @@ def train_parser(may_launch: bool) -> argparse.ArgumentParser:
     )
     parser.set_defaults(run="train_command:train")
     parser.add_argument("--from-config", metavar="FILE", help="start from the settings in a run's config.yaml")
+    parser.add_argument("--multirun", "-m", action="store_true", help="a run for each choice, as in optim.lr=1e-3,3e-3")
     _training(parser, may_launch)
     return parser
 
@@ -58,6 +59,7 @@ def _training(parser: argparse.ArgumentParser, may_launch: bool) -> None:
     )
     parser.add_argument("--config-dir", "-cd", help="a folder with your own exp/NAME.yaml files")
     parser.add_argument("--cfg", choices=["job"], help="print the resolved config and exit")
+    parser.add_argument("--dry-run", action="store_true", help="print the run's steps, time, memory and disk, and exit")
     parser.add_argument("--trust-code", action="store_true", help="run the user's own code that a stored config names")
     if may_launch:
         parser.add_argument(

@@ -9,13 +9,14 @@ from asr_train.cli.train_command import run_job
 from asr_train.core.files import read_json
 from asr_train.engine.launch import launched_rank
 from asr_train.run.job import Job
+from asr_train.run.train import train
 
 
 def work(job_file: Path, outcomes: Path) -> None:
     def report(**outcome: object) -> None:
         (outcomes / f"rank-{launched_rank()}.json").write_text(json.dumps(outcome))
 
-    result = run_job(Job.from_json(read_json(job_file)), note_mistake=lambda error: report(mistake=str(error)))
+    result = run_job(Job.from_json(read_json(job_file)), train, note_mistake=lambda error: report(mistake=str(error)))
     report(finished=result.finished, step=result.step, model=result.model and str(result.model))
 
 

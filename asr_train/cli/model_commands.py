@@ -4,7 +4,6 @@ import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
 from dataclasses import replace
-from asr_train.models.card import write_card
 from pathlib import Path
 
 from asr_train.checkpoint import averaging, layout
@@ -14,8 +13,9 @@ from asr_train.core.run_files import saved_steps
 from asr_train.core.writing import new_folder
 from asr_train.export.hugging_face import export_hugging_face
 from asr_train.export.onnx import export_onnx
-from asr_train.models.metadata import read_metadata
+from asr_train.models.card import write_card
 from asr_train.models.loading import open_model
+from asr_train.models.metadata import read_metadata
 
 DEFAULT_BEST = 5
 
@@ -46,7 +46,9 @@ def export(options: Namespace) -> None:
     if options.adapter and options.format != "hf":
         raise UserError("--adapter goes with --format hf.")
     out = Outputs(other_inputs=[options.model]).folder(options.out)
-    model, metadata = open_model(layout.find_model_and_say_which(options.model), options.trust_code, moved=options.weights_from)
+    model, metadata = open_model(
+        layout.find_model_and_say_which(options.model), options.trust_code, moved=options.weights_from
+    )
     with new_folder(out) as folder, redirect_stdout(sys.stderr):  # libraries print there
         gap = (
             export_hugging_face(model, folder, options.adapter)

@@ -6,13 +6,13 @@ from argparse import Namespace
 
 from asr_train.core.errors import UserError, some
 from asr_train.core.outputs import OutputFile, Outputs
+from asr_train.core.utterance import Utterance
 from asr_train.data.transcripts import Transcripts, paired, read_transcripts
 from asr_train.scoring import results
 from asr_train.scoring.error_rates import Pair
 from asr_train.text.ngram import ARPA, arpa_lines
 from asr_train.text.normalise import NAMED
 from asr_train.text.scripts import words_of
-from asr_train.core.utterance import Utterance
 
 logger = logging.getLogger(__name__)
 

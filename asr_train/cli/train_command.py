@@ -9,13 +9,14 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import ExitStack, chdir, redirect_stdout
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
 from asr_train.cli.allocator import keep_freed_memory, return_freed_memory
 from asr_train.cli.launching import relaunch
 from asr_train.cli.streams import ForgivingStream, a_reader_has_gone
+from asr_train.cli.sweep_command import sweep
 from asr_train.core.errors import UserError
 from asr_train.core.signals import Signalled, catching, heeded_signals
 from asr_train.engine.launch import launched_processes, launched_rank, processes_to_launch, wants_cpu
@@ -29,10 +30,15 @@ from asr_train.training.watchdog import PeerFailed
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 
-def train(options: Namespace) -> None:
-    job = training_job(Command(options.overrides, options.config_dir, options.from_config, options.trust_code))
-    _start(job, options, Path.cwd())
+
+def train(options: Namespace) -> int | None:
+    command = Command(options.overrides, options.config_dir, options.from_config, options.trust_code)
+    if options.multirun:
+        return sweep(command, options)
+    _start(training_job(command), options, Path.cwd())
+    return None
 
 
 def resume(options: Namespace) -> None:
@@ -58,11 +64,16 @@ def _start(job: Job, options: Namespace, typed_in: Path) -> None:
         logger.info("The run's relative paths start from %s.", Path.cwd())
     stdout: Any = ForgivingStream(sys.stdout)  # result.json has all that is printed here
     with redirect_stdout(stdout):
-        if (model := run_job(job).model) and launched_rank() == 0:
+        if options.dry_run:
+            if (forecast := run_job(job, running.dry_run)) and launched_rank() == 0:
+                print(forecast, flush=True)
+        elif (model := run_job(job, running.train).model) and launched_rank() == 0:
             print(f"Model: {model if Path.cwd() == typed_in else model.absolute()}", flush=True)
 
 
-def run_job(job: Job, note_mistake: Callable[[UserError], None] = lambda error: None) -> running.TrainingResult:
+def run_job(
+    job: Job, work: Callable[[Job, running.Caller], T], note_mistake: Callable[[UserError], None] = lambda error: None
+) -> T:
     """As the process's only work. `note_mistake` hears of a user's mistake before the process ends for it."""
     if wants_cpu(job.config):
         (return_freed_memory if job.config.is_sharding else keep_freed_memory)()
@@ -70,7 +81,7 @@ def run_job(job: Job, note_mistake: Callable[[UserError], None] = lambda error: 
     try:
         with ExitStack() as stack:
             signals = _Signals(stack)
-            result = running.train(job, running.Caller(signals.forward, lambda _: os._exit(1), signals.interrupt))
+            result = work(job, running.Caller(signals.forward, lambda _: os._exit(1), signals.interrupt))
     except Signalled as interrupt:
         logger.info("Stopped by %s during the start, with nothing to save.", interrupt)
         _leave(interrupt.status)

@@ -2,8 +2,8 @@
 
 import os
 import sys
-from unicodedata import category
 from pathlib import Path
+from unicodedata import category
 
 RELAYED_TO_SCREEN = "ASR_TRAIN_PROGRESS_BAR"  # set by a parent process that passes our output on to a screen
 
@@ -32,3 +32,15 @@ def aligned(rows: list[list[str]], left: int = 1) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     pads = [str.ljust if place < left else str.rjust for place in range(len(widths))]
     return ["  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)) for row in rows]
+
+
+def size(count: float) -> str:
+    """Of so many bytes."""
+    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
+
+
+def rough_time(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("hours", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"

@@ -74,7 +74,9 @@ def open_corpora(
     if config.valid_share:
         held = [_held_out(corpus, config.valid_share) & ~untranscribed(corpus.index) for corpus in train]
         valid = [
-            Corpus(corpus.name, corpus.index, mask, is_held_out=True) for corpus, mask in zip(train, held, strict=True) if mask.any()
+            Corpus(corpus.name, corpus.index, mask, is_held_out=True)
+            for corpus, mask in zip(train, held, strict=True)
+            if mask.any()
         ]
         if not valid:
             raise UserError("data.valid_share holds out no utterance that has a transcript. Name a set in data.valid.")

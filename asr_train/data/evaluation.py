@@ -68,7 +68,9 @@ def corpus_batches(
     def rows_of(places: np.ndarray, long: bool) -> Iterator[Row]:
         for place in places[(index.samples[places] > rules.longest_clip) == long].tolist():
             utterance = index[place]
-            tokens = text_encoder.encode(utterance.text, utterance.language) if text_encoder and trainable[place] else []
+            tokens = (
+                text_encoder.encode(utterance.text, utterance.language) if text_encoder and trainable[place] else []
+            )
             yield Row(utterance, int(index.samples[place]), tokens, float(trainable[place]), place=place)
 
     requests = (StepRequest([MicroBatchSpec([Clip(row) for row in rows_of(places, long=False)])]) for places in own)

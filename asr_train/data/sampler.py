@@ -90,6 +90,11 @@ class Sampler:
             specs.append(MicroBatchSpec(clips, derive_seed(self.settings.seed, "micro-batch", step, part)))
         return StepRequest(specs, skipped, step, ends_epoch=number + 1 == len(plan))
 
+    def typical(self, topology: Topology) -> StepRequest:
+        """The first epoch's step with the median number of clips, as step 0."""
+        starts, ends = self.plan(0).bounds.T
+        return self.request(0, int(np.argsort(ends - starts, kind="stable")[len(starts) // 2]), 0, topology)
+
     def heaviest(self, epoch: int, topology: Topology) -> StepRequest:
         """Two micro-batches of the epoch: the costliest with its padding, and the one with the costliest clip."""
         plan = self.plan(epoch)

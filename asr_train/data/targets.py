@@ -19,10 +19,10 @@ from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.core.writing import new_folder
 from asr_train.data.index import Index
 from asr_train.data.parallel import map_chunks
+from asr_train.text.learning import train_tokenizer
 from asr_train.text.loading import load_tokenizer
 from asr_train.text.normalise import Normaliser
 from asr_train.text.tokenizers import Tokenizer, TokenizerConfig
-from asr_train.text.learning import train_tokenizer
 
 # `repeats` counts tokens that equal the one before: CTC needs a frame between those.
 TARGET = np.dtype([("tokens", np.int32), ("repeats", np.int32), ("unknown", np.bool_)])

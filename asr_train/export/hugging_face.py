@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from asr_train.core.errors import UserError, import_extra
+from asr_train.core.errors import import_extra
 from asr_train.export.comparison import probe, require_close, require_same_text
-from asr_train.models.heads.ctc import Ctc
 from asr_train.export.obstacles import ADAPTER, HF, require_possible
 from asr_train.models import hub
 from asr_train.models.contract import Origin, Recogniser, StockExport
+from asr_train.models.heads.ctc import Ctc
 
 
 @torch.no_grad()

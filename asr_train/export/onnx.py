@@ -13,9 +13,9 @@ from asr_train.core.errors import UserError, import_extra
 from asr_train.core.writing import write_json
 from asr_train.export.comparison import probe, require_close, require_same_text
 from asr_train.export.obstacles import ONNX, require_possible
-from asr_train.text.tokenizers import Tokenizer
 from asr_train.models.contract import Recogniser
 from asr_train.models.heads.ctc import Ctc
+from asr_train.text.tokenizers import Tokenizer
 
 
 class _TracedBatch(NamedTuple):

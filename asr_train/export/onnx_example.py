@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -20,20 +21,20 @@ def decoder(folder: Path) -> Callable[[Iterable[int]], str]:
     """From each frame's best class to the text."""
     listed = json.loads((folder / "tokens.json").read_bytes())
 
-    def spell(tokens: list[int]) -> str:
-        return "".join(listed["pieces"][token] for token in tokens)
-
-    if (folder / "sentencepiece.model").exists():  # some of its pieces stand for bytes
+    tokenizer: Any = None  # needed where some pieces stand for bytes
+    if (folder / "sentencepiece.model").exists():
         from sentencepiece import SentencePieceProcessor
 
-        spell = SentencePieceProcessor(model_file=str(folder / "sentencepiece.model")).decode
+        tokenizer = SentencePieceProcessor(model_file=str(folder / "sentencepiece.model"))
     elif (folder / "tokenizer").exists():
         from tokenizers import Tokenizer
 
-        spell = Tokenizer.from_file(str(folder / "tokenizer/tokenizer.json")).decode
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer/tokenizer.json"))
 
     def decode(frames: Iterable[int]) -> str:
-        return " ".join(spell([token for token, _ in groupby(frames) if token != listed["blank"]]).split())
+        tokens = [token for token, _ in groupby(frames) if token != listed["blank"]]
+        text = tokenizer.decode(tokens) if tokenizer else "".join(listed["pieces"][token] for token in tokens)
+        return " ".join(text.split())
 
     return decode
 

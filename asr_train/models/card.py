@@ -17,9 +17,10 @@ CARD = "README.md"
 _USES = {
     "asr_train": "```bash\nasr-train transcribe FOLDER clip.wav\n```",
     "transformers": (
-        '```python\nfrom transformers import pipeline\n\nprint(pipeline("automatic-speech-recognition", "FOLDER")("clip.wav"))\n```'
+        "```python\nfrom transformers import pipeline\n\n"
+        'print(pipeline("automatic-speech-recognition", "FOLDER")("clip.wav"))\n```'
     ),
-    "peft": "These are LoRA weights. Load the base model with transformers, and then `PeftModel.from_pretrained(base, FOLDER)`.",
+    "peft": "Load the base model with transformers, and add these weights with `PeftModel.from_pretrained`.",
     "onnx": "```bash\npython FOLDER/transcribe.py clip.wav\n```",
 }
 
@@ -50,7 +51,10 @@ def _is_hub_name(source: str) -> bool:
 def _front_matter(metadata: ModelMetadata, bases: list[str], library: str) -> dict[str, Any]:
     record = metadata.training
     labels = [each for corpus in record.get("data", ()) for each in corpus["languages"]]
-    codes = (re.fullmatch(r"([a-z]{2,3})([-_]\w+)?", each.lower()) for each in (*labels, metadata.model.get("language") or ""))
+    codes = (
+        re.fullmatch(r"([a-z]{2,3})([-_]\w+)?", each.lower())
+        for each in (*labels, metadata.model.get("language") or "")
+    )
     fields: dict[str, Any] = {
         "library_name": library,
         "pipeline_tag": "automatic-speech-recognition",
@@ -82,19 +86,25 @@ def _needs(metadata: ModelMetadata) -> list[str]:
     if metadata.excluded or (metadata.left_in_sources and not all(map(_is_hub_name, metadata.sources.values()))):
         needs.append("Its frozen weights are not included. Name the model that they came from with `--weights-from`.")
     if Path(metadata.decoding.get("lm") or "").is_absolute():
-        needs.append("It decodes with a language model that is not included. Name one with `--lm`, or pass `--lm none`.")
+        needs.append(
+            "It decodes with a language model that is not included. Name one with `--lm`, or pass `--lm none`."
+        )
     return needs
 
 
 def _scores(record: dict[str, Any]) -> list[str]:
     if not (scores := record.get("scores")):
         return ["## Scores", "These weights have not been scored."] if record else []
-    rows = {label: scores[key] for key, label in (("start", "Before training"), ("final", "This model")) if key in scores}
+    rows = {
+        label: scores[key] for key, label in (("start", "Before training"), ("final", "This model")) if key in scores
+    }
     rates, final = telling_rates(*rows.values()), scores["final"]
-    cells = [[label, *("" if row[rate] is None else f"{row[rate]:.2f}" for rate in rates)] for label, row in rows.items()]
+    cells = [
+        [label, *("" if row[rate] is None else f"{row[rate]:.2f}" for rate in rates)] for label, row in rows.items()
+    ]
     return [
         "## Scores",
-        f"These are percentages on the validation set of {final['utterances']} utterance(s) and {final['words']} words, "
+        f"Percentages on the validation set of {final['utterances']} utterance(s) and {final['words']} words, "
         "which also chose the weights, so other speech may give worse. A plain rate ignores case and punctuation.",
         _table(["", *map(title, rates)], cells),
         *([scores["summary"]] if "summary" in scores else []),
@@ -103,7 +113,12 @@ def _scores(record: dict[str, Any]) -> list[str]:
 
 def _data(record: dict[str, Any]) -> list[str]:
     rows = [
-        [each["name"] or f"Corpus {number}", f"{each['utterances']:,}", duration(each["seconds"]), ", ".join(each["languages"])]
+        [
+            each["name"] or f"Corpus {number}",
+            f"{each['utterances']:,}",
+            duration(each["seconds"]),
+            ", ".join(each["languages"]),
+        ]
         for number, each in enumerate(record.get("data", ()), 1)
     ]
     return ["## Training data", _table(["", "Utterances", "Audio", "Languages"], rows)] if rows else []

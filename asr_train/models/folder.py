@@ -1,25 +1,20 @@
 """The model folder: all that is needed to transcribe."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from asr_train.core.errors import UntrustedCode, UserError, some
 from asr_train.core.files import checksum, read_json
-from asr_train.core.schema import build, with_earlier_values
-from asr_train.core.writing import write_json
-from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.card import write_card
-from asr_train.models.metadata import ModelMetadata, write_metadata
+from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.deferred import assign
 from asr_train.models.families import BUILT_IN, create_model, model_config, stored_model_settings
+from asr_train.models.metadata import ModelMetadata, write_metadata
 from asr_train.models.weights import is_intact, read_safetensors, read_torch_file, safetensors_files
 from asr_train.text.loading import load_tokenizer
-from asr_train.text.normalise import Normaliser
 
 
 def write_description(folder: Path, model: Recogniser, metadata: ModelMetadata) -> None:

@@ -15,8 +15,8 @@ from asr_train.core.errors import UntrustedCode, UserError, some
 from asr_train.core.run_files import FINAL
 from asr_train.core.writing import set_aside_from
 from asr_train.models.contract import Recogniser
-from asr_train.models.metadata import METADATA, Excluded, ModelMetadata, read_metadata
 from asr_train.models.folder import build_model, load_weights, read_verified
+from asr_train.models.metadata import METADATA, Excluded, ModelMetadata, read_metadata
 from asr_train.models.weights import OtherWeights, checked_by_hash, rename_weights, weight_values
 
 logger = logging.getLogger(__name__)

@@ -17,8 +17,8 @@ from asr_train.decoding.config import DecodingConfig
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.ranks import Ranks
 from asr_train.models.contract import Recogniser
-from asr_train.models.metadata import ModelMetadata
 from asr_train.models.loading import open_model
+from asr_train.models.metadata import ModelMetadata
 from asr_train.models.restoring import first_that_works
 from asr_train.models.sources import locate
 from asr_train.models.weights import weight_values, weights_hash

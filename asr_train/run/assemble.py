@@ -5,7 +5,9 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -26,19 +28,18 @@ from asr_train.engine.trackers import start_trackers
 from asr_train.models.weights import read_safetensors
 from asr_train.optim.schedule import Schedule
 from asr_train.run.config import RunConfig
+from asr_train.run.disk import DiskPlan, planned_disk, saves_after
 from asr_train.run.finishing import set_aside_outdated
 from asr_train.run.job import Job
+from asr_train.run.live_report import LiveReport
 from asr_train.run.prepare import Prepared
 from asr_train.run.stored import as_yaml, write_run_files
-from functools import partial
-from asr_train.run.disk import plan_disk
-from asr_train.run.live_report import LiveReport
 from asr_train.training.advice import Advice
 from asr_train.training.evidence import Evidence
-from asr_train.training.pace import Pace
 from asr_train.training.loop import Trainer
 from asr_train.training.memory import choose_accumulation
 from asr_train.training.metrics import MetricsWriter
+from asr_train.training.pace import Pace
 from asr_train.training.progress import Progress, ValidationScores
 from asr_train.training.reporter import Reporter
 from asr_train.training.skips import SkipTracker
@@ -51,6 +52,12 @@ logger = logging.getLogger(__name__)
 _MOST_IDLE = 0.05  # the share of micro-batches that may be empty without a warning
 
 
+class Assembled(NamedTuple):
+    trainer: Trainer
+    steps: Iterator[StepBatch]
+    disk: DiskPlan
+
+
 def assemble(
     job: Job,
     run: Prepared,
@@ -60,13 +67,17 @@ def assemble(
     watchdog: Watchdog,
     report: LiveReport,
     stack: ExitStack,
-) -> tuple[Trainer, Iterator[StepBatch]]:
-    """The trainer and its data. `stack` closes what they hold open."""
+) -> Assembled:
+    """`stack` closes what the parts hold open."""
     config, ranks, folder = job.config, engine.ranks, Path(job.config.output_dir)
     topology, on_gpu = _topology(config, run, engine), ranks.device.type == "cuda"
     workers = config.data.workers(on_gpu)
     progress, scores = Progress(validation_due=_validates_first(config, run)), ValidationScores()
-    evidence, advice, pace = Evidence(asdict(config.decoding) | {"lm": bool(config.decoding.lm)}), Advice(), _pace(config, run)
+    evidence, advice, pace = (
+        Evidence(asdict(config.decoding) | {"lm": bool(config.decoding.lm)}),
+        Advice(),
+        _pace(config, run),
+    )
     optimizer_tensors = OptimizerTensors(engine)
     tensors: dict[str, TensorState] = {
         layout.MODEL: WeightTensors(engine, set(run.metadata.left_out)),
@@ -86,7 +97,10 @@ def assemble(
         optimizer_tensors.restore(read_safetensors(checkpoint / layout.OPTIMIZER))
         restore_states(checkpoint, states)
         _go_on_from(checkpoint, folder, progress, scores)
-    ranks.on_main(partial(plan_disk, config, pace, progress.position.step, bool(run.valid), tensors))
+    saves = saves_after(progress.position.step, config.checkpoint, pace, bool(run.valid))
+    disk = ranks.on_main(
+        partial(planned_disk, config.checkpoint, saves, tensors, folder, Path(job.rehearses or folder))
+    )
     if ranks.is_main:
         _make_way(job, checkpoint, progress)
     _log_engine(config, engine, topology, workers, bool(run.valid))
@@ -96,7 +110,9 @@ def assemble(
     _log_pace(pace, schedule, bool(run.valid))
     metrics = _start_run_files(job, run, progress) if ranks.is_main else None
     names = [corpus.name for corpus in run.sampler.corpora]
-    reporter = stack.enter_context(closing(Reporter(metrics, names, progress.position.step, pace.total_steps, report.refresh)))
+    reporter = stack.enter_context(
+        closing(Reporter(metrics, names, progress.position.step, pace.total_steps, report.refresh))
+    )
     record = RunRecord(folder, as_yaml(config), run.model, run.metadata, run.identity)
     batching = Batching(config.data.step_seconds / topology.micro_batches, topology, workers, on_gpu, run.patience)
     trainer = Trainer(
@@ -108,7 +124,15 @@ def assemble(
         corpora=len(names),
         engine=engine,
         objective=run.objective,
-        validator=Validator(engine, run.objective, run.valid, run.sampler.text_encoder, run.transcriber, batching, config.checkpoint.valid_set),
+        validator=Validator(
+            engine,
+            run.objective,
+            run.valid,
+            run.sampler.text_encoder,
+            run.transcriber,
+            batching,
+            config.checkpoint.valid_set,
+        ),
         skips=SkipTracker(
             progress, ranks, run.sampler, reporter, config.data.max_skipped_share, config.train.max_nonfinite_steps
         ),
@@ -123,7 +147,7 @@ def assemble(
     )
     requests = run.sampler.requests(replace(progress.position), topology)
     steps = loading(requests, workers, run.augmenter, on_gpu, config.data.keep_audio_mb * 1e6, run.patience)
-    return trainer, stack.enter_context(steps)
+    return Assembled(trainer, stack.enter_context(steps), disk)
 
 
 def _topology(config: RunConfig, run: Prepared, engine: Engine) -> Topology:

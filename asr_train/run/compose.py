@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import ValueType
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -29,6 +31,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 SHIPPED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 # The files of these groups bundle many values. Those of the other groups only make a choice, such as optim=muon.
 _BUNDLE_GROUPS = ("exp", "model", "tokenizer")
+MOST_CHOICES = 1000  # in a sweep
 
 
 class Composed(NamedTuple):
@@ -61,6 +64,20 @@ def compose_command(overrides: Sequence[str], config_dir: str | None) -> Compose
 
 def key_of(argument: str) -> str:
     return argument.lstrip("+~").partition("=")[0]
+
+
+def hydras_choices(argument: str, config_dir: str | None) -> list[str]:
+    """The values of a sweep that is written as one of Hydra's functions, such as `range(3)` or `glob(*)`."""
+    key, _, value = argument.lstrip("+").partition("=")
+    try:
+        (override,) = OverridesParser.create().parse_overrides([f"{key}={value}"])
+        if override.value_type is ValueType.GLOB_CHOICE_SWEEP:
+            return override.value().filter(sorted(_groups(config_dir).get(key, ())))  # type: ignore[union-attr]
+        if not override.is_sweep_override():
+            return [override.get_value_element_as_str()]
+        return list(islice(override.sweep_string_iterator(), MOST_CHOICES + 1))
+    except HydraException as error:
+        raise UserError(f"Cannot sweep over {argument}: {str(error).splitlines()[0]}") from error
 
 
 def is_shipped(bundle: str) -> bool:

@@ -1,6 +1,7 @@
 """A run's result: writing it, knowing that it is there, and setting it aside when it no longer holds."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from asr_train.checkpoint import layout
@@ -8,27 +9,31 @@ from asr_train.checkpoint.averaging import average
 from asr_train.checkpoint.states import restore_states
 from asr_train.core.errors import UserError, some
 from asr_train.core.jsonl import read_rows
-from asr_train.core.outputs import OutputFile
-from asr_train.core.run_files import FINAL, METRICS, REPORT, saved_steps
+from asr_train.core.run_files import FINAL, METRICS, saved_steps
 from asr_train.core.writing import holds_anything, set_aside
-from asr_train.models.metadata import UnknownVersion, read_metadata
 from asr_train.models.folder import read_verified
-from asr_train.report.run_log import read_run
+from asr_train.models.metadata import UnknownVersion, read_metadata
 from asr_train.run.job import Job
+from asr_train.run.live_report import LiveReport
+from asr_train.run.provenance import scores_record
 from asr_train.run.settings import OF_THE_MACHINE, is_under
+from asr_train.training import outcome
+from asr_train.training.final_choice import Choice
 from asr_train.training.loop import Trainer
 from asr_train.training.progress import Progress
 from asr_train.training.result import read_result, record_finish, record_state
-from asr_train.training import outcome
-from asr_train.training.final_choice import Choice
-from asr_train.run.live_report import LiveReport
-from asr_train.run.provenance import scores_record
-from dataclasses import replace
 
 logger = logging.getLogger(__name__)
 
 # What final/ is made from, besides the checkpoints.
-_OF_THE_FINAL_MODEL = ("checkpoint.final", "checkpoint.avg_nbest_model", "checkpoint.keep_nbest_models", "decoding", "model", "init_from")
+_OF_THE_FINAL_MODEL = (
+    "checkpoint.final",
+    "checkpoint.avg_nbest_model",
+    "checkpoint.keep_nbest_models",
+    "decoding",
+    "model",
+    "init_from",
+)
 
 
 def finished_step(job: Job) -> int | None:

@@ -24,7 +24,7 @@ def lock(folder: Path, ranks: Ranks, stack: ExitStack) -> None:
 
     def take() -> None:
         with writing(f"output_dir={folder}"):
-            _require_unused_names(folder)
+            require_unused_names(folder)
             folder.mkdir(parents=True, exist_ok=True)
             was_locked_before = (folder / LOCK).exists()
             try:
@@ -72,7 +72,7 @@ def _recording_a_bad_end(folder: Path) -> Iterator[None]:
         raise
 
 
-def _require_unused_names(folder: Path) -> None:
+def require_unused_names(folder: Path) -> None:
     """A run may share its folder with other files, but takes none of their names."""
     if run := owning_run(resolved(folder)):
         raise UserError(f"output_dir={folder} is a part of the run in {run}. Choose another.")

@@ -47,6 +47,7 @@ class Job:
     record: CommandRecord
     kept: dict[str, Any] = field(default_factory=dict)  # stored settings that the command alone would not have given
     changed: list[str] = field(default_factory=list)  # the keys whose values are not the stored ones
+    rehearses: str | None = None  # in a dry run, whose output_dir is a scratch folder: the real one
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)

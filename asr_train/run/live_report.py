@@ -30,6 +30,13 @@ class LiveReport:
         if self._write(result):
             logger.info("Report: %s", self.folder / REPORT)
 
+    def time_needed(self) -> float:
+        """For the first report and the last, as found by writing two."""
+        started = time.monotonic()
+        for _ in range(2):
+            self._write()
+        return time.monotonic() - started
+
     def _write(self, result: dict[str, Any] | None = None) -> bool:
         if not self.is_wanted:
             return False

@@ -25,6 +25,7 @@ from asr_train.decoding.config import DecodingConfig
 from asr_train.decoding.transcriber import Transcriber
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.ranks import Ranks
+from asr_train.export.obstacles import describe_exports
 from asr_train.models.contract import Recogniser
 from asr_train.models.deferred import deferring
 from asr_train.models.metadata import ModelMetadata, read_metadata
@@ -34,7 +35,6 @@ from asr_train.objectives.contract import Objective
 from asr_train.run.config import RunConfig
 from asr_train.run.prepare_model import as_started, fresh_model, movable_sources, resumed_model
 from asr_train.run.prepare_tokenizer import fresh_tokenizer
-from asr_train.export.obstacles import describe_exports
 from asr_train.run.provenance import training_record
 from asr_train.run.stored import read_config
 

@@ -8,22 +8,16 @@ from typing import TypeVar
 import torch
 
 from asr_train.checkpoint import layout
-from asr_train.checkpoint.init_from import find_source, initialise, report
-from asr_train.core.errors import UserError
-from asr_train.core.prefixes import has_prefix, matching
-from asr_train.core.run_files import CHECKPOINTS
+from asr_train.checkpoint.init_from import initialise, report
+from asr_train.core.prefixes import matching
 from asr_train.core.seeds import derive_seed
-from asr_train.data.corpus import Corpus
-from asr_train.data.targets import learn_tokenizer
 from asr_train.models.contract import Origin, Recogniser
-from asr_train.models.families import create_model, model_class
-from asr_train.models.metadata import METADATA, ModelMetadata, read_metadata
+from asr_train.models.families import create_model
+from asr_train.models.metadata import ModelMetadata, read_metadata
 from asr_train.models.restoring import Places, first_that_works, restore
-from asr_train.models.weights import read_safetensors
 from asr_train.run.config import RunConfig
 from asr_train.run.prepare_tokenizer import require_tokenizer
-from asr_train.text.loading import load_tokenizer
-from asr_train.text.tokenizers import CharacterTokenizer, Tokenizer, TokenizerConfig
+from asr_train.text.tokenizers import Tokenizer
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -17,7 +17,6 @@ from asr_train.core.logs import mute_shared_warnings
 from asr_train.core.run_files import FINAL
 from asr_train.core.writing import NO_SPACE, WriteError, holds_anything
 from asr_train.data.cache import reindexing_after_an_outage
-from asr_train.data.requests import StepBatch
 from asr_train.engine import launch
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import check_engine, create_engine
@@ -26,20 +25,23 @@ from asr_train.engine.precision import choose_precision
 from asr_train.engine.process import configured_kernels, restoring_process_state
 from asr_train.engine.ranks import Ranks
 from asr_train.engine.trackers import check_trackers
-from asr_train.run.assemble import assemble
+from asr_train.run.assemble import Assembled, assemble
 from asr_train.run.config import RunConfig, check_run
+from asr_train.run.dry_run import Forecast, forecast, in_a_scratch_folder
 from asr_train.run.finishing import finished_step, stands_finished, write_results
-from asr_train.run.live_report import LiveReport
-from asr_train.training.final_choice import choose_final
 from asr_train.run.folder import begin, lock
 from asr_train.run.job import Job
+from asr_train.run.live_report import LiveReport
 from asr_train.run.prepare import open_data, prepare
-from asr_train.training.loop import Trainer
+from asr_train.training.final_choice import choose_final
+from asr_train.training.forecast import say_rough_time
 from asr_train.training.result import read_result, record_state
 from asr_train.training.stopping import StopRequest
 from asr_train.training.watchdog import PeerFailed, Watchdog
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class TrainingResult(NamedTuple):
@@ -59,48 +61,74 @@ class Caller(NamedTuple):
 
 
 def train(job: Job, caller: Caller) -> TrainingResult:
-    config, folder = job.config, Path(job.config.output_dir)
-    stop = StopRequest(config.train.max_minutes)
+    with _ranks_for(job.config) as (setup, ranks, stack):
+        lock(Path(job.config.output_dir), ranks, stack)
+        if (step := ranks.on_main(partial(finished_step, job))) is not None:
+            return _already_finished(job.config, step, ranks)
+        caller.interrupt_on_signals()
+        return _with_trainer(job, caller, setup, ranks, stack, _see_through)
+
+
+def dry_run(job: Job, caller: Caller) -> Forecast | None:
+    """Leaves nothing in output_dir. None for a run that has finished."""
+    with _ranks_for(job.config) as (setup, ranks, stack):
+        if (step := ranks.on_main(partial(finished_step, job))) is not None:
+            _already_finished(job.config, step, ranks)
+            return None
+        caller.interrupt_on_signals()
+        return _with_trainer(in_a_scratch_folder(job, ranks, stack), caller, setup, ranks, stack, _rehearse)
+
+
+@contextmanager
+def _ranks_for(config: RunConfig) -> Iterator[tuple[EngineSetup, Ranks, ExitStack]]:
     mute_shared_warnings(launch.launched_rank(), True)
     check_run(config)
     with restoring_process_state(), configured_kernels(config), ExitStack() as stack:
-        setup, ranks = _start_ranks(config)
-        lock(folder, ranks, stack)
-        if (step := ranks.on_main(partial(finished_step, job))) is not None:
-            return _already_finished(config, step, ranks)
-        caller.interrupt_on_signals()
-        checkpoint = begin(folder, config.resume, ranks, stack)
-        watchdog = stack.enter_context(closing(Watchdog(folder, ranks.rank, lambda: caller.abort(stop))))
-        _log_kept_settings(job)
-        has_begun = False
+        yield *_start_ranks(config), stack
 
-        def while_waiting() -> None:
-            watchdog.excuse_all()
-            if has_begun:
-                stop.break_off_if_asked()
 
-        try:
-            with _explaining_the_machines_limits(folder):
-                # Without a deadline: indexing or labelling may take hours.
-                run = prepare(config, setup, checkpoint, ranks, while_waiting)
-                watchdog.expect("start-up", config.train.startup_timeout_seconds, "train.startup_timeout_seconds")
-                stack.enter_context(reindexing_after_an_outage([corpus.index for corpus in run.sampler.corpora]))
-                engine = create_engine(run.model, setup, ranks)
-                report = LiveReport(folder, config.train.report and ranks.is_main)
-                trainer, steps = assemble(job, run, engine, checkpoint, stop, watchdog, report, stack)
-                if config.train.estimate_time and not checkpoint:
-                    say_rough_time(trainer, run.sampler)
-                mute_shared_warnings(ranks.rank, False)
-                caller.forward_signals(stop)
-                has_begun = True
-                return _see_through(trainer, steps, report)
-        except PeerFailed:
-            raise
-        except Exception as error:
-            # Before anything is closed, so that the others hear of the cause before they lose the connection.
-            if (earlier := watchdog.report_failure(_described(error))) and not isinstance(error, UserError):
-                raise PeerFailed(earlier) from error
-            raise
+def _with_trainer(
+    job: Job,
+    caller: Caller,
+    setup: EngineSetup,
+    ranks: Ranks,
+    stack: ExitStack,
+    work: Callable[[Assembled, LiveReport], T],
+) -> T:
+    config, folder = job.config, Path(job.config.output_dir)
+    stop = StopRequest(config.train.max_minutes)
+    checkpoint = begin(folder, config.resume, ranks, stack)
+    watchdog = stack.enter_context(closing(Watchdog(folder, ranks.rank, lambda: caller.abort(stop))))
+    _log_kept_settings(job)
+    has_begun = False
+
+    def while_waiting() -> None:
+        watchdog.excuse_all()
+        if has_begun:
+            stop.break_off_if_asked()
+
+    try:
+        with _explaining_the_machines_limits(folder):
+            # Without a deadline: indexing or labelling may take hours.
+            run = prepare(config, setup, checkpoint, ranks, while_waiting)
+            watchdog.expect("start-up", config.train.startup_timeout_seconds, "train.startup_timeout_seconds")
+            stack.enter_context(reindexing_after_an_outage([corpus.index for corpus in run.sampler.corpora]))
+            engine = create_engine(run.model, setup, ranks)
+            report = LiveReport(folder, config.train.report and ranks.is_main)
+            parts = assemble(job, run, engine, checkpoint, stop, watchdog, report, stack)
+            mute_shared_warnings(ranks.rank, False)
+            caller.forward_signals(stop)
+            has_begun = True
+            if config.train.estimate_time and not (checkpoint or job.rehearses):
+                say_rough_time(parts.trainer, run.sampler)
+            return work(parts, report)
+    except PeerFailed:
+        raise
+    except Exception as error:
+        # Before anything is closed, so that the others hear of the cause before they lose the connection.
+        if (earlier := watchdog.report_failure(_described(error))) and not isinstance(error, UserError):
+            raise PeerFailed(earlier) from error
+        raise
 
 
 @contextmanager
@@ -155,7 +183,25 @@ def _log_kept_settings(job: Job) -> None:
         logger.info("The run keeps these of its own settings; name one to change it: %s", some(kept, 20))
 
 
-def _see_through(trainer: Trainer, steps: Iterator[StepBatch], report: LiveReport) -> TrainingResult:
+def _rehearse(parts: Assembled, report: LiveReport) -> Forecast:
+    stop, ranks = parts.trainer.stop, parts.trainer.engine.ranks
+    found = forecast(parts.trainer, parts.steps, parts.disk, report)
+    reason, error = _why_stopped(stop, ranks)
+    if error or not found:
+        raise error or UserError(f"The dry run was stopped by {reason}.")
+    return found
+
+
+def _why_stopped(stop: StopRequest, ranks: Ranks) -> tuple[str | None, Exception | None]:
+    """The first rank's reason that has one, and what this rank must raise if any has had an error."""
+    reasons, errors = zip(*ranks.gather((stop.reason, stop.error and _described(stop.error))), strict=True)
+    if (first := next((rank for rank, error in enumerate(errors) if error), None)) is None:
+        return next(filter(None, reasons), None), None
+    return reasons[first], stop.error if ranks.rank == first else PeerFailed(f"Rank {first}: {errors[first]}")
+
+
+def _see_through(parts: Assembled, report: LiveReport) -> TrainingResult:
+    trainer, steps, _ = parts
     ranks, folder, stop = trainer.engine.ranks, trainer.folder, trainer.stop
     has_final, is_settled = ranks.on_main(lambda: (holds_anything(folder / FINAL), stands_finished(folder)))
     complete, step, choice = trainer.run(steps), trainer.progress.position.step, None
@@ -163,17 +209,15 @@ def _see_through(trainer: Trainer, steps: Iterator[StepBatch], report: LiveRepor
     trainer.writer.free_buffers()
     if complete and not is_settled and not ranks.any(stop.error is not None):
         complete = (choice := choose_final(trainer)) is not None
-    reasons, errors = zip(*ranks.gather((stop.reason, stop.error and _described(stop.error))), strict=True)
+    reason, error = _why_stopped(stop, ranks)
     trainer.expect_average()
-    if any(errors):
+    if error:
         logger.info("Stopped by an error and saved at step %d.", step)
-        first = next(rank for rank, error in enumerate(errors) if error)
         with suppress(Exception):  # it may fail for the same cause, which is the one to tell
             report.write_last({"state": "failed", "step": step})
         ranks.barrier()  # a launcher ends all ranks when one leaves
-        raise stop.error if stop.error and ranks.rank == first else PeerFailed(f"Rank {first}: {errors[first]}")
+        raise error
     if not complete:
-        reason = next(filter(None, reasons))
         logger.info("Stopped by %s and saved at step %d. The same command resumes.", reason, step)
         if ranks.is_main:
             record_state(folder, "stopped", step, reason)

@@ -28,8 +28,8 @@ from asr_train.engine.precision import named_precision
 from asr_train.engine.ranks import Ranks
 from asr_train.models.contract import Forward
 from asr_train.models.deferred import deferring
-from asr_train.models.metadata import ModelMetadata
 from asr_train.models.loading import open_model
+from asr_train.models.metadata import ModelMetadata
 from asr_train.models.sources import forget_branches
 from asr_train.scoring import results
 from asr_train.scoring.error_rates import Pair

@@ -32,7 +32,9 @@ class Pair(NamedTuple):
     language: str | None = None
 
     def plain(self) -> "Pair":
-        reference, hypothesis = (NAMED["basic"](text or "", self.language) for text in (self.reference, self.hypothesis))
+        reference, hypothesis = (
+            NAMED["basic"](text or "", self.language) for text in (self.reference, self.hypothesis)
+        )
         return self._replace(reference=reference, hypothesis=hypothesis)
 
 

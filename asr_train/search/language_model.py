@@ -4,9 +4,8 @@ import heapq
 import logging
 import math
 import tempfile
-from contextlib import suppress
-from asr_train.text import arpa
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from torch import Tensor
 from asr_train.core.errors import UserError, import_extra, some
 from asr_train.data.manifests.text_files import lines
 from asr_train.search.hypothesis import BeamSettings, Hypothesis
+from asr_train.text import arpa
 from asr_train.text.scripts import join
 from asr_train.text.tokenizers import Tokenizer
 

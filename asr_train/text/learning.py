@@ -29,7 +29,9 @@ def train_tokenizer(config: TokenizerConfig, texts: Iterable[str], count: int) -
             "characters. Raise it, or use tokenizer=char."
         )
     if "▁" in characters:
-        raise UserError("A transcript holds '▁', which SentencePiece takes for a space. Remove it, or use tokenizer=char.")
+        raise UserError(
+            "A transcript holds '▁', which SentencePiece takes for a space. Remove it, or use tokenizer=char."
+        )
     tokenizer = _train_sentencepiece(config, sample, characters.difference(" ", *sample))
     # It passes over some text, such as `<unk>` and its own reserved characters, and may round the rarest away.
     return tokenizer.extended(missing) if (missing := sorted(tokenizer.unknown("".join(characters)))) else tokenizer

@@ -1,12 +1,11 @@
 """Character and SentencePiece tokenizers. They hold no special tokens: those belong to the model."""
 
-import io
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import sentencepiece
@@ -168,7 +167,7 @@ class SentencePieceTokenizer(Tokenizer):
         return not (self.model.is_unknown(token) or self.model.is_control(token))
 
     def _description(self) -> Any:
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
         return ModelProto.FromString(self.serialised)
 

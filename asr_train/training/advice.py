@@ -42,7 +42,7 @@ class Advice:
             self._give(
                 "blank",
                 f"The model writes next to nothing at step {step}. A new CTC model does that for its first few hundred "
-                "steps. If it lasts, train for longer, lower optim.lr, or fine-tune a pretrained model (model=whisper).",
+                "steps. If it lasts, train longer, lower optim.lr, or fine-tune a pretrained model (model=whisper).",
             )
         if (loss := scored.row["loss"]) is None or not math.isfinite(loss):
             return

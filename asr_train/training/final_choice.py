@@ -40,7 +40,9 @@ def choose_final(trainer: Trainer) -> Choice | None:
     if not trainer.validator.corpora:
         return Choice("last", {"last": Candidate(averaged, None)})
     steps = {"average": averaged, "best": ranked(averaged, scores)[:1] or averaged, "last": [last]}
-    known = {(step,): validation for step, validation in trainer.evidence.by_step.items()}
+    known: dict[tuple[int, ...], Validation] = {
+        (step,): validation for step, validation in trainer.evidence.by_step.items()
+    }
     for each in map(tuple, steps.values()):
         if each not in known:
             _load_mean(trainer, list(each))

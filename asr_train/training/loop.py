@@ -13,17 +13,17 @@ from asr_train.checkpoint.retention import ranked
 from asr_train.checkpoint.writer import CheckpointWriter
 from asr_train.core.batch import Batch
 from asr_train.core.errors import some
-from asr_train.scoring.ranking import ranking_score
-from asr_train.training.advice import Advice
-from asr_train.training.evidence import Evidence
-from asr_train.training.pace import Pace
 from asr_train.data.requests import StepBatch
 from asr_train.engine.base import Engine
 from asr_train.engine.memory import peak_bytes
 from asr_train.objectives.contract import Objective
 from asr_train.optim.schedule import Schedule
+from asr_train.scoring.ranking import ranking_score
+from asr_train.training.advice import Advice
 from asr_train.training.config import TrainConfig
+from asr_train.training.evidence import Evidence
 from asr_train.training.memory import accumulate_within_memory
+from asr_train.training.pace import Pace
 from asr_train.training.profiling import manual_garbage_collection, profiled
 from asr_train.training.progress import Progress, ValidationScores, Window
 from asr_train.training.reporter import Reporter
@@ -68,6 +68,7 @@ class Trainer:
         with manual_garbage_collection():
             if self.progress.validation_due:
                 self._validate_at_the_start()
+            self.reporter.start_clock()
             while not (self.finished or self._stopping):
                 step = self.progress.position.step + 1
                 tracing = step in self.config.profile_steps
@@ -77,12 +78,12 @@ class Trainer:
                 is_among_best = self.progress.validation_due and self._validate()
                 interval = self.saving.interval
                 if is_among_best or self._tallies.timed_saves or (interval and step % interval == 0):
-                    self._save()
+                    self.save()
                 self.writer.raise_if_failed()
                 if step % self.config.gc_interval == 0:
                     gc.collect()
-                self._expect_step()
-        self._save()
+                self.expect_step()
+        self.save()
         self.writer.drain()
         self.engine.ranks.barrier()  # a launcher ends all ranks when one leaves, so none may before the save is whole
         return self.finished and not self.progress.validation_due
@@ -153,7 +154,7 @@ class Trainer:
             self.reporter.log_save(step)
             self.writer.update_state(step)
         elif is_among_best:
-            self._save()
+            self.save()
 
     def _validate(self) -> bool:
         """Returns whether this step is among the best, and so must be saved whatever the interval."""
@@ -173,20 +174,22 @@ class Trainer:
             self.evidence.note_start(validation)
         if self.engine.ranks.is_main:
             is_warm = step > self.schedule.config.warmup(self.pace.total_steps) or self.finished
-            self.advice.on_validation(step, validation.ranking, not progress.validations_since_best, is_warm, self.finished)
+            self.advice.on_validation(
+                step, validation.ranking, not progress.validations_since_best, is_warm, self.finished
+            )
         return step in ranked(scores.by_step, scores.by_step)[: self.saving.keep_nbest_models]
 
     def validation(self, validator: Validator | None = None) -> Validation | None:
         """Of the engine's present weights, with nothing recorded. None if the run is to stop."""
-        self._expect_step("validation")
+        self.expect_step("validation")
         return (validator or self.validator).run(self._interrupted, self.stop)
 
     def _interrupted(self) -> bool:
-        self._expect_step("validation")
+        self.expect_step("validation")
         self._stopping = self.engine.ranks.any(self.stop.reason is not None)
         return self._stopping
 
-    def _save(self) -> None:
+    def save(self) -> None:
         self.watchdog.expect("a save", self.config.save_timeout_seconds, "train.save_timeout_seconds")
         step = self.progress.position.step
         if step != self.writer.last_saved:
@@ -200,5 +203,5 @@ class Trainer:
         seconds = self.config.save_timeout_seconds
         self.watchdog.expect("the final average", seconds, "train.save_timeout_seconds", self.saving.avg_nbest_model)
 
-    def _expect_step(self, activity: str = "a step") -> None:
+    def expect_step(self, activity: str = "a step") -> None:
         self.watchdog.expect(activity, self.config.step_timeout_seconds, "train.step_timeout_seconds")

@@ -47,7 +47,9 @@ def table(outcome: Outcome) -> list[list[str]]:
     del others[chosen := _describe(outcome["chosen"])]
     rows |= dict(reversed(others.items())) | {f"final/: {chosen}": outcome["final"]}
     for name, pair in outcome.get("other_sets", {}).items():
-        rows |= {f"{label} on {name}": pair[key] for key, label in (("start", "start"), ("final", "final/")) if key in pair}
+        rows |= {
+            f"{label} on {name}": pair[key] for key, label in (("start", "start"), ("final", "final/")) if key in pair
+        }
     rates = telling_rates(*rows.values())
     cells = [[name, *(rounded(row[key]) for key in ("loss", *rates))] for name, row in rows.items()]
     return [["", "loss", *map(title, rates)], *cells]

@@ -9,15 +9,15 @@ from tqdm import tqdm
 
 from asr_train.core.problems import Problem
 from asr_train.core.terminal import quoted, rounded, shows_progress
-from asr_train.scoring.error_rates import Pair
-from asr_train.scoring.results import telling_rates, title
-from asr_train.training.validation import Validation
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.engine.base import Update
+from asr_train.scoring.error_rates import Pair
+from asr_train.scoring.results import telling_rates, title
 from asr_train.training.metrics import MetricsWriter
 from asr_train.training.progress import Progress
 from asr_train.training.result import record_state
 from asr_train.training.step import Losses
+from asr_train.training.validation import Validation
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +39,7 @@ class Reporter:
         self.metrics, self.corpora, self.total_steps = metrics, corpora, total_steps
         self.refresh_report = refresh_report
         self.first_step, self.started = first_step, time.monotonic()
+        self.is_silent = False
         self.has_warned = False  # of a skipped utterance
         self.bar = tqdm(
             initial=first_step,
@@ -48,6 +49,11 @@ class Reporter:
             dynamic_ncols=True,
             smoothing=0.02,
         )
+
+    def start_clock(self) -> None:
+        """The time that is left is reckoned from here on."""
+        self.started = time.monotonic()
+        self.bar.unpause()
 
     def step(self, state: Progress) -> None:
         if not self.bar.disable:
@@ -84,7 +90,7 @@ class Reporter:
         self.bar.set_postfix_str(summary, refresh=False)
         left = (time.monotonic() - self.started) / (step - self.first_step) * max(self.total_steps - step, 0)
         logger.log(
-            logging.INFO if self.bar.disable else logging.DEBUG,
+            logging.INFO if self.bar.disable and not self.is_silent else logging.DEBUG,
             "step %d/%d, %s, %.1f%% padding, %.0f%% data wait, peak memory %.1f GB, %s left",
             step,
             max(self.total_steps, step),
@@ -123,6 +129,11 @@ class Reporter:
             self.metrics.note("checkpoint", step)
             self.metrics.sync()
             record_state(self.metrics.folder, "running", step)
+
+    def fall_silent(self) -> None:
+        """For steps that are thrown away. Only the files are still written."""
+        self.bar.leave, self.is_silent, self.refresh_report = False, True, lambda _: None
+        self.bar.close()
 
     def close(self) -> None:
         self.bar.close()

@@ -61,6 +61,7 @@ class Release:
         self.common = [f"data.train={train_set}", f"data.valid={valid_set}", "data.step_seconds=3.5", "optim.lr=1e-3"]
         self.common += [f"train.max_steps={STEPS}", "train.validate_interval=10", "train.log_interval=1", "device=cpu"]
         self.common += ["schedule.warmup_steps=3", "train.report=false", "train.tensorboard=false"]
+        self.common += ["train.validate_first=false"]
         archive = subprocess.run(["git", "archive", RELEASE], cwd=CHECKOUT, capture_output=True)
         if archive.returncode:
             pytest.skip(f"this checkout's history lacks the released commit {RELEASE}")

@@ -69,7 +69,7 @@ def test_any_id_and_text_are_read_back(tmp_path):
             key: "a" if text.strip() == "id" and key.isalpha() else text for key, text in texts.items()
         }  # a header
         (tmp_path / "hyp").write_text("".join(id_line(*each) for each in texts.items()), encoding="utf-8")
-        found = {key: each.text.split() for key, each in read_transcripts(str(tmp_path / "hyp")).items()}
+        found = {key: each.text.split() for key, each in read_transcripts([str(tmp_path / "hyp")])[0].by_id.items()}
         assert found == {key: text.split() for key, text in texts.items()}
 
 

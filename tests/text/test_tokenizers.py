@@ -3,9 +3,10 @@
 import pytest
 
 from asr_train.core.errors import UserError
+from asr_train.text.learning import train_tokenizer
 from asr_train.text.loading import load_tokenizer
 from asr_train.text.normalise import Normaliser
-from asr_train.text.tokenizers import TokenizerConfig, train_tokenizer
+from asr_train.text.tokenizers import TokenizerConfig
 
 
 @pytest.mark.parametrize("config", [TokenizerConfig(), TokenizerConfig("bpe", 40), TokenizerConfig("unigram", 40)])

@@ -16,11 +16,11 @@ from asr_train.core.schema import Range, Whole, added_setting
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models import hub
 from asr_train.models.contract import Origin, StockExport
+from asr_train.models.deferred import value_of
 from asr_train.models.families.pretrained import Pretrained, PretrainedConfig
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.ctc import CtcHead
 from asr_train.models.outputs import Encoded
-from asr_train.models.deferred import value_of
 from asr_train.models.vocabulary import carried_rows
 from asr_train.text.tokenizers import CharacterTokenizer, Tokenizer
 

@@ -1,0 +1,106 @@
+"""Turns arguments in Hydra's sweep syntax into runs, each with a folder that its values name."""
+
+import math
+import os
+import re
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+from asr_train.core.errors import UserError
+from asr_train.core.run_files import has_begun
+from asr_train.core.seeds import derive_seed
+from asr_train.run.compose import MOST_CHOICES, compose_command, hydras_choices, key_of
+from asr_train.run.config import RunConfig, check_run
+from asr_train.run.folder import require_unused_names
+from asr_train.run.job import Command, training_job
+from asr_train.run.spelling import quoted
+
+_FUNCTION = re.compile(r"(range|choice|glob|interval|sort|shuffle|tag|int|float|str|bool)\(.*\)", re.DOTALL)
+_TOKEN = re.compile(r"""\\.|(?<![^\s,:\[{])(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|.""", re.DOTALL)
+_LONGEST_NAME = 120
+
+
+class SweptRun(NamedTuple):
+    values: dict[str, str]  # of the keys that vary, as they were typed
+    command: Command
+    config: RunConfig
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.config.output_dir)
+
+
+def swept_runs(command: Command) -> list[SweptRun]:
+    """Every run is checked before the first one starts."""
+    choices = [_choices(argument, command.config_dir) for argument in command.overrides]
+    if math.prod(map(len, choices)) > MOST_CHOICES:
+        raise UserError(f"This sweep has more than {MOST_CHOICES:,} runs. Divide it.")
+    keys = [key_of(each[0]) for each in choices]
+    varying = [place for place, each in enumerate(choices) if len(each) > 1]
+    if not varying:
+        raise UserError("--multirun needs a setting with several values, such as optim.lr=1e-3,3e-3.")
+    for key in (keys[place] for place in varying):
+        if key == "output_dir" or keys.count(key) > 1:
+            why = "it holds the runs' folders" if key == "output_dir" else "it is set twice"
+            raise UserError(f"Cannot sweep over {key}, since {why}. Give it one value or one list of values.")
+    runs = []
+    for arguments in product(*choices):
+        values = {keys[place]: arguments[place].partition("=")[2] for place in varying}
+        folder = _root(replace(command, overrides=arguments)) / _name(values)
+        own = replace(command, overrides=[*arguments, f"output_dir={_as_text(folder)}"])
+        check_run(config := training_job(own).config)
+        require_unused_names(folder)
+        runs.append(SweptRun(values, own, config))
+    return runs
+
+
+def common_folder(runs: list[SweptRun]) -> Path:
+    parents = [run.folder.parent for run in runs]
+    return parents[0] if len(set(parents)) == 1 else Path(os.path.commonpath([each.absolute() for each in parents]))
+
+
+def _choices(argument: str, config_dir: str | None) -> list[str]:
+    """A plain list is split here, since Hydra would respell its entries: 2027_01_15 is a number to it."""
+    key, equals, value = argument.partition("=")
+    if not equals or key.startswith("~"):
+        return [argument]
+    values = hydras_choices(argument, config_dir) if _FUNCTION.fullmatch(value) else _split_at_commas(value)
+    if not values or (len(values) > 1 and "" in values):
+        raise UserError(f"{argument} leaves a choice empty. Write the values with commas between them, and no spaces.")
+    return [f"{key}={each}" for each in dict.fromkeys(values)]
+
+
+def _split_at_commas(text: str) -> list[str]:
+    """But not at one within brackets or quotes, or after a backslash."""
+    parts, depth = [""], 0
+    for token in _TOKEN.findall(text):
+        depth += (token in "[{") - (token in "]}")
+        if token == "," and not depth:
+            parts.append("")
+        else:
+            parts[-1] += token
+    return [part.strip() for part in parts]
+
+
+def _root(command: Command) -> Path:
+    composed = compose_command(command.overrides, command.config_dir)
+    name = str(composed.values["output_dir"])
+    if not name.strip():
+        raise UserError("output_dir is empty. Is a shell variable not set? Name the sweep's folder.")
+    root = Path(name if "output_dir" in composed.typed else f"{name}-sweep")
+    if has_begun(root):
+        raise UserError(f"output_dir={root} holds a run, so it cannot hold a sweep's runs. Choose another.")
+    return root
+
+
+def _name(values: dict[str, str]) -> str:
+    """It depends on nothing else, so a sweep with another value, or in another order, finds its earlier runs."""
+    whole = ",".join(f"{key}={value}" for key, value in sorted(values.items()))
+    safe = re.sub(r"[^\w.=,+-]+", "_", whole).encode()[:_LONGEST_NAME].decode(errors="ignore")
+    return safe if safe == whole else f"{safe}-{derive_seed(whole) % 16**8:08x}"
+
+
+def _as_text(folder: Path) -> str:
+    return quoted(str(folder).replace("${", "\\${"))
