@@ -17,7 +17,7 @@ _ROUNDING_SAMPLES = SAMPLE_RATE // 100  # by which resampling may miss the plann
 _QUIET_SECONDS = 2  # for which a file must have stayed as it is, before its bytes are blamed
 
 
-def settled(read: Callable[[], T], ref: AudioRef) -> T:
+def ruling_out_the_disk(read: Callable[[], T], ref: AudioRef) -> T:
     """Calls `read`. Any AudioError but `Unavailable` is then a fault of the bytes, which every run would meet.
 
     Decoders take a failing disk for damaged audio, so the bytes are read once by themselves.
@@ -42,12 +42,12 @@ def load_measured(ref: AudioRef, expected: int, speed: float = 1.0) -> np.ndarra
         return samples
 
     try:
-        return settled(load_and_compare, ref)
+        return ruling_out_the_disk(load_and_compare, ref)
     except Unavailable:
         raise
     except AudioError:
         if not ref.command and _is_being_written(ref):
-            raise Unavailable(Reason.AUDIO_CHANGED, f"{ref.place} is being written", ref.path) from None
+            raise Unavailable(Reason.AUDIO_CHANGED, f"{ref.place} is empty or is being written", ref.path) from None
         raise
 
 
@@ -59,6 +59,7 @@ def _require_bytes(ref: AudioRef) -> None:
 
 def _is_being_written(ref: AudioRef) -> bool:
     try:
-        return abs(time.time() - Path(ref.path).stat().st_ctime) < _QUIET_SECONDS
+        status = Path(ref.path).stat()
     except OSError as error:
         raise unavailable(ref, error) from error
+    return not status.st_size or abs(time.time() - status.st_ctime) < _QUIET_SECONDS

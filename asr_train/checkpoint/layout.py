@@ -1,5 +1,6 @@
 """Where a run's checkpoints lie, and whether one is whole."""
 
+import errno
 import logging
 import re
 import shutil
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 SCORES = "scores"  # the state by which checkpoints are ranked: each validated step's score
 META, STATE, MODEL, OPTIMIZER = "meta.json", "state.json", "model", "optimizer"
+_NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
 _DROPPED = "dropped"  # in meta.json: the optimizer's files, once they have been deleted
 
 
@@ -52,6 +54,11 @@ def damage(checkpoint: Path, part: str = "") -> str | None:
     except UnknownVersion:
         raise
     except (UserError, OSError, ValueError) as error:
+        if isinstance(cause := error.__cause__ or error, OSError) and cause.errno not in _NOT_THERE:
+            raise UserError(
+                f"Cannot read {checkpoint}: {cause.strerror}. That may pass, so it is not taken for damaged. Run the "
+                "command again, or rename that folder to go on without it."
+            ) from error
         return str(error)
     return None
 

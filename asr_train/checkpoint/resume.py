@@ -30,7 +30,8 @@ def choose_checkpoint(run: Path, resume: str, may_set_aside: bool = True) -> Pat
     if saved_steps(run) and not layout.is_of(run, checkpoint):
         raise UserError(
             f"resume={resume} is not among the checkpoints of {run}, which has checkpoints of its own. "
-            "Set resume=auto to go on from those, or choose another output_dir."
+            "Set resume=auto to go on from those, or choose another output_dir. To take back a checkpoint that was "
+            "set aside, give it its old name."
         )
     return checkpoint
 

@@ -70,6 +70,7 @@ def evaluate(options: Namespace) -> None:
     model = _load(options, ranks=ranks)
     normaliser = NAMED[options.normaliser] if options.normaliser else model.metadata.text
     corpora = [open_corpus(path, options) for path in dict.fromkeys(options.data)]
+    outputs.require_unread(file for corpus in corpora for file in corpus.index.meta["files"])
     batching = model.batching(options.batch_seconds, options.workers, ranks)
     found = transcribing.evaluate(model, corpora, normaliser, batching, scored_groups(options), ranks)
     if ranks:

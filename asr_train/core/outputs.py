@@ -107,6 +107,11 @@ class Outputs:
             _require_writable(name, nearest)
         return Path(name).absolute()
 
+    def require_unread(self, inputs: Iterable[str]) -> None:
+        """For inputs that show only once the data are opened, such as the `text` beside a `wav.scp`."""
+        if both := self.taken.intersection(resolved(Path(each)) for each in inputs):
+            raise UserError(f"{both.pop()} is read by this command, so it cannot be its output. Choose another name.")
+
     def _take(self, name: str) -> Path:
         if not name:
             raise UserError("The name of an output is empty. Is a shell variable not set?")

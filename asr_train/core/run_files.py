@@ -8,8 +8,20 @@ METRICS, SKIPPED, EVENTS, DIAGNOSIS = "metrics.jsonl", "skipped.jsonl", "events.
 REPORT, MEASURED, PROFILE, TENSORBOARD = "report.html", "measured", "profile", "tensorboard"
 LOCK, LOG, RESULT, FAILURE, LABELS = ".lock", "train.log", "result.json", "failure.txt", "model_labelled"
 
-OF_A_START = (RESULT, FAILURE, LABELS)  # these may be written before the training begins
-OF_A_TRAINING = (CHECKPOINTS, FINAL, CONFIG, COMMAND, METRICS, SKIPPED, EVENTS, DIAGNOSIS, REPORT, MEASURED, PROFILE)
+WRITTEN_AT_START = (RESULT, FAILURE, LABELS)  # these may be written before the training begins
+WRITTEN_IN_TRAINING = (
+    CHECKPOINTS,
+    FINAL,
+    CONFIG,
+    COMMAND,
+    METRICS,
+    SKIPPED,
+    EVENTS,
+    DIAGNOSIS,
+    REPORT,
+    MEASURED,
+    PROFILE,
+)
 
 
 def saved_steps(run: Path) -> list[int]:
@@ -26,5 +38,5 @@ def has_begun(folder: Path) -> bool:
 def owning_run(path: Path) -> Path | None:
     """The run folder that keeps this name for itself, if any. Other commands may write a run's report and model."""
     entry = path.parent if path.parent.name == CHECKPOINTS and path.name.startswith("step-") else path
-    is_kept = entry.name in {LOCK, LOG, *OF_A_START, *OF_A_TRAINING} - {FINAL, REPORT}
+    is_kept = entry.name in {LOCK, LOG, *WRITTEN_AT_START, *WRITTEN_IN_TRAINING} - {FINAL, REPORT}
     return entry.parent if is_kept and has_begun(entry.parent) else None

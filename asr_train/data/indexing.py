@@ -16,7 +16,7 @@ import numpy as np
 from tqdm import tqdm
 
 from asr_train.audio import reading
-from asr_train.audio.faults import settled
+from asr_train.audio.faults import ruling_out_the_disk
 from asr_train.core.errors import UserError
 from asr_train.core.files import file_stamp
 from asr_train.core.problems import Problem, Reason
@@ -162,7 +162,7 @@ def _measure_clip(audio: AudioRef) -> tuple[int, int]:
 def _inspect_file(path: str, offset: int | None, size: int | None, command: bool) -> tuple[reading.Recording, int]:
     """The hash covers the size and three pieces of the file, so that a large corpus need not be read whole."""
     ref = AudioRef(path, offset=offset, size=size, command=command)
-    recording = settled(partial(reading.measure, ref), ref)
+    recording = ruling_out_the_disk(partial(reading.measure, ref), ref)
     with reading.opened(ref) as file:
         length, pieces = file.seek(0, os.SEEK_END), []
         for quarter in (1, 2, 3):

@@ -28,6 +28,7 @@ class Measurements:
         self.folder, self.resuming = folder, resuming
         self.absent: dict[str, str] = {}  # by path: the ID or name of audio that was usable then, and is not now
         self.changed: list[str] = []  # the IDs of some utterances that differ in any other way
+        self.absent_share = 0.0  # the highest of any training corpus's clips
         self._indexes: dict[str, Index] = {}
         self._recordings: dict[str, dict[str, Recording]] = {}
 
@@ -45,6 +46,8 @@ class Measurements:
         self._note_changed(index, other_audio | (then["label"] != now["label"]))
         lost, late = was_usable & ~is_usable, is_usable & ~was_usable & self.resuming
         self.absent |= {each.audio.path: each.id for each in map(index.__getitem__, np.flatnonzero(lost).tolist())}
+        if name.startswith("train"):
+            self.absent_share = max(self.absent_share, lost.sum() / max(was_usable.sum(), 1))
         if late.any():
             logger.info("%d clips that were unusable when the run began stay out of it.", late.sum())
         if (lost | late).any():
@@ -69,7 +72,7 @@ class Measurements:
                 some(list(self.absent.values()), _MOST_NAMED),
                 "It goes on without them (data.skip_missing=true)."
                 if skipping
-                else "It waits when it needs one. Restore them, or go on without them with data.skip_missing=true.",
+                else "It waits for one that is missing or empty. Restore them, or set data.skip_missing=true.",
             )
 
     def save(self, folder: Path) -> None:

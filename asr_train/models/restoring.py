@@ -51,7 +51,9 @@ def read_weights(path: Path) -> Mapping[str, Tensor]:
     """Of a model folder, with those that it leaves out; or of a file, or another folder of safetensors."""
     if not (path / METADATA).is_file():
         return read_verified(path)
-    return _with_left_out(path, read_metadata(path), Places(), trust_code=False)[1]
+    return _with_left_out(
+        path, read_metadata(path), Places(how_to_name="a symbolic link at the old one"), trust_code=False
+    )[1]
 
 
 def first_that_works(attempt: Callable[[Place], T], places: Iterable[Place], telling: type = UserError) -> T:

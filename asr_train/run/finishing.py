@@ -17,6 +17,7 @@ from asr_train.run.job import Job
 from asr_train.run.live_report import LiveReport
 from asr_train.run.provenance import scores_record
 from asr_train.run.settings import OF_THE_MACHINE, is_under
+from asr_train.text.loading import load_tokenizer
 from asr_train.training import outcome
 from asr_train.training.final_choice import Choice
 from asr_train.training.loop import Trainer
@@ -51,11 +52,13 @@ def finished_step(job: Job) -> int | None:
             raise _cannot(f"make {folder / FINAL} again, which is damaged", folder)
         return step
     last = layout.checkpoint_path(folder, step)
-    if not layout.damage(last, layout.STATE):  # config.yaml may have been given a higher limit by hand
-        restore_states(last, {"progress": (progress := Progress())})
-        if not progress.has_reached_the_end(config.train):
-            return None
-    return None if changed or _is_damaged(folder / FINAL) else step
+    if layout.damage(last, layout.STATE):
+        return None if changed or _is_damaged(folder / FINAL) else step
+    restore_states(last, {"progress": (progress := Progress())})
+    has_work = not progress.has_reached_the_end(config.train) or any(
+        is_under(key, _OF_THE_FINAL_MODEL) for key in changed
+    )
+    return None if has_work or _is_damaged(folder / FINAL) else step
 
 
 def set_aside_outdated(job: Job, is_at_its_end: bool) -> None:
@@ -115,6 +118,7 @@ def _cannot(what: str, folder: Path) -> UserError:
 def _is_damaged(model: Path) -> bool:
     try:
         read_metadata(model)
+        load_tokenizer(model)
         return not read_verified(model)
     except UnknownVersion:
         raise

@@ -9,7 +9,7 @@ from asr_train.checkpoint.resume import choose_checkpoint
 from asr_train.core.errors import UserError, some
 from asr_train.core.files import locked
 from asr_train.core.logs import log_to_file
-from asr_train.core.run_files import LOCK, LOG, OF_A_START, OF_A_TRAINING, has_begun, owning_run
+from asr_train.core.run_files import LOCK, LOG, WRITTEN_AT_START, WRITTEN_IN_TRAINING, has_begun, owning_run
 from asr_train.core.writing import holds_anything, resolved, set_aside, writing
 from asr_train.engine.ranks import Ranks
 from asr_train.models.metadata import METADATA
@@ -80,7 +80,11 @@ def require_unused_names(folder: Path) -> None:
         raise UserError(f"output_dir={folder} holds a model. Choose another, and start from it with init_from.path.")
     if has_begun(folder):
         return
-    names = OF_A_TRAINING if (folder / LOCK).exists() else (*OF_A_TRAINING, *OF_A_START)
+    names = (
+        WRITTEN_IN_TRAINING
+        if (folder / LOCK).exists() and (folder / LOG).exists()
+        else (*WRITTEN_IN_TRAINING, *WRITTEN_AT_START)
+    )
     if taken := [name for name in names if holds_anything(folder / name)]:
         raise UserError(
             f"output_dir={folder} holds {some(taken)}, which no run of ours has made, and which a run would replace. "

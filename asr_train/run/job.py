@@ -20,6 +20,7 @@ from asr_train.run.config import RunConfig, run_config
 from asr_train.run.settings import (
     OF_ONE_COMMAND,
     OF_THE_MACHINE,
+    OF_THE_UPDATES,
     Settings,
     as_seen_from_here,
     as_settings,
@@ -65,7 +66,7 @@ def training_job(command: Command) -> Job:
     if command.from_config:
         composed = _over_file(composed, Path(command.from_config), command.trust_code)
     run = Path(str(composed.values.get("output_dir")))
-    composed, branch = _unless_carried_out(composed, run)
+    composed, branch = _going_back_only_once(composed, run)
     has_result = saved_steps(run) or ((run / FINAL).exists() and has_begun(run))
     resumes_own = composed.values.get("resume") == "auto" and has_result
     if source := _named_checkpoints_config(composed) or (latest_config(run) if resumes_own else None):
@@ -89,11 +90,11 @@ def resuming_job(run: Path, command: Command, typed_in: Path) -> Job:
     folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
     values = as_seen_from_here(composed.values, typed_in) | {"output_dir": str(folder)}
     composed = composed._replace(values=values, named=composed.named | {"output_dir"})
-    composed, branch = _unless_carried_out(composed, folder)
+    composed, branch = _going_back_only_once(composed, folder)
     return _over_run(composed, _named_checkpoints_config(composed) or _config_of(folder), command, branch)
 
 
-def _unless_carried_out(composed: Composed, run: Path) -> tuple[Composed, Branch | None]:
+def _going_back_only_once(composed: Composed, run: Path) -> tuple[Composed, Branch | None]:
     """`resume=PATH` goes back to PATH once. The same command then goes on from where that has led."""
     if (resume := str(composed.values.get("resume"))) in ("auto", "never"):
         return composed, None
@@ -146,6 +147,8 @@ def _over_file(composed: Composed, path: Path, trust_code: bool) -> Composed:
 def _over_run(composed: Composed, source: Path, command: Command, branch: Branch | None) -> Job:
     record = read_record(source)
     stored = as_seen_from_here(as_settings(read_config(source)), Path(record.working_directory or "."))
+    if not stored.keys() & {"output_dir", "data.train"}:
+        raise UserError(f"{source} is not the config of a run of ours. Choose another output_dir.")
     named = inheritance.named_settings(composed, record.bundles)
     dropped = {"output_dir", *OF_ONE_COMMAND, *composed.typed & _WHOLE_GROUPS}
     has_finished = Path(str(composed.values["output_dir"]), FINAL).exists()
@@ -160,7 +163,7 @@ def _over_run(composed: Composed, source: Path, command: Command, branch: Branch
     settings = as_settings(asdict(config))
     differing = {key: value for key, value in settings.items() if value != without_the_run.get(key)}
     changed = [key for key, value in stored.items() if settings.get(key) != value]
-    if not branch and all(is_under(key, (*OF_THE_MACHINE, *_LIMITS)) for key in changed):
+    if not branch and not any(is_under(key, OF_THE_UPDATES) for key in changed):
         branch = record.branch  # the run is still what that command has made of it
     unnamed = {bundle: values for bundle, values in record.bundles.items() if key_of(bundle) not in composed.typed}
     return Job(config, CommandRecord(str(Path.cwd()), unnamed | composed.bundles, branch), differing, changed)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from asr_train.audio.augment import Augmenter
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.resume import require_same_run
-from asr_train.core.errors import UserError, duration
+from asr_train.core.errors import UserError, duration, some
 from asr_train.core.files import cache_folder, read_json
 from asr_train.core.run_files import CONFIG, MEASURED
 from asr_train.core.schema import flatten
@@ -36,6 +36,7 @@ from asr_train.run.config import RunConfig
 from asr_train.run.prepare_model import as_started, fresh_model, movable_sources, resumed_model
 from asr_train.run.prepare_tokenizer import fresh_tokenizer
 from asr_train.run.provenance import training_record
+from asr_train.run.settings import OF_THE_UPDATES, is_under
 from asr_train.run.stored import read_config
 
 logger = logging.getLogger(__name__)
@@ -70,7 +71,7 @@ class RunData(NamedTuple):
 
 def open_data(config: RunConfig, checkpoint: Path | None, ranks: Ranks) -> RunData:
     """They must be those of the checkpoint, though some of their audio may be away."""
-    began_in = checkpoint.absolute().parents[1] if checkpoint else Path(config.output_dir)
+    began_in = checkpoint.absolute().parent.parent if checkpoint else Path(config.output_dir)
     measured, cache = Measurements(began_in / MEASURED, checkpoint is not None), cache_folder(config.data.cache_dir)
     with ranks.main_first():
         train, valid = corpora.open_corpora(config.data, cache, config.data.reindex and ranks.is_main, measured)
@@ -105,6 +106,11 @@ def prepare(
     if checkpoint:
         _log_changed_settings(config, checkpoint)
     data = config.data
+    if data.skip_missing and measured.absent_share > data.max_skipped_share:
+        raise UserError(
+            f"{measured.absent_share:.0%} of a corpus's audio cannot be read now: {some([*measured.absent], 1)}. "
+            f"That is more than data.max_skipped_share={data.max_skipped_share:g}. Restore it, or raise the setting."
+        )
     measured.warn(data.skip_missing)
     gone = set(measured.absent if data.skip_missing else ())
     patience = Patience(data.retry_seconds, _AFTER_AN_OUTAGE, data.skip_missing, gone, while_waiting)
@@ -190,7 +196,7 @@ def _log_changed_settings(config: RunConfig, checkpoint: Path) -> None:
     before = flatten(read_config(checkpoint / CONFIG))
     for key, value in flatten(asdict(config)).items():
         if key != "resume" and before.get(key, value) != value:
-            changes_result = key.startswith(("optim.", "schedule.", "train.grad_clip"))
+            changes_result = is_under(key, OF_THE_UPDATES)
             level = logging.WARNING if changes_result else logging.INFO
             logger.log(level, "%s was %s, and is %s from here on.", key, before[key], value)
 

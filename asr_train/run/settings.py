@@ -20,6 +20,7 @@ OF_THE_MACHINE = (
     *("train.startup_timeout_seconds", "train.step_timeout_seconds", "train.save_timeout_seconds"),
     *("train.estimate_time", "checkpoint.check_space"),
 )
+OF_THE_UPDATES = ("optim", "schedule", "train.grad_clip")  # a resumed run may change these, and so its result
 _PATH_KEYS = (
     *("data.train", "data.valid", "data.audio_root", "data.augment.noise_dir"),
     *("data.augment.reverb_dir", "init_from.path", "tokenizer.path", "decoding.lm", "deepspeed.config"),

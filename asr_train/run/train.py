@@ -33,6 +33,7 @@ from asr_train.run.folder import begin, lock
 from asr_train.run.job import Job
 from asr_train.run.live_report import LiveReport
 from asr_train.run.prepare import open_data, prepare
+from asr_train.run.settings import OF_THE_MACHINE, is_under
 from asr_train.training.final_choice import choose_final
 from asr_train.training.forecast import say_rough_time
 from asr_train.training.result import read_result, record_state
@@ -64,7 +65,7 @@ def train(job: Job, caller: Caller) -> TrainingResult:
     with _ranks_for(job.config) as (setup, ranks, stack):
         lock(Path(job.config.output_dir), ranks, stack)
         if (step := ranks.on_main(partial(finished_step, job))) is not None:
-            return _already_finished(job.config, step, ranks)
+            return _already_finished(job, step, ranks)
         caller.interrupt_on_signals()
         return _with_trainer(job, caller, setup, ranks, stack, _see_through)
 
@@ -73,7 +74,7 @@ def dry_run(job: Job, caller: Caller) -> Forecast | None:
     """Leaves nothing in output_dir. None for a run that has finished."""
     with _ranks_for(job.config) as (setup, ranks, stack):
         if (step := ranks.on_main(partial(finished_step, job))) is not None:
-            _already_finished(job.config, step, ranks)
+            _already_finished(job, step, ranks)
             return None
         caller.interrupt_on_signals()
         return _with_trainer(in_a_scratch_folder(job, ranks, stack), caller, setup, ranks, stack, _rehearse)
@@ -100,11 +101,11 @@ def _with_trainer(
     checkpoint = begin(folder, config.resume, ranks, stack)
     watchdog = stack.enter_context(closing(Watchdog(folder, ranks.rank, lambda: caller.abort(stop))))
     _log_kept_settings(job)
-    has_begun = False
+    is_training = False
 
     def while_waiting() -> None:
         watchdog.excuse_all()
-        if has_begun:
+        if is_training:
             stop.break_off_if_asked()
 
     try:
@@ -118,7 +119,7 @@ def _with_trainer(
             parts = assemble(job, run, engine, checkpoint, stop, watchdog, report, stack)
             mute_shared_warnings(ranks.rank, False)
             caller.forward_signals(stop)
-            has_begun = True
+            is_training = True
             if config.train.estimate_time and not (checkpoint or job.rehearses):
                 say_rough_time(parts.trainer, run.sampler)
             return work(parts, report)
@@ -151,8 +152,8 @@ def _described(error: Exception) -> str:
     return "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])])
 
 
-def _already_finished(config: RunConfig, step: int, ranks: Ranks) -> TrainingResult:
-    folder = Path(config.output_dir)
+def _already_finished(job: Job, step: int, ranks: Ranks) -> TrainingResult:
+    config, folder = job.config, Path(job.config.output_dir)
     if not layout.damage(last := layout.checkpoint_path(folder, step), layout.META):
         require_same_run(last, config.identity(), apart_from=[f"model.{key}" for key in config.model.source_keys])
         open_data(config, last, ranks)  # new data must not pass for trained on
@@ -162,6 +163,8 @@ def _already_finished(config: RunConfig, step: int, ranks: Ranks) -> TrainingRes
         folder,
         step,
     )
+    if unused := [key for key in job.changed if not is_under(key, OF_THE_MACHINE)]:
+        logger.warning("The new value of %s has no effect, and is not stored.", some(unused))
     return TrainingResult(True, step, folder / FINAL)
 
 
@@ -203,11 +206,11 @@ def _why_stopped(stop: StopRequest, ranks: Ranks) -> tuple[str | None, Exception
 def _see_through(parts: Assembled, report: LiveReport) -> TrainingResult:
     trainer, steps, _ = parts
     ranks, folder, stop = trainer.engine.ranks, trainer.folder, trainer.stop
-    has_final, is_settled = ranks.on_main(lambda: (holds_anything(folder / FINAL), stands_finished(folder)))
+    has_final, has_result = ranks.on_main(lambda: (holds_anything(folder / FINAL), stands_finished(folder)))
     complete, step, choice = trainer.run(steps), trainer.progress.position.step, None
     trainer.reporter.bar.close()
     trainer.writer.free_buffers()
-    if complete and not is_settled and not ranks.any(stop.error is not None):
+    if complete and not has_result and not ranks.any(stop.error is not None):
         complete = (choice := choose_final(trainer)) is not None
     reason, error = _why_stopped(stop, ranks)
     trainer.expect_average()

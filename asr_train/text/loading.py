@@ -13,8 +13,10 @@ def load_tokenizer(path: Path) -> tokenizers.Tokenizer:
     if (path / tokenizers.PRETRAINED_FOLDER).is_dir():
         return PretrainedTokenizer(str(path / tokenizers.PRETRAINED_FOLDER))
     if path.is_dir():
-        characters_file = path / tokenizers.CHARACTERS_FILE
-        path = characters_file if characters_file.exists() else path / tokenizers.SENTENCEPIECE_FILE
+        names = (tokenizers.CHARACTERS_FILE, tokenizers.SENTENCEPIECE_FILE)
+        if not (files := [path / name for name in names if (path / name).exists()]):
+            raise UserError(f"{path} has no tokenizer: no {', '.join(names)} or tokenizer/. Restore it.")
+        path = files[0]
     if path.suffix == ".json":
         characters = read_json(path)
         # Empty entries are allowed, because a pretrained head may have output classes that are not characters.

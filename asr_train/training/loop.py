@@ -151,7 +151,7 @@ class Trainer:
         """Of the starting weights, or one that was broken off, whose checkpoint then lacks its score."""
         is_among_best, step = self._validate(), self.progress.position.step
         if step == self.writer.last_saved and not self.progress.validation_due:
-            self.reporter.log_save(step)
+            self._log_save(step)
             self.writer.update_state(step)
         elif is_among_best:
             self.save()
@@ -193,10 +193,14 @@ class Trainer:
         self.watchdog.expect("a save", self.config.save_timeout_seconds, "train.save_timeout_seconds")
         step = self.progress.position.step
         if step != self.writer.last_saved:
-            self.reporter.log_save(step)
+            self._log_save(step)
         self.writer.save(step)
         self.engine.ranks.barrier()  # a rank that waited for its disk must not seem hung to the others in the next step
         self._last_save = time.monotonic()
+
+    def _log_save(self, step: int) -> None:
+        with self.stop.deferring_errors():  # a log that cannot be written must not cost the checkpoint
+            self.reporter.log_save(step)
 
     def expect_average(self) -> None:
         """It reads the weights of each checkpoint that it averages, so it gets a save's time for each."""

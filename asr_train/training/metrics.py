@@ -14,6 +14,7 @@ from asr_train.core.problems import Problem
 from asr_train.core.run_files import DIAGNOSIS, EVENTS, METRICS, SKIPPED, TENSORBOARD
 from asr_train.core.schema import flatten
 from asr_train.core.writing import copy_aside, new_file, replace_text
+from asr_train.training.board import Board
 from asr_train.training.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -52,19 +53,15 @@ class MetricsWriter:
     ) -> None:
         self.folder, self.trackers, step = folder, trackers, state.position.step
 
-        def settled(row: JsonRow) -> bool:
+        def is_saved(row: JsonRow) -> bool:
             return bool(row["step"] < step or (row["step"] == step and not (state.validation_due and "set" in row)))
 
-        self.metrics = _RowFile(folder / METRICS, (), settled)
+        self.metrics = _RowFile(folder / METRICS, (), is_saved)
         self.skipped = _RowFile(folder / SKIPPED, _skipped_rows(0, left_out), lambda row: 0 < row["step"] <= step)
         self.events = _RowFile(folder / EVENTS, (), lambda row: 0 < row["step"] <= step)
         if step:
             self.note("resume", step)
-        self.board: Any = None
-        if tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self.board = SummaryWriter(str(folder / TENSORBOARD), purge_step=step + 1)
+        self.boards = [Board(folder / TENSORBOARD, step + 1)] if tensorboard else []
 
     def log(self, *rows: JsonRow) -> None:
         self.metrics.write(rows)  # all of them before a tracker can fail
@@ -77,9 +74,7 @@ class MetricsWriter:
         numbers = {
             f"{group}/{key}": each for key, each in values.items() if key != "step" and type(each) in (int, float)
         }
-        for key, value in numbers.items() if self.board else ():
-            self.board.add_scalar(key, value, row["step"])
-        for tracker in self.trackers:
+        for tracker in (*self.boards, *self.trackers):
             tracker.log(numbers, row["step"])
 
     def note(self, event: str, step: int) -> None:
@@ -96,17 +91,13 @@ class MetricsWriter:
         """Before a checkpoint, so that it is never ahead of the log."""
         self.metrics.sync()
         self.skipped.sync()
-        if self.board:
-            self.board.flush()
 
     def close(self) -> None:
-        if self.board:
-            self.board.close()
         for tracker in self.trackers:
             tracker.finish()
-        for rows in (self.metrics, self.skipped, self.events):
+        for file in (self.metrics.file, self.skipped.file, self.events.file, *self.boards):
             with suppress(OSError):  # what it could not write has been reported, and is later than the last save
-                rows.file.close()
+                file.close()
 
 
 def _skipped_rows(step: int, problems: Iterable[Problem]) -> Iterator[JsonRow]:

@@ -179,6 +179,8 @@ def train_with_an_error(arguments):
             failing(_Reader, "read", lambda request: request.step == 4)
         case "tracker", "0":
             failing(MetricsWriter, "_track", lambda row: row["step"] == 3)
+        case "events", "0":
+            failing(MetricsWriter, "note", lambda event: True)
         case "scoring", "1":
             failing(Objective, "judge", lambda pairs: True)
     train_main(arguments)
@@ -189,7 +191,9 @@ def on_two_ranks(tmp_path_factory, unbroken):
     return unbroken.again(tmp_path_factory.mktemp("two")).train(processes=2)
 
 
-@pytest.mark.parametrize(("fault", "saved"), [("loader", 3), ("tracker", 3), ("scoring", 4), ("raise:valid:0", 4)])
+@pytest.mark.parametrize(
+    ("fault", "saved"), [("loader", 3), ("tracker", 3), ("events", 4), ("scoring", 4), ("raise:valid:0", 4)]
+)
 def test_an_error_outside_the_step_saves_first(tmp_path, on_two_ranks, fault, saved):
     run = on_two_ranks.again(tmp_path)
     outcome = run.attempt(processes=2, fault=fault, entry=train_with_an_error)

@@ -137,6 +137,7 @@ def test_a_table_in_a_data_folder_is_an_input(project):
     )
     shutil.copy(project / "ref.txt", project / "kaldi/text")
     command("evaluate", "run", "kaldi", "--hypotheses", "kaldi/text").refused("among this command's data")
+    command("evaluate", "run", "kaldi/wav.scp", "--hypotheses", "kaldi/text").refused("is read by this command")
 
 
 def test_standard_output_can_be_named(project):

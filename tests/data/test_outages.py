@@ -219,3 +219,31 @@ def test_other_commands_and_edits_do_not_disturb_a_running_job(run, unbroken, tm
     Path("go").touch()
     job.wait().succeeded()
     assert_identical(run, unbroken)
+
+
+def test_a_clip_that_stays_empty_is_not_skipped(run, unbroken, tmp_path):
+    clip = read_rows(tmp_path / "train.jsonl")[0]["audio"]
+    run.train("train.max_steps=4")
+    whole = Path(clip).read_bytes()
+    Path(clip).write_bytes(b"")
+    run.attempt("data.retry_seconds=3").refused(clip, "is empty")
+    Path(clip).write_bytes(whole)
+    assert_identical(run.train(), unbroken)
+
+
+def test_giving_up_most_of_the_audio_is_refused_before_any_step(run):
+    run.train("train.max_steps=4")
+    Path("train").rename("away")
+    run.attempt("data.skip_missing=true").refused("100% of a corpus's audio", "data.max_skipped_share")
+    assert run.steps() == [4]
+
+
+def test_a_checkpoint_that_cannot_be_read_just_now_is_not_taken_for_damaged(run, unbroken):
+    run.attempt(entry=train_with_a_checkpoint_out_of_reach).refused("step-000000008", "may pass")
+    assert not (run.folder / "final").exists()
+    assert_identical(run.train(), unbroken)
+
+
+def train_with_a_checkpoint_out_of_reach(arguments):
+    failing(lambda path: "/step-000000008/model" in path, errno.ESTALE)
+    train_main(arguments)

@@ -16,3 +16,15 @@ from asr_train.optim.schedule import ScheduleConfig
 )
 def test_schedules(name, expected):
     assert [ScheduleConfig(name, 2).factor(step, 5) for step in range(1, 6)] == pytest.approx(expected)
+
+
+def test_the_default_warm_up_follows_the_runs_length():
+    assert [ScheduleConfig().warmup(total) for total in (1, 10, 423, 5000, 100_000, 10**6)] == [
+        0,
+        2,
+        105,
+        200,
+        2500,
+        25_000,
+    ]
+    assert max(ScheduleConfig().factor(step, 10) for step in range(1, 11)) == 1

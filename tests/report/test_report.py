@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from asr_train.cli.main import train_main
 from asr_train.report.run_log import MOST_POINTS, read_run
@@ -102,3 +103,33 @@ def test_rank_0_alone_logs_to_a_tracker(tmp_path, train_set):
     (logged,) = tmp_path.glob("store/**/metrics/train/loss")
     assert [float(line.split()[1]) for line in logged.read_text().splitlines()] == run.column("loss")
     run.attempt("train.trackers=[wand]").refused("Did you mean 'wandb'")
+
+
+def test_tensorboard_shows_an_unbroken_run_and_its_folder_may_be_deleted(tmp_path, train_set):
+    run = Run(tmp_path, train_set, "train.tensorboard=true", "train.max_steps=6", "checkpoint.interval=2")
+    run.attempt(fault="SIGKILL:4")
+    events = EventAccumulator(str(run.train().folder / "tensorboard")).Reload().Scalars("train/loss")
+    assert [each.step for each in events] == run.column("step")
+    assert [each.value for each in events] == pytest.approx(run.column("loss"))
+    run.train("train.max_steps=9", fault="shell:7", shell=f"rm -r {tmp_path}/tensorboard")
+    assert "Traceback" not in run.last.err
+
+
+def test_the_page_is_current_during_a_run_and_after_a_stop(page, tmp_path, train_set):
+    run = Run(tmp_path / "run", train_set, "data.valid_share=0.2", "train.validate_interval=2", "train.report=true")
+    run.train(fault="shell:3", shell=f"cp {run.folder}/report.html {tmp_path}/then.html; kill -TERM $PPID")
+    for file, state in ((tmp_path / "then.html", "running, step 2"), (run.folder / "report.html", "stopped, step 3")):
+        page.goto(file.as_uri())
+        assert state in page.locator("#runs").inner_text()
+        assert "train (held out), step 2" in page.locator("#runs").inner_text()
+    assert "validation on train (held out)" in run.last.err
+
+
+def test_the_verdict_is_at_the_top(page, tmp_path, trained, runs, train_set):
+    start = (f"init_from.path={trained.folder}", f"data.valid={runs[0].parent}/valid.jsonl", "optim.lr=0.3")
+    result = Run(tmp_path, train_set, *start, "train.max_steps=4", "train.report=true").train().result()
+    page.goto((tmp_path / "report.html").as_uri())
+    assert page.locator("h1 + #outcome .verdict").inner_text() == result["summary"]
+    assert f"{result['final']['cer']:.2f}" in page.locator(".chosen").inner_text()
+    assert page.locator("#outcome dl").count() == 3
+    assert page.locator("img, b, i, script").count() == 0

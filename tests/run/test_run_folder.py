@@ -213,3 +213,34 @@ def test_a_full_disk_in_the_final_average(tmp_path, unbroken):
     assert (run.result()["state"], run.result()["step"]) == ("failed", 8)
     assert_identical(run.train(), unbroken)
     assert run.result() == {"state": "finished", "step": 8}
+
+
+def test_a_setting_that_a_finished_run_cannot_use_is_named_and_not_stored(finished):
+    before = contents(finished.folder)
+    assert (
+        "new value of optim.lr, train.max_steps has no effect"
+        in finished.train("optim.lr=0.1", "train.max_steps=4").last.err
+    )
+    assert contents(finished.folder) == before
+
+
+def test_a_change_that_leaves_the_training_as_it_is_does_not_undo_going_back_once(finished):
+    going_back = f"resume={finished.checkpoint(2)}"
+    finished.train(going_back).train("checkpoint.avg_nbest_model=1")
+    assert "already finished" in finished.train(going_back).last.err
+
+
+def test_a_final_without_its_tokenizer_is_made_again(finished, valid_set):
+    (finished.folder / "final/characters.json").unlink()
+    command("transcribe", finished.folder, valid_set).refused("has no tokenizer")
+    assert (finished.train().folder / "final/characters.json").exists()
+
+
+@pytest.mark.parametrize("names", [(".lock", "result.json"), ("checkpoints/step-000000100/weights", "config.yaml")])
+def test_another_programs_folder_that_resembles_a_run_is_left_alone(tmp_path, train_set, names):
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("lr: 1")
+    before = contents(tmp_path)
+    Run(tmp_path, train_set).attempt().refused(names[1], "of ours")
+    assert contents(tmp_path) == before

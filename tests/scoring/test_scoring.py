@@ -42,7 +42,7 @@ def test_the_mixed_rate_counts_chinese_characters_and_english_words():
     )
 
 
-@pytest.mark.parametrize("name", NAMED)
+@pytest.mark.parametrize("name", ["none", "lower", "basic"])
 @pytest.mark.parametrize(
     ("said", "heard"), [("दिन", "दीन"), ("ไม้", "ไม่"), ("schön", "schon"), ("می\u200cرود", "میرود")]
 )
@@ -111,3 +111,71 @@ def test_score_reads_a_spreadsheet(tmp_path, reference):
         "Results\nText;ID;Note\n" + "".join(f'"One two, three";u{n};ok\n' for n in range(12))
     )
     assert "0 errors in 36 words" in command("score", reference, tmp_path / "hyp.csv").succeeded().out
+
+
+@pytest.mark.parametrize(
+    ("said", "heard", "units"),
+    [
+        ("ฉันชอบ iPhone มากที่สุด", "ฉันชอบ iPhone มากที่สุก", 16),
+        ("ພາສາລາວ", "ພາສາລາດ", 7),
+        ("ភាសាខ្មែរ", "ភាសាខ្មែន", 9),
+        ("မြန်မာ", "မြန်နာ", 6),
+        ("བོད་སྐད", "བོད་སྐན", 7),
+        ("한국어 좋아요", "한국어 좋아용", 2),
+    ],
+)
+def test_the_mixed_rate_counts_characters_in_every_script_without_spaces(said, heard, units):
+    assert totals([Pair("", said, heard)])["mer"] == pytest.approx(100 / units)
+
+
+def scored(tmp_path, said, heard, *options):
+    (tmp_path / "ref").write_text(said), (tmp_path / "hyp").write_text(heard)
+    return command("score", tmp_path / "ref", tmp_path / "hyp", *options)
+
+
+def rates(*arguments):
+    return json.loads(scored(*arguments, "--json").succeeded().out)
+
+
+def test_case_is_folded_by_language(tmp_path):
+    said, heard = "İzmir ılık Işık", "u1 izmir ılık ışık"
+    row = json.dumps({"id": "u1", "text": said, "language": "tr"})
+    assert rates(tmp_path, row, heard, "--normaliser=basic")["wer"] == rates(tmp_path, row, heard)["plain_wer"] == 0
+    assert rates(tmp_path, f"u1 {said}", heard, "--normaliser=lower", "--language=az-AZ")["wer"] == 0
+    assert rates(tmp_path, "u1 It Is", "u1 it is", "--normaliser=lower", "--language=en")["wer"] == 0
+
+
+def test_the_english_normaliser_is_whispers(tmp_path):
+    said, heard = (
+        "u1 Mr. Gray won't pay twenty five dollars, um, for the colour.",
+        "u1 mister gray will not pay $25 for the color",
+    )
+    assert rates(tmp_path, said, heard, "--normaliser=english")["wer"] == 0
+    assert rates(tmp_path, said, heard, "--normaliser=basic")["wer"] > 50
+
+
+def test_plain_rates_are_shown_only_where_they_differ(tmp_path):
+    assert "Without case and punctuation: WER 0.00%" in scored(tmp_path, "u1 Angst, ja", "u1 angst ja").out
+    assert "Without" not in scored(tmp_path, "u1 angst ja", "u1 angst").out
+
+
+@pytest.mark.parametrize(
+    ("said", "heard"),
+    [
+        ("turn left now\nstop the car\nstop it\n", "burn left now\nstop the car\n\n"),
+        ("a1 turn left now\na2 stop the car\na3 stop it", "a3\na2 stop the car\na1 burn left now"),
+        ("1 turn left now\n2 stop the car\n3 stop it", "2 stop the car\n1 burn left now"),
+        ("x\tturn left now\ny\tstop the car\nz\tstop it", "y stop the car\nx burn left now"),
+        ("turn left now (s-1)\nstop the car (s-2)\nstop it (s-3)", "stop the car (s-2)\n(s-3)\nburn left now (s-1)"),
+    ],
+)
+def test_score_takes_text_with_or_without_ids(tmp_path, said, heard):
+    result = rates(tmp_path, said, heard)
+    assert (result["errors"], result["words"]) == (3, 8)
+
+
+def test_score_asks_where_a_first_word_may_be_an_id(tmp_path):
+    texts = ("turn left\nstop now", "turn right\nstop now")
+    scored(tmp_path, *texts).refused("--ids", "--no-ids")
+    assert [rates(tmp_path, *texts, choice)["words"] for choice in ("--ids", "--no-ids")] == [2, 4]
+    scored(tmp_path, "go\ngo on\ngo", "go\ngo on").refused("line by line")

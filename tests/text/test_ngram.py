@@ -1,12 +1,18 @@
 """N-gram models, as KenLM reads them."""
 
 import random
+import string
 
 import pytest
+import torch
 from flashlight.lib.text.decoder.kenlm import KenLM
 from flashlight.lib.text.dictionary import Dictionary
 
+from asr_train.decoding.config import DecodingConfig
+from asr_train.search.language_model import LexiconSearch
 from asr_train.text.ngram import arpa_lines
+from asr_train.text.tokenizers import CharacterTokenizer
+from tests.support.harness import command
 
 
 @pytest.mark.parametrize("order", [2, 3, 4])
@@ -21,3 +27,36 @@ def test_ngram_models_sum_to_one_as_kenlm_reads_them(tmp_path, order):
             state, _ = lm.score(state, word)
         total = 10 ** lm.finish(state)[1] + sum(10 ** lm.score(state, word)[1] for word in range(5))
         assert total == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize("ids", [("", "", ""), ("u1 ", "u2 ", "u3 "), ("x\t", "y\t", "z\t")])
+def test_no_word_is_taken_for_an_id(tmp_path, ids):
+    lines = ["turn left now", "stop the car", "open the door"]
+    (tmp_path / "text").write_text("\n".join(key + line for key, line in zip(ids, lines, strict=True)))
+    command("ngram", tmp_path / "text", tmp_path / "lm").succeeded()
+    assert (tmp_path / "lm").read_text() == "".join(arpa_lines([line.split() for line in lines], 3))
+
+
+@pytest.mark.parametrize(
+    "respell",
+    [
+        lambda text: "The part that follows\n\\1-grams:\nis described here.\n" + text,
+        lambda text: text.replace("\t", " "),
+        lambda text: text.replace("\n", "  \r\n").replace("=", " = "),
+        lambda text: text.replace("\n\n", "\n"),
+    ],
+)
+def test_arpa_files_as_other_tools_write_them(tmp_path, respell):
+    text = "".join(arpa_lines([["ab", "c"], ["c", "ab", "ab"], ["b"]], 3))
+    scores, found = torch.randn(9, 5, generator=torch.Generator().manual_seed(0)).log_softmax(-1), []
+    for name, content in (("tidy", text), ("other", respell(text))):
+        (tmp_path / name).write_bytes(content.encode())
+        found.append(
+            LexiconSearch(DecodingConfig("ctc_beam", lm=str(tmp_path / name)), CharacterTokenizer(" abc"), 4)(scores)
+        )
+    assert found[0] == found[1]
+
+
+def test_an4s_own_language_model_is_read(real_data):
+    config = DecodingConfig("ctc_beam", lm=str(real_data / "an4/etc/an4.lm"))
+    assert "RUBOUT" in LexiconSearch(config, CharacterTokenizer(f" {string.ascii_uppercase}"), 27).words

@@ -1,5 +1,7 @@
 """Tokenizers and normalisation."""
 
+import random
+
 import pytest
 
 from asr_train.core.errors import UserError
@@ -17,6 +19,16 @@ def test_tokenizers_lose_nothing(tmp_path, config):
     assert [tokenizer.decode(tokenizer.encode(text)) for text in texts] == texts
     assert tokenizer.unknown("the zoo cat") == {"z", "o"}
     assert not tokenizer.unknown("that 好")
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_learnt_tokenizer_spells_its_own_text(kind, seed):
+    draw = random.Random(seed)
+    words = ["turn", "<unk>", "<s>", "</s>", "[noise]", "⁇", "▅", "\u200d", "\x01", "�", "é", "好", "😀", "<0x41>"]
+    texts = [" ".join(draw.choices(words, k=draw.randint(1, 4))) for _ in range(8)] + ["turn left"] * 300
+    tokenizer = train_tokenizer(TokenizerConfig(kind, 60), texts, len(texts))
+    assert [tokenizer.decode(tokenizer.encode(text)) for text in texts] == texts
 
 
 def test_a_vocabulary_smaller_than_the_alphabet_is_refused():

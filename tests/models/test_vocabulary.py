@@ -1,0 +1,109 @@
+"""Vocabularies that grow, and text that the tokenizer's own decoding makes."""
+
+import json
+import sys
+
+import pytest
+import sentencepiece
+import torch
+import transformers
+
+from asr_train.text.loading import load_tokenizer
+from tests.support.corpora import read_rows, write_rows
+from tests.support.harness import Run, command, finish, program
+
+UNTRAINED = ("optim.lr=1e-30", "train.max_steps=1")  # a step too small to change any weight
+
+
+def respelt(folder, data, letters):
+    rows = [row | {"audio": str(data.parent / row["audio"])} for row in read_rows(data)]
+    table = str.maketrans(letters)
+    return write_rows(folder / "new.jsonl", [row | {"text": row["text"].translate(table)} for row in rows])
+
+
+def heard(model, data, *options):
+    return command("transcribe", model, data, "--trust-code", *options).succeeded().out
+
+
+@pytest.mark.parametrize("tokenizer", ["", "tokenizer=char"])
+def test_new_characters_leave_every_transcript_as_it_was(tmp_path, hybrid, train_set, valid_set, tokenizer):
+    data = respelt(tmp_path, train_set, {"a": "é", "b": "B"})
+    run = hybrid.again(tmp_path / "run", f"data.train={data}", f"init_from.path={hybrid.folder}", *tokenizer.split())
+    run.train(*UNTRAINED)
+    assert "2 added: 'B', 'é'" in run.last.err
+    assert "text.case=lower" in run.last.err
+    assert not read_rows(run.folder / "skipped.jsonl")
+    for method in ("greedy", "ctc_beam", "attention_beam", "rescoring"):
+        assert heard(run.folder, valid_set, "--method", method) == heard(hybrid.folder, valid_set, "--method", method)
+
+
+def test_the_new_characters_are_learnt_and_a_resume_keeps_them(tmp_path, trained, train_set):
+    data = respelt(tmp_path, train_set, {"a": "é"})
+    run = Run(tmp_path / "run", data, f"init_from.path={trained.folder}", "optim.lr=0.01", "train.max_steps=80")
+    assert "é" in heard(run.train(fault="SIGTERM:9").train().folder, data)
+
+
+def test_another_tokenizer_keeps_the_rows_of_the_pieces_that_it_shares(tmp_path, trained, train_set, valid_set):
+    pieces = Run(tmp_path / "bpe", train_set, f"init_from.path={trained.folder}", "tokenizer=bpe", *UNTRAINED)
+    pieces.train("tokenizer.vocab_size=12")
+    assert heard(pieces.folder, valid_set) == heard(trained.folder, valid_set)
+    grown = Run(tmp_path / "grown", respelt(tmp_path, train_set, {"d": "ü"}), f"init_from.path={pieces.folder}")
+    assert heard(grown.train(*UNTRAINED).folder, valid_set) == heard(trained.folder, valid_set)
+    tokenizer = load_tokenizer(grown.folder / "final")
+    assert (len(tokenizer), tokenizer.decode(tokenizer.encode("aü d"))) == (13, "aü d")
+    back = Run(tmp_path / "char", train_set, f"init_from.path={grown.folder}", "tokenizer=char").train(*UNTRAINED)
+    torch.testing.assert_close(back.final(), trained.final(), rtol=0, atol=1e-20)
+    assert "8 dropped" in back.last.err
+
+
+@pytest.mark.parametrize("setting", ["tokenizer.grow=false", "model.freeze=[ctc]"])
+def test_a_vocabulary_can_be_held_fixed(tmp_path, trained, train_set, setting):
+    run = Run(tmp_path / "run", respelt(tmp_path, train_set, {"a": "é"}), f"init_from.path={trained.folder}", setting)
+    run.attempt().refused("'é'", "unusable")
+    run.attempt("tokenizer=bpe").refused("another tokenizer")
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_a_pretrained_head_grows_and_still_exports(tmp_path, new_run, hub, train_set, valid_set, lora):
+    settings = ("model.new_head=false", f"model.lora.rank={lora}", *UNTRAINED)
+    first = new_run(tmp_path / "first", "wav2vec2", *settings, data=respelt(tmp_path, train_set, {"a": "é"})).train()
+    assert ("Not --format hf --adapter" in first.last.err) == bool(lora)
+    data = respelt(tmp_path, train_set, {"a": "ö"})
+    run = first.again(tmp_path / "second", f"init_from.path={first.folder}", f"data.train={data}").train()
+    assert heard(run.folder, valid_set) == heard(hub / "wav2vec2", valid_set)
+    command("export", run.folder, tmp_path / "out", "--format", "hf").succeeded()
+    assert transformers.AutoModelForCTC.from_pretrained(tmp_path / "out").lm_head.out_features == 11
+    assert transformers.AutoProcessor.from_pretrained(tmp_path / "out").decode([9, 4, 10]) == "é ö"
+
+
+@pytest.fixture(scope="module")
+def with_bytes(tmp_path_factory, train_set):
+    """Its tokenizer has no piece for `é`, and spells it as two bytes."""
+    folder = tmp_path_factory.mktemp("bytes")
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["b c d"]),
+        model_prefix=folder / "pieces",
+        model_type="bpe",
+        vocab_size=263,
+        byte_fallback=True,
+        minloglevel=2,
+    )
+    data = respelt(folder, train_set, {"a": "é"})
+    settings = (f"tokenizer.path={folder}/pieces.model", "model.family=conformer", "optim.lr=0.01")
+    return Run(folder / "run", data, *settings, "train.max_steps=300").train(), data
+
+
+def test_timed_words_are_decoded(with_bytes):
+    rows = [json.loads(line) for line in heard(with_bytes[0].folder, with_bytes[1], "--json").splitlines()]
+    assert any("é" in row["text"] for row in rows)
+    assert [[each["word"] for each in row["words"]] for row in rows] == [row["text"].split() for row in rows]
+
+
+@pytest.mark.slow
+def test_an_onnx_export_decodes_bytes(tmp_path, with_bytes):
+    run, data = with_bytes
+    command("export", run.folder, tmp_path / "out", "--format", "onnx").succeeded()
+    files = [row["audio"] for row in read_rows(data)]
+    assert finish(program(sys.executable, tmp_path / "out/transcribe.py", *files)).succeeded().out == heard(
+        run.folder, data
+    )

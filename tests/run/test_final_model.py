@@ -1,0 +1,139 @@
+"""The choice of final/, and the verdict on it, against what `evaluate` and `score` find."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import yaml
+
+from asr_train.cli.main import train_main
+from tests.support.corpora import read_rows, write_rows
+from tests.support.harness import Run, assert_identical, command, counts
+
+
+def evaluated(model, data, *options):
+    return json.loads(command("evaluate", model, data, "--json", *options).succeeded().out)
+
+
+@pytest.fixture(scope="module")
+def learning(tmp_path_factory, train_set, valid_set):
+    """It ends soon after its output has stopped being blank, so its earlier checkpoints spoil an average."""
+    settings = (f"data.valid={valid_set}", "model.family=conformer", "optim.lr=0.01", "train.validate_interval=20")
+    return Run(tmp_path_factory.mktemp("learning"), train_set, *settings, "train.max_steps=100").train()
+
+
+def test_an_average_that_is_worse_is_not_handed_over(tmp_path, learning, valid_set):
+    result = learning.result()
+    command("average", learning.folder, tmp_path / "average").succeeded()
+    models = {"average": tmp_path / "average", "last": learning.checkpoint()}
+    found = {name: counts(evaluated(model, valid_set)) for name, model in models.items()}
+    assert found == {name: counts(result["candidates"][name]) for name in models}
+    assert result["final"]["cer"] <= found["last"]["cer"] < found["average"]["cer"]
+    assert counts(evaluated(learning.folder, valid_set)) == counts(result["final"])
+    assert learning.rows("valid")[0].keys() <= result["final"].keys()
+    (step,) = result["chosen"]
+    torch.testing.assert_close(learning.final(), learning.weights(step), rtol=0, atol=0)
+    assert "start" not in result
+
+
+@pytest.mark.parametrize(("setting", "chosen"), [("average", [20, 40, 60, 80, 100]), ("last", [100])])
+def test_the_choice_can_be_fixed(tmp_path, learning, setting, chosen):
+    run = learning.again(shutil.copytree(learning.folder, tmp_path / "run")).train(f"checkpoint.final={setting}")
+    assert (
+        run.result()["chosen"] == json.loads((run.folder / "final/model.json").read_text())["averaged_steps"] == chosen
+    )
+
+
+@pytest.fixture(scope="module")
+def improved(tmp_path_factory, learning, train_set, valid_set):
+    """Its validation text has capitals and punctuation, and there is a second set."""
+    folder = tmp_path_factory.mktemp("improved")
+    rows = [row | {"audio": str(train_set.parent / row["audio"])} for row in read_rows(train_set)]
+    data = write_rows(folder / "main.jsonl", [row | {"text": row["text"].capitalize() + "."} for row in rows])
+    settings = (f"data.valid=[{valid_set},{data}]", "checkpoint.valid_set=main", "optim.lr=0.01")
+    start = f"init_from.path={learning.checkpoint(40)}"
+    return Run(folder / "run", train_set, start, *settings, "train.max_steps=90", "train.validate_interval=30").train()
+
+
+def test_evaluate_and_score_confirm_the_verdict(tmp_path, improved, learning, valid_set):
+    result, data = improved.result(), improved.folder.parent / "main.jsonl"
+    for when, model in (("start", learning.checkpoint(40)), ("final", improved.folder)):
+        found = evaluated(model, data, "--trust-code", "--hypotheses", tmp_path / when)
+        assert {key: found[key] for key in found if "er" in key and key in result[when]}.items() <= result[when].items()
+        assert counts(evaluated(model, valid_set, "--trust-code")) == counts(result["other_sets"]["valid"][when])
+    scored = json.loads(command("score", data, tmp_path / "start", tmp_path / "final", "--json").out)
+    assert scored["comparison"] == result["comparison"]
+    assert (result["verdict"], result["start"]["step"]) == ("better", 0)
+    assert result["summary"] in improved.last.err
+    assert f"{result['start']['plain_wer']:.2f}" in improved.last.err.partition("Finished at")[2]
+
+
+def train_and_stop_in_the_choice(arguments):
+    import signal
+
+    from asr_train.training import final_choice
+
+    load = final_choice._load_mean
+    final_choice._load_mean = lambda *given: (load(*given), signal.raise_signal(signal.SIGTERM))
+    train_main(arguments)
+
+
+def test_interruptions_change_neither_the_choice_nor_the_verdict(tmp_path, improved):
+    run = improved.again(tmp_path).train(fault="SIGTERM:valid").train(fault="SIGTERM:45")
+    run.train(entry=train_and_stop_in_the_choice)
+    assert run.result() == {"state": "stopped", "step": 90, "cause": "SIGTERM"}
+    assert_identical(run.train(), improved)
+    assert run.result() == improved.result()
+    assert (run.folder / "final/README.md").read_text() == (improved.folder / "final/README.md").read_text()
+
+
+def test_a_run_that_only_harms_says_so(tmp_path, trained, train_set):
+    run = Run(tmp_path, train_set, f"init_from.path={trained.folder}", f"data.valid={train_set}", "optim.lr=1")
+    assert "Keep the starting model" in run.train("train.max_steps=3").last.err
+    assert run.result()["verdict"] == "worse"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "engine", ["fsdp=full", "fsdp=keep_params shard_inference=true", "deepspeed=zero2", "deepspeed=zero3"]
+)
+def test_every_engine_scores_the_very_average_that_it_hands_over(tmp_path, learning, valid_set, engine):
+    run = learning.again(shutil.copytree(learning.folder, tmp_path / "run"), "checkpoint.final=average")
+    result = run.train("train.max_steps=102", *engine.split(), processes=2).result()
+    assert counts(evaluated(run.folder, valid_set)) == counts(result["final"]) != counts(result["candidates"]["last"])
+    alone = run.train("fsdp=none", "deepspeed=none", "shard_inference=auto", "checkpoint.final=last").result()
+    assert alone["candidates"]["average"]["loss"] == pytest.approx(result["final"]["loss"], rel=1e-5)
+
+
+def test_a_run_from_before_these_settings_keeps_its_ranking_schedule_and_average(tmp_path, train_set, valid_set):
+    run = Run(tmp_path, train_set, f"data.valid={valid_set}", "checkpoint.metric=wer", "schedule.warmup_steps=200")
+    run.train("train.max_steps=7")
+    config = yaml.safe_load((tmp_path / "config.yaml").read_text())
+    del config["checkpoint"]["final"], config["data"]["max_valid_hours"], config["text"]["language"]
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    resumed = yaml.safe_load(command("resume", tmp_path, "--trust-code", "--cfg", "job").succeeded().out)
+    assert (resumed["checkpoint"]["final"], resumed["checkpoint"]["metric"]) == ("average", "wer")
+    assert (resumed["schedule"]["warmup_steps"], resumed["train"]["validate_interval"]) == (200, None)
+    assert (resumed["data"]["max_valid_hours"], resumed["text"]["language"]) == (None, None)
+
+
+def test_dropping_optimizer_states_changes_no_result(tmp_path, learning, valid_set):
+    run = learning.again(tmp_path, "checkpoint.keep_optimizer_states=2").train("train.max_steps=60").train()
+    assert_identical(run, learning)
+    assert [path.parent for path in sorted(tmp_path.glob("checkpoints/*/optimizer"))] == list(
+        map(run.checkpoint, (80, 100))
+    )
+    command("evaluate", run.checkpoint(20), valid_set).succeeded()
+    run.attempt(f"resume={run.checkpoint(20)}").refused("keep_optimizer_states", "init_from.path")
+    run.train("train.max_steps=120")
+    assert [path.name for path in sorted(tmp_path.glob("checkpoints/*"))] == [
+        run.checkpoint(n).name for n in run.steps()
+    ]
+
+
+def test_an_unfinished_run_says_which_checkpoint_is_used(tmp_path, learning, valid_set):
+    run = shutil.copytree(learning.folder, tmp_path / "run", ignore=shutil.ignore_patterns("final"))
+    for name in ("transcribe", "evaluate"):
+        said = command(name, run, valid_set).succeeded().err
+        assert said.count(f"best checkpoint is used: {run}/checkpoints/step-{learning.result()['chosen'][0]:09d}") == 1

@@ -1,0 +1,74 @@
+"""What a run says of its time and disk before it starts, and the dry run."""
+
+import re
+import shutil
+
+import pytest
+
+from asr_train.cli.main import train_main
+from tests.support.harness import Run, assert_identical, contents
+
+LARGER = ("model.width=128", "model.feed_forward=512")  # so that the weights outweigh the other files
+
+
+@pytest.fixture
+def run(tmp_path, train_set, valid_set):
+    return Run(tmp_path / "new/run", train_set, f"data.valid={valid_set}", "train.max_epoch=3", *LARGER)
+
+
+def megabytes(folder):
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e6
+
+
+@pytest.mark.parametrize("settings", ["", "checkpoint.keep_optimizer_states=1 optim=muon", "data.valid=null"])
+def test_a_dry_run_leaves_nothing_and_foretells_steps_and_disk(tmp_path, run, settings):
+    said = run.train("--dry-run", *settings.split()).last.out
+    assert list(tmp_path.iterdir()) == []
+    assert [line.partition(":")[0] for line in said.splitlines()] == ["Steps", "Time", "Memory", "Disk"]
+    run.train(*settings.split())
+    assert f"Steps: {run.result()['step']}\n" in said
+    assert float(re.search(r"about ([\d.]+) MB at the end", said)[1]) == pytest.approx(megabytes(run.folder), rel=0.05)
+
+
+def test_a_dry_run_times_the_steps(run):
+    said = run.train("--dry-run", "train.max_steps=6", fault="slow:*").last.out
+    assert float(re.search(r"([\d.]+) s a step", said)[1]) >= 0.3
+
+
+def test_a_dry_run_of_a_stopped_run_counts_what_is_left_and_changes_nothing(run):
+    run.train("train.max_steps=9", fault="SIGTERM:4")
+    before = contents(run.folder)
+    assert "Steps: 5\n" in run.train("--dry-run", "train.max_steps=9", processes=2).last.out
+    assert contents(run.folder) == before
+    run.attempt("--dry-run", "seed=1").refused("no longer the same run")
+    assert "already finished" in run.train().train("--dry-run").last.err
+
+
+def train_on_a_small_disk(arguments):
+    usage = shutil.disk_usage
+    shutil.disk_usage = lambda path: usage(path)._replace(free=20_000_000)
+    train_main(arguments)
+
+
+def test_too_little_disk_is_refused_before_the_first_step(run):
+    for flags in (["--dry-run"], []):
+        run.attempt(*flags, entry=train_on_a_small_disk).refused("only 20 MB is free", "keep_optimizer_states")
+        assert not (run.folder / "metrics.jsonl").exists()
+    run.train("checkpoint.check_space=false", entry=train_on_a_small_disk, fault="SIGTERM:15")
+    run.train("checkpoint.check_space=true", entry=train_on_a_small_disk)  # its own checkpoints count towards it
+
+
+@pytest.mark.parametrize(
+    ("settings", "processes"),
+    [
+        ("", 1),
+        ("objective=grpo objective.group=2", 1),
+        *(pytest.param(each, 2, marks=pytest.mark.slow) for each in ("", "fsdp=full", "deepspeed=zero3")),
+    ],
+)
+def test_stating_the_time_changes_no_result(tmp_path, trained, train_set, valid_set, settings, processes):
+    start = (f"init_from.path={trained.folder}", f"data.valid={valid_set}", "train.max_steps=3", *settings.split())
+    silent = Run(tmp_path / "silent", train_set, *start).train(processes=processes)
+    run = silent.again(tmp_path / "run").train("train.estimate_time=true", processes=processes)
+    assert re.search(r"Disk: about .*Time: very roughly .*step 1/3", run.last.err, re.DOTALL)
+    assert_identical(run, silent)
