@@ -1,6 +1,7 @@
 """The commands that look at data: `check`, `list` and `pack`."""
 
 import json
+import sys
 from argparse import Namespace
 from dataclasses import replace
 from itertools import combinations
@@ -12,10 +13,9 @@ from asr_train.cli.inputs import open_corpus
 from asr_train.core.errors import UserError, duration, some
 from asr_train.core.outputs import Outputs
 from asr_train.core.problems import Problem, Reason
-from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.corpus import Corpus, by_reason, shared_between, warn_of
 from asr_train.data.inspection import histogram, listen
-from asr_train.data.manifests.native import as_row
+from asr_train.data.listing import manifest_lines
 from asr_train.data.packing import pack_corpus
 from asr_train.data.targets import TextEncoder, target_problems
 
@@ -56,11 +56,8 @@ def check(options: Namespace) -> int:
 
 def list_utterances(options: Namespace) -> None:
     corpus = open_corpus(options.data, options)
-    index = corpus.index
-    for utterance, samples in zip(index, index.samples, strict=True):
-        length = int(samples) / SAMPLE_RATE if samples else utterance.audio.duration
-        print(json.dumps(as_row(utterance, length), ensure_ascii=False))
-    warn_of(corpus.name, [problem for _, problem in index.problems()], "listed despite ")
+    sys.stdout.writelines(manifest_lines(corpus))
+    warn_of(corpus.name, [problem for _, problem in corpus.index.problems()], "listed despite ")
 
 
 def pack(options: Namespace) -> None:

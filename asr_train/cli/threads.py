@@ -29,4 +29,6 @@ def yield_to_other_programs() -> None:
     idle = sum(1 - load / 100 for core, load in enumerate(loads) if core in own)
     if idle < threads - 0.5:
         os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
-        logger.info("About %.0f cores are idle for %d threads, so these sleep while they wait.", idle, threads)
+        logger.info(
+            "Other work leaves about %.0f core(s) for %d threads, so these sleep while they wait.", idle, threads
+        )

@@ -17,8 +17,9 @@ from asr_train.checkpoint.states import Stateful, TensorState, restore_states
 from asr_train.checkpoint.writer import CheckpointWriter, RunRecord
 from asr_train.core.run_files import MEASURED, METRICS, saved_steps
 from asr_train.core.schema import flatten
-from asr_train.core.writing import copy_aside, set_aside
+from asr_train.core.writing import copy_aside, replace_text, set_aside
 from asr_train.data.evaluation import Batching
+from asr_train.data.listing import manifest_lines
 from asr_train.data.loader import loading
 from asr_train.data.parallel import usable_cores
 from asr_train.data.requests import StepBatch, Topology
@@ -201,6 +202,9 @@ def _start_run_files(job: Job, run: Prepared, progress: Progress) -> MetricsWrit
     config, folder = job.config, Path(job.config.output_dir)
     write_run_files(folder, config, job.record)
     run.measured.save(folder / MEASURED)
+    for number, corpus in enumerate(run.valid, 1):
+        if len(corpus) < len(corpus.index):  # no manifest of the user's has just these, for `evaluate`
+            replace_text(folder / MEASURED / f"valid-{number}.jsonl", "".join(manifest_lines(corpus)))
     left_out = (problem for corpus in run.sampler.corpora for problem in corpus.skipped + corpus.filtered)
     trackers = start_trackers(config.train.trackers, config.train.tracker_project, folder, flatten(asdict(config)))
     return MetricsWriter(folder, progress, left_out, config.train.tensorboard, trackers)

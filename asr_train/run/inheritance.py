@@ -56,16 +56,18 @@ def merged(defaults: Settings, kept: Settings, named: Settings) -> Settings:
     return {key: value for key, value in defaults.items() if not is_under(key, whole_sections)} | as_settings(values)
 
 
-def named_settings(command: Composed, used_before: dict[str, Settings]) -> Settings:
+def named_settings(command: Composed, used_before: dict[str, Settings], stored: Settings | None = None) -> Settings:
     """What the command itself asks for.
 
     A bundle that the run has used before asks for nothing again, except for what the user has since changed in a file
     of their own. So it undoes no argument that is now forgotten, and a new release's version of it changes no run.
+    Nor does a shipped one set what is newer than the run's `stored` settings, even if it is not on record as used.
     """
     keys = set(command.named)
     for bundle, now in command.bundles.items():
         if bundle not in used_before:
-            keys.update(now)
+            may_set_any = stored is None or not is_shipped(bundle)
+            keys.update(key for key in now if may_set_any or key in (stored or ()) or is_under(key, OPEN_SECTIONS))
         elif not is_shipped(bundle):
             keys.update(
                 key for key, value in now.items() if value != used_before[bundle].get(key) or "${" in str(value)

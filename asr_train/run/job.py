@@ -149,7 +149,7 @@ def _over_run(composed: Composed, source: Path, command: Command, branch: Branch
     stored = as_seen_from_here(as_settings(read_config(source)), Path(record.working_directory or "."))
     if not stored.keys() & {"output_dir", "data.train"}:
         raise UserError(f"{source} is not the config of a run of ours. Choose another output_dir.")
-    named = inheritance.named_settings(composed, record.bundles)
+    named = inheritance.named_settings(composed, record.bundles, stored)
     dropped = {"output_dir", *OF_ONE_COMMAND, *composed.typed & _WHOLE_GROUPS}
     has_finished = Path(str(composed.values["output_dir"]), FINAL).exists()
     if has_finished and any(named.get(key) and not stored.get(key) for key in _LIMITS):

@@ -19,7 +19,8 @@ def judge(before: Sequence[Pair], after: Sequence[Pair]) -> Result:
     is_plain = all(comparison[f"plain_{rate}"] == comparison[rate] for rate in rates)
     tests = {title(rate if is_plain else f"plain_{rate}"): comparison[f"plain_{rate}"] for rate in rates}
     fell, rose = (" and ".join(name for name, test in tests.items() if _has_moved(test, sign)) for sign in (-1, 1))
-    units = int(count_errors([pair.plain() for pair in after], "mer")[:, 3].sum())
+    units = int(count_errors(after if words == "wer" else [pair.plain() for pair in after], "mer")[:, 3].sum())
+    seems_worse = all((test["difference"] or 0) > 0 for test in tests.values())
     if fell and rose:
         verdict, sentence = "mixed", f"The result is mixed: {fell} fell, but {rose} rose."
     elif fell:
@@ -32,9 +33,10 @@ def judge(before: Sequence[Pair], after: Sequence[Pair]) -> Result:
         )
     elif units < ENOUGH_UNITS or len(after) < ENOUGH_UTTERANCES:
         verdict, size = "too_few_words", f"{units} {'words' if words == 'wer' else 'words and characters'}"
+        shown = "The model makes more errors than at the start, but" if seems_worse else "No gain is shown, and"
         sentence = (
-            f"No gain is shown, and there are too few words to tell: {size} in {len(after)} utterance(s). Validate on "
-            f"at least {ENOUGH_UNITS:,} words in {ENOUGH_UTTERANCES} utterances."
+            f"{shown} there are too few words to tell: {size} in {len(after)} utterance(s). Validate on at least "
+            f"{ENOUGH_UNITS:,} words in {ENOUGH_UTTERANCES} utterances."
         )
     else:
         verdict = "no_gain"

@@ -26,7 +26,9 @@ class PretrainedTokenizer(Tokenizer):
         return [token for token in self.plain(f" {text}") if not self._is_unknown(token)] if text else []
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return " ".join(self.inner.decode(list(tokens), skip_special_tokens=True).split())
+        # The clean-up removes spaces before punctuation, which belong to the text in French, for example.
+        text = self.inner.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return " ".join(text.split())
 
     def pieces(self) -> list[str]:
         pieces = self.inner.convert_ids_to_tokens(range(len(self)))

@@ -177,7 +177,7 @@ def test_init_from_refuses_a_mismatch_that_was_not_excluded(tmp_path, trained, t
     run = Run(tmp_path, train_set, f"init_from.path={trained.folder}", "train.max_steps=1")
     run.attempt("model.layers=3", "model.kernel=7").refused("missing from the source", "2 of another shape")
     run.attempt("model.layers=1").refused("not in the model (encoder.layers.1")
-    run.attempt("tokenizer=bpe").refused("another tokenizer", "init_from.excludes=[ctc")
+    run.attempt("tokenizer=bpe", "tokenizer.grow=false").refused("another tokenizer", "init_from.excludes=[ctc")
     run.train("model.layers=1", "tokenizer=bpe", "init_from.excludes=[encoder.layers.1,ctc]")
 
 
@@ -190,7 +190,7 @@ def test_saving_every_5_validating_every_2_and_keeping_1(tmp_path, train_set, va
     scores = {row["step"]: row["loss"] for row in run.rows("valid")}
     assert run.steps() == sorted({min(scores, key=scores.get), 16})
     assert json.loads((run.checkpoint() / "state.json").read_text())["scores"] == {str(k): v for k, v in scores.items()}
-    assert "Averaged 1 checkpoint" in run.last.err
+    assert len(run.result()["candidates"]["average"]["steps"]) == 1
 
 
 def test_nan_scores_rank_nothing(tmp_path, train_set, valid_set):
@@ -216,7 +216,7 @@ def test_retention_keeps_the_best_and_the_newest_whatever_the_scores():
 
 def test_averaging_takes_integer_and_boolean_buffers_from_the_newest(tmp_path, train_set, valid_set):
     settings = f"""model.family=tests.support.faulty:WithBuffers model.decoder_layers=1 model.ctc_weight=0.5
-        data.valid={valid_set} train.validate_interval=1 train.max_steps=3""".split()
+        data.valid={valid_set} train.validate_interval=1 train.max_steps=3 checkpoint.final=average""".split()
     run = Run(tmp_path, train_set, *settings).train()
     final, parts = run.final(), [run.weights(step) for step in (1, 2, 3)]
     assert (final.pop("calls").item(), final.pop("odd").item()) == (3, True)

@@ -127,7 +127,11 @@ def test_the_page_is_current_during_a_run_and_after_a_stop(page, tmp_path, train
 
 def test_the_verdict_is_at_the_top(page, tmp_path, trained, runs, train_set):
     start = (f"init_from.path={trained.folder}", f"data.valid={runs[0].parent}/valid.jsonl", "optim.lr=0.3")
-    result = Run(tmp_path, train_set, *start, "train.max_steps=4", "train.report=true").train().result()
+    result = (
+        Run(tmp_path, train_set, *start, "train.max_steps=4", "train.report=true")
+        .train("train.validate_first=auto")
+        .result()
+    )
     page.goto((tmp_path / "report.html").as_uri())
     assert page.locator("h1 + #outcome .verdict").inner_text() == result["summary"]
     assert f"{result['final']['cer']:.2f}" in page.locator(".chosen").inner_text()

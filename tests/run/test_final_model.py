@@ -51,7 +51,12 @@ def improved(tmp_path_factory, learning, train_set, valid_set):
     folder = tmp_path_factory.mktemp("improved")
     rows = [row | {"audio": str(train_set.parent / row["audio"])} for row in read_rows(train_set)]
     data = write_rows(folder / "main.jsonl", [row | {"text": row["text"].capitalize() + "."} for row in rows])
-    settings = (f"data.valid=[{valid_set},{data}]", "checkpoint.valid_set=main", "optim.lr=0.01")
+    settings = (
+        f"data.valid=[{valid_set},{data}]",
+        "checkpoint.valid_set=main",
+        "optim.lr=0.01",
+        "train.validate_first=auto",
+    )
     start = f"init_from.path={learning.checkpoint(40)}"
     return Run(folder / "run", train_set, start, *settings, "train.max_steps=90", "train.validate_interval=30").train()
 
@@ -90,7 +95,7 @@ def test_interruptions_change_neither_the_choice_nor_the_verdict(tmp_path, impro
 
 def test_a_run_that_only_harms_says_so(tmp_path, trained, train_set):
     run = Run(tmp_path, train_set, f"init_from.path={trained.folder}", f"data.valid={train_set}", "optim.lr=1")
-    assert "Keep the starting model" in run.train("train.max_steps=3").last.err
+    assert "Keep the starting model" in run.train("train.max_steps=3", "train.validate_first=auto").last.err
     assert run.result()["verdict"] == "worse"
 
 
@@ -137,3 +142,15 @@ def test_an_unfinished_run_says_which_checkpoint_is_used(tmp_path, learning, val
     for name in ("transcribe", "evaluate"):
         said = command(name, run, valid_set).succeeded().err
         assert said.count(f"best checkpoint is used: {run}/checkpoints/step-{learning.result()['chosen'][0]:09d}") == 1
+
+
+def test_evaluate_confirms_the_result_on_the_utterances_that_were_held_out(tmp_path, train_set):
+    run = Run(tmp_path / "run", train_set, "data.valid_share=0.3", "train.max_steps=4").train()
+    scored = json.loads(
+        command("evaluate", run.folder, run.folder / "measured/valid-1.jsonl", "--json").succeeded().out
+    )
+    final = json.loads((run.folder / "result.json").read_text())["final"]
+    assert 0 < final["utterances"] < 24
+    assert [scored[key] for key in ("utterances", "words", "cer")] == [
+        final[key] for key in ("utterances", "words", "cer")
+    ]

@@ -137,6 +137,12 @@ def test_a_stored_run_resumes_to_the_releases_losses(tmp_path, release, case):
     assert "step-000000010" in said
     assert not re.search(r"[1-9]\d* teacher's transcripts to make", said)
     assert_same_metrics(run, release.runs / case)
+    kept = flatten(yaml.safe_load((run / "config.yaml").read_text()))
+    assert [kept[key] for key in ("checkpoint.metric", "checkpoint.final", "train.default_epochs")] == [
+        "wer",
+        "average",
+        50,
+    ]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -7,8 +7,11 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asks without starting CUDA,
 
 import torch
 
+from asr_train.run.job import Command, training_job
+from asr_train.text.normalise import NAMED
+from tests.support.harness import SMALL
+
 for module in (
-    "tests.support.harness",
     "asr_train.cli.train_command",
     "asr_train.engine.fsdp",
     "tests.support.tiny_models",
@@ -21,3 +24,7 @@ if not torch.cuda.is_available():
 
     # DeepSpeed refuses fp16 on most CPUs because it is slow there, not because it is wrong.
     import_deepspeed(torch.device("cpu")).get_accelerator().is_fp16_supported = lambda: True
+
+# The first use of each takes a good part of a small run's time.
+training_job(Command(SMALL))
+NAMED["basic"]("")

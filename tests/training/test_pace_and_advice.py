@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from asr_train.run.job import Command, training_job
 from asr_train.training.config import TrainConfig
 from asr_train.training.pace import Pace
 from tests.support.corpora import read_rows, tone_corpus, write_rows
@@ -55,7 +56,7 @@ def test_blank_output_is_named_once_and_shown(tmp_path, train_set, valid_set):
 
 def test_a_run_that_goes_well_gets_no_advice(tmp_path, train_set, valid_set, trained):
     run = Run(tmp_path, train_set, f"init_from.path={trained.folder}", f"data.valid={valid_set}", "optim.lr=1e-4")
-    assert warnings_of(run.train("train.max_epoch=3")) == {}
+    assert warnings_of(run.train("train.max_epoch=3", "train.validate_first=auto")) == {}
 
 
 def test_divergence(tmp_path, train_set, trained):
@@ -67,11 +68,17 @@ def test_a_validation_loss_that_has_turned(tmp_path, valid_set, trained):
     data = tone_corpus(tmp_path, 12)
     write_rows(data, [row | {"text": row["text"].translate({97: "b", 98: "a"})} for row in read_rows(data)])
     run = Run(tmp_path / "run", data, f"init_from.path={trained.folder}", f"data.valid={valid_set}")
-    assert warnings_of(run.train("train.max_epoch=8")) == {"has turned": 1}
+    assert warnings_of(run.train("train.max_epoch=8", "train.validate_first=auto")) == {"has turned": 1}
 
 
 @pytest.mark.parametrize(("family", "validated"), [("whisper", [0, 1]), ("wav2vec2", [1]), ("speech_llm", [1])])
 def test_only_a_start_that_can_transcribe_is_validated(tmp_path, new_run, valid_set, family, validated):
-    run = new_run(tmp_path, family, f"data.valid={valid_set}", "train.max_steps=1").train()
+    run = new_run(tmp_path, family, f"data.valid={valid_set}", "train.max_steps=1").train("train.validate_first=auto")
     assert run.column("step", "valid") == validated
     assert "from scratch" not in run.last.err
+
+
+@pytest.mark.parametrize(("limit", "epochs"), [([], 5), (["train.max_epoch=9"], 9), (["train.max_steps=4000"], None)])
+def test_whisper_trains_for_a_few_epochs_unless_it_is_given_a_limit(tmp_path, limit, epochs):
+    job = training_job(Command(["model=whisper", *limit, f"output_dir={tmp_path}"]))
+    assert job.config.train.epoch_limit == epochs
