@@ -21,6 +21,7 @@ from asr_train.core.files import read_json
 from asr_train.core.run_files import CHECKPOINTS, CONFIG, saved_steps
 from asr_train.core.writing import WriteError, replace_text, sync, write_json
 from asr_train.engine.ranks import Ranks
+from asr_train.models.card import write_card
 from asr_train.models.contract import Recogniser
 from asr_train.models.folder import write_description
 from asr_train.models.metadata import ModelMetadata
@@ -57,6 +58,7 @@ class CheckpointWriter:
         if self.ranks.is_main:
             # Written now and copied later: a tokenizer that is in use cannot be saved from another thread.
             write_description(Path(self._description.name), run.model, run.metadata)
+            write_card(Path(self._description.name), run.metadata)
             for leftover in (run.folder / CHECKPOINTS).glob(".step-*"):
                 shutil.rmtree(leftover, ignore_errors=True)
         # The token is part of the folder's name, so ranks left over from an earlier job cannot write into it.

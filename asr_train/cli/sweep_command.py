@@ -41,7 +41,7 @@ def sweep(command: Command, options: Namespace) -> int:
                 logger.info("The sweep was stopped by %s. The same command goes on.", caught[0].name)
                 break
     if not options.dry_run:
-        _show(runs)
+        _show(runs, {run.folder for run, status in zip(runs, statuses, strict=False) if status})
     return max(statuses)
 
 
@@ -56,8 +56,10 @@ def _arguments(command: Command, options: Namespace) -> list[str]:
     return ["asr_train.cli", "train", *command.overrides, *flags]
 
 
-def _show(runs: list[SweptRun]) -> None:
+def _show(runs: list[SweptRun], failed: set[Path]) -> None:
+    # A run that refuses its command keeps the result of an earlier one, which had other settings.
     results = {run.folder: read_result(run.folder) for run in runs}
+    results |= {folder: {"state": "refused"} for folder in failed if results[folder].get("state") != "failed"}
     finals = {folder: result["final"] for folder, result in results.items() if "final" in result}
     metrics = {run.config.checkpoint.metric for run in runs}
     # Losses of different tokenizers or models cannot be compared, so `auto` goes by its error rate alone.

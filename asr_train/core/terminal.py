@@ -36,7 +36,7 @@ def aligned(rows: list[list[str]], left: int = 1) -> list[str]:
 
 def size(count: float) -> str:
     """Of so many bytes."""
-    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
+    return f"{count / 1e9:,.2f} GB" if count >= 999.5e6 else f"{count / 1e6:.3g} MB"
 
 
 def rough_time(seconds: float) -> str:

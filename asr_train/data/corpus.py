@@ -72,7 +72,7 @@ def open_corpora(
 
     train, valid = of("train"), of("valid")
     if config.valid_share:
-        held = [_held_out(corpus, config.valid_share) & ~untranscribed(corpus.index) for corpus in train]
+        held = [_held_out(corpus, _share_to_hold(corpus, config)) & ~untranscribed(corpus.index) for corpus in train]
         valid = [
             Corpus(corpus.name, corpus.index, mask, is_held_out=True)
             for corpus, mask in zip(train, held, strict=True)
@@ -82,6 +82,16 @@ def open_corpora(
             raise UserError("data.valid_share holds out no utterance that has a transcript. Name a set in data.valid.")
         train = [replace(corpus, chosen=~mask) for corpus, mask in zip(train, held, strict=True)]
     return train, [_bounded(corpus, config.max_valid_hours) for corpus in valid]
+
+
+def _share_to_hold(corpus: Corpus, config: DataConfig) -> float:
+    """What is held out but not validated on would be lost to training."""
+    hours = config.max_valid_hours
+    if not hours or config.valid_share * corpus.seconds <= 3600 * hours:
+        return config.valid_share
+    share = 3600 * hours / corpus.seconds
+    logger.warning("Only %.2g of %s is held out (data.max_valid_hours=%g).", share, corpus.name, hours)
+    return share
 
 
 def _bounded(corpus: Corpus, hours: float | None) -> Corpus:

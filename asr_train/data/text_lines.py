@@ -9,8 +9,9 @@ from asr_train.core.errors import UserError, some
 from asr_train.core.id_lines import read_id
 from asr_train.data.manifests import text_files
 
-# No word has an underscore or a file's suffix, a digit after a letter or a hyphen, or begins with a zero.
-_UNLIKE_A_WORD = re.compile(r"_|\.(?:wav|flac|mp3|ogg|opus|m4a|sph)$|[A-Za-z/-]\d|^0\d+$|^\d{5,}$|^\"\S*\\")
+_NO_WORD = re.compile(r"_|\.(?:wav|flac|mp3|ogg|opus|m4a|sph)$|^\"\S*\\")
+_WITH_A_DIGIT = re.compile(r"(?=.*\d)[!-~]+")  # most IDs are so, but so are B12 and 1999
+_MANY_LINES = 5  # so many sentences do not all begin with such a word
 _CHOOSE = "Pass --ids if each line begins with an ID, or --no-ids if it is only text."
 
 
@@ -26,30 +27,41 @@ class TextLines:
 
     @cached_property
     def shows_ids(self) -> bool:
-        """By their shape or a tab after them, or since the lines are numbered."""
-        words = self.first_words
-        is_numbered = len(words) > 2 and words[1:] == [str(n + (words[0] == "1")) for n in range(1, len(words))]
-        return bool(words) and (is_numbered or self._unlike_words == len(words))
+        """Without another file's help: by a tab after them, or by their shape."""
+        words, lines = self.first_words, self.filled.values()
+        if not words or self._possible_ids < len(words):
+            return False
+        if self._is_sclite or all("\t" in line.lstrip() for line in lines) or all(map(_NO_WORD.search, words)):
+            return True
+        if not any(text for _, text in self.with_ids()) or (self._are_numbers and len(set(words)) < len(words)):
+            return False
+        return len(words) >= _MANY_LINES or len({re.sub(r"\d+", "0", word) for word in words}) == 1
+
+    @property
+    def leaves_no_doubt(self) -> bool:
+        """That its IDs are IDs."""
+        return len(self.filled) >= _MANY_LINES and all(map(_may_be_id, self.first_words)) and not self._are_numbers
 
     def has_ids(self, known: Collection[str]) -> bool:
         """`known` has the IDs of the files that this one belongs with."""
-        if self.shows_ids or not self.filled or 2 * sum(word in known for word in self.first_words) > len(self.filled):
+        if not self.filled:
+            return bool(known)
+        if self.shows_ids or 2 * sum(word in known for word in self.first_words) > len(self.filled):
             return True
-        if 2 * self._unlike_words > len(self.filled):
-            number = next(number for number in self.filled if not self._has_id(number))
-            raise UserError(f"Most lines of {self.path} begin with an ID, but line {number} may not. {_CHOOSE}")
+        if 2 * self._possible_ids > len(self.filled):
+            raise self._unclear(f"The lines of {self.path}")
         return False
 
     def require_other_first_words(self, others: Sequence["TextLines"]) -> None:
-        """If each line of one file begins as just one line of another does, these words may be IDs."""
-        own = set(self.first_words)
+        """Where no first word is repeated, they may be IDs: if another file has only these, or in another order."""
+        places = {word: place for place, word in enumerate(self.first_words)}
         for other in others:
-            theirs = set(other.first_words)
-            if len(own) == len(self.filled) and 0 < len(theirs) == len(other.filled) and theirs <= own:
-                raise UserError(
-                    f"The lines of {self.path} and {other.path} begin with {some(other.first_words, 3)}, which may be "
-                    f"words or IDs. {_CHOOSE}"
-                )
+            theirs = other.first_words
+            if len(places) < len(self.filled) or not 0 < len(set(theirs)) == len(theirs):
+                continue
+            has_moved = any(places.get(word, place) != place for place, word in enumerate(theirs))
+            if has_moved or places.keys() >= set(theirs):
+                raise self._unclear(f"The lines of {self.path} and {other.path}")
 
     def with_ids(self) -> Iterator[tuple[str, str]]:
         for number, line in self.filled.items():
@@ -71,12 +83,20 @@ class TextLines:
     def _is_sclite(self) -> bool:
         """sclite's `trn` has the words, then the ID in brackets."""
         ends = (re.search(r"\((\S{1,200})\)\s*$", line[-300:]) for line in self.filled.values())
-        return all(end and _UNLIKE_A_WORD.search(end[1]) for end in ends)
+        return all(end and _may_be_id(end[1]) for end in ends)
 
     @cached_property
-    def _unlike_words(self) -> int:
-        return sum(map(self._has_id, self.filled))
+    def _possible_ids(self) -> int:
+        lines = zip(self.filled.values(), self.first_words, strict=True)
+        return sum(self._is_sclite or "\t" in line.lstrip() or _may_be_id(word) for line, word in lines)
 
-    def _has_id(self, number: int) -> bool:
-        line = self.filled[number].lstrip()
-        return self._is_sclite or "\t" in line or _UNLIKE_A_WORD.search(line.split(None, 1)[0]) is not None
+    @property
+    def _are_numbers(self) -> bool:
+        return all(word.isdigit() for word in self.first_words)
+
+    def _unclear(self, subject: str) -> UserError:
+        return UserError(f"{subject} begin with {some(self.first_words, 3)}, which may be words or IDs. {_CHOOSE}")
+
+
+def _may_be_id(word: str) -> bool:
+    return bool(_NO_WORD.search(word) or _WITH_A_DIGIT.fullmatch(word))

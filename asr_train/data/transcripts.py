@@ -1,10 +1,11 @@
 """Texts by ID, from lines of text, a table with those columns, or any manifest. No audio is looked at."""
 
+import logging
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from asr_train.core.errors import UserError
+from asr_train.core.errors import UserError, some
 from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.data.manifests import UnknownFormat, read_utterances, text_files
 from asr_train.data.manifests.source import ReadOptions, Source, Trail, no_such_data
@@ -12,6 +13,8 @@ from asr_train.data.manifests.text_files import MAX_TITLE_LINES
 from asr_train.data.text_lines import TextLines
 from asr_train.scoring.error_rates import Pair
 from asr_train.text.normalise import Normaliser
+
+logger = logging.getLogger(__name__)
 
 # The names that the two columns of a table may have, in any format.
 _HEADER_WORDS = {"id", "text", "path", "sentence", "file_name", "transcription", "transcript"}
@@ -28,10 +31,13 @@ def read_transcripts(paths: list[str], ids: bool | None = None, belong_together:
     Files that `belong_together` are about the same utterances, so the IDs in one show what is an ID in another.
     """
     files = [_open(path) for path in paths]
-    lines = [each for each in files if isinstance(each, TextLines)]
+    lines = [each for each in files if isinstance(each, TextLines) and ids is None]
     known = {key for each in files if not isinstance(each, TextLines) for key in each}
+    if doubtful := [each for each in lines if each.shows_ids and not each.leaves_no_doubt and not known]:
+        path, taken = doubtful[0].path, some(doubtful[0].first_words, 3)
+        logger.info("In %s, these are taken for IDs: %s. If they are text, pass --no-ids.", path, taken)
     known |= {key for each in lines if each.shows_ids for key in each.first_words}
-    if ids is None and belong_together and not known and len(lines) > 1:
+    if belong_together and not known and len(lines) > 1:
         lines[0].require_other_first_words(lines[1:])
     return [
         _from_lines(each, ids, known if belong_together else ())

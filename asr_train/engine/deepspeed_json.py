@@ -24,6 +24,7 @@ _PASSED_ON = (
     "gradient_predivide_factor",
 )
 _SCHEDULERS = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
+_WARMUP = "scheduler.params.warmup_num_steps"
 _BY_SECONDS = "data.step_seconds, which sizes steps in seconds"
 
 
@@ -62,6 +63,10 @@ def deepspeed_json(setup: EngineSetup, processes: int) -> dict[str, Any]:
                 node = node.setdefault(section, {})
             node[name] = value
     return nested
+
+
+def stated_warmup(path: str) -> Any:
+    return _read(path).get(_WARMUP)
 
 
 def zero3_defaults(block_weights: int, block_gradients: int) -> dict[str, int]:
@@ -122,7 +127,7 @@ def _owned(setup: EngineSetup, stage: int, processes: int) -> dict[str, tuple[An
         "scheduler.type": (_SCHEDULERS.get(setup.schedule, setup.schedule), "schedule"),
         "scheduler.params.warmup_min_lr": (0, "schedule"),
         "scheduler.params.warmup_max_lr": (optim.lr, "optim.lr"),
-        "scheduler.params.warmup_num_steps": (setup.warmup_steps, "schedule.warmup_steps"),
+        _WARMUP: (setup.warmup_steps, "schedule.warmup_steps"),
         "scheduler.params.total_num_steps": (setup.max_steps, "train.max_steps"),
     }
 

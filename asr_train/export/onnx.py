@@ -54,17 +54,20 @@ def export_onnx(model: Recogniser, folder: Path) -> float:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
-            torch.onnx.export(
+            program: Any = torch.onnx.export(
                 _Graph(model).eval(),
                 (example.waveforms, example.lengths),
                 input_names=["waveforms", "lengths"],
                 output_names=["log_probabilities", "frames"],
                 dynamic_shapes=({0: free, 1: free}, {0: free}),
                 verbose=False,
-            ).save(folder / "model.onnx")  # type: ignore[union-attr]
+            )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
         raise UserError(f"This model cannot be traced for ONNX. Cause: {cause}") from error
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    program.save(folder / "model.onnx")
     _write_decoding(model.tokenizer, head.blank, folder)
     session, gaps = runtime.InferenceSession(folder / "model.onnx"), []
     for batch, clips in zip(others, expected, strict=True):

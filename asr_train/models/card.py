@@ -36,7 +36,7 @@ def write_card(folder: Path, metadata: ModelMetadata, library: str = "asr_train"
         "FOLDER is a copy of this model, such as `hf download NAME --local-dir FOLDER` makes.",
         _USES[library],
         *(_needs(metadata) if library == "asr_train" else ()),
-        *_scores(metadata.training),
+        *_scores(metadata.training, library),
         *_data(metadata.training),
         *_settings(metadata.training),
     ]
@@ -62,7 +62,7 @@ def _front_matter(metadata: ModelMetadata, bases: list[str], library: str) -> di
         "base_model": bases,
         "tags": ["asr_train"],
     }
-    if final := record.get("scores", {}).get("final"):
+    if (final := record.get("scores", {}).get("final")) and _has_those_scores(record["scores"], library):
         rates = [rate for rate in telling_rates(final) if final[rate] is not None]
         metrics = [{"type": rate, "name": title(rate), "value": round(final[rate], 2)} for rate in rates]
         dataset = {"name": "The run's own validation set", "type": "custom"}
@@ -92,9 +92,16 @@ def _needs(metadata: ModelMetadata) -> list[str]:
     return needs
 
 
-def _scores(record: dict[str, Any]) -> list[str]:
+def _has_those_scores(scores: dict[str, Any], library: str) -> bool:
+    """An export searches greedily."""
+    return library == "asr_train" or scores["decoding"] == "greedy"
+
+
+def _scores(record: dict[str, Any], library: str) -> list[str]:
     if not (scores := record.get("scores")):
         return ["## Scores", "These weights have not been scored."] if record else []
+    if not _has_those_scores(scores, library):
+        return ["## Scores", f"The model was scored with `{scores['decoding']}`, which this export does not have."]
     rows = {
         label: scores[key] for key, label in (("start", "Before training"), ("final", "This model")) if key in scores
     }
@@ -105,7 +112,8 @@ def _scores(record: dict[str, Any]) -> list[str]:
     return [
         "## Scores",
         f"Percentages on the validation set of {final['utterances']} utterance(s) and {final['words']} words, "
-        "which also chose the weights, so other speech may give worse. A plain rate ignores case and punctuation.",
+        "which also chose the weights, so other speech may give worse. A plain rate ignores case and punctuation. "
+        f"The decoding was `{scores['decoding']}`.",
         _table(["", *map(title, rates)], cells),
         *([scores["summary"]] if "summary" in scores else []),
     ]

@@ -18,6 +18,10 @@ class ScheduleConfig:
         if self.final_share and self.name not in ("cosine", "linear"):
             raise UserError("schedule.final_share acts only with schedule=cosine or linear. Choose one, or remove it.")
 
+    @property
+    def follows_the_length(self) -> bool:
+        return self.warmup_steps == "auto" or self.name in ("cosine", "linear")
+
     def warmup(self, total_steps: int) -> int:
         """By default a quarter of a short run, 200 steps of a middling one, and a fortieth of a long one."""
         if self.warmup_steps == "auto":

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,9 +28,9 @@ from asr_train.engine.trackers import start_trackers
 from asr_train.models.weights import read_safetensors
 from asr_train.optim.schedule import Schedule
 from asr_train.run.config import RunConfig
-from asr_train.run.disk import DiskPlan, planned_disk, saves_after
+from asr_train.run.disk import Disk
 from asr_train.run.finishing import set_aside_outdated
-from asr_train.run.job import Job
+from asr_train.run.job import LIMITS, Job
 from asr_train.run.live_report import LiveReport
 from asr_train.run.prepare import Prepared
 from asr_train.run.stored import as_yaml, write_run_files
@@ -56,7 +55,7 @@ _MOST_IDLE = 0.05  # the share of micro-batches that may be empty without a warn
 class Assembled(NamedTuple):
     trainer: Trainer
     steps: Iterator[StepBatch]
-    disk: DiskPlan
+    disk: Disk
 
 
 def assemble(
@@ -98,10 +97,9 @@ def assemble(
         optimizer_tensors.restore(read_safetensors(checkpoint / layout.OPTIMIZER))
         restore_states(checkpoint, states)
         _go_on_from(checkpoint, folder, progress, scores)
-    saves = saves_after(progress.position.step, config.checkpoint, pace, bool(run.valid))
-    disk = ranks.on_main(
-        partial(planned_disk, config.checkpoint, saves, tensors, folder, Path(job.rehearses or folder))
-    )
+    real_folder = Path(job.rehearses or folder)
+    disk = Disk(config.checkpoint, tensors, pace, progress.position.step, bool(run.valid), real_folder, folder)
+    ranks.on_main(disk.require)
     if ranks.is_main:
         _make_way(job, checkpoint, progress)
     _log_engine(config, engine, topology, workers, bool(run.valid))
@@ -109,6 +107,10 @@ def assemble(
 
     schedule = Schedule(config.schedule, config.optim.lr, pace.total_steps)
     _log_pace(pace, schedule, bool(run.valid))
+    if checkpoint:
+        _warn_of_a_moved_schedule(job, schedule, progress.position.step)
+    elif config.checkpoint.final in ("average", "best") and not run.valid:
+        logger.warning("checkpoint.final has no effect without validation data: final/ will have the last weights.")
     metrics = _start_run_files(job, run, progress) if ranks.is_main else None
     names = [corpus.name for corpus in run.sampler.corpora]
     reporter = stack.enter_context(
@@ -180,7 +182,8 @@ def _make_way(job: Job, checkpoint: Path | None, progress: Progress) -> None:
 
 def _validates_first(config: RunConfig, run: Prepared) -> bool:
     if config.train.validate_first == "auto":
-        return bool(run.valid) and (bool(config.init_from.path) or run.model.is_wholly_pretrained)
+        is_loaded_whole = bool(config.init_from.path) and not config.init_from.excludes
+        return bool(run.valid) and (is_loaded_whole or run.model.is_wholly_pretrained)
     return config.train.validate_first
 
 
@@ -196,6 +199,15 @@ def _log_pace(pace: Pace, schedule: Schedule, validates: bool) -> None:
     plan += f", with a warm-up of {schedule.config.warmup(pace.total_steps):,}"
     when = f"every {pace.validate_interval:,} steps" if pace.validate_interval else "after each epoch"
     logger.info("Plan: %s%s", plan, f" and a validation {when}" if validates else "")
+
+
+def _warn_of_a_moved_schedule(job: Job, schedule: Schedule, step: int) -> None:
+    if schedule.config.follows_the_length and any(key in LIMITS for key in job.changed) and step < schedule.total_steps:
+        logger.warning(
+            "The learning rate follows the run's length, so the new limit may change it. Step %d has %.2e, and the "
+            "warm-up ends at step %d.",
+            *(step + 1, schedule.rate(step + 1), schedule.config.warmup(schedule.total_steps)),
+        )
 
 
 def _start_run_files(job: Job, run: Prepared, progress: Progress) -> MetricsWriter:

@@ -3,8 +3,9 @@
 import logging
 import shutil
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.config import CheckpointConfig
@@ -24,49 +25,63 @@ class DiskPlan(NamedTuple):
     at_the_end: int  # of checkpoints and final/
     peak: int
 
-    @classmethod
-    def of(cls, config: CheckpointConfig, saves: int, tensors: Mapping[str, TensorState]) -> Self:
-        """`saves` counts the checkpoints that there are and that will be made."""
-        weights, optimizer = (
-            sum(shape.numel() * tensors[name].dtypes[key].itemsize for key, shape in tensors[name].shapes.items())
-            for name in (layout.MODEL, layout.OPTIMIZER)
-        )
-
-        def taken(kept: int, being_written: int = 0) -> int:
-            return (kept + being_written) * weights + (
-                min(kept, config.keep_optimizer_states or kept) + being_written
-            ) * optimizer
-
-        # The newest is kept beside the best, and nothing is pruned until the next one is whole.
-        most = config.keep_nbest_models + 1
-        end = taken(min(saves, config.keep_nbest_models)) + weights
-        peak = max(taken(min(saves, most)) + weights, taken(min(saves - 1, most), being_written=1))
-        return cls(weights + optimizer, end, peak)
-
     def __str__(self) -> str:
         checkpoint, at_the_end, peak = map(size, self)
         return f"about {at_the_end} at the end and at most {peak}, with {checkpoint} a checkpoint"
 
 
-def saves_after(step: int, config: CheckpointConfig, pace: Pace, validates: bool) -> int:
-    """At most, apart from those that the clock or a stop brings."""
-    by_interval = (pace.total_steps - 1) // config.interval - step // config.interval if config.interval else 0
-    return 0 if step >= pace.total_steps else by_interval + (pace.validations_after(step) if validates else 1)
+@dataclass
+class Disk:
+    config: CheckpointConfig
+    tensors: Mapping[str, TensorState]
+    pace: Pace
+    step: int  # that the run starts from
+    validates: bool
+    run: Path
+    folder: Path  # that is written to, which in a dry run is not `run`
+    _said: DiskPlan | None = None
+
+    def require(self, seconds: float = 0.0) -> DiskPlan:
+        """Says what the run needs, and refuses a disk with less. The clock adds saves, if `seconds` are known."""
+        held, saves = [layout.checkpoint_path(self.run, step) for step in saved_steps(self.run)], self._saves(seconds)
+        plan, checkpoints = self._plan(len(held) + saves), self.run / CHECKPOINTS
+        if plan == self._said:
+            return plan
+        needed = plan.peak - sum(file.stat().st_size for each in held for file in each.glob("*/*.safetensors"))
+        free = shutil.disk_usage(checkpoints if checkpoints.is_dir() else self.folder).free  # it may be a link
+        label = "Disk, with the saves of checkpoint.minutes" if self._said else "Disk"
+        logger.info("%s: %s; %s is free", label, plan, size(free))
+        if self.config.check_space and saves and needed > free:
+            raise UserError(
+                f"The run may need another {size(needed)} in {self.run}, but only {size(free)} is free. Free some "
+                "space, choose another output_dir, or keep less: checkpoint.keep_optimizer_states=1, or a lower "
+                "checkpoint.keep_nbest_models. If the disk reports too little, set checkpoint.check_space=false."
+            )
+        self._said = plan
+        return plan
+
+    def _saves(self, seconds: float) -> int:
+        """At most, apart from those that a stop brings."""
+        interval, minutes, last = self.config.interval, self.config.minutes, self.pace.total_steps
+        by_interval = (last - 1) // interval - self.step // interval if interval else 0
+        by_clock = seconds / 60 / minutes if minutes else 0
+        others = self.pace.validations_after(self.step) if self.validates else 1
+        return max(int(min(by_interval + by_clock + others, last - self.step)), 0)
+
+    def _plan(self, saves: int) -> DiskPlan:
+        """`saves` counts the checkpoints that there are and that will be made."""
+        weights, optimizer = (_bytes(self.tensors[name]) for name in (layout.MODEL, layout.OPTIMIZER))
+
+        def taken(kept: int, being_written: int = 0) -> int:
+            with_optimizer = min(kept, self.config.keep_optimizer_states or kept)
+            return (kept + being_written) * weights + (with_optimizer + being_written) * optimizer
+
+        # The newest is kept beside the best, and nothing is pruned until the next one is whole.
+        most = self.config.keep_nbest_models + 1
+        end = taken(min(saves, self.config.keep_nbest_models)) + weights
+        peak = max(taken(min(saves, most)) + weights, taken(min(saves - 1, most), being_written=1))
+        return DiskPlan(weights + optimizer, end, peak)
 
 
-def planned_disk(
-    config: CheckpointConfig, saves: int, tensors: Mapping[str, TensorState], folder: Path, run: Path
-) -> DiskPlan:
-    """Says what `saves` more checkpoints need, and refuses a disk with less. In a dry run, `folder` is not `run`."""
-    held = [layout.checkpoint_path(run, step) for step in saved_steps(run)]
-    plan = DiskPlan.of(config, len(held) + saves, tensors)
-    needed = plan.peak - sum(file.stat().st_size for each in held for file in each.glob("*/*.safetensors"))
-    free = shutil.disk_usage(run / CHECKPOINTS if (run / CHECKPOINTS).is_dir() else folder).free  # it may be a link
-    logger.info("Disk: %s; %s is free", plan, size(free))
-    if config.check_space and saves and needed > free:
-        raise UserError(
-            f"The run may need another {size(needed)} in {run}, but only {size(free)} is free. Free some space, "
-            "choose another output_dir, or keep less: checkpoint.keep_optimizer_states=1, or a lower "
-            "checkpoint.keep_nbest_models. If the disk reports too little, set checkpoint.check_space=false."
-        )
-    return plan
+def _bytes(state: TensorState) -> int:
+    return sum(shape.numel() * state.dtypes[key].itemsize for key, shape in state.shapes.items())

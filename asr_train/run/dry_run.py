@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from asr_train.core.writing import STAGING, writing
 from asr_train.data.requests import StepBatch
 from asr_train.engine.memory import peak_bytes
 from asr_train.engine.ranks import Ranks
-from asr_train.run.disk import DiskPlan
+from asr_train.run.disk import Disk, DiskPlan
 from asr_train.run.folder import require_unused_names
 from asr_train.run.job import Job
 from asr_train.run.live_report import LiveReport
@@ -65,7 +66,7 @@ def in_a_scratch_folder(job: Job, ranks: Ranks, stack: ExitStack) -> Job:
     return replace(job, config=moved, rehearses=config.output_dir)
 
 
-def forecast(trainer: Trainer, steps: Iterator[StepBatch], disk: DiskPlan, report: LiveReport) -> Forecast | None:
+def forecast(trainer: Trainer, steps: Iterator[StepBatch], disk: Disk, report: LiveReport) -> Forecast | None:
     """None if it is told to stop. All ranks must call it."""
     starting, ranks = time.time() - psutil.Process().create_time(), trainer.engine.ranks
     step, validates_first = trainer.progress.position.step, trainer.progress.validation_due
@@ -74,5 +75,5 @@ def forecast(trainer: Trainer, steps: Iterator[StepBatch], disk: DiskPlan, repor
     if (times := rehearse(trainer, steps)) is None:
         return None
     seconds = starting + times.total(trainer, step, validates_first) + report.time_needed()
-    memory = max(ranks.gather(peak_bytes(ranks.device)))
-    return Forecast(max(trainer.pace.total_steps - step, 0), seconds, times.step, times.validation, memory, disk)
+    memory, plan = max(ranks.gather(peak_bytes(ranks.device))), ranks.on_main(partial(disk.require, seconds))
+    return Forecast(max(trainer.pace.total_steps - step, 0), seconds, times.step, times.validation, memory, plan)

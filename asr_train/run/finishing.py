@@ -99,7 +99,8 @@ def write_results(trainer: Trainer, choice: Choice | None, has_final: bool, repo
         if holds_anything(final):
             logger.warning("Something else has written %s, which is now %s.", final, set_aside(final))
         metadata, steps = trainer.writer.run.metadata, result["chosen"]
-        average(folder, steps, replace(metadata, training=metadata.training | scores_record(result)), final)
+        record = metadata.training | scores_record(result, trainer.evidence.decoding)
+        average(folder, steps, replace(metadata, training=record), final)
         weights = f"the weights of step {steps[0]}" if len(steps) == 1 else f"the average of steps {steps}"
         logger.info("Finished at step %d. final/ has %s.", step, weights)
     if "final" in result:

@@ -11,6 +11,7 @@ from asr_train.core.errors import UserError
 from asr_train.core.run_files import CONFIG, FINAL, has_begun, saved_steps
 from asr_train.core.schema import added_settings, build, field_defaults
 from asr_train.core.writing import resolved
+from asr_train.engine.deepspeed_json import stated_warmup
 from asr_train.models.contract import ModelConfig
 from asr_train.models.families import model_class
 from asr_train.models.metadata import METADATA
@@ -30,7 +31,7 @@ from asr_train.run.settings import (
 from asr_train.run.spelling import require_text_as_written
 from asr_train.run.stored import Branch, CommandRecord, latest_config, read_config, read_record, stored_record
 
-_LIMITS = ("train.max_steps", "train.max_epoch")
+LIMITS = ("train.max_steps", "train.max_epoch")
 _WHOLE_GROUPS = {"deepspeed", "fsdp"}  # choosing one of their files replaces the whole stored section
 
 
@@ -71,8 +72,16 @@ def training_job(command: Command) -> Job:
     resumes_own = composed.values.get("resume") == "auto" and has_result
     if source := _named_checkpoints_config(composed) or (latest_config(run) if resumes_own else None):
         return _over_run(composed, source, command, branch)
-    config = checked_config(nested(composed.values), command.config_dir)
+    config = checked_config(nested(_with_deepspeeds_warmup(composed.values)), command.config_dir)
     return Job(config, CommandRecord(str(Path.cwd()), composed.bundles))
+
+
+def _with_deepspeeds_warmup(values: Settings) -> Settings:
+    """A warm-up that is left to us is the one in the user's DeepSpeed JSON, if that has one."""
+    path = values.get("deepspeed.config")
+    is_open = values.get("schedule.warmup_steps", "auto") == "auto" and isinstance(path, str) and Path(path).is_file()
+    steps = stated_warmup(str(path)) if is_open else None
+    return values if steps is None else values | {"schedule.warmup_steps": steps}
 
 
 def working_directory_of(run: Path) -> Path:
@@ -109,7 +118,7 @@ def _going_back_only_once(composed: Composed, run: Path) -> tuple[Composed, Bran
 
 def _is_same_or_longer(now: Settings, before: Settings) -> bool:
     def is_raised(key: str) -> bool:
-        return key in _LIMITS and type(now.get(key)) is type(before.get(key)) is int and now[key] > before[key]
+        return key in LIMITS and type(now.get(key)) is type(before.get(key)) is int and now[key] > before[key]
 
     return all(now.get(key) == before.get(key) or is_raised(key) for key in now.keys() | before.keys())
 
@@ -152,8 +161,8 @@ def _over_run(composed: Composed, source: Path, command: Command, branch: Branch
     named = inheritance.named_settings(composed, record.bundles, stored)
     dropped = {"output_dir", *OF_ONE_COMMAND, *composed.typed & _WHOLE_GROUPS}
     has_finished = Path(str(composed.values["output_dir"]), FINAL).exists()
-    if has_finished and any(named.get(key) and not stored.get(key) for key in _LIMITS):
-        dropped.update(_LIMITS)  # the limit that it has reached would leave the new kind of limit without effect
+    if has_finished and any(named.get(key) and not stored.get(key) for key in LIMITS):
+        dropped.update(LIMITS)  # the limit that it has reached would leave the new kind of limit without effect
     if any(key_of(bundle) == "model" for bundle in composed.bundles.keys() - record.bundles.keys()):
         dropped.update(_described_by_model_option(stored, str(composed.values.get("model.family", ModelConfig.family))))
     kept = inheritance.inherited(stored, named, dropped)

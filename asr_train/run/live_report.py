@@ -2,13 +2,14 @@
 
 import logging
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from asr_train.core.errors import UserError
 from asr_train.core.outputs import OutputFile
-from asr_train.core.run_files import REPORT
+from asr_train.core.run_files import REPORT, saved_steps
 from asr_train.report.run_log import read_run
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,11 @@ class LiveReport:
         """`result` is what result.json is about to say."""
         if self._write(result):
             logger.info("Report: %s", self.folder / REPORT)
+        self.is_wanted = False
+
+    def write_failed(self) -> None:
+        with suppress(Exception):  # it may fail for the same cause, which is the one to tell
+            self.write_last({"state": "failed", "step": max(saved_steps(self.folder), default=0)})
 
     def time_needed(self) -> float:
         """For the first report and the last, as found by writing two."""

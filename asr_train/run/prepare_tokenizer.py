@@ -28,17 +28,32 @@ def fresh_tokenizer(config: RunConfig, train: list[Corpus], must_stay: Callable[
     start, source = _starting_tokenizer(config)
     if start is None:
         return _named(config) or _learnt(config, train)
-    if not (asked.grow and _trains_its_output_layers(config)) or must_stay(start):
+    may_change = asked.grow and _trains_its_output_layers(config) and not must_stay(start)
+    if not may_change:
         require_tokenizer(config, start, source)
+    elif other := _replacement(config, train, start):
+        _say_what_changed(start, other, source)
+        return other
+    if isinstance(source, Path):
+        logger.info("The tokenizer is that of %s.", source)
+    if not may_change:
         return start
-    if asked.path or (asked.kind and not start.is_of_kind(asked)):
-        tokenizer = _named(config) or _learnt(config, train)
-    else:
-        encoder = TextEncoder(config.text.assuming(getattr(config.model, "language", None)), start)
-        missing = {each for corpus in train for each in unknown_characters(corpus.index, corpus.chosen, encoder)}
-        tokenizer = start.extended(sorted(missing)) if missing else start
-    _say_what_changed(start, tokenizer, source)
-    return tokenizer
+    encoder = TextEncoder(config.text.assuming(getattr(config.model, "language", None)), start)
+    missing = {each for corpus in train for each in unknown_characters(corpus.index, corpus.chosen, encoder)}
+    grown = start.extended(sorted(missing)) if missing else start
+    _say_what_changed(start, grown, source)
+    return grown
+
+
+def _replacement(config: RunConfig, train: list[Corpus], start: Tokenizer) -> Tokenizer | None:
+    """The tokenizer that the settings ask for, unless the starting model's is such a one."""
+    asked, (kind, size) = config.tokenizer, start.learnt_as
+    if not asked.kind or (kind, size) == (asked.kind, asked.vocab_size):
+        return _named(config)
+    learnt = _learnt(config, train)
+    # Too little text leaves a tokenizer below vocab_size. Another one is then worth its new rows only if it is larger.
+    is_no_better = kind == asked.kind and (learnt.learnt_as[1] or 0) <= (size or 0) < (asked.vocab_size or 0)
+    return None if is_no_better else learnt
 
 
 def require_tokenizer(config: RunConfig, tokenizer: Tokenizer, source: object) -> None:
@@ -61,7 +76,6 @@ def _starting_tokenizer(config: RunConfig) -> tuple[Tokenizer | None, object]:
     if (not own or family.vocabulary_weights) and (source := _source_of_vocabulary(config)):
         inherited = load_tokenizer(source)
         if not own or inherited.pieces()[: len(own)] == own.pieces():  # a pretrained head that has grown
-            logger.info("The tokenizer is that of %s.", source)
             return inherited, source
     return own, "the pretrained model"
 

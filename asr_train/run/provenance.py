@@ -36,9 +36,11 @@ def training_record(config: RunConfig, corpora: list[Corpus]) -> dict[str, Any]:
     return {"loads_weights": bool(config.init_from.path), "data": data, "settings": {"model.family": family} | settings}
 
 
-def scores_record(outcome: dict[str, Any]) -> dict[str, Any]:
+def scores_record(outcome: dict[str, Any], decoding: dict[str, Any]) -> dict[str, Any]:
     scores = {when: {key: outcome[when][key] for key in _SCORES} for when in ("start", "final") if when in outcome}
-    return {"scores": scores | {key: outcome[key] for key in ("summary",) if key in outcome}} if scores else {}
+    method = decoding["method"] + (" with a language model" if decoding["lm"] else "")
+    words = {"decoding": method} | {key: outcome[key] for key in ("summary",) if key in outcome}
+    return {"scores": scores | words} if scores else {}
 
 
 def _is_public(key: str, value: Any) -> bool:

@@ -2,8 +2,9 @@
 
 import json
 import logging
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -101,7 +102,7 @@ def _with_trainer(
     checkpoint = begin(folder, config.resume, ranks, stack)
     watchdog = stack.enter_context(closing(Watchdog(folder, ranks.rank, lambda: caller.abort(stop))))
     _log_kept_settings(job)
-    is_training = False
+    report, is_training = LiveReport(folder, config.train.report and ranks.is_main), False
 
     def while_waiting() -> None:
         watchdog.excuse_all()
@@ -115,13 +116,12 @@ def _with_trainer(
             watchdog.expect("start-up", config.train.startup_timeout_seconds, "train.startup_timeout_seconds")
             stack.enter_context(reindexing_after_an_outage([corpus.index for corpus in run.sampler.corpora]))
             engine = create_engine(run.model, setup, ranks)
-            report = LiveReport(folder, config.train.report and ranks.is_main)
             parts = assemble(job, run, engine, checkpoint, stop, watchdog, report, stack)
             mute_shared_warnings(ranks.rank, False)
             caller.forward_signals(stop)
             is_training = True
             if config.train.estimate_time and not (checkpoint or job.rehearses):
-                say_rough_time(parts.trainer, run.sampler)
+                ranks.on_main(partial(parts.disk.require, say_rough_time(parts.trainer, run.sampler)))
             return work(parts, report)
     except PeerFailed:
         raise
@@ -130,6 +130,9 @@ def _with_trainer(
         if (earlier := watchdog.report_failure(_described(error))) and not isinstance(error, UserError):
             raise PeerFailed(earlier) from error
         raise
+    finally:
+        if is_training and sys.exception() and not job.rehearses:
+            report.write_failed()
 
 
 @contextmanager
@@ -207,6 +210,8 @@ def _see_through(parts: Assembled, report: LiveReport) -> TrainingResult:
     trainer, steps, _ = parts
     ranks, folder, stop = trainer.engine.ranks, trainer.folder, trainer.stop
     has_final, has_result = ranks.on_main(lambda: (holds_anything(folder / FINAL), stands_finished(folder)))
+    if trainer.finished:  # what is left cannot be done in parts, so a time limit would break it off in every start
+        stop.lift_time_limit()
     complete, step, choice = trainer.run(steps), trainer.progress.position.step, None
     trainer.reporter.bar.close()
     trainer.writer.free_buffers()
@@ -216,8 +221,7 @@ def _see_through(parts: Assembled, report: LiveReport) -> TrainingResult:
     trainer.expect_average()
     if error:
         logger.info("Stopped by an error and saved at step %d.", step)
-        with suppress(Exception):  # it may fail for the same cause, which is the one to tell
-            report.write_last({"state": "failed", "step": step})
+        report.write_failed()
         ranks.barrier()  # a launcher ends all ranks when one leaves
         raise error
     if not complete:

@@ -128,7 +128,7 @@ def evaluate(
     """The result has rates for each member of `groups` too. With `ranks`, all of them must call it."""
     for corpus in corpora:
         require_transcripts(corpus)
-    normaliser = normaliser.assuming(model.transcriber.model.default_language)
+    normaliser = normaliser.assuming(model.metadata.text.language).assuming(model.transcriber.model.default_language)
     transcripts, pairs, started = [], [], time.perf_counter()
     for corpus in corpora:
         own = transcribe(model, corpus, batching)

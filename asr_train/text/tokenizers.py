@@ -59,9 +59,10 @@ class Tokenizer(ABC):
         """With a token for each of these after its own, if it can take more."""
         return self
 
-    def is_of_kind(self, config: TokenizerConfig) -> bool:
-        """Whether it was learnt with these settings."""
-        return False
+    @property
+    def learnt_as(self) -> tuple[str | None, int | None]:
+        """Its kind, and the size that it reached."""
+        return None, None
 
     @property
     def joins_pieces(self) -> bool:
@@ -107,8 +108,9 @@ class CharacterTokenizer(Tokenizer):
     def extended(self, characters: Sequence[str]) -> Tokenizer:
         return CharacterTokenizer([*self.characters, *characters])
 
-    def is_of_kind(self, config: TokenizerConfig) -> bool:
-        return config.kind == "char"
+    @property
+    def learnt_as(self) -> tuple[str | None, int | None]:
+        return "char", None
 
     def is_text(self, token: int) -> bool:
         return bool(self.characters[token])
@@ -153,10 +155,10 @@ class SentencePieceTokenizer(Tokenizer):
             description.pieces.add(piece=character, score=lowest - 1)
         return SentencePieceTokenizer(description.SerializeToString())
 
-    def is_of_kind(self, config: TokenizerConfig) -> bool:
+    @property
+    def learnt_as(self) -> tuple[str | None, int | None]:
         settings = self._description().trainer_spec
-        kind = settings.ModelType.Name(settings.model_type).lower()
-        return (kind, settings.vocab_size) == (config.kind, config.vocab_size)
+        return settings.ModelType.Name(settings.model_type).lower(), settings.vocab_size
 
     @property
     def joins_pieces(self) -> bool:

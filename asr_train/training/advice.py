@@ -11,6 +11,7 @@ from asr_train.training.validation import ScoredSet
 logger = logging.getLogger(__name__)
 
 _SMOOTHING = 0.7  # of the training loss, from one logged step to the next
+_SLOWER = "Try a third of optim.lr, or a longer schedule.warmup_steps."
 
 
 @dataclass
@@ -32,10 +33,13 @@ class Advice:
             self._give(
                 "divergence",
                 f"The run is diverging: by step {step}, the training loss has risen from about {lowest:.2f} to "
-                f"{self.loss:.2f}. Try a third of optim.lr, or a longer schedule.warmup_steps.",
+                f"{self.loss:.2f}. {_SLOWER}",
             )
 
     def on_validation(self, step: int, scored: ScoredSet, is_best: bool, is_warm: bool, is_last: bool) -> None:
+        if (loss := scored.row["loss"]) is not None and not math.isfinite(loss):
+            self._give("divergence", f"The run is diverging: at step {step}, the validation loss is {loss}. {_SLOWER}")
+            return
         said = sum(len(pair.reference) for pair in scored.pairs)
         heard = sum(len(pair.hypothesis or "") for pair in scored.pairs)
         if is_warm and heard < 0.02 * said and not scored.row["missing"]:
@@ -44,7 +48,7 @@ class Advice:
                 f"The model writes next to nothing at step {step}. A new CTC model does that for its first few hundred "
                 "steps. If it lasts, train longer, lower optim.lr, or fine-tune a pretrained model (model=whisper).",
             )
-        if (loss := scored.row["loss"]) is None or not math.isfinite(loss):
+        if loss is None:
             return
         lowest = self.lowest_valid_loss = min(loss, loss if self.lowest_valid_loss is None else self.lowest_valid_loss)
         self.validations_above = self.validations_above + 1 if loss > 1.1 * lowest + 0.01 else 0

@@ -42,8 +42,11 @@ class Times(NamedTuple):
         return max(trainer.pace.total_steps - step, 0) * self.step + validating + self.once
 
 
-def say_rough_time(trainer: Trainer, sampler: Sampler) -> None:
-    """From forward passes without gradients. All ranks must call it, before the first step."""
+def say_rough_time(trainer: Trainer, sampler: Sampler) -> float:
+    """From forward passes without gradients. Returns the seconds, or 0 if the run is to stop.
+
+    All ranks must call it, before the first step.
+    """
     engine, batching = trainer.engine, trainer.validator.batching
     started, loaded = time.monotonic(), None
     with (
@@ -52,14 +55,16 @@ def say_rough_time(trainer: Trainer, sampler: Sampler) -> None:
     ):
         loaded = next(steps)
     if engine.ranks.any(loaded is None) or loaded is None:
-        return
+        return 0.0
     reading, batch = (0 if batching.workers else time.monotonic() - started), loaded.batches[0]
     for _ in range(2 if engine.ranks.device.type == "cuda" else 1):  # a GPU's first pass loads its kernels
         computing = _time_micro_batch(trainer, batch)
     step = reading + len(loaded.batches) * computing
-    if (validation := _time_validation(trainer, batching.seconds * batching.topology.processes / 2)) is not None:
-        total = Times(step, validation).total(trainer, 0, trainer.progress.validation_due)
-        logger.info("Time: very roughly %s; --dry-run measures it", rough_time(total))
+    if (validation := _time_validation(trainer, batching.seconds * batching.topology.processes / 2)) is None:
+        return 0.0
+    total = Times(step, validation).total(trainer, 0, trainer.progress.validation_due)
+    logger.info("Time: very roughly %s; --dry-run measures it", rough_time(total))
+    return total
 
 
 def rehearse(trainer: Trainer, steps: Iterator[StepBatch]) -> Times | None:

@@ -25,6 +25,9 @@ class StopRequest:
     def request_when(self, reason: str, condition: Callable[[], bool]) -> None:
         self._conditions[reason] = condition
 
+    def lift_time_limit(self) -> None:
+        del self._conditions["train.max_minutes"]
+
     @property
     def reason(self) -> str | None:
         return self._reason or next((reason for reason, holds in self._conditions.items() if holds()), None)

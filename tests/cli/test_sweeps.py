@@ -80,3 +80,5 @@ def test_a_sweep_outlives_a_failure_resumes_and_ranks(tmp_path, train_set, valid
     before = contents(runs["1e-2"].folder)
     Job(main, [*arguments[:-1], "optim.lr=1e-2,1e-5"]).wait().succeeded()
     assert contents(runs["1e-2"].folder) == before
+    changed = Job(main, [*arguments[:-1], "optim.lr=1e-2,1e-5", "seed=1"]).wait()
+    assert (changed.status, changed.out.count("refused"), "Best" in changed.out) == (2, 2, False)

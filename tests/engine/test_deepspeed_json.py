@@ -55,3 +55,10 @@ def test_deepspeed_trains_with_a_users_json(tmp_path, train_set):
     (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 1}, "gradient_clipping": "auto"}')
     assert "ZeRO-1" in run.train().last.err
     assert run.last.out == f"Model: {run.folder}/final\n"
+
+
+def test_the_default_warm_up_gives_way_to_the_users_json(tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps({"scheduler": {"params": {"warmup_num_steps": 200}}}))
+    settings = ["deepspeed=zero2", f"deepspeed.config={tmp_path}/ds.json"]
+    assert compose_config(settings).schedule.warmup_steps == 200
+    assert compose_config([*settings, "schedule.warmup_steps=5"]).schedule.warmup_steps == 5

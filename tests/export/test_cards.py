@@ -60,3 +60,14 @@ def test_what_an_export_refuses_is_said_before_the_first_step(tmp_path, new_run,
     refusal = command("export", run.folder, tmp_path / "out", "--format", options).refused("cannot export").err
     cause = refusal.partition("this model: ")[2].partition(".")[0]
     assert f"Not --format {options}: {cause}." in run.last.err.partition("step 1/1")[0]
+
+
+def test_an_export_claims_no_scores_of_a_search_that_it_lacks(tmp_path, new_run, valid_set):
+    settings = (f"data.valid={valid_set}", "train.max_steps=1", "decoding.method=ctc_beam")
+    run = new_run(tmp_path / "run", "wav2vec2", *settings).train()
+    command("export", run.folder, tmp_path / "hf", "--format", "hf").succeeded()
+    own, exported = (ModelCard.load(tmp_path / folder / "README.md") for folder in ("run/final", "hf"))
+    assert own.data.eval_results
+    assert not exported.data.eval_results
+    assert "`ctc_beam`" in own.text
+    assert "`ctc_beam`" in exported.text

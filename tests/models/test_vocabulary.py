@@ -10,7 +10,7 @@ import transformers
 
 from asr_train.text.loading import load_tokenizer
 from tests.support.corpora import read_rows, write_rows
-from tests.support.harness import Run, command, finish, program
+from tests.support.harness import CHECKOUT, Run, command, finish, program
 
 UNTRAINED = ("optim.lr=1e-30", "train.max_steps=1")  # a step too small to change any weight
 
@@ -103,7 +103,15 @@ def test_timed_words_are_decoded(with_bytes):
 def test_an_onnx_export_decodes_bytes(tmp_path, with_bytes):
     run, data = with_bytes
     command("export", run.folder, tmp_path / "out", "--format", "onnx").succeeded()
+    graph = (tmp_path / "out/model.onnx").read_bytes()
+    assert not [path for path in (CHECKOUT, sys.prefix) if str(path).encode() in graph]
     files = [row["audio"] for row in read_rows(data)]
     assert finish(program(sys.executable, tmp_path / "out/transcribe.py", *files)).succeeded().out == heard(
         run.folder, data
     )
+
+
+def test_the_same_tokenizer_setting_keeps_one_that_fell_short_of_its_size(tmp_path, train_set, valid_set):
+    first = Run(tmp_path / "first", train_set, "tokenizer=bpe", *UNTRAINED).train()
+    second = first.again(tmp_path / "second", f"init_from.path={first.folder}", f"data.train={valid_set}").train()
+    assert load_tokenizer(second.folder / "final").pieces() == load_tokenizer(first.folder / "final").pieces()

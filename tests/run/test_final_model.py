@@ -88,7 +88,7 @@ def test_interruptions_change_neither_the_choice_nor_the_verdict(tmp_path, impro
     run = improved.again(tmp_path).train(fault="SIGTERM:valid").train(fault="SIGTERM:45")
     run.train(entry=train_and_stop_in_the_choice)
     assert run.result() == {"state": "stopped", "step": 90, "cause": "SIGTERM"}
-    assert_identical(run.train(), improved)
+    assert_identical(run.train("train.max_minutes=1e-9"), improved)  # or it would never finish
     assert run.result() == improved.result()
     assert (run.folder / "final/README.md").read_text() == (improved.folder / "final/README.md").read_text()
 

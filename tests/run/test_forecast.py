@@ -72,3 +72,9 @@ def test_stating_the_time_changes_no_result(tmp_path, trained, train_set, valid_
     run = silent.again(tmp_path / "run").train("train.estimate_time=true", processes=processes)
     assert re.search(r"Disk: about .*Time: very roughly .*step 1/3", run.last.err, re.DOTALL)
     assert_identical(run, silent)
+
+
+def test_saves_by_the_clock_are_counted(run):
+    run.train("data.valid=null", "train.max_steps=7", "checkpoint.minutes=1e-6", "train.estimate_time=true")
+    stated = re.search(r"checkpoint.minutes: about ([\d.]+) MB at the end", run.last.err)[1]
+    assert float(stated) == pytest.approx(megabytes(run.folder), rel=0.05)

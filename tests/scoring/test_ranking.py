@@ -42,6 +42,7 @@ SAID = "Open the old door, now."
         ("open a door", SAID, 20, "better", "helped: plain WER and plain CER fell"),
         (SAID, "open a door", 20, "worse", "Keep the starting model"),
         ("open a door", SAID, 3, "too_few_words", "15 words in 3 utterance"),
+        (SAID, "open a door", 3, "too_few_words", "makes more errors than at the start, but"),
         (SAID, SAID, 300, "no_gain", "no gain"),
         ("open the old door now", SAID, 300, "no_gain", "with case and punctuation did fall"),
         ("", "op en th e ol d dor no w", 20, "mixed", "CER fell, but plain WER rose"),

@@ -179,3 +179,28 @@ def test_score_asks_where_a_first_word_may_be_an_id(tmp_path):
     scored(tmp_path, *texts).refused("--ids", "--no-ids")
     assert [rates(tmp_path, *texts, choice)["words"] for choice in ("--ids", "--no-ids")] == [2, 4]
     scored(tmp_path, "go\ngo on\ngo", "go\ngo on").refused("line by line")
+
+
+@pytest.mark.parametrize(
+    ("said", "heard", "expected"),
+    [
+        ("101 a b\n102 c d\n103 e f", "103 e f\n101 a b\n104 g", (2, 6)),
+        ("我买了A4纸\n他有3个mp3", "我买了A4纸\n他有3个mp4", (1, 2)),
+        ("turn left\nturn right", "\n\n", (4, 4)),
+        ("B12 is a vitamin\nmp3 players are old", "B12 is a vitamin\nmp3 players", None),
+        ("1 2 3\n1 5 6", "1 2 3\n1 5", None),
+        ("ann a b\nbob c d", "bob c d\neve a b", None),
+    ],
+)
+def test_a_digit_alone_makes_no_id(tmp_path, said, heard, expected):
+    if expected:
+        result = rates(tmp_path, said, heard)
+        assert (result["errors"], result["words"]) == expected
+    else:
+        scored(tmp_path, said, heard).refused("may be words or IDs")
+
+
+@pytest.mark.parametrize(("text", "taken"), [("COVID-19 is here", "COVID-19"), ("turn left\tnow", "turn left")])
+def test_a_doubtful_id_is_named(tmp_path, text, taken):
+    assert f"taken for IDs: {taken}." in scored(tmp_path, text, text).succeeded().err
+    assert rates(tmp_path, text, text + "\ta\tb", "--no-ids")["words"] == 3

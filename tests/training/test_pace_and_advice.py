@@ -82,3 +82,26 @@ def test_only_a_start_that_can_transcribe_is_validated(tmp_path, new_run, valid_
 def test_whisper_trains_for_a_few_epochs_unless_it_is_given_a_limit(tmp_path, limit, epochs):
     job = training_job(Command(["model=whisper", *limit, f"output_dir={tmp_path}"]))
     assert job.config.train.epoch_limit == epochs
+
+
+def test_a_run_that_fails_says_why_and_its_report_agrees(tmp_path, train_set, valid_set):
+    run = Run(tmp_path, train_set, f"data.valid={valid_set}", "optim.lr=1e30", "train.report=true")
+    run.attempt("train.max_steps=40").refused("not finite")
+    assert warnings_of(run).keys() == {"is diverging", "too little to start from scratch"}
+    assert "failed" in (tmp_path / "report.html").read_text()
+
+
+def test_a_start_with_a_new_head_is_not_validated(tmp_path, train_set, valid_set, trained):
+    run = Run(tmp_path, train_set, f"init_from.path={trained.folder}", f"data.valid={valid_set}", "train.max_steps=1")
+    assert run.train("init_from.excludes=[ctc]", "train.validate_first=auto").column("step", "valid") == [1]
+
+
+def test_a_new_limit_that_moves_the_rate_and_a_choice_without_validation_are_named(tmp_path, train_set):
+    run = Run(tmp_path, train_set, "schedule.warmup_steps=auto", "checkpoint.final=best")
+    assert "checkpoint.final has no effect" in run.train("train.max_steps=4").last.err
+    assert "warm-up ends at step 3" in run.train("train.max_steps=12").last.err
+
+
+def test_no_more_is_held_out_than_is_validated_on(tmp_path, train_set):
+    run = Run(tmp_path, train_set, "data.valid_share=0.6", "data.max_valid_hours=0.001", "train.max_epoch=1").train()
+    assert sum(run.column("utterances")) + run.column("utterances", "valid")[0] >= 23
