@@ -4,12 +4,14 @@ import dataclasses
 import math
 import sys
 from collections.abc import Mapping, Sequence
+from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from asr_train.core.errors import UserError, suggest
 
 T = TypeVar("T")
+_hints = cache(get_type_hints)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +69,7 @@ def added_settings(cls: Any) -> list[str]:
 
 def with_earlier_values(cls: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
     """Completes stored settings, at any depth, so that they go on meaning what they meant when they were stored."""
-    values, hints = dict(stored), get_type_hints(cls)
+    values, hints = dict(stored), _hints(cls)
     for field in dataclasses.fields(cls):
         if "earlier" in field.metadata:
             values.setdefault(field.name, field.metadata["earlier"])
@@ -90,7 +92,7 @@ def kinds_at(kind: Any, path: Sequence[str]) -> set[Any]:
     if origin is dict or dataclasses.is_dataclass(kind):
         if not path:
             return {dict}
-        return kinds_at(parts[1], ()) if origin else kinds_at(get_type_hints(kind).get(path[0]), path[1:])
+        return kinds_at(parts[1], ()) if origin else kinds_at(_hints(kind).get(path[0]), path[1:])
     return set() if path or kind is None else {kind}
 
 
@@ -149,7 +151,7 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
 
 
 def _instance(cls: Any, values: Mapping[str, Any], prefix: str) -> Any:
-    hints = get_type_hints(cls, include_extras=True)
+    hints = _hints(cls, include_extras=True)
     fields = {field.name: field for field in dataclasses.fields(cls)}
     for name in values:
         if name not in fields:

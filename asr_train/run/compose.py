@@ -5,7 +5,9 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import asdict
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,9 +17,9 @@ from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import ValueType
+from hydra.core.override_parser.types import Override, ValueType
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from asr_train.core.errors import UserError, suggest
@@ -70,7 +72,7 @@ def hydras_choices(argument: str, config_dir: str | None) -> list[str]:
     """The values of a sweep that is written as one of Hydra's functions, such as `range(3)` or `glob(*)`."""
     key, _, value = argument.lstrip("+").partition("=")
     try:
-        (override,) = OverridesParser.create().parse_overrides([f"{key}={value}"])
+        override = _parsed(f"{key}={value}")
         if override.value_type is ValueType.GLOB_CHOICE_SWEEP:
             return override.value().filter(sorted(_groups(config_dir).get(key, ())))  # type: ignore[union-attr]
         if not override.is_sweep_override():
@@ -113,20 +115,39 @@ def _literal(value: Any) -> str:
 
 def _compose(arguments: list[str], config_dir: str | None, defaults: bool = True) -> dict[str, Any]:
     """Without `defaults`, the result has only what the arguments set, and its interpolations stay unresolved."""
+    # Hydra takes a third of a second, mostly for its own config. So it only chooses files and deletes keys, which is
+    # the same for a sweep's runs, and plain settings are merged here as it would merge them.
+    after_deletions = max((place + 1 for place, each in enumerate(arguments) if each[0] == "~"), default=0)
+    settings = [each for each in arguments[after_deletions:] if each.startswith("++")]
+    others = (*arguments[:after_deletions], *(each for each in arguments[after_deletions:] if each not in settings))
+    try:
+        composed = deepcopy(_by_hydra(others, defaults, config_dir) if config_dir else _of_shipped(others, defaults))
+        for setting in map(_parsed, settings):
+            OmegaConf.update(composed, setting.key_or_group, deepcopy(setting.value()), merge=True, force_add=True)
+        values: Any = OmegaConf.to_container(composed, resolve=defaults, throw_on_missing=defaults)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, TypeError, ValueError) as error:
+        cause = f" {error.__cause__}" if error.__cause__ else ""
+        raise UserError(f"The config cannot be composed: {str(error).split('Config search path')[0]}{cause}") from error
+    return values
+
+
+def _by_hydra(arguments: tuple[str, ...], defaults: bool, config_dir: str | None = None) -> DictConfig:
     experiment = next((each[5:] for each in reversed(arguments) if each.startswith("+exp=")), "default")
     no_options = [{group: None} for group in _groups(None) if group != "exp"]
     store = ConfigStore.instance()
     store.store("asr_train_defaults", asdict(RunConfig()) | {"output_dir": f"exp/{experiment}"})
     store.store("asr_train_empty", {"defaults": [*no_options, "_self_"]})
     search = [f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).absolute()}')}]"] if config_dir else []
-    try:
-        with _own_hydra():
-            composed = compose("config" if defaults else "asr_train_empty", [*arguments, *search])
-            values: Any = OmegaConf.to_container(composed, resolve=defaults, throw_on_missing=defaults)
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        cause = f" {error.__cause__}" if error.__cause__ else ""
-        raise UserError(f"The config cannot be composed: {str(error).split('Config search path')[0]}{cause}") from error
-    return values
+    with _own_hydra():
+        return compose("config" if defaults else "asr_train_empty", [*arguments, *search])
+
+
+_of_shipped = lru_cache(_by_hydra)  # a user's own files may change between two calls
+
+
+@lru_cache(maxsize=1024)
+def _parsed(argument: str) -> Override:
+    return OverridesParser.create().parse_overrides([argument])[0]
 
 
 @contextmanager
@@ -173,7 +194,7 @@ def _for_hydra(override: str, groups: dict[str, set[str]], family: str) -> str:
 def _value_for_hydra(value: str) -> str:
     """Adds the quotes that Hydra's grammar wants around commas, brackets, `=` and letters outside ASCII."""
     try:
-        if not OverridesParser.create().parse_overrides([f"key={value}"])[0].is_sweep_override():
+        if not _parsed(f"key={value}").is_sweep_override():
             return value
     except HydraException:
         pass

@@ -55,8 +55,9 @@ def finished_step(job: Job) -> int | None:
     if layout.damage(last, layout.STATE):
         return None if changed or _is_damaged(folder / FINAL) else step
     restore_states(last, {"progress": (progress := Progress())})
+    # Only loading a teacher or reference shows whether it has moved or is another one.
     has_work = not progress.has_reached_the_end(config.train) or any(
-        is_under(key, _OF_THE_FINAL_MODEL) for key in changed
+        is_under(key, (*_OF_THE_FINAL_MODEL, "objective")) for key in changed
     )
     return None if has_work or _is_damaged(folder / FINAL) else step
 

@@ -95,7 +95,8 @@ class MetricsWriter:
     def close(self) -> None:
         for tracker in self.trackers:
             tracker.finish()
-        for file in (self.metrics.file, self.skipped.file, self.events.file, *self.boards):
+        files: list[Any] = [self.metrics.file, self.skipped.file, self.events.file, *self.boards]
+        for file in files:
             with suppress(OSError):  # what it could not write has been reported, and is later than the last save
                 file.close()
 

@@ -209,6 +209,7 @@ def test_grpo_follows_a_reward_of_ones_own(tmp_path, train_set, valid_set, train
     assert rewards[-1] > rewards[0] + 1
     assert "Validation reward" in (run.folder / "report.html").read_text()
     shutil.rmtree(start)
+    run.settings.append("train.max_steps=41")
     run.attempt("objective.temperature=2").refused("The reference is the starting weights")
     shutil.copytree(run.folder / "final", start)
     run.attempt("objective.temperature=2", "model.family=tests.support.faulty:Faulty").refused(

@@ -66,7 +66,7 @@ def test_runs_are_overlaid_with_the_settings_that_differ(tmp_path, page, runs):
     command("report", *runs, "--out", tmp_path / "both.html", "--png", tmp_path / "both.png", "--no-audio").succeeded()
     page.goto((tmp_path / "both.html").as_uri())
     assert page.locator("#settings td:first-child").all_inner_texts() == ["use_fp16", "optim.lr"]
-    assert "unfinished, step 5" in page.locator("#runs").inner_text()
+    assert "stopped, step 5" in page.locator("#runs").inner_text()
     assert "Loss scale" in page.locator("figcaption").all_inner_texts()
     assert page.locator("audio, b").count() == 0
     assert all(colour in page.locator("figure svg").first.inner_html() for colour in ("#1f77b4", "#ff7f0e"))
