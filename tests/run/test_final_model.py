@@ -145,7 +145,9 @@ def test_an_unfinished_run_says_which_checkpoint_is_used(tmp_path, learning, val
 
 
 def test_evaluate_confirms_the_result_on_the_utterances_that_were_held_out(tmp_path, train_set):
-    run = Run(tmp_path / "run", train_set, "data.valid_share=0.3", "train.max_steps=4").train()
+    run = Run(
+        tmp_path / "run", train_set, "data.valid_share=0.3", "model.family=conformer", "train.max_steps=4"
+    ).train()
     scored = json.loads(
         command("evaluate", run.folder, run.folder / "measured/valid-1.jsonl", "--json").succeeded().out
     )

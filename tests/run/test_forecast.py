@@ -54,7 +54,7 @@ def test_too_little_disk_is_refused_before_the_first_step(run):
     for flags in (["--dry-run"], []):
         run.attempt(*flags, entry=train_on_a_small_disk).refused("only 20 MB is free", "keep_optimizer_states")
         assert not (run.folder / "metrics.jsonl").exists()
-    run.train("checkpoint.check_space=false", entry=train_on_a_small_disk, fault="SIGTERM:15")
+    run.train("checkpoint.check_space=false", entry=train_on_a_small_disk, fault="SIGTERM:18")
     run.train("checkpoint.check_space=true", entry=train_on_a_small_disk)  # its own checkpoints count towards it
 
 

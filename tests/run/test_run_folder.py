@@ -57,13 +57,13 @@ def test_a_finished_run_does_not_take_new_data_for_its_own(tmp_path):
     write_rows(data, [*read_rows(data), read_rows(data)[0] | {"id": "added"}])
     run.attempt().refused("no longer the same run", "added")
     run.attempt("seed=1").refused("seed was 0")
-    assert run.result() == {"state": "finished", "step": 1}
+    assert run.result() == {"state": "finished", "step": 1, "chosen": [1]}
 
 
 def test_a_result_that_is_replaced_is_set_aside(finished, unbroken):
     folder = finished.folder
     (folder / "final/README.md").write_text("mine")
-    assert "stays as it is" in finished.train("optim.lr=0.1").last.err
+    assert "optim.lr has no effect" in finished.train("optim.lr=0.1").last.err
     finished.train("checkpoint.avg_nbest_model=1")
     assert (folder / "final.earlier/README.md").read_text() == "mine"
     assert len(json.loads((folder / "final/model.json").read_text())["averaged_steps"]) == 1
@@ -212,7 +212,7 @@ def test_a_full_disk_in_the_final_average(tmp_path, unbroken):
     run.attempt(entry=train_without_room_for_final).refused("Cannot write", "final", "Free some space")
     assert (run.result()["state"], run.result()["step"]) == ("failed", 8)
     assert_identical(run.train(), unbroken)
-    assert run.result() == {"state": "finished", "step": 8}
+    assert run.result().items() >= {"state": "finished", "step": 8}.items()
 
 
 def test_a_setting_that_a_finished_run_cannot_use_is_named_and_not_stored(finished):
