@@ -1,20 +1,23 @@
 """Starting from other weights, and leaving out of checkpoints those that can be loaded from there again."""
 
+import json
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from asr_train.checkpoint.config import InitConfig
 from asr_train.checkpoint.layout import find_model_folder
-from asr_train.core.errors import UserError, some
+from asr_train.core.errors import UserError, counted, some
 from asr_train.core.prefixes import has_prefix, matching
+from asr_train.core.schema import flatten
 from asr_train.models.contract import Recogniser
 from asr_train.models.deferred import assign, value_of
-from asr_train.models.metadata import METADATA, Excluded, ModelMetadata
+from asr_train.models.metadata import METADATA, Excluded, ModelMetadata, read_metadata
 from asr_train.models.restoring import read_weights
 from asr_train.models.vocabulary import carried_rows
 from asr_train.models.weights import LazyTensors, rename_weights, tensor_hash
@@ -39,7 +42,7 @@ def initialise(
     stored = rename_weights(read_weights(source), config.rename) if source else LazyTensors({})
     if source and model.vocabulary_weights and (source / METADATA).is_file():
         stored = _for_tokenizer_of(model, stored, load_tokenizer(source))
-    loaded = _load(model, stored, config.excludes, source) if source else set()
+    loaded = _load(model, stored, config.excludes, source, metadata.model) if source else set()
     if trained := [name for name in left_out if weights[name].requires_grad]:
         raise UserError(
             f"checkpoint.excludes names weights that are trained, and a resume would lose them: {some(trained)}. "
@@ -75,7 +78,9 @@ def _for_tokenizer_of(model: Recogniser, stored: LazyTensors, old: Tokenizer) ->
     return LazyTensors(stored.fetchers | {name: partial(fetch, name) for name in names})
 
 
-def _load(model: Recogniser, stored: Mapping[str, Tensor], excludes: Collection[str], source: Path) -> set[str]:
+def _load(
+    model: Recogniser, stored: Mapping[str, Tensor], excludes: Collection[str], source: Path, settings: dict[str, Any]
+) -> set[str]:
     weights, with_aliases = model.weights(), model.weights(aliases=True)
     excluded = set(matching({*with_aliases, *stored}, excludes, "init_from.excludes"))
     loaded, other_shape = set(), []
@@ -99,12 +104,24 @@ def _load(model: Recogniser, stored: Mapping[str, Tensor], excludes: Collection[
     if found := [f"{len(names)} {what} ({some(names, 3)})" for what, names in faults.items() if names]:
         raise UserError(
             f"init_from.path={source} does not fit the model. Weights: {'; '.join(found)}. "
-            "Choose the same model settings, or list their prefixes in init_from.excludes."
+            f"Choose the same model settings{_settings_of(source, settings)}, or list their prefixes in "
+            "init_from.excludes."
         )
     return loaded
 
 
+def _settings_of(source: Path, own: dict[str, Any]) -> str:
+    """Those in which a model of ours differs, as arguments."""
+    theirs, ours = flatten(read_metadata(source).model) if (source / METADATA).is_file() else {}, flatten(own)
+    other = [
+        f"model.{key}={json.dumps(each, separators=(',', ':'))}"
+        for key, each in theirs.items()
+        if ours.get(key) != each
+    ]
+    return f" (it has {' '.join(other)})" if other else ""
+
+
 def report(what: str, names: list[str]) -> None:
     """A summary for the screen, and every name for train.log."""
-    logger.info("%s: %d weights (%s)", what, len(names), some(names, 3))
+    logger.info("%s: %s (%s)", what, counted(len(names), "weight"), some(names, 3))
     logger.debug("%s: %s", what, ", ".join(names))

@@ -32,7 +32,10 @@ def score(options: Namespace) -> None:
         heard = {key: each.text for key, each in other.items() if each.text is not None}
         extra = [key for key in heard if key not in references]
         if extra and len(extra) == len(heard):
-            raise UserError(f"No ID of {path} ({some(extra, 3)}) is in {options.reference} ({some([*references], 3)}).")
+            raise UserError(
+                f"No ID of {path} ({some(extra, 3)}) is in {options.reference} ({some([*references], 3)}). "
+                "Spell them alike in both."
+            )
         systems.append(paired(references, heard, normaliser))
         scored.append(results.score(systems[-1], options.normaliser, scored_groups(options)) | {"extra_ids": extra})
         for ids, what in ((scored[-1]["missing_ids"], "missing, scored as empty"), (extra, "not in the reference")):

@@ -78,7 +78,10 @@ def _show(runs: list[SweptRun], failed: set[Path]) -> None:
     _write_report([run.folder for run in runs if (run.folder / METRICS).exists()], common_folder(runs) / REPORT)
     print("\n".join(aligned([header, *rows], left=len(runs[0].values) + 2)))
     if finals:
-        print(f"Best by {metric}: {runs[0].folder}")
+        is_tie = (
+            sum(_place(final, metric)[0] == _place(finals[runs[0].folder], metric)[0] for final in finals.values()) > 1
+        )
+        print(f"Best by {metric}{', with a tie decided by the loss' * is_tie}: {runs[0].folder}")
 
 
 def _place(final: dict[str, Any] | None, metric: str) -> tuple[float, ...]:

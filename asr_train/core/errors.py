@@ -33,6 +33,10 @@ def some(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + more
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def duration(seconds: float) -> str:
     return f"{seconds / 3600:.2f} hours" + (f" ({seconds:.1f} s)" if seconds < 360 else "")
 

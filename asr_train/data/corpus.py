@@ -34,7 +34,7 @@ class Corpus:
 
     @property
     def title(self) -> str:
-        return f"{self.name} (held out)" if self.is_held_out else self.name
+        return f"the held-out part of {self.name}" if self.is_held_out else self.name
 
     def __len__(self) -> int:
         return int(np.count_nonzero(self.chosen))
@@ -99,7 +99,7 @@ def _bounded(corpus: Corpus, hours: float | None) -> Corpus:
         return corpus
     part = sample_of(corpus, 3600 * hours)
     logger.warning(
-        "%s has %s, so %d of its %d utterances are validated on (data.max_valid_hours=%g).",
+        "Since %s has %s, only %d of its %d utterances are validated on (data.max_valid_hours=%g).",
         *(corpus.title, duration(corpus.seconds), len(part), len(corpus), hours),
     )
     return part

@@ -1,5 +1,6 @@
 """A file with a transcript on each line, with or without an ID. A word is never taken for an ID."""
 
+import csv
 import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
@@ -11,6 +12,7 @@ from asr_train.data.manifests import text_files
 
 _NO_WORD = re.compile(r"_|\.(?:wav|flac|mp3|ogg|opus|m4a|sph)$|^\"\S*\\")
 _WITH_A_DIGIT = re.compile(r"(?=.*\d)[!-~]+")  # most IDs are so, but so are B12 and 1999
+_FIRST_CELL = re.compile(r"\s*\"?([^\s|,;\"]+)\"?(\||[,;](?!\d{3}\b))[^\t]*")  # but not that of 1,000
 _MANY_LINES = 5  # so many sentences do not all begin with such a word
 _CHOOSE = "Pass --ids if each line begins with an ID, or --no-ids if it is only text."
 
@@ -33,8 +35,12 @@ class TextLines:
             return False
         if self._is_sclite or all("\t" in line.lstrip() for line in lines) or all(map(_NO_WORD.search, words)):
             return True
-        if not any(text for _, text in self.with_ids()) or (self._are_numbers and len(set(words)) < len(words)):
+        if not any(text for _, text in self.with_ids()):
             return False
+        if self._are_numbers:
+            is_numbered = {word.lstrip("0") or "0" for word in words} <= set(map(str, range(len(words) + 2)))
+            is_regular = is_numbered or len(set(map(len, words))) == 1 or len(words) >= 4 * _MANY_LINES
+            return is_regular and len(set(words)) == len(words)
         return len(words) >= _MANY_LINES or len({re.sub(r"\d+", "0", word) for word in words}) == 1
 
     @property
@@ -65,15 +71,22 @@ class TextLines:
 
     def with_ids(self) -> Iterator[tuple[str, str]]:
         for number, line in self.filled.items():
-            if len(re.findall(r"\t+", line.strip())) > 1:
+            key, *texts = self._cells(line)
+            if len(texts) > 1:
                 message = "there are more than two columns. Add a header that names `id` and `text`"
                 raise text_files.line_error(self.path, number, message)
-            if self._is_sclite:
-                words, _, key = line.strip().removesuffix(")").rpartition("(")
-                yield key, words.strip().removeprefix("<s>").removesuffix("</s>")
-            else:  # after a tab, as `transcribe` prints it, an ID may hold spaces
-                key, *text = line.lstrip().split("\t" if "\t" in line.lstrip() else None, 1)
-                yield read_id(key.strip()), "".join(text)
+            yield key, "".join(texts)
+
+    def _cells(self, line: str) -> list[str]:
+        if self._is_sclite:
+            words, _, key = line.strip().removesuffix(")").rpartition("(")
+            return [key, words.strip().removeprefix("<s>").removesuffix("</s>")]
+        if self._separator:
+            quoting = csv.QUOTE_NONE if self._separator == "|" else csv.QUOTE_MINIMAL
+            return next(csv.reader([line.strip()], delimiter=self._separator, quoting=quoting))
+        # Before a tab, as `transcribe` prints it, an ID may hold spaces.
+        key, *texts = re.split(r"\t+", line.strip()) if "\t" in line.lstrip() else line.split(None, 1)
+        return [read_id(key.strip()), *texts]
 
     def numbered(self) -> Iterator[tuple[str, str]]:
         """An empty line is an empty transcript."""
@@ -84,6 +97,14 @@ class TextLines:
         """sclite's `trn` has the words, then the ID in brackets."""
         ends = (re.search(r"\((\S{1,200})\)\s*$", line[-300:]) for line in self.filled.values())
         return all(end and _may_be_id(end[1]) for end in ends)
+
+    @cached_property
+    def _separator(self) -> str | None:
+        """Of a table without a header, such as LJSpeech's `ID|text`."""
+        starts = [start for line in self.filled.values() if (start := _FIRST_CELL.fullmatch(line))]
+        keys, separators = {start[1] for start in starts}, {start[2] for start in starts}
+        is_table = len(keys) == len(self.filled) and len(separators) == 1 and all(map(_may_be_id, keys))
+        return separators.pop() if is_table else None
 
     @cached_property
     def _possible_ids(self) -> int:

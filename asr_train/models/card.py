@@ -9,7 +9,7 @@ import yaml
 from asr_train.core.errors import duration
 from asr_train.core.writing import replace_text
 from asr_train.models.metadata import ModelMetadata
-from asr_train.scoring.results import telling_rates, title
+from asr_train.scoring.results import extent, telling_rates, title
 
 CARD = "README.md"
 
@@ -65,7 +65,7 @@ def _front_matter(metadata: ModelMetadata, bases: list[str], library: str) -> di
     if (final := record.get("scores", {}).get("final")) and _has_those_scores(record["scores"], library):
         rates = [rate for rate in telling_rates(final) if final[rate] is not None]
         metrics = [{"type": rate, "name": title(rate), "value": round(final[rate], 2)} for rate in rates]
-        dataset = {"name": "The run's own validation set", "type": "custom"}
+        dataset = {"name": f"The run's own validation set, of {extent(final)}", "type": "custom"}
         results = [{"task": {"type": fields["pipeline_tag"]}, "dataset": dataset, "metrics": metrics}]
         fields["model-index"] = metrics and [{"name": "Speech recognition model", "results": results}]
     return {key: value for key, value in fields.items() if value}
@@ -111,7 +111,7 @@ def _scores(record: dict[str, Any], library: str) -> list[str]:
     ]
     return [
         "## Scores",
-        f"Percentages on the validation set of {final['utterances']} utterance(s) and {final['words']} words, "
+        f"Percentages on the validation set of {extent(final)}, "
         "which also chose the weights, so other speech may give worse. A plain rate ignores case and punctuation. "
         f"The decoding was `{scores['decoding']}`.",
         _table(["", *map(title, rates)], cells),

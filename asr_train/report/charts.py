@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from asr_train.core.outputs import Kind
 from asr_train.report.run_log import MOST_EVENTS, RunLog
+from asr_train.scoring.error_rates import PLAIN
 
 PICTURE = Kind("a picture of curves", rb"\x89PNG.{8}IHDR\0\0\x05\x96.*?Matplotlib")  # 1430 pixels wide
 TITLES = {
@@ -18,6 +19,8 @@ TITLES = {
     "valid_loss": "Validation loss",
     "wer": "Validation WER (%)",
     "cer": "Validation CER (%)",
+    "plain_wer": "WER without case, punctuation (%)",
+    "plain_cer": "CER without case, punctuation (%)",
     "reward": "Reward of the samples",
     "valid_reward": "Validation reward",
     "kl": "KL divergence from the reference",
@@ -30,7 +33,7 @@ TITLES = {
     "speed": "Audio seconds per second",
     "wait": "Time lost waiting for data (%)",
 }
-_LOGARITHMIC = ("loss", "valid_loss", "wer", "cer", "grad_norm", "loss_scale")
+_LOGARITHMIC = ("loss", "valid_loss", "wer", "cer", "plain_wer", "plain_cer", "grad_norm", "loss_scale")
 _DASHES: Any = ("-", "--", ":", "-.")
 # SVG text is left for the browser to render in its own fonts. Mathtext is off, because a name may contain `$`.
 _STYLE: Any = {
@@ -71,7 +74,10 @@ def save_png(runs: Sequence[RunLog], path: Path) -> None:
 
 
 def _present(runs: Sequence[RunLog]) -> list[str]:
-    return [quantity for quantity in TITLES if any(key[0] == quantity for run in runs for key in run.curves)]
+    """The plain rates only if they are not the literal ones."""
+    present = {quantity for run in runs for quantity, _ in run.curves}
+    shows_plain = any(run.plain_rates_differ for run in runs)
+    return [quantity for quantity in TITLES if quantity in present and (shows_plain or not quantity.startswith(PLAIN))]
 
 
 def _draw(axes: Axes, quantity: str, runs: Sequence[RunLog]) -> None:
@@ -99,7 +105,7 @@ def _draw(axes: Axes, quantity: str, runs: Sequence[RunLog]) -> None:
             matplotlib.lines.Line2D([], [], color="grey", linestyle=_DASHES[number % 4]) for number in range(len(sets))
         ]
         axes.legend(keys, sets, frameon=False)
-    if quantity in _LOGARITHMIC and 0 < 12 * min(values) < max(values):
+    if quantity in _LOGARITHMIC and 0 < 30 * min(values) < max(values):
         axes.set_yscale("log")
         axes.yaxis.set_minor_formatter("")
     elif min(values) >= 0:

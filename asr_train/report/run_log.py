@@ -55,12 +55,13 @@ class RunLog:
     curves: dict[tuple[str, str], Curve] = field(default_factory=lambda: defaultdict(Curve))  # by quantity and set
     last: JsonRow = field(default_factory=dict)
     best: dict[str, JsonRow] = field(default_factory=dict)  # by set
+    plain_rates_differ: bool = False
     totals: dict[str, float] = field(
         default_factory=lambda: dict.fromkeys(("seconds", "data_wait_seconds", "audio_seconds"), 0.0)
     )
 
     def title_of(self, valid_set: str) -> str:
-        return f"{valid_set} (held out)" if self.settings.get("data.valid_share") else valid_set
+        return f"the held-out part of {valid_set}" if self.settings.get("data.valid_share") else valid_set
 
     def add(self, row: JsonRow) -> None:
         if row["split"] == "train":
@@ -77,8 +78,11 @@ class RunLog:
                 "valid_loss": row["loss"],
                 "wer": row["wer"],
                 "cer": row["cer"],
+                "plain_wer": row.get("plain_wer"),
+                "plain_cer": row.get("plain_cer"),
                 "valid_reward": row.get("reward"),
             }
+            self.plain_rates_differ |= row.get("plain_cer", row["cer"]) != row["cer"]
             score = ranking_score(row, metric) if row["step"] else None  # the starting weights are not ranked
             if score is not None and score <= self.best.get(name, {}).get("score", math.inf):
                 self.best[name] = row | {"score": score}

@@ -102,7 +102,11 @@ def write_results(trainer: Trainer, choice: Choice | None, has_final: bool, repo
         metadata, steps = trainer.writer.run.metadata, result["chosen"]
         record = metadata.training | scores_record(result, trainer.evidence.decoding)
         average(folder, steps, replace(metadata, training=record), final)
-        weights = f"the weights of step {steps[0]}" if len(steps) == 1 else f"the average of steps {steps}"
+        weights = (
+            f"the weights of step {steps[0]}"
+            if len(steps) == 1
+            else f"the average of steps {', '.join(map(str, steps))}"
+        )
         logger.info("Finished at step %d. final/ has %s.", step, weights)
     if "final" in result:
         logger.info("%s", outcome.as_text(result))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from asr_train.audio.augment import Augmenter
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.resume import require_same_run
-from asr_train.core.errors import UserError, duration, some
+from asr_train.core.errors import UserError, counted, duration, some
 from asr_train.core.files import cache_folder, read_json
 from asr_train.core.run_files import CONFIG, MEASURED
 from asr_train.core.schema import flatten
@@ -38,6 +38,7 @@ from asr_train.run.prepare_tokenizer import fresh_tokenizer
 from asr_train.run.provenance import training_record
 from asr_train.run.settings import OF_THE_UPDATES, is_under
 from asr_train.run.stored import read_config
+from asr_train.scoring.verdict import ENOUGH_UTTERANCES
 
 logger = logging.getLogger(__name__)
 
@@ -142,7 +143,7 @@ def prepare(
     metadata = replace(metadata, decoding=decoding, revisions=revisions, training=training_record(config, train))
     logger.info("%s", describe_exports(model))
     if not checkpoint:
-        _warn_of_too_little_data(config, model, train)
+        _warn_of_too_little_data(config, model, train, valid)
     identity = config.identity() | {"fingerprint": fingerprint}
     return Prepared(model, metadata, objective, sampler, valid, transcriber, augmenter, identity, measured, patience)
 
@@ -201,7 +202,14 @@ def _log_changed_settings(config: RunConfig, checkpoint: Path) -> None:
             logger.log(level, "%s was %s, and is %s from here on.", key, before[key], value)
 
 
-def _warn_of_too_little_data(config: RunConfig, model: Recogniser, train: list[Corpus]) -> None:
+def _warn_of_too_little_data(config: RunConfig, model: Recogniser, train: list[Corpus], valid: list[Corpus]) -> None:
+    ranking = next((corpus for corpus in valid if config.checkpoint.valid_set in (None, corpus.name)), None)
+    if ranking is not None and len(ranking) < ENOUGH_UTTERANCES:
+        logger.warning(
+            "With %s to validate on, the choice of final/ and its scores rest largely on chance. %s gives more.",
+            counted(len(ranking), "utterance"),
+            "A higher data.valid_share" if ranking.is_held_out else "A larger data.valid",
+        )
     seconds = sum(corpus.seconds for corpus in train)
     if not (config.init_from.path or model.pretrained) and seconds < 3600 * _HOURS_FROM_SCRATCH:
         logger.warning(
@@ -217,7 +225,9 @@ def _log_summary(sampler: Sampler, valid: list[Corpus], model: Recogniser) -> No
         notes += f", {share:.1%} of each epoch" if len(sampler.corpora) > 1 else ""
         logger.info("Training data %s: %d utterances, %s%s", corpus.name, len(corpus), duration(corpus.seconds), notes)
     for corpus in valid:
-        logger.info("Validation data %s: %d utterances, %s", corpus.title, len(corpus), duration(corpus.seconds))
+        logger.info(
+            "Validation data, %s: %s, %s", corpus.title, counted(len(corpus), "utterance"), duration(corpus.seconds)
+        )
     if not valid:
         logger.warning("There is no data.valid or data.valid_share, so nothing is validated or ranked.")
     trainable, frozen = (sum(p.numel() for p in model.parameters() if p.requires_grad == on) for on in (True, False))

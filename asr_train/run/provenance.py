@@ -10,29 +10,34 @@ from asr_train.run.config import RunConfig
 from asr_train.run.settings import is_under
 from asr_train.scoring.error_rates import PLAIN, UNITS
 
-_SECTIONS = ("seed", "model", "objective", "tokenizer", "text", "optim", "schedule", "decoding", "data.augment")
+_SECTIONS = ("seed", "model", "objective", "tokenizer", "text", "optim", "schedule", "data.augment")
 _MORE = ("data.step_seconds", "train.max_steps", "train.max_epoch", "train.grad_clip", "checkpoint.metric")
 # Any other setting that takes text may name a file, or code of the user's.
 _WORDS = (
     *("model.language", "model.task", "model.window", "objective.name", "tokenizer.kind", "text.unicode", "text.case"),
-    *("optim.name", "schedule.name", "schedule.warmup_steps", "decoding.method", "checkpoint.metric"),
+    *("optim.name", "schedule.name", "schedule.warmup_steps", "checkpoint.metric"),
 )
 _SCORES = (*UNITS, *(PLAIN + rate for rate in UNITS), "utterances", "words")
 
 
 def training_record(config: RunConfig, corpora: list[Corpus]) -> dict[str, Any]:
-    entries = config.data.corpora("train").values()
+    entries, language = config.data.corpora("train").values(), getattr(config.model, "language", None)
     data = [
         {
             "name": entry.name,  # the default name comes from a path
             "utterances": len(corpus),
             "seconds": round(corpus.seconds, 1),
-            "languages": sorted(filter(None, corpus.index.meta["languages"])),
+            "languages": sorted({each or language for each in corpus.index.meta["languages"]} - {None}),
         }
         for entry, corpus in zip(entries, corpora, strict=True)
     ]
     family = config.model.family if config.model.family in BUILT_IN else "a class of its own"
-    settings = {key: value for key, value in flatten(asdict(config)).items() if _is_public(key, value)}
+    unused = _unused(config)
+    settings = {
+        key: value
+        for key, value in flatten(asdict(config)).items()
+        if _is_public(key, value) and not key.startswith(unused)
+    }
     return {"loads_weights": bool(config.init_from.path), "data": data, "settings": {"model.family": family} | settings}
 
 
@@ -41,6 +46,13 @@ def scores_record(outcome: dict[str, Any], decoding: dict[str, Any]) -> dict[str
     method = decoding["method"] + (" with a language model" if decoding["lm"] else "")
     words = {"decoding": method} | {key: outcome[key] for key in ("summary",) if key in outcome}
     return {"scores": scores | words} if scores else {}
+
+
+def _unused(config: RunConfig) -> tuple[str, ...]:
+    """How the keys begin that have had no effect."""
+    augment = config.data.augment
+    lacking = {"noise": not augment.noise_dir, "reverb": not augment.reverb_dir}
+    return ("tokenizer.grow", *(f"data.augment.{kind}" for kind in lacking if lacking[kind]))
 
 
 def _is_public(key: str, value: Any) -> bool:

@@ -161,10 +161,11 @@ def _already_finished(job: Job, step: int, ranks: Ranks) -> TrainingResult:
         require_same_run(last, config.identity(), apart_from=[f"model.{key}" for key in config.model.source_keys])
         open_data(config, last, ranks)  # new data must not pass for trained on
     logger.info(
-        "The run in %s has already finished, at step %d, so nothing is changed. To train on, raise its limit, such as "
-        "train.max_epoch. To start anew, choose another output_dir.",
+        "The run in %s has already finished, at step %d, so nothing is changed. To train on, raise %s. "
+        "To start anew, choose another output_dir.",
         folder,
         step,
+        "train.max_steps" if step == config.train.max_steps else "its limit, such as train.max_epoch",
     )
     if unused := [key for key in job.changed if not is_under(key, OF_THE_MACHINE)]:
         logger.warning("The new value of %s has no effect, and is not stored.", some(unused))

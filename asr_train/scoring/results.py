@@ -7,6 +7,7 @@ from unicodedata import combining, east_asian_width
 
 import numpy as np
 
+from asr_train.core.errors import counted
 from asr_train.core.id_lines import written_id
 from asr_train.core.outputs import Kind
 from asr_train.scoring.error_rates import PLAIN, UNITS, Pair, align, count_all, percentage, totals
@@ -74,6 +75,10 @@ def describe_comparison(comparison: Result) -> str:
 
 def describe_test(test: Result) -> str:
     return f"{test['difference']:+.2f} points{_span(test['interval'])}, p = {test['p_value']:.2g}"
+
+
+def extent(result: Result) -> str:
+    return f"{counted(result['words'], 'word')} in {counted(result['utterances'], 'utterance')}"
 
 
 def telling_rates(*results: Result) -> list[str]:

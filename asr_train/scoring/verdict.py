@@ -4,11 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from asr_train.core.errors import counted
 from asr_train.scoring.error_rates import Pair, count_errors
 from asr_train.scoring.results import SIGNIFICANT, Result, compare, describe_test, title
 
 # With fewer, only a gain or loss of about a quarter of the errors could show.
 ENOUGH_UNITS, ENOUGH_UTTERANCES = 1000, 30
+_ADVICE = {
+    "worse": "Keep the starting model, or try a lower optim.lr or more data.",
+    "too_few_words": f"It takes about {ENOUGH_UNITS:,} words in {ENOUGH_UTTERANCES} utterances to validate on.",
+    "no_gain": "Try more data, or more steps.",
+}
 
 
 def judge(before: Sequence[Pair], after: Sequence[Pair]) -> Result:
@@ -26,25 +32,24 @@ def judge(before: Sequence[Pair], after: Sequence[Pair]) -> Result:
     elif fell:
         verdict, sentence = "better", f"Training helped: {fell} fell by more than chance would explain."
     elif rose:
-        verdict = "worse"
-        sentence = (
-            f"Training made the model worse: {rose} rose by more than chance would explain. Keep the starting model, "
-            "or try a lower optim.lr or more data."
-        )
+        verdict, sentence = "worse", f"Training made the model worse: {rose} rose by more than chance would explain."
     elif units < ENOUGH_UNITS or len(after) < ENOUGH_UTTERANCES:
-        verdict, size = "too_few_words", f"{units} {'words' if words == 'wer' else 'words and characters'}"
+        size = counted(units, "word") if words == "wer" else f"{units:,} words and characters"
         shown = "The model makes more errors than at the start, but" if seems_worse else "No gain is shown, and"
-        sentence = (
-            f"{shown} there are too few words to tell: {size} in {len(after)} utterance(s). Validate on at least "
-            f"{ENOUGH_UNITS:,} words in {ENOUGH_UTTERANCES} utterances."
-        )
+        verdict = "too_few_words"
+        sentence = f"{shown} there are too few words to tell: {size} in {counted(len(after), 'utterance')}."
     else:
-        verdict = "no_gain"
-        sentence = "Training brought no gain: the difference may be chance. Try more data, or more steps."
+        verdict, sentence = "no_gain", "Training brought no gain: the difference may be chance."
     if not fell and _has_moved(comparison[words], -1):
         sentence += f" The {title(words)} with case and punctuation did fall."
     changes = [f"{name} {describe_test(test)}" for name, test in tests.items() if test["difference"] is not None]
-    return {"verdict": verdict, "summary": sentence, "changes": changes, "comparison": comparison}
+    return {
+        "verdict": verdict,
+        "summary": sentence,
+        "advice": _ADVICE.get(verdict, ""),
+        "changes": changes,
+        "comparison": comparison,
+    }
 
 
 def examples(before: Sequence[Pair], after: Sequence[Pair], most: int = 3) -> list[dict[str, str | None]]:

@@ -10,6 +10,7 @@ from asr_train.training.validation import ScoredSet
 
 logger = logging.getLogger(__name__)
 
+BLANK_STEPS = 300  # a new CTC model may write nothing for so long
 _SMOOTHING = 0.7  # of the training loss, from one logged step to the next
 _SLOWER = "Try a third of optim.lr, or a longer schedule.warmup_steps."
 

@@ -19,7 +19,7 @@ from asr_train.engine.memory import peak_bytes
 from asr_train.objectives.contract import Objective
 from asr_train.optim.schedule import Schedule
 from asr_train.scoring.ranking import ranking_score
-from asr_train.training.advice import Advice
+from asr_train.training.advice import BLANK_STEPS, Advice
 from asr_train.training.config import TrainConfig
 from asr_train.training.evidence import Evidence
 from asr_train.training.memory import accumulate_within_memory
@@ -173,7 +173,7 @@ class Trainer:
         else:  # the starting weights are not the run's result, so they are not ranked
             self.evidence.note_start(validation)
         if self.engine.ranks.is_main:
-            is_warm = step > self.schedule.config.warmup(self.pace.total_steps) or self.finished
+            is_warm = step > max(self.schedule.config.warmup(self.pace.total_steps), BLANK_STEPS) or self.finished
             self.advice.on_validation(
                 step, validation.ranking, not progress.validations_since_best, is_warm, self.finished
             )

@@ -6,7 +6,7 @@ from asr_train.core.jsonl import finite
 from asr_train.core.terminal import aligned, quoted, rounded
 from asr_train.scoring import verdict
 from asr_train.scoring.error_rates import Pair
-from asr_train.scoring.results import score, telling_rates, title
+from asr_train.scoring.results import extent, score, telling_rates, title
 from asr_train.training.evidence import Evidence
 from asr_train.training.final_choice import Choice
 from asr_train.training.progress import Progress
@@ -56,9 +56,7 @@ def table(outcome: Outcome) -> list[list[str]]:
 
 
 def heading(outcome: Outcome) -> str:
-    return "Validation on {}, with {utterances} utterance(s) and {words} words".format(
-        outcome["validated_on"], **outcome["final"]
-    )
+    return f"Validation on {outcome['validated_on']}, with {extent(outcome['final'])}"
 
 
 def as_text(outcome: Outcome) -> str:
@@ -66,8 +64,8 @@ def as_text(outcome: Outcome) -> str:
     for example in outcome.get("examples", ()):
         lines += ["", *(f"  {key + ':':6} {quoted(example[key])}" for key in ("said", "start", "final"))]
     if "verdict" in outcome:
-        lines += ["", *(f"Change in {each}" for each in outcome["changes"]), outcome["summary"]]
-    return "\n".join(lines)
+        lines += ["", *(f"Change in {each}" for each in outcome["changes"]), outcome["summary"], outcome["advice"]]
+    return "\n".join(lines).rstrip()
 
 
 def _intervals(pairs: list[Pair]) -> Outcome:

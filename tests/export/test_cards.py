@@ -31,7 +31,7 @@ def test_a_card_has_base_data_settings_and_scores_and_nothing_private(tmp_path, 
             "a local folder",
         ):
             assert words in card.text
-        for private in (tmp_path.parent, hub, "secret", "hush", "train0"):
+        for private in (tmp_path.parent, hub, "secret", "hush", "train0", "noise", "beam", "Try", "It takes"):
             assert str(private) not in card.content
     for file in (tmp_path / "hf").glob("*.json"):
         assert str(tmp_path.parent) not in file.read_text()

@@ -1,6 +1,7 @@
 """Vocabularies that grow, and text that the tokenizer's own decoding makes."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -115,3 +116,9 @@ def test_the_same_tokenizer_setting_keeps_one_that_fell_short_of_its_size(tmp_pa
     first = Run(tmp_path / "first", train_set, "tokenizer=bpe", *UNTRAINED).train()
     second = first.again(tmp_path / "second", f"init_from.path={first.folder}", f"data.train={valid_set}").train()
     assert load_tokenizer(second.folder / "final").pieces() == load_tokenizer(first.folder / "final").pieces()
+
+
+def test_a_start_of_another_shape_names_the_settings_that_make_it_fit(tmp_path, trained, train_set):
+    run = Run(tmp_path, train_set, f"init_from.path={trained.folder}", "model.width=48", "model.kernel=7")
+    settings = re.search(r"\(it has (.*?)\)", run.attempt().refused("model.width=32").err)[1]
+    run.train(*settings.split(), *UNTRAINED)

@@ -50,7 +50,8 @@ def test_a_finished_run_has_a_page_with_playable_audio_and_text_kept_as_text(pag
     assert [url for url in requests if not url.startswith("data:")] == [page.url]
     assert page.locator("img, b, i, script").count() == 0
     assert MARKUP in page.locator(".alignment").first.inner_text()
-    assert page.locator("figure svg").count() == 8
+    assert page.locator("figure svg").count() == 10
+    assert "CER without case, punctuation (%)" in page.locator("figcaption").all_inner_texts()
     assert "resume" in page.locator("#events").text_content()
     assert page.locator(".confusions tr").count() > 4
     marked = page.locator(".alignment .deleted").first
@@ -121,8 +122,8 @@ def test_the_page_is_current_during_a_run_and_after_a_stop(page, tmp_path, train
     for file, state in ((tmp_path / "then.html", "running, step 2"), (run.folder / "report.html", "stopped, step 3")):
         page.goto(file.as_uri())
         assert state in page.locator("#runs").inner_text()
-        assert "train (held out), step 2" in page.locator("#runs").inner_text()
-    assert "validation on train (held out)" in run.last.err
+        assert "the held-out part of train, step 2" in page.locator("#runs").inner_text()
+    assert "validation on the held-out part of train" in run.last.err
 
 
 def test_the_verdict_is_at_the_top(page, tmp_path, trained, runs, train_set):

@@ -51,7 +51,7 @@ SAID = "Open the old door, now."
 def test_verdicts(before, after, copies, verdict, words):
     found = judge(*([Pair("", SAID, heard)] * copies for heard in (before, after)))
     assert found["verdict"] == verdict
-    assert words in found["summary"]
+    assert words in found["summary"] + found["advice"]
 
 
 def test_the_examples_do_not_flatter():
