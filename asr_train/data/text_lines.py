@@ -82,6 +82,7 @@ class TextLines:
             words, _, key = line.strip().removesuffix(")").rpartition("(")
             return [key, words.strip().removeprefix("<s>").removesuffix("</s>")]
         if self._separator:
+            csv.field_size_limit(text_files.MAX_LINE_CHARACTERS)
             quoting = csv.QUOTE_NONE if self._separator == "|" else csv.QUOTE_MINIMAL
             return next(csv.reader([line.strip()], delimiter=self._separator, quoting=quoting))
         # Before a tab, as `transcribe` prints it, an ID may hold spaces.

@@ -64,8 +64,8 @@ def test_mistakes_are_found_before_any_run(train_set, arguments, words):
 @pytest.mark.slow
 def test_a_sweep_outlives_a_failure_resumes_and_ranks(tmp_path, train_set, valid_set):
     single = Run(tmp_path / "single", train_set, f"data.valid={valid_set}", "train.max_steps=30", "optim.lr=1e-2")
-    arguments = ["train", "-m", *single.settings[:-1], f"output_dir={tmp_path}/sweep", "optim.lr=1e30,1e-5,1e-2"]
-    runs = {rate: single.again(tmp_path / f"sweep/optim.lr={rate}") for rate in ("1e-2", "1e-5", "1e30")}
+    arguments = ["train", "-m", *single.settings[:-1], f"output_dir={tmp_path}/sweep", "optim.lr=1e6,1e-5,1e-2"]
+    runs = {rate: single.again(tmp_path / f"sweep/optim.lr={rate}") for rate in ("1e-2", "1e-5", "1e6")}
     job = Job(main, arguments, env={"FAULT": "slow:*"})
     runs["1e-5"].wait_for_step(2)
     os.kill(job.ranks[0].pid, signal.SIGTERM)
@@ -74,7 +74,7 @@ def test_a_sweep_outlives_a_failure_resumes_and_ranks(tmp_path, train_set, valid
     outcome = Job(main, arguments).wait()
     _, *rows, best = (line.split() for line in outcome.out.splitlines())
     assert [row[:3] for row in rows[:2]] == [["1", "1e-2", "finished"], ["2", "1e-5", "finished"]]
-    assert (outcome.status, rows[2][:2], best[-1]) == (2, ["1e30", "failed"], str(runs["1e-2"].folder))
+    assert (outcome.status, rows[2][:2], best[-1]) == (2, ["1e6", "failed"], str(runs["1e-2"].folder))
     assert_identical(runs["1e-2"], single.train())
     assert all(str(run.folder) in (tmp_path / "sweep/report.html").read_text() for run in runs.values())
     before = contents(runs["1e-2"].folder)

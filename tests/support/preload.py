@@ -1,5 +1,6 @@
 """What the fork server imports once, so that no rank has to."""
 
+import gc
 import importlib
 import os
 
@@ -28,3 +29,4 @@ if not torch.cuda.is_available():
 # The first use of each takes a good part of a small run's time.
 training_job(Command(SMALL))
 NAMED["basic"]("")
+gc.freeze()  # or each rank's first collection would copy all of the server's memory

@@ -85,7 +85,7 @@ def test_whisper_trains_for_a_few_epochs_unless_it_is_given_a_limit(tmp_path, li
 
 
 def test_a_run_that_fails_says_why_and_its_report_agrees(tmp_path, train_set, valid_set):
-    run = Run(tmp_path, train_set, f"data.valid={valid_set}", "optim.lr=1e30", "train.report=true")
+    run = Run(tmp_path, train_set, f"data.valid={valid_set}", "optim.lr=1e6", "train.report=true")
     run.attempt("train.max_steps=40").refused("not finite")
     assert warnings_of(run).keys() == {"is diverging", "too little to start from scratch"}
     assert "failed" in (tmp_path / "report.html").read_text()
