@@ -33,7 +33,7 @@ from asr_train.models.sources import forget_branches
 from asr_train.objectives.builder import RunContext, objective_builder
 from asr_train.objectives.contract import Objective
 from asr_train.run.config import RunConfig
-from asr_train.run.prepare_model import as_started, fresh_model, movable_sources, resumed_model
+from asr_train.run.prepare_model import as_started, fresh_model, movable_sources, resumed_model, with_language_of_clips
 from asr_train.run.prepare_tokenizer import fresh_tokenizer
 from asr_train.run.provenance import training_record
 from asr_train.run.settings import OF_THE_UPDATES, is_under
@@ -106,6 +106,8 @@ def prepare(
         raise UserError(f"checkpoint.valid_set: {config.checkpoint.valid_set} has no transcripts. Choose another.")
     if checkpoint:
         _log_changed_settings(config, checkpoint)
+    identity = config.identity()  # of the command, which a resumed run is compared with
+    config = with_language_of_clips(config, train + valid, checkpoint)
     data = config.data
     if data.skip_missing and measured.absent_share > data.max_skipped_share:
         raise UserError(
@@ -144,7 +146,7 @@ def prepare(
     logger.info("%s", describe_exports(model))
     if not checkpoint:
         _warn_of_too_little_data(config, model, train, valid)
-    identity = config.identity() | {"fingerprint": fingerprint}
+    identity |= {"fingerprint": fingerprint}
     return Prepared(model, metadata, objective, sampler, valid, transcriber, augmenter, identity, measured, patience)
 
 

@@ -109,6 +109,20 @@ def test_whisper_skips_what_does_not_fit_and_still_scores_it(tmp_path, new_run):
     new_run(tmp_path / "other", "whisper", *settings, data=data).attempt().refused("the data's language 'xx'")
 
 
+def test_whisper_takes_its_language_from_the_names_of_common_voice_clips(tmp_path, new_run):
+    data = tone_corpus(tmp_path / "data", 4)
+    rows = [row | {"id": f"common_voice_zh-CN_{number}"} for number, row in enumerate(read_rows(data))]
+    write_rows(data, rows)
+    told = new_run(tmp_path / "told", "whisper", "model.language=zh-CN", data=data).train("train.max_steps=2")
+    run = new_run(tmp_path / "run", "whisper", "model.language=null", data=data).train("train.max_steps=1")
+    assert "model.language is zh-CN" in run.last.err
+    run.train("train.max_steps=2")
+    assert run.column("loss") == told.column("loss")
+    assert json.loads((run.folder / "final/model.json").read_text())["model"]["language"] == "zh-CN"
+    write_rows(data, [*rows[:-1], rows[-1] | {"id": "common_voice_de_1"}])
+    run.again(tmp_path / "mixed").attempt().refused("Set model.language")
+
+
 @pytest.mark.parametrize(
     ("family", "setting", "message"),
     [

@@ -1,5 +1,6 @@
 """A Common Voice TSV, with its audio in clips/."""
 
+import re
 from collections.abc import Iterator
 
 from asr_train.core.errors import UserError
@@ -8,6 +9,7 @@ from asr_train.data.manifests.source import Source
 from asr_train.data.manifests.text_files import table
 
 _COLUMNS = ("path", "sentence")
+_CLIP_NAME = re.compile(r"common_voice_([A-Za-z-]+)_\d+")
 
 
 def recognises(source: Source) -> bool:
@@ -32,3 +34,9 @@ def read(source: Source) -> Iterator[Utterance]:
             record.label("client_id"),
             record.label("locale"),
         )
+
+
+def locale_in_name(utterance: Utterance) -> str | None:
+    """Early releases have no column for it. It is kept out of the rows, whose labels checkpoints hold a hash of."""
+    found = _CLIP_NAME.search(utterance.id)
+    return found[1] if found else None

@@ -95,7 +95,10 @@ class Whisper(Pretrained):
             self.prefixes.task_token(task)
         tokens = [self.prefixes.language_token(each) for each in languages]
         if training and self.prefixes.multilingual and None in tokens:
-            raise UserError("Some utterances have no language, and Whisper is trained with one. Set model.language=en.")
+            raise UserError(
+                "Some utterances have no language, and Whisper is trained with one. "
+                "Set model.language to the one that they are in, such as en or zh."
+            )
 
     def encode(self, batch: Batch) -> Encoded:
         """For a speech LLM: the frames of the clip itself, without the silence after it."""
