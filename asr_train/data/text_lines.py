@@ -83,8 +83,8 @@ class TextLines:
             return [key, words.strip().removeprefix("<s>").removesuffix("</s>")]
         if self._separator:
             csv.field_size_limit(text_files.MAX_LINE_CHARACTERS)
-            quoting = csv.QUOTE_NONE if self._separator == "|" else csv.QUOTE_MINIMAL
-            return next(csv.reader([line.strip()], delimiter=self._separator, quoting=quoting))
+            quote = None if self._separator == "|" else '"'
+            return next(csv.reader([line.strip()], delimiter=self._separator, quotechar=quote))
         # Before a tab, as `transcribe` prints it, an ID may hold spaces.
         key, *texts = re.split(r"\t+", line.strip()) if "\t" in line.lstrip() else line.split(None, 1)
         return [read_id(key.strip()), *texts]

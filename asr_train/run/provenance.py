@@ -27,7 +27,7 @@ def training_record(config: RunConfig, corpora: list[Corpus]) -> dict[str, Any]:
             "name": entry.name,  # the default name comes from a path
             "utterances": len(corpus),
             "seconds": round(corpus.seconds, 1),
-            "languages": sorted({each or language for each in corpus.index.meta["languages"]} - {None}),
+            "languages": sorted(filter(None, {each or language for each in corpus.index.meta["languages"]})),
         }
         for entry, corpus in zip(entries, corpora, strict=True)
     ]
