@@ -22,6 +22,8 @@ from asr_train.training.result import read_result
 
 logger = logging.getLogger(__name__)
 
+_CER_OF_CHANCE = 80  # random letters get a few right, and must not outrank a model that is learning but still blank
+
 
 def sweep(command: Command, options: Namespace) -> int:
     """Each run has processes of its own, so one that fails does not end the others. Returns the worst status."""
@@ -85,11 +87,11 @@ def _show(runs: list[SweptRun], failed: set[Path]) -> None:
 
 
 def _place(final: dict[str, Any] | None, metric: str) -> tuple[float, ...]:
-    """The loss decides between runs whose output is all wrong."""
+    """The loss decides between runs whose output is no better than chance."""
     if final is None:
         return (math.inf,) * 3
     rate, loss = (math.inf if final[key] is None else final[key] for key in (metric, "loss"))
-    return (min(rate, 100) if metric == "plain_cer" else rate), loss
+    return (min(rate, _CER_OF_CHANCE) if metric == "plain_cer" else rate), loss
 
 
 def _cells(result: dict[str, Any], columns: list[str]) -> list[str]:

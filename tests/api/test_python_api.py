@@ -61,6 +61,7 @@ def returns_large_blocks():
 def several_runs(first, second, pretrained, valid_set):
     import hydra
 
+    gc.unfreeze()  # the fork server's doing, which a user's process does not have
     signal.signal(signal.SIGTERM, lambda *_: None)
     torch.set_float32_matmul_precision("medium")
     torch.set_grad_enabled(False)

@@ -50,8 +50,7 @@ def test_a_finished_run_has_a_page_with_playable_audio_and_text_kept_as_text(pag
     assert [url for url in requests if not url.startswith("data:")] == [page.url]
     assert page.locator("img, b, i, script").count() == 0
     assert MARKUP in page.locator(".alignment").first.inner_text()
-    assert page.locator("figure svg").count() == 10
-    assert "CER without case, punctuation (%)" in page.locator("figcaption").all_inner_texts()
+    assert page.locator("figure svg").count() == 8
     assert "resume" in page.locator("#events").text_content()
     assert page.locator(".confusions tr").count() > 4
     marked = page.locator(".alignment .deleted").first
@@ -72,6 +71,15 @@ def test_runs_are_overlaid_with_the_settings_that_differ(tmp_path, page, runs):
     assert page.locator("audio, b").count() == 0
     assert all(colour in page.locator("figure svg").first.inner_html() for colour in ("#1f77b4", "#ff7f0e"))
     assert (tmp_path / "both.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_rates_without_case_and_punctuation_are_drawn_if_they_differ(tmp_path, page, runs):
+    shutil.copy(runs[0] / "config.yaml", tmp_path)
+    rows = read_rows(runs[0] / "metrics.jsonl")
+    write_rows(tmp_path / "metrics.jsonl", [row | {"plain_cer": 1.0} if "cer" in row else row for row in rows])
+    command("report", tmp_path).succeeded()
+    page.goto((tmp_path / "report.html").as_uri())
+    assert "CER without case, punctuation (%)" in page.locator("figcaption").all_inner_texts()
 
 
 def test_a_long_log_gives_a_small_page_with_true_means(tmp_path, runs):
@@ -134,7 +142,7 @@ def test_the_verdict_is_at_the_top(page, tmp_path, trained, runs, train_set):
         .result()
     )
     page.goto((tmp_path / "report.html").as_uri())
-    assert page.locator("h1 + #outcome .verdict").inner_text() == result["summary"]
+    assert page.locator("h1 + #outcome .verdict").inner_text() == f"{result['summary']} {result['advice']}"
     assert f"{result['final']['cer']:.2f}" in page.locator(".chosen").inner_text()
     assert page.locator("#outcome dl").count() == 3
     assert page.locator("img, b, i, script").count() == 0
