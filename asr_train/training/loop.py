@@ -205,7 +205,8 @@ class Trainer:
     def expect_average(self) -> None:
         """It reads the weights of each checkpoint that it averages, so it gets a save's time for each."""
         seconds = self.config.save_timeout_seconds
-        self.watchdog.expect("the final average", seconds, "train.save_timeout_seconds", self.saving.avg_nbest_model)
+        averaged = min(self.saving.avg_nbest_model, max(self.progress.position.step, 1))
+        self.watchdog.expect("the final average", seconds, "train.save_timeout_seconds", averaged)
 
     def expect_step(self, activity: str = "a step") -> None:
         self.watchdog.expect(activity, self.config.step_timeout_seconds, "train.step_timeout_seconds")
