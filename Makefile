@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: install demo test test-slow gpu-check lint
+.PHONY: install demo test test-slow test-all gpu-check lint
 
 install: .venv/.installed
 
@@ -18,7 +18,10 @@ test: install
 	$(PYTEST) -m "not slow"
 
 test-slow: install
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not exhaustive"
+
+test-all: install
+	$(PYTEST)
 
 gpu-check: install
 	@$(BIN)/python benchmarks/gpu_check.py

@@ -53,17 +53,20 @@ def test_the_aishell_recipe_reads_the_public_layout(tmp_path):
     assert [row["text"] for row in read_rows(tmp_path / "run/data/test.jsonl")] == ["你好世界"] * 2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("name", "corpus"), [("librispeech", "librispeech"), ("commonvoice", "commonvoice/zh-CN")])
 def test_recipes_run_on_real_samples(tmp_path, real_data, name, corpus):
     small = ("model=conformer_tiny", "train.max_steps=1", "data.step_seconds=20")
     assert "CER" in recipe(name, tmp_path, "--corpus", real_data / corpus, *small).succeeded().out
 
 
+@pytest.mark.exhaustive
 def test_the_gpu_benchmark_runs_in_small():
     table = finish(program("python", CHECKOUT / "benchmarks/gpu.py", "--device", "cpu", "--tiny")).succeeded().out
     assert [float(line.split("|")[2]) > 0 for line in table.splitlines()[-4:]] == [True] * 4
 
 
+@pytest.mark.exhaustive
 def test_the_open_vocabulary_recipe_prints_its_test_rates(tmp_path, real_data):
     recipe("librispeech_3h", tmp_path).refused("--corpus")
     small = ("model=conformer_tiny", "train.max_steps=1")

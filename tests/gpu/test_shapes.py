@@ -66,7 +66,10 @@ def train_and_count_graphs(arguments):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", [CPU, pytest.param(CUDA, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("family", "backend", "kinds"), [(None, "inductor", 1), ("whisper", "aot_eager", 2)])
+@pytest.mark.parametrize(
+    ("family", "backend", "kinds"),
+    [pytest.param(None, "inductor", 1, marks=pytest.mark.exhaustive), ("whisper", "aot_eager", 2)],
+)
 def test_each_kind_of_block_compiles_once_and_validation_never(
     tmp_path, new_run, many_lengths, valid_set, device, family, backend, kinds
 ):

@@ -19,7 +19,13 @@ def train_with_the_example_on_the_path(arguments):
     train_main(arguments)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [
+        each if each in ("whisper", "speech_llm") else pytest.param(each, marks=pytest.mark.exhaustive)
+        for each in FAMILIES
+    ],
+)
 @pytest.mark.slow
 def test_each_family_passes_from_engine_to_engine_as_one_run(tmp_path, new_run, valid_set, family):
     settings = (f"data.valid={valid_set}", "train.validate_interval=2", "checkpoint.metric=loss")

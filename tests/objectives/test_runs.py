@@ -59,11 +59,11 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path, train_set, valid_set, hybrid
     ("objective", "family"),
     [
         ("distill", "decoder"),
-        ("dpo", "ctc"),
+        pytest.param("dpo", "ctc", marks=pytest.mark.exhaustive),
         ("grpo", "ctc"),
-        ("grpo", "decoder"),
+        pytest.param("grpo", "decoder", marks=pytest.mark.exhaustive),
         ("dpo", "speech_llm"),
-        ("grpo", "whisper"),
+        pytest.param("grpo", "whisper", marks=pytest.mark.exhaustive),
     ],
 )
 @pytest.mark.slow

@@ -40,12 +40,23 @@ CLIP, LR = 0.5, 1e-3
 TOLERANCES = {"fp32": 1e-4, "bf16": 8e-2, "fp16": 1.5e-2}
 
 
+def wholes(engine, wanted):
+    """Of (name, optimizer state or None), on every rank, put together without the engine's own exchange."""
+    own = [engine.part(name, state).detach().cpu() for name, state in wanted]
+    flats = [
+        torch.full((engine.shapes[name].numel(),), torch.nan, dtype=part.dtype)
+        for (name, _), part in zip(wanted, own, strict=True)
+    ]
+    # As arrays and all at once, since tensors are slow to pickle. A double holds every type's values.
+    sent = [(engine.span(name), part.double().numpy()) for (name, _), part in zip(wanted, own, strict=True)]
+    for parts in engine.ranks.gather(sent):
+        for flat, (span, part) in zip(flats, parts, strict=True):
+            flat[span.start : span.stop] = torch.from_numpy(part)
+    return [flat.view(engine.shapes[name]) for (name, _), flat in zip(wanted, flats, strict=True)]
+
+
 def whole(engine, name, state=None):
-    """On every rank, put together without the engine's own exchange."""
-    flat = torch.full((engine.shapes[name].numel(),), torch.nan, dtype=engine.part(name, state).dtype)
-    for span, part in engine.ranks.gather((engine.span(name), engine.part(name, state).cpu().clone())):
-        flat[span.start : span.stop] = part
-    return flat.view(engine.shapes[name])
+    return wholes(engine, [(name, state)])[0]
 
 
 def check(settings, folder):
@@ -78,9 +89,9 @@ def _check(config, folder):
         return supervised_gradient(engine, own).over(engine.ranks).total(), engine.update(LR)
 
     def state_of(engine):
-        weights = {name: whole(engine, name) for name in engine.shapes}
-        moments = ((name, moment) for name in engine.trainable for moment in ("exp_avg", "exp_avg_sq"))
-        return weights | {f"{name}.{moment}": whole(engine, name, moment) for name, moment in moments}
+        wanted = {name: (name, None) for name in engine.shapes}
+        wanted |= {f"{name}.{each}": (name, each) for name in engine.trainable for each in ("exp_avg", "exp_avg_sq")}
+        return dict(zip(wanted, wholes(engine, list(wanted.values())), strict=True))
 
     reference, engine = new_model(), new_engine(new_model())
     optimizer, start = plain_optimizer(reference, LR), copy.deepcopy(dict(reference.named_parameters()))
@@ -102,7 +113,7 @@ def _check(config, folder):
         assert math.isclose(update.grad_norm, norm, rel_tol=tolerance)
         assert (update.loss_scale is not None) == (precision == "fp16")
         moments = [optimizer.state[weight]["exp_avg"] for weight in trained.values()]
-        assert distance([whole(engine, name, "exp_avg") for name in trained], moments) < 2 * tolerance
+        assert distance(wholes(engine, [(name, "exp_avg") for name in trained]), moments) < 2 * tolerance
     assert set(computed) == {DTYPES[precision]}
     moved = [whole(engine, name) - start[name] for name in trained]
     assert distance(moved, [trained[name] - start[name] for name in trained]) < max(0.05, 5 * tolerance)

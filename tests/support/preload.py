@@ -17,6 +17,7 @@ for module in (
     "asr_train.engine.fsdp",
     "tests.support.tiny_models",
     "peft",
+    "torch._inductor.compile_fx",  # DeepSpeed's optimizers import it, which takes seconds
 ):
     importlib.import_module(module)
 
