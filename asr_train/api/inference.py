@@ -12,7 +12,7 @@ import soxr
 from torch import Tensor
 
 from asr_train.audio import reading
-from asr_train.audio.segmentation import ReadSamples
+from asr_train.audio.segmentation import ReadSamples, part_of
 from asr_train.core.batch import Row
 from asr_train.core.errors import UserError, suggest
 from asr_train.core.files import cache_folder
@@ -158,11 +158,7 @@ def _clip(audio: Any, place: int, sample_rate: int, language: str | None) -> tup
             raise UserError("Samples must be one channel of floating-point numbers from -1 to 1.")
         samples = soxr.resample(samples.astype(np.float32), sample_rate, SAMPLE_RATE)
         row = Row(Utterance(f"clip {place}", AudioRef(""), language=language), len(samples), place=place)
-        read = partial(_part, samples)
+        read = partial(part_of, samples)
     if row.samples < SHORTEST_SAMPLES:
         raise UserError(f"The audio of {row.utterance.id} is under 0.025 s, which is too short to transcribe.")
     return row, read
-
-
-def _part(samples: np.ndarray, start: int, count: int) -> np.ndarray:
-    return samples[start : start + count]

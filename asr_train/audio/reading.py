@@ -19,9 +19,8 @@ import soxr
 from asr_train.core.problems import Problem, Reason
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef
 
-AUDIO_SUFFIXES = frozenset(
-    {".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".mp4", ".aac", ".webm", ".wma", ".sph", ".aiff"}
-)
+_SOUND = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".wma", ".sph", ".aiff")
+AUDIO_SUFFIXES = frozenset({*_SOUND, ".mp4", ".webm", ".mkv", ".mov", ".m4v"})
 # FFmpeg also knows playlist formats, which would make it open other files and URLs.
 _PYAV_OPTIONS = {"format_whitelist": "mov,matroska,asf,aac,mp3,ogg,wav,flac,nistsphere"}
 _ONE_COMMAND_AT_A_TIME = threading.Lock()  # or threads that read one recording's segments would each run it

@@ -16,10 +16,20 @@ def cut_at_pauses(read: ReadSamples, total: int, longest: int) -> Iterator[np.nd
     start = 0
     while total - start > longest:
         # The cut is sought in the second half, but early enough to leave the last segment a sixth of the longest.
-        samples, first, last = read(start, longest), longest // 2, min(longest, total - start - longest // 6)
-        window = min(_WINDOW, last - first)
-        energy = sliding_window_view(np.square(samples[first:last]), window)[::_HOP].sum(1)
-        cut = first + _HOP * int(energy.argmin()) + window // 2
+        samples = read(start, longest)
+        cut = quietest(samples, longest // 2, min(longest, total - start - longest // 6))
         yield samples[:cut]
         start += cut
     yield read(start, total - start)
+
+
+def quietest(samples: np.ndarray, first: int, last: int) -> int:
+    """The middle of the quietest stretch between two samples."""
+    window = min(_WINDOW, last - first)
+    energy = sliding_window_view(np.square(samples[first:last]), window)[::_HOP].sum(1)
+    return first + _HOP * int(energy.argmin()) + window // 2
+
+
+def part_of(samples: np.ndarray, start: int, count: int) -> np.ndarray:
+    """With its first argument bound, a `ReadSamples` for audio in memory."""
+    return samples[start : start + count]

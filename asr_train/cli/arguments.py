@@ -22,6 +22,12 @@ def positive(kind: type, most: int = 10**15) -> Callable[[str], Any]:
     return number
 
 
+def share(text: str) -> float:
+    if not 0 <= (value := float(text)) <= 1:
+        raise argparse.ArgumentTypeError(f"{text} is not from 0 to 1")
+    return value
+
+
 def workers(text: str) -> int:
     if not 0 <= (value := int(text)) <= MOST_PROCESSES:
         raise argparse.ArgumentTypeError(f"{text} is not from 0 to {MOST_PROCESSES}")
@@ -98,6 +104,8 @@ def command_parser() -> argparse.ArgumentParser:
     sub = command("transcribe", "decode_commands:transcribe", "print ID<TAB>text for each utterance", *runs_a_model)
     sub.add_argument("data", nargs="+", metavar="INPUT", help=f"an audio file, or {_DATA}")
     sub.add_argument("--nbest", type=positive(int), help="with --json, list up to this many hypotheses")
+    sub.add_argument("--output-format", choices=["srt", "vtt"], help="write subtitles instead")
+    sub.add_argument("--output-dir", metavar="FOLDER", help="for the subtitles (default for one input: print them)")
 
     sub = command("evaluate", "decode_commands:evaluate", "transcribe and score", *runs_a_model, _scoring)
     sub.add_argument("data", nargs="+", metavar="DATA", help=_DATA)
@@ -105,6 +113,20 @@ def command_parser() -> argparse.ArgumentParser:
     sub.add_argument("--hypotheses", metavar="FILE", help="also write the transcripts here")
     sub.add_argument("--processes", type=positive(int, MOST_PROCESSES), help="how many share the work (default: 1)")
     sub.add_argument("--save-decoding", action="store_true", help="make these decoding settings the model's defaults")
+
+    summary = "cut long recordings by their transcripts, and print what is left out"
+    sub = command("align", "curation_commands:align", summary, *runs_a_model)
+    sub.add_argument("data", metavar="DATA", help=f"recordings with a text file beside each, or {_DATA}")
+    sub.add_argument("out", metavar="OUT", help="the manifest to write")
+    sub.add_argument("--max-seconds", type=positive(float), default=15, metavar="X", help="of a cut (default: 15)")
+    sub.add_argument("--min-confidence", type=share, default=0.5, metavar="X", help="of a cut (default: 0.5)")
+
+    summary = "rank transcripts by how likely they are to be wrong"
+    sub = command("audit", "curation_commands:audit", summary, _model, _decoding, _reading)
+    sub.add_argument("data", metavar="DATA", help=_DATA)
+    sub.add_argument("--page", metavar="FILE", help="write an HTML page to listen to the worst")
+    sub.add_argument("--clean", metavar="FILE", help="write the manifest without those above --max-score")
+    sub.add_argument("--max-score", type=share, metavar="X", help="(default: well above the corpus's usual score)")
 
     summary = "score transcripts; with two, test whether they differ"
     sub = command("score", "score_command:score", summary, _json, _scoring, _texts)
@@ -127,7 +149,8 @@ def command_parser() -> argparse.ArgumentParser:
 
     sub = command("export", "model_commands:export", "write a model for use without this package", _model)
     sub.add_argument("out", metavar="OUT", help="a new folder")
-    sub.add_argument("--format", choices=["hf", "onnx"], required=True, help="for transformers, or for onnxruntime")
+    runtimes = "for transformers, onnxruntime, faster-whisper or whisper.cpp"
+    sub.add_argument("--format", choices=["hf", "onnx", "ct2", "ggml"], required=True, help=runtimes)
     sub.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone instead of merging it")
 
     sub = command("report", "report_command:report", "write one HTML page about one or several runs")

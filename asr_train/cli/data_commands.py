@@ -13,7 +13,7 @@ from asr_train.cli.inputs import open_corpus
 from asr_train.core.errors import UserError, duration, some
 from asr_train.core.outputs import Outputs
 from asr_train.core.problems import Problem, Reason
-from asr_train.data.corpus import Corpus, by_reason, shared_between, warn_of
+from asr_train.data.corpus import Corpus, by_reason, long_recordings, shared_between, warn_of
 from asr_train.data.inspection import histogram, listen
 from asr_train.data.listing import manifest_lines
 from asr_train.data.packing import pack_corpus
@@ -37,6 +37,8 @@ def check(options: Namespace) -> int:
             found += listen(corpus.index)
         if options.model:
             found += target_problems(corpus.index, TextEncoder.of(metadata.text, model), model)
+        refused = {row for row, problem in found if problem.reason is Reason.DOES_NOT_FIT}
+        found += [(row, problem) for row, problem in long_recordings(corpus.index) if row not in refused]
         summaries.append(_summary(_without(corpus, [row for row, problem in found if problem.unusable])))
         problems[corpus.name] = [problem for _, problem in sorted(found)]
     for first, second in combinations(corpora, 2):

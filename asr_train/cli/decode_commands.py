@@ -5,11 +5,11 @@ import logging
 import os
 import shutil
 import sys
-import tempfile
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import asdict, fields, replace
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 
 from asr_train.audio.reading import AUDIO_SUFFIXES
@@ -18,13 +18,16 @@ from asr_train.cli.allocator import keep_freed_memory
 from asr_train.cli.inputs import open_corpus
 from asr_train.cli.launching import relaunch
 from asr_train.cli.score_command import scored_groups, show, write_alignments
+from asr_train.cli.subtitle_files import SubtitleWriter
 from asr_train.core.errors import UserError
 from asr_train.core.id_lines import TRANSCRIPTS, id_line
 from asr_train.core.jsonl import finite
 from asr_train.core.outputs import OutputFile, Outputs
-from asr_train.data.corpus import Corpus
+from asr_train.data.cache import index_of_files
+from asr_train.data.corpus import Corpus, whole_corpus
 from asr_train.decoding.config import DecodingConfig
-from asr_train.decoding.transcriber import Transcript
+from asr_train.decoding.subtitles import segments_of
+from asr_train.decoding.transcript import Transcript
 from asr_train.engine.config import EngineConfig
 from asr_train.engine.launch import processes_to_launch, wants_cpu
 from asr_train.engine.ranks import Ranks, close_process_group
@@ -44,18 +47,39 @@ def transcribe(options: Namespace) -> int:
     transcribing.require_data(options.data)
     if options.nbest and not options.json:
         raise UserError("--nbest needs --json, since a plain line holds one transcript.")
-    model = _load(options, detailed=options.json)
-    if options.nbest and options.nbest > model.transcriber.config.most_hypotheses:
-        raise UserError(f"--nbest {options.nbest} needs a beam at least as wide. Set --method and --beam.")
-    complete = True
-    for path in options.data:
-        with tempfile.TemporaryDirectory() as scratch:  # the index of a single audio file is not worth keeping
-            is_audio = Path(path).suffix.lower() in AUDIO_SUFFIXES
-            corpus = open_corpus(path, options, cache=Path(scratch) if is_audio else None)
+    with ExitStack() as stack:
+        corpora = list(_inputs(options, stack))
+        writer = SubtitleWriter(options, corpora) if options.output_format or options.output_dir else None
+        model = load_model(options, detailed=options.json or writer is not None)
+        if options.nbest and options.nbest > model.transcriber.config.most_hypotheses:
+            raise UserError(f"--nbest {options.nbest} needs a beam at least as wide. Set --method and --beam.")
+        if writer:
+            model.require_word_times("subtitles")
+        complete = True
+        for corpus in corpora:
             found = transcribing.transcribe(model, corpus, model.batching(options.batch_seconds, options.workers))
-            sys.stdout.writelines(_json_lines(corpus, found, options.nbest) if options.json else _lines(corpus, found))
-        complete &= len(found) == len(corpus)
+            if writer:
+                writer.write(corpus, found)
+            else:
+                lines = _json_lines(corpus, found, options.nbest) if options.json else _lines(corpus, found)
+                sys.stdout.writelines(lines)
+            complete &= len(found) == len(corpus)
     return int(not complete)
+
+
+def _inputs(options: Namespace, stack: ExitStack) -> Iterator[Corpus]:
+    """Audio files that are named one after another make one corpus, so that they are decoded in batches."""
+    for are_audio, group in groupby(options.data, lambda path: _is_audio_file(path, options)):
+        paths = list(group)
+        if are_audio:
+            name = paths[0] if len(paths) == 1 else "the audio files"
+            yield whole_corpus(name, stack.enter_context(index_of_files(paths, options.channel)))
+        else:
+            yield from (open_corpus(path, options, transcripts_beside=False) for path in paths)
+
+
+def _is_audio_file(path: str, options: Namespace) -> bool:
+    return Path(path).suffix.lower() in AUDIO_SUFFIXES and Path(path).is_file() and options.format in (None, "audio")
 
 
 def evaluate(options: Namespace) -> None:
@@ -67,7 +91,7 @@ def evaluate(options: Namespace) -> None:
         _require_own_folder(folder)
     relaunch(options.arguments, processes_to_launch(options.processes or 1, options.device))
     ranks = Ranks(wants_cpu(EngineConfig(device=options.device))) if options.launched else None
-    model = _load(options, ranks=ranks)
+    model = load_model(options, ranks=ranks)
     normaliser = NAMED[options.normaliser] if options.normaliser else model.metadata.text
     corpora = [open_corpus(path, options) for path in dict.fromkeys(options.data)]
     outputs.require_unread(file for corpus in corpora for file in corpus.index.meta["files"])
@@ -94,7 +118,7 @@ def _require_own_folder(folder: Path) -> None:
         raise UserError(f"--save-decoding cannot write to {folder}, which is read-only. Copy it, and name the copy.")
 
 
-def _load(options: Namespace, detailed: bool = False, ranks: Ranks | None = None) -> transcribing.OpenModel:
+def load_model(options: Namespace, detailed: bool = False, ranks: Ranks | None = None) -> transcribing.OpenModel:
     device = ranks.device if ranks else transcribing.choose_device(options.device)
     if device.type == "cpu":
         keep_freed_memory()
@@ -127,4 +151,6 @@ def _json_lines(corpus: Corpus, found: Mapping[int, Transcript], nbest: int | No
             entry |= {"nbest": ranked[:nbest]} if nbest else {}
             if transcript.words is not None:
                 entry["words"] = [finite(word._asdict()) for word in transcript.words]
+            if (segments := segments_of(transcript)) is not None:
+                entry["segments"] = [segment._asdict() for segment in segments]
         yield json.dumps(entry, ensure_ascii=False) + "\n"

@@ -1,7 +1,6 @@
 """Opens the data that a command names."""
 
 from argparse import Namespace
-from pathlib import Path
 
 from asr_train.core.files import cache_folder
 from asr_train.data.cache import open_index
@@ -9,6 +8,12 @@ from asr_train.data.corpus import Corpus, whole_corpus
 from asr_train.data.manifests.source import ReadOptions
 
 
-def open_corpus(path: str, options: Namespace, rebuild: bool = False, cache: Path | None = None) -> Corpus:
-    reading = ReadOptions(options.format, options.audio_root, options.channel, options.allow_commands)
-    return whole_corpus(path, open_index(path, reading, cache or cache_folder(), rebuild))
+def open_corpus(path: str, options: Namespace, rebuild: bool = False, transcripts_beside: bool = True) -> Corpus:
+    reading = ReadOptions(
+        options.format,
+        options.audio_root,
+        options.channel,
+        options.allow_commands,
+        transcripts_beside=transcripts_beside,
+    )
+    return whole_corpus(path, open_index(path, reading, cache_folder(), rebuild))

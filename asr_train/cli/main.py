@@ -46,7 +46,7 @@ def _run(options: argparse.Namespace) -> None:
 
 def _import_command(module: str) -> Any:
     """Searching torch's million new objects for garbage, again and again, would take a fifth of the start."""
-    if module in ("train_command", "decode_commands"):
+    if module in ("train_command", "decode_commands", "curation_commands"):
         yield_to_other_programs()
     gc.disable()
     try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,24 @@ from torch.nn.utils.rnn import pad_sequence
 
 from asr_train.core.seeds import derive_seed
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
+
+
+class TimedTokens(NamedTuple):
+    """A segment's tokens, with its times in seconds from the start of its window."""
+
+    start: float
+    end: float | None  # None if the window ends before the segment does
+    tokens: Sequence[int]
+
+
+class Window(NamedTuple):
+    """What a model that reads long audio a window at a time must know of a row. Without segments, it has no speech."""
+
+    timed: bool = False  # whether the transcript is written with timestamps
+    segments: Sequence[TimedTokens] = ()
+    earlier: Sequence[TimedTokens] = ()  # the text before it, as a prompt
+    ids: Sequence[str] = ()  # of the utterances that it holds whole
+    samples: int = 0  # of those
 
 
 @dataclass(frozen=True)
@@ -22,6 +41,16 @@ class Row:
     seed: int = 0  # for augmentation; it is the same whichever batch the row is in
     corpus: int = 0  # which of the training corpora it is from
     place: int = 0  # its position in that corpus's index
+    window: Window | None = None
+
+    @property
+    def ids(self) -> Sequence[str]:
+        return self.window.ids if self.window else [self.utterance.id]
+
+    @property
+    def corpus_samples(self) -> int:
+        """Without the audio that only fills a window."""
+        return self.window.samples if self.window else self.samples
 
 
 FILLER = Row(Utterance("", AudioRef("")), samples=SAMPLE_RATE // 4, weight=0.0)
@@ -57,7 +86,7 @@ class Batch:
 
     @property
     def ids(self) -> list[str]:
-        return [row.utterance.id for row in self.rows if row != FILLER]
+        return [key for row in self.rows if row != FILLER for key in row.ids]
 
     def padded(self, sequences: Sequence[Sequence[int]], padding: int) -> Tensor:
         """[sequences, longest]: whole numbers on the batch's device."""

@@ -3,6 +3,8 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+HOW_TO_CUT = "`asr-train align` cuts long recordings by their transcripts"
+
 
 class Reason(StrEnum):
     """Code decides by the member. Its value is what users read, in messages and in skipped.jsonl."""
@@ -12,6 +14,7 @@ class Reason(StrEnum):
     EMPTY_AUDIO = "empty audio"
     AUDIO_TOO_SHORT = "audio too short"
     AUDIO_TOO_LONG = "audio too long"
+    LONG_RECORDING = "longer than the 30 s that Whisper takes"
     AUDIO_CHANGED = "audio changed since it was indexed"
     SILENT_AUDIO = "silent audio"
     CLIPPED_AUDIO = "clipped audio"

@@ -2,8 +2,9 @@
 
 import logging
 import shutil
+import tempfile
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 from asr_train.core.errors import UserError
 from asr_train.core.files import MOVING_THE_CACHE, file_stamp, locked
 from asr_train.core.seeds import derive_seed
-from asr_train.core.utterance import Utterance
+from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.core.writing import WriteError, new_folder, replace_text, write_json
 from asr_train.data.index import META, Index, is_in_use
 from asr_train.data.indexing import any_is_usable, build_index
@@ -23,7 +24,7 @@ from asr_train.data.outages import Outage
 
 logger = logging.getLogger(__name__)
 
-INDEX_VERSION = 4
+INDEX_VERSION = 5
 MOST_FILES_CHECKED = 10_000
 _CURRENT, _VERSION_PREFIX = "current", "version-"
 
@@ -53,6 +54,16 @@ def open_index(path: str, options: ReadOptions, cache: Path, rebuild: bool = Fal
             return Index(folder)
     except (OSError, WriteError) as error:
         raise UserError(f"Cannot build an index in {cache}: {error.__cause__ or error}. {MOVING_THE_CACHE}") from error
+
+
+@contextmanager
+def index_of_files(paths: Sequence[str], channel: int | None = None) -> Iterator[Index]:
+    """Of audio files, each under its stem. It is not worth keeping."""
+    utterances = (Utterance(Path(each).stem, AudioRef(str(Path(each).absolute()), channel=channel)) for each in paths)
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := Path(scratch, _VERSION_PREFIX)).mkdir()
+        write_json(folder / META, build_index(utterances, folder, paths[0]))
+        yield Index(folder)
 
 
 def invalidate(index: Index) -> None:

@@ -48,6 +48,7 @@ class DataConfig:
     audio_root: str | None = None
     channel: Whole | None = None
     allow_commands: bool = False
+    transcripts_beside: bool = added_setting(True, earlier=False)
     cache_dir: str | None = None
     reindex: bool = False
     augment: AugmentConfig = field(default_factory=AugmentConfig)
@@ -87,4 +88,5 @@ class DataConfig:
             corpus.audio_root or self.audio_root,
             self.channel if corpus.channel is None else corpus.channel,
             self.allow_commands,
+            transcripts_beside=self.transcripts_beside,
         )

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from asr_train.core.errors import UserError, duration, some
-from asr_train.core.problems import Problem, Reason
+from asr_train.core.problems import HOW_TO_CUT, Problem, Reason
 from asr_train.core.seeds import scramble
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.cache import open_index
@@ -20,6 +20,8 @@ from asr_train.data.measured import Measurements
 from asr_train.data.targets import ClipRules, TextEncoder, target_problems
 
 logger = logging.getLogger(__name__)
+
+LONG_SAMPLES = 30 * SAMPLE_RATE
 
 
 @dataclass(frozen=True)
@@ -174,12 +176,21 @@ def require_enough(corpus: Corpus, config: DataConfig) -> None:
         return
     left_out = corpus.skipped + corpus.filtered
     causes = "; ".join(f"{count} {reason}" for reason, count in Counter(each.cause for each in left_out).items())
+    if any(each.reason is Reason.DOES_NOT_FIT for each in left_out) and corpus.index.samples.max() > LONG_SAMPLES:
+        causes += f"; {HOW_TO_CUT}"
     if not len(corpus):
         raise UserError(f"No utterance of {corpus.name} is left to train on ({causes}). Mend the data or the limits.")
     raise UserError(
         f"{len(corpus.skipped)} of {total} utterances in {corpus.name} are unusable ({causes}), which is more than "
         f"data.max_skipped_share={config.max_skipped_share:g}. Mend them (`asr-train check` lists them) or raise it."
     )
+
+
+def long_recordings(index: Index) -> Iterator[tuple[int, Problem]]:
+    """The rows with a transcript that should be cut before any model is trained on them."""
+    for row in np.flatnonzero((index.samples > LONG_SAMPLES) & ~untranscribed(index)).tolist():
+        detail = f"{index.samples[row] / SAMPLE_RATE:.0f} s; {HOW_TO_CUT}"
+        yield row, Problem(index[row].id, Reason.LONG_RECORDING, detail, unusable=False)
 
 
 def require_transcripts(corpus: Corpus) -> None:

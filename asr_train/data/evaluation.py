@@ -1,14 +1,13 @@
-"""Loads audio to be transcribed: every clip once, in batches of similar length, and long ones in segments."""
+"""Loads audio to be transcribed: every clip once, in batches of similar length, and long ones on demand."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from asr_train.audio.segmentation import ReadSamples, cut_at_pauses
+from asr_train.audio.segmentation import ReadSamples
 from asr_train.core.batch import Batch, Row
 from asr_train.core.problems import Problem
 from asr_train.core.utterance import SAMPLE_RATE
@@ -32,7 +31,7 @@ class Batching(NamedTuple):
 
 class LongClip(NamedTuple):
     row: Row
-    segments: Iterator[Batch]  # each of one row, and read only when it is asked for, which may raise an AudioError
+    read: ReadSamples  # which may raise an AudioError
 
 
 class EvaluationBatch(NamedTuple):
@@ -82,7 +81,7 @@ def corpus_batches(
 
     with loading(requests, workers, pin=batching.pin, patience=patience) as steps:
         for places, loaded in zip(own, steps, strict=True):
-            long_clips = [_long_clip(row, partial(read, row), rules) for row in rows_of(places, long=True)]
+            long_clips = [LongClip(row, partial(read, row)) for row in rows_of(places, long=True)]
             yield EvaluationBatch(loaded.batches[0] if loaded.ids else None, long_clips, loaded.skipped)
 
 
@@ -92,10 +91,5 @@ def clip_batches(rows: Sequence[Row], readers: Sequence[ReadSamples], rules: Cli
     for places in batches_by_cost(costs, DEFAULT_BATCH_SECONDS * SAMPLE_RATE):
         whole = [place for place in places if rows[place].samples <= rules.longest_clip]
         waveforms = [torch.from_numpy(readers[place](0, rows[place].samples)) for place in whole]
-        long_clips = [_long_clip(rows[place], readers[place], rules) for place in places if place not in whole]
+        long_clips = [LongClip(rows[place], readers[place]) for place in places if place not in whole]
         yield EvaluationBatch(Batch.of(waveforms, [rows[place] for place in whole]) if whole else None, long_clips, [])
-
-
-def _long_clip(row: Row, read: ReadSamples, rules: ClipRules) -> LongClip:
-    segments = cut_at_pauses(read, row.samples, rules.longest_clip)
-    return LongClip(row, (Batch.of([torch.from_numpy(each)], [replace(row, samples=len(each))]) for each in segments))

@@ -23,6 +23,8 @@ COLUMNS = {
     "content": np.int64,  # of the audio, wherever it lies
     "label": np.int64,  # of the transcripts, language, prompt and task
     "stamp": np.int64,  # of the audio file's size and time
+    "kind": np.uint32,  # of the language, the task and whether a model wrote the text, which one window cannot mix
+    "gap": np.int32,  # samples since the end of the row before, or -1 if it is not an earlier segment of this audio
 }
 RECORDS, PROBLEMS, META = "records.jsonl", "problems.jsonl", "meta.json"
 

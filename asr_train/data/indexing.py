@@ -6,7 +6,7 @@ import os
 import re
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import lru_cache, partial
 from pathlib import Path
@@ -34,6 +34,7 @@ SHORTEST_SAMPLES = 400  # one frame of features
 DURATION_TOLERANCE = 0.1  # seconds
 MOST_CHARACTERS_PER_SECOND = 40  # fast speech has about 25
 
+_ROUNDING_SAMPLES = 16  # times in milliseconds may make two segments overlap by this much
 _REQUOTED = re.compile(r'"[^"]*+(?:""[^"]*+)+"')
 _Measured = tuple[bytes, np.ndarray, list[tuple[int, Problem]]]
 
@@ -56,7 +57,7 @@ def build_index(utterances: Iterable[Utterance], folder: Path, name: str) -> dic
         bar = stack.enter_context(
             tqdm(desc=f"Indexing {Path(name).name}", unit=" utterances", disable=not shows_progress(), delay=1)
         )
-        for chunk, values, found in map_chunks(_measure, map(noting_labels, utterances), 512):
+        for chunk, values, found in map_chunks(_measure, _with_gaps(map(noting_labels, utterances)), 512):
             values[:, 0] = written + values[:, 0].cumsum()
             written += records.write(chunk)
             for file, kind, column in zip(files, COLUMNS.values(), values.T, strict=True):
@@ -96,9 +97,24 @@ def _note(file: TextIO, problems: Iterable[tuple[int, Problem]]) -> None:
     file.writelines(json.dumps([row, *problem]) + "\n" for row, problem in problems)
 
 
-def _measure(utterances: list[Utterance]) -> _Measured:
+def _with_gaps(utterances: Iterable[Utterance]) -> Iterator[tuple[Utterance, int]]:
+    before = AudioRef("")
+    for utterance in utterances:
+        audio, gap = utterance.audio, -1
+        if (
+            before.duration
+            and audio.duration
+            and audio._replace(start=before.start, duration=before.duration) == before
+        ):
+            gap = round((audio.start - before.start - before.duration) * SAMPLE_RATE)
+            gap = -1 if gap < -_ROUNDING_SAMPLES else min(max(gap, 0), 2**31 - 1)
+        yield utterance, gap
+        before = audio
+
+
+def _measure(utterances: list[tuple[Utterance, int]]) -> _Measured:
     records, values, problems = [], [], []
-    for row, utterance in enumerate(utterances):
+    for row, (utterance, gap) in enumerate(utterances):
         audio, stamp = utterance.audio, file_stamp(utterance.audio.path)  # first, so that a later change shows
         try:
             samples, content = _measure_patiently(audio)
@@ -116,6 +132,8 @@ def _measure(utterances: list[Utterance]) -> _Measured:
             content,
             _label_hash(utterance),
             stamp,
+            zlib.crc32(ascii((utterance.language, utterance.task, utterance.model_labelled)).encode()),
+            gap,
         ))  # fmt: skip
     return b"".join(records), np.array(values, np.int64), problems
 

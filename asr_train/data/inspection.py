@@ -6,13 +6,13 @@ from itertools import pairwise
 import numpy as np
 from tqdm import tqdm
 
+from asr_train.audio.levels import SILENT_PEAK
 from asr_train.audio.reading import AudioError, read
 from asr_train.core.problems import Problem, Reason
 from asr_train.core.utterance import SAMPLE_RATE, Utterance
 from asr_train.data.index import Index
 from asr_train.data.parallel import map_chunks
 
-SILENT_PEAK = 1e-3  # -60 dB of full scale
 CLIPPED_LEVEL, CLIPPED_SHARE = 0.999, 0.001
 HISTOGRAM_EDGES = (0, 0.5, 1, 2, 4, 6, 8, 10, 15, 20, 30, 60)
 

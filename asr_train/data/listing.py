@@ -3,9 +3,12 @@
 import json
 from collections.abc import Iterator
 
+from asr_train.core.outputs import Kind
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.corpus import Corpus
 from asr_train.data.manifests.native import as_row
+
+MANIFEST = Kind("a manifest", rb'\{"id": "[^\n]*", "audio": "[^\n]*", "start": ')
 
 
 def manifest_lines(corpus: Corpus) -> Iterator[str]:

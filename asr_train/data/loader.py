@@ -18,6 +18,7 @@ from asr_train.audio.faults import load_measured
 from asr_train.core.batch import Batch, Row
 from asr_train.core.problems import Problem
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef
+from asr_train.data.joining import joined
 from asr_train.data.outages import Patience
 from asr_train.data.requests import Clip, StepBatch, StepRequest
 from asr_train.data.workers import Workers
@@ -34,18 +35,18 @@ class _Reader:
         # Without workers, torch's threads would idle while the audio is decoded. A worker has one thread.
         with ThreadPoolExecutor(threads) as pool:
             for spec in request.micro_batches:
-                results = (pool.map if threads > 1 else map)(partial(self._samples_or_problem, gone), spec.clips)
-                waveforms, rows = [], []
-                for clip, samples in zip(spec.clips, list(results), strict=True):
-                    if isinstance(samples, Problem):
-                        skipped.append(samples)
-                        continue
-                    self._keep(clip, samples)
-                    if self.augmenter:
-                        load = partial(_added_recording, gone, clip.row.utterance.id, skipped)
-                        samples = self.augmenter(samples, clip.row.seed, load)
-                    waveforms.append(torch.from_numpy(samples))
-                    rows.append(clip.row)
+                pieces = [piece for clip in spec.clips for piece in clip.pieces]
+                results = list((pool.map if threads > 1 else map)(partial(self._samples_or_problem, gone), pieces))
+                waveforms, rows, taken = [], [], 0
+                for clip in spec.clips:
+                    own, taken = results[taken : taken + len(clip.pieces)], taken + len(clip.pieces)
+                    if found := self._example(clip, own, skipped):
+                        row, samples = found
+                        if self.augmenter:
+                            load = partial(_added_recording, gone, row.utterance.id, skipped)
+                            samples = self.augmenter(samples, row.seed, load)
+                        waveforms.append(torch.from_numpy(samples))
+                        rows.append(row)
                 batches.append(Batch.of(waveforms, rows, spec.seed, request.step))
         return StepBatch(batches, skipped, request.step, request.ends_epoch)
 
@@ -56,6 +57,19 @@ class _Reader:
             return self.read(request, gone=())
         except reading.Unavailable:
             return None
+
+    def _example(
+        self, clip: Clip, results: list[np.ndarray | Problem], skipped: list[Problem]
+    ) -> tuple[Row, np.ndarray] | None:
+        audio = [None if isinstance(each, Problem) else each for each in results]
+        for piece, result in zip(clip.pieces, results, strict=True):
+            if not isinstance(result, Problem):
+                self._keep(piece, result)
+            elif piece is not clip.tail:  # which is reported by the window that holds it whole
+                skipped += [result._replace(id=key) for key in piece.row.ids]
+        if clip.parts is not None:
+            return joined(clip, audio)
+        return None if audio[0] is None else (clip.row, audio[0])
 
     def _samples_or_problem(self, gone: Container[str], clip: Clip) -> np.ndarray | Problem:
         if _key(clip) in self.cache:

@@ -70,21 +70,32 @@ def quotas(counts: Sequence[int], seconds: Sequence[float], shares: np.ndarray) 
 
 
 def plan_epoch(pools: Sequence[Pool], settings: PlanSettings, epoch: int) -> Plan:
-    seed = derive_seed(settings.seed, "plan", epoch)
-    draws = _interleave([_take_quota(pool, number, settings, epoch) for number, pool in enumerate(pools)])
-    speeds = np.array(settings.speeds)
-    for number, start in enumerate(range(0, len(draws), settings.sort_pool)):
+    seed, draws = derive_seed(settings.seed, "plan", epoch), draw_epoch(pools, settings, epoch)
+    speeds, starts = np.array(settings.speeds), np.arange(0, len(draws), settings.sort_pool)
+    for number, start in enumerate(starts):
         group = draws[start : start + settings.sort_pool]
         speed, jitter = uniforms(derive_seed(seed, number), 2 * len(group)).reshape(2, -1)
         group["speed"] = speed * len(speeds)
         group["samples"] = np.rint(group["samples"] / speeds[group["speed"]])
-        # Groups alternate between ascending and descending order, so a step that spans two still has similar lengths.
-        order = np.argsort(group["samples"] * (1 + LENGTH_JITTER * jitter) * (-1) ** (number + 1))
-        group[:] = group[order]
+        group[:] = by_length(group, jitter, number)
+    return Plan(draws, steps_of(draws, starts, settings, seed), derive_seed(seed, "draws"))
+
+
+def draw_epoch(pools: Sequence[Pool], settings: PlanSettings, epoch: int) -> np.ndarray:
+    """[draws] of DRAW, in random order and without their speeds."""
+    return _interleave([_take_quota(pool, number, settings, epoch) for number, pool in enumerate(pools)])
+
+
+def by_length(group: np.ndarray, jitter: np.ndarray, number: int) -> np.ndarray:
+    """Groups alternate between ascending and descending order, so a step that spans two still has similar lengths."""
+    return np.asarray(group[np.argsort(group["samples"] * (1 + LENGTH_JITTER * jitter) * (-1) ** (number + 1))])
+
+
+def steps_of(draws: np.ndarray, group_starts: np.ndarray, settings: PlanSettings, seed: int) -> np.ndarray:
+    """[steps, 2]. They are shuffled only within their group, so that only a few shards are being read at a time."""
     bounds = cut(draws["samples"], round(settings.step_seconds * SAMPLE_RATE))
-    # Steps are shuffled only within their group, so that only a few shards are being read at a time.
-    shuffled = np.lexsort((scramble(seed, np.arange(len(bounds))), bounds[:, 0] // settings.sort_pool))
-    return Plan(draws, bounds[shuffled.repeat(settings.repeats)], derive_seed(seed, "draws"))
+    shuffled = np.lexsort((scramble(seed, np.arange(len(bounds))), group_starts.searchsorted(bounds[:, 0], "right")))
+    return np.asarray(bounds[shuffled.repeat(settings.repeats)])
 
 
 def cut(sizes: np.ndarray, budget: int) -> np.ndarray:

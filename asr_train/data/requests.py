@@ -24,6 +24,13 @@ class Topology:
 class Clip(NamedTuple):
     row: Row  # its `samples` are those after the change of speed
     speed: float = 1.0
+    parts: "tuple[Clip, ...] | None" = None  # for a window: the clips that are played in a row
+    tail: "Clip | None" = None  # and the one whose start fills the rest of it
+
+    @property
+    def pieces(self) -> "tuple[Clip, ...]":
+        """What must be read for it."""
+        return (self,) if self.parts is None else (*self.parts, *filter(None, [self.tail]))
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,12 @@ from itertools import count
 import numpy as np
 
 from asr_train.core.batch import Row
+from asr_train.core.problems import Problem
 from asr_train.core.seeds import derive_seed
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
 from asr_train.data.partition import partition
-from asr_train.data.plan import PlanSettings, Pool, mixing_shares, plan_epoch, quotas
+from asr_train.data.plan import Plan, PlanSettings, Pool, mixing_shares, plan_epoch, quotas
 from asr_train.data.requests import Clip, MicroBatchSpec, StepRequest, Topology
 from asr_train.data.targets import ClipRules, TextEncoder, misfit
 
@@ -75,18 +76,13 @@ class Sampler:
         plan = self.plan(epoch)
         draws, seeds = plan.step(number)
         parts = partition(self._costs(draws), topology.micro_batches)
-        specs, skipped = [], []
+        specs = []
+        skipped: list[Problem] = []
         for part in range(topology.rank, len(parts), topology.processes):
-            clips = []
-            for draw, seed in zip(draws[parts[part]].tolist(), seeds[parts[part]].tolist(), strict=True):
-                corpus, speed_number, row, length = draw
-                utterance, speed = self.corpora[corpus].index[row], self.settings.speeds[speed_number]
-                target = self.targets[corpus][row : row + 1]
-                if self.rules.fits(np.array([length]), target["tokens"], target["repeats"])[0]:
-                    tokens = self.text_encoder.encode(utterance.text, utterance.language)
-                    clips.append(Clip(Row(utterance, length, tokens, seed=seed, corpus=corpus), speed))
-                else:
-                    skipped.append(misfit(utterance.id, target["tokens"][0], length, speed))
+            pairs = zip(draws[parts[part]], seeds[parts[part]].tolist(), strict=True)
+            found = [self._clip(plan, draw, seed) for draw, seed in pairs]
+            skipped += [each for each in found if isinstance(each, Problem)]
+            clips = [each for each in found if isinstance(each, Clip)]
             specs.append(MicroBatchSpec(clips, derive_seed(self.settings.seed, "micro-batch", step, part)))
         return StepRequest(specs, skipped, step, ends_epoch=number + 1 == len(plan))
 
@@ -111,6 +107,22 @@ class Sampler:
             return int(self.rules.training_cost(samples, tokens).max(initial=0))
 
         return StepRequest([max(specs, key=lambda spec: peak(spec) * len(spec.clips)), max(specs, key=peak)])
+
+    def _clip(self, plan: Plan, draw: np.void, seed: int) -> Clip | Problem:
+        if problem := self._misfit(draw):
+            return problem
+        corpus, speed, row, samples = draw.item()
+        utterance = self.corpora[corpus].index[row]
+        tokens = self.text_encoder.encode(utterance.text, utterance.language)
+        return Clip(Row(utterance, samples, tokens, seed=seed, corpus=corpus), self.settings.speeds[speed])
+
+    def _misfit(self, draw: np.void) -> Problem | None:
+        """Why the model cannot take an utterance at this speed."""
+        corpus, speed, row, samples, *_ = draw.item()
+        target = self.targets[corpus][row : row + 1]
+        if self.rules.fits(np.array([samples]), target["tokens"], target["repeats"])[0]:
+            return None
+        return misfit(self.corpora[corpus].index[row].id, target["tokens"][0], samples, self.settings.speeds[speed])
 
     def _costs(self, draws: np.ndarray) -> np.ndarray:
         tokens = np.zeros(len(draws), np.int64)

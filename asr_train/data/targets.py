@@ -11,12 +11,12 @@ from typing import Any, Protocol, Self
 import numpy as np
 from tqdm import tqdm
 
-from asr_train.core.files import locked
-from asr_train.core.problems import Problem, Reason
+from asr_train.core.files import locked, read_json
+from asr_train.core.problems import HOW_TO_CUT, Problem, Reason
 from asr_train.core.seeds import derive_seed
 from asr_train.core.terminal import shows_progress
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.core.writing import new_folder
+from asr_train.core.writing import new_folder, write_json
 from asr_train.data.index import Index
 from asr_train.data.parallel import map_chunks
 from asr_train.text.learning import train_tokenizer
@@ -26,6 +26,7 @@ from asr_train.text.tokenizers import Tokenizer, TokenizerConfig
 
 # `repeats` counts tokens that equal the one before: CTC needs a frame between those.
 TARGET = np.dtype([("tokens", np.int32), ("repeats", np.int32), ("unknown", np.bool_)])
+Counts = tuple[int, int, bool]  # one row of it
 
 
 class ClipRules(Protocol):
@@ -55,21 +56,34 @@ class TextEncoder:
     def decode(self, tokens: Sequence[int], language: str | None = None) -> str:
         return self.normaliser(self.tokenizer.decode(tokens), language)
 
+    def encode_following(self, text: str | None, language: str | None = None) -> list[int]:
+        return self.tokenizer.encode_following(self.normaliser(text or "", language))
+
     def targets(self, index: Index) -> np.ndarray:
         """[rows] of TARGET."""
-        key = derive_seed(self.normaliser, self.tokenizer.fingerprint)
-        if key not in index.targets:
-            index.targets[key] = self._cached_targets(index, index.folder / f"targets-{key:016x}")
+        if (key := self._key()) not in index.targets:
+            index.targets[key] = np.asarray(np.memmap(self._counted(index) / "targets.bin", TARGET, "r"))
         return index.targets[key]
 
-    def _cached_targets(self, index: Index, folder: Path) -> np.ndarray:
+    def used_tokens(self, index: Index) -> set[int | None]:
+        """Those in any of its transcripts, and None if one is empty."""
+        return set(read_json(self._counted(index) / "used.json"))
+
+    def _key(self) -> int:
+        return derive_seed(self.normaliser, self.tokenizer.fingerprint, self.tokenizer.starts_naturally)
+
+    def _counted(self, index: Index) -> Path:
+        folder = index.folder / f"targets-{self._key():016x}"
         with locked(folder.with_suffix(".lock")):
             if not folder.exists():
                 rows = tqdm(index, "Tokenizing", disable=not shows_progress(), delay=1)
-                texts = ((row.text, row.language) for row in rows)
+                texts, used = ((row.text, row.language) for row in rows), set()
                 with new_folder(folder) as new, (new / "targets.bin").open("wb") as file:
-                    file.writelines(map_chunks(partial(_count, self), texts, 20_000))
-        return np.asarray(np.memmap(folder / "targets.bin", TARGET, "r"))
+                    for counts, tokens in map_chunks(partial(_count, self), texts, 20_000):
+                        file.write(counts)
+                        used |= tokens
+                    write_json(new / "used.json", list(used))
+        return folder
 
 
 def target_problems(index: Index, text_encoder: TextEncoder, rules: ClipRules) -> Iterator[tuple[int, Problem]]:
@@ -84,7 +98,9 @@ def target_problems(index: Index, text_encoder: TextEncoder, rules: ClipRules) -
         yield row, Problem(utterance.id, Reason.OUTSIDE_VOCABULARY, detail)
     fits = rules.fits(index.samples.astype(np.int64), targets["tokens"], targets["repeats"])
     for row in np.flatnonzero(~fits & (index.samples > 0)).tolist():
-        yield row, misfit(index[row].id, targets["tokens"][row], index.samples[row])
+        problem = misfit(index[row].id, targets["tokens"][row], index.samples[row])
+        is_long = index.samples[row] > rules.longest_clip
+        yield row, problem._replace(detail=f"{problem.detail}; {HOW_TO_CUT}") if is_long else problem
 
 
 def unknown_characters(index: Index, chosen: np.ndarray, text_encoder: TextEncoder) -> set[str]:
@@ -114,12 +130,20 @@ def learn_tokenizer(
     return load_tokenizer(folder)
 
 
-def count_tokens(text_encoder: TextEncoder, text: str | None, language: str | None) -> tuple[int, int, bool]:
+def count_tokens(text_encoder: TextEncoder, text: str | None, language: str | None) -> Counts:
     """The fields of TARGET for one transcript."""
+    return _measured(text_encoder, text, language)[0]
+
+
+def _measured(text_encoder: TextEncoder, text: str | None, language: str | None) -> tuple[Counts, list[int]]:
     normal = text_encoder.normaliser(text or "", language)
     tokens = text_encoder.tokenizer.encode(normal)
-    return len(tokens), sum(map(operator.eq, tokens, tokens[1:])), bool(text_encoder.tokenizer.unknown(normal))
+    repeats = sum(map(operator.eq, tokens, tokens[1:]))
+    return (len(tokens), repeats, bool(text_encoder.tokenizer.unknown(normal))), tokens
 
 
-def _count(text_encoder: TextEncoder, texts: list[tuple[str | None, str | None]]) -> bytes:
-    return np.array([count_tokens(text_encoder, text, language) for text, language in texts], TARGET).tobytes()
+def _count(text_encoder: TextEncoder, texts: list[tuple[str | None, str | None]]) -> tuple[bytes, set[int | None]]:
+    """The transcripts' rows of TARGET, and the tokens that they use."""
+    counts, targets = zip(*(_measured(text_encoder, *each) for each in texts), strict=True)
+    has_empty = any(text is not None and not tokens for (text, _), tokens in zip(texts, targets, strict=True))
+    return np.array(list(counts), TARGET).tobytes(), set().union(*targets, [None] * has_empty)

@@ -1,32 +1,23 @@
 """Transcribes batches with a model and a decoding method."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
-from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.decoding.config import DecodingConfig
 from asr_train.decoding.methods import METHODS
+from asr_train.decoding.silence import invented_in_silence
+from asr_train.decoding.transcript import Transcript
 from asr_train.models.contract import Forward, Recogniser
+from asr_train.models.heads.window_reader import WindowReader
 from asr_train.models.outputs import Encoded
-from asr_train.search.hypothesis import Hypothesis, Word
-from asr_train.text.scripts import join
+from asr_train.search.hypothesis import Hypothesis
 
 # Is shown each batch with its encoding, so that a loss can be computed without encoding the batch again.
 Observer = Callable[[Recogniser, Encoded, Batch], None]
-
-
-class Transcript(NamedTuple):
-    nbest: list[tuple[str, float]]  # texts with their scores, best first; never empty
-    words: list[Word] | None = None
-    confidence: float = 0.0  # of the best text: its probability for each token, as a geometric mean
-
-    @property
-    def text(self) -> str:
-        return self.nbest[0][0]
 
 
 class Transcriber:
@@ -45,6 +36,8 @@ class Transcriber:
         self.heads = [heads[key] for key in method.heads or heads]
         self.search = method.build(self.heads, config, model.tokenizer)
         self.timing_head = next((head for head in heads.values() if word_times and head.times_words), None)
+        first = self.heads[0]
+        self.window_reader = first if isinstance(first, WindowReader) and first.reads_windows else None
 
     def of_batch(self, model: Recogniser, batch: Batch, observer: Observer | None = None) -> list[Transcript]:
         """To be called through a `Forward`."""
@@ -54,7 +47,13 @@ class Transcriber:
             observer(model, for_loss, batch)
         encoded = model.encode_for_search(batch, for_loss)
         found = self.search(encoded, batch)
+        if reader := self.window_reader:
+            invented = invented_in_silence(reader, encoded, batch, [row[0] for row in found])
+            found = [[Hypothesis([], 0.0, 0.0)] if drop else row for row, drop in zip(found, invented, strict=True)]
         transcripts, best = [Transcript(self._texts(hypotheses)) for hypotheses in found], [row[0] for row in found]
+        if reader:
+            pairs = zip(transcripts, best, strict=True)
+            transcripts = [each._replace(has_failed=reader.has_failed(own.tokens)) for each, own in pairs]
         if self.wants_confidence:
             confidences = self.heads[0].confidences(encoded, batch, best)
             transcripts = [
@@ -64,18 +63,6 @@ class Transcriber:
             times = self.timing_head.word_times(encoded, batch, best, self.model.tokenizer)
             transcripts = [each._replace(words=words) for each, words in zip(transcripts, times, strict=True)]
         return transcripts
-
-    def of_segments(self, segments: Iterable[Batch], forward: Forward) -> Transcript:
-        """Of one long clip. It gets a single hypothesis, and the confidence of its least sure segment."""
-        parts, words, offset = [], [], 0.0
-        for segment in segments:
-            (part,) = forward(self.of_batch, segment)
-            parts.append(part)
-            for word in part.words or ():
-                words.append(word._replace(start=round(word.start + offset, 3), end=round(word.end + offset, 3)))
-            offset += segment.rows[0].samples / SAMPLE_RATE
-        whole = join([part.text for part in parts]), sum(part.nbest[0][1] for part in parts)
-        return Transcript([whole], words if self.timing_head else None, min(part.confidence for part in parts))
 
     def _texts(self, hypotheses: Sequence[Hypothesis]) -> list[tuple[str, float]]:
         """Different tokens may spell one text, which then keeps its best score."""

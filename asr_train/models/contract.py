@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from asr_train.core.batch import Batch
 from asr_train.core.prefixes import plain_name
+from asr_train.data.window_plan import WindowRules
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.own_methods import OwnCtc, OwnDecoder
 from asr_train.models.outputs import Encoded, Term
@@ -25,6 +26,7 @@ class ModelConfig:
     freeze: list[str] = field(default_factory=list)
 
     source_keys: ClassVar[tuple[str, ...]] = ()  # the settings that only say where pretrained weights are
+    learnt_keys: ClassVar[tuple[str, ...]] = ()  # the settings that a new run may fill in from its data
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,17 @@ class Recogniser(nn.Module, ABC):
     def check_labels(self, languages: Collection[str | None], tasks: Collection[str | None], training: bool) -> None:
         """Refuses a data set's languages or tasks, before any of it is used. None stands for rows without one."""
 
+    def window_rules(self) -> WindowRules | None:
+        """How its training clips are joined into windows, if it decodes long audio a window at a time."""
+        return None
+
+    def learn_settings(self, target_tokens: Callable[[], set[int | None]], start: dict[str, Any]) -> None:
+        """Lets a new run's model fill in its `learnt_keys`.
+
+        `target_tokens` gives the tokens of the training transcripts, with None if one is empty. `start` has the
+        settings of the model whose weights it starts from.
+        """
+
     def head_weights(self, head: str) -> list[str]:
         """Prefixes of the weights that only this head uses, in a model that has several."""
         return []
@@ -169,6 +182,11 @@ class Recogniser(nn.Module, ABC):
     def published_settings(cls, language: str | None) -> dict[str, Any]:
         """The settings with which a model of `hub_types` behaves as its makers intend."""
         return {}
+
+    @classmethod
+    def needs_language(cls, config: Any) -> bool:
+        """Whether it must be told the language of what it is trained on, through a setting `language`."""
+        return False
 
     @classmethod
     def own_tokenizer(cls, config: Any) -> Tokenizer | None:

@@ -19,6 +19,7 @@ Evaluating = Callable[[], AbstractContextManager[Forward]]
 class Objective(ABC):
     training_mode = True  # false keeps the model in evaluation mode: no dropout, LayerDrop or SpecAugment
     repeats = 1  # how many steps in a row get the same clips
+    takes_windows = False  # whether clips may come joined and timed, which only the model's own losses understand
 
     def prepare(self, evaluating: Evaluating, batches: Sequence[Batch]) -> list[Any]:
         """Work that needs no gradient, for each of a step's micro-batches, before any loss."""

@@ -11,6 +11,8 @@ from asr_train.objectives.contract import Objective
 
 
 class Supervised(Objective):
+    takes_windows = True
+
     def counts(self, model: Recogniser, batch: Batch, prepared: None) -> dict[str, Tensor]:
         return model.counts(batch)
 

@@ -21,31 +21,34 @@ PAGE = Kind("a report", rb"<!doctype html>\n.*?: training report</title>")
 MOST_AUDIO_SECONDS = 20.0
 
 
-def render(runs: Sequence[RunLog], with_audio: bool = True) -> str:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["clock"] = tqdm.format_interval
-    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    return environment.from_string(Path(__file__).with_name(name).read_text(encoding="utf-8"))
+
+
+def render(runs: Sequence[RunLog], with_audio: bool = True) -> str:
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "output_dir")
     values = {key: [run.settings.get(key, "") for run in runs] for key in keys}
-    return template.render(
+    return template("page.html").render(
         runs=runs,
         colour=charts.colour,
         charts=charts.inline_charts(runs),
         settings={key: each for key, each in values.items() if len(runs) == 1 or len(set(map(str, each))) > 1},
-        audio=_audio_address if with_audio else None,
+        audio=audio_address if with_audio else None,
         most_events=MOST_EVENTS,
         heading=outcome.heading,
         table=outcome.table,
     )
 
 
-def _audio_address(fields: list[Any]) -> str | None:
+def audio_address(fields: Sequence[Any], seconds: float = MOST_AUDIO_SECONDS) -> str | None:
     """None if the audio is gone, or would take a shell command to get."""
     ref = AudioRef(*fields)
     if ref.command:
         return None
     try:
-        samples = reading.load(ref._replace(duration=min(ref.duration or MOST_AUDIO_SECONDS, MOST_AUDIO_SECONDS)))
+        samples = reading.load(ref._replace(duration=min(ref.duration or seconds, seconds)))
     except reading.AudioError:
         return None
     encoded = io.BytesIO()

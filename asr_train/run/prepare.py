@@ -21,6 +21,7 @@ from asr_train.data.measured import Measurements
 from asr_train.data.outages import Patience
 from asr_train.data.sampler import Sampler
 from asr_train.data.targets import TextEncoder
+from asr_train.data.window_sampler import WindowSampler
 from asr_train.decoding.config import DecodingConfig
 from asr_train.decoding.transcriber import Transcriber
 from asr_train.engine.base import EngineSetup
@@ -33,7 +34,8 @@ from asr_train.models.sources import forget_branches
 from asr_train.objectives.builder import RunContext, objective_builder
 from asr_train.objectives.contract import Objective
 from asr_train.run.config import RunConfig
-from asr_train.run.prepare_model import as_started, fresh_model, movable_sources, resumed_model, with_language_of_clips
+from asr_train.run.learnt_settings import as_learnt_before, learn_from_targets, with_language_of_clips
+from asr_train.run.prepare_model import as_started, fresh_model, movable_sources, resumed_model
 from asr_train.run.prepare_tokenizer import fresh_tokenizer
 from asr_train.run.provenance import training_record
 from asr_train.run.settings import OF_THE_UPDATES, is_under
@@ -107,7 +109,7 @@ def prepare(
     if checkpoint:
         _log_changed_settings(config, checkpoint)
     identity = config.identity()  # of the command, which a resumed run is compared with
-    config = with_language_of_clips(config, train + valid, checkpoint)
+    config = as_learnt_before(config, checkpoint) if checkpoint else with_language_of_clips(config, train + valid)
     data = config.data
     if data.skip_missing and measured.absent_share > data.max_skipped_share:
         raise UserError(
@@ -126,6 +128,8 @@ def prepare(
         model, metadata = fresh_model(config, fresh_tokenizer(config, train, builder.needs_unchanged))
     text_encoder = TextEncoder.of(config.text, model)
     train = _usable(config, builder.corpora_for(model, train), valid, text_encoder, model)
+    if not checkpoint and config.model.learnt_keys:
+        metadata = learn_from_targets(config, model, metadata, train, text_encoder)
     start = partial(as_started, config, model, metadata) if checkpoint else lambda use: use(model, "init_from.path")
     objective = builder.build(model, start, train)
     fingerprint |= builder.fingerprint
@@ -133,7 +137,7 @@ def prepare(
         require_same_run(checkpoint, {"fingerprint": fingerprint})
 
     model.train(objective.training_mode)  # before the sampler: what a clip costs may depend on the mode
-    sampler = Sampler(train, config.data, config.seed, text_encoder, model, objective.repeats)
+    sampler = _sampler(config, train, text_encoder, model, objective)
     _log_summary(sampler, valid, model)
     decodes = valid or config.decoding != DecodingConfig()
     transcriber = Transcriber(model, config.decoding) if decodes else None
@@ -188,6 +192,17 @@ def _usable(
         problems += [each for other in train for each in corpora.shared_between(other, corpus, speakers=False)]
         corpora.warn_of(f"{corpus.name} (validation)", problems, "scored despite ")
     return train
+
+
+def _sampler(
+    config: RunConfig, train: list[Corpus], text_encoder: TextEncoder, model: Recogniser, objective: Objective
+) -> Sampler:
+    windows = model.window_rules()
+    if windows and objective.takes_windows:
+        return WindowSampler(train, config.data, config.seed, text_encoder, model, windows)
+    if windows:
+        logger.info("objective=%s trains on single clips, without timestamps or prompts.", config.objective.name)
+    return Sampler(train, config.data, config.seed, text_encoder, model, objective.repeats)
 
 
 def _fingerprint(train: list[Corpus], valid: list[Corpus], augmenter: Augmenter) -> dict[str, Any]:

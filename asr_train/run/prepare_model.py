@@ -1,6 +1,5 @@
 """Builds a run's model, afresh or from a checkpoint."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -12,36 +11,15 @@ from asr_train.checkpoint import layout
 from asr_train.checkpoint.init_from import initialise, report
 from asr_train.core.prefixes import matching
 from asr_train.core.seeds import derive_seed
-from asr_train.data.corpus import Corpus
-from asr_train.data.manifests.commonvoice import locale_in_name
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.families import create_model
-from asr_train.models.families.whisper.model import WhisperConfig
 from asr_train.models.metadata import ModelMetadata, read_metadata
 from asr_train.models.restoring import Places, first_that_works, restore
 from asr_train.run.config import RunConfig
 from asr_train.run.prepare_tokenizer import require_tokenizer
 from asr_train.text.tokenizers import Tokenizer
 
-logger = logging.getLogger(__name__)
-
 T = TypeVar("T")
-
-
-def with_language_of_clips(config: RunConfig, corpora: list[Corpus], checkpoint: Path | None) -> RunConfig:
-    """Gives a Whisper that has no language the one in the names of the clips that have none, if they agree."""
-    if not isinstance(config.model, WhisperConfig) or config.model.language:
-        return config
-    if checkpoint:
-        language = read_metadata(checkpoint / layout.MODEL).model.get("language")
-    else:
-        indices = (corpus.index for corpus in corpora if None in corpus.index.meta["languages"])
-        locales = (locale_in_name(row) for index in indices for row in index if not row.language)
-        language = next(locales, None)
-        if not language or any(other != language for other in locales):
-            return config
-        logger.info("model.language is %s, as the clips' names say.", language)
-    return replace(config, model=replace(config.model, language=language))
 
 
 def fresh_model(

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from asr_train.checkpoint.layout import find_model_and_say_which
 from asr_train.core.errors import UserError
 from asr_train.core.terminal import shows_progress
+from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.corpus import Corpus, require_transcripts, warn_of
 from asr_train.data.evaluation import Batching
 from asr_train.data.manifests.source import no_such_data
@@ -21,7 +22,8 @@ from asr_train.data.requests import Topology
 from asr_train.data.transcripts import paired
 from asr_train.decoding.config import stored_decoding
 from asr_train.decoding.corpus import transcribe_corpus
-from asr_train.decoding.transcriber import Transcriber, Transcript
+from asr_train.decoding.transcriber import Transcriber
+from asr_train.decoding.transcript import Transcript
 from asr_train.engine.frozen import for_inference
 from asr_train.engine.machine import require_working_gpu, unusable_gpu
 from asr_train.engine.precision import named_precision
@@ -59,6 +61,11 @@ class OpenModel(NamedTuple):
     forward: Forward
     metadata: ModelMetadata
     device: torch.device
+
+    def require_word_times(self, purpose: str) -> None:
+        if not self.transcriber.timing_head:
+            name = type(self.transcriber.model).__name__
+            raise UserError(f"A {name} gives no times, which are needed for {purpose}. Use Whisper or a CTC model.")
 
     def batching(self, seconds: float, workers: int | None, ranks: Ranks | None = None) -> Batching:
         on_gpu, topology = self.device.type == "cuda", Topology(ranks.rank, ranks.count) if ranks else Topology()
@@ -108,11 +115,15 @@ def transcribe(model: OpenModel, corpus: Corpus, batching: Batching) -> dict[int
     unreadable = [] if topology.rank else list(without_audio)
     transcripts: dict[int, Transcript] = {}
     hidden = bool(topology.rank) or not shows_progress()
-    with tqdm(total=len(corpus) // topology.processes, unit=" utterances", disable=hidden, delay=1) as bar:
-        for batch in transcribe_corpus(corpus, model.transcriber, model.forward, batching):
+    total, shown = corpus.seconds / topology.processes, "{l_bar}{bar}| {n:.0f}/{total:.0f} s [{elapsed}<{remaining}]"
+    with tqdm(total=total, bar_format=shown, disable=hidden or not total, delay=1) as bar:
+
+        def advance(samples: int) -> None:
+            bar.update(min(samples / SAMPLE_RATE, total - bar.n))
+
+        for batch in transcribe_corpus(corpus, model.transcriber, model.forward, batching, advance=advance):
             transcripts |= batch.transcripts
             unreadable += batch.unreadable
-            bar.update(len(batch.transcripts))
     warn_of(corpus.name, unreadable, "left empty for ")
     return transcripts
 

@@ -30,3 +30,9 @@ class Word(NamedTuple):
     start: float  # seconds from the start of the utterance
     end: float
     confidence: float
+
+
+class Segment(NamedTuple):
+    start: float
+    end: float
+    text: str

@@ -23,20 +23,20 @@ def timed_words(scores: Tensor, tokens: list[int], blank: int, tokenizer: Tokeni
         # Repeated frames make paths tie exactly, and between two equal moves forced_align takes a third, worse one.
         scores = scores + 1e-9 * torch.from_numpy(uniforms(0, scores.numel())).view(scores.shape)
     (path,), (path_scores,) = forced_align(scores[None].contiguous(), torch.tensor([tokens]), blank=blank)
-    groups = _by_word(merge_tokens(path, path_scores, blank), tokenizer)
-    frame = seconds / len(scores)
-    return [
-        Word(
-            tokenizer.decode([span.token for span in spans]),
-            round(spans[0].start * frame, 3),
-            round(spans[-1].end * frame, 3),
-            round(math.exp(sum(span.score for span in spans) / len(spans)), 4),
-        )
-        for spans in groups
-    ]
+    groups = by_word(merge_tokens(path, path_scores, blank), tokenizer)
+    return [as_word(spans, tokenizer, seconds / len(scores)) for spans in groups]
 
 
-def _by_word(spans: list[TokenSpan], tokenizer: Tokenizer) -> list[list[TokenSpan]]:
+def as_word(spans: list[TokenSpan], tokenizer: Tokenizer, frame_seconds: float) -> Word:
+    return Word(
+        tokenizer.decode([span.token for span in spans]),
+        round(spans[0].start * frame_seconds, 3),
+        round(spans[-1].end * frame_seconds, 3),
+        round(math.exp(sum(span.score for span in spans) / len(spans)), 4),
+    )
+
+
+def by_word(spans: list[TokenSpan], tokenizer: Tokenizer) -> list[list[TokenSpan]]:
     words: list[list[TokenSpan]] = []
     has_ended = True
     for group, text in _whole_characters(spans, tokenizer):

@@ -1,10 +1,12 @@
 """The tokenizer of a Hugging Face model."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from asr_train.core.errors import import_extra
+from asr_train.text.scripts import takes_no_space
 from asr_train.text.tokenizers import PRETRAINED_FOLDER, Tokenizer
 
 
@@ -23,7 +25,20 @@ class PretrainedTokenizer(Tokenizer):
         return list(self.inner.encode(text, add_special_tokens=False, split_special_tokens=True))
 
     def encode(self, text: str) -> list[int]:
-        return [token for token in self.plain(f" {text}") if not self._is_unknown(token)] if text else []
+        tokens = self.encode_following(text)
+        return tokens[1:] if self.starts_naturally and tokens[:1] == self.plain(" ") else tokens
+
+    def encode_following(self, text: str) -> list[int]:
+        if not text:
+            return []
+        space = "" if self.starts_naturally and takes_no_space(text[0]) else " "
+        return [token for token in self.plain(space + text) if not self._is_unknown(token)]
+
+    def with_natural_starts(self) -> Self:
+        """A copy that starts no transcript with a lone space, and no Chinese or Japanese text with any space."""
+        other = copy.copy(self)
+        other.starts_naturally = True
+        return other
 
     def decode(self, tokens: Sequence[int]) -> str:
         # The clean-up removes spaces before punctuation, which belong to the text in French, for example.

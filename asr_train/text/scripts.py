@@ -1,6 +1,7 @@
 """Scripts that are written without spaces between their words."""
 
 import re
+from collections.abc import Iterable
 
 _CHINESE_AND_JAPANESE = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
 # Most of these put spaces between phrases, so their spaces are left as they are.
@@ -16,15 +17,23 @@ _OTHERS = (
 )
 _WORD_OF_ITS_OWN = re.compile(f"[{_CHINESE_AND_JAPANESE}]")
 _UNIT_OF_ITS_OWN = re.compile(f"[{_CHINESE_AND_JAPANESE}{_OTHERS}]")
+_WIDE_PUNCTUATION = "\u3001-\u3003\u3008-\u301f\uff01-\uff0f\uff1a-\uff1f"  # which has its own space
+_WITHOUT_SPACE = re.compile(f"[{_CHINESE_AND_JAPANESE}{_WIDE_PUNCTUATION}]")
+_UNIT = re.compile(f"[{_CHINESE_AND_JAPANESE}]|[^\\s{_CHINESE_AND_JAPANESE}]+")
 NEEDLESS_SPACE = re.compile(f"(?<=[{_CHINESE_AND_JAPANESE}])\\s+(?=[{_CHINESE_AND_JAPANESE}])")
 
 
-def join(texts: list[str]) -> str:
-    """Joins texts with a space, except between two Chinese or Japanese characters."""
-    joined = ""
+def join(texts: Iterable[str]) -> str:
+    """Joins texts with a space, except within Chinese or Japanese."""
+    parts: list[str] = []
     for text in filter(None, texts):
-        joined += text if not joined or NEEDLESS_SPACE.search(f"{joined[-1]} {text[0]}") else f" {text}"
-    return joined
+        is_tight = not parts or (takes_no_space(parts[-1][-1]) and takes_no_space(text[0]))
+        parts.append(text if is_tight else f" {text}")
+    return "".join(parts)
+
+
+def takes_no_space(character: str) -> bool:
+    return _WITHOUT_SPACE.fullmatch(character) is not None
 
 
 def is_a_word(character: str) -> bool:
@@ -33,7 +42,12 @@ def is_a_word(character: str) -> bool:
 
 def words_of(text: str) -> list[str]:
     """Each Chinese or Japanese character is a word of its own. `join` puts them together again."""
-    return _WORD_OF_ITS_OWN.sub(r" \g<0> ", text).split()
+    return _UNIT.findall(text)
+
+
+def word_spans(text: str) -> list[tuple[int, int]]:
+    """Where each of `words_of(text)` starts and ends."""
+    return [found.span() for found in _UNIT.finditer(text)]
 
 
 def mixed_units(text: str) -> list[str]:

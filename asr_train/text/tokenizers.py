@@ -34,6 +34,8 @@ class TokenizerConfig:
 
 
 class Tokenizer(ABC):
+    starts_naturally = False  # see `PretrainedTokenizer.with_natural_starts`
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -54,6 +56,10 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def save(self, folder: Path) -> None: ...
+
+    def encode_following(self, text: str) -> list[int]:
+        """For a text that comes after another in one target."""
+        return self.encode(text)
 
     def extended(self, characters: Sequence[str]) -> "Tokenizer":
         """With a token for each of these after its own, if it can take more."""

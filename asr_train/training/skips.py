@@ -32,11 +32,11 @@ class Tallies(NamedTuple):
 
     @staticmethod
     def of(loaded: StepBatch, stop: bool, timed_save: bool, without_data: bool) -> "Tallies":
-        lengths = [[row.samples for row in batch.rows if row.weight] for batch in loaded.batches]
-        padded = sum(len(each) * max(each, default=0) for each in lengths)
-        return Tallies(
-            sum(map(len, lengths)), sum(map(sum, lengths)), padded, len(loaded.skipped), stop, timed_save, without_data
-        )
+        rows = [[row for row in batch.rows if row.weight] for batch in loaded.batches]
+        padded = sum(len(each) * max((row.samples for row in each), default=0) for each in rows)
+        utterances = sum(len(row.ids) for each in rows for row in each)
+        samples = sum(row.corpus_samples for each in rows for row in each)
+        return Tallies(utterances, samples, padded, len(loaded.skipped), stop, timed_save, without_data)
 
 
 @dataclass(frozen=True)

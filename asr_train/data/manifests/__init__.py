@@ -18,6 +18,7 @@ from asr_train.data.manifests import (
     librispeech,
     native,
     nemo,
+    recordings,
     speechbrain,
     tar_shard,
     text_files,
@@ -26,7 +27,7 @@ from asr_train.data.manifests import (
 from asr_train.data.manifests.source import ReadOptions, Source, Trail, no_such_data
 
 # In the order in which they are tried: a format comes before any whose test it would also pass.
-READERS: dict[str, ModuleType] = {
+READERS: dict[str, ModuleType | recordings.Reader] = {
     "tar": tar_shard,
     "kaldi": kaldi,
     "nemo": nemo,
@@ -39,7 +40,9 @@ READERS: dict[str, ModuleType] = {
     "funasr": funasr,
     "commonvoice": commonvoice,
     "librispeech": librispeech,
+    "recordings": recordings.Reader(tuple(recordings.PARSERS)),
     "audio": bare_audio,
+    **{kind: recordings.Reader((kind,)) for kind in recordings.PARSERS},  # for when several kinds lie side by side
 }
 FILE_LIST = "file_list"
 FORMATS = (*READERS, FILE_LIST)
@@ -68,6 +71,8 @@ def read_utterances(path: str, options: ReadOptions, trail: Trail | None = None)
 def _recognise(source: Source) -> str:
     if source.path.is_file() and bare_audio.recognises(source):
         return "audio"  # the other tests would read it as text
+    if source.path.is_file() and source.path.suffix.lower() != ".txt" and READERS["recordings"].recognises(source):
+        return "recordings"  # it may be UTF-16, or JSON over many lines
     for name, reader in READERS.items():
         if reader.recognises(source):
             return name

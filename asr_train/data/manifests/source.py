@@ -24,6 +24,7 @@ class ReadOptions:
     channel: int | None = None
     allow_commands: bool = False
     text_only: bool = False
+    transcripts_beside: bool = True  # false reads a folder of recordings as audio alone
 
 
 @dataclass

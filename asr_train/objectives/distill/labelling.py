@@ -27,7 +27,8 @@ from asr_train.data.measured import Measurements
 from asr_train.data.outages import Patience
 from asr_train.data.requests import Topology
 from asr_train.decoding.corpus import transcribe_corpus
-from asr_train.decoding.transcriber import Transcriber, Transcript
+from asr_train.decoding.transcriber import Transcriber
+from asr_train.decoding.transcript import Transcript
 from asr_train.engine.ranks import Ranks
 from asr_train.models.contract import Forward
 

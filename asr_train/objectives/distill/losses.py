@@ -19,6 +19,8 @@ _PREFIX = "distill_"
 class FromLogits(Objective):
     """For each of `names`, (1 - weight) times the model's term and weight times T² KL(teacher ‖ student)."""
 
+    takes_windows = True
+
     def __init__(self, config: DistillConfig, teacher: Forward, names: Sequence[str]) -> None:
         self.config, self.teacher, self.names = config, teacher, names
 
@@ -48,6 +50,8 @@ class FromLogits(Objective):
 
 class FromTranscripts(Objective):
     """The model's own loss, with `weight` on the mean over model-labelled rows and the rest on that over the others."""
+
+    takes_windows = True
 
     def __init__(self, config: DistillConfig) -> None:
         self.weight = config.weight

@@ -9,14 +9,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from asr_train.core.batch import Batch
+from asr_train.audio.levels import quiet_frames
+from asr_train.core.batch import Batch, TimedTokens
 from asr_train.models import hub
 from asr_train.models.families.pretrained import cache_argument
-from asr_train.models.families.whisper.prefix import Prefixes
+from asr_train.models.families.whisper.alignment import AlignmentHeads, affinity
+from asr_train.models.families.whisper.targets import Targets
 from asr_train.models.heads.autoregressive import Autoregressive, token_sums
 from asr_train.models.heads.hypotheses import HypothesesByRow
+from asr_train.models.heads.window_reader import Impression, WindowReader
 from asr_train.models.outputs import Encoded, Predictions, Term
+from asr_train.search.attention_times import attended_words
 from asr_train.search.generation import Generation
+from asr_train.search.guards import ending_loops, loop_period, with_rules
+from asr_train.search.hypothesis import Hypothesis, Word
+from asr_train.text.tokenizers import Tokenizer
 
 
 def attention_mask(encoded: Encoded, batch: Batch) -> Tensor | None:
@@ -24,24 +31,40 @@ def attention_mask(encoded: Encoded, batch: Batch) -> Tensor | None:
     return None if encoded.lengths.min() == encoded.states.shape[1] else encoded.mask(batch)[:, None, None]
 
 
-class WhisperDecoder(Autoregressive):
+def _is_timed(batch: Batch) -> bool:
+    """In a search, all rows are alike in this."""
+    return any(row.window and row.window.timed for row in batch.rows)
+
+
+class WhisperDecoder(Autoregressive, WindowReader):
     """Its weights are those in the transformers model `network`."""
 
-    def __init__(self, network: Any, generation_config: Any, prefixes: Prefixes) -> None:
-        self.network, self.generation_config, self.prefixes = network, generation_config, prefixes
+    times_words = True
+
+    def __init__(self, network: Any, generation_config: Any, targets: Targets, reads_windows: bool) -> None:
+        self.network, self.generation_config, self.targets = network, generation_config, targets
+        self.prefixes, self.timestamps, self.reads_windows = targets.prefixes, targets.timestamps, reads_windows
         self.end, self.most_positions = network.config.eos_token_id, network.config.max_target_positions
+        self.alignment_heads = AlignmentHeads(network, getattr(generation_config, "alignment_heads", None))
 
     def fits(self, frames: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
         return np.asarray(self.prefixes.length + tokens <= self.most_positions)
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
-        return {"attention": batch.token_lengths + self.prefixes.length}
+        return {"attention": torch.tensor([len(self.targets.of(row).outputs) for row in batch.rows])}
 
     def losses(self, encoded: Encoded, batch: Batch) -> dict[str, Term]:
-        sequences = [[*self.prefixes.of(row.utterance), *row.tokens, self.end] for row in batch.rows]
-        logits = self.logits(encoded, batch, batch.padded([sequence[:-1] for sequence in sequences], self.end))
-        sums = token_sums(logits, [sequence[1:] for sequence in sequences], batch)
-        return {"attention": Term(sums, 1.0, Predictions(logits, self.counts(batch)["attention"]))}
+        inputs, outputs, may_be_split = zip(*map(self.targets.of, batch.rows), strict=True)
+        states = self._decode(batch.padded(inputs, self.end), encoded.states, attention_mask(encoded, batch))
+        scored = [range(len(given) - len(wanted), len(given)) for given, wanted in zip(inputs, outputs, strict=True)]
+        if any(places.start for places in scored):  # prompts need no logits, which cost more than the layers do
+            states = states.take_along_dim(batch.padded(scored, 0)[:, :, None], 1)
+        logits = self.network.proj_out(states)
+        if any(map(any, may_be_split)):  # there the text competes only with other text
+            is_time = torch.arange(logits.shape[2], device=logits.device) >= self.timestamps.first
+            logits = logits.masked_fill(batch.padded(may_be_split, False).bool()[:, :, None] & is_time, -1e4)
+        lengths = torch.tensor([len(each) for each in outputs])
+        return {"attention": Term(token_sums(logits, list(outputs), batch), 1.0, Predictions(logits, lengths))}
 
     def logits(self, encoded: Encoded, batch: Batch, inputs: Tensor) -> Tensor:
         """[rows, positions] of tokens -> [rows, positions, classes]"""
@@ -63,10 +86,12 @@ class WhisperDecoder(Autoregressive):
             logits[:, tokens or []] = -torch.inf
             return logits
 
-        return plain._replace(
+        generation = plain._replace(
             logits=without(without(plain.logits, at_first), always),
             advance=lambda tokens, parents: without(plain.advance(tokens, parents), always),
         )
+        rules = [self.timestamps.rule] if _is_timed(batch) else []
+        return with_rules(generation, [*rules, ending_loops(self.end)]) if self.reads_windows else generation
 
     def start_sampling(self, encoded: Encoded, batch: Batch) -> Generation:
         library, memory, visible = hub.transformers(), encoded.states, attention_mask(encoded, batch)
@@ -87,15 +112,54 @@ class WhisperDecoder(Autoregressive):
                 memory, visible = memory[rows], None if visible is None else visible[rows]
             return logits_after(tokens[:, None])
 
-        # The token after the start token is the language, which serves the rows that name none.
-        languages = sorted(set(self.prefixes.languages.values()))
-        starts = batch.padded([[self.prefixes.start]] * len(batch.rows), 0)
-        heard = logits_after(starts)[:, languages].argmax(1).tolist()
-        prefixes = [
-            self.prefixes.of(row.utterance, languages[best]) for row, best in zip(batch.rows, heard, strict=True)
-        ]
+        first_logits = logits_after(self._starts(batch))
+        prefixes = self._prefixes(batch, first_logits, _is_timed(batch))
         limits = [self.most_positions - self.prefixes.length] * len(batch.rows)
+        if len(prefixes[0]) == 1:  # an English model with timestamps has nothing after its start token
+            return Generation(first_logits, advance, self.end, limits)
         return Generation(logits_after(batch.padded(prefixes, 0)[:, 1:]), advance, self.end, limits)
+
+    def segments(self, tokens: Sequence[int]) -> list[TimedTokens]:
+        return self.timestamps.segments(tokens)
+
+    def has_failed(self, tokens: Sequence[int]) -> bool:
+        is_endless = len(tokens) >= self.most_positions - self.prefixes.length
+        return is_endless or bool(loop_period([token for token in tokens if token < self.end]))
+
+    def impressions(self, encoded: Encoded, batch: Batch) -> list[Impression]:
+        logits = self.logits(encoded, batch, self._starts(batch))[:, 0].float()
+        no_speech, prefixes = logits.softmax(1)[:, self.timestamps.no_speech], self._prefixes(batch, logits)
+        languages = [self.prefixes.codes.get(prefix[1], "en") for prefix in prefixes]
+        return list(map(Impression, no_speech.tolist(), languages))
+
+    def word_times(
+        self, encoded: Encoded, batch: Batch, best: Sequence[Hypothesis], tokenizer: Tokenizer
+    ) -> list[list[Word]]:
+        texts = [[token for token in each.tokens if token < self.end] for each in best]
+        is_known = all(self.prefixes.language_token(row.utterance.language) for row in batch.rows)
+        heard = None if is_known else self.logits(encoded, batch, self._starts(batch))[:, 0]
+        inputs = [[*prefix, *text] for prefix, text in zip(self._prefixes(batch, heard), texts, strict=True)]
+        with self.alignment_heads.recording() as recorded:
+            states = self._decode(batch.padded(inputs, self.end), encoded.states, attention_mask(encoded, batch))
+        queries, keys = (torch.cat(each, 1) for each in recorded)
+        found, first = [], self.prefixes.length - 1  # the position that predicts the first token of the text
+        for place, (row, text) in enumerate(zip(batch.rows, texts, strict=True)):
+            last, quiet = first + len(text), quiet_frames(batch.waveforms[place, : row.samples].cpu().numpy())
+            logits = self.network.proj_out(states[place, first : last + 1]).float()[:-1, : self.end]
+            scores = logits.log_softmax(1)[range(len(text)), text].tolist()
+            weights = affinity(queries[place, :, first - 1 : last + 1], keys[place, :, : len(quiet)])
+            found.append(attended_words(weights, text, scores, quiet, tokenizer))
+        return found
+
+    def _starts(self, batch: Batch) -> Tensor:
+        return batch.padded([[self.prefixes.start]] * len(batch.rows), 0)
+
+    def _prefixes(self, batch: Batch, first_logits: Tensor | None, timed: bool = False) -> list[list[int]]:
+        """The token after the start token is the language, which serves the rows that name none."""
+        languages = sorted(self.prefixes.codes)
+        best = [0] * len(batch.rows) if first_logits is None else first_logits[:, languages].argmax(1).tolist()
+        pairs = zip(batch.rows, best, strict=True)
+        return [self.prefixes.of(row.utterance, languages[each], timed) for row, each in pairs]
 
     @contextmanager
     def _attending_by_row(self, hypotheses: HypothesesByRow) -> Iterator[None]:

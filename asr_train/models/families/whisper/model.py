@@ -1,42 +1,38 @@
-"""Whisper's encoder and settings. Its layers are called from here, since transformers insists on 30 s."""
+"""Whisper's encoder, and the model as a whole. Its layers are called from here, since transformers insists on 30 s."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+import logging
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asr_train.audio.specaugment import SpecAugmentConfig, spec_augment
+from asr_train.audio.specaugment import spec_augment
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
+from asr_train.data.window_plan import WindowRules
 from asr_train.models import hub
 from asr_train.models.contract import Origin, StockExport
-from asr_train.models.families.pretrained import Pretrained, PretrainedConfig
+from asr_train.models.families.pretrained import Pretrained
+from asr_train.models.families.whisper.config import WhisperConfig
 from asr_train.models.families.whisper.decoder import WhisperDecoder, attention_mask
 from asr_train.models.families.whisper.features import HOP, log_mel
 from asr_train.models.families.whisper.prefix import Prefixes
+from asr_train.models.families.whisper.targets import Targets
+from asr_train.models.families.whisper.timestamps import Timestamps
 from asr_train.models.heads.base import Head
 from asr_train.models.outputs import Encoded
+from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 from asr_train.text.tokenizers import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 SAMPLES_A_FRAME = 2 * HOP
 SILENT_FRAMES = 25  # kept after a clip of its real length, since Whisper has always heard silence there
-
-
-@dataclass(frozen=True)
-class WhisperConfig(PretrainedConfig):
-    family: str = "whisper"
-    pretrained: str = "openai/whisper-tiny"
-    language: str | None = None
-    task: Literal["transcribe", "translate"] = "transcribe"
-    window: Literal["real", "full"] = "real"
-    decoding_window: Literal["real", "full"] = "full"
-    freeze_encoder: bool = False
-    specaugment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
 
 
 class Whisper(Pretrained):
@@ -45,6 +41,8 @@ class Whisper(Pretrained):
     config: WhisperConfig
 
     def __init__(self, config: WhisperConfig, tokenizer: Tokenizer, origin: Origin) -> None:
+        if config.decodable_targets and isinstance(tokenizer, PretrainedTokenizer):
+            tokenizer = tokenizer.with_natural_starts()
         super().__init__(config, tokenizer, origin)
         part = hub.Part("whisper", config.pretrained, origin, config.revision)
         part.require_type(self.hub_types, "model.pretrained")
@@ -52,12 +50,19 @@ class Whisper(Pretrained):
         extractor, generation = part.read("AutoFeatureExtractor"), part.read("GenerationConfig")
         if not hasattr(generation, "no_timestamps_token_id"):
             raise UserError(f"{part.source} has no Whisper tokens in generation_config.json. Copy its base model's.")
-        self.prefixes = Prefixes(generation, config.language, config.task)
+        self.prefixes = Prefixes(generation, config.language, config.task, config.language_map or {})
         self.whisper: Any = part.network("AutoModelForSpeechSeq2Seq")
         self._adopt("whisper", part, extractor, generation)
         self.filters = torch.from_numpy(extractor.mel_filters).float()  # not a buffer, which an engine might cast
         self.width, self.most_frames = part.config.d_model, part.config.max_source_positions
-        self.decoder: WhisperDecoder | None = WhisperDecoder(self.whisper, generation, self.prefixes)
+        timestamps = Timestamps(self.prefixes.no_timestamps, part.config.eos_token_id, self.most_frames)
+        self.has_timestamps = timestamps.first + timestamps.steps < part.config.vocab_size
+        self.reads_windows = self.has_timestamps and config.timestamp_share > 0
+        space = tokenizer.plain(" ")[0] if isinstance(tokenizer, PretrainedTokenizer) else -1
+        targets = Targets(self.prefixes, timestamps, space, part.config.max_target_positions)
+        self.decoder: WhisperDecoder | None = WhisperDecoder(self.whisper, generation, targets, self.reads_windows)
+        self._allow(config.allowed_tokens or ())
+        self._stood_in_for: set[str] = set()  # the unknown languages that have been warned of
         self.longest_clip = self.most_frames * SAMPLES_A_FRAME
         encoder = self.whisper.model.encoder
         self._add_lora(
@@ -75,6 +80,38 @@ class Whisper(Pretrained):
         part.require_type(cls.hub_types, "model.pretrained")
         return hub.read_tokenizer(part.place)
 
+    @classmethod
+    def needs_language(cls, config: WhisperConfig) -> bool:
+        generation = hub.Part("whisper", config.pretrained, Origin(), config.revision).read("GenerationConfig")
+        return bool(getattr(generation, "is_multilingual", False))
+
+    def window_rules(self) -> WindowRules | None:
+        config = self.config
+        shares = config.join_share, config.timestamp_share, config.prompt_share, config.no_speech_share
+        if not (self.decoder and any(shares)):
+            return None
+        if not self.has_timestamps:
+            logger.warning("This Whisper model has no timestamp tokens, so it is trained on single clips alone.")
+            return None
+        return WindowRules(self.longest_clip, self.decoder.most_positions - self.prefixes.length, *shares)
+
+    def learn_settings(self, target_tokens: Callable[[], set[int | None]], start: dict[str, Any]) -> None:
+        if self.decoder and self.config.decodable_targets:
+            wanted = {self.decoder.end if token is None else token for token in target_tokens()}
+            lifted = self._allow(wanted | set(start.get("allowed_tokens") or ()))
+            self.config = replace(self.config, allowed_tokens=sorted({*lifted, *(self.config.allowed_tokens or ())}))
+            if shown := [repr(self.tokenizer.pieces()[token]) for token in lifted[:8]]:
+                more = " and others" * (len(lifted) > len(shown))
+                logger.info("The transcripts use %s%s, which decoding no longer suppresses.", ", ".join(shown), more)
+
+    def _allow(self, tokens: Collection[int]) -> list[int]:
+        """Takes them off the lists that decoding and the exports go by. Returns those that were on one."""
+        generation, end = self.settings["whisper"][2], self.whisper.config.eos_token_id
+        always, at_first = generation.suppress_tokens or [], generation.begin_suppress_tokens or []
+        generation.suppress_tokens = [token for token in always if token not in tokens]
+        generation.begin_suppress_tokens = [token for token in at_first if token != end or end not in tokens]
+        return [token for token in (*always, *(each for each in at_first if each == end)) if token in tokens]
+
     def blocks(self) -> list[nn.Module]:
         network = self.whisper.model
         return [*network.encoder.layers, *(network.decoder.layers if network.decoder else ())]
@@ -86,6 +123,7 @@ class Whisper(Pretrained):
         return (samples <= self.longest_clip) & super().fits(samples, tokens, repeats)
 
     def cost(self, samples: np.ndarray) -> np.ndarray:
+        samples = samples.clip(max=self.longest_clip) if self.reads_windows else samples  # one window at a time
         if self.config.window == "real" and (self.training or self.config.decoding_window == "real"):
             return samples + SILENT_FRAMES * SAMPLES_A_FRAME
         return -(-samples // self.longest_clip) * self.longest_clip
@@ -94,6 +132,10 @@ class Whisper(Pretrained):
         for task in tasks:
             self.prefixes.task_token(task)
         tokens = [self.prefixes.language_token(each) for each in languages]
+        unknown = {each for each in languages if each and self.prefixes.known(each) is None} - self._stood_in_for
+        for each in sorted(unknown):
+            logger.warning("This Whisper model does not know '%s', so %s stands in for it.", each, self.config.language)
+        self._stood_in_for |= unknown
         if training and self.prefixes.multilingual and None in tokens:
             raise UserError(
                 "Some utterances have no language, and Whisper is trained with one. "

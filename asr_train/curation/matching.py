@@ -1,0 +1,148 @@
+"""Matches a transcript with what a model heard, letter by letter. Either may have stretches that the other lacks."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+# Unrelated texts lose by these scores, and texts in which half of the letters are misheard still gain.
+_MATCH, _ERROR = 8, 5
+_NEVER = 1 << 28
+_ANCHOR_LETTERS, _PIECE_LETTERS = 12, 1500
+_MOST_CELLS = 16_000_000  # of one piece, at 8 bytes each
+
+
+class Side(NamedTuple):
+    words: Sequence[str]  # in ASCII, and none empty
+    edge_costs: Sequence[int]  # [words + 1]: of starting or ending a stretch without a match before each word
+
+
+class Joint(NamedTuple):
+    """A place where a word starts on both sides."""
+
+    written: int  # the number of that word in the transcript
+    heard: int
+    errors: int  # letters that differ since the joint before
+    letters: int  # on the longer side since then
+
+
+class _Letters(NamedTuple):
+    codes: np.ndarray
+    costs: np.ndarray  # [letters + 1], which is _NEVER within a word
+    word_at: dict[int, int]
+
+    @staticmethod
+    def of(side: Side) -> "_Letters":
+        starts = list(accumulate(map(len, side.words), initial=0))
+        costs = np.full(starts[-1] + 1, _NEVER, np.int32)
+        costs[starts] = side.edge_costs
+        codes = np.frombuffer("".join(side.words).encode(), np.uint8)
+        return _Letters(codes, costs, {start: number for number, start in enumerate(starts)})
+
+
+def matched_runs(written: Side, heard: Side) -> list[list[Joint]]:
+    """The stretches in which the two agree, in order. The time and memory grow only in proportion to their length."""
+    first, second = _Letters.of(written), _Letters.of(heard)
+    runs: list[list[Joint]] = []
+    last, errors, joint_at = None, 0, (0, 0)
+    for start, end in pairwise([(0, 0), *_anchors(first, second), (len(first.codes), len(second.codes))]):
+        for before, after, is_error in _path(first, second, start, end):
+            if before != last:
+                runs.append([Joint(first.word_at[before[0]], second.word_at[before[1]], 0, 0)])
+                errors, joint_at = 0, before
+            last, errors = after, errors + is_error
+            if after[0] in first.word_at and after[1] in second.word_at:
+                letters = max(after[0] - joint_at[0], after[1] - joint_at[1])
+                runs[-1].append(Joint(first.word_at[after[0]], second.word_at[after[1]], errors, letters))
+                errors, joint_at = 0, after
+    return runs
+
+
+Place = tuple[int, int]  # a letter on each side
+
+
+def _anchors(first: _Letters, second: _Letters) -> Iterator[Place]:
+    """Places that surely correspond, far enough apart: phrases that each side has once, in a consistent order."""
+    phrases = [_unique_phrases(each) for each in (first, second)]
+    chain = _longest_rising([(place, phrases[1][key]) for key, place in phrases[0].items() if key in phrases[1]])
+    last = (0, 0)
+    for before, here, after in zip(chain, chain[2:], chain[4:], strict=False):
+        is_in_step = abs(after[0] - before[0] - after[1] + before[1]) <= 0.1 * (after[0] - before[0])
+        area = (after[0] - last[0]) * (after[1] - last[1])
+        if is_in_step and area > _PIECE_LETTERS**2:
+            yield (last := here)
+
+
+def _unique_phrases(side: _Letters) -> dict[bytes, int]:
+    phrases = {start: side.codes[start : start + _ANCHOR_LETTERS].tobytes() for start in side.word_at}
+    counts = Counter(phrases.values())
+    return {key: start for start, key in phrases.items() if counts[key] == 1 and len(key) == _ANCHOR_LETTERS}
+
+
+def _longest_rising(pairs: list[Place]) -> list[Place]:
+    """They rise in their first number already."""
+    ends: list[int] = []  # for each length, the pair that ends the best chain of it
+    previous = []
+    for number, (_, place) in enumerate(pairs):
+        length = bisect_left(ends, place, key=lambda each: pairs[each][1])
+        previous.append(ends[length - 1] if length else -1)
+        ends[length : length + 1] = [number]
+    chain, number = [], ends[-1] if ends else -1
+    while number >= 0:
+        chain.append(pairs[number])
+        number = previous[number]
+    return chain[::-1]
+
+
+def _path(first: _Letters, second: _Letters, start: Place, end: Place) -> list[tuple[Place, Place, bool]]:
+    """The best alignment's moves, apart from those that skip: from where to where, and whether it is an error."""
+    rows, columns = first.codes[start[0] : end[0]], second.codes[start[1] : end[1]]
+    if (len(rows) + 1) * (len(columns) + 1) > _MOST_CELLS:  # many minutes without one phrase in common
+        return []
+    row_costs, column_costs = first.costs[start[0] : end[0] + 1], second.costs[start[1] : end[1] + 1]
+    matching, skipping = _scores(rows, columns, row_costs, column_costs)
+    moves, (row, column) = [], (len(rows), len(columns))
+    is_skipping = False
+    while row or column:
+        here, edge = matching[row, column], row_costs[row] + column_costs[column]
+        if is_skipping:
+            if skipping[row, column] == here - edge:
+                is_skipping = False
+            elif row and skipping[row, column] == skipping[row - 1, column]:
+                row -= 1
+            else:
+                column -= 1
+            continue
+        is_same = bool(row and column and rows[row - 1] == columns[column - 1])
+        if row and column and here == matching[row - 1, column - 1] + (_MATCH if is_same else -_ERROR):
+            before = row - 1, column - 1
+        elif here == skipping[row, column] - edge:
+            is_skipping = True
+            continue
+        else:
+            is_same = False
+            before = (row - 1, column) if row and here == matching[row - 1, column] - _ERROR else (row, column - 1)
+        moves.append(((start[0] + before[0], start[1] + before[1]), (start[0] + row, start[1] + column), not is_same))
+        row, column = before
+    return moves[::-1]
+
+
+def _scores(
+    rows: np.ndarray, columns: np.ndarray, row_costs: np.ndarray, column_costs: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """[rows + 1, columns + 1] each: the best score up to each place, while matching and while skipping for free."""
+    matching, skipping = np.full((2, len(rows) + 1, len(columns) + 1), -_NEVER, np.int32)
+    slope = _ERROR * np.arange(len(columns) + 1, dtype=np.int32)
+    matching[0, 0] = 0
+    for row, own in enumerate(matching):
+        if row:
+            own[:] = matching[row - 1] - _ERROR
+            own[1:] = np.maximum(own[1:], matching[row - 1, :-1] + np.where(columns == rows[row - 1], _MATCH, -_ERROR))
+        own[:] = np.maximum.accumulate(own + slope) - slope
+        edges = row_costs[row] + column_costs
+        skipping[row] = np.maximum.accumulate(np.maximum(skipping[max(row - 1, 0)], own - edges))
+        own[:] = np.maximum.accumulate(np.maximum(own, skipping[row] - edges) + slope) - slope
+    return matching, skipping

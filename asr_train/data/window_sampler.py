@@ -1,0 +1,99 @@
+"""Turns a plan of windows into what one rank must load."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from asr_train.core.batch import Row, TimedTokens, Window
+from asr_train.core.problems import Problem
+from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.data.config import DataConfig
+from asr_train.data.corpus import Corpus
+from asr_train.data.passages import TOKENS_AROUND_A_SEGMENT, passages_of
+from asr_train.data.plan import Plan, Pool, quotas
+from asr_train.data.requests import Clip
+from asr_train.data.sampler import Sampler
+from asr_train.data.targets import ClipRules, TextEncoder
+from asr_train.data.window_plan import Material, WindowPlan, WindowRules, plan_windows
+
+
+class WindowSampler(Sampler):
+    def __init__(
+        self,
+        corpora: Sequence[Corpus],
+        config: DataConfig,
+        seed: int,
+        text_encoder: TextEncoder,
+        rules: ClipRules,
+        windows: WindowRules,
+    ) -> None:
+        super().__init__(corpora, config, seed, text_encoder, rules)
+        longest = windows.samples * min(config.augment.speeds) - 1  # so that it fits at every speed
+        tokens = [each["tokens"] for each in self.targets]
+        self.passages = [passages_of(*each, longest, windows.tokens) for each in zip(corpora, tokens, strict=True)]
+        firsts = [np.flatnonzero(each.counts).astype(np.int32) for each in self.passages]
+        counts = quotas(list(map(len, firsts)), [corpus.seconds for corpus in corpora], self.shares)
+        materials = []
+        for corpus, passages, own, rows, quota in zip(corpora, self.passages, tokens, firsts, counts, strict=True):
+            columns = corpus.index.columns
+            pool = Pool(rows, passages.samples, columns["shard"], quota)
+            materials.append(Material(pool, passages, columns, own + TOKENS_AROUND_A_SEGMENT))
+        settings = self.settings
+        self.plan = lru_cache(maxsize=1)(lambda epoch: plan_windows(materials, settings, windows, epoch))
+
+    def _clip(self, plan: Plan, draw: np.void, seed: int) -> Clip | Problem:
+        assert isinstance(plan, WindowPlan)
+        first, count, samples = int(draw["first"]), int(draw["count"]), int(draw["samples"])
+        head = plan.parts[first]
+        if count == 1 == head["count"] and (problem := self._misfit(head)):
+            return problem
+        parts = tuple(map(self._part, plan.parts[first : first + count]))
+        tail = self._part(plan.parts[first + count]) if draw["tail"] else None
+        window = Window(bool(draw["timed"]), earlier=self._earlier(plan, first, samples) if draw["prompted"] else ())
+        corpus, tokens = int(head["corpus"]), [token for part in parts for token in part.row.tokens]
+        utterance = self.corpora[corpus].index[int(head["row"])]
+        return Clip(Row(utterance, samples, tokens, seed=seed, corpus=corpus, window=window), parts=parts, tail=tail)
+
+    def _part(self, part: np.void) -> Clip:
+        """A passage, with the times of its segments at its speed."""
+        index, first = self.corpora[part["corpus"]].index, int(part["row"])
+        utterances = [index[row] for row in range(first, first + int(part["count"]))]
+        whole, samples, speed = utterances[0], int(part["samples"]), self.settings.speeds[part["speed"]]
+        segments = []
+        for row, each in enumerate(utterances, first):
+            start = (each.audio.start - whole.audio.start) / speed
+            if tokens := self.text_encoder.encode_following(each.text, each.language):
+                segments.append(TimedTokens(start, start + int(index.samples[row]) / SAMPLE_RATE / speed, tokens))
+        if len(utterances) > 1:
+            seconds = int(self.passages[part["corpus"]].samples[first]) / SAMPLE_RATE
+            whole = whole._replace(audio=whole.audio._replace(duration=seconds))
+        window = Window(segments=segments, ids=[each.id for each in utterances], samples=samples)
+        return Clip(Row(whole, samples, [token for each in segments for token in each.tokens], window=window), speed)
+
+    def _earlier(self, plan: WindowPlan, first: int, samples: int) -> list[TimedTokens]:
+        """The text of about `samples` of audio before a part, timed as if it had been a window."""
+        index, rows = self.corpora[plan.parts[first]["corpus"]].index, []
+        for row in self._rows_before(plan, first):
+            rows.insert(0, row)
+            if index.samples[rows].sum() >= samples:
+                break
+        ends = (index.samples[rows].cumsum() / SAMPLE_RATE).tolist()
+        texts = [self.text_encoder.encode_following(index[row].text, index[row].language) for row in rows]
+        return [TimedTokens(*each) for each in zip([0.0, *ends], ends, texts, strict=False) if each[2]]
+
+    def _rows_before(self, plan: WindowPlan, first: int) -> Iterator[int]:
+        """Latest first: what was said before in the recording, or else the parts of its kind before it in the plan."""
+        head = plan.parts[first]
+        follows, row = self.passages[head["corpus"]].follows, int(head["row"])
+        if follows[row]:
+            while follows[row]:
+                yield (row := row - 1)
+            return
+        for part in plan.parts[:first][::-1]:
+            if (part["corpus"], part["kind"]) != (head["corpus"], head["kind"]) or part["row"] == row:
+                return
+            yield from reversed(range(int(part["row"]), int(part["row"]) + int(part["count"])))
+
+    def _costs(self, draws: np.ndarray) -> np.ndarray:
+        return self.rules.training_cost(draws["samples"].astype(np.int64), draws["tokens"].astype(np.int64))
