@@ -2,8 +2,10 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from asr_train.checkpoint import averaging, layout
@@ -11,13 +13,24 @@ from asr_train.core.errors import UserError
 from asr_train.core.outputs import Outputs
 from asr_train.core.run_files import saved_steps
 from asr_train.core.writing import new_folder
+from asr_train.export.ct2 import export_ct2
+from asr_train.export.ggml import export_ggml
 from asr_train.export.hugging_face import export_hugging_face
 from asr_train.export.onnx import export_onnx
 from asr_train.models.card import write_card
+from asr_train.models.contract import Recogniser
 from asr_train.models.loading import open_model
 from asr_train.models.metadata import read_metadata
 
 DEFAULT_BEST = 5
+# Each with the library that its card names.
+_EXPORTS: dict[str, tuple[str, Callable[[Recogniser, Path], float]]] = {
+    "hf": ("transformers", partial(export_hugging_face, adapter_only=False)),
+    "adapter": ("peft", partial(export_hugging_face, adapter_only=True)),
+    "onnx": ("onnx", export_onnx),
+    "ct2": ("ctranslate2", export_ct2),
+    "ggml": ("whisper.cpp", export_ggml),
+}
 
 
 def average(options: Namespace) -> None:
@@ -50,11 +63,7 @@ def export(options: Namespace) -> None:
         layout.find_model_and_say_which(options.model), options.trust_code, moved=options.weights_from
     )
     with new_folder(out) as folder, redirect_stdout(sys.stderr):  # libraries print there
-        gap = (
-            export_hugging_face(model, folder, options.adapter)
-            if options.format == "hf"
-            else export_onnx(model, folder)
-        )
-        library = "onnx" if options.format == "onnx" else "peft" if options.adapter else "transformers"
+        library, write = _EXPORTS["adapter" if options.adapter else options.format]
+        gap = write(model, folder)
         write_card(folder, replace(metadata, sources=model.sources), library)
     print(f"Exported to {options.out}. On test signals its log-probabilities are within {gap:.1e} of the original's.")

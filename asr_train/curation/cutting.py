@@ -20,8 +20,8 @@ _SHORTEST_CUT, _SHORTEST_PART = 0.3, 2.0  # seconds; no part of a cut that is sh
 
 
 class Limits(NamedTuple):
-    max_seconds: float
-    min_confidence: float
+    max_seconds: float = 15.0
+    min_confidence: float = 0.5
 
 
 class Cut(NamedTuple):

@@ -62,7 +62,7 @@ def index_of_files(paths: Sequence[str], channel: int | None = None) -> Iterator
     utterances = (Utterance(Path(each).stem, AudioRef(str(Path(each).absolute()), channel=channel)) for each in paths)
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, _VERSION_PREFIX)).mkdir()
-        write_json(folder / META, build_index(utterances, folder, paths[0]))
+        write_json(folder / META, build_index(utterances, folder, paths[0]) | {"files": {}})
         yield Index(folder)
 
 

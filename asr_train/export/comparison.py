@@ -27,9 +27,9 @@ def probe(*seconds: float) -> Batch:
     return Batch.of(waveforms, [Row(FILLER.utterance, len(waveform)) for waveform in waveforms])
 
 
-def require_close(ours: Tensor, theirs: Tensor) -> float:
+def require_close(ours: Tensor, theirs: Tensor, tolerance: float = TOLERANCE) -> float:
     gap = (ours - theirs).abs().max().item() if ours.shape == theirs.shape else torch.inf
-    if not gap <= TOLERANCE:
+    if not gap <= tolerance:
         raise UserError(f"The export differs from the original by {gap:.2g} in log-probability, so it was not kept.")
     return gap
 

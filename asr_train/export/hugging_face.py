@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from asr_train.core.errors import import_extra
 from asr_train.export.comparison import probe, require_close, require_same_text
+from asr_train.export.examples import copy_example
 from asr_train.export.obstacles import ADAPTER, HF, require_possible
 from asr_train.models import hub
 from asr_train.models.contract import Origin, Recogniser, StockExport
@@ -25,6 +26,7 @@ def export_hugging_face(model: Recogniser, folder: Path, adapter_only: bool) -> 
     auto_class, (inputs, expected) = getattr(library, export.auto_class), export.predict(batch)
     with hub.quietly():
         export.save_processor(folder)
+        copy_example("hf", folder)
         if adapter_only:
             _save_adapter(export, folder)
             peft = import_extra("peft", "pretrained")

@@ -5,6 +5,7 @@ from asr_train.models.contract import Recogniser
 from asr_train.models.heads.ctc import Ctc
 
 HF, ADAPTER, ONNX = "--format hf", "--format hf --adapter", "--format onnx"
+CT2, GGML = "--format ct2", "--format ggml"
 
 
 def obstacles(model: Recogniser) -> dict[str, str | None]:
@@ -15,6 +16,10 @@ def obstacles(model: Recogniser) -> dict[str, str | None]:
         HF: stock.obstacle if stock else f"transformers has no class for a {name}",
         ONNX: model.tracing_obstacle if has_ctc else f"it takes CTC models, and a {name} is not one",
     }
+    if stock and stock.network.config.model_type == "whisper":  # not worth a mention for other models
+        config = stock.network.config
+        is_standard = config.vocab_size in range(51_864, 51_867) and config.max_source_positions == 1500
+        found |= dict.fromkeys((CT2, GGML), None if is_standard else "it takes only OpenAI's vocabularies and window")
     if stock and hasattr(stock.network, "peft_config"):
         found[ADAPTER] = "an adapter cannot change its base model's vocabulary" if stock.new_vocabulary else found[HF]
     return found
@@ -29,6 +34,8 @@ def describe_exports(model: Recogniser) -> str:
 
 def require_possible(model: Recogniser, options: str) -> None:
     found = obstacles(model)
+    if options in (CT2, GGML):
+        found.setdefault(options, f"it takes Whisper, and this is a {type(model).__name__}")
     if options not in found:
         require_possible(model, HF)
         raise UserError("--adapter needs a model that was trained with model.lora.rank. Leave it out.")

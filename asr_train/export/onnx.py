@@ -1,7 +1,6 @@
 """Writes a CTC model, features included, as ONNX with a free batch size and length, and checks it with onnxruntime."""
 
 import logging
-import shutil
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from asr_train.core.errors import UserError, import_extra
 from asr_train.core.writing import write_json
 from asr_train.export.comparison import probe, require_close, require_same_text
+from asr_train.export.examples import copy_example
 from asr_train.export.obstacles import ONNX, require_possible
 from asr_train.models.contract import Recogniser
 from asr_train.models.heads.ctc import Ctc
@@ -80,11 +80,11 @@ def export_onnx(model: Recogniser, folder: Path) -> float:
 
 
 def _write_decoding(tokenizer: Tokenizer, blank: int, folder: Path) -> None:
-    from asr_train.export import onnx_example  # it needs the extra
+    from asr_train.export.examples import for_onnx  # it needs the extra
 
     pieces = [piece if tokenizer.is_text(token) else "" for token, piece in enumerate(tokenizer.pieces())]
     write_json(folder / "tokens.json", {"pieces": pieces, "blank": blank})
     if not tokenizer.joins_pieces:
         tokenizer.save(folder)
-    shutil.copyfile(onnx_example.__file__, folder / "transcribe.py")
-    require_same_text(tokenizer, blank, onnx_example.decoder(folder))
+    copy_example("onnx", folder)
+    require_same_text(tokenizer, blank, for_onnx.decoder(folder))

@@ -21,7 +21,7 @@ _USES = {
         'print(pipeline("automatic-speech-recognition", "FOLDER")("clip.wav"))\n```'
     ),
     "peft": "Load the base model with transformers, and add these weights with `PeftModel.from_pretrained`.",
-    "onnx": "```bash\npython FOLDER/transcribe.py clip.wav\n```",
+    **dict.fromkeys(("onnx", "ctranslate2", "whisper.cpp"), "```bash\npython FOLDER/transcribe.py clip.wav\n```"),
 }
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from asr_train.audio.specaugment import spec_augment
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
+from asr_train.core.writing import write_json
 from asr_train.data.window_plan import WindowRules
 from asr_train.models import hub
 from asr_train.models.contract import Origin, StockExport
@@ -183,6 +184,14 @@ class Whisper(Pretrained):
         self.whisper.generation_config = generation
         tokenizer: Any = self.tokenizer
         hub.transformers().WhisperProcessor(extractor, tokenizer.inner).save_pretrained(folder)
+        # transformers no longer writes these, but converters and other runtimes open them.
+        generation.save_pretrained(folder)
+        extractor.to_json_file(folder / "preprocessor_config.json")
+        tokenizer.inner.backend_tokenizer.model.save(str(folder))  # vocab.json and merges.txt
+        added = tokenizer.inner.get_added_vocab()
+        write_json(
+            folder / "added_tokens.json", {piece: n for piece, n in added.items() if n > generation.eos_token_id}
+        )
 
     def _encode(self, batch: Batch, window: str) -> Encoded:
         encoder = self.whisper.model.encoder

@@ -1,0 +1,113 @@
+"""Writes a Whisper in the file format of whisper.cpp, and checks it there."""
+
+import re
+import struct
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asr_train.core.errors import import_extra
+from asr_train.core.files import read_json
+from asr_train.core.writing import write_json
+from asr_train.export.comparison import require_close
+from asr_train.export.examples import copy_example
+from asr_train.export.obstacles import GGML, require_possible
+from asr_train.export.stock_whisper import StockWhisper, stock_whisper
+from asr_train.models.contract import Recogniser
+
+FILE = "ggml-model.bin"
+_MAGIC = 0x67676D6C
+_SPACE = 220  # its token in each of OpenAI's vocabularies
+_TOLERANCE = 0.5  # its matrices and much of its arithmetic are in half precision
+# From transformers' names to OpenAI's, in this order.
+_RENAMED = {
+    r"^(encoder|decoder)\.embed_positions\.weight": r"\1.positional_embedding",
+    r"^encoder\.layer_norm": "encoder.ln_post",
+    r"^decoder\.layer_norm": "decoder.ln",
+    "embed_tokens": "token_embedding",
+    "layers": "blocks",
+    "final_layer_norm": "mlp_ln",
+    "_layer_norm": "_ln",
+    "self_attn": "attn",
+    "encoder_attn": "cross_attn",
+    "q_proj": "query",
+    "k_proj": "key",
+    "v_proj": "value",
+    "out_proj": "out",
+    "fc1": "mlp.0",
+    "fc2": "mlp.2",
+}
+
+
+def export_ggml(model: Recogniser, folder: Path) -> float:
+    """Returns the largest difference from the original."""
+    require_possible(model, GGML)
+    import_extra("pywhispercpp", "ggml")
+    with stock_whisper(model, folder) as stock:
+        with (folder / FILE).open("wb") as file:
+            _write_header(file, stock)
+            for name, weight in stock.network.model.state_dict().items():
+                _write_tensor(file, name, weight)
+        options = {"language": stock.language or "", "translate": stock.task == "translate"}
+        write_json(folder / "transcribe_options.json", options)
+        copy_example("ggml", folder)
+        return _compare(stock, folder / FILE)
+
+
+def _write_numbers(file: BinaryIO, *numbers: int) -> None:
+    file.write(struct.pack(f"<{len(numbers)}i", *numbers))
+
+
+def _write_header(file: BinaryIO, stock: StockWhisper) -> None:
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    config, filters = stock.network.config, np.asarray(stock.extractor.mel_filters, "<f4").T
+    encoder = config.max_source_positions, config.d_model, config.encoder_attention_heads, config.encoder_layers
+    decoder = config.max_target_positions, config.d_model, config.decoder_attention_heads, config.decoder_layers
+    _write_numbers(file, _MAGIC, config.vocab_size, *encoder, *decoder, config.num_mel_bins, 1)  # 1: half precision
+    _write_numbers(file, *filters.shape)
+    file.write(filters.tobytes())
+    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+    vocabulary = read_json(stock.folder / "vocab.json")
+    pieces = sorted(vocabulary, key=vocabulary.get)[: config.eos_token_id]  # whisper.cpp adds the special tokens
+    _write_numbers(file, len(pieces))
+    for piece in pieces:
+        _write_numbers(file, len(piece))
+        file.write(bytes(byte_of[character] for character in piece))
+
+
+def _write_tensor(file: BinaryIO, name: str, weight: Tensor) -> None:
+    for old, new in _RENAMED.items():
+        name = re.sub(old, new, name)
+    is_half = weight.dim() > 1 and not name.endswith("positional_embedding")
+    shape = (len(weight), 1) if re.search(r"conv\d\.bias", name) else weight.shape
+    _write_numbers(file, len(shape), len(name), is_half, *reversed(shape))
+    file.write(name.encode())
+    file.write(weight.detach().numpy().astype("<f2" if is_half else "<f4").tobytes())
+
+
+def _compare(stock: StockWhisper, path: Path) -> float:
+    """whisper.cpp tells only the probabilities of the tokens that it writes."""
+    import _pywhispercpp as runtime
+
+    runtime.whisper_log_set(lambda *_: None)
+    context = runtime.whisper_init_from_file_with_params(str(path), runtime.whisper_context_default_params())
+    try:
+        settings = runtime.whisper_full_default_params(runtime.whisper_sampling_strategy.WHISPER_SAMPLING_GREEDY)
+        settings.language, settings.no_timestamps, settings.single_segment, settings.max_tokens = "en", True, True, 8
+        settings.temperature_inc, settings.no_speech_thold, settings.print_progress = 0, 2, False
+        settings.n_threads = torch.get_num_threads()
+        runtime.whisper_full(context, settings, stock.signal, len(stock.signal))
+        count = runtime.whisper_full_n_tokens(context, 0) if runtime.whisper_full_n_segments(context) else 0
+        written = [runtime.whisper_full_get_token_data(context, 0, place) for place in range(count)]
+    finally:
+        runtime.whisper_free(context)
+        runtime.whisper_log_set(None)
+    tokens = [each.id for each in written]
+    logits = stock.logits(tokens)
+    logits[0, [_SPACE, -1]] = -torch.inf  # whisper.cpp starts with neither
+    ours = logits.log_softmax(1)[range(len(tokens)), tokens] if tokens else logits[0]
+    return require_close(ours, torch.tensor([each.plog for each in written]), _TOLERANCE)
