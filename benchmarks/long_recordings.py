@@ -19,7 +19,7 @@ import torchaudio
 import transformers
 
 from asr_train.audio.reading import load
-from asr_train.core.utterance import SAMPLE_RATE, Utterance
+from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
 from asr_train.data.manifests import read_utterances
 from asr_train.data.manifests.native import as_row
 from asr_train.data.manifests.source import ReadOptions
@@ -71,7 +71,13 @@ def truth_of(recording: Path) -> list[dict[str, Any]]:
 
 
 def write_clips(path: Path, clips: list[Utterance]) -> None:
-    path.write_text("".join(json.dumps(as_row(clip, None), ensure_ascii=False) + "\n" for clip in clips))
+    """At 16 kHz, so that every trainer reads the same samples."""
+    (folder := path.with_name("clips")).mkdir(exist_ok=True)
+    rows = []
+    for clip in clips:
+        soundfile.write(audio := (folder / f"{clip.id}.flac").resolve(), load(clip.audio).clip(-1, 1), SAMPLE_RATE)
+        rows.append(as_row(clip._replace(audio=AudioRef(str(audio))), None))
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
 
 def read_clips(path: Path) -> list[Utterance]:

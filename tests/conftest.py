@@ -51,6 +51,17 @@ def trained(tmp_path_factory, train_set, valid_set):
 
 
 @pytest.fixture(scope="session")
+def knows_pauses(tmp_path_factory, trained):
+    """That model has never heard a pause, and writes letters in one. This one has."""
+    from tests.support.corpora import corpus_with_pauses
+    from tests.support.harness import Run
+
+    folder = tmp_path_factory.mktemp("knows_pauses")
+    run = Run(folder / "run", corpus_with_pauses(folder, 16), "model.family=conformer", "data.step_seconds=12")
+    return run.train(f"init_from.path={trained.folder}", "train.max_steps=80", "optim.lr=0.005")
+
+
+@pytest.fixture(scope="session")
 def hub(tmp_path_factory):
     """A folder of small random models in Hugging Face's layout."""
     from tests.support.tiny_models import write_all

@@ -30,13 +30,13 @@ def monotonic_edges(affinity: np.ndarray) -> np.ndarray:
     rows, frames = affinity.shape
     totals, places = np.pad(affinity.cumsum(1), ((0, 0), (1, 0))), np.arange(frames + 1)
     least = int(frames >= rows)  # frames for each row
-    best, starts = totals[0], np.zeros((rows, frames + 1), np.int32)
+    best, starts = totals[0].copy(), np.zeros((rows, frames + 1), np.int32)
     for row in range(1, rows):
+        best[:least] = -np.inf
         before = best - totals[row]
         leading = np.maximum.accumulate(before)
         starts[row] = np.roll(np.maximum.accumulate(np.where(before == leading, places, 0)), least)
         best = np.roll(leading, least) + totals[row]
-        best[:least] = -np.inf
     edges = [frames]
     for row in reversed(range(rows)):
         edges.append(int(starts[row, edges[-1]]))

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Iterator
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -52,7 +53,7 @@ def by_word(spans: list[TokenSpan], tokenizer: Tokenizer) -> list[list[TokenSpan
 def _whole_characters(spans: list[TokenSpan], tokenizer: Tokenizer) -> Iterator[tuple[list[TokenSpan], str]]:
     """A token may be only one byte of a character. Each group of tokens comes with its text."""
     group: list[TokenSpan] = []
-    for span, following in zip(spans, [*spans[1:], None], strict=True):
+    for span, following in zip_longest(spans, spans[1:]):
         group.append(span)
         text = tokenizer.decode([each.token for each in group])
         if not text.endswith("\N{REPLACEMENT CHARACTER}") or not following or tokenizer.begins_word[following.token]:

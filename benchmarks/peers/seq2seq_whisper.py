@@ -11,13 +11,17 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 
-def examples(manifest: Path, model: Any, processor: Any) -> list[dict[str, Any]]:
-    generation, found = model.generation_config, []
-    prefix = [generation.lang_to_id["<|en|>"], generation.task_to_id["transcribe"], generation.no_timestamps_token_id]
+def examples(manifest: Path, model: Any, processor: Any, language: str) -> list[dict[str, Any]]:
+    generation, found, space = model.generation_config, [], " " * (language != "zh")
+    prefix = [
+        generation.lang_to_id[f"<|{language}|>"],
+        generation.task_to_id["transcribe"],
+        generation.no_timestamps_token_id,
+    ]
     for row in map(json.loads, manifest.read_text().splitlines()):
         samples, rate = soundfile.read(row["audio"], int(16_000 * row.get("duration", 30)), dtype="float32")
         features = processor.feature_extractor(samples, sampling_rate=rate, return_tensors="pt").input_features[0]
-        tokens = processor.tokenizer.encode(f" {row['text'].lower()}", add_special_tokens=False)
+        tokens = processor.tokenizer.encode(space + row["text"].lower(), add_special_tokens=False)
         labels = torch.tensor([*prefix, *tokens, generation.eos_token_id])
         found.append({"input_features": features, "labels": labels, "seconds": len(samples) / rate})
     return found
@@ -45,6 +49,8 @@ def main() -> None:
     for name, kind in {"out": Path, "train": Path, "model": str, "device": str, "clips": int}.items():
         parser.add_argument(f"--{name}", type=kind, required=True)
     parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--language", default="en")
+    parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--save", action="store_true")
     options = parser.parse_args()
@@ -54,7 +60,7 @@ def main() -> None:
         str(options.out),
         per_device_train_batch_size=options.clips,
         num_train_epochs=options.epochs,
-        learning_rate=5e-5,
+        learning_rate=options.lr,
         warmup_steps=10,
         bf16=options.bf16,
         use_cpu=options.device == "cpu",
@@ -63,7 +69,7 @@ def main() -> None:
         save_strategy="no",
         report_to="none",
     )
-    LoggingTrainer(model, settings, collate, examples(options.train, model, processor)).train()
+    LoggingTrainer(model, settings, collate, examples(options.train, model, processor, options.language)).train()
     for part in (model, processor) if options.save else ():
         part.save_pretrained(options.out / "hf")
 

@@ -24,6 +24,9 @@ FILES = {
     "evaluate run valid.jsonl --alignments {}": "run valid.jsonl",
     "score ref.txt hyp.txt --alignments {}": "ref.txt hyp.txt",
     "ngram valid.jsonl ref.txt {}": "valid.jsonl ref.txt",
+    "align run valid.jsonl {}": "run valid.jsonl",
+    "audit run valid.jsonl --page {}": "run valid.jsonl",
+    "audit run valid.jsonl --clean {}": "run valid.jsonl",
     "report run --no-audio --out {}": "run",
     "report run --no-audio --out /dev/null --png {}": "run",
 }

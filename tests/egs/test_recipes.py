@@ -2,6 +2,8 @@
 
 import shutil
 
+import numpy as np
+import pysubs2
 import pytest
 import soundfile
 
@@ -58,6 +60,23 @@ def test_the_aishell_recipe_reads_the_public_layout(tmp_path):
 def test_recipes_run_on_real_samples(tmp_path, real_data, name, corpus):
     small = ("model=conformer_tiny", "train.max_steps=1", "data.step_seconds=20")
     assert "CER" in recipe(name, tmp_path, "--corpus", real_data / corpus, *small).succeeded().out
+
+
+@pytest.mark.exhaustive
+def test_the_subtitles_recipe_goes_from_plain_text_to_subtitles_and_an_export(tmp_path, real_data):
+    transcript = next(real_data.glob("librispeech/**/7367-86737.trans.txt"))
+    said = dict(line.split(" ", 1) for line in transcript.read_text().splitlines()[:7])
+    clips = [soundfile.read(transcript.parent / f"{key}.flac")[0] for key in said]
+    (corpus := tmp_path / "corpus").mkdir()
+    soundfile.write(corpus / "talk.flac", np.concatenate(clips), 16000)
+    soundfile.write(corpus / "new.flac", clips[0], 16000)
+    (corpus / "talk.txt").write_text(" ".join(said.values()).lower())
+    recipe("subtitles", out := tmp_path / "out", "--corpus", corpus).refused("model.language")
+    recipe("subtitles", out, "--corpus", corpus, "model.language=en", "train.max_steps=1").succeeded()
+    assert len(read_rows(out / "data/cuts.jsonl")) > 5
+    assert pysubs2.load(out / "subtitles/talk.srt")[-1].end > 40_000
+    assert len(pysubs2.load(out / "subtitles/new.srt")) > 0
+    assert (out / "faster-whisper/model.bin").is_file()
 
 
 @pytest.mark.exhaustive

@@ -92,3 +92,18 @@ def test_exports_that_cannot_be_right_are_refused(tmp_path, trained, hub):
     for other in (torch.full((2,), 0.1), torch.full((2,), torch.nan), torch.zeros(3)):
         with pytest.raises(UserError, match="not kept"):
             require_close(torch.zeros(2), other)
+
+
+@pytest.mark.parametrize("kind", ["ct2", "ggml", pytest.param("hf", marks=pytest.mark.exhaustive)])
+@pytest.mark.slow
+def test_whisper_tiny_says_the_same_in_each_runtime(tmp_path, real_data, kind):
+    clip = real_data / "librispeech-3h/audio/1970/1970-28415-0000.ogg"
+    soundfile.write(tmp_path / "clip.wav", *soundfile.read(clip, frames=44_000))
+    command("export", "openai/whisper-tiny", tmp_path / "out", "--format", kind).succeeded()
+    printed = finish(program(sys.executable, tmp_path / "out/transcribe.py", tmp_path / "clip.wav")).succeeded().out
+    assert printed.rstrip(".\n") == "clip\tThey untied it and led it away"
+
+
+def test_whispers_runtimes_refuse_other_models(tmp_path, hub):
+    command("export", hub / "wav2vec2", tmp_path / "out", "--format", "ct2").refused("it takes Whisper", "--format hf")
+    command("export", hub / "whisper", tmp_path / "out", "--format", "ggml").refused("OpenAI's vocabularies")

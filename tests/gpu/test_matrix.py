@@ -36,6 +36,10 @@ CASES = {
     "consistency": (f"{CONFORMER} model.consistency_weight=0.2", "precision=bf16"),
     "experts": (f"{CONFORMER} model.experts=4", "precision=fp32", "precision=bf16"),
     "whisper": (WHISPER, "precision=fp32", f"{FP16} weights_dtype=fp16"),
+    "whisper_windows": (
+        f"{WHISPER} model.pretrained={{hub}}/whisper_timed model.timestamp_share=0.8",
+        "precision=bf16",
+    ),
     "whisper_lora": (f"{WHISPER} model.lora.rank=2", "precision=bf16 frozen_dtype=bf16 activation_checkpointing=true"),
     "wav2vec2": (WAV2VEC2, "precision=fp32", FP16),
     "hubert": (f"{WAV2VEC2} model.pretrained={{hub}}/hubert", "precision=bf16"),
@@ -178,7 +182,12 @@ def test_each_decoding_method_agrees_with_the_cpu(tmp_path, hybrid, train_set, v
 
 
 @pytest.mark.parametrize(
-    ("model", "options"), [("whisper", "--method attention_beam --beam 2"), ("wav2vec2", "--method greedy")]
+    ("model", "options"),
+    [
+        ("whisper", "--method attention_beam --beam 2"),
+        ("whisper_timed", "--method greedy"),
+        ("wav2vec2", "--method greedy"),
+    ],
 )
 def test_a_model_in_hugging_faces_layout_transcribes_as_on_the_cpu(hub, two_clips, device, model, options):
     assert_transcribes_as_the_cpu(device, hub / model, two_clips, *options.split())
@@ -191,6 +200,17 @@ def test_decoding_in_half_precision_with_loader_workers(hybrid, valid_set, devic
     assert_used_the_device(observed, dtype)
     expected = command_on(CPU, *arguments, "--device", CPU).succeeded()
     assert json.loads(observed.out)["cer"] == pytest.approx(json.loads(expected.out)["cer"], abs=5)
+
+
+def test_align_and_audit_agree_with_the_cpu(tmp_path, trained, valid_set, device):
+    def printed(on, *more):
+        aligned = command_on(on, "align", trained.folder, valid_set, tmp_path / f"{on}.jsonl", *more).succeeded()
+        audited = command_on(on, "audit", trained.folder, valid_set, *more).succeeded()
+        for observed in () if more else (aligned, audited):
+            assert_used_the_device(observed)
+        return read_rows(tmp_path / f"{on}.jsonl"), audited.out
+
+    assert printed(device) == printed(CPU, "--device", CPU)
 
 
 def assert_transcribes_as_the_cpu(device, *arguments):

@@ -13,7 +13,7 @@ from asr_train.engine.ranks import Ranks, close_process_group
 from asr_train.models.deferred import deferring
 from asr_train.models.weights import stream_safetensors, weight_values
 from tests.support.batches import new_model
-from tests.support.engine_contract import whole
+from tests.support.engine_contract import wholes
 from tests.support.harness import Job, compose_config
 
 
@@ -67,7 +67,7 @@ def start_sharded(hub, family, settings):
         model = new_model(hub, family)
     engine = create_engine(model, EngineSetup(config, "bf16", 1.0, 1), ranks)
     for name in engine.trainable:
-        assert torch.equal(whole(engine, name), expected[name]), name
+        assert torch.equal(wholes(engine, [(name, None)])[0], expected[name]), name
     assert sum(len(engine.span(name)) for name in engine.trainable) < 0.4 * sum(map(torch.numel, expected.values()))
     ranks.barrier()
     close_process_group()

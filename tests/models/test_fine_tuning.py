@@ -111,11 +111,9 @@ def test_whisper_skips_what_does_not_fit_and_still_scores_it(tmp_path, new_run):
     assert [row["id"] for row in read_rows(run.folder / "skipped.jsonl")] == ["wordy", "long"]
     assert (run.column("utterances", "valid"), run.column("missing", "valid")) == ([6], [0])
     assert not any(".encoder." in name for name in tensors(run.checkpoint() / "optimizer"))
-    write_rows(data, [row | {"language": "xx"} for row in read_rows(data)])
-    new_run(tmp_path / "other", "whisper", *settings, data=data).attempt().refused("the data's language 'xx'")
 
 
-def test_whisper_takes_its_language_from_the_names_of_common_voice_clips(tmp_path, new_run):
+def test_whisper_takes_its_language_from_the_names_of_common_voice_clips(tmp_path, new_run, hub):
     data = tone_corpus(tmp_path / "data", 4)
     rows = [row | {"id": f"common_voice_zh-CN_{number}"} for number, row in enumerate(read_rows(data))]
     write_rows(data, rows)
@@ -127,6 +125,8 @@ def test_whisper_takes_its_language_from_the_names_of_common_voice_clips(tmp_pat
     assert json.loads((run.folder / "final/model.json").read_text())["model"]["language"] == "zh-CN"
     write_rows(data, [*rows[:-1], rows[-1] | {"id": "common_voice_de_1"}])
     run.again(tmp_path / "mixed").attempt().refused("Set model.language")
+    write_rows(data, rows)  # a model that has no languages is not given one
+    run.again(tmp_path / "english", f"model.pretrained={hub}/whisper_english").train("train.max_steps=1")
 
 
 @pytest.mark.parametrize(

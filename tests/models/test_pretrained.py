@@ -4,10 +4,8 @@ import json
 import shutil
 from dataclasses import replace
 
-import jiwer
 import numpy as np
 import pytest
-import soundfile
 import torch
 import transformers
 
@@ -39,7 +37,7 @@ def test_whisper_has_stock_losses_and_transcripts_with_a_language_for_each_row(h
     sums, counts = model.losses(batch)["attention"].sums, model.counts(batch)["attention"]
     written = greedy(start_generation(model, batch))
     for row, (text, language, task) in enumerate(zip(texts, ("zh", "de"), ("transcribe", "translate"), strict=True)):
-        spelt = f"<|{language}|><|{task}|><|notimestamps|> {text}<|endoftext|>"
+        spelt = f"<|{language}|><|{task}|><|notimestamps|>{text}<|endoftext|>"
         labels = torch.tensor([model.tokenizer.inner.encode(spelt, add_special_tokens=False)])
         features = stock_features(hub / "whisper", text)
         assert_equal_but_for_rounding(sums[row] / counts[row], stock(**features, labels=labels).loss)
@@ -125,17 +123,6 @@ def test_whisper_tiny_takes_448_positions_and_30_seconds():
     assert model.counts(batch)["attention"] == 448
     with torch.no_grad():
         assert model.losses(batch)["attention"].sums.isfinite()
-
-
-@pytest.mark.slow
-def test_whisper_tiny_transcribes_a_long_clip_whole(tmp_path, real_data):
-    transcript = next(real_data.glob("librispeech/**/7367-86737.trans.txt"))
-    said = dict(line.split(" ", 1) for line in transcript.read_text().splitlines()[:7])
-    samples = np.concatenate([soundfile.read(transcript.parent / f"{key}.flac")[0] for key in said])
-    assert len(samples) > 40 * 16000
-    soundfile.write(tmp_path / "long.wav", samples, 16000)
-    heard = command("transcribe", "openai/whisper-tiny", tmp_path / "long.wav").succeeded().out.split("\t")[1]
-    assert jiwer.wer(" ".join(said.values()), jiwer.RemovePunctuation()(heard.upper()).strip()) < 0.25
 
 
 def test_a_stored_config_cannot_ask_for_kernels_from_the_hub(tmp_path, hub):

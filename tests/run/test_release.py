@@ -46,8 +46,10 @@ CASES = {
     "grpo_decoder": f"{FROM_HYBRID} objective=grpo objective.group=3 objective.head=decoder",
     "speech_llm_wav2vec2": "model=speech_llm model.pretrained={hub}/llama model.encoder={hub}/wav2vec2 model.dropout=0",
 }
-# The release counted wav2vec2's time masks at 100 frames a second, where it has 50.
+# The release counted wav2vec2's time masks at 100 frames a second, where it has 50, and started every
+# target of Whisper with a space.
 AS_RELEASED = {"wav2vec2": ["model.mask_frame_rate=100"]}
+AS_RELEASED |= {case: ["model.decodable_targets=false"] for case in ("whisper", "whisper_lora")}
 NEW_RUNS = [case for case in CASES if case != "speech_llm_wav2vec2"]  # whose encoder has no setting for that
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("release")]
@@ -153,7 +155,8 @@ def test_a_stored_model_gives_the_releases_transcripts(release, valid_set, case)
     )
     assert len(theirs) == 7
     for one, other in zip(ours, theirs, strict=True):
-        assert one == other | {key: pytest.approx(other[key], rel=1e-4) for key in ("score", "confidence")}
+        rounded = {key: pytest.approx(other[key], rel=1e-4) for key in ("score", "confidence")}
+        assert {key: one[key] for key in other} == other | rounded
 
 
 def test_released_names_are_still_there(release):

@@ -27,6 +27,20 @@ def tone_corpus(folder, count, seed=0, name="train", suffix=".wav"):
     return write_rows(folder / f"{name}.jsonl", rows)
 
 
+def pause(seconds, seed=0):
+    return np.random.default_rng(seed).normal(0, 0.003, int(16000 * seconds))
+
+
+def corpus_with_pauses(folder, count):
+    draw, manifest = random.Random(0), write_rows(folder / "train.jsonl", [])
+    for seed in range(count):
+        words = ["".join(draw.sample("abcd", draw.randint(2, 3))) for _ in range(4)]
+        first, second = " ".join(words[:2]) + " ", " ".join(words[2:])
+        audio = [speak(first, seed), pause(draw.uniform(0.5, 1.5), seed), speak(second, seed)]
+        add_clip(manifest, f"paused{seed}", first + second, np.concatenate(audio))
+    return manifest
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
     return path

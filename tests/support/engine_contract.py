@@ -55,10 +55,6 @@ def wholes(engine, wanted):
     return [flat.view(engine.shapes[name]) for (name, _), flat in zip(wanted, flats, strict=True)]
 
 
-def whole(engine, name, state=None):
-    return wholes(engine, [(name, state)])[0]
-
-
 def check(settings, folder):
     hybrid = ["model.decoder_layers=1", "model.ctc_weight=0.3", "model.dropout=0", "tf32=false"]
     config = compose_config([*SMALL, *hybrid, *settings])
@@ -96,7 +92,8 @@ def _check(config, folder):
     reference, engine = new_model(), new_engine(new_model())
     optimizer, start = plain_optimizer(reference, LR), copy.deepcopy(dict(reference.named_parameters()))
     trained = {name: weight for name, weight in reference.named_parameters() if weight.requires_grad}
-    assert all(torch.equal(whole(engine, name), start[name]) for name in trained), "masters start exact"
+    masters = [(name, None) for name in trained]
+    assert all(map(torch.equal, wholes(engine, masters), map(start.get, trained))), "masters start exact"
     computed = []
     engine.model.ctc.register_forward_hook(lambda _module, _inputs, output: computed.append(output.dtype))
 
@@ -115,7 +112,7 @@ def _check(config, folder):
         moments = [optimizer.state[weight]["exp_avg"] for weight in trained.values()]
         assert distance(wholes(engine, [(name, "exp_avg") for name in trained]), moments) < 2 * tolerance
     assert set(computed) == {DTYPES[precision]}
-    moved = [whole(engine, name) - start[name] for name in trained]
+    moved = [now - start[name] for name, now in zip(trained, wholes(engine, masters), strict=True)]
     assert distance(moved, [trained[name] - start[name] for name in trained]) < max(0.05, 5 * tolerance)
 
     # A step that is not finite on one rank changes nothing on any.

@@ -1,6 +1,7 @@
 """Small random models of the pretrained classes, written as Hugging Face folders without any download."""
 
 import json
+from functools import partial
 
 import torch
 import transformers
@@ -14,9 +15,12 @@ BYTES = {piece: number for number, piece in enumerate([*sorted(pre_tokenizers.By
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
 
 
-def whisper(folder):
+def whisper(folder, timed=False, multilingual=True):
+    """A `timed` one has all of Whisper's special tokens, and room for a window's worth of text."""
     tokenizer = transformers.WhisperTokenizer(vocab=BYTES, merges=[])
-    tokenizer.add_special_tokens({"additional_special_tokens": WHISPER_TOKENS})
+    others = ["<|startoflm|>", "<|startofprev|>", "<|nospeech|>"] * timed
+    tokenizer.add_special_tokens({"additional_special_tokens": [*WHISPER_TOKENS[:-1], *others, WHISPER_TOKENS[-1]]})
+    tokenizer.add_tokens([f"<|{step / 50:.2f}|>" for step in range(101 * timed)])
     start, en, zh, de, translate, transcribe, no_timestamps = tokenizer.convert_tokens_to_ids(WHISPER_TOKENS)
     special = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), BYTES[END]) | {
         "decoder_start_token_id": start
@@ -30,20 +34,21 @@ def whisper(folder):
         vocab_size=len(tokenizer),
         d_model=16,
         max_source_positions=100,
-        max_target_positions=24,
+        max_target_positions=64 if timed else 24,
         init_std=0.3,
         **sizes,
         **special,
     )
     model = transformers.WhisperForConditionalGeneration(config)
     model.generation_config = transformers.GenerationConfig(
-        is_multilingual=True,
+        is_multilingual=multilingual,
         lang_to_id={"<|en|>": en, "<|zh|>": zh, "<|de|>": de},
         task_to_id={"translate": translate, "transcribe": transcribe},
         no_timestamps_token_id=no_timestamps,
         suppress_tokens=[1, start],
         begin_suppress_tokens=[BYTES[END]],
-        max_length=24,
+        max_length=config.max_target_positions,
+        **({"max_initial_timestamp_index": 50} if timed else {}),
         **special,
     )
     for part in (model, tokenizer, transformers.WhisperFeatureExtractor(chunk_length=2)):
@@ -134,6 +139,8 @@ FAMILIES = {
 }
 WRITERS = {
     "whisper": whisper,
+    "whisper_timed": partial(whisper, timed=True),
+    "whisper_english": partial(whisper, timed=True, multilingual=False),
     "wav2vec2": ctc("wav2vec2"),
     "wav2vec2_large": ctc("wav2vec2", feat_extract_norm="layer", do_stable_layer_norm=True),
     "hubert": ctc("hubert"),

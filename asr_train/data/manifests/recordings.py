@@ -9,7 +9,7 @@ from pathlib import Path
 from asr_train.audio.reading import AUDIO_SUFFIXES
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import AudioRef, Utterance
-from asr_train.data.cues import cue, stm, subtitles, textgrid, whisper_json
+from asr_train.data.manifests.cues import cue, stm, subtitles, textgrid, whisper_json
 from asr_train.data.manifests.source import Source
 
 Parse = Callable[[Path], list[cue.Cue]]

@@ -101,7 +101,7 @@ class Whisper(Pretrained):
             wanted = {self.decoder.end if token is None else token for token in target_tokens()}
             lifted = self._allow(wanted | set(start.get("allowed_tokens") or ()))
             self.config = replace(self.config, allowed_tokens=sorted({*lifted, *(self.config.allowed_tokens or ())}))
-            if shown := [repr(self.tokenizer.pieces()[token]) for token in lifted[:8]]:
+            if shown := [repr(self.tokenizer.decode([token])) for token in lifted[:8]]:
                 more = " and others" * (len(lifted) > len(shown))
                 logger.info("The transcripts use %s%s, which decoding no longer suppresses.", ", ".join(shown), more)
 

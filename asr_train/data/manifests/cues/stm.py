@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from asr_train.data.cues.cue import Cue
+from asr_train.data.manifests.cues.cue import Cue
 from asr_train.data.manifests.text_files import Record, lines
 
 _FIELDS = ("recording", "channel", "speaker", "start", "end", "text")

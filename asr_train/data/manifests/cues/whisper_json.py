@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from asr_train.data.cues.cue import Cue
+from asr_train.data.manifests.cues.cue import Cue
 from asr_train.data.manifests.text_files import Record, json_document
 
 LISTS = ("segments", "transcription", "chunks")

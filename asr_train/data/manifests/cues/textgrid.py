@@ -9,7 +9,7 @@ from praatio import textgrid as praat
 from praatio.utilities.errors import PraatioException
 
 from asr_train.core.errors import UserError
-from asr_train.data.cues.cue import Cue
+from asr_train.data.manifests.cues.cue import Cue
 from asr_train.text.scripts import join
 
 _LEVEL = re.compile(r"(?:(.*?)[\s_-]+)?(words?|phones?|phonemes?|syllables?)", re.IGNORECASE)

@@ -11,7 +11,7 @@ from pysubs2.formats.subrip import SubripFormat
 from pysubs2.formats.webvtt import WebVTTFormat
 
 from asr_train.core.errors import UserError
-from asr_train.data.cues.cue import Cue
+from asr_train.data.manifests.cues.cue import Cue
 from asr_train.data.manifests.text_files import all_lines, line_error
 from asr_train.text.scripts import join
 

@@ -1,0 +1,145 @@
+"""Recordings with their subtitles or transcripts beside them."""
+
+import json
+import random
+
+import numpy as np
+import pysubs2
+import pytest
+import soundfile
+from praatio import textgrid
+
+from asr_train.core.errors import UserError
+from asr_train.data.manifests import read_utterances
+from asr_train.data.manifests.cues.cue import Cue, without_overlaps
+from asr_train.data.manifests.source import ReadOptions
+from tests.support.harness import command
+
+SAID = [(1.0, 2.5, "It is 10:30."), (3.0, 4.25, "Tom & Jerry say 2 < 3"), (5.0, 6.0, "the answer is 42")]
+FILES = {
+    "talk.srt": "1\n00:00:01,000 --> 00:00:02,500 X1:4 X2:9\n{\\an8}<i>It is</i>\n<font color=red>10:30.</font>\n\n"
+    "2\n0:0:3.0 --> 0:0:4.25\n- Tom & Jerry\n- say 2 < 3\n3\n00:00:05,000 --> 00:00:06,000\n>> the answer is\n42\n",
+    "talk.en-GB.VTT": "WEBVTT - a title\nKind: captions\n\nSTYLE\n::cue { color: red }\n\nintro\n"
+    "00:01.000 --> 00:02.500 align:start\n<c.loud>It is</c> 10:30.\n\nNOTE checked\nby ear\n\n"
+    "00:00:03.000 --> 00:00:04.250\nTom &amp; Jerry say 2 &lt; 3\n\nlast\n00:05.000 --> 00:06.000\nthe answer is\n42",
+    "talk.vtt": "WEBVTT\n\n00:00:01.000 --> 00:00:02.500\n \nIt<00:00:01.200><c> is</c><00:00:01.500><c> 10:30.</c>\n\n"
+    "00:00:02.500 --> 00:00:02.510\nIt is 10:30.\n \n\n00:00:03.000 --> 00:00:04.250\nIt is 10:30.\n"
+    "Tom &amp; Jerry say 2 &lt; 3\n\n00:00:05.000 --> 00:00:06.000\nTom &amp; Jerry say 2 &lt; 3\nthe answer is 42\n",
+    "all.stm": ";; a comment\ntalk 1 gap 0 1 <o,,unknown> IGNORE_TIME_SEGMENT_IN_SCORING\n"
+    + "".join(f"talk A ann {start} {end} <o,f0,male> {text}\n" for start, end, text in SAID),
+    "talk.json": json.dumps({"text": "", "segments": [{"start": a, "end": b, "text": f" {c}"} for a, b, c in SAID]}),
+    "talk.wav.json": json.dumps(
+        {"transcription": [{"offsets": {"from": 1000 * a, "to": 1000 * b}, "text": c} for a, b, c in SAID]}, indent=2
+    ),
+    "talk.en.json": json.dumps({"chunks": [{"timestamp": [a, b], "text": c} for a, b, c in SAID]}),
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    soundfile.write(tmp_path / "talk.wav", np.random.default_rng(0).normal(0, 0.1, 40 * 8000), 8000)
+    return tmp_path
+
+
+def read(path, **options):
+    return list(read_utterances(str(path), ReadOptions(**options)))
+
+
+def cues_of(path, **options):
+    return [(each.audio.start, each.audio.start + each.audio.duration, each.text) for each in read(path, **options)]
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("saved", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])
+def test_each_format_as_people_save_it(folder, name, saved):
+    (folder / name).write_bytes(saved(FILES[name]).encode())
+    (folder / "README.txt").write_text("This is no transcript.")
+    assert cues_of(folder / name) == cues_of(folder) == SAID
+    assert {each.audio.path for each in read(folder)} == {str(folder / "talk.wav")}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_what_pysubs2_writes_is_read_back(folder, seed):
+    draw, kind = random.Random(seed), ("srt", "vtt")[seed % 2]
+    times = sorted(draw.sample(range(4_000_000), 2 * draw.randint(1, 20)))
+    texts = [draw.choices(["a", "7", "é", "好", "b c", "NOTED", "1:2"], k=draw.randint(1, 3)) for _ in times[::2]]
+    file = pysubs2.SSAFile()
+    file.events = [
+        pysubs2.SSAEvent(a, b, text="\\N".join(c)) for a, b, c in zip(times[::2], times[1::2], texts, strict=True)
+    ]
+    file.save(folder / f"talk.{kind}")
+    found = [(round(1000 * a), round(1000 * b), c.replace(" ", "")) for a, b, c in cues_of(folder)]
+    assert found == [(each.start, each.end, "".join(each.plaintext.split())) for each in file]
+
+
+def test_speaker_tags_leave_the_text_and_other_colons_stay(folder):
+    lines = ["<v Ann Lee>Hi", "[SPEAKER_01]: Hi", "MAN: Hi", "Bob: Hi", "Bob: Hi", "Note: Hi", "he said: Hi", "[music]"]
+    cues = (f"00:{2 * n:02d}.000 --> 00:{2 * n + 1:02d}.000\n{line}\n\n" for n, line in enumerate(lines))
+    (folder / "talk.vtt").write_text("WEBVTT\n\n" + "".join(cues))
+    speakers = [f"talk/{name}" for name in ("Ann Lee", "SPEAKER_01", "MAN", "Bob", "Bob")]
+    assert [(each.speaker, each.text) for each in read(folder)] == [
+        *((name, "Hi") for name in speakers),
+        *((None, line) for line in lines[5:]),
+    ]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_overlaps_lose_no_word_and_no_moment(seed):
+    draw = random.Random(seed)
+    cues = [Cue(start := draw.uniform(0, 30), start + draw.uniform(0.2, 4), f"w{n}") for n in range(15)]
+    found = without_overlaps(cues)
+    assert " ".join(each.text for each in found).split() == [each.text for each in sorted(cues)]
+    edges = [moment for each in found for moment in each[:2]]
+    assert edges == sorted(edges)
+    for moment in np.arange(0, 35, 0.05):
+        assert any(a <= moment < b for a, b, *_ in cues) == any(a <= moment < b for a, b, *_ in found)
+
+
+def write_grid(path, layout, **tiers):
+    grid = textgrid.Textgrid()
+    for name, entries in tiers.items():
+        grid.addTier(textgrid.IntervalTier(name, entries, 0, 40))
+    grid.save(str(path), layout, includeBlankSpaces=True)
+
+
+@pytest.mark.parametrize("layout", ["long_textgrid", "short_textgrid"])
+def test_textgrids_of_speakers_and_of_words(folder, layout):
+    path = folder / "talk.TextGrid"
+    write_grid(path, layout, ann=SAID[::2], bob=SAID[1:2])
+    path.write_text(path.read_text(), "utf-16")  # as Praat saves it
+    assert cues_of(path) == SAID
+    assert [each.speaker for each in read(folder)] == ["talk/ann", "talk/bob", "talk/ann"]
+    write_grid(path, layout, words=[(1, 2, "it"), (2, 3, "is"), (3, 4, "sil"), (4, 5, "so")], phones=[(1, 2, "IH")])
+    assert cues_of(path) == [(1, 3, "it is"), (4, 5, "so")]
+    write_grid(path, layout, speech=SAID, translation=SAID)
+    with pytest.raises(UserError, match="'speech' and 'translation' cover the same speech"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("talk.srt", FILES["talk.srt"].replace("00:00:06,000", "six"), "line 11: expected two times"),
+        ("talk.srt", FILES["talk.srt"].replace("00:00:06", "00:00:04"), "line 11: the cue ends before"),
+        ("talk.srt", "just some words", "holds no subtitles"),
+        ("talk.stm", "talk 1 ann one 2 hello", "line 1: 'start' must be a number"),
+        ("talk.TextGrid", 'File type = "ooTextFile"', "not a whole TextGrid"),
+        ("talk.json", '{"segments": [{"end": 1, "text": "a"}]}', "segment 1: expected a start"),
+    ],
+)
+def test_flaws_are_named(folder, name, text, message):
+    (folder / name).write_text(text)
+    command("list", folder).refused(message, name)
+
+
+def test_a_folder_says_what_is_missing_or_ambiguous_and_points_to_align(folder):
+    (folder / "talk.txt").write_text("one line\n\nand another\n")
+    soundfile.write(folder / "bare.flac", np.ones(8000), 8000)
+    (folder / "lost.srt").write_text(FILES["talk.srt"])
+    checked = command("check", folder, "--quick")
+    for words in ("missing audio (3)", "no transcript (1)", "40 s; `asr-train align`"):
+        assert words in checked.out
+    assert [each.text for each in read(folder, transcripts_beside=False)] == [None, None]
+    (folder / "talk.srt").write_text(FILES["talk.srt"])
+    command("list", folder).refused("two transcripts, talk.srt and talk.txt", "data.format=")
+    assert [each.text for each in read(folder, format="txt")] == ["one line\nand another", None]

@@ -1,0 +1,144 @@
+"""Properties of the windows that a model like Whisper is trained on."""
+
+import random
+from collections import Counter
+from itertools import islice
+
+import numpy as np
+import pytest
+import soundfile
+
+from asr_train.audio.augment import AugmentConfig
+from asr_train.data.cache import open_index
+from asr_train.data.config import DataConfig
+from asr_train.data.corpus import whole_corpus
+from asr_train.data.loader import loading
+from asr_train.data.manifests.source import ReadOptions
+from asr_train.data.requests import Topology
+from asr_train.data.sampler import Position
+from asr_train.data.targets import TextEncoder
+from asr_train.data.window_plan import WindowRules
+from asr_train.data.window_sampler import WindowSampler
+from asr_train.text.normalise import Normaliser
+from asr_train.text.tokenizers import CharacterTokenizer
+from tests.support.corpora import write_rows
+
+COUNT, WINDOW = 60, 48_000
+LETTERS = [chr(0x100 + number) for number in range(COUNT)]
+
+
+class Rules:
+    longest_clip = WINDOW
+
+    def fits(self, samples, tokens, repeats):
+        return samples <= WINDOW
+
+    def training_cost(self, samples, tokens):
+        return samples
+
+
+@pytest.fixture(scope="module")
+def manifest(tmp_path_factory):
+    """Utterance N has the letter N as its text and (N + 1) / 100 as every sample. Half lie in one recording."""
+    folder, draw, rows, recording = tmp_path_factory.mktemp("windows"), random.Random(0), [], []
+    for number, letter in enumerate(LETTERS):
+        samples = np.full(160 * draw.randint(20, 120), (number + 1) / 100)
+        row = {"id": str(number), "text": letter * draw.randint(1, 6), "language": "de" if number % 20 > 15 else "en"}
+        if number < COUNT // 2:
+            start = sum(map(len, recording)) / 16000
+            rows.append(row | {"audio": "whole.wav", "start": start, "duration": len(samples) / 16000})
+            recording += [samples, np.full(draw.choice([0, 1600, 32000]), -0.01)]
+        else:
+            soundfile.write(folder / f"{number}.wav", samples, 16000, "FLOAT")
+            rows.append(row | {"audio": f"{number}.wav"})
+    soundfile.write(folder / "whole.wav", np.concatenate(recording), 16000, "FLOAT")
+    return write_rows(folder / "all.jsonl", rows)
+
+
+def sampler_of(manifest, seed, shares, left_out=()):
+    corpus = whole_corpus("all", open_index(str(manifest), ReadOptions(), manifest.parent))
+    corpus.chosen[list(left_out)] = False
+    speeds = [0.9, 1.0, 1.1] if seed % 2 else [1.0]
+    config = DataConfig(step_seconds=7, sort_pool=(4096, 16)[seed % 3 == 2], augment=AugmentConfig(speeds))
+    encoder = TextEncoder(Normaliser(), CharacterTokenizer(LETTERS))
+    return WindowSampler([corpus], config, seed, encoder, Rules(), WindowRules(WINDOW, 30, *shares))
+
+
+def epoch_of(sampler, topology=None):
+    """For each step, its rows with their audio."""
+    with loading(islice(sampler.requests(Position(), topology or Topology()), len(sampler.plan(0)))) as steps:
+        return [
+            [
+                (row, each[: row.samples])
+                for batch in step.batches
+                for row, each in zip(batch.rows, batch.waveforms, strict=True)
+                if row.weight
+            ]
+            for step in steps
+        ]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_each_utterance_comes_once_and_is_heard_when_its_times_say(manifest, seed):
+    draw = random.Random(seed)
+    left_out = draw.sample(range(COUNT), 5)
+    sampler = sampler_of(manifest, seed, [draw.choice([0.3, 0.7, 1]) for _ in range(3)] + [0.2], left_out)
+    examples = [each for step in epoch_of(sampler) for each in step]
+    assert sorted(int(key) for row, _ in examples for key in row.ids) == sorted(set(range(COUNT)) - set(left_out))
+    for row, audio in examples:
+        whole = [each for each in row.window.segments if each.end is not None]
+        assert [str(each.tokens[0]) for each in whole] == list(row.ids)
+        assert {sampler.corpora[0].index[int(key)].language for key in row.ids} <= {row.utterance.language}
+        assert row.samples <= WINDOW
+        assert len(row.tokens) + 2 * len(row.window.segments) <= 30
+        for start, end, tokens in whole:
+            inside = audio[round(16000 * start) + 400 : round(16000 * end) - 400]
+            assert inside.numpy() == pytest.approx((tokens[0] + 1) / 100, abs=2e-3)
+        transcribed = sum(each.end - each.start for each in whole)
+        if len(whole) < len(row.window.segments):
+            assert (row.window.timed, row.samples) == (True, WINDOW)
+        elif whole:  # so it holds no speech without text
+            assert (audio > 0.005).sum() / 16000 == pytest.approx(transcribed, abs=0.01)
+        else:
+            assert audio.std() < 0.04
+
+
+def test_any_split_gives_the_same_windows(manifest):
+    sampler = sampler_of(manifest, 1, [0.5, 0.5, 0.5, 0.1])
+
+    def described(step):
+        return sorted((row.seed, repr(row), audio.numpy().tobytes()) for row, audio in step)
+
+    ranks = [epoch_of(sampler, Topology(rank, 3, 2)) for rank in range(3)]
+    shared = [[each for part in parts for each in part] for parts in zip(*ranks, strict=True)]
+    assert list(map(described, shared)) == list(map(described, epoch_of(sampler)))
+
+
+def test_the_shares_hold_and_a_prompt_is_what_was_said_before(manifest):
+    sampler, counts = sampler_of(manifest, 0, [0.6, 0.3, 0.8, 0.1]), Counter()
+    for epoch in range(100):
+        examples = sampler.plan(epoch).draws
+        spoken = examples[examples["count"] > 0]
+        counts += {"all": len(spoken), "timed": spoken["timed"].sum(), "prompted": spoken["prompted"].sum()}
+        counts += {"silent": len(examples) - len(spoken), "tails": examples["tail"].sum()}
+    shares = [counts[key] / counts["all"] for key in ("timed", "prompted", "silent")]
+    assert shares == pytest.approx([0.3, 0.8, 0.1], abs=0.03)
+    assert counts["tails"]
+    rows = [row for step in epoch_of(sampler_of(manifest, 0, [0.5, 1, 1, 0])) for row, _ in step]
+    following = [row for row in rows if sampler.passages[0].follows[int(row.ids[0])]]
+    assert len(following) > 3
+    assert [row.window.earlier[-1].tokens[0] + 1 for row in following] == [int(row.ids[0]) for row in following]
+    assert any((audio < 0).any() for step in epoch_of(sampler) for row, audio in step if len(row.ids) > 1), "a real gap"
+
+
+def test_an_unreadable_part_leaves_its_window_with_its_text(tmp_path):
+    for number in range(3):
+        soundfile.write(tmp_path / f"{number}.wav", np.full(8000, (number + 1) / 100), 16000, "FLOAT")
+    rows = [{"id": str(number), "audio": f"{number}.wav", "text": LETTERS[number]} for number in range(3)]
+    sampler = sampler_of(write_rows(tmp_path / "all.jsonl", rows), 0, [1, 1, 0, 0])
+    soundfile.write(tmp_path / "1.wav", np.full(8000, np.nan), 16000, "FLOAT")
+    with loading([sampler.request(0, 0, 1, Topology())]) as steps:
+        (step,) = steps
+    (row,) = step.batches[0].rows
+    assert ([each.id for each in step.skipped], sorted(row.tokens)) == (["1"], [0, 2])
+    assert [each[:2] for each in row.window.segments] == [(0, 0.5), (0.5, 1)]

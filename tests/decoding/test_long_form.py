@@ -1,0 +1,78 @@
+"""Whisper on long audio, on silence and on speech that makes it loop."""
+
+import json
+from itertools import combinations, pairwise
+
+import jiwer
+import numpy as np
+import pytest
+import soundfile
+
+from asr_train.audio.reading import load
+from asr_train.core.utterance import AudioRef
+from asr_train.search.attention_times import monotonic_edges
+from asr_train.search.guards import before_the_loop, loop_period
+from tests.support.corpora import speak
+from tests.support.harness import command
+
+
+def heard_in(model, *paths, options=("--language", "en")):
+    printed = command("transcribe", model, *paths, "--json", *options).succeeded().out
+    return [json.loads(line) for line in printed.splitlines()]
+
+
+def test_a_loop_is_told_from_a_repetition():
+    assert loop_period([9, *[1, 2] * 8]) == loop_period([*range(20)] * 2) == loop_period([]) == 0
+    assert (loop_period([9, *[1, 2] * 12]), loop_period([*range(20)] * 3)) == (2, 20)
+    assert (before_the_loop([9, *[1, 2] * 12]), before_the_loop([9, 1, 1])) == (3, 3)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_monotonic_path_is_the_best_of_all(seed):
+    affinity = np.random.default_rng(seed).normal(size=(4, 9))
+
+    def total(edges):
+        return sum(affinity[row, start:end].sum() for row, (start, end) in enumerate(pairwise(edges)))
+
+    assert monotonic_edges(affinity).tolist() == max(
+        ([0, *cuts, 9] for cuts in combinations(range(1, 9), 3)), key=total
+    )
+
+
+@pytest.mark.parametrize(("name", "method"), [("whisper_timed", "attention_beam"), ("whisper_english", "greedy")])
+def test_a_model_that_writes_nonsense_still_ends_and_a_batch_changes_nothing(tmp_path, hub, name, method):
+    paths = [tmp_path / f"{number}.wav" for number in range(3)]
+    for path, text in zip(paths, ("abcd " * 6, "ba", "dc a" * 5), strict=True):
+        soundfile.write(path, speak(text), 16000)
+    options = ["--method", method, *["--beam", 2] * (method != "greedy")]
+    together = heard_in(hub / name, *paths, options=options)
+    alone = heard_in(hub / name, *paths, options=[*options, "--batch-seconds", 1])
+    assert [each["segments"] for each in together] == [each["segments"] for each in alone]
+    for path, each in zip(paths, together, strict=True):
+        times = [moment for segment in each["segments"] for moment in (segment["start"], segment["end"])]
+        assert 0 <= min(times, default=0) <= max(times, default=0) <= soundfile.info(path).duration + 0.02
+
+
+@pytest.mark.slow
+def test_whisper_tiny_on_a_long_clip_on_silence_and_on_one_word_said_often(tmp_path, real_data):
+    transcript = next(real_data.glob("librispeech/**/7367-86737.trans.txt"))
+    said = dict(line.split(" ", 1) for line in transcript.read_text().splitlines()[:7])
+    clips = [soundfile.read(transcript.parent / f"{key}.flac")[0] for key in said]
+    eight = np.pad(load(AudioRef(str(real_data / "fsdd/recordings/8_jackson_0.wav"))), (0, 3200))
+    hiss = np.random.default_rng(0).normal(0, 0.002, 35 * 16000)
+    audio = {"long": np.concatenate(clips), "eights": np.tile(eight, 8), "silence": np.zeros(60 * 16000), "hiss": hiss}
+    for name, samples in audio.items():
+        soundfile.write(tmp_path / f"{name}.wav", samples, 16000)
+    long, eights, silence, hissing = heard_in("openai/whisper-tiny", *(tmp_path / f"{name}.wav" for name in audio))
+    assert (silence["text"], silence["segments"], hissing["text"]) == ("", [], "")
+    assert 1 <= len(eights["text"].split()) <= 12
+    assert long["segments"][-1]["end"] > 40
+    assert " ".join(each["text"] for each in long["segments"]) == long["text"]
+    words = [jiwer.RemovePunctuation()(each["word"].upper()) for each in long["words"]]
+    compared = jiwer.process_words(" ".join(said.values()), " ".join(words))
+    assert compared.wer < 0.25
+    edges = np.cumsum([0, *map(len, clips)]) / 16000
+    spans = [span for span, text in zip(pairwise(edges), said.values(), strict=True) for _ in text.split()]
+    for chunk in (each for each in compared.alignments[0] if each.type == "equal"):
+        own = zip(spans[chunk.ref_start_idx : chunk.ref_end_idx], long["words"][chunk.hyp_start_idx :], strict=False)
+        assert all(start - 0.2 < word["start"] < word["end"] < end + 0.2 for (start, end), word in own)
