@@ -76,7 +76,8 @@ def cut_recording(text: str, heard: Sequence[Word], quiet: np.ndarray, seconds: 
 
 def _word_starts(text: str) -> list[int]:
     """And the end of the text. Marks without a sound stay with the word before them, unless they open something."""
-    starts, is_open = [], False
+    starts: list[int] = []
+    is_open = False
     for start, end in word_spans(text):
         has_sound = bool(romanised(text[start:end]))
         if not (is_open or (starts and belongs_to_the_word_before(text[start:end]) and not has_sound)):

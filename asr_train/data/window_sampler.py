@@ -73,7 +73,8 @@ class WindowSampler(Sampler):
 
     def _earlier(self, plan: WindowPlan, first: int, samples: int) -> list[TimedTokens]:
         """The text of about `samples` of audio before a part, timed as if it had been a window."""
-        index, rows = self.corpora[plan.parts[first]["corpus"]].index, []
+        index = self.corpora[plan.parts[first]["corpus"]].index
+        rows: list[int] = []
         for row in self._rows_before(plan, first):
             rows.insert(0, row)
             if index.samples[rows].sum() >= samples:

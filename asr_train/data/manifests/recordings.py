@@ -39,7 +39,8 @@ class Reader:
         return self._is_transcript(source, source.path, _Recordings(source))
 
     def read(self, source: Source) -> Iterator[Utterance]:
-        recordings, used = _Recordings(source), {}
+        recordings = _Recordings(source)
+        used: dict[Path, Path] = {}  # each recording's transcript
         for path in self._transcripts(source, recordings) if source.path.is_dir() else [source.path]:
             cue.require_small(source.watch(path))
             by_recording = defaultdict(list)

@@ -39,7 +39,7 @@ def _cues(path: Path, kind: str) -> list[Cue]:
         raise UserError(f"{path} holds no subtitles: no line has two times, such as 00:00:01,000 --> 00:00:02,500.")
     rolls = any(_WORD_TIME.search(line) for _, line in lines)  # automatic captions, which show each line twice
     voices = [set(_VOICE.findall(" ".join(block))) for _, _, block in blocks]
-    texts = [[own for line in block if (own := _plain(line))] for _, _, block in blocks]
+    texts = [[plain for line in block if (plain := _plain(line))] for _, _, block in blocks]
     if rolls:
         texts = [own[own[:1] == before[-1:] :] for before, own in zip([[], *texts], texts, strict=False)]
     labels = Counter(found[2] for own in texts for line in own if (found := _LABEL.match(line)))
