@@ -18,10 +18,10 @@ CASES = [
     (2, "speech_llm", "fsdp=full train.accum_grad=auto"),
     (2, None, f"{GRPO} deepspeed=zero3"),
     (2, None, f"{TRAINED} objective=distill objective.teacher={{hybrid}}"),
+    pytest.param(3, "whisper", "deepspeed=zero3 use_bf16=true model.lora.rank=2", marks=pytest.mark.slow),
     *(
-        pytest.param(*case, marks=pytest.mark.slow)
+        pytest.param(*case, marks=[pytest.mark.slow, pytest.mark.exhaustive])
         for case in [
-            (3, "whisper", "deepspeed=zero3 use_bf16=true model.lora.rank=2"),
             (3, None, f"{GRPO} fsdp=offload"),
             (2, None, f"{TRAINED} objective=dpo objective.reference={{hybrid}} fsdp=full use_bf16=true"),
             (2, None, f"{TRAINED} objective=dpo"),

@@ -237,6 +237,7 @@ def test_what_the_device_has_trained_is_averaged_checked_evaluated_and_exported(
 
 @pytest.mark.slow
 @pytest.mark.skipif(not (find_spec("onnxscript") and find_spec("onnxruntime")), reason="the onnx extra is missing")
+@pytest.mark.exhaustive
 def test_a_device_does_not_disturb_the_export_to_onnx(tmp_path, hybrid, device):
     if device != CUDA and torch.__version__ < "2.14":
         pytest.skip("this torch cannot trace while pretend CUDA watches its operators")

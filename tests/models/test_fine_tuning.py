@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from asr_train.cli.main import train_main
 from tests.support.corpora import add_clip, read_rows, speak, tone_corpus, write_rows
 from tests.support.harness import CHECKOUT, Run, assert_identical, command, counts, tensors
+from tests.support.marks import exhaustive_but
 from tests.support.tiny_models import FAMILIES
 
 
@@ -19,13 +20,7 @@ def train_with_the_example_on_the_path(arguments):
     train_main(arguments)
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        each if each in ("whisper", "speech_llm") else pytest.param(each, marks=pytest.mark.exhaustive)
-        for each in FAMILIES
-    ],
-)
+@pytest.mark.parametrize("family", exhaustive_but(FAMILIES, "whisper"))
 @pytest.mark.slow
 def test_each_family_passes_from_engine_to_engine_as_one_run(tmp_path, new_run, valid_set, family):
     settings = (f"data.valid={valid_set}", "train.validate_interval=2", "checkpoint.metric=loss")

@@ -101,6 +101,7 @@ def test_timed_words_are_decoded(with_bytes):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_onnx_export_decodes_bytes(tmp_path, with_bytes):
     run, data = with_bytes
     command("export", run.folder, tmp_path / "out", "--format", "onnx").succeeded()

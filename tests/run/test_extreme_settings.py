@@ -20,6 +20,7 @@ from asr_train.run.settings import as_settings, is_under, nested
 from asr_train.run.stored import CommandRecord
 from tests.support.corpora import tone_corpus
 from tests.support.harness import Job, Run, command, compose_config
+from tests.support.marks import exhaustive_but
 from tests.support.tiny_models import FAMILIES
 
 EXTREMES = {
@@ -105,7 +106,7 @@ def has_two_steps(config):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", exhaustive_but(CASES, "general", "decoding", "whisper"))
 def test_settings(tmp_path, hub, trained, new_run, case):
     data, (prefixes, own) = tone_corpus(tmp_path / "data", 2), CASES[case]
     command("ngram", data, tmp_path / "lm").succeeded()
@@ -122,6 +123,7 @@ def test_flags(tmp_path, hybrid):
     decoding = f"{hybrid.folder} {data} --json --method rescoring --lm {tmp_path}/lm"
     arguments = {"transcribe": decoding, "evaluate": decoding, "pack": f"{data} OUT", "average": f"{hybrid.folder} OUT"}
     arguments |= {"ngram": f"{data} OUT", "check": str(data), "list": str(data)}
+    arguments |= {"align": decoding.replace("--json", "OUT"), "audit": decoding.replace(" --json", "")}
     (commands,) = (action.choices for action in command_parser()._actions if action.choices)
     flags = {
         action.option_strings[0]: name for name, parser in commands.items() for action in parser._actions if action.type

@@ -15,6 +15,7 @@ from asr_train.cli.main import main
 from asr_train.core.schema import flatten
 from tests.support.corpora import read_rows
 from tests.support.harness import CHECKOUT, Job, command, finish, program
+from tests.support.marks import exhaustive_but
 from tests.support.tiny_models import FAMILIES
 
 RELEASE = "314cd22"
@@ -117,7 +118,7 @@ def assert_same_metrics(ours, theirs):
         assert [one[key] for key in compared] == pytest.approx([other[key] for key in compared], abs=1e-5)
 
 
-@pytest.mark.parametrize("case", NEW_RUNS)
+@pytest.mark.parametrize("case", exhaustive_but(NEW_RUNS, "hybrid", "whisper", "wav2vec2", "speech_llm", "grpo_ctc"))
 def test_a_new_run_has_the_releases_losses_and_config_keys(tmp_path, release, case):
     release.ours("train", *release.settings(case), *AS_RELEASED.get(case, []), f"output_dir={tmp_path}")
     assert_same_metrics(tmp_path, release.runs / case)
