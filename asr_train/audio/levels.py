@@ -7,6 +7,8 @@ from asr_train.core.utterance import SAMPLE_RATE
 SILENT_PEAK = 1e-3  # -60 dB of full scale
 FRAME_SECONDS = 0.02
 FRAME = round(FRAME_SECONDS * SAMPLE_RATE)
+_DIGITAL_SILENCE, _STEADY_RANGE = -80, 3.3  # dB
+_SHORTEST_STEADY = 50  # frames; one vowel can be steady for less
 
 
 def is_silent(samples: np.ndarray) -> bool:
@@ -25,7 +27,17 @@ def quiet_frames(samples: np.ndarray) -> np.ndarray:
     levels = decibels(samples)
     floor, speech = np.percentile(levels, [5, 95])
     floor = max(floor, speech - 50)  # digital silence is far below the noise of a room
-    return np.asarray((levels < floor + 0.3 * (speech - floor)) | (levels < -80))
+    return np.asarray((levels < floor + 0.3 * (speech - floor)) | (levels < _DIGITAL_SILENCE))
+
+
+def is_steady(samples: np.ndarray) -> bool:
+    """As a fan or a tap is: no fifth of a second stands out, as even one word would."""
+    levels = decibels(samples)
+    levels = levels[levels > _DIGITAL_SILENCE]
+    if len(levels) < _SHORTEST_STEADY:
+        return False
+    loudest = np.median(np.lib.stride_tricks.sliding_window_view(levels, 10), 1).max()
+    return bool(loudest - np.percentile(levels, 10) < _STEADY_RANGE)
 
 
 def runs(mask: np.ndarray) -> np.ndarray:

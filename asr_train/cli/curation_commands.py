@@ -18,7 +18,7 @@ from asr_train.core.outputs import Outputs
 from asr_train.core.problems import Reason
 from asr_train.core.utterance import Utterance
 from asr_train.curation import alignment
-from asr_train.curation.audit import mismatch, usual_limit
+from asr_train.curation.audit import UNRELATED, mismatch, usual_limit
 from asr_train.curation.cutting import Cut, LeftOut, Limits
 from asr_train.data.corpus import Corpus, untranscribed, warn_of
 from asr_train.data.listing import MANIFEST, manifest_lines
@@ -109,6 +109,8 @@ def audit(options: Namespace) -> int:
     limit = usual_limit(list(scores.values())) if options.max_score is None else options.max_score
     doubted = [row for row in ranked if scores[row] > limit]
     summary = f"{len(doubted):,} of {counted(len(ranked), 'transcript')} score above {limit:g}."
+    if scores[ranked[len(ranked) // 2]] > UNRELATED:
+        logger.warning("Most transcripts are unlike what was heard. Either they are wrong, or the model is no judge.")
     if page:
         worst = [(corpus.index[row], scores[row], found[row].text) for row in ranked[:MOST_SHOWN]]
         page.write([render_audit(corpus.name, summary, limit, worst)])

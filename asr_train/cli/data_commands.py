@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from asr_train.cli.inputs import open_corpus
-from asr_train.core.errors import UserError, duration, some
+from asr_train.core.errors import UserError, counted, duration, some
 from asr_train.core.outputs import Outputs
 from asr_train.core.problems import Problem, Reason
 from asr_train.data.corpus import Corpus, by_reason, long_recordings, shared_between, warn_of
@@ -95,7 +95,7 @@ def _summary(corpus: Corpus) -> dict[str, Any]:
 
 def _describe(summary: dict[str, Any], problems: list[Problem]) -> str:
     speakers = f"{summary['speakers']} speakers" if summary["speakers"] else "speakers not given"
-    counts = f"{summary['utterances']} usable utterances, {summary['unusable']} unusable"
+    counts = f"{counted(summary['utterances'], 'usable utterance')}, {summary['unusable']} unusable"
     lines = [summary["set"], f"  {counts}, {duration(summary['seconds'])}, {speakers}"]
     tallest = max(summary["durations"].values(), default=1)
     for label, count in summary["durations"].items():

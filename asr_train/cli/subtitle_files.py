@@ -3,13 +3,14 @@
 import logging
 import sys
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
 from asr_train.core.errors import UserError
 from asr_train.core.outputs import OutputFile, Outputs
-from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.core.utterance import SAMPLE_RATE, Utterance
 from asr_train.core.writing import writing
 from asr_train.data.corpus import Corpus
 from asr_train.decoding.subtitles import KINDS, subtitles
@@ -24,30 +25,38 @@ class SubtitleWriter:
         self.kind, folder = options.output_format, options.output_dir
         if not self.kind or options.json:
             raise UserError("Subtitles need --output-format srt or vtt, and no --json.")
-        self.files: dict[str, OutputFile] = {}
-        ids = [utterance.id for corpus in corpora for utterance in corpus.index]
+        self.files: dict[Utterance, OutputFile] = {}
+        recordings = [utterance for corpus in corpora for utterance in corpus.index]
         if folder is None:
-            if len(ids) > 1:
-                raise UserError(
-                    f"There are {len(ids)} recordings. Name a folder for their subtitles with --output-dir."
-                )
+            if (count := len(recordings)) > 1:
+                raise UserError(f"There are {count} recordings. Name a folder for their subtitles with --output-dir.")
             return
         outputs = Outputs(options.data, [options.model, options.lm])
-        if not Path(folder).is_dir():
-            with writing(folder):
-                outputs.folder(folder).mkdir(parents=True, exist_ok=True)
-        for key in ids:
-            if key in self.files:
-                raise UserError(f"Two recordings are named '{key}', so their subtitles would be one file. Rename one.")
-            name = "".join(each if each.isprintable() and each not in "/\\%" else quote(each, "") for each in key)
-            self.files[key] = outputs.file(str(Path(folder, f"{name}.{self.kind}")), KINDS[self.kind])
+        names = [_name(each, options.data) for each in recordings]
+        for name, count in Counter(names).most_common(1):
+            if count > 1:
+                raise UserError(f"Two recordings are named '{name}', so their subtitles would be one file. Rename one.")
+        for recording, name in zip(recordings, names, strict=True):
+            if not (path := Path(folder, f"{name}.{self.kind}")).parent.is_dir():
+                with writing(folder):
+                    outputs.folder(str(path.parent)).mkdir(parents=True, exist_ok=True)
+            self.files[recording] = outputs.file(str(path), KINDS[self.kind])
         outputs.require_unread(file for corpus in corpora for file in corpus.index.meta["files"])
 
     def write(self, corpus: Corpus, found: Mapping[int, Transcript]) -> None:
         for row, transcript in sorted(found.items()):
             lines = subtitles(transcript, self.kind, int(corpus.index.samples[row]) / SAMPLE_RATE)
-            if file := self.files.get(corpus.index[row].id):
+            if file := self.files.get(corpus.index[row]):
                 file.write(lines)
                 logger.info("Wrote %s", file.path)
             else:
                 sys.stdout.writelines(lines)
+
+
+def _name(recording: Utterance, data: Sequence[str]) -> str:
+    """A file in a folder keeps its place within that folder. Anything else is named by its ID."""
+    audio, is_whole = Path(recording.audio.path), not (recording.audio.start or recording.audio.duration)
+    for folder in (Path(each).absolute() for each in data if is_whole and Path(each).is_dir()):
+        if audio.is_relative_to(folder) and ".." not in (inner := audio.relative_to(folder)).parts:
+            return str(inner.with_suffix(""))
+    return "".join(each if each.isprintable() and each not in "/\\%" else quote(each, "") for each in recording.id)

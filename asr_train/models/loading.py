@@ -45,6 +45,8 @@ def _from_hub(name: str, changes: dict[str, Any], language: str | None) -> tuple
     if model_type not in families:
         raise UserError(f"{name} is a {model_type} model. Supported as they are: {', '.join(families)}.")
     kind = model_class(families[model_type])
+    if "language" in changes and "language" not in kind.published_settings(None):
+        raise UserError(f"{name} takes no language. Leave that option out.")
     config = model_config(
         {"family": families[model_type], "pretrained": name} | kind.published_settings(language) | changes
     )

@@ -11,18 +11,25 @@ from asr_train.search.word_times import as_word, by_word
 from asr_train.text.tokenizers import Tokenizer
 
 SHORTEST_PAUSE = 8  # frames; the closure of a stop consonant is shorter
+LONGEST_SYLLABLE, LONGEST_LETTER = 25, 5  # frames
 
 
 def attended_words(
-    affinity: np.ndarray, tokens: list[int], scores: list[float], quiet: np.ndarray, tokenizer: Tokenizer
+    attention: np.ndarray, tokens: list[int], scores: list[float], quiet: np.ndarray, tokenizer: Tokenizer
 ) -> list[Word]:
-    """`affinity` is [tokens + 2, frames], with a row for what comes before the text and one for what follows it."""
+    """`attention` is [heads, tokens + 2, frames], with a row for what precedes the text and one for what follows it."""
     pauses = np.zeros(len(quiet), bool)
     for start, end in runs(quiet):
         pauses[start:end] = end - start >= SHORTEST_PAUSE
-    edges = monotonic_edges(affinity).tolist()[1:-1]
+    # Each frame's weights are standardised over the rows, since some frames draw the attention of them all.
+    affinity = (attention - attention.mean(1, keepdims=True)) / (attention.std(1, keepdims=True) + 1e-9)
+    edges = monotonic_edges(affinity.mean(0, np.float64)).tolist()[1:-1]
     spans = [TokenSpan(token, *span, score) for token, span, score in zip(tokens, pairwise(edges), scores, strict=True)]
-    return [_trimmed(as_word(group, tokenizer, FRAME_SECONDS), pauses) for group in by_word(spans, tokenizer)]
+    weights = np.zeros(len(quiet))  # [frames]: the attention of the token that each belongs to
+    for row, span in enumerate(spans, 1):
+        weights[span.start : span.end] = attention[:, row, span.start : span.end].mean(0)
+    words = (as_word(group, tokenizer, FRAME_SECONDS) for group in by_word(spans, tokenizer))
+    return [_trimmed(word, pauses, weights) for word in words]
 
 
 def monotonic_edges(affinity: np.ndarray) -> np.ndarray:
@@ -43,11 +50,14 @@ def monotonic_edges(affinity: np.ndarray) -> np.ndarray:
     return np.array(edges[::-1])
 
 
-def _trimmed(word: Word, pauses: np.ndarray) -> Word:
-    """Attention gives every pause to some word. The word is the longest stretch of sound within its frames."""
+def _trimmed(word: Word, pauses: np.ndarray, weights: np.ndarray) -> Word:
+    """The path gives every pause and noise to some word. The word is a long stretch of sound that it attends to."""
     first, last = round(word.start / FRAME_SECONDS), round(word.end / FRAME_SECONDS)
-    sounds = runs(~pauses[first:last])
-    if not len(sounds):
+    sounds = (first + runs(~pauses[first:last])).tolist()
+    if not sounds:
         return word
-    start, end = (first + sounds[np.diff(sounds).argmax()]).tolist()
+    start, end = max(sounds, key=lambda each: weights[each[0] : each[1]].sum() * (each[1] - each[0]))
+    peak = start + int(weights[start:end].argmax())
+    reach = LONGEST_SYLLABLE + LONGEST_LETTER * len(word.word)
+    start, end = max(start, peak - reach), min(end, peak + reach)
     return word._replace(start=round(start * FRAME_SECONDS, 3), end=round(end * FRAME_SECONDS, 3))

@@ -4,7 +4,7 @@ model:
   pretrained: openai/whisper-tiny
 # The rate for training from scratch would destroy pretrained weights.
 optim:
-  lr: 5e-5
+  lr: 1e-5
 # It learns a corpus in a few passes, and then starts to forget other speech.
 train:
   default_epochs: 5

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from asr_train.curation.audit import mismatch
+from asr_train.curation.audit import mismatch, usual_limit
 from asr_train.curation.cutting import Limits, cut_recording
 from asr_train.search.hypothesis import Word
 from tests.support.corpora import pause, read_rows, speak, tone_corpus, write_rows
@@ -106,3 +106,8 @@ def test_audit_ranks_wrong_labels_first_and_leaves_them_out(tmp_path, trained):
 
 def test_form_is_no_mismatch():
     assert mismatch("It's well-known, Zoë!", "its well known zoe") == mismatch("我們", "我们。") == 0
+    assert mismatch("IN NINETEEN NINETY FIVE", "In 1995.") == 0 < mismatch("eight", "2")
+
+
+def test_the_limit_lies_between_right_and_wrong_even_if_a_third_are_wrong():
+    assert 0.05 < usual_limit([0.05] * 67 + [0.7] * 33) < 0.7

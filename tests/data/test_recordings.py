@@ -29,7 +29,11 @@ FILES = {
     + "".join(f"talk A ann {start} {end} <o,f0,male> {text}\n" for start, end, text in SAID),
     "talk.json": json.dumps({"text": "", "segments": [{"start": a, "end": b, "text": f" {c}"} for a, b, c in SAID]}),
     "talk.wav.json": json.dumps(
-        {"transcription": [{"offsets": {"from": 1000 * a, "to": 1000 * b}, "text": c} for a, b, c in SAID]}, indent=2
+        {
+            "model": {"audio": {"ctx": 1500}},
+            "transcription": [{"offsets": {"from": 1000 * a, "to": 1000 * b}, "text": c} for a, b, c in SAID],
+        },
+        indent=2,
     ),
     "talk.en.json": json.dumps({"chunks": [{"timestamp": [a, b], "text": c} for a, b, c in SAID]}),
 }
@@ -81,6 +85,43 @@ def test_speaker_tags_leave_the_text_and_other_colons_stay(folder):
         *((name, "Hi") for name in speakers),
         *((None, line) for line in lines[5:]),
     ]
+
+
+def write_srt(folder, texts, seconds=1):
+    file = pysubs2.SSAFile()
+    file.events = [pysubs2.SSAEvent(2000 * n, 2000 * n + 1000 * seconds, text=text) for n, text in enumerate(texts)]
+    file.save(folder / "talk.srt")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["他说：“我们明天走。”", "他说：“好。”", "好"],
+        ["one", "Remember: eat", *"abcdefg", "Remember: sleep"],
+        ["and that is\\NSQL: a language.", "we are open\\N9:00 to 17:00"],
+        ["No.", "No.\\NI will not.", "No.", "No."],
+    ],
+)
+def test_speech_is_not_taken_for_a_name_a_time_or_a_scrolled_line(folder, texts):
+    assert [each.text for each in read(write_srt(folder, texts))] == [each.replace("\\N", " ") for each in texts]
+
+
+@pytest.mark.parametrize("names", [["Jan van Dijk: ", "Smith, Jo (she/her): ", "Al: "], ["张三：", "李四：", "张三："]])
+def test_the_names_of_a_meeting_leave_subtitles_and_plain_text(folder, names):
+    assert [each.text for each in read(write_srt(folder, [f"{name}Hi" for name in names]))] == ["Hi"] * 3
+    (folder / "talk.txt").write_text("".join(f"[00:01:0{n}] {name}Hi\n" for n, name in enumerate(names)))
+    assert [each.text for each in read(folder, format="txt")] == ["Hi\nHi\nHi"]
+
+
+def test_automatic_captions_that_scroll_or_linger_are_read_once(folder):
+    assert [text for *_, text in cues_of(write_srt(folder, ["a", "a", "a\\Nb", "b", "b\\Nc"]))] == ["a", "b", "c"]
+    assert cues_of(write_srt(folder, "abcd", 4)) == [(0, 2, "a"), (2, 4, "b"), (4, 6, "c"), (6, 10, "d")]
+
+
+def test_an_empty_file_and_a_cue_beyond_the_audio_are_reported(folder):
+    assert "no transcript (1)" in command("check", write_srt(folder, []), "--quick").out
+    assert "stated 50 s, measured 40.000 s" in command("check", write_srt(folder, ["a"], 50), "--quick").out
 
 
 @pytest.mark.parametrize("seed", range(20))

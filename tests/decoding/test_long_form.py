@@ -76,3 +76,10 @@ def test_whisper_tiny_on_a_long_clip_on_silence_and_on_one_word_said_often(tmp_p
     for chunk in (each for each in compared.alignments[0] if each.type == "equal"):
         own = zip(spans[chunk.ref_start_idx : chunk.ref_end_idx], long["words"][chunk.hyp_start_idx :], strict=False)
         assert all(start - 0.2 < word["start"] < word["end"] < end + 0.2 for (start, end), word in own)
+
+
+@pytest.mark.slow
+def test_whisper_tiny_writes_nothing_for_noise_and_keeps_a_single_word(real_data):
+    words = [real_data / f"fsdd/recordings/{name}_5.wav" for name in ("0_theo", "2_theo")]  # it takes them for silence
+    heard = heard_in("openai/whisper-tiny", *words, real_data / "noise/running_tap.flac")
+    assert [bool(each["text"]) for each in heard] == [True, True, False]

@@ -67,3 +67,14 @@ def test_the_command_writes_them_for_a_ctc_model_and_over_nothing_else(tmp_path,
     (tmp_path / "b.srt").write_text(mine := printed.replace("cab", "corrected"))
     command(*whole_folder, "--output-dir", tmp_path).refused("b.srt")
     assert (tmp_path / "b.srt").read_text() == mine
+
+
+def test_subtitles_mirror_the_folders_of_their_recordings(tmp_path, knows_pauses):
+    for course in ("one", "two"):
+        (tmp_path / "in" / course).mkdir(parents=True)
+        soundfile.write(tmp_path / "in" / course / "1.5.wav", speak("cab"), 16000)
+    out = tmp_path / "out"
+    command(
+        "transcribe", knows_pauses.folder, tmp_path / "in", "--output-format", "vtt", "--output-dir", out
+    ).succeeded()
+    assert sorted(out.rglob("*.vtt")) == [out / "one/1.5.vtt", out / "two/1.5.vtt"]

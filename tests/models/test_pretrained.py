@@ -105,7 +105,7 @@ def test_the_balancing_loss_is_the_switch_transformers_and_ignores_padding():
 
 def test_mistakes_get_one_clear_line(tmp_path, hub, train_set):
     command("transcribe", hub / "llama", train_set).refused("is a llama model")
-    command("transcribe", hub / "whisper", train_set, "--language", "klingon").refused("does not know model.language")
+    command("transcribe", hub / "whisper", train_set, "--language", "klingon").refused("does not know the language")
     custom = shutil.copytree(hub / "llama", tmp_path / "custom")
     (custom / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     (custom / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))

@@ -121,7 +121,9 @@ def test_no_target_token_stays_suppressed_in_the_run_its_children_or_its_export(
     for each in (run, child):
         assert open_model(str(each.folder / "final"))[0].decoder.generation_config.suppress_tokens == rest
     command("export", run.folder, tmp_path / "out", "--format", "hf").succeeded()
-    assert json.loads((tmp_path / "out/generation_config.json").read_text())["suppress_tokens"] == rest
+    exported = json.loads((tmp_path / "out/generation_config.json").read_text())
+    assert exported["suppress_tokens"] == rest
+    assert base.decoder.end not in exported["begin_suppress_tokens"]  # it is taught to write nothing for noise
     wanted = {"preprocessor_config.json", "vocab.json", "merges.txt", "added_tokens.json", "tokenizer.json"}
     assert wanted <= {path.name for path in (tmp_path / "out").iterdir()}
 

@@ -72,7 +72,7 @@ def _recognise(source: Source) -> str:
     if source.path.is_file() and bare_audio.recognises(source):
         return "audio"  # the other tests would read it as text
     if source.path.is_file() and source.path.suffix.lower() != ".txt" and READERS["recordings"].recognises(source):
-        return "recordings"  # it may be UTF-16, or JSON over many lines
+        return "recordings"  # it may be a TextGrid in UTF-16, or JSON over many lines
     for name, reader in READERS.items():
         if reader.recognises(source):
             return name

@@ -24,7 +24,8 @@ PARSERS: dict[str, Parse] = {  # by suffix, which is also the format's name
 }
 _LANGUAGE_TAG = re.compile(r"\.[a-z]{2,3}(?:[-_][a-z0-9]{2,8})*$", re.IGNORECASE)
 _TIMED_JSON = re.compile(rf'"(?:{"|".join(whisper_json.LISTS)})"\s*:\s*\[|\A\{{\s*"text"\s*:\s*"[^\n]{{60000}}', re.I)
-_MANIFEST_KEY = re.compile(r'"(?:audio|audio_filepath|wav|source|file_name)"\s*:', re.IGNORECASE)
+# whisper.cpp describes its model under "audio".
+_MANIFEST_KEY = re.compile(r'"(?:audio|audio_filepath|wav|source|file_name)"\s*:(?!\s*\{\s*"ctx")', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,11 @@ class Reader:
             for name, cues in (by_recording or {None: []}).items():
                 audio = recordings.of(path, name) or path.with_name(f"{name or path.stem}.wav")  # reported as missing
                 if (other := used.setdefault(audio, path)) != path:
+                    kind = self._kind_of(path)
+                    choice = f", or choose a kind with data.format={kind} in training, or --format in other commands"
                     raise UserError(
-                        f"{audio} has two transcripts, {other.name} and {path.name}. Move one away, or choose a kind "
-                        f"with data.format={self._kind_of(path)} in training, or --format in the other commands."
+                        f"{audio} has two transcripts, {other.name} and {path.name}. "
+                        f"Move one away{choice * (kind != self._kind_of(other))}."
                     )
                 yield from _utterances(source, audio, cues, is_timed=self._kind_of(path) != "txt")
         for path in source.walk() if source.path.is_dir() else ():
@@ -113,4 +116,5 @@ def _utterances(source: Source, audio: Path, cues: list[cue.Cue], is_timed: bool
         # A name in subtitles, such as SPEAKER_00 or MAN, is another person in each recording.
         speaker = each.speaker if each.recording or not each.speaker else f"{name}/{each.speaker}"
         ref = AudioRef(str(audio), float(each.start), length, each.channel)
-        yield Utterance(f"{name}-{number:04d}" if is_timed else name, ref, each.text, speaker, each.language)
+        key = f"{name}-{number:04d}" if is_timed else name
+        yield Utterance(key, ref, each.text, speaker, each.language, stated_duration=length)

@@ -1,15 +1,18 @@
 """A piece of a recording's transcript, and what is done about pieces that overlap."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from asr_train.core.errors import UserError
 from asr_train.data.manifests import text_files
+from asr_train.data.manifests.cues.speakers import without_speakers
 from asr_train.text.scripts import join
 
 MAX_BYTES = 1 << 26
-_SLIGHT_OVERLAP = 0.5  # seconds
+SLIGHT_OVERLAP = 0.5  # seconds
+_TIME_MARK = re.compile(r"^[\[(]\d+:[\d:.,]+[\])]\s*")
 
 
 class Cue(NamedTuple):
@@ -31,7 +34,10 @@ def plain_text(path: Path) -> list[Cue]:
     """One cue for the whole recording. Its lines are kept, since `align` likes to cut at their ends."""
     with text_files.open_text(path) as file:
         text = text_files.read_text(path, file.read, MAX_BYTES + 1, 1)
-    return [Cue(0, None, "\n".join(filter(None, map(str.strip, text.splitlines()))))]
+    lines = [[spoken] for line in text.splitlines() if (spoken := _TIME_MARK.sub("", line.strip()))]
+    if len(lines) > 1:  # one line is no dialogue
+        lines = [each.lines for each in without_speakers(lines)]
+    return [Cue(0, None, "\n".join(line for own in lines for line in own))]
 
 
 def without_overlaps(cues: Iterable[Cue]) -> list[Cue]:
@@ -41,7 +47,7 @@ def without_overlaps(cues: Iterable[Cue]) -> list[Cue]:
         last = found[-1] if found and (found[-1].recording, found[-1].channel) == (cue.recording, cue.channel) else None
         if not last or last.end is None or cue.end is None or cue.start >= last.end:
             found.append(cue)
-        elif last.end - cue.start <= min(_SLIGHT_OVERLAP, (last.end - last.start) / 2, (cue.end - cue.start) / 2):
+        elif last.end - cue.start <= min(SLIGHT_OVERLAP, (last.end - last.start) / 2, (cue.end - cue.start) / 2):
             middle = round((last.end + cue.start) / 2, 3)
             found[-1:] = last._replace(end=middle), cue._replace(start=middle)
         else:

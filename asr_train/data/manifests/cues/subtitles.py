@@ -2,8 +2,8 @@
 
 import html
 import re
-from collections import Counter
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import pysubs2
@@ -11,17 +11,16 @@ from pysubs2.formats.subrip import SubripFormat
 from pysubs2.formats.webvtt import WebVTTFormat
 
 from asr_train.core.errors import UserError
-from asr_train.data.manifests.cues.cue import Cue
+from asr_train.data.manifests.cues.cue import SLIGHT_OVERLAP, Cue
+from asr_train.data.manifests.cues.speakers import without_speakers
 from asr_train.data.manifests.text_files import all_lines, line_error
 from asr_train.text.scripts import join
 
-_TIMING = re.compile(r"-->|^\s*\d+:\d+[\d:.,]*\s*\S{1,3}\s*\d+:\d+[\d:.,]*\s*$")  # also with a damaged arrow
+_TIMING = re.compile(r"-->|^\s*\d+:[\d:]+[.,]\d+\s*\S{1,3}\s*\d+:[\d:.,]+\s*$")  # also with a damaged arrow
 _NO_CUE = re.compile(r"(?:NOTE|STYLE|REGION)(?:\s|$)")
 _WORD_TIME = re.compile(r"<[\d:.]{9,12}>")
 _MARKUP = re.compile(r"<rt>[^<]*</rt>|</?[a-zA-Z][^<>]*>|\{\\[^{}]*\}|[\u200e\u200f]")
 _VOICE = re.compile(r"<v(?:\.[^\s<>]*)?\s([^<>]*)>")
-_TURN = re.compile(r"^(?:>>+|[-–—](?!\d))\s*")
-_LABEL = re.compile(r"\[([^\[\]]{1,40})\]:\s*|([^\W\d][\w.'-]{0,20}(?: [\w.'-]{1,20}){0,2})(?::\s+|:$|：)")
 
 
 def srt(path: Path) -> list[Cue]:
@@ -35,23 +34,33 @@ def vtt(path: Path) -> list[Cue]:
 def _cues(path: Path, kind: str) -> list[Cue]:
     lines = [(number, line.rstrip("\n")) for number, line in all_lines(path)]
     blocks = list(_blocks(path, lines, kind))
-    if not blocks:
+    if not blocks and any(line.strip() not in ("", "WEBVTT") for _, line in lines):
         raise UserError(f"{path} holds no subtitles: no line has two times, such as 00:00:01,000 --> 00:00:02,500.")
-    rolls = any(_WORD_TIME.search(line) for _, line in lines)  # automatic captions, which show each line twice
-    voices = [set(_VOICE.findall(" ".join(block))) for _, _, block in blocks]
-    texts = [[plain for line in block if (plain := _plain(line))] for _, _, block in blocks]
-    if rolls:
-        texts = [own[own[:1] == before[-1:] :] for before, own in zip([[], *texts], texts, strict=False)]
-    labels = Counter(found[2] for own in texts for line in own if (found := _LABEL.match(line)))
+    texts = _unrolled([[plain for line in block if (plain := _plain(line))] for _, _, block in blocks])
     cues = []
-    for (start, end, _), speakers, own in zip(blocks, voices, texts, strict=True):
-        for place, line in enumerate(own):
-            if (found := _LABEL.match(line)) and _is_a_speaker(found, line, labels):
-                speakers.add(found[1] or found[2])
-                own[place] = line[found.end() :]
-        if text := join(own):
+    for (start, end, block), spoken in zip(blocks, without_speakers(texts), strict=True):
+        speakers = spoken.speakers | set(_VOICE.findall(" ".join(block)))
+        if text := join(spoken.lines):
             cues.append(Cue(start, end, text, speakers.pop().strip() if len(speakers) == 1 else None))
-    return cues
+    return _without_lingering(cues)
+
+
+def _unrolled(texts: list[list[str]]) -> list[list[str]]:
+    """Automatic captions may scroll, so that each cue starts with the last line of the one before."""
+    repeats = [bool(own) and own[:1] == before[-1:] for before, own in zip([[], *texts], texts, strict=False)]
+    scrolled = [repeat for repeat, own in zip(repeats, texts, strict=True) if len(own) > 1]
+    if sum(scrolled) <= max(len(scrolled) / 2, 1):
+        return texts
+    return [own[1:] if repeat else own for repeat, own in zip(repeats, texts, strict=True)]
+
+
+def _without_lingering(cues: list[Cue]) -> list[Cue]:
+    """Automatic captions may also keep each line on the screen while the next is said."""
+    lingers = [one.start < after.start < (one.end or 0) - SLIGHT_OVERLAP for one, after in pairwise(cues)]
+    if sum(lingers) <= max(len(lingers) / 2, 2):
+        return cues
+    pairs = zip(lingers, pairwise(cues), strict=True)
+    return [*(one._replace(end=after.start) if is_late else one for is_late, (one, after) in pairs), cues[-1]]
 
 
 def _blocks(path: Path, lines: list[tuple[int, str]], kind: str) -> Iterator[tuple[float, float, list[str]]]:
@@ -75,13 +84,4 @@ def _blocks(path: Path, lines: list[tuple[int, str]], kind: str) -> Iterator[tup
 
 def _plain(line: str) -> str:
     text = html.unescape(_MARKUP.sub("", _WORD_TIME.sub("", line.replace("\\N", " ").replace("<br>", " "))))
-    return _TURN.sub("", " ".join(text.split()))
-
-
-def _is_a_speaker(found: re.Match[str], line: str, labels: Counter[str]) -> bool:
-    """Words before a colon are a name if they stand out by their capitals, or look like one and come again."""
-    if found[1]:
-        return True
-    name, rest = found[2], line[found.end() :]
-    is_capitalised = all(not word[0].islower() for word in name.split())
-    return (name.isupper() and rest != rest.upper()) or (is_capitalised and labels[name] > 1)
+    return " ".join(text.split())

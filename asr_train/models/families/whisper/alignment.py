@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 
@@ -40,11 +39,6 @@ class AlignmentHeads:
             yield queries, keys
 
 
-def affinity(queries: Tensor, keys: Tensor) -> np.ndarray:
-    """[heads, positions, width] and [heads, frames, width] -> [positions, frames]
-
-    Each frame's weights are standardised over the positions, since some frames draw the attention of them all.
-    """
-    weights = (queries.float() @ keys.float().mT / queries.shape[2] ** 0.5).softmax(2)
-    spread, mean = torch.std_mean(weights, 1, keepdim=True, correction=0)
-    return ((weights - mean) / (spread + 1e-9)).mean(0).cpu().double().numpy()
+def attention_weights(queries: Tensor, keys: Tensor) -> np.ndarray:
+    """[heads, positions, width] and [heads, frames, width] -> [heads, positions, frames]"""
+    return (queries.float() @ keys.float().mT / queries.shape[2] ** 0.5).softmax(2).cpu().numpy()

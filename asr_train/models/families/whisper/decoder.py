@@ -13,7 +13,7 @@ from asr_train.audio.levels import quiet_frames
 from asr_train.core.batch import Batch, TimedTokens
 from asr_train.models import hub
 from asr_train.models.families.pretrained import cache_argument
-from asr_train.models.families.whisper.alignment import AlignmentHeads, affinity
+from asr_train.models.families.whisper.alignment import AlignmentHeads, attention_weights
 from asr_train.models.families.whisper.targets import Targets
 from asr_train.models.heads.autoregressive import Autoregressive, token_sums
 from asr_train.models.heads.hypotheses import HypothesesByRow
@@ -147,7 +147,7 @@ class WhisperDecoder(Autoregressive, WindowReader):
             last, quiet = first + len(text), quiet_frames(batch.waveforms[place, : row.samples].cpu().numpy())
             logits = self.network.proj_out(states[place, first : last + 1]).float()[:-1, : self.end]
             scores = logits.log_softmax(1)[range(len(text)), text].tolist()
-            weights = affinity(queries[place, :, first - 1 : last + 1], keys[place, :, : len(quiet)])
+            weights = attention_weights(queries[place, :, first - 1 : last + 1], keys[place, :, : len(quiet)])
             found.append(attended_words(weights, text, scores, quiet, tokenizer))
         return found
 

@@ -99,11 +99,12 @@ class Whisper(Pretrained):
     def learn_settings(self, target_tokens: Callable[[], set[int | None]], start: dict[str, Any]) -> None:
         if self.decoder and self.config.decodable_targets:
             wanted = {self.decoder.end if token is None else token for token in target_tokens()}
+            wanted |= {self.decoder.end} if self.config.no_speech_share and self.has_timestamps else set()
             lifted = self._allow(wanted | set(start.get("allowed_tokens") or ()))
             self.config = replace(self.config, allowed_tokens=sorted({*lifted, *(self.config.allowed_tokens or ())}))
-            if shown := [repr(self.tokenizer.decode([token])) for token in lifted[:8]]:
-                more = " and others" * (len(lifted) > len(shown))
-                logger.info("The transcripts use %s%s, which decoding no longer suppresses.", ", ".join(shown), more)
+            if texts := [repr(self.tokenizer.decode([token])) for token in lifted if token != self.decoder.end]:
+                shown = ", ".join(texts[:8]) + " and others" * (len(texts) > 8)
+                logger.info("The transcripts use %s, which decoding no longer suppresses.", shown)
 
     def _allow(self, tokens: Collection[int]) -> list[int]:
         """Takes them off the lists that decoding and the exports go by. Returns those that were on one."""

@@ -23,7 +23,7 @@ class Prefixes:
         self.languages |= {name: self.languages[code] for name, code in names if code in self.languages}
         self.languages |= {_key(name): self._required(to, "model.language_map's") for name, to in language_map.items()}
         self.tasks: dict[str, int] = generation.task_to_id if self.multilingual else {"transcribe": -1}
-        self.default_language = self._required(language, "model.language") if language else None
+        self.default_language = self._required(language, "the language") if language else None
         self.default_task, self.length = task, 4 if self.multilingual else 2
         self.task_token(None)
 
