@@ -20,8 +20,8 @@ def invented_in_silence(reader: WindowReader, encoded: Encoded, batch: Batch, be
     audio = [waveform[: row.samples].cpu().numpy() for row, waveform in zip(batch.rows, batch.waveforms, strict=True)]
     limits = []  # for each row, the probability of no speech above which its text is dropped
     for samples, each in zip(audio, best, strict=True):
-        is_doubtful = each.log_probability / (len(each.tokens) + 1) < _DOUBTFUL or reader.has_failed(each.tokens)
-        if (is_doubtful or len(each.tokens) <= _FEW_TOKENS) and is_steady(samples):
+        is_doubtful = each.log_probability / (len(each.tokens) + 1) < _DOUBTFUL
+        if (is_doubtful or len(each.tokens) <= _FEW_TOKENS or reader.has_failed(each.tokens)) and is_steady(samples):
             limits.append(_PERHAPS_NO_SPEECH)
         else:
             limits.append(_LIKELY_NO_SPEECH if is_doubtful and len(samples) > _FEW_WORDS else 1)

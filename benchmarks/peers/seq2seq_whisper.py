@@ -19,7 +19,7 @@ def examples(manifest: Path, model: Any, processor: Any, language: str) -> list[
         generation.no_timestamps_token_id,
     ]
     for row in map(json.loads, manifest.read_text().splitlines()):
-        samples, rate = soundfile.read(row["audio"], int(16_000 * row.get("duration", 30)), dtype="float32")
+        samples, rate = soundfile.read(row["audio"], int(16_000 * (row.get("duration") or 30)), dtype="float32")
         features = processor.feature_extractor(samples, sampling_rate=rate, return_tensors="pt").input_features[0]
         tokens = processor.tokenizer.encode(space + row["text"].lower(), add_special_tokens=False)
         labels = torch.tensor([*prefix, *tokens, generation.eos_token_id])
