@@ -39,7 +39,9 @@ def main() -> None:
                 stock = Path(__file__).with_name("stock_transformers.py")
                 subprocess.run([python, stock, folder / "hf", options.data / "test.jsonl"], check=True)
             return
-        contenders = {"Seq2SeqTrainer": peer(*theirs), "real length": own(), "full padding": own("model.window=full")}
+        single = [f"model.{kind}_share=0" for kind in ("join", "timestamp", "prompt", "no_speech")]
+        contenders = {"Seq2SeqTrainer": peer(*theirs), "defaults": own(), "single clips": own(*single)}
+        contenders["full padding"] = own(*single, "model.window=full", "model.freeze_embeddings=false")
         timings = in_turns(contenders, options.rounds, options.threads, warm_up=1)
     print_ratios(timings, [(name, "Seq2SeqTrainer") for name in list(contenders)[1:]])
 

@@ -17,7 +17,6 @@ import soundfile
 import torch
 import torchaudio
 import transformers
-from rapidfuzz.distance import Levenshtein
 
 from asr_train.audio.reading import load
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
@@ -26,7 +25,7 @@ from asr_train.data.manifests.native import as_row
 from asr_train.data.manifests.source import ReadOptions
 from asr_train.text.scripts import join, words_of
 
-TIMING_MODEL, STYLE_MODEL = "facebook/wav2vec2-base-960h", "openai/whisper-tiny"
+TIMING_MODEL = "facebook/wav2vec2-base-960h"
 Timed = tuple[str, float, float]
 
 
@@ -81,18 +80,6 @@ def write_clips(path: Path, clips: list[Utterance]) -> None:
     path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
 
-def in_written_style(clips: list[Utterance]) -> list[Utterance]:
-    """LibriSpeech has no case or punctuation. Each word that STYLE_MODEL hears rightly takes them from its output."""
-    hear, found = transformers.pipeline("automatic-speech-recognition", STYLE_MODEL), []
-    for clip in clips:
-        said = str(clip.text).lower().split()
-        heard = hear(load(clip.audio), generate_kwargs={"language": "en", "num_beams": 1})["text"].split()
-        for block in Levenshtein.opcodes(said, [each.strip(',.?!"').lower() for each in heard]).as_matching_blocks():
-            said[block.a : block.a + block.size] = heard[block.b : block.b + block.size]
-        found.append(clip._replace(text=" ".join(said)))
-    return found
-
-
 def read_clips(path: Path) -> list[Utterance]:
     return list(read_utterances(str(path), ReadOptions()))
 
@@ -107,7 +94,6 @@ def main() -> None:
     for split, every in (("train", 10), ("dev", 8)):
         clips = read_clips(english / f"{split}.jsonl")[::every]
         write_clips(options.out / f"en-{split}.jsonl", [clip._replace(text=str(clip.text).lower()) for clip in clips])
-        write_clips(options.out / f"en-cased-{split}.jsonl", in_written_style(clips))
         write_clips(options.out / f"zh-{split}.jsonl", read_clips(mandarin / f"{split}.tsv"))
     timer = WordTimer()
     for split in ("dev", "test"):

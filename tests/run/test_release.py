@@ -48,9 +48,11 @@ CASES = {
     "speech_llm_wav2vec2": "model=speech_llm model.pretrained={hub}/llama model.encoder={hub}/wav2vec2 model.dropout=0",
 }
 # The release counted wav2vec2's time masks at 100 frames a second, where it has 50, and started every
-# target of Whisper with a space.
+# target of Whisper with a space. It also trained Whisper's token embeddings.
 AS_RELEASED = {"wav2vec2": ["model.mask_frame_rate=100"]}
-AS_RELEASED |= {case: ["model.decodable_targets=false"] for case in ("whisper", "whisper_lora")}
+AS_RELEASED |= {
+    case: ["model.decodable_targets=false", "model.freeze_embeddings=false"] for case in ("whisper", "whisper_lora")
+}
 NEW_RUNS = [case for case in CASES if case != "speech_llm_wav2vec2"]  # whose encoder has no setting for that
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("release")]

@@ -18,6 +18,7 @@ class WhisperConfig(PretrainedConfig):
     decoding_window: Literal["real", "full"] = "full"
     freeze_encoder: bool = False
     specaugment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
+    freeze_embeddings: bool = added_setting(True, earlier=False)
     language_map: dict[str, str] | None = added_setting(None, earlier=None)
     join_share: Share = added_setting(0.5, earlier=0.0)
     timestamp_share: Share = added_setting(0.5, earlier=0.0)

@@ -70,6 +70,8 @@ class Whisper(Pretrained):
             self.whisper, list(self.whisper.model.decoder.layers) if config.freeze_encoder else self.blocks()
         )
         (encoder if config.freeze_encoder else encoder.embed_positions).requires_grad_(False)
+        if config.freeze_embeddings:  # trained, those of the timestamps drift, and segments grow long
+            self.whisper.model.decoder.embed_tokens.requires_grad_(False)
 
     @classmethod
     def published_settings(cls, language: str | None) -> dict[str, Any]:
