@@ -47,6 +47,7 @@ def test_a_model_that_writes_nonsense_still_ends_and_a_batch_changes_nothing(tmp
     options = ["--method", method, *["--beam", 2] * (method != "greedy")]
     together = heard_in(hub / name, *paths, options=options)
     alone = heard_in(hub / name, *paths, options=[*options, "--batch-seconds", 1])
+    assert any(each["segments"] for each in together)
     assert [each["segments"] for each in together] == [each["segments"] for each in alone]
     for path, each in zip(paths, together, strict=True):
         times = [moment for segment in each["segments"] for moment in (segment["start"], segment["end"])]

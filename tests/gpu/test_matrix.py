@@ -185,7 +185,7 @@ def test_each_decoding_method_agrees_with_the_cpu(tmp_path, hybrid, train_set, v
     ("model", "options"),
     [
         ("whisper", "--method attention_beam --beam 2"),
-        ("whisper_timed", "--method greedy"),
+        ("whisper_english", "--method greedy"),
         ("wav2vec2", "--method greedy"),
     ],
 )

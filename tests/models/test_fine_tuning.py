@@ -98,8 +98,8 @@ def test_thawing_and_rates_by_group(tmp_path, new_run, hub):
 
 def test_whisper_skips_what_does_not_fit_and_still_scores_it(tmp_path, new_run):
     data = tone_corpus(tmp_path / "data", 3)
-    add_clip(data, "fits", "a" * 19, speak("a"))  # with its space and prefix, the model's 24 positions
-    add_clip(data, "wordy", "a" * 20, speak("a"))
+    add_clip(data, "fits", "a" * 20, speak("a"))  # with its prefix, the model's 24 positions
+    add_clip(data, "wordy", "a" * 21, speak("a"))
     add_clip(data, "long", "a", speak("a", seconds_a_letter=2.5))
     settings = (f"data.valid={data}", "data.max_skipped_share=0.5", "model.freeze_encoder=true")
     run = new_run(tmp_path / "run", "whisper", *settings, data=data).train("train.max_epoch=1")
