@@ -8,6 +8,7 @@ from torchaudio.functional import TokenSpan
 from asr_train.audio.levels import FRAME_SECONDS, runs
 from asr_train.search.hypothesis import Word
 from asr_train.search.word_times import as_word, by_word
+from asr_train.text.punctuation import is_only_marks
 from asr_train.text.tokenizers import Tokenizer
 
 SHORTEST_PAUSE = 8  # frames; the closure of a stop consonant is shorter
@@ -28,8 +29,7 @@ def attended_words(
     weights = np.zeros(len(quiet))  # [frames]: the attention of the token that each belongs to
     for row, span in enumerate(spans, 1):
         weights[span.start : span.end] = attention[:, row, span.start : span.end].mean(0)
-    words = (as_word(group, tokenizer, FRAME_SECONDS) for group in by_word(spans, tokenizer))
-    return [_trimmed(word, pauses, weights) for word in words]
+    return [_trimmed(_spoken(group, tokenizer), pauses, weights) for group in by_word(spans, tokenizer)]
 
 
 def monotonic_edges(affinity: np.ndarray) -> np.ndarray:
@@ -48,6 +48,14 @@ def monotonic_edges(affinity: np.ndarray) -> np.ndarray:
     for row in reversed(range(rows)):
         edges.append(int(starts[row, edges[-1]]))
     return np.array(edges[::-1])
+
+
+def _spoken(spans: list[TokenSpan], tokenizer: Tokenizer) -> Word:
+    """A mark after a word gives it no time, since the decoder then attends to the pause and to what follows that."""
+    sounding = (span for span in reversed(spans) if not is_only_marks(tokenizer.decode([span.token])))
+    return as_word(spans, tokenizer, FRAME_SECONDS)._replace(
+        end=round(next(sounding, spans[-1]).end * FRAME_SECONDS, 3)
+    )
 
 
 def _trimmed(word: Word, pauses: np.ndarray, weights: np.ndarray) -> Word:

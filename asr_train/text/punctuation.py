@@ -16,6 +16,10 @@ def ends_clause(text: str) -> bool:
     return ends_sentence(text) or _CLAUSE_END.search(text[-8:]) is not None
 
 
+def is_only_marks(text: str) -> bool:
+    return all(unicodedata.category(character)[0] in "PZ" for character in text)
+
+
 def belongs_to_the_word_before(word: str) -> bool:
     """Whether it starts with a mark that no line may start with, as in Chinese or before a French question mark."""
     return unicodedata.category(word[0]) in ("Pe", "Pf") or ends_clause(word[0])

@@ -10,8 +10,9 @@ import soundfile
 
 from asr_train.audio.reading import load
 from asr_train.core.utterance import AudioRef
-from asr_train.search.attention_times import monotonic_edges
+from asr_train.search.attention_times import attended_words, monotonic_edges
 from asr_train.search.guards import before_the_loop, loop_period
+from tests.support.batches import create
 from tests.support.corpora import speak
 from tests.support.harness import command
 
@@ -37,6 +38,15 @@ def test_the_monotonic_path_is_the_best_of_all(seed):
     assert monotonic_edges(affinity).tolist() == max(
         ([0, *cuts, 9] for cuts in combinations(range(1, 9), 3)), key=total
     )
+
+
+def test_a_word_before_a_pause_stays_there_though_its_full_stop_attends_beyond(hub):
+    tokenizer, quiet = create("whisper", hub / "whisper_timed").tokenizer, np.repeat([False, True, False], 20)
+    tokens, attention = tokenizer.plain("a. b"), np.zeros((1, 6, 60))
+    for row, (start, end) in enumerate(pairwise([0, 10, 20, 55, 56, 59, 60])):
+        attention[0, row, start:end] = 1
+    first, _ = attended_words(attention, tokens, [0.0] * 4, quiet, tokenizer)
+    assert first[:3] == ("a.", 0.2, 0.4)
 
 
 @pytest.mark.parametrize(("name", "method"), [("whisper_timed", "attention_beam"), ("whisper_english", "greedy")])

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 
@@ -41,4 +42,5 @@ class AlignmentHeads:
 
 def attention_weights(queries: Tensor, keys: Tensor) -> np.ndarray:
     """[heads, positions, width] and [heads, frames, width] -> [heads, positions, frames]"""
-    return (queries.float() @ keys.float().mT / queries.shape[2] ** 0.5).softmax(2).cpu().numpy()
+    with torch.autocast(queries.device.type, enabled=False):
+        return (queries.float() @ keys.float().mT / queries.shape[2] ** 0.5).softmax(2).cpu().numpy()
