@@ -61,7 +61,7 @@ class TextEncoder:
 
     def targets(self, index: Index) -> np.ndarray:
         """[rows] of TARGET."""
-        if (key := self._key()) not in index.targets:
+        if (key := self.key) not in index.targets:
             index.targets[key] = np.asarray(np.memmap(self._counted(index) / "targets.bin", TARGET, "r"))
         return index.targets[key]
 
@@ -69,11 +69,12 @@ class TextEncoder:
         """Those in any of its transcripts, and None if one is empty."""
         return set(read_json(self._counted(index) / "used.json"))
 
-    def _key(self) -> int:
+    @property
+    def key(self) -> int:
         return derive_seed(self.normaliser, self.tokenizer.fingerprint, self.tokenizer.starts_naturally)
 
     def _counted(self, index: Index) -> Path:
-        folder = index.folder / f"targets-{self._key():016x}"
+        folder = index.folder / f"targets-{self.key:016x}"
         with locked(folder.with_suffix(".lock")):
             if not folder.exists():
                 rows = tqdm(index, "Tokenizing", disable=not shows_progress(), delay=1)

@@ -37,6 +37,7 @@ class WindowRules(NamedTuple):
     timestamp_share: float
     prompt_share: float
     no_speech_share: float
+    split_seconds: float | None = None  # a longer utterance is taught as several segments
 
 
 class Material(NamedTuple):

@@ -34,6 +34,7 @@ from asr_train.run.folder import begin, lock
 from asr_train.run.job import Job
 from asr_train.run.live_report import LiveReport
 from asr_train.run.prepare import open_data, prepare
+from asr_train.run.prepare_breaks import find_breaks
 from asr_train.run.settings import OF_THE_MACHINE, is_under
 from asr_train.training.final_choice import choose_final
 from asr_train.training.forecast import say_rough_time
@@ -113,6 +114,8 @@ def _with_trainer(
         with _explaining_the_machines_limits(folder):
             # Without a deadline: indexing or labelling may take hours.
             run = prepare(config, setup, checkpoint, ranks, while_waiting)
+            if not job.rehearses:
+                find_breaks(config, run, setup.precision, checkpoint is not None, ranks)
             watchdog.expect("start-up", config.train.startup_timeout_seconds, "train.startup_timeout_seconds")
             stack.enter_context(reindexing_after_an_outage([corpus.index for corpus in run.sampler.corpora]))
             engine = create_engine(run.model, setup, ranks)

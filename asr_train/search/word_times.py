@@ -50,6 +50,12 @@ def by_word(spans: list[TokenSpan], tokenizer: Tokenizer) -> list[list[TokenSpan
     return words
 
 
+def word_ends(tokens: list[int], tokenizer: Tokenizer) -> list[int]:
+    """For each word, the number of tokens up to its end."""
+    spans = [TokenSpan(token, place, place + 1, 0.0) for place, token in enumerate(tokens)]
+    return [word[-1].end for word in by_word(spans, tokenizer)]
+
+
 def _whole_characters(spans: list[TokenSpan], tokenizer: Tokenizer) -> Iterator[tuple[list[TokenSpan], str]]:
     """A token may be only one byte of a character. Each group of tokens comes with its text."""
     group: list[TokenSpan] = []

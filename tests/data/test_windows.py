@@ -9,6 +9,7 @@ import pytest
 import soundfile
 
 from asr_train.audio.augment import AugmentConfig
+from asr_train.data.breaks import BREAK
 from asr_train.data.cache import open_index
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import whole_corpus
@@ -129,6 +130,27 @@ def test_the_shares_hold_and_a_prompt_is_what_was_said_before(manifest):
     assert len(following) > 3
     assert [row.window.earlier[-1].tokens[0] + 1 for row in following] == [int(row.ids[0]) for row in following]
     assert any((audio < 0).any() for step in epoch_of(sampler) for row, audio in step if len(row.ids) > 1), "a real gap"
+
+
+def test_breaks_split_an_utterance_at_its_speed_in_targets_and_in_prompts(manifest):
+    whole, split = (sampler_of(manifest, 1, [0.7, 1, 1, 0]) for _ in range(2))
+    rows = [row for row, each in enumerate(split.corpora[0].index) if len(each.text) > 1]
+    split.breaks[0] = np.array([(row, 1, 0.0625, 0.125) for row in rows], BREAK)
+
+    def segments(sampler):
+        windows = [row.window for step in epoch_of(sampler) for row, _ in step]
+        return [each for window in windows for each in (*window.earlier, *window.segments) if each.end]
+
+    parts, speeds = iter(segments(split)), set()
+    for segment in segments(whole):
+        first = next(parts)
+        last = next(parts) if segment.tokens[0] in rows else first
+        assert (first.start, last.end) == (segment.start, segment.end)
+        if last is not first:
+            assert (first.tokens, last.tokens) == (segment.tokens[:1], segment.tokens[1:])
+            assert last.start - first.end == pytest.approx(first.end - first.start)
+            speeds.add(round(0.0625 / (first.end - first.start), 3))
+    assert speeds == {0.9, 1.0, 1.1}
 
 
 def test_an_unreadable_part_leaves_its_window_with_its_text(tmp_path):

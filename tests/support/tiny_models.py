@@ -15,12 +15,12 @@ BYTES = {piece: number for number, piece in enumerate([*sorted(pre_tokenizers.By
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
 
 
-def whisper(folder, timed=False, multilingual=True):
+def whisper(folder, timed=False, multilingual=True, seconds=2):
     """A `timed` one has all of Whisper's special tokens, and room for a window's worth of text."""
     tokenizer = transformers.WhisperTokenizer(vocab=BYTES, merges=[])
     others = ["<|startoflm|>", "<|startofprev|>", "<|nospeech|>"] * timed
     tokenizer.add_special_tokens({"additional_special_tokens": [*WHISPER_TOKENS[:-1], *others, WHISPER_TOKENS[-1]]})
-    tokenizer.add_tokens([f"<|{step / 50:.2f}|>" for step in range(101 * timed)])
+    tokenizer.add_tokens([f"<|{step / 50:.2f}|>" for step in range((50 * seconds + 1) * timed)])
     start, en, zh, de, translate, transcribe, no_timestamps = tokenizer.convert_tokens_to_ids(WHISPER_TOKENS)
     special = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), BYTES[END]) | {
         "decoder_start_token_id": start
@@ -33,7 +33,7 @@ def whisper(folder, timed=False, multilingual=True):
     config = transformers.WhisperConfig(
         vocab_size=len(tokenizer),
         d_model=16,
-        max_source_positions=100,
+        max_source_positions=50 * seconds,
         max_target_positions=64 if timed else 24,
         init_std=0.3,
         **sizes,
@@ -51,7 +51,7 @@ def whisper(folder, timed=False, multilingual=True):
         **({"max_initial_timestamp_index": 50} if timed else {}),
         **special,
     )
-    for part in (model, tokenizer, transformers.WhisperFeatureExtractor(chunk_length=2)):
+    for part in (model, tokenizer, transformers.WhisperFeatureExtractor(chunk_length=seconds)):
         part.save_pretrained(folder)
 
 

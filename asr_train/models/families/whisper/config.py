@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from asr_train.audio.specaugment import SpecAugmentConfig
-from asr_train.core.schema import Share, Whole, added_setting
+from asr_train.core.schema import Positive, Share, Whole, added_setting
 from asr_train.models.families.pretrained import PretrainedConfig
 
 
@@ -22,6 +22,7 @@ class WhisperConfig(PretrainedConfig):
     language_map: dict[str, str] | None = added_setting(None, earlier=None)
     join_share: Share = added_setting(0.5, earlier=0.0)
     timestamp_share: Share = added_setting(0.5, earlier=0.0)
+    split_seconds: Positive | None = added_setting(7.0, earlier=None)
     prompt_share: Share = added_setting(0.3, earlier=0.0)
     no_speech_share: Share = added_setting(0.03, earlier=0.0)
     decodable_targets: bool = added_setting(True, earlier=False)

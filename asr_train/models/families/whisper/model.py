@@ -96,7 +96,9 @@ class Whisper(Pretrained):
         if not self.has_timestamps:
             logger.warning("This Whisper model has no timestamp tokens, so it is trained on single clips alone.")
             return None
-        return WindowRules(self.longest_clip, self.decoder.most_positions - self.prefixes.length, *shares)
+        splits = config.timestamp_share and config.task == "transcribe"
+        tokens = self.decoder.most_positions - self.prefixes.length
+        return WindowRules(self.longest_clip, tokens, *shares, config.split_seconds if splits else None)
 
     def learn_settings(self, target_tokens: Callable[[], set[int | None]], start: dict[str, Any]) -> None:
         if self.decoder and self.config.decodable_targets:

@@ -6,8 +6,8 @@ from asr_train.core.batch import Row
 from asr_train.models.families.whisper.prefix import Prefixes
 from asr_train.models.families.whisper.timestamps import Timestamps
 
-# Whisper's own segments last a few seconds. A longer utterance has places for more timestamps, which are not known.
-LONGEST_WHOLE_SEGMENT = 4.0
+# Whisper's own segments last a few seconds. A much longer one has places for more timestamps, which are not known.
+LONGEST_WHOLE_SEGMENT = 10.0
 
 
 class Target(NamedTuple):

@@ -1,0 +1,76 @@
+"""Has a frozen model go over the rows of a corpus before training, and keeps what it finds, to be found only once."""
+
+import json
+import logging
+from collections.abc import Callable, Generator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from asr_train.core.files import locked
+from asr_train.core.jsonl import JsonRow, read_rows
+from asr_train.core.terminal import shows_progress
+from asr_train.data.corpus import Corpus
+from asr_train.data.evaluation import Batching
+from asr_train.data.outages import Patience
+from asr_train.data.requests import Topology
+from asr_train.engine.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+
+_BATCH_SECONDS = 120  # fixed, so that the batches, and with them the results, depend on no setting
+_BATCHES_A_ROUND = 8  # after each round the results are on the disk
+
+# Is given a mask of the rows that are needed. Yields the results of each of this rank's batches, by row.
+Batches = Callable[[Batching, np.ndarray], Generator[dict[int, JsonRow], None, None]]
+
+
+class RowPass(NamedTuple):
+    ranks: Ranks
+    workers: int
+    patience: Patience
+
+    def run(self, corpus: Corpus, what: str, stores: list[Path], batches: Batches) -> dict[int, JsonRow]:
+        """By row of the index, on rank 0. The ranks share the work. The last store overrules, and gets, all results."""
+        ranks = self.ranks
+        results: dict[int, JsonRow] = {}
+        if ranks.is_main:
+            stores[-1].parent.mkdir(exist_ok=True)
+            stored = [{each["row"]: each for each in read_rows(store)} for store in stores]
+            results = {row: each for one in stored for row, each in one.items()}
+            _append(stores[-1], [each for row, each in results.items() if row not in stored[-1] and corpus.chosen[row]])
+        missing = corpus.chosen.copy()
+        missing[list(results)] = False
+        missing = ranks.from_main(missing)
+        todo = int(missing.sum())
+        logger.info("%s: %d %s to make, %d to reuse", corpus.name, todo, what, len(corpus) - todo)
+        # The batches are those of an uninterrupted pass, as a result may turn on the rounding in its batch.
+        batching = Batching(_BATCH_SECONDS, Topology(ranks.rank, ranks.count), self.workers, patience=self.patience)
+        bar = tqdm(
+            desc="Labelling", total=todo, unit=" utterances", disable=not (ranks.is_main and shows_progress()), delay=1
+        )
+        with bar, closing(batches(batching, missing)) as found:
+            while todo and (chunk := list(islice(found, _BATCHES_A_ROUND))):
+                made = [{"row": row, **each} for batch in chunk for row, each in batch.items() if missing[row]]
+                made = [each for part in ranks.gather(made) for each in part]
+                if ranks.is_main:
+                    results |= {each["row"]: each for each in made}
+                    for store in stores:
+                        _append(store, made)
+                bar.update(len(made))
+                todo -= len(made)
+                if bar.disable and made and todo:
+                    logger.info("%s: %d %s are still to make", corpus.name, todo, what)
+        return results
+
+
+def _append(store: Path, rows: list[JsonRow]) -> None:
+    """Another run may share the store, and a killed one may have left half a line in it."""
+    with locked(store.with_suffix(".lock")), store.open("a+b") as file:
+        start = file.seek(max(0, file.tell() - (1 << 22)))
+        file.truncate(start + file.read().rfind(b"\n") + 1)
+        file.writelines(json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n" for row in rows)
