@@ -1,7 +1,7 @@
 """Matches a transcript with what a model heard, letter by letter. Either may have stretches that the other lacks."""
 
 from bisect import bisect_left
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -65,9 +65,10 @@ Place = tuple[int, int]  # a letter on each side
 
 
 def _anchors(first: _Letters, second: _Letters) -> Iterator[Place]:
-    """Places that surely correspond, far enough apart: phrases that each side has once, in a consistent order."""
-    phrases = [_unique_phrases(each) for each in (first, second)]
-    chain = _longest_rising([(place, phrases[1][key]) for key, place in phrases[0].items() if key in phrases[1]])
+    """Places that surely correspond, far enough apart: phrases that each side has equally often, in order."""
+    ours, theirs = _phrases(first), _phrases(second)
+    shared = (zip(places, theirs[key], strict=True) for key, places in ours.items() if len(places) == len(theirs[key]))
+    chain = _longest_rising(sorted(pair for pairs in shared for pair in pairs))
     last = (0, 0)
     for before, here, after in zip(chain, chain[2:], chain[4:], strict=False):
         is_in_step = abs(after[0] - before[0] - after[1] + before[1]) <= 0.1 * (after[0] - before[0])
@@ -76,10 +77,13 @@ def _anchors(first: _Letters, second: _Letters) -> Iterator[Place]:
             yield (last := here)
 
 
-def _unique_phrases(side: _Letters) -> dict[bytes, int]:
-    phrases = {start: side.codes[start : start + _ANCHOR_LETTERS].tobytes() for start in side.word_at}
-    counts = Counter(phrases.values())
-    return {key: start for start, key in phrases.items() if counts[key] == 1 and len(key) == _ANCHOR_LETTERS}
+def _phrases(side: _Letters) -> defaultdict[bytes, list[int]]:
+    """Where each starts. A recording may repeat minutes on end, so that none of their phrases is unique."""
+    places = defaultdict(list)
+    for start in side.word_at:
+        if start + _ANCHOR_LETTERS <= len(side.codes):
+            places[side.codes[start : start + _ANCHOR_LETTERS].tobytes()].append(start)
+    return places
 
 
 def _longest_rising(pairs: list[Place]) -> list[Place]:

@@ -52,6 +52,13 @@ def test_cuts_hold_what_is_said_in_them_though_text_and_speech_are_missing(seed)
     assert " ".join(each.text for each in pieces).split() == " ".join(texts.values()).split()
 
 
+def test_a_recording_that_repeats_itself_for_minutes_is_cut_whole():
+    draw = random.Random(0)
+    said = [["".join(draw.choices(string.ascii_lowercase, k=5)) for _ in range(15)] for _ in range(40)] * 3
+    texts = [" ".join(each) for each in said]
+    assert [cut.text for cut in cut_recording("\n".join(texts), *spoken(said), Limits()).kept] == texts
+
+
 def test_chinese_is_cut_between_characters_whichever_script_was_heard():
     written = ["今天的天气很好，我们去学校。", "老师说：“这个问题很难。”"]
     heard = spoken(["今天的天氣很好我們去學校", "老師說這個問題很難"])
