@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from asr_train.curation.pauses import boundaries
-from asr_train.data.breaks import SHORTEST_SEGMENT
+from asr_train.data.breaks import SHORTEST_SEGMENT, WHOLE_SEGMENT
 from asr_train.search.hypothesis import Word
 from asr_train.text.punctuation import belongs_to_the_word_before, ends_clause, is_only_marks
 
-_SHORT, _LONG = 5.0, 8.0  # seconds: a shorter segment stays whole, and a longer one is split at a slight pause too
+_LONG_SEGMENT = 8.0  # seconds; a longer one is split at a slight pause too
 _CLEAR_PAUSE, _SLIGHT_PAUSE = 0.3, 0.1  # seconds; a mark that ends a clause counts as a slight pause
 
 
@@ -25,10 +25,10 @@ def segment_breaks(words: Sequence[Word], quiet: np.ndarray, seconds: float) -> 
 
     def within(start: float, end: float) -> list[tuple[int, float, float]]:
         inner = [each for each in candidates if min(each[2].end - start, end - each[2].start) >= SHORTEST_SEGMENT]
-        if end - start <= _SHORT or not inner:
+        if end - start <= WHOLE_SEGMENT or not inner:
             return []
         pause, count, place = max(inner)
-        if pause < (_SLIGHT_PAUSE if end - start > _LONG else _CLEAR_PAUSE) - 1e-6:
+        if pause < (_SLIGHT_PAUSE if end - start > _LONG_SEGMENT else _CLEAR_PAUSE) - 1e-6:
             return []
         return [*within(start, place.end), (count, place.end, place.start), *within(place.start, end)]
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from asr_train.core.batch import TimedTokens
 
-SHORTEST_SEGMENT = 2.0  # seconds
+SHORTEST_SEGMENT, WHOLE_SEGMENT = 2.0, 5.0  # seconds; one of up to the second length is never split
 
 # In the utterance at `row`, the segment before `token` ends at `end`, and the next one starts at `start` seconds.
 BREAK = np.dtype([("row", np.int64), ("token", np.int32), ("end", np.float32), ("start", np.float32)])

@@ -33,7 +33,12 @@ class WindowSampler(Sampler):
         super().__init__(corpora, config, seed, text_encoder, rules)
         longest = windows.samples * min(config.augment.speeds) - 1  # so that it fits at every speed
         split_samples = (windows.split_seconds or np.inf) * SAMPLE_RATE
-        self.to_split = [corpus.chosen & (corpus.index.samples > split_samples) for corpus in corpora]  # masks
+        self.to_split = [  # masks, without the rows that have no room for timestamps
+            corpus.chosen
+            & (corpus.index.samples > split_samples)
+            & (own["tokens"] + TOKENS_AROUND_A_SEGMENT <= windows.tokens)
+            for corpus, own in zip(corpora, self.targets, strict=True)
+        ]
         self.breaks = [np.zeros(0, BREAK) for _ in corpora]  # by row; they are found later, and change no plan
         tokens = [
             targets["tokens"] + is_long * _room_for_breaks(corpus)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from asr_train.core.errors import counted
 from asr_train.core.files import locked
 from asr_train.core.jsonl import JsonRow, read_rows
 from asr_train.core.terminal import shows_progress
@@ -47,7 +48,7 @@ class RowPass(NamedTuple):
         missing[list(results)] = False
         missing = ranks.from_main(missing)
         todo = int(missing.sum())
-        logger.info("%s: %d %s to make, %d to reuse", corpus.name, todo, what, len(corpus) - todo)
+        logger.info("%s: %s to make, %d to reuse", corpus.name, counted(todo, what), len(corpus) - todo)
         # The batches are those of an uninterrupted pass, as a result may turn on the rounding in its batch.
         batching = Batching(_BATCH_SECONDS, Topology(ranks.rank, ranks.count), self.workers, patience=self.patience)
         bar = tqdm(
@@ -64,7 +65,7 @@ class RowPass(NamedTuple):
                 bar.update(len(made))
                 todo -= len(made)
                 if bar.disable and made and todo:
-                    logger.info("%s: %d %s are still to make", corpus.name, todo, what)
+                    logger.info("%s: %s still to make", corpus.name, counted(todo, what))
         return results
 
 

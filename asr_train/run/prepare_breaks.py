@@ -7,13 +7,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from asr_train.audio.segmentation import part_of
 from asr_train.core.batch import Batch, Row
-from asr_train.core.errors import UserError
+from asr_train.core.errors import UserError, counted
 from asr_train.core.files import cache_folder
 from asr_train.core.jsonl import JsonRow
 from asr_train.core.run_files import LABELS
@@ -27,6 +28,7 @@ from asr_train.data.corpus import Corpus
 from asr_train.data.evaluation import Batching, corpus_batches
 from asr_train.data.window_sampler import WindowSampler
 from asr_train.engine.frozen import for_inference
+from asr_train.engine.memory import is_out_of_memory
 from asr_train.engine.precision import DTYPES
 from asr_train.engine.ranks import Ranks
 from asr_train.engine.row_pass import RowPass
@@ -39,59 +41,95 @@ from asr_train.run.prepare_model import as_started
 from asr_train.search.hypothesis import Hypothesis, Word
 from asr_train.search.word_times import word_ends
 
+logger = logging.getLogger(__name__)
 
-def find_breaks(config: RunConfig, run: Prepared, precision: str, resuming: bool, ranks: Ranks) -> None:
-    """Gives them to the sampler. The run keeps a copy, so that it resumes without its starting model."""
+
+class _Found(NamedTuple):
+    """Of one corpus. The run keeps it, so that it resumes without its starting model."""
+
+    breaks: np.ndarray
+    timed: np.ndarray  # [rows of the index]: a mask
+    weights: np.ndarray  # the hash of those that timed them
+
+    def save(self, path: Path) -> None:
+        path.parent.mkdir(exist_ok=True)
+        with new_file(path) as staged, staged.open("wb") as file:
+            np.savez(file, **self._asdict())
+
+    @staticmethod
+    def read(path: Path) -> "_Found | None":
+        with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as stored:
+            return _Found(*(stored[name] for name in _Found._fields))
+        return None
+
+
+def find_breaks(config: RunConfig, run: Prepared, precision: str, checkpoint: Path | None, ranks: Ranks) -> None:
+    """Gives them to the sampler."""
     sampler = run.sampler
     if not isinstance(sampler, WindowSampler):
         return
-    row_pass = RowPass(ranks, config.data.workers(ranks.device.type == "cuda"), run.patience)
     timer: _Timer | None = None
     for number, needed in enumerate(sampler.split_within(config.train.max_steps)):
+        if not needed.any():
+            continue
         corpus = replace(sampler.corpora[number], chosen=sampler.to_split[number])
-        key = derive_seed(corpus.index.meta["fingerprint"], sampler.text_encoder.key)
-        copy = Path(config.output_dir) / LABELS / f"breaks-{derive_seed(key, number):016x}.npz"
-        breaks = ranks.from_main(_kept(copy, needed) if resuming and ranks.is_main else None)
-        if breaks is None and needed.any():
-            timer = timer or _Timer(config, run, precision, ranks)
-            store = cache_folder(config.data.cache_dir) / f"breaks-{derive_seed(key, timer.key):016x}-{precision}.jsonl"
-            found = row_pass.run(
-                replace(corpus, chosen=needed), "timings of long utterances", [store], partial(timer.batches, corpus)
-            )
-            rows = [(row, *each) for row in sorted(found) if needed[row] for each in found[row]["breaks"]]
-            breaks = ranks.from_main(np.array(rows, BREAK))
-            ranks.on_main(partial(_keep, copy, breaks, needed))
-        if breaks is not None:
-            sampler.breaks[number] = breaks
-
-
-def _keep(copy: Path, breaks: np.ndarray, timed: np.ndarray) -> None:
-    copy.parent.mkdir(exist_ok=True)
-    with new_file(copy) as staged, staged.open("wb") as file:
-        np.savez(file, breaks=breaks, timed=timed)
-
-
-def _kept(copy: Path, needed: np.ndarray) -> np.ndarray | None:
-    """None if it is lost or damaged, or if the run now goes on to other rows."""
-    with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(copy) as stored:
-        return np.asarray(stored["breaks"]) if stored["timed"][needed].all() else None
-    return None
+        name = Path(LABELS, f"breaks-{number}.npz")
+        found = ranks.on_main(partial(_Found.read, checkpoint.absolute().parent.parent / name)) if checkpoint else None
+        if found is None or not found.timed[needed].all():  # a higher train.max_steps needs more rows
+            timer = timer or _Timer(config, run, precision, ranks, found and str(found.weights))
+            found = timer.find(corpus, needed)
+        ranks.on_main(partial(found.save, config.output_dir / name))
+        sampler.breaks[number], split = found.breaks, len(np.unique(found.breaks["row"]))
+        logger.info(
+            "%s: for timestamps, %s of %s are split into %s (model.split_seconds).",
+            *(
+                corpus.name,
+                f"{split:,}",
+                counted(int(found.timed.sum()), "long utterance"),
+                counted(split + len(found.breaks), "segment"),
+            ),
+        )
 
 
 class _Timer:
     """A frozen copy of the model as it was before the first step."""
 
-    def __init__(self, config: RunConfig, run: Prepared, precision: str, ranks: Ranks) -> None:
+    def __init__(self, config: RunConfig, run: Prepared, precision: str, ranks: Ranks, weights: str | None) -> None:
+        """`weights` is their hash, if the run has timed other rows before."""
+
+        def checked(model: Recogniser, place: str) -> tuple[Recogniser, str]:
+            own = weights_hash(weight_values(model))
+            if weights not in (None, own):
+                raise UserError(f"the weights in {place} have changed since. Put them back.")
+            return model, own
+
         try:
             with deferring(), torch.random.fork_rng(devices=()), _saying_nothing_twice():
-                self.model = as_started(config, run.model, run.metadata, lambda model, _: model)
+                self.model, self.weights = as_started(
+                    replace(config, model=run.model.config), run.model, run.metadata, checked
+                )
         except UserError as error:
             raise UserError(f"model.split_seconds needs the model that the run began with: {error}") from error
-        self.text_encoder = run.sampler.text_encoder
-        self.key = derive_seed(weights_hash(weight_values(self.model)), self.model.default_language)
-        self.forward: Forward = for_inference(self.model, DTYPES[precision], ranks.device)
+        self.text_encoder, self.precision, self.cache = (
+            run.sampler.text_encoder,
+            precision,
+            cache_folder(config.data.cache_dir),
+        )
+        self.row_pass = RowPass(ranks, config.data.workers(ranks.device.type == "cuda"), run.patience)
+        with _explaining_memory():
+            self.forward: Forward = for_inference(self.model, DTYPES[precision], ranks.device)
 
-    def batches(
+    def find(self, corpus: Corpus, needed: np.ndarray) -> _Found:
+        key = derive_seed(corpus.index.meta["fingerprint"], self.text_encoder.key, self.weights, self.model.config)
+        store = self.cache / f"breaks-{key:016x}-{self.precision}.jsonl"
+        with _explaining_memory():
+            made = self.row_pass.run(
+                replace(corpus, chosen=needed), "word alignment", [store], partial(self._batches, corpus)
+            )
+        breaks = [(row, *each) for row in sorted(made) if needed[row] for each in made[row]["breaks"]]
+        return _Found(self.row_pass.ranks.from_main(np.array(breaks, BREAK)), needed, np.array(self.weights))
+
+    def _batches(
         self, corpus: Corpus, batching: Batching, needed: np.ndarray
     ) -> Generator[dict[int, JsonRow], None, None]:
         for loaded in corpus_batches(corpus, self.model, batching, needed=needed):
@@ -107,7 +145,7 @@ class _Timer:
             yield {row.place: {"breaks": self._breaks(row, audio, text, words)} for row, audio, text, words in found}
 
     def _breaks(self, row: Row, samples: np.ndarray, tokens: list[int], words: list[Word]) -> list[list[float]]:
-        if row.utterance.task == "translate":  # its words are not in the order of the speech
+        if (row.utterance.task or "").lower() == "translate":  # its words are not in the order of the speech
             return []
         quiet, ends = quiet_spans(partial(part_of, samples), row.samples), word_ends(tokens, self.model.tokenizer)
         breaks = segment_breaks(words, quiet, row.samples / SAMPLE_RATE)
@@ -118,6 +156,18 @@ def _word_times(texts: list[list[int]], model: Recogniser, batch: Batch) -> list
     (head,) = model.named_heads().values()
     said = [Hypothesis(tokens, 0.0, 0.0) for tokens in texts]
     return head.word_times(model.encode_for_heads(batch), batch, said, model.tokenizer)
+
+
+@contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            "Out of memory while a whole copy of the model timed the long utterances. Set model.split_seconds=null."
+        ) from error
 
 
 @contextmanager

@@ -115,7 +115,7 @@ def _with_trainer(
             # Without a deadline: indexing or labelling may take hours.
             run = prepare(config, setup, checkpoint, ranks, while_waiting)
             if not job.rehearses:
-                find_breaks(config, run, setup.precision, checkpoint is not None, ranks)
+                find_breaks(config, run, setup.precision, checkpoint, ranks)
             watchdog.expect("start-up", config.train.startup_timeout_seconds, "train.startup_timeout_seconds")
             stack.enter_context(reindexing_after_an_outage([corpus.index for corpus in run.sampler.corpora]))
             engine = create_engine(run.model, setup, ranks)

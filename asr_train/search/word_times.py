@@ -11,8 +11,11 @@ from torchaudio.functional import TokenSpan, forced_align, merge_tokens
 
 from asr_train.core.seeds import uniforms
 from asr_train.search.hypothesis import Word
+from asr_train.text.punctuation import opens
 from asr_train.text.scripts import is_a_word
 from asr_train.text.tokenizers import Tokenizer
+
+_WIDE_STOPS = set("。？！，、；：")  # no space follows these, but a quote that does opens the next word
 
 
 def timed_words(scores: Tensor, tokens: list[int], blank: int, tokenizer: Tokenizer, seconds: float) -> list[Word]:
@@ -39,14 +42,14 @@ def as_word(spans: list[TokenSpan], tokenizer: Tokenizer, frame_seconds: float) 
 
 def by_word(spans: list[TokenSpan], tokenizer: Tokenizer) -> list[list[TokenSpan]]:
     words: list[list[TokenSpan]] = []
-    has_ended = True
+    has_ended, before = True, ""
     for group, text in _whole_characters(spans, tokenizer):
         has_ended |= tokenizer.begins_word[group[0].token]
         if text:
-            if has_ended or is_a_word(text[0]):
+            if has_ended or is_a_word(text[0]) or (opens(text) and before in _WIDE_STOPS):
                 words.append([])
             words[-1] += group
-            has_ended = is_a_word(text[-1])
+            has_ended, before = is_a_word(text[-1]), text[-1]
     return words
 
 

@@ -17,7 +17,13 @@ def ends_clause(text: str) -> bool:
 
 
 def is_only_marks(text: str) -> bool:
-    return all(unicodedata.category(character)[0] in "PZ" for character in text)
+    """Marks that are not spoken."""
+    return all(unicodedata.category(character)[0] in "PZ" and character not in "%‰&#@/§％" for character in text)
+
+
+def opens(text: str) -> bool:
+    """Whether it starts with an opening bracket or quote."""
+    return unicodedata.category(text[0]) in ("Ps", "Pi")
 
 
 def belongs_to_the_word_before(word: str) -> bool:

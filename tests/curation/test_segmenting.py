@@ -79,6 +79,7 @@ def test_a_run_with_breaks_is_the_same_when_resumed_extended_or_split(tmp_path, 
     for seed in range(8):
         spoken = [each for word in ["ab", "c", "da"] * 3 for each in (speak(word, seed), pause(0.6, seed))]
         add_clip(data, f"clip{seed}", "a, b, c, d, " * 3 + "a", np.concatenate(spoken))  # any word may end a segment
+    add_clip(data, "no room for timestamps", "\u0d05" * 20, np.concatenate(spoken))
     settings = (f"model.pretrained={source}", "model.timestamp_share=0.7", "data.step_seconds=16", "train.max_epoch=2")
     whole = new_run(tmp_path / "whole", "whisper", *settings, data=data).train()
     assert len(breaks_of(whole.folder)) >= 4
@@ -93,7 +94,12 @@ def test_a_run_with_breaks_is_the_same_when_resumed_extended_or_split(tmp_path, 
     split = whole.again(tmp_path / "split").train(processes=2)
     assert breaks_of(split.folder) == breaks_of(whole.folder)
     assert split.column("loss") == pytest.approx(whole.column("loss"), rel=1e-4)
+    early = whole.again(tmp_path / "early").train("train.max_steps=1")
+    tiny_models.whisper(source, timed=True, seconds=10)
+    early.attempt("train.max_steps=null").refused("have changed")
     shutil.rmtree(source)
+    moved = whole.again(tmp_path / "moved").train(f"resume={resumed.checkpoint()}", "train.max_steps=null")
+    torch.testing.assert_close(moved.weights(), whole.weights(), rtol=0, atol=0)
     assert_identical(resumed.train("train.max_steps=null"), whole)
     shutil.rmtree(resumed.folder / "model_labelled")
     resumed.attempt("train.max_epoch=3").refused("began with", "model.split_seconds")

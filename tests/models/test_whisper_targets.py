@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from asr_train.core.batch import TimedTokens, Window
 from asr_train.core.errors import UserError
 from asr_train.models.families.whisper import targets
 from asr_train.models.loading import open_model
+from asr_train.search.word_times import word_ends
 from tests.support.batches import batch_for, create
 from tests.support.corpora import add_clip, speak, tone_corpus
 from tests.support.harness import assert_identical, command
@@ -160,3 +162,11 @@ def test_a_language_map_is_a_setting_that_resumes(tmp_path, new_run):
     command("resume", run.folder, "--cfg", "job").succeeded()
     run.train("train.max_steps=2")
     assert open_model(str(tmp_path / "final"))[0].config.language_map == {"ug": "zh", "gsw-CH": "de"}
+
+
+@pytest.mark.usefixtures("real_data")
+def test_an_opening_quote_is_no_part_of_the_full_stop_before_it():
+    tokenizer = create("whisper", "openai/whisper-tiny").tokenizer
+    tokens = tokenizer.plain("好。“他")
+    ends = word_ends(tokens, tokenizer)
+    assert [tokenizer.decode(tokens[start:end]) for start, end in pairwise([0, *ends])] == list("好。“他")

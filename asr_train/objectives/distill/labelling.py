@@ -59,7 +59,7 @@ class Labeller:
         # The run keeps its own copy, so that it resumes with the same transcripts wherever it goes on.
         stores = [self.cache / f"transcripts-{key}-{self.precision}.jsonl", self.run_folder / LABELS / f"{key}.jsonl"]
         heard, row_pass = replace(corpus, chosen=wanted), RowPass(self.ranks, self.workers, self.patience)
-        labels = row_pass.run(heard, "teacher's transcripts", stores, partial(self._transcribe, heard))
+        labels = row_pass.run(heard, "teacher's transcript", stores, partial(self._transcribe, heard))
         manifest = stores[1].with_suffix(f".{'all' if transcribed_too else 'filled'}.manifest.jsonl")
         with self.ranks.main_first():
             left_out = self._write(corpus, wanted, labels, manifest) if self.ranks.is_main else []
