@@ -19,6 +19,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["ASR_TRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["ASR_TRAIN_AUDIO_CACHE"] = str(tmp_path_factory.mktemp("audio-cache"))
 
 
 @pytest.fixture(scope="session")

@@ -101,6 +101,9 @@ def evaluate(
     audio_root: PathLike | None = None,
     channel: int | None = None,
     allow_commands: bool = False,
+    subset: str | None = None,
+    split: str | None = None,
+    columns: dict[str, str] | None = None,
     weights_from: Paths = (),
     **decoding: Any,
 ) -> dict[str, Any]:
@@ -115,7 +118,10 @@ def evaluate(
         raise UserError(f"batch_seconds is {batch_seconds}, but must be above 0.")
     if workers is not None and not (isinstance(workers, int) and 0 <= workers <= MOST_PROCESSES):
         raise UserError(f"workers is {workers!r}, but must be a whole number from 0 to {MOST_PROCESSES}.")
-    options = ReadOptions(format, None if audio_root is None else os.fspath(audio_root), channel, allow_commands)
+    root = None if audio_root is None else os.fspath(audio_root)
+    options = ReadOptions(
+        format, root, channel, allow_commands, columns=columns, subset=subset, split=split, use="test"
+    )
     choice = transcribing.ModelChoice(
         _model_name(model), trust_code, language, _with_paths_as_text(decoding), precision, _listed(weights_from)
     )

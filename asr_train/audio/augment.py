@@ -103,7 +103,7 @@ def _recordings(folder: str | None, key: str, known: Recordings) -> Recordings:
     if folder is None:
         return {}
     found: Recordings = {}
-    for path in sorted(path for path in Path(folder).rglob("*") if path.suffix.lower() in reading.AUDIO_SUFFIXES):
+    for path in sorted(path for path in Path(folder).rglob("*") if path.suffix.lower() in reading.USUAL_SUFFIXES):
         name, ref = str(path.relative_to(folder)), AudioRef(str(path))
         try:
             (recording := reading.measure(ref)).span(ref)

@@ -16,13 +16,22 @@ import numpy as np
 import soundfile
 import soxr
 
+from asr_train.audio import parquet_cells
 from asr_train.core.problems import Problem, Reason
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef
 
 _SOUND = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".wma", ".sph", ".aiff")
-AUDIO_SUFFIXES = frozenset({*_SOUND, ".mp4", ".webm", ".mkv", ".mov", ".m4v"})
+USUAL_SUFFIXES = frozenset({*_SOUND, ".mp4", ".webm", ".mkv", ".mov", ".m4v"})
+_RARER_SUFFIXES = (
+    ".aif .aifc .ac3 .amr .ape .au .awb .caf .dts .eac3 .gsm .m4b .mka .mp2 .nist .rf64 .shn .snd .spx .tta .voc .w64 "
+    ".wv .3g2 .3gp .asf .avi .flv .m2ts .mpeg .mpg .mts .mxf .ogv .rm .wmv"
+)
+AUDIO_SUFFIXES = USUAL_SUFFIXES.union(_RARER_SUFFIXES.split())
 # FFmpeg also knows playlist formats, which would make it open other files and URLs.
-_PYAV_OPTIONS = {"format_whitelist": "mov,matroska,asf,aac,mp3,ogg,wav,flac,nistsphere"}
+_CONTAINERS = (
+    "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dts,eac3,flac,flv,gsm,matroska,mov,mp3,mpeg,mpegts,mxf,nistsphere,ogg,rm,"
+    "shn,tta,voc,w64,wav,wv"
+)
 _ONE_COMMAND_AT_A_TIME = threading.Lock()  # or threads that read one recording's segments would each run it
 _DISK_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EMFILE, errno.ENFILE)
 
@@ -53,6 +62,7 @@ class Recording(NamedTuple):
         """The first frame and the number of frames that `ref` selects."""
         if ref.channel is not None and ref.channel >= self.channels:
             raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place} has no channel {ref.channel}; they count from 0")
+        ref = ref.as_stored()
         first = round(ref.start * self.rate)
         count = self.frames - first
         if ref.duration is not None:
@@ -69,7 +79,7 @@ def measure(ref: AudioRef) -> Recording:
         sound = _open_with_soundfile(file)
         if sound is None:
             frames = rate = channels = 0
-            for piece, rate in _decode_with_pyav(file, AudioRef(ref.path, command=ref.command)):  # noqa: B007
+            for piece, rate in _decode_with_pyav(file, ref.whole()):  # noqa: B007
                 frames, channels = frames + len(piece), piece.shape[1]
             return Recording(frames, rate, channels)
         with sound:
@@ -80,7 +90,12 @@ def measure(ref: AudioRef) -> Recording:
 
 
 def read(ref: AudioRef) -> tuple[np.ndarray, int]:
-    """[frames] of float32, and their rate. A segment is reached by seeking."""
+    """[frames] of float32, and the rate at which they are played. A segment is reached by seeking."""
+    samples, rate = _read_as_stored(ref.as_stored())
+    return (samples * np.float32(ref.gain), round(rate * ref.speed)) if ref.is_changed else (samples, rate)
+
+
+def _read_as_stored(ref: AudioRef) -> tuple[np.ndarray, int]:
     with opened(ref) as file:
         sound = _open_with_soundfile(file)
         if sound is None:
@@ -94,11 +109,11 @@ def read(ref: AudioRef) -> tuple[np.ndarray, int]:
                     # An MP3 frame draws on those before it, so the first ones after a seek decode wrongly.
                     lead = min(first, rate) if sound.format == "MP3" else 0
                     if first > lead:
-                        sound.seek(first - lead)
+                        _skip(sound, first - lead)
                     samples = sound.read(lead + count, dtype="float32", always_2d=True)[lead:]
                 except soundfile.LibsndfileError as error:
                     raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place}: {error.error_string}") from error
-    Recording(len(samples), rate, samples.shape[1]).span(AudioRef(ref.path, channel=ref.channel))
+    Recording(len(samples), rate, samples.shape[1]).span(ref.whole()._replace(channel=ref.channel))
     mixed = ref.channel is None and samples.shape[1] > 1
     mono = samples.mean(axis=1) if mixed else np.ascontiguousarray(samples[:, ref.channel or 0])
     if not np.isfinite(mono).all():
@@ -118,6 +133,8 @@ def open_bytes(ref: AudioRef) -> BinaryIO:
         with _ONE_COMMAND_AT_A_TIME:
             return io.BytesIO(_run(ref.path))
     try:
+        if ref.column:
+            return io.BytesIO(parquet_cells.cell(ref))
         file = Path(ref.path).open("rb", buffering=0)  # noqa: SIM115 - libsndfile shares its position
         if ref.offset is None:
             if os.fstat(file.fileno()).st_size:
@@ -127,6 +144,8 @@ def open_bytes(ref: AudioRef) -> BinaryIO:
         with file:
             file.seek(ref.offset)
             return io.BytesIO(file.read(ref.size))
+    except parquet_cells.DamagedGroup as error:
+        raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place} is damaged: {error}") from error
     except OSError as error:
         raise unavailable(ref, error) from error
 
@@ -171,6 +190,15 @@ def _open_with_soundfile(file: BinaryIO) -> soundfile.SoundFile | None:
     return None
 
 
+def _skip(sound: soundfile.SoundFile, frames: int) -> None:
+    """Telephone codecs such as GSM cannot seek, so they are decoded up to there."""
+    if sound.seekable():
+        sound.seek(frames)
+        return
+    for done in range(0, frames, 1 << 20):
+        sound.read(min(frames - done, 1 << 20), dtype="int16")
+
+
 def _states_mp3_length(file: BinaryIO) -> bool:
     place = file.tell()
     file.seek(0)
@@ -201,10 +229,13 @@ def _decode_with_pyav(file: BinaryIO, ref: AudioRef) -> Iterator[tuple[np.ndarra
 
     file.seek(0)
     try:
-        with av.open(file, mode="r", container_options=_PYAV_OPTIONS) as container:
+        with av.open(file, mode="r", container_options={"format_whitelist": _CONTAINERS}) as container:
             if not container.streams.audio:
                 raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place} has no audio stream")
             stream = container.streams.audio[0]
+            if not (stream.codec_context and stream.rate):
+                advice = "Convert it to FLAC, with sph2pipe if it is a SPHERE file"
+                raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place} has a codec that cannot be decoded. {advice}")
             rate, tick, origin = stream.rate, stream.time_base or 1, stream.start_time or 0
             first = round(ref.start * rate)
             end = np.inf if ref.duration is None else first + round(ref.duration * rate)

@@ -161,11 +161,23 @@ def command_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _named_columns(text: str) -> dict[str, str]:
+    pairs = [each.partition("=") for each in text.split(",")]
+    if not all(equals for _, equals, _ in pairs):
+        raise argparse.ArgumentTypeError("write each as ROLE=NAME, such as text=raw_text")
+    return {role.strip(): name for role, _, name in pairs}
+
+
 def _reading(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading data")
     group.add_argument("--format", help="the manifest's format (default: recognised by content)")
     group.add_argument("--audio-root", metavar="FOLDER", help="where the audio is now, if it was moved")
     group.add_argument("--channel", type=int, choices=range(64), metavar="N", help="from 0 (default: mix all)")
+    group.add_argument("--subset", metavar="NAME", help="which configuration of a Hugging Face data set")
+    group.add_argument("--split", metavar="NAME", help="which split of a folder that has several")
+    group.add_argument(
+        "--columns", type=_named_columns, metavar="ROLE=NAME,...", help="as in text=raw_text,speaker=who"
+    )
     group.add_argument("--allow-commands", action="store_true", help="run shell commands that give audio")
 
 

@@ -93,7 +93,7 @@ def evaluate(options: Namespace) -> None:
     ranks = Ranks(wants_cpu(EngineConfig(device=options.device))) if options.launched else None
     model = load_model(options, ranks=ranks)
     normaliser = NAMED[options.normaliser] if options.normaliser else model.metadata.text
-    corpora = [open_corpus(path, options) for path in dict.fromkeys(options.data)]
+    corpora = [open_corpus(path, options, use="test") for path in dict.fromkeys(options.data)]
     outputs.require_unread(file for corpus in corpora for file in corpus.index.meta["files"])
     batching = model.batching(options.batch_seconds, options.workers, ranks)
     found = transcribing.evaluate(model, corpora, normaliser, batching, scored_groups(options), ranks)

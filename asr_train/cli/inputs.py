@@ -5,15 +5,21 @@ from argparse import Namespace
 from asr_train.core.files import cache_folder
 from asr_train.data.cache import open_index
 from asr_train.data.corpus import Corpus, whole_corpus
-from asr_train.data.manifests.source import ReadOptions
+from asr_train.data.manifests.source import ReadOptions, Use
 
 
-def open_corpus(path: str, options: Namespace, rebuild: bool = False, transcripts_beside: bool = True) -> Corpus:
+def open_corpus(
+    path: str, options: Namespace, rebuild: bool = False, transcripts_beside: bool = True, use: Use | None = None
+) -> Corpus:
     reading = ReadOptions(
         options.format,
         options.audio_root,
         options.channel,
         options.allow_commands,
         transcripts_beside=transcripts_beside,
+        columns=options.columns,
+        subset=options.subset,
+        split=options.split,
+        use=use,
     )
     return whole_corpus(path, open_index(path, reading, cache_folder(), rebuild))

@@ -55,7 +55,8 @@ class SubtitleWriter:
 
 def _name(recording: Utterance, data: Sequence[str]) -> str:
     """A file in a folder keeps its place within that folder. Anything else is named by its ID."""
-    audio, is_whole = Path(recording.audio.path), not (recording.audio.start or recording.audio.duration)
+    ref = recording.audio
+    audio, is_whole = Path(ref.path), not (ref.start or ref.duration) and ref.offset is None
     for folder in (Path(each).absolute() for each in data if is_whole and Path(each).is_dir()):
         if audio.is_relative_to(folder) and ".." not in (inner := audio.relative_to(folder)).parts:
             return str(inner.with_suffix(""))

@@ -10,14 +10,35 @@ class AudioRef(NamedTuple):
     start: float = 0.0
     duration: float | None = None  # None: to the end of the recording
     channel: int | None = None  # None: the mean of all channels
-    offset: int | None = None  # with size, the bytes of a member of a tar shard
+    offset: int | None = None  # with size, the bytes of a clip within a larger file, or of its row group
     size: int | None = None
     command: bool = False  # path is a shell command that prints the audio
+    speed: float = 1.0  # at which the recording is played; start and duration count the time of that playing
+    gain: float = 1.0
+    column: str | None = None  # with the next two, the cell of a Parquet file that holds the clip
+    row_group: int = 0
+    row: int = 0  # within that group
 
     @property
     def place(self) -> str:
         """For messages. A command may hold a secret, so it is not shown."""
+        if self.column:
+            return f"{self.path} (row {self.row} of row group {self.row_group})"
         return "the output of its command" if self.command else self.path
+
+    @property
+    def is_changed(self) -> bool:
+        return (self.speed, self.gain) != (1, 1)
+
+    def as_stored(self) -> "AudioRef":
+        """The same frames, at their own speed and volume."""
+        return self._replace(
+            start=self.start * self.speed, duration=self.duration and self.duration * self.speed, speed=1.0, gain=1.0
+        )
+
+    def whole(self) -> "AudioRef":
+        """The recording that it lies in."""
+        return self._replace(start=0.0, duration=None, channel=None, speed=1.0, gain=1.0)
 
 
 class Utterance(NamedTuple):

@@ -1,5 +1,6 @@
 """Keeps indexes outside the corpus, which may be read-only, and rebuilds one when its files change."""
 
+import atexit
 import logging
 import shutil
 import tempfile
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from asr_train.audio import block_cache
 from asr_train.core.errors import UserError
 from asr_train.core.files import MOVING_THE_CACHE, file_stamp, locked
 from asr_train.core.seeds import derive_seed
@@ -24,7 +26,7 @@ from asr_train.data.outages import Outage
 
 logger = logging.getLogger(__name__)
 
-INDEX_VERSION = 5
+INDEX_VERSION = 6
 MOST_FILES_CHECKED = 10_000
 _CURRENT, _VERSION_PREFIX = "current", "version-"
 
@@ -34,26 +36,40 @@ def open_index(path: str, options: ReadOptions, cache: Path, rebuild: bool = Fal
 
     An index is never changed. A new one gets a folder of its own, and the old one stays for as long as a job uses it.
     """
-    root = options.audio_root and str(Path(options.audio_root).absolute())
-    key = derive_seed(INDEX_VERSION, Utterance._fields, Path(path).absolute(), replace(options, audio_root=root))
-    home = cache / f"index-{key:016x}"
     try:
-        home.mkdir(exist_ok=True)
-        with locked(home / "lock"):
-            if not rebuild and (index := _current(home)):
-                return index
-            logger.debug("Indexing %s", path)
-            _remove_unused(home)
-            with new_folder(folder := home / f"{_VERSION_PREFIX}{uuid.uuid4().hex[:12]}") as partial:
-                trail = Trail()
-                meta = build_index(read_utterances(path, options, trail), partial, path)
-                meta["files"] = trail.files
-                meta["working_directory"] = str(Path.cwd()) if trail.used_working_directory else None
-                write_json(partial / META, meta)
-            replace_text(home / _CURRENT, folder.name)
-            return Index(folder)
+        index = _current_or_new(path, options, cache, rebuild)
     except (OSError, WriteError) as error:
         raise UserError(f"Cannot build an index in {cache}: {error.__cause__ or error}. {MOVING_THE_CACHE}") from error
+    for level, note in index.meta["notes"]:
+        logger.log(level, "%s", note)
+    if index.meta["has_row_groups"]:
+        atexit.unregister(block_cache.clear)
+        atexit.register(block_cache.clear)
+    return index
+
+
+def _current_or_new(path: str, options: ReadOptions, cache: Path, rebuild: bool) -> Index:
+    """Training and evaluation share an index, unless each takes its own split of the data."""
+    root = options.audio_root and str(Path(options.audio_root).absolute())
+    reading = replace(options, audio_root=root, use=None)
+    home = cache / f"index-{derive_seed(INDEX_VERSION, Utterance._fields, Path(path).absolute(), reading):016x}"
+    shared, own = home / _CURRENT, home / f"{_CURRENT}-{options.use}"
+    home.mkdir(exist_ok=True)
+    with locked(home / "lock"):
+        if not rebuild and (index := _current(shared) or _current(own)):
+            return index
+        logger.debug("Indexing %s", path)
+        shared.unlink(missing_ok=True)
+        own.unlink(missing_ok=True)
+        _remove_unused(home)
+        with new_folder(folder := home / f"{_VERSION_PREFIX}{uuid.uuid4().hex[:12]}") as partial:
+            trail = Trail()
+            meta = build_index(read_utterances(path, options, trail), partial, path)
+            meta |= {"files": trail.files, "notes": trail.notes}
+            meta["working_directory"] = str(Path.cwd()) if trail.used_working_directory else None
+            write_json(partial / META, meta)
+        replace_text(own if trail.chose_by_use else shared, folder.name)
+        return Index(folder)
 
 
 @contextmanager
@@ -69,7 +85,8 @@ def index_of_files(paths: Sequence[str], channel: int | None = None) -> Iterator
 def invalidate(index: Index) -> None:
     """Has the next command build it again."""
     with suppress(OSError):
-        (index.folder.parent / _CURRENT).unlink()
+        for pointer in index.folder.parent.glob(f"{_CURRENT}*"):
+            pointer.unlink()
 
 
 @contextmanager
@@ -83,10 +100,10 @@ def reindexing_after_an_outage(indexes: Iterable[Index]) -> Iterator[None]:
         raise
 
 
-def _current(home: Path) -> Index | None:
+def _current(pointer: Path) -> Index | None:
     """Checks every manifest, every clip that was unusable and, in a large corpus, an even sample of the others."""
     try:
-        index = Index(home / (home / _CURRENT).read_text())
+        index = Index(pointer.with_name(pointer.read_text()))
     except (UserError, OSError, ValueError):
         return None
     if index.meta["working_directory"] not in (None, str(Path.cwd())):
@@ -102,6 +119,7 @@ def _current(home: Path) -> Index | None:
 
 def _remove_unused(home: Path) -> None:
     """With what killed commands left."""
+    current = {pointer.read_text() for pointer in home.glob(f"{_CURRENT}*")}
     for folder in home.glob(f"*{_VERSION_PREFIX}*"):
-        if not is_in_use(folder):
+        if folder.name not in current and not is_in_use(folder):
             shutil.rmtree(folder, ignore_errors=True)

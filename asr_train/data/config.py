@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from asr_train.audio.augment import AugmentConfig
 from asr_train.core.errors import UserError
 from asr_train.core.schema import Count, Fraction, NonNegative, Positive, Share, Size, Whole, added_setting, up_to
-from asr_train.data.manifests.source import ReadOptions
+from asr_train.data.manifests.source import READER_VERSION, ReadOptions, Use
 from asr_train.data.outages import RETRY_SECONDS
 from asr_train.data.parallel import MOST_PROCESSES, loader_workers
 
@@ -20,6 +20,9 @@ class CorpusConfig:
     format: str | None = None
     audio_root: str | None = None
     channel: Whole | None = None
+    subset: str | None = added_setting(None, earlier=None)
+    split: str | None = added_setting(None, earlier=None)
+    columns: dict[str, str] | None = added_setting(None, earlier=None)
 
 
 Corpora = str | CorpusConfig | list[str | CorpusConfig] | None
@@ -49,6 +52,9 @@ class DataConfig:
     channel: Whole | None = None
     allow_commands: bool = False
     transcripts_beside: bool = added_setting(True, earlier=False)
+    subset: str | None = added_setting(None, earlier=None)
+    columns: dict[str, str] | None = added_setting(None, earlier=None)
+    reader_version: Annotated[int, up_to(READER_VERSION)] = added_setting(READER_VERSION, earlier=1)
     cache_dir: str | None = None
     reindex: bool = False
     augment: AugmentConfig = field(default_factory=AugmentConfig)
@@ -75,18 +81,29 @@ class DataConfig:
         for depth in range(1, 6):
             names = [
                 entry.name
-                or "/".join([*path.parts[-depth:-1], path.name.partition(".")[0] if depth < 5 else path.name])
+                or "/".join(
+                    [
+                        *path.parts[-depth:-1],
+                        path.name.partition(".")[0] if depth < 5 else path.name,
+                        *filter(None, [entry.subset, entry.split]),
+                    ]
+                )
                 for entry, path in zip(entries, paths, strict=True)
             ]
             if len(set(names)) == len(names):
                 return dict(zip(names, entries, strict=True))
         raise UserError(f"data.{split} lists one corpus or name twice. Give each its own: {{path:FILE,name:NAME}}.")
 
-    def read_options(self, corpus: CorpusConfig) -> ReadOptions:
+    def read_options(self, corpus: CorpusConfig, use: Use | None = None) -> ReadOptions:
         return ReadOptions(
             corpus.format or self.format,
             corpus.audio_root or self.audio_root,
             self.channel if corpus.channel is None else corpus.channel,
             self.allow_commands,
             transcripts_beside=self.transcripts_beside,
+            columns=corpus.columns or self.columns,
+            subset=corpus.subset or self.subset,
+            split=corpus.split,
+            use=use,
+            version=self.reader_version,
         )

@@ -66,7 +66,7 @@ def open_corpora(
     def of(split: Literal["train", "valid"]) -> list[Corpus]:
         found = []
         for place, (name, entry) in enumerate(config.corpora(split).items()):
-            index = open_index(entry.path, config.read_options(entry), cache, rebuild)
+            index = open_index(entry.path, config.read_options(entry, split), cache, rebuild)
             found.append(
                 whole_corpus(name, measured.apply(f"{split}-{place}", index) if measured else index, entry.weight)
             )

@@ -19,6 +19,7 @@ from asr_train.data.requests import Clip, MicroBatchSpec, StepRequest, Topology
 from asr_train.data.targets import ClipRules, TextEncoder
 
 DEFAULT_BATCH_SECONDS = 120.0
+_POOL_OF_PARQUET_ROWS = 8192  # are sorted by length at a time, so that their row groups fit in the cache
 
 
 class Batching(NamedTuple):
@@ -59,7 +60,12 @@ def corpus_batches(
     if text_encoder:
         targets = text_encoder.targets(index)[usable]
         trainable[usable] = rules.fits(lengths, targets["tokens"], targets["repeats"])
-    batches = [usable[each] for each in batches_by_cost(rules.cost(lengths), batching.seconds * SAMPLE_RATE)]
+    costs, pool = rules.cost(lengths), _POOL_OF_PARQUET_ROWS if index.meta["has_row_groups"] else len(index)
+    batches = [
+        usable[start + each]
+        for start in range(0, len(usable), pool)
+        for each in batches_by_cost(costs[start : start + pool], batching.seconds * SAMPLE_RATE)
+    ]
     batches += [usable[:0]] * (-len(batches) % topology.processes)
     own = batches[topology.rank :: topology.processes]
     own = [places if needed is None or needed[places].any() else places[:0] for places in own]

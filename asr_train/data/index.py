@@ -17,7 +17,7 @@ from asr_train.core.utterance import AudioRef, Utterance
 COLUMNS = {
     "end": np.int64,  # the offset at which the row ends in the records file
     "samples": np.uint32,  # as measured, at 16 kHz; 0 if the audio is unusable
-    "shard": np.uint32,  # a hash of the tar file's name; 0 for a file of its own
+    "shard": np.uint32,  # a hash of the name of the file that holds many clips; 0 for a file of its own
     "id": np.int64,  # this and the following are hashes
     "speaker": np.int64,  # 0 if unknown
     "content": np.int64,  # of the audio, wherever it lies

@@ -15,7 +15,7 @@ from typing import Any, TextIO
 import numpy as np
 from tqdm import tqdm
 
-from asr_train.audio import reading
+from asr_train.audio import parquet_cells, reading
 from asr_train.audio.faults import ruling_out_the_disk
 from asr_train.core.errors import UserError
 from asr_train.core.files import file_stamp
@@ -34,6 +34,7 @@ SHORTEST_SAMPLES = 400  # one frame of features
 DURATION_TOLERANCE = 0.1  # seconds
 MOST_CHARACTERS_PER_SECOND = 40  # fast speech has about 25
 
+_PARQUET_SHARD_BYTES = 1 << 27
 _ROUNDING_SAMPLES = 16  # times in milliseconds may make two segments overlap by this much
 _REQUOTED = re.compile(r'"[^"]*+(?:""[^"]*+)+"')
 _Measured = tuple[bytes, np.ndarray, list[tuple[int, Problem]]]
@@ -43,11 +44,12 @@ def build_index(utterances: Iterable[Utterance], folder: Path, name: str) -> dic
     """Writes the index's files into `folder`, and returns its metadata."""
     _inspect_file.cache_clear()
     count, written, reported = 0, 0, time.monotonic()
-    languages, tasks = set(), set()
+    languages, tasks, columns = set(), set(), set()
 
     def noting_labels(utterance: Utterance) -> Utterance:
         languages.add(utterance.language)
         tasks.add(utterance.task)
+        columns.add(utterance.audio.column)
         return utterance
 
     with ExitStack() as stack:
@@ -74,10 +76,11 @@ def build_index(utterances: Iterable[Utterance], folder: Path, name: str) -> dic
     index = Index(folder)
     with (folder / PROBLEMS).open("a") as problems:
         _note(problems, ((row, Problem(index[row].id, Reason.DUPLICATE_ID)) for row in _repeats(index.columns["id"])))
-    fingerprint = fingerprint_of(index.columns)
-    return {"fingerprint": fingerprint, "languages": sorted(languages, key=str), "tasks": sorted(tasks, key=str)}
+    labels = {"languages": sorted(languages, key=str), "tasks": sorted(tasks, key=str)}
+    return {"fingerprint": fingerprint_of(index.columns), **labels, "has_row_groups": any(columns)}
 
 
+@parquet_cells.in_order()
 def any_is_usable(clips: Iterable[AudioRef]) -> bool:
     """For clips that an index found unusable. What stood in the way may have passed without a change to the file."""
     _inspect_file.cache_clear()
@@ -112,6 +115,7 @@ def _with_gaps(utterances: Iterable[Utterance]) -> Iterator[tuple[Utterance, int
         before = audio
 
 
+@parquet_cells.in_order()
 def _measure(utterances: list[tuple[Utterance, int]]) -> _Measured:
     records, values, problems = [], [], []
     for row, (utterance, gap) in enumerate(utterances):
@@ -126,7 +130,7 @@ def _measure(utterances: list[tuple[Utterance, int]]) -> _Measured:
         values.append((
             len(records[-1]),
             samples,
-            0 if audio.offset is None else zlib.crc32(os.fsencode("/".join(audio.path.split("/")[-2:]))) | 1,
+            _shard_of(audio),
             derive_seed(utterance.id),
             derive_seed(utterance.speaker) if utterance.speaker else 0,
             content,
@@ -136,6 +140,14 @@ def _measure(utterances: list[tuple[Utterance, int]]) -> _Measured:
             gap,
         ))  # fmt: skip
     return b"".join(records), np.array(values, np.int64), problems
+
+
+def _shard_of(audio: AudioRef) -> int:
+    """A Parquet file is many shards, since the row groups of those that are being read must fit in a cache."""
+    if audio.offset is None:
+        return 0
+    part = f"#{audio.offset // _PARQUET_SHARD_BYTES}" if audio.column else ""
+    return zlib.crc32(os.fsencode("/".join(audio.path.split("/")[-2:]) + part)) | 1
 
 
 def _label_hash(utterance: Utterance) -> int:
@@ -164,22 +176,22 @@ def _measure_patiently(audio: AudioRef) -> tuple[int, int]:
 
 
 def _measure_clip(audio: AudioRef) -> tuple[int, int]:
-    recording, file_hash = _inspect_file(audio.path, audio.offset, audio.size, audio.command)
+    recording, file_hash = _inspect_file(audio.whole())
     first, frames = recording.span(audio)
-    samples = round(frames * SAMPLE_RATE / recording.rate)
+    samples = round(frames * SAMPLE_RATE / round(recording.rate * audio.speed))
     if samples < SHORTEST_SAMPLES:
         raise reading.AudioError(
             Reason.AUDIO_TOO_SHORT, f"{audio.place}: {frames / recording.rate:.4f} s is under 0.025 s"
         )
     if samples >= 2**31:
         raise reading.AudioError(Reason.AUDIO_TOO_LONG, f"{audio.place} is over 37 hours. Give segments of it")
-    return samples, derive_seed(file_hash, first, frames, audio.channel if recording.channels > 1 else None)
+    changes = (audio.speed, audio.gain) if audio.is_changed else ()
+    return samples, derive_seed(file_hash, first, frames, audio.channel if recording.channels > 1 else None, *changes)
 
 
 @lru_cache(maxsize=256)  # many segments share a recording
-def _inspect_file(path: str, offset: int | None, size: int | None, command: bool) -> tuple[reading.Recording, int]:
+def _inspect_file(ref: AudioRef) -> tuple[reading.Recording, int]:
     """The hash covers the size and three pieces of the file, so that a large corpus need not be read whole."""
-    ref = AudioRef(path, offset=offset, size=size, command=command)
     recording = ruling_out_the_disk(partial(reading.measure, ref), ref)
     with reading.opened(ref) as file:
         length, pieces = file.seek(0, os.SEEK_END), []

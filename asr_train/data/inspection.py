@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 from tqdm import tqdm
 
+from asr_train.audio import parquet_cells
 from asr_train.audio.levels import SILENT_PEAK
 from asr_train.audio.reading import AudioError, read
 from asr_train.core.problems import Problem, Reason
@@ -23,6 +24,7 @@ def listen(index: Index) -> Iterator[tuple[int, Problem]]:
         yield from found
 
 
+@parquet_cells.in_order()
 def _listen(clips: list[tuple[int, Utterance]]) -> list[tuple[int, Problem]]:
     problems = []
     for row, utterance in clips:

@@ -16,9 +16,11 @@ from asr_train.core.errors import UserError
 from asr_train.core.seeds import permutation
 from asr_train.core.utterance import ANNOTATIONS, SAMPLE_RATE, AudioRef, Utterance
 from asr_train.core.writing import new_folder
+from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
 from asr_train.data.manifests.native import PACK_INDEX, as_row
 from asr_train.data.parallel import map_chunks
+from asr_train.data.plan import Pool, shuffled_by_shard
 
 SHARD_LIST = "data.list"
 _FIELDS_IN_JSON = ("id", "speaker", "language", "prompt", "task", *ANNOTATIONS)
@@ -28,7 +30,7 @@ _COPIED_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a")  # those t
 def pack_corpus(corpus: Corpus, out: Path, shard_size: int) -> int:
     """Returns the number of shards. Rows go to shards at random, so that any few shards are a fair sample."""
     rows, index = corpus.rows, corpus.index
-    shard_of = permutation(0, len(rows)) // shard_size
+    shard_of = _turns(corpus) // shard_size
     members = np.split(rows[np.argsort(shard_of, kind="stable")], range(shard_size, len(rows), shard_size))
     jobs = ((number, [index[row] for row in chosen.tolist()]) for number, chosen in enumerate(members))
     places = np.zeros((len(index), 2), np.int64)
@@ -46,6 +48,15 @@ def pack_corpus(corpus: Corpus, out: Path, shard_size: int) -> int:
         shards = "".join(f"{out / _shard_name(number)}\n" for number in range(len(members)))
         (folder / SHARD_LIST).write_text(shards, encoding="utf-8", errors="surrogateescape")
     return len(members)
+
+
+def _turns(corpus: Corpus) -> np.ndarray:
+    """A random number for each row. Parquet is read in the order of an epoch, which its cache is made for."""
+    index = corpus.index
+    if not index.meta["has_row_groups"]:
+        return permutation(0, len(corpus))
+    pool = Pool(corpus.rows, index.samples, index.columns["shard"], len(corpus))
+    return np.argsort(shuffled_by_shard(pool, 0, DataConfig.shard_window))
 
 
 def _shard_name(number: int) -> str:
@@ -83,7 +94,7 @@ def _write_shard(folder: Path, jobs: list[tuple[int, list[Utterance]]]) -> list[
 def _encoded(ref: AudioRef) -> tuple[str, bytes]:
     """A whole mono file is copied. Anything else is stored as exactly the samples that training would read."""
     suffix = Path(ref.path).suffix.lower()
-    if suffix in _COPIED_SUFFIXES and not ref.command:
+    if suffix in _COPIED_SUFFIXES and not (ref.command or ref.is_changed):
         recording = reading.measure(ref)
         if recording.channels == 1 and recording.span(ref) == (0, recording.frames):
             with reading.open_bytes(ref) as file:

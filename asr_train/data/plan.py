@@ -115,7 +115,7 @@ def _take_quota(pool: Pool, number: int, settings: PlanSettings, epoch: int) -> 
     size, first = len(pool.rows), epoch * pool.quota
     laps = range(first // size, (first + pool.quota - 1) // size + 1)
     seeds = (derive_seed(settings.seed, "corpus", number, lap) for lap in laps)
-    rows = np.concatenate([_shuffled(pool, seed, settings.shard_window) for seed in seeds])
+    rows = np.concatenate([shuffled_by_shard(pool, seed, settings.shard_window) for seed in seeds])
     draws = np.zeros(pool.quota, DRAW)
     draws["corpus"] = number
     draws["row"] = rows[first % size :][: pool.quota]
@@ -123,7 +123,7 @@ def _take_quota(pool: Pool, number: int, settings: PlanSettings, epoch: int) -> 
     return draws
 
 
-def _shuffled(pool: Pool, seed: int, window: int) -> np.ndarray:
+def shuffled_by_shard(pool: Pool, seed: int, window: int) -> np.ndarray:
     """Takes the shards in random order, `window` at a time, and shuffles the utterances within each window."""
     order = permutation(seed, len(pool.rows))
     if not pool.shards.any():

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from asr_train.core.errors import UserError, some
 from asr_train.core.utterance import AudioRef, Utterance
-from asr_train.data.manifests import UnknownFormat, read_utterances, text_files
-from asr_train.data.manifests.source import ReadOptions, Source, Trail, no_such_data
+from asr_train.data.manifests import UnknownFormat, arrow_tables, read_utterances, text_files
+from asr_train.data.manifests.patterns import data_files
+from asr_train.data.manifests.source import ReadOptions, Source, Trail
 from asr_train.data.manifests.text_files import MAX_TITLE_LINES
 from asr_train.data.text_lines import TextLines
 from asr_train.scoring.error_rates import Pair
@@ -62,10 +63,10 @@ def _by_id(utterances: Iterable[Utterance], path: Path) -> dict[str, Utterance]:
 
 
 def _open(path: str) -> dict[str, Utterance] | TextLines:
-    if not Path(path).exists():
-        raise no_such_data(path)
-    options = ReadOptions(text_only=True)
-    source = Source(Path(path), options, Trail())
+    options, (first, *others) = ReadOptions(text_only=True), data_files(path)
+    source = Source(first, options, Trail())
+    if others or arrow_tables.is_table(first):
+        return _by_id(read_utterances(path, options), first)
     if _is_as_we_write(source):
         return TextLines(source.path)
     if source.json_keys >= {"id", "text"} or source.has_columns("id", "text"):

@@ -1,5 +1,6 @@
 """What a model must offer to be trained, saved and decoded."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from asr_train.models.heads.base import Head
 from asr_train.models.heads.own_methods import OwnCtc, OwnDecoder
 from asr_train.models.outputs import Encoded, Term
 from asr_train.text.tokenizers import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -146,6 +149,11 @@ class Recogniser(nn.Module, ABC):
 
     def check_labels(self, languages: Collection[str | None], tasks: Collection[str | None], training: bool) -> None:
         """Refuses a data set's languages or tasks, before any of it is used. None stands for rows without one."""
+        if training and (others := sorted({task for task in tasks if task and task.lower() != "transcribe"})):
+            logger.warning(
+                "Some utterances have the task %s. This model takes none, so it learns their text as a transcript.",
+                " or ".join(others),
+            )
 
     def window_rules(self) -> WindowRules | None:
         """How its training clips are joined into windows, if it decodes long audio a window at a time."""

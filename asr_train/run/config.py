@@ -9,6 +9,7 @@ from asr_train.core.errors import UserError, suggest
 from asr_train.core.schema import Whole, build
 from asr_train.data.config import DataConfig
 from asr_train.data.manifests import FORMATS
+from asr_train.data.manifests.patterns import data_files
 from asr_train.data.manifests.source import no_such_data
 from asr_train.decoding.config import DecodingConfig
 from asr_train.engine.config import EngineConfig
@@ -66,8 +67,10 @@ def check_run(config: RunConfig) -> None:
         raise UserError("data.train is not set. Name the training data: data.train=PATH.")
     for split in ("train", "valid"):
         for corpus in data.corpora(split).values():
-            if not Path(corpus.path).exists():
-                raise UserError(f"data.{split}: {no_such_data(corpus.path)}")
+            try:
+                data_files(corpus.path)
+            except UserError as error:
+                raise UserError(f"data.{split}: {error}") from error
             if (name := corpus.format or data.format) not in (None, *FORMATS):
                 raise UserError(f"data.format: there is no format '{name}'. {suggest(str(name), FORMATS)}")
     config.objective.check_complete()

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from asr_train.data.manifests.patterns import exists
 from asr_train.run.config import RunConfig
 
 Settings = dict[str, Any]
@@ -73,7 +74,7 @@ def as_seen_from_here(settings: Settings, origin: Path, more_keys: Collection[st
             return [moved(each) for each in value]
         if isinstance(value, Mapping):  # a corpus with settings of its own
             return {key: moved(each) if key in ("path", "audio_root") else each for key, each in value.items()}
-        return str(origin / value) if isinstance(value, str) and value and (origin / value).exists() else value
+        return str(origin / value) if isinstance(value, str) and value and exists(origin / value) else value
 
     if origin.resolve() == Path.cwd().resolve():
         return settings

@@ -15,6 +15,7 @@ from asr_train.core.run_files import CHECKPOINTS, COMMAND, CONFIG, saved_steps
 from asr_train.core.schema import build
 from asr_train.core.writing import replace_text, write_json
 from asr_train.data.config import DataConfig
+from asr_train.data.manifests.patterns import exists
 from asr_train.run.config import RunConfig
 
 _MOST_BYTES = 1 << 20
@@ -114,7 +115,7 @@ def _has_training_data(project: Path, stored: dict[str, Any]) -> bool:
         corpora = build(DataConfig, {"train": stored["data"]["train"]}).corpora("train")
     except (UserError, KeyError, TypeError):  # checking the whole config will name the mistake
         return False
-    return all((project / corpus.path).exists() for corpus in corpora.values())
+    return all(exists(project / corpus.path) for corpus in corpora.values())
 
 
 def write_run_files(run: Path, config: RunConfig, record: CommandRecord) -> None:

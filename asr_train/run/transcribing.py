@@ -16,7 +16,7 @@ from asr_train.core.terminal import shows_progress
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.corpus import Corpus, require_transcripts, warn_of
 from asr_train.data.evaluation import Batching
-from asr_train.data.manifests.source import no_such_data
+from asr_train.data.manifests.patterns import data_files
 from asr_train.data.parallel import loader_workers
 from asr_train.data.requests import Topology
 from asr_train.data.transcripts import paired
@@ -75,8 +75,7 @@ class OpenModel(NamedTuple):
 def require_data(paths: Sequence[str]) -> None:
     """Before minutes of decoding, not after."""
     for path in paths:
-        if not Path(path).exists():
-            raise no_such_data(path)
+        data_files(path)
 
 
 def choose_device(name: str | torch.device) -> torch.device:

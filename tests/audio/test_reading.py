@@ -12,6 +12,7 @@ from asr_train.audio.augment import AugmentConfig, Augmenter, add_noise, reverbe
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import AudioRef
 from tests.support.corpora import speak
+from tests.support.listing import read
 
 
 def sweep(seconds, rate):
@@ -19,8 +20,8 @@ def sweep(seconds, rate):
     return (0.5 * np.sin(2 * np.pi * (200 + 150 * time) * time)).astype(np.float32)
 
 
-def encode(path, samples, rate, codec, **options):
-    with av.open(str(path), "w", options=options) as container:
+def encode(path, samples, rate, codec):
+    with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate=rate, layout="mono")
         frame = av.AudioFrame.from_ndarray(samples[None], format="fltp", layout="mono")
         frame.rate, frame.pts = rate, 0
@@ -38,6 +39,41 @@ def test_a_segment_of_a_48_khz_file(tmp_path, suffix):
         segment = reading.load(AudioRef(str(path), start, 1.5))
         assert len(segment) == 24_000
         assert np.corrcoef(segment, sweep(5, 16000)[int(start * 16000) :][:24_000])[0, 1] > 0.99
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [
+        ("a.wav", "GSM610"),
+        ("a.wav", "G721_32"),
+        ("a.amr", "amr"),
+        ("a.wv", "wavpack"),
+        ("a.avi", "pcm_mulaw"),
+    ],
+)
+def test_a_segment_in_a_codec_that_cannot_seek_is_that_part_of_the_whole(tmp_path, name, codec):
+    if codec.isupper():
+        soundfile.write(tmp_path / name, sweep(5, 8000), 8000, codec)
+    elif codec == "amr":  # PyAV has no encoder, but any 31 bytes are a frame of 20 ms
+        frames = (b"\x3c" + np.random.default_rng(number).bytes(31) for number in range(250))
+        (tmp_path / name).write_bytes(b"#!AMR\n" + b"".join(frames))
+    else:
+        encode(tmp_path / name, sweep(5, 8000), 8000, codec)
+    (found,) = read(tmp_path)
+    whole, _ = reading.read(found.audio)
+    assert len(whole) == reading.measure(found.audio).frames == pytest.approx(40_000, abs=800)
+    np.testing.assert_array_equal(reading.read(found.audio._replace(start=3, duration=1))[0], whole[24_000:32_000])
+
+
+def test_a_codec_that_nothing_here_decodes_is_named(tmp_path):
+    fields = (
+        "channel_count -i 1\nsample_rate -i 8000\nsample_n_bytes -i 1\nsample_coding -s27 ulaw,embedded-shorten-v2.00"
+    )
+    (tmp_path / "a.sph").write_bytes(
+        f"NIST_1A\n   1024\n{fields}\nend_head\n".ljust(1024).encode() + b"ajkg" + bytes(4000)
+    )
+    with pytest.raises(reading.AudioError, match="sph2pipe"):
+        reading.measure(AudioRef(str(tmp_path / "a.sph")))
 
 
 @pytest.mark.parametrize("size", [0, 0xFFFFFFFF, 10**6])

@@ -4,26 +4,24 @@ import gzip
 import random
 import shutil
 import time
+from itertools import chain
 
+import numpy as np
 import pytest
 import soundfile
 
+from asr_train.audio.reading import load
 from asr_train.core.errors import UserError
 from asr_train.data.manifests import text_files
-from tests.support.corpora import read_rows, speak, tone_corpus, write_rows
-from tests.support.formats import WRITERS
+from tests.support.corpora import speak, write_rows
+from tests.support.formats import BINARY, WRITERS
 from tests.support.harness import Run, command
 from tests.support.listing import listed, read
+from tests.support.marks import exhaustive_but
 
 
 def essentials(path):
     return [(row["id"], row["duration"], row["text"]) for row in listed(path)]
-
-
-@pytest.fixture(scope="module")
-def rows(tmp_path_factory):
-    manifest = tone_corpus(tmp_path_factory.mktemp("source") / "语音 data", 12, suffix=".flac")
-    return [row | {"audio": str(manifest.parent / row["audio"])} for row in read_rows(manifest)]
 
 
 @pytest.fixture(scope="module")
@@ -38,11 +36,18 @@ def reference(tmp_path_factory, rows):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@pytest.mark.slow
-def test_one_corpus_in_every_format_gives_the_same_run(tmp_path, rows, expected, reference, name):
+def test_one_corpus_in_every_format_gives_the_same_texts_and_samples(tmp_path, rows, expected, name):
     data = WRITERS[name](tmp_path, rows)
     assert essentials(data) == expected
-    assert Run(tmp_path / "run", data).train("train.max_epoch=2").rows() == reference.rows()
+    relisted = write_rows(tmp_path / "listed", listed(data))
+    for utterance, row in zip(read(data) + read(relisted), rows * 2, strict=True):
+        np.testing.assert_array_equal(load(utterance.audio), soundfile.read(row["audio"], dtype="float32")[0])
+
+
+@pytest.mark.parametrize("name", exhaustive_but(WRITERS, "kaldi", "wenet_shards", "shar", "parquet", "saved_dataset"))
+@pytest.mark.slow
+def test_one_corpus_in_every_format_gives_the_same_run(tmp_path, rows, reference, name):
+    assert Run(tmp_path / "run", WRITERS[name](tmp_path, rows)).train("train.max_epoch=2").rows() == reference.rows()
 
 
 def test_packed_and_listed_data_give_the_same_run(tmp_path, rows, reference):
@@ -52,11 +57,11 @@ def test_packed_and_listed_data_give_the_same_run(tmp_path, rows, reference):
 
 
 @pytest.mark.parametrize("line_end", ["\r\n", "\r", " \n\n"])
-@pytest.mark.parametrize("name", sorted(set(WRITERS) - {"lhotse"}))
+@pytest.mark.parametrize("name", sorted(set(WRITERS) - BINARY))
 def test_a_bom_other_line_ends_and_blank_lines_change_nothing(tmp_path, rows, expected, name, line_end):
     data = WRITERS[name](tmp_path, rows)
     for path in tmp_path.rglob("*"):
-        if path.is_file() and path.suffix not in (".flac", ".tar", ".gz"):
+        if path.is_file() and path.suffix not in (".flac", ".tar", ".gz", ".ark"):
             path.write_bytes(("\ufeff" + path.read_text().replace("\n", line_end)).encode())
     assert essentials(data) == expected
 
@@ -80,7 +85,7 @@ def test_any_text_survives_each_format(tmp_path, rows):
     draw = random.Random(0)
     alphabet = "ab'\",;|\\{}[]#=你\u2028\x85\x0c\u200d "
     texts = ["x" + "".join(draw.choices(alphabet, k=draw.randint(0, 60))) + "y" for _ in rows]
-    for name in sorted(set(WRITERS) - {"commonvoice", "lhotse"}):
+    for name in sorted(set(WRITERS) - {"commonvoice", "lhotse", "ljspeech"}):
         (tmp_path / name).mkdir()
         data = WRITERS[name](tmp_path / name, [row | {"text": text} for row, text in zip(rows, texts, strict=True)])
         assert [each.text for each in read(data)] == texts, name
@@ -88,11 +93,11 @@ def test_any_text_survives_each_format(tmp_path, rows):
 
 def test_damaged_files_never_crash_a_reader(tmp_path, rows):
     draw, refused = random.Random(0), 0
-    for name in sorted(set(WRITERS) - {"librispeech"}):
+    for name in sorted(set(WRITERS) - {"librispeech", "shar"}):
         (tmp_path / name).mkdir()
         data = WRITERS[name](tmp_path / name, rows[:6])
-        file = data / "segments" if data.is_dir() else data
-        clean = gzip.decompress(file.read_bytes()) if name == "lhotse" else file.read_bytes()
+        file = next(chain(data.glob("segments"), data.glob("*.arrow"))) if data.is_dir() else data
+        clean = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
         for _ in range(100):
             place, junk = (
                 draw.randrange(len(clean)),
@@ -134,7 +139,14 @@ GOOD = b'{"id": "a", "audio": "a.wav", "text": "x"}\n\n'
         (b"file_name,text\na.wav,one, two\n", "line 2: the row has 3 cells"),
         (b'file_name,text\na.wav,"one\nb.wav,two\n', "line 2: broken quoting"),
         (b"file_name,text,sentence\na.wav,one,two\n", "line 2: exactly one of"),
-        (b'{"path": "a.wav"}', "no known format: its first keys are path"),
+        (b'{"where": "a.wav"}', "no known format: its first keys are where"),
+        (b"id,audio,text,sentence\na,a.wav,one,two\n", "the text could be in text or in sentence"),
+        (b"audio,text,start\n\na.wav,one,soon\n", "line 3: 'start' must be a number"),
+        (b"a.wav|one|one\nb.wav|two|two\nc.wav|three\n", "line 3: the row has 2 cells"),
+        (b"/root\na.wav\t16000\nb.wav\n", "line 3: expected a path, a tab"),
+        (b"PAR1 and no more", "cannot be read as Parquet"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"\x89HDF\r\n", "it is an HDF5 file"),
         (b"\n", "is empty"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -186,15 +198,6 @@ def test_finding_audio(tmp_path, monkeypatch):
 def test_the_format_can_be_overridden(tmp_path):
     data = write_rows(tmp_path / "m", [{"audio_filepath": "a.wav", "text": "one", "source": "b.wav", "target": "two"}])
     assert [read(data, format=name)[0].text for name in (None, "funasr")] == ["one", "two"]
-
-
-def test_lhotse_cuts_that_would_sound_different_are_refused(tmp_path, rows):
-    import lhotse
-
-    cuts = lhotse.load_manifest(WRITERS["lhotse"](tmp_path, rows[:2]))
-    for changed, message in ((cuts.perturb_speed(1.1), "transforms (Speed)"), (cuts.pad(duration=9), "MixedCut")):
-        changed.to_file(tmp_path / "changed.jsonl")
-        command("list", tmp_path / "changed.jsonl").refused(message, "save_audios")
 
 
 def test_quotes_that_a_spreadsheet_may_have_doubled_are_reported(tmp_path, rows):

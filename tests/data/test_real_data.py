@@ -118,10 +118,9 @@ def test_common_voice(real_data, name):
         ("funasr/data/list/train_wav.scp", "is a URL"),
         ("funasr/examples/industrial_data_pretraining/fun_asr_nano/data/train_example.jsonl", "is a URL"),
         ("lhotse/test/fixtures/mini_librispeech", "--allow-commands"),
-        ("lhotse/test/fixtures/mini_librispeech/lhotse/recordings.jsonl.gz", "not cuts"),
-        ("lhotse/test/fixtures/ami/ES2011a_sups.jsonl.gz", "not cuts"),
-        ("lhotse/test/fixtures/libri/audio.json", "not cuts"),
-        ("../commonvoice/zh-CN", "train.tsv"),
+        ("lhotse/test/fixtures/mini_librispeech/lhotse/recordings.jsonl.gz", "--allow-commands"),
+        ("lhotse/test/fixtures/ami/ES2011a_sups.jsonl.gz", "must be beside them"),
+        ("../commonvoice/zh-CN", "dev, test, train, validated"),
     ],
 )
 def test_manifests_without_audio_name_the_cause(real_data, name, message):

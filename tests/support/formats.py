@@ -6,7 +6,10 @@ import io
 import json
 import shutil
 import tarfile
+from functools import partial
 from pathlib import Path
+
+import soundfile
 
 from tests.support.corpora import write_rows
 
@@ -38,7 +41,21 @@ def kaldi(folder, rows):
     return folder
 
 
-def lhotse_cuts(folder, rows):
+def kaldi_arks(folder, rows):
+    import kaldiio
+
+    for name, part, how in (
+        ("wav", rows[:3], {}),
+        ("flac", rows[3:], {"write_function": "soundfile", "write_kwargs": {"format": "flac"}}),
+    ):
+        clips = {f"rec-{row['id']}": soundfile.read(row["audio"], dtype="int16")[::-1] for row in part}
+        kaldiio.save_ark(str(folder / f"{name}.ark"), clips, str(folder / f"{name}.list"), **how)
+    places = (folder / "wav.list").read_text() + (folder / "flac.list").read_text()
+    (kaldi(folder, rows) / "wav.scp").write_text(places)
+    return folder
+
+
+def lhotse_manifests(rows):
     import lhotse
 
     recordings = [lhotse.Recording.from_file(row["audio"]) for row in rows]
@@ -46,9 +63,88 @@ def lhotse_cuts(folder, rows):
         lhotse.SupervisionSegment(r.id, r.id, 0, r.duration, text=row["text"])
         for r, row in zip(recordings, rows, strict=True)
     ]
-    manifests = lhotse.RecordingSet.from_recordings(recordings), lhotse.SupervisionSet.from_segments(texts)
-    lhotse.CutSet.from_manifests(*manifests).to_file(folder / "cuts.jsonl.gz")
+    return lhotse.RecordingSet.from_recordings(recordings), lhotse.SupervisionSet.from_segments(texts)
+
+
+def cut_set(rows):
+    import lhotse
+
+    return lhotse.CutSet.from_manifests(*lhotse_manifests(rows))
+
+
+def lhotse_cuts(folder, rows):
+    cut_set(rows).to_file(folder / "cuts.jsonl.gz")
     return folder / "cuts.jsonl.gz"
+
+
+def lhotse_supervisions(folder, rows):
+    for kind, manifest in zip(("recordings", "supervisions"), lhotse_manifests(rows), strict=True):
+        manifest.to_file(folder / f"tones_{kind}_train.jsonl.gz")
+    return folder / "tones_supervisions_train.jsonl.gz"
+
+
+def shar(folder, rows):
+    cut_set(rows).to_shar(folder, {"recording": "flac"}, shard_size=5)
+    return folder
+
+
+def dataset(rows, embedded=True):
+    """Built from its storage, since `datasets` needs torchcodec to encode a sample."""
+    import datasets
+
+    audio = [
+        {"bytes": Path(row["audio"]).read_bytes(), "path": Path(row["audio"]).name}
+        if embedded
+        else {"bytes": None, "path": row["audio"]}
+        for row in rows
+    ]
+    columns = {"audio": audio, "sentence": [row["text"] for row in rows]}
+    return datasets.Dataset.from_dict(columns).cast_column("audio", datasets.Audio(decode=False))
+
+
+def parquet(folder, rows, embedded=True):
+    dataset(rows, embedded).to_parquet(folder / "train.parquet", batch_size=5)
+    return folder / "train.parquet"
+
+
+def saved_dataset(folder, rows):
+    dataset(rows).save_to_disk(folder / "saved", num_shards=2)
+    return folder / "saved"
+
+
+def nemo_tarred(folder, rows):
+    entries = [
+        {"audio_filepath": Path(row["audio"]).name, "text": row["text"], "shard_id": n // 5}
+        for n, row in enumerate(rows)
+    ]
+    for row, entry in zip(rows, entries, strict=True):
+        with tarfile.open(folder / f"audio_{entry['shard_id']}.tar", "a") as tar:
+            tar.add(row["audio"], entry["audio_filepath"])
+    return write_rows(folder / "tarred_audio_manifest.json", entries)
+
+
+def ljspeech(folder, rows):
+    (folder / "wavs").mkdir()
+    for row in rows:
+        shutil.copy(row["audio"], folder / "wavs")
+    (folder / "metadata.csv").write_text("".join(f"{row['id']}|1 2|{row['text']}\n" for row in rows))
+    return folder / "metadata.csv"
+
+
+def fairseq(folder, rows):
+    clips = "".join(f"{Path(row['audio']).name}\t{soundfile.info(row['audio']).frames}\n" for row in rows)
+    (folder / "train.tsv").write_text(f"{Path(rows[0]['audio']).parent}\n{clips}")
+    (folder / "train.wrd").write_text("".join(f"{row['text']}\n" for row in rows))
+    return folder / "train.tsv"
+
+
+def wrapped_json(folder, rows):
+    entries = [
+        {"path": row["audio"], "segments": [{"sid": row["id"], "begin_time": 0, "text_tn": row["text"]}]}
+        for row in rows
+    ]
+    (folder / "corpus.json").write_text(json.dumps({"dataset": "tones", "audios": entries}, indent=2))
+    return folder / "corpus.json"
 
 
 def wenet_shards(folder, rows):
@@ -120,4 +216,22 @@ WRITERS = {
     "librispeech": librispeech,
     "speechbrain_csv": as_table("train.csv", ["ID", "wav", "wrd"], lambda row: [row["id"], row["audio"], row["text"]]),
     "speechbrain_json": speechbrain_json,
+    "table": as_table(
+        "train.csv", ["Utt ID", "Audio Path", "Transcript"], lambda row: [row["id"], row["audio"], row["text"]], ";"
+    ),
+    "coqui": as_table(
+        "train.csv", ["wav_filename", "wav_filesize", "transcript"], lambda row: [row["audio"], 9, row["text"]]
+    ),
+    "nested_json": as_json_lines("train.jsonl", lambda row: {"audio": {"path": row["audio"]}, "sentence": row["text"]}),
+    "wrapped_json": wrapped_json,
+    "ljspeech": ljspeech,
+    "fairseq": fairseq,
+    "kaldi_arks": kaldi_arks,
+    "nemo_tarred": nemo_tarred,
+    "lhotse_supervisions": lhotse_supervisions,
+    "shar": shar,
+    "parquet": parquet,
+    "parquet_of_paths": partial(parquet, embedded=False),
+    "saved_dataset": saved_dataset,
 }
+BINARY = {"lhotse", "lhotse_supervisions", "shar", "parquet", "parquet_of_paths", "saved_dataset"}

@@ -8,37 +8,51 @@ from types import ModuleType
 from asr_train.core.errors import UserError, suggest
 from asr_train.core.utterance import Utterance
 from asr_train.data.manifests import (
+    arrow_tables,
     audio_folder,
     bare_audio,
+    columns,
     commonvoice,
+    dataset_folder,
+    fairseq,
     funasr,
     funasr_chat,
     kaldi,
     lhotse,
     librispeech,
+    ljspeech,
     native,
     nemo,
+    nemo_tarred,
     recordings,
     speechbrain,
     tar_shard,
     text_files,
+    unread,
     wenet,
 )
-from asr_train.data.manifests.source import ReadOptions, Source, Trail, no_such_data
+from asr_train.data.manifests.patterns import data_files
+from asr_train.data.manifests.source import ReadOptions, Source, Trail
 
 # In the order in which they are tried: a format comes before any whose test it would also pass.
 READERS: dict[str, ModuleType | recordings.Reader] = {
+    "parquet": arrow_tables,
+    "nemo_tarred": nemo_tarred,
     "tar": tar_shard,
     "kaldi": kaldi,
     "nemo": nemo,
     "funasr_chat": funasr_chat,
     "lhotse": lhotse,
+    "ljspeech": ljspeech,
     "audio_folder": audio_folder,
     "asr_train": native,
     "wenet": wenet,
     "speechbrain": speechbrain,
     "funasr": funasr,
     "commonvoice": commonvoice,
+    "fairseq": fairseq,
+    "columns": columns,
+    "datasets": dataset_folder,
     "librispeech": librispeech,
     "recordings": recordings.Reader(tuple(recordings.PARSERS)),
     "audio": bare_audio,
@@ -46,7 +60,16 @@ READERS: dict[str, ModuleType | recordings.Reader] = {
 }
 FILE_LIST = "file_list"
 FORMATS = (*READERS, FILE_LIST)
-_LISTED_SUFFIXES = (".tar", ".jsonl", ".json", ".gz", ".list", ".csv", ".tsv")
+_LISTED_SUFFIXES = (".tar", ".jsonl", ".json", ".gz", ".list", ".csv", ".tsv", ".parquet", ".arrow")
+# A file without a format's own column of text is not in that format, if another column has its text.
+_TEXT_COLUMNS = {
+    "asr_train": {"text"},
+    "wenet": {"txt"},
+    "funasr": {"target"},
+    "nemo": {"text", "answer"},
+    "speechbrain": {"wrd", "words", "transcript", "text"},
+    "audio_folder": {"text", "transcription", "transcript", "sentence"},
+}
 
 
 class UnknownFormat(UserError):
@@ -54,28 +77,47 @@ class UnknownFormat(UserError):
 
 
 def read_utterances(path: str, options: ReadOptions, trail: Trail | None = None) -> Iterator[Utterance]:
-    if not Path(path).exists():
-        raise no_such_data(path)
+    paths, trail = [each.absolute() for each in data_files(path)], trail or Trail()
     if options.audio_root and not Path(options.audio_root).is_dir():
         raise UserError(f"The audio root {options.audio_root} is not a folder.")
-    source = Source(Path(path).absolute(), options, trail or Trail())
-    name = options.format or _recognise(source)
-    if name not in FORMATS:
-        raise UserError(f"Unknown data format '{name}'. {suggest(name, FORMATS)}")
-    for utterance in _read_listed(source) if name == FILE_LIST else READERS[name].read(source):
+    if options.format not in (None, *FORMATS):
+        raise UserError(f"Unknown data format '{options.format}'. {suggest(str(options.format), FORMATS)}")
+    for number, utterance in enumerate(_read_all(Source(paths[0], options, trail), paths)):
+        if not number:
+            _require_options_used(path, options, trail)
         if options.channel is not None and utterance.audio.channel is None:
             utterance = utterance._replace(audio=utterance.audio._replace(channel=options.channel))
         yield utterance
 
 
+def _read_all(first: Source, paths: list[Path]) -> Iterator[Utterance]:
+    if not first.options.format and nemo_tarred.are_its_tars(first, paths):
+        yield from nemo_tarred.read_tars(first, paths)
+        return
+    for source in map(first.at, paths):
+        name = source.options.format or _recognise(source)
+        yield from _read_listed(source) if name == FILE_LIST else READERS[name].read(source)
+
+
+def _require_options_used(path: str, options: ReadOptions, trail: Trail) -> None:
+    for name in ("subset", "split", "columns"):
+        if getattr(options, name) and name not in trail.used_options:
+            raise UserError(
+                f"The setting '{name}' does not apply to {path}. Remove it, or give it only to the corpus that it is "
+                f"for: {{path:PATH,{name}:...}}."
+            )
+
+
 def _recognise(source: Source) -> str:
     if source.path.is_file() and bare_audio.recognises(source):
         return "audio"  # the other tests would read it as text
+    if source.path.is_file() and (refusal := unread.refusal(source.path)):
+        raise refusal
     if source.path.is_file() and source.path.suffix.lower() != ".txt" and READERS["recordings"].recognises(source):
         return "recordings"  # it may be a TextGrid in UTF-16, or JSON over many lines
     for name, reader in READERS.items():
         if reader.recognises(source):
-            return name
+            return "columns" if _has_other_columns(source, name) else name
     first_line = source.head.partition("\n")[0].strip()
     if not first_line:
         raise UnknownFormat(f"{source.path} is empty.")
@@ -84,8 +126,20 @@ def _recognise(source: Source) -> str:
     found = f"keys are {', '.join(sorted(source.json_keys))}" if source.json_keys else f"line is {first_line[:80]!r}"
     raise UnknownFormat(
         f"{source.path} is in no known format: its first {found}. The simplest is one JSON object on each line, "
-        'such as {"id": "a", "audio": "a.wav", "text": "hello"}. For Kaldi, name the folder that holds wav.scp.'
+        'such as {"id": "a", "audio": "a.wav", "text": "hello"}. For Kaldi, name the folder that holds wav.scp. '
+        "For another table or JSON, name its columns with data.columns in training, or --columns audio=NAME,text=NAME."
     )
+
+
+def _has_other_columns(source: Source, name: str) -> bool:
+    if source.path.is_dir() or name not in (*_TEXT_COLUMNS, "commonvoice"):
+        return False
+    if source.options.columns:
+        return True
+    if source.options.version < 2 or name not in _TEXT_COLUMNS:
+        return False
+    own = source.json_keys or columns.first_names(source)
+    return _TEXT_COLUMNS[name].isdisjoint(own) and columns.has_audio_and_text(source)
 
 
 def _read_listed(source: Source) -> Iterator[Utterance]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import Utterance
+from asr_train.data.manifests.meaning import with_meaning
 from asr_train.data.manifests.source import Source
 from asr_train.data.manifests.text_files import table
 
@@ -19,7 +20,7 @@ def read(source: Source) -> Iterator[Utterance]:
     if source.path.is_dir():
         if len(found := _metadata(source)) != 1:
             raise UserError(f"{source.path} has {len(found)} metadata files. Name the one to read.")
-        source = Source(found[0], source.options, source.trail)
+        source = source.at(found[0])
     for record in source.json_records() if source.json_keys else table(source.path, ["file_name"]):
         columns = [name for name in _TEXT_COLUMNS if name in record.values]
         if len(columns) != 1:
@@ -28,7 +29,7 @@ def read(source: Source) -> Iterator[Utterance]:
                 f"exactly one of {', '.join(_TEXT_COLUMNS)} must hold the text, but there are: {present}"
             )
         written = record.required("file_name")
-        yield Utterance(
+        utterance = Utterance(
             record.label("id") or source.name_for(written),
             source.audio(record, written),
             record.text(*columns),
@@ -36,6 +37,7 @@ def read(source: Source) -> Iterator[Utterance]:
             record.label("language"),
             **record.annotations(),
         )
+        yield with_meaning(source, record, utterance)
 
 
 def _metadata(source: Source) -> list[Path]:

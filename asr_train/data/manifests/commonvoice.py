@@ -1,11 +1,11 @@
-"""A Common Voice TSV, with its audio in clips/."""
+"""A Common Voice TSV or its folder, with its audio in clips/."""
 
 import re
 from collections.abc import Iterator
 
-from asr_train.core.errors import UserError
 from asr_train.core.utterance import Utterance
 from asr_train.data.manifests.source import Source
+from asr_train.data.manifests.splits import chosen_split
 from asr_train.data.manifests.text_files import table
 
 _COLUMNS = ("path", "sentence")
@@ -20,8 +20,9 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source) -> Iterator[Utterance]:
     if source.path.is_dir():
-        splits = ", ".join(sorted(path.name for path in source.path.glob("*.tsv")))
-        raise UserError(f"{source.path} is a Common Voice folder. Name one of its files: {splits}.")
+        tables = {path.stem: source.at(path) for path in sorted(source.path.glob("*.tsv"))}
+        splits = {name: each for name, each in tables.items() if each.has_columns(*_COLUMNS)}
+        source = chosen_split(source, splits or tables)
     clips = "clips/" if source.options.audio_root or (source.folder / "clips").is_dir() else ""
     for record in table(source.path, _COLUMNS, quotes_with_tabs=False):
         written = record.required("path")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from asr_train.core.utterance import Utterance
+from asr_train.data.manifests.meaning import with_meaning
 from asr_train.data.manifests.source import Source
 
 
@@ -14,7 +15,7 @@ def read(source: Source) -> Iterator[Utterance]:
     for record in source.json_records():
         written, language = record.required("source"), record.label("text_language")
         # source_len is left unread: its unit differs between FunASR's own files.
-        yield Utterance(
+        utterance = Utterance(
             record.label("key") or source.name_for(written),
             source.audio(record, written),
             record.text("target"),
@@ -22,3 +23,4 @@ def read(source: Source) -> Iterator[Utterance]:
             prompt=record.label("prompt"),
             **record.annotations(),
         )
+        yield with_meaning(source, record, utterance)

@@ -3,30 +3,41 @@
 from collections.abc import Iterator
 from typing import Any
 
-from asr_train.core.utterance import Utterance
-from asr_train.data.manifests.source import Source
+from asr_train.core.utterance import AudioRef, Utterance
+from asr_train.data.manifests.meaning import with_meaning
+from asr_train.data.manifests.source import Source, checked, segment_length
+from asr_train.data.manifests.text_files import Record
 
 PACK_INDEX = "index.jsonl"
+_AUDIO_FIELDS = {  # each key's field in an AudioRef
+    "channel": "channel",
+    "shard_offset": "offset",
+    "shard_size": "size",
+    "audio_speed": "speed",
+    "audio_gain": "gain",
+    "parquet_column": "column",
+    "parquet_row_group": "row_group",
+    "parquet_row": "row",
+}
 
 
 def recognises(source: Source) -> bool:
-    return "audio" in source.json_keys or (source.path / PACK_INDEX).is_file()
+    if "audio" in source.json_keys and source.first_record:
+        return not isinstance(source.first_record.values["audio"], dict)
+    return (source.path / PACK_INDEX).is_file()
 
 
 def read(source: Source) -> Iterator[Utterance]:
     if source.path.is_dir():
-        source = Source(source.path / PACK_INDEX, source.options, source.trail)
+        source = source.at(source.path / PACK_INDEX)
     for record in source.json_records():
         written, start, duration = record.required("audio"), record.number("start"), record.number("duration")
-        audio = source.audio(record, written, start, None if start is None else duration)
-        if not record.values.keys().isdisjoint(("channel", "shard_offset", "shard_size")):
-            offset, size = record.whole("shard_offset"), record.whole("shard_size")
-            if (offset is None) != (size is None):
-                raise record.error("'shard_offset' and 'shard_size' go together")
-            audio = audio._replace(channel=record.whole("channel"), offset=offset, size=size)
-        yield Utterance(
+        length = None if start is None else duration
+        if length is None and source.options.version > 1:
+            length = segment_length(record, start, record.number("end"))
+        utterance = Utterance(
             record.label("id") or source.name_for(written, start),
-            audio,
+            _placed(source.audio(record, written, start, length), record),
             record.text("text"),
             record.label("speaker"),
             record.label("language"),
@@ -35,6 +46,31 @@ def read(source: Source) -> Iterator[Utterance]:
             duration,
             **record.annotations(),
         )
+        yield with_meaning(source, record, utterance)
+
+
+def _placed(audio: AudioRef, record: Record) -> AudioRef:
+    if record.values.keys().isdisjoint(_AUDIO_FIELDS):
+        return audio
+    offset, size, speed, gain = (
+        record.whole("shard_offset"),
+        record.whole("shard_size"),
+        record.number("audio_speed"),
+        record.number("audio_gain"),
+    )
+    if (offset is None) != (size is None):
+        raise record.error("'shard_offset' and 'shard_size' go together")
+    audio = audio._replace(
+        channel=record.whole("channel"),
+        offset=offset,
+        size=size,
+        speed=1.0 if speed is None else speed,
+        gain=1.0 if gain is None else gain,
+        column=record.label("parquet_column"),
+        row_group=record.whole("parquet_row_group") or 0,
+        row=record.whole("parquet_row") or 0,
+    )
+    return checked(audio, record)
 
 
 def as_row(utterance: Utterance, duration: float | None) -> dict[str, Any]:
@@ -46,9 +82,11 @@ def as_row(utterance: Utterance, duration: float | None) -> dict[str, Any]:
         "prompt": utterance.prompt,
         "task": utterance.task,
         **utterance.annotations,
-        "channel": audio.channel,
-        "shard_offset": audio.offset,
-        "shard_size": audio.size,
+        **{
+            key: value
+            for key, name in _AUDIO_FIELDS.items()
+            if (value := getattr(audio, name)) != AudioRef._field_defaults[name]
+        },
     }
     return {
         "id": utterance.id,

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from asr_train.audio.reading import AUDIO_SUFFIXES
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.data.manifests.cues import cue, stm, subtitles, textgrid, whisper_json
@@ -57,9 +56,13 @@ class Reader:
                         f"Move one away{choice * (kind != self._kind_of(other))}."
                     )
                 yield from _utterances(source, audio, cues, is_timed=self._kind_of(path) != "txt")
+        others = []
         for path in source.walk() if source.path.is_dir() else ():
-            if path.suffix.lower() in AUDIO_SUFFIXES and path not in used:
+            if path.suffix.lower() not in source.options.audio_suffixes:
+                others.append(path)
+            elif path not in used:
                 yield Utterance(source.name_for(str(path.relative_to(source.folder))), AudioRef(str(path)))
+        source.passed_over(sorted(set(others) - set(used.values())), "neither audio nor a recording's transcript")
 
     def _kind_of(self, path: Path) -> str:
         suffix = path.suffix.lower()[1:]
@@ -72,8 +75,8 @@ class Reader:
         if (kind := path.suffix.lower()[1:]) not in self.kinds:
             return False
         if kind == "json":
-            head = Source(path, source.options, source.trail).head
-            return bool(_TIMED_JSON.search(head)) and not _MANIFEST_KEY.search(head)
+            file = source.at(path)
+            return bool(_TIMED_JSON.search(file.head)) and not (_MANIFEST_KEY.search(file.head) or file.is_wrapped)
         return kind != "txt" or recordings.of(path) is not None
 
 
@@ -101,7 +104,7 @@ class _Recordings:
         if folder not in self.listed:
             self.listed[folder] = defaultdict(list)
             for path in sorted(self.source.watch(folder).glob("*")):
-                if path.suffix.lower() in AUDIO_SUFFIXES:
+                if path.suffix.lower() in self.source.options.audio_suffixes:
                     self.listed[folder][path.stem].append(path)
                     self.listed[folder][path.name].append(path)  # for talk.wav.srt
         return self.listed[folder]

@@ -1,20 +1,30 @@
 """A manifest as its readers see it: what it looks like, and where its audio is."""
 
+import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
+from typing import Literal
 from urllib.parse import urlsplit
 
-from asr_train.core.errors import UserError
+from asr_train.audio.reading import AUDIO_SUFFIXES, USUAL_SUFFIXES
+from asr_train.core.errors import UserError, counted, some
 from asr_train.core.files import file_stamp
 from asr_train.core.utterance import AudioRef
 from asr_train.data.manifests import text_files
 from asr_train.data.manifests.text_files import Record
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
+_LISTS_OF_ROWS = ("data", "audios", "utterances", "items", "records", "rows", "samples", "examples")
+_WRAPPED = re.compile(rf'"(?:{"|".join(_LISTS_OF_ROWS)})"\s*:\s*\[\s*\{{', re.IGNORECASE)
+_AUDIO_KEY = re.compile(r'"(?:audio|audio_filepath|wav|source|file_name)"\s*:', re.IGNORECASE)
+
+# A run keeps the version that it began with. The second reads tasks, channels and rarer suffixes in all formats.
+READER_VERSION = 2
+Use = Literal["train", "valid", "test"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,15 @@ class ReadOptions:
     allow_commands: bool = False
     text_only: bool = False
     transcripts_beside: bool = True  # false reads a folder of recordings as audio alone
+    columns: Mapping[str, str] | None = None  # by role, such as text
+    subset: str | None = None
+    split: str | None = None
+    use: Use | None = None  # chooses the split if none is named
+    version: int = READER_VERSION
+
+    @property
+    def audio_suffixes(self) -> frozenset[str]:
+        return AUDIO_SUFFIXES if self.version > 1 else USUAL_SUFFIXES
 
 
 @dataclass
@@ -33,7 +52,10 @@ class Trail:
 
     files: dict[str, int] = field(default_factory=dict)  # each with its stamp from before it was read
     used_working_directory: bool = False
+    chose_by_use: bool = False
     stems: set[str] = field(default_factory=set)
+    notes: list[tuple[int, str]] = field(default_factory=list)  # logged at that level whenever the data are opened
+    used_options: set[str] = field(default_factory=set)  # of those that only some formats have
 
 
 class Source:
@@ -47,6 +69,18 @@ class Source:
     def watch(self, path: Path) -> Path:
         self.trail.files.setdefault(str(path), file_stamp(str(path)))
         return path
+
+    def at(self, path: Path) -> "Source":
+        """Another file of the same data."""
+        return Source(path, self.options, self.trail)
+
+    def note(self, message: str, level: int = logging.WARNING) -> None:
+        if (level, message) not in self.trail.notes:
+            self.trail.notes.append((level, message))
+
+    def passed_over(self, paths: Iterable[Path], why: str) -> None:
+        if names := [str(path.relative_to(self.folder)) for path in paths]:
+            self.note(f"{self.path}: passed over {counted(len(names), 'file')} as {why}: {some(names, 10)}")
 
     def walk(self) -> Iterator[Path]:
         """Every file in the folder, in order of name. Hidden ones are an operating system's, not the corpus's."""
@@ -66,15 +100,28 @@ class Source:
 
     @cached_property
     def is_json_document(self) -> bool:
-        """One list, or one object of objects, rather than a JSON object on each line."""
-        if re.match(r'\{\s*"(?:[^"\\]|\\.)*"\s*:\s*\{', self.head):
+        """One list, or one object that holds the rows, rather than a JSON object on each line."""
+        if self.is_wrapped or re.match(r'\{\s*"(?!audio")(?:[^"\\]|\\.)*"\s*:\s*\{', self.head):
             return not re.search(r"\}\s*\n\s*\{", self.head)
         return bool(re.match(r"\[\s*[\[\]{]", self.head))
+
+    @cached_property
+    def is_wrapped(self) -> bool:
+        """As {"version": 1, "data": [...]} is."""
+        found = _WRAPPED.search(self.head) if self.head.startswith("{") else None
+        before = self.head[: found.start()] if found else ""
+        return before.count("{") - before.count("}") == 1 and not _AUDIO_KEY.search(before)
 
     def json_records(self) -> Iterator[Record]:
         if not self.is_json_document:
             return text_files.json_lines(self.path)
         document = text_files.json_document(self.path)
+        if self.is_wrapped:
+            outer = Record(document, self.path, 1).values
+            lists = [outer[key] for key in _LISTS_OF_ROWS if isinstance(outer.get(key), list)]
+            if len(lists) > 1:
+                raise UserError(f"{self.path} has {len(lists)} lists that could be its rows. Give each its own file.")
+            document = lists[0] if lists and outer.keys().isdisjoint(("audio", "audio_filepath", "wav")) else [document]
         if isinstance(document, list):
             return (Record(entry, self.path, f"entry {place + 1}") for place, entry in enumerate(document))
         return (
@@ -83,11 +130,13 @@ class Source:
         )
 
     @cached_property
+    def first_record(self) -> Record | None:
+        """None if the file is not JSON."""
+        return next(self.json_records(), None) if self.head.startswith("{") or self.is_json_document else None
+
+    @cached_property
     def json_keys(self) -> frozenset[str]:
-        """The keys of the first record; none if the file is not JSON."""
-        if not (self.head.startswith("{") or self.is_json_document):
-            return frozenset()
-        return frozenset(next((record.values for record in self.json_records()), ()))
+        return frozenset(self.first_record.values if self.first_record else ())
 
     def has_columns(self, *names: str) -> bool:
         return bool(self.head) and not self.json_keys and text_files.find_header(self.path, names) is not None
@@ -154,9 +203,11 @@ class Source:
     def name_for(self, written: str, start: float | None = None) -> str:
         """An ID for formats that have none: the file's stem, or its path where another file took that stem."""
         suffix = f"-{start:.3f}" if start else ""
-        name = PurePosixPath(written.replace("\\", "/")).stem + suffix
+        return self.unique(PurePosixPath(written.replace("\\", "/")).stem + suffix, otherwise=written + suffix)
+
+    def unique(self, name: str, otherwise: str) -> str:
         if name in self.trail.stems:
-            return written + suffix
+            return otherwise
         self.trail.stems.add(name)
         return name
 
@@ -168,6 +219,12 @@ def segment_length(record: Record, start: float | None, end: float | None) -> fl
     if end is not None and end < (start or 0):
         raise record.error(f"the segment ends at {end:g}, before its start at {start:g}")
     return None if end is None else end - (start or 0)
+
+
+def checked(audio: AudioRef, record: Record) -> AudioRef:
+    if not (0.1 <= audio.speed <= 10 and 0 < audio.gain <= 1000):
+        raise record.error("the speed must be from 0.1 to 10, and the volume's factor above 0 and at most 1000")
+    return audio
 
 
 def no_such_data(path: str) -> UserError:

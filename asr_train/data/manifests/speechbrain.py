@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from asr_train.audio.reading import AudioError, measure
 from asr_train.core.utterance import AudioRef, Utterance
+from asr_train.data.manifests.meaning import with_meaning
 from asr_train.data.manifests.source import ROOT_SETTING, Source, segment_length
 from asr_train.data.manifests.text_files import Record, table
 
@@ -24,13 +25,14 @@ def read(source: Source) -> Iterator[Utterance]:
             audio = _audio(source, clip, clip.required("file"))
         else:
             audio = _audio(source, record, record.required("wav"))
-        yield Utterance(
+        utterance = Utterance(
             record.required("id"),
             audio,
             record.text("wrd", "words", "transcript", "text"),
             record.label("spk_id"),
             stated_duration=record.number("duration"),
         )
+        yield with_meaning(source, record, utterance)
 
 
 def _audio(source: Source, record: Record, written: str) -> AudioRef:

@@ -2,10 +2,11 @@
 
 import tarfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
-from asr_train.audio.reading import AUDIO_SUFFIXES
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.data.manifests import text_files
@@ -20,16 +21,31 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source) -> Iterator[Utterance]:
+    with _opened(source.path) as tar:
+        members = [member for member in tar if member.isfile()]
+        first_seen = {member.name.rpartition(".")[0]: member.offset for member in reversed(members)}
+        members.sort(key=lambda member: first_seen[member.name.rpartition(".")[0]])
+        for key, group in groupby(members, lambda member: member.name.rpartition(".")[0]):
+            yield _utterance(source, tar, key.removeprefix("./"), list(group))
+
+
+def members_of(path: Path) -> dict[str, AudioRef]:
+    """By name, for the formats that keep their text elsewhere."""
+    with _opened(path) as tar:
+        files = (member for member in tar if member.isfile())
+        return {
+            each.name.removeprefix("./"): AudioRef(str(path), offset=each.offset_data, size=each.size) for each in files
+        }
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tarfile.TarFile]:
     try:
-        with tarfile.open(source.path, "r:") as tar:
-            members = [member for member in tar if member.isfile()]
-            first_seen = {member.name.rpartition(".")[0]: member.offset for member in reversed(members)}
-            members.sort(key=lambda member: first_seen[member.name.rpartition(".")[0]])
-            for key, group in groupby(members, lambda member: member.name.rpartition(".")[0]):
-                yield _utterance(source, tar, key.removeprefix("./"), list(group))
+        with tarfile.open(path, "r:") as tar:
+            yield tar
     except tarfile.TarError as error:
         raise UserError(
-            f"{source.path} is damaged, or is not an uncompressed tar file ({error}). "
+            f"{path} is damaged, or is not an uncompressed tar file ({error}). "
             "Shards are read by seeking, so decompress it if it is compressed."
         ) from error
 
@@ -37,7 +53,7 @@ def read(source: Source) -> Iterator[Utterance]:
 def _utterance(source: Source, tar: tarfile.TarFile, key: str, members: list[tarfile.TarInfo]) -> Utterance:
     where = f"member '{key}'"
     parts = {"." + member.name.rpartition(".")[2].lower(): member for member in members}
-    clips = [member for suffix, member in parts.items() if suffix in AUDIO_SUFFIXES]
+    clips = [member for suffix, member in parts.items() if suffix in source.options.audio_suffixes]
     if len(clips) != 1 or len(parts) < len(members):
         found = ", ".join(member.name for member in members)
         raise text_files.line_error(source.path, where, f"expected one audio file and one .txt, but found {found}")

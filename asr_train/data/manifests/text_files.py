@@ -191,14 +191,20 @@ def json_document(path: Path) -> Any:
     return parse_json(text, path, 1)
 
 
-def find_header(path: Path, wanted: Collection[str]) -> tuple[int, str, list[str]] | None:
-    """The line number, separator and column names of the first line that has all the `wanted` columns."""
+def column_name(written: str) -> str:
+    return re.sub(r"[\s-]+", "_", written.strip().strip('"').strip().lower())
+
+
+def possible_headers(path: Path) -> Iterator[tuple[int, str, list[str]]]:
+    """Each of the first lines, split at each separator: its number, the separator and the names."""
     for number, line in islice(lines(path), MAX_TITLE_LINES):
         for separator in "\t,;|":
-            names = [re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower()) for cell in line.split(separator)]
-            if set(wanted) <= set(names):
-                return number, separator, names
-    return None
+            yield number, separator, list(map(column_name, line.split(separator)))
+
+
+def find_header(path: Path, wanted: Collection[str]) -> tuple[int, str, list[str]] | None:
+    """The first that has all the `wanted` columns."""
+    return next((header for header in possible_headers(path) if set(wanted) <= set(header[2])), None)
 
 
 def table(path: Path, wanted: Collection[str], quotes_with_tabs: bool = True) -> Iterator[Record]:

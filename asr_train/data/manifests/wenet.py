@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from asr_train.core.utterance import Utterance
+from asr_train.data.manifests.meaning import with_meaning
 from asr_train.data.manifests.source import Source, segment_length
 
 
@@ -14,7 +15,7 @@ def read(source: Source) -> Iterator[Utterance]:
     for record in source.json_records():
         written, start = record.required("wav"), record.number("start")
         duration = segment_length(record, start, record.number("end"))
-        yield Utterance(
+        utterance = Utterance(
             record.label("key") or source.name_for(written, start),
             source.audio(record, written, start, duration),
             record.text("txt"),
@@ -23,3 +24,4 @@ def read(source: Source) -> Iterator[Utterance]:
             stated_duration=duration,
             **record.annotations(),
         )
+        yield with_meaning(source, record, utterance)

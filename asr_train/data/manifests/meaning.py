@@ -1,0 +1,54 @@
+"""The fields that change what a row means, in any format: the task, the two languages and the channel."""
+
+import re
+
+from asr_train.core.utterance import Utterance
+from asr_train.data.manifests.source import Source
+from asr_train.data.manifests.text_files import Record
+
+NAMES = {  # each field, with the names that it goes by
+    "task": ("task", "taskname"),
+    "source_language": ("source_lang", "src_lang", "source_language"),
+    "target_language": ("target_lang", "tgt_lang", "target_language"),
+    "channel": ("channel", "channel_selector"),
+}
+_ALL_NAMES = frozenset(name for names in NAMES.values() for name in names)
+_TASKS = {"asr": "transcribe", "transcription": "transcribe"} | dict.fromkeys(
+    ("ast", "st", "s2tt", "s2t_translation", "translation"), "translate"
+)
+_SIDES = {"a": 0, "b": 1, "left": 0, "right": 1}
+
+
+def with_meaning(source: Source, record: Record, utterance: Utterance) -> Utterance:
+    """The language of a translation is that of its speech. One into any language but English names it in its task."""
+    if source.options.version < 2 or _ALL_NAMES.isdisjoint(record.values):
+        return utterance
+    spoken, written = (record.label(*NAMES[each]) for each in ("source_language", "target_language"))
+    spoken, task = spoken or utterance.language, record.label(*NAMES["task"])
+    task = task and _TASKS.get(task.lower(), task)
+    if spoken and written and _primary(spoken) != _primary(written) and task in (None, "transcribe"):
+        task = "translate"
+    if task == "translate" and written and _primary(written) not in ("en", "eng", "english"):
+        task = f"translate into {written}"
+    audio = utterance.audio
+    if audio.channel is None:
+        audio = audio._replace(channel=_channel(source, record))
+    return utterance._replace(audio=audio, language=spoken or (None if _translates(task) else written), task=task)
+
+
+def _translates(task: str | None) -> bool:
+    return bool(task and task.startswith("translate"))
+
+
+def _primary(language: str) -> str:
+    return re.split("[-_]", language.lower())[0]
+
+
+def _channel(source: Source, record: Record) -> int | None:
+    key = next((key for key in NAMES["channel"] if record.values.get(key) not in (None, "")), None)
+    value = str(record.values[key]).strip().lower() if key else "average"
+    if number := re.fullmatch(r"\[?([0-9]{1,3})(?:\.0)?\]?", value):
+        return int(number[1])
+    if value not in (*_SIDES, "average"):  # it may be the name of a broadcaster
+        source.note(f"{source.path}: where '{key}' is not a number, A, B, left or right, it chooses no audio channel.")
+    return _SIDES.get(value)

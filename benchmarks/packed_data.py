@@ -1,0 +1,103 @@
+"""Reads one epoch of the same files with asr_train and with each format's own library, and prints the speeds.
+
+python benchmarks/packed_data.py DATA OUT
+
+DATA is any corpus of 16 kHz audio. OUT gets it as FLAC in Parquet and in Shar. Every reader decodes all audio on one
+thread. asr_train also shuffles the clips, sorts them into steps and pads them; the others read them in stored order.
+"""
+
+import argparse
+import io
+import statistics
+import time
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+
+import datasets
+import lhotse
+import pyarrow.parquet as pq
+import soundfile
+import torch
+
+from asr_train.audio import block_cache
+from asr_train.audio.augment import AugmentConfig
+from asr_train.audio.reading import load
+from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.data.cache import open_index
+from asr_train.data.config import DataConfig
+from asr_train.data.corpus import whole_corpus
+from asr_train.data.loader import loading
+from asr_train.data.manifests import read_utterances
+from asr_train.data.manifests.source import ReadOptions
+from asr_train.data.requests import Topology
+from asr_train.data.sampler import Position, Sampler
+from asr_train.data.targets import TextEncoder
+from asr_train.models.contract import Origin
+from asr_train.models.encoders.conformer.config import ConformerConfig
+from asr_train.models.families import create_model
+from asr_train.text.normalise import Normaliser
+from asr_train.text.tokenizers import CharacterTokenizer
+
+Reader = Callable[[], int]  # reads an epoch, and returns its number of samples
+ROUNDS = 3
+
+
+def write(data: str, out: Path) -> None:
+    (out / "clips").mkdir(parents=True)
+    cuts, rows = [], []
+    for each in read_utterances(data, ReadOptions()):
+        soundfile.write(path := out / "clips" / f"{each.id}.flac", load(each.audio).clip(-1, 1), SAMPLE_RATE)
+        cuts.append(cut := lhotse.Recording.from_file(path).to_cut())
+        cut.supervisions = [lhotse.SupervisionSegment(each.id, cut.recording_id, 0, cut.duration, text=each.text)]
+        rows.append({"audio": {"bytes": path.read_bytes(), "path": path.name}, "text": each.text})
+    (out / "shar").mkdir()
+    lhotse.CutSet.from_cuts(cuts).to_shar(out / "shar", {"recording": "flac"}, shard_size=200)
+    table = datasets.Dataset.from_list(rows).cast_column("audio", datasets.Audio(decode=False)).data.table
+    pq.write_table(table, out / "train.parquet", row_group_size=100, compression="snappy")  # as most on the Hub are
+
+
+def ours(path: Path) -> Reader:
+    corpus = whole_corpus(path.name, open_index(str(path), ReadOptions(), path.parent))
+    tokenizer = CharacterTokenizer(sorted({letter for each in corpus.index for letter in each.text or ""}))
+    model, config = create_model(ConformerConfig(), tokenizer, Origin()), DataConfig(augment=AugmentConfig([1.0]))
+    sampler = Sampler([corpus], config, 0, TextEncoder(Normaliser(), tokenizer), model)
+
+    def epoch() -> int:
+        block_cache.clear()
+        with loading(islice(sampler.requests(Position(), Topology()), len(sampler.plan(0)))) as steps:
+            return sum(row.samples for step in steps for batch in step.batches for row in batch.rows)
+
+    return epoch
+
+
+def streaming(path: Path) -> Reader:
+    rows = datasets.load_dataset("parquet", data_files=str(path), split="train", streaming=True)
+    return lambda: sum(len(soundfile.read(io.BytesIO(row["audio"]["bytes"]), dtype="float32")[0]) for row in rows)
+
+
+def from_shar(path: Path) -> Reader:
+    return lambda: sum(cut.load_audio().shape[1] for cut in lhotse.CutSet.from_shar(in_dir=path))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("out", type=Path)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    if not options.out.exists():
+        write(options.data, options.out)
+    parquet, shar = options.out / "train.parquet", options.out / "shar"
+    readers = {"asr_train, Parquet": ours(parquet), "datasets, Parquet": streaming(parquet)}
+    readers |= {"asr_train, Shar": ours(shar), "Lhotse, Shar": from_shar(shar)}
+    speeds: dict[str, list[float]] = {name: [] for name in readers}
+    for name, epoch in [*readers.items()] * ROUNDS:
+        started = time.perf_counter()
+        speeds[name].append(epoch() / SAMPLE_RATE / (time.perf_counter() - started))
+    for name, each in speeds.items():
+        print(f"{name}: {statistics.median(each):,.0f} audio s/s ({min(each):,.0f} to {max(each):,.0f})")
+
+
+if __name__ == "__main__":
+    main()
