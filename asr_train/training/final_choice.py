@@ -32,8 +32,8 @@ def choose_final(trainer: Trainer) -> Choice | None:
     scores, saving, last = trainer.scores.by_step, trainer.saving, trainer.progress.position.step
 
     def best_steps() -> list[int]:
-        trainer.writer.prune(scores)
-        return best_whole_steps(trainer.folder, scores, saving.avg_nbest_model)
+        trainer.writer.prune(scores)  # which also keeps the newest, whatever its score
+        return best_whole_steps(trainer.folder, scores, min(saving.avg_nbest_model, saving.keep_nbest_models))
 
     trainer.expect_average()
     averaged = trainer.engine.ranks.on_main(best_steps)
