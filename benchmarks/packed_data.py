@@ -64,7 +64,7 @@ def ours(path: Path) -> Reader:
     sampler = Sampler([corpus], config, 0, TextEncoder(Normaliser(), tokenizer), model)
 
     def epoch() -> int:
-        block_cache.clear()
+        block_cache.leave()
         with loading(islice(sampler.requests(Position(), Topology()), len(sampler.plan(0)))) as steps:
             return sum(row.samples for step in steps for batch in step.batches for row in batch.rows)
 

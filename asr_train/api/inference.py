@@ -101,6 +101,7 @@ def evaluate(
     audio_root: PathLike | None = None,
     channel: int | None = None,
     allow_commands: bool = False,
+    allow_remote: bool = False,
     subset: str | None = None,
     split: str | None = None,
     columns: dict[str, str] | None = None,
@@ -120,7 +121,15 @@ def evaluate(
         raise UserError(f"workers is {workers!r}, but must be a whole number from 0 to {MOST_PROCESSES}.")
     root = None if audio_root is None else os.fspath(audio_root)
     options = ReadOptions(
-        format, root, channel, allow_commands, columns=columns, subset=subset, split=split, use="test"
+        format,
+        root,
+        channel,
+        allow_commands,
+        columns=columns,
+        subset=subset,
+        split=split,
+        use="test",
+        allow_remote=allow_remote,
     )
     choice = transcribing.ModelChoice(
         _model_name(model), trust_code, language, _with_paths_as_text(decoding), precision, _listed(weights_from)

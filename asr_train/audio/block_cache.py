@@ -1,48 +1,87 @@
 """A folder of bounded size on this machine's own disk, in which all processes share blocks that are costly to get."""
 
+import atexit
+import errno
+import fcntl
 import math
 import os
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from threading import Lock
 from typing import Any, BinaryIO
 
 from asr_train.core.errors import UserError
-from asr_train.core.files import locked
 
 FOLDER_VARIABLE, SIZE_VARIABLE = "ASR_TRAIN_AUDIO_CACHE", "ASR_TRAIN_AUDIO_CACHE_GB"
+PARTIAL = ".partial"
 _DEFAULT_GB = 10
 _FULL_AFTER_EVICTING = 0.9  # so that the folder is not listed again for each new block
-_LOCKS = 64  # processes that fill different blocks seldom wait for each other
-_ONE_THREAD = Lock()  # a file lock keeps out only other processes
+_POLL_SECONDS = 0.005
+_ABANDONED_SECONDS = 3600
+# One file holds all locks, each on a byte of its own. The bytes after these two stand for blocks.
+_USERS, _COUNTER = 0, 1
+
+# Both are by process, so that a forked one starts afresh. Closing any descriptor of a file would end all its locks.
+_lock_files: dict[tuple[int, Path], int] = {}
+_holders: dict[tuple[int, int], object] = {}  # a file lock keeps out only other processes, and this other threads
 
 
-def open_block(key: int, fill: Callable[[], Sequence[Any]]) -> BinaryIO:
+def open_block(key: int, fill: Callable[[], Iterable[Any]]) -> BinaryIO:
     """`fill` gives the block's bytes, in parts. It stays readable while it is open, even if it is evicted."""
-    path = _folder() / f"{key:016x}.block"
+    path = _path(key)
     if file := _open_if_there(path):
         return file
-    with _ONE_THREAD, locked(path.with_name(f"{key % _LOCKS}.lock")):
-        if file := _open_if_there(path):
-            return file
-        parts, partial = fill(), path.with_name(f"{key % _LOCKS}.partial")
-        try:
-            _make_room(path.parent, sum(memoryview(part).nbytes for part in parts))
-            with partial.open("wb") as written:
-                written.writelines(parts)
-            file = partial.open("rb", buffering=0)
-            partial.replace(path)
-        except OSError as error:
-            raise _cannot_write(path.parent, error) from error
-        return file
+    with _locked(2 + key % 2**62):
+        return _open_if_there(path) or _write(path, fill())
 
 
-def clear() -> None:
-    """Another job that is using the blocks makes them again."""
-    with suppress(OSError, UserError):
-        _make_room(_folder(), math.inf)
+def has(key: int) -> bool:
+    return _path(key).exists()
+
+
+def folder() -> Path:
+    """From the first call on, this process counts as a user. The last to exit empties the folder."""
+    path = Path(os.environ.get(FOLDER_VARIABLE) or tempfile.gettempdir(), f"asr_train-audio-{os.getuid()}")
+    if (os.getpid(), path) not in _lock_files:
+        with _writing(path):
+            path.mkdir(0o700, parents=True, exist_ok=True)
+            if path.lstat().st_uid != os.getuid():
+                raise UserError(f"{path} belongs to another user. Choose another place with {FOLDER_VARIABLE}.")
+            descriptor = _lock_files.setdefault((os.getpid(), path), os.open(path / "locks", os.O_RDWR | os.O_CREAT))
+            fcntl.lockf(descriptor, fcntl.LOCK_SH, 1, _USERS)
+    return path
+
+
+def limit() -> float:
+    written = os.environ.get(SIZE_VARIABLE) or _DEFAULT_GB
+    with suppress(ValueError):
+        if 0 < float(written) < math.inf:
+            return float(written) * 1e9
+    raise UserError(f"{SIZE_VARIABLE} must be a number above 0, but is '{written}'.")
+
+
+@atexit.register
+def leave() -> None:
+    """Empties the folder if no other process uses it."""
+    for process, path in [*_lock_files]:
+        if process == os.getpid():
+            descriptor = _lock_files.pop((process, path))
+            with suppress(OSError):
+                fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, _USERS)  # or two that leave together would both give way
+                if _try_lock(descriptor, _USERS):
+                    for each in (path / "bytes", *_files(path)):
+                        each.unlink(missing_ok=True)
+            os.close(descriptor)
+
+
+def _path(key: int) -> Path:
+    return folder() / f"{key:016x}.block"
+
+
+def _files(place: Path) -> list[Path]:
+    return [*place.glob("*.block"), *place.glob(f"*{PARTIAL}")]
 
 
 def _open_if_there(path: Path) -> BinaryIO | None:
@@ -52,43 +91,86 @@ def _open_if_there(path: Path) -> BinaryIO | None:
     return None
 
 
-def _make_room(folder: Path, size: float) -> None:
-    """Removes the blocks that have been unused for longest, and counts `size` bytes as taken."""
-    limit, counter = _limit(), folder / "bytes"
-    with locked(folder / "bytes.lock"):
+def _write(path: Path, parts: Iterable[Any]) -> BinaryIO:
+    """An error in getting the parts is the caller's, and is passed on as it is."""
+    partial, size = path.with_suffix(PARTIAL), 0
+    with ExitStack() as stack:
+        stack.callback(partial.unlink, missing_ok=True)
+        with _writing(path.parent):
+            written = stack.enter_context(partial.open("wb"))
+        for part in parts:
+            if (size := size + memoryview(part).nbytes) > limit():
+                raise UserError(
+                    f"A file or row group that must be kept whole is larger than the cache of {limit() / 1e9:g} GB. "
+                    f"Raise {SIZE_VARIABLE}."
+                )
+            with _writing(path.parent):
+                _make_room(path.parent, memoryview(part).nbytes)
+                written.write(part)
+                written.flush()
+        with _writing(path.parent):
+            file = partial.open("rb", buffering=0)
+            partial.replace(path)
+    return file
+
+
+def _make_room(place: Path, size: int) -> None:
+    """Counts `size` more bytes as taken."""
+    with _locked(_COUNTER), os.fdopen(os.open(place / "bytes", os.O_RDWR | os.O_CREAT), "r+") as counter:
         used = math.inf
-        with suppress(FileNotFoundError, ValueError):
-            used = float(counter.read_text())
-        if used + size > limit:
-            blocks = sorted(((path.stat(), path) for path in folder.glob("*.block")), key=lambda each: each[0].st_mtime)
-            used = sum(status.st_size for status, _ in blocks)
-            for status, path in blocks:
-                if used + size > _FULL_AFTER_EVICTING * limit:
-                    path.unlink()
-                    used -= status.st_size
-        counter.write_text(str(used + size))
+        with suppress(ValueError):
+            used = float(counter.read())
+        if used + size > limit():
+            used = _evict(place, down_to=_FULL_AFTER_EVICTING * limit() - size)
+        counter.seek(0)
+        counter.write(f"{used + size:<24}")
 
 
-def _limit() -> float:
-    written = os.environ.get(SIZE_VARIABLE) or _DEFAULT_GB
-    with suppress(ValueError):
-        if 0 < float(written) < math.inf:
-            return float(written) * 1e9
-    raise UserError(f"{SIZE_VARIABLE} must be a number above 0, but is '{written}'.")
+def _evict(place: Path, down_to: float) -> int:
+    """Removes what has been unused for longest, and returns the size of the rest."""
+    files = []
+    for path in _files(place):
+        with suppress(FileNotFoundError):
+            files.append((path.stat(), path))
+    used = sum(status.st_size for status, _ in files)
+    for status, path in sorted(files, key=lambda each: each[0].st_mtime):
+        is_being_written = path.suffix == PARTIAL and time.time() - status.st_mtime < _ABANDONED_SECONDS
+        if used > down_to and not is_being_written:
+            path.unlink(missing_ok=True)
+            used -= status.st_size
+    return used
 
 
-def _folder() -> Path:
-    folder = Path(os.environ.get(FOLDER_VARIABLE) or tempfile.gettempdir(), f"asr_train-audio-{os.getuid()}")
+@contextmanager
+def _locked(byte: int) -> Iterator[None]:
+    """It polls, since the kernel takes two processes whose threads wait for each other's locks for a deadlock."""
+    descriptor, name, token = _lock_files[os.getpid(), folder()], (os.getpid(), byte), object()
+    while _holders.setdefault(name, token) is not token:
+        time.sleep(_POLL_SECONDS)
     try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
+        while not _try_lock(descriptor, byte):
+            time.sleep(_POLL_SECONDS)
+        yield
+    finally:
+        with suppress(OSError):  # the process may have left already
+            fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, byte)
+        del _holders[name]
+
+
+def _try_lock(descriptor: int, byte: int) -> bool:
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
     except OSError as error:
-        raise _cannot_write(folder, error) from error
-    if folder.lstat().st_uid != os.getuid():
-        raise UserError(f"{folder} belongs to another user. Choose another place with {FOLDER_VARIABLE}.")
-    return folder
+        if error.errno in (errno.EAGAIN, errno.EACCES):
+            return False
+        raise
+    return True
 
 
-def _cannot_write(folder: Path, error: OSError) -> UserError:
-    return UserError(
-        f"Cannot keep audio in {folder}: {error.strerror}. {FOLDER_VARIABLE} moves it, and {SIZE_VARIABLE} limits it."
-    )
+@contextmanager
+def _writing(place: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = f"{FOLDER_VARIABLE} moves it, and {SIZE_VARIABLE} limits it"
+        raise UserError(f"Cannot keep audio in {place}: {error.strerror}. {advice}.") from error

@@ -13,6 +13,7 @@ from asr_train.core.utterance import SAMPLE_RATE, AudioRef
 
 T = TypeVar("T")
 
+DURATION_TOLERANCE = 0.1  # seconds by which a manifest may be off
 _ROUNDING_SAMPLES = SAMPLE_RATE // 100  # by which resampling may miss the planned length
 _QUIET_SECONDS = 2  # for which a file must have stayed as it is, before its bytes are blamed
 
@@ -32,13 +33,15 @@ def ruling_out_the_disk(read: Callable[[], T], ref: AudioRef) -> T:
 
 
 def load_measured(ref: AudioRef, expected: int, speed: float = 1.0) -> np.ndarray:
-    """As `load`, for audio that was measured before and should give about `expected` samples."""
+    """As `load`, for audio that was indexed before and should give about `expected` samples."""
 
     def load_and_compare() -> np.ndarray:
         samples = load(ref, speed)
-        if abs(len(samples) - expected) > _ROUNDING_SAMPLES:
+        tolerance = DURATION_TOLERANCE * SAMPLE_RATE / speed if ref.is_unmeasured else _ROUNDING_SAMPLES
+        if abs(len(samples) - expected) > tolerance:
             lengths = f"{len(samples) / SAMPLE_RATE:.2f} s, not {expected / SAMPLE_RATE:.2f} s"
-            raise AudioError(Reason.AUDIO_CHANGED, f"{ref.place} gives {lengths}")
+            reason = Reason.FALSE_DURATION if ref.is_unmeasured else Reason.AUDIO_CHANGED
+            raise AudioError(reason, f"{ref.place} gives {lengths}")
         return samples
 
     try:
@@ -46,7 +49,7 @@ def load_measured(ref: AudioRef, expected: int, speed: float = 1.0) -> np.ndarra
     except Unavailable:
         raise
     except AudioError:
-        if not ref.command and _is_being_written(ref):
+        if not (ref.command or ref.remote) and _is_being_written(ref):
             raise Unavailable(Reason.AUDIO_CHANGED, f"{ref.place} is empty or is being written", ref.path) from None
         raise
 

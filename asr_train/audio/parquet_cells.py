@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from asr_train.audio import block_cache
-from asr_train.core.seeds import derive_seed
+from asr_train.core import stores
+from asr_train.core.files import file_stamp
 from asr_train.core.utterance import AudioRef
 
 _SMALL_GROUP = 1 << 19  # bytes; decoding one again costs less than decoding its clip
@@ -22,9 +22,26 @@ class DamagedGroup(Exception):
     pass
 
 
+class File(NamedTuple):
+    path: str
+    is_remote: bool
+    version: int
+
+
+class Group(NamedTuple):
+    file: File
+    column: str
+    number: int
+
+    @staticmethod
+    def of(ref: AudioRef) -> "Group":
+        file = File(ref.path, bool(ref.remote), ref.remote or file_stamp(ref.path))
+        return Group(file, str(ref.column), ref.row_group)
+
+
 @contextmanager
 def in_order() -> Iterator[None]:
-    """For a pass that reads each row group's clips together, so that only the latest group need be kept."""
+    """For a pass that reads each row group's clips together, so that only the latest local group need be kept."""
     token = _IN_ORDER.set(True)
     try:
         yield
@@ -33,17 +50,25 @@ def in_order() -> Iterator[None]:
         _latest_group.cache_clear()
 
 
+def is_worth_caching(ref: AudioRef) -> bool:
+    return bool(ref.remote) or not (_IN_ORDER.get() or (ref.size or 0) < _SMALL_GROUP)
+
+
 def cell(ref: AudioRef) -> bytes:
-    status = Path(ref.path).stat()
-    group = ref.path, (status.st_mtime_ns, status.st_size), str(ref.column), ref.row_group
-    if _IN_ORDER.get() or (ref.size or 0) < _SMALL_GROUP:
-        edges, data = _latest_group(*group)
-        return bytes(data[slice(*_span(edges, ref.row))])
-    with block_cache.open_block(derive_seed(*group), partial(_as_block, group)) as file:
-        # A block starts with its table of edges, whose first entry is therefore the table's own size.
-        table = os.pread(file.fileno(), int.from_bytes(file.read(8), "little"), 0)
-        start, end = _span(np.frombuffer(table, "<i8"), ref.row)
-        return os.pread(file.fileno(), end - start, start)
+    edges, data = _latest_group(Group.of(ref))
+    return bytes(data[slice(*_span(edges, ref.row))])
+
+
+def as_block(group: Group) -> list[Any]:
+    """A block starts with its table of edges, whose first entry is therefore the table's own size."""
+    edges, data = _decode(group)
+    return [(edges + edges.nbytes).astype("<i8"), data]
+
+
+def cell_in_block(block: BinaryIO, row: int) -> bytes:
+    table = os.pread(block.fileno(), int.from_bytes(block.read(8), "little"), 0)
+    start, end = _span(np.frombuffer(table, "<i8"), row)
+    return os.pread(block.fileno(), end - start, start)
 
 
 def _span(edges: np.ndarray, row: int) -> tuple[int, int]:
@@ -52,20 +77,18 @@ def _span(edges: np.ndarray, row: int) -> tuple[int, int]:
     return int(edges[row]), int(edges[row + 1])
 
 
-def _as_block(group: tuple[str, tuple[int, int], str, int]) -> list[Any]:
-    edges, data = _decode(*group)
-    return [(edges + edges.nbytes).astype("<i8"), data]
-
-
-def _decode(path: str, stamp: tuple[int, int], column: str, group: int) -> tuple[np.ndarray, memoryview]:
+def _decode(group: Group) -> tuple[np.ndarray, memoryview]:
     """[rows + 1]: where each clip lies in the bytes of them all."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    with Path(path).open("rb") as file:
+    with _open(group.file) as file:
         try:
-            reader = pq.ParquetFile(file, metadata=_footer(path, stamp), page_checksum_verification=True)
-            values = reader.read_row_group(group, [column], use_threads=False).flatten().column(column)
+            reader = pq.ParquetFile(
+                file, metadata=_footer(group.file), pre_buffer=False, page_checksum_verification=True
+            )
+            table = reader.read_row_group(group.number, [group.column], use_threads=False)
+            values = table.flatten().column(group.column)
             _, edges, data = values.cast(pa.large_binary()).combine_chunks().buffers()
         except (pa.ArrowException, LookupError, OSError) as error:
             if getattr(error, "errno", None):  # the disk's fault, and not the file's
@@ -77,9 +100,20 @@ def _decode(path: str, stamp: tuple[int, int], column: str, group: int) -> tuple
 _latest_group = lru_cache(maxsize=1)(_decode)
 
 
+def _open(file: File) -> Any:
+    if file.is_remote:
+        return stores.RangeFile(partial(stores.read, file.path), _remote_size(file))
+    return Path(file.path).open("rb")
+
+
 @lru_cache(maxsize=64)
-def _footer(path: str, stamp: tuple[int, int]) -> Any:
+def _remote_size(file: File) -> int:
+    return stores.entry(file.path).size
+
+
+@lru_cache(maxsize=64)
+def _footer(file: File) -> Any:
     import pyarrow.parquet as pq
 
-    with Path(path).open("rb") as file:
-        return pq.read_metadata(file)
+    with _open(file) as opened:
+        return pq.read_metadata(opened)

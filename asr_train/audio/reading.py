@@ -9,14 +9,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import soundfile
 import soxr
 
-from asr_train.audio import parquet_cells
+from asr_train.audio import parquet_cells, pieces
 from asr_train.core.problems import Problem, Reason
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef
 
@@ -99,8 +98,8 @@ def _read_as_stored(ref: AudioRef) -> tuple[np.ndarray, int]:
     with opened(ref) as file:
         sound = _open_with_soundfile(file)
         if sound is None:
-            pieces, (rate, *_) = zip(*_decode_with_pyav(file, ref), strict=True)
-            samples = np.concatenate(pieces)
+            decoded, (rate, *_) = zip(*_decode_with_pyav(file, ref), strict=True)
+            samples = np.concatenate(decoded)
         else:
             with sound:
                 rate = sound.samplerate
@@ -133,21 +132,17 @@ def open_bytes(ref: AudioRef) -> BinaryIO:
         with _ONE_COMMAND_AT_A_TIME:
             return io.BytesIO(_run(ref.path))
     try:
-        if ref.column:
-            return io.BytesIO(parquet_cells.cell(ref))
-        file = Path(ref.path).open("rb", buffering=0)  # noqa: SIM115 - libsndfile shares its position
-        if ref.offset is None:
-            if os.fstat(file.fileno()).st_size:
-                return file
-            file.close()
-            raise AudioError(Reason.EMPTY_AUDIO, f"{ref.place} has 0 bytes")
-        with file:
-            file.seek(ref.offset)
-            return io.BytesIO(file.read(ref.size))
+        file = pieces.open_recording(ref)
+        if isinstance(file, io.BytesIO) or os.fstat(file.fileno()).st_size:
+            return file
     except parquet_cells.DamagedGroup as error:
         raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place} is damaged: {error}") from error
+    except pieces.NotInTar as error:
+        raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place}: {error}") from error
     except OSError as error:
         raise unavailable(ref, error) from error
+    file.close()
+    raise AudioError(Reason.EMPTY_AUDIO, f"{ref.place} has 0 bytes")
 
 
 @contextmanager
@@ -161,7 +156,8 @@ def opened(ref: AudioRef) -> Iterator[BinaryIO]:
 
 def unavailable(ref: AudioRef, error: OSError) -> Unavailable:
     if isinstance(error, FileNotFoundError):
-        return Unavailable(Reason.MISSING_AUDIO, ref.path, ref.path)
+        doubt = ", which may never have been there, as only its manifest was indexed" * ref.is_unmeasured
+        return Unavailable(Reason.MISSING_AUDIO, ref.path + doubt, ref.path)
     return Unavailable(Reason.UNREADABLE_AUDIO, f"{ref.place}: {error.strerror}", ref.path, error.errno in _DISK_FAULTS)
 
 

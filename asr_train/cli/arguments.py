@@ -179,6 +179,7 @@ def _reading(parser: argparse.ArgumentParser) -> None:
         "--columns", type=_named_columns, metavar="ROLE=NAME,...", help="as in text=raw_text,speaker=who"
     )
     group.add_argument("--allow-commands", action="store_true", help="run shell commands that give audio")
+    group.add_argument("--allow-remote", action="store_true", help="fetch the URLs that a manifest's rows name")
 
 
 def _decoding(parser: argparse.ArgumentParser) -> None:

@@ -16,6 +16,7 @@ from asr_train.core.problems import Problem, Reason
 from asr_train.data.corpus import Corpus, by_reason, long_recordings, shared_between, warn_of
 from asr_train.data.inspection import histogram, listen
 from asr_train.data.listing import manifest_lines
+from asr_train.data.manifests.source import Durations
 from asr_train.data.packing import pack_corpus
 from asr_train.data.targets import TextEncoder, target_problems
 
@@ -29,7 +30,8 @@ def check(options: Namespace) -> int:
         from asr_train.models.loading import open_model
 
         model, metadata = open_model(find_model(options.model), options.trust_code, moved=options.weights_from)
-    corpora = [open_corpus(path, options, rebuild=True) for path in dict.fromkeys(options.data)]
+    durations: Durations = "auto" if options.quick else "measured"
+    corpora = [open_corpus(path, options, rebuild=True, durations=durations) for path in dict.fromkeys(options.data)]
     summaries, problems = [], {}
     for corpus in corpora:
         found = list(corpus.index.problems())
@@ -57,7 +59,7 @@ def check(options: Namespace) -> int:
 
 
 def list_utterances(options: Namespace) -> None:
-    corpus = open_corpus(options.data, options)
+    corpus = open_corpus(options.data, options, durations="auto")
     sys.stdout.writelines(manifest_lines(corpus))
     warn_of(corpus.name, [problem for _, problem in corpus.index.problems()], "listed despite ")
 

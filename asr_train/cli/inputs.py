@@ -5,11 +5,16 @@ from argparse import Namespace
 from asr_train.core.files import cache_folder
 from asr_train.data.cache import open_index
 from asr_train.data.corpus import Corpus, whole_corpus
-from asr_train.data.manifests.source import ReadOptions, Use
+from asr_train.data.manifests.source import Durations, ReadOptions, Use
 
 
 def open_corpus(
-    path: str, options: Namespace, rebuild: bool = False, transcripts_beside: bool = True, use: Use | None = None
+    path: str,
+    options: Namespace,
+    rebuild: bool = False,
+    transcripts_beside: bool = True,
+    use: Use | None = None,
+    durations: Durations = "measured",
 ) -> Corpus:
     reading = ReadOptions(
         options.format,
@@ -21,5 +26,7 @@ def open_corpus(
         subset=options.subset,
         split=options.split,
         use=use,
+        allow_remote=options.allow_remote,
+        durations=durations,
     )
     return whole_corpus(path, open_index(path, reading, cache_folder(), rebuild))

@@ -18,12 +18,17 @@ class AudioRef(NamedTuple):
     column: str | None = None  # with the next two, the cell of a Parquet file that holds the clip
     row_group: int = 0
     row: int = 0  # within that group
+    member: str | None = None  # its name in a tar file that was not opened to learn its place
+    remote: int = 0  # if path is a URL that may be read: tells this reading of the data from others in the block cache
+    is_unmeasured: bool = False  # its length was taken from the manifest
 
     @property
     def place(self) -> str:
         """For messages. A command may hold a secret, so it is not shown."""
         if self.column:
             return f"{self.path} (row {self.row} of row group {self.row_group})"
+        if self.member:
+            return f"{self.path} (member {self.member})"
         return "the output of its command" if self.command else self.path
 
     @property
@@ -49,7 +54,7 @@ class Utterance(NamedTuple):
     language: str | None = None
     prompt: str | None = None
     task: str | None = None
-    stated_duration: float | None = None  # what the manifest claims; it is compared with the audio and never relied on
+    stated_duration: float | None = None  # what the manifest claims; it is always compared with the audio
     # The annotations start here. A text or a flag that is appended is read from manifests under its own name, and is
     # indexed, fingerprinted, listed and packed, without a change anywhere else.
     rejected: str | None = None  # a wrong transcript, for DPO

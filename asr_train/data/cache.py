@@ -1,6 +1,5 @@
 """Keeps indexes outside the corpus, which may be read-only, and rebuilds one when its files change."""
 
-import atexit
 import logging
 import shutil
 import tempfile
@@ -21,13 +20,16 @@ from asr_train.core.writing import WriteError, new_folder, replace_text, write_j
 from asr_train.data.index import META, Index, is_in_use
 from asr_train.data.indexing import any_is_usable, build_index
 from asr_train.data.manifests import read_utterances
+from asr_train.data.manifests.remote_path import as_path
 from asr_train.data.manifests.source import ReadOptions, Trail
+from asr_train.data.manifests.store_view import StoreView
 from asr_train.data.outages import Outage
 
 logger = logging.getLogger(__name__)
 
-INDEX_VERSION = 6
+INDEX_VERSION = 7
 MOST_FILES_CHECKED = 10_000
+_MOST_FETCHED_AGAIN = 100  # unusable clips, at each start
 _CURRENT, _VERSION_PREFIX = "current", "version-"
 
 
@@ -42,33 +44,35 @@ def open_index(path: str, options: ReadOptions, cache: Path, rebuild: bool = Fal
         raise UserError(f"Cannot build an index in {cache}: {error.__cause__ or error}. {MOVING_THE_CACHE}") from error
     for level, note in index.meta["notes"]:
         logger.log(level, "%s", note)
-    if index.meta["has_row_groups"]:
-        atexit.unregister(block_cache.clear)
-        atexit.register(block_cache.clear)
+    if index.uses_block_cache:
+        block_cache.folder()  # so that this process empties it, though only its workers may use it
     return index
 
 
 def _current_or_new(path: str, options: ReadOptions, cache: Path, rebuild: bool) -> Index:
-    """Training and evaluation share an index, unless each takes its own split of the data."""
-    root = options.audio_root and str(Path(options.audio_root).absolute())
-    reading = replace(options, audio_root=root, use=None)
-    home = cache / f"index-{derive_seed(INDEX_VERSION, Utterance._fields, Path(path).absolute(), reading):016x}"
-    shared, own = home / _CURRENT, home / f"{_CURRENT}-{options.use}"
+    """Training and evaluation share an index, unless each takes its own split or its own lengths of the data."""
+    view = StoreView()
+    place, root = (each and str(as_path(each, view).absolute()) for each in (path, options.audio_root))
+    reading = replace(
+        options, audio_root=root, use=None, durations="stated" if options.durations == "stated" else "auto"
+    )
+    home = cache / f"index-{derive_seed(INDEX_VERSION, Utterance._fields, place, reading):016x}"
+    shared, own = home / _CURRENT, home / f"{_CURRENT}-{options.use}-{options.durations}"
     home.mkdir(exist_ok=True)
     with locked(home / "lock"):
-        if not rebuild and (index := _current(shared) or _current(own)):
+        if not rebuild and (index := _current(shared, view) or _current(own, view)):
             return index
         logger.debug("Indexing %s", path)
         shared.unlink(missing_ok=True)
         own.unlink(missing_ok=True)
         _remove_unused(home)
         with new_folder(folder := home / f"{_VERSION_PREFIX}{uuid.uuid4().hex[:12]}") as partial:
-            trail = Trail()
-            meta = build_index(read_utterances(path, options, trail), partial, path)
+            trail = Trail(view=view)
+            meta = build_index(read_utterances(path, options, trail), partial, path, options.durations)
             meta |= {"files": trail.files, "notes": trail.notes}
             meta["working_directory"] = str(Path.cwd()) if trail.used_working_directory else None
             write_json(partial / META, meta)
-        replace_text(own if trail.chose_by_use else shared, folder.name)
+        replace_text(own if trail.chose_by_use or meta["is_remote"] else shared, folder.name)
         return Index(folder)
 
 
@@ -100,21 +104,25 @@ def reindexing_after_an_outage(indexes: Iterable[Index]) -> Iterator[None]:
         raise
 
 
-def _current(pointer: Path) -> Index | None:
-    """Checks every manifest, every clip that was unusable and, in a large corpus, an even sample of the others."""
+def _current(pointer: Path, view: StoreView) -> Index | None:
+    """Checks every manifest, every clip that was unusable and, in a large corpus, an even sample of the others.
+
+    Remote audio has no stamps. A change in it is noticed when it is read.
+    """
     try:
         index = Index(pointer.with_name(pointer.read_text()))
     except (UserError, OSError, ValueError):
         return None
     if index.meta["working_directory"] not in (None, str(Path.cwd())):
         return None
-    if any(file_stamp(file) != stamp for file, stamp in index.meta["files"].items()):
+    if any(view.stamp(file) != stamp for file, stamp in index.meta["files"].items()):
         return None
     sample = range(0, len(index), 1 + len(index) // MOST_FILES_CHECKED)
     unusable = np.flatnonzero(index.samples == 0).tolist()
     if any(file_stamp(index[row].audio.path) != index.columns["stamp"][row] for row in (*sample, *unusable)):
         return None
-    return None if any_is_usable(index[row].audio for row in unusable) else index
+    tried = unusable[:_MOST_FETCHED_AGAIN] if index.meta["is_remote"] else unusable
+    return None if any_is_usable(index[row].audio for row in tried) else index
 
 
 def _remove_unused(home: Path) -> None:

@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 from asr_train.audio.augment import AugmentConfig
 from asr_train.core.errors import UserError
 from asr_train.core.schema import Count, Fraction, NonNegative, Positive, Share, Size, Whole, added_setting, up_to
-from asr_train.data.manifests.source import READER_VERSION, ReadOptions, Use
+from asr_train.core.stores import require_readable
+from asr_train.data.manifests.source import READER_VERSION, Durations, ReadOptions, Use
 from asr_train.data.outages import RETRY_SECONDS
 from asr_train.data.parallel import MOST_PROCESSES, loader_workers
 
@@ -51,6 +52,8 @@ class DataConfig:
     audio_root: str | None = None
     channel: Whole | None = None
     allow_commands: bool = False
+    allow_remote: bool = added_setting(False, earlier=False)
+    durations: Durations = added_setting("auto", earlier="auto")
     transcripts_beside: bool = added_setting(True, earlier=False)
     subset: str | None = added_setting(None, earlier=None)
     columns: dict[str, str] | None = added_setting(None, earlier=None)
@@ -60,6 +63,9 @@ class DataConfig:
     augment: AugmentConfig = field(default_factory=AugmentConfig)
 
     def __post_init__(self) -> None:
+        for corpus in (*self._entries("train"), *self._entries("valid")):
+            for path in (corpus.path, corpus.audio_root, self.audio_root):
+                require_readable(path)  # before a secret in it could be saved
         if self.valid and self.valid_share:
             raise UserError("data.valid and data.valid_share both give a validation set. Set data.valid_share=0.")
         if self.temperature != 1 and any(corpus.weight for corpus in self.corpora("train").values()):
@@ -74,9 +80,7 @@ class DataConfig:
 
     def corpora(self, split: Literal["train", "valid"]) -> dict[str, CorpusConfig]:
         """The corpora by name. The default name is the file's, with enough of its path to make it unique."""
-        given = self.train if split == "train" else self.valid
-        listed = given if isinstance(given, list) else [given] if given else []
-        entries = [CorpusConfig(entry) if isinstance(entry, str) else entry for entry in listed]
+        entries = self._entries(split)
         paths = [Path(entry.path).absolute() for entry in entries]
         for depth in range(1, 6):
             names = [
@@ -106,4 +110,11 @@ class DataConfig:
             split=corpus.split,
             use=use,
             version=self.reader_version,
+            allow_remote=self.allow_remote,
+            durations=self.durations if use == "train" else "measured",
         )
+
+    def _entries(self, split: Literal["train", "valid"]) -> list[CorpusConfig]:
+        given = self.train if split == "train" else self.valid
+        listed = given if isinstance(given, list) else [given] if given else []
+        return [CorpusConfig(entry) if isinstance(entry, str) else entry for entry in listed]

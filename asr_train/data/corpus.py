@@ -82,6 +82,12 @@ def open_corpora(
         ]
         if not valid:
             raise UserError("data.valid_share holds out no utterance that has a transcript. Name a set in data.valid.")
+        for corpus in (each for each in valid if each.index.meta["is_remote"] and each.index.meta["is_read_in_groups"]):
+            logger.warning(
+                "Each validation fetches whole row groups or tar files for the few clips that are held out of %s. "
+                "A set of its own in data.valid is much faster.",
+                corpus.name,
+            )
         train = [replace(corpus, chosen=~mask) for corpus, mask in zip(train, held, strict=True)]
     return train, [_bounded(corpus, config.max_valid_hours) for corpus in valid]
 

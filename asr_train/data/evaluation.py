@@ -19,7 +19,7 @@ from asr_train.data.requests import Clip, MicroBatchSpec, StepRequest, Topology
 from asr_train.data.targets import ClipRules, TextEncoder
 
 DEFAULT_BATCH_SECONDS = 120.0
-_POOL_OF_PARQUET_ROWS = 8192  # are sorted by length at a time, so that their row groups fit in the cache
+_POOL_OF_CACHED_ROWS = 8192  # are sorted by length at a time, so that what is fetched for them fits in the cache
 
 
 class Batching(NamedTuple):
@@ -60,7 +60,7 @@ def corpus_batches(
     if text_encoder:
         targets = text_encoder.targets(index)[usable]
         trainable[usable] = rules.fits(lengths, targets["tokens"], targets["repeats"])
-    costs, pool = rules.cost(lengths), _POOL_OF_PARQUET_ROWS if index.meta["has_row_groups"] else len(index)
+    costs, pool = rules.cost(lengths), _POOL_OF_CACHED_ROWS if index.uses_block_cache else len(index)
     batches = [
         usable[start + each]
         for start in range(0, len(usable), pool)

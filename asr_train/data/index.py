@@ -16,15 +16,16 @@ from asr_train.core.utterance import AudioRef, Utterance
 
 COLUMNS = {
     "end": np.int64,  # the offset at which the row ends in the records file
-    "samples": np.uint32,  # as measured, at 16 kHz; 0 if the audio is unusable
+    "samples": np.uint32,  # as measured or stated, at 16 kHz; 0 if the audio is unusable
     "shard": np.uint32,  # a hash of the name of the file that holds many clips; 0 for a file of its own
     "id": np.int64,  # this and the following are hashes
     "speaker": np.int64,  # 0 if unknown
-    "content": np.int64,  # of the audio, wherever it lies
+    "content": np.int64,  # of the audio, wherever it lies; 0 if it was not read
     "label": np.int64,  # of the transcripts, language, prompt and task
     "stamp": np.int64,  # of the audio file's size and time
     "kind": np.uint32,  # of the language, the task and whether a model wrote the text, which one window cannot mix
     "gap": np.int32,  # samples since the end of the row before, or -1 if it is not an earlier segment of this audio
+    "block": np.int64,  # see `pieces.block_id`
 }
 RECORDS, PROBLEMS, META = "records.jsonl", "problems.jsonl", "meta.json"
 
@@ -85,6 +86,10 @@ class Index:
     def __iter__(self) -> Iterator[Utterance]:
         with (self.folder / RECORDS).open("rb") as records:
             yield from map(_decode_record, records)
+
+    @property
+    def uses_block_cache(self) -> bool:
+        return bool(self.meta["is_read_in_groups"] or self.meta["is_remote"])
 
     def problems(self) -> Iterator[tuple[int, Problem]]:
         """What indexing found, each with its row."""

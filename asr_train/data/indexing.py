@@ -16,7 +16,9 @@ import numpy as np
 from tqdm import tqdm
 
 from asr_train.audio import parquet_cells, reading
-from asr_train.audio.faults import ruling_out_the_disk
+from asr_train.audio.faults import DURATION_TOLERANCE, ruling_out_the_disk
+from asr_train.audio.pieces import block_id
+from asr_train.audio.prefetch import in_one_pass
 from asr_train.core.errors import UserError
 from asr_train.core.files import file_stamp
 from asr_train.core.problems import Problem, Reason
@@ -25,13 +27,13 @@ from asr_train.core.terminal import shows_progress
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
 from asr_train.core.writing import write_json
 from asr_train.data.index import COLUMNS, META, PROBLEMS, RECORDS, Index, encode_record, fingerprint_of
+from asr_train.data.manifests.source import Durations
 from asr_train.data.outages import Patience
 from asr_train.data.parallel import map_chunks
 
 logger = logging.getLogger(__name__)
 
 SHORTEST_SAMPLES = 400  # one frame of features
-DURATION_TOLERANCE = 0.1  # seconds
 MOST_CHARACTERS_PER_SECOND = 40  # fast speech has about 25
 
 _PARQUET_SHARD_BYTES = 1 << 27
@@ -40,16 +42,19 @@ _REQUOTED = re.compile(r'"[^"]*+(?:""[^"]*+)+"')
 _Measured = tuple[bytes, np.ndarray, list[tuple[int, Problem]]]
 
 
-def build_index(utterances: Iterable[Utterance], folder: Path, name: str) -> dict[str, Any]:
+def build_index(
+    utterances: Iterable[Utterance], folder: Path, name: str, durations: Durations = "measured"
+) -> dict[str, Any]:
     """Writes the index's files into `folder`, and returns its metadata."""
     _inspect_file.cache_clear()
     count, written, reported = 0, 0, time.monotonic()
-    languages, tasks, columns = set(), set(), set()
+    languages, tasks, in_groups, in_stores = set(), set(), set(), set()
 
     def noting_labels(utterance: Utterance) -> Utterance:
         languages.add(utterance.language)
         tasks.add(utterance.task)
-        columns.add(utterance.audio.column)
+        in_groups.add(bool(utterance.audio.column or utterance.audio.member))
+        in_stores.add(bool(utterance.audio.remote))
         return utterance
 
     with ExitStack() as stack:
@@ -59,7 +64,8 @@ def build_index(utterances: Iterable[Utterance], folder: Path, name: str) -> dic
         bar = stack.enter_context(
             tqdm(desc=f"Indexing {Path(name).name}", unit=" utterances", disable=not shows_progress(), delay=1)
         )
-        for chunk, values, found in map_chunks(_measure, _with_gaps(map(noting_labels, utterances)), 512):
+        measure = partial(_measure, durations)
+        for chunk, values, found in map_chunks(measure, _with_gaps(map(noting_labels, utterances)), 512):
             values[:, 0] = written + values[:, 0].cumsum()
             written += records.write(chunk)
             for file, kind, column in zip(files, COLUMNS.values(), values.T, strict=True):
@@ -77,7 +83,8 @@ def build_index(utterances: Iterable[Utterance], folder: Path, name: str) -> dic
     with (folder / PROBLEMS).open("a") as problems:
         _note(problems, ((row, Problem(index[row].id, Reason.DUPLICATE_ID)) for row in _repeats(index.columns["id"])))
     labels = {"languages": sorted(languages, key=str), "tasks": sorted(tasks, key=str)}
-    return {"fingerprint": fingerprint_of(index.columns), **labels, "has_row_groups": any(columns)}
+    places = {"is_read_in_groups": any(in_groups), "is_remote": any(in_stores)}
+    return {"fingerprint": fingerprint_of(index.columns), **labels, **places}
 
 
 @parquet_cells.in_order()
@@ -116,12 +123,16 @@ def _with_gaps(utterances: Iterable[Utterance]) -> Iterator[tuple[Utterance, int
 
 
 @parquet_cells.in_order()
-def _measure(utterances: list[tuple[Utterance, int]]) -> _Measured:
+def _measure(durations: Durations, utterances: list[tuple[Utterance, int]]) -> _Measured:
     records, values, problems = [], [], []
-    for row, (utterance, gap) in enumerate(utterances):
+    rows = ((utterance, gap, _stated_samples(utterance, durations)) for utterance, gap in utterances)
+    for row, (utterance, gap, stated) in enumerate(in_one_pass(rows, lambda each: None if each[2] else each[0].audio)):
         audio, stamp = utterance.audio, file_stamp(utterance.audio.path)  # first, so that a later change shows
         try:
-            samples, content = _measure_patiently(audio)
+            if stated:
+                samples, content, utterance = stated, 0, utterance._replace(audio=audio._replace(is_unmeasured=True))
+            else:
+                samples, content = Patience().through_disk_faults(partial(_measure_clip, audio))
         except reading.AudioError as error:
             samples = content = 0
             problems.append((row, error.as_problem(utterance.id)))
@@ -138,6 +149,7 @@ def _measure(utterances: list[tuple[Utterance, int]]) -> _Measured:
             stamp,
             zlib.crc32(ascii((utterance.language, utterance.task, utterance.model_labelled)).encode()),
             gap,
+            block_id(audio),
         ))  # fmt: skip
     return b"".join(records), np.array(values, np.int64), problems
 
@@ -159,20 +171,12 @@ def _label_hash(utterance: Utterance) -> int:
     return derive_seed(*labels)
 
 
-def _measure_patiently(audio: AudioRef) -> tuple[int, int]:
-    """A file that is missing or forbidden is a fact about the data. A failing disk is not, so it is waited for."""
-
-    def measure() -> tuple[int, int] | reading.AudioError:
-        try:
-            return _measure_clip(audio)
-        except reading.Unavailable as error:
-            if error.is_disk_fault:
-                raise
-            return error
-
-    if isinstance(measured := Patience().until_available(measure), reading.AudioError):
-        raise measured
-    return measured
+def _stated_samples(utterance: Utterance, durations: Durations) -> int:
+    """0 if the audio is to be measured."""
+    if durations == "measured" or (durations == "auto" and not utterance.audio.remote):
+        return 0
+    samples = round((utterance.audio.duration or utterance.stated_duration or 0) * SAMPLE_RATE)
+    return samples if SHORTEST_SAMPLES <= samples < 2**31 else 0
 
 
 def _measure_clip(audio: AudioRef) -> tuple[int, int]:

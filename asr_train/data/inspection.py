@@ -1,6 +1,7 @@
 """The checks that must decode all audio, which is too slow for the start of every run."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -8,10 +9,12 @@ from tqdm import tqdm
 
 from asr_train.audio import parquet_cells
 from asr_train.audio.levels import SILENT_PEAK
+from asr_train.audio.prefetch import in_one_pass
 from asr_train.audio.reading import AudioError, read
 from asr_train.core.problems import Problem, Reason
 from asr_train.core.utterance import SAMPLE_RATE, Utterance
 from asr_train.data.index import Index
+from asr_train.data.outages import Patience
 from asr_train.data.parallel import map_chunks
 
 CLIPPED_LEVEL, CLIPPED_SHARE = 0.999, 0.001
@@ -27,9 +30,9 @@ def listen(index: Index) -> Iterator[tuple[int, Problem]]:
 @parquet_cells.in_order()
 def _listen(clips: list[tuple[int, Utterance]]) -> list[tuple[int, Problem]]:
     problems = []
-    for row, utterance in clips:
+    for row, utterance in in_one_pass(clips, lambda each: each[1].audio):
         try:
-            levels = np.abs(read(utterance.audio)[0])
+            levels = np.abs(Patience().through_disk_faults(partial(read, utterance.audio))[0])
         except AudioError as error:
             problems.append((row, error.as_problem(utterance.id)))
             continue

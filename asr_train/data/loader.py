@@ -5,7 +5,7 @@ Workers are sent the rows themselves and never touch the index, so their memory 
 
 from collections.abc import Container, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import repeat
 
@@ -15,6 +15,8 @@ import torch
 from asr_train.audio import reading
 from asr_train.audio.augment import Augmenter
 from asr_train.audio.faults import load_measured
+from asr_train.audio.pieces import Piece, block_id, piece_of
+from asr_train.audio.prefetch import prefetched
 from asr_train.core.batch import Batch, Row
 from asr_train.core.problems import Problem
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef
@@ -139,6 +141,7 @@ def loading(
         return pinned(waiting.until_available(partial(reader.read, request, waiting.gone)))
 
     with ExitStack() as stack:
+        requests = stack.enter_context(closing(prefetched(requests, _pieces_of, waiting.while_waiting)))
         results: Iterator[tuple[StepRequest, StepBatch | None]] = zip(requests, repeat(None))
         if workers:
             work = _Reader(augmenter, keep_bytes / workers).read_in_worker
@@ -146,6 +149,10 @@ def loading(
             stack.callback(pool.close)
             results = pool.map(requests)
         yield (loaded or read_here(request) for request, loaded in results)
+
+
+def _pieces_of(request: StepRequest) -> Iterator[Piece | None]:
+    return (piece_of(ref, block_id(ref) in request.blocks) for ref in request.audio)
 
 
 def _pinned(gpu: int, loaded: StepBatch) -> StepBatch:

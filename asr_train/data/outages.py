@@ -28,6 +28,7 @@ class Patience:
     skips_missing: bool = False  # whether audio that does not come back is given up, rather than the work
     gone: set[str] = field(default_factory=set)  # the paths that are given up, and so are not waited for
     while_waiting: Callable[[], None] = lambda: None  # is called four times a second, and may raise to break off
+    subject: str = "audio that was there before"
 
     def until_available(self, read: Callable[[], T]) -> T:
         """Calls `read` until it raises no `Unavailable`, or one for a path that is gone."""
@@ -42,10 +43,10 @@ class Patience:
                     self._give_up(error)
                     continue
                 if not waited:
-                    logger.warning("Waiting for up to %g s for audio that was there before (%s).", self.seconds, error)
+                    logger.warning("Waiting for up to %g s for %s (%s).", self.seconds, self.subject, error)
             else:
                 if 0 < waited < self.seconds:
-                    logger.warning("The audio is back after %.0f s.", waited)
+                    logger.warning("Reading works again after %.0f s.", waited)
                 return result
             until, pause = min(waited + pause, self.seconds), min(2 * pause, _LONGEST_PAUSE)
             while waited < until:  # sleeps are counted, not the clock, which runs on while a job is suspended
@@ -53,10 +54,25 @@ class Patience:
                 time.sleep(_FIRST_PAUSE)
                 waited += _FIRST_PAUSE
 
+    def through_disk_faults(self, read: Callable[[], T]) -> T:
+        """A file that is missing or forbidden is a fact about the data. A failing disk is not, so it is waited for."""
+
+        def attempt() -> T | Unavailable:
+            try:
+                return read()
+            except Unavailable as error:
+                if error.is_disk_fault:
+                    raise
+                return error
+
+        if isinstance(result := self.until_available(attempt), Unavailable):
+            raise result
+        return result
+
     def _give_up(self, error: Unavailable) -> None:
         if not self.skips_missing:
             raise Outage(
-                f"Audio that was there before has not come back in {self.seconds:g} s ({error}). {self.remedy}."
+                f"{self.subject.capitalize()} has not come back in {self.seconds:g} s ({error}). {self.remedy}."
             ) from error
         logger.warning("data.skip_missing=true, so the run goes on without it: %s.", error)
         self.gone.add(error.path)

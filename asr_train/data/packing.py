@@ -12,6 +12,7 @@ import soundfile
 from tqdm import tqdm
 
 from asr_train.audio import reading
+from asr_train.audio.prefetch import in_one_pass
 from asr_train.core.errors import UserError
 from asr_train.core.seeds import permutation
 from asr_train.core.utterance import ANNOTATIONS, SAMPLE_RATE, AudioRef, Utterance
@@ -19,6 +20,7 @@ from asr_train.core.writing import new_folder
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
 from asr_train.data.manifests.native import PACK_INDEX, as_row
+from asr_train.data.outages import Patience
 from asr_train.data.parallel import map_chunks
 from asr_train.data.plan import Pool, shuffled_by_shard
 
@@ -51,11 +53,12 @@ def pack_corpus(corpus: Corpus, out: Path, shard_size: int) -> int:
 
 
 def _turns(corpus: Corpus) -> np.ndarray:
-    """A random number for each row. Parquet is read in the order of an epoch, which its cache is made for."""
+    """A random number for each row. What needs the block cache is read as in an epoch, which the cache is made for."""
     index = corpus.index
-    if not index.meta["has_row_groups"]:
+    if not index.uses_block_cache:
         return permutation(0, len(corpus))
-    pool = Pool(corpus.rows, index.samples, index.columns["shard"], len(corpus))
+    shards = np.where(index.columns["shard"], index.columns["shard"], index.columns["block"])
+    pool = Pool(corpus.rows, index.samples, shards, len(corpus))
     return np.argsort(shuffled_by_shard(pool, 0, DataConfig.shard_window))
 
 
@@ -76,11 +79,11 @@ def _write_shard(folder: Path, jobs: list[tuple[int, list[Utterance]]]) -> list[
             tar.addfile(member, io.BytesIO(data))
             return offset, len(data)
 
-        for utterance in utterances:
+        for utterance in in_one_pass(utterances, lambda each: each.audio):
             # WebDataset's key ends at the first dot and WeNet's at the last, and a slash would be a folder.
             key = re.sub(r"[%./\\\x00-\x1f]", lambda found: f"%{ord(found[0]):02X}", utterance.id)
             try:
-                suffix, audio = _encoded(utterance.audio)
+                suffix, audio = Patience().through_disk_faults(partial(_encoded, utterance.audio))
             except (reading.AudioError, OSError) as error:
                 raise UserError(f"Cannot pack {utterance.id}: {error}. Mend or remove it.") from error
             if utterance.text is not None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from asr_train.core.batch import Batch, Row
 from asr_train.core.problems import Problem
+from asr_train.core.utterance import AudioRef
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Topology:
     rank: int = 0
     processes: int = 1
     accumulation: int = 1
+    nodes: tuple[int, ...] = ()  # each rank's, counted from 0, if several nodes share the fetching of remote audio
 
     @property
     def micro_batches(self) -> int:
@@ -47,6 +49,13 @@ class StepRequest:
     skipped: list[Problem] = field(default_factory=list)  # clips of the plan that the model cannot take
     step: int = 0
     ends_epoch: bool = False
+    blocks: frozenset[int] = frozenset()  # the remote ones to fetch whole, as this node will read most of their clips
+
+    @property
+    def audio(self) -> list[AudioRef]:
+        return [
+            piece.row.utterance.audio for spec in self.micro_batches for clip in spec.clips for piece in clip.pieces
+        ]
 
 
 @dataclass(frozen=True)

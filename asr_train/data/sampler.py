@@ -1,17 +1,19 @@
 """Turns the plan of each epoch into what one rank must load for each training step."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import count
+from itertools import count, product
 
 import numpy as np
 
+from asr_train.audio.pieces import block_id
 from asr_train.core.batch import Row
 from asr_train.core.problems import Problem
 from asr_train.core.seeds import derive_seed
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
+from asr_train.data.node_shares import Owners
 from asr_train.data.partition import partition
 from asr_train.data.plan import Plan, PlanSettings, Pool, mixing_shares, plan_epoch, quotas
 from asr_train.data.requests import Clip, MicroBatchSpec, StepRequest, Topology
@@ -55,6 +57,7 @@ class Sampler:
         ]
         settings = self.settings
         self.plan = lru_cache(maxsize=1)(lambda epoch: plan_epoch(pools, settings, epoch))
+        self._owners: dict[tuple[int, tuple[int, ...]], Owners] = {}  # of the latest epoch
 
     def steps_in(self, epochs: int) -> int:
         """Epochs differ by a few steps, so each is planned and counted.
@@ -75,7 +78,7 @@ class Sampler:
         """`number` counts within the epoch, and `step` within the run."""
         plan = self.plan(epoch)
         draws, seeds = plan.step(number)
-        parts = partition(self._costs(draws), topology.micro_batches)
+        parts = self._partition(epoch, draws, topology)
         specs = []
         skipped: list[Problem] = []
         for part in range(topology.rank, len(parts), topology.processes):
@@ -84,7 +87,21 @@ class Sampler:
             skipped += [each for each in found if isinstance(each, Problem)]
             clips = [each for each in found if isinstance(each, Clip)]
             specs.append(MicroBatchSpec(clips, derive_seed(self.settings.seed, "micro-batch", step, part)))
-        return StepRequest(specs, skipped, step, ends_epoch=number + 1 == len(plan))
+        request = StepRequest(specs, skipped, step, ends_epoch=number + 1 == len(plan))
+        blocks = np.array([block_id(ref) for ref in request.audio if ref.remote], np.int64)
+        if topology.nodes:
+            blocks = blocks[self._owners_in(epoch, topology).of(blocks) == topology.nodes[topology.rank]]
+        return replace(request, blocks=frozenset(blocks.tolist()))
+
+    def imbalance(self, topology: Topology) -> float:
+        """How many times its share the busiest node has to do in a step, over a sample of the first epoch."""
+        plan, nodes, busiest, even = self.plan(0), np.array(topology.nodes * topology.accumulation), 0.0, 0.0
+        for draws in (plan.step(number)[0] for number in range(0, len(plan), 1 + len(plan) // 50)):
+            costs = self._costs(draws)
+            loads = [costs[part].sum() for part in self._partition(0, draws, topology)]
+            busiest += (np.bincount(nodes, loads) / np.bincount(nodes)).max()
+            even += np.mean(loads)
+        return busiest / even
 
     def typical(self, topology: Topology) -> StepRequest:
         """The first epoch's step with the median number of clips, as step 0."""
@@ -98,8 +115,9 @@ class Sampler:
         peaks = np.maximum.reduceat(self._costs(plan.draws), starts)[starts.searchsorted(plan.bounds[:, 0])]
         padded = peaks * (plan.bounds[:, 1] - plan.bounds[:, 0])
         candidates = {*np.argsort(padded)[-16:].tolist(), int(peaks.argmax())}
-        all_on_one_rank = Topology(accumulation=topology.micro_batches)
-        specs = [spec for n in sorted(candidates) for spec in self.request(epoch, n, 0, all_on_one_rank).micro_batches]
+        ranks = [replace(topology, rank=rank) for rank in range(topology.processes)] if topology.nodes else []
+        requests = product(sorted(candidates), ranks or [Topology(accumulation=topology.micro_batches)])
+        specs = [spec for number, each in requests for spec in self.request(epoch, number, 0, each).micro_batches]
 
         def peak(spec: MicroBatchSpec) -> int:
             samples = np.array([clip.row.samples for clip in spec.clips], np.int64)
@@ -107,6 +125,26 @@ class Sampler:
             return int(self.rules.training_cost(samples, tokens).max(initial=0))
 
         return StepRequest([max(specs, key=lambda spec: peak(spec) * len(spec.clips)), max(specs, key=peak)])
+
+    def _partition(self, epoch: int, draws: np.ndarray, topology: Topology) -> list[np.ndarray]:
+        if not topology.nodes:
+            return partition(self._costs(draws), topology.micro_batches)
+        blocks = self._blocks(self._first_utterances(self.plan(epoch), draws))
+        return self._owners_in(epoch, topology).partition(self._costs(draws), blocks, topology)
+
+    def _owners_in(self, epoch: int, topology: Topology) -> Owners:
+        if (key := (epoch, topology.nodes)) not in self._owners:
+            plan = self.plan(epoch)
+            blocks = self._blocks(self._first_utterances(plan, plan.draws))
+            self._owners = {key: Owners(blocks, plan.draws["samples"], topology.nodes)}
+        return self._owners[key]
+
+    def _first_utterances(self, plan: Plan, draws: np.ndarray) -> np.ndarray:
+        """The corpus and row that each draw starts with."""
+        return draws
+
+    def _blocks(self, draws: np.ndarray) -> np.ndarray:
+        return _by_corpus(draws, [corpus.index.columns["block"] for corpus in self.corpora])
 
     def _clip(self, plan: Plan, draw: np.void, seed: int) -> Clip | Problem:
         if problem := self._misfit(draw):
@@ -125,8 +163,14 @@ class Sampler:
         return misfit(self.corpora[corpus].index[row].id, target["tokens"][0], samples, self.settings.speeds[speed])
 
     def _costs(self, draws: np.ndarray) -> np.ndarray:
-        tokens = np.zeros(len(draws), np.int64)
-        for corpus, targets in enumerate(self.targets):
-            own = draws["corpus"] == corpus
-            tokens[own] = targets["tokens"][draws["row"][own]]
+        tokens = _by_corpus(draws, [targets["tokens"] for targets in self.targets])
         return self.rules.training_cost(draws["samples"].astype(np.int64), tokens)
+
+
+def _by_corpus(draws: np.ndarray, columns: Sequence[np.ndarray]) -> np.ndarray:
+    """[draws]: each one's value in its own corpus's column."""
+    values = np.zeros(len(draws), np.int64)
+    for corpus, column in enumerate(columns):
+        own = draws["corpus"] == corpus
+        values[own] = column[draws["row"][own]]
+    return values

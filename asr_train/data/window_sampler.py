@@ -137,6 +137,10 @@ class WindowSampler(Sampler):
                 return
             yield from reversed(range(int(part["row"]), int(part["row"]) + int(part["count"])))
 
+    def _first_utterances(self, plan: Plan, draws: np.ndarray) -> np.ndarray:
+        assert isinstance(plan, WindowPlan)
+        return np.asarray(plan.parts[draws["first"]])
+
     def _costs(self, draws: np.ndarray) -> np.ndarray:
         return self.rules.training_cost(draws["samples"].astype(np.int64), draws["tokens"].astype(np.int64))
 

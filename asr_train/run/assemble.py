@@ -2,6 +2,7 @@
 
 import logging
 import math
+import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from asr_train.audio import block_cache
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.resume import set_aside_later
 from asr_train.checkpoint.states import Stateful, TensorState, restore_states
@@ -21,7 +23,8 @@ from asr_train.data.evaluation import Batching
 from asr_train.data.listing import manifest_lines
 from asr_train.data.loader import loading
 from asr_train.data.parallel import usable_cores
-from asr_train.data.requests import StepBatch, Topology
+from asr_train.data.requests import StepBatch, StepRequest, Topology
+from asr_train.data.sampler import Position
 from asr_train.engine.base import Engine
 from asr_train.engine.states import OptimizerTensors, WeightTensors
 from asr_train.engine.trackers import start_trackers
@@ -50,6 +53,7 @@ from asr_train.training.watchdog import Watchdog
 logger = logging.getLogger(__name__)
 
 _MOST_IDLE = 0.05  # the share of micro-batches that may be empty without a warning
+_MOST_IMBALANCE = 1.3
 
 
 class Assembled(NamedTuple):
@@ -104,6 +108,7 @@ def assemble(
         _make_way(job, checkpoint, progress)
     _log_engine(config, engine, topology, workers, bool(run.valid))
     _warn_of_idle_ranks(config, run, topology)
+    _warn_of_uneven_nodes(config, run, topology)
 
     schedule = Schedule(config.schedule, config.optim.lr, pace.total_steps)
     _log_pace(pace, schedule, bool(run.valid))
@@ -148,18 +153,39 @@ def assemble(
         evidence=evidence,
         advice=advice,
     )
-    requests = run.sampler.requests(replace(progress.position), topology)
+    start = replace(progress.position)
+    requests = _within_limits(run.sampler.requests(start, topology), config, start)
     steps = loading(requests, workers, run.augmenter, on_gpu, config.data.keep_audio_mb * 1e6, run.patience)
     return Assembled(trainer, stack.enter_context(steps), disk)
 
 
 def _topology(config: RunConfig, run: Prepared, engine: Engine) -> Topology:
-    topology, accumulation = Topology(engine.ranks.rank, engine.ranks.count), config.train.accum_grad
+    topology = Topology(engine.ranks.rank, engine.ranks.count, nodes=_nodes(run, engine))
+    accumulation = config.train.accum_grad
     if accumulation == "auto":
         untouched = run.objective.state_dict()
         accumulation = choose_accumulation(engine, run.objective, run.sampler, topology, run.patience)
         run.objective.load_state_dict(untouched)  # what the probe has sampled belongs to no step
     return replace(topology, accumulation=accumulation)
+
+
+def _nodes(run: Prepared, engine: Engine) -> tuple[int, ...]:
+    """Ranks are on one node if they share a cache of audio."""
+    if not any(corpus.index.meta["is_remote"] for corpus in run.sampler.corpora):
+        return ()
+    caches = engine.ranks.gather((socket.gethostname(), str(block_cache.folder())))
+    distinct = list(dict.fromkeys(caches))
+    return tuple(map(distinct.index, caches)) if len(distinct) > 1 else ()
+
+
+def _within_limits(requests: Iterator[StepRequest], config: RunConfig, start: Position) -> Iterator[StepRequest]:
+    """So that no audio is fetched for steps that will not be taken."""
+    epoch = start.epoch
+    for request in requests:
+        if request.step > (config.train.max_steps or math.inf) or epoch >= (config.train.epoch_limit or math.inf):
+            return
+        epoch += request.ends_epoch
+        yield request
 
 
 def _go_on_from(checkpoint: Path, folder: Path, progress: Progress, scores: ValidationScores) -> None:
@@ -252,4 +278,14 @@ def _warn_of_idle_ranks(config: RunConfig, run: Prepared, topology: Topology) ->
             parts,
             100 * idle,
             enough,
+        )
+
+
+def _warn_of_uneven_nodes(config: RunConfig, run: Prepared, topology: Topology) -> None:
+    if topology.nodes and (imbalance := run.sampler.imbalance(topology)) > _MOST_IMBALANCE:
+        logger.warning(
+            "Each of the %d nodes fetches its own share of the audio, and in a step the busiest has %.1f times its "
+            "share of the work. Steps with more clips would even that out in a new run, as may a data.shard_window "
+            "above %d.",
+            *(len(set(topology.nodes)), imbalance, config.data.shard_window),
         )

@@ -7,6 +7,7 @@ from typing import Any
 from asr_train.checkpoint.config import CheckpointConfig, InitConfig
 from asr_train.core.errors import UserError, suggest
 from asr_train.core.schema import Whole, build
+from asr_train.core.stores import is_url
 from asr_train.data.config import DataConfig
 from asr_train.data.manifests import FORMATS
 from asr_train.data.manifests.patterns import data_files
@@ -78,7 +79,7 @@ def check_run(config: RunConfig) -> None:
         "tokenizer.path": config.tokenizer.path,
         "decoding.lm": config.decoding.lm,
         "deepspeed.config": config.deepspeed.config,
-        "data.audio_root": data.audio_root,
+        "data.audio_root": None if is_url(data.audio_root or "") else data.audio_root,
         "data.augment.noise_dir": data.augment.noise_dir,
         "data.augment.reverb_dir": data.augment.reverb_dir,
         "resume": None if config.resume in ("auto", "never") else config.resume,

@@ -13,6 +13,7 @@ from asr_train.core.errors import UserError
 from asr_train.core.files import is_blanked, read_json
 from asr_train.core.run_files import CHECKPOINTS, COMMAND, CONFIG, saved_steps
 from asr_train.core.schema import build
+from asr_train.core.stores import is_url
 from asr_train.core.writing import replace_text, write_json
 from asr_train.data.config import DataConfig
 from asr_train.data.manifests.patterns import exists
@@ -115,7 +116,7 @@ def _has_training_data(project: Path, stored: dict[str, Any]) -> bool:
         corpora = build(DataConfig, {"train": stored["data"]["train"]}).corpora("train")
     except (UserError, KeyError, TypeError):  # checking the whole config will name the mistake
         return False
-    return all(exists(project / corpus.path) for corpus in corpora.values())
+    return all(is_url(corpus.path) or exists(project / corpus.path) for corpus in corpora.values())
 
 
 def write_run_files(run: Path, config: RunConfig, record: CommandRecord) -> None:

@@ -53,7 +53,7 @@ def test_the_cache_stays_within_its_bound_and_each_clip_is_its_own(tmp_path, lar
     assert 1e6 < max(sizes) <= 2e6
     with ThreadPoolExecutor(4) as pool:
         np.testing.assert_array_equal(list(pool.map(load, [utterances[row].audio for row in order])), clips[order])
-    block_cache.clear()
+    block_cache.leave()
     assert not list(tmp_path.rglob("*.block"))
 
 
@@ -62,6 +62,7 @@ def test_training_resumes_exactly_with_workers_and_leaves_no_copy(tmp_path, larg
     path, _ = large
     command("check", path)
     assert not list(tmp_path.rglob("*.block"))
+    block_cache.leave()
     whole = Run(tmp_path / "whole", path, "train.max_steps=12").train()
     resumed = whole.again(tmp_path / "resumed").train("train.max_steps=5")
     assert_identical(resumed.train("data.num_workers=2"), whole)

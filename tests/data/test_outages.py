@@ -73,7 +73,7 @@ def test_ranks_that_wait_for_one_anothers_audio_are_not_hung(run, tmp_path):
     reference = run.again(tmp_path / "reference").train(processes=2)
     clip = read_rows(tmp_path / "train.jsonl")[0]["audio"]
     assert_identical(run.train(processes=2, fault="shell:1:0", shell=away_for(10, clip)), reference)
-    assert "The audio is back" in run.last.err
+    assert "Reading works again" in run.last.err
 
 
 @pytest.mark.parametrize(("name", "saved"), [("train", 3), ("valid", 4), ("noise", 3)])
@@ -170,7 +170,7 @@ def test_indexing_and_evaluating_wait_too(run, trained):
     arguments = ["transcribe", str(trained.folder), "valid.jsonl"]
     while_indexing, while_decoding = (Job(command_on_a_disk_that_stutters, arguments).wait() for _ in range(2))
     for outcome in (while_indexing, while_decoding):
-        assert "The audio is back" in outcome.succeeded().err
+        assert "Reading works again" in outcome.succeeded().err
         assert outcome.out == command(*arguments).out
 
 

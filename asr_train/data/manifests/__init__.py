@@ -6,6 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 from asr_train.core.errors import UserError, suggest
+from asr_train.core.stores import has_folders
 from asr_train.core.utterance import Utterance
 from asr_train.data.manifests import (
     arrow_tables,
@@ -77,14 +78,18 @@ class UnknownFormat(UserError):
 
 
 def read_utterances(path: str, options: ReadOptions, trail: Trail | None = None) -> Iterator[Utterance]:
-    paths, trail = [each.absolute() for each in data_files(path)], trail or Trail()
-    if options.audio_root and not Path(options.audio_root).is_dir():
+    trail = trail or Trail()
+    paths = [each.absolute() for each in data_files(path, trail.view)]
+    first = Source(paths[0], options, trail)
+    if first.root and has_folders(str(first.root)) and not first.root.is_dir():
         raise UserError(f"The audio root {options.audio_root} is not a folder.")
     if options.format not in (None, *FORMATS):
         raise UserError(f"Unknown data format '{options.format}'. {suggest(str(options.format), FORMATS)}")
-    for number, utterance in enumerate(_read_all(Source(paths[0], options, trail), paths)):
+    for number, utterance in enumerate(_read_all(first, paths)):
         if not number:
             _require_options_used(path, options, trail)
+        if (audio := first.reachable(utterance.audio)) is not utterance.audio:
+            utterance = utterance._replace(audio=audio)
         if options.channel is not None and utterance.audio.channel is None:
             utterance = utterance._replace(audio=utterance.audio._replace(channel=options.channel))
         yield utterance
@@ -144,10 +149,10 @@ def _has_other_columns(source: Source, name: str) -> bool:
 
 def _read_listed(source: Source) -> Iterator[Utterance]:
     """A text file that names a manifest or a tar shard on each line, as FunASR and WeNet use."""
-    beside_the_list = Source(source.path, ReadOptions(), source.trail)
+    beside_the_list = Source(source.path, ReadOptions(allow_remote=source.options.allow_remote), source.trail)
     for number, line in text_files.lines(source.path):
         record = text_files.Record({}, source.path, number)
-        path = Path((source if line.endswith(".tar") else beside_the_list).locate(record, line))
+        path = source.path_of((source if line.endswith(".tar") else beside_the_list).locate(record, line))
         if not path.exists():
             raise record.error(f"there is no file at {path}")
         listed = Source(path, replace(source.options, format=None), source.trail)

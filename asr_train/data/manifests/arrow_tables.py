@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,10 +14,12 @@ import numpy as np
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.data.manifests.columns import Columns, utterance_of
+from asr_train.data.manifests.remote_path import as_remote, local_copy
 from asr_train.data.manifests.source import Source
 from asr_train.data.manifests.text_files import MAX_LINE_CHARACTERS, Record, column_name
 
 MAX_GROUP_BYTES = 1 << 31  # of the columns that are read, since a row group is decoded at once
+_REMOTE_THREADS = 16
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 
 Part = tuple[Any, list[AudioRef | None]]  # some rows of the wanted columns, and the audio that the file holds for each
@@ -38,8 +42,8 @@ def read(source: Source) -> Iterator[Utterance]:
     try:
         with source.path.open("rb") as file:
             kind = _Parquet if file.read(4) == _PARQUET else _Arrow
-        with closing(kind(source.path)) as table:
-            yield from _utterances(source, table)
+        with ExitStack() as stack:
+            yield from _utterances(source, kind(source.path, stack))
     except (pa.ArrowException, OSError, UnicodeError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise UserError(
@@ -121,34 +125,32 @@ def _values(part: Any, column: str, class_names: list[Any] | None) -> list[Any]:
 
 
 class _Parquet:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, stack: ExitStack) -> None:
         import pyarrow.parquet as pq
 
-        self.path, self.file = path, pq.ParquetFile(path)
-        self.schema, self.close = self.file.schema_arrow, self.file.close
+        self.path, self.file = path, pq.ParquetFile(stack.enter_context(path.open("rb")), pre_buffer=False)
+        self.schema, self.pool = self.file.schema_arrow, stack.enter_context(ThreadPoolExecutor(_REMOTE_THREADS))
 
     def parts(self, wanted: list[str], clips: str | None) -> Iterator[Part]:
-        for number in range(self.file.num_row_groups):
-            group = self.file.metadata.row_group(number)
-            chunks = {chunk.path_in_schema: chunk for chunk in map(group.column, range(group.num_columns))}
-            if (
-                sum(chunks[name].total_uncompressed_size for name in (*wanted, clips) if name in chunks)
-                > MAX_GROUP_BYTES
-            ):
-                raise UserError(
-                    f"{self.path}: row group {number} holds over {MAX_GROUP_BYTES >> 30} GiB. "
-                    "Write the file again with smaller ones, such as row_group_size=100."
-                )
-            held: list[AudioRef | None] = [None] * group.num_rows
-            if clips and group.num_rows:
-                chunk = chunks[clips]
-                start, size = chunk.dictionary_page_offset or chunk.data_page_offset, chunk.total_compressed_size
-                first = AudioRef(str(self.path), offset=start, size=size, column=clips, row_group=number)
-                held = [
-                    first._replace(row=row) if is_held else None
-                    for row, is_held in enumerate(self._held(number, chunk))
-                ]
-            yield self._read(number, wanted), held
+        """In a store, each row group costs a request."""
+        numbers = range(self.file.num_row_groups)
+        return (self.pool.map if as_remote(self.path) else map)(partial(self._part, wanted, clips), numbers)
+
+    def _part(self, wanted: list[str], clips: str | None, number: int) -> Part:
+        group = self.file.metadata.row_group(number)
+        chunks = {chunk.path_in_schema: chunk for chunk in map(group.column, range(group.num_columns))}
+        if sum(chunks[name].total_uncompressed_size for name in (*wanted, clips) if name in chunks) > MAX_GROUP_BYTES:
+            raise UserError(
+                f"{self.path}: row group {number} holds over {MAX_GROUP_BYTES >> 30} GiB. "
+                "Write the file again with smaller ones, such as row_group_size=100."
+            )
+        held: list[AudioRef | None] = [None] * group.num_rows
+        if clips and group.num_rows:
+            chunk = chunks[clips]
+            start, size = chunk.dictionary_page_offset or chunk.data_page_offset, chunk.total_compressed_size
+            first = AudioRef(str(self.path), offset=start, size=size, column=clips, row_group=number)
+            held = [first._replace(row=row) if has else None for row, has in enumerate(self._held(number, chunk))]
+        return self._read(number, wanted), held
 
     def _held(self, group: int, chunk: Any) -> list[bool]:
         """For each row, whether it has bytes and not just a path. The footer usually tells."""
@@ -158,17 +160,21 @@ class _Parquet:
         return list(self._read(group, [chunk.path_in_schema]).column(0).is_valid().to_pylist())
 
     def _read(self, group: int, columns: list[str]) -> Any:
-        return self.file.read_row_group(group, columns, use_threads=False).flatten()
+        import pyarrow.parquet as pq
+
+        with self.path.open("rb") as file:  # each thread needs its own
+            reader = pq.ParquetFile(file, metadata=self.file.metadata, pre_buffer=False)
+            return reader.read_row_group(group, columns, use_threads=False).flatten()
 
 
 class _Arrow:
     """It is mapped into memory, so the address of a clip's bytes tells where they lie in the file."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, stack: ExitStack) -> None:
         import pyarrow as pa
 
-        mapped = pa.memory_map(str(path))
-        self.path, self.whole, self.close = path, mapped.read_buffer(), mapped.close
+        mapped = stack.enter_context(pa.memory_map(str(stack.enter_context(local_copy(path)))))
+        self.path, self.whole = path, mapped.read_buffer()
         has_header = self.whole[:6].to_pybytes() == _ARROW_FILE  # such a file holds a stream after 8 bytes
         self.batches = pa.ipc.open_stream(self.whole[8 * has_header :])
         self.schema = self.batches.schema

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from asr_train.core.utterance import AudioRef, Utterance
+from asr_train.data.manifests.remote_path import bytes_at
 from asr_train.data.manifests.source import Source, segment_length
 from asr_train.data.manifests.text_files import Record, keyed_lines, line_error
 
@@ -71,9 +72,7 @@ def _audio(source: Source, entry: Record) -> AudioRef:
         return source.audio(entry, written)
     audio, offset = source.audio(entry, found[1]), int(found[2])
     try:
-        with source.watch(Path(audio.path)).open("rb") as ark:
-            ark.seek(offset)
-            header = ark.read(16)
+        header = bytes_at(source.watch(source.path_of(audio.path)), offset, 16)
     except OSError:
         return audio  # the index reports it
     if header.startswith(b"RIFF"):

@@ -1,7 +1,7 @@
 """Lhotse's cuts, its Shar, and recordings with their supervisions. Each supervision is an utterance."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -76,12 +76,12 @@ def _supervised(recordings: Source, supervisions: Source | None) -> Iterator[Utt
 
 
 def _cuts(source: Source) -> Iterator[Utterance]:
-    in_shar: dict[str, AudioRef] | None = None
+    in_shar: Callable[[str], AudioRef | None] | None = None
     for cut in source.json_records():
         recording, held = _recording(cut), None
         if any(each.label("type") == "shar" for each in recording.records("sources")):
             in_shar = _shar_audio(source, cut) if in_shar is None else in_shar
-            if (held := in_shar.get(cut.required("id"))) is None:
+            if (held := in_shar(cut.required("id"))) is None:
                 raise cut.error(f"the tar file of these cuts has no audio for '{cut.required('id')}'")
         if not (supervisions := cut.records("supervisions")):
             start, duration = cut.number("start") or 0.0, cut.number("duration")
@@ -90,14 +90,13 @@ def _cuts(source: Source) -> Iterator[Utterance]:
         yield from (_utterance(source, cut, supervision, recording, held) for supervision in supervisions)
 
 
-def _shar_audio(source: Source, cut: Record) -> dict[str, AudioRef]:
-    """By the cut's ID."""
+def _shar_audio(source: Source, cut: Record) -> Callable[[str], AudioRef | None]:
+    """Finds it by the cut's ID."""
     name = _SHAR_CUTS.fullmatch(source.path.name)
-    tar = Path(source.options.audio_root or source.folder).absolute() / f"recording{name[1] if name else ''}.tar"
+    tar = (source.root or source.folder) / f"recording{name[1] if name else ''}.tar"
     if not source.watch(tar).is_file():
         raise cut.error(f"the audio of these Shar cuts should be in {tar}, which is missing")
-    members = ((*name.rpartition("."), audio) for name, audio in tar_shard.members_of(tar).items())
-    return {key: audio for key, dot, suffix, audio in members if dot + suffix in source.options.audio_suffixes}
+    return tar_shard.members_of(tar)
 
 
 def _utterance(source: Source, cut: Record, supervision: Record, recording: Record, held: AudioRef | None) -> Utterance:

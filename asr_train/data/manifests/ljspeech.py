@@ -74,7 +74,7 @@ def _listing(source: Source) -> Source:
 
 def _place(source: Source, name: str) -> tuple[str, str] | None:
     """What comes before and after a name in the path of its audio."""
-    root = Path(source.options.audio_root or source.folder)
+    root = source.root or source.folder
     if Path(name).suffix.lower() in source.options.audio_suffixes:
         folders = (f"{each}/" for each in _AUDIO_FOLDERS if each and (root / each / name).is_file())
         return "" if "/" in name else next(folders, ""), ""

@@ -13,6 +13,7 @@ _AUDIO_FIELDS = {  # each key's field in an AudioRef
     "channel": "channel",
     "shard_offset": "offset",
     "shard_size": "size",
+    "shard_member": "member",
     "audio_speed": "speed",
     "audio_gain": "gain",
     "parquet_column": "column",
@@ -60,10 +61,13 @@ def _placed(audio: AudioRef, record: Record) -> AudioRef:
     )
     if (offset is None) != (size is None):
         raise record.error("'shard_offset' and 'shard_size' go together")
+    if record.label("shard_member") and offset != 0:
+        raise record.error("'shard_member' needs a 'shard_offset' of 0, and the tar file's size in 'shard_size'")
     audio = audio._replace(
         channel=record.whole("channel"),
         offset=offset,
         size=size,
+        member=record.label("shard_member"),
         speed=1.0 if speed is None else speed,
         gain=1.0 if gain is None else gain,
         column=record.label("parquet_column"),

@@ -6,13 +6,12 @@ from functools import lru_cache
 from pathlib import Path
 
 from asr_train.core.errors import UserError
-from asr_train.core.utterance import AudioRef, Utterance
+from asr_train.core.utterance import Utterance
 from asr_train.data.manifests import nemo, tar_shard
 from asr_train.data.manifests.source import ROOT_SETTING, Source
 
 _MANIFEST, _SHARDED = "tarred_audio_manifest.json", "sharded_manifests"
 _TAR, _SHARDED_MANIFEST = re.compile(r"audio_(\d+)\.tar"), re.compile(r"manifest_(\d+)\.jsonl?")
-_LATER_SEGMENT = re.compile(r"-sub\d+(?=(?:\.\w+)?$)")  # of a member that an earlier row names too
 
 
 def recognises(source: Source) -> bool:
@@ -62,8 +61,7 @@ def _read_manifest(source: Source, only: Collection[int | None] | None = None) -
         name, tar = record.required("audio_filepath"), folder / f"audio_{shard}.tar"
         if not tar.is_file():
             raise record.error(f"there is no file at {tar}")
-        members: dict[str, AudioRef] = members_of(tar)
-        if not (member := members.get(name) or members.get(_LATER_SEGMENT.sub("", name))):
+        if not (member := members_of(tar)(name)):
             raise record.error(f"{tar.name} has no member '{name}'")
         yield nemo.utterance_of(source, record, member)
 
@@ -82,8 +80,7 @@ def _manifests(source: Source, folder: Path) -> list[Path]:
 
 
 def _tar_folder(source: Source) -> Path | None:
-    root = source.options.audio_root
-    folders = [Path(root).absolute()] if root else [source.folder, source.folder.parent]
+    folders = [source.root] if source.root else [source.folder, source.folder.parent]
     return next((folder for folder in folders if any(folder.glob("audio_*.tar"))), None)
 
 

@@ -89,8 +89,8 @@ class _Recordings:
 
     def of(self, transcript: Path, name: str | None = None) -> Path | None:
         """Beside it or under the audio root. Corpora with STM files keep their audio in a sister folder."""
-        root, folder = self.source.options.audio_root, transcript.parent
-        folders = [Path(root).absolute() / folder.relative_to(self.source.folder)] if root else [folder]
+        root, folder = self.source.root, transcript.parent
+        folders = [root / folder.relative_to(self.source.folder)] if root else [folder]
         folders += [folder.with_name(each) for each in ("sph", "wav", "audio") if name and folder.name]
         for stem in [name] if name else [transcript.stem, _LANGUAGE_TAG.sub("", transcript.stem)]:
             for found in (self._in(each).get(stem, []) for each in folders):
@@ -111,7 +111,7 @@ class _Recordings:
 
 
 def _utterances(source: Source, audio: Path, cues: list[cue.Cue], is_timed: bool) -> Iterator[Utterance]:
-    name = source.name_for(str(audio.relative_to(source.folder) if audio.is_relative_to(source.folder) else audio))
+    name = source.name_for(str(audio).removeprefix(f"{source.folder}".rstrip("/") + "/"))
     if not cues:
         yield Utterance(name, AudioRef(str(audio)))
     for number, each in enumerate(cues, 1):

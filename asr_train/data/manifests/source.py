@@ -7,17 +7,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Literal
-from urllib.parse import urlsplit
+from typing import Literal, cast
 
 from asr_train.audio.reading import AUDIO_SUFFIXES, USUAL_SUFFIXES
 from asr_train.core.errors import UserError, counted, some
-from asr_train.core.files import file_stamp
+from asr_train.core.stores import is_url, without_secrets
 from asr_train.core.utterance import AudioRef
 from asr_train.data.manifests import text_files
+from asr_train.data.manifests.remote_path import as_path, as_remote
+from asr_train.data.manifests.remote_rows import RemoteSearch, permitted
+from asr_train.data.manifests.store_view import WHOLE_TREE, StoreView
 from asr_train.data.manifests.text_files import Record
 
-_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 _LISTS_OF_ROWS = ("data", "audios", "utterances", "items", "records", "rows", "samples", "examples")
 _WRAPPED = re.compile(rf'"(?:{"|".join(_LISTS_OF_ROWS)})"\s*:\s*\[\s*\{{', re.IGNORECASE)
 _AUDIO_KEY = re.compile(r'"(?:audio|audio_filepath|wav|source|file_name)"\s*:', re.IGNORECASE)
@@ -25,6 +26,7 @@ _AUDIO_KEY = re.compile(r'"(?:audio|audio_filepath|wav|source|file_name)"\s*:', 
 # A run keeps the version that it began with. The second reads tasks, channels and rarer suffixes in all formats.
 READER_VERSION = 2
 Use = Literal["train", "valid", "test"]
+Durations = Literal["auto", "stated", "measured"]  # `auto` takes stated ones for remote audio
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class ReadOptions:
     split: str | None = None
     use: Use | None = None  # chooses the split if none is named
     version: int = READER_VERSION
+    allow_remote: bool = False
+    durations: Durations = "measured"
 
     @property
     def audio_suffixes(self) -> frozenset[str]:
@@ -56,19 +60,31 @@ class Trail:
     stems: set[str] = field(default_factory=set)
     notes: list[tuple[int, str]] = field(default_factory=list)  # logged at that level whenever the data are opened
     used_options: set[str] = field(default_factory=set)  # of those that only some formats have
+    view: StoreView = field(default_factory=StoreView)
 
 
 class Source:
     def __init__(self, path: Path, options: ReadOptions, trail: Trail) -> None:
         self.path, self.options, self.trail = path, options, trail
         self.folder = path if path.is_dir() else path.parent
+        self.root = self.path_of(options.audio_root).absolute() if options.audio_root else None
         self._base: str | None = None
         self._moved: tuple[str, str] | None = None
+        in_store = as_remote(self.root or self.folder)
+        self._remote_search = in_store and RemoteSearch(in_store, is_audio_root=bool(self.root))
         self.watch(path)
 
     def watch(self, path: Path) -> Path:
-        self.trail.files.setdefault(str(path), file_stamp(str(path)))
+        if str(path) not in self.trail.files:
+            self.trail.files[str(path)] = self.trail.view.stamp(str(path))
         return path
+
+    def path_of(self, located: str) -> Path:
+        return as_path(located, self.trail.view)
+
+    def reachable(self, audio: AudioRef) -> AudioRef:
+        """Marks a URL as one that may be read. A row can only give one through `locate`, which asks for permission."""
+        return audio._replace(remote=self.trail.view.version) if is_url(audio.path) and not audio.command else audio
 
     def at(self, path: Path) -> "Source":
         """Another file of the same data."""
@@ -84,6 +100,10 @@ class Source:
 
     def walk(self) -> Iterator[Path]:
         """Every file in the folder, in order of name. Hidden ones are an operating system's, not the corpus's."""
+        if remote := as_remote(self.folder):
+            self.watch(self.path_of(f"{remote}{WHOLE_TREE}"))
+            yield from cast(Iterator[Path], remote.tree())
+            return
         seen = set()
         for parent, folders, files in os.walk(self.folder, followlinks=True):
             seen.add(self.watch(Path(parent)).resolve())
@@ -154,20 +174,20 @@ class Source:
                 )
             self.trail.used_working_directory = True
             return AudioRef(written[:-1].strip(), start or 0.0, duration, command=True)
-        return AudioRef(self.locate(record, written), start or 0.0, duration)
+        return self.reachable(AudioRef(self.locate(record, written), start or 0.0, duration))
 
     def locate(self, record: Record, written: str) -> str:
-        """An absolute path. If the file is not found, the likeliest path, which is then reported as missing."""
-        if "://" in written and _URL.match(written):
-            url = urlsplit(written)  # its query and password may be secrets
-            raise record.error(
-                f"{url.scheme}://{url.hostname}{url.path} is a URL, and only local files are read. "
-                "Download the audio and put its paths in the manifest"
-            )
+        """An absolute path or a URL. If the file is not found, the likeliest, which is then reported as missing."""
+        if is_url(written):
+            if not self.root:
+                return permitted(record, written, self.options.allow_remote)
+            written = without_secrets(written).partition("://")[2]
         if "\\" in written and not os.path.lexists(written):
             written = written.replace("\\", "/")
-        if self.options.audio_root:
-            return self._under_root(os.path.abspath(self.options.audio_root), written)  # noqa: PTH100
+        if self._remote_search and (self.root or not written.startswith("/")):
+            return self._remote_search.locate(record, written)
+        if self.root:
+            return self._under_root(os.path.abspath(self.root), written)  # noqa: PTH100
         if written.startswith("/"):
             return written
         if self._base and os.path.lexists(known := f"{self._base}/{written}"):
@@ -228,6 +248,6 @@ def checked(audio: AudioRef, record: Record) -> AudioRef:
 
 
 def no_such_data(path: str) -> UserError:
-    if _URL.match(path):
-        return UserError("Data must be local, but a URL was given. Download it first.")
+    if is_url(path):
+        return UserError(f"This must be a local path, but {without_secrets(path)} is a URL. Download it first.")
     return UserError(f"There is no file or folder at {path}. Check the path; the working directory is {Path.cwd()}.")

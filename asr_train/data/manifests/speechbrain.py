@@ -3,12 +3,14 @@
 import os
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from asr_train.audio.reading import AudioError, measure
 from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.data.manifests.meaning import with_meaning
 from asr_train.data.manifests.source import ROOT_SETTING, Source, segment_length
 from asr_train.data.manifests.text_files import Record, table
+from asr_train.data.outages import Patience
 
 _COLUMNS = ("id", "wav")
 _PLACEHOLDER = re.compile(r"^(\$\w+|\$?\{\w+\})/*")
@@ -40,14 +42,14 @@ def _audio(source: Source, record: Record, written: str) -> AudioRef:
     audio = source.audio(record, _PLACEHOLDER.sub("", written))
     if source.options.text_only:
         return audio
-    if placeholder and not source.options.audio_root and not os.path.lexists(audio.path):
+    if placeholder and not source.options.audio_root and not (audio.remote or os.path.lexists(audio.path)):
         raise record.error(f"say which folder {placeholder[1]} stands for, with {ROOT_SETTING}")
     start, stop = record.whole("start"), record.whole("stop")
     if not start and not stop:
         return audio
     length = segment_length(record, start, stop)
     try:
-        rate = measure(audio).rate  # start and stop count samples
+        rate = Patience().through_disk_faults(partial(measure, audio)).rate  # start and stop count samples
     except AudioError:
         return audio  # the index reports it
     return audio._replace(start=(start or 0) / rate, duration=length / rate if length else None)

@@ -1,15 +1,17 @@
 """A tar shard as WeNet, WebDataset or `asr-train pack` writes it. It is read in place and never extracted."""
 
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from asr_train.audio import tar_members
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.data.manifests import text_files
+from asr_train.data.manifests.remote_path import as_remote, local_copy
 from asr_train.data.manifests.source import Source
 
 
@@ -21,7 +23,7 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source) -> Iterator[Utterance]:
-    with _opened(source.path) as tar:
+    with _as_tar(source.path), local_copy(source.path) as path, tarfile.open(path, "r:") as tar:
         members = [member for member in tar if member.isfile()]
         first_seen = {member.name.rpartition(".")[0]: member.offset for member in reversed(members)}
         members.sort(key=lambda member: first_seen[member.name.rpartition(".")[0]])
@@ -29,20 +31,25 @@ def read(source: Source) -> Iterator[Utterance]:
             yield _utterance(source, tar, key.removeprefix("./"), list(group))
 
 
-def members_of(path: Path) -> dict[str, AudioRef]:
-    """By name, for the formats that keep their text elsewhere."""
-    with _opened(path) as tar:
-        files = (member for member in tar if member.isfile())
-        return {
-            each.name.removeprefix("./"): AudioRef(str(path), offset=each.offset_data, size=each.size) for each in files
-        }
+def members_of(path: Path) -> Callable[[str], AudioRef | None]:
+    """Finds clips by name, for the formats that keep their text elsewhere. A remote file is not opened for that."""
+    if as_remote(path):
+        whole = AudioRef(str(path), offset=0, size=path.stat().st_size)
+        return lambda name: whole._replace(member=name)
+    with _as_tar(path), path.open("rb") as file:
+        members = tar_members.table(file)
+
+    def find(name: str) -> AudioRef | None:
+        span = tar_members.find(members, name)
+        return span and AudioRef(str(path), offset=span[0], size=span[1])
+
+    return find
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tarfile.TarFile]:
+def _as_tar(path: Path) -> Iterator[None]:
     try:
-        with tarfile.open(path, "r:") as tar:
-            yield tar
+        yield
     except tarfile.TarError as error:
         raise UserError(
             f"{path} is damaged, or is not an uncompressed tar file ({error}). "

@@ -111,8 +111,9 @@ def open_text(path: Path) -> TextIO:
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     if raw.peek(2).startswith(b"\x1f\x8b"):
-        raw.close()
-        return gzip.open(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
+        if isinstance(path, Path):
+            raw.close()  # gzip closes only a file that it opened itself
+        return gzip.open(path if raw.closed else raw, "rt", encoding="utf-8-sig", errors="surrogateescape")
     return io.TextIOWrapper(raw, encoding="utf-8-sig", errors="surrogateescape")
 
 

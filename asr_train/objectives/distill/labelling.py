@@ -63,7 +63,8 @@ class Labeller:
         manifest = stores[1].with_suffix(f".{'all' if transcribed_too else 'filled'}.manifest.jsonl")
         with self.ranks.main_first():
             left_out = self._write(corpus, wanted, labels, manifest) if self.ranks.is_main else []
-            new = open_index(str(manifest), ReadOptions("asr_train", allow_commands=self.allow_commands), self.cache)
+            options = ReadOptions("asr_train", allow_commands=self.allow_commands, allow_remote=index.meta["is_remote"])
+            new = open_index(str(manifest), options, self.cache)
         self.measured.apply(manifest.stem, new)
         return Corpus(corpus.name, new, np.ones(len(new), bool), corpus.weight, filtered=self.ranks.from_main(left_out))
 

@@ -10,6 +10,7 @@ from praatio.utilities.errors import PraatioException
 
 from asr_train.core.errors import UserError
 from asr_train.data.manifests.cues.cue import Cue
+from asr_train.data.manifests.remote_path import local_copy
 from asr_train.text.scripts import join
 
 _LEVEL = re.compile(r"(?:(.*?)[\s_-]+)?(words?|phones?|phonemes?|syllables?)", re.IGNORECASE)
@@ -19,7 +20,8 @@ _PAUSE, _LONGEST = 0.3, 10.0  # seconds: where words are cut into utterances
 
 def textgrid(path: Path) -> list[Cue]:
     try:
-        grid = praat.openTextgrid(str(path), False, "silence", "rename")
+        with local_copy(path) as readable:
+            grid = praat.openTextgrid(str(readable), False, "silence", "rename")
     except (PraatioException, ValueError, IndexError, KeyError, AttributeError, RecursionError) as error:
         raise UserError(f"{path} is not a whole TextGrid in Praat's text format: {str(error)[:100]}") from error
     sentences: dict[str, list[Cue]] = {}
