@@ -35,12 +35,13 @@ class StoreView:
     def entry(self, url: str) -> Entry | None:
         folder, _, name = url.rpartition("/")
         if url not in self._entries and url != stores.root_of(url) and stores.has_folders(url):
+            if self._is_known_file(folder):
+                return None
             self._lookups[folder] += 1
             if folder in self._listings or self._lookups[folder] > _MOST_LOOKUPS:
                 return self.listing(folder).get(name)
         if url not in self._entries:
-            is_below_a_file = (above := self._entries.get(folder)) and not above.is_folder and stores.has_folders(url)
-            self._entries[url] = None if is_below_a_file else self.ask(url, partial(stores.entry, url))
+            self._entries[url] = self.ask(url, partial(stores.entry, url))
         return self._entries[url]
 
     def listing(self, url: str) -> dict[str, Entry]:
@@ -97,3 +98,8 @@ class StoreView:
                 raise outage from None
 
         return Patience(remedy="Check its address and the network", subject="the store").until_available(attempt)
+
+    def _is_known_file(self, url: str) -> bool:
+        folder, _, name = url.rpartition("/")
+        entry = self._entries.get(url) or self._listings.get(folder, {}).get(name)
+        return entry is not None and not entry.is_folder
