@@ -1,23 +1,27 @@
 """Indexing, first batch, mid-epoch restore, padding and memory on a large made-up corpus, beside Lhotse's sampler.
 
-python benchmarks/data_scale.py FOLDER --utterances 1000000 [--lhotse]
+python benchmarks/data_scale.py FOLDER --utterances 1000000 [--lhotse] [--parquet]
 
-The utterances are segments of one recording, with lengths like LibriSpeech's. Each measurement runs in a new process,
-and its clock starts after the imports.
+The utterances are segments of one recording, with lengths like LibriSpeech's. With --parquet they are FLAC files of
+silence, held in row groups of 100. Each measurement runs in a new process, and its clock starts after the imports.
 """
 
 import argparse
+import io
 import json
 import multiprocessing
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import soundfile
 
 from asr_train.data.loader import loading
@@ -29,7 +33,7 @@ from asr_train.engine.ranks import Ranks
 from asr_train.run.job import Command, training_job
 from asr_train.run.prepare import prepare
 
-BATCH_SECONDS = 200
+BATCH_SECONDS, PARQUET_ROWS = 200, 2000
 
 
 def segments(count: int) -> Iterator[tuple[int, float, float]]:
@@ -49,6 +53,23 @@ def write_corpus(folder: Path, count: int) -> Path:
             file.writelines(row.format(*segment) for segment in segments(count))
         manifest.with_suffix(".partial").rename(manifest)
     return manifest
+
+
+def write_parquet(folder: Path, count: int) -> Path:
+    @cache
+    def silence(seconds: float) -> bytes:
+        soundfile.write(encoded := io.BytesIO(), np.zeros(round(seconds * 16000), np.int16), 16000, format="FLAC")
+        return encoded.getvalue()
+
+    rows = (
+        {"audio": {"bytes": silence(seconds), "path": f"u{number}.flac"}, "text": f"this is utterance {number}"}
+        for number, _, seconds in segments(count)
+    )
+    (corpus := folder / f"{count}-parquet").mkdir(exist_ok=True)
+    for number, part in enumerate(iter(lambda: list(islice(rows, PARQUET_ROWS)), [])):
+        if not (path := corpus / f"{number:05d}.parquet").exists():
+            pq.write_table(pa.Table.from_pylist(part), path, row_group_size=100)
+    return corpus
 
 
 def ours(manifest: Path, task: str) -> dict[str, Any]:
@@ -134,9 +155,12 @@ def main() -> None:
     parser.add_argument("--utterances", type=int, default=1_000_000)
     parser.add_argument("--tasks", nargs="*", default=["index", "first batch", "restore"])
     parser.add_argument("--lhotse", action="store_true")
+    parser.add_argument("--parquet", action="store_true")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     manifest = write_corpus(options.folder, options.utterances)
+    if options.parquet:
+        manifest = write_parquet(options.folder, options.utterances)
     jobs: list[tuple[Any, ...]] = [(ours, manifest, task) for task in options.tasks]
     for job in jobs + [(theirs, options.folder, options.utterances)] * options.lhotse:
         with ProcessPoolExecutor(

@@ -8,6 +8,7 @@ thread. asr_train also shuffles the clips, sorts them into steps and pads them; 
 
 import argparse
 import io
+import json
 import statistics
 import time
 from collections.abc import Callable
@@ -40,21 +41,32 @@ from asr_train.text.normalise import Normaliser
 from asr_train.text.tokenizers import CharacterTokenizer
 
 Reader = Callable[[], int]  # reads an epoch, and returns its number of samples
-ROUNDS = 3
+ROUNDS, SHARD_SIZE = 5, 200
 
 
-def write(data: str, out: Path) -> None:
-    (out / "clips").mkdir(parents=True)
-    cuts, rows = [], []
+def write(data: str, out: Path, copies: int = 1) -> None:
+    """As FLAC files with a manifest, as Shar and as Parquet."""
+    for name in ("clips", "shar", "parquet"):
+        (out / name).mkdir(parents=True)
+    cuts = []
     for each in read_utterances(data, ReadOptions()):
-        soundfile.write(path := out / "clips" / f"{each.id}.flac", load(each.audio).clip(-1, 1), SAMPLE_RATE)
-        cuts.append(cut := lhotse.Recording.from_file(path).to_cut())
-        cut.supervisions = [lhotse.SupervisionSegment(each.id, cut.recording_id, 0, cut.duration, text=each.text)]
-        rows.append({"audio": {"bytes": path.read_bytes(), "path": path.name}, "text": each.text})
-    (out / "shar").mkdir()
-    lhotse.CutSet.from_cuts(cuts).to_shar(out / "shar", {"recording": "flac"}, shard_size=200)
-    table = datasets.Dataset.from_list(rows).cast_column("audio", datasets.Audio(decode=False)).data.table
-    pq.write_table(table, out / "train.parquet", row_group_size=100, compression="snappy")  # as most on the Hub are
+        soundfile.write(encoded := io.BytesIO(), load(each.audio).clip(-1, 1), SAMPLE_RATE, format="FLAC")
+        for path in (out / "clips" / f"{copy}-{each.id}.flac" for copy in range(copies)):
+            path.write_bytes(encoded.getvalue())
+            cuts.append(cut := lhotse.Recording.from_file(path).to_cut())
+            cut.supervisions = [lhotse.SupervisionSegment(path.stem, cut.recording_id, 0, cut.duration, text=each.text)]
+    cuts.sort(key=lambda cut: cut.id)
+    rows = [{"audio": f"{cut.id}.flac", "duration": cut.duration, "text": cut.supervisions[0].text} for cut in cuts]
+    (out / "clips" / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    lhotse.CutSet.from_cuts(cuts).to_shar(out / "shar", {"recording": "flac"}, shard_size=SHARD_SIZE)
+    for start in range(0, len(rows), SHARD_SIZE):
+        held = [
+            {"audio": {"bytes": (out / "clips" / row["audio"]).read_bytes(), "path": row["audio"]}, "text": row["text"]}
+            for row in rows[start : start + SHARD_SIZE]
+        ]
+        table = datasets.Dataset.from_list(held).cast_column("audio", datasets.Audio(decode=False)).data.table
+        # As most on the Hub are written.
+        pq.write_table(table, out / "parquet" / f"{start:09d}.parquet", row_group_size=100, compression="snappy")
 
 
 def ours(path: Path) -> Reader:
@@ -72,7 +84,7 @@ def ours(path: Path) -> Reader:
 
 
 def streaming(path: Path) -> Reader:
-    rows = datasets.load_dataset("parquet", data_files=str(path), split="train", streaming=True)
+    rows = datasets.load_dataset("parquet", data_files=f"{path}/*.parquet", split="train", streaming=True)
     return lambda: sum(len(soundfile.read(io.BytesIO(row["audio"]["bytes"]), dtype="float32")[0]) for row in rows)
 
 
@@ -88,7 +100,7 @@ def main() -> None:
     torch.set_num_threads(1)
     if not options.out.exists():
         write(options.data, options.out)
-    parquet, shar = options.out / "train.parquet", options.out / "shar"
+    parquet, shar = options.out / "parquet", options.out / "shar"
     readers = {"asr_train, Parquet": ours(parquet), "datasets, Parquet": streaming(parquet)}
     readers |= {"asr_train, Shar": ours(shar), "Lhotse, Shar": from_shar(shar)}
     speeds: dict[str, list[float]] = {name: [] for name in readers}

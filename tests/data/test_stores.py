@@ -24,12 +24,13 @@ from asr_train.core.errors import UserError
 from asr_train.core.utterance import AudioRef
 from asr_train.data.node_shares import NOBODY, Owners
 from asr_train.data.requests import Topology
+from benchmarks.relay import SECRET
 from tests.support.corpora import read_rows, tone_corpus, write_rows
 from tests.support.formats import WRITERS, dataset, nemo_tarred, parquet, shar
 from tests.support.harness import Job, Run, assert_identical, command, finish, program
 from tests.support.listing import listed, read
 from tests.support.marks import exhaustive_but
-from tests.support.stores import S3, SECRET, web_server
+from tests.support.stores import S3, web_server
 
 
 @pytest.fixture(scope="session")

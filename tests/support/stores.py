@@ -6,22 +6,7 @@ import zlib
 from itertools import count
 from threading import Thread
 
-from tests.support.relay import Relay
-
-SECRET = "dummy-secret-for-tests"
-
-
-def s3_environment(url):
-    return {
-        "AWS_ENDPOINT_URL": url,
-        "AWS_ACCESS_KEY_ID": "dummy-key-for-tests",
-        "AWS_SECRET_ACCESS_KEY": SECRET,
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "NO_PROXY": "127.0.0.1",
-    }
+from benchmarks.relay import SECRET, Relay, s3_environment
 
 
 def serve(app):
