@@ -68,9 +68,8 @@ def compare(local: Path, url: str, relay: Relay, scratch: Path, with_outage: boo
     relay.reset()
     weights, wait, speed = train(url, scratch / "store")
     print(f"  from the store: data wait {wait:.1%}, {speed:,.0f} audio s/s, same weights: {weights == expected}")
-    print(
-        f"  an epoch: {sum(relay.sizes) / size:.3f} times the corpus, {len(relay.requests) / hours:.1f} requests an hour"
-    )
+    print(f"  an epoch: {sum(relay.sizes) / size:.3f} times the corpus, ", end="")
+    print(f"{len(relay.requests) / hours:.1f} requests an hour")
     if with_outage:
         print(f"  with an outage, same weights: {train(url, scratch / 'outage', relay)[0] == expected}")
 
