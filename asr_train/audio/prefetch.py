@@ -3,12 +3,14 @@
 import logging
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, wait
 from contextlib import closing
+from functools import partial
 from typing import Any, TypeVar
 
 from asr_train.audio import block_cache
 from asr_train.audio.pieces import BLOCK_BYTES, Piece, piece_of
+from asr_train.core.daemon_pool import DaemonPool
 from asr_train.core.stores import UNREACHABLE
 from asr_train.core.utterance import AudioRef
 
@@ -54,7 +56,7 @@ def in_one_pass(items: Iterable[T], audio_of: Callable[[T], AudioRef | None]) ->
 class _Fetcher:
     def __init__(self, while_waiting: Callable[[], None] | None) -> None:
         self.while_waiting, self.is_closed = while_waiting, False
-        self.small, self.large = ThreadPoolExecutor(_THREADS, "fetch"), ThreadPoolExecutor(_THREADS_FOR_LARGE, "fetch")
+        self.small, self.large = DaemonPool(_THREADS), DaemonPool(_THREADS_FOR_LARGE)
         self.jobs: dict[int, tuple[Piece, Future[bool]]] = {}  # by key, as are the next two
         self.uses: Counter[int] = Counter()
         self.fetched_at: dict[int, int] = {}  # how many clips were done by then
@@ -94,12 +96,14 @@ class _Fetcher:
 
     def close(self) -> None:
         self.is_closed = True
-        for pool in (self.small, self.large):
-            pool.shutdown(wait=False, cancel_futures=True)
+        running = [future for _, future in self.jobs.values() if not future.cancel()]
+        self.small.close()
+        self.large.close()
+        wait(running, _USUAL_WAIT)  # a thread that is still decoding when Python exits would crash it
 
     def _submit(self, piece: Piece) -> None:
         pool = self.large if piece.size > 2 * BLOCK_BYTES else self.small
-        self.jobs[piece.key] = piece, pool.submit(self._fetch, piece)
+        self.jobs[piece.key] = piece, pool.submit(partial(self._fetch, piece))
 
     def _fetch(self, piece: Piece) -> bool:
         """Returns whether it was not there yet."""

@@ -130,11 +130,12 @@ def command_parser() -> argparse.ArgumentParser:
 
     summary = "score transcripts; with two, test whether they differ"
     sub = command("score", "score_command:score", summary, _json, _scoring, _texts)
+    _choosing(sub.add_argument_group("reading the reference"))
     sub.add_argument("reference", metavar="REF", help=_TEXTS)
     sub.add_argument("hypotheses", metavar="HYP", help=_TEXTS)
     sub.add_argument("other", metavar="HYP2", nargs="?", help="a second system's")
 
-    sub = command("ngram", "score_command:ngram", "make an ARPA language model from transcripts", _texts)
+    sub = command("ngram", "score_command:ngram", "make an ARPA language model from transcripts", _texts, _choosing)
     sub.add_argument("data", nargs="+", metavar="DATA", help=_TEXTS)
     sub.add_argument("out", metavar="OUT", help="the file to write")
     sub.add_argument("--order", type=int, choices=range(2, 7), default=3, help="(default: 3)")
@@ -173,13 +174,17 @@ def _reading(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--format", help="the manifest's format (default: recognised by content)")
     group.add_argument("--audio-root", metavar="FOLDER", help="where the audio is now, if it was moved")
     group.add_argument("--channel", type=int, choices=range(64), metavar="N", help="from 0 (default: mix all)")
+    _choosing(group)
+    group.add_argument("--allow-commands", action="store_true", help="run shell commands that give audio")
+    group.add_argument("--allow-remote", action="store_true", help="fetch the URLs that a manifest's rows name")
+
+
+def _choosing(group: argparse._ActionsContainer) -> None:
     group.add_argument("--subset", metavar="NAME", help="which configuration of a Hugging Face data set")
     group.add_argument("--split", metavar="NAME", help="which split of a folder that has several")
     group.add_argument(
         "--columns", type=_named_columns, metavar="ROLE=NAME,...", help="as in text=raw_text,speaker=who"
     )
-    group.add_argument("--allow-commands", action="store_true", help="run shell commands that give audio")
-    group.add_argument("--allow-remote", action="store_true", help="fetch the URLs that a manifest's rows name")
 
 
 def _decoding(parser: argparse.ArgumentParser) -> None:

@@ -7,6 +7,7 @@ from argparse import Namespace
 from asr_train.core.errors import UserError, some
 from asr_train.core.outputs import OutputFile, Outputs
 from asr_train.core.utterance import Utterance
+from asr_train.data.manifests.source import ReadOptions, Use
 from asr_train.data.transcripts import Transcripts, paired, read_transcripts
 from asr_train.scoring import results
 from asr_train.scoring.error_rates import Pair
@@ -21,7 +22,9 @@ def score(options: Namespace) -> None:
     outputs = Outputs([options.reference, options.hypotheses, options.other])
     alignments = None if options.alignments is None else outputs.file(options.alignments, results.ALIGNMENTS)
     paths = [path for path in (options.reference, options.hypotheses, options.other) if path]
-    references, *others = _matched(paths, read_transcripts(paths, options.ids, belong_together=True))
+    references, *others = _matched(
+        paths, read_transcripts(paths, options.ids, belong_together=True, reading=_reading(options, "test"))
+    )
     normaliser = NAMED[options.normaliser].assuming(options.language)
     if not references:
         raise UserError(f"{options.reference} holds no utterances.")
@@ -79,7 +82,8 @@ def _matched(paths: list[str], files: list[Transcripts]) -> list[dict[str, Utter
 def ngram(options: Namespace) -> None:
     out, texts = Outputs(options.data).file(options.out, ARPA), []
     normaliser = NAMED[options.normaliser].assuming(options.language)
-    for path, (rows, has_ids) in zip(options.data, read_transcripts(options.data, options.ids), strict=True):
+    files = read_transcripts(options.data, options.ids, reading=_reading(options, "train"))
+    for path, (rows, has_ids) in zip(options.data, files, strict=True):
         texts += [normaliser(each.text or "", each.language) for each in rows.values() if each.text or has_ids]
         if not has_ids and options.ids is None:
             logger.info("Each line of %s is taken as a whole sentence. If it begins with an ID, pass --ids.", path)
@@ -101,3 +105,7 @@ def show(result: results.Result, options: Namespace) -> None:
 def write_alignments(out: OutputFile | None, pairs: list[Pair]) -> None:
     if out:
         out.write(line for pair in pairs for line in results.alignment_lines(pair))
+
+
+def _reading(options: Namespace, use: Use) -> ReadOptions:
+    return ReadOptions(columns=options.columns, subset=options.subset, split=options.split, use=use)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from asr_train.core.errors import UserError, import_extra
 from asr_train.core.seeds import derive_seed
@@ -23,7 +24,8 @@ _LIBRARIES = {
     **dict.fromkeys(("http", "https"), ("aiohttp", "http")),
     "hf": ("huggingface_hub", "hub"),
 }
-_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://(?:([^/]*)@)?([^?]*)(\?.*)?", re.DOTALL)
+_SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
+_WEB_HOST = re.compile(r"https?://(?:\[[^]]*\]|[^:@/]*)(?::\d+)?/")
 _ROOT = re.compile(r"hf://(?:datasets/)?[^/]+/[^/@]+(?:@(?:refs/\w+/)?[^/]+)?|[^/]+//[^/]*")
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "Last-Modified")
 _FIRST_READ = 1 << 16
@@ -37,23 +39,26 @@ class Entry(NamedTuple):
 
 
 def is_url(path: str) -> bool:
-    return "://" in path and _URL.match(path) is not None
+    return "://" in path and _SCHEME.match(path) is not None
 
 
 def without_secrets(url: str) -> str:
-    found = _URL.match(url)
-    return f"{found[1]}://{found[3]}" if found else url
+    scheme, _, place, _ = _parts(url)
+    return f"{scheme}://{place}" if is_url(url) else url
+
+
+def unescaped(url: str) -> str:
+    """Only a web address writes characters as %XX."""
+    return url if has_folders(url) else unquote(url)
 
 
 def refusal(url: str) -> str | None:
     """Why a URL is not read. URLs are stored in indexes, configs and logs, so they may hold no credentials."""
-    found = _URL.match(url)
-    assert found
-    scheme, user, _, query = found.groups()
+    scheme, user, _, query = _parts(url)
     if scheme not in _LIBRARIES:
         return f"{without_secrets(url)} is not read, since a URL must start with one of {', '.join(_LIBRARIES)}"
-    is_container = scheme.startswith("abfs") and ":" not in (user or "")
-    if query or (user is not None and not is_container):
+    is_container = scheme.startswith("abfs") and ":" not in user
+    if query or (user and not is_container):
         return (
             f"the URL of {without_secrets(url)} has a user, a password or a query, which would be saved and logged. "
             "Give credentials through the store's own environment variables"
@@ -155,6 +160,16 @@ class RangeFile(io.RawIOBase):
         data = self.read(len(buffer))
         buffer[: len(data)] = data
         return len(data)
+
+
+def _parts(url: str) -> tuple[str, str, str, str]:
+    """The scheme, the user with any password and the @, the host with the path, and the query with its mark."""
+    scheme, _, rest = url.partition("://")
+    host = rest.partition("/")[0]
+    may_have_password = ":" in host and not _WEB_HOST.match(url)  # which may hold a slash, as AWS's keys often do
+    user = rest[: (rest if may_have_password else host).rfind("@") + 1]
+    place = rest.removeprefix(user).partition("?")[0]
+    return scheme, user, place, rest.removeprefix(user + place)
 
 
 def _entry(details: dict[str, Any]) -> Entry:

@@ -22,12 +22,13 @@ from asr_train.data.indexing import any_is_usable, build_index
 from asr_train.data.manifests import read_utterances
 from asr_train.data.manifests.remote_path import as_path
 from asr_train.data.manifests.source import ReadOptions, Trail
+from asr_train.data.manifests.splits import warn_of_misuse
 from asr_train.data.manifests.store_view import StoreView
 from asr_train.data.outages import Outage
 
 logger = logging.getLogger(__name__)
 
-INDEX_VERSION = 7
+INDEX_VERSION = 8
 MOST_FILES_CHECKED = 10_000
 _MOST_FETCHED_AGAIN = 100  # unusable clips, at each start
 _CURRENT, _VERSION_PREFIX = "current", "version-"
@@ -44,6 +45,7 @@ def open_index(path: str, options: ReadOptions, cache: Path, rebuild: bool = Fal
         raise UserError(f"Cannot build an index in {cache}: {error.__cause__ or error}. {MOVING_THE_CACHE}") from error
     for level, note in index.meta["notes"]:
         logger.log(level, "%s", note)
+    warn_of_misuse(path, index.meta["only_split"], options.use)
     if index.uses_block_cache:
         block_cache.folder()  # so that this process empties it, though only its workers may use it
     return index
@@ -69,7 +71,7 @@ def _current_or_new(path: str, options: ReadOptions, cache: Path, rebuild: bool)
         with new_folder(folder := home / f"{_VERSION_PREFIX}{uuid.uuid4().hex[:12]}") as partial:
             trail = Trail(view=view)
             meta = build_index(read_utterances(path, options, trail), partial, path, options.durations)
-            meta |= {"files": trail.files, "notes": trail.notes}
+            meta |= {"files": trail.files, "notes": trail.notes, "only_split": trail.only_split}
             meta["working_directory"] = str(Path.cwd()) if trail.used_working_directory else None
             write_json(partial / META, meta)
         replace_text(own if trail.chose_by_use or meta["is_remote"] else shared, folder.name)

@@ -208,7 +208,11 @@ def require_transcripts(corpus: Corpus) -> None:
 def shared_between(first: Corpus, second: Corpus, speakers: bool = True) -> Iterator[Problem]:
     """The rows of `second` whose audio `first` has too, and one row for each speaker that they share."""
     for column, reason in (("content", Reason.SHARED_AUDIO), ("speaker", Reason.SHARED_SPEAKER))[: 1 + speakers]:
-        values, known = second.index.columns[column], np.sort(first.index.columns[column][first.chosen])
+        values, known = second.index.columns[column], first.index.columns[column]
+        if column == "content" and (_has_unread_audio(first.index) or _has_unread_audio(second.index)):
+            # That has no hash, so the same ID with the same text is taken for the same audio.
+            values, known = (each.index.columns["id"] ^ each.index.columns["label"] for each in (second, first))
+        known = np.sort(known[first.chosen])
         found = known[known.searchsorted(values).clip(max=len(known) - 1)] == values
         rows = np.flatnonzero(found & second.chosen & (values != 0))
         if column == "speaker":
@@ -216,6 +220,10 @@ def shared_between(first: Corpus, second: Corpus, speakers: bool = True) -> Iter
         for utterance in map(second.index.__getitem__, rows.tolist()):
             what = f"speaker {utterance.speaker}" if column == "speaker" else "its audio"
             yield Problem(utterance.id, reason, f"{what} is also in {first.name}", unusable=False)
+
+
+def _has_unread_audio(index: Index) -> bool:
+    return bool(index.samples[index.columns["content"] == 0].any())
 
 
 def by_reason(problems: Iterable[Problem]) -> dict[str, list[Problem]]:

@@ -26,7 +26,14 @@ from asr_train.data.plan import Pool, shuffled_by_shard
 
 SHARD_LIST = "data.list"
 _FIELDS_IN_JSON = ("id", "speaker", "language", "prompt", "task", *ANNOTATIONS)
-_COPIED_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a")  # those that WeNet takes for audio
+_COPIED = {  # the suffixes that WeNet takes for audio, each with how such a file starts
+    ".wav": rb"RIFF....WAVE",
+    ".flac": rb"fLaC",
+    ".mp3": rb"ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]",
+    ".opus": rb"OggS.*OpusHead",
+    ".ogg": rb"OggS",
+    ".m4a": rb"....ftypM4A",
+}
 
 
 def pack_corpus(corpus: Corpus, out: Path, shard_size: int) -> int:
@@ -96,8 +103,8 @@ def _write_shard(folder: Path, jobs: list[tuple[int, list[Utterance]]]) -> list[
 
 def _encoded(ref: AudioRef) -> tuple[str, bytes]:
     """A whole mono file is copied. Anything else is stored as exactly the samples that training would read."""
-    suffix = Path(ref.path).suffix.lower()
-    if suffix in _COPIED_SUFFIXES and not (ref.command or ref.is_changed):
+    suffix = Path(ref.path).suffix.lower() if ref.offset is None else _suffix_by_content(ref)
+    if suffix in _COPIED and not (ref.command or ref.is_changed):
         recording = reading.measure(ref)
         if recording.channels == 1 and recording.span(ref) == (0, recording.frames):
             with reading.open_bytes(ref) as file:
@@ -109,3 +116,10 @@ def _encoded(ref: AudioRef) -> tuple[str, bytes]:
         return ".flac", encoded.getvalue()
     soundfile.write(encoded, samples, rate, "FLOAT", format="WAV")
     return ".wav", encoded.getvalue()
+
+
+def _suffix_by_content(ref: AudioRef) -> str:
+    """For a clip within a larger file."""
+    with reading.opened(ref) as file:
+        head = file.read(64)
+    return next((suffix for suffix, start in _COPIED.items() if re.match(start, head, re.DOTALL)), "")

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,12 +27,15 @@ class Transcripts(NamedTuple):
     has_ids: bool  # if not, each line has its number for an ID
 
 
-def read_transcripts(paths: list[str], ids: bool | None = None, belong_together: bool = False) -> list[Transcripts]:
+def read_transcripts(
+    paths: list[str], ids: bool | None = None, belong_together: bool = False, reading: ReadOptions | None = None
+) -> list[Transcripts]:
     """`ids` says whether lines of text begin with an ID, where the files do not show that themselves.
 
     Files that `belong_together` are about the same utterances, so the IDs in one show what is an ID in another.
+    Of such files, only the first is read with the options in `reading`.
     """
-    files = [_open(path) for path in paths]
+    files = [_open(path, None if belong_together and place else reading) for place, path in enumerate(paths)]
     lines = [each for each in files if isinstance(each, TextLines) and ids is None]
     known = {key for each in files if not isinstance(each, TextLines) for key in each}
     if doubtful := [each for each in lines if each.shows_ids and not each.leaves_no_doubt and not known]:
@@ -62,10 +66,10 @@ def _by_id(utterances: Iterable[Utterance], path: Path) -> dict[str, Utterance]:
     return found
 
 
-def _open(path: str) -> dict[str, Utterance] | TextLines:
-    options, (first, *others) = ReadOptions(text_only=True), data_files(path)
+def _open(path: str, reading: ReadOptions | None) -> dict[str, Utterance] | TextLines:
+    options, (first, *others) = replace(reading or ReadOptions(), text_only=True), data_files(path)
     source = Source(first, options, Trail())
-    if others or arrow_tables.is_table(first):
+    if others or options.columns or options.subset or options.split or arrow_tables.is_table(first):
         return _by_id(read_utterances(path, options), first)
     if _is_as_we_write(source):
         return TextLines(source.path)

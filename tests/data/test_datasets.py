@@ -4,6 +4,7 @@ import io
 import json
 import random
 import shutil
+import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
 import datasets
@@ -198,3 +199,43 @@ def test_tables_whose_audio_cannot_be_read_in_place_say_what_to_do(tmp_path, row
 def test_parquet_serves_as_the_reference_of_a_score(tmp_path, rows):
     heard = write_rows(tmp_path / "heard.jsonl", [{"id": row["id"], "text": row["text"]} for row in rows])
     assert json.loads(command("score", parquet(tmp_path, rows), heard, "--json").succeeded().out)["wer"] == 0
+
+
+def test_a_lone_split_that_is_named_for_another_use_is_warned_of(tmp_path, rows, trained):
+    (data := tmp_path / "set").mkdir()
+    dataset(rows).to_parquet(data / "train-00000-of-00001.parquet")
+    assert "only the split" not in command("list", data).err
+    assert "only the split 'train', which is now used for scoring" in command("evaluate", trained.folder, data).err
+    assert "only the split" not in command("evaluate", trained.folder, data, "--split", "train").succeeded().err
+    (data / "train-00000-of-00001.parquet").rename(data / "0.parquet")
+    assert "only the split" not in command("evaluate", trained.folder, data).succeeded().err
+    assert texts(data, split="train") == texts_of(rows)
+
+
+def test_files_of_other_names_do_not_join_the_training_split(tmp_path, rows):
+    for number, name in enumerate(("train", "testing", "other_1", "other_2")):
+        dataset(rows[number : number + 1]).to_parquet(tmp_path / f"{name}.parquet")
+    found = [texts(tmp_path, **choice) for choice in ({"use": "train"}, {"use": "test"}, {"split": "other"})]
+    assert found == [texts_of(rows[:1]), texts_of(rows[1:2]), texts_of(rows[2:4])]
+    heard = write_rows(tmp_path / "heard.jsonl", [{"id": row["id"], "text": row["text"]} for row in rows[2:4]])
+    assert json.loads(command("score", tmp_path, heard, "--split", "other", "--json").succeeded().out)["wer"] == 0
+    assert "of 1 sentences" in command("ngram", tmp_path, tmp_path / "lm.arpa").succeeded().out
+    card = "configs:\n- {config_name: a, data_files: train*}\n- {config_name: b, data_files: other*, default: true}"
+    (tmp_path / "README.md").write_text(f"---\n{card}\n---\n")
+    assert texts(tmp_path) == texts_of(rows[2:4])
+
+
+def test_times_select_a_segment_of_audio_that_is_only_referred_to(tmp_path, rows):
+    dataset(rows[:1], embedded=False).add_column("start", [0.1]).add_column("end", [0.3]).to_parquet(tmp_path / "a")
+    assert [(row["start"], row["duration"]) for row in listed(tmp_path / "a")] == [(0.1, 0.2)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "codec", "suffix"), [("OGG", "VORBIS", ".ogg"), ("OGG", "OPUS", ".opus"), ("MP3", None, ".mp3")]
+)
+def test_compressed_clips_in_a_table_are_packed_unchanged(tmp_path, rows, kind, codec, suffix):
+    soundfile.write(encoded := io.BytesIO(), soundfile.read(rows[0]["audio"])[0], 16000, codec, format=kind)
+    pq.write_table(pa.table({"audio": [encoded.getvalue()], "id": ["a"], "text": ["ab"]}), tmp_path / "a")
+    command("pack", tmp_path / "a", tmp_path / "packed").succeeded()
+    with tarfile.open(tmp_path / "packed/shard-000000.tar") as tar:
+        assert tar.extractfile(f"a{suffix}").read() == encoded.getvalue()

@@ -1,6 +1,7 @@
 """Lhotse's and NeMo's packed forms, everyday layouts, and the fields that change what a row means."""
 
 import shutil
+import tarfile
 
 import lhotse
 import numpy as np
@@ -189,3 +190,63 @@ def test_ljspeech_as_people_save_it(tmp_path, content):
 def test_a_row_or_a_sentence_is_not_taken_for_a_header(tmp_path, content):
     (tmp_path / "m.txt").write_text(content)
     command("list", tmp_path / "m.txt").refused("no known format")
+
+
+def test_our_json_lines_read_usual_names_as_a_table_does(tmp_path):
+    row = {"audio": "a.wav", "text": "x", "start_time": 0.5, "end_time": 1.5, "speaker_id": "s", "lang": "de"}
+    other = {"audio": "b.wav", "text": "y", "offset": 2, "duration": 3, "channel": "right"}
+    first, second = read(write_rows(tmp_path / "m.jsonl", [row, other]))
+    assert (first.audio[1:3], first.speaker, first.language, second.audio[1:4]) == ((0.5, 1), "s", "de", (2, 3, 1))
+    assert read(write_rows(tmp_path / "m.jsonl", [row]), version=1)[0].audio[1:3] == (0, None)
+
+
+@pytest.mark.parametrize("key", ["audio", "audio_filepath", "source", "file_name", "clip"])
+@pytest.mark.parametrize("time", ["start_ms", "stop"])
+def test_a_time_that_is_not_read_is_warned_of(tmp_path, rows, key, time):
+    data = write_rows(tmp_path / "m.jsonl", [{key: rows[0]["audio"], "text": "a", time: 500}])
+    assert f"{time} may mark a part" in command("list", data).succeeded().err
+
+
+def test_naming_the_text_keeps_the_rules_of_a_format(tmp_path, rows):
+    entries = [{"audio_filepath": row["audio"], "text": "a", "pnc": "A.", "from": "de"} for row in rows[:2]]
+    nemo = write_rows(tmp_path / "nemo.json", [entries[0], entries[1] | {"_skipme": 1}])
+    for named in ({}, {"audio": "audio_filepath"}):
+        (found,) = read(nemo, columns={"text": "pnc", "source_language": "from"} | named)
+        assert (found.text, found.language) == ("A.", "de")
+    command("list", nemo, "--columns", "text=pcn").refused("no column 'pcn'")
+    command("pack", write_rows(tmp_path / "m.jsonl", rows), tmp_path / "packed").succeeded()
+    for data, name in ((WRITERS["commonvoice"](tmp_path, rows), "path"), (tmp_path / "packed/index.jsonl", "id")):
+        renamed, plain = read(data, columns={"text": name}), read(data)
+        assert [each.audio for each in renamed] == [each.audio for each in plain]
+        assert renamed[0].text.startswith(plain[0].id)
+
+
+@pytest.mark.parametrize("speakers", [("1088", "19"), ("ann", "ann")])
+def test_a_speaker_is_not_taken_for_the_text(tmp_path, speakers):
+    (data := tmp_path / "m.txt").write_text("a.wav|It is a text|{}\nb.wav|It is another|{}\n".format(*speakers))
+    command("list", data).refused("seems to be a speaker", "audio|text|speaker")
+    data.write_text("a.wav|{}|It is a text\nb.wav|{}|It is another\n".format(*speakers))
+    assert [each.text for each in read(data)] == ["It is a text", "It is another"]
+
+
+def test_the_json_of_a_tar_member_gives_its_text_and_meaning(tmp_path, rows):
+    write_rows(tmp_path / "a.json", [{"text": "Hallo", "source_lang": "en", "target_lang": "de", "channel": 0}])
+    with tarfile.open(tmp_path / "0.tar", "w") as tar:
+        tar.add(rows[0]["audio"], "a.flac")
+        tar.add(tmp_path / "a.json", "a.json")
+    (found,) = read(tmp_path / "0.tar")
+    assert (found.text, found.language, found.task, found.audio.channel) == ("Hallo", "en", "translate into de", 0)
+
+
+def test_an_audio_folder_with_splits(tmp_path):
+    for name in ("train", "test"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "metadata.csv").write_text(f"file_name,text\na.wav,{name}\n")
+    assert [read(tmp_path, use=use)[0].text for use in ("train", "test")] == ["train", "test"]
+    (tmp_path / "metadata.csv").write_text("file_name,text\ntrain/a.wav,x\ntest/b.wav,y\n")
+    assert "clips of test, train, which are all read" in command("list", tmp_path).err
+
+
+def test_shar_in_one_shard(tmp_path, rows):
+    cut_set(rows).to_shar(tmp_path, {"recording": "flac"}, shard_size=None)
+    assert [row["text"] for row in listed(tmp_path)] == [row["text"] for row in rows]

@@ -6,6 +6,7 @@ import os
 import random
 import re
 import shutil
+import signal
 import threading
 import time
 from pathlib import Path
@@ -127,6 +128,8 @@ def test_a_relative_path_stays_in_its_bucket(s3, rows):
     ("url", "message"),
     [
         (f"s3://key:{SECRET}@speech/a.jsonl", "environment"),
+        (f"s3://key:12/{SECRET}@speech/a.jsonl", "environment"),
+        (f"http://127.0.0.1:a/{SECRET}@127.0.0.1:9/a.jsonl", "environment"),
         (f"https://127.0.0.1:9/a.jsonl?token={SECRET}", "environment"),
         (f"ftp://user:{SECRET}@127.0.0.1/a.jsonl", "must start with one of s3"),
         ("zip://a.jsonl::file:///a.zip", "must start with one of s3"),
@@ -188,6 +191,18 @@ def test_a_web_server_with_or_without_ranges(folder, s3, rows):
         assert_same_samples(read(f"{url}/{name}"), rows)
     (folder / "large.jsonl").write_bytes(b"\n" * (stores.LARGEST_READ + 1))
     command("list", f"{url}/whole/large.jsonl").refused("only whole files")
+
+
+def test_a_web_server_with_nemo_tars_and_names_that_must_be_escaped(folder, s3, rows):
+    manifest, url = nemo_tarred(folder, rows), web_server(folder).url
+    for name in (manifest.name, "audio_{0..2}.tar"):
+        assert_same_samples(found := read(f"{url}/files/{name}"), rows)
+        assert [each.text for each in found] == [row["text"] for row in rows]
+    (folder / "a b").mkdir()
+    for name, row in zip(names := ["t#1.flac", "50%25.flac", "a@b.flac"], rows, strict=False):
+        shutil.copy(row["audio"], folder / "a b" / name)
+    write_rows(folder / "a b/m.jsonl", [{"audio": name} for name in names])
+    assert_same_samples(read(f"{url}/files/a%20b/m.jsonl"), rows[:3])
 
 
 def test_a_data_set_on_the_hub_by_name_subset_and_split(folder, s3, rows):
@@ -315,6 +330,20 @@ def test_an_outage_in_mid_run_changes_nothing(tmp_path, s3, many_files, monkeypa
         s3.start()
     assert "Reading works again" in job.wait().succeeded().err
     assert_identical(run, from_disk)
+
+
+@pytest.mark.slow
+def test_a_store_that_does_not_answer_cannot_keep_a_stopped_run_alive(tmp_path, s3, many_files, monkeypatch):
+    monkeypatch.setenv("ASR_TRAIN_AUDIO_CACHE_GB", "0.0004")
+    run = Run(tmp_path / "run", many_files[1], f"data.valid={many_files[1]}", "train.max_epoch=1000")
+    job = run.start()
+    run.wait_for_step(3)
+    s3.delay = 100
+    time.sleep(1)
+    os.kill(job.ranks[0].pid, signal.SIGTERM)
+    said = job.wait(30).err
+    assert "Stopped by SIGTERM" in said
+    assert "its audio is also in" in said  # though it was not read for the index
 
 
 def test_indexing_waits_for_the_store(s3, many_files):

@@ -139,12 +139,13 @@ def _recognise(source: Source) -> str:
 def _has_other_columns(source: Source, name: str) -> bool:
     if source.path.is_dir() or name not in (*_TEXT_COLUMNS, "commonvoice"):
         return False
-    if source.options.columns:
+    named = source.options.columns or {}
+    if not named.keys().isdisjoint(("audio", "start", "end", "duration")):
         return True
     if source.options.version < 2 or name not in _TEXT_COLUMNS:
         return False
     own = source.json_keys or columns.first_names(source)
-    return _TEXT_COLUMNS[name].isdisjoint(own) and columns.has_audio_and_text(source)
+    return _TEXT_COLUMNS[name].isdisjoint(own) and ("text" in named or columns.has_audio_and_text(source))
 
 
 def _read_listed(source: Source) -> Iterator[Utterance]:

@@ -13,8 +13,8 @@ import numpy as np
 
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import AudioRef, Utterance
-from asr_train.data.manifests.columns import Columns, utterance_of
 from asr_train.data.manifests.remote_path import as_remote, local_copy
+from asr_train.data.manifests.roles import Columns, utterance_of
 from asr_train.data.manifests.source import Source
 from asr_train.data.manifests.text_files import MAX_LINE_CHARACTERS, Record, column_name
 
@@ -61,6 +61,8 @@ def _utterances(source: Source, table: "_Parquet | _Arrow") -> Iterator[Utteranc
             row = Record({role: each[place] for role, each in values.items()}, source.path, f"row {next(numbers)}")
             if len(row.text("text") or "") > MAX_LINE_CHARACTERS:
                 raise row.error(f"the text is longer than {MAX_LINE_CHARACTERS:,} characters")
+            if audio:  # its times say where it was cut from, so they select a part of it only if the user names them
+                row.values |= {role: None for role in ("start", "end") if role not in (source.options.columns or ())}
             if source.options.text_only and (clips or "audio" not in values):
                 audio = AudioRef("")
             if clips or audio:  # some data sets give every reading of a sentence the same ID
@@ -89,8 +91,7 @@ def _columns(source: Source, schema: Any) -> tuple[Columns, str | None, dict[str
                 'with dataset.cast_column("audio", datasets.Audio()).'
             )
         return Columns.of(source, originals), None, originals
-    # Times in such a table say where a clip was cut from, so they select a part of it only if the user names them.
-    by_role = Columns.of(source, dict.fromkeys([*originals, chosen]), {"audio": chosen, "start": "", "end": ""}).by_role
+    by_role = Columns.of(source, dict.fromkeys([*originals, chosen]), {"audio": chosen}).by_role
     paths = {"audio": f"{chosen}.path"} if f"{chosen}.path" in originals else {}
     others = {role: name for role, name in by_role.items() if role != "audio"}
     return Columns(others | paths), originals[holders[chosen]], originals

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from asr_train.core.utterance import Utterance
+from asr_train.data.manifests.roles import completed
 from asr_train.data.manifests.source import Source
 from asr_train.data.manifests.splits import chosen_split
 from asr_train.data.manifests.text_files import table
@@ -28,13 +29,14 @@ def read(source: Source) -> Iterator[Utterance]:
         written = record.required("path")
         if (sentence := record.text("sentence")) is None:
             raise record.error("the row ends before its sentence")
-        yield Utterance(
+        utterance = Utterance(
             source.name_for(written),
             source.audio(record, written if "/" in written else clips + written),
             sentence,
             record.label("client_id"),
             record.label("locale"),
         )
+        yield completed(source, record, utterance)
 
 
 def locale_in_name(utterance: Utterance) -> str | None:

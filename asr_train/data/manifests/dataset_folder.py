@@ -12,12 +12,12 @@ from asr_train.core.errors import UserError, some, suggest
 from asr_train.core.utterance import Utterance
 from asr_train.data.manifests import arrow_tables, text_files, unread
 from asr_train.data.manifests.source import Source
-from asr_train.data.manifests.splits import chosen_split
+from asr_train.data.manifests.splits import UNNAMED, USUAL_NAMES, chosen_split
 from asr_train.data.manifests.text_files import Record
 
 _SUFFIXES = (".parquet", ".arrow")
 _NUMBERED = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-(\d{5})")
-_SPLIT_WORD = re.compile(r"(?<![a-z])(train|training|validation|valid|dev|val|test|eval)(?![a-z])", re.IGNORECASE)
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(USUAL_NAMES)})(?![a-z])", re.IGNORECASE)
 _FRONT_MATTER = re.compile(r"---\s*\n(.*?)\n---", re.DOTALL)
 _MOST_CARD_CHARACTERS = 1 << 22
 _DEFAULT = "default"
@@ -66,12 +66,15 @@ def _from_names(source: Source, files: list[Path]) -> dict[str, Splits]:
         if (listed := saved[path.parent]) is not None:
             if path.name not in listed:  # `datasets` caches the results of `map` beside the data
                 continue
-            split = folders.pop() if folders else "train"
+            split = folders.pop() if folders else UNNAMED
         elif folders and _SPLIT_WORD.search(folders[-1]):
             split = folders.pop()
         else:
-            split = numbered[1] if numbered and numbered[1] != "data" else word[1] if word else "train"
+            split = numbered[1] if numbered and numbered[1] != "data" else word[1] if word else UNNAMED
         subsets["/".join(folders) or _DEFAULT][split].append(path)
+    for splits in (each for each in subsets.values() if len(each) > 1):
+        for path in splits.pop(UNNAMED, []):  # beside named ones, it cannot be taken for training data
+            splits[path.stem.rstrip("0123456789_-.") or path.stem].append(path)
     return subsets
 
 
@@ -98,11 +101,13 @@ def _from_card(source: Source, files: list[Path]) -> dict[str, Splits]:
         raise UserError(f"{card} starts with YAML that cannot be read. Mend it, or name a folder within.") from error
     subsets: dict[str, Splits] = defaultdict(lambda: defaultdict(list))
     for config in top.records("configs"):
-        folder = source.path / (config.label("data_dir") or "")
+        folder, name = source.path / (config.label("data_dir") or ""), config.label("config_name") or _DEFAULT
         for split, pattern in _patterns(config):
             whole = str(folder / pattern).replace("**/", "*")
             for path in (path for path in files if fnmatchcase(str(path), whole)):
-                subsets[config.label("config_name") or _DEFAULT][split].append(path)
+                subsets[name][split].append(path)
+        if config.flag("default") and name in subsets:
+            subsets[_DEFAULT] = subsets[name]
     return subsets
 
 
@@ -112,7 +117,7 @@ def _patterns(config: Record) -> Iterator[tuple[str, str]]:
         named = config.nested(entry if isinstance(entry, dict) else {"path": entry})
         paths = named.values.get("path")
         for path in paths if isinstance(paths, list) else [paths]:
-            yield named.label("split") or "train", config.nested({"path": path}).required("path")
+            yield named.label("split") or UNNAMED, config.nested({"path": path}).required("path")
 
 
 def _complete(files: list[Path]) -> list[Path]:

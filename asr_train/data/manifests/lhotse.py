@@ -14,7 +14,7 @@ from asr_train.data.manifests.splits import chosen_split
 from asr_train.data.manifests.text_files import Record
 
 _WRITE_AUDIO = "Write the audio with CutSet.save_audios() and use the cuts that it returns"
-_SHAR_CUTS = re.compile(r"cuts(\.\d+)\.jsonl(?:\.gz)?")
+_SHAR_CUTS = re.compile(r"cuts(\.\d+|)\.jsonl(?:\.gz)?")
 _SUPERVISIONS = re.compile(r"(?:.*[_.-])?supervisions[_.-]?(.*?)\.?jsonl?(?:\.gz)?")
 _FACTORS = {"Speed": "speed", "Volume": "gain"}  # each transform's field in an AudioRef
 
@@ -47,7 +47,10 @@ def read(source: Source) -> Iterator[Utterance]:
 
 
 def _shar_cuts(source: Source) -> list[Path]:
-    return sorted(path for path in source.path.glob("cuts.*") if _SHAR_CUTS.fullmatch(path.name))
+    found = {path: _SHAR_CUTS.fullmatch(path.name) for path in source.path.glob("cuts.*")}
+    return sorted(
+        path for path, name in found.items() if name and (name[1] or (source.path / "recording.tar").is_file())
+    )
 
 
 def _supervisions_by_split(source: Source) -> dict[str, Path]:

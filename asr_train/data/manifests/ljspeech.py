@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from itertools import dropwhile, islice
 from pathlib import Path
 
+from asr_train.core.errors import UserError
 from asr_train.core.utterance import Utterance
 from asr_train.data.manifests import columns, text_files
 from asr_train.data.manifests.source import Source
 
 _AUDIO_FOLDERS = ("wavs", "wav", "audio", "clips", "")
+_ROWS_TO_JUDGE = 100
 
 
 def recognises(source: Source) -> bool:
@@ -24,7 +26,8 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source) -> Iterator[Utterance]:
     source, place, width = _listing(source), None, 0
-    for number, cells in _rows(source, _separator(source) or "|"):
+    _require_text_last(source, separator := _separator(source) or "|")
+    for number, cells in _rows(source, separator):
         record = text_files.Record({"audio": cells[0]}, source.path, number)
         width = width or max(count for count, cell in enumerate(cells, 1) if cell)
         if len(cells) < width or any(cells[width:]):
@@ -35,6 +38,18 @@ def read(source: Source) -> Iterator[Utterance]:
         folder, suffix = place or ("wavs/", ".wav")
         written = folder + record.required("audio") + suffix
         yield Utterance(source.name_for(written), source.audio(record, written), cells[width - 1])
+
+
+def _require_text_last(source: Source, separator: str) -> None:
+    """Some write the speaker before the text, and some after it."""
+    rows = [cells for _, cells in islice(_rows(source, separator), _ROWS_TO_JUDGE) if len(cells) == 3 and cells[2]]
+    middle, last = ([cells[place] for cells in rows] for place in (1, 2))
+    is_a_label = len(set(last)) < len(set(middle)) or "".join(last).isdigit()
+    if is_a_label and len("".join(last)) < len("".join(middle)) / 2:
+        raise UserError(
+            f"In {source.path}, the last cell, such as '{last[0][:40]}', seems to be a speaker and not the text. "
+            f"Add a header, such as {separator.join(('audio', 'text', 'speaker'))}."
+        )
 
 
 def _separator(source: Source) -> str | None:

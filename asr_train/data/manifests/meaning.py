@@ -1,7 +1,9 @@
-"""The fields that change what a row means, in any format: the task, the two languages and the channel."""
+"""The fields that change what a row means, in any format: the task, the two languages, the channel and _skipme."""
 
 import re
+from collections.abc import Iterator
 
+from asr_train.core.errors import counted, some
 from asr_train.core.utterance import Utterance
 from asr_train.data.manifests.source import Source
 from asr_train.data.manifests.text_files import Record
@@ -34,6 +36,17 @@ def with_meaning(source: Source, record: Record, utterance: Utterance) -> Uttera
     if audio.channel is None:
         audio = audio._replace(channel=_channel(source, record))
     return utterance._replace(audio=audio, language=spoken or (None if _translates(task) else written), task=task)
+
+
+def records_to_use(source: Source) -> Iterator[Record]:
+    skipped = []
+    for record in source.json_records():
+        if source.options.version > 1 and record.values.get("_skipme"):
+            skipped.append(record.label("audio_filepath") or str(record.line))
+        else:
+            yield record
+    if skipped:
+        source.note(f"{source.path}: left out {counted(len(skipped), 'row')} marked _skipme: {some(skipped)}")
 
 
 def _translates(task: str | None) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from asr_train.core.utterance import AudioRef, Utterance
-from asr_train.data.manifests.meaning import with_meaning
+from asr_train.data.manifests.roles import completed, use_usual_names
 from asr_train.data.manifests.source import Source, checked, segment_length
 from asr_train.data.manifests.text_files import Record
 
@@ -32,13 +32,15 @@ def read(source: Source) -> Iterator[Utterance]:
     if source.path.is_dir():
         source = source.at(source.path / PACK_INDEX)
     for record in source.json_records():
+        if source.options.version > 1:  # the ID is left as it was released, since stored transcripts refer to it
+            use_usual_names(record, ("speaker", "language", "start", "end"))
         written, start, duration = record.required("audio"), record.number("start"), record.number("duration")
         length = None if start is None else duration
         if length is None and source.options.version > 1:
             length = segment_length(record, start, record.number("end"))
         utterance = Utterance(
             record.label("id") or source.name_for(written, start),
-            _placed(source.audio(record, written, start, length), record),
+            _placed(source.audio(record, written, start, length), record, source.options.version),
             record.text("text"),
             record.label("speaker"),
             record.label("language"),
@@ -47,10 +49,10 @@ def read(source: Source) -> Iterator[Utterance]:
             duration,
             **record.annotations(),
         )
-        yield with_meaning(source, record, utterance)
+        yield completed(source, record, utterance, own_times=("start", "end"))
 
 
-def _placed(audio: AudioRef, record: Record) -> AudioRef:
+def _placed(audio: AudioRef, record: Record, version: int) -> AudioRef:
     if record.values.keys().isdisjoint(_AUDIO_FIELDS):
         return audio
     offset, size, speed, gain = (
@@ -64,7 +66,7 @@ def _placed(audio: AudioRef, record: Record) -> AudioRef:
     if record.label("shard_member") and offset != 0:
         raise record.error("'shard_member' needs a 'shard_offset' of 0, and the tar file's size in 'shard_size'")
     audio = audio._replace(
-        channel=record.whole("channel"),
+        channel=record.whole("channel") if version < 2 else None,  # which `meaning` reads now
         offset=offset,
         size=size,
         member=record.label("shard_member"),

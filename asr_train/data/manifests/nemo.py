@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from asr_train.core.errors import counted, some
 from asr_train.core.utterance import AudioRef, Utterance
-from asr_train.data.manifests.meaning import with_meaning
+from asr_train.data.manifests.meaning import records_to_use
+from asr_train.data.manifests.roles import completed
 from asr_train.data.manifests.source import Source
 from asr_train.data.manifests.text_files import Record
 
@@ -19,17 +19,6 @@ def read(source: Source) -> Iterator[Utterance]:
         yield utterance_of(source, record, source.audio(record, written))
 
 
-def records_to_use(source: Source) -> Iterator[Record]:
-    skipped = []
-    for record in source.json_records():
-        if source.options.version > 1 and record.values.get("_skipme"):
-            skipped.append(record.required("audio_filepath"))
-        else:
-            yield record
-    if skipped:
-        source.note(f"{source.path}: left out {counted(len(skipped), 'row')} marked _skipme: {some(skipped)}")
-
-
 def utterance_of(source: Source, record: Record, recording: AudioRef) -> Utterance:
     offset, duration = record.number("offset"), record.number("duration") or None
     utterance = Utterance(
@@ -41,4 +30,4 @@ def utterance_of(source: Source, record: Record, recording: AudioRef) -> Utteran
         stated_duration=duration,
         **record.annotations(),
     )
-    return with_meaning(source, record, utterance)
+    return completed(source, record, utterance, own_times=("offset",))

@@ -8,6 +8,7 @@ from pathlib import Path
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import Utterance
 from asr_train.data.manifests import nemo, tar_shard
+from asr_train.data.manifests.meaning import records_to_use
 from asr_train.data.manifests.source import ROOT_SETTING, Source
 
 _MANIFEST, _SHARDED = "tarred_audio_manifest.json", "sharded_manifests"
@@ -52,7 +53,7 @@ def _read_manifest(source: Source, only: Collection[int | None] | None = None) -
     if (folder := _tar_folder(source)) is None:
         raise UserError(f"There is no audio_N.tar beside {source.path}. Say where they are with {ROOT_SETTING}.")
     members_of = lru_cache(maxsize=1024)(lambda path: tar_shard.members_of(source.watch(path)))
-    for record in nemo.records_to_use(source):
+    for record in records_to_use(source):
         shard = record.whole("shard_id") if "shard_id" in record.values else _number(source.path)
         if shard is None:
             raise record.error("'shard_id' is missing")
@@ -71,7 +72,7 @@ def _buckets(folder: Path) -> list[Path]:
 
 
 def _manifests(source: Source, folder: Path) -> list[Path]:
-    if not any(source.watch(folder).glob("audio_*.tar")):
+    if not _has_tars(source.watch(folder)):
         return []
     if (folder / _MANIFEST).is_file():
         return [folder / _MANIFEST]
@@ -81,7 +82,12 @@ def _manifests(source: Source, folder: Path) -> list[Path]:
 
 def _tar_folder(source: Source) -> Path | None:
     folders = [source.root] if source.root else [source.folder, source.folder.parent]
-    return next((folder for folder in folders if any(folder.glob("audio_*.tar"))), None)
+    return next((folder for folder in folders if _has_tars(folder)), None)
+
+
+def _has_tars(folder: Path) -> bool:
+    """A web server's folder cannot be listed."""
+    return any(folder.glob("audio_*.tar")) or (folder / "audio_0.tar").is_file()
 
 
 def _number(path: Path) -> int | None:

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
 from typing import BinaryIO, cast
+from urllib.parse import quote
 
 from asr_train.audio import block_cache, pieces
 from asr_train.audio.prefetch import prefetched
@@ -28,7 +29,8 @@ class RemotePath:
     view: StoreView = field(compare=False, repr=False)
 
     def __str__(self) -> str:
-        return self.root + self.key.rstrip("/")
+        key = self.key.rstrip("/")
+        return self.root + (key if stores.has_folders(self.root) else quote(key, safe="/:@!$&'()*+,;="))
 
     def __truediv__(self, more: str | PurePosixPath) -> "RemotePath":
         return RemotePath(self.root, posixpath.normpath("/" + f"{self.key}/{more}".lstrip("/")), self.view)
@@ -109,7 +111,7 @@ def as_path(text: str, view: StoreView) -> Path:
         return Path(text)
     stores.require_readable(text)
     root = stores.root_of(text)
-    return cast(Path, RemotePath(root, "/", view) / text.removeprefix(root))
+    return cast(Path, RemotePath(root, "/", view) / stores.unescaped(text).removeprefix(root))
 
 
 def as_remote(path: Path | None) -> RemotePath | None:

@@ -11,7 +11,7 @@ from typing import Literal, cast
 
 from asr_train.audio.reading import AUDIO_SUFFIXES, USUAL_SUFFIXES
 from asr_train.core.errors import UserError, counted, some
-from asr_train.core.stores import is_url, without_secrets
+from asr_train.core.stores import is_url, unescaped, without_secrets
 from asr_train.core.utterance import AudioRef
 from asr_train.data.manifests import text_files
 from asr_train.data.manifests.remote_path import as_path, as_remote
@@ -57,6 +57,7 @@ class Trail:
     files: dict[str, int] = field(default_factory=dict)  # each with its stamp from before it was read
     used_working_directory: bool = False
     chose_by_use: bool = False
+    only_split: str = ""  # its name, if it was taken for want of another
     stems: set[str] = field(default_factory=set)
     notes: list[tuple[int, str]] = field(default_factory=list)  # logged at that level whenever the data are opened
     used_options: set[str] = field(default_factory=set)  # of those that only some formats have
@@ -181,7 +182,7 @@ class Source:
         if is_url(written):
             if not self.root:
                 return permitted(record, written, self.options.allow_remote)
-            written = without_secrets(written).partition("://")[2]
+            written = unescaped(without_secrets(written)).partition("://")[2]
         if "\\" in written and not os.path.lexists(written):
             written = written.replace("\\", "/")
         if self._remote_search and (self.root or not written.startswith("/")):

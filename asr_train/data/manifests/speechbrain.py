@@ -7,7 +7,7 @@ from functools import partial
 
 from asr_train.audio.reading import AudioError, measure
 from asr_train.core.utterance import AudioRef, Utterance
-from asr_train.data.manifests.meaning import with_meaning
+from asr_train.data.manifests.roles import completed
 from asr_train.data.manifests.source import ROOT_SETTING, Source, segment_length
 from asr_train.data.manifests.text_files import Record, table
 from asr_train.data.outages import Patience
@@ -34,7 +34,7 @@ def read(source: Source) -> Iterator[Utterance]:
             record.label("spk_id"),
             stated_duration=record.number("duration"),
         )
-        yield with_meaning(source, record, utterance)
+        yield completed(source, record, utterance, own_times=("start", "stop"))
 
 
 def _audio(source: Source, record: Record, written: str) -> AudioRef:

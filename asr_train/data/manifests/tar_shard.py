@@ -12,6 +12,7 @@ from asr_train.core.errors import UserError
 from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.data.manifests import text_files
 from asr_train.data.manifests.remote_path import as_remote, local_copy
+from asr_train.data.manifests.roles import completed
 from asr_train.data.manifests.source import Source
 
 
@@ -77,10 +78,12 @@ def _utterance(source: Source, tar: tarfile.TarFile, key: str, members: list[tar
 
     extra = text_files.Record(text_files.parse_json(text_of(".json") or "{}", source.path, 1), source.path, where)
     labels: dict[str, Any] = {name: extra.label(name) for name in ("speaker", "language", "prompt", "task")}
-    return Utterance(
+    text = text_of(".txt")
+    utterance = Utterance(
         extra.label("id") or key,
         AudioRef(str(source.path), offset=clips[0].offset_data, size=clips[0].size),
-        text_of(".txt"),
+        extra.text("text") if text is None and source.options.version > 1 else text,
         **labels,
         **extra.annotations(),
     )
+    return completed(source, extra, utterance, own_times=("start", "end"))  # they say where the clip was cut from

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from asr_train.core.utterance import Utterance
-from asr_train.data.manifests.meaning import with_meaning
+from asr_train.data.manifests.roles import completed
 from asr_train.data.manifests.source import Source, segment_length
 
 
@@ -24,4 +24,4 @@ def read(source: Source) -> Iterator[Utterance]:
             stated_duration=duration,
             **record.annotations(),
         )
-        yield with_meaning(source, record, utterance)
+        yield completed(source, record, utterance, own_times=("start", "end"))
