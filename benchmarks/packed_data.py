@@ -4,6 +4,7 @@ python benchmarks/packed_data.py DATA OUT
 
 DATA is any corpus of 16 kHz audio. OUT gets it as FLAC in Parquet and in Shar. Every reader decodes all audio on one
 thread. asr_train also shuffles the clips, sorts them into steps and pads them; the others read them in stored order.
+`datasets` decodes with torchcodec, which must be installed, with FFmpeg.
 """
 
 import argparse
@@ -24,6 +25,7 @@ import torch
 from asr_train.audio import block_cache
 from asr_train.audio.augment import AugmentConfig
 from asr_train.audio.reading import load
+from asr_train.cli.allocator import keep_freed_memory
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.cache import open_index
 from asr_train.data.config import DataConfig
@@ -41,7 +43,7 @@ from asr_train.text.normalise import Normaliser
 from asr_train.text.tokenizers import CharacterTokenizer
 
 Reader = Callable[[], int]  # reads an epoch, and returns its number of samples
-ROUNDS, SHARD_SIZE = 5, 200
+ROUNDS, SHARD_SIZE = 9, 200
 
 
 def write(data: str, out: Path, copies: int = 1) -> None:
@@ -85,6 +87,12 @@ def ours(path: Path) -> Reader:
 
 def streaming(path: Path) -> Reader:
     rows = datasets.load_dataset("parquet", data_files=f"{path}/*.parquet", split="train", streaming=True)
+    rows = rows.cast_column("audio", datasets.Audio())
+    return lambda: sum(row["audio"].get_all_samples().data.shape[1] for row in rows)
+
+
+def streaming_bytes(path: Path) -> Reader:
+    rows = datasets.load_dataset("parquet", data_files=f"{path}/*.parquet", split="train", streaming=True)
     return lambda: sum(len(soundfile.read(io.BytesIO(row["audio"]["bytes"]), dtype="float32")[0]) for row in rows)
 
 
@@ -98,10 +106,12 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     options = parser.parse_args()
     torch.set_num_threads(1)
+    keep_freed_memory()  # as training does; it serves all the readers
     if not options.out.exists():
         write(options.data, options.out)
     parquet, shar = options.out / "parquet", options.out / "shar"
     readers = {"asr_train, Parquet": ours(parquet), "datasets, Parquet": streaming(parquet)}
+    readers |= {"datasets with soundfile, Parquet": streaming_bytes(parquet)}
     readers |= {"asr_train, Shar": ours(shar), "Lhotse, Shar": from_shar(shar)}
     speeds: dict[str, list[float]] = {name: [] for name in readers}
     for name, epoch in [*readers.items()] * ROUNDS:

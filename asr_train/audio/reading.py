@@ -15,7 +15,7 @@ import numpy as np
 import soundfile
 import soxr
 
-from asr_train.audio import parquet_cells, pieces
+from asr_train.audio import flac, parquet_cells, pieces
 from asr_train.core.problems import Problem, Reason
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef
 
@@ -104,6 +104,9 @@ def _read_as_stored(ref: AudioRef) -> tuple[np.ndarray, int]:
             with sound:
                 rate = sound.samplerate
                 first, count = Recording(sound.frames, rate, sound.channels).span(ref)
+                is_usual = (sound.format, sound.subtype, sound.channels, sound.frames) == ("FLAC", "PCM_16", 1, count)
+                if is_usual and (whole := flac.decode_whole(file, count)) is not None:
+                    return whole, rate
                 try:
                     # An MP3 frame draws on those before it, so the first ones after a seek decode wrongly.
                     lead = min(first, rate) if sound.format == "MP3" else 0
