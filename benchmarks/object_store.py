@@ -36,7 +36,7 @@ def train(data: str, run: Path, interrupt: Relay | None = None) -> tuple[bytes, 
     """The final weights, the share of the time spent waiting for data, and the audio seconds for each second."""
     command = [*ASR_TRAIN, "train", *SETTINGS, f"data.train={data}", f"output_dir={run}"]
     metrics = run / "metrics.jsonl"
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as job:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as job:
         if interrupt:
             while job.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") > 10):
                 time.sleep(0.5)

@@ -41,6 +41,12 @@ def has(key: int) -> bool:
     return _path(key).exists()
 
 
+def touch(key: int) -> None:
+    """Counts as a use, if the block is there."""
+    with suppress(OSError):
+        os.utime(_path(key))
+
+
 def folder() -> Path:
     """From the first call on, this process counts as a user. The last to exit empties the folder."""
     path = Path(os.environ.get(FOLDER_VARIABLE) or tempfile.gettempdir(), f"asr_train-audio-{os.getuid()}")

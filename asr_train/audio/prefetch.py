@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 _THREADS, _THREADS_FOR_LARGE = 16, 4  # a row group is decoded in memory
 _MOST_AHEAD = 2048  # clips
-_MOST_OF_THE_CACHE = 0.8
+_MOST_OF_THE_CACHE, _TOUCH_EVERY = 0.8, 0.02  # shares of its size
 _MOST_ADDED = 8  # items at a time, so that the first is not kept waiting
 _SOON, _TOO_OFTEN = 16_384, 20  # a piece that is fetched again within so many clips, so many times, gets a warning
 _USUAL_WAIT, _TICK = 2.0, 0.25  # seconds
@@ -34,13 +34,18 @@ def prefetched(
     """Each item once its pieces are there. Items that need none are passed on without looking ahead."""
     pending: deque[tuple[T, list[Piece]]] = deque()
     with closing(_Fetcher(while_waiting)) as fetcher:
-        started = ((item, fetcher.start([*filter(None, pieces_of(item))])) for item in items)
+        upcoming = ((item, [*filter(None, pieces_of(item))]) for item in items)
+        held_back = None
         while True:
             for _ in range(_MOST_ADDED):
-                is_full = pending and not (len(pending) < _MOST_AHEAD and fetcher.has_room())
-                if is_full or (following := next(started, None)) is None:
+                if pending and not (len(pending) < _MOST_AHEAD and 0 < fetcher.clips_ahead < _MOST_AHEAD):
                     break
-                pending.append(following)
+                held_back = held_back or next(upcoming, None)
+                if held_back is None or (pending and not fetcher.has_room_for(held_back[1])):
+                    break
+                fetcher.start(held_back[1])
+                pending.append(held_back)
+                held_back = None
             if not pending:
                 return
             item, pieces = pending.popleft()
@@ -60,19 +65,20 @@ class _Fetcher:
         self.jobs: dict[int, tuple[Piece, Future[bool]]] = {}  # by key, as are the next two
         self.uses: Counter[int] = Counter()
         self.fetched_at: dict[int, int] = {}  # how many clips were done by then
-        self.clips_ahead = self.bytes_ahead = self.clips_done = self.repeats = 0
+        self.clips_ahead = self.bytes_ahead = self.bytes_since_touch = self.clips_done = self.repeats = 0
 
-    def has_room(self) -> bool:
-        return 0 < self.clips_ahead < _MOST_AHEAD and self.bytes_ahead < _MOST_OF_THE_CACHE * block_cache.limit()
+    def has_room_for(self, pieces: list[Piece]) -> bool:
+        new = {piece.key: piece.size for piece in pieces if piece.key not in self.jobs}
+        return self.bytes_ahead + sum(new.values()) <= _MOST_OF_THE_CACHE * block_cache.limit()
 
-    def start(self, pieces: list[Piece]) -> list[Piece]:
+    def start(self, pieces: list[Piece]) -> None:
         self.clips_ahead += len(pieces)
         for piece in pieces:
             if piece.key not in self.jobs:
                 self.bytes_ahead += piece.size
+                self._keep_what_is_ahead(piece.size)
                 self._submit(piece)
             self.uses[piece.key] += 1
-        return pieces
 
     def finish(self, pieces: list[Piece]) -> None:
         if any(_met_an_outage(self.jobs[piece.key][1]) for piece in pieces):
@@ -100,6 +106,14 @@ class _Fetcher:
         self.small.close()
         self.large.close()
         wait(running, _USUAL_WAIT)  # a thread that is still decoding when Python exits would crash it
+
+    def _keep_what_is_ahead(self, new_bytes: int) -> None:
+        """Otherwise a piece that waits for its turn would be evicted before one that has just had it."""
+        self.bytes_since_touch += new_bytes
+        if self.bytes_since_touch > _TOUCH_EVERY * block_cache.limit():
+            self.bytes_since_touch = 0
+            for key in self.jobs:
+                block_cache.touch(key)
 
     def _submit(self, piece: Piece) -> None:
         pool = self.large if piece.size > 2 * BLOCK_BYTES else self.small

@@ -18,6 +18,7 @@ import pytest
 import soundfile
 
 from asr_train.audio import block_cache, pieces
+from asr_train.audio.prefetch import prefetched
 from asr_train.audio.reading import AudioError, load
 from asr_train.cli.main import train_main
 from asr_train.core import stores
@@ -422,3 +423,18 @@ def test_a_cache_that_is_too_small_is_warned_of(tmp_path, folder, s3, train_set,
     shar(folder, rows)
     said = Run(tmp_path / "run", s3.upload(folder), "data.step_seconds=1").train("train.max_epoch=3").last.err
     assert len(re.findall("fetched again and again", said)) == 1
+
+
+def test_a_cache_of_under_three_windows_fetches_each_piece_once(s3, monkeypatch):
+    monkeypatch.setenv("ASR_TRAIN_AUDIO_CACHE_GB", "0.000021")
+    draw, fetched = random.Random(0), []
+
+    def piece(key):
+        return pieces.Piece(key, 1000, lambda: fetched.append(key) or [bytes(1000)])
+
+    steps = [[piece(8 * window + key) for key in draw.sample(range(8), 5)] for window in range(6) for _ in range(20)]
+    for step in prefetched(steps, lambda each: each):
+        time.sleep(0.01)  # a file's time is coarse
+        for each in step:
+            each.open().close()
+    assert sorted(fetched) == list(range(48))
