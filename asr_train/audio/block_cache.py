@@ -41,10 +41,12 @@ def has(key: int) -> bool:
     return _path(key).exists()
 
 
-def touch(key: int) -> None:
-    """Counts as a use, if the block is there."""
-    with suppress(OSError):
-        os.utime(_path(key))
+def touch(keys: Iterable[int]) -> None:
+    """Counts as a use of each block that is there. It is given thousands between two steps, so it builds no `Path`."""
+    place = folder()
+    for key in keys:
+        with suppress(OSError):
+            _mark_as_used(f"{place}/{_name(key)}")
 
 
 def folder() -> Path:
@@ -83,7 +85,16 @@ def leave() -> None:
 
 
 def _path(key: int) -> Path:
-    return folder() / f"{key:016x}.block"
+    return folder() / _name(key)
+
+
+def _name(key: int) -> str:
+    return f"{key:016x}.block"
+
+
+def _mark_as_used(path: Path | str) -> None:
+    """The time that the kernel would set is too coarse to tell which of two uses came first."""
+    os.utime(path, ns=(now := time.time_ns(), now))
 
 
 def _files(place: Path) -> list[Path]:
@@ -92,7 +103,7 @@ def _files(place: Path) -> list[Path]:
 
 def _open_if_there(path: Path) -> BinaryIO | None:
     with suppress(FileNotFoundError):
-        os.utime(path)
+        _mark_as_used(path)
         return path.open("rb", buffering=0)
     return None
 

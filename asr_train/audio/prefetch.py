@@ -112,8 +112,7 @@ class _Fetcher:
         self.bytes_since_touch += new_bytes
         if self.bytes_since_touch > _TOUCH_EVERY * block_cache.limit():
             self.bytes_since_touch = 0
-            for key in self.jobs:
-                block_cache.touch(key)
+            block_cache.touch(self.jobs)
 
     def _submit(self, piece: Piece) -> None:
         pool = self.large if piece.size > 2 * BLOCK_BYTES else self.small

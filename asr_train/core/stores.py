@@ -44,7 +44,7 @@ def is_url(path: str) -> bool:
 
 def without_secrets(url: str) -> str:
     scheme, _, place, _ = _parts(url)
-    return f"{scheme}://{place}" if is_url(url) else url
+    return f"{scheme}://{place}"
 
 
 def unescaped(url: str) -> str:

@@ -11,6 +11,7 @@ from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.data.manifests import UnknownFormat, arrow_tables, read_utterances, text_files
 from asr_train.data.manifests.patterns import data_files
 from asr_train.data.manifests.source import ReadOptions, Source, Trail
+from asr_train.data.manifests.splits import warn_of_misuse
 from asr_train.data.manifests.text_files import MAX_TITLE_LINES
 from asr_train.data.text_lines import TextLines
 from asr_train.scoring.error_rates import Pair
@@ -70,18 +71,25 @@ def _open(path: str, reading: ReadOptions | None) -> dict[str, Utterance] | Text
     options, (first, *others) = replace(reading or ReadOptions(), text_only=True), data_files(path)
     source = Source(first, options, Trail())
     if others or options.columns or options.subset or options.split or arrow_tables.is_table(first):
-        return _by_id(read_utterances(path, options), first)
+        return _from_manifest(path, options, first)
     if _is_as_we_write(source):
         return TextLines(source.path)
     if source.json_keys >= {"id", "text"} or source.has_columns("id", "text"):
         records = source.json_records() if source.json_keys else text_files.table(source.path, ("id", "text"))
         return _by_id(map(_without_audio, records), source.path)
     try:
-        return _by_id(read_utterances(path, options), source.path)
+        return _from_manifest(path, options, first)
     except UnknownFormat:
         if source.json_keys:
             raise
         return TextLines(source.path)
+
+
+def _from_manifest(path: str, options: ReadOptions, first: Path) -> dict[str, Utterance]:
+    trail = Trail()
+    found = _by_id(read_utterances(path, options, trail), first)
+    warn_of_misuse(path, trail.only_split, options.use)
+    return found
 
 
 def _without_audio(record: text_files.Record) -> Utterance:

@@ -207,6 +207,8 @@ def test_a_lone_split_that_is_named_for_another_use_is_warned_of(tmp_path, rows,
     assert "only the split" not in command("list", data).err
     assert "only the split 'train', which is now used for scoring" in command("evaluate", trained.folder, data).err
     assert "only the split" not in command("evaluate", trained.folder, data, "--split", "train").succeeded().err
+    assert "which is now used for scoring" in command("score", data, data).succeeded().err
+    assert "only the split" not in command("ngram", data, tmp_path / "lm.arpa").succeeded().err
     (data / "train-00000-of-00001.parquet").rename(data / "0.parquet")
     assert "only the split" not in command("evaluate", trained.folder, data).succeeded().err
     assert texts(data, split="train") == texts_of(rows)

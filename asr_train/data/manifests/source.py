@@ -175,7 +175,7 @@ class Source:
                 )
             self.trail.used_working_directory = True
             return AudioRef(written[:-1].strip(), start or 0.0, duration, command=True)
-        return self.reachable(AudioRef(self.locate(record, written), start or 0.0, duration))
+        return AudioRef(self.locate(record, written), start or 0.0, duration)
 
     def locate(self, record: Record, written: str) -> str:
         """An absolute path or a URL. If the file is not found, the likeliest, which is then reported as missing."""

@@ -39,7 +39,7 @@ def read(source: Source) -> Iterator[Utterance]:
 
 def _audio(source: Source, record: Record, written: str) -> AudioRef:
     placeholder = _PLACEHOLDER.match(written)
-    audio = source.audio(record, _PLACEHOLDER.sub("", written))
+    audio = source.reachable(source.audio(record, _PLACEHOLDER.sub("", written)))
     if source.options.text_only:
         return audio
     if placeholder and not source.options.audio_root and not (audio.remote or os.path.lexists(audio.path)):
