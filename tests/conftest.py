@@ -92,3 +92,15 @@ def hybrid(tmp_path_factory, train_set, valid_set):
     settings = (f"data.valid={valid_set}", "model.family=conformer", "model.decoder_layers=1", "model.ctc_weight=0.5")
     run = Run(tmp_path_factory.mktemp("hybrid"), train_set, *settings, "train.validate_interval=300")
     return run.train("train.max_steps=300", "optim.lr=0.01")
+
+
+@pytest.fixture(scope="session")
+def streaming(tmp_path_factory, valid_set):
+    """Like `trained`, as a streaming transducer with CTC beside it. It has heard pauses."""
+    from tests.support.corpora import corpus_with_pauses
+    from tests.support.harness import STREAMING, Run
+
+    folder = tmp_path_factory.mktemp("streaming")
+    data = f"[{tone_corpus(folder / 'short', 48)},{corpus_with_pauses(folder, 6)}]"
+    run = Run(folder / "run", data, f"data.valid={valid_set}", "model.family=conformer", *STREAMING)
+    return run.train("train.max_steps=300", "train.validate_interval=300", "optim.lr=0.01", "schedule=linear")

@@ -1,6 +1,7 @@
 """The public Python API: training, evaluating and transcribing, and what a model of one's own is written against."""
 
 from asr_train.api.inference import LoadedModel, evaluate, load
+from asr_train.api.streaming import Stream
 from asr_train.api.training import train
 from asr_train.audio.features import filterbanks, frame_count, normalised
 from asr_train.audio.specaugment import SpecAugmentConfig
@@ -30,6 +31,7 @@ __all__ = [
     "Predictions",
     "Recogniser",
     "SpecAugmentConfig",
+    "Stream",
     "Term",
     "Tokenizer",
     "TrainingResult",

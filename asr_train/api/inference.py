@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from functools import partial
 from numbers import Number
 from typing import Any, overload
@@ -11,12 +12,14 @@ import numpy as np
 import soxr
 from torch import Tensor
 
+from asr_train.api.streaming import Stream, mono_samples
 from asr_train.audio import reading
 from asr_train.audio.segmentation import ReadSamples, part_of
 from asr_train.core.batch import Row
 from asr_train.core.errors import UserError, suggest
 from asr_train.core.files import cache_folder
 from asr_train.core.logs import logging_to_screen
+from asr_train.core.schema import build
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
 from asr_train.data.cache import open_index
 from asr_train.data.corpus import whole_corpus
@@ -25,7 +28,10 @@ from asr_train.data.indexing import SHORTEST_SAMPLES
 from asr_train.data.loader import read_part
 from asr_train.data.manifests.source import ReadOptions
 from asr_train.data.parallel import MOST_PROCESSES
+from asr_train.decoding import stream
+from asr_train.decoding.config import USUAL_CHUNK_MS, DecodingConfig
 from asr_train.decoding.corpus import transcribe_batch
+from asr_train.decoding.transcriber import Transcriber
 from asr_train.run import transcribing
 from asr_train.text.normalise import NAMED
 
@@ -50,8 +56,7 @@ class LoadedModel:
 
         A list of such clips is transcribed in batches, and gives a list of texts in the same order.
         """
-        if not sample_rate > 0:
-            raise UserError(f"sample_rate is {sample_rate}, but must be above 0.")
+        _require_rate(sample_rate)
         audio = list(audio) if isinstance(audio, Iterator) else audio
         is_list = isinstance(audio, list | tuple) and not (audio and isinstance(audio[0], Number))
         model = self._transcriber.model
@@ -68,6 +73,18 @@ class LoadedModel:
         except reading.AudioError as error:
             raise UserError(str(error)) from error
         return [texts[place] for place in range(len(clips))] if is_list else texts[0]
+
+    def stream(
+        self, chunk_ms: int | None = None, sample_rate: int = SAMPLE_RATE, endpoint_ms: int | None = None
+    ) -> Stream:
+        """For audio that is still arriving. By default, the chunks are as the model was loaded with, or of 320 ms."""
+        _require_rate(sample_rate)
+        transcriber, own = self._transcriber, self._transcriber.config
+        given = {"chunk_ms": chunk_ms, "endpoint_ms": endpoint_ms}
+        values = asdict(own) | {"chunk_ms": own.chunk_ms or USUAL_CHUNK_MS}
+        config = build(DecodingConfig, values | {key: value for key, value in given.items() if value is not None})
+        transcriber = transcriber if config == own else Transcriber(transcriber.model, config)
+        return Stream(stream.Stream(transcriber, self._forward), sample_rate)
 
 
 def load(
@@ -142,6 +159,11 @@ def evaluate(
     return json.loads(json.dumps(result))  # with lists for tuples, as the command's reader gets them
 
 
+def _require_rate(sample_rate: int) -> None:
+    if not sample_rate > 0:
+        raise UserError(f"sample_rate is {sample_rate}, but must be above 0.")
+
+
 def _listed(paths: Paths) -> list[str]:
     given: Sequence[PathLike] = [paths] if isinstance(paths, str | os.PathLike) else paths
     return list(dict.fromkeys(os.fspath(each) for each in given))
@@ -168,10 +190,7 @@ def _clip(audio: Any, place: int, sample_rate: int, language: str | None) -> tup
         row = Row(Utterance(ref.path, ref, language=language), round(frames * SAMPLE_RATE / rate), place=place)
         read = partial(read_part, row)
     else:
-        samples = np.asarray(audio)
-        if samples.ndim != 1 or samples.dtype.kind != "f":
-            raise UserError("Samples must be one channel of floating-point numbers from -1 to 1.")
-        samples = soxr.resample(samples.astype(np.float32), sample_rate, SAMPLE_RATE)
+        samples = soxr.resample(mono_samples(audio), sample_rate, SAMPLE_RATE)
         row = Row(Utterance(f"clip {place}", AudioRef(""), language=language), len(samples), place=place)
         read = partial(part_of, samples)
     if row.samples < SHORTEST_SAMPLES:

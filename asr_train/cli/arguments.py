@@ -34,6 +34,12 @@ def workers(text: str) -> int:
     return value
 
 
+def _chunk(text: str) -> int | str:
+    if text != "none" and not (text.isdecimal() and 0 < int(text) <= 60_000):
+        raise argparse.ArgumentTypeError(f"{text} is neither a whole number from 1 to 60000 nor `none`")
+    return text if text == "none" else int(text)
+
+
 def train_parser(may_launch: bool) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="asr-train train" if may_launch else None,
@@ -102,7 +108,10 @@ def command_parser() -> argparse.ArgumentParser:
 
     runs_a_model = (_model, _decoding, _reading, _json)
     sub = command("transcribe", "decode_commands:transcribe", "print ID<TAB>text for each utterance", *runs_a_model)
-    sub.add_argument("data", nargs="+", metavar="INPUT", help=f"an audio file, or {_DATA}")
+    sub.add_argument("data", nargs="+", metavar="INPUT", help=f"an audio file, {_DATA}, or - for a raw stream")
+    sub.add_argument(
+        "--sample-rate", type=positive(int, 384_000), metavar="HZ", help="of a raw stream (default: 16000)"
+    )
     sub.add_argument("--nbest", type=positive(int), help="with --json, list up to this many hypotheses")
     sub.add_argument("--output-format", choices=["srt", "vtt"], help="write subtitles instead")
     sub.add_argument("--output-dir", metavar="FOLDER", help="for the subtitles (default for one input: print them)")
@@ -131,6 +140,7 @@ def command_parser() -> argparse.ArgumentParser:
     summary = "score transcripts; with two, test whether they differ"
     sub = command("score", "score_command:score", summary, _json, _scoring, _texts)
     _choosing(sub.add_argument_group("reading the reference"))
+    sub.add_argument("--hotwords", metavar="FILE", help="also give the recall of these phrases, one a line")
     sub.add_argument("reference", metavar="REF", help=_TEXTS)
     sub.add_argument("hypotheses", metavar="HYP", help=_TEXTS)
     sub.add_argument("other", metavar="HYP2", nargs="?", help="a second system's")
@@ -150,9 +160,13 @@ def command_parser() -> argparse.ArgumentParser:
 
     sub = command("export", "model_commands:export", "write a model for use without this package", _model)
     sub.add_argument("out", metavar="OUT", help="a new folder")
-    runtimes = "for transformers, onnxruntime, faster-whisper or whisper.cpp"
-    sub.add_argument("--format", choices=["hf", "onnx", "ct2", "ggml"], required=True, help=runtimes)
+    runtimes = "for transformers, onnxruntime, faster-whisper, whisper.cpp or sherpa-onnx"
+    sub.add_argument("--format", choices=["hf", "onnx", "ct2", "ggml", "sherpa"], required=True, help=runtimes)
     sub.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone instead of merging it")
+    group = sub.add_argument_group("for sherpa-onnx")
+    group.add_argument("--chunk-ms", type=_chunk, metavar="N", help="of a streaming transducer; `none` for offline")
+    group.add_argument("--int8", action="store_true", help="store the matrices in 8 bits")
+    group.add_argument("--check-on", metavar="DATA", help="speech to check it on (default: the run's own)")
 
     sub = command("report", "report_command:report", "write one HTML page about one or several runs")
     sub.add_argument("runs", nargs="+", metavar="RUN")
@@ -198,6 +212,10 @@ def _decoding(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--lm", metavar="ARPA", help="an n-gram model for ctc_beam and rescoring, or `none`")
     group.add_argument("--lm-weight", type=float, metavar="X")
     group.add_argument("--word-bonus", type=float, metavar="X", help="added for each word, with a language model")
+    group.add_argument("--hotwords", metavar="FILE", help="phrases to favour, one a line, or `none`")
+    group.add_argument("--hotword-weight", type=float, metavar="X", help="their bonus for each letter")
+    group.add_argument("--chunk-ms", type=_chunk, metavar="N", help="decode as a stream in such chunks, or `none`")
+    group.add_argument("--endpoint-ms", type=int, metavar="N", help="the pause that ends a stream's segment")
     group.add_argument("--language", help="for Whisper, where the data name none (default: detect it)")
     group.add_argument("--batch-seconds", type=positive(float), default=120, metavar="X", help="(default: 120)")
     group.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")

@@ -34,7 +34,7 @@ _SHOWN_CHARACTERS = 100
 
 def align(options: Namespace) -> int:
     """The exit status is 1 if some recording gave no cut."""
-    outputs = Outputs([options.data], [options.model, options.lm])
+    outputs = Outputs([options.data], [options.model, options.lm, options.hotwords])
     out, corpus = outputs.file(options.out, MANIFEST), _transcribed(options, outputs)
     model, limits = load_model(options, detailed=True), Limits(options.max_seconds, options.min_confidence)
     model.require_word_times("aligning")
@@ -97,7 +97,7 @@ def _shortened(text: str) -> str:
 
 def audit(options: Namespace) -> int:
     """The exit status is 1 if some utterance could not be judged."""
-    outputs = Outputs([options.data], [options.model, options.lm])
+    outputs = Outputs([options.data], [options.model, options.lm, options.hotwords])
     page = None if options.page is None else outputs.file(options.page, AUDIT_PAGE)
     clean = None if options.clean is None else outputs.file(options.clean, MANIFEST)
     corpus, model = _transcribed(options, outputs), load_model(options)

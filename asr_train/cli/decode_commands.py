@@ -14,6 +14,7 @@ from pathlib import Path
 
 from asr_train.audio.reading import AUDIO_SUFFIXES
 from asr_train.checkpoint.layout import META, find_model
+from asr_train.cli import live
 from asr_train.cli.allocator import keep_freed_memory
 from asr_train.cli.inputs import open_corpus
 from asr_train.cli.launching import relaunch
@@ -44,6 +45,12 @@ _SAVED_LM = "lm.arpa"
 
 def transcribe(options: Namespace) -> int:
     """The exit status is 1 if some audio could not be read."""
+    if live.STANDARD_INPUT in options.data:
+        live.require_only_the_stream(options)
+        live.transcribe_live(load_model(options, streams=True), options)
+        return 0
+    if options.sample_rate:
+        raise UserError("--sample-rate is for raw audio on standard input (-). A file says its own.")
     transcribing.require_data(options.data)
     if options.nbest and not options.json:
         raise UserError("--nbest needs --json, since a plain line holds one transcript.")
@@ -84,7 +91,10 @@ def _is_audio_file(path: str, options: Namespace) -> bool:
 
 def evaluate(options: Namespace) -> None:
     transcribing.require_data(options.data)
-    folder, outputs = Path(find_model(options.model)), Outputs(options.data, [options.model, options.lm])
+    folder, outputs = (
+        Path(find_model(options.model)),
+        Outputs(options.data, [options.model, options.lm, options.hotwords]),
+    )
     hypotheses = None if options.hypotheses is None else outputs.file(options.hypotheses, TRANSCRIPTS)
     alignments = None if options.alignments is None else outputs.file(options.alignments, ALIGNMENTS)
     if options.save_decoding:
@@ -118,13 +128,15 @@ def _require_own_folder(folder: Path) -> None:
         raise UserError(f"--save-decoding cannot write to {folder}, which is read-only. Copy it, and name the copy.")
 
 
-def load_model(options: Namespace, detailed: bool = False, ranks: Ranks | None = None) -> transcribing.OpenModel:
+def load_model(
+    options: Namespace, detailed: bool = False, ranks: Ranks | None = None, streams: bool = False
+) -> transcribing.OpenModel:
     device = ranks.device if ranks else transcribing.choose_device(options.device)
     if device.type == "cpu":
         keep_freed_memory()
     given = {each.name: value for each in fields(DecodingConfig) if (value := getattr(options, each.name)) is not None}
     choice = transcribing.ModelChoice(
-        options.model, options.trust_code, options.language, given, options.precision, options.weights_from
+        options.model, options.trust_code, options.language, given, options.precision, options.weights_from, streams
     )
     return transcribing.open_for_decoding(choice, device, detailed)
 

@@ -1,5 +1,6 @@
 """The commands that make a model from another: `average` and `export`."""
 
+import logging
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -13,23 +14,30 @@ from asr_train.core.errors import UserError
 from asr_train.core.outputs import Outputs
 from asr_train.core.run_files import saved_steps
 from asr_train.core.writing import new_folder
+from asr_train.data.manifests.source import ReadOptions
+from asr_train.decoding.config import USUAL_CHUNK_MS
 from asr_train.export.ct2 import export_ct2
 from asr_train.export.ggml import export_ggml
 from asr_train.export.hugging_face import export_hugging_face
 from asr_train.export.onnx import export_onnx
+from asr_train.export.sherpa.writing import SherpaSettings, can_stream, export_sherpa
 from asr_train.models.card import write_card
 from asr_train.models.contract import Recogniser
 from asr_train.models.loading import open_model
-from asr_train.models.metadata import read_metadata
+from asr_train.models.metadata import ModelMetadata, read_metadata
+from asr_train.run.sample_speech import clips_of_its_run, first_clips
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_BEST = 5
 # Each with the library that its card names.
-_EXPORTS: dict[str, tuple[str, Callable[[Recogniser, Path], float]]] = {
+_EXPORTS: dict[str, tuple[str, Callable[..., float]]] = {
     "hf": ("transformers", partial(export_hugging_face, adapter_only=False)),
     "adapter": ("peft", partial(export_hugging_face, adapter_only=True)),
     "onnx": ("onnx", export_onnx),
     "ct2": ("ctranslate2", export_ct2),
     "ggml": ("whisper.cpp", export_ggml),
+    "sherpa": ("sherpa-onnx", export_sherpa),
 }
 
 
@@ -58,12 +66,34 @@ def average(options: Namespace) -> None:
 def export(options: Namespace) -> None:
     if options.adapter and options.format != "hf":
         raise UserError("--adapter goes with --format hf.")
-    out = Outputs(other_inputs=[options.model]).folder(options.out)
-    model, metadata = open_model(
-        layout.find_model_and_say_which(options.model), options.trust_code, moved=options.weights_from
-    )
+    if options.format != "sherpa" and (options.chunk_ms or options.int8 or options.check_on):
+        raise UserError("--chunk-ms, --int8 and --check-on go with --format sherpa.")
+    out = Outputs(other_inputs=[options.model, options.check_on]).folder(options.out)
+    name = layout.find_model_and_say_which(options.model)
+    model, metadata = open_model(name, options.trust_code, moved=options.weights_from)
+    library, write = _EXPORTS["adapter" if options.adapter else options.format]
+    is_rounded_or_chunked = False
+    if options.format == "sherpa":
+        settings = _for_sherpa(options, Path(name), model, metadata)
+        write, is_rounded_or_chunked = partial(write, settings=settings), bool(settings.int8 or settings.chunk_ms)
+    if lacks_its_head := options.format == "onnx" and "transducer" in model.named_heads():
+        logger.warning("--format onnx writes only the CTC head. For the transducer, use --format sherpa.")
+    if is_rounded_or_chunked or lacks_its_head:  # the scores on record are not this export's
+        metadata = replace(metadata, training={key: each for key, each in metadata.training.items() if key != "scores"})
     with new_folder(out) as folder, redirect_stdout(sys.stderr):  # libraries print there
-        library, write = _EXPORTS["adapter" if options.adapter else options.format]
         gap = write(model, folder)
         write_card(folder, replace(metadata, sources=model.sources), library)
-    print(f"Exported to {options.out}. On test signals its log-probabilities are within {gap:.1e} of the original's.")
+    what = "outputs" if options.format == "sherpa" else "log-probabilities"
+    when = ", before they were rounded to 8 bits" if options.int8 else ""
+    print(f"Exported to {options.out}. On test signals its {what} are within {gap:.1e} of the original's{when}.")
+
+
+def _for_sherpa(options: Namespace, folder: Path, model: Recogniser, metadata: ModelMetadata) -> SherpaSettings:
+    chunk_ms = None if options.chunk_ms == "none" else options.chunk_ms
+    if options.chunk_ms is None and can_stream(model):
+        chunk_ms = metadata.decoding.get("chunk_ms") or USUAL_CHUNK_MS
+        logger.info("The export streams in chunks of %d ms. --chunk-ms sets another size, or `none`.", chunk_ms)
+    if metadata.decoding.get("hotwords"):
+        logger.warning("The model's stored hotwords are not exported. Give them to sherpa-onnx in a file.")
+    speech = first_clips(options.check_on, ReadOptions(use="test")) if options.check_on else clips_of_its_run(folder)
+    return SherpaSettings(chunk_ms, options.int8, speech)

@@ -7,10 +7,12 @@ from argparse import Namespace
 from asr_train.core.errors import UserError, some
 from asr_train.core.outputs import OutputFile, Outputs
 from asr_train.core.utterance import Utterance
+from asr_train.data.hotwords import read_hotwords
 from asr_train.data.manifests.source import ReadOptions, Use
 from asr_train.data.transcripts import Transcripts, paired, read_transcripts
 from asr_train.scoring import results
 from asr_train.scoring.error_rates import Pair
+from asr_train.scoring.hotwords import score_hotwords
 from asr_train.text.ngram import ARPA, arpa_lines
 from asr_train.text.normalise import NAMED
 from asr_train.text.scripts import words_of
@@ -19,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def score(options: Namespace) -> None:
-    outputs = Outputs([options.reference, options.hypotheses, options.other])
+    outputs = Outputs([options.reference, options.hypotheses, options.other, options.hotwords])
     alignments = None if options.alignments is None else outputs.file(options.alignments, results.ALIGNMENTS)
     paths = [path for path in (options.reference, options.hypotheses, options.other) if path]
     references, *others = _matched(
@@ -41,6 +43,8 @@ def score(options: Namespace) -> None:
             )
         systems.append(paired(references, heard, normaliser))
         scored.append(results.score(systems[-1], options.normaliser, scored_groups(options)) | {"extra_ids": extra})
+        if options.hotwords is not None:
+            scored[-1]["hotwords"] = score_hotwords(systems[-1], read_hotwords(options.hotwords), normaliser)
         for ids, what in ((scored[-1]["missing_ids"], "missing, scored as empty"), (extra, "not in the reference")):
             if ids:
                 logger.warning("%s: %d %s: %s", path, len(ids), what, some(ids))

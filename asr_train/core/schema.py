@@ -53,6 +53,11 @@ def added_setting(default: Any, *, earlier: Any) -> Any:
     return dataclasses.field(default=default, metadata={"earlier": earlier})
 
 
+def added_section(default: Any) -> Any:
+    """As `added_setting`, for a dataclass whose defaults switch it off."""
+    return dataclasses.field(default=default, metadata={"earlier": dataclasses.asdict(default)}, kw_only=True)
+
+
 def field_defaults(cls: Any) -> dict[str, Any]:
     """As plain values. A field without a default is left out."""
     found = {}

@@ -18,6 +18,7 @@ from asr_train.data.corpus import Corpus
 from asr_train.data.evaluation import Batching, EvaluationBatch, LongClip, corpus_batches
 from asr_train.data.targets import TextEncoder
 from asr_train.decoding.long_form import Advance, read_windows
+from asr_train.decoding.stream import Stream
 from asr_train.decoding.transcriber import Observer, Transcriber
 from asr_train.decoding.transcript import Transcript, in_a_row
 from asr_train.models.contract import Forward
@@ -69,7 +70,8 @@ def transcribe_batch(
     if transcriber.window_reader:
         results = read_windows(long_clips, transcriber, forward, advance)
     else:
-        results = [_in_chunks(clip, transcriber, forward, advance) for clip in long_clips]
+        of_clip = _as_a_stream if transcriber.chunking else _between_pauses
+        results = [of_clip(clip, transcriber, forward, advance) for clip in long_clips]
     for clip, result in zip(long_clips, results, strict=True):
         if isinstance(result, AudioError):
             unreadable.append(result.as_problem(clip.row.utterance.id))
@@ -78,7 +80,23 @@ def transcribe_batch(
     return Transcribed(transcripts, unreadable)
 
 
-def _in_chunks(clip: LongClip, transcriber: Transcriber, forward: Forward, advance: Advance) -> Transcript | AudioError:
+def _as_a_stream(
+    clip: LongClip, transcriber: Transcriber, forward: Forward, advance: Advance
+) -> Transcript | AudioError:
+    stream, parts, longest = Stream(transcriber, forward), [], transcriber.model.longest_clip
+    try:
+        for start in range(0, clip.row.samples, longest):
+            parts += stream.accept(samples := clip.read(start, min(longest, clip.row.samples - start)))
+            advance(len(samples))
+    except AudioError as error:
+        return error
+    parts += stream.finish()
+    return in_a_row([(0.0, part) for part in parts], transcriber.timing_head is not None, with_segments=False)
+
+
+def _between_pauses(
+    clip: LongClip, transcriber: Transcriber, forward: Forward, advance: Advance
+) -> Transcript | AudioError:
     parts, done = [], 0
     try:
         for samples in cut_at_pauses(clip.read, clip.row.samples, transcriber.model.longest_clip):

@@ -49,8 +49,19 @@ def _rescoring(heads: Sequence[Head], config: Any, tokenizer: Tokenizer) -> Sear
 
 
 METHODS = {
-    "greedy": Method((), (), _greedy),
-    "ctc_beam": Method(("ctc",), ("beam", "lm"), _beam_search),
+    "greedy": Method((), ("chunk_ms",), _greedy),
+    "ctc_greedy": Method(("ctc",), ("chunk_ms",), _greedy),
+    "ctc_beam": Method(("ctc",), ("beam", "lm", "hotword_weight", "chunk_ms"), _beam_search),
+    "transducer_beam": Method(("transducer",), ("beam", "hotword_weight", "chunk_ms"), _beam_search),
     "attention_beam": Method(("decoder",), ("beam", "length_penalty"), _beam_search),
-    "rescoring": Method(("ctc", "decoder"), ("beam", "lm", "ctc_weight"), _rescoring),
+    "rescoring": Method(("ctc", "decoder"), ("beam", "lm", "ctc_weight", "hotword_weight"), _rescoring),
 }
+
+
+def methods_with(setting: str) -> list[str]:
+    return [name for name, method in METHODS.items() if setting in method.settings]
+
+
+def biased_method(head: str) -> str | None:
+    """The method in which hotwords act on this head's search."""
+    return next((name for name in methods_with("hotword_weight") if METHODS[name].heads == (head,)), None)

@@ -1,11 +1,12 @@
 """What each export refuses. Training says the same before its first step."""
 
 from asr_train.core.errors import UserError
+from asr_train.export.sherpa.loaders import offline_loader
 from asr_train.models.contract import Recogniser
 from asr_train.models.heads.ctc import Ctc
 
 HF, ADAPTER, ONNX = "--format hf", "--format hf --adapter", "--format onnx"
-CT2, GGML = "--format ct2", "--format ggml"
+CT2, GGML, SHERPA = "--format ct2", "--format ggml", "--format sherpa"
 
 
 def obstacles(model: Recogniser) -> dict[str, str | None]:
@@ -14,8 +15,10 @@ def obstacles(model: Recogniser) -> dict[str, str | None]:
     has_ctc = isinstance(model.named_heads().get("ctc"), Ctc)
     found = {
         HF: stock.obstacle if stock else f"transformers has no class for a {name}",
-        ONNX: model.tracing_obstacle if has_ctc else f"it takes CTC models, and a {name} is not one",
+        ONNX: model.tracing_obstacle if has_ctc else f"it takes CTC models, and this {name} is not one",
     }
+    if has_ctc or "transducer" in model.named_heads():
+        found[SHERPA] = loader if isinstance(loader := offline_loader(model), str) else None
     if stock and stock.network.config.model_type == "whisper":  # not worth a mention for other models
         config = stock.network.config
         is_standard = config.vocab_size in range(51_864, 51_867) and config.max_source_positions == 1500
@@ -36,6 +39,8 @@ def require_possible(model: Recogniser, options: str) -> None:
     found = obstacles(model)
     if options in (CT2, GGML):
         found.setdefault(options, f"it takes Whisper, and this is a {type(model).__name__}")
+    if options == SHERPA:
+        found.setdefault(options, str(offline_loader(model)))
     if options not in found:
         require_possible(model, HF)
         raise UserError("--adapter needs a model that was trained with model.lora.rank. Leave it out.")

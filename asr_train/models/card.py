@@ -21,7 +21,9 @@ _USES = {
         'print(pipeline("automatic-speech-recognition", "FOLDER")("clip.wav"))\n```'
     ),
     "peft": "Load the base model with transformers, and add these weights with `PeftModel.from_pretrained`.",
-    **dict.fromkeys(("onnx", "ctranslate2", "whisper.cpp"), "```bash\npython FOLDER/transcribe.py clip.wav\n```"),
+    **dict.fromkeys(
+        ("onnx", "ctranslate2", "whisper.cpp", "sherpa-onnx"), "```bash\npython FOLDER/transcribe.py clip.wav\n```"
+    ),
 }
 
 

@@ -4,9 +4,10 @@ from abc import abstractmethod
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from asr_train.core.batch import Batch
+from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models.contract import Recogniser
 from asr_train.models.heads.base import Head
 from asr_train.models.outputs import Encoded, Term
@@ -51,3 +52,9 @@ class ComposedModel(Recogniser):
     def training_cost(self, samples: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         frames = self.output_frames(samples)
         return sum((head.cost(frames, tokens) for head in self.named_heads().values()), self.cost(samples))
+
+    def products_a_sample(self, encoder: nn.Module) -> float:
+        """Roughly how many multiplications it makes for a sample of audio: one for each weight in each frame."""
+        samples = 10 * SAMPLE_RATE
+        weights = max(1, sum(weight.numel() for weight in encoder.parameters()))
+        return weights * int(self.output_frames(np.array([samples]))[0]) / samples

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from asr_train.core.batch import Batch
 from asr_train.core.prefixes import plain_name
 from asr_train.data.window_plan import WindowRules
+from asr_train.models.encoders.base import StreamingEncoder
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.own_methods import OwnCtc, OwnDecoder
 from asr_train.models.outputs import Encoded, Term
@@ -68,6 +69,7 @@ class Recogniser(nn.Module, ABC):
     vocabulary_weights: ClassVar[tuple[str, ...]] = ()  # prefixes of the weights whose meaning depends on the tokenizer
     longest_clip = 120 * 16_000  # longer audio is transcribed in segments
     hub_types: ClassVar[tuple[str, ...]] = ()  # the `model_type`s of Hugging Face models that it runs as they are
+    standardises_audio = False  # whether it starts from each waveform with a mean of 0 and a variance of 1
 
     def __init__(self, config: Any, tokenizer: Tokenizer) -> None:
         super().__init__()
@@ -105,6 +107,11 @@ class Recogniser(nn.Module, ABC):
     @property
     def tracing_obstacle(self) -> str | None:
         """Why it cannot be written as one graph, if that is known."""
+        return None
+
+    @property
+    def streaming_encoder(self) -> StreamingEncoder | None:
+        """Its encoder, if that can read audio a chunk at a time."""
         return None
 
     @property

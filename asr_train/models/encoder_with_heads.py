@@ -7,13 +7,16 @@ from torch import Tensor, nn
 
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Count, Fraction, NonNegative, Share, Width, up_to
+from asr_train.core.schema import Count, Fraction, NonNegative, Share, Width, added_section, up_to
 from asr_train.models.composed import ComposedModel
 from asr_train.models.contract import ModelConfig
-from asr_train.models.encoders.base import Encoder
+from asr_train.models.encoders.base import Encoder, StreamingEncoder
 from asr_train.models.heads.attention import AttentionHead, DecoderShape
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.ctc import CtcHead
+from asr_train.models.heads.frame_synchronous import FrameSynchronous
+from asr_train.models.heads.transducer.config import TransducerConfig
+from asr_train.models.heads.transducer.head import TransducerHead
 from asr_train.models.outputs import Encoded, Term
 from asr_train.text.tokenizers import Tokenizer
 
@@ -29,6 +32,7 @@ class HeadsConfig(ModelConfig):
     feed_forward: Width = 576
     dropout: Fraction = 0.1
     label_smoothing: Fraction = 0.1
+    transducer: TransducerConfig = added_section(TransducerConfig())
 
     def __post_init__(self) -> None:
         if self.decoder_layers and self.ctc_weight in (0, 1):
@@ -36,10 +40,14 @@ class HeadsConfig(ModelConfig):
                 f"model.ctc_weight={self.ctc_weight:g} would leave CTC or the decoder untrained. "
                 "With model.decoder_layers above 0, set it between 0 and 1; 0.3 is usual."
             )
-        if not self.decoder_layers and self.ctc_weight != 1:
+        self.transducer.require_share_of_the_loss(self.ctc_weight)
+        if not (self.decoder_layers or self.transducer.width) and self.ctc_weight != 1:
             raise UserError(
-                "model.ctc_weight below 1 needs a decoder. Set model.decoder_layers, or model.ctc_weight=1."
+                "model.ctc_weight below 1 needs a decoder or a transducer. Set model.decoder_layers or "
+                "model.transducer.width, or model.ctc_weight=1."
             )
+        if self.consistency_weight and not self.ctc_weight:
+            raise UserError("model.consistency_weight acts on CTC, which model.ctc_weight=0 leaves out. Raise that.")
 
 
 class EncoderWithHeads(ComposedModel):
@@ -47,7 +55,7 @@ class EncoderWithHeads(ComposedModel):
 
     config_class: ClassVar[type[ModelConfig]] = HeadsConfig
     encoder_class: ClassVar[type[Encoder]]
-    vocabulary_weights = ("ctc", "decoder.embedding", "decoder.output")
+    vocabulary_weights = ("ctc", "decoder.embedding", "decoder.output", *TransducerHead.vocabulary_weights)
 
     def __init__(self, config: HeadsConfig, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
@@ -55,20 +63,30 @@ class EncoderWithHeads(ComposedModel):
             raise UserError(
                 f"{type(self).__name__} must name an `encoder_class`, and a `config_class` derived from HeadsConfig."
             )
-        self.encoder = self.encoder_class(config)
+        self.encoder = self.build_encoder()
         if not hasattr(self.encoder, "width"):
             raise UserError(f"{type(self.encoder).__name__} must set `self.width` to the size of its states.")
         self.width = self.encoder.width
         for name, head in self.build_heads().items():
             self.add_module(name, head)
+            if self.streaming_encoder and isinstance(head, FrameSynchronous):
+                head.frame_seconds = self.streaming_encoder.frame_ms / 1000
+
+    def build_encoder(self) -> Encoder:
+        return self.encoder_class(self.config)
 
     def build_heads(self) -> dict[str, nn.Module]:
         """Each is a `Head` too. A new kind of head is added here."""
         config, tokens = self.config, len(self.tokenizer)
-        classes = tokens + 1  # CTC's blank, and the decoder's start and end
-        heads: dict[str, nn.Module] = {
-            "ctc": CtcHead(self.width, classes, tokens, config.ctc_weight, config.consistency_weight)
-        }
+        classes = tokens + 1  # the blank, and the decoder's start and end
+        heads: dict[str, nn.Module] = {}
+        if config.transducer.width:
+            products = self.products_a_sample(self.encoder)
+            heads["transducer"] = TransducerHead(
+                config.transducer, self.width, classes, 1 - config.ctc_weight, config.dropout, products
+            )
+        if config.ctc_weight:
+            heads["ctc"] = CtcHead(self.width, classes, tokens, config.ctc_weight, config.consistency_weight)
         if config.decoder_layers:
             shape = DecoderShape(config.decoder_layers, self.width, config.heads, config.feed_forward, config.dropout)
             heads["decoder"] = AttentionHead(shape, classes, 1 - config.ctc_weight, config.label_smoothing)
@@ -105,6 +123,10 @@ class EncoderWithHeads(ComposedModel):
     @property
     def tracing_obstacle(self) -> str | None:
         return self.encoder.tracing_obstacle
+
+    @property
+    def streaming_encoder(self) -> StreamingEncoder | None:
+        return self.encoder if isinstance(self.encoder, StreamingEncoder) else None
 
     def head_weights(self, head: str) -> list[str]:
         return [head] if len(self.named_heads()) > 1 else []

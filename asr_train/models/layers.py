@@ -64,7 +64,7 @@ class SelfAttention(nn.Module):
         self.project, self.output = nn.Linear(width, 3 * width), nn.Linear(width, width)
 
     def forward(self, states: Tensor, angles: Tensor, mask: Tensor | None, cache: Cache | None = None) -> Tensor:
-        """`mask` is [rows, positions] and true at real ones; without it the attention is causal.
+        """`mask` is as for `attend`; without it the attention is causal.
 
         With a cache, `states` is one new position.
         """
@@ -77,6 +77,17 @@ class SelfAttention(nn.Module):
         attended = attend(rotate(query, angles), key, value, mask, causal=mask is None and cache is None)
         return self.output(attended)
 
+    def after(self, earlier: Tensor, states: Tensor, angles: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Attends to `earlier` too, which is [rows, positions, 2 * width] of keys and values before their rotation.
+
+        Also returns equally many of the latest ones. `angles` and `mask` cover the earlier positions and the new.
+        """
+        projected, width = self.project(self.norm(states)), states.shape[2]
+        known = torch.cat([earlier.to(projected.dtype), projected[..., width:]], 1)
+        (query,), (key, value) = split_heads(projected[..., :width], 1, self.heads), split_heads(known, 2, self.heads)
+        attended = attend(rotate(query, angles[:, earlier.shape[1] :]), rotate(key, angles), value, mask)
+        return self.output(attended), known[:, states.shape[1] :]
+
 
 def split_heads(projected: Tensor, parts: int, heads: int) -> list[Tensor]:
     """[rows, positions, parts * width] -> parts of [rows, heads, positions, head_width]"""
@@ -84,8 +95,10 @@ def split_heads(projected: Tensor, parts: int, heads: int) -> list[Tensor]:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
-    """-> [rows, positions, width]"""
-    visible, width = None if mask is None else mask[:, None, None, :], query.shape[3]
+    """-> [rows, positions, width]. `mask` is true at the keys to see: [rows, keys], or [rows, positions, keys]."""
+    visible, width = mask, query.shape[3]
+    if mask is not None:
+        visible = mask[:, None, None] if mask.ndim == 2 else mask[:, None]
     if (
         query.is_cpu
         and visible is not None

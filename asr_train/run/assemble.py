@@ -78,7 +78,7 @@ def assemble(
     workers = config.data.workers(on_gpu)
     progress, scores = Progress(validation_due=_validates_first(config, run)), ValidationScores()
     evidence, advice, pace = (
-        Evidence(asdict(config.decoding) | {"lm": bool(config.decoding.lm)}),
+        Evidence(config.decoding.as_released() | {"lm": bool(config.decoding.lm)}),
         Advice(),
         _pace(config, run),
     )

@@ -44,6 +44,8 @@ def training_record(config: RunConfig, corpora: list[Corpus]) -> dict[str, Any]:
 def scores_record(outcome: dict[str, Any], decoding: dict[str, Any]) -> dict[str, Any]:
     scores = {when: {key: outcome[when][key] for key in _SCORES} for when in ("start", "final") if when in outcome}
     method = decoding["method"] + (" with a language model" if decoding["lm"] else "")
+    method += " with hotwords" * bool(decoding.get("hotwords"))
+    method += f" in chunks of {decoding['chunk_ms']} ms" if decoding.get("chunk_ms") else ""
     words = {"decoding": method} | {key: outcome[key] for key in ("summary",) if key in outcome}
     return {"scores": scores | words} if scores else {}
 
@@ -52,7 +54,11 @@ def _unused(config: RunConfig) -> tuple[str, ...]:
     """How the keys begin that have had no effect."""
     augment = config.data.augment
     lacking = {"noise": not augment.noise_dir, "reverb": not augment.reverb_dir}
-    return ("tokenizer.grow", *(f"data.augment.{kind}" for kind in lacking if lacking[kind]))
+    off = {
+        "model.transducer": not getattr(getattr(config.model, "transducer", None), "width", 0),
+        **dict.fromkeys(("model.chunks", "model.streaming"), not getattr(config.model, "streaming", False)),
+    }
+    return ("tokenizer.grow", *(f"data.augment.{kind}" for kind in lacking if lacking[kind]), *filter(off.get, off))
 
 
 def _is_public(key: str, value: Any) -> bool:

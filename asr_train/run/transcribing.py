@@ -16,25 +16,28 @@ from asr_train.core.terminal import shows_progress
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.corpus import Corpus, require_transcripts, warn_of
 from asr_train.data.evaluation import Batching
+from asr_train.data.hotwords import read_hotwords
 from asr_train.data.manifests.patterns import data_files
 from asr_train.data.parallel import loader_workers
 from asr_train.data.requests import Topology
 from asr_train.data.transcripts import paired
-from asr_train.decoding.config import stored_decoding
+from asr_train.decoding.config import USUAL_CHUNK_MS, stored_decoding
 from asr_train.decoding.corpus import transcribe_corpus
+from asr_train.decoding.methods import biased_method
 from asr_train.decoding.transcriber import Transcriber
 from asr_train.decoding.transcript import Transcript
 from asr_train.engine.frozen import for_inference
 from asr_train.engine.machine import require_working_gpu, unusable_gpu
 from asr_train.engine.precision import named_precision
 from asr_train.engine.ranks import Ranks
-from asr_train.models.contract import Forward
+from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.deferred import deferring
 from asr_train.models.loading import open_model
 from asr_train.models.metadata import ModelMetadata
 from asr_train.models.sources import forget_branches
 from asr_train.scoring import results
 from asr_train.scoring.error_rates import Pair
+from asr_train.scoring.hotwords import score_hotwords
 from asr_train.text.normalise import Normaliser, name_of
 
 logger = logging.getLogger(__name__)
@@ -48,6 +51,7 @@ class ModelChoice:
     decoding: Mapping[str, Any] = field(default_factory=dict)  # replaces stored decoding settings
     precision: str = "fp32"
     weights_from: Sequence[str] = ()  # where the sources of its frozen weights are now
+    streams: bool = False  # whether the audio will come as a stream
 
 
 class Evaluation(NamedTuple):
@@ -65,7 +69,9 @@ class OpenModel(NamedTuple):
     def require_word_times(self, purpose: str) -> None:
         if not self.transcriber.timing_head:
             name = type(self.transcriber.model).__name__
-            raise UserError(f"A {name} gives no times, which are needed for {purpose}. Use Whisper or a CTC model.")
+            raise UserError(
+                f"A {name} gives no times, which are needed for {purpose}. Use Whisper, CTC or a transducer."
+            )
 
     def batching(self, seconds: float, workers: int | None, ranks: Ranks | None = None) -> Batching:
         on_gpu, topology = self.device.type == "cuda", Topology(ranks.rank, ranks.count) if ranks else Topology()
@@ -98,13 +104,27 @@ def open_for_decoding(choice: ModelChoice, device: torch.device, detailed: bool 
     """A `detailed` one also gives confidences and word times."""
     forget_branches()
     name, precision = find_model_and_say_which(choice.name), named_precision(choice.precision, device)
+    given = dict(choice.decoding)
+    if isinstance(path := given.get("hotwords"), str) and path != "none":
+        given["hotwords"] = read_hotwords(path)
     # A model draws initial weights before the stored ones replace them.
     with torch.random.fork_rng(devices=()), deferring():
         changes = {"language": choice.language} if choice.language else {}
         model, metadata = open_model(name, choice.trust_code, changes, moved=choice.weights_from)
-    decoding = stored_decoding(metadata.decoding, Path(name), choice.decoding)
+    decoding = stored_decoding(metadata.decoding, Path(name), _implied(model, metadata, given, choice.streams) | given)
     transcriber = Transcriber(model, decoding, confidence=detailed, word_times=detailed)
     return OpenModel(transcriber, for_inference(model, precision, device), metadata, device)
+
+
+def _implied(model: Recogniser, metadata: ModelMetadata, given: Mapping[str, Any], streams: bool) -> dict[str, Any]:
+    """The decoding settings that follow from the others."""
+    implied: dict[str, Any] = {"chunk_ms": metadata.decoding.get("chunk_ms") or USUAL_CHUNK_MS} if streams else {}
+    is_greedy = "method" not in given and metadata.decoding.get("method", "greedy") == "greedy"
+    method = biased_method(next(iter(model.named_heads()), ""))
+    if method and is_greedy and given.get("hotwords") not in (None, [], "none"):
+        logger.info("Hotwords need a beam search, so the method is %s.", method)
+        implied["method"] = method
+    return implied
 
 
 def transcribe(model: OpenModel, corpus: Corpus, batching: Batching) -> dict[int, Transcript]:
@@ -149,4 +169,6 @@ def evaluate(
         pairs += paired(dict(enumerate(corpus.index)), texts, normaliser, corpus.name)
     speed = sum(corpus.seconds for corpus in corpora) / (time.perf_counter() - started)
     how = {"decoding": asdict(model.transcriber.config), "audio_seconds_per_second": round(speed, 1)}
+    if hotwords := model.transcriber.config.hotwords:
+        how["hotwords"] = score_hotwords(pairs, hotwords, normaliser)
     return Evaluation(transcripts, pairs, results.score(pairs, name_of(normaliser), groups) | how)

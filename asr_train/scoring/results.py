@@ -56,6 +56,8 @@ def describe(result: Result, by_speaker: bool = False) -> str:
     lines = [_rates(result), edits.format(**result)]
     if any(rate.startswith(PLAIN) for rate in telling_rates(result)):
         lines.insert(1, f"Without case and punctuation: {_rates(result, PLAIN)}")
+    if "hotwords" in result:
+        lines.append(_hotwords(result["hotwords"]))
     lines.append(f"{result['utterances']} utterances{missing}; normaliser: {result['normaliser']}")
     for group in ("corpus", "speaker")[: 1 + by_speaker]:
         parts = result[f"by_{group}"].items()
@@ -117,6 +119,15 @@ def _rates(result: Result, kind: str = "") -> str:
     return ", ".join(
         f"{rate.upper()} {result[kind + rate]:.2f}%{_span(result[f'{kind}{rate}_interval'])}" for rate in shown
     )
+
+
+def _hotwords(found: Result) -> str:
+    recall = "none is in the references"
+    if found["occurrences"]:
+        recall = "recall {recall:.1f}% ({misses} of {occurrences} missed)".format(**found)
+    rate, bounds = found["other_error_rate"], found["other_error_rate_interval"]
+    others = "" if rate is None else f"; errors in other words {rate:.2f}%{_span(bounds)}"
+    return f"Hotwords: {recall}, {counted(found['false_alarms'], 'false alarm')}{others}"
 
 
 def _span(bounds: list[float] | None) -> str:

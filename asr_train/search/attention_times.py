@@ -7,7 +7,7 @@ from torchaudio.functional import TokenSpan
 
 from asr_train.audio.levels import FRAME_SECONDS, runs
 from asr_train.search.hypothesis import Word
-from asr_train.search.word_times import as_word, by_word
+from asr_train.search.word_times import Clock, as_word, by_word
 from asr_train.text.punctuation import is_only_marks
 from asr_train.text.tokenizers import Tokenizer
 
@@ -53,7 +53,7 @@ def monotonic_edges(affinity: np.ndarray) -> np.ndarray:
 def _spoken(spans: list[TokenSpan], tokenizer: Tokenizer) -> Word:
     """A mark after a word gives it no time, since the decoder then attends to the pause and to what follows that."""
     sounding = (span for span in reversed(spans) if not is_only_marks(tokenizer.decode([span.token])))
-    return as_word(spans, tokenizer, FRAME_SECONDS)._replace(
+    return as_word(spans, tokenizer, Clock(FRAME_SECONDS))._replace(
         end=round(next(sounding, spans[-1]).end * FRAME_SECONDS, 3)
     )
 

@@ -1,20 +1,75 @@
 """Search over one clip's CTC log-probabilities, [frames, classes] on the host."""
 
-import heapq
 import math
-from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
+from asr_train.search.beam import Beam, Path, Prefix
 from asr_train.search.hypothesis import Hypothesis
 
 
-def greedy(scores: Tensor, blank: int) -> Hypothesis:
+class GreedyBeam(Beam):
     """The likeliest path, with repeats merged and blanks removed."""
-    best, path = scores.max(-1)
-    return Hypothesis(collapse(path.tolist(), blank), best.sum().item())
+
+    def read(self, scores: Tensor) -> None:
+        ((prefix, total, in_blank),), (best, classes) = self.paths, scores.max(-1)
+        last = self.blank if in_blank else prefix.context[-1]
+        for score, token in zip(best.tolist(), classes.tolist(), strict=True):
+            if token not in (last, self.blank):
+                prefix = self.longer(prefix, token, score)
+            last, self.frames = token, self.frames + 1
+        self.paths = [Path(prefix, total + best.sum().item(), float(last == self.blank))]
+
+
+@dataclass(slots=True)
+class _Sum:
+    """The probability of a prefix within a frame, relative to the best path before it."""
+
+    prefix: Prefix
+    largest: float  # of its parts; that one's alignment gives the times
+    in_blank: float = 0.0
+    in_token: float = 0.0
+
+
+class PrefixBeam(Beam):
+    """A score sums over all of a sequence's paths that stayed within the beam."""
+
+    def read(self, scores: Tensor) -> None:
+        for choices in self.choices(scores):
+            scale = max(path.score for path in self.paths)
+            sums = self._sums([(math.exp(score), score, token) for score, token in choices], scale)
+            totals = [(each, total) for each in sums if (total := each.in_blank + each.in_token) > 0]
+            self.keep_best(
+                [Path(each.prefix, scale + math.log(total), each.in_blank / total) for each, total in totals]
+            )
+
+    def _sums(self, choices: list[tuple[float, float, int]], scale: float) -> Iterable[_Sum]:
+        sums = {path.prefix.key: _Sum(path.prefix, 0.0) for path in self.paths}
+        for prefix, path_score, in_blank in self.paths:
+            so_far, same = math.exp(path_score - scale), sums[prefix.key]
+            for probability, score, token in choices:
+                part = so_far * probability
+                if token == self.blank:
+                    same.in_blank, same.largest = same.in_blank + part, max(same.largest, part)
+                    continue
+                if token == prefix.context[-1]:  # only after a blank is it a second token
+                    repeated, part = part * (1 - in_blank), part * in_blank
+                    same.in_token, same.largest = same.in_token + repeated, max(same.largest, repeated)
+                if not (longer := sums.get(key := prefix.key_after(token))):
+                    longer = sums[key] = _Sum(self.longer(prefix, token, score), part)
+                elif part > longer.largest:
+                    longer.prefix, longer.largest = self.longer(prefix, token, score), part
+                longer.in_token += part
+        return sums.values()
+
+
+def greedy(scores: Tensor, blank: int) -> Hypothesis:
+    (beam := GreedyBeam(blank, 1)).read(scores)
+    return beam.hypotheses()[0]
 
 
 def collapse(path: list[int], blank: int) -> list[int]:
@@ -28,26 +83,6 @@ def log_likelihood(scores: Tensor, tokens: list[int], blank: int) -> float:
 
 
 def prefix_beam(scores: Tensor, blank: int, beam: int) -> list[Hypothesis]:
-    """Best first. A score sums over all of a sequence's paths that stayed within the beam."""
-    # Each prefix's probability of ending in a blank and in its last token, rescaled in every frame.
-    prefixes: dict[tuple[int, ...], list[float]] = {(): [1.0, 0.0]}
-    log_scale = 0.0
-    top = scores.double().exp().topk(min(beam + 1, scores.shape[1]))
-    for probabilities, tokens in zip(top.values.tolist(), top.indices.tolist(), strict=True):
-        grown: dict[tuple[int, ...], list[float]] = defaultdict(lambda: [0.0, 0.0])
-        for prefix, (in_blank, in_token) in prefixes.items():
-            for probability, token in zip(probabilities, tokens, strict=True):
-                if token == blank:
-                    grown[prefix][0] += (in_blank + in_token) * probability
-                elif prefix and token == prefix[-1]:
-                    grown[prefix][1] += in_token * probability
-                    grown[(*prefix, token)][1] += in_blank * probability
-                else:
-                    grown[(*prefix, token)][1] += (in_blank + in_token) * probability
-        kept = heapq.nlargest(beam, grown.items(), key=lambda item: sum(item[1]))
-        scale = sum(kept[0][1])
-        if not scale > 0:  # the model's scores are NaN
-            return [Hypothesis([], -math.inf)]
-        prefixes = {prefix: [part / scale for part in parts] for prefix, parts in kept if sum(parts) / scale}
-        log_scale += math.log(scale)
-    return [Hypothesis(list(prefix), log_scale + math.log(sum(parts))) for prefix, parts in prefixes.items()]
+    """Best first."""
+    (search := PrefixBeam(blank, beam)).read(scores)
+    return search.hypotheses()

@@ -1,6 +1,7 @@
 """What a search is told, and what it finds."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 
@@ -17,12 +18,23 @@ class BeamSettings(Protocol):
     def lm_weight(self) -> float: ...
     @property
     def word_bonus(self) -> float: ...
+    @property
+    def hotwords(self) -> Sequence[str]: ...
+    @property
+    def hotword_weight(self) -> float: ...
+
+
+class Emission(NamedTuple):
+    token: int
+    frame: int
+    log_probability: float
 
 
 class Hypothesis(NamedTuple):
     tokens: list[int]
     score: float  # a natural log; comparable only within one method
     log_probability: float = math.nan  # before any length penalty; only a token-by-token search knows it
+    emissions: Sequence[Emission] = ()  # of its tokens; only a frame-by-frame search knows them
 
 
 class Word(NamedTuple):

@@ -8,15 +8,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from asr_train.core.errors import UserError, import_extra, some
 from asr_train.data.manifests.text_files import lines
+from asr_train.search.hotwords import START, Match, hotwords_of
 from asr_train.search.hypothesis import BeamSettings, Hypothesis
 from asr_train.text import arpa
-from asr_train.text.scripts import join
+from asr_train.text.scripts import join, words_of
 from asr_train.text.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -34,11 +35,19 @@ class _Node:
     outlook: float = -math.inf  # look-ahead: the best weighted unigram score of any word below this node
 
 
+class _Context(NamedTuple):
+    """After some words."""
+
+    state: Any  # KenLM's
+    match: Match
+    gain: float  # for the last word, from the language model and the hotwords
+
+
 _State = tuple[tuple[int, ...], _Node, int]  # the words so far, the place in the next, and the last frame's class
 
 
 class LexiconSearch:
-    """Only the language model's words can be written. A score sums over the paths that stayed within the beam.
+    """Only the language model's words and the hotwords can be written. A score sums over the paths in the beam.
 
     Flashlight's own decoder lets a word's last token last one frame only, and fills a second with another word.
     """
@@ -46,11 +55,18 @@ class LexiconSearch:
     def __init__(self, config: BeamSettings, tokenizer: Tokenizer, blank: int) -> None:
         self.config, self.tokenizer, self.blank, self.weight = config, tokenizer, blank, config.lm_weight * _LN_10
         self.words = ["<unk>", *_spellable_words(Path(str(config.lm)), tokenizer)]
+        self.hotwords, known = hotwords_of(config, tokenizer), len(self.words)
+        hot = {word for phrase in self.hotwords.spellings for word in words_of(phrase)} if self.hotwords else set()
+        self.words += sorted(hot.difference(self.words))
         self.lm = _open_kenlm(Path(str(config.lm)), self.words)
         self.space = tokenizer.pieces().index(" ") if tokenizer.encode("") != tokenizer.encode(" ") else None
         self.root, start = _Node(outlook=0.0), self.lm.start(True)
-        for number, word in enumerate(self.words[1:], 1):
-            node, score = self.root, self.weight * self.lm.score(start, number)[1]
+        unigrams = [self.lm.score(start, number)[1] for number in range(1, known)]
+        self.known, self.rarest = known, min(unigrams)  # a hotword that the model lacks counts as its rarest word
+        unigrams += [self.rarest] * (len(self.words) - known)
+        for number, (word, unigram) in enumerate(zip(self.words[1:], unigrams, strict=True), 1):
+            node, score = self.root, self.weight * unigram
+            score += self.hotwords.worth(word) if self.hotwords and word in hot else 0
             for token in tokenizer.encode(word):
                 node = node.children.setdefault(token, _Node())
                 node.outlook = max(node.outlook, score)
@@ -58,7 +74,7 @@ class LexiconSearch:
 
     def __call__(self, scores: Tensor) -> list[Hypothesis]:
         """[frames, classes] on the host -> hypotheses, best first."""
-        contexts: dict[tuple[int, ...], tuple[Any, float]] = {(): (self.lm.start(False), 0.0)}
+        contexts: dict[tuple[int, ...], _Context] = {(): _Context(self.lm.start(False), START, 0.0)}
         beam: dict[_State, float] = {((), self.root, self.blank): 0.0}
         top = scores.topk(min(self.config.beam + 1, scores.shape[1]))
         for gains, tokens, quiet in zip(
@@ -77,7 +93,8 @@ class LexiconSearch:
         found: dict[str, float] = {}
         whole = {state: score for state, score in beam.items() if state[1] is self.root}
         for (words, _, _), score in (whole or beam).items():  # or else a word that is cut off is left out
-            ending = self.weight * self.lm.finish(contexts[words][0])[1]
+            lm_state, match, _ = contexts[words]
+            ending = self.weight * self.lm.finish(lm_state)[1] + match.earned - match.bonus
             _add(found, join([self.words[number] for number in words]), score + ending)
         return [
             Hypothesis(self.tokenizer.encode(text), found[text])
@@ -85,7 +102,7 @@ class LexiconSearch:
         ]
 
     def _moves(
-        self, state: _State, token: int, contexts: dict[tuple[int, ...], tuple[Any, float]]
+        self, state: _State, token: int, contexts: dict[tuple[int, ...], _Context]
     ) -> Iterator[tuple[_State, float]]:
         """Where a frame of `token` may lead, each with the change in the language model's score."""
         words, node, last = state
@@ -96,11 +113,14 @@ class LexiconSearch:
                 yield (words, child, token), child.outlook - node.outlook
             for word in child.words:
                 if (longer := (*words, word)) not in contexts:
-                    contexts[longer] = self.lm.score(contexts[words][0], word)
-                yield (
-                    (longer, self.root, token),
-                    self.weight * contexts[longer][1] + self.config.word_bonus - node.outlook,
-                )
+                    contexts[longer] = self._after(contexts[words], word)
+                yield (longer, self.root, token), contexts[longer].gain - node.outlook
+
+    def _after(self, before: _Context, word: int) -> _Context:
+        state, score = self.lm.score(before.state, word)
+        match = self.hotwords.after_word(before.match, self.words[word]) if self.hotwords else START
+        gain = self.weight * (score if word < self.known else self.rarest) + self.config.word_bonus
+        return _Context(state, match, gain + match.bonus - before.match.bonus)
 
 
 def _add(scores: dict[Any, float], key: Any, score: float) -> None:

@@ -9,6 +9,7 @@ import re
 from importlib.util import find_spec
 
 import pytest
+import soundfile
 import torch
 
 from asr_train import api
@@ -16,7 +17,7 @@ from asr_train.cli.main import train_main
 from asr_train.core.batch import Batch
 from tests.support.corpora import read_rows, tone_corpus
 from tests.support.devices import CPU, CUDA, DEVICES, call_on, command_on, device_setting, train_on
-from tests.support.harness import CHECKOUT, SMALL, Run, assert_identical, command, counts, tensors
+from tests.support.harness import CHECKOUT, SMALL, STREAMING, Run, assert_identical, command, counts, tensors
 from tests.support.tiny_models import FAMILIES
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
@@ -35,6 +36,8 @@ CASES = {
     "hybrid": (f"{HYBRID} optim=muon", "train.accum_grad=auto", "precision=auto activation_checkpointing=true"),
     "consistency": (f"{CONFORMER} model.consistency_weight=0.2", "precision=bf16"),
     "experts": (f"{CONFORMER} model.experts=4", "precision=fp32", "precision=bf16"),
+    "transducer": (f"{CONFORMER} {' '.join(STREAMING)} decoding.chunk_ms=160", "deterministic=true", "precision=bf16"),
+    "full_transducer": (f"{CONFORMER} model.transducer={{{{width:8,prune_range:null}}}} model.ctc_weight=0", FP16),
     "whisper": (WHISPER, "precision=fp32", f"{FP16} weights_dtype=fp16"),
     "whisper_windows": (
         f"{WHISPER} model.pretrained={{hub}}/whisper_timed model.timestamp_share=0.8",
@@ -200,6 +203,20 @@ def test_decoding_in_half_precision_with_loader_workers(hybrid, valid_set, devic
     assert_used_the_device(observed, dtype)
     expected = command_on(CPU, *arguments, "--device", CPU).succeeded()
     assert json.loads(observed.out)["cer"] == pytest.approx(json.loads(expected.out)["cer"], abs=5)
+
+
+def stream(device, model, clip):
+    stream = api.load(model, device, method="transducer_beam", hotwords=["ab"]).stream(160)
+    stream.accept(soundfile.read(clip)[0])
+    return stream.finish()
+
+
+def test_a_stream_with_hotwords_agrees_with_the_cpu(streaming, valid_set, device):
+    clip = valid_set.parent / read_rows(valid_set)[0]["audio"]
+    observed = call_on(device, stream, device_setting(device), streaming.folder, clip)
+    assert_used_the_device(observed)
+    assert observed.result == stream(CPU, streaming.folder, clip) != ""
+    assert_transcribes_as_the_cpu(device, streaming.folder, valid_set, "--chunk-ms", 160, "--method", "ctc_beam")
 
 
 def test_align_and_audit_agree_with_the_cpu(tmp_path, trained, valid_set, device):

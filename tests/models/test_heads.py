@@ -36,16 +36,20 @@ def methods_of(model):
 @pytest.mark.parametrize(
     ("family", "settings", "heads", "methods"),
     [
-        ("hybrid", (), ["ctc", "decoder"], list(METHODS)),
-        ("hybrid", WITHOUT_DECODER, ["ctc"], ["greedy", "ctc_beam"]),
-        ("wav2vec2", (), ["ctc"], ["greedy", "ctc_beam"]),
+        ("hybrid", (), ["ctc", "decoder"], ["greedy", "ctc_greedy", "ctc_beam", "attention_beam", "rescoring"]),
+        ("hybrid", WITHOUT_DECODER, ["ctc"], ["greedy", "ctc_greedy", "ctc_beam"]),
+        ("transducer", (), ["transducer", "ctc"], ["greedy", "ctc_greedy", "ctc_beam", "transducer_beam"]),
+        ("transducer", ("model.ctc_weight=0",), ["transducer"], ["greedy", "transducer_beam"]),
+        ("wav2vec2", ("model.ctc_weight=0", "model.transducer.width=8"), ["transducer"], ["greedy", "transducer_beam"]),
+        ("wav2vec2", (), ["ctc"], ["greedy", "ctc_greedy", "ctc_beam"]),
         ("whisper", (), ["decoder"], ["greedy", "attention_beam"]),
         ("speech_llm", (), ["decoder"], ["greedy", "attention_beam"]),
     ],
 )
 def test_a_model_can_do_what_it_says_and_no_more(hub, family, settings, heads, methods):
     model = new_model(hub, family, *settings)
-    assert list(model.named_heads()) == list(policies(model)) == heads
+    assert list(model.named_heads()) == heads
+    assert list(policies(model)) == [head for head in heads if head != "transducer"]
     assert model.generates == ("decoder" in heads)
     assert "ctc" not in heads or isinstance(model.named_heads()["ctc"], CtcHead)
     assert methods_of(model) == methods
@@ -62,6 +66,7 @@ def test_a_model_can_do_what_it_says_and_no_more(hub, family, settings, heads, m
     [
         ("hybrid", (), "rescoring", 1),
         ("hybrid", (), "attention_beam", 1),
+        ("transducer", (), "transducer_beam", 1),
         ("wav2vec2", (), "ctc_beam", 1),
         ("speech_llm", (), "greedy", 1),
         ("whisper", ("model.decoding_window=real",), "greedy", 1),
@@ -119,10 +124,15 @@ def test_the_example_encoder_learns_and_gets_every_head_and_method(tmp_path, mon
     run = Run(tmp_path / "run", train_set, f"data.valid={valid_set}", "train.validate_interval=200", "optim.lr=0.01")
     run.settings = [each for each in run.settings if not each.startswith(("model.", "+exp"))]
     sizes = ("model.width=32", "model.layers=2", "model.feed_forward=32", "model.specaugment.frequency_width=2")
-    heads = ("model.decoder_layers=1", "model.ctc_weight=0.5", "model.consistency_weight=0.1")
+    heads = (
+        "model.decoder_layers=1",
+        "model.ctc_weight=0.5",
+        "model.consistency_weight=0.1",
+        "model.transducer.width=16",
+    )
     run.train("model.family=gated_conv:GatedConv", *sizes, *heads, "train.max_steps=200")
-    assert {"loss_ctc", "loss_attention", "loss_consistency"} <= run.rows("train")[0].keys()
-    for method in ("greedy", "rescoring"):
+    assert {"loss_ctc", "loss_attention", "loss_consistency", "loss_transducer"} <= run.rows("train")[0].keys()
+    for method in ("ctc_greedy", "rescoring"):
         results = [
             json.loads(
                 command(

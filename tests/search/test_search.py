@@ -16,7 +16,7 @@ from asr_train.search import ctc
 from asr_train.search.generation import Generation
 from asr_train.search.language_model import LexiconSearch
 from asr_train.search.sampling import Sampling
-from asr_train.search.word_times import timed_words
+from asr_train.search.word_times import Clock, timed_words
 from asr_train.text.learning import train_tokenizer
 from asr_train.text.ngram import arpa_lines
 from asr_train.text.tokenizers import CharacterTokenizer, TokenizerConfig
@@ -101,6 +101,8 @@ def test_a_wide_search_with_a_language_model_equals_exhaustive_search(tmp_path, 
 
 def test_word_times_and_confidences():
     pieces, path = ["a", " ", " b", "好", "c"], [5, 0, 0, 4, 1, 5, 4, 2, 0, 3, 5, 3]
-    words = timed_words(peaks(path, 6, 0.8), ctc.greedy(peaks(path, 6), 5).tokens, 5, CharacterTokenizer(pieces), 1.2)
+    words = timed_words(
+        peaks(path, 6, 0.8), ctc.greedy(peaks(path, 6), 5).tokens, 5, CharacterTokenizer(pieces), Clock(1.2 / len(path))
+    )
     expected = [("ac", 0.1, 0.4), ("c", 0.6, 0.7), ("ba", 0.7, 0.9), ("好", 0.9, 1.0), ("好", 1.1, 1.2)]
     assert words == [(*word, 0.8) for word in expected]

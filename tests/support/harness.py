@@ -37,6 +37,10 @@ SMALL = [
     *("train.log_interval=1", "train.tensorboard=false", "train.report=false", "device=cpu"),
     *("train.validate_interval=null", "train.validate_first=false", "train.estimate_time=false"),
 ]
+STREAMING = (
+    *("model.transducer.width=32", "model.transducer.warmup_steps=8", "model.transducer.prune_range=3"),
+    *("model.ctc_weight=0.5", "model.streaming=true", "model.chunks.shortest_ms=40", "model.chunks.left_ms=400"),
+)
 
 os.environ["PYTHONPATH"] = str(CHECKOUT)
 _SERVER = multiprocessing.get_context("forkserver")

@@ -32,7 +32,7 @@ class CtcWithoutValues(TorchDispatchMode):
         return operator(*arguments, **keywords or {})
 
 
-@pytest.mark.parametrize("family", ["hybrid", "whisper"])
+@pytest.mark.parametrize("family", ["hybrid", "transducer", "whisper"])
 def test_a_micro_batch_reads_nothing_back_from_the_device(hub, family):
     """The meta device has no values, so reading one raises, as does a feature or mask that was left on the host."""
     model = new_model(hub, family, "model.specaugment.time_warp=5", "model.dropout=0.1").train().to("meta")

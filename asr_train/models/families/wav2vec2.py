@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from asr_train.audio.specaugment import SpecAugmentConfig, spec_augment
 from asr_train.core.batch import Batch, length_mask
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Range, Whole, added_setting
+from asr_train.core.schema import Range, Share, Whole, added_section, added_setting
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models import hub
 from asr_train.models.contract import Origin, StockExport
@@ -20,6 +20,8 @@ from asr_train.models.deferred import value_of
 from asr_train.models.families.pretrained import Pretrained, PretrainedConfig
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.ctc import CtcHead
+from asr_train.models.heads.transducer.config import TransducerConfig
+from asr_train.models.heads.transducer.head import TransducerHead
 from asr_train.models.outputs import Encoded
 from asr_train.models.vocabulary import carried_rows
 from asr_train.text.tokenizers import CharacterTokenizer, Tokenizer
@@ -38,6 +40,13 @@ class Wav2Vec2Config(PretrainedConfig):
     mask_frame_rate: Annotated[float, Range("a number from 1 to 16000", 1, 16000)] | None = added_setting(
         None, earlier=100.0
     )
+    transducer: TransducerConfig = added_section(TransducerConfig())
+    ctc_weight: Share = added_setting(1.0, earlier=1.0)
+
+    def __post_init__(self) -> None:
+        self.transducer.require_share_of_the_loss(self.ctc_weight)
+        if not self.transducer.width and self.ctc_weight != 1:
+            raise UserError("model.ctc_weight below 1 needs a transducer. Set model.transducer.width, or remove it.")
 
 
 def standardised(values: Tensor, lengths: Tensor, epsilon: float) -> Tensor:
@@ -73,7 +82,7 @@ def _grown(head: nn.Linear, tokenizer: Tokenizer) -> nn.Linear:
 
 class Wav2Vec2(Pretrained):
     config_class = Wav2Vec2Config
-    vocabulary_weights = ("network.lm_head",)
+    vocabulary_weights = ("network.lm_head", *TransducerHead.vocabulary_weights)
     longest_clip = 60 * 16_000
     hub_types = ("wav2vec2", "hubert", "wavlm")
     config: Wav2Vec2Config
@@ -91,7 +100,7 @@ class Wav2Vec2(Pretrained):
         extractor = part.read("AutoFeatureExtractor")
         self.network: Any = part.network("AutoModelForCTC", new=["lm_head"] * config.new_head)
         self._adopt("network", part, extractor)
-        self.width, self.normalises = part.config.hidden_size, extractor.do_normalize
+        self.width, self.standardises_audio = part.config.hidden_size, extractor.do_normalize
         self.convolutions = list(zip(part.config.conv_kernel, part.config.conv_stride, strict=True))
         self.mask_frame_rate = config.mask_frame_rate or SAMPLE_RATE / math.prod(part.config.conv_stride)
         extractor_layers = self.network.base_model.feature_extractor.conv_layers
@@ -109,6 +118,15 @@ class Wav2Vec2(Pretrained):
             part.config.vocab_size = self.network.config.vocab_size = len(tokenizer)
         self.network.lm_head = CtcHead.from_linear(output, part.config.pad_token_id).requires_grad_(True)
         extractor_layers.requires_grad_(not config.freeze_feature_extractor)
+        self.network.lm_head.coefficient = config.ctc_weight
+        self.transducer = None
+        if config.transducer.width:
+            sizes, products = (self.width, len(tokenizer) + 1), self.products_a_sample(self.network)
+            self.transducer = TransducerHead(
+                config.transducer, *sizes, 1 - config.ctc_weight, config.dropout or 0, products
+            )
+        if not config.ctc_weight:
+            self.network.lm_head = None
 
     @classmethod
     def own_tokenizer(cls, config: Wav2Vec2Config) -> Tokenizer | None:
@@ -133,7 +151,11 @@ class Wav2Vec2(Pretrained):
         return {f"network.{self.network.base_model_prefix}": self.config.thaw_step}
 
     def named_heads(self) -> dict[str, Head]:
-        return {} if self.network.lm_head is None else {"ctc": self.network.lm_head}
+        heads = {"transducer": self.transducer, "ctc": self.network.lm_head}
+        return {name: head for name, head in heads.items() if head is not None}
+
+    def head_weights(self, head: str) -> list[str]:
+        return [{"ctc": "network.lm_head"}.get(head, head)] if len(self.named_heads()) > 1 else []
 
     def encode_for_heads(self, batch: Batch) -> Encoded:
         states, frames, _ = self.encode(batch)
@@ -145,7 +167,7 @@ class Wav2Vec2(Pretrained):
         base, lengths = self.network.base_model, batch.on_device(batch.lengths)
         frames = self.output_frames(batch.lengths)
         values = batch.waveforms[:, None]
-        if self.normalises:
+        if self.standardises_audio:
             values = standardised(values, lengths, 1e-7)
         first, *others = base.feature_extractor.conv_layers
         if isinstance(first.layer_norm, UnpaddedGroupNorm):
@@ -169,7 +191,7 @@ class Wav2Vec2(Pretrained):
         return samples.clip(0)
 
     def as_speech_encoder(self) -> Self:
-        self.network.lm_head = None
+        self.network.lm_head = self.transducer = None
         return self
 
     def transformers_export(self) -> StockExport:
@@ -181,7 +203,7 @@ class Wav2Vec2(Pretrained):
             predict=lambda batch: ({}, self.network.lm_head.log_probabilities(self.encode_for_heads(batch))),
             trained_whole=["lm_head"],
             new_vocabulary=self.config.new_head or self.has_grown,
-            obstacle=self._tokenizer_obstacle(),
+            obstacle="transformers has no class for our transducer" if self.transducer else self._tokenizer_obstacle(),
             revision=self.revisions.get("network"),
         )
 

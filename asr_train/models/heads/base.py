@@ -65,6 +65,10 @@ class Head(ABC):
     ) -> list[list[Word]]:
         raise NotImplementedError
 
+    def prompted(self, hotwords: Sequence[str], tokenizer: Tokenizer) -> "Head | None":
+        """A head with the same weights that is told these phrases before it writes. None if it takes no prompt."""
+        return None
+
     def as_policy(self) -> "Policy | None":
         """None if it cannot be trained with DPO and GRPO."""
         return None

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import partial
 from typing import Self
 
 import numpy as np
@@ -10,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from asr_train.core.batch import Batch
-from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.models.heads.base import ActionScores, Groups, Head, Policy, Search, flattened
+from asr_train.models.heads.base import ActionScores, Groups, Policy, Search, flattened
+from asr_train.models.heads.frame_synchronous import FrameSynchronous
 from asr_train.models.outputs import Encoded, Predictions, Term
 from asr_train.search import ctc
+from asr_train.search.hotwords import Hotwords
 from asr_train.search.hypothesis import BeamSettings, Hypothesis, Word
 from asr_train.search.language_model import LexiconSearch
 from asr_train.search.sampling import Sampling
@@ -21,13 +21,12 @@ from asr_train.search.word_times import timed_words
 from asr_train.text.tokenizers import Tokenizer
 
 
-class Ctc(Head):
+class Ctc(FrameSynchronous):
     """All that follows from a log-probability for each class in each frame."""
 
     blank: int
     coefficient = 1.0
     consistency_weight = 0.0
-    times_words = True
 
     @abstractmethod
     def log_probabilities(self, encoded: Encoded) -> Tensor:
@@ -55,12 +54,17 @@ class Ctc(Head):
         """Each token needs a frame, and two equal tokens need a blank between them."""
         return np.asarray(frames >= np.maximum(tokens + repeats, 1))
 
-    def greedy(self, encoded: Encoded, batch: Batch) -> list[list[Hypothesis]]:
-        return [[ctc.greedy(scores, self.blank)] for scores in self.scores_by_clip(encoded)]
+    def new_beam(self, size: int | None, hotwords: Hotwords | None = None) -> ctc.GreedyBeam | ctc.PrefixBeam:
+        return ctc.PrefixBeam(self.blank, size, hotwords) if size else ctc.GreedyBeam(self.blank, 1)
+
+    def advance(self, beams: Sequence[ctc.GreedyBeam | ctc.PrefixBeam], encoded: Encoded) -> None:
+        for beam, scores in zip(beams, self.scores_by_clip(encoded), strict=True):
+            beam.read(scores)
 
     def beam_search(self, settings: BeamSettings, tokenizer: Tokenizer) -> Search:
-        plain = partial(ctc.prefix_beam, blank=self.blank, beam=settings.beam)
-        search = LexiconSearch(settings, tokenizer, self.blank) if settings.lm else plain
+        if not settings.lm:
+            return super().beam_search(settings, tokenizer)
+        search = LexiconSearch(settings, tokenizer, self.blank)
         return lambda encoded, _batch: [search(scores)[: settings.beam] for scores in self.scores_by_clip(encoded)]
 
     def log_likelihoods(self, encoded: Encoded, batch: Batch, candidates: Groups) -> list[list[float]]:
@@ -70,10 +74,8 @@ class Ctc(Head):
     def word_times(
         self, encoded: Encoded, batch: Batch, best: Sequence[Hypothesis], tokenizer: Tokenizer
     ) -> list[list[Word]]:
-        return [
-            timed_words(scores, hypothesis.tokens, self.blank, tokenizer, row.samples / SAMPLE_RATE)
-            for scores, hypothesis, row in zip(self.scores_by_clip(encoded), best, batch.rows, strict=True)
-        ]
+        clips = zip(self.scores_by_clip(encoded), best, self.clocks(encoded, batch), strict=True)
+        return [timed_words(scores, each.tokens, self.blank, tokenizer, clock) for scores, each, clock in clips]
 
     def as_policy(self) -> Policy:
         return CtcPolicy(self)

@@ -1,7 +1,6 @@
 """Sets up distillation: the teacher, its transcripts, and which of the two ways to learn from it."""
 
 import logging
-from dataclasses import asdict
 from pathlib import Path
 
 from asr_train.core.errors import UserError
@@ -38,7 +37,7 @@ class DistillBuilder(ObjectiveBuilder):
         # A run finds its transcripts again by this key, so a moved teacher or a new release must not change it.
         incidental = (*self.teacher.config.source_keys, *added_settings(self.teacher.config))
         settings = {key: value for key, value in metadata.model.items() if key not in incidental}
-        search = asdict(decoding) | {"lm": decoding.lm and checksum(Path(decoding.lm))}
+        search = decoding.as_released() | {"lm": decoding.lm and checksum(Path(decoding.lm))}
         self.labeller = Labeller(
             name=name,
             key=derive_seed(weights, settings, search),

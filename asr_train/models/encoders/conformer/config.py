@@ -5,8 +5,24 @@ from typing import Annotated, Literal
 
 from asr_train.audio.specaugment import SpecAugmentConfig
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Count, Fraction, NonNegative, Repeats, up_to
+from asr_train.core.schema import Count, Fraction, NonNegative, Repeats, Share, added_section, added_setting, up_to
 from asr_train.models.encoder_with_heads import HeadsConfig
+
+Milliseconds = Annotated[int, up_to(60_000, least=10)]
+
+
+@dataclass(frozen=True)
+class ChunksConfig:
+    """In training, each clip draws a chunk size, evenly on a logarithmic scale, or is heard whole."""
+
+    shortest_ms: Milliseconds = 160
+    longest_ms: Milliseconds = 1280
+    whole_share: Share = 0.3
+    left_ms: Milliseconds = 2560  # how far attention reaches back before a chunk, in training and in decoding
+
+    def __post_init__(self) -> None:
+        if self.shortest_ms > self.longest_ms:
+            raise UserError("model.chunks.shortest_ms is above model.chunks.longest_ms. Raise that.")
 
 
 @dataclass(frozen=True)
@@ -28,6 +44,14 @@ class ConformerConfig(HeadsConfig):
     experts_per_frame: Count = 1
     balance_weight: NonNegative = 0.01
     specaugment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
+    # auto: those of sherpa-onnx for a transducer, which it runs with no others, and otherwise Kaldi's.
+    features: Literal["auto", "kaldi", "sherpa"] = added_setting("auto", earlier="auto")
+    streaming: bool = added_setting(False, earlier=False)
+    chunks: ChunksConfig = added_section(ChunksConfig())
+
+    @property
+    def has_sherpas_features(self) -> bool:
+        return self.features == "sherpa" or (self.features == "auto" and self.transducer.width > 0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,3 +63,5 @@ class ConformerConfig(HeadsConfig):
             raise UserError(f"model.kernel={self.kernel} must be odd.")
         if not 4 <= self.mel_bins <= 128:
             raise UserError(f"model.mel_bins={self.mel_bins} must be from 4 to 128.")
+        if not self.streaming and self.chunks != ChunksConfig():
+            raise UserError("The model.chunks settings act only with model.streaming=true. Set that, or remove them.")

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asr_train.audio.features import Lengths, frame_count
+from asr_train.audio.features import Lengths
 from asr_train.core.batch import Batch, length_mask
 from asr_train.models.deferred import deferrable
 from asr_train.models.encoders.base import Encoder
@@ -19,16 +19,31 @@ from asr_train.models.layers import Dropout, FeedForward, SelfAttention, rotary_
 from asr_train.models.outputs import Encoded, Term
 
 
+class Past:
+    """What a block remembers of a stream, and updates. It is no tuple, which a sharding engine would copy."""
+
+    def __init__(self, gated: Tensor, keys_and_values: Tensor | None = None) -> None:
+        self.gated, self.keys_and_values = gated, keys_and_values
+
+
 class Convolution(nn.Module):
-    def __init__(self, width: int, kernel: int) -> None:
+    def __init__(self, width: int, kernel: int, causal: bool = False) -> None:
         super().__init__()
         self.norm, self.gate = nn.LayerNorm(width), nn.Linear(width, 2 * width)
-        self.depthwise = Depthwise(width, kernel)
+        self.depthwise, self.delay = Depthwise(width, kernel), kernel // 2 if causal else 0
         self.inner_norm, self.output = nn.LayerNorm(width), nn.Linear(width, width)
 
-    def forward(self, states: Tensor, mask: Tensor) -> Tensor:
-        gated = F.glu(self.gate(self.norm(states))) * mask[..., None]
-        return self.output(F.silu(self.inner_norm(self.depthwise(gated))))
+    def forward(self, states: Tensor, mask: Tensor, past: Past | None = None) -> Tensor:
+        gated, length = F.glu(self.gate(self.norm(states))) * mask[..., None], states.shape[1]
+        # The kernel is centred, so it is causal if its output is taken half a kernel earlier.
+        if past:
+            known = torch.cat([past.gated.to(gated.dtype), gated], 1)
+            mixed, past.gated = self.depthwise(known)[:, self.delay : self.delay + length], known[:, length:]
+        elif self.delay:
+            mixed = self.depthwise(F.pad(gated, (0, 0, self.delay, 0)))[:, :length]
+        else:
+            mixed = self.depthwise(gated)
+        return self.output(F.silu(self.inner_norm(mixed)))
 
 
 class MixtureOfExperts(nn.Module):
@@ -61,19 +76,24 @@ class EncoderBlock(nn.Module):
         sizes = config.width, config.feed_forward, config.dropout
         self.first_feed_forward = FeedForward(*sizes) if config.macaron else None
         self.attention = SelfAttention(config.width, config.heads) if config.self_attention else None
-        self.convolution = Convolution(config.width, config.kernel)
+        self.convolution = Convolution(config.width, config.kernel, config.streaming)
         self.second_feed_forward = MixtureOfExperts(config) if config.experts > 1 else FeedForward(*sizes)
         self.norm, self.dropout = nn.LayerNorm(config.width), Dropout(config.dropout)
 
-    def forward(self, states: Tensor, angles: Tensor, mask: Tensor, dropped: bool) -> tuple[Tensor, Tensor | None]:
-        """-> the new states, and with experts [rows] of the balancing loss."""
+    def forward(
+        self, states: Tensor, angles: Tensor, mask: Tensor, dropped: bool, visible: Tensor, past: Past | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """-> the new states, and with experts [rows] of the balancing loss. `visible` is the attention's mask."""
         if dropped:  # still called, so that sharded ranks stay in step
             return states.clone(), None
         if self.first_feed_forward:
             states = states.add(self.dropout(self.first_feed_forward(states)), alpha=0.5)
-        if self.attention:
-            states = states + self.dropout(self.attention(states, angles, mask))
-        states = states + self.dropout(self.convolution(states, mask))
+        if self.attention and past and past.keys_and_values is not None:
+            attended, past.keys_and_values = self.attention.after(past.keys_and_values, states, angles, visible)
+            states = states + attended
+        elif self.attention:
+            states = states + self.dropout(self.attention(states, angles, visible))
+        states = states + self.dropout(self.convolution(states, mask, past))
         second = self.second_feed_forward
         change, balance = second(states, mask) if isinstance(second, MixtureOfExperts) else (second(states), None)
         return self.norm(states.add(self.dropout(change), alpha=0.5)), balance
@@ -85,21 +105,37 @@ class ConformerEncoder(Encoder):
         self.config, self.width = config, config.width
         self.skips_parameters = config.layer_drop > 0 or config.experts > 1
         self.tracing_obstacle = "a mixture of experts cannot be traced" if config.experts > 1 else None
-        self.front_end = FilterbankFrontEnd(config.mel_bins, config.specaugment, config.normalise_each_bin)
+        self.front_end = FilterbankFrontEnd(
+            config.mel_bins,
+            config.specaugment,
+            config.normalise_each_bin,
+            config.has_sherpas_features,
+            config.streaming,
+        )
         self.subsampling, self.dropout = Subsampling(config), Dropout(config.dropout)
         self.layers = nn.ModuleList(deferrable(partial(EncoderBlock, config)) for _ in range(config.layers))
 
     def forward(self, batch: Batch) -> Encoded:
+        return self._encode(batch)
+
+    def _subsample(self, features: Tensor, frames: Tensor) -> Tensor:
+        return self.subsampling(features, frames)
+
+    def _visible(self, mask: Tensor, chunks: Tensor | None) -> Tensor:
+        return mask
+
+    def _encode(self, batch: Batch, chunks: Tensor | None = None) -> Encoded:
+        """`chunks` is [rows], for an encoder that streams."""
         config, features, frames = self.config, self.front_end(batch), self.output_frames(batch.lengths)
-        states = self.subsampling(features.states, batch.on_device(features.lengths))
+        states = self._subsample(features.states, batch.on_device(features.lengths))
         # Without this scale, the blocks' own outputs drown the audio at first, and CTC takes thrice as long to align.
         states = self.dropout(states * config.width**0.5)
         mask = length_mask(batch.on_device(frames), states.shape[1])
         angles = rotary_angles(torch.arange(states.shape[1], device=states.device), config.width // config.heads)
-        balances = []
+        balances, visible = [], self._visible(mask, None if chunks is None else batch.on_device(chunks))
         for layer in self.layers:
             dropped = self.training and config.layer_drop > 0 and torch.rand(()).item() < config.layer_drop
-            states, balance = layer(states, angles, mask, dropped)
+            states, balance = layer(states, angles, mask, dropped, visible)
             if balance is not None:
                 balances.append(balance / len(self.layers))
         if config.experts == 1:
@@ -108,7 +144,7 @@ class ConformerEncoder(Encoder):
         return Encoded(states, frames, {"balance": Term(total, config.balance_weight)})
 
     def output_frames(self, samples: Lengths) -> Lengths:
-        return -(-frame_count(samples) // self.config.subsampling)
+        return -(-self.front_end.frames(samples) // self.config.subsampling)
 
     def blocks(self) -> list[nn.Module]:
         return [self.subsampling, *self.layers]

@@ -1,8 +1,9 @@
 """Whisper's decoder as a head."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from asr_train.audio.levels import quiet_frames
 from asr_train.core.batch import Batch, TimedTokens
+from asr_train.core.errors import UserError
 from asr_train.models import hub
 from asr_train.models.families.pretrained import cache_argument
 from asr_train.models.families.whisper.alignment import AlignmentHeads, attention_weights
@@ -40,6 +42,7 @@ class WhisperDecoder(Autoregressive, WindowReader):
     """Its weights are those in the transformers model `network`."""
 
     times_words = True
+    prompt: Sequence[int] = ()  # before the start token, in a search
 
     def __init__(self, network: Any, generation_config: Any, targets: Targets, reads_windows: bool) -> None:
         self.network, self.generation_config, self.targets = network, generation_config, targets
@@ -77,6 +80,18 @@ class WhisperDecoder(Autoregressive, WindowReader):
         states = self._decode(inputs, repeated.states, attention_mask(repeated, batch))
         return self.network.proj_out(states[:, self.prefixes.length - 1 :])
 
+    def prompted(self, hotwords: Sequence[str], tokenizer: Tokenizer) -> Self:
+        """The phrases stand where the text before the audio would."""
+        tokens, most = tokenizer.encode_following(", ".join(hotwords)), self.most_positions // 2 - 1
+        if len(tokens) > most:
+            raise UserError(
+                f"The {len(hotwords)} hotwords make {len(tokens)} tokens, and Whisper's prompt holds {most}. "
+                "Keep those that matter most."
+            )
+        other = copy.copy(self)
+        other.prompt = [self.timestamps.start_of_earlier, *tokens]
+        return other
+
     def start_generation(self, encoded: Encoded, batch: Batch) -> Generation:
         """With the tokens suppressed that stock transformers suppresses."""
         plain = self.start_sampling(encoded, batch)
@@ -112,9 +127,13 @@ class WhisperDecoder(Autoregressive, WindowReader):
                 memory, visible = memory[rows], None if visible is None else visible[rows]
             return logits_after(tokens[:, None])
 
+        limits = [self._most_tokens] * len(batch.rows)
+        if self.prompt:
+            prefixes = self._prefixes(batch, self._first_logits(encoded, batch), _is_timed(batch))
+            given = batch.padded([[*self.prompt, *prefix] for prefix in prefixes], 0)
+            return Generation(logits_after(given), advance, self.end, limits)
         first_logits = logits_after(self._starts(batch))
         prefixes = self._prefixes(batch, first_logits, _is_timed(batch))
-        limits = [self.most_positions - self.prefixes.length] * len(batch.rows)
         if len(prefixes[0]) == 1:  # an English model with timestamps has nothing after its start token
             return Generation(first_logits, advance, self.end, limits)
         return Generation(logits_after(batch.padded(prefixes, 0)[:, 1:]), advance, self.end, limits)
@@ -123,7 +142,7 @@ class WhisperDecoder(Autoregressive, WindowReader):
         return self.timestamps.segments(tokens)
 
     def has_failed(self, tokens: Sequence[int]) -> bool:
-        is_endless = len(tokens) >= self.most_positions - self.prefixes.length
+        is_endless = len(tokens) >= self._most_tokens
         return is_endless or bool(loop_period([token for token in tokens if token < self.end]))
 
     def impressions(self, encoded: Encoded, batch: Batch) -> list[Impression]:
@@ -136,9 +155,8 @@ class WhisperDecoder(Autoregressive, WindowReader):
         self, encoded: Encoded, batch: Batch, best: Sequence[Hypothesis], tokenizer: Tokenizer
     ) -> list[list[Word]]:
         texts = [[token for token in each.tokens if token < self.end] for each in best]
-        is_known = all(self.prefixes.language_token(row.utterance.language) for row in batch.rows)
-        heard = None if is_known else self.logits(encoded, batch, self._starts(batch))[:, 0]
-        inputs = [[*prefix, *text] for prefix, text in zip(self._prefixes(batch, heard), texts, strict=True)]
+        prefixes = self._prefixes(batch, self._first_logits(encoded, batch))
+        inputs = [[*prefix, *text] for prefix, text in zip(prefixes, texts, strict=True)]
         with self.alignment_heads.recording() as recorded:
             states = self._decode(batch.padded(inputs, self.end), encoded.states, attention_mask(encoded, batch))
         queries, keys = (torch.cat(each, 1) for each in recorded)
@@ -150,6 +168,15 @@ class WhisperDecoder(Autoregressive, WindowReader):
             weights = attention_weights(queries[place, :, first - 1 : last + 1], keys[place, :, : len(quiet)])
             found.append(attended_words(weights, text, scores, quiet, tokenizer))
         return found
+
+    @property
+    def _most_tokens(self) -> int:
+        return self.most_positions - self.prefixes.length - len(self.prompt)
+
+    def _first_logits(self, encoded: Encoded, batch: Batch) -> Tensor | None:
+        """None if no language has to be detected."""
+        is_known = all(self.prefixes.language_token(row.utterance.language) for row in batch.rows)
+        return None if is_known else self.logits(encoded, batch, self._starts(batch))[:, 0]
 
     def _starts(self, batch: Batch) -> Tensor:
         return batch.padded([[self.prefixes.start]] * len(batch.rows), 0)

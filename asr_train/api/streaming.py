@@ -1,0 +1,57 @@
+"""Transcribing audio as it arrives, from Python."""
+
+from typing import Any
+
+import numpy as np
+import soxr
+
+from asr_train.core.errors import UserError
+from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.decoding import stream
+from asr_train.decoding.transcript import Transcript
+from asr_train.search.hypothesis import Segment
+from asr_train.text.scripts import join
+
+
+class Stream:
+    """One recording or microphone. `LoadedModel.stream` makes it."""
+
+    def __init__(self, inner: stream.Stream, sample_rate: int) -> None:
+        self._inner, self._resampler = inner, soxr.ResampleStream(sample_rate, SAMPLE_RATE, 1)
+        self._is_finished = False
+        self.segments: list[Segment] = []  # those that have ended, each with `start`, `end` and `text`
+
+    def accept(self, samples: Any) -> list[Segment]:
+        """Takes any number of mono floating-point samples in [-1, 1]. Returns the segments that they have ended."""
+        if self._is_finished:
+            raise UserError("This stream is finished. Start another with `model.stream()`.")
+        return self._keep(self._inner.accept(self._resampler.resample_chunk(mono_samples(samples))))
+
+    @property
+    def partial(self) -> str:
+        """The text since the last endpoint, which may still change."""
+        return "" if self._is_finished else self._inner.partial.text
+
+    @property
+    def text(self) -> str:
+        """All text so far."""
+        return join([*(each.text for each in self.segments), self.partial])
+
+    def finish(self) -> str:
+        """Decodes the rest of the audio, and returns all text."""
+        if not self._is_finished:
+            rest = self._resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+            self._keep(self._inner.accept(rest) + self._inner.finish())
+            self._is_finished = True
+        return self.text
+
+    def _keep(self, ended: list[Transcript]) -> list[Segment]:
+        self.segments += (new := [segment for each in ended for segment in each.segments or ()])
+        return new
+
+
+def mono_samples(audio: Any) -> np.ndarray:
+    samples = np.asarray(audio)
+    if samples.ndim != 1 or samples.dtype.kind != "f" or not np.isfinite(samples).all():
+        raise UserError("Samples must be one channel of floating-point numbers from -1 to 1.")
+    return samples.astype(np.float32)

@@ -1,0 +1,93 @@
+"""`transcribe MODEL -`: raw audio from standard input, transcribed as it comes."""
+
+import json
+import shutil
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import count
+
+import numpy as np
+import soxr
+
+from asr_train.core.errors import UserError
+from asr_train.core.id_lines import id_line
+from asr_train.core.jsonl import finite
+from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.decoding.stream import Stream
+from asr_train.decoding.transcript import Transcript
+from asr_train.run.transcribing import OpenModel
+
+STANDARD_INPUT = "-"
+_BYTES_A_READ = 3200
+_FILE_STARTS = (b"RIFF", b"RF64", b"fLaC", b"OggS", b"ID3", b"NIST")
+_FOR_FILES = ("nbest", "output_format", "output_dir", "format", "audio_root", "channel", "subset", "split", "columns")
+
+
+def require_only_the_stream(options: Namespace) -> None:
+    if len(options.data) > 1:
+        raise UserError("Standard input (-) cannot be transcribed together with files. Name it alone.")
+    for name in (name for name in (*_FOR_FILES, "workers") if getattr(options, name) is not None):
+        raise UserError(f"--{name.replace('_', '-')} does not apply to standard input. Leave it out.")
+    if sys.stdin.isatty():
+        raise UserError("Standard input is a terminal. Pipe audio in, as from `arecord -t raw -f S16_LE -r 16000`.")
+
+
+def transcribe_live(model: OpenModel, options: Namespace) -> None:
+    stream, printer = Stream(model.transcriber, model.forward), _Printer(options.json)
+    for samples in _samples(options.sample_rate or SAMPLE_RATE):
+        printer.ended(stream.accept(samples))
+        printer.partial(stream.partial)
+    printer.ended(stream.finish())
+
+
+def _samples(rate: int) -> Iterator[np.ndarray]:
+    """Ctrl-C ends the input, as that is how a microphone is stopped."""
+    resampler, source = soxr.ResampleStream(rate, SAMPLE_RATE, 1), sys.stdin.buffer
+    with suppress(KeyboardInterrupt):
+        for number in count():
+            if not (data := source.read(_BYTES_A_READ)):
+                break
+            if not number and data.startswith(_FILE_STARTS):
+                raise UserError(
+                    "Standard input holds an audio file, and must hold bare 16-bit samples of one channel. "
+                    "Name the file instead, or convert it: ffmpeg -i FILE -f s16le -ac 1 -ar 16000 -"
+                )
+            samples = np.frombuffer(data, "<i2", len(data) // 2).astype(np.float32) / 32768
+            yield resampler.resample_chunk(samples)
+    yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+class _Printer:
+    """Segments are numbered from 1. As plain text, a partial result goes to standard error."""
+
+    def __init__(self, as_json: bool) -> None:
+        self.as_json, self.number, self.shown = as_json, 1, ""
+
+    def partial(self, segment: Transcript) -> None:
+        if segment.text != self.shown:
+            self.shown = segment.text
+            if self.as_json:
+                self._json(segment, is_final=False)
+            elif sys.stderr.isatty():
+                sys.stderr.write(f"\r\033[K{segment.text[-shutil.get_terminal_size().columns // 2 :]}")
+                sys.stderr.flush()
+            else:
+                print(f"... {segment.text}", file=sys.stderr, flush=True)
+
+    def ended(self, segments: Iterable[Transcript]) -> None:
+        for segment in segments:
+            if self.as_json:
+                self._json(segment, is_final=True)
+            else:
+                print("\r\033[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
+                print(id_line(str(self.number), segment.text), end="", flush=True)
+            self.number, self.shown = self.number + 1, ""
+
+    def _json(self, segment: Transcript, is_final: bool) -> None:
+        entry = {"id": str(self.number), "final": is_final, "text": segment.text}
+        if is_final and segment.segments:
+            entry |= segment.segments[0]._asdict() | finite({"confidence": segment.confidence})
+            entry["words"] = [finite(word._asdict()) for word in segment.words or ()]
+        print(json.dumps(entry, ensure_ascii=False), flush=True)

@@ -1,0 +1,59 @@
+"""Transcribes audio files with the model in this folder: python transcribe.py [--hotwords FILE] FILE...
+
+It needs only: pip install sherpa-onnx soundfile soxr
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import sherpa_onnx
+import soundfile
+import soxr
+
+FOLDER, RATE = Path(__file__).parent, 16000
+RECIPE = json.loads((FOLDER / "recogniser.json").read_bytes())
+
+
+def load(hotwords: str | None = None, hotwords_score: float = 1.5) -> Any:
+    options = {path.stem: str(path) for path in (FOLDER / "tokens.txt", *FOLDER.glob("*.onnx"))} | RECIPE["options"]
+    if "joiner" in options:
+        options["bpe_vocab"] = str(FOLDER / "bpe.vocab")
+    elif hotwords:
+        raise SystemExit("sherpa-onnx has hotwords only for transducers.")
+    if hotwords:
+        options.update(decoding_method="modified_beam_search", hotwords_file=hotwords, hotwords_score=hotwords_score)
+    return getattr(getattr(sherpa_onnx, RECIPE["recogniser"]), RECIPE["factory"])(**options)
+
+
+def transcribe(recogniser: Any, samples: np.ndarray) -> str:
+    stream = recogniser.create_stream()
+    stream.accept_waveform(RATE, samples)
+    if "chunk_samples" not in RECIPE:
+        recogniser.decode_stream(stream)
+        return str(stream.result.text)
+    # sherpa-onnx decodes only whole chunks, and only once two more frames have come. Silence completes the last one.
+    silence = RECIPE["least_silence"] + -(len(samples) + RECIPE["least_silence"]) % RECIPE["chunk_samples"] + 320
+    stream.accept_waveform(RATE, np.zeros(silence, np.float32))
+    while recogniser.is_ready(stream):
+        recogniser.decode_stream(stream)
+    return str(recogniser.get_result(stream))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--hotwords", metavar="FILE", help="one phrase a line, in the model's own letter case")
+    parser.add_argument("--hotwords-score", type=float, default=1.5, help="the bonus for each token")
+    options = parser.parse_args()
+    recogniser = load(options.hotwords, options.hotwords_score)
+    for path in options.files:
+        samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
+        mono = samples.mean(axis=1) if rate == RATE else soxr.resample(samples.mean(axis=1), rate, RATE)
+        print(f"{path.stem}\t{' '.join(transcribe(recogniser, mono).split())}")
+
+
+if __name__ == "__main__":
+    main()

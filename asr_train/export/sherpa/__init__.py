@@ -1,0 +1,1 @@
+"""The export for sherpa-onnx."""

@@ -1,0 +1,77 @@
+"""The Conformer for streams. Only attention looks ahead, and only to the end of its chunk."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from asr_train.audio.features import HOP, running_normalised
+from asr_train.core.batch import Batch
+from asr_train.core.seeds import derive_seed, uniforms
+from asr_train.models.encoders.base import StreamingEncoder
+from asr_train.models.encoders.conformer.config import ConformerConfig
+from asr_train.models.encoders.conformer.encoder import ConformerEncoder, Past
+from asr_train.models.layers import rotary_angles
+from asr_train.models.outputs import Encoded
+
+_HISTORY = 8  # earlier frames of features that the subsampling may see
+_WHOLE = 1 << 30  # a chunk that holds any clip
+
+
+class StreamingConformerEncoder(ConformerEncoder, StreamingEncoder):
+    def __init__(self, config: ConformerConfig) -> None:
+        super().__init__(config)
+        self.frame_samples = config.subsampling * HOP
+        self.left = max(1, round(config.chunks.left_ms / self.frame_ms))
+
+    def forward(self, batch: Batch) -> Encoded:
+        return self._encode(batch, self._drawn_chunks(batch) if self.training else None)
+
+    def masked(self, batch: Batch, chunk: int) -> Encoded:
+        return self._encode(batch, torch.full((len(batch.rows),), chunk))
+
+    def first_state(self, like: Tensor) -> list[Tensor]:
+        config = self.config
+        for_a_block = [(config.kernel - 1, config.width), *[(self.left, 2 * config.width)] * config.self_attention]
+        shapes = [(config.mel_bins + 1,), (_HISTORY, config.mel_bins), (self.left,), *for_a_block * config.layers]
+        return [like.new_zeros(like.shape[0], *shape) for shape in shapes]
+
+    def step(self, features: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        config, (sums, history, was_heard, *caches) = self.config, state
+        features, sums = running_normalised(features, sums, config.normalise_each_bin)
+        features = torch.cat([history, features], 1)
+        frames = features.new_full(features.shape[:1], features.shape[1], dtype=torch.long)
+        states = self._after_history(features, frames) * config.width**0.5
+        length, size = states.shape[1], 1 + config.self_attention
+        was_heard = F.pad(was_heard, (0, length), value=1.0)  # 0 for the part of the caches that is still empty
+        visible, pasts = was_heard > 0, [Past(*caches[first : first + size]) for first in range(0, len(caches), size)]
+        # Attention depends only on distances, so positions can count from the oldest frame in the cache.
+        angles = rotary_angles(torch.arange(self.left + length, device=states.device), config.width // config.heads)
+        for layer, past in zip(self.layers, pasts, strict=True):
+            states, _ = layer(states, angles, visible[:, self.left :], False, visible, past)
+        caches = [each for past in pasts for each in (past.gated, past.keys_and_values) if each is not None]
+        return states, [sums, features[:, -_HISTORY:], was_heard[:, length:], *caches]
+
+    def _subsample(self, features: Tensor, frames: Tensor) -> Tensor:
+        return self._after_history(F.pad(features, (0, 0, _HISTORY, 0)), frames + _HISTORY)
+
+    def _after_history(self, features: Tensor, frames: Tensor) -> Tensor:
+        """A convolution of stride 2 sees nothing after its own two frames. One of stride 1 does, so it is delayed."""
+        states, first = self.subsampling(features, frames), _HISTORY // self.config.subsampling
+        return states[:, first - 1 : -1] if 1 in self.subsampling.time_strides else states[:, first:]
+
+    def _drawn_chunks(self, batch: Batch) -> Tensor:
+        """[rows]: in frames. Each clip's own seed decides, so its batch does not matter."""
+        settings, seeds = self.config.chunks, [derive_seed(row.seed, "chunk") for row in batch.rows]
+        for_whole, for_size = uniforms(np.array(seeds, np.uint64), 2).T
+        milliseconds = settings.shortest_ms * (settings.longest_ms / settings.shortest_ms) ** for_size
+        frames = np.rint(milliseconds / self.frame_ms).clip(1).astype(np.int64)
+        return torch.from_numpy(np.where(for_whole < settings.whole_share, _WHOLE, frames))
+
+    def _visible(self, mask: Tensor, chunks: Tensor | None) -> Tensor:
+        if chunks is None:
+            return mask
+        places, sizes = torch.arange(mask.shape[1], device=mask.device), chunks[:, None]
+        starts = (places // sizes * sizes)[:, :, None]  # of each frame's chunk
+        is_near = (places >= starts - self.left) & (places < starts + sizes[:, :, None])
+        return mask[:, None] & (is_near | ~mask[:, :, None])  # padding must see something too, or it would be NaN

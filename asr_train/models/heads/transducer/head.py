@@ -1,0 +1,129 @@
+"""The predictor, the joiner, and their losses and searches."""
+
+import math
+from collections.abc import Sequence
+from itertools import islice
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from asr_train.core.batch import Batch
+from asr_train.models.heads.base import Groups, flattened
+from asr_train.models.heads.frame_synchronous import FrameSynchronous
+from asr_train.models.heads.transducer import pruning
+from asr_train.models.heads.transducer.config import TransducerConfig
+from asr_train.models.heads.transducer.lattice import Lattice
+from asr_train.models.layers import Dropout
+from asr_train.models.outputs import Encoded, Term
+from asr_train.search.hotwords import Hotwords
+from asr_train.search.hypothesis import Hypothesis, Word
+from asr_train.search.transducer import TransducerBeam
+from asr_train.search.word_times import emitted_words
+from asr_train.text.tokenizers import Tokenizer
+
+_BLANKS_A_TOKEN = 5
+_PRODUCTS_A_NODE = 4_000  # a node of the lattice takes about as long as this many of the encoder's multiplications
+
+
+class TransducerHead(nn.Module, FrameSynchronous):
+    """The last class is the blank, which also stands for the tokens before the first."""
+
+    vocabulary_weights = tuple(
+        f"transducer.{name}" for name in ("embedding", "output", "simple_encoder", "simple_predictor")
+    )
+
+    def __init__(
+        self, config: TransducerConfig, width: int, classes: int, coefficient: float, dropout: float, products: float
+    ) -> None:
+        """`products` is how many multiplications the encoder makes for a sample of audio."""
+        super().__init__()
+        self.config, self.blank, self.coefficient, self.products = config, classes - 1, coefficient, products
+        self.embedding, self.dropout = nn.Embedding(classes, config.width), Dropout(dropout)
+        self.mix = nn.Linear(config.context * config.width, config.width)
+        self.from_encoder, self.from_predictor = nn.Linear(width, config.width), nn.Linear(config.width, config.width)
+        self.output = nn.Linear(config.width, classes)
+        if config.prune_range:
+            self.simple_encoder, self.simple_predictor = nn.Linear(width, classes), nn.Linear(config.width, classes)
+        # Most frames are blank. An encoder that must first learn that takes twice as long to align.
+        for layer in (self.output, self.simple_encoder) if config.prune_range else (self.output,):
+            nn.init.constant_(layer.bias[-1:], math.log(_BLANKS_A_TOKEN * classes))
+        nn.init.normal_(self.embedding.weight, std=0.1)  # so that the predictor does not drown the audio at first
+
+    def predict(self, contexts: Tensor) -> Tensor:
+        """[..., context] of tokens -> [..., width]"""
+        return self.dropout(F.relu(self.mix(self.embedding(contexts).flatten(-2))))
+
+    def join(self, heard: Tensor, expected: Tensor) -> Tensor:
+        """The outputs of `from_encoder` and `from_predictor` -> logits"""
+        return self.output((heard + expected).tanh_())
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        tokens = batch.token_lengths.clamp_min(1)
+        return {"transducer": tokens} | ({"simple": tokens} if self.config.prune_range else {})
+
+    def losses(self, encoded: Encoded, batch: Batch) -> dict[str, Term]:
+        sums = self.sums(encoded, batch, [row.tokens for row in batch.rows])
+        steps = self.config.warmup_steps
+        warm = min(batch.step / steps, 1) if self.training and steps and "simple" in sums else 1
+        weights = {"transducer": 0.1 + 0.9 * warm, "simple": 1 - 0.5 * warm}  # the band means little at first
+        return {name: Term(each, self.coefficient * weights[name]) for name, each in sums.items()}
+
+    def sums(self, encoded: Encoded, batch: Batch, transcripts: Sequence[Sequence[int]]) -> dict[str, Tensor]:
+        """[rows] of negative log-likelihoods, by the joiner and, if it is pruned, by the simple one."""
+        context, tokens = self.config.context, torch.tensor([len(each) for each in transcripts])
+        lattice = Lattice(batch.on_device(encoded.lengths), batch.on_device(tokens), self.config.one_token_a_frame)
+        written = batch.padded([[*[self.blank] * context, *each, self.blank] for each in transcripts], self.blank)
+        predicted, targets = self.predict(written[:, :-1].unfold(1, context, 1)), written[:, context:]
+        heard, expected = self.from_encoder(encoded.states)[:, :, None], self.from_predictor(predicted)
+        rows, positions, sums = len(targets), targets.shape[1], {}
+        if self.config.prune_range:
+            logits = self.simple_encoder(encoded.states), self.simple_predictor(predicted)
+            sums["simple"], visits = lattice.losses(*pruning.simple_scores(*logits, targets, self.blank))
+            places = pruning.band(visits, lattice, self.config.prune_range)
+            firsts = positions * torch.arange(rows, device=places.device)[:, None, None]
+            expected = expected.flatten(0, 1).index_select(0, (firsts + places).flatten()).unflatten(0, places.shape)
+        else:
+            places = torch.arange(positions, device=targets.device).expand(rows, heard.shape[1], -1)
+            expected = expected[:, None]
+        scores = pruning.arc_scores(self.join(heard, expected), targets, places, self.blank)
+        return {"transducer": lattice.losses(*scores)[0]} | sums
+
+    def fits(self, frames: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
+        """A search writes at most one token a frame, as sherpa-onnx does."""
+        return np.asarray(frames >= np.maximum(tokens, 1))
+
+    def cost(self, frames: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        classes, positions = self.blank + 1, tokens.astype(np.int64) + 1
+        joined = np.minimum(positions, self.config.prune_range or positions)
+        products = joined * self.config.width * classes + positions * (classes + _PRODUCTS_A_NODE)
+        return np.asarray(frames * products / self.products).astype(np.int64)
+
+    def new_beam(self, size: int | None, hotwords: Hotwords | None = None) -> TransducerBeam:
+        return TransducerBeam(self.blank, size or 1, hotwords, self.config.context)
+
+    def advance(self, beams: Sequence[TransducerBeam], encoded: Encoded) -> None:
+        """One call of the joiner for each frame serves all hypotheses of all rows."""
+        heard, lengths = self.from_encoder(encoded.states), encoded.lengths.tolist()
+        for frame in range(max(lengths)):
+            rows = [row for row, length in enumerate(lengths) if frame < length]
+            paths = [(row, *path.prefix.context) for row in rows for path in beams[row].paths]
+            numbers = torch.tensor(paths).to(heard.device, non_blocking=True)
+            logits = self.join(heard[numbers[:, 0], frame], self.from_predictor(self.predict(numbers[:, 1:])))
+            choices = iter(beams[0].choices(logits.float().log_softmax(1)))
+            for row in rows:
+                beams[row].read(list(islice(choices, len(beams[row].paths))))
+
+    def log_likelihoods(self, encoded: Encoded, batch: Batch, candidates: Groups) -> list[list[float]]:
+        """A pruned transducer counts only the paths within its band."""
+        owners, transcripts = flattened(candidates)
+        repeated = Encoded(batch.repeated(encoded.states, owners), encoded.lengths[owners])
+        totals = iter((-self.sums(repeated, batch, transcripts)["transducer"]).tolist())
+        return [list(islice(totals, len(group))) for group in candidates]
+
+    def word_times(
+        self, encoded: Encoded, batch: Batch, best: Sequence[Hypothesis], tokenizer: Tokenizer
+    ) -> list[list[Word]]:
+        clips = zip(best, self.clocks(encoded, batch), strict=True)
+        return [emitted_words(hypothesis.emissions, tokenizer, clock) for hypothesis, clock in clips]

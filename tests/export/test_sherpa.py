@@ -1,0 +1,70 @@
+"""Exports for sherpa-onnx, run in sherpa-onnx."""
+
+import sys
+
+import pytest
+
+from tests.export.test_export import transcripts
+from tests.support.corpora import read_rows
+from tests.support.harness import Run, command, finish, program
+
+pytest.importorskip("sherpa_onnx")
+pytestmark = pytest.mark.slow
+
+
+def in_sherpa(folder, data, *options):
+    files = [data.parent / row["audio"] for row in read_rows(data)]
+    printed = finish(program(sys.executable, "-I", folder / "transcribe.py", *options, *files)).succeeded().out
+    return dict(line.split("\t") for line in printed.splitlines())
+
+
+def exported(model, out, *options):
+    return command("export", model, out, "--format", "sherpa", *options).succeeded()
+
+
+@pytest.mark.xdist_group("sherpa")
+@pytest.mark.parametrize("chunk_ms", ["160", "none"])
+def test_a_transducer_gives_our_transcripts_and_takes_hotwords(tmp_path, streaming, valid_set, chunk_ms):
+    said = exported(streaming.folder, out := tmp_path / "out", "--chunk-ms", chunk_ms).err
+    assert "transcripts on 7 of 7 clips" in said
+    assert {"encoder.onnx", "decoder.onnx", "joiner.onnx", "tokens.txt"} < {path.name for path in out.iterdir()}
+    heard = in_sherpa(out, valid_set)
+    assert heard == transcripts(streaming.folder, valid_set, "--chunk-ms", chunk_ms)
+    key, word = next((key, word) for key, text in heard.items() for word in text.split()[1:] if len(word) == 3)
+    (hotwords := tmp_path / "hotwords").write_text(wanted := word[:2] + {"a": "b"}.get(word[2], "a"))
+    assert wanted in in_sherpa(out, valid_set, "--hotwords", hotwords, "--hotwords-score", 8)[key]
+
+
+@pytest.mark.xdist_group("sherpa")
+def test_in_8_bits_it_is_smaller_and_still_transcribes(tmp_path, streaming, valid_set):
+    import onnx
+
+    exported(streaming.folder, tmp_path / "out", "--int8", "--check-on", valid_set)
+    assert "MatMulInteger" in {node.op_type for node in onnx.load(tmp_path / "out/encoder.onnx").graph.node}
+    assert in_sherpa(tmp_path / "out", valid_set) == transcripts(streaming.folder, valid_set, "--chunk-ms", 320)
+
+
+@pytest.mark.parametrize(
+    "settings", ["model.mel_bins=80", pytest.param("model.features=sherpa", marks=pytest.mark.exhaustive)]
+)
+def test_a_ctc_model_gives_our_transcripts(tmp_path, train_set, valid_set, settings):
+    run = Run(tmp_path / "run", train_set, "model.family=conformer", settings).train(
+        "train.max_steps=80", "optim.lr=0.01"
+    )
+    exported(run.folder, tmp_path / "out")
+    heard = in_sherpa(tmp_path / "out", valid_set)
+    assert heard == transcripts(run.folder, valid_set) and any(heard.values())
+
+
+def test_wav2vec2_gives_our_transcripts(tmp_path, hub, valid_set):
+    assert "only on test signals" in exported(hub / "wav2vec2", tmp_path / "out").err
+    assert in_sherpa(tmp_path / "out", valid_set) == transcripts(hub / "wav2vec2", valid_set)
+
+
+def test_what_it_cannot_run_is_refused(tmp_path, hub, trained):
+    out = (tmp_path / "out", "--format", "sherpa")
+    command("export", trained.folder, *out).refused("80 bins")
+    command("export", hub / "whisper", *out).refused("CTC models and transducers")
+    command("export", hub / "wav2vec2", *out, "--chunk-ms", 320).refused("model.streaming=true")
+    command("export", trained.folder, tmp_path / "out", "--format", "onnx", "--int8").refused("--format sherpa")
+    assert not (tmp_path / "out").exists()
