@@ -21,7 +21,8 @@ SHERPA_HIGHEST, SHERPA_OFFSET = 7600.0, 2 * math.log(32768)
 SHERPA_FLOOR = math.log(torch.finfo(torch.float32).eps) + SHERPA_OFFSET
 
 _MEMORY = 1000  # frames, after which a frame's weight in the running mean has fallen to 1/e
-_USUAL_DEVIATION, _SILENCE = 3.0, -2.0
+_PRIOR_FRAMES = 100  # of the usual level, which the mean also holds, so that it is steady for the first word
+_USUAL_LEVEL, _USUAL_DEVIATION, _SILENCE = 12.0, 3.0, -3.0
 
 Lengths = TypeVar("Lengths", Tensor, np.ndarray)
 
@@ -76,7 +77,7 @@ def running_normalised(features: Tensor, sums: Tensor, each_bin: bool = True) ->
     weights = (torch.arange(1, features.shape[1] + 1, device=features.device).double() / _MEMORY).exp()[:, None]
     added = (F.pad(features, (0, 1), value=1.0) * has_sound).double() * weights
     running = ((sums[:, None].double() + added.cumsum(1)) / weights).float()
-    means = running[..., :-1] / running[..., -1:].clamp_min(1)
+    means = (running[..., :-1] + _PRIOR_FRAMES * _USUAL_LEVEL) / (running[..., -1:] + _PRIOR_FRAMES)
     centred = features - (means if each_bin else means.mean(2, keepdim=True))
     return (centred / _USUAL_DEVIATION).where(has_sound, _SILENCE), running[:, -1]
 

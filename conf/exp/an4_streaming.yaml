@@ -4,8 +4,17 @@ defaults:
 
 model:
   streaming: true
-  self_attention: true
-  ctc_weight: 0.3
+  layers: 5
+  ctc_weight: 0.4
   transducer:
     width: 128
-    warmup_steps: 300
+  specaugment:
+    time_masks_per_second: 1.5
+    time_width: 12
+data:
+  step_seconds: 64 # enough to share between two processes
+train:
+  max_epoch: 135
+  validate_interval: 400
+checkpoint:
+  avg_nbest_model: 3

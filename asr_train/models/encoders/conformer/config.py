@@ -19,6 +19,7 @@ class ChunksConfig:
     longest_ms: Milliseconds = 1280
     whole_share: Share = 0.3
     left_ms: Milliseconds = 2560  # how far attention reaches back before a chunk, in training and in decoding
+    lookahead: Annotated[int, up_to(16, least=0)] = 2  # frames that a convolution sees ahead, within its chunk
 
     def __post_init__(self) -> None:
         if self.shortest_ms > self.longest_ms:

@@ -27,23 +27,42 @@ class Past:
 
 
 class Convolution(nn.Module):
-    def __init__(self, width: int, kernel: int, causal: bool = False) -> None:
+    def __init__(self, width: int, kernel: int) -> None:
         super().__init__()
         self.norm, self.gate = nn.LayerNorm(width), nn.Linear(width, 2 * width)
-        self.depthwise, self.delay = Depthwise(width, kernel), kernel // 2 if causal else 0
+        self.depthwise = Depthwise(width, kernel)
         self.inner_norm, self.output = nn.LayerNorm(width), nn.Linear(width, width)
 
-    def forward(self, states: Tensor, mask: Tensor, past: Past | None = None) -> Tensor:
-        gated, length = F.glu(self.gate(self.norm(states))) * mask[..., None], states.shape[1]
-        # The kernel is centred, so it is causal if its output is taken half a kernel earlier.
+    def forward(self, states: Tensor, mask: Tensor, visible: Tensor, past: Past | None = None) -> Tensor:
+        gated = F.glu(self.gate(self.norm(states))) * mask[..., None]
+        return self.output(F.silu(self.inner_norm(self._over_time(gated, visible, past))))
+
+    def _over_time(self, gated: Tensor, visible: Tensor, past: Past | None) -> Tensor:
+        return self.depthwise(gated)
+
+
+class CausalConvolution(Convolution):
+    """Its kernel ends at the present frame. A few more taps see the next frames, as far as those are in its chunk."""
+
+    def __init__(self, width: int, kernel: int, lookahead: int) -> None:
+        super().__init__(width, kernel)
+        self.delay = kernel // 2  # the depthwise kernel is centred, so its output is taken this much earlier
+        taps = torch.empty(lookahead, 1, width).uniform_(-(kernel**-0.5), kernel**-0.5)
+        self.ahead = nn.Parameter(taps) if lookahead else None
+
+    def _over_time(self, gated: Tensor, visible: Tensor, past: Past | None) -> Tensor:
+        length = gated.shape[1]
         if past:
             known = torch.cat([past.gated.to(gated.dtype), gated], 1)
             mixed, past.gated = self.depthwise(known)[:, self.delay : self.delay + length], known[:, length:]
-        elif self.delay:
-            mixed = self.depthwise(F.pad(gated, (0, 0, self.delay, 0)))[:, :length]
         else:
-            mixed = self.depthwise(gated)
-        return self.output(F.silu(self.inner_norm(mixed)))
+            mixed = self.depthwise(F.pad(gated, (0, 0, self.delay, 0)))[:, :length]
+        for distance, tap in enumerate(() if self.ahead is None else self.ahead.to(mixed.dtype), 1):
+            later = F.pad(gated, (0, 0, 0, distance))[:, distance:]
+            if visible.ndim == 3:
+                later = later * F.pad(visible, (0, distance)).diagonal(distance, 1, 2)[..., None]
+            mixed = torch.addcmul(mixed, later, tap)
+        return mixed
 
 
 class MixtureOfExperts(nn.Module):
@@ -76,14 +95,18 @@ class EncoderBlock(nn.Module):
         sizes = config.width, config.feed_forward, config.dropout
         self.first_feed_forward = FeedForward(*sizes) if config.macaron else None
         self.attention = SelfAttention(config.width, config.heads) if config.self_attention else None
-        self.convolution = Convolution(config.width, config.kernel, config.streaming)
+        self.convolution = (
+            CausalConvolution(config.width, config.kernel, config.chunks.lookahead)
+            if config.streaming
+            else Convolution(config.width, config.kernel)
+        )
         self.second_feed_forward = MixtureOfExperts(config) if config.experts > 1 else FeedForward(*sizes)
         self.norm, self.dropout = nn.LayerNorm(config.width), Dropout(config.dropout)
 
     def forward(
         self, states: Tensor, angles: Tensor, mask: Tensor, dropped: bool, visible: Tensor, past: Past | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """-> the new states, and with experts [rows] of the balancing loss. `visible` is the attention's mask."""
+        """-> the new states, and with experts [rows] of the balancing loss. `visible` is as for `attend`."""
         if dropped:  # still called, so that sharded ranks stay in step
             return states.clone(), None
         if self.first_feed_forward:
@@ -93,7 +116,7 @@ class EncoderBlock(nn.Module):
             states = states + attended
         elif self.attention:
             states = states + self.dropout(self.attention(states, angles, visible))
-        states = states + self.dropout(self.convolution(states, mask, past))
+        states = states + self.dropout(self.convolution(states, mask, visible, past))
         second = self.second_feed_forward
         change, balance = second(states, mask) if isinstance(second, MixtureOfExperts) else (second(states), None)
         return self.norm(states.add(self.dropout(change), alpha=0.5)), balance

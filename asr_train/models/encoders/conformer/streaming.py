@@ -1,4 +1,4 @@
-"""The Conformer for streams. Only attention looks ahead, and only to the end of its chunk."""
+"""The Conformer for streams. No frame sees beyond the end of its chunk."""
 
 import numpy as np
 import torch
