@@ -53,7 +53,10 @@ class TransducerHead(nn.Module, FrameSynchronous):
 
     def predict(self, contexts: Tensor) -> Tensor:
         """[..., context] of tokens -> [..., width]"""
-        return self.dropout(F.relu(self.mix(self.embedding(contexts).flatten(-2))))
+        predicted = self.dropout(F.relu(self.mix(self.embedding(contexts).flatten(-2))))
+        if self.training and self.config.predictor_drop:
+            return predicted * (torch.rand_like(predicted[..., :1]) >= self.config.predictor_drop)
+        return predicted
 
     def join(self, heard: Tensor, expected: Tensor) -> Tensor:
         """The outputs of `from_encoder` and `from_predictor` -> logits"""
