@@ -6,7 +6,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import count
+from functools import partial
 
 import numpy as np
 import soxr
@@ -36,26 +36,22 @@ def require_only_the_stream(options: Namespace) -> None:
 
 def transcribe_live(model: OpenModel, options: Namespace) -> None:
     stream, printer = Stream(model.transcriber, model.forward), _Printer(options.json)
-    for samples in _samples(options.sample_rate or SAMPLE_RATE):
-        printer.ended(stream.accept(samples))
-        printer.partial(stream.partial)
+    with suppress(KeyboardInterrupt):  # which is how a microphone is stopped
+        for samples in _samples(options.sample_rate or SAMPLE_RATE):
+            printer.ended(stream.accept(samples))
+            printer.partial(stream.partial)
     printer.ended(stream.finish())
 
 
 def _samples(rate: int) -> Iterator[np.ndarray]:
-    """Ctrl-C ends the input, as that is how a microphone is stopped."""
-    resampler, source = soxr.ResampleStream(rate, SAMPLE_RATE, 1), sys.stdin.buffer
-    with suppress(KeyboardInterrupt):
-        for number in count():
-            if not (data := source.read(_BYTES_A_READ)):
-                break
-            if not number and data.startswith(_FILE_STARTS):
-                raise UserError(
-                    "Standard input holds an audio file, and must hold bare 16-bit samples of one channel. "
-                    "Name the file instead, or convert it: ffmpeg -i FILE -f s16le -ac 1 -ar 16000 -"
-                )
-            samples = np.frombuffer(data, "<i2", len(data) // 2).astype(np.float32) / 32768
-            yield resampler.resample_chunk(samples)
+    resampler = soxr.ResampleStream(rate, SAMPLE_RATE, 1)
+    for number, data in enumerate(iter(partial(sys.stdin.buffer.read, _BYTES_A_READ), b"")):
+        if not number and data.startswith(_FILE_STARTS):
+            raise UserError(
+                "Standard input holds an audio file, and must hold bare 16-bit samples of one channel. "
+                "Name the file instead, or convert it: ffmpeg -i FILE -f s16le -ac 1 -ar 16000 -"
+            )
+        yield resampler.resample_chunk(np.frombuffer(data, "<i2", len(data) // 2).astype(np.float32) / 32768)
     yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
