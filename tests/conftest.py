@@ -101,7 +101,7 @@ def streaming(tmp_path_factory, valid_set):
     from tests.support.harness import STREAMING, Run
 
     folder = tmp_path_factory.mktemp("streaming")
-    data = f"[{tone_corpus(folder / 'short', 48)},{corpus_with_pauses(folder, 6)}]"
+    data = f"[{tone_corpus(folder / 'short', 300)},{corpus_with_pauses(folder, 30)}]"
     run = Run(folder / "run", data, f"data.valid={valid_set}", "model.family=conformer", *STREAMING)
-    gentle = ("model.specaugment.time_width=0", "model.dropout=0", "optim.lr_scales.transducer=0.5", "optim=muon")
-    return run.train("train.max_steps=300", "train.validate_interval=300", "optim.lr=0.02", "schedule=linear", *gentle)
+    gentle = ("model.specaugment.time_width=0", "model.dropout=0", "data.step_seconds=8", "optim=muon")
+    return run.train("train.max_steps=300", "train.validate_interval=300", "optim.lr=0.01", "schedule=linear", *gentle)

@@ -152,7 +152,8 @@ def test_speech_without_a_pause_is_cut_between_words_and_what_is_kept_does_not_g
 
 @pytest.mark.slow
 def test_standard_input_gives_partial_results_before_it_ends(streaming, two_sentences):
-    arguments = [sys.executable, "-m", "asr_train", "transcribe", streaming.folder, "-", "--json", "--endpoint-ms=800"]
+    options = ("--json", "--endpoint-ms=800")
+    arguments = [sys.executable, "-m", "asr_train.cli", "transcribe", streaming.folder, "-", *options]
     raw = (two_sentences * 32767).astype("<i2").tobytes()
     with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
         process.stdin.write(raw[:32_001])

@@ -39,6 +39,7 @@ class _Part(nn.Module):
     def __init__(self, model: Any, classes: Tensor) -> None:
         super().__init__()
         self.model, self.classes = model, classes
+        self.silent = torch.tensor(sorted({*range(len(model.tokenizer)), self.head.blank} - {*classes[1:].tolist()}))
 
     @property
     def head(self) -> Any:
@@ -47,7 +48,9 @@ class _Part(nn.Module):
     def for_search(self, encoded: Encoded) -> Tensor:
         if isinstance(self.head, TransducerHead):
             return self.head.from_encoder(encoded.states)
-        return self.head.log_probabilities(encoded).index_select(2, self.classes)
+        scores = self.head.log_probabilities(encoded)
+        # To CTC, a token without text is as good as a blank.
+        return torch.cat([scores[..., self.silent].amax(2, keepdim=True), scores[..., self.classes[1:]]], 2)
 
 
 class WholeClips(_Part):
