@@ -1,4 +1,5 @@
 import os
+from functools import partial
 from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo")
@@ -68,6 +69,27 @@ def hub(tmp_path_factory):
     from tests.support.tiny_models import write_all
 
     return write_all(tmp_path_factory.mktemp("hub"))
+
+
+@pytest.fixture(scope="session")
+def recogniser(tmp_path_factory):
+    """Gives the folder of a small random model for `model=pretrained`, by its name."""
+    from tests.support.tiny_recognisers import written
+
+    return partial(written, tmp_path_factory.mktemp("recognisers"))
+
+
+@pytest.fixture(scope="session")
+def general_run(recogniser, train_set):
+    from tests.support.harness import Run
+
+    def general_run(folder, name, *settings, data=train_set):
+        run = Run(folder, data, "optim.lr=1e-4", "model=pretrained", f"model.pretrained={recogniser(name)}")
+        common = [each for each in run.settings if not each.startswith("model.") or "pretrained" in each]
+        run.settings = [*common, f"model.language={'fas' if name == 'mms' else 'en'}", "model.dropout=0", *settings]
+        return run
+
+    return general_run
 
 
 @pytest.fixture(scope="session")

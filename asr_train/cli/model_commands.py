@@ -76,7 +76,7 @@ def export(options: Namespace) -> None:
     if options.format == "sherpa":
         settings = _for_sherpa(options, Path(name), model, metadata)
         write, is_rounded_or_chunked = partial(write, settings=settings), bool(settings.int8 or settings.chunk_ms)
-    if lacks_its_head := options.format == "onnx" and "transducer" in model.named_heads():
+    if lacks_its_head := options.format == "onnx" and {"ctc", "transducer"} <= set(model.named_heads()):
         logger.warning("--format onnx writes only the CTC head. For the transducer, use --format sherpa.")
     if is_rounded_or_chunked or lacks_its_head:  # the scores on record are not this export's
         metadata = replace(metadata, training={key: each for key, each in metadata.training.items() if key != "scores"})

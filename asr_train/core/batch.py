@@ -63,16 +63,19 @@ class Batch:
     seed: int = 0  # for dropout
     step: int = 0
     views: int = 1  # above 1, the same clips come this many times in a row, each time to be augmented differently
+    most_rows: int = 0  # in any rank's micro-batch that is computed at the same time as this one
 
     @staticmethod
-    def of(waveforms: Sequence[Tensor], rows: Sequence[Row], seed: int = 0, step: int = 0) -> "Batch":
+    def of(
+        waveforms: Sequence[Tensor], rows: Sequence[Row], seed: int = 0, step: int = 0, most_rows: int = 0
+    ) -> "Batch":
         """Without rows, the batch is a filler: one silent row of weight 0.
 
         It lets a rank that has no work make the same calls as the others.
         """
         if not rows:
             waveforms, rows = [torch.zeros(FILLER.samples)], [FILLER]
-        return Batch(pad_sequence(list(waveforms), batch_first=True), tuple(rows), seed, step)
+        return Batch(pad_sequence(list(waveforms), batch_first=True), tuple(rows), seed, step, most_rows=most_rows)
 
     @property
     def lengths(self) -> Tensor:
@@ -105,7 +108,7 @@ class Batch:
     def select(self, places: Sequence[int]) -> "Batch":
         rows = tuple(self.rows[place] for place in places)
         waveforms = self.waveforms[list(places), : max(row.samples for row in rows)]
-        return replace(self, waveforms=waveforms, rows=rows, seed=derive_seed(self.seed, *places))
+        return replace(self, waveforms=waveforms, rows=rows, seed=derive_seed(self.seed, *places), most_rows=0)
 
     def as_views(self, views: int) -> "Batch":
         if views == 1:

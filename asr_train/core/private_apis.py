@@ -100,6 +100,12 @@ def auto_class_accepts(auto_class: Any, config: Any) -> bool:
     return type(config) in auto_class._model_mapping
 
 
+def output_frames(network: Any, input_frames: int) -> int:
+    """How many frames a CTC model or a transducer makes of so many features or samples."""
+    count = getattr(network, "_get_subsampling_output_length", None) or network._get_feat_extract_output_lengths
+    return int(count(torch.tensor([input_frames])))
+
+
 # Accelerate
 
 

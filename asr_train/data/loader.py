@@ -49,7 +49,7 @@ class _Reader:
                             samples = self.augmenter(samples, row.seed, load)
                         waveforms.append(torch.from_numpy(samples))
                         rows.append(row)
-                batches.append(Batch.of(waveforms, rows, spec.seed, request.step))
+                batches.append(Batch.of(waveforms, rows, spec.seed, request.step, spec.most_rows))
         return StepBatch(batches, skipped, request.step, request.ends_epoch)
 
     def read_in_worker(self, request: StepRequest) -> StepBatch | None:

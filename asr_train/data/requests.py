@@ -39,6 +39,7 @@ class Clip(NamedTuple):
 class MicroBatchSpec:
     clips: list[Clip]
     seed: int = 0  # for dropout
+    most_rows: int = 0  # as for `Batch`
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,8 @@ class Sampler:
             found = [self._clip(plan, draw, seed) for draw, seed in pairs]
             skipped += [each for each in found if isinstance(each, Problem)]
             clips = [each for each in found if isinstance(each, Clip)]
-            specs.append(MicroBatchSpec(clips, derive_seed(self.settings.seed, "micro-batch", step, part)))
+            most = max(map(len, parts[part - topology.rank :][: topology.processes]))
+            specs.append(MicroBatchSpec(clips, derive_seed(self.settings.seed, "micro-batch", step, part), most))
         request = StepRequest(specs, skipped, step, ends_epoch=number + 1 == len(plan))
         blocks = np.array([block_id(ref) for ref in request.audio if ref.remote], np.int64)
         if topology.nodes:

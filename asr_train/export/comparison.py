@@ -1,30 +1,14 @@
-"""Test signals, and how closely an export must follow its original on them."""
+"""How closely an export must follow its original on test signals."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from asr_train.core.batch import FILLER, Batch, Row
 from asr_train.core.errors import UserError
-from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.text.tokenizers import Tokenizer
 
 TOLERANCE = 0.02  # in log-probability; fp32 kernels differ by less than a tenth of this
-
-
-def probe(*seconds: float) -> Batch:
-    """Gliding harmonics in bursts, over noise."""
-    generator, waveforms = torch.Generator().manual_seed(0), []
-    for length in seconds:
-        time = torch.arange(int(length * SAMPLE_RATE)) / SAMPLE_RATE
-        voice = torch.stack(
-            [torch.sin(2 * torch.pi * number * (110 + 25 * time) * time) / number for number in range(1, 20)]
-        )
-        waveforms.append(
-            0.1 * voice.sum(0) * torch.sin(9 * time).relu() + 0.01 * torch.randn(len(time), generator=generator)
-        )
-    return Batch.of(waveforms, [Row(FILLER.utterance, len(waveform)) for waveform in waveforms])
 
 
 def require_close(ours: Tensor, theirs: Tensor, tolerance: float = TOLERANCE) -> float:

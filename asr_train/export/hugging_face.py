@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from asr_train.audio.probe import probe
 from asr_train.core.errors import import_extra
-from asr_train.export.comparison import probe, require_close, require_same_text
+from asr_train.core.writing import write_json
+from asr_train.export.comparison import require_close, require_same_text
 from asr_train.export.examples import copy_example
 from asr_train.export.obstacles import ADAPTER, HF, require_possible
 from asr_train.models import hub
@@ -27,6 +29,7 @@ def export_hugging_face(model: Recogniser, folder: Path, adapter_only: bool) -> 
     with hub.quietly():
         export.save_processor(folder)
         copy_example("hf", folder)
+        write_json(folder / "recogniser.json", {"auto_class": export.auto_class, **export.request._asdict()})
         if adapter_only:
             _save_adapter(export, folder)
             peft = import_extra("peft", "pretrained")
@@ -40,7 +43,7 @@ def export_hugging_face(model: Recogniser, folder: Path, adapter_only: bool) -> 
         processor = library.AutoProcessor.from_pretrained(folder)
         if isinstance(head := model.named_heads().get("ctc"), Ctc):
             require_same_text(model.tokenizer, head.blank, processor.decode)
-        inputs |= processor(batch.waveforms[0].numpy(), sampling_rate=16_000, return_tensors="pt")
+        inputs = export.request.inputs(processor, batch.waveforms[0].numpy()) | inputs
         return require_close(expected, stock.eval()(**inputs).logits.log_softmax(-1))
 
 

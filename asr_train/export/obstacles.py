@@ -31,7 +31,8 @@ def obstacles(model: Recogniser) -> dict[str, str | None]:
 def describe_exports(model: Recogniser) -> str:
     found = obstacles(model)
     possible = " or ".join(options for options, obstacle in found.items() if not obstacle)
-    refused = "".join(f" Not {options}: {obstacle}." for options, obstacle in found.items() if obstacle)
+    by_obstacle = {each: " or ".join(key for key in found if found[key] == each) for each in found.values() if each}
+    refused = "".join(f" Not {options}: {obstacle}." for obstacle, options in by_obstacle.items())
     return f"Export: {possible or 'none is possible'}.{refused}"
 
 

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from asr_train.audio.probe import probe
 from asr_train.core.errors import import_extra
 from asr_train.core.writing import write_json
-from asr_train.export.comparison import probe, require_close, require_same_text
+from asr_train.export.comparison import require_close, require_same_text
 from asr_train.export.examples import copy_example
 from asr_train.export.obstacles import ONNX, require_possible
 from asr_train.export.tracing import TracedBatch, traced

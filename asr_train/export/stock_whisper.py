@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asr_train.export.comparison import probe
+from asr_train.audio.probe import probe
 from asr_train.export.hugging_face import export_hugging_face
 from asr_train.models import hub
 from asr_train.models.contract import Recogniser

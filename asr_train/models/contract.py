@@ -43,6 +43,21 @@ class Origin:
     revisions: dict[str, str] = field(default_factory=dict)  # by part: the Hub commit that was recorded
 
 
+class Request(NamedTuple):
+    """How a processor of transformers is asked for a model's inputs."""
+
+    method: str
+    options: dict[str, Any]  # besides `audio`
+    answer_after: str | None = None  # what the model writes before the transcript ends with this
+
+    def inputs(self, processor: Any, samples: np.ndarray) -> dict[str, Tensor]:
+        found = getattr(processor, self.method)(audio=samples, **self.options)
+        return {name: value for name, value in found.items() if isinstance(value, Tensor)}
+
+
+PLAIN_REQUEST = Request("__call__", {"sampling_rate": 16_000, "return_tensors": "pt"})
+
+
 class StockExport(NamedTuple):
     """How a model becomes a folder that unmodified transformers loads."""
 
@@ -56,6 +71,7 @@ class StockExport(NamedTuple):
     new_vocabulary: bool = False
     revision: str | None = None  # the source's commit, if it is on the Hub
     obstacle: str | None = None  # why this model cannot be exported, though its family can
+    request: Request = PLAIN_REQUEST
 
 
 class Recogniser(nn.Module, ABC):
@@ -66,7 +82,7 @@ class Recogniser(nn.Module, ABC):
     """
 
     config_class: ClassVar[type[ModelConfig]] = ModelConfig
-    vocabulary_weights: ClassVar[tuple[str, ...]] = ()  # prefixes of the weights whose meaning depends on the tokenizer
+    vocabulary_weights: tuple[str, ...] = ()  # prefixes of the weights whose meaning depends on the tokenizer
     longest_clip = 120 * 16_000  # longer audio is transcribed in segments
     hub_types: ClassVar[tuple[str, ...]] = ()  # the `model_type`s of Hugging Face models that it runs as they are
     standardises_audio = False  # whether it starts from each waveform with a mean of 0 and a variance of 1
@@ -98,6 +114,11 @@ class Recogniser(nn.Module, ABC):
     def default_language(self) -> str | None:
         """Of the utterances that name none, if the model has been told."""
         return getattr(self.config, "language", None)
+
+    @property
+    def takes_language(self) -> bool:
+        """Whether the setting `language` changes what it writes."""
+        return hasattr(self.config, "language")
 
     @property
     def is_wholly_pretrained(self) -> bool:
@@ -181,6 +202,10 @@ class Recogniser(nn.Module, ABC):
         """Maps a parameter prefix to the last step at which it is frozen. Until then its gradient must be zero."""
         return {}
 
+    def lr_scale(self, weight: str) -> float:
+        """For a weight that `optim.lr_scales` does not cover."""
+        return 1.0
+
     def default_excludes(self) -> list[str]:
         """Frozen, pretrained weights that checkpoints leave out without being asked."""
         return []
@@ -192,6 +217,16 @@ class Recogniser(nn.Module, ABC):
     def transformers_export(self) -> StockExport | None:
         """None if transformers has no class for this model."""
         return None
+
+    @classmethod
+    def runs(cls, hub_config: Any) -> bool:
+        """Whether it is the family for the Hugging Face model with this config."""
+        return hub_config.model_type in cls.hub_types
+
+    @classmethod
+    def vocabulary_weights_for(cls, config: Any) -> tuple[str, ...]:
+        """Before the model is built."""
+        return cls.vocabulary_weights
 
     @classmethod
     def published_settings(cls, language: str | None) -> dict[str, Any]:

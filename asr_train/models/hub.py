@@ -1,9 +1,11 @@
 """Loads parts of models from Hugging Face or from a folder. No code that comes with a model is ever run."""
 
+import inspect
 import logging
 from collections import ChainMap
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,7 +75,7 @@ def read_config(source: Source) -> Any:
             raise UserError(f"{source.name} has an architecture that transformers does not ship. Choose another.")
         config = library.AutoConfig.from_pretrained(source.name, trust_remote_code=False, **source.options)
     # These settings can have transformers download kernels, which are code.
-    for each in _with_sub_configs(config):
+    for each in with_sub_configs(config):
         if getattr(each, "quantization_config", None) or getattr(each, "fusion_config", None):
             raise UserError(f"{source.name} is quantised or needs fused kernels. Choose the plain form of the model.")
         private_apis.use_default_implementations(each)
@@ -85,9 +87,15 @@ def read_tokenizer(source: Source) -> PretrainedTokenizer:
         return PretrainedTokenizer(source.name, **source.options)
 
 
-def _with_sub_configs(config: Any) -> list[Any]:
+def with_sub_configs(config: Any) -> list[Any]:
     inner = filter(None, (getattr(config, key, None) for key in config.sub_configs))
-    return [config, *(each for sub_config in inner for each in _with_sub_configs(sub_config))]
+    return [config, *(each for sub_config in inner for each in with_sub_configs(sub_config))]
+
+
+def cache_argument(network: Any, cache: Any) -> dict[str, Any]:
+    """transformers renamed this argument within version 5."""
+    name = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
+    return {name: cache, "use_cache": True}
 
 
 class Part:
@@ -110,18 +118,24 @@ class Part:
 
     def set_dropout(self, dropout: float | None) -> None:
         """Also turns off LayerDrop, with which ranks would call different blocks."""
-        for config in _with_sub_configs(self.config):
+        for config in with_sub_configs(self.config):
             for key, value in config.to_dict().items():
                 if key.endswith("layerdrop"):
                     setattr(config, key, 0.0)
                 elif dropout is not None and key.endswith(("dropout", "pdrop")) and isinstance(value, int | float):
                     setattr(config, key, dropout)
 
-    def read(self, reader: str) -> Any:
+    def turn_off_masks(self) -> None:
+        """A model's own SpecAugment is not drawn from keys, so ours takes its place."""
+        for config in with_sub_configs(self.config):
+            for key in filter(partial(hasattr, config), ("mask_time_prob", "mask_feature_prob")):
+                setattr(config, key, 0.0)
+
+    def read(self, reader: str, **options: Any) -> Any:
         """Settings beside the weights, such as AutoFeatureExtractor or GenerationConfig."""
-        place = self.place
-        with loading(place):
-            return getattr(transformers(), reader).from_pretrained(place.name, trust_remote_code=False, **place.options)
+        options |= self.place.options
+        with loading(self.place):
+            return getattr(transformers(), reader).from_pretrained(self.place.name, trust_remote_code=False, **options)
 
     def network(self, auto_class: str, new: Collection[str] = ()) -> Any:
         """In fp32. Only the weights under the prefixes `new` may be missing from the source."""

@@ -8,7 +8,7 @@ from typing import Any
 from asr_train.core.errors import UserError
 from asr_train.models import hub
 from asr_train.models.contract import Origin, Recogniser
-from asr_train.models.families import hub_families, model_class, model_config
+from asr_train.models.families import family_for, model_class, model_config
 from asr_train.models.metadata import METADATA, ModelMetadata, read_metadata
 from asr_train.models.restoring import Places, restore
 from asr_train.models.sources import locate
@@ -26,29 +26,36 @@ def open_model(
 
     `moved` has the new places of sources that it takes weights from.
     """
-    folder = Path(name)
-    if not (folder / METADATA).is_file():
-        if moved:
-            raise UserError(f"{name} holds all of its weights, so {moved[0]} is not needed. Leave it out.")
-        return _from_hub(name, changes or {}, language)
-    metadata = read_metadata(folder)
-    if changes and "language" in changes and "language" not in metadata.model:
-        raise UserError(f"The model in {name} takes no language. Leave that option out.")
-    unset = {"language": language} if metadata.model.get("language", "") is None else {}
-    metadata = replace(metadata, model=metadata.model | unset | (changes or {}))
-    model, metadata = restore(folder, metadata, trust_code, Places(moved))
+    changes = changes or {}
+    if (Path(name) / METADATA).is_file():
+        model, metadata = _from_folder(Path(name), trust_code, changes, language, moved)
+    elif moved:
+        raise UserError(f"{name} holds all of its weights, so {moved[0]} is not needed. Leave it out.")
+    else:
+        model, metadata = _from_hub(name, changes, language)
+    if "language" in changes and not model.takes_language:
+        raise _takes_no_language(name)
     return model.eval(), metadata
 
 
+def _from_folder(
+    folder: Path, trust_code: bool, changes: dict[str, Any], language: str | None, moved: Sequence[str]
+) -> tuple[Recogniser, ModelMetadata]:
+    metadata = read_metadata(folder)
+    if "language" in changes and "language" not in metadata.model:
+        raise _takes_no_language(str(folder))
+    unset = {"language": language} if metadata.model.get("language", "") is None else {}
+    return restore(folder, replace(metadata, model=metadata.model | unset | changes), trust_code, Places(moved))
+
+
 def _from_hub(name: str, changes: dict[str, Any], language: str | None) -> tuple[Recogniser, ModelMetadata]:
-    model_type, families = hub.read_config(locate(name)).model_type, hub_families()
-    if model_type not in families:
-        raise UserError(f"{name} is a {model_type} model. Supported as they are: {', '.join(families)}.")
-    kind = model_class(families[model_type])
+    kind = model_class(family := family_for(hub.read_config(locate(name))))
     if "language" in changes and "language" not in kind.published_settings(None):
-        raise UserError(f"{name} takes no language. Leave that option out.")
-    config = model_config(
-        {"family": families[model_type], "pretrained": name} | kind.published_settings(language) | changes
-    )
+        raise _takes_no_language(name)
+    config = model_config({"family": family, "pretrained": name} | kind.published_settings(language) | changes)
     model = kind.create(config, kind.own_tokenizer(config) or CharacterTokenizer(" "), Origin())
-    return model.eval(), ModelMetadata(asdict(config))
+    return model, ModelMetadata(asdict(model.config))
+
+
+def _takes_no_language(name: str) -> UserError:
+    return UserError(f"{name} takes no language. Leave that option out.")

@@ -1,8 +1,8 @@
 """What encoders and heads compute."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -30,6 +30,7 @@ class Encoded(NamedTuple):
     states: Tensor  # [rows, frames, width]
     lengths: Tensor  # [rows], on the host: how many frames are real
     terms: Mapping[str, Term] = MappingProxyType({})  # the encoder's own losses, such as one that balances experts
+    prompts: Sequence[Any] = ()  # for each row, whatever else a head must be told of it
 
     def mask(self, batch: Batch) -> Tensor:
         """[rows, frames], on the device: true at real frames."""
@@ -39,4 +40,4 @@ class Encoded(NamedTuple):
         if count == len(self.lengths):
             return self
         terms = {name: Term(term.sums[:count], term.coefficient) for name, term in self.terms.items()}
-        return Encoded(self.states[:count], self.lengths[:count], terms)
+        return Encoded(self.states[:count], self.lengths[:count], terms, self.prompts[:count])

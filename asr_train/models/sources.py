@@ -35,7 +35,7 @@ class Source(NamedTuple):
         return None
 
 
-def locate(name: str, revision: str | None = None, recorded: str | None = None) -> Source:
+def locate(name: str, revision: str | None = None, recorded: str | None = None, quietly: bool = False) -> Source:
     """`name` is a folder, a Hub name, or NAME@REVISION. A revision is a commit, a tag or a branch.
 
     `recorded` is the commit that those stood for when a run or model was made.
@@ -47,7 +47,7 @@ def locate(name: str, revision: str | None = None, recorded: str | None = None) 
     name, _, in_name = name.partition("@")
     if in_name and revision not in (None, in_name):
         raise UserError(f"{name} is given two revisions, {in_name} and {revision}. Keep one.")
-    return _on_the_hub(name, recorded or in_name or revision)
+    return _on_the_hub(name, recorded or in_name or revision, logging.DEBUG if quietly else logging.INFO)
 
 
 def unavailable(name: str, revision: str | None = None) -> UserError:
@@ -64,7 +64,7 @@ def forget_branches() -> None:
 
 
 @cache
-def _on_the_hub(name: str, revision: str | None) -> Source:
+def _on_the_hub(name: str, revision: str | None, level: int) -> Source:
     client = import_extra("huggingface_hub", "pretrained")
     try:
         # Asked once and without retries: offline, every later request would wait through its own.
@@ -76,6 +76,6 @@ def _on_the_hub(name: str, revision: str | None) -> Source:
         with suppress(OSError, ValueError):
             config = Path(client.hf_hub_download(name, "config.json", revision=revision, local_files_only=offline))
             source = Source(name, config.parent.name, offline)  # the cache keeps files under snapshots/COMMIT
-            logger.info("%s is at commit %s%s.", name, source.commit, ", from the cache" * offline)
+            logger.log(level, "%s is at commit %s%s.", name, source.commit, ", from the cache" * offline)
             return source
     raise unavailable(name, revision)

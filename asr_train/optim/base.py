@@ -43,7 +43,7 @@ class Optimizer(ABC):
         self.groups: dict[str, Group] = {  # by weight
             name: {
                 "weight_decay": config.weight_decay if weight.ndim > 1 else 0.0,  # never for biases and norms
-                "lr_scale": most_specific(name, config.lr_scales, 1.0),
+                "lr_scale": most_specific(name, config.lr_scales, model.lr_scale(name)),
                 "thaw_step": most_specific(name, model.thaw_steps(), 0),
             }
             for name, weight in trained.items()

@@ -12,9 +12,12 @@ from asr_train.core.run_files import CONFIG, FINAL, has_begun, saved_steps
 from asr_train.core.schema import added_settings, build, field_defaults
 from asr_train.core.writing import resolved
 from asr_train.engine.deepspeed_json import stated_warmup
+from asr_train.models import hub
 from asr_train.models.contract import ModelConfig
-from asr_train.models.families import model_class
+from asr_train.models.families import GENERAL, family_for, model_class
+from asr_train.models.families.pretrained import Pretrained
 from asr_train.models.metadata import METADATA
+from asr_train.models.sources import locate
 from asr_train.run import inheritance
 from asr_train.run.compose import Composed, checked_config, compose_command, key_of
 from asr_train.run.config import RunConfig, run_config
@@ -63,7 +66,7 @@ class Job:
 
 def training_job(command: Command) -> Job:
     """If output_dir has checkpoints, the settings that the command does not name are taken from that run."""
-    composed = compose_command(command.overrides, command.config_dir)
+    composed = _in_its_family(compose_command(command.overrides, command.config_dir), command)
     if command.from_config:
         composed = _over_file(composed, Path(command.from_config), command.trust_code)
     run = Path(str(composed.values.get("output_dir")))
@@ -74,6 +77,22 @@ def training_job(command: Command) -> Job:
         return _over_run(composed, source, command, branch)
     config = checked_config(nested(_with_deepspeeds_warmup(composed.values)), command.config_dir)
     return Job(config, CommandRecord(str(Path.cwd()), composed.bundles))
+
+
+def _in_its_family(composed: Composed, command: Command) -> Composed:
+    """`model=pretrained` stands for `model=whisper`, say, if that is what the named model is."""
+    values = composed.values
+    if values.get("model.family") != GENERAL or not isinstance(name := values.get("model.pretrained"), str):
+        return composed
+    run, family, revision = Path(str(values.get("output_dir"))), GENERAL, values.get("model.revision")
+    if values.get("resume") == "auto" and saved_steps(run) and (stored := latest_config(run)):
+        family = as_settings(read_config(stored)).get("model.family", GENERAL)  # its source may be gone
+    elif name:
+        family = family_for(hub.read_config(locate(name, revision and str(revision), quietly=True)))
+    if family == GENERAL or not issubclass(model_class(family), Pretrained):
+        return composed
+    others = [each for each in command.overrides if key_of(each) not in ("model", "model.family")]
+    return compose_command([f"model={family}", *others], command.config_dir)
 
 
 def _with_deepspeeds_warmup(values: Settings) -> Settings:

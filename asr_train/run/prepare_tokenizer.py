@@ -60,7 +60,7 @@ def require_tokenizer(config: RunConfig, tokenizer: Tokenizer, source: object) -
     """For weights whose vocabulary cannot change."""
     named, kind, is_characters = _named(config), config.tokenizer.kind, isinstance(tokenizer, CharacterTokenizer)
     if (named and named.fingerprint != tokenizer.fingerprint) or (kind and (kind == "char") != is_characters):
-        head = ",".join(model_class(config.model.family).vocabulary_weights)
+        head = ",".join(_vocabulary_weights(config))
         raise UserError(
             f"The weights in {source} belong to another tokenizer than the one that tokenizer.* asks for. Remove "
             f"those settings, or start a new run with a new output layer: init_from.excludes=[{head}]."
@@ -72,8 +72,9 @@ def _starting_tokenizer(config: RunConfig) -> tuple[Tokenizer | None, object]:
     family, asked = model_class(config.model.family), config.tokenizer
     own = family.own_tokenizer(config.model)
     if own and (asked.kind or asked.path):
-        raise UserError("This pretrained model brings its own tokenizer. Remove the tokenizer.* settings.")
-    if (not own or family.vocabulary_weights) and (source := _source_of_vocabulary(config)):
+        other_way = ", or set model.new_head=true" * hasattr(config.model, "new_head")
+        raise UserError(f"This pretrained model brings its own tokenizer. Remove the tokenizer.* settings{other_way}.")
+    if (source := _source_of_vocabulary(config)) and (not own or _vocabulary_weights(config)):
         inherited = load_tokenizer(source)
         if not own or inherited.pieces()[: len(own)] == own.pieces():  # a pretrained head that has grown
             return inherited, source
@@ -84,7 +85,7 @@ def _source_of_vocabulary(config: RunConfig) -> Path | None:
     """The model that a run starts from decides the tokenizer, unless its output layers are excluded."""
     if not config.init_from.path or not ((source := find_source(config.init_from.path)) / METADATA).exists():
         return None
-    head = model_class(config.model.family).vocabulary_weights
+    head = _vocabulary_weights(config)
     loaded = [
         name
         for name in (*read_safetensors(source), *read_metadata(source).left_out)
@@ -94,9 +95,13 @@ def _source_of_vocabulary(config: RunConfig) -> Path | None:
 
 
 def _trains_its_output_layers(config: RunConfig) -> bool:
-    head, frozen = model_class(config.model.family).vocabulary_weights, config.model.freeze
+    head, frozen = _vocabulary_weights(config), config.model.freeze
     is_frozen = any(has_prefix(each, frozen) for each in head) or any(has_prefix(each, head) for each in frozen)
     return bool(head) and not is_frozen
+
+
+def _vocabulary_weights(config: RunConfig) -> tuple[str, ...]:
+    return model_class(config.model.family).vocabulary_weights_for(config.model)
 
 
 def _named(config: RunConfig) -> Tokenizer | None:

@@ -42,6 +42,8 @@ class Path(NamedTuple):
     prefix: Prefix
     score: float  # the log-probability of all its alignments that stayed within the beam
     in_blank: float = 1.0  # for CTC: the share of that probability that ends in a blank
+    frame: int = 0  # for a transducer with durations: the next that it reads
+    written: int = 0  # and the tokens that it has written in that frame
 
 
 class Beam:
@@ -60,7 +62,7 @@ class Beam:
 
     def settle(self) -> None:
         """Keeps only the best hypothesis, and forgets its tokens but not their effect on those to come."""
-        prefix, _, in_blank = max(self.paths, key=self._final_score)
+        prefix, _, in_blank, *_ = max(self.paths, key=self._final_score)
         self.paths = [Path(Prefix(0, prefix.context, prefix.match._replace(earned=0.0)), 0.0, in_blank)]
 
     def choices(self, scores: Tensor) -> list[Choices]:
@@ -72,9 +74,9 @@ class Beam:
             return rows
         return [row[:usual] + [each for each in row[usual:] if each[0] > row[0][0] - _MOST_BEHIND] for row in rows]
 
-    def longer(self, prefix: Prefix, token: int, log_probability: float) -> Prefix:
+    def longer(self, prefix: Prefix, token: int, log_probability: float, frames: int = 1) -> Prefix:
         match = self.hotwords.after(prefix.match, token) if self.hotwords else START
-        emission = Emission(token, self.frames, log_probability)
+        emission = Emission(token, self.frames, log_probability, frames)
         return Prefix(prefix.key_after(token), (*prefix.context[1:], token), match, emission, prefix)
 
     def keep_best(self, paths: Collection[Path]) -> None:

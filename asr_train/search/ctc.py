@@ -16,7 +16,7 @@ class GreedyBeam(Beam):
     """The likeliest path, with repeats merged and blanks removed."""
 
     def read(self, scores: Tensor) -> None:
-        ((prefix, total, in_blank),), (best, classes) = self.paths, scores.max(-1)
+        ((prefix, total, in_blank, *_),), (best, classes) = self.paths, scores.max(-1)
         last = self.blank if in_blank else prefix.context[-1]
         for score, token in zip(best.tolist(), classes.tolist(), strict=True):
             if token not in (last, self.blank):
@@ -49,7 +49,7 @@ class PrefixBeam(Beam):
 
     def _sums(self, choices: list[tuple[float, float, int]], scale: float) -> Iterable[_Sum]:
         sums = {path.prefix.key: _Sum(path.prefix, 0.0) for path in self.paths}
-        for prefix, path_score, in_blank in self.paths:
+        for prefix, path_score, in_blank, _, _ in self.paths:
             so_far, same = math.exp(path_score - scale), sums[prefix.key]
             for probability, score, token in choices:
                 part = so_far * probability

@@ -28,6 +28,7 @@ class Emission(NamedTuple):
     token: int
     frame: int
     log_probability: float
+    frames: int = 1  # how long it lasts
 
 
 class Hypothesis(NamedTuple):

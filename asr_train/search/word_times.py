@@ -31,7 +31,7 @@ class Clock(NamedTuple):
 
 def emitted_words(emissions: Sequence[Emission], tokenizer: Tokenizer, clock: Clock) -> list[Word]:
     """A word lasts from the frame in which its first token was written to that of its last."""
-    spans = [TokenSpan(token, frame, frame + 1, score) for token, frame, score in emissions]
+    spans = [TokenSpan(token, frame, frame + frames, score) for token, frame, score, frames in emissions]
     return [as_word(each, tokenizer, clock) for each in by_word(spans, tokenizer)]
 
 

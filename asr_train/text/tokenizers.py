@@ -16,7 +16,7 @@ from asr_train.core.seeds import derive_seed
 from asr_train.core.writing import write_json
 
 CHARACTERS_FILE, SENTENCEPIECE_FILE = "characters.json", "sentencepiece.model"
-PRETRAINED_FOLDER = "tokenizer"
+PRETRAINED_FOLDER, RECOGNISER_FOLDER = "tokenizer", "recogniser_tokenizer"
 
 
 @dataclass(frozen=True)

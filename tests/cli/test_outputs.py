@@ -59,7 +59,7 @@ def test_every_output_option_is_listed_here():
         (name, *action.option_strings)
         for name, parser in commands.items()
         for action in parser._actions
-        if action.metavar in ("OUT", "FILE")
+        if action.metavar in ("OUT", "FILE") and action.dest != "hotwords"  # which is only read
     }
     words = [template.split() for template in (*FILES, *FOLDERS)]
     assert options == {

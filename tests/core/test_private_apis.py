@@ -214,3 +214,11 @@ def test_use_default_implementations():
     config = transformers.LlamaConfig(hidden_size=32, num_hidden_layers=0, vocab_size=4, attn_implementation="eager")
     private_apis.use_default_implementations(config)
     assert transformers.AutoModel.from_config(config).config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize(("name", "shape"), [("parakeet_ctc", (1, 57, 16)), ("sew", (1, 5000))])
+def test_output_frames(recogniser, name, shape):
+    import transformers
+
+    network = transformers.AutoModelForCTC.from_pretrained(recogniser(name))
+    assert private_apis.output_frames(network, shape[1]) == network(torch.randn(shape)).logits.shape[1]

@@ -99,7 +99,7 @@ def test_a_model_folder_keeps_its_decoding_settings_and_language_model(tmp_path,
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--method attention_beam", "Choose from: greedy, ctc_beam"),
+        ("--method attention_beam", "Choose from: greedy, ctc_greedy, ctc_beam"),
         ("--beam 4", "beam has no effect"),
         ("--lm README.md", "ctc_beam and rescoring"),
         ("--lm README.md --method ctc_beam", "not a language model"),

@@ -99,3 +99,16 @@ def test_the_data_benchmark_runs_in_small(tmp_path):
         "restore: seconds"
         in finish(program("python", CHECKOUT / "benchmarks/data_scale.py", *arguments)).succeeded().out
     )
+
+
+@pytest.mark.exhaustive
+def test_the_streaming_recipe_goes_as_far_as_sherpa_onnx(tmp_path, real_data):
+    small = ("--corpus", real_data / "an4", "--processes", 1, "model.layers=1", "train.max_steps=2")
+    printed = recipe("an4_streaming", tmp_path, *small).succeeded().out
+    assert "test_320ms: WER" in printed and "320ms: 130 of 130 transcripts are ours" in printed
+
+
+def test_the_recipe_for_a_new_language_tests_on_other_speakers(tmp_path, real_data):
+    recipe("commonvoice_parakeet", tmp_path, "--corpus", real_data / "commonvoice/fa", "--stop-stage", 1).succeeded()
+    train, test = (read_rows(tmp_path / "data" / f"{name}.jsonl") for name in ("train", "test"))
+    assert len(test) == 31 and not {row["speaker"] for row in train} & {row["speaker"] for row in test}

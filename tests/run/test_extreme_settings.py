@@ -126,7 +126,10 @@ def test_flags(tmp_path, hybrid):
     arguments |= {"align": decoding.replace("--json", "OUT"), "audit": decoding.replace(" --json", "")}
     (commands,) = (action.choices for action in command_parser()._actions if action.choices)
     flags = {
-        action.option_strings[0]: name for name, parser in commands.items() for action in parser._actions if action.type
+        action.option_strings[0]: name
+        for name, parser in commands.items()
+        for action in parser._actions
+        if action.type and name != "export"  # its --chunk-ms is that of the others
     }
     assert len(flags) > 12
     for number, (flag, value) in enumerate((flag, value) for flag in flags for value in (-1, 0, 1e-320, 1e308, 10**30)):

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import accelerate.state
 import torch
 import torch.nn.functional as F
+import torch.utils._device
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.support.pretend_tensors import DEVICE, GENERATOR, CudaOperators, aten, backward
@@ -171,7 +172,16 @@ def _replace_operators(record):
     threading.Thread._bootstrap_inner = start_thread_with_operators
     torch.Tensor.backward = backward
     torch.Tensor.__repr__ = _describe
+    torch.utils._device._device_constructors()  # which remembers the real one, for `with torch.device(...)`
+    torch.tensor = _new_tensor
     CudaOperators(record).__enter__()
+
+
+def _new_tensor(data, new=torch.tensor, **options):
+    """torch reads the tensors in a list without a dispatch mode."""
+    if isinstance(data, list):
+        data = [each.item() if isinstance(each, torch.Tensor) else each for each in data]
+    return new(data, **options)
 
 
 def _describe(tensor, describe=torch.Tensor.__repr__):

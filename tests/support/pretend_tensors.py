@@ -139,10 +139,28 @@ def _narrowing(backward):
     return lambda gradient, output, dim, dtype: backward(gradient, output, dim, gradient.dtype).to(dtype)
 
 
+def _lstm_cell(from_input, from_hidden, cell, *biases):
+    into, forget, new, out = sum((each for each in biases if each is not None), from_input + from_hidden).chunk(4, 1)
+    gates = into.sigmoid(), forget.sigmoid(), new.tanh(), out.sigmoid()
+    cell = gates[1] * cell + gates[0] * gates[2]
+    return gates[3] * cell.tanh(), cell, torch.cat(gates, 1)
+
+
+def _lstm_cell_backward(of_hidden, of_cell, before, after, gates, has_bias):
+    (into, forget, new, out), squashed = gates.chunk(4, 1), after.tanh()
+    of_hidden, of_cell = (torch.zeros_like(after) if each is None else each for each in (of_hidden, of_cell))
+    of_cell = of_cell + of_hidden * out * (1 - squashed**2)
+    parts = new * into * (1 - into), before * forget * (1 - forget), into * (1 - new**2)
+    of_gates = torch.cat([*(of_cell * each for each in parts), of_hidden * squashed * out * (1 - out)], 1)
+    return of_gates, of_cell * forget, of_gates.sum(0) if has_bias else None
+
+
 # Calls that CUDA's kernels accept and the CPU's do not.
 _CUDA_ONLY_FORMS = {
     **{each.default: _widening(each) for each in (aten._softmax, aten._log_softmax)},
     **{each.default: _narrowing(each) for each in (aten._softmax_backward_data, aten._log_softmax_backward_data)},
+    aten._thnn_fused_lstm_cell.default: _lstm_cell,
+    aten._thnn_fused_lstm_cell_backward_impl.default: _lstm_cell_backward,
     aten.histc.default: lambda values, *bins: aten.histc(values.double(), *bins).to(values.dtype),
 }
 

@@ -5,6 +5,7 @@ If the folder holds an adapter, add peft.
 """
 
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -27,22 +28,35 @@ def load_model(folder: Path, kind: Any) -> Any:
     return PeftModel.from_pretrained(base, folder).merge_and_unload()
 
 
+def transcribe(model: Any, processor: Any, recipe: dict[str, Any], samples: Any) -> str:
+    is_whisper = isinstance(processor, transformers.WhisperProcessor)
+    is_long = is_whisper and len(samples) > processor.feature_extractor.n_samples
+    whole = {"truncation": False, "padding": "longest", "return_attention_mask": True} if is_long else {}
+    inputs = getattr(processor, recipe["method"])(audio=samples, **recipe["options"], **whole)
+    if recipe["auto_class"] == "AutoModelForCTC":
+        return re.sub(r"<(unk|pad|unused\d+)>", "", processor.batch_decode(model(**inputs).logits.argmax(-1))[0])
+    if is_whisper:
+        tokens = model.generate(**inputs, return_timestamps=is_long)
+    elif recipe["auto_class"] in ("AutoModelForTDT", "AutoModelForRNNT"):
+        tokens = model.generate(**inputs).sequences
+    else:
+        prompt = inputs.get("input_ids", inputs.get("decoder_input_ids", [[0]]))[0]
+        tokens = model.generate(**inputs, do_sample=False, max_new_tokens=8 + len(samples) // 640)[:, len(prompt) :]
+    written = tokens[0].tolist()
+    if (marker := recipe["answer_after"] and processor.tokenizer.get_vocab()[recipe["answer_after"]]) in written:
+        written = written[written.index(marker) + 1 :]
+    return str(processor.batch_decode([written], skip_special_tokens=True)[0])
+
+
 @torch.no_grad()
 def main(paths: list[str]) -> None:
     folder = Path(__file__).parent
+    recipe = json.loads((folder / "recogniser.json").read_bytes())
     processor = transformers.AutoProcessor.from_pretrained(folder)
-    is_whisper = isinstance(processor, transformers.WhisperProcessor)
-    model = load_model(folder, transformers.AutoModelForSpeechSeq2Seq if is_whisper else transformers.AutoModelForCTC)
+    model = load_model(folder, getattr(transformers, recipe["auto_class"]))
     for path in paths:
         samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
-        mono = soxr.resample(samples.mean(axis=1), rate, 16000)
-        is_long = is_whisper and len(mono) > processor.feature_extractor.n_samples
-        whole = {"truncation": False, "padding": "longest", "return_attention_mask": True} if is_long else {}
-        inputs = processor(mono, sampling_rate=16000, return_tensors="pt", **whole)
-        tokens = (
-            model.generate(**inputs, return_timestamps=is_long) if is_whisper else model(**inputs).logits.argmax(-1)
-        )
-        text = processor.batch_decode(tokens, skip_special_tokens=is_whisper)[0]
+        text = transcribe(model, processor, recipe, soxr.resample(samples.mean(axis=1), rate, 16000))
         print(f"{Path(path).stem}\t{' '.join(text.split())}")
 
 

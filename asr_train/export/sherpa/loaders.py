@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from asr_train.models.contract import Recogniser
 from asr_train.models.encoders.front_end import FilterbankFrontEnd
 from asr_train.models.heads.ctc import Ctc
+from asr_train.models.heads.transducer.base import Transducer
 from asr_train.models.heads.transducer.head import TransducerHead
 
 _USUAL_BINS = 80
@@ -24,7 +25,7 @@ def front_end_of(model: Recogniser) -> FilterbankFrontEnd | None:
 def offline_loader(model: Recogniser) -> Loader | str:
     """For the head that the model decodes with; or else why there is none."""
     head, front_end = next(iter(model.named_heads().values()), None), front_end_of(model)
-    if not isinstance(head, Ctc | TransducerHead):
+    if not isinstance(head, Ctc | Transducer):
         return f"it takes CTC models and transducers, and a {type(model).__name__} is neither"
     if obstacle := model.tracing_obstacle or _tokenizer_obstacle(model):
         return obstacle

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from asr_train.audio.features import HOP, SHERPA_OFFSET
+from asr_train.audio.probe import probe
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError, import_extra
 from asr_train.core.writing import write_json
-from asr_train.export.comparison import TOLERANCE, probe, require_close
+from asr_train.export.comparison import TOLERANCE, require_close
 from asr_train.export.examples import copy_example
 from asr_train.export.obstacles import SHERPA, require_possible
 from asr_train.export.sherpa import graphs

@@ -10,11 +10,13 @@ from asr_train.models.contract import ModelConfig, Origin, Recogniser
 from asr_train.models.deferred import deferring, is_deferring
 from asr_train.text.tokenizers import Tokenizer
 
+GENERAL = "pretrained"  # takes the Hugging Face models that have no family of their own
 BUILT_IN = {
     "conformer": "asr_train.models.families.conformer:Conformer",
     "whisper": "asr_train.models.families.whisper.model:Whisper",
     "wav2vec2": "asr_train.models.families.wav2vec2:Wav2Vec2",
     "speech_llm": "asr_train.models.families.speech_llm.model:SpeechLlm",
+    GENERAL: "asr_train.models.families.general.family:AnyPretrained",
 }
 
 
@@ -46,6 +48,6 @@ def stored_model_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     return with_earlier_values(model_class(str(stored.get("family", ModelConfig.family))).config_class, stored)
 
 
-def hub_families() -> dict[str, str]:
-    """Maps a Hugging Face `model_type` to the family that runs it."""
-    return {model_type: family for family in BUILT_IN for model_type in model_class(family).hub_types}
+def family_for(hub_config: Any) -> str:
+    """The family that runs the Hugging Face model with this config, or says why it cannot."""
+    return next((family for family in BUILT_IN if model_class(family).runs(hub_config)), GENERAL)

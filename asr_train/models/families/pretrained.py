@@ -1,6 +1,5 @@
 """What the pretrained families share: their settings, LoRA, and the record of where their weights came from."""
 
-import inspect
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
@@ -84,9 +83,3 @@ class Pretrained(ComposedModel):
         settings = {"lora_alpha": lora.alpha or 2 * lora.rank, "lora_dropout": self.config.dropout or 0.0}
         config = peft.LoraConfig(r=lora.rank, target_modules=targets, fan_in_fan_out=transposed, **settings)
         peft.inject_adapter_in_model(config, network)
-
-
-def cache_argument(network: nn.Module, cache: Any) -> dict[str, Any]:
-    """transformers renamed this argument within version 5."""
-    name = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
-    return {name: cache, "use_cache": True}

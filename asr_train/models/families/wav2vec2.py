@@ -1,6 +1,5 @@
 """wav2vec2, HuBERT and WavLM under our CTC head."""
 
-import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +16,7 @@ from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models import hub
 from asr_train.models.contract import Origin, StockExport
 from asr_train.models.deferred import value_of
+from asr_train.models.families import letters
 from asr_train.models.families.pretrained import Pretrained, PretrainedConfig
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.ctc import CtcHead
@@ -25,6 +25,8 @@ from asr_train.models.heads.transducer.head import TransducerHead
 from asr_train.models.outputs import Encoded
 from asr_train.models.vocabulary import carried_rows
 from asr_train.text.tokenizers import CharacterTokenizer, Tokenizer
+
+_LEFT_TO_THE_GENERAL = ("add_adapter", "conv_pos_batch_norm", "adapter_attn_dim")
 
 
 @dataclass(frozen=True)
@@ -92,9 +94,11 @@ class Wav2Vec2(Pretrained):
         part = hub.Part("network", config.pretrained, origin, config.revision)
         part.require_type(self.hub_types, "model.pretrained")
         if getattr(part.config, "add_adapter", False) or getattr(part.config, "conv_pos_batch_norm", False):
-            raise UserError(f"{part.source} has an adapter or a batch norm, which is not supported. Choose another.")
+            raise UserError(
+                f"{part.source} has an adapter or a batch norm, which this family lacks. Use model=pretrained."
+            )
         part.set_dropout(config.dropout)
-        part.config.mask_time_prob = part.config.mask_feature_prob = 0.0  # its masks are not keyed; ours are used
+        part.turn_off_masks()
         if config.new_head:
             part.config.vocab_size, part.config.pad_token_id = len(tokenizer) + 1, len(tokenizer)
         extractor = part.read("AutoFeatureExtractor")
@@ -134,15 +138,12 @@ class Wav2Vec2(Pretrained):
         part.require_type(cls.hub_types, "model.pretrained")
         if config.new_head:
             return None
-        if not any(name.endswith("ForCTC") for name in part.config.architectures or ()):
-            raise UserError(f"{config.pretrained} has no CTC head to keep. Set model.new_head=true.")
-        theirs = part.read("AutoTokenizer")
-        pieces = theirs.convert_ids_to_tokens(list(range(part.config.vocab_size)))
-        special = set(theirs.all_special_tokens) - {theirs.word_delimiter_token}
-        if any(len(piece) > 1 for piece in set(pieces) - special):
-            raise UserError(f"The head of {config.pretrained} is not over characters. Set model.new_head=true.")
-        spelling = dict.fromkeys(special, "") | {theirs.word_delimiter_token: " "}
-        return CharacterTokenizer([spelling.get(piece, piece) for piece in pieces])
+        letters.require_ctc_head(part)
+        return letters.from_stock(part.read("AutoTokenizer"), part.config.vocab_size, config.pretrained)
+
+    @classmethod
+    def runs(cls, hub_config: Any) -> bool:
+        return super().runs(hub_config) and not any(getattr(hub_config, key, None) for key in _LEFT_TO_THE_GENERAL)
 
     def blocks(self) -> list[nn.Module]:
         return list(self.network.base_model.encoder.layers)
@@ -158,7 +159,7 @@ class Wav2Vec2(Pretrained):
         return [{"ctc": "network.lm_head"}.get(head, head)] if len(self.named_heads()) > 1 else []
 
     def encode_for_heads(self, batch: Batch) -> Encoded:
-        states, frames, _ = self.encode(batch)
+        states, frames = self.encode(batch)[:2]
         if self.training and batch.step <= self.config.thaw_step:
             states = states.detach() + 0 * states  # a gradient of zero, since every engine waits for one
         return Encoded(self.network.dropout(states), frames)
@@ -203,23 +204,12 @@ class Wav2Vec2(Pretrained):
             predict=lambda batch: ({}, self.network.lm_head.log_probabilities(self.encode_for_heads(batch))),
             trained_whole=["lm_head"],
             new_vocabulary=self.config.new_head or self.has_grown,
-            obstacle="transformers has no class for our transducer" if self.transducer else self._tokenizer_obstacle(),
+            obstacle="transformers has no class for our transducer"
+            if self.transducer
+            else letters.obstacle(self.tokenizer),
             revision=self.revisions.get("network"),
         )
 
-    def _tokenizer_obstacle(self) -> str | None:
-        if "|" in self.tokenizer.pieces():
-            return "the vocabulary holds '|', which transformers takes for a space"
-        if not self.tokenizer.joins_pieces:
-            return "transformers would join the tokenizer's pieces, some of which stand for bytes"
-        return None
-
     def _save_processor(self, folder: Path) -> None:
-        names = dict(enumerate(self.tokenizer.pieces())) | {self.network.lm_head.blank: "<pad>"}
-        vocabulary = {"|" if name == " " else name or f"<unused{token}>": token for token, name in names.items()}
-        (folder / "vocab.json").write_text(json.dumps(vocabulary))
-        library, unused = hub.transformers(), {"bos_token": None, "eos_token": None, "unk_token": "<pad>"}
-        tokenizer = library.Wav2Vec2CTCTokenizer(
-            str(folder / "vocab.json"), clean_up_tokenization_spaces=False, **unused
-        )
-        library.Wav2Vec2Processor(self.settings["network"][1], tokenizer).save_pretrained(folder)
+        tokenizer = letters.as_stock(self.tokenizer, self.network.lm_head.blank, folder)
+        hub.transformers().Wav2Vec2Processor(self.settings["network"][1], tokenizer).save_pretrained(folder)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from asr_train.core.batch import Batch
+from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models.heads.base import ActionScores, Groups, Head, Policy, Search, flattened
 from asr_train.models.outputs import Encoded
 from asr_train.search.generation import Generation, beam_search, sequence_scores
@@ -18,6 +19,7 @@ from asr_train.text.tokenizers import Tokenizer
 
 # So that a decoder which loops is cut short, a policy may write twice the row's own tokens and this many more.
 SPARE_TOKENS = 16
+MOST_TOKENS_A_SECOND = 25  # likewise, in decoding
 
 
 class Autoregressive(Head):
@@ -91,6 +93,12 @@ class AutoregressivePolicy(Policy):
         generation = self.head.start_sampling(encoded, batch)
         wanted = (2 * batch.token_lengths + SPARE_TOKENS).tolist()
         return generation._replace(limits=list(map(min, generation.limits, wanted)))
+
+
+def token_limits(batch: Batch, room: Sequence[int]) -> list[int]:
+    """How many tokens each row may get, if its decoder has `room` for so many."""
+    wanted = (8 + MOST_TOKENS_A_SECOND * row.samples // SAMPLE_RATE for row in batch.rows)
+    return list(map(min, room, wanted))
 
 
 def token_sums(logits: Tensor, targets: list[list[int]], batch: Batch, smoothing: float = 0.0) -> Tensor:

@@ -14,12 +14,12 @@ from asr_train.audio.levels import quiet_frames
 from asr_train.core.batch import Batch, TimedTokens
 from asr_train.core.errors import UserError
 from asr_train.models import hub
-from asr_train.models.families.pretrained import cache_argument
 from asr_train.models.families.whisper.alignment import AlignmentHeads, attention_weights
 from asr_train.models.families.whisper.targets import Targets
 from asr_train.models.heads.autoregressive import Autoregressive, token_sums
 from asr_train.models.heads.hypotheses import HypothesesByRow
 from asr_train.models.heads.window_reader import Impression, WindowReader
+from asr_train.models.hub import cache_argument
 from asr_train.models.outputs import Encoded, Predictions, Term
 from asr_train.search.attention_times import attended_words
 from asr_train.search.generation import Generation

@@ -10,24 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asr_train.core.batch import Batch
-from asr_train.models.heads.base import Groups, flattened
-from asr_train.models.heads.frame_synchronous import FrameSynchronous
 from asr_train.models.heads.transducer import pruning
+from asr_train.models.heads.transducer.base import Transducer
 from asr_train.models.heads.transducer.config import TransducerConfig
 from asr_train.models.heads.transducer.lattice import Lattice
 from asr_train.models.layers import Dropout
 from asr_train.models.outputs import Encoded, Term
 from asr_train.search.hotwords import Hotwords
-from asr_train.search.hypothesis import Hypothesis, Word
 from asr_train.search.transducer import TransducerBeam
-from asr_train.search.word_times import emitted_words
-from asr_train.text.tokenizers import Tokenizer
 
 _BLANKS_A_TOKEN = 5
 _PRODUCTS_A_NODE = 4_000  # a node of the lattice takes about as long as this many of the encoder's multiplications
 
 
-class TransducerHead(nn.Module, FrameSynchronous):
+class TransducerHead(nn.Module, Transducer):
     """The last class is the blank, which also stands for the tokens before the first."""
 
     vocabulary_weights = tuple(
@@ -117,16 +113,3 @@ class TransducerHead(nn.Module, FrameSynchronous):
             choices = iter(beams[0].choices(logits.float().log_softmax(1)))
             for row in rows:
                 beams[row].read(list(islice(choices, len(beams[row].paths))))
-
-    def log_likelihoods(self, encoded: Encoded, batch: Batch, candidates: Groups) -> list[list[float]]:
-        """A pruned transducer counts only the paths within its band."""
-        owners, transcripts = flattened(candidates)
-        repeated = Encoded(batch.repeated(encoded.states, owners), encoded.lengths[owners])
-        totals = iter((-self.sums(repeated, batch, transcripts)["transducer"]).tolist())
-        return [list(islice(totals, len(group))) for group in candidates]
-
-    def word_times(
-        self, encoded: Encoded, batch: Batch, best: Sequence[Hypothesis], tokenizer: Tokenizer
-    ) -> list[list[Word]]:
-        clips = zip(best, self.clocks(encoded, batch), strict=True)
-        return [emitted_words(hypothesis.emissions, tokenizer, clock) for hypothesis, clock in clips]

@@ -1,0 +1,1 @@
+"""Any speech recogniser from transformers, through its public forward passes: one adapter for each kind."""

@@ -1,0 +1,132 @@
+"""Models with a CTC head: Parakeet, Granite, w2v-BERT, MMS and the other relatives of wav2vec2."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from asr_train.core.errors import UserError, suggest
+from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.models import hub
+from asr_train.models.families import letters
+from asr_train.models.families.general import vocabulary
+from asr_train.models.families.general.clips import Clip
+from asr_train.models.families.general.config import GeneralConfig
+from asr_train.models.families.general.framewise import Framewise
+from asr_train.models.heads.base import Head
+from asr_train.models.heads.own_methods import OwnCtc
+from asr_train.models.weights import read_safetensors
+from asr_train.text import recogniser_tokenizer
+from asr_train.text.tokenizers import Tokenizer
+
+
+class PretrainedCtc(Framewise):
+    auto_classes = ("AutoModelForCTC",)
+
+    @classmethod
+    def tokenizer_of(cls, part: hub.Part, config: GeneralConfig) -> Tokenizer:
+        letters.require_ctc_head(part)
+        theirs = part.read("AutoTokenizer")
+        if not isinstance(theirs, hub.transformers().Wav2Vec2CTCTokenizer):
+            return super().tokenizer_of(part, config)
+        if adapter := _adapter_for(part, config):
+            theirs = part.read("AutoTokenizer", target_lang=adapter)
+        return letters.from_stock(theirs, len(theirs.encoder) if adapter else part.config.vocab_size, part.source)
+
+    @property
+    def blank(self) -> int:
+        return int(self.network.config.pad_token_id)
+
+    @property
+    def speech_encoder(self) -> nn.Module:
+        return self.network.get_encoder() if self.network.base_model is self.network else self.network.base_model
+
+    @property
+    def takes_language(self) -> bool:
+        return bool(self.config.adapter) and not self.is_stored  # a stored model has only one adapter
+
+    def named_heads(self) -> dict[str, Head]:
+        return {"ctc": self.head}
+
+    def stock_inputs(self, clip: Clip, tokens: Sequence[int]) -> tuple[dict[str, Tensor], Tensor]:
+        return {}, torch.tensor([tokens], dtype=torch.long)
+
+    def _build(self, part: hub.Part) -> None:
+        super()._build(part)
+        self.head = OwnCtc(self.blank)
+        self.head.frame_seconds = self.hop / SAMPLE_RATE
+
+    def _states(self, inputs: dict[str, Tensor], clips: Sequence[Clip]) -> tuple[Tensor, Tensor]:
+        frames = self.output_frames(torch.tensor([clip.samples for clip in clips]))
+        return self.network(**inputs).logits.float().log_softmax(-1), frames
+
+    def _load(self, part: hub.Part) -> Any:
+        self.is_headless = part.has_weights and not letters.has_ctc_head(part)
+        if self.is_headless:
+            vocabulary.set_size(part.config, len(self.tokenizer) + 1)
+            part.config.pad_token_id = len(self.tokenizer)
+            return part.network(self.auto_class, new=self.vocabulary_axes)
+        if not part.has_weights:
+            return part.network(self.auto_class)
+        if not self.is_stored:
+            self.config = replace(self.config, adapter=_adapter_for(part, self.config) or self.config.adapter)
+        if not (self.config.adapter and getattr(part.config, "adapter_attn_dim", None)):
+            return super()._load(part)
+        _load_adapter(network := part.network(self.auto_class), part, self.config.adapter)
+        return network
+
+    def _take_vocabulary(self, part: hub.Part) -> bool:
+        return self.is_headless or super()._take_vocabulary(part)
+
+    def _set_blank(self, token: int) -> None:
+        self.network.config.pad_token_id = token
+        if self.network.can_generate():
+            self.network.generation_config.pad_token_id = token
+
+    @property
+    def _spells_as_wav2vec2(self) -> bool:
+        is_ours = not isinstance(self.tokenizer, recogniser_tokenizer.RecogniserTokenizer)
+        return is_ours and self._processor_class.__name__.startswith("Wav2Vec2")
+
+    def _export_obstacle(self) -> str | None:
+        return letters.obstacle(self.tokenizer) if self._spells_as_wav2vec2 else super()._export_obstacle()
+
+    def _save_processor(self, folder: Path) -> None:
+        if self._spells_as_wav2vec2:
+            tokenizer = letters.as_stock(self.tokenizer, self.blank, folder)
+        else:
+            tokenizer = recogniser_tokenizer.as_stock(self.tokenizer, "<pad>")
+        self._processor_class(self.extractor, tokenizer).save_pretrained(folder)
+
+
+def _adapter_for(part: hub.Part, config: GeneralConfig) -> str | None:
+    """MMS has an adapter and a vocabulary for each language. None for any other model, and for a tuned one."""
+    if not getattr(part.config, "adapter_attn_dim", None):
+        return None
+    theirs = part.read("AutoTokenizer")
+    if not theirs.target_lang:
+        return None
+    wanted = config.adapter or config.language or theirs.target_lang
+    if wanted not in theirs.vocab:
+        raise UserError(
+            f"{part.source} has no adapter for '{wanted}'. Their names are codes of three letters. "
+            f"{suggest(wanted, theirs.vocab)} To start a new language from another one's, set model.adapter."
+        )
+    return str(wanted)
+
+
+def _load_adapter(network: Any, part: hub.Part, language: str) -> None:
+    name = f"adapter.{language}.safetensors"
+    if not (file := part.place.file(name)):
+        if language == part.read("AutoTokenizer").target_lang:  # the weights of the model itself
+            return
+        raise UserError(f"{part.source} lacks {name}. Choose another language, or put that file there.")
+    stored = read_safetensors(file)
+    if set(stored) != {key for key in network.state_dict() if ".adapter_layer." in key or key.startswith("lm_head.")}:
+        raise UserError(f"{name} does not hold just the adapters and the head of {part.source}. Restore it.")
+    for key, value in stored.items():
+        vocabulary.set_weight(network, key, nn.Parameter(value.to(torch.float32, copy=True)))
+    vocabulary.set_size(network.config, len(stored["lm_head.weight"]))

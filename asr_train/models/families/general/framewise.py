@@ -1,0 +1,71 @@
+"""What CTC models and transducers share: a blank, a frame rate, and a vocabulary that can be replaced."""
+
+from abc import abstractmethod
+from bisect import bisect_right
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asr_train.core import private_apis
+from asr_train.core.batch import FILLER
+from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.models import hub
+from asr_train.models.families.general import vocabulary
+from asr_train.models.families.general.adapter import Adapter
+from asr_train.models.families.general.clips import SHORTEST
+from asr_train.models.vocabulary import carried_rows
+from asr_train.text.recogniser_tokenizer import RecogniserTokenizer
+
+_OTHER_LENGTHS = (SHORTEST, 9_999, 23_456, 77_777)
+
+
+class Framewise(Adapter):
+    longest_clip = 60 * SAMPLE_RATE
+
+    @property
+    @abstractmethod
+    def blank(self) -> int: ...
+
+    @abstractmethod
+    def _set_blank(self, token: int) -> None: ...
+
+    def output_frames(self, samples: Any) -> Any:
+        return (samples.clip(SHORTEST) - self.first_frame) // self.hop + 1
+
+    def _build(self, part: hub.Part) -> None:
+        """Finds the lengths at which the model gives one more frame. The plan needs that for millions of clips."""
+        lengths = range(SHORTEST, SAMPLE_RATE)
+        frames = self._frames_of(SHORTEST)
+        one, other = (lengths[bisect_right(lengths, each, key=self._frames_of)] for each in (frames, frames + 1))
+        self.hop, self.first_frame = other - one, one - frames * (other - one)
+        if self.output_frames(np.array(_OTHER_LENGTHS)).tolist() != list(map(self._frames_of, _OTHER_LENGTHS)):
+            raise ValueError("its frames do not come at a steady rate")
+
+    def _frames_of(self, samples: int) -> int:
+        mask = self.clip_of(np.zeros(samples, np.float32), FILLER.utterance).mask
+        return private_apis.output_frames(self.network, samples if mask is None else int(mask.sum()))
+
+    def _take_vocabulary(self, part: hub.Part) -> bool:
+        if not self.config.new_head:
+            return super()._take_vocabulary(part)
+        old, blank, size = self.tokenizer_of(part, self.config), self.blank, vocabulary.size_of(part.config)
+
+        def new_rows(weight: Tensor) -> Tensor:
+            """The blank comes after the tokens, and a TDT's durations after that."""
+            return carried_rows(torch.cat([weight[: len(old)], weight[[blank]], weight[size:]]), old, self.tokenizer)
+
+        vocabulary.carry(self.network, self.vocabulary_axes, new_rows)
+        vocabulary.set_size(part.config, len(self.tokenizer) + 1)
+        self._set_blank(len(self.tokenizer))
+        return True
+
+    def _export_obstacle(self) -> str | None:
+        is_plain = isinstance(self.tokenizer, RecogniserTokenizer) or self.tokenizer.joins_pieces
+        return None if is_plain else "some of the tokenizer's pieces stand for bytes"
+
+    @property
+    def _processor_class(self) -> Any:
+        library = hub.transformers()
+        return library.PROCESSOR_MAPPING.get(type(self.network.config), library.Wav2Vec2Processor)

@@ -1,0 +1,37 @@
+"""What neither an architecture's config nor its processor tells. Most architectures need no entry."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from asr_train.core.utterance import SAMPLE_RATE
+
+
+class Quirks(NamedTuple):
+    refusal: str | None = None
+    requires: tuple[str, str] | None = None  # a module, and our extra that installs it
+    options: Mapping[str, Any] = MappingProxyType({})  # for its processor's request
+    # Unless it is told the language, it first writes that, and then this token. So training needs the language.
+    answer_after: str | None = None
+
+
+_SEAMLESS = Quirks("it is told its language inside `generate`, and not by its processor")
+_NO_RECOGNISER = Quirks("it does not recognise speech")
+
+_QUIRKS = {
+    "qwen3_asr": Quirks(answer_after="<asr_text>"),
+    "voxtral": Quirks(
+        requires=("mistral_common", "voxtral"),
+        options={"model_id": "voxtral", "sampling_rate": SAMPLE_RATE, "format": "wav"},
+    ),
+    "whisper": Quirks("it has a family of its own, model=whisper"),
+    **dict.fromkeys(("seamless_m4t", "seamless_m4t_v2"), _SEAMLESS),
+    **dict.fromkeys(("dia", "pop2piano", "vibevoice"), _NO_RECOGNISER),
+    **dict.fromkeys(
+        ("kyutai_speech_to_text", "voxtral_realtime"), Quirks("it writes a token for each frame, and needs word times")
+    ),
+}
+
+
+def quirks_of(hub_config: Any) -> Quirks:
+    return _QUIRKS.get(hub_config.model_type, Quirks())

@@ -1,0 +1,141 @@
+"""Our loss and searches, over a pretrained transducer's LSTM predictor and joiner."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from asr_train.core.batch import Batch
+from asr_train.models.heads.transducer.base import Transducer
+from asr_train.models.heads.transducer.durations import arc_scores, arcs_of, gradient_carrier, sum_over_paths
+from asr_train.models.outputs import Encoded, Term
+from asr_train.search.beam import Choices, Prefix
+from asr_train.search.hotwords import Hotwords
+from asr_train.search.transducer import DurationBeam
+
+Joiner = Callable[[Tensor, Tensor], Tensor]  # takes the predictor's and the encoder's states
+Memory = tuple[Tensor, Tensor]  # the LSTM's, each [layers, rows, width]
+
+_MOST_LOGITS = 1 << 23  # at a time
+_RARELY = 1e-7  # a node that paths visit less often adds less to the gradient than rounding does
+_DURATIONS_TRIED = 2
+
+
+class RecurrentTransducer(Transducer):
+    """The joiner scores the whole lattice, a piece at a time and without gradients. It then runs again, with them, on
+    the few nodes that paths visit. So the loss is the full one, and no tensor of frames x tokens x classes is held.
+    """
+
+    def __init__(self, network: Any, products: float) -> None:
+        """`products` is how many multiplications the encoder makes for a sample of audio."""
+        config, self.predictor, self.joint, self.products = network.config, network.decoder, network.joint, products
+        self.blank, self.classes, self.most_a_frame = (
+            config.blank_token_id,
+            config.vocab_size,
+            config.max_symbols_per_step,
+        )
+        self.durations = list(getattr(config, "durations", ()))
+        self.joiner_products = sum(weight.numel() for weight in self.joint.parameters())
+        # As one block, the joiner is gathered once for a micro-batch, however many pieces each rank has.
+        self.joint.forward, self.joint.compiles = partial(_alone_or_within, self.joint.forward), False
+
+    def blocks(self) -> list[nn.Module]:
+        return [self.joint]
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        return {"transducer": batch.token_lengths.clamp_min(1)}
+
+    def losses(self, encoded: Encoded, batch: Batch) -> dict[str, Term]:
+        return {"transducer": Term(self.sums(encoded, batch, [row.tokens for row in batch.rows])["transducer"])}
+
+    def sums(self, encoded: Encoded, batch: Batch, transcripts: Sequence[Sequence[int]]) -> dict[str, Tensor]:
+        written = batch.padded([[self.blank, *each, self.blank] for each in transcripts], self.blank)
+        sizes = torch.stack([encoded.lengths, torch.tensor([len(each) for each in transcripts])])
+        within = partial(self._losses, written[:, 1:], sizes)
+        return {"transducer": self.joint(self._predict(written[:, :-1])[0], encoded.states, within=within)}
+
+    def fits(self, frames: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
+        return np.asarray(
+            tokens <= (frames - 1) * self.most_a_frame if 0 in (self.durations or [0]) else tokens < frames
+        )
+
+    def cost(self, frames: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        forward_only = 1 / 3
+        return np.asarray(frames * (tokens + 1.0) * forward_only * self.joiner_products / self.products).astype(
+            np.int64
+        )
+
+    def new_beam(self, size: int | None, hotwords: Hotwords | None = None) -> DurationBeam:
+        return DurationBeam(self.blank, size or 1, hotwords, self.most_a_frame)
+
+    def advance(self, beams: Sequence[DurationBeam], encoded: Encoded) -> None:
+        """One call of the predictor and one of the joiner serve all hypotheses that are due, in all rows."""
+        lengths, device = encoded.lengths.tolist(), encoded.states.device
+        expected, (hidden, cell) = self._predict(torch.full((1, 1), self.blank, device=device))
+        predicted = {beams[0].paths[0].prefix.key: (expected[0, 0], hidden[:, 0], cell[:, 0])}
+        while due := {row: beam.due for row, beam in enumerate(beams) if beam.frames < lengths[row]}:
+            prefixes = [path.prefix for paths in due.values() for path in paths]
+            predicted |= self._after([each for each in prefixes if each.key not in predicted], predicted)
+            heard = torch.stack([encoded.states[row, path.frame] for row, paths in due.items() for path in paths])
+            logits = self.joint(torch.stack([predicted[each.key][0] for each in prefixes]), heard).float()
+            choices = iter(beams[0].choices(logits[:, : self.classes].log_softmax(1)))
+            durations = iter(self._likeliest_durations(logits[:, self.classes :]))
+            for row, paths in due.items():
+                beams[row].read(list(islice(choices, len(paths))), list(islice(durations, len(paths))), lengths[row])
+
+    def _losses(self, targets: Tensor, sizes: Tensor, join: Joiner, expected: Tensor, heard: Tensor) -> Tensor:
+        """`targets` is [rows, tokens + 1], and `sizes` has each row's frames and tokens, on the host."""
+        (rows, length, _), positions, arcs = heard.shape, targets.shape[1], arcs_of(self.durations)
+        with torch.no_grad():
+            scores = heard.new_zeros(rows, length, positions, len(arcs), dtype=torch.float32)
+            for row, (frames, tokens) in enumerate(sizes.T.tolist()):
+                own, step = slice(tokens + 1), max(1, _MOST_LOGITS // ((tokens + 1) * self.classes))
+                for piece in (slice(start, min(start + step, frames)) for start in range(0, frames, step)):
+                    logits = join(expected[row, own], heard[row, piece, None])
+                    due = targets[row, own].expand(logits.shape[:2])
+                    scores[row, piece, own] = arc_scores(logits, due, self.blank, self.durations)
+        losses, taken = sum_over_paths(scores, arcs, *sizes.to(heard.device, non_blocking=True))
+        if not torch.is_grad_enabled():
+            return losses
+        owners, times, places = (taken.sum(3) > _RARELY).nonzero().T
+        nodes = owners * positions + places
+        visited = (
+            expected.flatten(0, 1).index_select(0, nodes),
+            heard.flatten(0, 1).index_select(0, owners * length + times),
+        )
+        scores = arc_scores(join(*visited), targets.flatten()[nodes], self.blank, self.durations)
+        return losses.index_add(0, owners, gradient_carrier(scores, taken[owners, times, places]))
+
+    def _predict(self, tokens: Tensor, memory: Memory | None = None) -> tuple[Tensor, Memory]:
+        embedded = self.predictor.embedding(tokens)
+        # cuDNN would move the weights into a buffer of its own, behind a sharding engine's back.
+        with torch.backends.cudnn.flags(enabled=False):
+            states, memory = self.predictor.lstm(embedded, memory)
+        assert memory is not None
+        return self.predictor.decoder_projector(states), memory
+
+    def _after(self, prefixes: list[Prefix], known: dict[int, Any]) -> dict[int, Any]:
+        """The predictor's output and memory after each one's last token."""
+        if not prefixes:
+            return {}
+        before = [known[each.parent.key] for each in prefixes if each.parent]
+        _, hidden, cell = zip(*before, strict=True)
+        tokens = torch.tensor([each.context for each in prefixes]).to(cell[0].device, non_blocking=True)
+        expected, memory = self._predict(tokens, (torch.stack(hidden, 1), torch.stack(cell, 1)))
+        return {each.key: (expected[n, 0], memory[0][:, n], memory[1][:, n]) for n, each in enumerate(prefixes)}
+
+    def _likeliest_durations(self, logits: Tensor) -> list[Choices]:
+        if not self.durations:
+            return [[(0.0, 0)]] * len(logits)
+        scored = (zip(row, self.durations, strict=True) for row in logits.log_softmax(1).tolist())
+        return [sorted(row, key=lambda each: -each[0])[:_DURATIONS_TRIED] for row in scored]
+
+
+def _alone_or_within(
+    join: Joiner, *states: Tensor, within: Callable[..., Tensor] | None = None, **named: Any
+) -> Tensor:
+    return within(join, *states) if within else join(*states, **named)

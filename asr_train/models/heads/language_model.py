@@ -1,0 +1,95 @@
+"""A causal language model as a head. The encoder's states take the place of tokens in its prompt."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from asr_train.core.batch import Batch
+from asr_train.core.errors import UserError
+from asr_train.models import hub
+from asr_train.models.heads.autoregressive import Autoregressive, token_limits, token_sums
+from asr_train.models.outputs import Encoded, Predictions, Term
+from asr_train.search.generation import Generation
+
+PROMPT_ROOM = 128  # positions that are reserved for the prompt when a clip's fit is judged
+
+
+class LanguageModel(Autoregressive):
+    def __init__(self, llm: Any, end: int) -> None:
+        self.llm, self.end, self.sizes = llm, end, llm.config.get_text_config()
+        self.most_positions = self.sizes.max_position_embeddings
+
+    @abstractmethod
+    def around_audio(self, encoded: Encoded, batch: Batch, row: int) -> tuple[list[int], list[int]]:
+        """The tokens of that row's prompt, before and after its audio."""
+
+    def fits(self, frames: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
+        return np.asarray(frames + PROMPT_ROOM + tokens < self.most_positions)
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        return {"answer": batch.token_lengths + 1}
+
+    def losses(self, encoded: Encoded, batch: Batch) -> dict[str, Term]:
+        return {"answer": self._answered(encoded, batch)[0]}
+
+    def _answered(self, encoded: Encoded, batch: Batch, **options: Any) -> tuple[Term, Any, Tensor]:
+        """The loss, the language model's whole output, and the mask of its positions."""
+        answers = [[*row.tokens, self.end] for row in batch.rows]
+        embedded, mask = self._inputs(encoded, batch, [answer[:-1] for answer in answers], range(len(answers)))
+        output = self._run(embedded, mask, max(map(len, answers)), use_cache=False, **options)
+        predictions = Predictions(output.logits, batch.token_lengths + 1)
+        return Term(token_sums(output.logits, answers, batch), 1.0, predictions), output, mask
+
+    def token_logits(self, encoded: Encoded, batch: Batch, targets: list[list[int]], owners: Sequence[int]) -> Tensor:
+        embedded, mask = self._inputs(encoded, batch, [target[:-1] for target in targets], owners)
+        return self._run(embedded, mask, max(map(len, targets)), use_cache=False).logits
+
+    def start_generation(self, encoded: Encoded, batch: Batch) -> Generation:
+        embedded, mask = self._inputs(encoded, batch, [[]] * len(batch.rows), range(len(batch.rows)))
+        stored = hub.transformers().DynamicCache(config=self.llm.config)
+        cache = hub.cache_argument(self.llm, stored)
+        room = (self.most_positions - mask.sum(1)).tolist()
+
+        def advance(tokens: Tensor, parents: Tensor | None) -> Tensor:
+            nonlocal mask
+            if parents is not None:
+                stored.reorder_cache(parents)
+                mask = mask[parents]
+            mask = F.pad(mask, (0, 1), value=True)
+            embedded = self.llm.get_input_embeddings()(tokens[:, None])
+            return self._run(embedded, mask, 1, **cache).logits[:, -1].float()
+
+        first = self._run(embedded, mask, 1, **cache).logits[:, -1].float()
+        return Generation(first, advance, self.end, token_limits(batch, room))
+
+    def _inputs(
+        self, encoded: Encoded, batch: Batch, answers: list[list[int]], owners: Sequence[int]
+    ) -> tuple[Tensor, Tensor]:
+        """Embeddings [rows, positions, width] and their mask, padded on both sides so that all answers line up."""
+        audio = batch.repeated(encoded.states, owners)
+        places, longest_answer = [], max(map(len, answers))
+        counts = encoded.lengths.tolist()
+        for owner, answer in zip(owners, answers, strict=True):
+            row, count = batch.rows[owner], counts[owner]
+            before, after = self.around_audio(encoded, batch, owner)
+            # 0 and above are tokens, -1 is padding, and below that are the audio's positions.
+            places.append(
+                [*before, *range(-2, -2 - count, -1), *after, *answer, *[-1] * (longest_answer - len(answer))]
+            )
+            if len(places[-1]) - longest_answer + len(answer) > self.most_positions:
+                raise UserError(f"The prompt of {row.utterance.id} is too long for the language model. Shorten it.")
+        codes = batch.padded([row[::-1] for row in places], -1).flip(1)
+        text = self.llm.get_input_embeddings()(codes.clamp_min(0))
+        heard = audio.gather(1, (-2 - codes).clamp_min(0)[..., None].expand(-1, -1, audio.shape[2]))
+        return torch.where((codes < -1)[..., None], heard.to(text.dtype), text), codes != -1
+
+    def _run(self, embedded: Tensor, mask: Tensor, last: int, **options: Any) -> Any:
+        positions = (mask.cumsum(1) - 1).clamp(0, self.most_positions - 1)[:, -embedded.shape[1] :]
+        return self.llm(
+            inputs_embeds=embedded, attention_mask=mask.long(), position_ids=positions, logits_to_keep=last, **options
+        )

@@ -1,0 +1,86 @@
+"""Sums over all paths of a token-and-duration transducer (Xu et al., 2023), with one step for each diagonal.
+
+From the node (t, u), a blank of duration d leads to (t + d, u), and a token to (t + d, u + 1). A path starts at (0, 0)
+and ends with a blank that lands exactly on (frames, tokens). In a plain RNN-T, blanks last 1 and tokens 0.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from asr_train.core.batch import length_mask
+
+
+class Arc(NamedTuple):
+    tokens: int  # that it writes: 0 for a blank, or 1
+    frames: int
+
+
+def arcs_of(durations: Sequence[int]) -> list[Arc]:
+    """Those that leave each node. Without durations, a plain RNN-T's."""
+    if not durations:
+        return [Arc(0, 1), Arc(1, 0)]
+    return [Arc(tokens, frames) for tokens in (0, 1) for frames in durations if tokens or frames]
+
+
+def arc_scores(logits: Tensor, targets: Tensor, blank: int, durations: Sequence[int]) -> Tensor:
+    """[..., classes + durations], and [...] of the token that is due -> [..., arcs] of log-probabilities."""
+    by_class, by_duration = logits.float().split([logits.shape[-1] - len(durations), len(durations)], -1)
+    picked = by_class.log_softmax(-1).gather(-1, F.pad(targets[..., None], (1, 0), value=blank))
+    if not durations:
+        return picked
+    lasting = by_duration.log_softmax(-1)
+    scores = [picked[..., arc.tokens] + lasting[..., durations.index(arc.frames)] for arc in arcs_of(durations)]
+    return torch.stack(scores, -1)
+
+
+@torch.no_grad()
+def sum_over_paths(scores: Tensor, arcs: Sequence[Arc], frames: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Takes [rows, frames, tokens + 1, arcs] of log-probabilities, and [rows] of lengths on the same device.
+
+    Returns [rows] of negative log-likelihoods, and the probability that a path takes each arc. That is minus the
+    arc's gradient. A row without any path has an infinite loss, and probabilities of 0.
+    """
+    rows, length, positions, _ = scores.shape
+    reach, count = max(map(sum, arcs)), length + positions  # an arc crosses up to `reach` of the diagonals t + u
+    times, places = (torch.arange(size, device=scores.device) for size in (length, positions))
+    diagonals = times[:, None] + places
+    # [diagonals, tokens written, diagonals crossed - 1, rows, tokens + 1]
+    leaving = scores.new_full((count, 2, reach, rows, positions), -torch.inf, dtype=torch.float64)
+    for number, arc in enumerate(arcs):
+        has_time = length_mask(frames + 1 - sum(arc), length)  # only a blank may land on the last frame's end
+        exists = has_time[:, :, None] & length_mask(tokens + 1 - arc.tokens, positions)[:, None]
+        own = scores[..., number].double().where(exists, -torch.inf)
+        leaving[:, arc.tokens, sum(arc) - 1].movedim(1, 2)[diagonals, places] = own.movedim(0, 2)
+
+    # The log-probabilities of reaching each node, and of finishing from it.
+    ahead, behind = (leaving.new_full((count + reach, rows, positions + 1), -torch.inf) for _ in range(2))
+    ahead[0, :, 0] = 0
+    for diagonal in range(count):
+        arriving = ahead[diagonal, :, :-1] + leaving[diagonal]
+        for written, landed in enumerate(_landings(ahead, diagonal, reach)):
+            torch.logaddexp(landed, arriving[written], out=landed)
+    behind[frames + tokens, torch.arange(rows, device=scores.device), tokens] = behind.new_zeros(())
+    for diagonal in reversed(range(count)):
+        leaving[diagonal] += torch.stack(_landings(behind, diagonal, reach))  # from now on with all that follows
+        own = behind[diagonal, :, :-1]
+        torch.maximum(own, leaving[diagonal].logsumexp((0, 1)), out=own)  # one of them is -inf
+
+    totals = behind[0, :, 0]
+    before = ahead[:count, :, :-1] - totals.where(totals > -torch.inf, 0)[:, None]
+    taken = [(before + leaving[:, arc.tokens, sum(arc) - 1]).movedim(1, 2)[diagonals, places] for arc in arcs]
+    return -totals.float(), torch.stack(taken, -1).exp().movedim(2, 0).float()
+
+
+def gradient_carrier(scores: Tensor, probabilities: Tensor) -> Tensor:
+    """[...]: zeros which, added to the losses of `sum_over_paths`, give them their gradient."""
+    return (probabilities * (scores.detach() - scores)).sum(-1)
+
+
+def _landings(nodes: Tensor, diagonal: int, reach: int) -> list[Tensor]:
+    """Views [reach, rows, tokens + 1] of where the blanks, and the tokens, from this diagonal land."""
+    later = nodes[diagonal + 1 : diagonal + 1 + reach]
+    return [later[..., :-1], later[..., 1:]]

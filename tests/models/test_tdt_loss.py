@@ -1,0 +1,100 @@
+"""The token-and-duration transducer's loss and search, against enumeration and transformers."""
+
+import math
+import random
+
+import pytest
+import torch
+from transformers.loss.loss_tdt import tdt_loss
+
+from asr_train.decoding.config import DecodingConfig
+from asr_train.models.heads.transducer.durations import arc_scores, arcs_of, gradient_carrier, sum_over_paths
+from asr_train.search.transducer import DurationBeam
+from tests.models.test_architectures import ours
+from tests.support.batches import new_batch
+
+CLASSES, BLANK = 5, 4
+DURATIONS = [(0, 1, 2, 3, 4), (1, 2), (0, 1), (0, 1, 3), ()]
+
+
+def our_losses(logits, targets, frames, tokens, durations):
+    due = torch.nn.functional.pad(targets, (0, 1))[:, None].expand(logits.shape[:3])
+    scores = arc_scores(logits, due, BLANK, durations)
+    losses, taken = sum_over_paths(scores, arcs_of(durations), torch.tensor(frames), torch.tensor(tokens))
+    return losses + gradient_carrier(scores, taken).sum((1, 2))
+
+
+def every_path(logits, targets, frames, durations, time=0, place=0):
+    """The log-probability of each path from this node, for one clip."""
+    classes, lasting = (each.log_softmax(0) for each in logits[time, place].double().split([CLASSES, len(durations)]))
+    timed = list(zip(durations, lasting, strict=True))
+    for duration, score in timed or [(1, 0)]:
+        if duration and time + duration == frames and place == len(targets):
+            yield classes[BLANK] + score
+        elif duration and time + duration < frames:
+            rests = every_path(logits, targets, frames, durations, time + duration, place)
+            yield from (classes[BLANK] + score + rest for rest in rests)
+    for duration, score in (timed or [(0, 0)]) if place < len(targets) else ():
+        if time + duration < frames:
+            rests = every_path(logits, targets, frames, durations, time + duration, place + 1)
+            yield from (classes[targets[place]] + score + rest for rest in rests)
+
+
+def drawn(seed, durations, frames, tokens):
+    generator = torch.Generator().manual_seed(seed)
+    logits = 2 * torch.randn(len(frames), max(frames), max(tokens) + 1, CLASSES + len(durations), generator=generator)
+    return logits.requires_grad_(), torch.randint(BLANK, (len(frames), max(tokens)), generator=generator)
+
+
+@pytest.mark.parametrize("durations", DURATIONS)
+@pytest.mark.parametrize("seed", range(3))
+def test_it_is_the_sum_over_all_paths_and_a_clip_without_one_spoils_no_gradient(durations, seed):
+    draw = random.Random(seed)
+    frames, tokens = [2, 1, *(draw.randint(3, 5) for _ in range(2))], [3, 0, *(draw.randint(0, 2) for _ in range(2))]
+    logits, targets = drawn(seed, durations, frames, tokens)
+    paths = [list(every_path(logits[n], targets[n, : tokens[n]], frames[n], durations)) for n in range(4)]
+    expected = torch.stack([-torch.stack(each).logsumexp(0) if each else torch.tensor(math.inf) for each in paths])
+    found = our_losses(logits, targets, frames, tokens, durations)
+    assert found[0].isinf() == (durations == (1, 2))
+    torch.testing.assert_close(found, expected.float())
+    gradients = [torch.autograd.grad(each.sum(), logits)[0] for each in (found, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-4)
+
+
+def test_it_equals_transformers():
+    frames, tokens, durations = [31, 17, 40], [9, 12, 1], DURATIONS[0]
+    logits, targets = drawn(0, durations, frames, tokens)
+    sizes = torch.tensor(frames), torch.tensor(tokens)
+    theirs = tdt_loss(*logits.split([CLASSES, 5], 3), targets, *sizes, BLANK, durations, reduction="none")
+    found = our_losses(logits, targets, frames, tokens, durations)
+    torch.testing.assert_close(found, theirs)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each.sum(), logits)[0] for each in (found, theirs)), atol=1e-4, rtol=0
+    )
+
+
+def test_a_beam_adds_up_the_alignments_of_a_text_and_ends_on_nan():
+    def searched(size, classes, length=2):
+        beam = DurationBeam(BLANK, size, None, most_a_frame=3)
+        while beam.frames < length:
+            choices = [classes if path.prefix.parent is None else [(0.0, BLANK)] for path in beam.due]
+            beam.read(choices, [[(0.0, 1)]] * len(choices), length)
+        return [(each.tokens, math.exp(each.score)) for each in beam.hypotheses()]
+
+    likely_blank = [(math.log(0.6), BLANK), (math.log(0.4), 0)]
+    assert searched(1, likely_blank) == [([], pytest.approx(0.36))]
+    assert searched(4, likely_blank) == [([0], pytest.approx(0.64)), ([], pytest.approx(0.36))]
+    assert searched(2, [(math.nan, 0)]) == [([], 0.0)]
+
+
+@pytest.mark.parametrize("name", ["parakeet_tdt", "parakeet_rnnt"])
+@torch.no_grad()
+def test_a_search_does_not_depend_on_the_batch_and_hotwords_act(recogniser, name):
+    def texts(batch, **settings):
+        search = model.head.beam_search(DecodingConfig("transducer_beam", **settings), model.tokenizer)
+        return [model.tokenizer.decode(row[0].tokens) for row in search(model.encode(batch), batch)]
+
+    model = ours(recogniser, name)
+    batch = new_batch(model)
+    assert texts(batch) == [texts(batch.select([row]))[0] for row in range(3)]
+    assert "dc" not in texts(batch)[0].split() and "dc" in texts(batch, hotwords=["dc"], hotword_weight=30)[0].split()
