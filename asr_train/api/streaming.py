@@ -12,6 +12,8 @@ from asr_train.decoding.transcript import Transcript
 from asr_train.search.hypothesis import Segment
 from asr_train.text.scripts import join
 
+_LOUDEST = 8.0  # filters and gains may overshoot 1
+
 
 class Stream:
     """One recording or microphone. `LoadedModel.stream` makes it."""
@@ -25,7 +27,9 @@ class Stream:
         """Takes any number of mono floating-point samples in [-1, 1]. Returns the segments that they have ended."""
         if self._is_finished:
             raise UserError("This stream is finished. Start another with `model.stream()`.")
-        return self._keep(self._inner.accept(self._resampler.resample_chunk(mono_samples(samples))))
+        if np.abs(samples := mono_samples(samples)).max(initial=0) > _LOUDEST:
+            raise UserError("Samples must be from -1 to 1. If these are 16-bit values, divide them by 32768.")
+        return self._keep(self._inner.accept(self._resampler.resample_chunk(samples)))
 
     @property
     def partial(self) -> str:

@@ -21,7 +21,7 @@ from asr_train.run.transcribing import OpenModel
 
 STANDARD_INPUT = "-"
 _BYTES_A_READ = 3200
-_FILE_STARTS = (b"RIFF", b"RF64", b"fLaC", b"OggS", b"ID3", b"NIST")
+_FILE_STARTS = (b"RIFF", b"RF64", b"fLaC", b"OggS", b"ID3", b"NIST", b"FORM", b"\x1a\x45\xdf\xa3")
 _FOR_FILES = ("nbest", "output_format", "output_dir", "format", "audio_root", "channel", "subset", "split", "columns")
 
 
@@ -46,7 +46,7 @@ def transcribe_live(model: OpenModel, options: Namespace) -> None:
 def _samples(rate: int) -> Iterator[np.ndarray]:
     resampler = soxr.ResampleStream(rate, SAMPLE_RATE, 1)
     for number, data in enumerate(iter(partial(sys.stdin.buffer.read, _BYTES_A_READ), b"")):
-        if not number and data.startswith(_FILE_STARTS):
+        if not number and (data.startswith(_FILE_STARTS) or data[4:8] == b"ftyp"):
             raise UserError(
                 "Standard input holds an audio file, and must hold bare 16-bit samples of one channel. "
                 "Name the file instead, or convert it: ffmpeg -i FILE -f s16le -ac 1 -ar 16000 -"

@@ -7,7 +7,8 @@ from asr_train.core.errors import UserError
 from asr_train.data.manifests.text_files import line_error, lines
 
 MOST_PHRASES, MOST_CHARACTERS = 10_000, 100
-_WITH_A_WEIGHT = re.compile(r".*(\s:|\t)[-+]?[\d.]+")
+_WITH_A_WEIGHT = re.compile(r".*(\D:|\t)\s*[-+]?[\d.]+")
+_A_LIST = re.compile(r"[^,;，、]*([,;，、][^,;，、]*){2}")
 
 
 def read_hotwords(path: str) -> list[str]:
@@ -18,6 +19,8 @@ def read_hotwords(path: str) -> list[str]:
     for number, line in lines(file):
         if _WITH_A_WEIGHT.fullmatch(line[-MOST_CHARACTERS:]):
             raise line_error(file, number, "a phrase has no weight of its own. Remove it, and use --hotword-weight")
+        if _A_LIST.match(line[:MOST_CHARACTERS]) or line.lstrip().startswith("#"):
+            raise line_error(file, number, "this looks like a list or a comment. Put just one phrase on each line")
         if len(phrase := " ".join(line.split())) > MOST_CHARACTERS:
             raise line_error(file, number, f"a phrase may have {MOST_CHARACTERS} characters. Put one on each line")
         if len(phrases) == MOST_PHRASES:

@@ -48,8 +48,12 @@ class DecodingConfig:
                 f"A stream is decoded by {', '.join(methods_with('chunk_ms'))}, and without a language model. "
                 "Choose one of those, or leave out the chunk size."
             )
-        if len(self.hotwords) > MOST_PHRASES or not all(0 < len(each) <= MOST_CHARACTERS for each in self.hotwords):
-            raise UserError(f"There may be {MOST_PHRASES:,} hotwords, each of 1 to {MOST_CHARACTERS} characters.")
+        if len(self.hotwords) > MOST_PHRASES:
+            raise UserError(f"There may be {MOST_PHRASES:,} hotwords. Keep those that the model misses.")
+        for each in (each for each in self.hotwords if not 0 < len(each) <= MOST_CHARACTERS):
+            raise UserError(
+                f"The hotword '{each[:20]}' has {len(each)} characters, and may have 1 to {MOST_CHARACTERS}."
+            )
 
     def as_released(self) -> dict[str, Any]:
         """Without the newer settings that are not in use, so that what an earlier release stored compares equal."""
@@ -71,8 +75,10 @@ def stored_decoding(stored: Mapping[str, Any], folder: Path, changes: Mapping[st
     used = {"method", "lm", "hotwords", "chunk_ms", "lm_weight", "word_bonus", "endpoint_ms"}
     used |= {*METHODS[config.method].settings}
     for key in changes:
-        if key not in used:
-            raise UserError(f"{key} has no effect with the method {config.method}. Change that, or leave it out.")
         if key in _NEEDS and not getattr(config, _NEEDS[key][0]):
             raise UserError(f"{key} has no effect with no {_NEEDS[key][1]}. Give that too, or leave it out.")
+        if key == "hotword_weight" and key not in used:
+            raise UserError(f"{key} acts only in {', '.join(methods_with(key))}; a prompt has none. Leave it out.")
+        if key not in used:
+            raise UserError(f"{key} has no effect with the method {config.method}. Change that, or leave it out.")
     return config

@@ -96,8 +96,12 @@ class Transcriber:
         able = " or ".join(filter(None, map(biased_method, heads)))
         raise UserError(
             f"Hotwords do not act in this model's {self.config.method} search. "
-            + (f"Choose the method {able}, or" if able else "They need CTC, a transducer or Whisper, so")
-            + " leave them out (--hotwords none)."
+            + (
+                f"Choose the method {able} (in training, decoding.method), or"
+                if able
+                else "They need CTC, a transducer or Whisper, so"
+            )
+            + " leave them out. --hotwords none turns off a stored list."
         )
 
     def _chunking(self, milliseconds: int, head: Head) -> Chunking:

@@ -14,7 +14,7 @@ from asr_train.export.comparison import require_close, require_same_text
 from asr_train.export.examples import copy_example
 from asr_train.export.obstacles import ADAPTER, HF, require_possible
 from asr_train.models import hub
-from asr_train.models.contract import Origin, Recogniser, StockExport
+from asr_train.models.contract import EXPORT_RECIPE, Origin, Recogniser, StockExport
 from asr_train.models.heads.ctc import Ctc
 
 
@@ -29,7 +29,7 @@ def export_hugging_face(model: Recogniser, folder: Path, adapter_only: bool) -> 
     with hub.quietly():
         export.save_processor(folder)
         copy_example("hf", folder)
-        write_json(folder / "recogniser.json", {"auto_class": export.auto_class, **export.request._asdict()})
+        write_json(folder / EXPORT_RECIPE, {"auto_class": export.auto_class, **export.request._asdict()})
         if adapter_only:
             _save_adapter(export, folder)
             peft = import_extra("peft", "pretrained")

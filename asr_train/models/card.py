@@ -101,7 +101,8 @@ def _has_those_scores(scores: dict[str, Any], library: str) -> bool:
 
 def _scores(record: dict[str, Any], library: str) -> list[str]:
     if not (scores := record.get("scores")):
-        return ["## Scores", "These weights have not been scored."] if record else []
+        what = "These weights have" if library == "asr_train" else "This export has"
+        return ["## Scores", f"{what} not been scored."] if record else []
     if not _has_those_scores(scores, library):
         return ["## Scores", f"The model was scored with `{scores['decoding']}`, which this export does not have."]
     rows = {

@@ -55,6 +55,7 @@ class Request(NamedTuple):
         return {name: value for name, value in found.items() if isinstance(value, Tensor)}
 
 
+EXPORT_RECIPE = "recogniser.json"  # in an export for transformers: its auto class, and its request
 PLAIN_REQUEST = Request("__call__", {"sampling_rate": 16_000, "return_tensors": "pt"})
 
 

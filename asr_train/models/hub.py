@@ -6,6 +6,7 @@ from collections import ChainMap
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,12 +18,14 @@ from asr_train.core.prefixes import has_prefix, plain_name
 from asr_train.models.contract import Origin
 from asr_train.models.deferred import is_deferring
 from asr_train.models.deferred_network import deferred_network
+from asr_train.models.metadata import METADATA
 from asr_train.models.sources import Source, locate, unavailable
 from asr_train.models.weights import read_safetensors
 from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 
 logger = logging.getLogger(__name__)
 
+_FOR_OWN_MASKS = "masked_spec_embed"  # the vector that fills them, which `turn_off_masks` leaves without a use
 _LOADING = {
     "dtype": torch.float32,
     "trust_remote_code": False,
@@ -69,6 +72,8 @@ def read_config(source: Source) -> Any:
     library = transformers()
     with loading(source):
         stored, _ = library.PreTrainedConfig.get_config_dict(source.name, **source.options)
+        if not stored and Path(source.name, METADATA).is_file():
+            raise UserError(f"{source.name} is a model of ours. Name it with init_from.path, or export it first.")
         if not stored:
             raise FileNotFoundError("there is no config.json")
         if stored.get("model_type") not in library.CONFIG_MAPPING:
@@ -113,7 +118,7 @@ class Part:
         if self.config.model_type not in supported:
             raise UserError(
                 f"{key}: {self.source} is a {self.config.model_type} model, but this family takes "
-                f"{', '.join(supported)}. Choose one of those, or another model=."
+                f"{', '.join(supported)}. Choose one of those, or use model=pretrained."
             )
 
     def set_dropout(self, dropout: float | None) -> None:
@@ -156,7 +161,7 @@ class Part:
         absent = [*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])]
         if random := sorted(name for name in absent if not has_prefix(name, new)):
             raise UserError(f"{self.source} lacks weights that its architecture needs: {some(random)}. Choose another.")
-        if unused := sorted(found["unexpected_keys"]):
+        if unused := sorted(name for name in found["unexpected_keys"] if not name.endswith(_FOR_OWN_MASKS)):
             logger.info("%s has %d weights that are not needed here: %s", self.source, len(unused), some(unused, 3))
         self.loaded = {plain_name(name) for name in network.state_dict() if not has_prefix(name, new)}
         return network

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +91,11 @@ def _in_its_family(composed: Composed, command: Command) -> Composed:
         family = family_for(hub.read_config(locate(name, revision and str(revision), quietly=True)))
     if family == GENERAL or not issubclass(model_class(family), Pretrained):
         return composed
+    known = {each.name for each in fields(model_class(family).config_class)}
+    for key in (key for key in values if key.startswith("model.") and key.split(".")[1] not in known):
+        raise UserError(
+            f"{name} is trained as model={family}, which has no setting {key}. Its own are in docs/models.md."
+        )
     others = [each for each in command.overrides if key_of(each) not in ("model", "model.family")]
     return compose_command([f"model={family}", *others], command.config_dir)
 

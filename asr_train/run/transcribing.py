@@ -68,9 +68,8 @@ class OpenModel(NamedTuple):
 
     def require_word_times(self, purpose: str) -> None:
         if not self.transcriber.timing_head:
-            name = type(self.transcriber.model).__name__
             raise UserError(
-                f"A {name} gives no times, which are needed for {purpose}. Use Whisper, CTC or a transducer."
+                f"This model gives no times, which are needed for {purpose}. Use Whisper, CTC or a transducer."
             )
 
     def batching(self, seconds: float, workers: int | None, ranks: Ranks | None = None) -> Batching:
@@ -105,8 +104,14 @@ def open_for_decoding(choice: ModelChoice, device: torch.device, detailed: bool 
     forget_branches()
     name, precision = find_model_and_say_which(choice.name), named_precision(choice.precision, device)
     given = dict(choice.decoding)
+    if choice.streams and given.get("chunk_ms") == "none":
+        raise UserError("A stream is decoded in chunks. Give their size, such as 320, or leave that option out.")
     if isinstance(path := given.get("hotwords"), str) and path != "none":
         given["hotwords"] = read_hotwords(path)
+    elif isinstance(path, tuple | set):
+        given["hotwords"] = sorted(path)
+    elif path is None:
+        given.pop("hotwords", None)
     # A model draws initial weights before the stored ones replace them.
     with torch.random.fork_rng(devices=()), deferring():
         changes = {"language": choice.language} if choice.language else {}

@@ -18,6 +18,7 @@ from asr_train.text.tokenizers import Tokenizer
 logger = logging.getLogger(__name__)
 
 _LETTERS_IN_A_CHARACTER = 3  # of Chinese or Japanese
+_MOST_LETTERS_A_TOKEN = 3
 
 
 class Match(NamedTuple):
@@ -33,8 +34,13 @@ class Hotwords:
     def __init__(self, phrases: Sequence[str], weight: float, tokenizer: Tokenizer) -> None:
         self.weight, self.pieces = weight, [_folded(piece) for piece in tokenizer.pieces()]
         self.spellings = _spellings(phrases, tokenizer)
-        self.patterns = {_pattern(each) for each in self.spellings}
-        self.beginnings = {pattern[:end] for pattern in self.patterns for end in range(len(pattern))} | {" "}
+        self.tokenizer = tokenizer
+        self.worths = {_pattern(each): self.worth(each) for each in self.spellings}
+        self.advances = {" ": 0.0}  # for each beginning of a phrase
+        for pattern, worth in self.worths.items():
+            rate = worth / _letters(pattern)
+            for begun in (pattern[:end] for end in range(len(pattern))):
+                self.advances[begun] = max(self.advances.get(begun, 0.0), rate * _letters(begun))
         self._read = lru_cache(maxsize=1 << 16)(self._read_anew)
 
     def after(self, match: Match, token: int) -> Match:
@@ -46,8 +52,9 @@ class Hotwords:
     def at_the_end(self, match: Match) -> float:
         return self._after(match, " ").earned
 
-    def worth(self, text: str) -> float:
-        return self.weight * sum(_LETTERS_IN_A_CHARACTER if is_a_word(each) else each != " " for each in text)
+    def worth(self, phrase: str) -> float:
+        """A token takes only one frame. If it earned much, it would be written into any pause."""
+        return self.weight * min(_letters(_folded(phrase)), _MOST_LETTERS_A_TOKEN * len(self.tokenizer.encode(phrase)))
 
     def _after(self, match: Match, text: str) -> Match:
         begun, gain, advance = self._read(match.begun, text)
@@ -58,14 +65,18 @@ class Hotwords:
         for character in text:
             if character != " " or not begun.endswith(" "):
                 ends = [(begun + character)[start:] for start in range(len(begun) + 2)]
-                gain += sum(self.worth(end) for end in ends if end in self.patterns)
-                begun = next(end for end in ends if end in self.beginnings)
-        return begun, gain, self.worth(begun)
+                gain += sum(self.worths.get(end, 0.0) for end in ends)
+                begun = next(end for end in ends if end in self.advances)
+        return begun, gain, self.advances[begun]
 
 
 def hotwords_of(settings: BeamSettings, tokenizer: Tokenizer) -> Hotwords | None:
     is_biased = settings.hotwords and settings.hotword_weight
     return Hotwords(settings.hotwords, settings.hotword_weight, tokenizer) if is_biased else None
+
+
+def _letters(text: str) -> int:
+    return sum(_LETTERS_IN_A_CHARACTER if is_a_word(each) else each != " " for each in text)
 
 
 def _folded(text: str) -> str:

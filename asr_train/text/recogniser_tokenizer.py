@@ -15,6 +15,13 @@ from asr_train.text.tokenizers import RECOGNISER_FOLDER, SentencePieceTokenizer,
 class RecogniserTokenizer(PretrainedTokenizer):
     """Its size includes the special tokens, such as the blank."""
 
+    def __init__(self, name: str, **options: Any) -> None:
+        if Path(name, "tekken.json").is_file():  # AutoTokenizer knows Mistral's only by a model's config beside it
+            import_extra("mistral_common", "voxtral")
+            self.inner = import_extra("transformers", "voxtral").MistralCommonBackend.from_pretrained(name)
+        else:
+            super().__init__(name, **options)
+
     def plain(self, text: str) -> list[int]:
         if self._backend:
             return super().plain(text)

@@ -20,6 +20,7 @@ from asr_train.decoding import stream as streams
 from asr_train.decoding.config import DecodingConfig
 from asr_train.decoding.transcriber import Transcriber, plain_forward
 from asr_train.models.encoders.front_end import Filterbanks
+from asr_train.run.transcribing import ModelChoice, open_for_decoding
 from tests.support.batches import new_model
 from tests.support.corpora import pause, read_rows, speak
 from tests.support.harness import command
@@ -170,5 +171,8 @@ def test_what_cannot_stream_is_refused(trained, streaming, valid_set):
     command("transcribe", streaming.folder, valid_set, "--endpoint-ms", 500).refused("no chunk size")
     command("transcribe", streaming.folder, valid_set, "--chunk-ms=80", "--method=rescoring").refused("ctc_beam")
     command("transcribe", streaming.folder, "-", valid_set).refused("alone")
-    with pytest.raises(api.UserError, match="floating-point"):
-        api.load(streaming.folder).stream().accept(np.zeros(10, np.int16))
+    with pytest.raises(api.UserError, match="in chunks"):
+        open_for_decoding(ModelChoice(str(streaming.folder), decoding={"chunk_ms": "none"}, streams=True), None)
+    for samples, words in ((np.zeros(10, np.int16), "floating-point"), (np.full(10, 900.0), "32768")):
+        with pytest.raises(api.UserError, match=words):
+            api.load(streaming.folder).stream().accept(samples)

@@ -31,7 +31,8 @@ def test_a_transducer_gives_our_transcripts_and_takes_hotwords(tmp_path, streami
     heard = in_sherpa(out, valid_set)
     assert heard == transcripts(streaming.folder, valid_set, "--chunk-ms", chunk_ms)
     key, word = next((key, word) for key, text in heard.items() for word in text.split()[1:] if len(word) == 3)
-    (hotwords := tmp_path / "hotwords").write_text(wanted := word[:2] + {"a": "b"}.get(word[2], "a"))
+    wanted = word[:2] + {"a": "b"}.get(word[2], "a")
+    (hotwords := tmp_path / "hotwords").write_text(wanted.upper(), encoding="utf-8-sig")
     assert wanted in in_sherpa(out, valid_set, "--hotwords", hotwords, "--hotwords-score", 8)[key]
 
 

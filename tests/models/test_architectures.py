@@ -1,6 +1,5 @@
 """One contract for every architecture that `model=pretrained` takes, on small random models."""
 
-import json
 import runpy
 import signal
 from dataclasses import replace
@@ -206,8 +205,4 @@ def assert_stock_agrees(model, out, data, capsys, *options):
 @pytest.mark.parametrize("name", IN_RUNS)
 def test_stock_transformers_transcribes_with_the_export_as_we_do(tmp_path, reference, two_clips, capsys, name):
     expected = assert_stock_agrees(reference(name).folder, tmp_path / "out", two_clips, capsys)
-    language = json.loads((tmp_path / "out/recogniser.json").read_text())["options"].keys() & {
-        "language",
-        "source_language",
-    }
-    assert command("transcribe", tmp_path / "out", two_clips, *["--language=en"] * len(language)).out == expected
+    assert command("transcribe", tmp_path / "out", two_clips).succeeded().out == expected

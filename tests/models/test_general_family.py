@@ -18,7 +18,7 @@ from asr_train.text.loading import load_tokenizer
 from tests.models.test_architectures import assert_stock_agrees, ours
 from tests.support import architecture_table
 from tests.support.batches import new_batch
-from tests.support.corpora import add_clip, pause, speak, tone_corpus
+from tests.support.corpora import add_clip, pause, read_rows, speak, tone_corpus, write_rows
 from tests.support.harness import CHECKOUT, assert_identical, command
 from tests.support.marks import exhaustive_but
 
@@ -196,3 +196,36 @@ def test_the_table_in_the_docs_is_the_generated_one():
     if f"transformers {transformers.__version__}" not in page:
         pytest.skip("the table is of another version of transformers")
     assert page == architecture_table.page()
+
+
+@pytest.mark.slow
+def test_a_grown_head_keeps_its_rate_when_it_is_resumed(tmp_path, general_run, with_a_new_letter):
+    settings = ("schedule.warmup_steps=1", "checkpoint.avg_nbest_model=1")
+    unbroken = general_run(tmp_path / "unbroken", "parakeet_ctc", *settings, data=with_a_new_letter)
+    run = unbroken.again(tmp_path / "run").train("train.max_steps=1").train("train.max_steps=2")
+    assert_identical(run, unbroken.train("train.max_steps=2"))
+
+
+def test_mistrals_tokenizer_is_stored_as_it_is(tmp_path, recogniser):
+    (tokenizer := ours(recogniser, "voxtral").tokenizer).save(tmp_path)
+    assert type(load_tokenizer(tmp_path).inner) is type(tokenizer.inner) is transformers.MistralCommonBackend
+
+
+@pytest.mark.slow
+def test_mms_never_changes_its_language_in_silence(tmp_path, general_run, recogniser, valid_set):
+    run = general_run(tmp_path / "run", "mms").train("train.max_steps=1")
+    command("transcribe", run.folder, valid_set, "--language=fas").succeeded()
+    command("transcribe", run.folder, valid_set, "--language=eng").refused("takes no language")
+    further = run.again(tmp_path / "further", f"init_from.path={run.folder}", "model.language=null")
+    further.attempt("train.max_steps=1").refused("model.language=fas")
+    rows = [row | {"audio": str(valid_set.parent / row["audio"]), "language": "fa"} for row in read_rows(valid_set)]
+    assert "MMS's default, eng" in command("transcribe", recogniser("mms"), write_rows(tmp_path / "fa.jsonl", rows)).err
+
+
+def test_a_mistake_in_naming_the_model_points_to_the_remedy(hub, trained):
+    for settings, words in (
+        (f"model.pretrained={hub}/whisper", "Add model=pretrained"),
+        (f"model=pretrained model.pretrained={hub}/hubert model.language=en", "is trained as model=wav2vec2"),
+        (f"model=pretrained model.pretrained={trained.folder}/final", "init_from.path"),
+    ):
+        command("train", "--cfg", "job", "data.train=x", *settings.split()).refused(words)

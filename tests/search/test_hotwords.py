@@ -66,6 +66,12 @@ def test_chinese_phrases_need_no_spaces_and_punctuation_ends_a_word():
         Hotwords(["xy"], 1.0, tokenizer)
 
 
+def test_a_token_that_is_a_whole_word_earns_only_three_letters():
+    tokenizer = CharacterTokenizer([" ", "a", " abcdef"])
+    tokenizer.encode, tokenizer.unknown = lambda text: [2], lambda text: set()
+    assert bonus(Hotwords(["abcdef"], 0.5, tokenizer), [2]) == 1.5
+
+
 def assert_exact(beam, probabilities, phrases):
     """A beam that holds everything must give each sequence the sum over its paths, and its bonus."""
     found = {tuple(each.tokens): each.score for each in beam.hypotheses()}
@@ -190,6 +196,9 @@ def test_the_file_as_people_save_it(tmp_path):
     faults = {
         "a\nb :2.5": "line 2",
         "a\t3": "weight",
+        "a:2.0": "weight",
+        "ann,bo,cy": "one phrase on each line",
+        "# names\nann": "line 1",
         " \n": "no hotwords",
         "a" * 101: "100 char",
         "a\n" * 10_001: "10,000",

@@ -5,6 +5,7 @@ It needs only: pip install sherpa-onnx soundfile soxr
 
 import argparse
 import json
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,14 @@ def load(hotwords: str | None = None, hotwords_score: float = 1.5) -> Any:
     return getattr(getattr(sherpa_onnx, RECIPE["recogniser"]), RECIPE["factory"])(**options)
 
 
+def in_the_models_case(source: Path, copy: Path) -> str:
+    """sherpa-onnx gives up the whole list if it cannot spell one line."""
+    text, pieces = source.read_text(encoding="utf-8-sig"), (FOLDER / "tokens.txt").read_text(encoding="utf-8")
+    letters = pieces.removeprefix("<blk>")
+    copy.write_text(text.upper() if letters.isupper() else text.lower() if letters.islower() else text, "utf-8")
+    return str(copy)
+
+
 def transcribe(recogniser: Any, samples: np.ndarray) -> str:
     stream = recogniser.create_stream()
     stream.accept_waveform(RATE, samples)
@@ -45,10 +54,12 @@ def transcribe(recogniser: Any, samples: np.ndarray) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--hotwords", metavar="FILE", help="one phrase a line, in the model's own letter case")
+    parser.add_argument("--hotwords", metavar="FILE", help="one phrase a line")
     parser.add_argument("--hotwords-score", type=float, default=1.5, help="the bonus for each token")
     options = parser.parse_args()
-    recogniser = load(options.hotwords, options.hotwords_score)
+    with tempfile.TemporaryDirectory() as scratch:
+        hotwords = options.hotwords and in_the_models_case(Path(options.hotwords), Path(scratch, "hotwords"))
+        recogniser = load(hotwords, options.hotwords_score)
     for path in options.files:
         samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
         mono = samples.mean(axis=1) if rate == RATE else soxr.resample(samples.mean(axis=1), rate, RATE)

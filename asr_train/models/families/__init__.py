@@ -40,7 +40,10 @@ def create_model(config: ModelConfig, tokenizer: Tokenizer, origin: Origin) -> R
 def model_config(values: Any) -> ModelConfig:
     if not isinstance(values, Mapping):
         raise UserError(f"model is {values!r}, but must be a mapping. Choose one with model=conformer_small.")
-    return build(model_class(str(values.get("family", ModelConfig.family))).config_class, values, "model")
+    family = str(values.get("family", ModelConfig.family))
+    if family == ModelConfig.family and "pretrained" in values:
+        raise UserError("model.pretrained does not apply to a Conformer. Add model=pretrained.")
+    return build(model_class(family).config_class, values, "model")
 
 
 def stored_model_settings(stored: Mapping[str, Any]) -> dict[str, Any]:

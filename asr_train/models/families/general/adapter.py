@@ -3,6 +3,7 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -53,7 +54,9 @@ class Adapter(Pretrained):
         part.config = self.network.config
         if part.place.file("generation_config.json"):
             self.network.generation_config = part.read("GenerationConfig")
-        self.has_new_rows = part.has_weights and self._take_vocabulary(part)
+        if part.has_weights:
+            new_rows = self._take_vocabulary(part)
+            self.config = replace(self.config, new_rows=new_rows)
         generation = [self.network.generation_config] if self.network.can_generate() else []
         self._adopt("network", part, self.processor, *generation)
         self.pretrained -= set(self.vocabulary_weights) if config.new_head else set()
@@ -161,7 +164,7 @@ class Adapter(Pretrained):
             self.sources["network"],
             self._save_processor,
             predict,
-            new_vocabulary=self.has_new_rows or bool(self.config.adapter),
+            new_vocabulary=self.config.new_rows or bool(self.config.adapter),
             revision=self.revisions.get("network"),
             obstacle=self._export_obstacle(),
             request=self._request(),
@@ -176,7 +179,7 @@ class Adapter(Pretrained):
     @property
     def _has_a_new_output(self) -> bool:
         """A decoder's embeddings are no mere output layer, and would forget too much at a higher rate."""
-        return not self.is_prompted and (self.config.new_head or self.has_new_rows)
+        return not self.is_prompted and self.config.new_rows
 
     def _load(self, part: hub.Part) -> Any:
         if self.config.adapter:
@@ -203,7 +206,7 @@ class Adapter(Pretrained):
         if config.freeze_feature_extractor and hasattr(self.network, "freeze_feature_encoder"):
             self.network.freeze_feature_encoder()
         for name, weight in self.network.named_parameters(remove_duplicate=False):
-            is_needed = self.has_new_rows or not (config.lora.rank or self.is_prompted)
+            is_needed = self.config.new_rows or not (config.lora.rank or self.is_prompted)
             if is_needed and plain_name(name) in self.vocabulary_axes:
                 weight.requires_grad_(True)
         self.freeze_unused()

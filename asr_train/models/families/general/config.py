@@ -22,8 +22,9 @@ class GeneralConfig(PretrainedConfig):
     specaugment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
     clip_by_clip: bool | None = None  # by default only if padding changes what the encoder gives
     unused_weights: list[str] = field(default_factory=list)  # which the loss does not depend on, and so are frozen
+    new_rows: bool = False  # whether the vocabulary is new or has grown
 
-    learnt_keys: ClassVar[tuple[str, ...]] = ("language", "adapter", "clip_by_clip", "unused_weights")
+    learnt_keys: ClassVar[tuple[str, ...]] = ("language", "adapter", "clip_by_clip", "unused_weights", "new_rows")
 
     def __post_init__(self) -> None:
         if not self.pretrained:

@@ -1,6 +1,7 @@
 """Models with a CTC head: Parakeet, Granite, w2v-BERT, MMS and the other relatives of wav2vec2."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,12 @@ from asr_train.models.weights import read_safetensors
 from asr_train.text import recogniser_tokenizer
 from asr_train.text.tokenizers import Tokenizer
 
+logger = logging.getLogger(__name__)
+
 
 class PretrainedCtc(Framewise):
     auto_classes = ("AutoModelForCTC",)
+    has_default_adapter = False
 
     @classmethod
     def tokenizer_of(cls, part: hub.Part, config: GeneralConfig) -> Tokenizer:
@@ -46,7 +50,22 @@ class PretrainedCtc(Framewise):
 
     @property
     def takes_language(self) -> bool:
-        return bool(self.config.adapter) and not self.is_stored  # a stored model has only one adapter
+        adapter = self.config.adapter
+        return bool(adapter) and (not self.is_stored or self.config.language == adapter)  # it has only one left
+
+    def check_labels(self, languages: Collection[str | None], tasks: Collection[str | None], training: bool) -> None:
+        super().check_labels(languages, tasks, training)
+        others = sorted(each for each in languages if each and not each.lower().startswith("en"))
+        if others and self.has_default_adapter:
+            logger.warning(
+                "Some utterances are in '%s', but the adapter is MMS's default, %s. Choose one with model.language "
+                "or --language.",
+                *(others[0], self.config.adapter),
+            )
+
+    def learn_settings(self, target_tokens: Callable[[], set[int | None]], start: dict[str, Any]) -> None:
+        if self.has_default_adapter and (theirs := start.get("adapter")) not in (None, self.config.adapter):
+            raise UserError(f"The model in init_from.path has the adapter {theirs}. Set model.language={theirs} too.")
 
     def named_heads(self) -> dict[str, Head]:
         return {"ctc": self.head}
@@ -72,7 +91,9 @@ class PretrainedCtc(Framewise):
         if not part.has_weights:
             return part.network(self.auto_class)
         if not self.is_stored:
-            self.config = replace(self.config, adapter=_adapter_for(part, self.config) or self.config.adapter)
+            adapter = _adapter_for(part, self.config)
+            self.has_default_adapter = bool(adapter) and not (self.config.adapter or self.config.language)
+            self.config = replace(self.config, adapter=adapter or self.config.adapter)
         if not (self.config.adapter and getattr(part.config, "adapter_attn_dim", None)):
             return super()._load(part)
         _load_adapter(network := part.network(self.auto_class), part, self.config.adapter)
@@ -112,8 +133,9 @@ def _adapter_for(part: hub.Part, config: GeneralConfig) -> str | None:
     wanted = config.adapter or config.language or theirs.target_lang
     if wanted not in theirs.vocab:
         raise UserError(
-            f"{part.source} has no adapter for '{wanted}'. Their names are codes of three letters. "
-            f"{suggest(wanted, theirs.vocab)} To start a new language from another one's, set model.adapter."
+            f"{part.source} has no adapter for '{wanted}'. Their names begin with a code of three letters. "
+            f"{suggest(wanted, theirs.vocab)} Name it with model.language, --language or, for a teacher, "
+            "objective.language. To start a new language from another one's, set model.adapter."
         )
     return str(wanted)
 

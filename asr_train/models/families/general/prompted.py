@@ -1,6 +1,7 @@
 """What encoder-decoders and audio LLMs share: a prompt from their processor, and the ways in which an answer ends."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,12 @@ from torch import Tensor
 
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
+from asr_train.core.files import read_json
 from asr_train.core.utterance import SAMPLE_RATE, Utterance
 from asr_train.models import hub
-from asr_train.models.contract import Request
+from asr_train.models.contract import EXPORT_RECIPE, Request
 from asr_train.models.families.general.adapter import Adapter
-from asr_train.models.families.general.prompts import Prompter
+from asr_train.models.families.general.prompts import LANGUAGE_ARGUMENTS, Prompter
 from asr_train.models.families.general.quirks import quirks_of
 from asr_train.models.heads.autoregressive import Autoregressive
 from asr_train.models.heads.base import Head, Search
@@ -84,6 +86,10 @@ class Prompted(Adapter):
         """A subclass has made its head."""
         quirks, inner = quirks_of(part.config), self.tokenizer.inner
         self.processor.tokenizer = inner  # which may have grown
+        if not self.config.language and (file := part.place.file(EXPORT_RECIPE)):
+            options = read_json(file).get("options", {})
+            language = next((str(options[name]) for name in LANGUAGE_ARGUMENTS if name in options), None)
+            self.config = replace(self.config, language=language)
         self.prompter = Prompter(self.processor, quirks, self.config.language)
         stated: Any = self.network.generation_config.eos_token_id
         ends = [each for each in np.ravel(stated).tolist() if each is not None] or [inner.eos_token_id]

@@ -16,7 +16,7 @@ from asr_train.models.families.general.quirks import Quirks
 
 logger = logging.getLogger(__name__)
 
-_REQUEST, _LANGUAGE_ARGUMENTS = "apply_transcription_request", ("language", "source_language")
+_REQUEST, LANGUAGE_ARGUMENTS = "apply_transcription_request", ("language", "source_language")
 _ASSUMED = "en"  # by a model that must be told some language
 
 
@@ -28,7 +28,7 @@ class Prompter:
         self.method, options = (_REQUEST, {}) if self.has_request else PLAIN_REQUEST[:2]
         self.options = options | dict(quirks.options)
         parameters = inspect.signature(getattr(processor, self.method)).parameters
-        self.language_argument = next((name for name in _LANGUAGE_ARGUMENTS if name in parameters), None)
+        self.language_argument = next((name for name in LANGUAGE_ARGUMENTS if name in parameters), None)
         self.assumes = bool(self.language_argument and parameters[self.language_argument].default is not None)
         self.takes_prompt = "prompt" in parameters
         self.needs_language = self.assumes or quirks.answer_after is not None

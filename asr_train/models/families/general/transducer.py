@@ -43,7 +43,7 @@ class PretrainedTransducer(Framewise):
         self.head.frame_seconds = self.hop / SAMPLE_RATE
         if self.config.new_head:  # it is a language model of the old tokens
             self.network.decoder.requires_grad_(True)
-        if self.has_new_rows:  # stock decoding must not take a duration for a token
+        if self.config.new_rows:  # stock decoding must not take a duration for a token
             classes, generation = part.config.vocab_size, self.network.generation_config
             generation.suppress_tokens = [classes + place for place in range(len(self.head.durations))] or None
 
