@@ -95,8 +95,10 @@ class DeepSpeedEngine(Engine):
         exact = {name: fetcher(parameters[name]) for name in self.trainable} if weights_dtype != torch.float32 else {}
         self._place(weights_dtype)
         if self.stage == 3:
+            repeated = self.model.repeated_blocks()  # as one unit, each call would reduce all their gradients
             for block in self.model.blocks():
-                private_apis.gather_as_one_unit(block)
+                if block not in repeated:
+                    private_apis.gather_as_one_unit(block)
                 if any(weight.requires_grad for weight in block.parameters()):
                     block.register_forward_pre_hook(_with_input_gradient)
         elementwise = self.optimizer.bind(parameters)

@@ -24,7 +24,8 @@ def obstacles(model: Recogniser) -> dict[str, str | None]:
         is_standard = config.vocab_size in range(51_864, 51_867) and config.max_source_positions == 1500
         found |= dict.fromkeys((CT2, GGML), None if is_standard else "it takes only OpenAI's vocabularies and window")
     if stock and hasattr(stock.network, "peft_config"):
-        found[ADAPTER] = "an adapter cannot change its base model's vocabulary" if stock.new_vocabulary else found[HF]
+        unchanged = stock.adapter_obstacle or found[HF]
+        found[ADAPTER] = "an adapter cannot change its base model's vocabulary" if stock.new_vocabulary else unchanged
     return found
 
 

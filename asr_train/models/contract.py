@@ -73,6 +73,7 @@ class StockExport(NamedTuple):
     revision: str | None = None  # the source's commit, if it is on the Hub
     obstacle: str | None = None  # why this model cannot be exported, though its family can
     request: Request = PLAIN_REQUEST
+    adapter_obstacle: str | None = None
 
 
 class Recogniser(nn.Module, ABC):
@@ -105,6 +106,10 @@ class Recogniser(nn.Module, ABC):
     @abstractmethod
     def blocks(self) -> list[nn.Module]:
         """The units of sharding, recomputation and compilation. Every forward pass must call each of them."""
+
+    def repeated_blocks(self) -> list[nn.Module]:
+        """Those that one forward pass may call several times. They must use all of their parameters."""
+        return []
 
     @property
     def skips_parameters(self) -> bool:

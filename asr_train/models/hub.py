@@ -127,7 +127,11 @@ class Part:
             for key, value in config.to_dict().items():
                 if key.endswith("layerdrop"):
                     setattr(config, key, 0.0)
-                elif dropout is not None and key.endswith(("dropout", "pdrop")) and isinstance(value, int | float):
+                elif (
+                    dropout is not None
+                    and key.endswith(("dropout", "dropout_prob", "pdrop"))
+                    and isinstance(value, int | float)
+                ):
                     setattr(config, key, dropout)
 
     def turn_off_masks(self) -> None:

@@ -71,6 +71,8 @@ class PolicyBuilder(ObjectiveBuilder):
     def _choose_head(self, model: Recogniser) -> str:
         """By default the head that the run decodes with."""
         head, able, name = self.config.head, list(policies(model)), type(model).__name__
+        if not able and "transducer" in model.named_heads():
+            raise UserError("DPO and GRPO cannot train a transducer. Choose another objective.")
         if not able:
             raise UserError(
                 f"DPO and GRPO must score transcripts, and {name} cannot: it has no head that does, and neither "

@@ -15,7 +15,7 @@ from tests.support.batches import create, distance, new_batch
 from tests.support.corpora import read_rows, tone_corpus
 from tests.support.devices import DEVICES, train_on
 from tests.support.harness import assert_identical, command, counts
-from tests.support.tiny_recognisers import RELATIVES, WRITERS
+from tests.support.tiny_recognisers import RELATIVES, WITH_A_SCALAR, WITHOUT_A_LOSS, WRITERS
 
 NO_MASKS = vars(SpecAugmentConfig(0, 0, 0.0, 0))
 ONE_OF_EACH_KIND = ("parakeet_tdt", "wav2vec2-conformer", "canary", "qwen3_asr")
@@ -43,6 +43,8 @@ def stock_loss(name, network, processor, samples, text):
     if name == "cohere_asr":
         inputs = processor(samples, "en", sampling_rate=16_000)
         del inputs["audio_chunk_index"]
+    elif name == "moonshine_streaming":
+        inputs = processor(samples, sampling_rate=16_000, return_tensors="pt")
     elif not hasattr(processor, "apply_transcription_request"):
         inputs = processor.feature_extractor(
             samples, sampling_rate=16_000, return_attention_mask=True, return_tensors="pt"
@@ -51,9 +53,9 @@ def stock_loss(name, network, processor, samples, text):
         options = {
             "canary": {"source_language": "en"},
             "voxtral": {"language": "en", "model_id": "", "format": "wav", "sampling_rate": 16_000},
-            **{each: {"language": "en"} for each in ("qwen3_asr", "fun_asr_nano")},
+            **{each: {"language": "en"} for each in ("qwen3_asr", "fun_asr_nano", "omniasr", "cohere_asr_v2")},
         }
-        inputs = processor.apply_transcription_request(samples, **options.get(name, {}))
+        inputs = processor.apply_transcription_request(samples, return_tensors="pt", **options.get(name, {}))
     if kind.endswith("CTC"):
         network.config.ctc_loss_reduction = "sum"
         return network(**inputs, labels=torch.tensor([tokens])).loss
@@ -79,7 +81,9 @@ def test_in_a_training_batch_each_clip_has_the_loss_and_gradient_that_transforme
     stock = getattr(transformers, model.auto_class).from_pretrained(
         recogniser(name), ignore_mismatched_sizes=True, **adapter
     )
-    processor = getattr(transformers, "Wav2Vec2Processor" if name in RELATIVES else "AutoProcessor")
+    processor = getattr(
+        transformers, "Wav2Vec2Processor" if name in (*RELATIVES, "speech-encoder-decoder") else "AutoProcessor"
+    )
     processor, batch = processor.from_pretrained(recogniser(name), **adapter), new_batch(model)
     (term,) = model.losses(batch).values()
     clips = [
@@ -139,7 +143,16 @@ def assert_same_run(run, unsplit):
 
 @pytest.mark.parametrize("name", IN_RUNS)
 def test_two_sharded_ranks_make_the_same_run(tmp_path, reference, name):
-    assert_same_run(reference(name).again(tmp_path, "fsdp=full").train(processes=2), reference(name))
+    run = reference(name).again(tmp_path, "fsdp=full")
+    if name in WITH_A_SCALAR:
+        run.attempt(processes=2).refused("scalar parameter")
+    else:
+        assert_same_run(run.train(processes=2), reference(name))
+
+
+@pytest.mark.parametrize("name", WITHOUT_A_LOSS)
+def test_one_whose_own_loss_fails_is_refused(recogniser, two_clips, name):
+    command("transcribe", recogniser(name), two_clips).refused(name, "cannot be run here", "Loss")
 
 
 @pytest.mark.slow

@@ -92,7 +92,9 @@ def test_lora_is_all_that_is_stored_and_peft_loads_it(tmp_path, general_run, cap
     assert max(weight.abs().max() for key, weight in trained.items() if "lora_B" in key) == pytest.approx(
         1e-3, rel=0.01
     )
-    assert_stock_agrees(run.folder, tmp_path / "out", data, capsys, "--adapter")
+    if name == "granite_speech5_ctc":
+        command("export", run.folder, tmp_path / "out", "--format", "hf", "--adapter").refused("peft cannot")
+    assert_stock_agrees(run.folder, tmp_path / "out", data, capsys, *["--adapter"] * (name != "granite_speech5_ctc"))
 
 
 @pytest.mark.slow

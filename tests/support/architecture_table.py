@@ -6,7 +6,7 @@ from transformers.models.auto import modeling_auto as auto
 from asr_train.models.families import GENERAL, family_for
 from asr_train.models.families.general.family import KINDS
 from asr_train.models.families.general.quirks import quirks_of
-from tests.support.tiny_recognisers import WRITERS
+from tests.support.tiny_recognisers import WITH_A_SCALAR, WITHOUT_A_LOSS, WRITERS
 
 KIND_NAMES = dict(zip(KINDS, ("CTC", "Transducer", "Audio LLM", "Encoder-decoder"), strict=True))
 REAL_WEIGHTS = {
@@ -68,6 +68,10 @@ def row(config):
         result = "Refused: it is of none of the four kinds"
     elif kind == "Audio LLM" and not hasattr(processor, "apply_transcription_request"):
         result = "Refused: its processor does not say how to ask for a transcript"
+    elif name in WITHOUT_A_LOSS:
+        result = "Refused: transformers fails to compute its loss, so ours cannot be checked"
+    elif name in WITH_A_SCALAR:
+        result = "Passes, except that FSDP2 refuses its scalar weight"
     else:
         result = "Passes" if name in WRITERS else "Not tried"
     return f"| `{name}` | {kind} | {result} | {REAL_WEIGHTS.get(name, '')} |\n"

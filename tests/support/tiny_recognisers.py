@@ -18,6 +18,7 @@ from tests.support.tiny_models import BYTES, SIZES
 WIDE = {"initializer_range": 0.2}  # so that outputs depend on inputs, and a leak shows
 TEXT = {**SIZES, **WIDE, "num_key_value_heads": 2, "head_dim": 8}
 FAST_CONFORMER = {**SIZES, **WIDE, "num_hidden_layers": 3, "num_mel_bins": 16, "subsampling_conv_channels": 4}
+OVER_SAMPLES = {"conv_dim": [8] * 3, "conv_stride": [10, 8, 4], "conv_kernel": [20, 8, 4], "num_conv_pos_embeddings": 8}
 PIECES = ["<unk>", "<pad>", "</s>", *"▁abcd", "▁a", "▁b", "ab", "cd"]
 MERGES = [("▁", "a"), ("▁", "b"), ("a", "b"), ("c", "d")]
 CHAT = (
@@ -54,6 +55,10 @@ def save(folder, auto_class, config, processor, **generation):
         model.decoder.embedding.weight.data *= 10
         joint.head.bias.data[config.blank_token_id] += 2
         joint.head.bias.data[config.vocab_size : config.vocab_size + 1] -= 8
+    if head := getattr(joint, "head", None) or getattr(model, "ctc_head", None):  # no real model writes these
+        head.bias.data[
+            [token for token in range(3) if token != getattr(config, "blank_token_id", config.pad_token_id)]
+        ] -= 20
     if generation:
         model.generation_config.update(**generation)
     model.save_pretrained(folder)
@@ -285,8 +290,85 @@ def voxtral(folder):
     audio_llm(folder, "voxtral", processor, audio, "llama")
 
 
+def nemotron(folder, model_type, processor_class):
+    tokenizer = pieces(transformers.ParakeetTokenizer, ["<blank>"], eos_token=None)
+    sizes = {"vocab_size": len(tokenizer), "blank_token_id": len(tokenizer) - 1, "decoder_hidden_size": 16}
+    config = transformers.AutoConfig.for_model(model_type, encoder_config=FAST_CONFORMER, **sizes)
+    processor = getattr(transformers, processor_class)(transformers.NemotronAsrStreamingFeatureExtractor(16), tokenizer)
+    save(folder, "AutoModelForRNNT", config, processor)
+
+
+def omniasr_ctc(folder):
+    tokenizer = pieces(transformers.ParakeetTokenizer, pad_token="<unk>")
+    config = transformers.OmniASRCTCConfig(audio_config=SIZES | WIDE | OVER_SAMPLES, vocab_size=len(tokenizer), **WIDE)
+    save(
+        folder,
+        "AutoModelForCTC",
+        config,
+        transformers.OmniASRCTCProcessor(transformers.OmniASRFeatureExtractor(), tokenizer),
+    )
+
+
+def omniasr(folder):
+    shape = {key: OVER_SAMPLES[key] for key in ("conv_kernel", "conv_stride")}
+    parts = (
+        transformers.OmniASRFeatureExtractor(),
+        chat_bytes("<|audio|>", "<|lang:eng_latn|>"),
+        CHAT.replace("AUDIO", "<|audio|>"),
+    )
+    audio_llm(
+        folder,
+        "omniasr",
+        transformers.OmniASRProcessor(*parts, "<|audio|>", **shape),
+        SIZES | OVER_SAMPLES,
+        "llama",
+        **WIDE,
+    )
+
+
+def speecht5(folder):
+    tokenizer, sizes = pieces(), {"layers": 2, "attention_heads": 2, "ffn_dim": 32}
+    sides = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in sizes.items()}
+    config = transformers.SpeechT5Config(vocab_size=len(tokenizer), hidden_size=16, **WIDE, **OVER_SAMPLES, **sides)
+    save(
+        folder,
+        "AutoModelForSpeechSeq2Seq",
+        config,
+        transformers.SpeechT5Processor(transformers.SpeechT5FeatureExtractor(), tokenizer),
+    )
+
+
+def speech_encoder_decoder(folder):
+    tokenizer = pieces()
+    config = transformers.SpeechEncoderDecoderConfig.from_encoder_decoder_configs(
+        transformers.Wav2Vec2Config(**SIZES, **WIDE, **OVER_SAMPLES),
+        transformers.BertConfig(vocab_size=len(tokenizer), **SIZES, **WIDE),
+    )
+    config.decoder_start_token_id = config.pad_token_id = 1
+    processor = transformers.Wav2Vec2Processor(transformers.Wav2Vec2FeatureExtractor(), tokenizer)
+    save(folder, "AutoModelForSpeechSeq2Seq", config, processor, decoder_start_token_id=1, eos_token_id=2)
+
+
+def cohere_asr_v2(folder):
+    tokenizer = pieces(special=["<|en|>"])
+    config = transformers.CohereAsrV2Config(
+        encoder_config=FAST_CONFORMER,
+        alignment_head_config={"word_timestamp_layer": 1, "word_boundary_layer": 1, "vocab_size": len(PIECES)},
+        decoder_config=TEXT | {"vocab_size": len(tokenizer), "pad_token_id": 1, "eos_token_id": 2},
+        pad_token_id=1,
+        eos_token_id=2,
+        decoder_start_token_id=3,
+        vocab_size=len(tokenizer),
+    )
+    template = "<|{{ messages[0].content[1].language }}|>"
+    processor = transformers.CohereAsrV2Processor(
+        transformers.CohereAsrFeatureExtractor(16), tokenizer, pieces(), template
+    )
+    save(folder, "AutoModelForSpeechSeq2Seq", config, processor)
+
+
 RELATIVES = {
-    "data2vec-audio": {"conv_pos_kernel_size": 5},
+    "data2vec-audio": {"conv_pos_kernel_size": 7},
     "sew": {},
     "sew-d": {},
     "unispeech": {},
@@ -311,12 +393,25 @@ WRITERS = {
     "qwen3_asr": qwen3_asr,
     "fun_asr_nano": fun_asr_nano,
     "voxtral": voxtral,
+    "omniasr_ctc": omniasr_ctc,
+    "omniasr": omniasr,
+    "speecht5": speecht5,
+    "speech-encoder-decoder": speech_encoder_decoder,
+    "cohere_asr_v2": cohere_asr_v2,
     "audioflamingo3": partial(
         like_whisper, model_type="audioflamingo3", processor_class="AudioFlamingo3Processor", text_type="qwen2"
     ),
     "glmasr": partial(like_whisper, model_type="glmasr", processor_class="GlmAsrProcessor", text_type="llama"),
 }
-OTHERS = {"headless": partial(w2v_bert, with_head=False)}
+# The trial refuses these, since transformers fails to compute their own loss.
+WITHOUT_A_LOSS = {
+    "nemotron_asr_streaming": partial(
+        nemotron, model_type="nemotron_asr_streaming", processor_class="NemotronAsrStreamingProcessor"
+    ),
+    "nemotron3_5_asr": partial(nemotron, model_type="nemotron3_5_asr", processor_class="Nemotron3_5AsrProcessor"),
+}
+WITH_A_SCALAR = ("moonshine_streaming",)  # FSDP2 cannot shard such a weight
+OTHERS = {"headless": partial(w2v_bert, with_head=False), **WITHOUT_A_LOSS}
 
 
 def written(parent, name):

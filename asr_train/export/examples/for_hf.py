@@ -38,7 +38,7 @@ def transcribe(model: Any, processor: Any, recipe: dict[str, Any], samples: Any)
     if is_whisper:
         tokens = model.generate(**inputs, return_timestamps=is_long)
     elif recipe["auto_class"] in ("AutoModelForTDT", "AutoModelForRNNT"):
-        tokens = model.generate(**inputs).sequences
+        tokens = model.generate(**inputs, max_new_tokens=16 + len(samples) // 100).sequences
     else:
         prompt = inputs.get("input_ids", inputs.get("decoder_input_ids", [[0]]))[0]
         tokens = model.generate(**inputs, do_sample=False, max_new_tokens=8 + len(samples) // 640)[:, len(prompt) :]

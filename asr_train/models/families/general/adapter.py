@@ -133,6 +133,9 @@ class Adapter(Pretrained):
     def blocks(self) -> list[nn.Module]:
         return self.layers
 
+    def repeated_blocks(self) -> list[nn.Module]:
+        return self.layers if self.config.clip_by_clip else []
+
     def cost(self, samples: np.ndarray) -> np.ndarray:
         return -(-samples // self.longest_clip) * self.longest_clip if self.augmenter.is_padded else samples
 
@@ -168,6 +171,7 @@ class Adapter(Pretrained):
             revision=self.revisions.get("network"),
             obstacle=self._export_obstacle(),
             request=self._request(),
+            adapter_obstacle="peft cannot load this architecture" if self.confuses_peft else None,
         )
 
     def _request(self) -> Request:
@@ -199,7 +203,13 @@ class Adapter(Pretrained):
         adapted = [layer for layer in self.layers if not (config.freeze_encoder and layer in in_encoder)]
         if config.lora.rank and not adapted:
             raise UserError("With model.freeze_encoder, this model has no block left for LoRA. Remove one of the two.")
+        # peft looks for the token embeddings of a model with tied weights, and Granite has none.
+        self.confuses_peft = not self.is_prompted and getattr(self.network.config, "tie_word_embeddings", False)
+        if self.confuses_peft:
+            self.network.config.tie_word_embeddings = False
         self._add_lora(self.network, adapted)
+        if self.confuses_peft:
+            self.network.config.tie_word_embeddings = True
         if config.freeze_encoder:
             for name, weight in self.speech_encoder.named_parameters():
                 weight.requires_grad_(".adapter_layer." in name)  # MMS's adapters are meant to be trained alone

@@ -42,7 +42,7 @@ class PretrainedCtc(Framewise):
 
     @property
     def blank(self) -> int:
-        return int(self.network.config.pad_token_id)
+        return int(getattr(self.network.config, "blank_token_id", self.network.config.pad_token_id))
 
     @property
     def speech_encoder(self) -> nn.Module:
@@ -104,6 +104,8 @@ class PretrainedCtc(Framewise):
 
     def _set_blank(self, token: int) -> None:
         self.network.config.pad_token_id = token
+        if hasattr(self.network.config, "blank_token_id"):
+            self.network.config.blank_token_id = token
         if self.network.can_generate():
             self.network.generation_config.pad_token_id = token
 

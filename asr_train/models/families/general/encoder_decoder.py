@@ -96,12 +96,11 @@ class PretrainedEncoderDecoder(Prompted):
         return 0 * samples  # they take none of the decoder's positions
 
     def clip_of(self, samples: np.ndarray, utterance: Utterance) -> Clip:
-        if not (self.prompter.has_request or self.takes_language):
-            start = self.network.generation_config.decoder_start_token_id
-            return super().clip_of(samples, utterance)._replace(prompt=[start])
         inputs = self._asked(samples, utterance)
         audio = {name: value for name, value in inputs.items() if not name.startswith("decoder_")}
-        return Clip(len(samples), audio, inputs["decoder_input_ids"][0].tolist())
+        prompt = inputs.get("decoder_input_ids")
+        start = [self.network.generation_config.decoder_start_token_id]
+        return Clip(len(samples), audio, start if prompt is None else prompt[0].tolist())
 
     def stock_inputs(self, clip: Clip, tokens: Sequence[int]) -> tuple[dict[str, Tensor], Tensor]:
         labels = [*[IGNORED] * (len(clip.prompt) - 1), *tokens, self.head.end]

@@ -25,8 +25,11 @@ class Prompter:
         """`language` is for utterances that have none, or one that the model does not know."""
         self.processor, self.quirks, self.language = processor, quirks, language
         self.has_request = hasattr(processor, _REQUEST)
-        self.method, options = (_REQUEST, {}) if self.has_request else PLAIN_REQUEST[:2]
-        self.options = options | dict(quirks.options)
+        self.method = _REQUEST if self.has_request else PLAIN_REQUEST.method
+        usual = (
+            {"return_tensors": "pt"} if self.has_request else PLAIN_REQUEST.options | {"return_attention_mask": True}
+        )
+        self.options = usual | dict(quirks.options)
         parameters = inspect.signature(getattr(processor, self.method)).parameters
         self.language_argument = next((name for name in LANGUAGE_ARGUMENTS if name in parameters), None)
         self.assumes = bool(self.language_argument and parameters[self.language_argument].default is not None)
@@ -47,7 +50,7 @@ class Prompter:
             return
         if self.language and not self._as_known(self.language):
             raise UserError(
-                f"This model does not know the language '{self.language}'. Name one that it does, such as en."
+                f"This model does not know the language '{self.language}'. Name one that its model card lists."
             )
         unknown = {each for each in languages if each and not self._as_known(each)}
         if unknown and not self.language:

@@ -24,6 +24,8 @@ _QUIRKS = {
         requires=("mistral_common", "voxtral"),
         options={"model_id": "voxtral", "sampling_rate": SAMPLE_RATE, "format": "wav"},
     ),
+    "moss_transcribe_diarize": Quirks("it writes times and speakers, which transcripts lack"),
+    "vibevoice_asr": Quirks("it takes audio at 24 kHz"),
     "whisper": Quirks("it has a family of its own, model=whisper"),
     **dict.fromkeys(("seamless_m4t", "seamless_m4t_v2"), _SEAMLESS),
     **dict.fromkeys(("dia", "pop2piano", "vibevoice"), _NO_RECOGNISER),

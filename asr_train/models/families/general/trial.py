@@ -28,7 +28,7 @@ from asr_train.search.generation import sequence_scores
 
 logger = logging.getLogger(__name__)
 
-_SECONDS = (0.535, 0.613, 0.87, 1.3)  # with odd and even numbers of frames, at each usual rate
+_SECONDS = (0.5351, 0.613, 0.8707, 1.3)  # with odd and even numbers of frames, at each usual rate
 _BLOCKS_OF_A_CLASS = 2
 _TOLERANCE = 1e-3  # of the states' deviation, or of a loss
 
