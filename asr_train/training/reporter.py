@@ -144,7 +144,7 @@ class Reporter:
 def _summary(state: Progress, epoch: int, losses: Losses, lr: float) -> str:
     speed = state.window.samples / SAMPLE_RATE / max(state.window.seconds, 1e-9)
     measures = "".join(f"{name.replace('_', ' ')} {value:.3g}, " for name, value in losses.measures().items())
-    return f"epoch {epoch}, loss {losses.total():.3f}, {measures}lr {lr:.2e}, {speed:.0f} audio s/s"
+    return f"epoch {epoch}, loss {losses.total():.3f}, {measures}lr {lr:.2e}, {speed:.{int(speed < 10)}f} audio s/s"
 
 
 def _rates(row: dict[str, Any]) -> str:

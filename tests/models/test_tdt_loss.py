@@ -2,13 +2,14 @@
 
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers.loss.loss_tdt import tdt_loss
 
 from asr_train.decoding.config import DecodingConfig
-from asr_train.models.heads.transducer.durations import arc_scores, arcs_of, gradient_carrier, sum_over_paths
+from asr_train.models.heads.transducer.durations import losses
 from asr_train.search.transducer import DurationBeam
 from tests.models.test_architectures import ours
 from tests.support.batches import new_batch
@@ -18,10 +19,9 @@ DURATIONS = [(0, 1, 2, 3, 4), (1, 2), (0, 1), (0, 1, 3), ()]
 
 
 def our_losses(logits, targets, frames, tokens, durations):
-    due = torch.nn.functional.pad(targets, (0, 1))[:, None].expand(logits.shape[:3])
-    scores = arc_scores(logits, due, BLANK, durations)
-    losses, taken = sum_over_paths(scores, arcs_of(durations), torch.tensor(frames), torch.tensor(tokens))
-    return losses + gradient_carrier(scores, taken).sum((1, 2))
+    given = SimpleNamespace(classes=CLASSES, within=lambda *where: logits[where], at=lambda *where: logits[where])
+    sizes = torch.tensor([frames, tokens]).T
+    return losses(given, torch.nn.functional.pad(targets, (0, 1)), sizes, BLANK, durations)
 
 
 def every_path(logits, targets, frames, durations, time=0, place=0):
@@ -61,7 +61,8 @@ def test_it_is_the_sum_over_all_paths_and_a_clip_without_one_spoils_no_gradient(
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-4)
 
 
-def test_it_equals_transformers():
+def test_it_equals_transformers(monkeypatch):
+    monkeypatch.setattr("asr_train.models.heads.transducer.durations._LOGITS_ON_A_CPU", 300)  # in many pieces
     frames, tokens, durations = [31, 17, 40], [9, 12, 1], DURATIONS[0]
     logits, targets = drawn(0, durations, frames, tokens)
     sizes = torch.tensor(frames), torch.tensor(tokens)

@@ -15,7 +15,7 @@ REAL_WEIGHTS = {
     "parakeet_ctc": "nvidia/parakeet-ctc-0.6b",
     "parakeet_tdt": "nvidia/parakeet-tdt-0.6b-v3",
     "wav2vec2": "facebook/wav2vec2-base-960h",
-    "wav2vec2-bert": "facebook/w2v-bert-2.0",
+    "wav2vec2-bert": "facebook/w2v-bert-2.0, for a few steps",
     "whisper": "openai/whisper-tiny",
 }
 HEAD = """# Architectures

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from asr_train.core.batch import Batch
 from asr_train.models.heads.transducer.base import Transducer
-from asr_train.models.heads.transducer.durations import arc_scores, arcs_of, gradient_carrier, sum_over_paths
+from asr_train.models.heads.transducer.durations import losses
 from asr_train.models.outputs import Encoded, Term
 from asr_train.search.beam import Choices, Prefix
 from asr_train.search.hotwords import Hotwords
@@ -20,16 +20,25 @@ from asr_train.search.transducer import DurationBeam
 Joiner = Callable[[Tensor, Tensor], Tensor]  # takes the predictor's and the encoder's states
 Memory = tuple[Tensor, Tensor]  # the LSTM's, each [layers, rows, width]
 
-_MOST_LOGITS = 1 << 23  # at a time
-_RARELY = 1e-7  # a node that paths visit less often adds less to the gradient than rounding does
 _DURATIONS_TRIED = 2
 
 
-class RecurrentTransducer(Transducer):
-    """The joiner scores the whole lattice, a piece at a time and without gradients. It then runs again, with them, on
-    the few nodes that paths visit. So the loss is the full one, and no tensor of frames x tokens x classes is held.
-    """
+class _Joined(NamedTuple):
+    join: Joiner
+    expected: Tensor  # [rows, tokens + 1, width]
+    heard: Tensor  # [rows, frames, width]
+    classes: int
 
+    def within(self, row: int, frames: slice, positions: slice) -> Tensor:
+        return self.join(self.expected[row, positions], self.heard[row, frames, None])
+
+    def at(self, rows: Tensor, frames: Tensor, positions: Tensor) -> Tensor:
+        """On a CPU, the gradient of plain indexing would be summed in an order that varies."""
+        pairs = (self.expected, positions), (self.heard, frames)
+        return self.join(*(each.flatten(0, 1).index_select(0, rows * each.shape[1] + own) for each, own in pairs))
+
+
+class RecurrentTransducer(Transducer):
     def __init__(self, network: Any, products: float) -> None:
         """`products` is how many multiplications the encoder makes for a sample of audio."""
         config, self.predictor, self.joint, self.products = network.config, network.decoder, network.joint, products
@@ -39,6 +48,8 @@ class RecurrentTransducer(Transducer):
             config.max_symbols_per_step,
         )
         self.durations = list(getattr(config, "durations", ()))
+        if self.durations != sorted(set(self.durations)):
+            raise ValueError("its durations do not rise")
         self.joiner_products = sum(weight.numel() for weight in self.joint.parameters())
         # As one block, the joiner is gathered once for a micro-batch, however many pieces each rank has.
         self.joint.forward, self.joint.compiles = partial(_alone_or_within, self.joint.forward), False
@@ -54,8 +65,12 @@ class RecurrentTransducer(Transducer):
 
     def sums(self, encoded: Encoded, batch: Batch, transcripts: Sequence[Sequence[int]]) -> dict[str, Tensor]:
         written = batch.padded([[self.blank, *each, self.blank] for each in transcripts], self.blank)
-        sizes = torch.stack([encoded.lengths, torch.tensor([len(each) for each in transcripts])])
-        within = partial(self._losses, written[:, 1:], sizes)
+        sizes = torch.stack([encoded.lengths, torch.tensor([len(each) for each in transcripts])], 1)
+
+        def within(join: Joiner, expected: Tensor, heard: Tensor) -> Tensor:
+            logits = _Joined(join, expected, heard, self.classes)
+            return losses(logits, written[:, 1:], sizes, self.blank, self.durations)
+
         return {"transducer": self.joint(self._predict(written[:, :-1])[0], encoded.states, within=within)}
 
     def fits(self, frames: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
@@ -86,29 +101,6 @@ class RecurrentTransducer(Transducer):
             durations = iter(self._likeliest_durations(logits[:, self.classes :]))
             for row, paths in due.items():
                 beams[row].read(list(islice(choices, len(paths))), list(islice(durations, len(paths))), lengths[row])
-
-    def _losses(self, targets: Tensor, sizes: Tensor, join: Joiner, expected: Tensor, heard: Tensor) -> Tensor:
-        """`targets` is [rows, tokens + 1], and `sizes` has each row's frames and tokens, on the host."""
-        (rows, length, _), positions, arcs = heard.shape, targets.shape[1], arcs_of(self.durations)
-        with torch.no_grad():
-            scores = heard.new_zeros(rows, length, positions, len(arcs), dtype=torch.float32)
-            for row, (frames, tokens) in enumerate(sizes.T.tolist()):
-                own, step = slice(tokens + 1), max(1, _MOST_LOGITS // ((tokens + 1) * self.classes))
-                for piece in (slice(start, min(start + step, frames)) for start in range(0, frames, step)):
-                    logits = join(expected[row, own], heard[row, piece, None])
-                    due = targets[row, own].expand(logits.shape[:2])
-                    scores[row, piece, own] = arc_scores(logits, due, self.blank, self.durations)
-        losses, taken = sum_over_paths(scores, arcs, *sizes.to(heard.device, non_blocking=True))
-        if not torch.is_grad_enabled():
-            return losses
-        owners, times, places = (taken.sum(3) > _RARELY).nonzero().T
-        nodes = owners * positions + places
-        visited = (
-            expected.flatten(0, 1).index_select(0, nodes),
-            heard.flatten(0, 1).index_select(0, owners * length + times),
-        )
-        scores = arc_scores(join(*visited), targets.flatten()[nodes], self.blank, self.durations)
-        return losses.index_add(0, owners, gradient_carrier(scores, taken[owners, times, places]))
 
     def _predict(self, tokens: Tensor, memory: Memory | None = None) -> tuple[Tensor, Memory]:
         embedded = self.predictor.embedding(tokens)

@@ -5,13 +5,16 @@ and ends with a blank that lands exactly on (frames, tokens). In a plain RNN-T, 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from asr_train.core.batch import length_mask
+
+_LOGITS_ON_A_CPU, _LOGITS_ON_A_GPU = 1 << 21, 1 << 26  # at a time; the CPU's cache should hold them
+_RARELY = 1e-7  # a node that paths visit less often adds less to the gradient than rounding does
 
 
 class Arc(NamedTuple):
@@ -26,19 +29,56 @@ def arcs_of(durations: Sequence[int]) -> list[Arc]:
     return [Arc(tokens, frames) for tokens in (0, 1) for frames in durations if tokens or frames]
 
 
-def arc_scores(logits: Tensor, targets: Tensor, blank: int, durations: Sequence[int]) -> Tensor:
+class Logits(Protocol):
+    """The joiner's outputs, which have the classes and then the durations. They are computed only when asked for."""
+
+    @property
+    def classes(self) -> int: ...
+
+    def within(self, row: int, frames: slice, positions: slice) -> Tensor:
+        """[frames, positions, outputs]"""
+
+    def at(self, rows: Tensor, frames: Tensor, positions: Tensor) -> Tensor:
+        """[nodes, outputs]"""
+
+
+def losses(logits: Logits, targets: Tensor, sizes: Tensor, blank: int, durations: Sequence[int]) -> Tensor:
+    """[rows] of negative log-likelihoods. `targets` is [rows, tokens + 1], and `sizes` is [rows, 2], on the host.
+
+    All nodes are scored a piece at a time, without gradients. Only the few that paths visit are scored again, with
+    them. So the loss is the full one, and no tensor of frames x tokens x classes is held.
+    """
+    arcs, most_nodes = arcs_of(durations), (_LOGITS_ON_A_CPU if targets.is_cpu else _LOGITS_ON_A_GPU) // logits.classes
+    with torch.no_grad():
+        shape = len(targets), int(sizes[:, 0].max()), targets.shape[1], len(arcs)
+        scores = targets.new_zeros(shape, dtype=torch.float32)
+        for row, (frames, tokens) in enumerate(sizes.tolist()):
+            own, step = slice(tokens + 1), max(1, most_nodes // (tokens + 1))
+            for piece in (slice(start, min(start + step, frames)) for start in range(0, frames, step)):
+                found = logits.within(row, piece, own)
+                scores[row, piece, own] = _arc_scores(
+                    found, targets[row, own].expand(found.shape[:2]), blank, durations
+                )
+        totals, taken = _sum_over_paths(scores, arcs, *sizes.T.to(targets.device, non_blocking=True))
+    if not torch.is_grad_enabled():
+        return totals
+    rows, _, positions = nodes = (taken.sum(3) > _RARELY).nonzero().T.unbind()
+    scores = _arc_scores(logits.at(*nodes), targets[rows, positions], blank, durations)
+    return totals.index_add(0, rows, (taken[nodes] * (scores.detach() - scores)).sum(1))  # zeros, with the gradient
+
+
+def _arc_scores(logits: Tensor, targets: Tensor, blank: int, durations: Sequence[int]) -> Tensor:
     """[..., classes + durations], and [...] of the token that is due -> [..., arcs] of log-probabilities."""
     by_class, by_duration = logits.float().split([logits.shape[-1] - len(durations), len(durations)], -1)
     picked = by_class.log_softmax(-1).gather(-1, F.pad(targets[..., None], (1, 0), value=blank))
     if not durations:
         return picked
     lasting = by_duration.log_softmax(-1)
-    scores = [picked[..., arc.tokens] + lasting[..., durations.index(arc.frames)] for arc in arcs_of(durations)]
-    return torch.stack(scores, -1)
+    moving = lasting[..., 1:] if durations[0] == 0 else lasting  # a blank cannot last no frame
+    return torch.cat([picked[..., :1] + moving, picked[..., 1:] + lasting], -1)
 
 
-@torch.no_grad()
-def sum_over_paths(scores: Tensor, arcs: Sequence[Arc], frames: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+def _sum_over_paths(scores: Tensor, arcs: Sequence[Arc], frames: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
     """Takes [rows, frames, tokens + 1, arcs] of log-probabilities, and [rows] of lengths on the same device.
 
     Returns [rows] of negative log-likelihoods, and the probability that a path takes each arc. That is minus the
@@ -73,11 +113,6 @@ def sum_over_paths(scores: Tensor, arcs: Sequence[Arc], frames: Tensor, tokens: 
     before = ahead[:count, :, :-1] - totals.where(totals > -torch.inf, 0)[:, None]
     taken = [(before + leaving[:, arc.tokens, sum(arc) - 1]).movedim(1, 2)[diagonals, places] for arc in arcs]
     return -totals.float(), torch.stack(taken, -1).exp().movedim(2, 0).float()
-
-
-def gradient_carrier(scores: Tensor, probabilities: Tensor) -> Tensor:
-    """[...]: zeros which, added to the losses of `sum_over_paths`, give them their gradient."""
-    return (probabilities * (scores.detach() - scores)).sum(-1)
 
 
 def _landings(nodes: Tensor, diagonal: int, reach: int) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """Compares our transcripts with stock transformers', for a pretrained model as it is published.
 
-python benchmarks/stock_transcripts.py MODEL MANIFEST
+python benchmarks/published_models.py MODEL MANIFEST
 
 It takes the 20 shortest clips of the manifest. Each side decodes them one at a time, and in one batch.
 """
