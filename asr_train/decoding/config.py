@@ -46,7 +46,7 @@ class DecodingConfig:
         if self.chunk_ms and (self.lm or self.method not in methods_with("chunk_ms")):
             raise UserError(
                 f"A stream is decoded by {', '.join(methods_with('chunk_ms'))}, and without a language model. "
-                "Choose one of those, or leave out the chunk size."
+                "Choose one of those, or leave out the chunk size (chunk_ms)."
             )
         if len(self.hotwords) > MOST_PHRASES:
             raise UserError(f"There may be {MOST_PHRASES:,} hotwords. Keep those that the model misses.")

@@ -88,7 +88,11 @@ def _in_its_family(composed: Composed, command: Command) -> Composed:
     if values.get("resume") == "auto" and saved_steps(run) and (stored := latest_config(run)):
         family = as_settings(read_config(stored)).get("model.family", GENERAL)  # its source may be gone
     elif name:
-        family = family_for(hub.read_config(locate(name, revision and str(revision), quietly=True)))
+        try:
+            source = locate(name, revision and str(revision), quietly=True)
+        except UserError:  # the run says so, and the config can be printed without a network
+            return composed
+        family = family_for(hub.read_config(source))
     if family == GENERAL or not issubclass(model_class(family), Pretrained):
         return composed
     known = {each.name for each in fields(model_class(family).config_class)}

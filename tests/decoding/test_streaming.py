@@ -172,7 +172,9 @@ def test_what_cannot_stream_is_refused(trained, streaming, valid_set):
     command("transcribe", streaming.folder, valid_set, "--chunk-ms=80", "--method=rescoring").refused("ctc_beam")
     command("transcribe", streaming.folder, "-", valid_set).refused("alone")
     with pytest.raises(api.UserError, match="in chunks"):
-        open_for_decoding(ModelChoice(str(streaming.folder), decoding={"chunk_ms": "none"}, streams=True), None)
+        open_for_decoding(
+            ModelChoice(str(streaming.folder), decoding={"chunk_ms": "none"}, streams=True), torch.device("cpu")
+        )
     for samples, words in ((np.zeros(10, np.int16), "floating-point"), (np.full(10, 900.0), "32768")):
         with pytest.raises(api.UserError, match=words):
             api.load(streaming.folder).stream().accept(samples)

@@ -1,5 +1,7 @@
 """Model cards, as the Hub's own library reads them, and what is said of exports before training."""
 
+import re
+
 import pytest
 from huggingface_hub import ModelCard
 
@@ -59,7 +61,7 @@ def test_what_an_export_refuses_is_said_before_the_first_step(tmp_path, new_run,
     run = new_run(tmp_path / "run", family, "train.max_steps=1", data=data).train()
     refusal = command("export", run.folder, tmp_path / "out", "--format", options).refused("cannot export").err
     cause = refusal.partition("this model: ")[2].partition(".")[0]
-    assert f"Not --format {options}: {cause}." in run.last.err.partition("step 1/1")[0]
+    assert re.search(f"Not --format {options}[^:]*: {re.escape(cause)}", run.last.err.partition("step 1/1")[0])
 
 
 def test_an_export_claims_no_scores_of_a_search_that_it_lacks(tmp_path, new_run, valid_set):

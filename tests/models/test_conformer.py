@@ -83,7 +83,7 @@ def test_consistency_draws_two_views_of_a_clip_together():
     batch, seen = batch_of(["abcd dcba ab", "ab"]), []
     hook = model.encoder.front_end.register_forward_hook(lambda _module, _inputs, output: seen.append(output))
     terms = model.losses(batch)
-    (features, frames, _), plain = seen[0], 0
+    (features, frames, *_), plain = seen[0], 0
     hook.remove()
 
     def scores_of(row, length):

@@ -66,7 +66,8 @@ def test_a_mistake_is_refused_before_a_model_is_built(tmp_path, train_set, setti
 
 @pytest.mark.parametrize("file", sorted(SHIPPED.glob("*/*.yaml")), ids=lambda file: f"{file.parent.name}={file.stem}")
 def test_every_shipped_option_composes(file):
-    config = compose_config([f"{file.parent.name}={file.stem}"])
+    needed = ["model.pretrained=./absent"] if file.stem == "pretrained" else []
+    config = compose_config([f"{file.parent.name}={file.stem}", *needed])
     assert config.output_dir == f"exp/{file.stem if file.parent.name == 'exp' else 'default'}"
 
 
