@@ -367,6 +367,16 @@ def cohere_asr_v2(folder):
     save(folder, "AutoModelForSpeechSeq2Seq", config, processor)
 
 
+def nemo_speechlm(folder):
+    parts = transformers.NemotronAsrStreamingFeatureExtractor(16), chat_bytes("<|audio|>"), pieces()
+    processor = transformers.Nemotron3_5TranscribeProcessor(*parts, CHAT.replace("AUDIO", "<|audio|>"))
+    encoder = SIZES | WIDE | {"num_mel_bins": 16, "num_key_value_heads": 2}
+    speakers = {"audio_config": encoder, "head_config": {"audio_hidden_size": 16, "hidden_size": 8}}
+    times = SIZES | {"vocab_size": len(PIECES) + 1, "blank_token_id": len(PIECES)}
+    audio = {"asr_config": encoder, "diarization_config": speakers}
+    audio_llm(folder, "nemo_speechlm", processor, audio, auto="AutoModelForMultimodalLM", word_timestamp_config=times)
+
+
 RELATIVES = {
     "data2vec-audio": {"conv_pos_kernel_size": 7},
     "sew": {},
@@ -398,6 +408,7 @@ WRITERS = {
     "speecht5": speecht5,
     "speech-encoder-decoder": speech_encoder_decoder,
     "cohere_asr_v2": cohere_asr_v2,
+    "nemo_speechlm": nemo_speechlm,
     "audioflamingo3": partial(
         like_whisper, model_type="audioflamingo3", processor_class="AudioFlamingo3Processor", text_type="qwen2"
     ),
