@@ -42,6 +42,12 @@ def valid_set(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def two_clips(tmp_path_factory):
+    """A random model writes until its limit, which would take most of a test's time with more clips."""
+    return tone_corpus(tmp_path_factory.mktemp("two_clips"), 2, seed=1, name="valid")
+
+
+@pytest.fixture(scope="session")
 def trained(tmp_path_factory, train_set, valid_set):
     """A run that has learnt the tones well enough for its transcripts to mean something."""
     from tests.support.harness import Run

@@ -15,7 +15,7 @@ import torch
 from asr_train import api
 from asr_train.cli.main import train_main
 from asr_train.core.batch import Batch
-from tests.support.corpora import read_rows, tone_corpus
+from tests.support.corpora import read_rows
 from tests.support.devices import CPU, CUDA, DEVICES, call_on, command_on, device_setting, train_on
 from tests.support.harness import CHECKOUT, SMALL, STREAMING, Run, assert_identical, command, counts, tensors
 from tests.support.tiny_models import FAMILIES
@@ -112,12 +112,6 @@ def assert_same_transcripts(printed, expected):
             assert line[key] == pytest.approx(wanted[key], rel=2e-3, abs=2e-3)
         for word, wanted_word in zip(line.get("words", []), wanted.get("words", []), strict=True):
             assert word == pytest.approx(wanted_word, abs=0.05)
-
-
-@pytest.fixture(scope="session")
-def two_clips(tmp_path_factory):
-    """A random model writes until its limit, which would take most of these tests' time with more clips."""
-    return tone_corpus(tmp_path_factory.mktemp("two_clips"), 2, seed=1, name="valid")
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from asr_train.audio.specaugment import SpecAugmentConfig
 from asr_train.core.batch import Batch
 from tests.gpu.test_matrix import assert_similar_losses, assert_used_the_device
 from tests.support.batches import create, distance, new_batch
-from tests.support.corpora import read_rows, tone_corpus
+from tests.support.corpora import read_rows
 from tests.support.devices import DEVICES, train_on
 from tests.support.harness import assert_identical, command, counts
 from tests.support.tiny_recognisers import RELATIVES, WITH_A_SCALAR, WITHOUT_A_LOSS, WRITERS
@@ -113,11 +113,6 @@ def test_specaugment_follows_a_clips_seed_whatever_its_batch_and_any_length_is_f
     assert not losses(reseeded).allclose(together, rtol=1e-5)
     shortest = Batch.of([batch.waveforms[0, :400]], [replace(batch.rows[0], samples=400, tokens=())])
     assert losses(shortest).isfinite() and losses(Batch.of([], [])).isfinite()
-
-
-@pytest.fixture(scope="session")
-def two_clips(tmp_path_factory):
-    return tone_corpus(tmp_path_factory.mktemp("two_clips"), 2, seed=1, name="valid")
 
 
 @pytest.fixture(scope="session")

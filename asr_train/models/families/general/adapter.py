@@ -1,6 +1,5 @@
 """What the adapters of all kinds share: loading, freezing, and encoding without a trace of the batch."""
 
-import logging
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -29,8 +28,6 @@ from asr_train.models.outputs import Encoded
 from asr_train.models.vocabulary import carried_rows
 from asr_train.text.recogniser_tokenizer import RecogniserTokenizer
 from asr_train.text.tokenizers import Tokenizer
-
-logger = logging.getLogger(__name__)
 
 
 class Adapter(Pretrained):
