@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ Choices = list[tuple[float, int]]  # the likeliest classes with their log-probab
 
 # With hotwords, a class further down is tried too, if it is among so many and within so many nats of the best.
 _MOST_CHOICES, _MOST_BEHIND = 32, 14.0
+_ROWS_AT_ONCE = 128  # a whole recording's choices would leave the cache, and give the garbage collector work
 
 
 @dataclass(eq=False, slots=True)
@@ -65,14 +66,15 @@ class Beam:
         prefix, _, in_blank, *_ = max(self.paths, key=self._final_score)
         self.paths = [Path(Prefix(0, prefix.context, prefix.match._replace(earned=0.0)), 0.0, in_blank)]
 
-    def choices(self, scores: Tensor) -> list[Choices]:
+    def choices(self, scores: Tensor) -> Iterator[Choices]:
         """For each row of [rows, classes]. With the blank, one more than the beam's size may be needed."""
         usual = self.size + 1
-        top = scores.topk(min(max(usual, _MOST_CHOICES) if self.hotwords else usual, scores.shape[1]))
-        rows = [list(zip(*row, strict=True)) for row in zip(top.values.tolist(), top.indices.tolist(), strict=True)]
-        if not self.hotwords:
-            return rows
-        return [row[:usual] + [each for each in row[usual:] if each[0] > row[0][0] - _MOST_BEHIND] for row in rows]
+        count = min(max(usual, _MOST_CHOICES) if self.hotwords else usual, scores.shape[1])
+        for part in scores.split(_ROWS_AT_ONCE):
+            top = part.topk(count)
+            for values, classes in zip(top.values.tolist(), top.indices.tolist(), strict=True):
+                row = list(zip(values, classes, strict=True))
+                yield row[:usual] + [each for each in row[usual:] if each[0] > values[0] - _MOST_BEHIND]
 
     def longer(self, prefix: Prefix, token: int, log_probability: float, frames: int = 1) -> Prefix:
         match = self.hotwords.after(prefix.match, token) if self.hotwords else START

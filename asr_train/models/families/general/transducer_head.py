@@ -97,7 +97,7 @@ class RecurrentTransducer(Transducer):
             predicted |= self._after([each for each in prefixes if each.key not in predicted], predicted)
             heard = torch.stack([encoded.states[row, path.frame] for row, paths in due.items() for path in paths])
             logits = self.joint(torch.stack([predicted[each.key][0] for each in prefixes]), heard).float()
-            choices = iter(beams[0].choices(logits[:, : self.classes].log_softmax(1)))
+            choices = beams[0].choices(logits[:, : self.classes].log_softmax(1))
             durations = iter(self._likeliest_durations(logits[:, self.classes :]))
             for row, paths in due.items():
                 beams[row].read(list(islice(choices, len(paths))), list(islice(durations, len(paths))), lengths[row])

@@ -110,6 +110,6 @@ class TransducerHead(nn.Module, Transducer):
             paths = [(row, *path.prefix.context) for row in rows for path in beams[row].paths]
             numbers = torch.tensor(paths).to(heard.device, non_blocking=True)
             logits = self.join(heard[numbers[:, 0], frame], self.from_predictor(self.predict(numbers[:, 1:])))
-            choices = iter(beams[0].choices(logits.float().log_softmax(1)))
+            choices = beams[0].choices(logits.float().log_softmax(1))
             for row in rows:
                 beams[row].read(list(islice(choices, len(beams[row].paths))))
