@@ -1,4 +1,5 @@
 # Defaults live in the dataclasses of asr_train/run/config.py; `python train.py --cfg job` prints them.
+# For a Conformer from scratch, asr_train/run/starting_point.py chooses the optimizer, its rate and the schedule.
 defaults:
   - asr_train_defaults
   - model: conformer_small

@@ -130,6 +130,13 @@ def streaming(tmp_path_factory, valid_set):
 
     folder = tmp_path_factory.mktemp("streaming")
     data = f"[{tone_corpus(folder / 'short', 300)},{corpus_with_pauses(folder, 30)}]"
-    run = Run(folder / "run", data, f"data.valid={valid_set}", "model.family=conformer", *STREAMING)
+    run = Run(
+        folder / "run",
+        data,
+        f"data.valid={valid_set}",
+        "model.family=conformer",
+        *STREAMING,
+        "model.deep_subsampling=true",
+    )
     gentle = ("model.specaugment.time_width=0", "model.dropout=0", "data.step_seconds=8", "optim=muon")
     return run.train("train.max_steps=300", "train.validate_interval=300", "optim.lr=0.01", "schedule=linear", *gentle)

@@ -69,6 +69,10 @@ def stated_warmup(path: str) -> Any:
     return _read(path).get(_WARMUP)
 
 
+def states_the_updates(path: str) -> bool:
+    return any(key.startswith(("optimizer.", "scheduler.")) for key in _read(path))
+
+
 def zero3_defaults(block_weights: int, block_gradients: int) -> dict[str, int]:
     """DeepSpeed's own keep a billion weights whole, and half as many gradients. These go by the largest block."""
     least = 1 << 22  # smaller transfers would be slow

@@ -26,7 +26,7 @@ _NO_TIMEOUT = timedelta(days=7)
 _HARMLESS_WARNINGS = (
     r"`(broadcast_buffers|torch.distributed.\w+)` is deprecated",  # within our libraries
     "Grad strides do not match bucket view",  # they differ only along a dimension of size 1
-    r"FSDP2-wrapped module \(FSDPSubsampling\) returned a view",  # which nothing writes to
+    r"FSDP2-wrapped module \(FSDP(Deep)?Subsampling\) returned a view",  # which nothing writes to
 )
 
 

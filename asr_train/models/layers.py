@@ -29,6 +29,10 @@ class Dropout(nn.Dropout):
         return values * kept.mul_(_DRAW_LEVELS / (_DRAW_LEVELS - dropped_levels)).to(values.dtype)
 
 
+class HiddenConvolution(nn.Conv2d):
+    """One between two layers. Muon moves its kernel as a matrix with a row for each output channel."""
+
+
 class FeedForward(nn.Module):
     def __init__(self, width: int, hidden: int, dropout: float) -> None:
         super().__init__()

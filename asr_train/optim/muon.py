@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from asr_train.core import private_apis
 from asr_train.core.errors import UserError
 from asr_train.data.plan import cut
 from asr_train.models.contract import Recogniser
+from asr_train.models.layers import HiddenConvolution
 from asr_train.optim.adamw import AdamW
 from asr_train.optim.base import Group, ShardedWeights, group_rate
 from asr_train.optim.config import OptimConfig
@@ -46,9 +47,9 @@ class Muon(AdamW):
 
     def __init__(self, config: OptimConfig, model: Recogniser) -> None:
         super().__init__(config, model)
-        in_blocks, weights = {id(weight) for block in model.blocks() for weight in block.parameters()}, model.weights()
+        moved, weights = {id(weight) for block in model.blocks() for weight in _matrices_in(block)}, model.weights()
         for name, group in self.groups.items():
-            group["muon"] = weights[name].ndim == 2 and id(weights[name]) in in_blocks
+            group["muon"] = id(weights[name]) in moved
         self.matrices = {name: self.shapes[name] for name, group in self.groups.items() if group["muon"]}
         if not self.matrices:
             raise UserError(
@@ -70,12 +71,18 @@ class Muon(AdamW):
         weights.refresh(self.matrices)
 
 
+def _matrices_in(block: nn.Module) -> list[Tensor]:
+    kernels = [module.weight for module in block.modules() if isinstance(module, HiddenConvolution)]
+    return [*(weight for weight in block.parameters() if weight.ndim == 2), *kernels]
+
+
 def _directions(momenta: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Each matrix's update, scaled to the size of AdamW's, so that one learning rate serves both."""
     directions: dict[str, Tensor] = {}
     for _, group in groupby(momenta, lambda name: momenta[name].shape):
         alike = list(group)
-        results = orthogonalised(torch.stack([momenta[name] for name in alike])).contiguous()
+        stacked = torch.stack([momenta[name] for name in alike])
+        results = orthogonalised(stacked.flatten(2)).contiguous().view_as(stacked)
         directions |= dict(zip(alike, results, strict=True))
     return directions
 

@@ -26,7 +26,7 @@ from asr_train.core.errors import UserError, suggest
 from asr_train.core.schema import flatten
 from asr_train.run.config import RunConfig, run_config
 from asr_train.run.funasr_keys import EQUIVALENTS
-from asr_train.run.settings import Settings, as_settings
+from asr_train.run.settings import Settings, as_settings, is_under
 from asr_train.run.spelling import as_typed, quoted, require_text_as_written
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -56,12 +56,12 @@ def compose_command(overrides: Sequence[str], config_dir: str | None) -> Compose
         require_text_as_written(file, family)
     bundles = [each for each in arguments if each[0] != "~" and key_of(each) in _BUNDLE_GROUPS]
     others = [each for each in arguments if each[0] != "~" and each not in bundles]
-    return Composed(
-        values,
-        named=set(as_settings(_compose(others, config_dir, defaults=False))),
-        bundles={each: as_settings(_compose([each], config_dir, defaults=False)) for each in bundles},
-        typed=set(map(key_of, arguments)),
-    )
+    named = set(as_settings(_compose(others, config_dir, defaults=False)))
+    bundled = {each: as_settings(_compose([each], config_dir, defaults=False)) for each in bundles}
+    if family != "conformer":  # `model.family=...` alone leaves the default option's sizes behind
+        chosen = named.union(*bundled.values())
+        values = {key: value for key, value in values.items() if is_under(key, chosen) or not is_under(key, ["model"])}
+    return Composed(values, named, bundled, typed=set(map(key_of, arguments)))
 
 
 def key_of(argument: str) -> str:

@@ -7,9 +7,10 @@ from asr_train.core.schema import with_earlier_values
 from asr_train.models.families import BUILT_IN, stored_model_settings
 from asr_train.run.compose import Composed, is_shipped
 from asr_train.run.config import RunConfig
-from asr_train.run.settings import OPEN_SECTIONS, Settings, as_settings, is_under, nested
+from asr_train.run.settings import DEEP_SUBSAMPLING, OPEN_SECTIONS, Settings, as_settings, is_under, nested
 
 _PRECISION = ("use_fp16", "use_bf16", "auto_precision")
+_HEADS = ("model.family", "model.ctc_weight", "model.decoder_layers", "model.transducer")
 # When a command changes one of the keys on the left, the stored settings on the right belong to the old choice.
 _DEPENDENTS = {
     ("deepspeed.stage", "deepspeed.config", "fsdp.enabled"): ("deepspeed", "fsdp"),
@@ -65,7 +66,9 @@ def named_settings(command: Composed, used_before: dict[str, Settings], stored: 
     """
     keys = set(command.named)
     for bundle, now in command.bundles.items():
-        if bundle not in used_before:
+        if bundle not in used_before and _is_retuned_since(bundle, now, stored):
+            keys.update(key for key in now if is_under(key, _HEADS))
+        elif bundle not in used_before:
             may_set_any = stored is None or not is_shipped(bundle)
             keys.update(key for key in now if may_set_any or key in (stored or ()) or is_under(key, OPEN_SECTIONS))
         elif not is_shipped(bundle):
@@ -73,3 +76,8 @@ def named_settings(command: Composed, used_before: dict[str, Settings], stored: 
                 key for key, value in now.items() if value != used_before[bundle].get(key) or "${" in str(value)
             )
     return {key: value for key, value in command.values.items() if key in keys}
+
+
+def _is_retuned_since(bundle: str, now: Settings, stored: Settings | None) -> bool:
+    """The shipped configs that took up deep subsampling got other sizes and rates with it."""
+    return bool(stored and DEEP_SUBSAMPLING not in stored and now.get(DEEP_SUBSAMPLING) and is_shipped(bundle))

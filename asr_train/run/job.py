@@ -32,6 +32,7 @@ from asr_train.run.settings import (
     nested,
 )
 from asr_train.run.spelling import require_text_as_written
+from asr_train.run.starting_point import with_starting_defaults
 from asr_train.run.stored import Branch, CommandRecord, latest_config, read_config, read_record, stored_record
 
 LIMITS = ("train.max_steps", "train.max_epoch")
@@ -75,7 +76,7 @@ def training_job(command: Command) -> Job:
     resumes_own = composed.values.get("resume") == "auto" and has_result
     if source := _named_checkpoints_config(composed) or (latest_config(run) if resumes_own else None):
         return _over_run(composed, source, command, branch)
-    config = checked_config(nested(_with_deepspeeds_warmup(composed.values)), command.config_dir)
+    config = checked_config(nested(_with_deepspeeds_warmup(with_starting_defaults(composed))), command.config_dir)
     return Job(config, CommandRecord(str(Path.cwd()), composed.bundles))
 
 
@@ -196,7 +197,7 @@ def _over_run(composed: Composed, source: Path, command: Command, branch: Branch
     kept = inheritance.inherited(stored, named, dropped)
     _require_trust(kept, composed, source, command.trust_code)
     config = checked_config(nested(inheritance.merged(composed.values, kept, named)), command.config_dir)
-    without_the_run = _section_defaults(config) | composed.values
+    without_the_run = _section_defaults(config) | with_starting_defaults(composed)
     settings = as_settings(asdict(config))
     differing = {key: value for key, value in settings.items() if value != without_the_run.get(key)}
     changed = [key for key, value in stored.items() if settings.get(key) != value]

@@ -11,6 +11,7 @@ from asr_train.run.config import RunConfig
 Settings = dict[str, Any]
 
 OPEN_SECTIONS = ("model", "objective")  # their keys depend on the family or the objective
+DEEP_SUBSAMPLING = "model.deep_subsampling"
 OF_ONE_COMMAND = ("resume", "data.reindex", "train.max_minutes")  # a resumed run never takes these over
 # A job that is queued again may have other values for these, and is still the same command.
 OF_THE_MACHINE = (

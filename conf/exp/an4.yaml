@@ -1,5 +1,6 @@
 # @package _global_
 defaults:
+  - override /model: conformer_plain
   - override /optim: muon
   - override /schedule: linear
   - override /tokenizer: bpe

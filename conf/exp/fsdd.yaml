@@ -1,5 +1,7 @@
 # @package _global_
 defaults:
+  - override /model: conformer_plain
+  - override /optim: adamw
   - override /schedule: linear
   - override /tokenizer: bpe
 

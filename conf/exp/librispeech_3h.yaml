@@ -1,6 +1,7 @@
 # @package _global_
 # Three hours of open-vocabulary English, spelt in characters: about ten minutes on two cores.
 defaults:
+  - override /model: conformer_small
   - override /optim: muon
   - override /schedule: linear
 

@@ -30,6 +30,7 @@ VARIANTS = [
     "model.subsampling=2 model.features=kaldi model.normalise_each_bin=false",
     "model.subsampling=8 model.separable_subsampling=true model.experts=3",
     "model.self_attention=false model.kernel=1",
+    *(f"model.deep_subsampling=true model.subsampling={rate}" for rate in (2, 4, 8)),
 ]
 
 

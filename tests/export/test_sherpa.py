@@ -46,10 +46,14 @@ def test_in_8_bits_it_is_smaller_and_still_transcribes(tmp_path, streaming, vali
 
 
 @pytest.mark.parametrize(
-    "settings", ["model.mel_bins=80", pytest.param("model.features=sherpa", marks=pytest.mark.exhaustive)]
+    "settings",
+    [
+        "model.mel_bins=80 model.deep_subsampling=true",
+        pytest.param("model.features=sherpa", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_a_ctc_model_gives_our_transcripts(tmp_path, train_set, valid_set, settings):
-    run = Run(tmp_path / "run", train_set, "model.family=conformer", settings).train(
+    run = Run(tmp_path / "run", train_set, "model.family=conformer", *settings.split()).train(
         "train.max_steps=80", "optim.lr=0.01"
     )
     exported(run.folder, tmp_path / "out")

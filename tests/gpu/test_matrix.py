@@ -34,6 +34,7 @@ FP16 = "precision=fp16 loss_scale.initial_power=4"  # low enough for no step to 
 CASES = {
     "ctc": (CONFORMER, "deterministic=true", FP16, "precision=bf16 weights_dtype=bf16"),
     "hybrid": (f"{HYBRID} optim=muon", "train.accum_grad=auto", "precision=auto activation_checkpointing=true"),
+    "default": (f"{CONFORMER} model.deep_subsampling=true optim=muon", "deterministic=true", "precision=bf16"),
     "consistency": (f"{CONFORMER} model.consistency_weight=0.2", "precision=bf16"),
     "experts": (f"{CONFORMER} model.experts=4", "precision=fp32", "precision=bf16"),
     "transducer": (f"{CONFORMER} {' '.join(STREAMING)} decoding.chunk_ms=160", "deterministic=true", "precision=bf16"),

@@ -29,9 +29,10 @@ def test_features_and_losses_stay_fp32_under_autocast(dtype):
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize(("subsampling", "separable"), [(2, False), (4, False), (8, True)])
-def test_a_clip_is_unaffected_by_one_ten_times_as_long(subsampling, separable, training):
-    config = replace(HYBRID, subsampling=subsampling, separable_subsampling=separable, dropout=0.0)
+@pytest.mark.parametrize(("subsampling", "kind"), [(2, ""), (4, ""), (8, "separable"), (4, "deep")])
+def test_a_clip_is_unaffected_by_one_ten_times_as_long(subsampling, kind, training):
+    kinds = {f"{each}_subsampling": each == kind for each in ("separable", "deep")}
+    config = replace(HYBRID, subsampling=subsampling, dropout=0.0, **kinds)
     model = Conformer(config, TOKENIZER).train(training)
     alone, beside = batch_of(["abc"]), batch_of(["abc", "abcd " * 8])
     (scores, (frames,)), (padded, _) = ctc_scores(model, alone), ctc_scores(model, beside)
@@ -65,7 +66,8 @@ def test_the_decoder_is_causal_and_its_loss_is_smoothed():
 
 
 @pytest.mark.parametrize(
-    ("size", "low", "high"), [("tiny", 0.1, 0.3), ("small", 2, 3), ("medium", 25, 35), ("large", 115, 125)]
+    ("size", "low", "high"),
+    [("tiny", 0.1, 0.3), ("small", 0.5, 1.2), ("plain", 2, 3), ("medium", 25, 35), ("large", 115, 125)],
 )
 def test_model_sizes(size, low, high):
     with torch.device("meta"):

@@ -5,9 +5,11 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from asr_train.models.encoders.conformer.config import ConformerConfig
+from asr_train.models.encoders.conformer.deep_subsampling import DeepSubsampling
 from asr_train.models.encoders.conformer.subsampling import Subsampling
 from asr_train.models.layers import Dropout, attend, rotary_angles, rotate
 from tests.support.rounding import assert_equal_but_for_rounding, assert_within_rounding
@@ -51,6 +53,30 @@ def test_the_fused_subsampling_equals_plain_convolutions_of_each_clip(rate, fram
     losses.backward()
     for one, other in zip(ours.parameters(), plain.parameters(), strict=True):
         assert_within_rounding(one.grad, other.grad, 2 * terms + sum(frames) * bins // 4)  # it sums over all positions
+
+
+@pytest.mark.parametrize("rate", [2, 4, 8])
+@pytest.mark.parametrize(("frames", "bins", "channels"), [([37, 20, 1], 13, 3), ([101, 50], 80, 8)])
+def test_the_deep_subsampling_equals_plain_layers_on_each_clip(rate, frames, bins, channels):
+    torch.manual_seed(0)
+    config = ConformerConfig(mel_bins=bins, subsampling=rate, subsampling_channels=channels, width=8)
+    ours, clips = DeepSubsampling(config).double(), [torch.randn(length, bins).double() for length in frames]
+    for stage in ours.stages:
+        torch.nn.init.normal_(stage.bias)  # so that unmasked padding would show
+    found = ours(torch.nn.utils.rnn.pad_sequence(clips, batch_first=True), torch.tensor(frames))
+
+    def normalised(maps):  # [channels, frames, bins]
+        variance, mean = torch.var_mean(maps, (0, 2), correction=0, keepdim=True)
+        return (maps - mean) / (variance + 1e-5).sqrt()
+
+    first, second, third, fourth = ours.stages
+    for states, clip in zip(found, clips, strict=True):
+        maps = F.silu(normalised(second(F.silu(first(clip[None])))))
+        maps = maps + F.silu(normalised(third(maps)))
+        maps = F.silu(normalised(fourth(maps)))
+        expected = ours.norm(ours.output(maps.permute(1, 2, 0).flatten(1)))
+        assert len(expected) == -(-len(clip) // rate)
+        torch.testing.assert_close(states[: len(expected)], expected)
 
 
 @pytest.mark.parametrize("device", DEVICES)

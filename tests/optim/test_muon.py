@@ -13,7 +13,7 @@ from tests.support.batches import TOKENIZER, batch_of, plain_loss, supervised_gr
 from tests.support.harness import SMALL, Job, Run, assert_identical, compose_config, tensors
 from tests.support.rounding import assert_within_rounding
 
-SETTINGS = ("optim=muon", "optim.lr=1e-3", "optim.weight_decay=2", "model.dropout=0")
+SETTINGS = ("optim=muon", "optim.lr=1e-3", "optim.weight_decay=2", "model.dropout=0", "model.deep_subsampling=true")
 
 
 @pytest.mark.parametrize("shape", [(8, 30), (30, 8)])
@@ -36,25 +36,29 @@ def check_against_torch():
         {name: each.clone() for name, each in plain.state_dict().items()},
         create_engine(ours, EngineSetup(config, "fp32", 0, 1), Ranks(cpu=True)),
     )
+    kernels = [stage.weight for stage in plain.encoder.subsampling.stages[1:]]
     matrices = [weight for weight in plain.encoder.parameters() if weight.ndim == 2]
     others = [
         {"params": [weight], "weight_decay": 2 * (weight.ndim > 1)}
         for weight in plain.parameters()
-        if not any(weight is each for each in matrices)
+        if not any(weight is each for each in matrices + kernels)
     ]
+    flat = [kernel.detach().flatten(1) for kernel in kernels]  # views, since torch's Muon takes only matrices
     optimizers = [
-        torch.optim.Muon(matrices, 1e-3, 2, 0.9, nesterov=False, ns_steps=4, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Muon(matrices + flat, 1e-3, 2, 0.9, nesterov=False, ns_steps=4, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(others, 1e-3, (0.9, 0.98)),
     ]
     for texts in (["ab cd", "dcba dc"], ["a", "bb cad"], ["dab"]):
         supervised_gradient(engine, [batch_of(texts)])
         engine.update(1e-3)
         plain_loss(plain, batch_of(texts)).backward()
+        for view, kernel in zip(flat, kernels, strict=True):
+            view.grad = kernel.grad.flatten(1)
         for optimizer in optimizers:
             optimizer.step()
-            optimizer.zero_grad()
+        plain.zero_grad()
     for name, weight in plain.named_parameters():
-        if weight.ndim == 2:  # torch's iterations are in bf16
+        if weight.ndim == 2 or any(weight is each for each in kernels):  # torch's iterations are in bf16
             assert (ours.weights()[name] - weight).norm() < 0.08 * (weight - start[name]).norm(), name
 
 

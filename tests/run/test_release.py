@@ -30,6 +30,7 @@ FROM_HYBRID = f"{HYBRID} init_from.path={{runs}}/hybrid"
 CASES = {
     "hybrid": f"{HYBRID} tokenizer=bpe tokenizer.vocab_size=12 data.train={{runs}}/shards decoding.method=rescoring",
     "muon": f"{HYBRID} optim=muon",
+    "defaults": "model.dropout=0",
     "consistency": f"{HYBRID} model.consistency_weight=0.2",
     "experts": f"{CONFORMER} model.experts=4",
     "whisper": FAMILIES["whisper"],
@@ -52,6 +53,13 @@ CASES = {
 AS_RELEASED = {"wav2vec2": ["model.mask_frame_rate=100"]}
 AS_RELEASED |= {
     case: ["model.decodable_targets=false", "model.freeze_embeddings=false"] for case in ("whisper", "whisper_lora")
+}
+# A Conformer from scratch had the optimizer and schedule of other runs, and the default one was conformer_plain.
+AS_RELEASED["muon"] = ["optim.weight_decay=0.01", "schedule=inverse_sqrt"]
+AS_RELEASED["defaults"] = ["model=conformer_plain", "optim=adamw", "schedule=inverse_sqrt"]
+AS_RELEASED |= {
+    case: ["optim=adamw", "schedule=inverse_sqrt"]
+    for case in ("hybrid", "consistency", "experts", "distill_logits", "distill_transcripts")
 }
 NEW_RUNS = [case for case in CASES if case != "speech_llm_wav2vec2"]  # whose encoder has no setting for that
 
@@ -160,6 +168,16 @@ def test_a_stored_model_gives_the_releases_transcripts(release, valid_set, case)
     for one, other in zip(ours, theirs, strict=True):
         rounded = {key: pytest.approx(other[key], rel=1e-4) for key in ("score", "confidence")}
         assert {key: one[key] for key in other} == other | rounded
+
+
+def test_the_releases_default_model_is_fine_tuned_as_it_was(tmp_path, release):
+    source = release.runs / "defaults"
+    said = release.ours(
+        "train", *release.common, f"init_from.path={source}", "train.max_steps=1", f"output_dir={tmp_path}"
+    )
+    ours, theirs = (flatten(yaml.safe_load((each / "config.yaml").read_text())) for each in (tmp_path, source))
+    compared = [key for key in theirs if key.startswith(("model.", "optim.", "schedule.")) and key != "model.dropout"]
+    assert [ours[key] for key in compared] == [theirs[key] for key in compared], said.err
 
 
 def test_released_names_are_still_there(release):

@@ -1,4 +1,4 @@
-"""The Conformer's settings. The defaults are `conformer_small`."""
+"""The Conformer's settings. The defaults are `conformer_plain`, and the other files in conf/model change them."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -49,6 +49,7 @@ class ConformerConfig(HeadsConfig):
     features: Literal["auto", "kaldi", "sherpa"] = added_setting("auto", earlier="auto")
     streaming: bool = added_setting(False, earlier=False)
     chunks: ChunksConfig = added_section(ChunksConfig())
+    deep_subsampling: bool = added_setting(False, earlier=False)
 
     @property
     def has_sherpas_features(self) -> bool:
@@ -60,6 +61,8 @@ class ConformerConfig(HeadsConfig):
             raise UserError(f"model.width={self.width} must be a multiple of twice model.heads={self.heads}.")
         if self.experts_per_frame > self.experts:
             raise UserError(f"model.experts_per_frame is above model.experts={self.experts}. Raise that.")
+        if self.deep_subsampling and self.separable_subsampling:
+            raise UserError("model.separable_subsampling acts only with model.deep_subsampling=false. Choose one.")
         if self.kernel % 2 == 0:
             raise UserError(f"model.kernel={self.kernel} must be odd.")
         if not 4 <= self.mel_bins <= 128:

@@ -11,6 +11,7 @@ from asr_train.core.batch import Batch, length_mask
 from asr_train.models.deferred import deferrable
 from asr_train.models.encoders.base import Encoder
 from asr_train.models.encoders.conformer.config import ConformerConfig
+from asr_train.models.encoders.conformer.deep_subsampling import DeepSubsampling
 from asr_train.models.encoders.conformer.depthwise import Depthwise
 from asr_train.models.encoders.conformer.subsampling import Subsampling
 from asr_train.models.encoders.front_end import FilterbankFrontEnd
@@ -135,7 +136,8 @@ class ConformerEncoder(Encoder):
             config.has_sherpas_features,
             config.streaming,
         )
-        self.subsampling, self.dropout = Subsampling(config), Dropout(config.dropout)
+        self.subsampling = DeepSubsampling(config) if config.deep_subsampling else Subsampling(config)
+        self.dropout = Dropout(config.dropout)
         self.layers = nn.ModuleList(deferrable(partial(EncoderBlock, config)) for _ in range(config.layers))
 
     def forward(self, batch: Batch) -> Encoded:
@@ -151,8 +153,7 @@ class ConformerEncoder(Encoder):
         """`chunks` is [rows], for an encoder that streams."""
         config, features, frames = self.config, self.front_end(batch), self.output_frames(batch.lengths)
         states = self._subsample(features.states, batch.on_device(features.lengths))
-        # Without this scale, the blocks' own outputs drown the audio at first, and CTC takes thrice as long to align.
-        states = self.dropout(states * config.width**0.5)
+        states = self.dropout(states * self.subsampling.scale)
         mask = length_mask(batch.on_device(frames), states.shape[1])
         angles = rotary_angles(torch.arange(states.shape[1], device=states.device), config.width // config.heads)
         balances, visible = [], self._visible(mask, None if chunks is None else batch.on_device(chunks))

@@ -1,5 +1,7 @@
 """The Conformer for streams. No frame sees beyond the end of its chunk."""
 
+import math
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -14,7 +16,6 @@ from asr_train.models.encoders.conformer.encoder import ConformerEncoder, Past
 from asr_train.models.layers import rotary_angles
 from asr_train.models.outputs import Encoded
 
-_HISTORY = 8  # earlier frames of features that the subsampling may see
 _WHOLE = 1 << 30  # a chunk that holds any clip
 
 
@@ -23,6 +24,10 @@ class StreamingConformerEncoder(ConformerEncoder, StreamingEncoder):
         super().__init__(config)
         self.frame_samples = config.subsampling * HOP
         self.left = max(1, round(config.chunks.left_ms / self.frame_ms))
+        self.history, strides = self.subsampling.history, self.subsampling.time_strides
+        # A convolution of stride 2 sees nothing after its own two frames. One of stride 1 sees one more.
+        ahead = sum(math.prod(strides[:place]) for place, stride in enumerate(strides) if stride == 1)
+        self.delay = math.ceil(ahead / config.subsampling)
 
     def forward(self, batch: Batch) -> Encoded:
         return self._encode(batch, self._drawn_chunks(batch) if self.training else None)
@@ -33,7 +38,7 @@ class StreamingConformerEncoder(ConformerEncoder, StreamingEncoder):
     def first_state(self, like: Tensor) -> list[Tensor]:
         config = self.config
         for_a_block = [(config.kernel - 1, config.width), *[(self.left, 2 * config.width)] * config.self_attention]
-        shapes = [(config.mel_bins + 1,), (_HISTORY, config.mel_bins), (self.left,), *for_a_block * config.layers]
+        shapes = [(config.mel_bins + 1,), (self.history, config.mel_bins), (self.left,), *for_a_block * config.layers]
         return [like.new_zeros(like.shape[0], *shape) for shape in shapes]
 
     def step(self, features: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -41,7 +46,7 @@ class StreamingConformerEncoder(ConformerEncoder, StreamingEncoder):
         features, sums = running_normalised(features, sums, config.normalise_each_bin)
         features = torch.cat([history, features], 1)
         frames = features.new_full(features.shape[:1], features.shape[1], dtype=torch.long)
-        states = self._after_history(features, frames) * config.width**0.5
+        states = self._after_history(features, frames) * self.subsampling.scale
         length, size = states.shape[1], 1 + config.self_attention
         was_heard = F.pad(was_heard, (0, length), value=1.0)  # 0 for the part of the caches that is still empty
         visible, pasts = was_heard > 0, [Past(*caches[first : first + size]) for first in range(0, len(caches), size)]
@@ -50,15 +55,15 @@ class StreamingConformerEncoder(ConformerEncoder, StreamingEncoder):
         for layer, past in zip(self.layers, pasts, strict=True):
             states, _ = layer(states, angles, visible[:, self.left :], False, visible, past)
         caches = [each for past in pasts for each in (past.gated, past.keys_and_values) if each is not None]
-        return states, [sums, features[:, -_HISTORY:], was_heard[:, length:], *caches]
+        return states, [sums, features[:, -self.history :], was_heard[:, length:], *caches]
 
     def _subsample(self, features: Tensor, frames: Tensor) -> Tensor:
-        return self._after_history(F.pad(features, (0, 0, _HISTORY, 0)), frames + _HISTORY)
+        return self._after_history(F.pad(features, (0, 0, self.history, 0)), frames + self.history)
 
     def _after_history(self, features: Tensor, frames: Tensor) -> Tensor:
-        """A convolution of stride 2 sees nothing after its own two frames. One of stride 1 does, so it is delayed."""
-        states, first = self.subsampling(features, frames), _HISTORY // self.config.subsampling
-        return states[:, first - 1 : -1] if 1 in self.subsampling.time_strides else states[:, first:]
+        """The states come `delay` frames late, so that none depends on audio after its own frame."""
+        states, first = self.subsampling(features, frames), self.history // self.config.subsampling
+        return states[:, first - self.delay : -self.delay or None]
 
     def _drawn_chunks(self, batch: Batch) -> Tensor:
         """[rows]: in frames. Each clip's own seed decides, so its batch does not matter."""

@@ -16,6 +16,7 @@ class Subsampling(nn.Module):
     """Halves time until `subsampling` is reached, and frequency at least twice."""
 
     compiles = False  # inductor fails on strided convolutions of a free length, and could fuse next to nothing here
+    history = 8  # earlier frames of features that a stream must keep for it
 
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
@@ -29,6 +30,8 @@ class Subsampling(nn.Module):
             self.stages.append(stage.append(nn.Conv2d(channels, channels, 1)) if separable else stage)
             bins = (bins + 1) // 2
         self.output = nn.Linear(channels * bins, config.width)
+        # Without this scale, the blocks' own outputs drown the audio at first, and CTC takes thrice as long to align.
+        self.scale = config.width**0.5
 
     def forward(self, features: Tensor, frames: Tensor) -> Tensor:
         """[rows, frames, bins] -> [rows, frames / subsampling, width]"""

@@ -1,0 +1,47 @@
+"""Four normalised convolutions over time and frequency, in place of the Conformer's usual two."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from asr_train.core.batch import length_mask
+from asr_train.models.encoders.conformer.config import ConformerConfig
+from asr_train.models.layers import HiddenConvolution
+
+_TIME_STRIDES = {2: (2, 1, 1, 1), 4: (2, 2, 1, 1), 8: (2, 2, 1, 2)}
+_FREQUENCY_STRIDES = (2, 2, 1, 2)
+_RESIDUAL = 2  # the stage that keeps the shape of its maps
+
+
+class DeepSubsampling(nn.Module):
+    """A convolution finds a formant at any height, so these learn from few speakers what the blocks need many for."""
+
+    compiles = False  # as for `Subsampling`
+    scale = 1.0  # its last norm has a learnt one
+    history = 24
+
+    def __init__(self, config: ConformerConfig) -> None:
+        super().__init__()
+        channels, self.time_strides = config.subsampling_channels, _TIME_STRIDES[config.subsampling]
+        sizes, bins = (1, (channels + 1) // 2, channels, channels, 2 * channels), config.mel_bins
+        self.stages = nn.ModuleList()
+        for number, strides in enumerate(zip(self.time_strides, _FREQUENCY_STRIDES, strict=True)):
+            stage = (HiddenConvolution if number else nn.Conv2d)(*sizes[number : number + 2], 3, strides, padding=1)
+            assert stage.bias is not None
+            nn.init.kaiming_normal_(stage.weight)
+            nn.init.zeros_(stage.bias)
+            self.stages.append(stage)
+            bins = -(-bins // strides[1])
+        self.output, self.norm = nn.Linear(sizes[-1] * bins, config.width), nn.LayerNorm(config.width)
+
+    def forward(self, features: Tensor, frames: Tensor) -> Tensor:
+        """[rows, frames, bins] -> [rows, frames / subsampling, width]"""
+        maps = features[..., None]  # [rows, frames, bins, channels], which is the faster layout
+        for number, (stage, stride) in enumerate(zip(self.stages, self.time_strides, strict=True)):
+            frames = (frames + stride - 1) // stride
+            found = stage(maps.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).contiguous()
+            if number:  # each frame by itself, so that neither padding nor later audio has a say
+                found = F.layer_norm(found.flatten(2), (found.shape[2] * found.shape[3],)).view_as(found)
+            maps = F.silu(found) + maps if number == _RESIDUAL else F.silu(found)
+            if number + 1 < len(self.stages):  # only the next convolution could carry padding into a real frame
+                maps = maps * length_mask(frames, maps.shape[1])[:, :, None, None].to(maps.dtype)
+        return self.norm(self.output(maps.flatten(2)))

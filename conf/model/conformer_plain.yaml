@@ -1,0 +1,2 @@
+# A small Conformer as published, with the defaults of ConformerConfig.
+family: conformer
