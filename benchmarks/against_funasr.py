@@ -4,7 +4,19 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from turns import ASR_TRAIN, KEEP_FREED_MEMORY, in_turns, ours, parser_for, peer, peer_python, print_ratios, run, sample
+from turns import (
+    ASR_TRAIN,
+    KEEP_FREED_MEMORY,
+    PLAIN,
+    in_turns,
+    ours,
+    parser_for,
+    peer,
+    peer_python,
+    print_ratios,
+    run,
+    sample,
+)
 
 
 def main() -> None:
@@ -29,7 +41,7 @@ def main() -> None:
             return
         contenders = {
             "FunASR": peer(*theirs),
-            "same size": ours(*own, "model.subsampling_channels=144"),
+            "same size": ours(*own, *PLAIN, "model.subsampling_channels=144"),
             "FunASR, our allocator settings": peer(*theirs)._replace(environment=KEEP_FREED_MEMORY),
             "conformer_small": ours(*own),
         }

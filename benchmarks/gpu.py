@@ -56,6 +56,7 @@ def main() -> None:
         theirs = ["--device", device, *["--bf16"] * bf16]
         conformer = ["model=conformer_large", "model.decoder_layers=0", "model.ctc_weight=1", f"model.layers={layers}"]
         conformer += [
+            "optim=adamw",  # as in the plain loop
             f"model.width={width}",
             f"model.feed_forward={4 * width}",
             f"model.subsampling_channels={width // 2}",

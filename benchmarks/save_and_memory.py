@@ -41,6 +41,7 @@ def measure(name: str, folder: Path) -> None:
             [
                 "model=conformer_large",
                 "model.layers=12",
+                "optim=adamw",
                 "checkpoint.keep_nbest_models=1",
                 *ENGINES[name],
                 "resume=never",

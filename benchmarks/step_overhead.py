@@ -17,7 +17,7 @@ import torch
 from ranks import start_ranks
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
-from turns import parser_for, spread
+from turns import PLAIN, parser_for, spread
 
 from asr_train.cli.main import train_main
 from asr_train.core.batch import Batch
@@ -104,7 +104,12 @@ def main() -> None:
     parser.add_argument("--processes", type=int, default=1)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        settings = [f"data.train={options.data}/train.jsonl", f"device={options.device}", f"output_dir={folder}"]
+        settings = [
+            *PLAIN,
+            f"data.train={options.data}/train.jsonl",
+            f"device={options.device}",
+            f"output_dir={folder}",
+        ]
         for rank in start_ranks(options.processes, measure, settings, options.threads, options.rounds):
             rank.join()
             if rank.exitcode:

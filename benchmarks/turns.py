@@ -12,10 +12,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import soundfile
+
 ASR_TRAIN = [sys.executable, "-m", "asr_train.cli"]
 PEERS = Path(__file__).parent / "peers"
 # What asr_train asks of glibc on its own.
 KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_MAX_": "0"}
+PLAIN = ("model=conformer_plain", "optim=adamw")  # the model and the optimizer that the peers have too
 
 
 class Contender(NamedTuple):
@@ -39,22 +42,42 @@ def peer(python: object, script: str, *arguments: object) -> Contender:
     return Contender(lambda folder: [python, PEERS / script, "--out", folder, *arguments])
 
 
-def parser_for(description: str | None) -> argparse.ArgumentParser:
+def parser_for(
+    description: str | None, data: str = "the folder of manifests that egs/an4 writes"
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("data", type=Path, help="the folder of manifests that egs/an4 writes")
+    parser.add_argument("data", type=Path, help=data)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     return parser
 
 
-def peer_python(environment: Path) -> Path:
+def peer_python(environment: Path, requirements: str = "requirements.txt") -> Path:
     """Installs the peers from PyPI, unless that has been done."""
     if not (environment / ".installed").exists():
         subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-        subprocess.run([environment / "bin/pip", "install", "--quiet", "-r", PEERS / "requirements.txt"], check=True)
+        subprocess.run([environment / "bin/pip", "install", "--quiet", "-r", PEERS / requirements], check=True)
         (environment / ".installed").touch()
     return environment.absolute() / "bin/python"
+
+
+def nemo_python(environment: Path) -> Path:
+    return peer_python(environment, "nemo_requirements.txt")
+
+
+def plain_manifest(manifest: Path, folder: Path) -> Path:
+    """A copy with whole paths and durations, which every trainer is given."""
+    rows = []
+    for row in map(json.loads, manifest.read_text().splitlines()):
+        audio = str(manifest.absolute().parent / row["audio"])
+        rows.append(json.dumps(row | {"audio": audio, "duration": soundfile.info(audio).duration}) + "\n")
+    path, text = folder.absolute() / manifest.name, "".join(rows)
+    if path.exists() and path.read_text() != text:
+        raise SystemExit(f"{path} exists, and is no copy of {manifest}. Choose another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
 
 
 def sample(manifest: Path, every: int, folder: str) -> Path:

@@ -1,6 +1,6 @@
 """Trains FunASR's CTC Conformer with FunASR's trainer, loader and defaults. Runs in the peers' environment.
 
-Its own launcher insists on a GPU, so this calls its Trainer. Neither validation nor saving is done.
+Its own launcher insists on a GPU, so this calls its Trainer. It saves nothing, and validates only with --dev.
 """
 
 import argparse
@@ -19,7 +19,8 @@ SPACE = "_"  # its character tokenizer drops spaces
 
 
 def settings(options: argparse.Namespace, tokens: list[str], listed: Path) -> dict[str, Any]:
-    encoder = {"output_size": 144, "attention_heads": 4, "linear_units": 576, "num_blocks": 4, "cnn_module_kernel": 15}
+    encoder = {"output_size": options.width, "attention_heads": 4, "linear_units": 4 * options.width, "num_blocks": 4}
+    encoder |= {"cnn_module_kernel": 15}
     encoder |= {"macaron_style": True, "use_cnn_module": True, "activation_type": "swish", "input_layer": "conv2d"}
     masks = {"freq_mask_width_range": [0, 15], "num_freq_mask": 2, "time_mask_width_range": [0, 20], "num_time_mask": 2}
     batches = {"batch_sampler": "EspnetStyleBatchSampler", "batch_type": "length", "batch_size": 100 * options.seconds}
@@ -69,9 +70,10 @@ def transcribe(model: Any, frontend: Any, tokens: list[str], audio: str, device:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, kind in {"out": Path, "train": Path, "test": Path, "device": str, "lr": float}.items():
+    for name, kind in {"out": Path, "train": Path, "dev": Path, "test": Path, "device": str, "lr": float}.items():
         parser.add_argument(f"--{name}", type=kind)
     parser.add_argument("--seconds", type=int, help="of padded audio in a batch")
+    parser.add_argument("--width", type=int, default=144)
     parser.add_argument("--epochs", type=int, default=1)
     options = parser.parse_args()
     rows = [json.loads(line) for line in options.train.read_text().splitlines()]
@@ -91,13 +93,23 @@ def main() -> None:
     )
     model, optimizer, scheduler = trainer.warp_optim_scheduler(trainer.warp_model(built.model, **kwargs), **kwargs)
     loader = tables.dataloader_classes["DataloaderMapStyle"](**kwargs)
+
+    def heard_in(manifest: Path) -> dict[str, str]:
+        rows = map(json.loads, manifest.read_text().splitlines())
+        return {
+            row["id"]: transcribe(model.eval(), kwargs["frontend"], tokens, row["audio"], options.device)
+            for row in rows
+        }
+
     for epoch in range(options.epochs):
         trainer.train_epoch(model, optimizer, scheduler, None, *loader.build_iter(epoch), epoch)
+        if options.dev:
+            with (options.out / "metrics.jsonl").open("a") as file:
+                file.write(json.dumps({"split": "valid", "hypotheses": list(heard_in(options.dev).values())}) + "\n")
     if options.test:
-        with (options.out / "test.hyp").open("w") as file:
-            for row in map(json.loads, options.test.read_text().splitlines()):
-                text = transcribe(model.eval(), kwargs["frontend"], tokens, row["audio"], options.device)
-                file.write(f"{row['id']}\t{text}\n")
+        (options.out / "test.hyp").write_text(
+            "".join(f"{key}\t{text}\n" for key, text in heard_in(options.test).items())
+        )
 
 
 if __name__ == "__main__":

@@ -3,10 +3,10 @@ defaults:
   - override /model: conformer_medium
   - override /precision: auto
 
-optim:
-  lr: 1e-3
-schedule:
-  warmup_steps: 15000
+model:
+  deep_subsampling: true
+  separable_subsampling: false
+  subsampling_channels: 64
 data:
   step_seconds: 400
 train:

@@ -7,10 +7,10 @@ text:
   unicode: NFKC
   case: lower
   remove_punctuation: true
-optim:
-  lr: 1e-3
-schedule:
-  warmup_steps: 10000
+model:
+  deep_subsampling: true
+  separable_subsampling: false
+  subsampling_channels: 64
 data:
   step_seconds: 400
   max_seconds: 20

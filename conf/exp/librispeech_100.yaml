@@ -4,10 +4,10 @@ defaults:
   - override /precision: auto
   - override /tokenizer: unigram
 
-optim:
-  lr: 2e-3
-schedule:
-  warmup_steps: 15000
+model:
+  deep_subsampling: true
+  separable_subsampling: false
+  subsampling_channels: 64
 data:
   step_seconds: 640
 train:

@@ -4,8 +4,6 @@ defaults:
   - override /model: conformer_small
   - override /schedule: linear
 
-optim:
-  lr: 2e-3
 schedule:
   warmup_steps: 100
 data:

@@ -6,10 +6,10 @@ defaults:
 
 tokenizer:
   vocab_size: 5000
-optim:
-  lr: 1.5e-3
-schedule:
-  warmup_steps: 25000
+model:
+  deep_subsampling: true
+  separable_subsampling: false
+  subsampling_channels: 64
 data:
   step_seconds: 2400
 train:
