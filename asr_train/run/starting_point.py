@@ -1,20 +1,32 @@
 """The defaults of a new run of a Conformer, which depend on whether its weights start random or trained."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from asr_train.checkpoint.init_from import find_source
 from asr_train.core.errors import UserError
-from asr_train.core.schema import field_defaults
 from asr_train.engine.deepspeed_json import states_the_updates
 from asr_train.models.contract import ModelConfig
 from asr_train.models.encoders.conformer.config import ConformerConfig
 from asr_train.models.metadata import METADATA, read_metadata
 from asr_train.run.compose import Composed, is_shipped
-from asr_train.run.settings import DEEP_SUBSAMPLING, Settings
+from asr_train.run.settings import DEEP_SUBSAMPLING, Settings, as_settings
 
 _HIGHEST_RATE = 1e-2
-_SHAPE = ("subsampling_channels", "separable_subsampling", "layers", "width", "feed_forward", "macaron", "kernel")
+# What the shipped configs changed when they took up deep subsampling.
+_RETUNED = (
+    "deep_subsampling",
+    "subsampling_channels",
+    "separable_subsampling",
+    "layers",
+    "width",
+    "feed_forward",
+    "macaron",
+    "kernel",
+    "dropout",
+    "specaugment",
+)
 
 
 def with_starting_defaults(command: Composed) -> Settings:
@@ -29,7 +41,7 @@ def with_starting_defaults(command: Composed) -> Settings:
     if not (source := values.get("init_from.path")):
         return values | _but(_from_scratch(values, own | shipped), own | shipped)
     if DEEP_SUBSAMPLING not in own and values.get(DEEP_SUBSAMPLING) is True:
-        return values | _but(_shape_if_plain(str(source)), own)
+        return values | _but(_settings_if_plain(str(source)), own)
     return values
 
 
@@ -46,7 +58,7 @@ def _from_scratch(values: Settings, chosen: set[str]) -> Settings:
     return defaults | {"optim.name": "muon", "optim.lr": float(f"{rate:.1g}"), "optim.weight_decay": 0.1}
 
 
-def _shape_if_plain(path: str) -> Settings:
+def _settings_if_plain(path: str) -> Settings:
     """Shipped configs that now have deep subsampling once had the plain kind, and must still load such a model."""
     stored: dict[str, Any] = {}
     try:
@@ -57,8 +69,8 @@ def _shape_if_plain(path: str) -> Settings:
         return {}
     if stored.get("deep_subsampling"):
         return {}
-    plain = field_defaults(ConformerConfig) | stored
-    return {f"model.{name}": plain[name] for name in (*_SHAPE, "deep_subsampling")}
+    plain = asdict(ConformerConfig()) | stored
+    return as_settings({"model": {name: plain[name] for name in _RETUNED}})
 
 
 def _but(settings: Settings, keys: set[str]) -> Settings:

@@ -176,7 +176,7 @@ def test_the_releases_default_model_is_fine_tuned_as_it_was(tmp_path, release):
         "train", *release.common, f"init_from.path={source}", "train.max_steps=1", f"output_dir={tmp_path}"
     )
     ours, theirs = (flatten(yaml.safe_load((each / "config.yaml").read_text())) for each in (tmp_path, source))
-    compared = [key for key in theirs if key.startswith(("model.", "optim.", "schedule.")) and key != "model.dropout"]
+    compared = [key for key in theirs if key.startswith(("model.", "optim.", "schedule."))]
     assert [ours[key] for key in compared] == [theirs[key] for key in compared], said.err
 
 

@@ -33,6 +33,7 @@ SMALL = [
         "model.kernel=5",
     ),
     *("model.subsampling_channels=4", "model.mel_bins=16", "data.step_seconds=3.5", "schedule.warmup_steps=3"),
+    *("optim=adamw", "schedule=inverse_sqrt"),  # whose rates stay as they were when a run is extended
     *("model.specaugment.frequency_width=2", "model.specaugment.time_width=4"),
     *("train.log_interval=1", "train.tensorboard=false", "train.report=false", "device=cpu"),
     *("train.validate_interval=null", "train.validate_first=false", "train.estimate_time=false"),

@@ -49,7 +49,8 @@ def test_it_resumes_bit_for_bit_within_its_warm_up(tmp_path, train_set):
 def test_its_vocabulary_grows_and_keeps_the_blank(tmp_path, streaming):
     data = tone_corpus(tmp_path / "data", 4)
     add_clip(data, "new", "ab e", speak("ab a"))
-    settings = ("model.family=conformer", *STREAMING, f"init_from.path={streaming.folder}", "optim.lr=1e-9")
+    model = ("model.family=conformer", *STREAMING, "model.deep_subsampling=true")
+    settings = (*model, f"init_from.path={streaming.folder}", "optim.lr=1e-9")
     grown, before = Run(tmp_path / "run", data, *settings).train("train.max_steps=1"), streaming.final()
     for name in ("embedding.weight", "output.bias", "simple_encoder.weight", "simple_predictor.weight"):
         torch.testing.assert_close(
