@@ -14,6 +14,8 @@ from asr_train.run.compose import Composed, is_shipped
 from asr_train.run.settings import DEEP_SUBSAMPLING, Settings, as_settings
 
 _HIGHEST_RATE = 1e-2
+# These head counts divide conformer_plain's width and not conformer_small's, and released commands may name them.
+_SMALL_WIDTH, _HEADS_FOR_PLAIN = 128, (3, 6, 9, 12, 18, 24, 36, 72)
 # What the shipped configs changed when they took up deep subsampling.
 _RETUNED = (
     "deep_subsampling",
@@ -38,6 +40,12 @@ def with_starting_defaults(command: Composed) -> Settings:
     shipped = {key for bundle, settings in command.bundles.items() if is_shipped(bundle) for key in settings}
     if DEEP_SUBSAMPLING not in own and values.get("model.separable_subsampling") is True:
         values = values | {DEEP_SUBSAMPLING: False}  # only the plain kind can be separable
+    if (
+        "model.width" not in own
+        and values.get("model.width") == _SMALL_WIDTH
+        and values.get("model.heads") in _HEADS_FOR_PLAIN
+    ):
+        values = values | {"model.width": ConformerConfig.width}
     if not (source := values.get("init_from.path")):
         return values | _but(_from_scratch(values, own | shipped), own | shipped)
     if DEEP_SUBSAMPLING not in own and values.get(DEEP_SUBSAMPLING) is True:

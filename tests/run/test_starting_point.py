@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from tests.run.test_stored_settings import edit, resolved
-from tests.support.harness import Run, command
+from tests.support.harness import Run, command, compose_config
 
-SCRATCH, GENERAL = ("muon", 1e-2, 0.1, "linear"), ("adamw", 1e-3, 0.01, "inverse_sqrt")
+SCRATCH, GENERAL = ("muon", 8e-3, 0.1, "linear"), ("adamw", 1e-3, 0.01, "inverse_sqrt")
 
 
 def updates(settings):
@@ -61,6 +61,11 @@ def test_an_experiment_of_ones_own_stands(tmp_path, text, expected):
 def test_a_deepspeed_json_that_names_adamw_keeps_it(tmp_path):
     (path := tmp_path / "zero.json").write_text(json.dumps({"optimizer": {"type": "AdamW", "params": {"lr": 1e-3}}}))
     assert updates(new_run(f"deepspeed.config={path}")) == GENERAL
+
+
+@pytest.mark.parametrize("heads", [count for count in range(1, 73) if 72 % count == 0])
+def test_every_head_count_of_the_plain_model_still_works(heads):
+    assert compose_config([f"model.heads={heads}"]).model.width == (144 if 64 % heads else 128)
 
 
 def test_separable_subsampling_selects_the_plain_kind():
