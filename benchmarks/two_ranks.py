@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 from ranks import start_ranks
+from turns import PLAIN
 
 from asr_train.cli.allocator import keep_freed_memory
 from asr_train.data.loader import loading
@@ -27,7 +28,7 @@ WARM_UP, STEPS = 4, 64
 
 
 def measure(manifest: Path, folder: str) -> None:
-    config = training_job(Command([f"data.train={manifest}", f"output_dir={folder}", "device=cpu"])).config
+    config = training_job(Command([*PLAIN, f"data.train={manifest}", f"output_dir={folder}", "device=cpu"])).config
     keep_freed_memory()
     ranks, setup = Ranks(cpu=True), EngineSetup(config, "fp32", config.train.grad_clip, 1)
     single = copy.copy(ranks)

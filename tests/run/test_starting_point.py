@@ -79,6 +79,7 @@ def test_fine_tuning_keeps_the_general_defaults_and_the_shape_of_a_plain_model(p
     found = new_run(f"init_from.path={plain_run}")
     assert updates(found) == GENERAL
     assert (found["model.deep_subsampling"], found["model.width"], found["model.macaron"]) == (False, 32, True)
+    assert (found["model.dropout"], found["model.specaugment.frequency_masks"]) == (0.1, 2)
     assert new_run(f"init_from.path={plain_run}", "model.width=64")["model.width"] == 64
 
 
