@@ -25,7 +25,8 @@ class DeepSubsampling(nn.Module):
         sizes, bins = (1, (channels + 1) // 2, channels, channels, 2 * channels), config.mel_bins
         self.stages = nn.ModuleList()
         for number, strides in enumerate(zip(self.time_strides, _FREQUENCY_STRIDES, strict=True)):
-            stage = (HiddenConvolution if number else nn.Conv2d)(*sizes[number : number + 2], 3, strides, padding=1)
+            kind = HiddenConvolution if number else nn.Conv2d
+            stage = kind(sizes[number], sizes[number + 1], 3, strides, padding=1)
             assert stage.bias is not None
             nn.init.kaiming_normal_(stage.weight)
             nn.init.zeros_(stage.bias)
