@@ -34,7 +34,7 @@ def main() -> None:
         if options.epochs:
             folders = Path(scratch, "funasr"), Path(scratch, "ours")
             run(peer(*theirs, "--test", test)._replace(environment=KEEP_FREED_MEMORY), folders[0], options.threads)
-            run(ours(*own), folders[1], options.threads)
+            run(ours(*own, *PLAIN, "schedule=inverse_sqrt"), folders[1], options.threads)
             with (folders[1] / "test.hyp").open("w") as file:
                 subprocess.run([*ASR_TRAIN, "transcribe", folders[1], test], stdout=file, check=True)
             subprocess.run([*ASR_TRAIN, "score", test, *(folder / "test.hyp" for folder in folders)], check=True)
@@ -43,7 +43,7 @@ def main() -> None:
             "FunASR": peer(*theirs),
             "same size": ours(*own, *PLAIN, "model.subsampling_channels=144"),
             "FunASR, our allocator settings": peer(*theirs)._replace(environment=KEEP_FREED_MEMORY),
-            "conformer_small": ours(*own),
+            "our defaults": ours(*own),
         }
         timings = in_turns(contenders, options.rounds, options.threads)
     print_ratios(timings, [(one, other) for one in list(contenders)[1::2] for other in list(contenders)[::2]])

@@ -27,7 +27,7 @@ from asr_train.data.config import CorpusConfig, DataConfig
 COPIES, DELAY, CACHE_GB, OUTAGE_SECONDS = 10, 0.05, 1, 45
 LAYOUTS = {"Shards": "packed", "Shar": "shar", "Parquet": "parquet", "Single files": "clips/train.jsonl"}
 SETTINGS = (
-    *("+exp=tiny", "model.layers=1", "model.subsampling_channels=4"),  # so that it wants its audio fast
+    *("+exp=tiny", "optim=adamw", "model.layers=1", "model.subsampling_channels=4"),  # so that it wants its audio fast
     *("data.step_seconds=60", "data.sort_pool=1024", "data.shard_window=8", "data.num_workers=1"),
     *("train.max_epoch=1", "train.estimate_time=false", "train.report=false", "device=cpu"),
 )

@@ -18,7 +18,7 @@ from turns import KEEP_FREED_MEMORY, Contender, nemo_python, ours, peer, peer_py
 
 from asr_train.scoring.error_rates import Pair, count_errors, percentage
 
-WIDTH = 96  # gives a peer about as many parameters as conformer_small
+WIDTH = 96  # gives a peer about as many parameters as conformer_small_v2
 PEERS = {
     "NeMo Conformer": ("nemo_ctc.py", "--recipe", "conformer"),
     "NeMo FastConformer": ("nemo_ctc.py", "--recipe", "fast_conformer"),

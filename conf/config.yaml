@@ -2,7 +2,7 @@
 # For a Conformer from scratch, asr_train/run/starting_point.py chooses the optimizer, its rate and the schedule.
 defaults:
   - asr_train_defaults
-  - model: conformer_small
+  - model: conformer_small_v2
   - optim: adamw
   - schedule: inverse_sqrt
   - objective: supervised

@@ -19,6 +19,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, ValueType
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -26,13 +27,14 @@ from asr_train.core.errors import UserError, suggest
 from asr_train.core.schema import flatten
 from asr_train.run.config import RunConfig, run_config
 from asr_train.run.funasr_keys import EQUIVALENTS
-from asr_train.run.settings import Settings, as_settings, is_under
+from asr_train.run.settings import DEEP_SUBSAMPLING, Settings, as_settings, nested
 from asr_train.run.spelling import as_typed, quoted, require_text_as_written
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 SHIPPED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 # The files of these groups bundle many values. Those of the other groups only make a choice, such as optim=muon.
 _BUNDLE_GROUPS = ("exp", "model", "tokenizer")
+_RETUNED = "_v2"  # ends the name of a model option that has deep subsampling, and is missing from that of its plain one
 MOST_CHOICES = 1000  # in a sweep
 
 
@@ -43,9 +45,11 @@ class Composed(NamedTuple):
     named: set[str]  # the keys that its arguments set, other than through a bundle
     bundles: dict[str, Settings]  # for each argument such as `+exp=an4`, what its file sets
     typed: set[str]  # the keys and groups that stand in the arguments themselves
+    written: set[str]  # the keys that stand in the user's own files, and not in a shipped one that those build on
 
 
-def compose_command(overrides: Sequence[str], config_dir: str | None) -> Composed:
+def compose_command(overrides: Sequence[str], config_dir: str | None, plain: bool = False) -> Composed:
+    """With `plain`, or for another family, a model option that the user has not chosen gives way to its plain one."""
     groups = _groups(config_dir)
     arguments = [_for_hydra(override, groups, "conformer") for override in overrides]
     values = as_settings(_compose(arguments, config_dir))
@@ -56,12 +60,15 @@ def compose_command(overrides: Sequence[str], config_dir: str | None) -> Compose
         require_text_as_written(file, family)
     bundles = [each for each in arguments if each[0] != "~" and key_of(each) in _BUNDLE_GROUPS]
     others = [each for each in arguments if each[0] != "~" and each not in bundles]
-    named = set(as_settings(_compose(others, config_dir, defaults=False)))
-    bundled = {each: as_settings(_compose([each], config_dir, defaults=False)) for each in bundles}
-    if family != "conformer":  # `model.family=...` alone leaves the default option's sizes behind
-        chosen = named.union(*bundled.values())
-        values = {key: value for key, value in values.items() if is_under(key, chosen) or not is_under(key, ["model"])}
-    return Composed(values, named, bundled, typed=set(map(key_of, arguments)))
+    if (plain or family != "conformer") and values.get(DEEP_SUBSAMPLING) is True:
+        values = as_settings(_compose([*_plain_option(arguments, config_dir), *arguments], config_dir))
+    return Composed(
+        values,
+        named=set(as_settings(_compose(others, config_dir, defaults=False))),
+        bundles={each: as_settings(_compose([each], config_dir, defaults=False)) for each in bundles},
+        typed=set(map(key_of, arguments)),
+        written=_written_keys(arguments, config_dir) if config_dir else set(),
+    )
 
 
 def key_of(argument: str) -> str:
@@ -137,9 +144,36 @@ def _by_hydra(arguments: tuple[str, ...], defaults: bool, config_dir: str | None
     store = ConfigStore.instance()
     store.store("asr_train_defaults", asdict(RunConfig()) | {"output_dir": f"exp/{experiment}"})
     store.store("asr_train_empty", {"defaults": [*no_options, "_self_"]})
-    search = [f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).absolute()}')}]"] if config_dir else []
     with _own_hydra():
-        return compose("config" if defaults else "asr_train_empty", [*arguments, *search])
+        return compose("config" if defaults else "asr_train_empty", [*arguments, *_search_path(config_dir)])
+
+
+def _search_path(config_dir: str | None) -> list[str]:
+    return [f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).absolute()}')}]"] if config_dir else []
+
+
+def _files_in_use(arguments: list[str], config_dir: str | None) -> Any:
+    """Hydra's defaults list, for arguments that have been composed."""
+    with _own_hydra():
+        loader = GlobalHydra.instance().config_loader()
+        return loader.compute_defaults_list("config", [*arguments, *_search_path(config_dir)], RunMode.RUN)
+
+
+def _plain_option(arguments: list[str], config_dir: str | None) -> list[str]:
+    choices = _files_in_use(arguments, config_dir).overrides
+    option, chooser = str(choices.known_choices["model"]), choices.override_metadata.get("model")
+    is_users = chooser and not (SHIPPED / f"{chooser.containing_config_path}.yaml").is_file()
+    return [] if is_users else [f"model={option.removesuffix(_RETUNED)}"]
+
+
+def _written_keys(arguments: list[str], config_dir: str) -> set[str]:
+    keys: set[str] = set()
+    for each in _files_in_use(arguments, config_dir).defaults:
+        name = f"{each.config_path.removesuffix('.yaml')}.yaml"
+        if Path(config_dir, name).is_file() and not (SHIPPED / name).is_file():
+            values: Any = OmegaConf.to_container(OmegaConf.load(Path(config_dir, name)))
+            keys.update(as_settings(nested({each.package: values}) if each.package else values))
+    return keys
 
 
 _of_shipped = lru_cache(_by_hydra)  # a user's own files may change between two calls

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from asr_train.core.errors import UntrustedCode
 from asr_train.core.schema import with_earlier_values
 from asr_train.models.families import BUILT_IN, stored_model_settings
-from asr_train.run.compose import Composed, is_shipped
+from asr_train.run.compose import Composed, is_shipped, key_of
 from asr_train.run.config import RunConfig
 from asr_train.run.settings import DEEP_SUBSAMPLING, OPEN_SECTIONS, Settings, as_settings, is_under, nested
 
@@ -66,18 +66,19 @@ def named_settings(command: Composed, used_before: dict[str, Settings], stored: 
     """
     keys = set(command.named)
     for bundle, now in command.bundles.items():
-        if bundle not in used_before and _is_retuned_since(bundle, now, stored):
-            keys.update(key for key in now if is_under(key, _HEADS))
-        elif bundle not in used_before:
+        if bundle not in used_before:
             may_set_any = stored is None or not is_shipped(bundle)
-            keys.update(key for key in now if may_set_any or key in (stored or ()) or is_under(key, OPEN_SECTIONS))
-        elif not is_shipped(bundle):
-            keys.update(
-                key for key, value in now.items() if value != used_before[bundle].get(key) or "${" in str(value)
-            )
+            asked = {key for key in now if may_set_any or key in (stored or ()) or is_under(key, OPEN_SECTIONS)}
+        elif is_shipped(bundle):
+            continue
+        else:
+            asked = {key for key, value in now.items() if value != used_before[bundle].get(key) or "${" in str(value)}
+        if _is_retuned_since(bundle, now, stored):
+            asked = {key for key in asked if key in command.written or is_under(key, _HEADS)}
+        keys |= asked
     return {key: value for key, value in command.values.items() if key in keys}
 
 
 def _is_retuned_since(bundle: str, now: Settings, stored: Settings | None) -> bool:
-    """The shipped configs that took up deep subsampling got other sizes and rates with it."""
-    return bool(stored and DEEP_SUBSAMPLING not in stored and now.get(DEEP_SUBSAMPLING) and is_shipped(bundle))
+    """The shipped experiments that took up deep subsampling got other sizes, rates and lengths with it."""
+    return bool(key_of(bundle) == "exp" and stored and DEEP_SUBSAMPLING not in stored and now.get(DEEP_SUBSAMPLING))

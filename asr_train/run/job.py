@@ -32,7 +32,7 @@ from asr_train.run.settings import (
     nested,
 )
 from asr_train.run.spelling import require_text_as_written
-from asr_train.run.starting_point import with_starting_defaults
+from asr_train.run.starting_point import needs_plain_subsampling, with_starting_defaults
 from asr_train.run.stored import Branch, CommandRecord, latest_config, read_config, read_record, stored_record
 
 LIMITS = ("train.max_steps", "train.max_epoch")
@@ -67,9 +67,9 @@ class Job:
 
 def training_job(command: Command) -> Job:
     """If output_dir has checkpoints, the settings that the command does not name are taken from that run."""
-    composed = _in_its_family(compose_command(command.overrides, command.config_dir), command)
-    if command.from_config:
-        composed = _over_file(composed, Path(command.from_config), command.trust_code)
+    composed = _composed(command)
+    if needs_plain_subsampling(composed.values):
+        composed = _composed(command, plain=True)
     run = Path(str(composed.values.get("output_dir")))
     composed, branch = _going_back_only_once(composed, run)
     has_result = saved_steps(run) or ((run / FINAL).exists() and has_begun(run))
@@ -78,6 +78,11 @@ def training_job(command: Command) -> Job:
         return _over_run(composed, source, command, branch)
     config = checked_config(nested(_with_deepspeeds_warmup(with_starting_defaults(composed))), command.config_dir)
     return Job(config, CommandRecord(str(Path.cwd()), composed.bundles))
+
+
+def _composed(command: Command, plain: bool = False) -> Composed:
+    composed = _in_its_family(compose_command(command.overrides, command.config_dir, plain), command)
+    return _over_file(composed, Path(command.from_config), command.trust_code) if command.from_config else composed
 
 
 def _in_its_family(composed: Composed, command: Command) -> Composed:

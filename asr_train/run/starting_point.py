@@ -1,8 +1,6 @@
 """The defaults of a new run of a Conformer, which depend on whether its weights start random or trained."""
 
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from asr_train.checkpoint.init_from import find_source
 from asr_train.core.errors import UserError
@@ -10,47 +8,37 @@ from asr_train.engine.deepspeed_json import states_the_updates
 from asr_train.models.contract import ModelConfig
 from asr_train.models.encoders.conformer.config import ConformerConfig
 from asr_train.models.metadata import METADATA, read_metadata
-from asr_train.run.compose import Composed, is_shipped
-from asr_train.run.settings import DEEP_SUBSAMPLING, Settings, as_settings
+from asr_train.run.compose import Composed
+from asr_train.run.settings import DEEP_SUBSAMPLING, Settings
 
 _HIGHEST_RATE = 1e-2
-# These head counts divide conformer_plain's width and not conformer_small's, and released commands may name them.
-_SMALL_WIDTH, _HEADS_FOR_PLAIN = 128, (3, 6, 9, 12, 18, 24, 36, 72)
-# What the shipped configs changed when they took up deep subsampling.
-_RETUNED = (
-    "deep_subsampling",
-    "subsampling_channels",
-    "separable_subsampling",
-    "layers",
-    "width",
-    "feed_forward",
-    "macaron",
-    "kernel",
-    "dropout",
-    "specaugment",
-)
+# These head counts divide conformer_small's width and not the default one, and released commands may name them.
+_DEFAULT_WIDTH, _HEADS_FOR_PLAIN = 128, (3, 6, 9, 12, 18, 24, 36, 72)
+
+
+def needs_plain_subsampling(values: Settings) -> bool:
+    """Commands from before deep subsampling name no model, and must still fine-tune the models of their time."""
+    if values.get(DEEP_SUBSAMPLING) is not True:
+        return False
+    source = values.get("init_from.path")
+    return values.get("model.separable_subsampling") is True or bool(source and _is_plain(str(source)))
 
 
 def with_starting_defaults(command: Composed) -> Settings:
     """What the user has set, in an argument or a file, always stands."""
-    values, own = command.values, command.named | command.typed
+    values = command.values
     if values.get("model.family", ModelConfig.family) != ModelConfig.family:
         return values
-    own |= {key for bundle, settings in command.bundles.items() if not is_shipped(bundle) for key in settings}
-    shipped = {key for bundle, settings in command.bundles.items() if is_shipped(bundle) for key in settings}
-    if DEEP_SUBSAMPLING not in own and values.get("model.separable_subsampling") is True:
-        values = values | {DEEP_SUBSAMPLING: False}  # only the plain kind can be separable
     if (
-        "model.width" not in own
-        and values.get("model.width") == _SMALL_WIDTH
+        "model.width" not in command.named | command.written
+        and values.get("model.width") == _DEFAULT_WIDTH
         and values.get("model.heads") in _HEADS_FOR_PLAIN
     ):
         values = values | {"model.width": ConformerConfig.width}
-    if not (source := values.get("init_from.path")):
-        return values | _but(_from_scratch(values, own | shipped), own | shipped)
-    if DEEP_SUBSAMPLING not in own and values.get(DEEP_SUBSAMPLING) is True:
-        return values | _but(_settings_if_plain(str(source)), own)
-    return values
+    if values.get("init_from.path") or values.get("model.freeze"):  # Muon may find no matrix that is trained
+        return values
+    chosen = command.named.union(command.typed, *command.bundles.values())
+    return values | {key: value for key, value in _from_scratch(values, chosen).items() if key not in chosen}
 
 
 def _from_scratch(values: Settings, chosen: set[str]) -> Settings:
@@ -66,20 +54,10 @@ def _from_scratch(values: Settings, chosen: set[str]) -> Settings:
     return defaults | {"optim.name": "muon", "optim.lr": float(f"{rate:.1g}"), "optim.weight_decay": 0.1}
 
 
-def _settings_if_plain(path: str) -> Settings:
-    """Shipped configs that now have deep subsampling once had the plain kind, and must still load such a model."""
-    stored: dict[str, Any] = {}
+def _is_plain(path: str) -> bool:
     try:
         source = find_source(path)
-        if (folder := source.parent if source.is_file() else source).joinpath(METADATA).is_file():
-            stored = read_metadata(folder).model
+        folder = source.parent if source.is_file() else source
+        return not ((folder / METADATA).is_file() and read_metadata(folder).model.get("deep_subsampling"))
     except UserError:  # the run says so, and a resumed one may not need the source
-        return {}
-    if stored.get("deep_subsampling"):
-        return {}
-    plain = asdict(ConformerConfig()) | stored
-    return as_settings({"model": {name: plain[name] for name in _RETUNED}})
-
-
-def _but(settings: Settings, keys: set[str]) -> Settings:
-    return {key: value for key, value in settings.items() if key not in keys}
+        return False

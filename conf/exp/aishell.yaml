@@ -1,12 +1,8 @@
 # @package _global_
 defaults:
-  - override /model: conformer_medium
+  - override /model: conformer_medium_v2
   - override /precision: auto
 
-model:
-  deep_subsampling: true
-  separable_subsampling: false
-  subsampling_channels: 64
 data:
   step_seconds: 400
 train:

@@ -1,16 +1,12 @@
 # @package _global_
 defaults:
-  - override /model: conformer_medium
+  - override /model: conformer_medium_v2
   - override /precision: auto
 
 text:
   unicode: NFKC
   case: lower
   remove_punctuation: true
-model:
-  deep_subsampling: true
-  separable_subsampling: false
-  subsampling_channels: 64
 data:
   step_seconds: 400
   max_seconds: 20

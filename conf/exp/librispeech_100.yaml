@@ -1,13 +1,9 @@
 # @package _global_
 defaults:
-  - override /model: conformer_medium
+  - override /model: conformer_medium_v2
   - override /precision: auto
   - override /tokenizer: unigram
 
-model:
-  deep_subsampling: true
-  separable_subsampling: false
-  subsampling_channels: 64
 data:
   step_seconds: 640
 train:

@@ -1,15 +1,11 @@
 # @package _global_
 defaults:
-  - override /model: conformer_large
+  - override /model: conformer_large_v2
   - override /precision: auto
   - override /tokenizer: unigram
 
 tokenizer:
   vocab_size: 5000
-model:
-  deep_subsampling: true
-  separable_subsampling: false
-  subsampling_channels: 64
 data:
   step_seconds: 2400
 train:

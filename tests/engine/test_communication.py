@@ -23,7 +23,7 @@ def new_engine(*settings):
 
 
 def check_buckets():
-    engine, events = new_engine("model=conformer_plain"), []
+    engine, events = new_engine("model=conformer_small"), []
 
     def reduce(state, bucket):
         events.append(len(bucket.buffer()))

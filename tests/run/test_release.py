@@ -54,9 +54,9 @@ AS_RELEASED = {"wav2vec2": ["model.mask_frame_rate=100"]}
 AS_RELEASED |= {
     case: ["model.decodable_targets=false", "model.freeze_embeddings=false"] for case in ("whisper", "whisper_lora")
 }
-# A Conformer from scratch had the optimizer and schedule of other runs, and the default one was conformer_plain.
+# A Conformer from scratch had the optimizer and schedule of other runs, and the default one was conformer_small.
 AS_RELEASED["muon"] = ["optim.weight_decay=0.01", "schedule=inverse_sqrt"]
-AS_RELEASED["defaults"] = ["model=conformer_plain", "optim=adamw", "schedule=inverse_sqrt"]
+AS_RELEASED["defaults"] = ["model=conformer_small", "optim=adamw", "schedule=inverse_sqrt"]
 AS_RELEASED |= {
     case: ["optim=adamw", "schedule=inverse_sqrt"]
     for case in ("hybrid", "consistency", "experts", "distill_logits", "distill_transcripts")

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import yaml
 
 from tests.run.test_stored_settings import edit, resolved
 from tests.support.harness import Run, command, compose_config
@@ -21,7 +20,7 @@ def new_run(*arguments):
 
 @pytest.fixture(scope="module")
 def plain_run(tmp_path_factory, train_set):
-    settings = "model.family=conformer", "optim=adamw", "schedule=inverse_sqrt"
+    settings = "model=conformer_small", "optim=adamw", "schedule=inverse_sqrt"
     return Run(tmp_path_factory.mktemp("plain") / "run", train_set, *settings).train("train.max_steps=1").folder
 
 
@@ -29,9 +28,11 @@ def plain_run(tmp_path_factory, train_set):
     ("arguments", "expected"),
     [
         ("", SCRATCH),
-        ("model=transducer_small", SCRATCH),
+        ("model=transducer_small_v2", SCRATCH),
+        ("model=conformer_small", ("muon", 7e-3, 0.1, "linear")),
+        ("model.freeze=[encoder]", GENERAL),
         ("model=conformer_medium", ("muon", 4e-3, 0.1, "linear")),
-        ("model=conformer_large", ("muon", 2e-3, 0.1, "linear")),
+        ("model=conformer_large_v2", ("muon", 2e-3, 0.1, "linear")),
         ("optim.lr=1e-3 optim.weight_decay=0.01", ("muon", 1e-3, 0.01, "linear")),
         ("optim=muon schedule=inverse_sqrt", (*SCRATCH[:3], "inverse_sqrt")),
         ("train.early_stopping_patience=3 data.valid_share=0.1", (*SCRATCH[:3], "inverse_sqrt")),
@@ -53,9 +54,7 @@ def test_the_optimizer_and_the_schedule_of_a_new_run(arguments, expected):
     ],
 )
 def test_an_experiment_of_ones_own_stands(tmp_path, text, expected):
-    (tmp_path / "exp").mkdir()
-    (tmp_path / "exp/mine.yaml").write_text(f"# @package _global_\n{text}\n")
-    assert updates(new_run("--config-dir", tmp_path, "+exp=mine")) == expected
+    assert updates(new_run(*own_experiment(tmp_path, text))) == expected
 
 
 def test_a_deepspeed_json_that_names_adamw_keeps_it(tmp_path):
@@ -75,22 +74,68 @@ def test_separable_subsampling_selects_the_plain_kind():
     command("train", *both, "--cfg", "job").refused("Choose one")
 
 
-def test_fine_tuning_keeps_the_general_defaults_and_the_shape_of_a_plain_model(plain_run):
-    found = new_run(f"init_from.path={plain_run}")
-    assert updates(found) == GENERAL
-    assert (found["model.deep_subsampling"], found["model.width"], found["model.macaron"]) == (False, 32, True)
-    assert (found["model.dropout"], found["model.specaugment.frequency_masks"]) == (0.1, 2)
-    assert new_run(f"init_from.path={plain_run}", "model.width=64")["model.width"] == 64
+def model_of(settings):
+    return {key: value for key, value in settings.items() if key.startswith("model.")}
+
+
+def own_experiment(folder, text):
+    (folder / "exp").mkdir(exist_ok=True)
+    (folder / "exp/mine.yaml").write_text(f"# @package _global_\n{text}\n")
+    return "--config-dir", folder, "+exp=mine"
+
+
+@pytest.mark.parametrize(
+    ("experiment", "option"),
+    [(None, "conformer_small"), ("librispeech_3h", "conformer_small"), ("librispeech_960", "conformer_large")],
+)
+def test_a_plain_model_is_fine_tuned_with_the_plain_option_and_adamw(tmp_path, plain_run, experiment, option):
+    expected = model_of(new_run(f"model={option}"))
+    shipped = [f"+exp={experiment}"] if experiment else []
+    for arguments in (shipped, own_experiment(tmp_path, f"defaults: [{experiment or ''}]")):
+        found = new_run(*arguments, f"init_from.path={plain_run}")
+        assert (model_of(found), updates(found)) == (expected, GENERAL)
+
+
+def test_a_model_option_that_the_user_chose_is_never_exchanged(tmp_path, plain_run):
+    own = own_experiment(tmp_path, "defaults: [{override /model: conformer_small_v2}]")
+    for arguments in (own, ["model=conformer_small_v2"]):
+        assert new_run(*arguments, f"init_from.path={plain_run}")["model.deep_subsampling"]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["+exp=commonvoice model=whisper", "+exp=aishell model=wav2vec2", "+exp=librispeech_3h model.family=wav2vec2"],
+)
+def test_a_shipped_experiment_takes_another_family(arguments):
+    assert "model.deep_subsampling" not in new_run(*arguments.split())
+
+
+def test_a_width_in_ones_own_file_stands_and_an_inherited_one_follows_the_heads(tmp_path):
+    inherits = own_experiment(tmp_path, "defaults: [librispeech_3h]\nmodel: {heads: 6}")
+    assert new_run(*inherits)["model.width"] == 144
+    states = own_experiment(tmp_path, "defaults: [librispeech_3h]\nmodel: {heads: 6, width: 128}")
+    command("train", *states, "--cfg", "job").refused("model.width=128")
+
+
+def released_run(folder, *arguments):
+    """The config.yaml of a run from before deep subsampling."""
+    plain = "model=conformer_small", "optim=adamw", "schedule=inverse_sqrt", "train.max_epoch=5"
+    (path := folder / "config.yaml").write_text(command("train", *plain, *arguments, "--cfg", "job").out)
+    edit(path, lambda values: values["model"].pop("deep_subsampling"))
+    return resolved("resume", folder)
 
 
 @pytest.mark.parametrize("arguments", ["", "model=conformer_small", "+exp=librispeech_3h"])
 def test_a_run_from_before_deep_subsampling_resumes_as_it_was(tmp_path, arguments):
     """Its folder has no command.json, so nothing tells which files it was begun with."""
-    stored = command("train", "model=conformer_plain", "optim=adamw", "schedule=inverse_sqrt", "--cfg", "job").out
-    (path := tmp_path / "config.yaml").write_text(stored)
-    edit(path, lambda values: values["model"].pop("deep_subsampling"))
-    found = resolved("resume", tmp_path, *arguments.split())
-    assert updates(found) == GENERAL
-    assert {key: found[f"model.{key}"] for key in ("width", "kernel", "deep_subsampling")} == {
-        key: yaml.safe_load(stored)["model"][key] for key in ("width", "kernel", "deep_subsampling")
-    }
+    stored = released_run(tmp_path)
+    assert (updates(stored), stored["model.width"], stored["model.deep_subsampling"]) == (GENERAL, 144, False)
+    assert resolved("resume", tmp_path, *arguments.split()) == stored
+
+
+def test_such_a_run_follows_ones_own_file_but_not_the_shipped_one_that_it_builds_on(tmp_path):
+    stored = released_run(tmp_path, "train.log_interval=7")
+    recorded = {"+exp=mine": {"train.max_epoch": 5, "train.log_interval": 7}}
+    (tmp_path / "command.json").write_text(json.dumps({"bundles": recorded}))
+    own = own_experiment(tmp_path, "defaults: [librispeech_3h]\ntrain: {log_interval: 9}")
+    assert resolved("resume", tmp_path, *own) == stored | {"train.log_interval": 9}

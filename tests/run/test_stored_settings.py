@@ -179,7 +179,7 @@ def test_a_setting_that_a_stored_run_lacks_gets_its_earlier_value(run, named):
 
 def test_a_model_option_replaces_the_model_of_a_config_file(run):
     found = resolved("train", "--from-config", run / "config.yaml", "model=conformer_small", "output_dir=new")
-    assert (found["model.width"], found["model.mel_bins"], found["optim.name"]) == (128, 80, "muon")
+    assert (found["model.width"], found["model.mel_bins"], found["optim.name"]) == (144, 80, "muon")
     assert "model.width" not in resolved(
         "train", "--from-config", run / "config.yaml", "model=whisper", "output_dir=new"
     )
@@ -239,4 +239,4 @@ def test_resume_refuses_what_is_no_run(tmp_path, run):
     command("resume", run / "final").refused("is a model folder")
     command("resume", run, "output_dir=other").refused("own folder")
     typed_in(tmp_path, "resume", run, "model.width=64").refused("model.width was 32 and is 64")
-    typed_in(tmp_path, "resume", run, "model=conformer_small").refused("model.width was 32 and is 128")
+    typed_in(tmp_path, "resume", run, "model=conformer_small").refused("model.width was 32 and is 144")

@@ -58,7 +58,7 @@ def test_the_estimate_covers_a_heads_loss_and_recomputation(classes, settings):
 
 
 def check_sharded_gradients(setting):
-    engine = new_engine(30, ["model=conformer_plain", "model.width=32", "model.layers=48", setting])
+    engine = new_engine(30, ["model=conformer_small", "model.width=32", "model.layers=48", setting])
     assert 0.5 < engine.gradient_bytes() / (4 * sum(shape.numel() for shape in engine.shapes.values())) < 0.7
     close_process_group()
 

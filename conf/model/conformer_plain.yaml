@@ -1,2 +1,0 @@
-# A small Conformer as published, with the defaults of ConformerConfig.
-family: conformer
