@@ -33,7 +33,8 @@ def train_and_record(arguments: list[str], record: Path) -> None:
 
 
 def run(folder: Path, legs: Any) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    settings = [f"data.train={sys.argv[1]}", "model.dropout=0", "data.step_seconds=40", "train.log_interval=1"]
+    settings = [f"data.train={sys.argv[1]}", "data.step_seconds=40", "train.log_interval=1"]
+    settings += ["schedule=inverse_sqrt", "schedule.warmup_steps=20"]  # each leg has its own limit, and the same rates
     for processes, engine, steps in legs:
         arguments = [*settings, *sys.argv[2:], engine, f"train.max_steps={steps}", f"output_dir={folder}"]
         for rank in start_ranks(processes, train_and_record, arguments, folder / "seen.jsonl"):

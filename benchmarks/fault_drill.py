@@ -19,10 +19,9 @@ from asr_train.audio.reading import load
 from asr_train.data.manifests import read_utterances
 from asr_train.data.manifests.source import ReadOptions
 
-SETTINGS = f"""+exp=tiny optim=adamw data.step_seconds=8
-data.num_workers=1 data.retry_seconds={RETRY_SECONDS} train.log_interval=1
-    train.step_timeout_seconds={STEP_TIMEOUT} train.validate_interval={VALIDATE_INTERVAL} train.report=false
-    train.tensorboard=false checkpoint.interval=3 checkpoint.metric=loss"""
+SETTINGS = f"""+exp=tiny optim=adamw data.step_seconds=8 data.num_workers=1 data.retry_seconds={RETRY_SECONDS}
+    train.log_interval=1 train.step_timeout_seconds={STEP_TIMEOUT} train.validate_interval={VALIDATE_INTERVAL}
+    train.report=false train.tensorboard=false checkpoint.interval=3 checkpoint.metric=loss"""
 TIMINGS = ("seconds", "data_wait_seconds", "audio_seconds_per_second", "peak_memory_bytes")
 
 

@@ -29,7 +29,7 @@ LAYOUTS = {"Shards": "packed", "Shar": "shar", "Parquet": "parquet", "Single fil
 SETTINGS = (
     *("+exp=tiny", "optim=adamw", "model.layers=1", "model.subsampling_channels=4"),  # so that it wants its audio fast
     *("data.step_seconds=60", "data.sort_pool=1024", "data.shard_window=8", "data.num_workers=1"),
-    *("train.max_epoch=1", "train.estimate_time=false", "train.report=false", "device=cpu"),
+    *("schedule=inverse_sqrt", "train.max_epoch=1", "train.estimate_time=false", "train.report=false", "device=cpu"),
 )
 
 
