@@ -111,7 +111,7 @@ def assemble(
     _warn_of_uneven_nodes(config, run, topology)
 
     schedule = Schedule(config.schedule, config.optim.lr, pace.total_steps)
-    _log_pace(pace, schedule, bool(run.valid))
+    _log_pace(pace, config, bool(run.valid))
     if checkpoint:
         _warn_of_a_moved_schedule(job, schedule, progress.position.step)
     elif config.checkpoint.final in ("average", "best") and not run.valid:
@@ -220,11 +220,13 @@ def _pace(config: RunConfig, run: Prepared) -> Pace:
     return Pace.of(config.train, total, epoch_steps, valid_steps)
 
 
-def _log_pace(pace: Pace, schedule: Schedule, validates: bool) -> None:
+def _log_pace(pace: Pace, config: RunConfig, validates: bool) -> None:
     plan = f"{pace.total_steps:,} steps, about {pace.epoch_steps:,} in an epoch"
-    plan += f", with a warm-up of {schedule.config.warmup(pace.total_steps):,}"
+    plan += f", with a warm-up of {config.schedule.warmup(pace.total_steps):,}"
     when = f"every {pace.validate_interval:,} steps" if pace.validate_interval else "after each epoch"
+    updates = config.optim.name, config.optim.lr, config.schedule.name
     logger.info("Plan: %s%s", plan, f" and a validation {when}" if validates else "")
+    logger.info("Optimizer: %s, with a peak rate of %g and the %s schedule", *updates)
 
 
 def _warn_of_a_moved_schedule(job: Job, schedule: Schedule, step: int) -> None:

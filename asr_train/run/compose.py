@@ -38,6 +38,13 @@ _RETUNED = "_v2"  # ends the name of a model option that has deep subsampling, a
 MOST_CHOICES = 1000  # in a sweep
 
 
+class Base(NamedTuple):
+    """The shipped experiment that a command names, or that the user's own builds on."""
+
+    name: str = ""
+    keys: frozenset[str] = frozenset()  # that have their values from it, and from no file of the user's
+
+
 class Composed(NamedTuple):
     """What a command's arguments say, before anything is taken from a stored run."""
 
@@ -45,7 +52,7 @@ class Composed(NamedTuple):
     named: set[str]  # the keys that its arguments set, other than through a bundle
     bundles: dict[str, Settings]  # for each argument such as `+exp=an4`, what its file sets
     typed: set[str]  # the keys and groups that stand in the arguments themselves
-    written: set[str]  # the keys that stand in the user's own files, and not in a shipped one that those build on
+    base: Base
 
 
 def compose_command(overrides: Sequence[str], config_dir: str | None, plain: bool = False) -> Composed:
@@ -64,10 +71,10 @@ def compose_command(overrides: Sequence[str], config_dir: str | None, plain: boo
         values = as_settings(_compose([*_plain_option(arguments, config_dir), *arguments], config_dir))
     return Composed(
         values,
-        named=set(as_settings(_compose(others, config_dir, defaults=False))),
-        bundles={each: as_settings(_compose([each], config_dir, defaults=False)) for each in bundles},
+        named=set(_set_by(others, config_dir)),
+        bundles={each: _set_by([each], config_dir) for each in bundles},
         typed=set(map(key_of, arguments)),
-        written=_written_keys(arguments, config_dir) if config_dir else set(),
+        base=_base_of(bundles, config_dir),
     )
 
 
@@ -90,7 +97,7 @@ def hydras_choices(argument: str, config_dir: str | None) -> list[str]:
 
 
 def is_shipped(bundle: str) -> bool:
-    return (SHIPPED / key_of(bundle) / f"{bundle.partition('=')[2]}.yaml").is_file()
+    return _is_shipped_file(f"{key_of(bundle)}/{bundle.partition('=')[2]}")
 
 
 def checked_config(values: dict[str, Any], config_dir: str | None = None) -> RunConfig:
@@ -118,6 +125,10 @@ def _literal(value: Any) -> str:
     if isinstance(value, str | os.PathLike):
         return quoted(os.fspath(value).replace("${", "\\${"))
     return "null" if value is None else str(value)
+
+
+def _set_by(arguments: list[str], config_dir: str | None) -> Settings:
+    return as_settings(_compose(arguments, config_dir, defaults=False))
 
 
 def _compose(arguments: list[str], config_dir: str | None, defaults: bool = True) -> dict[str, Any]:
@@ -162,18 +173,34 @@ def _files_in_use(arguments: list[str], config_dir: str | None) -> Any:
 def _plain_option(arguments: list[str], config_dir: str | None) -> list[str]:
     choices = _files_in_use(arguments, config_dir).overrides
     option, chooser = str(choices.known_choices["model"]), choices.override_metadata.get("model")
-    is_users = chooser and not (SHIPPED / f"{chooser.containing_config_path}.yaml").is_file()
-    return [] if is_users else [f"model={option.removesuffix(_RETUNED)}"]
+    if chooser and (chooser.external_override or not _is_shipped_file(chooser.containing_config_path)):
+        return []  # the user has chosen it, in an argument or in a file
+    return [f"model={option.removesuffix(_RETUNED)}"]
 
 
-def _written_keys(arguments: list[str], config_dir: str) -> set[str]:
-    keys: set[str] = set()
-    for each in _files_in_use(arguments, config_dir).defaults:
-        name = f"{each.config_path.removesuffix('.yaml')}.yaml"
-        if Path(config_dir, name).is_file() and not (SHIPPED / name).is_file():
-            values: Any = OmegaConf.to_container(OmegaConf.load(Path(config_dir, name)))
-            keys.update(as_settings(nested({each.package: values}) if each.package else values))
-    return keys
+def _base_of(bundles: list[str], config_dir: str | None) -> Base:
+    experiments = [each for each in bundles if key_of(each) == "exp"]
+    if not experiments:
+        return Base()
+    if not config_dir:
+        return Base(experiments[-1], frozenset(_set_by(experiments[-1:], None)))
+    name, written = "", set[str]()
+    for file in _files_in_use(bundles, config_dir).defaults:  # each comes after those that it builds on
+        path = file.config_path.removesuffix(".yaml")
+        if _is_shipped_file(path):
+            name = f"+exp={path.removeprefix('exp/')}" if path.startswith("exp/") else name
+        elif (own := Path(config_dir, f"{path}.yaml")).is_file():
+            values: Any = OmegaConf.to_container(OmegaConf.load(own))
+            written.update(as_settings(nested({file.package: values}) if file.package else values))
+    if not name:
+        return Base()
+    in_effect = _set_by(experiments, config_dir)
+    unchanged = {key for key, value in _set_by([name], None).items() if in_effect.get(key) == value}
+    return Base(name, frozenset(unchanged - written))
+
+
+def _is_shipped_file(path: str) -> bool:
+    return (SHIPPED / f"{path}.yaml").is_file()
 
 
 _of_shipped = lru_cache(_by_hydra)  # a user's own files may change between two calls

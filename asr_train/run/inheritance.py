@@ -8,9 +8,10 @@ from asr_train.models.families import BUILT_IN, stored_model_settings
 from asr_train.run.compose import Composed, is_shipped, key_of
 from asr_train.run.config import RunConfig
 from asr_train.run.settings import DEEP_SUBSAMPLING, OPEN_SECTIONS, Settings, as_settings, is_under, nested
+from asr_train.run.stored import CommandRecord
 
 _PRECISION = ("use_fp16", "use_bf16", "auto_precision")
-_HEADS = ("model.family", "model.ctc_weight", "model.decoder_layers", "model.transducer")
+_KIND_OF_MODEL = ("model.family", "model.ctc_weight", "model.decoder_layers", "model.transducer")
 # When a command changes one of the keys on the left, the stored settings on the right belong to the old choice.
 _DEPENDENTS = {
     ("deepspeed.stage", "deepspeed.config", "fsdp.enabled"): ("deepspeed", "fsdp"),
@@ -57,28 +58,25 @@ def merged(defaults: Settings, kept: Settings, named: Settings) -> Settings:
     return {key: value for key, value in defaults.items() if not is_under(key, whole_sections)} | as_settings(values)
 
 
-def named_settings(command: Composed, used_before: dict[str, Settings], stored: Settings | None = None) -> Settings:
+def named_settings(command: Composed, record: CommandRecord | None = None, stored: Settings | None = None) -> Settings:
     """What the command itself asks for.
 
     A bundle that the run has used before asks for nothing again, except for what the user has since changed in a file
     of their own. So it undoes no argument that is now forgotten, and a new release's version of it changes no run.
     Nor does a shipped one set what is newer than the run's `stored` settings, even if it is not on record as used.
     """
-    keys = set(command.named)
+    keys, record = set(command.named), record or CommandRecord()
     for bundle, now in command.bundles.items():
-        if bundle not in used_before:
+        from_base = command.base.keys if key_of(bundle) == "exp" else frozenset()
+        if bundle not in record.bundles:
             may_set_any = stored is None or not is_shipped(bundle)
             asked = {key for key in now if may_set_any or key in (stored or ()) or is_under(key, OPEN_SECTIONS)}
-        elif is_shipped(bundle):
-            continue
-        else:
-            asked = {key for key, value in now.items() if value != used_before[bundle].get(key) or "${" in str(value)}
-        if _is_retuned_since(bundle, now, stored):
-            asked = {key for key in asked if key in command.written or is_under(key, _HEADS)}
-        keys |= asked
+            if stored and not record.is_known and DEEP_SUBSAMPLING in from_base and DEEP_SUBSAMPLING not in stored:
+                # The run is taken to be one of this experiment before its retuning, unless the kind of model differs.
+                asked -= {key for key in from_base if not is_under(key, _KIND_OF_MODEL)}
+            keys |= asked
+        elif not is_shipped(bundle):
+            before = record.bundles[bundle]
+            changed = {key for key, value in now.items() if value != before.get(key) or "${" in str(value)}
+            keys |= changed - from_base if record.base in (None, command.base.name) else changed
     return {key: value for key, value in command.values.items() if key in keys}
-
-
-def _is_retuned_since(bundle: str, now: Settings, stored: Settings | None) -> bool:
-    """The shipped experiments that took up deep subsampling got other sizes, rates and lengths with it."""
-    return bool(key_of(bundle) == "exp" and stored and DEEP_SUBSAMPLING not in stored and now.get(DEEP_SUBSAMPLING))

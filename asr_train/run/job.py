@@ -77,7 +77,7 @@ def training_job(command: Command) -> Job:
     if source := _named_checkpoints_config(composed) or (latest_config(run) if resumes_own else None):
         return _over_run(composed, source, command, branch)
     config = checked_config(nested(_with_deepspeeds_warmup(with_starting_defaults(composed))), command.config_dir)
-    return Job(config, CommandRecord(str(Path.cwd()), composed.bundles))
+    return Job(config, CommandRecord(str(Path.cwd()), composed.bundles, base=composed.base.name))
 
 
 def _composed(command: Command, plain: bool = False) -> Composed:
@@ -141,7 +141,7 @@ def _going_back_only_once(composed: Composed, run: Path) -> tuple[Composed, Bran
     """`resume=PATH` goes back to PATH once. The same command then goes on from where that has led."""
     if (resume := str(composed.values.get("resume"))) in ("auto", "never"):
         return composed, None
-    named = inheritance.named_settings(composed, {})
+    named = inheritance.named_settings(composed)
     settings = {key: value for key, value in named.items() if not is_under(key, OF_THE_MACHINE)}
     branch = Branch(os.path.relpath(resolved(Path(resume)), resolved(run)), settings)
     before = stored_record(run).branch if saved_steps(run) else None
@@ -176,7 +176,7 @@ def _config_of(run: Path) -> Path:
 
 def _over_file(composed: Composed, path: Path, trust_code: bool) -> Composed:
     """Afterwards, everything in the file counts as named by the command."""
-    origin, named = Path(read_record(path).working_directory or "."), inheritance.named_settings(composed, {})
+    origin, named = Path(read_record(path).working_directory or "."), inheritance.named_settings(composed)
     dropped = {*OF_ONE_COMMAND, *composed.typed & {"model", *_WHOLE_GROUPS}}
     kept = inheritance.inherited(as_seen_from_here(as_settings(read_config(path)), origin), named, dropped)
     _require_trust(kept, composed, path, trust_code)
@@ -192,7 +192,7 @@ def _over_run(composed: Composed, source: Path, command: Command, branch: Branch
     stored = as_seen_from_here(as_settings(read_config(source)), Path(record.working_directory or "."))
     if not stored.keys() & {"output_dir", "data.train"}:
         raise UserError(f"{source} is not the config of a run of ours. Choose another output_dir.")
-    named = inheritance.named_settings(composed, record.bundles, stored)
+    named = inheritance.named_settings(composed, record, stored)
     dropped = {"output_dir", *OF_ONE_COMMAND, *composed.typed & _WHOLE_GROUPS}
     has_finished = Path(str(composed.values["output_dir"]), FINAL).exists()
     if has_finished and any(named.get(key) and not stored.get(key) for key in LIMITS):
@@ -209,7 +209,8 @@ def _over_run(composed: Composed, source: Path, command: Command, branch: Branch
     if not branch and not any(is_under(key, OF_THE_UPDATES) for key in changed):
         branch = record.branch  # the run is still what that command has made of it
     unnamed = {bundle: values for bundle, values in record.bundles.items() if key_of(bundle) not in composed.typed}
-    return Job(config, CommandRecord(str(Path.cwd()), unnamed | composed.bundles, branch), differing, changed)
+    base = composed.base.name if "exp" in composed.typed else record.base
+    return Job(config, CommandRecord(str(Path.cwd()), unnamed | composed.bundles, branch, base), differing, changed)
 
 
 def _described_by_model_option(stored: Settings, family: str) -> list[str]:

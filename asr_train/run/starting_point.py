@@ -12,8 +12,6 @@ from asr_train.run.compose import Composed
 from asr_train.run.settings import DEEP_SUBSAMPLING, Settings
 
 _HIGHEST_RATE = 1e-2
-# These head counts divide conformer_small's width and not the default one, and released commands may name them.
-_DEFAULT_WIDTH, _HEADS_FOR_PLAIN = 128, (3, 6, 9, 12, 18, 24, 36, 72)
 
 
 def needs_plain_subsampling(values: Settings) -> bool:
@@ -29,16 +27,21 @@ def with_starting_defaults(command: Composed) -> Settings:
     values = command.values
     if values.get("model.family", ModelConfig.family) != ModelConfig.family:
         return values
-    if (
-        "model.width" not in command.named | command.written
-        and values.get("model.width") == _DEFAULT_WIDTH
-        and values.get("model.heads") in _HEADS_FOR_PLAIN
-    ):
+    chosen = command.named.union(command.typed, *command.bundles.values())
+    if "model.width" not in (chosen - command.base.keys) | command.named and _needs_the_plain_width(values):
         values = values | {"model.width": ConformerConfig.width}
     if values.get("init_from.path") or values.get("model.freeze"):  # Muon may find no matrix that is trained
         return values
-    chosen = command.named.union(command.typed, *command.bundles.values())
     return values | {key: value for key, value in _from_scratch(values, chosen).items() if key not in chosen}
+
+
+def _needs_the_plain_width(values: Settings) -> bool:
+    """Released commands may name a count of heads, such as 6, that suits conformer_small's width alone."""
+    heads, width = values.get("model.heads"), values.get("model.width")
+    if not (type(heads) is int and type(width) is int and heads > 0):
+        return False
+    is_the_default = values.get(DEEP_SUBSAMPLING) is True and width < ConformerConfig.width
+    return is_the_default and width % (2 * heads) != 0 and ConformerConfig.width % (2 * heads) == 0
 
 
 def _from_scratch(values: Settings, chosen: set[str]) -> Settings:

@@ -35,6 +35,12 @@ class CommandRecord:
     working_directory: str | None = None
     bundles: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each file such as `+exp=an4` has set
     branch: Branch | None = None
+    base: str | None = None  # the shipped experiment that its own built on; "" for none, and None if that is not known
+
+    @property
+    def is_known(self) -> bool:
+        """False for a run without command.json."""
+        return bool(self.bundles) or self.base is not None
 
 
 class _Loader(yaml.SafeLoader):

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from asr_train.run.job import Command, training_job
+from asr_train.run.stored import write_run_files
 from tests.run.test_stored_settings import edit, resolved
 from tests.support.harness import Run, command, compose_config
 
@@ -86,7 +88,7 @@ def own_experiment(folder, text):
 
 @pytest.mark.parametrize(
     ("experiment", "option"),
-    [(None, "conformer_small"), ("librispeech_3h", "conformer_small"), ("librispeech_960", "conformer_large")],
+    [(None, "conformer_small"), ("aishell", "conformer_medium"), ("librispeech_960", "conformer_large")],
 )
 def test_a_plain_model_is_fine_tuned_with_the_plain_option_and_adamw(tmp_path, plain_run, experiment, option):
     expected = model_of(new_run(f"model={option}"))
@@ -115,6 +117,7 @@ def test_a_width_in_ones_own_file_stands_and_an_inherited_one_follows_the_heads(
     assert new_run(*inherits)["model.width"] == 144
     states = own_experiment(tmp_path, "defaults: [librispeech_3h]\nmodel: {heads: 6, width: 128}")
     command("train", *states, "--cfg", "job").refused("model.width=128")
+    command("train", "+exp=tiny", "model.heads=6", "--cfg", "job").refused("model.width=64")
 
 
 def released_run(folder, *arguments):
@@ -133,9 +136,30 @@ def test_a_run_from_before_deep_subsampling_resumes_as_it_was(tmp_path, argument
     assert resolved("resume", tmp_path, *arguments.split()) == stored
 
 
-def test_such_a_run_follows_ones_own_file_but_not_the_shipped_one_that_it_builds_on(tmp_path):
-    stored = released_run(tmp_path, "train.log_interval=7")
-    recorded = {"+exp=mine": {"train.max_epoch": 5, "train.log_interval": 7}}
-    (tmp_path / "command.json").write_text(json.dumps({"bundles": recorded}))
-    own = own_experiment(tmp_path, "defaults: [librispeech_3h]\ntrain: {log_interval: 9}")
-    assert resolved("resume", tmp_path, *own) == stored | {"train.log_interval": 9}
+def test_such_a_run_takes_an_experiment_that_it_is_known_not_to_have_used(tmp_path):
+    released_run(tmp_path)
+    (tmp_path / "command.json").write_text(json.dumps({"bundles": {"model=conformer_small": {}}}))
+    assert resolved("resume", tmp_path, "+exp=librispeech_3h")["train.max_epoch"] == 10
+
+
+@pytest.mark.parametrize("base", [None, "+exp=librispeech_3h"])
+def test_a_run_follows_ones_own_file_but_not_a_new_release_of_the_experiment_that_it_builds_on(tmp_path, base):
+    stored = released_run(tmp_path)
+    edit(tmp_path / "config.yaml", lambda values: values["model"].update(deep_subsampling=False))  # as a resume does
+    record = {"bundles": {"+exp=mine": {"train.max_epoch": 5}}, "base": base}
+    (tmp_path / "command.json").write_text(json.dumps(record))
+
+    def resumed(text):
+        return resolved("resume", tmp_path, *own_experiment(tmp_path, text))
+
+    assert resumed("defaults: [librispeech_3h]") == stored
+    assert resumed("defaults: [librispeech_3h]\ntrain: {max_epoch: 10}") == stored | {"train.max_epoch": 10}
+    assert resumed("defaults: [librispeech_3h, {override /schedule: cosine}]") == stored | {"schedule.name": "cosine"}
+
+
+def test_a_run_follows_ones_own_file_to_another_shipped_experiment(tmp_path):
+    first = own_experiment(tmp_path, "defaults: [librispeech_3h]")
+    job = training_job(Command(["+exp=mine", f"output_dir={tmp_path}"], config_dir=str(tmp_path)))
+    write_run_files(tmp_path, job.config, job.record)
+    assert resolved("resume", tmp_path, *first)["optim.lr"] == 8e-3
+    assert resolved("resume", tmp_path, *own_experiment(tmp_path, "defaults: [tiny]"))["optim.lr"] == 3e-3
