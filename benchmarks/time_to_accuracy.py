@@ -19,7 +19,7 @@ from turns import KEEP_FREED_MEMORY, Contender, nemo_python, ours, peer, peer_py
 from asr_train.scoring.error_rates import Pair, count_errors, percentage
 
 WIDTH = 96  # gives a peer about as many parameters as conformer_small_v2
-SILENT = 90  # a CER above this is that of a model that still writes next to nothing
+GUESSING = 78  # a model gets a CER above this by writing nothing, or common letters
 PEERS = {
     "NeMo Conformer": ("nemo_ctc.py", "--recipe", "conformer"),
     "NeMo FastConformer": ("nemo_ctc.py", "--recipe", "fast_conformer"),
@@ -88,7 +88,7 @@ def peers_curve(name: str, options: argparse.Namespace, train: Path, dev: Path) 
 
     trials = {rate: trained(rate, options.trial_epochs) for rate in options.rates}
     best = min(trials, key=lambda rate: trials[rate][-1].cer)
-    if trials[best][-1].cer > SILENT:
+    if trials[best][-1].cer > GUESSING:
         raise SystemExit(f"{name} has not begun to learn in any trial, so they choose no rate. Raise --trial-epochs.")
     if len(trials) > 1 and best in (min(trials), max(trials)):
         print(f"{name}'s best rate, {best:g}, is at an end of --rates. Add one beyond it.")

@@ -1,6 +1,6 @@
 """Trains NeMo's CTC Conformer or FastConformer under Lightning, with its loader. Runs in NeMo's environment.
 
-The settings are those of its two recipes, with 4 blocks, a cosine that ends with the run, and no saving.
+The settings are those of its two recipes, with 4 blocks, fewer masks, a cosine that ends with the run, and no saving.
 """
 
 import argparse
@@ -65,7 +65,8 @@ def settings(options: argparse.Namespace, steps: int) -> dict[str, Any]:
     if options.kernel:
         encoder["conv_kernel_size"] = options.kernel
     decoder = {"feat_in": options.width, "num_classes": len(labels) or -1, "vocabulary": labels}
-    masks = {"freq_masks": 2, "freq_width": 27, "time_masks": 5, "time_width": 0.05}  # as for its smallest model
+    # With the recipes' 2 bands of 27 bins and 5 masks of 5% of a clip, neither model begins to learn in five epochs.
+    masks = {"freq_masks": 2, "freq_width": 15, "time_masks": 2, "time_width": 20}
     features = {"features": 80, "window_size": 0.025, "n_fft": 512, "pad_to": 0}
     sorting = {"shuffle": True, "use_semi_sorted_batching": True, "drop_last": True, "labels": labels}
     cosine = {"name": "CosineAnnealing", "warmup_steps": min(200, steps // 4), "max_steps": steps, "min_lr": 1e-6}
