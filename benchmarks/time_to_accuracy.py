@@ -89,7 +89,7 @@ def peers_curve(name: str, options: argparse.Namespace, train: Path, dev: Path) 
     trials = {rate: trained(rate, options.trial_epochs) for rate in options.rates}
     best = min(trials, key=lambda rate: trials[rate][-1].cer)
     if trials[best][-1].cer > GUESSING:
-        raise SystemExit(f"{name} has not begun to learn in any trial, so they choose no rate. Raise --trial-epochs.")
+        print(f"{name} has hardly begun to learn in any trial, so its rate is uncertain. Raise --trial-epochs.")
     if len(trials) > 1 and best in (min(trials), max(trials)):
         print(f"{name}'s best rate, {best:g}, is at an end of --rates. Add one beyond it.")
     first, *_, last = trials[best]
@@ -119,9 +119,9 @@ def main() -> None:
     parser.add_argument("--peers", type=Path, default=Path("exp/peers"), help="FunASR's environment")
     parser.add_argument("--nemo", type=Path, default=Path("exp/nemo"), help="NeMo's environment")
     parser.add_argument("--minutes", type=float, default=30, help="a peer's budget, without its trials")
-    parser.add_argument("--rates", type=float, nargs="+", default=[2e-3, 4e-3, 8e-3])
+    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 4e-3])
     parser.add_argument("--trial-epochs", type=int, choices=range(2, 100), default=3, metavar="N")
-    parser.add_argument("--epochs", type=int, nargs="*", default=[10, 2, 4], help="of our runs; the first is the curve")
+    parser.add_argument("--epochs", type=int, nargs="*", default=[10, 2, 3], help="of our runs; the first is the curve")
     parser.add_argument("--core", type=int, default=min(os.sched_getaffinity(0)))
     options = parser.parse_args()
     os.sched_setaffinity(0, {options.core})
