@@ -67,7 +67,7 @@ def test_the_decoder_is_causal_and_its_loss_is_smoothed():
 
 @pytest.mark.parametrize(
     ("size", "low", "high"),
-    [("tiny", 0.1, 0.3), ("small", 0.5, 1.2), ("plain", 2, 3), ("medium", 25, 35), ("large", 115, 125)],
+    [("tiny", 0.1, 0.3), ("small_v2", 0.5, 1.2), ("small", 2, 3), ("medium", 25, 35), ("large", 115, 125)],
 )
 def test_model_sizes(size, low, high):
     with torch.device("meta"):
