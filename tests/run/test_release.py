@@ -75,6 +75,7 @@ class Release:
         self.common += [f"train.max_steps={STEPS}", "train.validate_interval=10", "train.log_interval=1", "device=cpu"]
         self.common += ["schedule.warmup_steps=3", "train.report=false", "train.tensorboard=false"]
         self.common += ["train.validate_first=false"]
+        self.fine_tune = [*self.common, f"init_from.path={self.runs / 'defaults'}", "train.max_steps=1"]
         archive = subprocess.run(["git", "archive", RELEASE], cwd=CHECKOUT, capture_output=True)
         if archive.returncode:
             pytest.skip(f"this checkout's history lacks the released commit {RELEASE}")
@@ -86,6 +87,7 @@ class Release:
         for case in CASES:
             commands[case] = ["train", *self.settings(case), f"output_dir={self.runs / case}"]
             commands[f"{case}.heard"] = ["transcribe", self.runs / case, valid_set, "--json", "--trust-code"]
+        commands["fine_tuned"] = ["train", *self.fine_tune, f"output_dir={self.runs / 'fine_tuned'}"]
         listed = [[list(map(str, arguments)), f"{self.runs / name}.out"] for name, arguments in commands.items()]
         (folder / "commands.json").write_text(json.dumps(listed))
         # A user's own model stays as it was written for the release.
@@ -171,11 +173,9 @@ def test_a_stored_model_gives_the_releases_transcripts(release, valid_set, case)
 
 
 def test_the_releases_default_model_is_fine_tuned_as_it_was(tmp_path, release):
-    source = release.runs / "defaults"
-    said = release.ours(
-        "train", *release.common, f"init_from.path={source}", "train.max_steps=1", f"output_dir={tmp_path}"
-    )
-    ours, theirs = (flatten(yaml.safe_load((each / "config.yaml").read_text())) for each in (tmp_path, source))
+    said = release.ours("train", *release.fine_tune, f"output_dir={tmp_path}")
+    folders = tmp_path, release.runs / "fine_tuned"
+    ours, theirs = (flatten(yaml.safe_load((each / "config.yaml").read_text())) for each in folders)
     compared = [key for key in theirs if key.startswith(("model.", "optim.", "schedule."))]
     assert [ours[key] for key in compared] == [theirs[key] for key in compared], said.err
 
