@@ -61,7 +61,8 @@ train() {
   local count=${processes:-$(nvidia-smi --list-gpus 2>/dev/null | grep -c '^GPU' || true)} several=()
   [ -z "${CUDA_VISIBLE_DEVICES+set}" ] || count=${processes:-$(awk -F, '{print NF}' <<<"$CUDA_VISIBLE_DEVICES")}
   [ "$count" -gt 1 ] && several=(--multi_gpu) || count=1
-  local threads=$(($(getconf _NPROCESSORS_ONLN) / count))
+  # nproc counts only the cores that a scheduler has given this job. macOS lacks it.
+  local threads=$(($(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN) / count))
   # Beyond 8 threads, models of this size get no faster.
   threads=${OMP_NUM_THREADS:-$((threads > 8 ? 8 : threads < 1 ? 1 : threads))}
   accelerate launch ${several[@]+"${several[@]}"} --num_processes "$count" --num_cpu_threads_per_process "$threads" \

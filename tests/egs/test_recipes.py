@@ -1,5 +1,6 @@
 """The recipes and benchmarks, for a step or two."""
 
+import os
 import shutil
 
 import numpy as np
@@ -23,6 +24,19 @@ def test_the_an4_recipe_runs_through(tmp_path, real_data):
     train, valid, test = (read_rows(tmp_path / "data" / f"{name}.jsonl") for name in ("train", "valid", "test"))
     assert (len(train) + len(valid), len(test)) == (948, 130)
     assert not {row["speaker"] for row in train} & {row["speaker"] for row in valid}
+
+
+def test_a_recipe_starts_no_more_threads_than_it_has_cores(tmp_path, train_set):
+    on_one_core = "env", "-u", "OMP_NUM_THREADS", "taskset", "--cpu-list", min(os.sched_getaffinity(0))
+    stage = CHECKOUT / "egs/an4/run.sh", "--output-dir", tmp_path, "--stage", 2, "--stop-stage", 2
+    settings = (
+        f"data.train={train_set}",
+        "data.valid=null",
+        "tokenizer.vocab_size=12",
+        "train.max_steps=1",
+        "device=cpu",
+    )
+    assert "with 1 thread(s)" in finish(program(*on_one_core, "bash", *stage, *settings)).succeeded().err
 
 
 def test_the_fsdd_recipe_keeps_the_official_test_set(tmp_path, real_data):
