@@ -10,6 +10,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import torch
 from ranks import start_ranks
 
 from asr_train.cli.main import train_main
@@ -24,8 +25,9 @@ def train_and_record(arguments: list[str], record: Path) -> None:
     losses = Supervised.losses
 
     def recording(objective: Any, model: Any, batch: Any, prepared: Any) -> Any:
-        with record.open("a") as file:
-            file.write(json.dumps({"step": batch.step, "ids": batch.ids}) + "\n")
+        if torch.is_grad_enabled():  # a run's estimate of its time also computes a loss, and learns nothing from it
+            with record.open("a") as file:
+                file.write(json.dumps({"step": batch.step, "ids": batch.ids}) + "\n")
         return losses(objective, model, batch, prepared)
 
     Supervised.losses = recording
