@@ -1,12 +1,26 @@
 # @package _global_
-# Three hours of open-vocabulary English: about twenty minutes on one core.
+# Three hours of open-vocabulary English, in under two hours on one core.
 defaults:
   - override /model: conformer_small_v2
   - override /optim: muon
   - override /schedule: linear
 
+# Over many epochs the default model learns so little speech by heart. These settings work against that.
+model:
+  layers: 6
+  consistency_weight: 0.2
+  specaugment:
+    frequency_masks: 2
+    time_masks_per_second: 1.0
+    frequency_warp: 5
 optim:
   lr: 8e-3
   weight_decay: 0.1
+data:
+  step_seconds: 45
+  augment:
+    speeds: [0.85, 0.92, 1.0, 1.08, 1.15]
 train:
-  max_epoch: 10
+  max_epoch: 29
+checkpoint:
+  metric: cer # most words have a wrong letter, so the WER hardly tells models apart

@@ -106,7 +106,7 @@ def test_a_model_option_that_the_user_chose_is_never_exchanged(tmp_path, plain_r
 
 @pytest.mark.parametrize(
     "arguments",
-    ["+exp=commonvoice model=whisper", "+exp=aishell model=wav2vec2", "+exp=librispeech_3h model.family=wav2vec2"],
+    ["+exp=commonvoice model=whisper", "+exp=aishell model=wav2vec2", "+exp=librispeech_5 model.family=wav2vec2"],
 )
 def test_a_shipped_experiment_takes_another_family(arguments):
     assert "model.deep_subsampling" not in new_run(*arguments.split())
@@ -139,7 +139,7 @@ def test_a_run_from_before_deep_subsampling_resumes_as_it_was(tmp_path, argument
 def test_such_a_run_takes_an_experiment_that_it_is_known_not_to_have_used(tmp_path):
     released_run(tmp_path)
     (tmp_path / "command.json").write_text(json.dumps({"bundles": {"model=conformer_small": {}}}))
-    assert resolved("resume", tmp_path, "+exp=librispeech_3h")["train.max_epoch"] == 10
+    assert resolved("resume", tmp_path, "+exp=librispeech_3h")["train.max_epoch"] == 29
 
 
 @pytest.mark.parametrize("base", [None, "+exp=librispeech_3h"])
