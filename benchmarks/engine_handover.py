@@ -10,7 +10,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import torch
 from ranks import start_ranks
 
 from asr_train.cli.main import train_main
@@ -25,9 +24,8 @@ def train_and_record(arguments: list[str], record: Path) -> None:
     losses = Supervised.losses
 
     def recording(objective: Any, model: Any, batch: Any, prepared: Any) -> Any:
-        if torch.is_grad_enabled():  # a run's estimate of its time also computes a loss, and learns nothing from it
-            with record.open("a") as file:
-                file.write(json.dumps({"step": batch.step, "ids": batch.ids}) + "\n")
+        with record.open("a") as file:
+            file.write(json.dumps({"step": batch.step, "ids": batch.ids}) + "\n")
         return losses(objective, model, batch, prepared)
 
     Supervised.losses = recording
@@ -37,6 +35,7 @@ def train_and_record(arguments: list[str], record: Path) -> None:
 def run(folder: Path, legs: Any) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     settings = [f"data.train={sys.argv[1]}", "data.step_seconds=40", "train.log_interval=1"]
     settings += ["schedule=inverse_sqrt", "schedule.warmup_steps=20"]  # each leg has its own limit, and the same rates
+    settings += ["train.estimate_time=false"]  # its forward pass would be recorded as a use
     for processes, engine, steps in legs:
         arguments = [*settings, *sys.argv[2:], engine, f"train.max_steps={steps}", f"output_dir={folder}"]
         for rank in start_ranks(processes, train_and_record, arguments, folder / "seen.jsonl"):
