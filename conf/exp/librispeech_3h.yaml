@@ -5,7 +5,7 @@ defaults:
   - override /optim: muon
   - override /schedule: linear
 
-# Over many epochs the default model learns so little speech by heart. These settings work against that.
+# Over many epochs the default model overfits three hours, so this deeper one is regularised more.
 model:
   layers: 6
   consistency_weight: 0.2
