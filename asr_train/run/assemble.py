@@ -6,6 +6,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from asr_train.data.sampler import Position
 from asr_train.engine.base import Engine
 from asr_train.engine.states import OptimizerTensors, WeightTensors
 from asr_train.engine.trackers import start_trackers
+from asr_train.models.folder import write_description
 from asr_train.models.weights import read_safetensors
 from asr_train.optim.schedule import Schedule
 from asr_train.run.config import RunConfig
@@ -102,7 +104,10 @@ def assemble(
         restore_states(checkpoint, states)
         _go_on_from(checkpoint, folder, progress, scores)
     real_folder = Path(job.rehearses or folder)
-    disk = Disk(config.checkpoint, tensors, pace, progress.position.step, bool(run.valid), real_folder, folder)
+    describe = partial(write_description, model=run.model, metadata=run.metadata)
+    disk = Disk(
+        config.checkpoint, tensors, describe, pace, progress.position.step, bool(run.valid), real_folder, folder
+    )
     ranks.on_main(disk.require)
     if ranks.is_main:
         _make_way(job, checkpoint, progress)

@@ -2,8 +2,10 @@
 
 import logging
 import shutil
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class DiskPlan(NamedTuple):
-    """In bytes. A tokenizer and the logs take a few MB more."""
+    """In bytes, without the logs."""
 
     checkpoint: int
     at_the_end: int  # of checkpoints and final/
@@ -34,6 +36,7 @@ class DiskPlan(NamedTuple):
 class Disk:
     config: CheckpointConfig
     tensors: Mapping[str, TensorState]
+    write_description: Callable[[Path], None]  # the tokenizer and the settings that lie beside each copy of the weights
     pace: Pace
     step: int  # that the run starts from
     validates: bool
@@ -47,7 +50,7 @@ class Disk:
         plan, checkpoints = self._plan(len(held) + saves), self.run / CHECKPOINTS
         if plan == self._said:
             return plan
-        needed = plan.peak - sum(file.stat().st_size for each in held for file in each.glob("*/*.safetensors"))
+        needed = plan.peak - sum(file.stat().st_size for each in held for file in each.glob("*/*"))
         free = shutil.disk_usage(checkpoints if checkpoints.is_dir() else self.folder).free  # it may be a link
         label = "Disk, with the saves of checkpoint.minutes" if self._said else "Disk"
         logger.info("%s: %s; %s is free", label, plan, size(free))
@@ -70,7 +73,8 @@ class Disk:
 
     def _plan(self, saves: int) -> DiskPlan:
         """`saves` counts the checkpoints that there are and that will be made."""
-        weights, optimizer = (_bytes(self.tensors[name]) for name in (layout.MODEL, layout.OPTIMIZER))
+        weights = _bytes(self.tensors[layout.MODEL]) + self._description_bytes
+        optimizer = _bytes(self.tensors[layout.OPTIMIZER])
 
         def taken(kept: int, being_written: int = 0) -> int:
             with_optimizer = min(kept, self.config.keep_optimizer_states or kept)
@@ -81,6 +85,12 @@ class Disk:
         end = taken(min(saves, self.config.keep_nbest_models)) + weights
         peak = max(taken(min(saves, most)) + weights, taken(min(saves - 1, most), being_written=1))
         return DiskPlan(weights + optimizer, end, peak)
+
+    @cached_property
+    def _description_bytes(self) -> int:
+        with tempfile.TemporaryDirectory() as scratch:
+            self.write_description(Path(scratch))
+            return sum(file.stat().st_size for file in Path(scratch).rglob("*") if file.is_file())
 
 
 def _bytes(state: TensorState) -> int:

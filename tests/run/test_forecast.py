@@ -4,6 +4,7 @@ import re
 import shutil
 
 import pytest
+import transformers
 
 from asr_train.cli.main import train_main
 from tests.support.harness import Run, assert_identical, contents
@@ -28,6 +29,16 @@ def test_a_dry_run_leaves_nothing_and_foretells_steps_and_disk(tmp_path, run, se
     run.train(*settings.split())
     assert f"Steps: {run.result()['step']}\n" in said
     assert float(re.search(r"about ([\d.]+) MB at the end", said)[1]) == pytest.approx(megabytes(run.folder), rel=0.05)
+
+
+def test_a_tokenizer_that_outweighs_the_adapters_is_counted(tmp_path, hub, new_run):
+    source = shutil.copytree(hub / "whisper", tmp_path / "whisper")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    tokenizer.chat_template = "x" * 5_000_000
+    tokenizer.save_pretrained(source)
+    run = new_run(tmp_path / "run", "whisper", f"model.pretrained={source}", "model.lora.rank=2")
+    stated = re.search(r"about ([\d.]+) MB at the end", run.train("train.max_steps=1").last.err)[1]
+    assert float(stated) == pytest.approx(megabytes(run.folder), rel=0.05)
 
 
 def test_a_dry_run_times_the_steps(run):
