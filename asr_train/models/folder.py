@@ -8,6 +8,7 @@ from torch import Tensor
 
 from asr_train.core.errors import UntrustedCode, UserError, some
 from asr_train.core.files import checksum, read_json
+from asr_train.core.writing import writing
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.deferred import assign
 from asr_train.models.families import BUILT_IN, create_model, model_config, stored_model_settings
@@ -18,10 +19,11 @@ from asr_train.text.loading import load_tokenizer
 
 def write_description(folder: Path, model: Recogniser, metadata: ModelMetadata) -> None:
     """All of a model folder but the weights and the card."""
-    folder.mkdir(exist_ok=True)
-    write_metadata(folder, metadata)
-    model.tokenizer.save(folder)
-    model.save_settings(folder)
+    with writing(folder):
+        folder.mkdir(exist_ok=True)
+        write_metadata(folder, metadata)
+        model.tokenizer.save(folder)
+        model.save_settings(folder)
 
 
 def build_model(folder: Path, metadata: ModelMetadata, trust_code: bool = False) -> Recogniser:

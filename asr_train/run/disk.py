@@ -50,7 +50,7 @@ class Disk:
         plan, checkpoints = self._plan(len(held) + saves), self.run / CHECKPOINTS
         if plan == self._said:
             return plan
-        needed = plan.peak - sum(file.stat().st_size for each in held for file in each.glob("*/*"))
+        needed = plan.peak - sum(map(_folder_bytes, held))
         free = shutil.disk_usage(checkpoints if checkpoints.is_dir() else self.folder).free  # it may be a link
         label = "Disk, with the saves of checkpoint.minutes" if self._said else "Disk"
         logger.info("%s: %s; %s is free", label, plan, size(free))
@@ -90,7 +90,11 @@ class Disk:
     def _description_bytes(self) -> int:
         with tempfile.TemporaryDirectory() as scratch:
             self.write_description(Path(scratch))
-            return sum(file.stat().st_size for file in Path(scratch).rglob("*") if file.is_file())
+            return _folder_bytes(Path(scratch))
+
+
+def _folder_bytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
 def _bytes(state: TensorState) -> int:

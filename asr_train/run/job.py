@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from asr_train.checkpoint import layout
-from asr_train.core.errors import UserError
+from asr_train.core.errors import UserError, some
 from asr_train.core.run_files import CONFIG, FINAL, has_begun, saved_steps
 from asr_train.core.schema import added_settings, build, field_defaults
 from asr_train.core.writing import resolved
 from asr_train.engine.deepspeed_json import stated_warmup
 from asr_train.models import hub
 from asr_train.models.contract import ModelConfig
-from asr_train.models.families import GENERAL, family_for, model_class
+from asr_train.models.families import BUILT_IN, GENERAL, family_for, model_class
 from asr_train.models.families.pretrained import Pretrained
 from asr_train.models.metadata import METADATA
 from asr_train.models.sources import locate
@@ -76,6 +76,7 @@ def training_job(command: Command) -> Job:
     resumes_own = composed.values.get("resume") == "auto" and has_result
     if source := _named_checkpoints_config(composed) or (latest_config(run) if resumes_own else None):
         return _over_run(composed, source, command, branch)
+    _require_an_experiment_for_the_family(composed)
     config = checked_config(nested(_with_deepspeeds_warmup(with_starting_defaults(composed))), command.config_dir)
     return Job(config, CommandRecord(str(Path.cwd()), composed.bundles, base=composed.base.name))
 
@@ -155,6 +156,20 @@ def _is_same_or_longer(now: Settings, before: Settings) -> bool:
         return key in LIMITS and type(now.get(key)) is type(before.get(key)) is int and now[key] > before[key]
 
     return all(now.get(key) == before.get(key) or is_raised(key) for key in now.keys() | before.keys())
+
+
+def _require_an_experiment_for_the_family(composed: Composed) -> None:
+    """Otherwise the error would name a key that the user has never written."""
+    family, experiment = str(composed.values.get("model.family", ModelConfig.family)), composed.base
+    if family not in BUILT_IN:
+        return
+    known = [f"model.{each.name}" for each in fields(model_class(family).config_class)]
+    inherited = experiment.keys.intersection(composed.values) - composed.named
+    if foreign := sorted(key for key in inherited if is_under(key, ["model"]) and not is_under(key, known)):
+        raise UserError(
+            f"{experiment.name} is for another kind of model: it sets {some(foreign)}, which a {family} model lacks. "
+            "Leave out the experiment, or the choice of model."
+        )
 
 
 def _named_checkpoints_config(composed: Composed) -> Path | None:

@@ -46,7 +46,7 @@ class Advice:
         if is_warm and heard < 0.02 * said and not scored.row["missing"]:
             self._give(
                 "blank",
-                f"The model writes next to nothing at step {step}. A new CTC model does that for its first few hundred "
+                f"The model writes next to nothing at step {step}. A new model does that for its first few hundred "
                 "steps. If it lasts, train longer, lower optim.lr, or fine-tune a pretrained model (model=whisper).",
             )
         if loss is None:

@@ -1,6 +1,7 @@
 """What a run says of its time and disk before it starts, and the dry run."""
 
 import re
+import resource
 import shutil
 
 import pytest
@@ -31,14 +32,30 @@ def test_a_dry_run_leaves_nothing_and_foretells_steps_and_disk(tmp_path, run, se
     assert float(re.search(r"about ([\d.]+) MB at the end", said)[1]) == pytest.approx(megabytes(run.folder), rel=0.05)
 
 
-def test_a_tokenizer_that_outweighs_the_adapters_is_counted(tmp_path, hub, new_run):
+@pytest.fixture
+def adapter_run(tmp_path, hub, new_run):
+    """Its tokenizer has 5 MB, and its weights next to nothing."""
     source = shutil.copytree(hub / "whisper", tmp_path / "whisper")
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     tokenizer.chat_template = "x" * 5_000_000
     tokenizer.save_pretrained(source)
-    run = new_run(tmp_path / "run", "whisper", f"model.pretrained={source}", "model.lora.rank=2")
-    stated = re.search(r"about ([\d.]+) MB at the end", run.train("train.max_steps=1").last.err)[1]
+    return new_run(tmp_path / "run", "whisper", f"model.pretrained={source}", "model.lora.rank=2")
+
+
+def test_a_tokenizer_counts_in_what_is_needed_and_in_what_is_already_there(adapter_run):
+    run = adapter_run.train("train.max_steps=4", "checkpoint.interval=1")
+    stated = re.search(r"about ([\d.]+) MB at the end", run.last.err)[1]
     assert float(stated) == pytest.approx(megabytes(run.folder), rel=0.05)
+    assert run.train("train.max_steps=5", entry=train_on_a_small_disk).result()["step"] == 5
+
+
+def train_with_small_files(arguments):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, 1_000_000))
+    train_main(arguments)
+
+
+def test_no_room_for_the_tokenizer_gives_a_message(adapter_run):
+    adapter_run.attempt("train.max_steps=1", entry=train_with_small_files).refused("Cannot write", "File too large")
 
 
 def test_a_dry_run_times_the_steps(run):

@@ -112,6 +112,14 @@ def test_a_shipped_experiment_takes_another_family(arguments):
     assert "model.deep_subsampling" not in new_run(*arguments.split())
 
 
+def test_an_experiment_that_shapes_a_conformer_is_named_when_another_family_is_chosen(tmp_path):
+    own = own_experiment(tmp_path, "defaults: [an4]")
+    for arguments, name in [(["+exp=librispeech_3h"], "+exp=librispeech_3h"), (own, "+exp=an4")]:
+        for choice in ("model=whisper", "model.family=wav2vec2"):
+            command("train", *arguments, choice, "--cfg", "job").refused(f"{name} is for another kind of model")
+    command("train", "model=whisper", "model.layers=2", "--cfg", "job").refused("Unknown key 'model.layers'")
+
+
 def test_a_width_in_ones_own_file_stands_and_an_inherited_one_follows_the_heads(tmp_path):
     inherits = own_experiment(tmp_path, "defaults: [librispeech_3h]\nmodel: {heads: 6}")
     assert new_run(*inherits)["model.width"] == 144
