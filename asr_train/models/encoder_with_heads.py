@@ -82,9 +82,10 @@ class EncoderWithHeads(ComposedModel):
         heads: dict[str, nn.Module] = {}
         if config.transducer.width:
             products = self.products_a_sample(self.encoder)
-            heads["transducer"] = TransducerHead(
+            heads["transducer"] = transducer = TransducerHead(
                 config.transducer, self.width, classes, 1 - config.ctc_weight, config.dropout, products
             )
+            transducer.views = 2 if config.consistency_weight else 1  # both are encoded anyway
         if config.ctc_weight:
             heads["ctc"] = CtcHead(self.width, classes, tokens, config.ctc_weight, config.consistency_weight)
         if config.decoder_layers:

@@ -130,15 +130,15 @@ class Operations(TorchDispatchMode):
         return result
 
 
-def test_the_work_grows_with_the_tokens_alone_and_no_tensor_covers_the_lattice_and_the_classes():
+def test_the_work_grows_with_the_frames_alone_and_no_tensor_covers_the_lattice_and_the_classes():
     head, seen = new_head(classes=100), {}
     for frames, tokens in ((50, 40), (200, 40), (200, 80)):
         encoded, transcripts = clips([(frames, tokens)] * 2, classes=100)
         with Operations() as seen[frames, tokens]:
             sum(head.sums(encoded, BATCH, transcripts).values()).sum().backward()
         head.zero_grad()
-    assert seen[50, 40].count == seen[200, 40].count
-    assert seen[200, 80].count - seen[200, 40].count <= 40 * 2 * 10
+    assert seen[200, 80].count == seen[200, 40].count
+    assert seen[200, 40].count - seen[50, 40].count == 150 * 2 * 2  # frames, lattices, operations
     assert seen[200, 80].largest == 2 * 200 * 5 * 100
 
 

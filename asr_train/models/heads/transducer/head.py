@@ -63,11 +63,13 @@ class TransducerHead(nn.Module, Transducer):
         return {"transducer": tokens} | ({"simple": tokens} if self.config.prune_range else {})
 
     def losses(self, encoded: Encoded, batch: Batch) -> dict[str, Term]:
-        sums = self.sums(encoded, batch, [row.tokens for row in batch.rows])
+        views = len(encoded.states) // len(batch.rows)
+        sums = self.sums(encoded, batch, [row.tokens for row in batch.rows] * views)
         steps = self.config.warmup_steps
         warm = min(batch.step / steps, 1) if self.training and steps and "simple" in sums else 1
         weights = {"transducer": 0.1 + 0.9 * warm, "simple": 1 - 0.5 * warm}  # the band means little at first
-        return {name: Term(each, self.coefficient * weights[name]) for name, each in sums.items()}
+        by_row = {name: each.view(views, -1).mean(0) for name, each in sums.items()}
+        return {name: Term(each, self.coefficient * weights[name]) for name, each in by_row.items()}
 
     def sums(self, encoded: Encoded, batch: Batch, transcripts: Sequence[Sequence[int]]) -> dict[str, Tensor]:
         """[rows] of negative log-likelihoods, by the joiner and, if it is pruned, by the simple one."""

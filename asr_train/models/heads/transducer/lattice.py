@@ -1,4 +1,4 @@
-"""Sums over all paths through a transducer's lattice, with one scan along time for each token.
+"""Sums over all paths through a transducer's lattice, with one step for each frame, or for each diagonal.
 
 At the node (t, u), u tokens have been written and frame t is being read. A blank leads to (t + 1, u). A token leads to
 (t, u + 1), or to (t + 1, u + 1) if there is one token a frame. A path starts at (0, 0) and ends at (frames, tokens).
@@ -7,13 +7,9 @@ At the node (t, u), u tokens have been written and frame t is being read. A blan
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from asr_train.core.batch import length_mask
-
-# For an arc that was pruned. A scan subtracts running sums of blanks from each other, so these must be finite.
-IMPOSSIBLE = -1e5
 
 
 class Lattice(NamedTuple):
@@ -32,7 +28,7 @@ class Lattice(NamedTuple):
 
 
 class _SumOverPaths(torch.autograd.Function):
-    """An arc's gradient is minus the probability that a path takes it, so nothing of the scans is kept."""
+    """An arc's gradient is minus the probability that a path takes it, so nothing of the steps is kept."""
 
     @staticmethod
     def forward(context: Any, blanks: Tensor, labels: Tensor, lattice: Lattice) -> tuple[Tensor, Tensor]:
@@ -50,35 +46,39 @@ class _SumOverPaths(torch.autograd.Function):
 def _forward_backward(blanks: Tensor, labels: Tensor, lattice: Lattice) -> tuple[Tensor, Tensor, Tensor]:
     """The log-likelihoods, and the probabilities of taking each blank and each label."""
     _, length, positions = blanks.shape
-    is_frame, is_token = length_mask(lattice.frames, length), length_mask(lattice.tokens, positions)
-    # From here on [tokens + 1, rows, frames], and in float64, which the differences of running sums need.
-    is_label = is_token.T[:, :, None] & is_frame
-    blanks = (
-        blanks.permute(2, 0, 1).double().where(length_mask(lattice.tokens + 1, positions).T[..., None] & is_frame, 0)
-    )
-    labels = labels.permute(2, 0, 1).double().where(is_label, -torch.inf)
-    # The score of staying at a position from frame s to frame t is waited[t] - waited[s].
-    waited = F.pad(blanks.cumsum(2), (1, 0)).contiguous()
-    taken = int(lattice.one_token_a_frame)  # the frames that a token takes
-    leaving, arriving = slice(0, length), slice(taken, length + taken)
-    moves = (waited[:-1, :, leaving] + labels[:-1] - waited[1:, :, arriving]).contiguous()
+    is_frame = length_mask(lattice.frames, length)[:, :, None]
+    blanks = blanks.where(is_frame, 0)  # after its last frame, a path waits at no cost
+    labels = labels.where(is_frame & length_mask(lattice.tokens, positions)[:, None], -torch.inf)
+    if lattice.one_token_a_frame:
+        totals, by_blank, by_label = _by_steps(blanks, labels, lattice.tokens)
+    else:  # each arc then leads from one diagonal, t + u, to the next
+        times, places = (torch.arange(size, device=blanks.device) for size in (length, positions))
+        diagonals = (times[:, None] + places).expand_as(blanks)
+        shape = len(blanks), length + positions - 1, positions
+        stays = blanks.new_zeros(shape).scatter(1, diagonals, blanks)
+        moves = labels.new_full(shape, -torch.inf).scatter(1, diagonals, labels)
+        totals, by_blank, by_label = _by_steps(stays, moves, lattice.tokens)
+        by_blank, by_label = by_blank.gather(1, diagonals), by_label.gather(1, diagonals)
+    return totals, by_blank * is_frame, by_label
 
-    # The log-probability of reaching a node is ahead + waited, and that of finishing from it is behind - waited.
-    ahead, entries = torch.zeros_like(waited), torch.full_like(waited[0], -torch.inf)
-    for position in range(1, positions):
-        torch.add(ahead[position - 1, :, leaving], moves[position - 1], out=entries[:, arriving])
-        ahead[position] = entries.logcumsumexp(1)
-    is_last = torch.arange(positions, device=blanks.device)[:, None] == lattice.tokens
-    is_end = is_last[:, :, None] & (torch.arange(length + 1, device=blanks.device) == lattice.frames[:, None])
-    behind = waited.where(is_end, -torch.inf)
-    for position in reversed(range(positions)):
-        if position + 1 < positions:
-            exits = behind[position, :, leaving]
-            torch.maximum(exits, behind[position + 1, :, arriving] + moves[position], out=exits)  # one of them is -inf
-        behind[position] = behind[position].flip(1).logcumsumexp(1).flip(1)
 
-    totals = behind[0, :, 0]
-    before = ahead[:, :, :-1] - totals[:, None]
-    by_blank = (before + behind[:, :, 1:]).exp()
-    by_label = F.pad((before[:-1] + moves + behind[1:, :, arriving]).exp(), (0, 0, 0, 0, 0, 1))
-    return totals, by_blank.permute(1, 2, 0), by_label.permute(1, 2, 0)
+def _by_steps(stays: Tensor, moves: Tensor, ends: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The same for [rows, steps, positions], where each step stays at a position or moves to the next."""
+    rows, steps, positions = stays.shape
+    # The backward pass is the forward pass of the mirrored lattice, so one loop does both, as twice the rows.
+    # It is in float64, since a probability comes from the difference of two sums of hundreds of nats.
+    arcs = stays.new_empty((2 * rows, steps, 2, positions), dtype=torch.float64)  # into each node: a move, and a stay
+    arcs[:rows, :, 0], arcs[rows:, :, 0] = moves.roll(1, 2), moves.flip(1, 2)
+    arcs[:rows, :, 1], arcs[rows:, :, 1] = stays, stays.flip(1, 2)
+    sums = arcs.new_full((2 * rows, steps + 1, 1 + positions), -torch.inf)
+    nodes, origins = sums[:, :, 1:], sums[:, :-1].unfold(2, positions, 1)
+    nodes[:, 0].scatter_(1, torch.cat([torch.zeros_like(ends), positions - 1 - ends])[:, None], 0)
+    for origin, arc, reached in zip(origins.unbind(1), arcs.unbind(1), nodes[:, 1:].unbind(1), strict=True):
+        torch.logaddexp(*(origin + arc).unbind(1), out=reached)
+
+    behind = sums[rows:].flip(1, 2)  # the log-probability of finishing from each node
+    totals = behind[:, 0, 0]
+    ahead = nodes[:rows, :-1] - totals[:, None, None]
+    by_stay = (ahead + behind[:, 1:, :-1]).to(stays.dtype).add_(stays).exp_()
+    by_move = (ahead + behind[:, 1:, 1:]).to(moves.dtype).add_(moves).exp_()
+    return totals, by_stay, by_move

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from asr_train.models.heads.transducer.lattice import IMPOSSIBLE, Lattice
+from asr_train.models.heads.transducer.lattice import Lattice
 
 _PREDICTOR_ALONE = 0.25  # its share of each score, which keeps the predictor a language model
 
@@ -47,5 +47,5 @@ def arc_scores(logits: Tensor, targets: Tensor, places: Tensor, blank: int) -> t
     rows, length, _ = places.shape
     wanted = targets.gather(1, places.flatten(1)).view_as(places)
     picked = logits.float().log_softmax(3).gather(3, F.pad(wanted[..., None], (1, 0), value=blank))
-    outside = picked.new_full((rows, length, targets.shape[1]), IMPOSSIBLE)
+    outside = picked.new_full((rows, length, targets.shape[1]), -torch.inf)
     return outside.scatter(2, places, picked[..., 0]), outside.scatter(2, places, picked[..., 1])
