@@ -20,11 +20,12 @@ class TransducerBeam(Beam):
             if path.score + gain > -math.inf
         ]
         grown: dict[int, Path] = {}
+        present = {path.prefix.key for path in self.paths}  # only these can be reached twice, and so rise in rank
         for score, gain, token, prefix in sorted(options, key=lambda option: -option[0]):
             key = prefix.key if token == self.blank else prefix.key_after(token)
             if known := grown.get(key):
                 grown[key] = _merged(known, score)
-            else:
+            elif len(grown) < self.size or key in present or self.hotwords:
                 grown[key] = Path(prefix if token == self.blank else self.longer(prefix, token, gain), score)
         self.keep_best(grown.values())
 
