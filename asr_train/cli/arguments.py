@@ -209,7 +209,9 @@ def _decoding(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--length-penalty", type=float, metavar="X", help="attention_beam divides by length to this power"
     )
-    group.add_argument("--lm", metavar="ARPA", help="an n-gram model for ctc_beam and rescoring, or `none`")
+    group.add_argument(
+        "--lm", metavar="ARPA", help="an n-gram model for ctc_beam, transducer_beam and rescoring, or `none`"
+    )
     group.add_argument("--lm-weight", type=float, metavar="X")
     group.add_argument("--word-bonus", type=float, metavar="X", help="added for each word, with a language model")
     group.add_argument("--hotwords", metavar="FILE", help="phrases to favour, one a line, or `none`")

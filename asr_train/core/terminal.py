@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from unicodedata import category
 
@@ -15,6 +17,17 @@ def shows_progress() -> bool:
     # With one process, `accelerate launch` passes our standard error through a pipe, so its own is what counts.
     launchers = Path(f"/proc/{os.getppid()}/fd/2")
     return "ACCELERATE_DYNAMO_MODE" in os.environ and os.path.realpath(launchers).startswith(("/dev/pts/", "/dev/tty"))
+
+
+@contextmanager
+def hidden_library_output() -> Iterator[None]:
+    """For compiled code, which writes to standard error past `sys.stderr`."""
+    with Path(os.devnull).open("wb") as nowhere, os.fdopen(os.dup(2), "wb") as original:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), 2)
 
 
 def quoted(text: str | None, most: int = 100) -> str:

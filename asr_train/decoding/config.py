@@ -39,7 +39,7 @@ class DecodingConfig:
         if self.method not in METHODS:
             raise UserError(f"decoding.method: there is no method '{self.method}'. {suggest(self.method, METHODS)}")
         if self.lm and "lm" not in METHODS[self.method].settings:
-            able = " and ".join(methods_with("lm"))
+            able = ", ".join(methods_with("lm"))
             raise UserError(f"A language model acts in {able}, not in {self.method}. Choose one of those.")
         if self.beam > 1000:
             raise UserError(f"The beam is {self.beam}, and may be at most 1000.")

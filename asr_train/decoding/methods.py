@@ -52,7 +52,7 @@ METHODS = {
     "greedy": Method((), ("chunk_ms",), _greedy),
     "ctc_greedy": Method(("ctc",), ("chunk_ms",), _greedy),
     "ctc_beam": Method(("ctc",), ("beam", "lm", "hotword_weight", "chunk_ms"), _beam_search),
-    "transducer_beam": Method(("transducer",), ("beam", "hotword_weight", "chunk_ms"), _beam_search),
+    "transducer_beam": Method(("transducer",), ("beam", "lm", "hotword_weight", "chunk_ms"), _beam_search),
     "attention_beam": Method(("decoder",), ("beam", "length_penalty"), _beam_search),
     "rescoring": Method(("ctc", "decoder"), ("beam", "lm", "ctc_weight", "hotword_weight"), _rescoring),
 }

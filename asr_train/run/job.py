@@ -193,7 +193,10 @@ def _over_file(composed: Composed, path: Path, trust_code: bool) -> Composed:
     """Afterwards, everything in the file counts as named by the command."""
     origin, named = Path(read_record(path).working_directory or "."), inheritance.named_settings(composed)
     dropped = {*OF_ONE_COMMAND, *composed.typed & {"model", *_WHOLE_GROUPS}}
-    kept = inheritance.inherited(as_seen_from_here(as_settings(read_config(path)), origin), named, dropped)
+    stored = as_seen_from_here(as_settings(read_config(path)), origin)
+    if composed.typed & {"model", "model.family"} and stored.get("decoding.method") == "transducer_beam":
+        dropped.add("decoding.method")  # the default of the model that is replaced
+    kept = inheritance.inherited(stored, named, dropped)
     _require_trust(kept, composed, path, trust_code)
     require_text_as_written(path, str(kept.get("model.family", ModelConfig.family)), is_whole_config=True)
     if "output_dir" in named and "model.family" in kept:  # a new run must find the pretrained weights itself

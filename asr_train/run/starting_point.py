@@ -1,6 +1,7 @@
 """The defaults of a new run of a Conformer, which depend on whether its weights start random or trained."""
 
 from pathlib import Path
+from typing import Any
 
 from asr_train.checkpoint.init_from import find_source
 from asr_train.core.errors import UserError
@@ -12,14 +13,15 @@ from asr_train.run.compose import Composed
 from asr_train.run.settings import DEEP_SUBSAMPLING, Settings
 
 _HIGHEST_RATE = 1e-2
+_TRANSDUCER = {"model.ctc_weight": 0.2, "model.transducer.width": 192}  # as in transducer_small_v2
 
 
 def needs_plain_subsampling(values: Settings) -> bool:
     """Commands from before deep subsampling name no model, and must still fine-tune the models of their time."""
     if values.get(DEEP_SUBSAMPLING) is not True:
         return False
-    source = values.get("init_from.path")
-    return values.get("model.separable_subsampling") is True or bool(source and _is_plain(str(source)))
+    is_plain = values.get("init_from.path") and not _source_model(values).get("deep_subsampling")
+    return values.get("model.separable_subsampling") is True or bool(is_plain)
 
 
 def with_starting_defaults(command: Composed) -> Settings:
@@ -30,9 +32,27 @@ def with_starting_defaults(command: Composed) -> Settings:
     chosen = command.named.union(command.typed, *command.bundles.values())
     if "model.width" not in (chosen - command.base.keys) | command.named and _needs_the_plain_width(values):
         values = values | {"model.width": ConformerConfig.width}
-    if values.get("init_from.path") or values.get("model.freeze"):  # Muon may find no matrix that is trained
-        return values
-    return values | {key: value for key, value in _from_scratch(values, chosen).items() if key not in chosen}
+    if values.get(DEEP_SUBSAMPLING) is True and "model.family" not in chosen and _wants_a_transducer(values):
+        values = _TRANSDUCER | values
+    defaults: Settings = {}
+    if values.get("model.transducer.width"):  # DPO and GRPO train the CTC head, so that must be the one to decode
+        trains_ctc = values.get("objective.name") in ("dpo", "grpo") and values.get("model.ctc_weight")
+        defaults["decoding.method"] = "ctc_greedy" if trains_ctc else "transducer_beam"
+    if not (values.get("init_from.path") or values.get("model.freeze")):  # Muon may find no matrix that is trained
+        defaults |= _from_scratch(values, chosen)
+    return values | {key: value for key, value in defaults.items() if key not in chosen}
+
+
+def _wants_a_transducer(values: Settings) -> bool:
+    """For a command that names no model. One that is about CTC or a decoder keeps the heads that it had as released."""
+    if values.get("model.ctc_weight") == 1 or values.get("model.transducer.width") == 0:
+        return False
+    if values.get("init_from.path"):
+        return bool(_source_model(values).get("transducer", {}).get("width"))
+    if values.get("model.consistency_weight") and "model.ctc_weight" not in values:  # it was meant beside a weight of 1
+        return False
+    needs_others = values.get("model.decoder_layers") or values.get("decoding.method") in ("ctc_greedy", "ctc_beam")
+    return not needs_others and values.get("objective.name") == "supervised"
 
 
 def _needs_the_plain_width(values: Settings) -> bool:
@@ -57,10 +77,11 @@ def _from_scratch(values: Settings, chosen: set[str]) -> Settings:
     return defaults | {"optim.name": "muon", "optim.lr": float(f"{rate:.1g}"), "optim.weight_decay": 0.1}
 
 
-def _is_plain(path: str) -> bool:
+def _source_model(values: Settings) -> dict[str, Any]:
+    """The settings of the model that init_from.path names. Bare weights have none."""
     try:
-        source = find_source(path)
+        source = find_source(str(values["init_from.path"]))
         folder = source.parent if source.is_file() else source
-        return not ((folder / METADATA).is_file() and read_metadata(folder).model.get("deep_subsampling"))
+        return read_metadata(folder).model if (folder / METADATA).is_file() else {}
     except UserError:  # the run says so, and a resumed one may not need the source
-        return False
+        return {"deep_subsampling": True}

@@ -21,5 +21,7 @@ data:
 train:
   max_epoch: 135
   validate_interval: 400
+decoding:
+  method: greedy
 checkpoint:
   avg_nbest_model: 3

@@ -3,10 +3,10 @@
 import json
 import math
 import random
-import resource
 import shutil
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from asr_train.checkpoint.retention import ranked, retained
 from asr_train.cli.main import train_main
 from tests.support.corpora import read_rows, speak, tone_corpus, write_rows
-from tests.support.harness import CHECKOUT, Run, assert_identical, command, tensors
+from tests.support.harness import CHECKOUT, Run, assert_identical, command, tensors, train_with_small_files
 
 
 def test_average_takes_the_best_the_last_or_a_list(tmp_path, trained):
@@ -235,11 +235,6 @@ def test_early_stopping_remembers_its_patience(tmp_path, train_set, valid_set):
     assert run.train().steps()[-1] == 8
 
 
-def train_on_a_full_disk(arguments):
-    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-    train_main(arguments)
-
-
 def train_and_die_in_a_save(arguments):
     def die(event, details):
         if event == "os.rename" and str(details[1]).endswith("step-000000004"):
@@ -253,7 +248,7 @@ def test_a_save_that_fails_leaves_the_checkpoint_before_it(tmp_path, train_set):
     settings = ("checkpoint.interval=2", "checkpoint.keep_nbest_models=1", "train.max_steps=6")
     unbroken = Run(tmp_path / "unbroken", train_set, *settings).train()
     run = Run(tmp_path / "run", train_set, *settings).train("train.max_steps=2")
-    run.attempt(entry=train_on_a_full_disk).refused("Cannot write the checkpoint", "step-000000004")
+    run.attempt(entry=partial(train_with_small_files, 50_000)).refused("Cannot write the checkpoint", "step-000000004")
     assert run.attempt(entry=train_and_die_in_a_save).status == -signal.SIGKILL
     assert run.steps() == [2]
     assert_identical(run.train(), unbroken)

@@ -101,7 +101,7 @@ def test_a_model_folder_keeps_its_decoding_settings_and_language_model(tmp_path,
     [
         ("--method attention_beam", "Choose from: greedy, ctc_greedy, ctc_beam"),
         ("--beam 4", "beam has no effect"),
-        ("--lm README.md", "ctc_beam and rescoring"),
+        ("--lm README.md", "ctc_beam, transducer_beam, rescoring"),
         ("--lm README.md --method ctc_beam", "not a language model"),
         ("--lm nowhere --method ctc_beam", "nowhere"),
         ("--nbest 3 --json", "needs a beam"),

@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers.loss.loss_tdt import tdt_loss
 
+from asr_train.core.errors import UserError
 from asr_train.decoding.config import DecodingConfig
 from asr_train.models.heads.transducer.durations import losses
 from asr_train.search.transducer import DurationBeam
@@ -99,3 +100,5 @@ def test_a_search_does_not_depend_on_the_batch_and_hotwords_act(recogniser, name
     batch = new_batch(model)
     assert texts(batch) == [texts(batch.select([row]))[0] for row in range(3)]
     assert "dc" not in texts(batch)[0].split() and "dc" in texts(batch, hotwords=["dc"], hotword_weight=30)[0].split()
+    with pytest.raises(UserError, match="pretrained transducer cannot search with a language model"):
+        texts(batch, lm="lm.arpa")

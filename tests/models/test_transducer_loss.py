@@ -1,6 +1,7 @@
 """The transducer's loss, against torchaudio's and against writing out every path."""
 
 import random
+from dataclasses import replace
 from itertools import combinations, combinations_with_replacement
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchaudio.functional import rnnt_loss
 
-from asr_train.core.batch import Batch
+from asr_train.core.batch import FILLER, Batch
 from asr_train.models.heads.transducer import pruning
 from asr_train.models.heads.transducer.config import TransducerConfig
 from asr_train.models.heads.transducer.head import TransducerHead
@@ -147,3 +148,12 @@ def test_the_cost_grows_with_the_lattice_and_is_far_higher_unpruned():
     pruned, full = (new_head(5000, prune_range=each).cost(frames, tokens) for each in (5, None))
     assert 2 * pruned[0] == pruned[1] < pruned[2]
     assert (full > 3 * pruned).all()
+
+
+def test_two_views_of_a_clip_count_half_each():
+    head, (encoded, transcripts) = new_head().eval(), clips([(9, 4), (7, 2)] * 2)
+    batch = Batch.of([torch.zeros(1)] * 2, [replace(FILLER, tokens=each) for each in transcripts[:2]])
+    views = [Encoded(encoded.states[rows], encoded.lengths[rows]) for rows in (slice(2), slice(2, 4))]
+    first, second = (head.sums(each, batch, transcripts[:2]) for each in views)
+    for name, term in head.losses(encoded, batch).items():
+        torch.testing.assert_close(term.sums, (first[name] + second[name]) / 2)

@@ -1,14 +1,14 @@
 """What a run says of its time and disk before it starts, and the dry run."""
 
 import re
-import resource
 import shutil
+from functools import partial
 
 import pytest
 import transformers
 
 from asr_train.cli.main import train_main
-from tests.support.harness import Run, assert_identical, contents
+from tests.support.harness import Run, assert_identical, contents, train_with_small_files
 
 LARGER = ("model.width=128", "model.feed_forward=512")  # so that the weights outweigh the other files
 
@@ -49,13 +49,10 @@ def test_a_tokenizer_counts_in_what_is_needed_and_in_what_is_already_there(adapt
     assert run.train("train.max_steps=5", entry=train_on_a_small_disk).result()["step"] == 5
 
 
-def train_with_small_files(arguments):
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, 1_000_000))
-    train_main(arguments)
-
-
 def test_no_room_for_the_tokenizer_gives_a_message(adapter_run):
-    adapter_run.attempt("train.max_steps=1", entry=train_with_small_files).refused("Cannot write", "File too large")
+    adapter_run.attempt("train.max_steps=1", entry=partial(train_with_small_files, 1_000_000)).refused(
+        "Cannot write", "File too large"
+    )
 
 
 def test_a_dry_run_times_the_steps(run):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from asr_train.models.metadata import read_metadata
 from asr_train.run.job import Command, training_job
 from asr_train.run.stored import write_run_files
 from tests.run.test_stored_settings import edit, resolved
@@ -78,6 +79,43 @@ def test_separable_subsampling_selects_the_plain_kind():
 
 def model_of(settings):
     return {key: value for key, value in settings.items() if key.startswith("model.")}
+
+
+@pytest.mark.parametrize("arguments", ["", "model.streaming=true", "model.ctc_weight=0.4 model.consistency_weight=0.1"])
+def test_the_default_is_the_small_transducer_with_a_beam(arguments):
+    found = new_run(*arguments.split())
+    assert found == new_run("model=transducer_small_v2", *arguments.split())
+    assert (found["model.transducer.width"], found["decoding.method"]) == (192, "transducer_beam")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "model.ctc_weight=1",
+        "model.transducer.width=0",
+        "model.decoder_layers=2 model.ctc_weight=0.3",
+        "model.consistency_weight=0.2",
+        "decoding.method=ctc_beam",
+        "objective=distill objective.teacher=x",
+        "objective=grpo",
+    ],
+)
+def test_a_command_about_ctc_or_a_decoder_gets_no_transducer(arguments):
+    assert new_run(*arguments.split()) == new_run("model=conformer_small_v2", *arguments.split())
+
+
+def test_a_run_that_starts_from_a_default_one_has_its_heads(tmp_path, train_set, valid_set):
+    data = f"data.train={train_set}", f"data.valid={valid_set}", "train.max_steps=1", "data.step_seconds=4"
+
+    def trained(name, *arguments):
+        command("train", *data, *arguments, f"output_dir={tmp_path / name}").succeeded()
+        stored = read_metadata(tmp_path / name / "final")
+        return stored.model["transducer"]["width"], stored.decoding["method"]
+
+    assert trained("default") == trained("tuned", f"init_from.path={tmp_path}/default") == (192, "transducer_beam")
+    assert trained("grpo", f"init_from.path={tmp_path}/default", "objective=grpo") == (192, "ctc_greedy")
+    as_ctc = "--from-config", tmp_path / "default/config.yaml", "model=conformer_small_v2"
+    assert trained("ctc", *as_ctc) == trained("tuned_ctc", f"init_from.path={tmp_path}/ctc") == (0, "greedy")
 
 
 def own_experiment(folder, text):

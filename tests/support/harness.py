@@ -6,6 +6,7 @@ import io
 import json
 import multiprocessing
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -218,3 +219,9 @@ def finish(process, seconds=240):
 def compose_config(overrides, config_dir=None):
     """The config of a new run."""
     return training_job(Command([*overrides, "resume=never"], config_dir)).config
+
+
+def train_with_small_files(most_bytes, arguments):
+    """As on a full disk."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
+    train_main(arguments)

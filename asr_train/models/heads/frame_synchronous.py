@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from asr_train.core.batch import Batch
+from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models.heads.base import Head, Search
 from asr_train.models.outputs import Encoded
@@ -32,6 +33,8 @@ class FrameSynchronous(Head):
         return self.search(partial(self.new_beam, None), encoded, batch)
 
     def beam_search(self, settings: BeamSettings, tokenizer: Tokenizer) -> Search:
+        if settings.lm:
+            raise UserError("A pretrained transducer cannot search with a language model. Leave that out.")
         return partial(self.search, partial(self.new_beam, settings.beam, hotwords_of(settings, tokenizer)))
 
     def clocks(self, encoded: Encoded, batch: Batch) -> list[Clock]:

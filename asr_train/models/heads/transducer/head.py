@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asr_train.core.batch import Batch
+from asr_train.models.heads.base import Search
 from asr_train.models.heads.transducer import pruning
 from asr_train.models.heads.transducer.base import Transducer
 from asr_train.models.heads.transducer.config import TransducerConfig
@@ -17,7 +19,11 @@ from asr_train.models.heads.transducer.lattice import Lattice
 from asr_train.models.layers import Dropout
 from asr_train.models.outputs import Encoded, Term
 from asr_train.search.hotwords import Hotwords
+from asr_train.search.hypothesis import BeamSettings
+from asr_train.search.language_model import LexiconBeam
+from asr_train.search.lexicon import Lexicon
 from asr_train.search.transducer import TransducerBeam
+from asr_train.text.tokenizers import Tokenizer
 
 _BLANKS_A_TOKEN = 5
 _PRODUCTS_A_NODE = 4_000  # a node of the lattice takes about as long as this many of the encoder's multiplications
@@ -104,7 +110,12 @@ class TransducerHead(nn.Module, Transducer):
     def new_beam(self, size: int | None, hotwords: Hotwords | None = None) -> TransducerBeam:
         return TransducerBeam(self.blank, size or 1, hotwords, self.config.context)
 
-    def advance(self, beams: Sequence[TransducerBeam], encoded: Encoded) -> None:
+    def beam_search(self, settings: BeamSettings, tokenizer: Tokenizer) -> Search:
+        if not settings.lm:
+            return super().beam_search(settings, tokenizer)
+        return partial(self.search, partial(LexiconBeam, Lexicon(settings, tokenizer), self.blank, self.config.context))
+
+    def advance(self, beams: Sequence[TransducerBeam | LexiconBeam], encoded: Encoded) -> None:
         """One call of the joiner for each frame serves all hypotheses of all rows."""
         heard, lengths = self.from_encoder(encoded.states), encoded.lengths.tolist()
         for frame in range(max(lengths)):
