@@ -6,6 +6,7 @@ from pathlib import Path
 
 from turns import (
     ASR_TRAIN,
+    CTC,
     KEEP_FREED_MEMORY,
     PLAIN,
     in_turns,
@@ -43,7 +44,7 @@ def main() -> None:
             "FunASR": peer(*theirs),
             "same size": ours(*own, *PLAIN, "model.subsampling_channels=144"),
             "FunASR, our allocator settings": peer(*theirs)._replace(environment=KEEP_FREED_MEMORY),
-            "our defaults": ours(*own),
+            "our small CTC model": ours(*own, CTC),
         }
         timings = in_turns(contenders, options.rounds, options.threads)
     print_ratios(timings, [(one, other) for one in list(contenders)[1::2] for other in list(contenders)[::2]])

@@ -1,9 +1,10 @@
-"""Speed beside NeMo's Conformer at the same model shape and with the same optimizer, and with our defaults."""
+"""Speed beside NeMo's Conformer at the same model shape and with the same optimizer, and with our small CTC model."""
 
 import tempfile
 from pathlib import Path
 
 from turns import (
+    CTC,
     KEEP_FREED_MEMORY,
     PLAIN,
     in_turns,
@@ -40,7 +41,7 @@ def main() -> None:
             "NeMo": theirs,
             "same shape": ours(*own, *PLAIN, "data.augment.speeds=[1.0]"),
             "NeMo, our allocator settings": theirs._replace(environment=KEEP_FREED_MEMORY),
-            "our defaults": ours(*own),
+            "our small CTC model": ours(*own, CTC),
         }
         timings = in_turns(contenders, options.rounds, options.threads, warm_up=5)
     print_ratios(timings, [(one, other) for one in list(contenders)[1::2] for other in list(contenders)[::2]])

@@ -1,6 +1,6 @@
 """Two ranks of one thread against one, and where the difference from twice the speed goes.
 
-Each step of the default model is made in four ways, one after the other, so that a drifting machine affects all alike.
+Each step of conformer_small is made in four ways, one after the other, so that a drifting machine affects all alike.
 """
 
 import argparse
