@@ -96,4 +96,5 @@ def _for_sherpa(options: Namespace, folder: Path, model: Recogniser, metadata: M
     if metadata.decoding.get("hotwords"):
         logger.warning("The model's stored hotwords are not exported. Give them to sherpa-onnx in a file.")
     speech = first_clips(options.check_on, ReadOptions(use="test")) if options.check_on else clips_of_its_run(folder)
-    return SherpaSettings(chunk_ms, options.int8, speech)
+    beam = metadata.decoding["beam"] if metadata.decoding.get("method") == "transducer_beam" else 1
+    return SherpaSettings(chunk_ms, options.int8, speech, beam)

@@ -95,7 +95,7 @@ def _needs(metadata: ModelMetadata) -> list[str]:
 
 
 def _has_those_scores(scores: dict[str, Any], library: str) -> bool:
-    """An export searches greedily."""
+    """Only a greedy search is the same in another runtime."""
     return library == "asr_train" or scores["decoding"] == "greedy"
 
 

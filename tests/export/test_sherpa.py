@@ -1,5 +1,6 @@
 """Exports for sherpa-onnx, run in sherpa-onnx."""
 
+import json
 import sys
 
 import pytest
@@ -28,8 +29,10 @@ def test_a_transducer_gives_our_transcripts_and_takes_hotwords(tmp_path, streami
     said = exported(streaming.folder, out := tmp_path / "out", "--chunk-ms", chunk_ms).err
     assert "transcripts on 7 of 7 clips" in said
     assert {"encoder.onnx", "decoder.onnx", "joiner.onnx", "tokens.txt"} < {path.name for path in out.iterdir()}
-    heard = in_sherpa(out, valid_set)
-    assert heard == transcripts(streaming.folder, valid_set, "--chunk-ms", chunk_ms)
+    for ours, theirs in ((("--method", "greedy"), ("--beam", 1)), ((), ())):
+        heard = in_sherpa(out, valid_set, *theirs)
+        assert heard == transcripts(streaming.folder, valid_set, "--chunk-ms", chunk_ms, *ours)
+    assert json.loads((out / "recogniser.json").read_text())["beam"] == 8
     key, word = next((key, word) for key, text in heard.items() for word in text.split()[1:] if len(word) == 3)
     wanted = word[:2] + {"a": "b"}.get(word[2], "a")
     (hotwords := tmp_path / "hotwords").write_text(wanted.upper(), encoding="utf-8-sig")

@@ -1,4 +1,4 @@
-"""Transcribes audio files with the model in this folder: python transcribe.py [--hotwords FILE] FILE...
+"""Transcribes audio files with the model in this folder: python transcribe.py [--beam N] [--hotwords FILE] FILE...
 
 It needs only: pip install sherpa-onnx soundfile soxr
 """
@@ -18,14 +18,16 @@ FOLDER, RATE = Path(__file__).parent, 16000
 RECIPE = json.loads((FOLDER / "recogniser.json").read_bytes())
 
 
-def load(hotwords: str | None = None, hotwords_score: float = 1.5) -> Any:
+def load(hotwords: str | None = None, hotwords_score: float = 1.5, beam: int = 1) -> Any:
     options = {path.stem: str(path) for path in (FOLDER / "tokens.txt", *FOLDER.glob("*.onnx"))} | RECIPE["options"]
     if "joiner" in options:
         options["bpe_vocab"] = str(FOLDER / "bpe.vocab")
-    elif hotwords:
-        raise SystemExit("sherpa-onnx has hotwords only for transducers.")
+    elif hotwords or beam > 1:
+        raise SystemExit("sherpa-onnx has hotwords and a beam only for transducers.")
+    if hotwords or beam > 1:
+        options.update(decoding_method="modified_beam_search", max_active_paths=beam if beam > 1 else 4)
     if hotwords:
-        options.update(decoding_method="modified_beam_search", hotwords_file=hotwords, hotwords_score=hotwords_score)
+        options.update(hotwords_file=hotwords, hotwords_score=hotwords_score)
     return getattr(getattr(sherpa_onnx, RECIPE["recogniser"]), RECIPE["factory"])(**options)
 
 
@@ -56,10 +58,11 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--hotwords", metavar="FILE", help="one phrase a line")
     parser.add_argument("--hotwords-score", type=float, default=1.5, help="the bonus for each token")
+    parser.add_argument("--beam", type=int, default=RECIPE["beam"], help="1 is greedy search; hotwords then get 4")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         hotwords = options.hotwords and in_the_models_case(Path(options.hotwords), Path(scratch, "hotwords"))
-        recogniser = load(hotwords, options.hotwords_score)
+        recogniser = load(hotwords, options.hotwords_score, options.beam)
     for path in options.files:
         samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
         mono = samples.mean(axis=1) if rate == RATE else soxr.resample(samples.mean(axis=1), rate, RATE)

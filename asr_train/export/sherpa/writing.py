@@ -36,6 +36,7 @@ class SherpaSettings:
     chunk_ms: int | None = None  # None: an offline model
     int8: bool = False
     speech: Sequence[np.ndarray] = ()  # to check it on
+    beam: int = 1  # the default of its transcribe.py
 
 
 def can_stream(model: Recogniser) -> bool:
@@ -57,7 +58,7 @@ def export_sherpa(model: Recogniser, folder: Path, settings: SherpaSettings) -> 
         recipe["options"] |= {"modeling_unit": _write_hotword_units(model.tokenizer, folder)}
     symbols = ["<blk>", *(_symbol(model.tokenizer.pieces()[token]) for token in export.classes[1:].tolist())]
     (folder / "tokens.txt").write_text("".join(f"{each} {n}\n" for n, each in enumerate(symbols)), encoding="utf-8")
-    write_json(folder / "recogniser.json", recipe)
+    write_json(folder / "recogniser.json", recipe | {"beam": settings.beam})
     copy_example("sherpa", folder)
     require_same_transcripts(model, folder, settings.chunk_ms, settings.speech, settings.int8)
     return max(export.gaps)
