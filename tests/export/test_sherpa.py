@@ -1,9 +1,11 @@
 """Exports for sherpa-onnx, run in sherpa-onnx."""
 
 import json
+import shutil
 import sys
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.export.test_export import transcripts
 from tests.support.corpora import read_rows
@@ -37,6 +39,16 @@ def test_a_transducer_gives_our_transcripts_and_takes_hotwords(tmp_path, streami
     wanted = word[:2] + {"a": "b"}.get(word[2], "a")
     (hotwords := tmp_path / "hotwords").write_text(wanted.upper(), encoding="utf-8-sig")
     assert wanted in in_sherpa(out, valid_set, "--hotwords", hotwords, "--hotwords-score", 8)[key]
+
+
+@pytest.mark.xdist_group("sherpa")
+def test_an_unsure_model_is_checked_by_the_same_search_on_both_sides(tmp_path, streaming, valid_set):
+    folder = shutil.copytree(streaming.folder / "final", tmp_path / "unsure")
+    weights = load_file(folder / "model.safetensors")
+    weights["transducer.output.bias"][-1] -= 6  # of the blank
+    save_file(weights, folder / "model.safetensors")
+    assert transcripts(folder, valid_set) != transcripts(folder, valid_set, "--method", "greedy")
+    assert "on 7 of 7 clips" in exported(folder, tmp_path / "out", "--check-on", valid_set).err
 
 
 @pytest.mark.xdist_group("sherpa")

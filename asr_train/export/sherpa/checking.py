@@ -54,7 +54,7 @@ def _transcribed(folder: Path, clips: Sequence[np.ndarray]) -> list[str]:
         paths = [Path(scratch, f"{number}.wav") for number in range(len(clips))]
         for path, clip in zip(paths, clips, strict=True):
             soundfile.write(path, clip, SAMPLE_RATE, "FLOAT")
-        command = [sys.executable, *map(str, [folder / "transcribe.py", *paths])]
+        command = [sys.executable, *map(str, [folder / "transcribe.py", "--beam", 1, *paths])]  # greedy, as ours is
         done = subprocess.run(command, capture_output=True, encoding="utf-8", env=os.environ | {"PYTHONUTF8": "1"})
     if done.returncode:
         raise UserError(f"sherpa-onnx cannot run the export, so it was not kept. It says: {done.stderr.strip()[-400:]}")
