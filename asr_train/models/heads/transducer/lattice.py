@@ -11,6 +11,8 @@ from torch import Tensor
 
 from asr_train.core.batch import length_mask
 
+_NEGLIGIBLE = -80.0  # a log-probability near the end of float32's range
+
 
 class Lattice(NamedTuple):
     """All on the device."""
@@ -79,6 +81,11 @@ def _by_steps(stays: Tensor, moves: Tensor, ends: Tensor) -> tuple[Tensor, Tenso
     behind = sums[rows:].flip(1, 2)  # the log-probability of finishing from each node
     totals = behind[:, 0, 0]
     ahead = nodes[:rows, :-1] - totals[:, None, None]
-    by_stay = (ahead + behind[:, 1:, :-1]).to(stays.dtype).add_(stays).exp_()
-    by_move = (ahead + behind[:, 1:, 1:]).to(moves.dtype).add_(moves).exp_()
-    return totals, by_stay, by_move
+    by_stay = (ahead + behind[:, 1:, :-1]).to(stays.dtype).add_(stays)
+    by_move = (ahead + behind[:, 1:, 1:]).to(moves.dtype).add_(moves)
+    return totals, _probabilities(by_stay), _probabilities(by_move)
+
+
+def _probabilities(logs: Tensor) -> Tensor:
+    """Most would underflow, and for those a CPU's `exp` is ten times slower. So the smallest are set to 0 instead."""
+    return logs.clamp_min(_NEGLIGIBLE).exp_().mul_(logs > _NEGLIGIBLE)
