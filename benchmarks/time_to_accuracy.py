@@ -1,7 +1,8 @@
 """Dev CER against CPU time from scratch, beside NeMo and FunASR, each on one core.
 
 A peer gets a short trial of each learning rate, and then as many epochs at the best one as fill the budget. asr_train
-has its default settings. Runs that have ended are kept in OUT, so the same command goes on where it stopped.
+has its default settings, but CTC alone, as the peers have. Runs that have ended are kept in OUT, so the same command
+goes on where it stopped.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from typing import NamedTuple
 
 import psutil
 from matplotlib.figure import Figure
-from turns import KEEP_FREED_MEMORY, Contender, nemo_python, ours, peer, peer_python, plain_manifest
+from turns import CTC, KEEP_FREED_MEMORY, Contender, nemo_python, ours, peer, peer_python, plain_manifest
 
 from asr_train.scoring.error_rates import Pair, count_errors, percentage
 
@@ -127,7 +128,7 @@ def main() -> None:
     os.sched_setaffinity(0, {options.core})
     train, dev = (plain_manifest(options.corpus / f"{split}.jsonl", options.out) for split in ("train", "dev"))
     data = f"data.train={train}", f"data.valid={dev}"
-    own = [curve(ours(*data, f"train.max_epoch={n}"), options.out / f"ours-{n}", dev) for n in options.epochs]
+    own = [curve(ours(CTC, *data, f"train.max_epoch={n}"), options.out / f"ours-{n}", dev) for n in options.epochs]
     theirs = {name: peers_curve(name, options, train, dev) for name in options.against}
     curves = {"asr_train": own[0], **theirs} if own else theirs
     draw(curves, [points[-1] for points in own[1:]], options.out / "time_to_accuracy.png")
