@@ -123,11 +123,12 @@ def test_each_search_writes_the_same_in_a_stream_as_in_a_batch(streaming, valid_
 
 @pytest.fixture(scope="module")
 def two_sentences():
+    """For greedy search. The small model is unsure in the pause, where a beam adds that up to a letter."""
     return np.concatenate([speak("ab cd "), pause(1.4), speak("dc ba")]).astype(np.float32)
 
 
 def test_a_pause_ends_a_segment_and_words_have_their_times(streaming, two_sentences):
-    stream = api.load(streaming.folder).stream(160, sample_rate=32_000, endpoint_ms=800)
+    stream = api.load(streaming.folder, method="greedy").stream(160, sample_rate=32_000, endpoint_ms=800)
     ended = [stream.accept(piece) for piece in np.array_split(soxr.resample(two_sentences, 16_000, 32_000), 30)]
     assert [each.text for found in ended for each in found] == ["ab cd"]
     assert stream.finish() == "ab cd dc ba"
@@ -154,7 +155,7 @@ def test_speech_without_a_pause_is_cut_between_words_and_what_is_kept_does_not_g
 
 @pytest.mark.slow
 def test_standard_input_gives_partial_results_before_it_ends(streaming, two_sentences):
-    options = ("--json", "--endpoint-ms=800")
+    options = ("--json", "--endpoint-ms=800", "--method=greedy")
     arguments = [sys.executable, "-m", "asr_train.cli", "transcribe", streaming.folder, "-", *options]
     raw = (two_sentences * 32767).astype("<i2").tobytes()
     with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
