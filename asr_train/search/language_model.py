@@ -98,10 +98,10 @@ class LexiconBeam(Beam):
                 for following, change in self._moves(state, token):
                     options.append((path.score + gain + change, following, path.prefix, token, gain))
         totals: dict[_Spelt, float] = {}
-        likeliest = {}  # the way into each state, which gives the times
-        for score, state, *way in sorted(options, key=lambda option: -option[0]):
+        likeliest: dict[_Spelt, tuple[Prefix, int, float]] = {}  # the way into each state, which gives the times
+        for score, state, prefix, token, gain in sorted(options, key=lambda option: -option[0]):
             _add(totals, state, score)
-            likeliest.setdefault(state, way)
+            likeliest.setdefault(state, (prefix, token, gain))
         self.states, self.paths = heapq.nlargest(self.size, totals, totals.__getitem__), []
         for state in self.states:
             prefix, token, gain = likeliest[state]
@@ -111,7 +111,7 @@ class LexiconBeam(Beam):
     def hypotheses(self) -> list[Hypothesis]:
         lexicon, pairs = self.lexicon, list(zip(self.states, self.paths, strict=True))
         totals: dict[str, float] = {}
-        prefixes = {}
+        prefixes: dict[str, Prefix] = {}
         for state, path in [pair for pair in pairs if pair[0].node is lexicon.root] or pairs:
             _add(totals, text := lexicon.text(state.words), path.score + lexicon.ending(state.words, self.contexts))
             prefixes.setdefault(text, self._without_a_cut_word(path.prefix, state.node))
