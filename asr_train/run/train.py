@@ -21,6 +21,7 @@ from asr_train.data.cache import reindexing_after_an_outage
 from asr_train.engine import launch
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import check_engine, create_engine
+from asr_train.engine.cpu_products import gains_from_onednn, onednn_products
 from asr_train.engine.memory import is_out_of_memory
 from asr_train.engine.precision import choose_precision
 from asr_train.engine.process import configured_kernels, restoring_process_state
@@ -87,7 +88,10 @@ def _ranks_for(config: RunConfig) -> Iterator[tuple[EngineSetup, Ranks, ExitStac
     mute_shared_warnings(launch.launched_rank(), True)
     check_run(config)
     with restoring_process_state(), configured_kernels(config), ExitStack() as stack:
-        yield *_start_ranks(config), stack
+        setup, ranks = _start_ranks(config)
+        if ranks.device.type == "cpu" and gains_from_onednn():
+            stack.enter_context(onednn_products())
+        yield setup, ranks, stack
 
 
 def _with_trainer(
