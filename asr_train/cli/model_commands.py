@@ -72,13 +72,17 @@ def export(options: Namespace) -> None:
     name = layout.find_model_and_say_which(options.model)
     model, metadata = open_model(name, options.trust_code, moved=options.weights_from)
     library, write = _EXPORTS["adapter" if options.adapter else options.format]
+    if metadata.decoding.get("lm"):
+        logger.warning("The model's stored language model is not exported, so the export's transcripts will differ.")
+    if without_transducer := options.format == "sherpa" and _decodes_past_its_transducer(model, metadata):
+        _drop_the_transducer(options, model, metadata)
     is_rounded_or_chunked = False
     if options.format == "sherpa":
         settings = _for_sherpa(options, Path(name), model, metadata)
         write, is_rounded_or_chunked = partial(write, settings=settings), bool(settings.int8 or settings.chunk_ms)
     if lacks_its_head := options.format == "onnx" and {"ctc", "transducer"} <= set(model.named_heads()):
         logger.warning("--format onnx writes only the CTC head. For the transducer, use --format sherpa.")
-    if is_rounded_or_chunked or lacks_its_head:  # the scores on record are not this export's
+    if is_rounded_or_chunked or lacks_its_head or without_transducer:  # the scores on record may not be this export's
         metadata = replace(metadata, training={key: each for key, each in metadata.training.items() if key != "scores"})
     with new_folder(out) as folder, redirect_stdout(sys.stderr):  # libraries print there
         gap = write(model, folder)
@@ -86,6 +90,20 @@ def export(options: Namespace) -> None:
     what = "outputs" if options.format == "sherpa" else "log-probabilities"
     when = ", before they were rounded to 8 bits" if options.int8 else ""
     print(f"Exported to {options.out}. On test signals its {what} are within {gap:.1e} of the original's{when}.")
+
+
+def _decodes_past_its_transducer(model: Recogniser, metadata: ModelMetadata) -> bool:
+    """As after DPO or GRPO, which leave the transducer behind."""
+    return "transducer" in model.named_heads() and metadata.decoding.get("method") in ("ctc_greedy", "ctc_beam")
+
+
+def _drop_the_transducer(options: Namespace, model: Recogniser, metadata: ModelMetadata) -> None:
+    cause = f"The model decodes with {metadata.decoding['method']}"
+    remedy = "For its transducer, first run `evaluate` with --method transducer_beam --save-decoding."
+    if options.chunk_ms not in (None, "none"):
+        raise UserError(f"{cause}, and --chunk-ms needs a transducer. {remedy}")
+    logger.info("%s, so its CTC head is exported. %s", cause, remedy)
+    model.register_module("transducer", None)
 
 
 def _for_sherpa(options: Namespace, folder: Path, model: Recogniser, metadata: ModelMetadata) -> SherpaSettings:

@@ -104,7 +104,7 @@ def _scores(record: dict[str, Any], library: str) -> list[str]:
         what = "These weights have" if library == "asr_train" else "This export has"
         return ["## Scores", f"{what} not been scored."] if record else []
     if not _has_those_scores(scores, library):
-        return ["## Scores", f"The model was scored with `{scores['decoding']}`, which this export does not have."]
+        return ["## Scores", f"This export has not been scored. The model's scores came from `{scores['decoding']}`."]
     rows = {
         label: scores[key] for key, label in (("start", "Before training"), ("final", "This model")) if key in scores
     }

@@ -59,6 +59,15 @@ class PolicyBuilder(ObjectiveBuilder):
                 weight.requires_grad_(False)
         frozen = f"; {', '.join(idle)} is frozen (objective.head chooses)" if idle else ""
         logger.info("Objective %s: through the %s head, without dropout or SpecAugment%s", name, head, frozen)
+        method = self.run.decoding.method
+        if idle and head not in (decoding := METHODS[method].heads or tuple(model.named_heads())[:1]):
+            logger.warning(
+                "decoding.method=%s uses the %s head, which gets worse as the encoder changes without it. "
+                "Set decoding.method=%s.",
+                method,
+                decoding[0],
+                "ctc_greedy" if head == "ctc" else "attention_beam",
+            )
         if not (self.run.loads_weights or model.pretrained):
             logger.warning(
                 "%s improves a trained model, but this one starts from random weights. See init_from.path.", name

@@ -60,10 +60,10 @@ def require_tokenizer(config: RunConfig, tokenizer: Tokenizer, source: object) -
     """For weights whose vocabulary cannot change."""
     named, kind, is_characters = _named(config), config.tokenizer.kind, isinstance(tokenizer, CharacterTokenizer)
     if (named and named.fingerprint != tokenizer.fingerprint) or (kind and (kind == "char") != is_characters):
-        head = ",".join(_vocabulary_weights(config))
         raise UserError(
             f"The weights in {source} belong to another tokenizer than the one that tokenizer.* asks for. Remove "
-            f"those settings, or start a new run with a new output layer: init_from.excludes=[{head}]."
+            "those settings, or start a new run with a new output layer: "
+            f"{_excluding_the_output_layers(config, source)}."
         )
 
 
@@ -85,13 +85,27 @@ def _source_of_vocabulary(config: RunConfig) -> Path | None:
     """The model that a run starts from decides the tokenizer, unless its output layers are excluded."""
     if not config.init_from.path or not ((source := find_source(config.init_from.path)) / METADATA).exists():
         return None
+    head, stored = _vocabulary_weights(config), _weight_names(source)
+    loaded = [name for name in stored if has_prefix(name, head) and not has_prefix(name, config.init_from.excludes)]
+    if loaded and has_prefix(head[0], config.init_from.excludes):  # for a CTC model, that alone gives a new vocabulary
+        logger.warning(
+            "init_from.excludes leaves out only some output layers, so the others keep the vocabulary of %s. "
+            "For a new vocabulary, set %s.",
+            source,
+            _excluding_the_output_layers(config, source),
+        )
+    return source if not head or loaded else None
+
+
+def _weight_names(folder: Path) -> list[str]:
+    return [*read_safetensors(folder), *read_metadata(folder).left_out]
+
+
+def _excluding_the_output_layers(config: RunConfig, source: object) -> str:
+    """A family also lists heads that the source may lack, and a prefix that matches nothing would be refused."""
     head = _vocabulary_weights(config)
-    loaded = [
-        name
-        for name in (*read_safetensors(source), *read_metadata(source).left_out)
-        if not has_prefix(name, config.init_from.excludes)
-    ]
-    return source if not head or any(has_prefix(name, head) for name in loaded) else None
+    stored = _weight_names(source) if isinstance(source, Path) and (source / METADATA).is_file() else head
+    return f"init_from.excludes=[{','.join(each for each in head if any(has_prefix(name, [each]) for name in stored))}]"
 
 
 def _trains_its_output_layers(config: RunConfig) -> bool:

@@ -12,6 +12,7 @@ from asr_train.models.metadata import METADATA, read_metadata
 from asr_train.run.compose import Composed
 from asr_train.run.settings import DEEP_SUBSAMPLING, Settings
 
+DECIDE_THE_METHOD = {"model", "model.family", "model.transducer.width", "objective", "objective.name"}
 _HIGHEST_RATE = 1e-2
 _TRANSDUCER = {"model.ctc_weight": 0.2, "model.transducer.width": 192}  # as in transducer_small_v2
 
@@ -20,7 +21,7 @@ def needs_plain_subsampling(values: Settings) -> bool:
     """Commands from before deep subsampling name no model, and must still fine-tune the models of their time."""
     if values.get(DEEP_SUBSAMPLING) is not True:
         return False
-    is_plain = values.get("init_from.path") and not _source_model(values).get("deep_subsampling")
+    is_plain = values.get("init_from.path") and not _stored_model(values["init_from.path"]).get("deep_subsampling")
     return values.get("model.separable_subsampling") is True or bool(is_plain)
 
 
@@ -38,6 +39,8 @@ def with_starting_defaults(command: Composed) -> Settings:
     if values.get("model.transducer.width"):  # DPO and GRPO train the CTC head, so that must be the one to decode
         trains_ctc = values.get("objective.name") in ("dpo", "grpo") and values.get("model.ctc_weight")
         defaults["decoding.method"] = "ctc_greedy" if trains_ctc else "transducer_beam"
+    elif values.get("model.features", "auto") == "auto" and _follows_sherpas_features(values):
+        values = values | {"model.features": "sherpa"}
     if not (values.get("init_from.path") or values.get("model.freeze")):  # Muon may find no matrix that is trained
         defaults |= _from_scratch(values, chosen)
     return values | {key: value for key, value in defaults.items() if key not in chosen}
@@ -48,11 +51,19 @@ def _wants_a_transducer(values: Settings) -> bool:
     if values.get("model.ctc_weight") == 1 or values.get("model.transducer.width") == 0:
         return False
     if values.get("init_from.path"):
-        return bool(_source_model(values).get("transducer", {}).get("width"))
+        return bool(_stored_model(values["init_from.path"]).get("transducer", {}).get("width"))
     if values.get("model.consistency_weight") and "model.ctc_weight" not in values:  # it was meant beside a weight of 1
         return False
     needs_others = values.get("model.decoder_layers") or values.get("decoding.method") in ("ctc_greedy", "ctc_beam")
     return not needs_others and values.get("objective.name") == "supervised"
+
+
+def _follows_sherpas_features(values: Settings) -> bool:
+    """A transducer has them. A model that takes its weights needs the same, and so does one that learns its logits."""
+    path = values.get("init_from.path") or values.get("objective.teacher")
+    source = _stored_model(path) if path else {}
+    has_a_transducer = bool(source.get("transducer", {}).get("width"))
+    return source.get("features") == "sherpa" or (source.get("features") == "auto" and has_a_transducer)
 
 
 def _needs_the_plain_width(values: Settings) -> bool:
@@ -77,10 +88,10 @@ def _from_scratch(values: Settings, chosen: set[str]) -> Settings:
     return defaults | {"optim.name": "muon", "optim.lr": float(f"{rate:.1g}"), "optim.weight_decay": 0.1}
 
 
-def _source_model(values: Settings) -> dict[str, Any]:
-    """The settings of the model that init_from.path names. Bare weights have none."""
+def _stored_model(path: object) -> dict[str, Any]:
+    """Its settings. Bare weights have none."""
     try:
-        source = find_source(str(values["init_from.path"]))
+        source = find_source(str(path))
         folder = source.parent if source.is_file() else source
         return read_metadata(folder).model if (folder / METADATA).is_file() else {}
     except UserError:  # the run says so, and a resumed one may not need the source

@@ -52,6 +52,18 @@ def test_an_unsure_model_is_checked_by_the_same_search_on_both_sides(tmp_path, s
 
 
 @pytest.mark.xdist_group("sherpa")
+def test_the_head_that_the_model_decodes_with_is_exported(tmp_path, streaming, valid_set):
+    folder, out = shutil.copytree(streaming.folder / "final", tmp_path / "model"), tmp_path / "out"
+    command("ngram", valid_set, lm := tmp_path / "lm.arpa").succeeded()
+    command("evaluate", folder, valid_set, "--method", "ctc_beam", "--lm", lm, "--save-decoding").succeeded()
+    command("export", folder, out, "--format", "sherpa", "--chunk-ms", 320).refused("decodes with ctc_beam")
+    said = exported(folder, out, "--check-on", valid_set).err
+    assert "its CTC head is exported" in said and "language model is not exported" in said
+    assert [path.name for path in out.glob("*.onnx")] == ["model.onnx"]
+    assert in_sherpa(out, valid_set) == transcripts(folder, valid_set, "--method", "ctc_greedy", "--lm", "none")
+
+
+@pytest.mark.xdist_group("sherpa")
 def test_in_8_bits_it_is_smaller_and_still_transcribes(tmp_path, streaming, valid_set):
     import onnx
 

@@ -1,12 +1,14 @@
 """A Conformer from scratch has defaults of its own. They reach no other run, and replace nothing that was chosen."""
 
 import json
+import re
 
 import pytest
 
 from asr_train.models.metadata import read_metadata
 from asr_train.run.job import Command, training_job
 from asr_train.run.stored import write_run_files
+from asr_train.text.loading import load_tokenizer
 from tests.run.test_stored_settings import edit, resolved
 from tests.support.harness import Run, command, compose_config
 
@@ -104,18 +106,83 @@ def test_a_command_about_ctc_or_a_decoder_gets_no_transducer(arguments):
     assert new_run(*arguments.split()) == new_run("model=conformer_small_v2", *arguments.split())
 
 
-def test_a_run_that_starts_from_a_default_one_has_its_heads(tmp_path, train_set, valid_set):
-    data = f"data.train={train_set}", f"data.valid={valid_set}", "train.max_steps=1", "data.step_seconds=4"
+class Runs:
+    """Runs of one step, beside a default one."""
 
-    def trained(name, *arguments):
-        command("train", *data, *arguments, f"output_dir={tmp_path / name}").succeeded()
-        stored = read_metadata(tmp_path / name / "final")
+    def __init__(self, folder, train_set, valid_set):
+        self.folder, self.default = folder, folder / "default"
+        self.data = f"data.train={train_set}", f"data.valid={valid_set}", "train.max_steps=1", "data.step_seconds=4"
+        self.log("default")
+
+    def log(self, name, *arguments):
+        return command("train", *self.data, *arguments, f"output_dir={self.folder / name}").succeeded().err
+
+    def heads(self, name, *arguments):
+        self.log(name, *arguments)
+        stored = read_metadata(self.folder / name / "final")
         return stored.model["transducer"]["width"], stored.decoding["method"]
 
-    assert trained("default") == trained("tuned", f"init_from.path={tmp_path}/default") == (192, "transducer_beam")
-    assert trained("grpo", f"init_from.path={tmp_path}/default", "objective=grpo") == (192, "ctc_greedy")
-    as_ctc = "--from-config", tmp_path / "default/config.yaml", "model=conformer_small_v2"
-    assert trained("ctc", *as_ctc) == trained("tuned_ctc", f"init_from.path={tmp_path}/ctc") == (0, "greedy")
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, train_set, valid_set):
+    return Runs(tmp_path_factory.mktemp("runs"), train_set, valid_set)
+
+
+def test_a_run_that_starts_from_a_default_one_has_its_heads(runs):
+    assert runs.heads("tuned", f"init_from.path={runs.default}") == (192, "transducer_beam")
+    assert runs.heads("grpo", f"init_from.path={runs.default}", "objective=grpo") == (192, "ctc_greedy")
+    as_ctc = "--from-config", runs.default / "config.yaml", "model=conformer_small_v2"
+    assert runs.heads("ctc", *as_ctc) == runs.heads("tuned_ctc", f"init_from.path={runs.folder}/ctc") == (0, "greedy")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "method"),
+    [
+        ("seed=1", "transducer_beam"),
+        ("model.transducer.width=64", "transducer_beam"),
+        ("model.transducer.width=0 model.ctc_weight=1", "greedy"),
+        ("objective=grpo", "ctc_greedy"),
+    ],
+)
+def test_a_copied_config_gets_the_method_that_suits_its_changes(runs, arguments, method):
+    assert new_run("--from-config", runs.default / "config.yaml", *arguments.split())["decoding.method"] == method
+
+
+def test_a_run_that_decodes_with_a_head_that_it_freezes_is_warned(runs):
+    grpo = f"init_from.path={runs.default}", "objective=grpo"
+    assert "Set decoding.method=ctc_greedy" in runs.log("stale", *grpo, "decoding.method=greedy")
+    assert "Set decoding.method" not in runs.log("fresh", *grpo)
+
+
+def test_a_default_student_learns_a_default_teachers_logits(runs):
+    teacher = f"objective.teacher={runs.default}", f"tokenizer.path={runs.default}"
+    assert "logits for: ctc" in runs.log("student", "objective=distill", *teacher, "objective.targets=logits")
+
+
+def test_the_advice_for_a_new_vocabulary_works(runs):
+    start, upper = f"init_from.path={runs.default}", "text.case=upper"
+    warned = runs.log("half", start, upper, "init_from.excludes=[ctc]")
+    other = command(
+        "train",
+        *runs.data,
+        start,
+        "tokenizer.kind=bpe",
+        "tokenizer.vocab_size=20",
+        "tokenizer.grow=false",
+        f"output_dir={runs.folder}/other",
+    )
+    (advice,) = {*re.findall(r"init_from.excludes=\[.*?]", warned + other.refused("another tokenizer").err)}
+    runs.log("anew", start, upper, advice)
+    pieces = ["".join(load_tokenizer(runs.folder / name / "final").pieces()) for name in ("half", "anew")]
+    assert "a" in pieces[0] and "a" not in pieces[1] and "A" in pieces[1]
+
+
+def test_the_ctc_part_of_a_default_model_keeps_its_features(runs):
+    part = f"init_from.path={runs.default}", "model=conformer_small_v2", "init_from.excludes=[transducer]"
+    assert "only some output layers" not in runs.log("ctc_part", *part)
+    assert read_metadata(runs.folder / "ctc_part/final").model["features"] == "sherpa"
+    assert new_run(f"init_from.path={runs.folder}/ctc_part")["model.features"] == "sherpa"
+    assert new_run(*part, "model.features=kaldi")["model.features"] == "kaldi"
 
 
 def own_experiment(folder, text):
@@ -174,7 +241,7 @@ def released_run(folder, *arguments):
     return resolved("resume", folder)
 
 
-@pytest.mark.parametrize("arguments", ["", "model=conformer_small", "+exp=librispeech_3h"])
+@pytest.mark.parametrize("arguments", ["", "model=conformer_small", "+exp=librispeech_5"])
 def test_a_run_from_before_deep_subsampling_resumes_as_it_was(tmp_path, arguments):
     """Its folder has no command.json, so nothing tells which files it was begun with."""
     stored = released_run(tmp_path)
@@ -185,10 +252,10 @@ def test_a_run_from_before_deep_subsampling_resumes_as_it_was(tmp_path, argument
 def test_such_a_run_takes_an_experiment_that_it_is_known_not_to_have_used(tmp_path):
     released_run(tmp_path)
     (tmp_path / "command.json").write_text(json.dumps({"bundles": {"model=conformer_small": {}}}))
-    assert resolved("resume", tmp_path, "+exp=librispeech_3h")["train.max_epoch"] == 29
+    assert resolved("resume", tmp_path, "+exp=librispeech_5")["train.max_epoch"] == 10
 
 
-@pytest.mark.parametrize("base", [None, "+exp=librispeech_3h"])
+@pytest.mark.parametrize("base", [None, "+exp=librispeech_5"])
 def test_a_run_follows_ones_own_file_but_not_a_new_release_of_the_experiment_that_it_builds_on(tmp_path, base):
     stored = released_run(tmp_path)
     edit(tmp_path / "config.yaml", lambda values: values["model"].update(deep_subsampling=False))  # as a resume does
@@ -198,13 +265,13 @@ def test_a_run_follows_ones_own_file_but_not_a_new_release_of_the_experiment_tha
     def resumed(text):
         return resolved("resume", tmp_path, *own_experiment(tmp_path, text))
 
-    assert resumed("defaults: [librispeech_3h]") == stored
-    assert resumed("defaults: [librispeech_3h]\ntrain: {max_epoch: 10}") == stored | {"train.max_epoch": 10}
-    assert resumed("defaults: [librispeech_3h, {override /schedule: cosine}]") == stored | {"schedule.name": "cosine"}
+    assert resumed("defaults: [librispeech_5]") == stored
+    assert resumed("defaults: [librispeech_5]\ntrain: {max_epoch: 10}") == stored | {"train.max_epoch": 10}
+    assert resumed("defaults: [librispeech_5, {override /schedule: cosine}]") == stored | {"schedule.name": "cosine"}
 
 
 def test_a_run_follows_ones_own_file_to_another_shipped_experiment(tmp_path):
-    first = own_experiment(tmp_path, "defaults: [librispeech_3h]")
+    first = own_experiment(tmp_path, "defaults: [librispeech_5]")
     job = training_job(Command(["+exp=mine", f"output_dir={tmp_path}"], config_dir=str(tmp_path)))
     write_run_files(tmp_path, job.config, job.record)
     assert resolved("resume", tmp_path, *first)["optim.lr"] == 8e-3
