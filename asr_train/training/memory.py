@@ -102,6 +102,7 @@ class _SavedTensors:
         self.counted: WeakSet[torch.UntypedStorage] = WeakSet()
         self.sizes: list[int] = []
         self.by_block: list[list[int]] = []
+        self.end_of_blocks = 0  # in `sizes`
 
     def pass_over(self, module: nn.Module) -> None:
         self.counted.update(weight.untyped_storage() for weight in module.parameters())
@@ -117,11 +118,13 @@ class _SavedTensors:
         first = len(self.sizes)
         yield
         self.by_block.append(self.sizes[first:])
+        self.end_of_blocks = len(self.sizes)
 
     def peak(self, recomputed: bool) -> int:
         """The backward pass adds two gradients of the largest tensor. With many classes, that is a head's scores."""
         total = sum(self.sizes) + 2 * max(self.sizes, default=0)
         if recomputed:  # one block at a time is whole; the others keep their input, which is the first thing saved
             blocks = [sum(sizes[1:]) for sizes in self.by_block]
-            total -= sum(blocks) - max(blocks, default=0)
+            of_heads = sum(self.sizes[self.end_of_blocks :])  # freed before the first block is computed again
+            total -= sum(blocks) - max(max(blocks, default=0) - of_heads, 0)
         return total
