@@ -74,7 +74,7 @@ def export(options: Namespace) -> None:
     library, write = _EXPORTS["adapter" if options.adapter else options.format]
     if metadata.decoding.get("lm"):
         logger.warning("The model's stored language model is not exported, so the export's transcripts will differ.")
-    if without_transducer := options.format == "sherpa" and _decodes_past_its_transducer(model, metadata):
+    if without_transducer := options.format in ("onnx", "sherpa") and _decodes_past_its_transducer(model, metadata):
         _drop_the_transducer(options, model, metadata)
     is_rounded_or_chunked = False
     if options.format == "sherpa":
@@ -102,7 +102,8 @@ def _drop_the_transducer(options: Namespace, model: Recogniser, metadata: ModelM
     remedy = "For its transducer, first run `evaluate` with --method transducer_beam --save-decoding."
     if options.chunk_ms not in (None, "none"):
         raise UserError(f"{cause}, and --chunk-ms needs a transducer. {remedy}")
-    logger.info("%s, so its CTC head is exported. %s", cause, remedy)
+    if options.format == "sherpa":
+        logger.warning("%s, so its CTC head is exported, which cannot stream there. %s", cause, remedy)
     model.register_module("transducer", None)
 
 

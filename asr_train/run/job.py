@@ -32,7 +32,7 @@ from asr_train.run.settings import (
     nested,
 )
 from asr_train.run.spelling import require_text_as_written
-from asr_train.run.starting_point import DECIDE_THE_METHOD, needs_plain_subsampling, with_starting_defaults
+from asr_train.run.starting_point import needs_plain_subsampling, outdated_defaults, with_starting_defaults
 from asr_train.run.stored import Branch, CommandRecord, latest_config, read_config, read_record, stored_record
 
 LIMITS = ("train.max_steps", "train.max_epoch")
@@ -194,9 +194,7 @@ def _over_file(composed: Composed, path: Path, trust_code: bool) -> Composed:
     origin, named = Path(read_record(path).working_directory or "."), inheritance.named_settings(composed)
     dropped = {*OF_ONE_COMMAND, *composed.typed & {"model", *_WHOLE_GROUPS}}
     stored = as_seen_from_here(as_settings(read_config(path)), origin)
-    is_conformer = stored.get("model.family", ModelConfig.family) == ModelConfig.family
-    if is_conformer and stored.get("decoding.method") == "transducer_beam" and composed.typed & DECIDE_THE_METHOD:
-        dropped.add("decoding.method")  # it was a default, and is chosen anew
+    dropped |= outdated_defaults(stored, composed.typed)
     kept = inheritance.inherited(stored, named, dropped)
     _require_trust(kept, composed, path, trust_code)
     require_text_as_written(path, str(kept.get("model.family", ModelConfig.family)), is_whole_config=True)

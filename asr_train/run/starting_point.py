@@ -12,7 +12,7 @@ from asr_train.models.metadata import METADATA, read_metadata
 from asr_train.run.compose import Composed
 from asr_train.run.settings import DEEP_SUBSAMPLING, Settings
 
-DECIDE_THE_METHOD = {"model", "model.family", "model.transducer.width", "objective", "objective.name"}
+_DECIDE_THE_METHOD = {"model", "model.family", "model.transducer.width", "objective", "objective.name"}
 _HIGHEST_RATE = 1e-2
 _TRANSDUCER = {"model.ctc_weight": 0.2, "model.transducer.width": 192}  # as in transducer_small_v2
 
@@ -44,6 +44,19 @@ def with_starting_defaults(command: Composed) -> Settings:
     if not (values.get("init_from.path") or values.get("model.freeze")):  # Muon may find no matrix that is trained
         defaults |= _from_scratch(values, chosen)
     return values | {key: value for key, value in defaults.items() if key not in chosen}
+
+
+def outdated_defaults(stored: Settings, typed: set[str]) -> set[str]:
+    """The keys of a copied config that were chosen here, for something that the command changes."""
+    if stored.get("model.family", ModelConfig.family) != ModelConfig.family:
+        return set()
+    keys = set()
+    if stored.get("decoding.method") == "transducer_beam" and typed & _DECIDE_THE_METHOD:
+        keys.add("decoding.method")
+    has_new_source = typed & {"init_from.path", "objective.teacher"}
+    if stored.get("model.features") == "sherpa" and has_new_source and _follows_sherpas_features(stored):
+        keys.add("model.features")
+    return keys
 
 
 def _wants_a_transducer(values: Settings) -> bool:

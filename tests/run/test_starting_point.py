@@ -154,9 +154,12 @@ def test_a_run_that_decodes_with_a_head_that_it_freezes_is_warned(runs):
     assert "Set decoding.method" not in runs.log("fresh", *grpo)
 
 
-def test_a_default_student_learns_a_default_teachers_logits(runs):
+def test_a_default_student_learns_a_default_teachers_logits(runs, plain_run):
     teacher = f"objective.teacher={runs.default}", f"tokenizer.path={runs.default}"
     assert "logits for: ctc" in runs.log("student", "objective=distill", *teacher, "objective.targets=logits")
+    copied = "--from-config", runs.folder / "student/config.yaml"
+    assert new_run(*copied, "seed=1")["model.features"] == "sherpa"
+    assert new_run(*copied, f"objective.teacher={plain_run}")["model.features"] == "auto"
 
 
 def test_the_advice_for_a_new_vocabulary_works(runs):
