@@ -1,14 +1,15 @@
 # @package _global_
-# Three hours of open-vocabulary English, in under two hours on one core.
+# Three hours of open-vocabulary English, in under two hours on one recent core.
 defaults:
-  - override /model: conformer_small_v2
+  - override /model: transducer_small_v2
   - override /optim: muon
   - override /schedule: linear
 
 # Over many epochs the default model overfits three hours, so this deeper one is regularised more.
 model:
   layers: 6
-  consistency_weight: 0.2
+  ctc_weight: 0.4
+  consistency_weight: 0.1
   specaugment:
     frequency_masks: 2
     time_masks_per_second: 1.0
@@ -21,6 +22,7 @@ data:
   augment:
     speeds: [0.85, 0.92, 1.0, 1.08, 1.15]
 train:
-  max_epoch: 29
+  max_epoch: 40
+  validate_interval: 1200
 checkpoint:
   metric: cer # most words have a wrong letter, so the WER hardly tells models apart

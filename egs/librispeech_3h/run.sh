@@ -13,5 +13,5 @@ if stage 2 "train"; then train +exp=librispeech_3h data.train="$corpus/train.jso
 if stage 3 "evaluate"; then evaluate test "$corpus/test.jsonl"; fi
 if stage 4 "evaluate with a trigram of the training text"; then
   asr-train ngram "$corpus/train.jsonl" "$output_dir/lm.arpa" >&2
-  evaluate test_lm "$corpus/test.jsonl" --method ctc_beam --beam 32 --lm "$output_dir/lm.arpa" --word-bonus=-2
+  evaluate test_lm "$corpus/test.jsonl" --beam 32 --lm "$output_dir/lm.arpa"
 fi
