@@ -17,8 +17,8 @@ from pathlib import Path
 from long_recordings import read_clips
 from turns import ASR_TRAIN
 
-from asr_train.curation.audit import mismatch, usual_limit
 from asr_train.text.scripts import join, words_of
+from asr_train.tools.audit import mismatch, usual_limit
 
 DRAWS = 20
 KINDS = ("swapped", "cut short", "another language")

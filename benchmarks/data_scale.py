@@ -24,13 +24,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import soundfile
 
-from asr_train.data.loader import loading
-from asr_train.data.requests import Topology
-from asr_train.data.sampler import Position
+from asr_train.config.job import Command, training_job
+from asr_train.data.loading.loader import loading
+from asr_train.data.sampling.requests import Topology
+from asr_train.data.sampling.sampler import Position
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.memory import peak_bytes
 from asr_train.engine.ranks import Ranks
-from asr_train.run.job import Command, training_job
 from asr_train.run.prepare import prepare
 
 BATCH_SECONDS, PARQUET_ROWS = 200, 2000

@@ -10,8 +10,8 @@ from random import Random
 
 from drill_job import Command, Job
 
-from asr_train.core.run_files import saved_steps
 from asr_train.core.signals import STOP_SIGNALS
+from asr_train.storage.run_files import saved_steps
 
 STEP_TIMEOUT, RETRY_SECONDS, VALIDATE_INTERVAL = 10, 4, 20
 AUDIO = ("train", "valid", "noise")  # folders beside the run's, as are the manifests and the source

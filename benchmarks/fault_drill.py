@@ -16,8 +16,8 @@ from drill_events import AUDIO, EVENTS, RETRY_SECONDS, STEP_TIMEOUT, VALIDATE_IN
 from drill_job import Job
 
 from asr_train.audio.reading import load
-from asr_train.data.manifests import read_utterances
-from asr_train.data.manifests.source import ReadOptions
+from asr_train.data.formats import read_utterances
+from asr_train.data.formats.source import ReadOptions
 
 SETTINGS = f"""+exp=tiny optim=adamw data.step_seconds=8 data.num_workers=1 data.retry_seconds={RETRY_SECONDS}
     train.log_interval=1 train.step_timeout_seconds={STEP_TIMEOUT} train.validate_interval={VALIDATE_INTERVAL}

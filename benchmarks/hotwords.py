@@ -16,12 +16,12 @@ import torch
 from asr_train.audio.reading import load
 from asr_train.core.batch import Batch, Row
 from asr_train.core.utterance import Utterance
-from asr_train.data.manifests import read_utterances
-from asr_train.data.manifests.source import ReadOptions
-from asr_train.decoding.config import DecodingConfig
-from asr_train.decoding.methods import biased_method
-from asr_train.decoding.transcriber import Transcriber
-from asr_train.models.loading import open_model
+from asr_train.data.formats import read_utterances
+from asr_train.data.formats.source import ReadOptions
+from asr_train.inference.config import DecodingConfig
+from asr_train.inference.methods import biased_method
+from asr_train.inference.transcriber import Transcriber
+from asr_train.models.store.loading import open_model
 from asr_train.scoring import results
 from asr_train.scoring.error_rates import Pair
 from asr_train.scoring.hotwords import score_hotwords

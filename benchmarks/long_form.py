@@ -25,9 +25,9 @@ NEAR_SECONDS = 1.0
 
 
 def ours(name: str, language: str) -> Runtime:
-    from asr_train.data.cache import index_of_files
     from asr_train.data.corpus import whole_corpus
-    from asr_train.run import transcribing
+    from asr_train.data.index.cache import index_of_files
+    from asr_train.inference import transcribing
 
     model = transcribing.open_for_decoding(transcribing.ModelChoice(name, language=language), torch.device("cpu"))
 

@@ -20,9 +20,9 @@ import transformers
 
 from asr_train.audio.reading import load
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
-from asr_train.data.manifests import read_utterances
-from asr_train.data.manifests.native import as_row
-from asr_train.data.manifests.source import ReadOptions
+from asr_train.data.formats import read_utterances
+from asr_train.data.formats.native import as_row
+from asr_train.data.formats.source import ReadOptions
 from asr_train.text.scripts import join, words_of
 
 TIMING_MODEL = "facebook/wav2vec2-base-960h"

@@ -20,9 +20,9 @@ from packed_data import SHARD_SIZE, write
 from relay import Relay, s3_environment
 from turns import ASR_TRAIN
 
-from asr_train.audio import block_cache
-from asr_train.data.cache import open_index
 from asr_train.data.config import CorpusConfig, DataConfig
+from asr_train.data.index.cache import open_index
+from asr_train.storage import block_cache
 
 COPIES, DELAY, CACHE_GB, OUTAGE_SECONDS = 10, 0.05, 1, 45
 LAYOUTS = {"Shards": "packed", "Shar": "shar", "Parquet": "parquet", "Single files": "clips/train.jsonl"}

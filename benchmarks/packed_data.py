@@ -22,23 +22,23 @@ import pyarrow.parquet as pq
 import soundfile
 import torch
 
-from asr_train.audio import block_cache
 from asr_train.audio.augment import AugmentConfig
 from asr_train.audio.reading import load
 from asr_train.cli.allocator import keep_freed_memory
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.data.cache import open_index
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import whole_corpus
-from asr_train.data.loader import loading
-from asr_train.data.manifests import read_utterances
-from asr_train.data.manifests.source import ReadOptions
-from asr_train.data.requests import Topology
-from asr_train.data.sampler import Position, Sampler
+from asr_train.data.formats import read_utterances
+from asr_train.data.formats.source import ReadOptions
+from asr_train.data.index.cache import open_index
+from asr_train.data.loading.loader import loading
+from asr_train.data.sampling.requests import Topology
+from asr_train.data.sampling.sampler import Position, Sampler
 from asr_train.data.targets import TextEncoder
 from asr_train.models.contract import Origin
 from asr_train.models.encoders.conformer.config import ConformerConfig
 from asr_train.models.families import create_model
+from asr_train.storage import block_cache
 from asr_train.text.normalise import Normaliser
 from asr_train.text.tokenizers import CharacterTokenizer
 

@@ -15,8 +15,8 @@ import transformers
 
 from asr_train import api
 from asr_train.audio.reading import load
-from asr_train.data.manifests import read_utterances
-from asr_train.data.manifests.source import ReadOptions
+from asr_train.data.formats import read_utterances
+from asr_train.data.formats.source import ReadOptions
 
 CLIPS = 20
 AUTO_CLASSES = {"CTC": "AutoModelForCTC", "TDT": "AutoModelForTDT", "NNT": "AutoModelForRNNT"}

@@ -10,10 +10,10 @@ from torch._dynamo.utils import counters
 from asr_train.api import train
 from asr_train.audio.features import frame_count
 from asr_train.audio.rounded_shapes import rounded
-from asr_train.data.requests import Topology
+from asr_train.config.job import Command, training_job
+from asr_train.data.sampling.requests import Topology
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.ranks import Ranks
-from asr_train.run.job import Command, training_job
 from asr_train.run.prepare import prepare
 
 HUNDRED_HOURS = 28_539  # clips

@@ -21,8 +21,8 @@ from turns import PLAIN, parser_for, spread
 
 from asr_train.cli.main import train_main
 from asr_train.core.batch import Batch
-from asr_train.data.loader import loading
-from asr_train.data.requests import StepBatch
+from asr_train.data.loading.loader import loading
+from asr_train.data.sampling.requests import StepBatch
 from asr_train.run import assemble, train
 
 STEPS_A_ROUND, WARM_UP = 20, 3

@@ -20,8 +20,8 @@ from rapidfuzz.distance import Levenshtein
 
 from asr_train import api
 from asr_train.audio.reading import load
-from asr_train.data.manifests import read_utterances
-from asr_train.data.manifests.source import ReadOptions
+from asr_train.data.formats import read_utterances
+from asr_train.data.formats.source import ReadOptions
 
 RATE, PIECE = 16_000, 160
 

@@ -14,14 +14,14 @@ from ranks import start_ranks
 from turns import PLAIN
 
 from asr_train.cli.allocator import keep_freed_memory
-from asr_train.data.loader import loading
-from asr_train.data.requests import Topology
+from asr_train.config.job import Command, training_job
+from asr_train.data.loading.loader import loading
+from asr_train.data.sampling.requests import Topology
 from asr_train.engine.base import Engine, EngineSetup
 from asr_train.engine.choose import create_engine
 from asr_train.engine.ranks import Ranks, close_process_group
-from asr_train.run.job import Command, training_job
 from asr_train.run.prepare import prepare
-from asr_train.training.profiling import manual_garbage_collection
+from asr_train.training.monitoring.profiling import manual_garbage_collection
 from asr_train.training.step import accumulate, prepare_step
 
 WARM_UP, STEPS = 4, 64

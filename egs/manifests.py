@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from asr_train.core.errors import UserError
-from asr_train.core.outputs import Kind, Outputs
+from asr_train.storage.outputs import Kind, Outputs
 
 MANIFEST = Kind("a manifest", rb'\{"id": [^\n]*"speaker": ')
 

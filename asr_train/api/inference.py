@@ -17,22 +17,21 @@ from asr_train.audio import reading
 from asr_train.audio.segmentation import ReadSamples, part_of
 from asr_train.core.batch import Row
 from asr_train.core.errors import UserError, suggest
-from asr_train.core.files import cache_folder
 from asr_train.core.logs import logging_to_screen
 from asr_train.core.schema import build
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
-from asr_train.data.cache import open_index
 from asr_train.data.corpus import whole_corpus
-from asr_train.data.evaluation import DEFAULT_BATCH_SECONDS, clip_batches
-from asr_train.data.indexing import SHORTEST_SAMPLES
-from asr_train.data.loader import read_part
-from asr_train.data.manifests.source import ReadOptions
-from asr_train.data.parallel import MOST_PROCESSES
-from asr_train.decoding import stream
-from asr_train.decoding.config import USUAL_CHUNK_MS, DecodingConfig
-from asr_train.decoding.corpus import transcribe_batch
-from asr_train.decoding.transcriber import Transcriber
-from asr_train.run import transcribing
+from asr_train.data.formats.source import ReadOptions
+from asr_train.data.index.building import SHORTEST_SAMPLES
+from asr_train.data.index.cache import open_index
+from asr_train.data.loading.evaluation import DEFAULT_BATCH_SECONDS, clip_batches
+from asr_train.data.loading.loader import read_part
+from asr_train.data.loading.parallel import MOST_PROCESSES
+from asr_train.inference import stream, transcribing
+from asr_train.inference.config import USUAL_CHUNK_MS, DecodingConfig
+from asr_train.inference.corpus import transcribe_batch
+from asr_train.inference.transcriber import Transcriber
+from asr_train.storage.files import cache_folder
 from asr_train.text.normalise import NAMED
 
 PathLike = str | os.PathLike[str]

@@ -9,12 +9,12 @@ import tempfile
 from pathlib import Path
 
 from asr_train.api.interrupts import deferring_signals
+from asr_train.config.job import Job
 from asr_train.core.errors import UserError
-from asr_train.core.files import read_json
 from asr_train.core.terminal import RELAYED_TO_SCREEN, shows_progress
-from asr_train.run.job import Job
 from asr_train.run.launcher import run_processes
 from asr_train.run.train import TrainingResult
+from asr_train.storage.files import read_json
 
 _WORKER = "asr_train.cli.job_worker"
 

@@ -7,8 +7,8 @@ import soxr
 
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.decoding import stream
-from asr_train.decoding.transcript import Transcript
+from asr_train.inference import stream
+from asr_train.inference.transcript import Transcript
 from asr_train.search.hypothesis import Segment
 from asr_train.text.scripts import join
 

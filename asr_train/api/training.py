@@ -7,15 +7,15 @@ from typing import Any
 
 from asr_train.api.interrupts import deferring_signals
 from asr_train.api.launched import train_in_processes
+from asr_train.config.compose import as_overrides
+from asr_train.config.job import Command, training_job
+from asr_train.config.schema import check_run
 from asr_train.core.errors import UserError
 from asr_train.core.logs import logging_to_screen
 from asr_train.core.orphans import stop_without_the_launcher
-from asr_train.data.parallel import MOST_PROCESSES
+from asr_train.data.loading.parallel import MOST_PROCESSES
 from asr_train.engine.launch import launched_processes, processes_to_launch
 from asr_train.run import train as running
-from asr_train.run.compose import as_overrides
-from asr_train.run.config import check_run
-from asr_train.run.job import Command, training_job
 from asr_train.training.stopping import StopRequest
 
 

@@ -15,9 +15,10 @@ import numpy as np
 import soundfile
 import soxr
 
-from asr_train.audio import flac, parquet_cells, pieces
+from asr_train.audio import flac
 from asr_train.core.problems import Problem, Reason
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef
+from asr_train.storage import parquet_cells, pieces
 
 _SOUND = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".wma", ".sph", ".aiff")
 USUAL_SUFFIXES = frozenset({*_SOUND, ".mp4", ".webm", ".mkv", ".mov", ".m4v"})

@@ -12,11 +12,11 @@ from torch import Tensor
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.retention import Scores, ranked
 from asr_train.core.errors import UserError
-from asr_train.core.run_files import saved_steps
-from asr_train.core.writing import new_folder
-from asr_train.models.card import write_card
-from asr_train.models.metadata import ModelMetadata, write_metadata
-from asr_train.models.weights import LazyTensors, read_safetensors, stream_safetensors
+from asr_train.models.store.card import write_card
+from asr_train.models.store.metadata import ModelMetadata, write_metadata
+from asr_train.models.store.weights import LazyTensors, read_safetensors, stream_safetensors
+from asr_train.storage.run_files import saved_steps
+from asr_train.storage.writing import new_folder
 
 logger = logging.getLogger(__name__)
 

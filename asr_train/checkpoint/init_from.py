@@ -17,10 +17,10 @@ from asr_train.core.prefixes import has_prefix, matching
 from asr_train.core.schema import flatten
 from asr_train.models.contract import Recogniser
 from asr_train.models.deferred import assign, value_of
-from asr_train.models.metadata import METADATA, Excluded, ModelMetadata, read_metadata
-from asr_train.models.restoring import read_weights
+from asr_train.models.store.metadata import METADATA, Excluded, ModelMetadata, read_metadata
+from asr_train.models.store.restoring import read_weights
+from asr_train.models.store.weights import LazyTensors, rename_weights, tensor_hash
 from asr_train.models.vocabulary import carried_rows
-from asr_train.models.weights import LazyTensors, rename_weights, tensor_hash
 from asr_train.text.loading import load_tokenizer
 from asr_train.text.tokenizers import Tokenizer
 

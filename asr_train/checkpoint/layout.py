@@ -11,10 +11,10 @@ from typing import Any
 
 from asr_train.checkpoint.retention import ranked
 from asr_train.core.errors import UserError
-from asr_train.core.files import checksum, read_json
-from asr_train.core.run_files import CHECKPOINTS, FINAL, saved_steps
-from asr_train.core.writing import resolved, set_aside, set_aside_from, write_json
-from asr_train.models.metadata import METADATA, UnknownVersion, require_known_version
+from asr_train.models.store.metadata import METADATA, UnknownVersion, require_known_version
+from asr_train.storage.files import checksum, read_json
+from asr_train.storage.run_files import CHECKPOINTS, FINAL, saved_steps
+from asr_train.storage.writing import resolved, set_aside, set_aside_from, write_json
 
 logger = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from asr_train.checkpoint import layout
 from asr_train.core.errors import UserError, some
-from asr_train.core.files import read_json
-from asr_train.core.run_files import FINAL, METRICS, saved_steps
 from asr_train.core.schema import flatten
-from asr_train.core.writing import set_aside
+from asr_train.storage.files import read_json
+from asr_train.storage.run_files import FINAL, METRICS, saved_steps
+from asr_train.storage.writing import set_aside
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from asr_train.checkpoint.states import TensorState
-from asr_train.data.plan import cut
+from asr_train.data.sampling.plan import cut
 from asr_train.engine.ranks import Ranks
 
 logger = logging.getLogger(__name__)

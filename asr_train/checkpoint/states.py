@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from asr_train.checkpoint import layout
-from asr_train.core.files import read_json
+from asr_train.storage.files import read_json
 
 
 class Stateful(Protocol):

@@ -17,15 +17,15 @@ from asr_train.checkpoint.retention import retained
 from asr_train.checkpoint.snapshot import Snapshot
 from asr_train.checkpoint.states import Stateful, TensorState
 from asr_train.core.errors import UserError
-from asr_train.core.files import read_json
-from asr_train.core.run_files import CHECKPOINTS, CONFIG, saved_steps
-from asr_train.core.writing import WriteError, replace_text, sync, write_json
 from asr_train.engine.ranks import Ranks
-from asr_train.models.card import write_card
 from asr_train.models.contract import Recogniser
-from asr_train.models.folder import write_description
-from asr_train.models.metadata import ModelMetadata
-from asr_train.models.weights import stream_safetensors
+from asr_train.models.store.card import write_card
+from asr_train.models.store.folder import write_description
+from asr_train.models.store.metadata import ModelMetadata
+from asr_train.models.store.weights import stream_safetensors
+from asr_train.storage.files import read_json
+from asr_train.storage.run_files import CHECKPOINTS, CONFIG, saved_steps
+from asr_train.storage.writing import WriteError, replace_text, sync, write_json
 
 _GRACE_SECONDS = 10  # how long a failing job waits for the other ranks to finish the save in flight
 

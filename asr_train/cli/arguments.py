@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from asr_train.data.parallel import MOST_PROCESSES
-from asr_train.decoding.methods import METHODS
+from asr_train.data.loading.parallel import MOST_PROCESSES
+from asr_train.inference.methods import METHODS
 from asr_train.text.normalise import NAMED
 
 _DATA = "a manifest, folder or shard list in any known format"

@@ -14,18 +14,18 @@ from asr_train.cli.decode_commands import load_model
 from asr_train.cli.inputs import open_corpus
 from asr_train.core.batch import Row
 from asr_train.core.errors import UserError, counted
-from asr_train.core.outputs import Outputs
 from asr_train.core.problems import Reason
 from asr_train.core.utterance import Utterance
-from asr_train.curation import alignment
-from asr_train.curation.audit import UNRELATED, mismatch, usual_limit
-from asr_train.curation.cutting import Cut, LeftOut, Limits
 from asr_train.data.corpus import Corpus, untranscribed, warn_of
+from asr_train.data.formats.native import as_row
 from asr_train.data.listing import MANIFEST, manifest_lines
-from asr_train.data.manifests.native import as_row
+from asr_train.inference import transcribing
 from asr_train.report.audit_page import AUDIT_PAGE, MOST_SHOWN, render_audit
-from asr_train.run import transcribing
+from asr_train.storage.outputs import Outputs
 from asr_train.text.scripts import words_of
+from asr_train.tools import alignment
+from asr_train.tools.audit import UNRELATED, mismatch, usual_limit
+from asr_train.tools.cutting import Cut, LeftOut, Limits
 
 logger = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ import numpy as np
 
 from asr_train.cli.inputs import open_corpus
 from asr_train.core.errors import UserError, counted, duration, some
-from asr_train.core.outputs import Outputs
 from asr_train.core.problems import Problem, Reason
 from asr_train.data.corpus import Corpus, by_reason, long_recordings, shared_between, warn_of
-from asr_train.data.inspection import histogram, listen
+from asr_train.data.formats.source import Durations
+from asr_train.data.index.inspection import histogram, listen
 from asr_train.data.listing import manifest_lines
-from asr_train.data.manifests.source import Durations
 from asr_train.data.packing import pack_corpus
 from asr_train.data.targets import TextEncoder, target_problems
+from asr_train.storage.outputs import Outputs
 
 _SHOWN_PER_REASON = 20
 
@@ -27,7 +27,7 @@ def check(options: Namespace) -> int:
     """The exit status is 1 if some utterance is unusable."""
     if options.model:
         from asr_train.checkpoint.layout import find_model  # these need torch
-        from asr_train.models.loading import open_model
+        from asr_train.models.store.loading import open_model
 
         model, metadata = open_model(find_model(options.model), options.trust_code, moved=options.weights_from)
     durations: Durations = "auto" if options.quick else "measured"

@@ -21,20 +21,20 @@ from asr_train.cli.launching import relaunch
 from asr_train.cli.score_command import scored_groups, show, write_alignments
 from asr_train.cli.subtitle_files import SubtitleWriter
 from asr_train.core.errors import UserError
-from asr_train.core.id_lines import TRANSCRIPTS, id_line
-from asr_train.core.jsonl import finite
-from asr_train.core.outputs import OutputFile, Outputs
-from asr_train.data.cache import index_of_files
 from asr_train.data.corpus import Corpus, whole_corpus
-from asr_train.decoding.config import DecodingConfig
-from asr_train.decoding.subtitles import segments_of
-from asr_train.decoding.transcript import Transcript
+from asr_train.data.index.cache import index_of_files
 from asr_train.engine.config import EngineConfig
 from asr_train.engine.launch import processes_to_launch, wants_cpu
 from asr_train.engine.ranks import Ranks, close_process_group
-from asr_train.models.metadata import METADATA, read_metadata, write_metadata
-from asr_train.run import transcribing
+from asr_train.inference import transcribing
+from asr_train.inference.config import DecodingConfig
+from asr_train.inference.subtitles import segments_of
+from asr_train.inference.transcript import Transcript
+from asr_train.models.store.metadata import METADATA, read_metadata, write_metadata
 from asr_train.scoring.results import ALIGNMENTS
+from asr_train.storage.id_lines import TRANSCRIPTS, id_line
+from asr_train.storage.jsonl import finite
+from asr_train.storage.outputs import OutputFile, Outputs
 from asr_train.text.ngram import ARPA
 from asr_train.text.normalise import NAMED
 

@@ -2,10 +2,10 @@
 
 from argparse import Namespace
 
-from asr_train.core.files import cache_folder
-from asr_train.data.cache import open_index
 from asr_train.data.corpus import Corpus, whole_corpus
-from asr_train.data.manifests.source import Durations, ReadOptions, Use
+from asr_train.data.formats.source import Durations, ReadOptions, Use
+from asr_train.data.index.cache import open_index
+from asr_train.storage.files import cache_folder
 
 
 def open_corpus(

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from asr_train.cli.main import guarded
 from asr_train.cli.train_command import run_job
-from asr_train.core.files import read_json
+from asr_train.config.job import Job
 from asr_train.engine.launch import launched_rank
-from asr_train.run.job import Job
 from asr_train.run.train import train
+from asr_train.storage.files import read_json
 
 
 def work(job_file: Path, outcomes: Path) -> None:

@@ -11,21 +11,21 @@ from pathlib import Path
 
 from asr_train.checkpoint import averaging, layout
 from asr_train.core.errors import UserError
-from asr_train.core.outputs import Outputs
-from asr_train.core.run_files import saved_steps
-from asr_train.core.writing import new_folder
-from asr_train.data.manifests.source import ReadOptions
-from asr_train.decoding.config import USUAL_CHUNK_MS
+from asr_train.data.formats.source import ReadOptions
 from asr_train.export.ct2 import export_ct2
 from asr_train.export.ggml import export_ggml
 from asr_train.export.hugging_face import export_hugging_face
 from asr_train.export.onnx import export_onnx
 from asr_train.export.sherpa.writing import SherpaSettings, can_stream, export_sherpa
-from asr_train.models.card import write_card
+from asr_train.inference.config import USUAL_CHUNK_MS
 from asr_train.models.contract import Recogniser
-from asr_train.models.loading import open_model
-from asr_train.models.metadata import ModelMetadata, read_metadata
-from asr_train.run.sample_speech import clips_of_its_run, first_clips
+from asr_train.models.store.card import write_card
+from asr_train.models.store.loading import open_model
+from asr_train.models.store.metadata import ModelMetadata, read_metadata
+from asr_train.storage.outputs import Outputs
+from asr_train.storage.run_files import saved_steps
+from asr_train.storage.writing import new_folder
+from asr_train.tools.sample_speech import clips_of_its_run, first_clips
 
 logger = logging.getLogger(__name__)
 

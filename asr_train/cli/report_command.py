@@ -3,11 +3,11 @@
 from argparse import Namespace
 from pathlib import Path
 
-from asr_train.core.outputs import Outputs
-from asr_train.core.run_files import REPORT
 from asr_train.report.charts import PICTURE, save_png
 from asr_train.report.page import PAGE, render
 from asr_train.report.run_log import read_run
+from asr_train.storage.outputs import Outputs
+from asr_train.storage.run_files import REPORT
 
 
 def report(options: Namespace) -> None:

@@ -5,14 +5,14 @@ import logging
 from argparse import Namespace
 
 from asr_train.core.errors import UserError, some
-from asr_train.core.outputs import OutputFile, Outputs
 from asr_train.core.utterance import Utterance
-from asr_train.data.hotwords import read_hotwords
-from asr_train.data.manifests.source import ReadOptions, Use
-from asr_train.data.transcripts import Transcripts, paired, read_transcripts
+from asr_train.data.formats.hotwords import read_hotwords
+from asr_train.data.formats.source import ReadOptions, Use
+from asr_train.data.formats.transcripts import Transcripts, paired, read_transcripts
 from asr_train.scoring import results
 from asr_train.scoring.error_rates import Pair
 from asr_train.scoring.hotwords import score_hotwords
+from asr_train.storage.outputs import OutputFile, Outputs
 from asr_train.text.ngram import ARPA, arpa_lines
 from asr_train.text.normalise import NAMED
 from asr_train.text.scripts import words_of

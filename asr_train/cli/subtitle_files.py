@@ -9,12 +9,12 @@ from pathlib import Path
 from urllib.parse import quote
 
 from asr_train.core.errors import UserError
-from asr_train.core.outputs import OutputFile, Outputs
 from asr_train.core.utterance import SAMPLE_RATE, Utterance
-from asr_train.core.writing import writing
 from asr_train.data.corpus import Corpus
-from asr_train.decoding.subtitles import KINDS, subtitles
-from asr_train.decoding.transcript import Transcript
+from asr_train.inference.subtitles import KINDS, subtitles
+from asr_train.inference.transcript import Transcript
+from asr_train.storage.outputs import OutputFile, Outputs
+from asr_train.storage.writing import writing
 
 logger = logging.getLogger(__name__)
 

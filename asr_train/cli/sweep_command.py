@@ -7,17 +7,17 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from asr_train.config.job import Command
 from asr_train.core.errors import UserError
-from asr_train.core.outputs import OutputFile
-from asr_train.core.run_files import METRICS, REPORT
 from asr_train.core.signals import catching, heeded_signals
 from asr_train.core.terminal import aligned, rounded
 from asr_train.engine.launch import launched_processes
 from asr_train.report.run_log import read_run
-from asr_train.run.job import Command
 from asr_train.run.launcher import run_processes
 from asr_train.run.sweep import SweptRun, common_folder, swept_runs
 from asr_train.scoring.results import telling_rates, title
+from asr_train.storage.outputs import OutputFile
+from asr_train.storage.run_files import METRICS, REPORT
 from asr_train.training.result import read_result
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import sys
 
 import psutil
 
-from asr_train.data.parallel import usable_cores
+from asr_train.data.loading.parallel import usable_cores
 
 logger = logging.getLogger(__name__)
 

@@ -17,16 +17,16 @@ from asr_train.cli.allocator import keep_freed_memory, return_freed_memory
 from asr_train.cli.launching import relaunch
 from asr_train.cli.streams import ForgivingStream, a_reader_has_gone
 from asr_train.cli.sweep_command import sweep
+from asr_train.config.job import Command, Job, resuming_job, training_job, working_directory_of
+from asr_train.config.schema import check_run
+from asr_train.config.stored import as_yaml
 from asr_train.core.errors import UserError
 from asr_train.core.signals import Signalled, catching, heeded_signals
 from asr_train.engine.launch import launched_processes, launched_rank, processes_to_launch, wants_cpu
 from asr_train.engine.ranks import close_process_group
 from asr_train.run import train as running
-from asr_train.run.config import check_run
-from asr_train.run.job import Command, Job, resuming_job, training_job, working_directory_of
-from asr_train.run.stored import as_yaml
+from asr_train.training.monitoring.watchdog import PeerFailed
 from asr_train.training.stopping import StopRequest
-from asr_train.training.watchdog import PeerFailed
 
 logger = logging.getLogger(__name__)
 

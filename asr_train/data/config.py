@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 from asr_train.audio.augment import AugmentConfig
 from asr_train.core.errors import UserError
 from asr_train.core.schema import Count, Fraction, NonNegative, Positive, Share, Size, Whole, added_setting, up_to
-from asr_train.core.stores import require_readable
-from asr_train.data.manifests.source import READER_VERSION, Durations, ReadOptions, Use
-from asr_train.data.outages import RETRY_SECONDS
-from asr_train.data.parallel import MOST_PROCESSES, loader_workers
+from asr_train.data.formats.source import READER_VERSION, Durations, ReadOptions, Use
+from asr_train.data.loading.parallel import MOST_PROCESSES, loader_workers
+from asr_train.data.retries import RETRY_SECONDS
+from asr_train.storage.stores import require_readable
 
 
 @dataclass(frozen=True)

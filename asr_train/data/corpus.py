@@ -13,10 +13,10 @@ from asr_train.core.errors import UserError, duration, some
 from asr_train.core.problems import HOW_TO_CUT, Problem, Reason
 from asr_train.core.seeds import scramble
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.data.cache import open_index
 from asr_train.data.config import DataConfig
-from asr_train.data.index import Index
-from asr_train.data.measured import Measurements
+from asr_train.data.index.cache import open_index
+from asr_train.data.index.measured import Measurements
+from asr_train.data.index.table import Index
 from asr_train.data.targets import ClipRules, TextEncoder, target_problems
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ import numpy as np
 from asr_train.core.batch import Row, TimedTokens
 from asr_train.core.seeds import derive_seed, uniforms
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.data.requests import Clip
+from asr_train.data.sampling.requests import Clip
 
 _SOFTEST_NOISE, _LOUDEST_NOISE = -90, -30  # dB of full scale
 

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Iterator
 
-from asr_train.core.outputs import Kind
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.corpus import Corpus
-from asr_train.data.manifests.native import as_row
+from asr_train.data.formats.native import as_row
+from asr_train.storage.outputs import Kind
 
 MANIFEST = Kind("a manifest", rb'\{"id": "[^\n]*", "audio": "[^\n]*", "start": ')
 

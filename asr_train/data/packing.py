@@ -12,17 +12,17 @@ import soundfile
 from tqdm import tqdm
 
 from asr_train.audio import reading
-from asr_train.audio.prefetch import in_one_pass
 from asr_train.core.errors import UserError
 from asr_train.core.seeds import permutation
 from asr_train.core.utterance import ANNOTATIONS, SAMPLE_RATE, AudioRef, Utterance
-from asr_train.core.writing import new_folder
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
-from asr_train.data.manifests.native import PACK_INDEX, as_row
-from asr_train.data.outages import Patience
-from asr_train.data.parallel import map_chunks
-from asr_train.data.plan import Pool, shuffled_by_shard
+from asr_train.data.formats.native import PACK_INDEX, as_row
+from asr_train.data.loading.parallel import map_chunks
+from asr_train.data.retries import RetryPolicy
+from asr_train.data.sampling.plan import Pool, shuffled_by_shard
+from asr_train.storage.prefetch import in_one_pass
+from asr_train.storage.writing import new_folder
 
 SHARD_LIST = "data.list"
 _FIELDS_IN_JSON = ("id", "speaker", "language", "prompt", "task", *ANNOTATIONS)
@@ -90,7 +90,7 @@ def _write_shard(folder: Path, jobs: list[tuple[int, list[Utterance]]]) -> list[
             # WebDataset's key ends at the first dot and WeNet's at the last, and a slash would be a folder.
             key = re.sub(r"[%./\\\x00-\x1f]", lambda found: f"%{ord(found[0]):02X}", utterance.id)
             try:
-                suffix, audio = Patience().through_disk_faults(partial(_encoded, utterance.audio))
+                suffix, audio = RetryPolicy().through_disk_faults(partial(_encoded, utterance.audio))
             except (reading.AudioError, OSError) as error:
                 raise UserError(f"Cannot pack {utterance.id}: {error}. Mend or remove it.") from error
             if utterance.text is not None:

@@ -11,14 +11,14 @@ from typing import Any, Protocol, Self
 import numpy as np
 from tqdm import tqdm
 
-from asr_train.core.files import locked, read_json
 from asr_train.core.problems import HOW_TO_CUT, Problem, Reason
 from asr_train.core.seeds import derive_seed
 from asr_train.core.terminal import shows_progress
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.core.writing import new_folder, write_json
-from asr_train.data.index import Index
-from asr_train.data.parallel import map_chunks
+from asr_train.data.index.table import Index
+from asr_train.data.loading.parallel import map_chunks
+from asr_train.storage.files import locked, read_json
+from asr_train.storage.writing import new_folder, write_json
 from asr_train.text.learning import train_tokenizer
 from asr_train.text.loading import load_tokenizer
 from asr_train.text.normalise import Normaliser

@@ -14,7 +14,7 @@ import numpy as np
 from asr_train.core.seeds import derive_seed, uniforms
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.passages import Passages
-from asr_train.data.plan import DRAW, Plan, PlanSettings, Pool, by_length, cut, draw_epoch, steps_of
+from asr_train.data.sampling.plan import DRAW, Plan, PlanSettings, Pool, by_length, cut, draw_epoch, steps_of
 
 # A window is filled with the start of the next part only if so much of it is free. More would teach it to stop early.
 SHORTEST_TAIL, LONGEST_TAIL = 0.2 * SAMPLE_RATE, 8 * SAMPLE_RATE
@@ -40,7 +40,7 @@ class WindowRules(NamedTuple):
     split_seconds: float | None = None  # a longer utterance is taught as several segments
 
 
-class Material(NamedTuple):
+class CorpusArrays(NamedTuple):
     """What the plan needs to know about one corpus."""
 
     pool: Pool  # of its passages
@@ -56,7 +56,7 @@ class WindowPlan(Plan):
     parts: np.ndarray  # [parts] of PART
 
 
-def plan_windows(corpora: Sequence[Material], settings: PlanSettings, rules: WindowRules, epoch: int) -> WindowPlan:
+def plan_windows(corpora: Sequence[CorpusArrays], settings: PlanSettings, rules: WindowRules, epoch: int) -> WindowPlan:
     seed = derive_seed(settings.seed, "windows", epoch)
     draws = draw_epoch([corpus.pool for corpus in corpora], settings, epoch)
     all_parts, all_examples, planned_parts = [], [], 0
@@ -77,7 +77,7 @@ def plan_windows(corpora: Sequence[Material], settings: PlanSettings, rules: Win
 
 
 def _parts(
-    draws: np.ndarray, corpora: Sequence[Material], settings: PlanSettings, seed: int, whole: bool
+    draws: np.ndarray, corpora: Sequence[CorpusArrays], settings: PlanSettings, seed: int, whole: bool
 ) -> np.ndarray:
     """The drawn passages, whole or as their utterances. Those that may share a window come together, by speaker."""
     found = []

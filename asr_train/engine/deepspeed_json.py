@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from asr_train.core.errors import UserError, suggest
-from asr_train.core.files import read_json
 from asr_train.core.schema import flatten
 from asr_train.engine.base import EngineSetup
+from asr_train.storage.files import read_json
 
 ZERO = "zero_optimization."
 # Beyond the settings that we own, these may be set. DeepSpeed would ignore a misspelt top-level key in silence,

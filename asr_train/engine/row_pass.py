@@ -12,14 +12,14 @@ import numpy as np
 from tqdm import tqdm
 
 from asr_train.core.errors import counted
-from asr_train.core.files import locked
-from asr_train.core.jsonl import JsonRow, read_rows
 from asr_train.core.terminal import shows_progress
 from asr_train.data.corpus import Corpus
-from asr_train.data.evaluation import Batching
-from asr_train.data.outages import Patience
-from asr_train.data.requests import Topology
+from asr_train.data.loading.evaluation import Batching
+from asr_train.data.retries import RetryPolicy
+from asr_train.data.sampling.requests import Topology
 from asr_train.engine.ranks import Ranks
+from asr_train.storage.files import locked
+from asr_train.storage.jsonl import JsonRow, read_rows
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ Batches = Callable[[Batching, np.ndarray], Generator[dict[int, JsonRow], None, N
 class RowPass(NamedTuple):
     ranks: Ranks
     workers: int
-    patience: Patience
+    retry_policy: RetryPolicy
 
     def run(self, corpus: Corpus, what: str, stores: list[Path], batches: Batches) -> dict[int, JsonRow]:
         """By row of the index, on rank 0. The ranks share the work. The last store overrules, and gets, all results."""
@@ -50,7 +50,9 @@ class RowPass(NamedTuple):
         todo = int(missing.sum())
         logger.info("%s: %s to make, %d to reuse", corpus.name, counted(todo, what), len(corpus) - todo)
         # The batches are those of an uninterrupted pass, as a result may turn on the rounding in its batch.
-        batching = Batching(_BATCH_SECONDS, Topology(ranks.rank, ranks.count), self.workers, patience=self.patience)
+        batching = Batching(
+            _BATCH_SECONDS, Topology(ranks.rank, ranks.count), self.workers, retry_policy=self.retry_policy
+        )
         bar = tqdm(
             desc="Labelling", total=todo, unit=" utterances", disable=not (ranks.is_main and shows_progress()), delay=1
         )

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from asr_train.core.errors import import_extra
-from asr_train.core.writing import write_json
 from asr_train.export.comparison import require_close
 from asr_train.export.examples import copy_example
 from asr_train.export.obstacles import CT2, require_possible
 from asr_train.export.stock_whisper import StockWhisper, stock_whisper
 from asr_train.models.contract import Recogniser
+from asr_train.storage.writing import write_json
 
 
 def export_ct2(model: Recogniser, folder: Path) -> float:

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from asr_train.core.errors import import_extra
-from asr_train.core.files import read_json
-from asr_train.core.writing import write_json
 from asr_train.export.comparison import require_close
 from asr_train.export.examples import copy_example
 from asr_train.export.obstacles import GGML, require_possible
 from asr_train.export.stock_whisper import StockWhisper, stock_whisper
 from asr_train.models.contract import Recogniser
+from asr_train.storage.files import read_json
+from asr_train.storage.writing import write_json
 
 FILE = "ggml-model.bin"
 _MAGIC = 0x67676D6C

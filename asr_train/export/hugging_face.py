@@ -9,13 +9,13 @@ from safetensors.torch import save_file
 
 from asr_train.audio.probe import probe
 from asr_train.core.errors import import_extra
-from asr_train.core.writing import write_json
 from asr_train.export.comparison import require_close, require_same_text
 from asr_train.export.examples import copy_example
 from asr_train.export.obstacles import ADAPTER, HF, require_possible
 from asr_train.models import hub
 from asr_train.models.contract import EXPORT_RECIPE, Origin, Recogniser, StockExport
 from asr_train.models.heads.ctc import Ctc
+from asr_train.storage.writing import write_json
 
 
 @torch.no_grad()

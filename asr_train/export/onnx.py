@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from asr_train.audio.probe import probe
 from asr_train.core.errors import import_extra
-from asr_train.core.writing import write_json
 from asr_train.export.comparison import require_close, require_same_text
 from asr_train.export.examples import copy_example
 from asr_train.export.obstacles import ONNX, require_possible
 from asr_train.export.tracing import TracedBatch, traced
 from asr_train.models.contract import Recogniser
 from asr_train.models.heads.ctc import Ctc
+from asr_train.storage.writing import write_json
 from asr_train.text.tokenizers import Tokenizer
 
 

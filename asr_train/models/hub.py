@@ -13,14 +13,14 @@ import torch
 
 from asr_train.core import private_apis
 from asr_train.core.errors import UserError, import_extra, some
-from asr_train.core.files import read_json
 from asr_train.core.prefixes import has_prefix, plain_name
 from asr_train.models.contract import Origin
 from asr_train.models.deferred import is_deferring
 from asr_train.models.deferred_network import deferred_network
-from asr_train.models.metadata import METADATA
 from asr_train.models.sources import Source, locate, unavailable
-from asr_train.models.weights import read_safetensors
+from asr_train.models.store.metadata import METADATA
+from asr_train.models.store.weights import read_safetensors
+from asr_train.storage.files import read_json
 from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 
 logger = logging.getLogger(__name__)

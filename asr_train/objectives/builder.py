@@ -11,17 +11,17 @@ from asr_train.core.errors import UntrustedCode, UserError
 from asr_train.core.user_code import import_named
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
-from asr_train.data.measured import Measurements
-from asr_train.data.outages import Patience
-from asr_train.decoding.config import DecodingConfig
+from asr_train.data.index.measured import Measurements
+from asr_train.data.retries import RetryPolicy
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.ranks import Ranks
+from asr_train.inference.config import DecodingConfig
 from asr_train.models.contract import Recogniser
-from asr_train.models.loading import open_model
-from asr_train.models.metadata import ModelMetadata
-from asr_train.models.restoring import first_that_works
 from asr_train.models.sources import locate
-from asr_train.models.weights import weight_values, weights_hash
+from asr_train.models.store.loading import open_model
+from asr_train.models.store.metadata import ModelMetadata
+from asr_train.models.store.restoring import first_that_works
+from asr_train.models.store.weights import weight_values, weights_hash
 from asr_train.objectives.config import ObjectiveConfig
 from asr_train.objectives.contract import Objective
 from asr_train.text.normalise import Normaliser
@@ -54,7 +54,7 @@ class RunContext:
     revisions: dict[str, str]  # the Hub commits that a resumed run has recorded
     fingerprint: dict[str, Any]  # that a resumed run has recorded
     measured: Measurements
-    patience: Patience
+    retry_policy: RetryPolicy
 
 
 class ObjectiveBuilder(ABC):

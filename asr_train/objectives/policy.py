@@ -8,12 +8,12 @@ from asr_train.core.errors import UserError
 from asr_train.core.prefixes import has_prefix
 from asr_train.data.corpus import Corpus
 from asr_train.data.targets import TextEncoder
-from asr_train.decoding.methods import METHODS
 from asr_train.engine.frozen import freeze
 from asr_train.engine.memory import shards_inference
+from asr_train.inference.methods import METHODS
 from asr_train.models.contract import Recogniser
 from asr_train.models.heads.base import ActionScores, Groups, Policy
-from asr_train.models.weights import weight_values
+from asr_train.models.store.weights import weight_values
 from asr_train.objectives.builder import ObjectiveBuilder, Start
 from asr_train.objectives.config import PolicyConfig
 from asr_train.objectives.contract import Objective

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from asr_train.core import private_apis
 from asr_train.core.errors import UserError
-from asr_train.data.plan import cut
+from asr_train.data.sampling.plan import cut
 from asr_train.models.contract import Recogniser
 from asr_train.models.layers import HiddenConvolution
 from asr_train.optim.adamw import AdamW

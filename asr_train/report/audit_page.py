@@ -5,9 +5,9 @@ from itertools import pairwise
 
 from rapidfuzz.distance import LCSseq
 
-from asr_train.core.outputs import Kind
 from asr_train.core.utterance import Utterance
 from asr_train.report.page import audio_address, template
+from asr_train.storage.outputs import Kind
 from asr_train.text.scripts import word_spans
 from asr_train.text.sounds import romanised
 

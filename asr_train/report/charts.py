@@ -9,9 +9,9 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from asr_train.core.outputs import Kind
 from asr_train.report.run_log import MOST_EVENTS, RunLog
 from asr_train.scoring.error_rates import PLAIN
+from asr_train.storage.outputs import Kind
 
 PICTURE = Kind("a picture of curves", rb"\x89PNG.{8}IHDR\0\0\x05\x96.*?Matplotlib")  # 1430 pixels wide
 TITLES = {

@@ -11,10 +11,10 @@ import soundfile
 from tqdm import tqdm
 
 from asr_train.audio import reading
-from asr_train.core.outputs import Kind
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef
 from asr_train.report import charts
 from asr_train.report.run_log import MOST_EVENTS, RunLog
+from asr_train.storage.outputs import Kind
 from asr_train.training import outcome
 
 PAGE = Kind("a report", rb"<!doctype html>\n.*?: training report</title>")

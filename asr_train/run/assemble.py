@@ -12,45 +12,45 @@ from typing import NamedTuple
 
 import torch
 
-from asr_train.audio import block_cache
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.resume import set_aside_later
 from asr_train.checkpoint.states import Stateful, TensorState, restore_states
 from asr_train.checkpoint.writer import CheckpointWriter, RunRecord
-from asr_train.core.run_files import MEASURED, METRICS, saved_steps
+from asr_train.config.job import LIMITS, Job
+from asr_train.config.schema import RunConfig
+from asr_train.config.stored import as_yaml, write_run_files
 from asr_train.core.schema import flatten
-from asr_train.core.writing import copy_aside, replace_text, set_aside
-from asr_train.data.evaluation import Batching
 from asr_train.data.listing import manifest_lines
-from asr_train.data.loader import loading
-from asr_train.data.parallel import usable_cores
-from asr_train.data.requests import StepBatch, StepRequest, Topology
-from asr_train.data.sampler import Position
+from asr_train.data.loading.evaluation import Batching
+from asr_train.data.loading.loader import loading
+from asr_train.data.loading.parallel import usable_cores
+from asr_train.data.sampling.requests import StepBatch, StepRequest, Topology
+from asr_train.data.sampling.sampler import Position
 from asr_train.engine.base import Engine
 from asr_train.engine.states import OptimizerTensors, WeightTensors
 from asr_train.engine.trackers import start_trackers
-from asr_train.models.folder import write_description
-from asr_train.models.weights import read_safetensors
+from asr_train.models.store.folder import write_description
+from asr_train.models.store.weights import read_safetensors
 from asr_train.optim.schedule import Schedule
-from asr_train.run.config import RunConfig
 from asr_train.run.disk import Disk
 from asr_train.run.finishing import set_aside_outdated
-from asr_train.run.job import LIMITS, Job
 from asr_train.run.live_report import LiveReport
 from asr_train.run.prepare import Prepared
-from asr_train.run.stored import as_yaml, write_run_files
-from asr_train.training.advice import Advice
-from asr_train.training.evidence import Evidence
+from asr_train.storage import block_cache
+from asr_train.storage.run_files import MEASURED, METRICS, saved_steps
+from asr_train.storage.writing import copy_aside, replace_text, set_aside
+from asr_train.training.history import ValidationHistory
+from asr_train.training.intervals import Intervals
 from asr_train.training.loop import Trainer
 from asr_train.training.memory import choose_accumulation
-from asr_train.training.metrics import MetricsWriter
-from asr_train.training.pace import Pace
+from asr_train.training.monitoring.advice import Advice
+from asr_train.training.monitoring.metrics import MetricsWriter
+from asr_train.training.monitoring.reporter import Reporter
+from asr_train.training.monitoring.watchdog import Watchdog
 from asr_train.training.progress import Progress, ValidationScores
-from asr_train.training.reporter import Reporter
 from asr_train.training.skips import SkipTracker
 from asr_train.training.stopping import StopRequest
 from asr_train.training.validation import Validator
-from asr_train.training.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -79,10 +79,10 @@ def assemble(
     topology, on_gpu = _topology(config, run, engine), ranks.device.type == "cuda"
     workers = config.data.workers(on_gpu)
     progress, scores = Progress(validation_due=_validates_first(config, run)), ValidationScores()
-    evidence, advice, pace = (
-        Evidence(config.decoding.as_released() | {"lm": bool(config.decoding.lm)}),
+    history, advice, intervals = (
+        ValidationHistory(config.decoding.as_released() | {"lm": bool(config.decoding.lm)}),
         Advice(),
-        _pace(config, run),
+        _intervals(config, run),
     )
     optimizer_tensors = OptimizerTensors(engine)
     tensors: dict[str, TensorState] = {
@@ -94,7 +94,7 @@ def assemble(
         layout.SCORES: scores,
         "optimizer": engine.optimizer,
         "objective": run.objective,
-        "start": evidence,
+        "start": history,
         "advice": advice,
     }
     if engine.scaler:
@@ -106,7 +106,7 @@ def assemble(
     real_folder = Path(job.rehearses or folder)
     describe = partial(write_description, model=run.model, metadata=run.metadata)
     disk = Disk(
-        config.checkpoint, tensors, describe, pace, progress.position.step, bool(run.valid), real_folder, folder
+        config.checkpoint, tensors, describe, intervals, progress.position.step, bool(run.valid), real_folder, folder
     )
     ranks.on_main(disk.require)
     if ranks.is_main:
@@ -115,8 +115,8 @@ def assemble(
     _warn_of_idle_ranks(config, run, topology)
     _warn_of_uneven_nodes(config, run, topology)
 
-    schedule = Schedule(config.schedule, config.optim.lr, pace.total_steps)
-    _log_pace(pace, config, bool(run.valid))
+    schedule = Schedule(config.schedule, config.optim.lr, intervals.total_steps)
+    _log_pace(intervals, config, bool(run.valid))
     if checkpoint:
         _warn_of_a_moved_schedule(job, schedule, progress.position.step)
     elif config.checkpoint.final in ("average", "best") and not run.valid:
@@ -124,16 +124,16 @@ def assemble(
     metrics = _start_run_files(job, run, progress) if ranks.is_main else None
     names = [corpus.name for corpus in run.sampler.corpora]
     reporter = stack.enter_context(
-        closing(Reporter(metrics, names, progress.position.step, pace.total_steps, report.refresh))
+        closing(Reporter(metrics, names, progress.position.step, intervals.total_steps, report.refresh))
     )
     record = RunRecord(folder, as_yaml(config), run.model, run.metadata, run.identity)
-    batching = Batching(config.data.step_seconds / topology.micro_batches, topology, workers, on_gpu, run.patience)
+    batching = Batching(config.data.step_seconds / topology.micro_batches, topology, workers, on_gpu, run.retry_policy)
     trainer = Trainer(
         folder=folder,
         config=config.train,
         saving=config.checkpoint,
         schedule=schedule,
-        pace=pace,
+        intervals=intervals,
         corpora=len(names),
         engine=engine,
         objective=run.objective,
@@ -155,12 +155,12 @@ def assemble(
         watchdog=watchdog,
         progress=progress,
         scores=scores,
-        evidence=evidence,
+        history=history,
         advice=advice,
     )
     start = replace(progress.position)
     requests = _within_limits(run.sampler.requests(start, topology), config, start)
-    steps = loading(requests, workers, run.augmenter, on_gpu, config.data.keep_audio_mb * 1e6, run.patience)
+    steps = loading(requests, workers, run.augmenter, on_gpu, config.data.keep_audio_mb * 1e6, run.retry_policy)
     return Assembled(trainer, stack.enter_context(steps), disk)
 
 
@@ -169,7 +169,7 @@ def _topology(config: RunConfig, run: Prepared, engine: Engine) -> Topology:
     accumulation = config.train.accum_grad
     if accumulation == "auto":
         untouched = run.objective.state_dict()
-        accumulation = choose_accumulation(engine, run.objective, run.sampler, topology, run.patience)
+        accumulation = choose_accumulation(engine, run.objective, run.sampler, topology, run.retry_policy)
         run.objective.load_state_dict(untouched)  # what the probe has sampled belongs to no step
     return replace(topology, accumulation=accumulation)
 
@@ -218,17 +218,17 @@ def _validates_first(config: RunConfig, run: Prepared) -> bool:
     return config.train.validate_first
 
 
-def _pace(config: RunConfig, run: Prepared) -> Pace:
+def _intervals(config: RunConfig, run: Prepared) -> Intervals:
     epochs, epoch_steps = config.train.epoch_limit, len(run.sampler.plan(0))
     total = int(min(config.train.max_steps or math.inf, run.sampler.steps_in(epochs) if epochs else math.inf))
     valid_steps = min(sum(corpus.seconds for corpus in run.valid) / config.data.step_seconds, total)
-    return Pace.of(config.train, total, epoch_steps, valid_steps)
+    return Intervals.of(config.train, total, epoch_steps, valid_steps)
 
 
-def _log_pace(pace: Pace, config: RunConfig, validates: bool) -> None:
-    plan = f"{pace.total_steps:,} steps, about {pace.epoch_steps:,} in an epoch"
-    plan += f", with a warm-up of {config.schedule.warmup(pace.total_steps):,}"
-    when = f"every {pace.validate_interval:,} steps" if pace.validate_interval else "after each epoch"
+def _log_pace(intervals: Intervals, config: RunConfig, validates: bool) -> None:
+    plan = f"{intervals.total_steps:,} steps, about {intervals.epoch_steps:,} in an epoch"
+    plan += f", with a warm-up of {config.schedule.warmup(intervals.total_steps):,}"
+    when = f"every {intervals.validate_interval:,} steps" if intervals.validate_interval else "after each epoch"
     updates = config.optim.name, config.optim.lr, config.schedule.name
     logger.info("Plan: %s%s", plan, f" and a validation {when}" if validates else "")
     logger.info("Optimizer: %s, with a peak rate of %g and the %s schedule", *updates)

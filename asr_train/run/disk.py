@@ -13,9 +13,9 @@ from asr_train.checkpoint import layout
 from asr_train.checkpoint.config import CheckpointConfig
 from asr_train.checkpoint.states import TensorState
 from asr_train.core.errors import UserError
-from asr_train.core.run_files import CHECKPOINTS, saved_steps
 from asr_train.core.terminal import size
-from asr_train.training.pace import Pace
+from asr_train.storage.run_files import CHECKPOINTS, saved_steps
+from asr_train.training.intervals import Intervals
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Disk:
     config: CheckpointConfig
     tensors: Mapping[str, TensorState]
     write_description: Callable[[Path], None]  # the tokenizer and the settings that lie beside each copy of the weights
-    pace: Pace
+    intervals: Intervals
     step: int  # that the run starts from
     validates: bool
     run: Path
@@ -65,10 +65,10 @@ class Disk:
 
     def _saves(self, seconds: float) -> int:
         """At most, apart from those that a stop brings."""
-        interval, minutes, last = self.config.interval, self.config.minutes, self.pace.total_steps
+        interval, minutes, last = self.config.interval, self.config.minutes, self.intervals.total_steps
         by_interval = (last - 1) // interval - self.step // interval if interval else 0
         by_clock = seconds / 60 / minutes if minutes else 0
-        others = self.pace.validations_after(self.step) if self.validates else 1
+        others = self.intervals.validations_after(self.step) if self.validates else 1
         return max(int(min(by_interval + by_clock + others, last - self.step)), 0)
 
     def _plan(self, saves: int) -> DiskPlan:

@@ -14,15 +14,15 @@ from typing import NamedTuple
 import psutil
 
 from asr_train.checkpoint.resume import choose_checkpoint
+from asr_train.config.job import Job
 from asr_train.core.terminal import rough_time, size
-from asr_train.core.writing import STAGING, writing
-from asr_train.data.requests import StepBatch
+from asr_train.data.sampling.requests import StepBatch
 from asr_train.engine.memory import peak_bytes
 from asr_train.engine.ranks import Ranks
 from asr_train.run.disk import Disk, DiskPlan
 from asr_train.run.folder import require_unused_names
-from asr_train.run.job import Job
 from asr_train.run.live_report import LiveReport
+from asr_train.storage.writing import STAGING, writing
 from asr_train.training.forecast import rehearse
 from asr_train.training.loop import Trainer
 
@@ -76,4 +76,4 @@ def forecast(trainer: Trainer, steps: Iterator[StepBatch], disk: Disk, report: L
         return None
     seconds = starting + times.total(trainer, step, validates_first) + report.time_needed()
     memory, plan = max(ranks.gather(peak_bytes(ranks.device))), ranks.on_main(partial(disk.require, seconds))
-    return Forecast(max(trainer.pace.total_steps - step, 0), seconds, times.step, times.validation, memory, plan)
+    return Forecast(max(trainer.intervals.total_steps - step, 0), seconds, times.step, times.validation, memory, plan)

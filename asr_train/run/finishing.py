@@ -7,16 +7,16 @@ from pathlib import Path
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.averaging import average
 from asr_train.checkpoint.states import restore_states
+from asr_train.config.job import Job
+from asr_train.config.settings import OF_THE_MACHINE, is_under
 from asr_train.core.errors import UserError, some
-from asr_train.core.jsonl import read_rows
-from asr_train.core.run_files import FINAL, METRICS, saved_steps
-from asr_train.core.writing import holds_anything, set_aside
-from asr_train.models.folder import read_verified
-from asr_train.models.metadata import UnknownVersion, read_metadata
-from asr_train.run.job import Job
+from asr_train.models.store.folder import read_verified
+from asr_train.models.store.metadata import UnknownVersion, read_metadata
 from asr_train.run.live_report import LiveReport
 from asr_train.run.provenance import scores_record
-from asr_train.run.settings import OF_THE_MACHINE, is_under
+from asr_train.storage.jsonl import read_rows
+from asr_train.storage.run_files import FINAL, METRICS, saved_steps
+from asr_train.storage.writing import holds_anything, set_aside
 from asr_train.text.loading import load_tokenizer
 from asr_train.training import outcome
 from asr_train.training.final_choice import Choice
@@ -93,14 +93,14 @@ def write_results(trainer: Trainer, choice: Choice | None, has_final: bool, repo
     step, final = progress.position.step, folder / FINAL
     result = read_result(folder)
     if choice:
-        result = {"state": "finished", "step": step} | outcome.outcome_of(choice, trainer.evidence, progress)
+        result = {"state": "finished", "step": step} | outcome.outcome_of(choice, trainer.history, progress)
     if has_final:
         logger.info("The run had already finished, at step %d. %s stays as it is.", step, final)
     else:
         if holds_anything(final):
             logger.warning("Something else has written %s, which is now %s.", final, set_aside(final))
         metadata, steps = trainer.writer.run.metadata, result["chosen"]
-        record = metadata.training | scores_record(result, trainer.evidence.decoding)
+        record = metadata.training | scores_record(result, trainer.history.decoding)
         average(folder, steps, replace(metadata, training=record), final)
         weights = (
             f"the weights of step {steps[0]}"

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from asr_train.checkpoint.resume import choose_checkpoint
 from asr_train.core.errors import UserError, some
-from asr_train.core.files import locked
 from asr_train.core.logs import log_to_file
-from asr_train.core.run_files import LOCK, LOG, WRITTEN_AT_START, WRITTEN_IN_TRAINING, has_begun, owning_run
-from asr_train.core.writing import holds_anything, resolved, set_aside, writing
 from asr_train.engine.ranks import Ranks
-from asr_train.models.metadata import METADATA
+from asr_train.models.store.metadata import METADATA
+from asr_train.storage.files import locked
+from asr_train.storage.run_files import LOCK, LOG, WRITTEN_AT_START, WRITTEN_IN_TRAINING, has_begun, owning_run
+from asr_train.storage.writing import holds_anything, resolved, set_aside, writing
+from asr_train.training.monitoring.watchdog import PeerFailed, clear_failure
 from asr_train.training.result import record_failure, record_state
-from asr_train.training.watchdog import PeerFailed, clear_failure
 
 logger = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.init_from import find_source
+from asr_train.config.schema import RunConfig
 from asr_train.data.corpus import Corpus
-from asr_train.data.manifests.commonvoice import locale_in_name
+from asr_train.data.formats.commonvoice import locale_in_name
 from asr_train.data.targets import TextEncoder
 from asr_train.models.contract import Recogniser
 from asr_train.models.families import model_class
-from asr_train.models.metadata import METADATA, ModelMetadata, read_metadata
-from asr_train.run.config import RunConfig
+from asr_train.models.store.metadata import METADATA, ModelMetadata, read_metadata
 
 logger = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from asr_train.core.errors import UserError
-from asr_train.core.outputs import OutputFile
-from asr_train.core.run_files import REPORT, saved_steps
 from asr_train.report.run_log import read_run
+from asr_train.storage.outputs import OutputFile
+from asr_train.storage.run_files import REPORT, saved_steps
 
 logger = logging.getLogger(__name__)
 

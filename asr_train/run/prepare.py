@@ -10,37 +10,37 @@ from typing import Any, NamedTuple
 from asr_train.audio.augment import Augmenter
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.resume import require_same_run
+from asr_train.config.schema import RunConfig
+from asr_train.config.settings import OF_THE_UPDATES, is_under
+from asr_train.config.stored import read_config
 from asr_train.core.errors import UserError, counted, duration, some
-from asr_train.core.files import cache_folder, read_json
-from asr_train.core.run_files import CONFIG, MEASURED
 from asr_train.core.schema import flatten
 from asr_train.data import corpus as corpora
 from asr_train.data.corpus import Corpus
-from asr_train.data.manifests.source import no_such_data
-from asr_train.data.measured import Measurements
-from asr_train.data.outages import Patience
-from asr_train.data.sampler import Sampler
+from asr_train.data.formats.source import no_such_data
+from asr_train.data.index.measured import Measurements
+from asr_train.data.retries import RetryPolicy
+from asr_train.data.sampling.sampler import Sampler
 from asr_train.data.targets import TextEncoder
-from asr_train.data.window_sampler import WindowSampler
-from asr_train.decoding.config import DecodingConfig
-from asr_train.decoding.transcriber import Transcriber
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.ranks import Ranks
 from asr_train.export.obstacles import describe_exports
+from asr_train.inference.config import DecodingConfig
+from asr_train.inference.transcriber import Transcriber
+from asr_train.longform.sampler import WindowSampler
 from asr_train.models.contract import Recogniser
 from asr_train.models.deferred import deferring
-from asr_train.models.metadata import ModelMetadata, read_metadata
 from asr_train.models.sources import forget_branches
+from asr_train.models.store.metadata import ModelMetadata, read_metadata
 from asr_train.objectives.builder import RunContext, objective_builder
 from asr_train.objectives.contract import Objective
-from asr_train.run.config import RunConfig
 from asr_train.run.learnt_settings import as_learnt_before, learn_from_targets, with_language_of_clips
 from asr_train.run.prepare_model import as_started, fresh_model, movable_sources, resumed_model
 from asr_train.run.prepare_tokenizer import fresh_tokenizer
 from asr_train.run.provenance import training_record
-from asr_train.run.settings import OF_THE_UPDATES, is_under
-from asr_train.run.stored import read_config
 from asr_train.scoring.verdict import ENOUGH_UTTERANCES
+from asr_train.storage.files import cache_folder, read_json
+from asr_train.storage.run_files import CONFIG, MEASURED
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Prepared:
     augmenter: Augmenter
     identity: dict[str, Any]
     measured: Measurements
-    patience: Patience
+    retry_policy: RetryPolicy
 
 
 class RunData(NamedTuple):
@@ -118,9 +118,9 @@ def prepare(
         )
     measured.warn(data.skip_missing)
     gone = set(measured.absent if data.skip_missing else ())
-    patience = Patience(data.retry_seconds, _AFTER_AN_OUTAGE, data.skip_missing, gone, while_waiting)
+    retry_policy = RetryPolicy(data.retry_seconds, _AFTER_AN_OUTAGE, data.skip_missing, gone, while_waiting)
 
-    builder = objective_builder(config.objective, _context(config, setup, checkpoint, ranks, measured, patience))
+    builder = objective_builder(config.objective, _context(config, setup, checkpoint, ranks, measured, retry_policy))
     train = builder.label(train)
     if checkpoint:
         model, metadata = resumed_model(config, checkpoint)
@@ -151,7 +151,9 @@ def prepare(
     if not checkpoint:
         _warn_of_too_little_data(config, model, train, valid)
     identity |= {"fingerprint": fingerprint}
-    return Prepared(model, metadata, objective, sampler, valid, transcriber, augmenter, identity, measured, patience)
+    return Prepared(
+        model, metadata, objective, sampler, valid, transcriber, augmenter, identity, measured, retry_policy
+    )
 
 
 def _context(
@@ -160,7 +162,7 @@ def _context(
     checkpoint: Path | None,
     ranks: Ranks,
     measured: Measurements,
-    patience: Patience,
+    retry_policy: RetryPolicy,
 ) -> RunContext:
     return RunContext(
         folder=Path(config.output_dir),
@@ -174,7 +176,7 @@ def _context(
         revisions=read_metadata(checkpoint / layout.MODEL).revisions if checkpoint else {},
         fingerprint=read_json(checkpoint / layout.META)["identity"].get("fingerprint", {}) if checkpoint else {},
         measured=measured,
-        patience=patience,
+        retry_policy=retry_policy,
     )
 
 

@@ -13,33 +13,33 @@ import numpy as np
 import torch
 
 from asr_train.audio.segmentation import part_of
+from asr_train.config.schema import RunConfig
 from asr_train.core.batch import Batch, Row
 from asr_train.core.errors import UserError, counted
-from asr_train.core.files import cache_folder
-from asr_train.core.jsonl import JsonRow
-from asr_train.core.run_files import LABELS
 from asr_train.core.seeds import derive_seed
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.core.writing import new_file
-from asr_train.curation.pauses import quiet_spans
-from asr_train.curation.segmenting import segment_breaks
 from asr_train.data.breaks import BREAK
 from asr_train.data.corpus import Corpus
-from asr_train.data.evaluation import Batching, corpus_batches
-from asr_train.data.window_sampler import WindowSampler
+from asr_train.data.loading.evaluation import Batching, corpus_batches
 from asr_train.engine.frozen import for_inference
 from asr_train.engine.memory import is_out_of_memory
 from asr_train.engine.precision import DTYPES
 from asr_train.engine.ranks import Ranks
 from asr_train.engine.row_pass import RowPass
+from asr_train.longform.pauses import quiet_spans
+from asr_train.longform.sampler import WindowSampler
+from asr_train.longform.segmenting import segment_breaks
 from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.deferred import deferring
-from asr_train.models.weights import weight_values, weights_hash
-from asr_train.run.config import RunConfig
+from asr_train.models.store.weights import weight_values, weights_hash
 from asr_train.run.prepare import Prepared
 from asr_train.run.prepare_model import as_started
 from asr_train.search.hypothesis import Hypothesis, Word
 from asr_train.search.word_times import word_ends
+from asr_train.storage.files import cache_folder
+from asr_train.storage.jsonl import JsonRow
+from asr_train.storage.run_files import LABELS
+from asr_train.storage.writing import new_file
 
 logger = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ class _Timer:
             precision,
             cache_folder(config.data.cache_dir),
         )
-        self.row_pass = RowPass(ranks, config.data.workers(ranks.device.type == "cuda"), run.patience)
+        self.row_pass = RowPass(ranks, config.data.workers(ranks.device.type == "cuda"), run.retry_policy)
         with _explaining_memory():
             self.forward: Forward = for_inference(self.model, DTYPES[precision], ranks.device)
 

@@ -9,13 +9,13 @@ import torch
 
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.init_from import initialise, report
+from asr_train.config.schema import RunConfig
 from asr_train.core.prefixes import matching
 from asr_train.core.seeds import derive_seed
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.families import create_model
-from asr_train.models.metadata import ModelMetadata, read_metadata
-from asr_train.models.restoring import Places, first_that_works, restore
-from asr_train.run.config import RunConfig
+from asr_train.models.store.metadata import ModelMetadata, read_metadata
+from asr_train.models.store.restoring import Places, first_that_works, restore
 from asr_train.run.prepare_tokenizer import require_tokenizer
 from asr_train.text.tokenizers import Tokenizer
 

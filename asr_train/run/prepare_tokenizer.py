@@ -6,16 +6,16 @@ from pathlib import Path
 
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.init_from import find_source
+from asr_train.config.schema import RunConfig
 from asr_train.core.errors import UserError, some
-from asr_train.core.files import cache_folder
 from asr_train.core.prefixes import has_prefix
-from asr_train.core.run_files import CHECKPOINTS
 from asr_train.data.corpus import Corpus
 from asr_train.data.targets import TextEncoder, learn_tokenizer, unknown_characters
 from asr_train.models.families import model_class
-from asr_train.models.metadata import METADATA, read_metadata
-from asr_train.models.weights import read_safetensors
-from asr_train.run.config import RunConfig
+from asr_train.models.store.metadata import METADATA, read_metadata
+from asr_train.models.store.weights import read_safetensors
+from asr_train.storage.files import cache_folder
+from asr_train.storage.run_files import CHECKPOINTS
 from asr_train.text.loading import load_tokenizer
 from asr_train.text.tokenizers import CharacterTokenizer, Tokenizer
 

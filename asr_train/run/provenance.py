@@ -3,11 +3,11 @@
 from dataclasses import asdict
 from typing import Any
 
+from asr_train.config.schema import RunConfig
+from asr_train.config.settings import is_under
 from asr_train.core.schema import flatten
 from asr_train.data.corpus import Corpus
 from asr_train.models.families import BUILT_IN
-from asr_train.run.config import RunConfig
-from asr_train.run.settings import is_under
 from asr_train.scoring.error_rates import PLAIN, UNITS
 
 _SECTIONS = ("seed", "model", "objective", "tokenizer", "text", "optim", "schedule", "data.augment")

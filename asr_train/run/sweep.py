@@ -8,14 +8,14 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from asr_train.config.compose import MOST_CHOICES, compose_command, hydras_choices, key_of
+from asr_train.config.job import Command, training_job
+from asr_train.config.override_quoting import quoted
+from asr_train.config.schema import RunConfig, check_run
 from asr_train.core.errors import UserError
-from asr_train.core.run_files import has_begun
 from asr_train.core.seeds import derive_seed
-from asr_train.run.compose import MOST_CHOICES, compose_command, hydras_choices, key_of
-from asr_train.run.config import RunConfig, check_run
 from asr_train.run.folder import require_unused_names
-from asr_train.run.job import Command, training_job
-from asr_train.run.spelling import quoted
+from asr_train.storage.run_files import has_begun
 
 _FUNCTION = re.compile(r"(range|choice|glob|interval|sort|shuffle|tag|int|float|str|bool)\(.*\)", re.DOTALL)
 _TOKEN = re.compile(r"""\\.|(?<![^\s,:\[{])(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|.""", re.DOTALL)

@@ -13,11 +13,12 @@ import torch
 
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.resume import require_same_run
+from asr_train.config.job import Job
+from asr_train.config.schema import RunConfig, check_run
+from asr_train.config.settings import OF_THE_MACHINE, is_under
 from asr_train.core.errors import UserError, some
 from asr_train.core.logs import mute_shared_warnings
-from asr_train.core.run_files import FINAL
-from asr_train.core.writing import NO_SPACE, WriteError, holds_anything
-from asr_train.data.cache import reindexing_after_an_outage
+from asr_train.data.index.cache import reindexing_after_an_outage
 from asr_train.engine import launch
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import check_engine, create_engine
@@ -28,20 +29,19 @@ from asr_train.engine.process import configured_kernels, restoring_process_state
 from asr_train.engine.ranks import Ranks
 from asr_train.engine.trackers import check_trackers
 from asr_train.run.assemble import Assembled, assemble
-from asr_train.run.config import RunConfig, check_run
 from asr_train.run.dry_run import Forecast, forecast, in_a_scratch_folder
 from asr_train.run.finishing import finished_step, stands_finished, write_results
 from asr_train.run.folder import begin, lock
-from asr_train.run.job import Job
 from asr_train.run.live_report import LiveReport
 from asr_train.run.prepare import open_data, prepare
 from asr_train.run.prepare_breaks import find_breaks
-from asr_train.run.settings import OF_THE_MACHINE, is_under
+from asr_train.storage.run_files import FINAL
+from asr_train.storage.writing import NO_SPACE, WriteError, holds_anything
 from asr_train.training.final_choice import choose_final
 from asr_train.training.forecast import say_rough_time
+from asr_train.training.monitoring.watchdog import PeerFailed, Watchdog
 from asr_train.training.result import read_result, record_state
 from asr_train.training.stopping import StopRequest
-from asr_train.training.watchdog import PeerFailed, Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def train(job: Job, caller: Caller) -> TrainingResult:
         if (step := ranks.on_main(partial(finished_step, job))) is not None:
             return _already_finished(job, step, ranks)
         caller.interrupt_on_signals()
-        return _with_trainer(job, caller, setup, ranks, stack, _see_through)
+        return _with_trainer(job, caller, setup, ranks, stack, _train_and_finalise)
 
 
 def dry_run(job: Job, caller: Caller) -> Forecast | None:
@@ -214,7 +214,7 @@ def _why_stopped(stop: StopRequest, ranks: Ranks) -> tuple[str | None, Exception
     return reasons[first], stop.error if ranks.rank == first else PeerFailed(f"Rank {first}: {errors[first]}")
 
 
-def _see_through(parts: Assembled, report: LiveReport) -> TrainingResult:
+def _train_and_finalise(parts: Assembled, report: LiveReport) -> TrainingResult:
     trainer, steps, _ = parts
     ranks, folder, stop = trainer.engine.ranks, trainer.folder, trainer.stop
     has_final, has_result = ranks.on_main(lambda: (holds_anything(folder / FINAL), stands_finished(folder)))

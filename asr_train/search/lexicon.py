@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from asr_train.core.errors import UserError, import_extra, some
 from asr_train.core.terminal import hidden_library_output
-from asr_train.data.manifests.text_files import lines
+from asr_train.data.formats.text_files import lines
 from asr_train.search.hotwords import START, Match, hotwords_of
 from asr_train.search.hypothesis import BeamSettings
 from asr_train.text import arpa

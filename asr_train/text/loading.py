@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from asr_train.core.errors import UserError
-from asr_train.core.files import read_json
+from asr_train.storage.files import read_json
 from asr_train.text import tokenizers
 from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 from asr_train.text.recogniser_tokenizer import RecogniserTokenizer

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from asr_train.core.outputs import Kind
+from asr_train.storage.outputs import Kind
 
 ARPA = Kind("a language model", rb"\\data\\\n(?:ngram \d=\d+\n)+\n\\1-grams:\n-\d+\.\d{6}\t")
 START, END = "<s>", "</s>"

@@ -13,7 +13,7 @@ import sentencepiece
 from asr_train.core.errors import UserError
 from asr_train.core.schema import added_setting, up_to
 from asr_train.core.seeds import derive_seed
-from asr_train.core.writing import write_json
+from asr_train.storage.writing import write_json
 
 CHARACTERS_FILE, SENTENCEPIECE_FILE = "characters.json", "sentencepiece.model"
 PRETRAINED_FOLDER, RECOGNISER_FOLDER = "tokenizer", "recogniser_tokenizer"

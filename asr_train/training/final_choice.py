@@ -41,7 +41,7 @@ def choose_final(trainer: Trainer) -> Choice | None:
         return Choice("last", {"last": Candidate(averaged, None)})
     steps = {"average": averaged, "best": ranked(averaged, scores)[:1] or averaged, "last": [last]}
     known: dict[tuple[int, ...], Validation] = {
-        (step,): validation for step, validation in trainer.evidence.by_step.items()
+        (step,): validation for step, validation in trainer.history.by_step.items()
     }
     for each in map(tuple, steps.values()):
         if each not in known:

@@ -11,12 +11,12 @@ import torch
 
 from asr_train.checkpoint.averaging import average
 from asr_train.core.batch import Batch
-from asr_train.core.run_files import FINAL
 from asr_train.core.terminal import rough_time
 from asr_train.data.corpus import sample_of
-from asr_train.data.loader import loading
-from asr_train.data.requests import StepBatch
-from asr_train.data.sampler import Sampler
+from asr_train.data.loading.loader import loading
+from asr_train.data.sampling.requests import StepBatch
+from asr_train.data.sampling.sampler import Sampler
+from asr_train.storage.run_files import FINAL
 from asr_train.training.loop import Trainer
 
 logger = logging.getLogger(__name__)
@@ -37,9 +37,9 @@ class Times(NamedTuple):
 
     def total(self, trainer: Trainer, step: int, validates_first: bool) -> float:
         """From `step` on. The final choice validates once more."""
-        validations = trainer.pace.validations_after(step) if trainer.validator.corpora else 0
+        validations = trainer.intervals.validations_after(step) if trainer.validator.corpora else 0
         validating = (validations + validates_first + (validations > 1)) * self.validation + validations * self.save
-        return max(trainer.pace.total_steps - step, 0) * self.step + validating + self.once
+        return max(trainer.intervals.total_steps - step, 0) * self.step + validating + self.once
 
 
 def say_rough_time(trainer: Trainer, sampler: Sampler) -> float:
@@ -51,7 +51,7 @@ def say_rough_time(trainer: Trainer, sampler: Sampler) -> float:
     started, loaded = time.monotonic(), None
     with (
         trainer.stop.deferring_errors(),
-        loading([sampler.typical(batching.topology)], patience=batching.patience) as steps,
+        loading([sampler.typical(batching.topology)], retry_policy=batching.retry_policy) as steps,
     ):
         loaded = next(steps)
     if engine.ranks.any(loaded is None) or loaded is None:
@@ -70,7 +70,7 @@ def say_rough_time(trainer: Trainer, sampler: Sampler) -> float:
 def rehearse(trainer: Trainer, steps: Iterator[StepBatch]) -> Times | None:
     """Trains, validates and saves, in a run that is then thrown away. None if it is told to stop."""
     ranks, times = trainer.engine.ranks, []
-    left = max(trainer.pace.total_steps - trainer.progress.position.step, 1)
+    left = max(trainer.intervals.total_steps - trainer.progress.position.step, 1)
     is_enough = False
     while not is_enough:
         started = time.monotonic()

@@ -13,25 +13,25 @@ from asr_train.checkpoint.retention import ranked
 from asr_train.checkpoint.writer import CheckpointWriter
 from asr_train.core.batch import Batch
 from asr_train.core.errors import some
-from asr_train.data.requests import StepBatch
+from asr_train.data.sampling.requests import StepBatch
 from asr_train.engine.base import Engine
 from asr_train.engine.memory import peak_bytes
 from asr_train.objectives.contract import Objective
 from asr_train.optim.schedule import Schedule
 from asr_train.scoring.ranking import ranking_score
-from asr_train.training.advice import BLANK_STEPS, Advice
 from asr_train.training.config import TrainConfig
-from asr_train.training.evidence import Evidence
+from asr_train.training.history import ValidationHistory
+from asr_train.training.intervals import Intervals
 from asr_train.training.memory import accumulate_within_memory
-from asr_train.training.pace import Pace
-from asr_train.training.profiling import manual_garbage_collection, profiled
+from asr_train.training.monitoring.advice import BLANK_STEPS, Advice
+from asr_train.training.monitoring.profiling import manual_garbage_collection, profiled
+from asr_train.training.monitoring.reporter import Reporter
+from asr_train.training.monitoring.watchdog import Watchdog
 from asr_train.training.progress import Progress, ValidationScores, Window
-from asr_train.training.reporter import Reporter
 from asr_train.training.skips import SkipTracker, Tallies
 from asr_train.training.step import Losses, accumulate, prepare_step
 from asr_train.training.stopping import StopRequest
 from asr_train.training.validation import Validation, Validator
-from asr_train.training.watchdog import Watchdog
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Trainer:
     config: TrainConfig
     saving: CheckpointConfig
     schedule: Schedule
-    pace: Pace
+    intervals: Intervals
     corpora: int  # how many there are to train on
     engine: Engine
     objective: Objective
@@ -52,7 +52,7 @@ class Trainer:
     watchdog: Watchdog
     progress: Progress
     scores: ValidationScores
-    evidence: Evidence
+    history: ValidationHistory
     advice: Advice
     _tallies: Tallies = field(init=False)  # of the latest step, over all ranks
     _stopping: bool = False
@@ -114,7 +114,7 @@ class Trainer:
         epoch, self._has_stepped = progress.position.epoch, True
         progress.position.advance(loaded.ends_epoch)
         progress.window.seconds += time.monotonic() - started
-        if loaded.step % self.pace.log_interval == 0 or self.finished:
+        if loaded.step % self.intervals.log_interval == 0 or self.finished:
             losses = losses.over(engine.ranks)
             with self.stop.deferring_errors():
                 self.reporter.log_step(progress, epoch, losses, lr, update, peak_bytes(engine.ranks.device))
@@ -122,7 +122,7 @@ class Trainer:
                 self.advice.on_loss(loaded.step, losses.total())
             progress.window = Window()
         self.reporter.step(progress)
-        scheduled = self.pace.validates(loaded.step, loaded.ends_epoch)
+        scheduled = self.intervals.validates(loaded.step, loaded.ends_epoch)
         progress.validation_due = bool(self.validator.corpora) and (scheduled or self.finished)
         return True
 
@@ -169,11 +169,11 @@ class Trainer:
         if step:
             improved = scores.record(step, ranking_score(validation.ranking.row, self.saving.metric))
             progress.validations_since_best = 0 if improved else progress.validations_since_best + 1
-            self.evidence.note(step, validation, ranked(scores.by_step, scores.by_step))
+            self.history.note(step, validation, ranked(scores.by_step, scores.by_step))
         else:  # the starting weights are not the run's result, so they are not ranked
-            self.evidence.note_start(validation)
+            self.history.note_start(validation)
         if self.engine.ranks.is_main:
-            is_warm = step > max(self.schedule.config.warmup(self.pace.total_steps), BLANK_STEPS) or self.finished
+            is_warm = step > max(self.schedule.config.warmup(self.intervals.total_steps), BLANK_STEPS) or self.finished
             self.advice.on_validation(
                 step, validation.ranking, not progress.validations_since_best, is_warm, self.finished
             )

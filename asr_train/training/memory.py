@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError, some
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.data.loader import loading
-from asr_train.data.outages import Patience
-from asr_train.data.requests import Topology
-from asr_train.data.sampler import Sampler
+from asr_train.data.loading.loader import loading
+from asr_train.data.retries import RetryPolicy
+from asr_train.data.sampling.requests import Topology
+from asr_train.data.sampling.sampler import Sampler
 from asr_train.engine.base import Engine
 from asr_train.engine.memory import free_bytes, is_out_of_memory, release
 from asr_train.engine.on_demand import around_calls
@@ -57,12 +57,12 @@ def accumulate_within_memory(
 
 
 def choose_accumulation(
-    engine: Engine, objective: Objective, sampler: Sampler, topology: Topology, patience: Patience | None = None
+    engine: Engine, objective: Objective, sampler: Sampler, topology: Topology, retry_policy: RetryPolicy | None = None
 ) -> int:
     """The fewest micro-batches, by doubling, with which the plan's largest one fits on every rank."""
     budget = (free_bytes(engine.ranks.device) - engine.gradient_bytes()) / _HEADROOM
     while True:
-        with loading([sampler.heaviest(0, topology)], patience=patience) as steps:
+        with loading([sampler.heaviest(0, topology)], retry_policy=retry_policy) as steps:
             batches = next(steps).batches
         fitting = [activation_bytes(engine, objective, batch) <= budget for batch in batches]  # on all ranks alike
         if not engine.ranks.any(not all(fitting)):

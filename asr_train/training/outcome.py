@@ -2,26 +2,26 @@
 
 from typing import Any
 
-from asr_train.core.jsonl import finite
 from asr_train.core.terminal import aligned, quoted, rounded
 from asr_train.scoring import verdict
 from asr_train.scoring.error_rates import Pair
 from asr_train.scoring.results import extent, score, telling_rates, title
-from asr_train.training.evidence import Evidence
+from asr_train.storage.jsonl import finite
 from asr_train.training.final_choice import Choice
+from asr_train.training.history import ValidationHistory
 from asr_train.training.progress import Progress
 
 Outcome = dict[str, Any]
 
 
-def outcome_of(choice: Choice, evidence: Evidence, progress: Progress) -> Outcome:
+def outcome_of(choice: Choice, history: ValidationHistory, progress: Progress) -> Outcome:
     steps, validation = choice.chosen
     if validation is None:
         return {"chosen": steps}
     ranking, position = validation.ranking, progress.position
     at_the_end = {"split": "valid", "step": position.step, "epoch": position.epoch - (position.step_in_epoch == 0)}
     sets = {each.row["set"]: {"final": at_the_end | each.row} for each in validation.sets}
-    for name, row in zip(sets, evidence.start.get("rows", ()), strict=False):  # by place: a set may have been renamed
+    for name, row in zip(sets, history.start.get("rows", ()), strict=False):  # by place: a set may have been renamed
         sets[name]["start"] = {"split": "valid", "step": 0, "epoch": 0} | row
     own = sets.pop(ranking.row["set"])
     own["final"] |= _intervals(ranking.pairs)
@@ -31,11 +31,11 @@ def outcome_of(choice: Choice, evidence: Evidence, progress: Progress) -> Outcom
         for name, each in choice.candidates.items()
         if each.validation
     }
-    if evidence.start:
-        before = evidence.pairs_at_the_start(ranking.pairs)
+    if history.start:
+        before = history.pairs_at_the_start(ranking.pairs)
         outcome["start"] |= _intervals(before)
         outcome |= verdict.judge(before, ranking.pairs) | {"examples": verdict.examples(before, ranking.pairs)}
-        if evidence.start["decoding"] != evidence.decoding:
+        if history.start["decoding"] != history.decoding:
             outcome["summary"] += " The start was decoded with other settings."
     return finite(outcome | ({"other_sets": sets} if sets else {}))
 

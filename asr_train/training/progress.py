@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from asr_train.core.schema import build
-from asr_train.data.sampler import Position
+from asr_train.data.sampling.sampler import Position
 from asr_train.training.config import TrainConfig
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from asr_train.core.errors import UserError
-from asr_train.core.files import read_json
-from asr_train.core.run_files import FINAL, RESULT, saved_steps
-from asr_train.core.writing import write_json
+from asr_train.storage.files import read_json
+from asr_train.storage.run_files import FINAL, RESULT, saved_steps
+from asr_train.storage.writing import write_json
 
 State = Literal["running", "stopped", "failed"]
 

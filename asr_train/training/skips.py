@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from asr_train.core.errors import UserError, some
 from asr_train.core.problems import Reason
-from asr_train.data.cache import invalidate
-from asr_train.data.requests import StepBatch
-from asr_train.data.sampler import Sampler
+from asr_train.data.index.cache import invalidate
+from asr_train.data.sampling.requests import StepBatch
+from asr_train.data.sampling.sampler import Sampler
 from asr_train.engine.base import Update
 from asr_train.engine.ranks import Ranks
+from asr_train.training.monitoring.reporter import Reporter
 from asr_train.training.progress import Progress
-from asr_train.training.reporter import Reporter
 from asr_train.training.step import Losses
 
 logger = logging.getLogger(__name__)

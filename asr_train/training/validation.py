@@ -9,12 +9,12 @@ import torch
 
 from asr_train.core.batch import Batch
 from asr_train.data.corpus import Corpus, warn_of
-from asr_train.data.evaluation import Batching
+from asr_train.data.formats.transcripts import paired
+from asr_train.data.loading.evaluation import Batching
 from asr_train.data.targets import TextEncoder
-from asr_train.data.transcripts import paired
-from asr_train.decoding.corpus import transcribe_corpus
-from asr_train.decoding.transcriber import Transcriber
 from asr_train.engine.base import Engine
+from asr_train.inference.corpus import transcribe_corpus
+from asr_train.inference.transcriber import Transcriber
 from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.outputs import Encoded
 from asr_train.objectives.contract import Objective

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from manifests import fail, write_manifests
 
-from asr_train.core.outputs import Kind, OutputFile
+from asr_train.storage.outputs import Kind, OutputFile
 
 
 def main(corpus: Path, out: Path) -> None:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from manifests import fail, write_manifests
 
-from asr_train.data.manifests import read_utterances
-from asr_train.data.manifests.source import ReadOptions
+from asr_train.data.formats import read_utterances
+from asr_train.data.formats.source import ReadOptions
 
 
 def main(corpus: Path, out: Path) -> None:

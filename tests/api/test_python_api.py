@@ -18,7 +18,7 @@ import soundfile
 import torch
 
 from asr_train import api
-from asr_train.run.compose import as_overrides
+from asr_train.config.compose import as_overrides
 from tests.support.corpora import read_rows, speak
 from tests.support.harness import CHECKOUT, Job, Run, assert_identical, command, compose_config
 

@@ -166,9 +166,9 @@ def test_a_suspension_is_not_a_hang(tmp_path, unbroken):
 
 
 def train_with_an_error(arguments):
-    from asr_train.data.loader import _Reader
+    from asr_train.data.loading.loader import _Reader
     from asr_train.objectives.contract import Objective
-    from asr_train.training.metrics import MetricsWriter
+    from asr_train.training.monitoring.metrics import MetricsWriter
 
     def failing(owner, name, is_due):
         working = getattr(owner, name)

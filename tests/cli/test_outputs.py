@@ -14,7 +14,7 @@ import pytest
 from asr_train.cli.arguments import command_parser
 from asr_train.cli.main import main
 from asr_train.core.errors import UserError
-from asr_train.core.writing import STAGING, new_folder
+from asr_train.storage.writing import STAGING, new_folder
 from tests.support.corpora import read_rows, tone_corpus
 from tests.support.harness import SMALL, Job, command, contents, finish, program
 

@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from asr_train.cli.main import main
+from asr_train.config.job import Command
 from asr_train.core.errors import UserError
-from asr_train.run.job import Command
 from asr_train.run.sweep import swept_runs
 from tests.support.harness import Job, Run, assert_identical, contents
 

@@ -14,8 +14,8 @@ import soundfile
 import webdataset
 
 from asr_train.audio.reading import load
-from asr_train.data import cache
-from asr_train.data.manifests.source import ReadOptions
+from asr_train.data.formats.source import ReadOptions
+from asr_train.data.index import cache
 from tests.support.corpora import add_clip, read_rows, speak, tone_corpus, write_rows
 from tests.support.harness import Job, Run, assert_identical, command, counts
 from tests.support.listing import listed, read

@@ -14,10 +14,10 @@ import pyarrow.parquet as pq
 import pytest
 import soundfile
 
-from asr_train.audio import block_cache
 from asr_train.audio.reading import load
 from asr_train.core.errors import UserError
-from asr_train.data.manifests import arrow_tables
+from asr_train.data.formats import arrow_tables
+from asr_train.storage import block_cache
 from tests.support.corpora import write_rows
 from tests.support.formats import dataset, parquet
 from tests.support.harness import Run, assert_identical, command, finish, program

@@ -7,8 +7,8 @@ import torch
 
 from asr_train.core.batch import Row
 from asr_train.core.utterance import AudioRef, Utterance
-from asr_train.data.loader import loading
-from asr_train.data.requests import Clip, MicroBatchSpec, StepRequest
+from asr_train.data.loading.loader import loading
+from asr_train.data.sampling.requests import Clip, MicroBatchSpec, StepRequest
 from tests.support.corpora import read_rows
 from tests.support.harness import Job, Run, assert_identical
 

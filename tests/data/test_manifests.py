@@ -12,7 +12,7 @@ import soundfile
 
 from asr_train.audio.reading import load
 from asr_train.core.errors import UserError
-from asr_train.data.manifests import text_files
+from asr_train.data.formats import text_files
 from tests.support.corpora import speak, write_rows
 from tests.support.formats import BINARY, WRITERS
 from tests.support.harness import Run, command

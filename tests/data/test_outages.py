@@ -15,7 +15,7 @@ import soundfile
 
 from asr_train.cli.main import main, train_main
 from asr_train.core.errors import UserError
-from asr_train.data.workers import Workers
+from asr_train.data.loading.workers import Workers
 from tests.support.corpora import read_rows, speak, tone_corpus, write_rows
 from tests.support.harness import Job, Run, assert_identical, command
 

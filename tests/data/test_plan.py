@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from asr_train.core.seeds import permutation, scramble
-from asr_train.data.partition import batches_by_cost, partition
-from asr_train.data.plan import PlanSettings, Pool, mixing_shares, plan_epoch, quotas
+from asr_train.data.sampling.partition import batches_by_cost, partition
+from asr_train.data.sampling.plan import PlanSettings, Pool, mixing_shares, plan_epoch, quotas
 
 SETTINGS = PlanSettings(seed=0, step_seconds=200, speeds=[0.9, 1.0, 1.1], sort_pool=4096, shard_window=4)
 

@@ -17,15 +17,14 @@ import pyarrow.parquet as pq
 import pytest
 import soundfile
 
-from asr_train.audio import block_cache, pieces
-from asr_train.audio.prefetch import prefetched
 from asr_train.audio.reading import AudioError, load
 from asr_train.cli.main import train_main
-from asr_train.core import stores
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import AudioRef
-from asr_train.data.node_shares import NOBODY, Owners
-from asr_train.data.requests import Topology
+from asr_train.data.sampling.node_shares import NOBODY, Owners
+from asr_train.data.sampling.requests import Topology
+from asr_train.storage import block_cache, pieces, stores
+from asr_train.storage.prefetch import prefetched
 from benchmarks.relay import SECRET
 from tests.support.corpora import read_rows, tone_corpus, write_rows
 from tests.support.formats import WRITERS, dataset, nemo_tarred, parquet, shar

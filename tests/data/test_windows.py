@@ -10,16 +10,16 @@ import soundfile
 
 from asr_train.audio.augment import AugmentConfig
 from asr_train.data.breaks import BREAK
-from asr_train.data.cache import open_index
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import whole_corpus
-from asr_train.data.loader import loading
-from asr_train.data.manifests.source import ReadOptions
-from asr_train.data.requests import Topology
-from asr_train.data.sampler import Position
+from asr_train.data.formats.source import ReadOptions
+from asr_train.data.index.cache import open_index
+from asr_train.data.loading.loader import loading
+from asr_train.data.sampling.requests import Topology
+from asr_train.data.sampling.sampler import Position
 from asr_train.data.targets import TextEncoder
 from asr_train.data.window_plan import WindowRules
-from asr_train.data.window_sampler import WindowSampler
+from asr_train.longform.sampler import WindowSampler
 from asr_train.text.normalise import Normaliser
 from asr_train.text.tokenizers import CharacterTokenizer
 from tests.support.corpora import write_rows

@@ -5,8 +5,8 @@ import re
 import pytest
 from huggingface_hub import ModelCard
 
-from asr_train.models.card import write_card
-from asr_train.models.metadata import ModelMetadata
+from asr_train.models.store.card import write_card
+from asr_train.models.store.metadata import ModelMetadata
 from tests.support.corpora import read_rows, write_rows
 from tests.support.harness import command
 

@@ -12,7 +12,7 @@ import transformers
 from asr_train.core.errors import UserError
 from asr_train.export import onnx
 from asr_train.export.comparison import require_close
-from asr_train.models.loading import open_model
+from asr_train.models.store.loading import open_model
 from tests.support.corpora import read_rows
 from tests.support.harness import command, finish, program, tensors
 

@@ -9,7 +9,7 @@ import torch
 
 from asr_train.audio.rounded_shapes import rounded
 from asr_train.cli.main import train_main
-from asr_train.training.reporter import Reporter
+from asr_train.training.monitoring.reporter import Reporter
 from tests.support.devices import CPU, CUDA, call_on, needs_cuda_build, planned_shapes
 from tests.support.harness import Run
 

@@ -11,7 +11,7 @@ from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import create_engine
 from asr_train.engine.ranks import Ranks, close_process_group
 from asr_train.models.deferred import deferring
-from asr_train.models.weights import stream_safetensors, weight_values
+from asr_train.models.store.weights import stream_safetensors, weight_values
 from tests.support.batches import new_model
 from tests.support.engine_contract import wholes
 from tests.support.harness import Job, compose_config

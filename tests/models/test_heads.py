@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from asr_train.core.errors import UserError
-from asr_train.data.evaluation import EvaluationBatch
-from asr_train.decoding.config import DecodingConfig
-from asr_train.decoding.corpus import transcribe_batch
-from asr_train.decoding.methods import METHODS
-from asr_train.decoding.transcriber import Transcriber, plain_forward
+from asr_train.data.loading.evaluation import EvaluationBatch
+from asr_train.inference.config import DecodingConfig
+from asr_train.inference.corpus import transcribe_batch
+from asr_train.inference.methods import METHODS
+from asr_train.inference.transcriber import Transcriber, plain_forward
 from asr_train.models.heads.ctc import CtcHead
 from asr_train.objectives.policy import policies
 from tests.support.batches import batch_for, create, new_batch, new_model

@@ -9,7 +9,7 @@ import torch
 from transformers.loss.loss_tdt import tdt_loss
 
 from asr_train.core.errors import UserError
-from asr_train.decoding.config import DecodingConfig
+from asr_train.inference.config import DecodingConfig
 from asr_train.models.heads.transducer.durations import losses
 from asr_train.search.transducer import DurationBeam
 from tests.models.test_architectures import ours

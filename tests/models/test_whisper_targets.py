@@ -13,7 +13,7 @@ from transformers.generation.logits_process import WhisperTimeStampLogitsProcess
 from asr_train.core.batch import TimedTokens, Window
 from asr_train.core.errors import UserError
 from asr_train.models.families.whisper import targets
-from asr_train.models.loading import open_model
+from asr_train.models.store.loading import open_model
 from asr_train.search.word_times import word_ends
 from tests.support.batches import batch_for, create
 from tests.support.corpora import add_clip, speak, tone_corpus

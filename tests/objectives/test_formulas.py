@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from asr_train.data.targets import TextEncoder
-from asr_train.decoding.transcriber import plain_forward
+from asr_train.inference.transcriber import plain_forward
 from asr_train.objectives.config import DistillConfig, DpoConfig, GrpoConfig
 from asr_train.objectives.distill.losses import FromLogits, FromTranscripts, comparable_terms
 from asr_train.objectives.dpo import Dpo

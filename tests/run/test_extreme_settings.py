@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 
 from asr_train.cli.arguments import command_parser
+from asr_train.config.job import Job as RunJob
+from asr_train.config.schema import run_config
+from asr_train.config.settings import as_settings, is_under, nested
+from asr_train.config.stored import CommandRecord
 from asr_train.core.errors import UserError
 from asr_train.core.schema import flatten, kinds_at
 from asr_train.run import train as running
-from asr_train.run.config import run_config
-from asr_train.run.job import Job as RunJob
-from asr_train.run.settings import as_settings, is_under, nested
-from asr_train.run.stored import CommandRecord
 from tests.support.corpora import tone_corpus
 from tests.support.harness import Job, Run, command, compose_config
 from tests.support.marks import exhaustive_but

@@ -14,8 +14,8 @@ import transformers
 
 from asr_train import api
 from asr_train.core.errors import UserError
-from asr_train.data.hotwords import read_hotwords
-from asr_train.decoding.config import DecodingConfig
+from asr_train.data.formats.hotwords import read_hotwords
+from asr_train.inference.config import DecodingConfig
 from asr_train.models.outputs import Encoded
 from asr_train.scoring.error_rates import Pair
 from asr_train.scoring.hotwords import score_hotwords

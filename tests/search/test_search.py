@@ -11,7 +11,7 @@ import torch
 from flashlight.lib.text.decoder.kenlm import KenLM
 from flashlight.lib.text.dictionary import Dictionary
 
-from asr_train.decoding.config import DecodingConfig
+from asr_train.inference.config import DecodingConfig
 from asr_train.search import ctc
 from asr_train.search.generation import Generation
 from asr_train.search.language_model import LexiconSearch

@@ -10,7 +10,7 @@ from flashlight.lib.text.decoder.kenlm import KenLM
 from flashlight.lib.text.dictionary import Dictionary
 
 from asr_train.core.batch import FILLER, Batch
-from asr_train.decoding.config import DecodingConfig
+from asr_train.inference.config import DecodingConfig
 from asr_train.models.outputs import Encoded
 from asr_train.search.word_times import Clock, emitted_words
 from asr_train.text.ngram import arpa_lines

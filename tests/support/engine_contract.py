@@ -17,9 +17,9 @@ from asr_train.engine.precision import DTYPES, choose_precision
 from asr_train.engine.process import configured_kernels
 from asr_train.engine.ranks import Ranks, close_process_group
 from asr_train.engine.states import OptimizerTensors, WeightTensors
-from asr_train.models.folder import load_weights
-from asr_train.models.metadata import ModelMetadata
-from asr_train.models.weights import read_safetensors
+from asr_train.models.store.folder import load_weights
+from asr_train.models.store.metadata import ModelMetadata
+from asr_train.models.store.weights import read_safetensors
 from asr_train.training.progress import ValidationScores
 from tests.support.batches import (
     TOKENIZER,

@@ -19,8 +19,8 @@ import torch
 from safetensors.torch import load_file
 
 from asr_train.cli.main import main, train_main
+from asr_train.config.job import Command, training_job
 from asr_train.engine.launch import free_port
-from asr_train.run.job import Command, training_job
 from tests.support.corpora import read_rows
 
 CHECKOUT = Path(__file__).parents[2]

@@ -2,8 +2,8 @@
 
 import json
 
-from asr_train.data.manifests import read_utterances
-from asr_train.data.manifests.source import ReadOptions
+from asr_train.data.formats import read_utterances
+from asr_train.data.formats.source import ReadOptions
 from tests.support.harness import command
 
 

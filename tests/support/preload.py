@@ -8,7 +8,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asks without starting CUDA,
 
 import torch
 
-from asr_train.run.job import Command, training_job
+from asr_train.config.job import Command, training_job
 from asr_train.text.normalise import NAMED
 from tests.support.harness import SMALL
 

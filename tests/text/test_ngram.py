@@ -8,7 +8,7 @@ import torch
 from flashlight.lib.text.decoder.kenlm import KenLM
 from flashlight.lib.text.dictionary import Dictionary
 
-from asr_train.decoding.config import DecodingConfig
+from asr_train.inference.config import DecodingConfig
 from asr_train.search.language_model import LexiconSearch
 from asr_train.text.ngram import arpa_lines
 from asr_train.text.tokenizers import CharacterTokenizer

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from asr_train.run.job import Command, training_job
+from asr_train.config.job import Command, training_job
 from asr_train.training.config import TrainConfig
-from asr_train.training.pace import Pace
+from asr_train.training.intervals import Intervals
 from tests.support.corpora import read_rows, tone_corpus, write_rows
 from tests.support.harness import Run
 
@@ -16,9 +16,9 @@ def test_any_length_gets_enough_points_and_a_bounded_cost():
     for _ in range(2000):
         total, epoch = (round(10 ** draw.uniform(low, 6)) for low in (1, 0))
         valid_steps = min(10 ** draw.uniform(-1, 2.5), epoch / 10)
-        pace = Pace.of(TrainConfig(), total, epoch, valid_steps)
-        interval, validations = pace.validate_interval or epoch, pace.validations_after(0)
-        assert 5 <= total // pace.log_interval <= 10_000
+        intervals = Intervals.of(TrainConfig(), total, epoch, valid_steps)
+        interval, validations = intervals.validate_interval or epoch, intervals.validations_after(0)
+        assert 5 <= total // intervals.log_interval <= 10_000
         assert validations == len({*range(interval, total, interval), total}) <= 201
         assert interval <= 5000
         assert interval >= valid_steps
@@ -26,7 +26,7 @@ def test_any_length_gets_enough_points_and_a_bounded_cost():
 
 
 def test_patience_still_counts_epochs():
-    assert Pace.of(TrainConfig(early_stopping_patience=3), 70_000, 7, 1).validate_interval is None
+    assert Intervals.of(TrainConfig(early_stopping_patience=3), 70_000, 7, 1).validate_interval is None
 
 
 def test_a_large_validation_set_is_sampled_alike_for_every_seed(tmp_path, train_set):

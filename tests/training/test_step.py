@@ -12,7 +12,7 @@ from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import create_engine
 from asr_train.engine.ranks import Ranks
 from asr_train.models.families.conformer import Conformer
-from asr_train.models.loading import open_model
+from asr_train.models.store.loading import open_model
 from tests.support.batches import TOKENIZER, batch_of, distance, plain_loss, plain_optimizer, supervised_gradient
 from tests.support.corpora import add_clip, read_rows, speak, tone_corpus, write_rows
 from tests.support.harness import SMALL, Job, Run, compose_config

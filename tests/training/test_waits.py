@@ -51,7 +51,7 @@ def count_calls(arguments):
 
     The process group numbers its collectives, so those that DDP starts from C++ for the gradients count too.
     """
-    from asr_train.training.reporter import Reporter
+    from asr_train.training.monitoring.reporter import Reporter
 
     reads, marks, item = Counter(), [], torch.Tensor.item
     torch.Tensor.item = lambda tensor: (reads.update(["item"]), item(tensor))[1]

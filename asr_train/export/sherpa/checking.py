@@ -16,8 +16,8 @@ from asr_train.audio.probe import probe
 from asr_train.core.batch import FILLER, Batch, Row
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.decoding.config import DecodingConfig
-from asr_train.decoding.transcriber import Transcriber
+from asr_train.inference.config import DecodingConfig
+from asr_train.inference.transcriber import Transcriber
 from asr_train.models.contract import Recogniser
 from asr_train.scoring.error_rates import Pair, count_errors
 

@@ -14,7 +14,6 @@ from asr_train.audio.features import HOP, SHERPA_OFFSET
 from asr_train.audio.probe import probe
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError, import_extra
-from asr_train.core.writing import write_json
 from asr_train.export.comparison import TOLERANCE, require_close
 from asr_train.export.examples import copy_example
 from asr_train.export.obstacles import SHERPA, require_possible
@@ -25,6 +24,7 @@ from asr_train.export.tracing import traced
 from asr_train.models.contract import Recogniser
 from asr_train.models.encoders.front_end import TAIL
 from asr_train.models.heads.transducer.head import TransducerHead
+from asr_train.storage.writing import write_json
 from asr_train.text.scripts import is_a_word
 from asr_train.text.tokenizers import SentencePieceTokenizer, Tokenizer
 

@@ -8,7 +8,7 @@ from asr_train.core.batch import Batch, TimedTokens
 from asr_train.models.outputs import Encoded
 
 
-class Impression(NamedTuple):
+class WindowProbe(NamedTuple):
     """What a model makes of a window before it writes."""
 
     no_speech: float  # a probability
@@ -28,4 +28,4 @@ class WindowReader(ABC):
         """Whether a hypothesis loops, or never ends."""
 
     @abstractmethod
-    def impressions(self, encoded: Encoded, batch: Batch) -> list[Impression]: ...
+    def impressions(self, encoded: Encoded, batch: Batch) -> list[WindowProbe]: ...

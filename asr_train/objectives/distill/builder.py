@@ -4,19 +4,19 @@ import logging
 from pathlib import Path
 
 from asr_train.core.errors import UserError
-from asr_train.core.files import cache_folder, checksum
 from asr_train.core.schema import added_settings
 from asr_train.core.seeds import derive_seed
 from asr_train.data.corpus import Corpus, fingerprints
-from asr_train.decoding.config import stored_decoding
-from asr_train.decoding.transcriber import Transcriber, plain_forward
 from asr_train.engine.frozen import freeze
+from asr_train.inference.config import stored_decoding
+from asr_train.inference.transcriber import Transcriber, plain_forward
 from asr_train.models.contract import Recogniser
 from asr_train.objectives.builder import ObjectiveBuilder, RunContext, Start
 from asr_train.objectives.config import DistillConfig
 from asr_train.objectives.contract import Objective
 from asr_train.objectives.distill.labelling import Labeller
 from asr_train.objectives.distill.losses import FromLogits, FromTranscripts, comparable_terms
+from asr_train.storage.files import cache_folder, checksum
 from asr_train.text.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class DistillBuilder(ObjectiveBuilder):
             cache=cache_folder(run.data.cache_dir),
             allow_commands=run.data.allow_commands,
             workers=run.data.workers(run.ranks.device.type == "cuda"),
-            patience=run.patience,
+            retry_policy=run.retry_policy,
             measured=run.measured,
         )
         self.given: list[Corpus] = []

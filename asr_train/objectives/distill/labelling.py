@@ -11,24 +11,24 @@ from pathlib import Path
 import numpy as np
 
 from asr_train.core.errors import UserError
-from asr_train.core.jsonl import JsonRow, finite
 from asr_train.core.problems import Problem, Reason
-from asr_train.core.run_files import LABELS
 from asr_train.core.seeds import derive_seed
-from asr_train.core.writing import new_file
-from asr_train.data.cache import open_index
 from asr_train.data.corpus import Corpus, untranscribed
-from asr_train.data.evaluation import Batching
-from asr_train.data.manifests.native import as_row
-from asr_train.data.manifests.source import ReadOptions
-from asr_train.data.measured import Measurements
-from asr_train.data.outages import Patience
-from asr_train.decoding.corpus import transcribe_corpus
-from asr_train.decoding.transcriber import Transcriber
-from asr_train.decoding.transcript import Transcript
+from asr_train.data.formats.native import as_row
+from asr_train.data.formats.source import ReadOptions
+from asr_train.data.index.cache import open_index
+from asr_train.data.index.measured import Measurements
+from asr_train.data.loading.evaluation import Batching
+from asr_train.data.retries import RetryPolicy
 from asr_train.engine.ranks import Ranks
 from asr_train.engine.row_pass import RowPass
+from asr_train.inference.corpus import transcribe_corpus
+from asr_train.inference.transcriber import Transcriber
+from asr_train.inference.transcript import Transcript
 from asr_train.models.contract import Forward
+from asr_train.storage.jsonl import JsonRow, finite
+from asr_train.storage.run_files import LABELS
+from asr_train.storage.writing import new_file
 
 ID_SUFFIX = "#teacher"  # of the teacher's version of a row that has a transcript already
 
@@ -46,7 +46,7 @@ class Labeller:
     cache: Path
     allow_commands: bool
     workers: int
-    patience: Patience
+    retry_policy: RetryPolicy
     measured: Measurements
 
     def label(self, corpus: Corpus, transcribed_too: bool) -> Corpus:
@@ -58,7 +58,7 @@ class Labeller:
         key = f"{derive_seed(self.key, index.meta['fingerprint']):016x}"
         # The run keeps its own copy, so that it resumes with the same transcripts wherever it goes on.
         stores = [self.cache / f"transcripts-{key}-{self.precision}.jsonl", self.run_folder / LABELS / f"{key}.jsonl"]
-        heard, row_pass = replace(corpus, chosen=wanted), RowPass(self.ranks, self.workers, self.patience)
+        heard, row_pass = replace(corpus, chosen=wanted), RowPass(self.ranks, self.workers, self.retry_policy)
         labels = row_pass.run(heard, "teacher's transcript", stores, partial(self._transcribe, heard))
         manifest = stores[1].with_suffix(f".{'all' if transcribed_too else 'filled'}.manifest.jsonl")
         with self.ranks.main_first():

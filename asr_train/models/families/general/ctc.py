@@ -19,7 +19,7 @@ from asr_train.models.families.general.config import GeneralConfig
 from asr_train.models.families.general.framewise import Framewise
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.own_methods import OwnCtc
-from asr_train.models.weights import read_safetensors
+from asr_train.models.store.weights import read_safetensors
 from asr_train.text import recogniser_tokenizer
 from asr_train.text.tokenizers import Tokenizer
 

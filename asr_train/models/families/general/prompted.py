@@ -11,7 +11,6 @@ from torch import Tensor
 
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
-from asr_train.core.files import read_json
 from asr_train.core.utterance import SAMPLE_RATE, Utterance
 from asr_train.models import hub
 from asr_train.models.contract import EXPORT_RECIPE, Request
@@ -23,6 +22,7 @@ from asr_train.models.heads.base import Head, Search
 from asr_train.models.outputs import Encoded
 from asr_train.search.generation import Generation
 from asr_train.search.hypothesis import BeamSettings, Hypothesis
+from asr_train.storage.files import read_json
 from asr_train.text.recogniser_tokenizer import RecogniserTokenizer
 from asr_train.text.tokenizers import Tokenizer
 

@@ -19,12 +19,12 @@ from asr_train.models.contract import Origin
 from asr_train.models.families import model_config, stored_model_settings
 from asr_train.models.families.pretrained import Pretrained, PretrainedConfig
 from asr_train.models.families.speech_llm.head import LanguageModelHead
-from asr_train.models.folder import build_model, write_description
 from asr_train.models.heads.base import Head
-from asr_train.models.loading import open_model
-from asr_train.models.metadata import ModelMetadata, read_metadata
 from asr_train.models.outputs import Encoded
 from asr_train.models.sources import locate
+from asr_train.models.store.folder import build_model, write_description
+from asr_train.models.store.loading import open_model
+from asr_train.models.store.metadata import ModelMetadata, read_metadata
 from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 from asr_train.text.tokenizers import Tokenizer
 

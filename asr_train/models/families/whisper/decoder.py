@@ -18,7 +18,7 @@ from asr_train.models.families.whisper.alignment import AlignmentHeads, attentio
 from asr_train.models.families.whisper.targets import Targets
 from asr_train.models.heads.autoregressive import Autoregressive, token_sums
 from asr_train.models.heads.hypotheses import HypothesesByRow
-from asr_train.models.heads.window_reader import Impression, WindowReader
+from asr_train.models.heads.window_reader import WindowProbe, WindowReader
 from asr_train.models.hub import cache_argument
 from asr_train.models.outputs import Encoded, Predictions, Term
 from asr_train.search.attention_times import attended_words
@@ -145,11 +145,11 @@ class WhisperDecoder(Autoregressive, WindowReader):
         is_endless = len(tokens) >= self._most_tokens
         return is_endless or bool(loop_period([token for token in tokens if token < self.end]))
 
-    def impressions(self, encoded: Encoded, batch: Batch) -> list[Impression]:
+    def impressions(self, encoded: Encoded, batch: Batch) -> list[WindowProbe]:
         logits = self.logits(encoded, batch, self._starts(batch))[:, 0].float()
         no_speech, prefixes = logits.softmax(1)[:, self.timestamps.no_speech], self._prefixes(batch, logits)
         languages = [self.prefixes.codes.get(prefix[1], "en") for prefix in prefixes]
-        return list(map(Impression, no_speech.tolist(), languages))
+        return list(map(WindowProbe, no_speech.tolist(), languages))
 
     def word_times(
         self, encoded: Encoded, batch: Batch, best: Sequence[Hypothesis], tokenizer: Tokenizer

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from asr_train.audio.specaugment import spec_augment
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
-from asr_train.core.writing import write_json
 from asr_train.data.window_plan import WindowRules
 from asr_train.models import hub
 from asr_train.models.contract import Origin, StockExport
@@ -27,6 +26,7 @@ from asr_train.models.families.whisper.targets import Targets
 from asr_train.models.families.whisper.timestamps import Timestamps
 from asr_train.models.heads.base import Head
 from asr_train.models.outputs import Encoded
+from asr_train.storage.writing import write_json
 from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 from asr_train.text.tokenizers import Tokenizer
 

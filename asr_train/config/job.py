@@ -1,0 +1,249 @@
+"""From a command to the config of its run: the arguments, a config file, and the run's own stored settings."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from asr_train.checkpoint import layout
+from asr_train.config import inheritance
+from asr_train.config.compose import Composed, checked_config, compose_command, key_of
+from asr_train.config.override_quoting import require_text_as_written
+from asr_train.config.schema import RunConfig, run_config
+from asr_train.config.settings import (
+    OF_ONE_COMMAND,
+    OF_THE_MACHINE,
+    OF_THE_UPDATES,
+    Settings,
+    as_seen_from_here,
+    as_settings,
+    is_under,
+    nested,
+)
+from asr_train.config.starting_point import needs_plain_subsampling, outdated_defaults, with_starting_defaults
+from asr_train.config.stored import Branch, CommandRecord, latest_config, read_config, read_record, stored_record
+from asr_train.core.errors import UserError, some
+from asr_train.core.schema import added_settings, build, field_defaults
+from asr_train.engine.deepspeed_json import stated_warmup
+from asr_train.models import hub
+from asr_train.models.contract import ModelConfig
+from asr_train.models.families import BUILT_IN, GENERAL, family_for, model_class
+from asr_train.models.families.pretrained import Pretrained
+from asr_train.models.sources import locate
+from asr_train.models.store.metadata import METADATA
+from asr_train.storage.run_files import CONFIG, FINAL, has_begun, saved_steps
+from asr_train.storage.writing import resolved
+
+LIMITS = ("train.max_steps", "train.max_epoch")
+_WHOLE_GROUPS = {"deepspeed", "fsdp"}  # choosing one of their files replaces the whole stored section
+
+
+@dataclass(frozen=True)
+class Command:
+    overrides: Sequence[str] = ()
+    config_dir: str | None = None
+    from_config: str | None = None
+    trust_code: bool = False
+
+
+@dataclass(frozen=True)
+class Job:
+    config: RunConfig
+    record: CommandRecord
+    kept: dict[str, Any] = field(default_factory=dict)  # stored settings that the command alone would not have given
+    changed: list[str] = field(default_factory=list)  # the keys whose values are not the stored ones
+    rehearses: str | None = None  # in a dry run, whose output_dir is a scratch folder: the real one
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @staticmethod
+    def from_json(values: dict[str, Any]) -> "Job":
+        return Job(
+            run_config(values["config"]), build(CommandRecord, values["record"]), values["kept"], values["changed"]
+        )
+
+
+def training_job(command: Command) -> Job:
+    """If output_dir has checkpoints, the settings that the command does not name are taken from that run."""
+    composed = _composed(command)
+    if needs_plain_subsampling(composed.values):
+        composed = _composed(command, plain=True)
+    run = Path(str(composed.values.get("output_dir")))
+    composed, branch = _going_back_only_once(composed, run)
+    has_result = saved_steps(run) or ((run / FINAL).exists() and has_begun(run))
+    resumes_own = composed.values.get("resume") == "auto" and has_result
+    if source := _named_checkpoints_config(composed) or (latest_config(run) if resumes_own else None):
+        return _over_run(composed, source, command, branch)
+    _require_an_experiment_for_the_family(composed)
+    config = checked_config(nested(_with_deepspeeds_warmup(with_starting_defaults(composed))), command.config_dir)
+    return Job(config, CommandRecord(str(Path.cwd()), composed.bundles, base=composed.base.name))
+
+
+def _composed(command: Command, plain: bool = False) -> Composed:
+    composed = _in_its_family(compose_command(command.overrides, command.config_dir, plain), command)
+    return _over_file(composed, Path(command.from_config), command.trust_code) if command.from_config else composed
+
+
+def _in_its_family(composed: Composed, command: Command) -> Composed:
+    """`model=pretrained` stands for `model=whisper`, say, if that is what the named model is."""
+    values = composed.values
+    if values.get("model.family") != GENERAL or not isinstance(name := values.get("model.pretrained"), str):
+        return composed
+    run, family, revision = Path(str(values.get("output_dir"))), GENERAL, values.get("model.revision")
+    if values.get("resume") == "auto" and saved_steps(run) and (stored := latest_config(run)):
+        family = as_settings(read_config(stored)).get("model.family", GENERAL)  # its source may be gone
+    elif name:
+        try:
+            source = locate(name, revision and str(revision), quietly=True)
+        except UserError:  # the run says so, and the config can be printed without a network
+            return composed
+        family = family_for(hub.read_config(source))
+    if family == GENERAL or not issubclass(model_class(family), Pretrained):
+        return composed
+    known = {each.name for each in fields(model_class(family).config_class)}
+    for key in (key for key in values if key.startswith("model.") and key.split(".")[1] not in known):
+        raise UserError(
+            f"{name} is trained as model={family}, which has no setting {key}. Its own are in docs/models.md."
+        )
+    others = [each for each in command.overrides if key_of(each) not in ("model", "model.family")]
+    return compose_command([f"model={family}", *others], command.config_dir)
+
+
+def _with_deepspeeds_warmup(values: Settings) -> Settings:
+    """A warm-up that is left to us is the one in the user's DeepSpeed JSON, if that has one."""
+    path = values.get("deepspeed.config")
+    is_open = values.get("schedule.warmup_steps", "auto") == "auto" and isinstance(path, str) and Path(path).is_file()
+    steps = stated_warmup(str(path)) if is_open else None
+    return values if steps is None else values | {"schedule.warmup_steps": steps}
+
+
+def working_directory_of(run: Path) -> Path:
+    """Where the run's relative paths start from, and where `resuming_job` must be called and run."""
+    return Path(read_record(_config_of(run)).working_directory or Path.cwd())
+
+
+def resuming_job(run: Path, command: Command, typed_in: Path) -> Job:
+    """`run` and the paths in the command are relative to the directory `typed_in`."""
+    composed = compose_command(command.overrides, command.config_dir)
+    if "output_dir" in composed.typed:
+        raise UserError("`resume` goes on in the run's own folder. For another, use `train` with resume=CHECKPOINT.")
+    # The folder is named from its project if it can be, so that the project can still be moved.
+    folder = Path(os.path.normpath(typed_in / run))
+    folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    values = as_seen_from_here(composed.values, typed_in) | {"output_dir": str(folder)}
+    composed = composed._replace(values=values, named=composed.named | {"output_dir"})
+    composed, branch = _going_back_only_once(composed, folder)
+    return _over_run(composed, _named_checkpoints_config(composed) or _config_of(folder), command, branch)
+
+
+def _going_back_only_once(composed: Composed, run: Path) -> tuple[Composed, Branch | None]:
+    """`resume=PATH` goes back to PATH once. The same command then goes on from where that has led."""
+    if (resume := str(composed.values.get("resume"))) in ("auto", "never"):
+        return composed, None
+    named = inheritance.named_settings(composed)
+    settings = {key: value for key, value in named.items() if not is_under(key, OF_THE_MACHINE)}
+    branch = Branch(os.path.relpath(resolved(Path(resume)), resolved(run)), settings)
+    before = stored_record(run).branch if saved_steps(run) else None
+    if before and before.checkpoint == branch.checkpoint and _is_same_or_longer(settings, before.settings):
+        return composed._replace(values=composed.values | {"resume": "auto"}), branch
+    return composed, branch
+
+
+def _is_same_or_longer(now: Settings, before: Settings) -> bool:
+    def is_raised(key: str) -> bool:
+        return key in LIMITS and type(now.get(key)) is type(before.get(key)) is int and now[key] > before[key]
+
+    return all(now.get(key) == before.get(key) or is_raised(key) for key in now.keys() | before.keys())
+
+
+def _require_an_experiment_for_the_family(composed: Composed) -> None:
+    """Otherwise the error would name a key that the user has never written."""
+    family, experiment = str(composed.values.get("model.family", ModelConfig.family)), composed.base
+    if family not in BUILT_IN:
+        return
+    known = [f"model.{each.name}" for each in fields(model_class(family).config_class)]
+    inherited = experiment.keys.intersection(composed.values) - composed.named
+    if foreign := sorted(key for key in inherited if is_under(key, ["model"]) and not is_under(key, known)):
+        raise UserError(
+            f"{experiment.name} is for another kind of model: it sets {some(foreign)}, which a {family} model lacks. "
+            "Leave out the experiment, or the choice of model."
+        )
+
+
+def _named_checkpoints_config(composed: Composed) -> Path | None:
+    resume = str(composed.values.get("resume"))
+    config = Path(resume, CONFIG)
+    return config if resume not in ("auto", "never") and config.is_file() else None
+
+
+def _config_of(run: Path) -> Path:
+    if (run / layout.META).exists():
+        raise UserError(f"{run} is a checkpoint. Name its run folder, and add resume={run} to go back to it.")
+    if (run / METADATA).exists():
+        raise UserError(f"{run} is a model folder. Name its run folder, or start a new run with init_from.path={run}.")
+    if (config := latest_config(run)) is None:
+        problem = "has no config.yaml, so its training never began" if run.is_dir() else "is not a folder"
+        raise UserError(f"{run} {problem}. Name the output_dir of a run.")
+    return config
+
+
+def _over_file(composed: Composed, path: Path, trust_code: bool) -> Composed:
+    """Afterwards, everything in the file counts as named by the command."""
+    origin, named = Path(read_record(path).working_directory or "."), inheritance.named_settings(composed)
+    dropped = {*OF_ONE_COMMAND, *composed.typed & {"model", *_WHOLE_GROUPS}}
+    stored = as_seen_from_here(as_settings(read_config(path)), origin)
+    dropped |= outdated_defaults(stored, composed.typed)
+    kept = inheritance.inherited(stored, named, dropped)
+    _require_trust(kept, composed, path, trust_code)
+    require_text_as_written(path, str(kept.get("model.family", ModelConfig.family)), is_whole_config=True)
+    if "output_dir" in named and "model.family" in kept:  # a new run must find the pretrained weights itself
+        source_keys = model_class(str(kept["model.family"])).config_class.source_keys
+        kept = as_seen_from_here(kept, origin, [f"model.{key}" for key in source_keys])
+    return composed._replace(values=inheritance.merged(composed.values, kept, named), named={*kept, *named})
+
+
+def _over_run(composed: Composed, source: Path, command: Command, branch: Branch | None) -> Job:
+    record = read_record(source)
+    stored = as_seen_from_here(as_settings(read_config(source)), Path(record.working_directory or "."))
+    if not stored.keys() & {"output_dir", "data.train"}:
+        raise UserError(f"{source} is not the config of a run of ours. Choose another output_dir.")
+    named = inheritance.named_settings(composed, record, stored)
+    dropped = {"output_dir", *OF_ONE_COMMAND, *composed.typed & _WHOLE_GROUPS}
+    has_finished = Path(str(composed.values["output_dir"]), FINAL).exists()
+    if has_finished and any(named.get(key) and not stored.get(key) for key in LIMITS):
+        dropped.update(LIMITS)  # the limit that it has reached would leave the new kind of limit without effect
+    if any(key_of(bundle) == "model" for bundle in composed.bundles.keys() - record.bundles.keys()):
+        dropped.update(_described_by_model_option(stored, str(composed.values.get("model.family", ModelConfig.family))))
+    kept = inheritance.inherited(stored, named, dropped)
+    _require_trust(kept, composed, source, command.trust_code)
+    config = checked_config(nested(inheritance.merged(composed.values, kept, named)), command.config_dir)
+    without_the_run = _section_defaults(config) | with_starting_defaults(composed)
+    settings = as_settings(asdict(config))
+    differing = {key: value for key, value in settings.items() if value != without_the_run.get(key)}
+    changed = [key for key, value in stored.items() if settings.get(key) != value]
+    if not branch and not any(is_under(key, OF_THE_UPDATES) for key in changed):
+        branch = record.branch  # the run is still what that command has made of it
+    unnamed = {bundle: values for bundle, values in record.bundles.items() if key_of(bundle) not in composed.typed}
+    base = composed.base.name if "exp" in composed.typed else record.base
+    return Job(config, CommandRecord(str(Path.cwd()), unnamed | composed.bundles, branch, base), differing, changed)
+
+
+def _described_by_model_option(stored: Settings, family: str) -> list[str]:
+    """`model=NAME` describes a whole model. Only settings that releases have added keep their stored meaning."""
+    apart = [f"model.{name}" for name in ("family", *added_settings(model_class(family).config_class))]
+    return [key for key in stored if is_under(key, ["model"]) and key not in apart]
+
+
+def _require_trust(kept: Settings, composed: Composed, source: Path, trust_code: bool) -> None:
+    """What the command would have set anyway needs no permission."""
+    if not trust_code:
+        inheritance.require_trust(
+            {key: value for key, value in kept.items() if value != composed.values.get(key)}, source
+        )
+
+
+def _section_defaults(config: RunConfig) -> Settings:
+    sections = {"model": config.model, "objective": config.objective}
+    return as_settings({name: field_defaults(section) for name, section in sections.items()})

@@ -1,0 +1,130 @@
+"""What a run folder records of how it was started: config.yaml and command.json."""
+
+import os
+import re
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from asr_train.checkpoint import layout
+from asr_train.config.schema import RunConfig
+from asr_train.core.errors import UserError
+from asr_train.core.schema import build
+from asr_train.data.config import DataConfig
+from asr_train.data.formats.patterns import exists
+from asr_train.storage.files import is_blanked, read_json
+from asr_train.storage.run_files import CHECKPOINTS, COMMAND, CONFIG, saved_steps
+from asr_train.storage.stores import is_url
+from asr_train.storage.writing import replace_text, write_json
+
+_MOST_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A command with `resume=PATH`, which has been carried out."""
+
+    checkpoint: str  # as seen from the run folder
+    settings: dict[str, Any]  # those that it named, and that decide the result
+
+
+@dataclass(frozen=True)
+class CommandRecord:
+    working_directory: str | None = None
+    bundles: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each file such as `+exp=an4` has set
+    branch: Branch | None = None
+    base: str | None = None  # the shipped experiment that its own built on; "" for none, and None if that is not known
+
+    @property
+    def is_known(self) -> bool:
+        """False for a run without command.json."""
+        return bool(self.bundles) or self.base is not None
+
+
+class _Loader(yaml.SafeLoader):
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):  # a few of them can stand for billions of values
+            raise yaml.YAMLError("it refers to an anchor; write the value out")
+        return super().compose_node(parent, index)
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        mapping, keys = super().construct_mapping(node, deep), set()
+        for key, _ in node.value:
+            if key.value in keys:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} sets '{key.value}' a second time")
+            keys.add(key.value)
+        return mapping
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+for _kind in (_Loader, _Dumper):  # PyYAML alone takes 1e-3 for text, where Hydra reads a number
+    _kind.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+
+
+def as_yaml(config: RunConfig) -> str:
+    return yaml.dump(asdict(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Its values are taken as they stand: nothing in it is interpolated."""
+    try:
+        if path.stat().st_size > _MOST_BYTES:
+            raise UserError(f"{path} is larger than 1 MB, so it is not a run's config.yaml.")
+        values = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Name a run's config.yaml.") from error
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise UserError(f"Cannot read {path} as a config: {error}") from error
+    if not (isinstance(values, dict) and values):
+        raise UserError(f"{path} holds no settings. Name a run's config.yaml; each checkpoint has a copy.")
+    return values
+
+
+def latest_config(run: Path) -> Path | None:
+    """The file with the settings that the run had last."""
+    copies = (layout.checkpoint_path(run, step) / CONFIG for step in reversed(saved_steps(run)))
+    return next((path for path in (run / CONFIG, *copies) if path.is_file() and not is_blanked(path)), None)
+
+
+def read_record(config: Path) -> CommandRecord:
+    """Of the run that a config.yaml belongs to, even if the run has been moved or has no command.json."""
+    folder = Path(os.path.normpath(config.absolute())).parent
+    run = folder.parents[1] if (folder / layout.META).exists() and folder.parent.name == CHECKPOINTS else folder
+    record = stored_record(run)
+    stored, recorded = read_config(config), record.working_directory
+    known = recorded if recorded and Path(recorded).is_dir() else None
+    # A relative output_dir tells where the run's project is now, even if it has been moved or copied.
+    parts = Path(str(stored.get("output_dir", "/"))).parts
+    if 0 < len(parts) < len(run.parts) and run.parts[-len(parts) :] == parts:
+        project = run.parents[len(parts) - 1]
+        if not known or _has_training_data(project, stored):
+            return replace(record, working_directory=str(project))
+    return replace(record, working_directory=known)
+
+
+def stored_record(run: Path) -> CommandRecord:
+    if not (run / COMMAND).exists() or is_blanked(run / COMMAND):
+        return CommandRecord()
+    try:
+        return build(CommandRecord, read_json(run / COMMAND))
+    except UserError as error:
+        raise UserError(f"{run / COMMAND} is damaged, and can be removed: {error}") from error
+
+
+def _has_training_data(project: Path, stored: dict[str, Any]) -> bool:
+    """False for a run folder that was copied without its project, as into a backup."""
+    try:
+        corpora = build(DataConfig, {"train": stored["data"]["train"]}).corpora("train")
+    except (UserError, KeyError, TypeError):  # checking the whole config will name the mistake
+        return False
+    return all(is_url(corpus.path) or exists(project / corpus.path) for corpus in corpora.values())
+
+
+def write_run_files(run: Path, config: RunConfig, record: CommandRecord) -> None:
+    write_json(run / COMMAND, asdict(record))  # first, as it shows that the other files here are a run's
+    replace_text(run / CONFIG, as_yaml(config))

@@ -1,0 +1,54 @@
+"""Chooses among the splits of a folder that holds several."""
+
+import logging
+from collections.abc import Mapping
+from typing import TypeVar
+
+from asr_train.core.errors import UserError, some, suggest
+from asr_train.data.formats.source import Source, Use
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+UNNAMED = ""  # `datasets` calls such a split train, whatever it is for
+_NAMES_BY_USE = {
+    "train": ("train", "training"),
+    "valid": ("validation", "valid", "dev", "val"),
+    "test": ("test", "testing"),
+}
+USUAL_NAMES = (*(name for names in _NAMES_BY_USE.values() for name in names), "eval", "evaluation")
+
+
+def chosen_split(source: Source, splits: Mapping[str, T]) -> T:
+    """The one that is named, or the only one, or the one whose name says that it is for this use."""
+    named, use = source.options.split, source.options.use
+    source.dependencies.used_options.add("split")
+    if named == "train" and UNNAMED in splits:
+        return splits[UNNAMED]
+    if named:
+        if named not in splits:
+            known = [each or "train" for each in splits]
+            raise UserError(f"{source.path} has no split '{named}'. {suggest(named, known)}")
+        return splits[named]
+    if len(splits) == 1:
+        (source.dependencies.only_split,) = splits
+        return next(iter(splits.values()))
+    fitting = [name for name in splits if use and name.lower() in _NAMES_BY_USE[use]]
+    if len(fitting) != 1:
+        raise UserError(
+            f"{source.path} has the splits {some(sorted(splits), 30)}. Name one, with {{path:FOLDER,split:NAME}} in "
+            "training or with --split, or give the path of its own files."
+        )
+    source.dependencies.chose_by_use = True
+    source.note(f"Of {source.path}, the split '{fitting[0]}' is read.", logging.INFO)
+    return splits[fitting[0]]
+
+
+def warn_of_misuse(path: str, only_split: str, use: Use | None) -> None:
+    """It is no error, since a set that is uploaded by itself gets the name train, and some validate on test."""
+    if use and only_split.lower() in USUAL_NAMES and (use == "train") != (only_split.lower() in _NAMES_BY_USE["train"]):
+        logger.warning(
+            "%s has only the split '%s', which is now used for %s. If that is meant, name the split to silence this.",
+            *(path, only_split, "training" if use == "train" else "scoring"),
+        )

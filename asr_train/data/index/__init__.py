@@ -1,0 +1,1 @@
+"""The index of a corpus: building, caching and reading it."""

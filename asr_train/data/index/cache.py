@@ -1,0 +1,135 @@
+"""Keeps indexes outside the corpus, which may be read-only, and rebuilds one when its files change."""
+
+import logging
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from asr_train.core.errors import UserError
+from asr_train.core.seeds import derive_seed
+from asr_train.core.utterance import AudioRef, Utterance
+from asr_train.data.formats import read_utterances
+from asr_train.data.formats.remote_path import as_path
+from asr_train.data.formats.source import ReadDependencies, ReadOptions
+from asr_train.data.formats.splits import warn_of_misuse
+from asr_train.data.formats.store_view import StoreView
+from asr_train.data.index.building import any_is_usable, build_index
+from asr_train.data.index.table import META, Index, is_in_use
+from asr_train.data.retries import Outage
+from asr_train.storage import block_cache
+from asr_train.storage.files import MOVING_THE_CACHE, file_stamp, locked
+from asr_train.storage.writing import WriteError, new_folder, replace_text, write_json
+
+logger = logging.getLogger(__name__)
+
+INDEX_VERSION = 8
+MOST_FILES_CHECKED = 10_000
+_MOST_FETCHED_AGAIN = 100  # unusable clips, at each start
+_CURRENT, _VERSION_PREFIX = "current", "version-"
+
+
+def open_index(path: str, options: ReadOptions, cache: Path, rebuild: bool = False) -> Index:
+    """The first process to ask builds it. The others wait on a file lock, which has no timeout to run into.
+
+    An index is never changed. A new one gets a folder of its own, and the old one stays for as long as a job uses it.
+    """
+    try:
+        index = _current_or_new(path, options, cache, rebuild)
+    except (OSError, WriteError) as error:
+        raise UserError(f"Cannot build an index in {cache}: {error.__cause__ or error}. {MOVING_THE_CACHE}") from error
+    for level, note in index.meta["notes"]:
+        logger.log(level, "%s", note)
+    warn_of_misuse(path, index.meta["only_split"], options.use)
+    if index.uses_block_cache:
+        block_cache.folder()  # so that this process empties it, though only its workers may use it
+    return index
+
+
+def _current_or_new(path: str, options: ReadOptions, cache: Path, rebuild: bool) -> Index:
+    """Training and evaluation share an index, unless each takes its own split or its own lengths of the data."""
+    view = StoreView()
+    place, root = (each and str(as_path(each, view).absolute()) for each in (path, options.audio_root))
+    reading = replace(
+        options, audio_root=root, use=None, durations="stated" if options.durations == "stated" else "auto"
+    )
+    home = cache / f"index-{derive_seed(INDEX_VERSION, Utterance._fields, place, reading):016x}"
+    shared, own = home / _CURRENT, home / f"{_CURRENT}-{options.use}-{options.durations}"
+    home.mkdir(exist_ok=True)
+    with locked(home / "lock"):
+        if not rebuild and (index := _current(shared, view) or _current(own, view)):
+            return index
+        logger.debug("Indexing %s", path)
+        shared.unlink(missing_ok=True)
+        own.unlink(missing_ok=True)
+        _remove_unused(home)
+        with new_folder(folder := home / f"{_VERSION_PREFIX}{uuid.uuid4().hex[:12]}") as partial:
+            dependencies = ReadDependencies(view=view)
+            meta = build_index(read_utterances(path, options, dependencies), partial, path, options.durations)
+            meta |= {"files": dependencies.files, "notes": dependencies.notes, "only_split": dependencies.only_split}
+            meta["working_directory"] = str(Path.cwd()) if dependencies.used_working_directory else None
+            write_json(partial / META, meta)
+        replace_text(own if dependencies.chose_by_use or meta["is_remote"] else shared, folder.name)
+        return Index(folder)
+
+
+@contextmanager
+def index_of_files(paths: Sequence[str], channel: int | None = None) -> Iterator[Index]:
+    """Of audio files, each under its stem. It is not worth keeping."""
+    utterances = (Utterance(Path(each).stem, AudioRef(str(Path(each).absolute()), channel=channel)) for each in paths)
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := Path(scratch, _VERSION_PREFIX)).mkdir()
+        write_json(folder / META, build_index(utterances, folder, paths[0]) | {"files": {}})
+        yield Index(folder)
+
+
+def invalidate(index: Index) -> None:
+    """Has the next command build it again."""
+    with suppress(OSError):
+        for pointer in index.folder.parent.glob(f"{_CURRENT}*"):
+            pointer.unlink()
+
+
+@contextmanager
+def reindexing_after_an_outage(indexes: Iterable[Index]) -> Iterator[None]:
+    """Of a large corpus only a sample is checked, so a file that is gone might otherwise not be noticed."""
+    try:
+        yield
+    except Outage:
+        for index in indexes:
+            invalidate(index)
+        raise
+
+
+def _current(pointer: Path, view: StoreView) -> Index | None:
+    """Checks every manifest, every clip that was unusable and, in a large corpus, an even sample of the others.
+
+    Remote audio has no stamps. A change in it is noticed when it is read.
+    """
+    try:
+        index = Index(pointer.with_name(pointer.read_text()))
+    except (UserError, OSError, ValueError):
+        return None
+    if index.meta["working_directory"] not in (None, str(Path.cwd())):
+        return None
+    if any(view.stamp(file) != stamp for file, stamp in index.meta["files"].items()):
+        return None
+    sample = range(0, len(index), 1 + len(index) // MOST_FILES_CHECKED)
+    unusable = np.flatnonzero(index.samples == 0).tolist()
+    if any(file_stamp(index[row].audio.path) != index.columns["stamp"][row] for row in (*sample, *unusable)):
+        return None
+    tried = unusable[:_MOST_FETCHED_AGAIN] if index.meta["is_remote"] else unusable
+    return None if any_is_usable(index[row].audio for row in tried) else index
+
+
+def _remove_unused(home: Path) -> None:
+    """With what killed commands left."""
+    current = {pointer.read_text() for pointer in home.glob(f"{_CURRENT}*")}
+    for folder in home.glob(f"*{_VERSION_PREFIX}*"):
+        if folder.name not in current and not is_in_use(folder):
+            shutil.rmtree(folder, ignore_errors=True)

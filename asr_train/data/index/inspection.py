@@ -1,0 +1,52 @@
+"""The checks that must decode all audio, which is too slow for the start of every run."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+from tqdm import tqdm
+
+from asr_train.audio.levels import SILENT_PEAK
+from asr_train.audio.reading import AudioError, read
+from asr_train.core.problems import Problem, Reason
+from asr_train.core.utterance import SAMPLE_RATE, Utterance
+from asr_train.data.index.table import Index
+from asr_train.data.loading.parallel import map_chunks
+from asr_train.data.retries import RetryPolicy
+from asr_train.storage import parquet_cells
+from asr_train.storage.prefetch import in_one_pass
+
+CLIPPED_LEVEL, CLIPPED_SHARE = 0.999, 0.001
+HISTOGRAM_EDGES = (0, 0.5, 1, 2, 4, 6, 8, 10, 15, 20, 30, 60)
+
+
+def listen(index: Index) -> Iterator[tuple[int, Problem]]:
+    readable = ((row, utterance) for row, utterance in enumerate(index) if index.samples[row])
+    for found in map_chunks(_listen, tqdm(readable, "Decoding", len(index), disable=None, delay=1), 64):
+        yield from found
+
+
+@parquet_cells.in_order()
+def _listen(clips: list[tuple[int, Utterance]]) -> list[tuple[int, Problem]]:
+    problems = []
+    for row, utterance in in_one_pass(clips, lambda each: each[1].audio):
+        try:
+            levels = np.abs(RetryPolicy().through_disk_faults(partial(read, utterance.audio))[0])
+        except AudioError as error:
+            problems.append((row, error.as_problem(utterance.id)))
+            continue
+        if levels.max() < SILENT_PEAK:
+            problems.append((row, Problem(utterance.id, Reason.SILENT_AUDIO, f"its peak is {levels.max():.1g}", False)))
+        elif (share := (levels >= CLIPPED_LEVEL).mean()) > CLIPPED_SHARE:
+            problems.append((row, Problem(utterance.id, Reason.CLIPPED_AUDIO, f"{share:.1%} is at full scale", False)))
+    return problems
+
+
+def histogram(samples: np.ndarray) -> dict[str, int]:
+    """Counts by duration, from the first bin that has a clip to the last."""
+    edges = HISTOGRAM_EDGES
+    counts = np.histogram(samples / SAMPLE_RATE, [*edges, np.inf])[0]
+    labels = [f"{low:g} to {high:g} s" for low, high in pairwise(edges)] + [f"over {edges[-1]} s"]
+    filled = np.flatnonzero(counts)
+    return {labels[place]: int(counts[place]) for place in range(filled[0], filled[-1] + 1)} if len(filled) else {}

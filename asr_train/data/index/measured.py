@@ -1,0 +1,97 @@
+"""What a run measured of its audio when it began. With that, it has the same plan while some of the audio is away."""
+
+import logging
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from asr_train.audio.augment import AugmentConfig, Augmenter
+from asr_train.audio.reading import Recording
+from asr_train.core.errors import UserError, some
+from asr_train.data.index.table import Index
+from asr_train.storage.files import read_json
+from asr_train.storage.writing import new_file, write_json, writing
+
+logger = logging.getLogger(__name__)
+
+_COLUMNS = ("id", "label", "samples", "content")
+_AUGMENTATION = "augmentation.json"
+_MOST_NAMED = 20
+
+
+class Measurements:
+    def __init__(self, folder: Path, resuming: bool) -> None:
+        """A run that has no checkpoint yet takes in audio that has become usable. A resumed one cannot."""
+        self.folder, self.resuming = folder, resuming
+        self.absent: dict[str, str] = {}  # by path: the ID or name of audio that was usable then, and is not now
+        self.changed: list[str] = []  # the IDs of some utterances that differ in any other way
+        self.absent_share = 0.0  # the highest of any training corpus's clips
+        self._indexes: dict[str, Index] = {}
+        self._recordings: dict[str, dict[str, Recording]] = {}
+
+    def apply(self, name: str, index: Index) -> Index:
+        """`name` says which of the run's corpora it is."""
+        self._indexes[name], now = index, index.columns
+        if (then := self._earlier(self.folder / f"{name}.npz")) is None:
+            self._note_changed(index, index.samples == 0)  # the likeliest cause, if the data prove to differ
+            return index
+        if not np.array_equal(then["id"], now["id"]):
+            self._note_changed(index, ~np.isin(now["id"], then["id"]))
+            return index
+        was_usable, is_usable = then["samples"] > 0, index.samples > 0
+        other_audio = was_usable & is_usable & (then["content"] != now["content"])
+        self._note_changed(index, other_audio | (then["label"] != now["label"]))
+        lost, late = was_usable & ~is_usable, is_usable & ~was_usable & self.resuming
+        self.absent |= {each.audio.path: each.id for each in map(index.__getitem__, np.flatnonzero(lost).tolist())}
+        if name.startswith("train"):
+            self.absent_share = max(self.absent_share, lost.sum() / max(was_usable.sum(), 1))
+        if late.any():
+            logger.info("%d clips that were unusable when the run began stay out of it.", late.sum())
+        if (lost | late).any():
+            index.restore(np.flatnonzero(lost | late), then)
+        return index
+
+    def augmenter(self, config: AugmentConfig) -> Augmenter:
+        known = {}
+        with suppress(UserError, TypeError, AttributeError):
+            for key, listed in read_json(self.folder / _AUGMENTATION).items():
+                known[key] = {name: Recording(*sizes) for name, sizes in listed.items()}
+        augmenter = Augmenter(config, known)
+        self._recordings = augmenter.listed
+        self.absent |= {path: path for path, _ in augmenter.noises + augmenter.responses if not Path(path).exists()}
+        return augmenter
+
+    def warn(self, skipping: bool) -> None:
+        if self.absent:
+            logger.warning(
+                "%d audio file(s) that the run began with cannot be read now: %s. %s",
+                len(self.absent),
+                some(list(self.absent.values()), _MOST_NAMED),
+                "It goes on without them (data.skip_missing=true)."
+                if skipping
+                else "It waits for one that is missing or empty. Restore them, or set data.skip_missing=true.",
+            )
+
+    def save(self, folder: Path) -> None:
+        """Once it is known that the data are the run's."""
+        with writing(folder):
+            folder.mkdir(exist_ok=True)
+        for name, index in self._indexes.items():
+            if not self.resuming or self._earlier(folder / f"{name}.npz") is None:
+                columns: dict[str, Any] = {column: index.columns[column] for column in _COLUMNS}
+                with new_file(folder / f"{name}.npz") as staged, staged.open("wb") as file:
+                    np.savez(file, **columns)
+        write_json(folder / _AUGMENTATION, self._recordings)
+
+    def _note_changed(self, index: Index, mask: np.ndarray) -> None:
+        self.changed += [index[row].id for row in np.flatnonzero(mask)[:_MOST_NAMED].tolist()]
+
+    @staticmethod
+    def _earlier(path: Path) -> dict[str, np.ndarray] | None:
+        """Without the file, or with a damaged one, the data must be wholly as they were."""
+        with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as stored:
+            return {column: stored[column] for column in _COLUMNS}
+        return None

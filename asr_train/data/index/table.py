@@ -1,0 +1,109 @@
+"""A corpus's index: columns of numbers in memory-mapped files, and a file of records that is read row by row."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from asr_train.core.problems import Problem, Reason
+from asr_train.core.seeds import scramble
+from asr_train.core.utterance import AudioRef, Utterance
+from asr_train.storage.files import read_json
+
+COLUMNS = {
+    "end": np.int64,  # the offset at which the row ends in the records file
+    "samples": np.uint32,  # as measured or stated, at 16 kHz; 0 if the audio is unusable
+    "shard": np.uint32,  # a hash of the name of the file that holds many clips; 0 for a file of its own
+    "id": np.int64,  # this and the following are hashes
+    "speaker": np.int64,  # 0 if unknown
+    "content": np.int64,  # of the audio, wherever it lies; 0 if it was not read
+    "label": np.int64,  # of the transcripts, language, prompt and task
+    "stamp": np.int64,  # of the audio file's size and time
+    "kind": np.uint32,  # of the language, the task and whether a model wrote the text, which one window cannot mix
+    "gap": np.int32,  # samples since the end of the row before, or -1 if it is not an earlier segment of this audio
+    "block": np.int64,  # see `pieces.block_id`
+}
+RECORDS, PROBLEMS, META = "records.jsonl", "problems.jsonl", "meta.json"
+
+
+def encode_record(utterance: Utterance) -> bytes:
+    return json.dumps(utterance, separators=(",", ":")).encode() + b"\n"
+
+
+def _decode_record(record: bytes) -> Utterance:
+    key, audio, *rest = json.loads(record)
+    return Utterance(key, AudioRef(*audio), *rest)
+
+
+def fingerprint_of(columns: Mapping[str, np.ndarray]) -> dict[str, str]:
+    parts = {"ids": "id", "speakers": "speaker", "durations": "samples", "audio": "content", "transcripts": "label"}
+    return {part: _digest(columns[name]) for part, name in parts.items()}
+
+
+def _digest(column: np.ndarray) -> str:
+    return f"{np.bitwise_xor.reduce(scramble(column.astype(np.uint64), np.arange(len(column)))):016x}"
+
+
+def is_in_use(folder: Path) -> bool:
+    """Whether any process, this one included, has the index open."""
+    try:
+        with (folder / RECORDS).open("r+b") as records:
+            fcntl.flock(records, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return False
+
+
+class Index:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.meta: dict[str, Any] = read_json(folder / META)
+        self.columns = {
+            name: np.asarray(np.memmap(folder / f"{name}.bin", kind, "r")) for name, kind in COLUMNS.items()
+        }
+        self.samples = self.columns["samples"]
+        self._records = (folder / RECORDS).open("rb", buffering=0)
+        fcntl.flock(self._records, fcntl.LOCK_SH)
+        self.targets: dict[int, np.ndarray] = {}  # kept open for `TextEncoder`, by its key
+        self._restored: dict[int, bool] = {}  # by row: whether its audio counts as usable, against what was found
+
+    def __del__(self) -> None:
+        if hasattr(self, "_records"):
+            self._records.close()
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, row: int) -> Utterance:
+        ends = self.columns["end"]
+        start = int(ends[row - 1]) if row else 0
+        return _decode_record(os.pread(self._records.fileno(), int(ends[row]) - start, start))
+
+    def __iter__(self) -> Iterator[Utterance]:
+        with (self.folder / RECORDS).open("rb") as records:
+            yield from map(_decode_record, records)
+
+    @property
+    def uses_block_cache(self) -> bool:
+        return bool(self.meta["is_read_in_groups"] or self.meta["is_remote"])
+
+    def problems(self) -> Iterator[tuple[int, Problem]]:
+        """What indexing found, each with its row."""
+        with (self.folder / PROBLEMS).open("rb") as file:
+            for row, key, reason, *rest in map(json.loads, file):
+                if not (Reason(reason).leaves_no_audio and self._restored.get(row)):
+                    yield row, Problem(key, Reason(reason), *rest)
+        for row in (row for row, is_usable in self._restored.items() if not is_usable):
+            yield row, Problem(self[row].id, Reason.UNREADABLE_AUDIO, "it could not be read when the run began")
+
+    def restore(self, rows: np.ndarray, earlier: Mapping[str, np.ndarray]) -> None:
+        """In this process, the audio of these rows counts as it was measured earlier."""
+        for name in ("samples", "content"):
+            self.columns[name] = self.columns[name].copy()
+            self.columns[name][rows] = earlier[name][rows]
+        self.samples, self.meta["fingerprint"] = self.columns["samples"], fingerprint_of(self.columns)
+        self._restored = {row: bool(self.samples[row]) for row in rows.tolist()}

@@ -1,0 +1,1 @@
+"""Turns rows into batches of audio."""

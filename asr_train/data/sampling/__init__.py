@@ -1,0 +1,1 @@
+"""Which clips each step and each rank gets."""

@@ -1,1 +1,0 @@
-"""The decoding methods, and transcribing batches and corpora with them."""

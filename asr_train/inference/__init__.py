@@ -1,0 +1,1 @@
+"""Transcribing audio, corpora and streams."""

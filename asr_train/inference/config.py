@@ -1,0 +1,84 @@
+"""The `decoding` settings, which a model folder stores as its defaults."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from asr_train.core.errors import UserError, suggest
+from asr_train.core.schema import Count, NonNegative, Range, Share, added_setting, added_settings, build, up_to
+from asr_train.data.formats.hotwords import MOST_CHARACTERS, MOST_PHRASES
+from asr_train.inference.methods import METHODS, methods_with
+
+USUAL_CHUNK_MS = 320  # for a stream, if no size is given or stored
+# The settings that act only together with another: that one's key, and its name in a message.
+_NEEDS = {
+    **dict.fromkeys(("lm_weight", "word_bonus"), ("lm", "language model")),
+    "hotword_weight": ("hotwords", "hotwords"),
+    "endpoint_ms": ("chunk_ms", "chunk size"),
+}
+
+
+@dataclass(frozen=True)
+class DecodingConfig:
+    method: str = "greedy"
+    beam: Count = 8
+    ctc_weight: Share = 0.5  # in rescoring
+    length_penalty: Annotated[float, Range("a number from 0 to 50", 0, 50)] = (
+        1.0  # attention_beam divides scores by length to this power
+    )
+    lm: str | None = None
+    lm_weight: NonNegative = 0.5
+    word_bonus: float = 0.0
+    hotwords: list[str] = field(default_factory=list, metadata={"earlier": []})
+    hotword_weight: Annotated[float, Range("a number from 0 to 20", 0, 20)] = added_setting(1.0, earlier=1.0)
+    chunk_ms: Annotated[int, up_to(60_000)] | None = added_setting(None, earlier=None)
+    endpoint_ms: Count = added_setting(1200, earlier=1200)  # without a token, after which a stream's segment ends
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise UserError(f"decoding.method: there is no method '{self.method}'. {suggest(self.method, METHODS)}")
+        if self.lm and "lm" not in METHODS[self.method].settings:
+            able = ", ".join(methods_with("lm"))
+            raise UserError(f"A language model acts in {able}, not in {self.method}. Choose one of those.")
+        if self.beam > 1000:
+            raise UserError(f"The beam is {self.beam}, and may be at most 1000.")
+        if self.chunk_ms and (self.lm or self.method not in methods_with("chunk_ms")):
+            raise UserError(
+                f"A stream is decoded by {', '.join(methods_with('chunk_ms'))}, and without a language model. "
+                "Choose one of those, or leave out the chunk size (chunk_ms)."
+            )
+        if len(self.hotwords) > MOST_PHRASES:
+            raise UserError(f"There may be {MOST_PHRASES:,} hotwords. Keep those that the model misses.")
+        for each in (each for each in self.hotwords if not 0 < len(each) <= MOST_CHARACTERS):
+            raise UserError(
+                f"The hotword '{each[:20]}' has {len(each)} characters, and may have 1 to {MOST_CHARACTERS}."
+            )
+
+    def as_released(self) -> dict[str, Any]:
+        """Without the newer settings that are not in use, so that what an earlier release stored compares equal."""
+        unused = [name for name in added_settings(self) if getattr(self, name) == getattr(DecodingConfig(), name)]
+        return {name: value for name, value in asdict(self).items() if name not in unused}
+
+    @property
+    def most_hypotheses(self) -> int:
+        return self.beam if "beam" in METHODS[self.method].settings else 1
+
+
+def stored_decoding(stored: Mapping[str, Any], folder: Path, changes: Mapping[str, Any]) -> DecodingConfig:
+    """A model folder's settings with some changed. A method that cannot use its language model goes without."""
+    values = {**stored, "lm": stored.get("lm") and str(folder / stored["lm"])}
+    if (method := METHODS.get(changes.get("method", ""))) and "lm" not in method.settings:
+        values["lm"] = None
+    off: dict[str, Any] = {key: [] if key == "hotwords" else None for key, value in changes.items() if value == "none"}
+    config = build(DecodingConfig, {**values, **changes, **off})
+    used = {"method", "lm", "hotwords", "chunk_ms", "lm_weight", "word_bonus", "endpoint_ms"}
+    used |= {*METHODS[config.method].settings}
+    for key in changes:
+        if key in _NEEDS and not getattr(config, _NEEDS[key][0]):
+            raise UserError(f"{key} has no effect with no {_NEEDS[key][1]}. Give that too, or leave it out.")
+        if key == "hotword_weight" and key not in used:
+            raise UserError(f"{key} acts only in {', '.join(methods_with(key))}; a prompt has none. Leave it out.")
+        if key not in used:
+            raise UserError(f"{key} has no effect with the method {config.method}. Change that, or leave it out.")
+    return config

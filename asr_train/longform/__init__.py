@@ -1,0 +1,1 @@
+"""Long audio, a window at a time: planning and joining training windows, and timed decoding."""

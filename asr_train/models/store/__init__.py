@@ -1,0 +1,1 @@
+"""The model folder: writing it, and opening a model from it."""

@@ -1,0 +1,69 @@
+"""The model folder: all that is needed to transcribe."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from asr_train.core.errors import UntrustedCode, UserError, some
+from asr_train.models.contract import Origin, Recogniser
+from asr_train.models.deferred import assign
+from asr_train.models.families import BUILT_IN, create_model, model_config, stored_model_settings
+from asr_train.models.store.metadata import ModelMetadata, write_metadata
+from asr_train.models.store.weights import is_intact, read_safetensors, read_torch_file, safetensors_files
+from asr_train.storage.files import checksum, read_json
+from asr_train.storage.writing import writing
+from asr_train.text.loading import load_tokenizer
+
+
+def write_description(folder: Path, model: Recogniser, metadata: ModelMetadata) -> None:
+    """All of a model folder but the weights and the card."""
+    with writing(folder):
+        folder.mkdir(exist_ok=True)
+        write_metadata(folder, metadata)
+        model.tokenizer.save(folder)
+        model.save_settings(folder)
+
+
+def build_model(folder: Path, metadata: ModelMetadata, trust_code: bool = False) -> Recogniser:
+    """Without the folder's weights. Pretrained sources are opened only if some weights were left in them."""
+    if (family := metadata.model.get("family")) not in BUILT_IN and not trust_code:
+        raise UntrustedCode(folder, f"'{family}'")
+    config = model_config(stored_model_settings(metadata.model))
+    origin = Origin(metadata.sources, None if metadata.left_in_sources else folder, folder, metadata.revisions)
+    return create_model(config, load_tokenizer(folder), origin)
+
+
+def read_verified(path: Path) -> Mapping[str, Tensor]:
+    """The weights that a folder or a file itself holds."""
+    if not (path.is_dir() or path.suffix == ".safetensors"):
+        return read_torch_file(path)
+    for file in safetensors_files(path):
+        intact = is_intact(file)
+        if not (_is_as_its_checkpoint_says(file) if intact is None else intact):
+            raise UserError(
+                f"{file} is damaged: its bytes are not those that were written. Restore it, or use another checkpoint. "
+                "A run's command makes its final/ again."
+            )
+    return read_safetensors(path)
+
+
+def _is_as_its_checkpoint_says(file: Path) -> bool:
+    """In checkpoints of format 1, the checksums are in meta.json alone."""
+    try:
+        recorded = read_json(file.parent.parent / "meta.json")["files"][f"{file.parent.name}/{file.name}"]["crc32"]
+    except (UserError, KeyError, TypeError):
+        return True
+    return checksum(file) == recorded
+
+
+def load_weights(model: Recogniser, stored: Mapping[str, Tensor], where: Path) -> None:
+    """Every weight, or an error."""
+    weights = model.weights()
+    if unmatched := sorted(set(weights).symmetric_difference(stored)):
+        raise UserError(f"The weights in {where} are not those of its model: {some(unmatched)} are on one side only.")
+    for name, weight in weights.items():
+        if (shape := stored[name].shape) != weight.shape:
+            raise UserError(f"{name} in {where} has the shape {list(shape)}, not {list(weight.shape)}.")
+        assign(weight, partial(stored.__getitem__, name))

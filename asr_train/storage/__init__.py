@@ -1,0 +1,1 @@
+"""Safe writing, and reading from disks and object stores."""

@@ -1,0 +1,105 @@
+"""What a run writes as it goes: metrics, skipped utterances, saves and resumes, and the trackers' copies."""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from asr_train.core.problems import Problem
+from asr_train.core.schema import flatten
+from asr_train.storage.jsonl import JsonRow, finite, read_rows
+from asr_train.storage.run_files import DIAGNOSIS, EVENTS, METRICS, SKIPPED, TENSORBOARD
+from asr_train.storage.writing import copy_aside, new_file, replace_text
+from asr_train.training.monitoring.board import Board
+from asr_train.training.progress import Progress
+
+logger = logging.getLogger(__name__)
+
+
+class _RowFile:
+    def __init__(self, path: Path, first: Iterable[JsonRow], keep: Callable[[JsonRow], bool]) -> None:
+        damaged: list[int] = []
+        with new_file(path) as staged:
+            with staged.open("w", encoding="utf-8", errors="backslashreplace") as self.file:
+                self.write(first)
+                self.write(row for row in read_rows(path, damaged) if type(row.get("step")) is int and keep(row))
+            if damaged:
+                logger.warning(
+                    "Line %d of %s is damaged and is left out. The file was: %s",
+                    damaged[0],
+                    path,
+                    copy_aside(path, "damaged"),
+                )
+        self.file = path.open("a", encoding="utf-8", errors="backslashreplace")
+
+    def write(self, rows: Iterable[JsonRow]) -> None:
+        self.file.writelines(json.dumps(finite(row), ensure_ascii=False) + "\n" for row in rows)
+        self.file.flush()
+
+    def sync(self) -> None:
+        self.file.flush()
+        os.fsync(self.file.fileno())
+
+
+class MetricsWriter:
+    """Only rank 0 has one. On resume it drops the rows written after the checkpoint, since those steps are redone."""
+
+    def __init__(
+        self, folder: Path, state: Progress, left_out: Iterable[Problem], tensorboard: bool, trackers: list[Any]
+    ) -> None:
+        self.folder, self.trackers, step = folder, trackers, state.position.step
+
+        def is_saved(row: JsonRow) -> bool:
+            return bool(row["step"] < step or (row["step"] == step and not (state.validation_due and "set" in row)))
+
+        self.metrics = _RowFile(folder / METRICS, (), is_saved)
+        self.skipped = _RowFile(folder / SKIPPED, _skipped_rows(0, left_out), lambda row: 0 < row["step"] <= step)
+        self.events = _RowFile(folder / EVENTS, (), lambda row: 0 < row["step"] <= step)
+        if step:
+            self.note("resume", step)
+        self.boards = [Board(folder / TENSORBOARD, step + 1)] if tensorboard else []
+
+    def log(self, *rows: JsonRow) -> None:
+        self.metrics.write(rows)  # all of them before a tracker can fail
+        for row in rows:
+            self._track(row)
+
+    def _track(self, row: JsonRow) -> None:
+        group = f"valid/{row['set']}" if "set" in row else "train"
+        values = flatten(finite(row))
+        numbers = {
+            f"{group}/{key}": each for key, each in values.items() if key != "step" and type(each) in (int, float)
+        }
+        for tracker in (*self.boards, *self.trackers):
+            tracker.log(numbers, row["step"])
+
+    def note(self, event: str, step: int) -> None:
+        self.events.write([{"event": event, "step": step, "time": time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime())}])
+
+    def diagnose(self, by_set: JsonRow) -> None:
+        """The latest validation's errors, for the report, which may be reading at any time."""
+        replace_text(self.folder / DIAGNOSIS, json.dumps(by_set))
+
+    def skip(self, step: int, problems: Iterable[Problem]) -> None:
+        self.skipped.write(_skipped_rows(step, problems))
+
+    def sync(self) -> None:
+        """Before a checkpoint, so that it is never ahead of the log."""
+        self.metrics.sync()
+        self.skipped.sync()
+
+    def close(self) -> None:
+        for tracker in self.trackers:
+            tracker.finish()
+        files: list[Any] = [self.metrics.file, self.skipped.file, self.events.file, *self.boards]
+        for file in files:
+            with suppress(OSError):  # what it could not write has been reported, and is later than the last save
+                file.close()
+
+
+def _skipped_rows(step: int, problems: Iterable[Problem]) -> Iterator[JsonRow]:
+    return ({"step": step} | each.as_row() for each in problems)
