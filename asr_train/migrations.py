@@ -1,1 +1,95 @@
-"""x"""
+"""Turns what an earlier release stored into today's form, on reading. No other file knows of releases.
+
+Each function takes plain values as they were read from a file, and leaves today's form as it is. Values of the wrong
+shape pass through, so that whoever checks them can name the mistake.
+"""
+
+from typing import Any
+
+Values = dict[str, Any]
+
+# Settings that the first release lacked, with the values that describe what it did.
+_FIRST_SECTIONS: dict[str, Values] = {
+    "text": {"language": None},
+    "tokenizer": {"grow": False},
+    "data": {"max_valid_hours": None, "transcripts_beside": False},
+    "checkpoint": {"final": "average"},
+    "train": {"default_epochs": 50},
+}
+_FIRST_MODELS: dict[str, Values] = {
+    "whisper": {
+        "freeze_embeddings": False,
+        "join_share": 0.0,
+        "timestamp_share": 0.0,
+        "split_seconds": None,
+        "prompt_share": 0.0,
+        "no_speech_share": 0.0,
+        "decodable_targets": False,
+    },
+    "wav2vec2": {"mask_frame_rate": 100.0},
+}
+_LATER_DECODING: Values = {"hotwords": [], "hotword_weight": 1.0, "chunk_ms": None, "endpoint_ms": 1200}
+LATER_MODEL_SETTINGS = (
+    *_FIRST_MODELS["whisper"],
+    *("language_map", "allowed_tokens", "mask_frame_rate", "transducer", "features", "streaming", "chunks"),
+    "deep_subsampling",
+)
+
+
+def run_config(stored: Values) -> Values:
+    """A run's config.yaml."""
+    config = _with_todays_model_and_text(stored)
+    for name, first in _FIRST_SECTIONS.items():
+        section = config.get(name, {})
+        if isinstance(section, dict):
+            config[name] = first | section
+    if isinstance(config["data"], dict):
+        config["data"].pop("reader_version", None)
+    return config
+
+
+def model_metadata(stored: Values) -> Values:
+    """A model folder's model.json."""
+    return _with_todays_model_and_text(stored)
+
+
+def checkpoint_identity(stored: Values) -> Values:
+    """The `identity` in a checkpoint's meta.json, which holds a part of the run's config."""
+    return _with_todays_model_and_text(stored)
+
+
+def checkpoint_state(stored: Values) -> Values:
+    """A checkpoint's state.json."""
+    if "optimizer_steps" in stored:
+        return _named_states(stored)
+    start = stored.get("start")
+    if start and "decoding" in start:
+        return stored | {"start": start | {"decoding": _LATER_DECODING | start["decoding"]}}
+    return stored
+
+
+def without_later_decoding(decoding: Values) -> Values:
+    """Decoding settings as they stand in the name of a teacher's stored transcripts."""
+    return {key: value for key, value in decoding.items() if (key, value) not in _LATER_DECODING.items()}
+
+
+def _with_todays_model_and_text(stored: Values) -> Values:
+    values = dict(stored)
+    if isinstance(values.get("model"), dict):
+        values["model"] = _model_section(values["model"])
+    if isinstance(values.get("text"), dict):
+        values["text"] = _FIRST_SECTIONS["text"] | values["text"]
+    return values
+
+
+def _model_section(stored: Values) -> Values:
+    return _FIRST_MODELS.get(str(stored.get("family")), {}) | stored
+
+
+def _named_states(record: Values) -> Values:
+    """The states of checkpoint format 1, which kept all of them in one record."""
+    progress = dict(record)
+    states = {name: progress.pop(name, None) for name in ("scores", "loss_scale", "objective")}
+    states["optimizer"] = {"updates": progress.pop("optimizer_steps")}
+    states["progress"] = progress
+    return states

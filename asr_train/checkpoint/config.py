@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Count, Positive, added_setting
+from asr_train.core.schema import Count, Positive
 from asr_train.scoring.ranking import Metric
 
 
@@ -18,7 +18,7 @@ class CheckpointConfig:
     valid_set: str | None = None
     excludes: list[str] = field(default_factory=list)
     background: bool = True
-    final: Literal["auto", "average", "best", "last"] = added_setting("auto", earlier="average")
+    final: Literal["auto", "average", "best", "last"] = "auto"
     keep_optimizer_states: Count | None = None  # in so many of the newest checkpoints; by default in all
     check_space: bool = True
 

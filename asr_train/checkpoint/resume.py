@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from asr_train import migrations
 from asr_train.checkpoint import layout
 from asr_train.core.errors import UserError, some
 from asr_train.core.schema import flatten
@@ -48,7 +49,7 @@ def require_same_run(
     A setting that the checkpoint lacks was added by a later release, and is not compared. `ids` are utterances
     that are known to differ.
     """
-    recorded = read_json(checkpoint / layout.META)["identity"]
+    recorded = migrations.checkpoint_identity(read_json(checkpoint / layout.META)["identity"])
     before, now = flatten({section: recorded.get(section) for section in identity}), flatten(identity)
     compared = (key for key in before if key.startswith(under) and key not in apart_from)
     changed = [key for key in compared if now.get(key) != before[key]]

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from asr_train import migrations
 from asr_train.checkpoint import layout
 from asr_train.storage.files import read_json
 
@@ -38,16 +39,7 @@ class TensorState(Protocol):
 
 def restore_states(checkpoint: Path, states: Mapping[str, Stateful]) -> None:
     """A state that the checkpoint lacks, such as the loss scale of a run that had none, stays as it starts."""
-    stored = read_json(checkpoint / layout.STATE)
-    if read_json(checkpoint / layout.META)["format_version"] == 1:
-        stored = _from_format_1(stored)
+    stored = migrations.checkpoint_state(read_json(checkpoint / layout.STATE))
     for name, state in states.items():
         if stored.get(name) is not None:
             state.load_state_dict(stored[name])
-
-
-def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 kept everything in one record."""
-    progress = dict(stored)
-    named = {name: progress.pop(name, None) for name in ("scores", "loss_scale", "objective")}
-    return named | {"optimizer": {"updates": progress.pop("optimizer_steps")}, "progress": progress}

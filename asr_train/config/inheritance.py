@@ -3,12 +3,10 @@
 from collections.abc import Collection
 
 from asr_train.config.compose import Composed, is_shipped, key_of
-from asr_train.config.schema import RunConfig
 from asr_train.config.settings import DEEP_SUBSAMPLING, OPEN_SECTIONS, Settings, as_settings, is_under, nested
 from asr_train.config.stored import CommandRecord
 from asr_train.core.errors import UntrustedCode
-from asr_train.core.schema import with_earlier_values
-from asr_train.models.families import BUILT_IN, stored_model_settings
+from asr_train.models.families import BUILT_IN
 
 _PRECISION = ("use_fp16", "use_bf16", "auto_precision")
 _KIND_OF_MODEL = ("model.family", "model.ctc_weight", "model.decoder_layers", "model.transducer")
@@ -50,11 +48,8 @@ def require_trust(settings: Settings, source: object) -> None:
 
 
 def merged(defaults: Settings, kept: Settings, named: Settings) -> Settings:
-    """A setting that `kept` lacks, because a later release added it, gets the value that has the old behaviour."""
     whole_sections = [section for section in OPEN_SECTIONS if any(is_under(key, [section]) for key in kept)]
-    values = with_earlier_values(RunConfig, nested(kept | named))
-    if "model" in whole_sections and isinstance(values["model"], dict):
-        values["model"] = stored_model_settings(values["model"])
+    values = nested(kept | named)
     return {key: value for key, value in defaults.items() if not is_under(key, whole_sections)} | as_settings(values)
 
 

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from asr_train import migrations
 from asr_train.checkpoint import layout
 from asr_train.config import inheritance
 from asr_train.config.compose import Composed, checked_config, compose_command, key_of
@@ -24,7 +25,7 @@ from asr_train.config.settings import (
 from asr_train.config.starting_point import needs_plain_subsampling, outdated_defaults, with_starting_defaults
 from asr_train.config.stored import Branch, CommandRecord, latest_config, read_config, read_record, stored_record
 from asr_train.core.errors import UserError, some
-from asr_train.core.schema import added_settings, build, field_defaults
+from asr_train.core.schema import build, field_defaults
 from asr_train.engine.deepspeed_json import stated_warmup
 from asr_train.models import hub
 from asr_train.models.contract import ModelConfig
@@ -232,7 +233,7 @@ def _over_run(composed: Composed, source: Path, command: Command, branch: Branch
 
 def _described_by_model_option(stored: Settings, family: str) -> list[str]:
     """`model=NAME` describes a whole model. Only settings that releases have added keep their stored meaning."""
-    apart = [f"model.{name}" for name in ("family", *added_settings(model_class(family).config_class))]
+    apart = [f"model.{name}" for name in ("family", *migrations.LATER_MODEL_SETTINGS)]
     return [key for key in stored if is_under(key, ["model"]) and key not in apart]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from asr_train import migrations
 from asr_train.checkpoint import layout
 from asr_train.config.schema import RunConfig
 from asr_train.core.errors import UserError
@@ -82,7 +83,7 @@ def read_config(path: Path) -> dict[str, Any]:
         raise UserError(f"Cannot read {path} as a config: {error}") from error
     if not (isinstance(values, dict) and values):
         raise UserError(f"{path} holds no settings. Name a run's config.yaml; each checkpoint has a copy.")
-    return values
+    return migrations.run_config(values)
 
 
 def latest_config(run: Path) -> Path | None:

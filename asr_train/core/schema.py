@@ -48,16 +48,6 @@ def build(cls: type[T], values: Any, key: str = "") -> T:
     return _checked(cls, values, key)
 
 
-def added_setting(default: Any, *, earlier: Any) -> Any:
-    """A field that stored configs may lack. `earlier` is the value that gives the behaviour from before it existed."""
-    return dataclasses.field(default=default, metadata={"earlier": earlier})
-
-
-def added_section(default: Any) -> Any:
-    """As `added_setting`, for a dataclass whose defaults switch it off."""
-    return dataclasses.field(default=default, metadata={"earlier": dataclasses.asdict(default)}, kw_only=True)
-
-
 def field_defaults(cls: Any) -> dict[str, Any]:
     """As plain values. A field without a default is left out."""
     found = {}
@@ -66,23 +56,6 @@ def field_defaults(cls: Any) -> dict[str, Any]:
         if value is not dataclasses.MISSING:
             found[field.name] = dataclasses.asdict(value) if dataclasses.is_dataclass(type(value)) else value
     return found
-
-
-def added_settings(cls: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(cls) if "earlier" in field.metadata]
-
-
-def with_earlier_values(cls: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Completes stored settings, at any depth, so that they go on meaning what they meant when they were stored."""
-    values, hints = dict(stored), _hints(cls)
-    for field in dataclasses.fields(cls):
-        if "earlier" in field.metadata:
-            values.setdefault(field.name, field.metadata["earlier"])
-        stored_section = values.get(field.name, {})
-        is_section = dataclasses.is_dataclass(hints[field.name]) and isinstance(stored_section, Mapping)
-        if is_section and (section := with_earlier_values(hints[field.name], stored_section)):
-            values[field.name] = section
-    return values
 
 
 def kinds_at(kind: Any, path: Sequence[str]) -> set[Any]:

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from asr_train.audio.augment import AugmentConfig
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Count, Fraction, NonNegative, Positive, Share, Size, Whole, added_setting, up_to
-from asr_train.data.formats.source import READER_VERSION, Durations, ReadOptions, Use
+from asr_train.core.schema import Count, Fraction, NonNegative, Positive, Share, Size, Whole, up_to
+from asr_train.data.formats.source import Durations, ReadOptions, Use
 from asr_train.data.loading.parallel import MOST_PROCESSES, loader_workers
 from asr_train.data.retries import RETRY_SECONDS
 from asr_train.storage.stores import require_readable
@@ -21,9 +21,9 @@ class CorpusConfig:
     format: str | None = None
     audio_root: str | None = None
     channel: Whole | None = None
-    subset: str | None = added_setting(None, earlier=None)
-    split: str | None = added_setting(None, earlier=None)
-    columns: dict[str, str] | None = added_setting(None, earlier=None)
+    subset: str | None = None
+    split: str | None = None
+    columns: dict[str, str] | None = None
 
 
 Corpora = str | CorpusConfig | list[str | CorpusConfig] | None
@@ -34,7 +34,7 @@ class DataConfig:
     train: Corpora = None
     valid: Corpora = None
     valid_share: Fraction = 0.0
-    max_valid_hours: Positive | None = added_setting(6.0, earlier=None)
+    max_valid_hours: Positive | None = 6.0
     temperature: Positive = 1.0
     step_seconds: Positive = 60.0
     num_workers: Annotated[int, up_to(MOST_PROCESSES, least=0)] | Literal["auto"] = "auto"
@@ -52,12 +52,11 @@ class DataConfig:
     audio_root: str | None = None
     channel: Whole | None = None
     allow_commands: bool = False
-    allow_remote: bool = added_setting(False, earlier=False)
-    durations: Durations = added_setting("auto", earlier="auto")
-    transcripts_beside: bool = added_setting(True, earlier=False)
-    subset: str | None = added_setting(None, earlier=None)
-    columns: dict[str, str] | None = added_setting(None, earlier=None)
-    reader_version: Annotated[int, up_to(READER_VERSION)] = added_setting(READER_VERSION, earlier=1)
+    allow_remote: bool = False
+    durations: Durations = "auto"
+    transcripts_beside: bool = True
+    subset: str | None = None
+    columns: dict[str, str] | None = None
     cache_dir: str | None = None
     reindex: bool = False
     augment: AugmentConfig = field(default_factory=AugmentConfig)
@@ -109,7 +108,6 @@ class DataConfig:
             subset=corpus.subset or self.subset,
             split=corpus.split,
             use=use,
-            version=self.reader_version,
             allow_remote=self.allow_remote,
             durations=self.durations if use == "train" else "measured",
         )

@@ -1,12 +1,12 @@
 """The `decoding` settings, which a model folder stores as its defaults."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
 from asr_train.core.errors import UserError, suggest
-from asr_train.core.schema import Count, NonNegative, Range, Share, added_setting, added_settings, build, up_to
+from asr_train.core.schema import Count, NonNegative, Range, Share, build, up_to
 from asr_train.data.formats.hotwords import MOST_CHARACTERS, MOST_PHRASES
 from asr_train.inference.methods import METHODS, methods_with
 
@@ -30,10 +30,10 @@ class DecodingConfig:
     lm: str | None = None
     lm_weight: NonNegative = 0.5
     word_bonus: float = 0.0
-    hotwords: list[str] = field(default_factory=list, metadata={"earlier": []})
-    hotword_weight: Annotated[float, Range("a number from 0 to 20", 0, 20)] = added_setting(1.0, earlier=1.0)
-    chunk_ms: Annotated[int, up_to(60_000)] | None = added_setting(None, earlier=None)
-    endpoint_ms: Count = added_setting(1200, earlier=1200)  # without a token, after which a stream's segment ends
+    hotwords: list[str] = field(default_factory=list)
+    hotword_weight: Annotated[float, Range("a number from 0 to 20", 0, 20)] = 1.0
+    chunk_ms: Annotated[int, up_to(60_000)] | None = None
+    endpoint_ms: Count = 1200  # without a token, after which a stream's segment ends
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
@@ -54,11 +54,6 @@ class DecodingConfig:
             raise UserError(
                 f"The hotword '{each[:20]}' has {len(each)} characters, and may have 1 to {MOST_CHARACTERS}."
             )
-
-    def as_released(self) -> dict[str, Any]:
-        """Without the newer settings that are not in use, so that what an earlier release stored compares equal."""
-        unused = [name for name in added_settings(self) if getattr(self, name) == getattr(DecodingConfig(), name)]
-        return {name: value for name, value in asdict(self).items() if name not in unused}
 
     @property
     def most_hypotheses(self) -> int:

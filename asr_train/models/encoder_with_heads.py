@@ -1,13 +1,13 @@
 """Our own models: any encoder, under the heads that the config asks for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Self
 
 from torch import Tensor, nn
 
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Count, Fraction, NonNegative, Share, Width, added_section, up_to
+from asr_train.core.schema import Count, Fraction, NonNegative, Share, Width, up_to
 from asr_train.models.composed import ComposedModel
 from asr_train.models.contract import ModelConfig
 from asr_train.models.encoders.base import Encoder, StreamingEncoder
@@ -32,7 +32,7 @@ class HeadsConfig(ModelConfig):
     feed_forward: Width = 576
     dropout: Fraction = 0.1
     label_smoothing: Fraction = 0.1
-    transducer: TransducerConfig = added_section(TransducerConfig())
+    transducer: TransducerConfig = field(default_factory=TransducerConfig, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.decoder_layers and self.ctc_weight in (0, 1):

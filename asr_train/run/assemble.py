@@ -80,7 +80,7 @@ def assemble(
     workers = config.data.workers(on_gpu)
     progress, scores = Progress(validation_due=_validates_first(config, run)), ValidationScores()
     history, advice, intervals = (
-        ValidationHistory(config.decoding.as_released() | {"lm": bool(config.decoding.lm)}),
+        ValidationHistory(asdict(config.decoding) | {"lm": bool(config.decoding.lm)}),
         Advice(),
         _intervals(config, run),
     )

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal, Self
 
-from asr_train.core.schema import added_setting
 from asr_train.text.scripts import NEEDLESS_SPACE
 
 _APOSTROPHE_OUTSIDE_A_WORD = re.compile(r"(?<!\w)'|'(?!\w)")
@@ -23,7 +22,7 @@ class Normaliser:
     case: Literal["keep", "lower", "upper"] = "keep"
     remove_punctuation: bool = False
     # Whose rules change the case of a text that names no language of its own. With None, no language's ever do.
-    language: str | None = added_setting("auto", earlier=None)
+    language: str | None = "auto"
 
     def __call__(self, text: str, language: str | None = None) -> str:
         text = unicodedata.normalize(self.unicode, text)

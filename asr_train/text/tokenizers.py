@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import sentencepiece
 
 from asr_train.core.errors import UserError
-from asr_train.core.schema import added_setting, up_to
+from asr_train.core.schema import up_to
 from asr_train.core.seeds import derive_seed
 from asr_train.storage.writing import write_json
 
@@ -24,7 +24,7 @@ class TokenizerConfig:
     kind: Literal["char", "bpe", "unigram"] | None = None  # None uses the starting model's tokenizer, or else char
     vocab_size: Annotated[int, up_to(1_000_000)] | None = None
     path: str | None = None
-    grow: bool = added_setting(True, earlier=False)  # whether a starting model's vocabulary may change
+    grow: bool = True  # whether a starting model's vocabulary may change
 
     def __post_init__(self) -> None:
         if self.path and (self.kind or self.vocab_size):

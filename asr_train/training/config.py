@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from asr_train.core.schema import Count, NonNegative, Positive, added_setting, up_to
+from asr_train.core.schema import Count, NonNegative, Positive, up_to
 
 
 @dataclass(frozen=True)
 class TrainConfig:
     max_steps: Count | None = None
     max_epoch: Count | None = None
-    default_epochs: Count = added_setting(50, earlier=50)  # for a run with neither limit
+    default_epochs: Count = 50  # for a run with neither limit
     max_minutes: Positive | None = None
     accum_grad: Annotated[int, up_to(65_536)] | Literal["auto"] = 1
     grad_clip: NonNegative = 5.0

@@ -46,11 +46,6 @@ def model_config(values: Any) -> ModelConfig:
     return build(model_class(family).config_class, values, "model")
 
 
-def stored_model_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Adds the settings that came after these were stored, with the values that keep the model as it was."""
-    return with_earlier_values(model_class(str(stored.get("family", ModelConfig.family))).config_class, stored)
-
-
 def family_for(hub_config: Any) -> str:
     """The family that runs the Hugging Face model with this config, or says why it cannot."""
     return next((family for family in BUILT_IN if model_class(family).runs(hub_config)), GENERAL)

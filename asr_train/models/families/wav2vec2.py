@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from asr_train.audio.specaugment import SpecAugmentConfig, spec_augment
 from asr_train.core.batch import Batch, length_mask
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Range, Share, Whole, added_section, added_setting
+from asr_train.core.schema import Range, Share, Whole
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models import hub
 from asr_train.models.contract import Origin, StockExport
@@ -39,11 +39,9 @@ class Wav2Vec2Config(PretrainedConfig):
     # Over the projected features, of which there are 50 a second.
     specaugment: SpecAugmentConfig = field(default_factory=lambda: SpecAugmentConfig(1, 64, 1.0, 10))
     # The frames a second by which time masks are counted. By default, the model's real rate.
-    mask_frame_rate: Annotated[float, Range("a number from 1 to 16000", 1, 16000)] | None = added_setting(
-        None, earlier=100.0
-    )
-    transducer: TransducerConfig = added_section(TransducerConfig())
-    ctc_weight: Share = added_setting(1.0, earlier=1.0)
+    mask_frame_rate: Annotated[float, Range("a number from 1 to 16000", 1, 16000)] | None = None
+    transducer: TransducerConfig = field(default_factory=TransducerConfig, kw_only=True)
+    ctc_weight: Share = 1.0
 
     def __post_init__(self) -> None:
         self.transducer.require_share_of_the_loss(self.ctc_weight)

@@ -9,7 +9,7 @@ from torch import Tensor
 from asr_train.core.errors import UntrustedCode, UserError, some
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.deferred import assign
-from asr_train.models.families import BUILT_IN, create_model, model_config, stored_model_settings
+from asr_train.models.families import BUILT_IN, create_model, model_config
 from asr_train.models.store.metadata import ModelMetadata, write_metadata
 from asr_train.models.store.weights import is_intact, read_safetensors, read_torch_file, safetensors_files
 from asr_train.storage.files import checksum, read_json
@@ -30,7 +30,7 @@ def build_model(folder: Path, metadata: ModelMetadata, trust_code: bool = False)
     """Without the folder's weights. Pretrained sources are opened only if some weights were left in them."""
     if (family := metadata.model.get("family")) not in BUILT_IN and not trust_code:
         raise UntrustedCode(folder, f"'{family}'")
-    config = model_config(stored_model_settings(metadata.model))
+    config = model_config(metadata.model)
     origin = Origin(metadata.sources, None if metadata.left_in_sources else folder, folder, metadata.revisions)
     return create_model(config, load_tokenizer(folder), origin)
 

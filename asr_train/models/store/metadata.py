@@ -4,8 +4,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from asr_train import migrations
 from asr_train.core.errors import UserError
-from asr_train.core.schema import build, with_earlier_values
+from asr_train.core.schema import build
 from asr_train.storage.files import read_json
 from asr_train.storage.writing import write_json
 from asr_train.text.normalise import Normaliser
@@ -57,7 +58,7 @@ def read_metadata(folder: Path) -> ModelMetadata:
     values = read_json(folder / METADATA)
     require_known_version(values, folder / METADATA)
     try:
-        return build(ModelMetadata, with_earlier_values(ModelMetadata, values))
+        return build(ModelMetadata, migrations.model_metadata(values))
     except UserError as error:
         raise UserError(f"{folder / METADATA}: {error}") from error
 

@@ -1,10 +1,11 @@
 """Sets up distillation: the teacher, its transcripts, and which of the two ways to learn from it."""
 
 import logging
+from dataclasses import asdict
 from pathlib import Path
 
+from asr_train import migrations
 from asr_train.core.errors import UserError
-from asr_train.core.schema import added_settings
 from asr_train.core.seeds import derive_seed
 from asr_train.data.corpus import Corpus, fingerprints
 from asr_train.engine.frozen import freeze
@@ -35,9 +36,11 @@ class DistillBuilder(ObjectiveBuilder):
         self.fingerprint = {"objective.teacher": {"weights": weights}}
         self.forward = freeze(self.teacher, run.setup, run.ranks)
         # A run finds its transcripts again by this key, so a moved teacher or a new release must not change it.
-        incidental = (*self.teacher.config.source_keys, *added_settings(self.teacher.config))
+        incidental = (*self.teacher.config.source_keys, *migrations.LATER_MODEL_SETTINGS)
         settings = {key: value for key, value in metadata.model.items() if key not in incidental}
-        search = decoding.as_released() | {"lm": decoding.lm and checksum(Path(decoding.lm))}
+        search = migrations.without_later_decoding(asdict(decoding)) | {
+            "lm": decoding.lm and checksum(Path(decoding.lm))
+        }
         self.labeller = Labeller(
             name=name,
             key=derive_seed(weights, settings, search),

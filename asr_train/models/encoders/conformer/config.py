@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from asr_train.audio.specaugment import SpecAugmentConfig
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Count, Fraction, NonNegative, Repeats, Share, added_section, added_setting, up_to
+from asr_train.core.schema import Count, Fraction, NonNegative, Repeats, Share, up_to
 from asr_train.models.encoder_with_heads import HeadsConfig
 
 Milliseconds = Annotated[int, up_to(60_000, least=10)]
@@ -46,10 +46,10 @@ class ConformerConfig(HeadsConfig):
     balance_weight: NonNegative = 0.01
     specaugment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
     # auto: those of sherpa-onnx for a transducer, which it runs with no others, and otherwise Kaldi's.
-    features: Literal["auto", "kaldi", "sherpa"] = added_setting("auto", earlier="auto")
-    streaming: bool = added_setting(False, earlier=False)
-    chunks: ChunksConfig = added_section(ChunksConfig())
-    deep_subsampling: bool = added_setting(False, earlier=False)
+    features: Literal["auto", "kaldi", "sherpa"] = "auto"
+    streaming: bool = False
+    chunks: ChunksConfig = field(default_factory=ChunksConfig, kw_only=True)
+    deep_subsampling: bool = False
 
     @property
     def has_sherpas_features(self) -> bool:

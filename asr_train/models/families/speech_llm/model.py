@@ -16,7 +16,7 @@ from asr_train.core.schema import Repeats, Width
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models import hub
 from asr_train.models.contract import Origin
-from asr_train.models.families import model_config, stored_model_settings
+from asr_train.models.families import model_config
 from asr_train.models.families.pretrained import Pretrained, PretrainedConfig
 from asr_train.models.families.speech_llm.head import LanguageModelHead
 from asr_train.models.heads.base import Head
@@ -108,7 +108,7 @@ class SpeechLlm(Pretrained):
         """Those that replace the encoder's own. A stored model keeps all that it was made with."""
         if not origin.folder:
             return {} if self.config.dropout is None else {"dropout": self.config.dropout}
-        stored = stored_model_settings(read_metadata(origin.folder / "encoder").model)
+        stored = read_metadata(origin.folder / "encoder").model
         return {key: value for key, value in stored.items() if key not in model_config(stored).source_keys}
 
     @classmethod
