@@ -41,7 +41,8 @@ Audio = PathLike | np.ndarray | Tensor
 
 class LoadedModel:
     def __init__(self, model: transcribing.OpenModel) -> None:
-        self._transcriber, self._forward = model.transcriber, model.forward
+        self._transcriber = model.transcriber
+        self._forward = model.forward
 
     @overload
     def transcribe(self, audio: Audio, sample_rate: int = ..., language: str | None = ...) -> str: ...
@@ -71,14 +72,17 @@ class LoadedModel:
                 texts |= {place: transcript.text for place, transcript in found.transcripts.items()}
         except reading.AudioError as error:
             raise UserError(str(error)) from error
-        return [texts[place] for place in range(len(clips))] if is_list else texts[0]
+        if is_list:
+            return [texts[place] for place in range(len(clips))]
+        return texts[0]
 
     def stream(
         self, chunk_ms: int | None = None, sample_rate: int = SAMPLE_RATE, endpoint_ms: int | None = None
     ) -> Stream:
         """For audio that is still arriving. By default, the chunks are as the model was loaded with, or of 320 ms."""
         _require_rate(sample_rate)
-        transcriber, own = self._transcriber, self._transcriber.config
+        transcriber = self._transcriber
+        own = self._transcriber.config
         given = {"chunk_ms": chunk_ms, "endpoint_ms": endpoint_ms}
         values = asdict(own) | {"chunk_ms": own.chunk_ms or USUAL_CHUNK_MS}
         config = build(DecodingConfig, values | {key: value for key, value in given.items() if value is not None})

@@ -28,7 +28,8 @@ def train_in_processes(job: Job, processes: int) -> TrainingResult:
         job_file.write_text(json.dumps(job.as_json()))
         status = _run([_WORKER, str(job_file), scratch], processes, Path(scratch, "output"))
         outcomes = [read_json(path) for path in sorted(Path(scratch).glob("rank-*.json"))]
-    if mistakes := [each["mistake"] for each in outcomes if "mistake" in each]:
+    mistakes = [each["mistake"] for each in outcomes if "mistake" in each]
+    if mistakes:
         raise UserError(mistakes[0])
     if status or not outcomes:
         raise RuntimeError(
@@ -51,7 +52,8 @@ def _run(arguments: list[str], processes: int, output: Path) -> int:
     with output.open("wb") as file, output.open("rb") as written, deferring_signals(caught.append):
 
         def relay() -> None:
-            if text := decoder.decode(written.read()):
+            text = decoder.decode(written.read())
+            if text:
                 print(text, end="", file=sys.stderr, flush=True)
 
         # In sessions of their own, they get a notebook's interrupt only from us.

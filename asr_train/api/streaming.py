@@ -19,7 +19,8 @@ class Stream:
     """One recording or microphone. `LoadedModel.stream` makes it."""
 
     def __init__(self, inner: stream.Stream, sample_rate: int) -> None:
-        self._inner, self._resampler = inner, soxr.ResampleStream(sample_rate, SAMPLE_RATE, 1)
+        self._inner = inner
+        self._resampler = soxr.ResampleStream(sample_rate, SAMPLE_RATE, 1)
         self._is_finished = False
         self.segments: list[Segment] = []  # those that have ended, each with `start`, `end` and `text`
 
@@ -34,7 +35,9 @@ class Stream:
     @property
     def partial(self) -> str:
         """The text since the last endpoint, which may still change."""
-        return "" if self._is_finished else self._inner.partial.text
+        if self._is_finished:
+            return ""
+        return self._inner.partial.text
 
     @property
     def text(self) -> str:

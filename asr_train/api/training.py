@@ -35,7 +35,8 @@ def train(
         stop_without_the_launcher()
     job = training_job(Command(_overrides(settings, folder), folder, file, trust_code))
     check_run(job.config)
-    count, is_rank = _processes(processes, job.config.device), "LOCAL_RANK" in os.environ
+    count = _processes(processes, job.config.device)
+    is_rank = "LOCAL_RANK" in os.environ
     # DeepSpeed and FSDP change their process for good, so they get one of their own.
     if count > 1 or (job.config.is_sharding and not is_rank):
         return train_in_processes(job, count)

@@ -68,14 +68,16 @@ class Augmenter:
 
         if self.responses and reverb < config.reverb_probability:
             path, recording = self.responses[int(room * len(self.responses))]
-            if (response := part_of(recording, AudioRef(path, channel=int(channel * recording.channels)))) is not None:
+            response = part_of(recording, AudioRef(path, channel=int(channel * recording.channels)))
+            if response is not None:
                 samples = reverberate(samples, response)
         if self.noises and noisy < config.noise_probability:
             path, recording = self.noises[int(noise * len(self.noises))]
             seconds = len(samples) / SAMPLE_RATE
             start = place * max(0.0, recording.frames / recording.rate - seconds)
             snr_db = config.noise_min_snr_db + snr * (config.noise_max_snr_db - config.noise_min_snr_db)
-            if (added := part_of(recording, AudioRef(path, start, seconds))) is not None:
+            added = part_of(recording, AudioRef(path, start, seconds))
+            if added is not None:
                 samples = add_noise(samples, added, snr_db)
         if config.gain_db:
             samples = samples * 10 ** ((2 * gain - 1) * config.gain_db / 20)
@@ -104,7 +106,8 @@ def _recordings(folder: str | None, key: str, known: Recordings) -> Recordings:
         return {}
     found: Recordings = {}
     for path in sorted(path for path in Path(folder).rglob("*") if path.suffix.lower() in reading.USUAL_SUFFIXES):
-        name, ref = str(path.relative_to(folder)), AudioRef(str(path))
+        name = str(path.relative_to(folder))
+        ref = AudioRef(str(path))
         try:
             (recording := reading.measure(ref)).span(ref)
             found[name] = recording
@@ -113,4 +116,6 @@ def _recordings(folder: str | None, key: str, known: Recordings) -> Recordings:
                 raise UserError(f"data.augment.{key}: {error}. Remove or replace that file.") from error
     if not (found or known):
         raise UserError(f"data.augment.{key}: there is no audio file under {folder}. Name a folder of recordings.")
-    return known if found.items() <= known.items() else found
+    if found.items() <= known.items():
+        return known
+    return found

@@ -14,15 +14,21 @@ from asr_train.audio.rounded_shapes import power_spectra
 from asr_train.core.batch import length_mask
 from asr_train.core.utterance import SAMPLE_RATE
 
-WINDOW, HOP, FFT_SIZE = 400, 160, 512
+WINDOW = 400
+HOP = 160
+FFT_SIZE = 512
 # sherpa-onnx centres a frame on each hop, stops at 7,600 Hz, and takes samples from -1 to 1 rather than 16-bit ones.
-MIRRORED_BEFORE, MIRRORED_AFTER = (WINDOW - HOP) // 2, WINDOW // 2
-SHERPA_HIGHEST, SHERPA_OFFSET = 7600.0, 2 * math.log(32768)
+MIRRORED_BEFORE = (WINDOW - HOP) // 2
+MIRRORED_AFTER = WINDOW // 2
+SHERPA_HIGHEST = 7600.0
+SHERPA_OFFSET = 2 * math.log(32768)
 SHERPA_FLOOR = math.log(torch.finfo(torch.float32).eps) + SHERPA_OFFSET
 
 _MEMORY = 1000  # frames, after which a frame's weight in the running mean has fallen to 1/e
 _PRIOR_FRAMES = 100  # of the usual level, which the mean also holds, so that it is steady for the first word
-_USUAL_LEVEL, _USUAL_DEVIATION, _SILENCE = 12.0, 3.0, -3.0
+_USUAL_LEVEL = 12.0
+_USUAL_DEVIATION = 3.0
+_SILENCE = -3.0
 
 Lengths = TypeVar("Lengths", Tensor, np.ndarray)
 

@@ -6,7 +6,9 @@ from typing import BinaryIO, cast
 
 import numpy as np
 
-_MARK, _STREAM_INFO, _LAST_BLOCK = b"fLaC", slice(8, 42), 0x80
+_MARK = b"fLaC"
+_STREAM_INFO = slice(8, 42)
+_LAST_BLOCK = 0x80
 
 
 def decode_whole(file: BinaryIO, frames: int) -> np.ndarray | None:
@@ -23,7 +25,8 @@ def decode_whole(file: BinaryIO, frames: int) -> np.ndarray | None:
     if not data.startswith(_MARK):
         return None
     decoder = av.CodecContext.create("flac", "r")
-    decoder.extradata, decoder.thread_count = data[_STREAM_INFO], 1
+    decoder.extradata = data[_STREAM_INFO]
+    decoder.thread_count = 1
     decoder.options = {"err_detect": "crccheck+explode"}
     try:
         parts = decoder.decode(av.Packet(memoryview(data)[_metadata_size(data) :]))
@@ -39,7 +42,8 @@ def decode_whole(file: BinaryIO, frames: int) -> np.ndarray | None:
 
 def _metadata_size(data: bytes) -> int:
     """Each block starts with a byte of flags and its size in three more."""
-    place, is_last = len(_MARK), False
+    place = len(_MARK)
+    is_last = False
     while not is_last and place < len(data):
         is_last = bool(data[place] & _LAST_BLOCK)
         place += 4 + int.from_bytes(data[place + 1 : place + 4], "big")

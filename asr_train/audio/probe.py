@@ -8,7 +8,8 @@ from asr_train.core.utterance import SAMPLE_RATE
 
 def probe(*seconds: float) -> Batch:
     """Gliding harmonics in bursts, over noise."""
-    generator, waveforms = torch.Generator().manual_seed(0), []
+    generator = torch.Generator().manual_seed(0)
+    waveforms = []
     for length in seconds:
         time = torch.arange(int(length * SAMPLE_RATE)) / SAMPLE_RATE
         voice = torch.stack(

@@ -39,7 +39,8 @@ _DISK_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.
 class AudioError(Exception):
     def __init__(self, reason: Reason, detail: str) -> None:
         super().__init__(f"{reason}: {detail}")
-        self.reason, self.detail = reason, detail
+        self.reason = reason
+        self.detail = detail
 
     def as_problem(self, utterance_id: str) -> Problem:
         return Problem(utterance_id, self.reason, self.detail)
@@ -50,7 +51,8 @@ class Unavailable(AudioError):
 
     def __init__(self, reason: Reason, detail: str, path: str, is_disk_fault: bool = False) -> None:
         super().__init__(reason, detail)
-        self.path, self.is_disk_fault = path, is_disk_fault
+        self.path = path
+        self.is_disk_fault = is_disk_fault
 
 
 class Recording(NamedTuple):
@@ -80,7 +82,8 @@ def measure(ref: AudioRef) -> Recording:
         if sound is None:
             frames = rate = channels = 0
             for piece, rate in _decode_with_pyav(file, ref.whole()):  # noqa: B007
-                frames, channels = frames + len(piece), piece.shape[1]
+                frames = frames + len(piece)
+                channels = piece.shape[1]
             return Recording(frames, rate, channels)
         with sound:
             try:
@@ -92,7 +95,9 @@ def measure(ref: AudioRef) -> Recording:
 def read(ref: AudioRef) -> tuple[np.ndarray, int]:
     """[frames] of float32, and the rate at which they are played. A segment is reached by seeking."""
     samples, rate = _read_as_stored(ref.as_stored())
-    return (samples * np.float32(ref.gain), round(rate * ref.speed)) if ref.is_changed else (samples, rate)
+    if ref.is_changed:
+        return (samples * np.float32(ref.gain), round(rate * ref.speed))
+    return (samples, rate)
 
 
 def _read_as_stored(ref: AudioRef) -> tuple[np.ndarray, int]:
@@ -127,7 +132,9 @@ def _read_as_stored(ref: AudioRef) -> tuple[np.ndarray, int]:
 def load(ref: AudioRef, speed: float = 1.0) -> np.ndarray:
     """[samples] at 16 kHz, played `speed` times as fast."""
     samples, rate = read(ref)
-    return samples if rate * speed == SAMPLE_RATE else soxr.resample(samples, rate * speed, SAMPLE_RATE)
+    if rate * speed == SAMPLE_RATE:
+        return samples
+    return soxr.resample(samples, rate * speed, SAMPLE_RATE)
 
 
 def open_bytes(ref: AudioRef) -> BinaryIO:
@@ -236,7 +243,9 @@ def _decode_with_pyav(file: BinaryIO, ref: AudioRef) -> Iterator[tuple[np.ndarra
             if not (stream.codec_context and stream.rate):
                 advice = "Convert it to FLAC, with sph2pipe if it is a SPHERE file"
                 raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place} has a codec that cannot be decoded. {advice}")
-            rate, tick, origin = stream.rate, stream.time_base or 1, stream.start_time or 0
+            rate = stream.rate
+            tick = stream.time_base or 1
+            origin = stream.start_time or 0
             first = round(ref.start * rate)
             end = np.inf if ref.duration is None else first + round(ref.duration * rate)
             # Only MP4 seeks to an exact sample. A second's lead lets the decoder settle.
@@ -248,7 +257,8 @@ def _decode_with_pyav(file: BinaryIO, ref: AudioRef) -> Iterator[tuple[np.ndarra
             place = 0
             for frame in container.decode(stream):
                 if seeks:
-                    place, seeks = round(((frame.pts or 0) - origin) * tick * rate), False
+                    place = round(((frame.pts or 0) - origin) * tick * rate)
+                    seeks = False
                 for converted in to_float.resample(frame):
                     piece = np.asarray(converted.to_ndarray(), np.float32).T
                     if place + len(piece) > first:

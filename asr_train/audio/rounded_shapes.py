@@ -29,6 +29,7 @@ def power_spectra(frames: Tensor) -> Tensor:
     if frames.is_cpu:
         spectrum = torch.fft.rfft(frames)
     else:
-        count = len(flat := frames.flatten(0, 1))
+        flat = frames.flatten(0, 1)
+        count = len(flat)
         spectrum = torch.fft.rfft(F.pad(flat, (0, 0, 0, rounded(count) - count)))[:count].unflatten(0, frames.shape[:2])
     return torch.addcmul(spectrum.real * spectrum.real, spectrum.imag, spectrum.imag)

@@ -12,7 +12,8 @@ from asr_train.core.schema import NonNegative, Range, Whole, up_to
 from asr_train.core.seeds import scramble, uniforms
 
 FILTERBANK_RATE = 100  # frames a second
-_SECONDS_A_WARP, _BANDS_A_WARP = 0.6, 3
+_SECONDS_A_WARP = 0.6
+_BANDS_A_WARP = 3
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,12 @@ def _warped(
     features: Tensor, axis: int, seeds: np.ndarray, sizes: np.ndarray, parts: np.ndarray, reach: float
 ) -> Tensor:
     """Cuts each row's axis into equal parts, moves the cuts at random, and stretches what lies between them."""
-    places, moves = np.arange(features.shape[axis]), 2 * uniforms(seeds, int(parts.max())) - 1
+    places = np.arange(features.shape[axis])
+    moves = 2 * uniforms(seeds, int(parts.max())) - 1
     # [rows, cuts]: the first and the last cut of a row stay where they are, and no two cuts can cross.
-    numbers, lasts, counts = np.arange(moves.shape[1] + 1), np.maximum(sizes - 1, 0)[:, None], parts[:, None]
+    numbers = np.arange(moves.shape[1] + 1)
+    lasts = np.maximum(sizes - 1, 0)[:, None]
+    counts = parts[:, None]
     cuts = np.where(numbers < counts, numbers * (lasts / counts), lasts)
     moved = cuts.copy()
     moved[:, 1:] += np.where(numbers[1:] < counts, moves * np.minimum(reach, cuts[:, 1:2] / 2), 0)

@@ -23,9 +23,11 @@ logger = logging.getLogger(__name__)
 
 def best_whole_steps(run: Path, scores: Scores, count: int) -> list[int]:
     """Up to `count` of the best; the newest alone if none has a score."""
-    steps, chosen = saved_steps(run), []
+    steps = saved_steps(run)
+    chosen = []
     for step in ranked(steps, scores):
-        if fault := layout.damage(layout.checkpoint_path(run, step), layout.MODEL):
+        fault = layout.damage(layout.checkpoint_path(run, step), layout.MODEL)
+        if fault:
             logger.warning("%s is damaged and is not averaged: %s.", layout.checkpoint_path(run, step), fault)
         else:
             chosen.append(step)
@@ -55,7 +57,8 @@ def stored_weights(run: Path, steps: Sequence[int]) -> list[LazyTensors]:
 
 def average(run: Path, steps: Sequence[int], metadata: ModelMetadata, out: Path) -> None:
     """One tensor at a time."""
-    stored, metadata = stored_weights(run, steps), replace(metadata, averaged_steps=sorted(steps))
+    stored = stored_weights(run, steps)
+    metadata = replace(metadata, averaged_steps=sorted(steps))
     with new_folder(out) as folder:
         layout.copy_description(layout.checkpoint_path(run, max(steps)) / layout.MODEL, folder)
         write_metadata(folder, metadata)

@@ -43,7 +43,8 @@ def initialise(
     if source and model.vocabulary_weights and (source / METADATA).is_file():
         stored = _for_tokenizer_of(model, stored, load_tokenizer(source))
     loaded = _load(model, stored, config.excludes, source, metadata.model) if source else set()
-    if trained := [name for name in left_out if weights[name].requires_grad]:
+    trained = [name for name in left_out if weights[name].requires_grad]
+    if trained:
         raise UserError(
             f"checkpoint.excludes names weights that are trained, and a resume would lose them: {some(trained)}. "
             "Add them to model.freeze, or do not exclude them."
@@ -51,7 +52,8 @@ def initialise(
     for name in loaded.intersection(pretrained):
         if tensor_hash(value_of(weights[name])) != pretrained[name]:
             del pretrained[name]
-    if unsourced := [name for name in left_out if name not in loaded and name not in pretrained]:
+    unsourced = [name for name in left_out if name not in loaded and name not in pretrained]
+    if unsourced:
         raise UserError(
             f"checkpoint.excludes names weights that could not be had again: {some(unsourced)}. "
             "Load them with init_from.path, or do not exclude them."
@@ -65,14 +67,17 @@ def initialise(
 
 def _for_tokenizer_of(model: Recogniser, stored: LazyTensors, old: Tokenizer) -> LazyTensors:
     """With the rows of the output layers where the model's own tokenizer needs them."""
-    new, weights = model.tokenizer, model.weights(aliases=True)
+    new = model.tokenizer
+    weights = model.weights(aliases=True)
     if old.pieces() == new.pieces():
         return stored
 
     def fetch(name: str) -> Tensor:
         weight = stored[name]
         has_a_row_a_token = weight.ndim and 0 <= len(weight) - len(old) == len(weights[name]) - len(new)
-        return carried_rows(weight, old, new) if has_a_row_a_token else weight
+        if has_a_row_a_token:
+            return carried_rows(weight, old, new)
+        return weight
 
     names = (name for name in stored if name in weights and has_prefix(name, model.vocabulary_weights))
     return LazyTensors(stored.fetchers | {name: partial(fetch, name) for name in names})
@@ -81,11 +86,14 @@ def _for_tokenizer_of(model: Recogniser, stored: LazyTensors, old: Tokenizer) ->
 def _load(
     model: Recogniser, stored: Mapping[str, Tensor], excludes: Collection[str], source: Path, settings: dict[str, Any]
 ) -> set[str]:
-    weights, with_aliases = model.weights(), model.weights(aliases=True)
+    weights = model.weights()
+    with_aliases = model.weights(aliases=True)
     excluded = set(matching({*with_aliases, *stored}, excludes, "init_from.excludes"))
-    loaded, other_shape = set(), []
+    loaded = set()
+    other_shape = []
     for name in (name for name in stored if name in with_aliases and name not in excluded):
-        value, weight = stored[name], with_aliases[name]
+        value = stored[name]
+        weight = with_aliases[name]
         if value.shape == weight.shape:
             assign(weight, partial(stored.__getitem__, name))
             loaded.add(name)
@@ -101,7 +109,8 @@ def _load(
     for what, names in {"loaded": sorted(loaded), "excluded": sorted(excluded), **faults}.items():
         if names:
             report(f"init_from, {what}", names)
-    if found := [f"{len(names)} {what} ({some(names, 3)})" for what, names in faults.items() if names]:
+    found = [f"{len(names)} {what} ({some(names, 3)})" for what, names in faults.items() if names]
+    if found:
         raise UserError(
             f"init_from.path={source} does not fit the model. Weights: {'; '.join(found)}. "
             f"Choose the same model settings{_settings_of(source, settings)}, or list their prefixes in "
@@ -112,13 +121,16 @@ def _load(
 
 def _settings_of(source: Path, own: dict[str, Any]) -> str:
     """Those in which a model of ours differs, as arguments."""
-    theirs, ours = flatten(read_metadata(source).model) if (source / METADATA).is_file() else {}, flatten(own)
+    theirs = flatten(read_metadata(source).model) if (source / METADATA).is_file() else {}
+    ours = flatten(own)
     other = [
         f"model.{key}={json.dumps(each, separators=(',', ':'))}"
         for key, each in theirs.items()
         if ours.get(key) != each
     ]
-    return f" (it has {' '.join(other)})" if other else ""
+    if other:
+        return f" (it has {' '.join(other)})"
+    return ""
 
 
 def report(what: str, names: list[str]) -> None:

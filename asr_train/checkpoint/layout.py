@@ -20,7 +20,10 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 SCORES = "scores"  # the state by which checkpoints are ranked: each validated step's score
-META, STATE, MODEL, OPTIMIZER = "meta.json", "state.json", "model", "optimizer"
+META = "meta.json"
+STATE = "state.json"
+MODEL = "model"
+OPTIMIZER = "optimizer"
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
 _DROPPED = "dropped"  # in meta.json: the optimizer's files, once they have been deleted
 
@@ -54,7 +57,8 @@ def damage(checkpoint: Path, part: str = "") -> str | None:
     except UnknownVersion:
         raise
     except (UserError, OSError, ValueError) as error:
-        if isinstance(cause := error.__cause__ or error, OSError) and cause.errno not in _NOT_THERE:
+        cause = error.__cause__ or error
+        if isinstance(cause, OSError) and cause.errno not in _NOT_THERE:
             raise UserError(
                 f"Cannot read {checkpoint}: {cause.strerror}. That may pass, so it is not taken for damaged. Run the "
                 "command again, or rename that folder to go on without it."
@@ -110,7 +114,8 @@ def newest_whole(run: Path, may_set_aside: bool = True) -> Path | None:
     """Damaged checkpoints that are newer are renamed, which frees their names and deletes nothing."""
     damaged: list[Path] = []
     for checkpoint in (checkpoint_path(run, step) for step in reversed(saved_steps(run))):
-        if (fault := damage(checkpoint)) is None:
+        fault = damage(checkpoint)
+        if fault is None:
             require_optimizer_state(checkpoint)
             for bad in damaged if may_set_aside else ():
                 set_aside(bad, "damaged")
@@ -138,7 +143,8 @@ def find_model_folder(name: str) -> Path:
     for folder in (path, path / MODEL, path / FINAL):
         if (folder / METADATA).is_file():
             return folder
-    if steps := saved_steps(path):
+    steps = saved_steps(path)
+    if steps:
         return checkpoint_path(path, (ranked(steps, newest_scores(path)) or steps[-1:])[0]) / MODEL
     problem = "holds no model or checkpoint yet" if path.exists() else "does not exist"
     raise UserError(f"{name} {problem}. Name a model folder, a checkpoint or a run folder.")
@@ -150,7 +156,9 @@ def find_model(name: str) -> str:
     is_theirs = (path / "config.json").is_file() or (
         not path.parent.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", name)
     )
-    return name if is_theirs else str(find_model_folder(name))
+    if is_theirs:
+        return name
+    return str(find_model_folder(name))
 
 
 def find_model_and_say_which(name: str) -> str:

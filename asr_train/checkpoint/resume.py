@@ -25,7 +25,8 @@ def choose_checkpoint(run: Path, resume: str, may_set_aside: bool = True) -> Pat
             raise UserError(f"resume=never, but {run} already holds a run. Choose another output_dir, or resume=auto.")
         return None
     checkpoint = Path(resume)
-    if fault := layout.damage(checkpoint):
+    fault = layout.damage(checkpoint)
+    if fault:
         raise UserError(f"resume={resume} is not a whole checkpoint: {fault}. Name a checkpoints/step-N folder.")
     layout.require_optimizer_state(checkpoint)
     if saved_steps(run) and not layout.is_of(run, checkpoint):
@@ -50,7 +51,8 @@ def require_same_run(
     that are known to differ.
     """
     recorded = migrations.checkpoint_identity(read_json(checkpoint / layout.META)["identity"])
-    before, now = flatten({section: recorded.get(section) for section in identity}), flatten(identity)
+    before = flatten({section: recorded.get(section) for section in identity})
+    now = flatten(identity)
     compared = (key for key in before if key.startswith(under) and key not in apart_from)
     changed = [key for key in compared if now.get(key) != before[key]]
     differences = [_describe(key, before[key], now.get(key)) for key in changed]

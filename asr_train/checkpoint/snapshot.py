@@ -23,7 +23,8 @@ class Snapshot:
     """The buffer is kept between saves: copying into pages that are already mapped is several times faster."""
 
     def __init__(self, state: TensorState, ranks: Ranks) -> None:
-        self.state, self.ranks = state, ranks
+        self.state = state
+        self.ranks = ranks
         self.tensors: dict[str, Tensor] = {}  # this rank's share
         self.owners: dict[str, int] = {}
         self._pinned: Tensor | None = None
@@ -46,11 +47,13 @@ class Snapshot:
     def close(self) -> None:
         if self._pinned is not None:
             torch.cuda.cudart().cudaHostUnregister(self._pinned.data_ptr())
-        self._pinned, self.tensors = None, {}
+        self._pinned = None
+        self.tensors = {}
 
     def _allocate(self) -> None:
         """One buffer of the exact size. torch's pinned allocator would round each tensor up to a power of two."""
-        shapes, dtypes = self.state.shapes, self.state.dtypes
+        shapes = self.state.shapes
+        dtypes = self.state.dtypes
         own = [key for key, owner in self.owners.items() if owner == self.ranks.rank]
         sizes = [shapes[key].numel() * dtypes[key].itemsize for key in own]
         *starts, total = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)

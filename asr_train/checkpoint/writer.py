@@ -52,7 +52,10 @@ class CheckpointWriter:
         tensors: Mapping[str, TensorState],
         states: Mapping[str, Stateful],
     ) -> None:
-        self.run, self.config, self.ranks, self.states = run, config, ranks, states
+        self.run = run
+        self.config = config
+        self.ranks = ranks
+        self.states = states
         self.snapshots = {name: Snapshot(state, ranks) for name, state in tensors.items()}
         self._description = tempfile.TemporaryDirectory()
         if self.ranks.is_main:
@@ -82,7 +85,8 @@ class CheckpointWriter:
 
     def update_state(self, step: int) -> None:
         """For a saved step whose weights are still the present ones. All ranks must call it."""
-        state, folder = self._gathered_state(), layout.checkpoint_path(self.run.folder, step)
+        state = self._gathered_state()
+        folder = layout.checkpoint_path(self.run.folder, step)
         if self.ranks.is_main:
             meta = read_json(folder / layout.META)
             # While meta.json does not list the state, the checkpoint is whole with the old one and with the new.
@@ -104,7 +108,8 @@ class CheckpointWriter:
             self.drain()
 
     def drain(self) -> None:
-        in_flight, self._in_flight = self._in_flight, None
+        in_flight = self._in_flight
+        self._in_flight = None
         if in_flight:
             in_flight.result()
 
@@ -136,7 +141,8 @@ class CheckpointWriter:
             ) from error
 
     def _write_own_files(self, folder: Path, state: dict[str, Any]) -> None:
-        rank, count = self.ranks.rank, self.ranks.count
+        rank = self.ranks.rank
+        count = self.ranks.count
         part = f"-{rank + 1:05d}-of-{count:05d}" if count > 1 else ""
         files = []
         for name, snapshot in self.snapshots.items():
@@ -182,6 +188,7 @@ class CheckpointWriter:
         steps = saved_steps(self.run.folder)
         for step in set(steps) - retained(steps, scores, self.config.keep_nbest_models):
             layout.remove(layout.checkpoint_path(self.run.folder, step))
-        if with_state := self.config.keep_optimizer_states:
+        with_state = self.config.keep_optimizer_states
+        if with_state:
             for step in saved_steps(self.run.folder)[:-with_state]:
                 layout.drop_optimizer_state(layout.checkpoint_path(self.run.folder, step))

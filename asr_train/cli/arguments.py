@@ -37,7 +37,9 @@ def workers(text: str) -> int:
 def _chunk(text: str) -> int | str:
     if text != "none" and not (text.isdecimal() and 0 < int(text) <= 60_000):
         raise argparse.ArgumentTypeError(f"{text} is neither a whole number from 1 to 60000 nor `none`")
-    return text if text == "none" else int(text)
+    if text == "none":
+        return text
+    return int(text)
 
 
 def train_parser(may_launch: bool) -> argparse.ArgumentParser:

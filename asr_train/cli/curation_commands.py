@@ -35,11 +35,15 @@ _SHOWN_CHARACTERS = 100
 def align(options: Namespace) -> int:
     """The exit status is 1 if some recording gave no cut."""
     outputs = Outputs([options.data], [options.model, options.lm, options.hotwords])
-    out, corpus = outputs.file(options.out, MANIFEST), _transcribed(options, outputs)
-    model, limits = load_model(options, detailed=True), Limits(options.max_seconds, options.min_confidence)
+    out = outputs.file(options.out, MANIFEST)
+    corpus = _transcribed(options, outputs)
+    model = load_model(options, detailed=True)
+    limits = Limits(options.max_seconds, options.min_confidence)
     model.require_word_times("aligning")
     found = transcribing.transcribe(model, corpus, model.batching(options.batch_seconds, options.workers))
-    rows, words, aligned = [], 0, 0
+    rows = []
+    words = 0
+    aligned = 0
     for place, transcript in sorted(found.items()):
         utterance = corpus.index[place]
         try:
@@ -48,7 +52,8 @@ def align(options: Namespace) -> int:
             raise UserError(f"{utterance.id}: {error}") from error
         labelled = utterance._replace(language=utterance.language or options.language)
         rows += [_row(labelled, number, cut) for number, cut in enumerate(cuts.kept, 1)]
-        words, aligned = words + len(words_of(utterance.text or "")), aligned + bool(cuts.kept)
+        words = words + len(words_of(utterance.text or ""))
+        aligned = aligned + bool(cuts.kept)
         for each in cuts.left_out:
             print(_as_json(utterance, each) if options.json else _as_text(utterance, each))
         if not cuts.kept:
@@ -56,7 +61,8 @@ def align(options: Namespace) -> int:
     if not rows:
         raise UserError("Nothing could be aligned. Are these the right transcripts? Try --language or a better model.")
     out.write(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-    seconds, kept = sum(row["duration"] for row in rows), sum(len(words_of(row["text"])) for row in rows)
+    seconds = sum(row["duration"] for row in rows)
+    kept = sum(len(words_of(row["text"])) for row in rows)
     logger.info(
         "%s has %s of %s: %s of %s, with %.1f%% of the transcripts' words.",
         *(options.out, counted(len(rows), "cut"), counted(aligned, "recording")),
@@ -92,7 +98,9 @@ def _as_text(utterance: Utterance, left_out: LeftOut) -> str:
 
 def _shortened(text: str) -> str:
     half = _SHOWN_CHARACTERS // 2
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} … {text[-half:]}"
+    if len(text) <= _SHOWN_CHARACTERS:
+        return text
+    return f"{text[:half]} … {text[-half:]}"
 
 
 def audit(options: Namespace) -> int:
@@ -100,7 +108,8 @@ def audit(options: Namespace) -> int:
     outputs = Outputs([options.data], [options.model, options.lm, options.hotwords])
     page = None if options.page is None else outputs.file(options.page, AUDIT_PAGE)
     clean = None if options.clean is None else outputs.file(options.clean, MANIFEST)
-    corpus, model = _transcribed(options, outputs), load_model(options)
+    corpus = _transcribed(options, outputs)
+    model = load_model(options)
     found = transcribing.transcribe(model, corpus, model.batching(options.batch_seconds, options.workers))
     if not found:
         raise UserError(f"No audio of {corpus.name} could be read. `asr-train check` says why.")
@@ -130,7 +139,8 @@ def _transcribed(options: Namespace, outputs: Outputs) -> Corpus:
     """The utterances that have a transcript."""
     corpus = open_corpus(options.data, options)
     outputs.require_unread(corpus.index.meta["files"])
-    if (missing := untranscribed(corpus.index)).all():
+    missing = untranscribed(corpus.index)
+    if missing.all():
         raise UserError(f"{corpus.name} has no transcripts. Put each beside its recording, as talk.txt for talk.wav.")
     warn_of(
         corpus.name,

@@ -32,7 +32,8 @@ def check(options: Namespace) -> int:
         model, metadata = open_model(find_model(options.model), options.trust_code, moved=options.weights_from)
     durations: Durations = "auto" if options.quick else "measured"
     corpora = [open_corpus(path, options, rebuild=True, durations=durations) for path in dict.fromkeys(options.data)]
-    summaries, problems = [], {}
+    summaries = []
+    problems = {}
     for corpus in corpora:
         found = list(corpus.index.problems())
         if not options.quick:
@@ -65,7 +66,8 @@ def list_utterances(options: Namespace) -> None:
 
 
 def pack(options: Namespace) -> None:
-    out, corpus = Outputs([options.data]).folder(options.out), open_corpus(options.data, options)
+    out = Outputs([options.data]).folder(options.out)
+    corpus = open_corpus(options.data, options)
     unusable = {
         row: each for row, each in corpus.index.problems() if each.unusable and each.reason is not Reason.NO_TRANSCRIPT
     }

@@ -91,10 +91,8 @@ def _is_audio_file(path: str, options: Namespace) -> bool:
 
 def evaluate(options: Namespace) -> None:
     transcribing.require_data(options.data)
-    folder, outputs = (
-        Path(find_model(options.model)),
-        Outputs(options.data, [options.model, options.lm, options.hotwords]),
-    )
+    folder = Path(find_model(options.model))
+    outputs = Outputs(options.data, [options.model, options.lm, options.hotwords])
     hypotheses = None if options.hypotheses is None else outputs.file(options.hypotheses, TRANSCRIPTS)
     alignments = None if options.alignments is None else outputs.file(options.alignments, ALIGNMENTS)
     if options.save_decoding:
@@ -157,12 +155,14 @@ def _lines(corpus: Corpus, found: Mapping[int, Transcript]) -> Iterator[str]:
 def _json_lines(corpus: Corpus, found: Mapping[int, Transcript], nbest: int | None) -> Iterator[str]:
     for row, utterance in enumerate(corpus.index):
         entry: dict[str, object] = {"id": utterance.id, "text": None}
-        if transcript := found.get(row):
+        transcript = found.get(row)
+        if transcript:
             ranked = [finite({"text": text, "score": score}) for text, score in transcript.nbest]
             entry |= ranked[0] | finite({"confidence": transcript.confidence})
             entry |= {"nbest": ranked[:nbest]} if nbest else {}
             if transcript.words is not None:
                 entry["words"] = [finite(word._asdict()) for word in transcript.words]
-            if (segments := segments_of(transcript)) is not None:
+            segments = segments_of(transcript)
+            if segments is not None:
                 entry["segments"] = [segment._asdict() for segment in segments]
         yield json.dumps(entry, ensure_ascii=False) + "\n"

@@ -35,7 +35,8 @@ def require_only_the_stream(options: Namespace) -> None:
 
 
 def transcribe_live(model: OpenModel, options: Namespace) -> None:
-    stream, printer = Stream(model.transcriber, model.forward), _Printer(options.json)
+    stream = Stream(model.transcriber, model.forward)
+    printer = _Printer(options.json)
     with suppress(KeyboardInterrupt):  # which is how a microphone is stopped
         for samples in _samples(options.sample_rate or SAMPLE_RATE):
             printer.ended(stream.accept(samples))
@@ -59,7 +60,9 @@ class _Printer:
     """Segments are numbered from 1. As plain text, a partial result goes to standard error."""
 
     def __init__(self, as_json: bool) -> None:
-        self.as_json, self.number, self.shown = as_json, 1, ""
+        self.as_json = as_json
+        self.number = 1
+        self.shown = ""
 
     def partial(self, segment: Transcript) -> None:
         if segment.text != self.shown:
@@ -79,7 +82,8 @@ class _Printer:
             else:
                 print("\r\033[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
                 print(id_line(str(self.number), segment.text), end="", flush=True)
-            self.number, self.shown = self.number + 1, ""
+            self.number = self.number + 1
+            self.shown = ""
 
     def _json(self, segment: Transcript, is_final: bool) -> None:
         entry = {"id": str(self.number), "final": is_final, "text": segment.text}

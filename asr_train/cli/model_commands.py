@@ -42,8 +42,10 @@ _EXPORTS: dict[str, tuple[str, Callable[..., float]]] = {
 
 
 def average(options: Namespace) -> None:
-    run, out = Path(options.run_folder), Outputs(other_inputs=[options.run_folder]).folder(options.out)
-    if not (saved := saved_steps(run)):
+    run = Path(options.run_folder)
+    out = Outputs(other_inputs=[options.run_folder]).folder(options.out)
+    saved = saved_steps(run)
+    if not saved:
         raise UserError(f"{run} has no checkpoints. Name a run folder.")
     if options.steps or options.last:
         steps = sorted(set(options.steps or saved[-options.last :]))
@@ -55,7 +57,8 @@ def average(options: Namespace) -> None:
     if not set(steps) <= set(saved) or len(steps) < (options.best or options.last or 0):
         raise UserError(f"{run} does not have the checkpoints asked for. Those kept are of steps {saved}.")
     for checkpoint in (layout.checkpoint_path(run, step) for step in steps):
-        if fault := layout.damage(checkpoint, layout.MODEL):
+        fault = layout.damage(checkpoint, layout.MODEL)
+        if fault:
             raise UserError(f"{checkpoint} is damaged: {fault}. Leave it out with --steps.")
     # The newest checkpoint knows where the run's sources are now.
     newest = saved[-1] if layout.damage(layout.checkpoint_path(run, saved[-1]), layout.MODEL) is None else steps[-1]
@@ -74,13 +77,16 @@ def export(options: Namespace) -> None:
     library, write = _EXPORTS["adapter" if options.adapter else options.format]
     if metadata.decoding.get("lm"):
         logger.warning("The model's stored language model is not exported, so the export's transcripts will differ.")
-    if without_transducer := options.format in ("onnx", "sherpa") and _decodes_past_its_transducer(model, metadata):
+    without_transducer = options.format in ("onnx", "sherpa") and _decodes_past_its_transducer(model, metadata)
+    if without_transducer:
         _drop_the_transducer(options, model, metadata)
     is_rounded_or_chunked = False
     if options.format == "sherpa":
         settings = _for_sherpa(options, Path(name), model, metadata)
-        write, is_rounded_or_chunked = partial(write, settings=settings), bool(settings.int8 or settings.chunk_ms)
-    if lacks_its_head := options.format == "onnx" and {"ctc", "transducer"} <= set(model.named_heads()):
+        write = partial(write, settings=settings)
+        is_rounded_or_chunked = bool(settings.int8 or settings.chunk_ms)
+    lacks_its_head = options.format == "onnx" and {"ctc", "transducer"} <= set(model.named_heads())
+    if lacks_its_head:
         logger.warning("--format onnx writes only the CTC head. For the transducer, use --format sherpa.")
     if is_rounded_or_chunked or lacks_its_head or without_transducer:  # the scores on record may not be this export's
         metadata = replace(metadata, training={key: each for key, each in metadata.training.items() if key != "scores"})

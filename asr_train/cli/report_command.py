@@ -11,7 +11,8 @@ from asr_train.storage.run_files import REPORT
 
 
 def report(options: Namespace) -> None:
-    runs, outputs = [read_run(name) for name in dict.fromkeys(options.runs)], Outputs(other_inputs=options.runs)
+    runs = [read_run(name) for name in dict.fromkeys(options.runs)]
+    outputs = Outputs(other_inputs=options.runs)
     beside_the_runs = str(Path(runs[0].name if len(runs) == 1 else ".", REPORT))
     page = outputs.file(beside_the_runs if options.out is None else options.out, PAGE)
     picture = None if options.png is None else outputs.file(options.png, PICTURE)

@@ -30,9 +30,11 @@ def score(options: Namespace) -> None:
     normaliser = NAMED[options.normaliser].assuming(options.language)
     if not references:
         raise UserError(f"{options.reference} holds no utterances.")
-    if untold := [key for key, each in references.items() if each.text is None]:
+    untold = [key for key, each in references.items() if each.text is None]
+    if untold:
         raise UserError(f"{options.reference} has no transcript for {some(untold)}. Add them.")
-    systems, scored = [], []
+    systems = []
+    scored = []
     for path, other in zip(paths[1:], others, strict=True):
         heard = {key: each.text for key, each in other.items() if each.text is not None}
         extra = [key for key in heard if key not in references]
@@ -66,7 +68,8 @@ def _matched(paths: list[str], files: list[Transcripts]) -> list[dict[str, Utter
     without = [path for path, each in zip(paths, files, strict=True) if not each.has_ids]
     if not without:
         return [each.by_id for each in files]
-    if having := [path for path in paths if path not in without]:
+    having = [path for path in paths if path not in without]
+    if having:
         raise UserError(
             f"No ID of {having[0]} can be matched, since the lines of {without[0]} seem to be text alone. Give each "
             "line its ID. Or pass --ids if each begins with one already, or --no-ids if no file has any."
@@ -84,7 +87,8 @@ def _matched(paths: list[str], files: list[Transcripts]) -> list[dict[str, Utter
 
 
 def ngram(options: Namespace) -> None:
-    out, texts = Outputs(options.data).file(options.out, ARPA), []
+    out = Outputs(options.data).file(options.out, ARPA)
+    texts = []
     normaliser = NAMED[options.normaliser].assuming(options.language)
     files = read_transcripts(options.data, options.ids, reading=_reading(options, "train"))
     for path, (rows, has_ids) in zip(options.data, files, strict=True):
@@ -99,7 +103,9 @@ def ngram(options: Namespace) -> None:
 
 
 def scored_groups(options: Namespace) -> tuple[str, ...]:
-    return ("corpus", "speaker") if options.json or options.by_speaker else ("corpus",)
+    if options.json or options.by_speaker:
+        return ("corpus", "speaker")
+    return ("corpus",)
 
 
 def show(result: results.Result, options: Namespace) -> None:

@@ -11,7 +11,8 @@ class ForgivingStream:
     """Drops what it cannot write."""
 
     def __init__(self, stream: Any) -> None:
-        self.stream, self.reader_has_gone = stream, False
+        self.stream = stream
+        self.reader_has_gone = False
 
     def write(self, text: str) -> int:
         with self._forgiving():

@@ -22,13 +22,15 @@ logger = logging.getLogger(__name__)
 class SubtitleWriter:
     def __init__(self, options: Namespace, corpora: Sequence[Corpus]) -> None:
         """Checks every file that it will write, before any decoding."""
-        self.kind, folder = options.output_format, options.output_dir
+        self.kind = options.output_format
+        folder = options.output_dir
         if not self.kind or options.json:
             raise UserError("Subtitles need --output-format srt or vtt, and no --json.")
         self.files: dict[Utterance, OutputFile] = {}
         recordings = [utterance for corpus in corpora for utterance in corpus.index]
         if folder is None:
-            if (count := len(recordings)) > 1:
+            count = len(recordings)
+            if count > 1:
                 raise UserError(f"There are {count} recordings. Name a folder for their subtitles with --output-dir.")
             return
         outputs = Outputs(options.data, [options.model, options.lm])
@@ -37,7 +39,8 @@ class SubtitleWriter:
             if count > 1:
                 raise UserError(f"Two recordings are named '{name}', so their subtitles would be one file. Rename one.")
         for recording, name in zip(recordings, names, strict=True):
-            if not (path := Path(folder, f"{name}.{self.kind}")).parent.is_dir():
+            path = Path(folder, f"{name}.{self.kind}")
+            if not path.parent.is_dir():
                 with writing(folder):
                     outputs.folder(str(path.parent)).mkdir(parents=True, exist_ok=True)
             self.files[recording] = outputs.file(str(path), KINDS[self.kind])
@@ -46,7 +49,8 @@ class SubtitleWriter:
     def write(self, corpus: Corpus, found: Mapping[int, Transcript]) -> None:
         for row, transcript in sorted(found.items()):
             lines = subtitles(transcript, self.kind, int(corpus.index.samples[row]) / SAMPLE_RATE)
-            if file := self.files.get(corpus.index[row]):
+            file = self.files.get(corpus.index[row])
+            if file:
                 file.write(lines)
                 logger.info("Wrote %s", file.path)
             else:
@@ -56,7 +60,8 @@ class SubtitleWriter:
 def _name(recording: Utterance, data: Sequence[str]) -> str:
     """A file in a folder keeps its place within that folder. Anything else is named by its ID."""
     ref = recording.audio
-    audio, is_whole = Path(ref.path), not (ref.start or ref.duration) and ref.offset is None
+    audio = Path(ref.path)
+    is_whole = not (ref.start or ref.duration) and ref.offset is None
     for folder in (Path(each).absolute() for each in data if is_whole and Path(each).is_dir()):
         if audio.is_relative_to(folder) and ".." not in (inner := audio.relative_to(folder)).parts:
             return str(inner.with_suffix(""))

@@ -31,7 +31,8 @@ def sweep(command: Command, options: Namespace) -> int:
         raise UserError("--cfg prints the config of one run, so it does not go with --multirun.")
     if launched_processes() > 1:
         raise UserError("A sweep starts its runs' processes itself. Run `asr-train train --multirun --processes N`.")
-    runs, statuses = swept_runs(command), []
+    runs = swept_runs(command)
+    statuses = []
     with catching(heeded_signals(), lambda _: None, ignore_afterwards=True) as caught:
         for number, run in enumerate(runs, 1):
             logger.info("Run %d of %d: %s", number, len(runs), run.folder)

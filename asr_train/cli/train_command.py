@@ -42,7 +42,8 @@ def train(options: Namespace) -> int | None:
 
 
 def resume(options: Namespace) -> None:
-    typed_in, run = Path.cwd(), Path(options.run_folder)
+    typed_in = Path.cwd()
+    run = Path(options.run_folder)
     config_dir = options.config_dir and str(typed_in / options.config_dir)
     with chdir(working_directory_of(run)):
         _start(
@@ -65,7 +66,8 @@ def _start(job: Job, options: Namespace, typed_in: Path) -> None:
     stdout: Any = ForgivingStream(sys.stdout)  # result.json has all that is printed here
     with redirect_stdout(stdout):
         if options.dry_run:
-            if (forecast := run_job(job, running.dry_run)) and launched_rank() == 0:
+            forecast = run_job(job, running.dry_run)
+            if forecast and launched_rank() == 0:
                 print(forecast, flush=True)
         elif (model := run_job(job, running.train).model) and launched_rank() == 0:
             print(f"Model: {model if Path.cwd() == typed_in else model.absolute()}", flush=True)

@@ -61,8 +61,10 @@ def compose_command(overrides: Sequence[str], config_dir: str | None, plain: boo
     arguments = [_for_hydra(override, groups, "conformer") for override in overrides]
     values = as_settings(_compose(arguments, config_dir))
     family = str(values.get("model.family", "conformer"))  # a class of the user's may have more settings that take text
-    if (respelt := [_for_hydra(override, groups, family) for override in overrides]) != arguments:
-        arguments, values = respelt, as_settings(_compose(respelt, config_dir))
+    respelt = [_for_hydra(override, groups, family) for override in overrides]
+    if respelt != arguments:
+        arguments = respelt
+        values = as_settings(_compose(respelt, config_dir))
     for file in sorted(Path(config_dir).glob("*/**/*.yaml")) if config_dir else ():
         require_text_as_written(file, family)
     bundles = [each for each in arguments if each[0] != "~" and key_of(each) in _BUNDLE_GROUPS]
@@ -108,7 +110,8 @@ def checked_config(values: dict[str, Any], config_dir: str | None = None) -> Run
 
 def as_overrides(values: Mapping[str, Any], config_dir: str | None = None) -> list[str]:
     """Python values as arguments. A key may be dotted, or be a section with a mapping of its own."""
-    groups, overrides = _groups(config_dir), []
+    groups = _groups(config_dir)
+    overrides = []
     for key, value in values.items():
         if isinstance(value, Mapping) and "." not in key:
             overrides += [f"{key}.{name}={_literal(each)}" for name, each in value.items()]
@@ -124,7 +127,9 @@ def _literal(value: Any) -> str:
         return "[" + ",".join(map(_literal, value)) + "]"
     if isinstance(value, str | os.PathLike):
         return quoted(os.fspath(value).replace("${", "\\${"))
-    return "null" if value is None else str(value)
+    if value is None:
+        return "null"
+    return str(value)
 
 
 def _set_by(arguments: list[str], config_dir: str | None) -> Settings:
@@ -160,7 +165,9 @@ def _by_hydra(arguments: tuple[str, ...], defaults: bool, config_dir: str | None
 
 
 def _search_path(config_dir: str | None) -> list[str]:
-    return [f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).absolute()}')}]"] if config_dir else []
+    if config_dir:
+        return [f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).absolute()}')}]"]
+    return []
 
 
 def _files_in_use(arguments: list[str], config_dir: str | None) -> Any:
@@ -172,7 +179,8 @@ def _files_in_use(arguments: list[str], config_dir: str | None) -> Any:
 
 def _plain_option(arguments: list[str], config_dir: str | None) -> list[str]:
     choices = _files_in_use(arguments, config_dir).overrides
-    option, chooser = str(choices.known_choices["model"]), choices.override_metadata.get("model")
+    option = str(choices.known_choices["model"])
+    chooser = choices.override_metadata.get("model")
     if chooser and (chooser.external_override or not _is_shipped_file(chooser.containing_config_path)):
         return []  # the user has chosen it, in an argument or in a file
     return [f"model={option.removesuffix(_RETUNED)}"]
@@ -184,7 +192,8 @@ def _base_of(bundles: list[str], config_dir: str | None) -> Base:
         return Base()
     if not config_dir:
         return Base(experiments[-1], frozenset(_set_by(experiments[-1:], None)))
-    name, written = "", set[str]()
+    name = ""
+    written = set[str]()
     for file in _files_in_use(bundles, config_dir).defaults:  # each comes after those that it builds on
         path = file.config_path.removesuffix(".yaml")
         if _is_shipped_file(path):
@@ -264,7 +273,9 @@ def _value_for_hydra(value: str) -> str:
 
     def quote_if_needed(word: re.Match[str]) -> str:
         plain = word[0][0] in "'\"" or re.fullmatch(r"[\w ./+-]*", word[0], re.ASCII)
-        return word[0] if plain else quoted(word[0].strip())
+        if plain:
+            return word[0]
+        return quoted(word[0].strip())
 
     return re.sub(r"'[^']*'|\"[^\"]*\"|[^\[\]{},:]+", quote_if_needed, value)
 
@@ -278,7 +289,8 @@ def _refuse_foreign_keys(values: dict[str, Any], defaults: dict[str, Any], group
             continue
         if section == "exp":
             raise UserError("The experiment's file must begin with the line: # @package _global_")
-        if ours := EQUIVALENTS.get(key) or EQUIVALENTS.get(section):
+        ours = EQUIVALENTS.get(key) or EQUIVALENTS.get(section)
+        if ours:
             raise UserError(f"Unknown key '{key}': that is FunASR's name. Here, use {ours}.")
         by_last_part = {each.rpartition(".")[2]: each for each in known}
         near = difflib.get_close_matches(key, by_last_part, 1, 0.85)

@@ -35,7 +35,8 @@ def inherited(stored: Settings, named: Settings, dropped: Collection[str]) -> Se
 
 def require_trust(settings: Settings, source: object) -> None:
     """Refuses stored settings that would run code."""
-    family, reward = str(settings.get("model.family", "conformer")), str(settings.get("objective.reward"))
+    family = str(settings.get("model.family", "conformer"))
+    reward = str(settings.get("objective.reward"))
     code = {
         f"'{family}'": family not in BUILT_IN,
         f"'{reward}'": ":" in reward,
@@ -60,7 +61,8 @@ def named_settings(command: Composed, record: CommandRecord | None = None, store
     of their own. So it undoes no argument that is now forgotten, and a new release's version of it changes no run.
     Nor does a shipped one set what is newer than the run's `stored` settings, even if it is not on record as used.
     """
-    keys, record = set(command.named), record or CommandRecord()
+    keys = set(command.named)
+    record = record or CommandRecord()
     for bundle, now in command.bundles.items():
         from_base = command.base.keys if key_of(bundle) == "exp" else frozenset()
         if bundle not in record.bundles:

@@ -75,7 +75,8 @@ def training_job(command: Command) -> Job:
     composed, branch = _going_back_only_once(composed, run)
     has_result = saved_steps(run) or ((run / FINAL).exists() and has_begun(run))
     resumes_own = composed.values.get("resume") == "auto" and has_result
-    if source := _named_checkpoints_config(composed) or (latest_config(run) if resumes_own else None):
+    source = _named_checkpoints_config(composed) or (latest_config(run) if resumes_own else None)
+    if source:
         return _over_run(composed, source, command, branch)
     _require_an_experiment_for_the_family(composed)
     config = checked_config(nested(_with_deepspeeds_warmup(with_starting_defaults(composed))), command.config_dir)
@@ -84,7 +85,9 @@ def training_job(command: Command) -> Job:
 
 def _composed(command: Command, plain: bool = False) -> Composed:
     composed = _in_its_family(compose_command(command.overrides, command.config_dir, plain), command)
-    return _over_file(composed, Path(command.from_config), command.trust_code) if command.from_config else composed
+    if command.from_config:
+        return _over_file(composed, Path(command.from_config), command.trust_code)
+    return composed
 
 
 def _in_its_family(composed: Composed, command: Command) -> Composed:
@@ -92,7 +95,9 @@ def _in_its_family(composed: Composed, command: Command) -> Composed:
     values = composed.values
     if values.get("model.family") != GENERAL or not isinstance(name := values.get("model.pretrained"), str):
         return composed
-    run, family, revision = Path(str(values.get("output_dir"))), GENERAL, values.get("model.revision")
+    run = Path(str(values.get("output_dir")))
+    family = GENERAL
+    revision = values.get("model.revision")
     if values.get("resume") == "auto" and saved_steps(run) and (stored := latest_config(run)):
         family = as_settings(read_config(stored)).get("model.family", GENERAL)  # its source may be gone
     elif name:
@@ -117,7 +122,9 @@ def _with_deepspeeds_warmup(values: Settings) -> Settings:
     path = values.get("deepspeed.config")
     is_open = values.get("schedule.warmup_steps", "auto") == "auto" and isinstance(path, str) and Path(path).is_file()
     steps = stated_warmup(str(path)) if is_open else None
-    return values if steps is None else values | {"schedule.warmup_steps": steps}
+    if steps is None:
+        return values
+    return values | {"schedule.warmup_steps": steps}
 
 
 def working_directory_of(run: Path) -> Path:
@@ -141,7 +148,8 @@ def resuming_job(run: Path, command: Command, typed_in: Path) -> Job:
 
 def _going_back_only_once(composed: Composed, run: Path) -> tuple[Composed, Branch | None]:
     """`resume=PATH` goes back to PATH once. The same command then goes on from where that has led."""
-    if (resume := str(composed.values.get("resume"))) in ("auto", "never"):
+    resume = str(composed.values.get("resume"))
+    if resume in ("auto", "never"):
         return composed, None
     named = inheritance.named_settings(composed)
     settings = {key: value for key, value in named.items() if not is_under(key, OF_THE_MACHINE)}
@@ -161,12 +169,14 @@ def _is_same_or_longer(now: Settings, before: Settings) -> bool:
 
 def _require_an_experiment_for_the_family(composed: Composed) -> None:
     """Otherwise the error would name a key that the user has never written."""
-    family, experiment = str(composed.values.get("model.family", ModelConfig.family)), composed.base
+    family = str(composed.values.get("model.family", ModelConfig.family))
+    experiment = composed.base
     if family not in BUILT_IN:
         return
     known = [f"model.{each.name}" for each in fields(model_class(family).config_class)]
     inherited = experiment.keys.intersection(composed.values) - composed.named
-    if foreign := sorted(key for key in inherited if is_under(key, ["model"]) and not is_under(key, known)):
+    foreign = sorted(key for key in inherited if is_under(key, ["model"]) and not is_under(key, known))
+    if foreign:
         raise UserError(
             f"{experiment.name} is for another kind of model: it sets {some(foreign)}, which a {family} model lacks. "
             "Leave out the experiment, or the choice of model."
@@ -176,7 +186,9 @@ def _require_an_experiment_for_the_family(composed: Composed) -> None:
 def _named_checkpoints_config(composed: Composed) -> Path | None:
     resume = str(composed.values.get("resume"))
     config = Path(resume, CONFIG)
-    return config if resume not in ("auto", "never") and config.is_file() else None
+    if resume not in ("auto", "never") and config.is_file():
+        return config
+    return None
 
 
 def _config_of(run: Path) -> Path:
@@ -184,7 +196,8 @@ def _config_of(run: Path) -> Path:
         raise UserError(f"{run} is a checkpoint. Name its run folder, and add resume={run} to go back to it.")
     if (run / METADATA).exists():
         raise UserError(f"{run} is a model folder. Name its run folder, or start a new run with init_from.path={run}.")
-    if (config := latest_config(run)) is None:
+    config = latest_config(run)
+    if config is None:
         problem = "has no config.yaml, so its training never began" if run.is_dir() else "is not a folder"
         raise UserError(f"{run} {problem}. Name the output_dir of a run.")
     return config
@@ -192,7 +205,8 @@ def _config_of(run: Path) -> Path:
 
 def _over_file(composed: Composed, path: Path, trust_code: bool) -> Composed:
     """Afterwards, everything in the file counts as named by the command."""
-    origin, named = Path(read_record(path).working_directory or "."), inheritance.named_settings(composed)
+    origin = Path(read_record(path).working_directory or ".")
+    named = inheritance.named_settings(composed)
     dropped = {*OF_ONE_COMMAND, *composed.typed & {"model", *_WHOLE_GROUPS}}
     stored = as_seen_from_here(as_settings(read_config(path)), origin)
     dropped |= outdated_defaults(stored, composed.typed)

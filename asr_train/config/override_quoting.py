@@ -27,9 +27,12 @@ def as_typed(key: str, value: str, family: str) -> str:
     """Quotes whatever is text for this key. `null`, quotes, escapes and `${...}` keep their meaning."""
 
     def entry(word: re.Match[str]) -> str:
-        name, text = word[1], word[2].rstrip()
+        name = word[1]
+        text = word[2].rstrip()
         is_text = _NO_TEXT.fullmatch(text) and str in _kinds(f"{key}.{name}" if name else key, family)
-        return word[0].removesuffix(word[2]) + quoted(text) if is_text else word[0]
+        if is_text:
+            return word[0].removesuffix(word[2]) + quoted(text)
+        return word[0]
 
     if re.search(r"^null$|^'.*'$|^\".*\"$|\\", value, re.DOTALL | re.IGNORECASE) and not value.startswith(("[", "{")):
         return value
@@ -38,7 +41,9 @@ def as_typed(key: str, value: str, family: str) -> str:
     kinds = _kinds(key, family)
     if value[:1] + value[-1:] in ("[]", "{}") and kinds - {type(None)} != {str}:
         return _WORD.sub(entry, value)
-    return quoted(value) if str in kinds and "${" not in value else value
+    if str in kinds and "${" not in value:
+        return quoted(value)
+    return value
 
 
 def require_text_as_written(file: Path, family: str, is_whole_config: bool = False) -> None:

@@ -72,7 +72,8 @@ def check_run(config: RunConfig) -> None:
                 data_files(corpus.path)
             except UserError as error:
                 raise UserError(f"data.{split}: {error}") from error
-            if (name := corpus.format or data.format) not in (None, *FORMATS):
+            name = corpus.format or data.format
+            if name not in (None, *FORMATS):
                 raise UserError(f"data.format: there is no format '{name}'. {suggest(str(name), FORMATS)}")
     config.objective.check_complete()
     files = {
@@ -96,5 +97,6 @@ def check_run(config: RunConfig) -> None:
     for key, value in needs_validation.items():
         if value and not valid_sets:
             raise UserError(f"{key} needs validation data. Set data.valid or data.valid_share.")
-    if (name := config.checkpoint.valid_set) and name not in valid_sets:
+    name = config.checkpoint.valid_set
+    if name and name not in valid_sets:
         raise UserError(f"checkpoint.valid_set: there is no validation set '{name}'. {suggest(name, valid_sets)}")

@@ -36,7 +36,8 @@ def as_settings(values: Mapping[str, Any]) -> Settings:
     def walk(section: Mapping[str, Any], defaults: Any, prefix: str) -> Settings:
         flat = {}
         for name, value in section.items():
-            key, default = f"{prefix}{name}", defaults.get(name) if isinstance(defaults, Mapping) else None
+            key = f"{prefix}{name}"
+            default = defaults.get(name) if isinstance(defaults, Mapping) else None
             is_section = isinstance(value, Mapping) and (
                 key in OPEN_SECTIONS
                 or (isinstance(default, Mapping) and default)
@@ -75,11 +76,14 @@ def as_seen_from_here(settings: Settings, origin: Path, more_keys: Collection[st
             return [moved(each) for each in value]
         if isinstance(value, Mapping):  # a corpus with settings of its own
             return {key: moved(each) if key in ("path", "audio_root") else each for key, each in value.items()}
-        return str(origin / value) if isinstance(value, str) and value and exists(origin / value) else value
+        if isinstance(value, str) and value and exists(origin / value):
+            return str(origin / value)
+        return value
 
     if origin.resolve() == Path.cwd().resolve():
         return settings
     paths = {key: moved(value) for key, value in settings.items() if key in (*_PATH_KEYS, *more_keys)}
-    if isinstance(cache := settings.get("data.cache_dir"), str) and not cache.startswith("~"):  # it need not exist yet
+    cache = settings.get("data.cache_dir")
+    if isinstance(cache, str) and not cache.startswith("~"):  # it need not exist yet
         paths["data.cache_dir"] = str(origin / cache)
     return settings | paths

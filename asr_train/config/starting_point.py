@@ -81,7 +81,8 @@ def _follows_sherpas_features(values: Settings) -> bool:
 
 def _needs_the_plain_width(values: Settings) -> bool:
     """Released commands may name a count of heads, such as 6, that suits conformer_small's width alone."""
-    heads, width = values.get("model.heads"), values.get("model.width")
+    heads = values.get("model.heads")
+    width = values.get("model.width")
     if not (type(heads) is int and type(width) is int and heads > 0):
         return False
     is_the_default = values.get(DEEP_SUBSAMPLING) is True and width < ConformerConfig.width
@@ -106,6 +107,8 @@ def _stored_model(path: object) -> dict[str, Any]:
     try:
         source = find_source(str(path))
         folder = source.parent if source.is_file() else source
-        return read_metadata(folder).model if (folder / METADATA).is_file() else {}
+        if (folder / METADATA).is_file():
+            return read_metadata(folder).model
+        return {}
     except UserError:  # the run says so, and a resumed one may not need the source
         return {"deep_subsampling": True}

@@ -51,7 +51,8 @@ class _Loader(yaml.SafeLoader):
         return super().compose_node(parent, index)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        mapping, keys = super().construct_mapping(node, deep), set()
+        mapping = super().construct_mapping(node, deep)
+        keys = set()
         for key, _ in node.value:
             if key.value in keys:
                 raise yaml.YAMLError(f"line {key.start_mark.line + 1} sets '{key.value}' a second time")
@@ -97,7 +98,8 @@ def read_record(config: Path) -> CommandRecord:
     folder = Path(os.path.normpath(config.absolute())).parent
     run = folder.parents[1] if (folder / layout.META).exists() and folder.parent.name == CHECKPOINTS else folder
     record = stored_record(run)
-    stored, recorded = read_config(config), record.working_directory
+    stored = read_config(config)
+    recorded = record.working_directory
     known = recorded if recorded and Path(recorded).is_dir() else None
     # A relative output_dir tells where the run's project is now, even if it has been moved or copied.
     parts = Path(str(stored.get("output_dir", "/"))).parts

@@ -45,12 +45,16 @@ class Row:
 
     @property
     def ids(self) -> Sequence[str]:
-        return self.window.ids if self.window else [self.utterance.id]
+        if self.window:
+            return self.window.ids
+        return [self.utterance.id]
 
     @property
     def corpus_samples(self) -> int:
         """Without the audio that only fills a window."""
-        return self.window.samples if self.window else self.samples
+        if self.window:
+            return self.window.samples
+        return self.samples
 
 
 FILLER = Row(Utterance("", AudioRef("")), samples=SAMPLE_RATE // 4, weight=0.0)
@@ -74,7 +78,8 @@ class Batch:
         It lets a rank that has no work make the same calls as the others.
         """
         if not rows:
-            waveforms, rows = [torch.zeros(FILLER.samples)], [FILLER]
+            waveforms = [torch.zeros(FILLER.samples)]
+            rows = [FILLER]
         return Batch(pad_sequence(list(waveforms), batch_first=True), tuple(rows), seed, step, most_rows=most_rows)
 
     @property
@@ -118,11 +123,15 @@ class Batch:
     def repeated(self, values: Tensor, owners: Sequence[int]) -> Tensor:
         """[rows, ...] -> [len(owners), ...]: for each entry of `owners`, the row with that number."""
         is_plain = list(owners) == list(range(len(values)))
-        return values if is_plain else values.index_select(0, self.on_device(torch.tensor(owners)))
+        if is_plain:
+            return values
+        return values.index_select(0, self.on_device(torch.tensor(owners)))
 
     def halves(self) -> list["Batch"]:
         count = len(self.rows)
-        return [self] if count == 1 else [self.select(range(count // 2)), self.select(range(count // 2, count))]
+        if count == 1:
+            return [self]
+        return [self.select(range(count // 2)), self.select(range(count // 2, count))]
 
 
 def length_mask(lengths: Tensor, size: int) -> Tensor:

@@ -17,14 +17,17 @@ class UntrustedCode(UserError):
         self, source: object, code: str, remedy: str = "pass --trust-code (in Python, trust_code=True)"
     ) -> None:
         super().__init__(f"Loading {source} would import and run {code}. If you trust it, {remedy}.")
-        self.source, self.code = source, code
+        self.source = source
+        self.code = code
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or else lists them."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(word, choices, n=1)
-    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {some(choices, 30)}."
+    if nearest:
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {some(choices, 30)}."
 
 
 def some(names: Sequence[str], most: int = 5) -> str:

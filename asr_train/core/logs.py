@@ -13,7 +13,8 @@ _ROOT = logging.getLogger("asr_train")
 class _Formatter(logging.Formatter):
     def __init__(self, rank: int, with_time: bool) -> None:
         super().__init__()
-        self.origin, self.with_time = f"[rank {rank}] " if rank else "", with_time
+        self.origin = f"[rank {rank}] " if rank else ""
+        self.with_time = with_time
 
     def format(self, record: logging.LogRecord) -> str:
         time = f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} " if self.with_time else ""
@@ -44,7 +45,9 @@ class _LogFile(logging.FileHandler):
 def logging_to_screen() -> Iterator[None]:
     """Afterwards our logger is as it was, and the files of `log_to_file` are closed."""
     rank = int(os.environ.get("RANK", 0))
-    handlers, propagate, level = list(_ROOT.handlers), _ROOT.propagate, _ROOT.level
+    handlers = list(_ROOT.handlers)
+    propagate = _ROOT.propagate
+    level = _ROOT.level
     screen = _AboveTheBar(logging.INFO)
     screen.setFormatter(_Formatter(rank, with_time=False))
     _ROOT.addHandler(screen)

@@ -32,14 +32,14 @@ def matching(names: Collection[str], prefixes: Collection[str], key: str) -> lis
 def renamed(name: str, prefixes: Mapping[str, str]) -> str:
     """With its longest matching prefix replaced. An empty prefix matches every name."""
     old = max((each for each in prefixes if not each or has_prefix(name, [each])), key=len, default=None)
-    return (
-        name
-        if old is None
-        else f"{prefixes[old].strip('.')}.{name.removeprefix(plain_name(old)).lstrip('.')}".strip(".")
-    )
+    if old is None:
+        return name
+    return f"{prefixes[old].strip('.')}.{name.removeprefix(plain_name(old)).lstrip('.')}".strip(".")
 
 
 def most_specific(name: str, values: Mapping[str, float], default: float) -> float:
     """The value of the longest prefix that matches."""
     prefix = max((each for each in values if has_prefix(name, [each])), key=len, default=None)
-    return default if prefix is None else values[prefix]
+    if prefix is None:
+        return default
+    return values[prefix]

@@ -165,7 +165,9 @@ def zero_master_part(zero_optimizer: Any, weight: Any, state: str | None) -> Ten
     """A view of this rank's part of a weight's fp32 master or optimizer state. The public functions give copies."""
     if hasattr(weight, "ds_tensor"):
         return zero_optimizer._get_fp32_opt_state_partition(weight, False, state)[0]
-    return torch.empty(0) if weight._hp_mapping is None else weight._hp_mapping.get_hp_fragment(state)
+    if weight._hp_mapping is None:
+        return torch.empty(0)
+    return weight._hp_mapping.get_hp_fragment(state)
 
 
 def disable_shared_memory_collectives(deepspeed: Any) -> None:

@@ -60,7 +60,8 @@ def field_defaults(cls: Any) -> dict[str, Any]:
 
 def kinds_at(kind: Any, path: Sequence[str]) -> set[Any]:
     """The types that a setting's value may have, such as str or list, and those of its list's entries."""
-    origin, parts = get_origin(kind), get_args(kind)
+    origin = get_origin(kind)
+    parts = get_args(kind)
     if origin is Annotated:
         return kinds_at(parts[0], path)
     if origin in (Union, UnionType):
@@ -70,8 +71,12 @@ def kinds_at(kind: Any, path: Sequence[str]) -> set[Any]:
     if origin is dict or dataclasses.is_dataclass(kind):
         if not path:
             return {dict}
-        return kinds_at(parts[1], ()) if origin else kinds_at(_hints(kind).get(path[0]), path[1:])
-    return set() if path or kind is None else {kind}
+        if origin:
+            return kinds_at(parts[1], ())
+        return kinds_at(_hints(kind).get(path[0]), path[1:])
+    if path or kind is None:
+        return set()
+    return {kind}
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -93,7 +98,8 @@ def _checked(kind: Any, value: Any, key: str) -> Any:
 
 
 def _convert(kind: Any, value: Any, key: str) -> Any:
-    origin, parts = get_origin(kind), get_args(kind)
+    origin = get_origin(kind)
+    parts = get_args(kind)
     if kind is Any:
         return value
     if origin is Annotated:
@@ -141,7 +147,8 @@ def _instance(cls: Any, values: Mapping[str, Any], prefix: str) -> Any:
 
 
 def _describe(kind: Any) -> str:
-    origin, parts = get_origin(kind), get_args(kind)
+    origin = get_origin(kind)
+    parts = get_args(kind)
     if origin is Annotated:
         return str(parts[1].words)
     if origin in (Union, UnionType):

@@ -33,11 +33,15 @@ def hidden_library_output() -> Iterator[None]:
 def quoted(text: str | None, most: int = 100) -> str:
     """A transcript for the screen: cut to a line, and without characters that a terminal would act on."""
     text = "".join("\N{REPLACEMENT CHARACTER}" if category(each) == "Cc" else each for each in (text or "")[: most + 1])
-    return f'"{text}"' if len(text) <= most else f'"{text[:most]}..."'
+    if len(text) <= most:
+        return f'"{text}"'
+    return f'"{text[:most]}..."'
 
 
 def rounded(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:.2f}"
+    if value is None:
+        return "n/a"
+    return f"{value:.2f}"
 
 
 def aligned(rows: list[list[str]], left: int = 1) -> list[str]:
@@ -49,11 +53,15 @@ def aligned(rows: list[list[str]], left: int = 1) -> list[str]:
 
 def size(count: float) -> str:
     """Of so many bytes."""
-    return f"{count / 1e9:,.2f} GB" if count >= 999.5e6 else f"{count / 1e6:.3g} MB"
+    if count >= 999.5e6:
+        return f"{count / 1e9:,.2f} GB"
+    return f"{count / 1e6:.3g} MB"
 
 
 def rough_time(seconds: float) -> str:
     for unit, length in (("days", 86_400), ("hours", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:,.1f} {unit}"
-    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
+    if seconds >= 10:
+        return f"{seconds:.0f} s"
+    return f"{seconds:.2g} s"

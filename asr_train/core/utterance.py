@@ -29,7 +29,9 @@ class AudioRef(NamedTuple):
             return f"{self.path} (row {self.row} of row group {self.row_group})"
         if self.member:
             return f"{self.path} (member {self.member})"
-        return "the output of its command" if self.command else self.path
+        if self.command:
+            return "the output of its command"
+        return self.path
 
     @property
     def is_changed(self) -> bool:

@@ -75,7 +75,9 @@ class DataConfig:
             raise UserError("data.min_seconds is above data.max_seconds. Swap them.")
 
     def workers(self, on_gpu: bool) -> int:
-        return loader_workers(on_gpu) if self.num_workers == "auto" else self.num_workers
+        if self.num_workers == "auto":
+            return loader_workers(on_gpu)
+        return self.num_workers
 
     def corpora(self, split: Literal["train", "valid"]) -> dict[str, CorpusConfig]:
         """The corpora by name. The default name is the file's, with enough of its path to make it unique."""

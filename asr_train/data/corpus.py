@@ -36,7 +36,9 @@ class Corpus:
 
     @property
     def title(self) -> str:
-        return f"the held-out part of {self.name}" if self.is_held_out else self.name
+        if self.is_held_out:
+            return f"the held-out part of {self.name}"
+        return self.name
 
     def __len__(self) -> int:
         return int(np.count_nonzero(self.chosen))
@@ -72,7 +74,8 @@ def open_corpora(
             )
         return found
 
-    train, valid = of("train"), of("valid")
+    train = of("train")
+    valid = of("valid")
     if config.valid_share:
         held = [_held_out(corpus, _share_to_hold(corpus, config)) & ~untranscribed(corpus.index) for corpus in train]
         valid = [
@@ -150,7 +153,9 @@ def problems_of(corpus: Corpus, text_encoder: TextEncoder, rules: ClipRules) -> 
 
 def select_for_training(corpus: Corpus, config: DataConfig, text_encoder: TextEncoder, rules: ClipRules) -> Corpus:
     """Drops what the filters name, then skips what cannot be trained on. Says what went, and why."""
-    index, chosen, filtered = corpus.index, corpus.chosen.copy(), []
+    index = corpus.index
+    chosen = corpus.chosen.copy()
+    filtered = []
     for setting, dropped in _filters(index, config, text_encoder.targets(index)["tokens"]):
         rows = np.flatnonzero(dropped & chosen & (index.samples > 0))
         filtered += [Problem(index[row].id, Reason.FILTERED, setting=setting) for row in rows.tolist()]
@@ -208,7 +213,8 @@ def require_transcripts(corpus: Corpus) -> None:
 def shared_between(first: Corpus, second: Corpus, speakers: bool = True) -> Iterator[Problem]:
     """The rows of `second` whose audio `first` has too, and one row for each speaker that they share."""
     for column, reason in (("content", Reason.SHARED_AUDIO), ("speaker", Reason.SHARED_SPEAKER))[: 1 + speakers]:
-        values, known = second.index.columns[column], first.index.columns[column]
+        values = second.index.columns[column]
+        known = first.index.columns[column]
         if column == "content" and (_has_unread_audio(first.index) or _has_unread_audio(second.index)):
             # That has no hash, so the same ID with the same text is taken for the same audio.
             values, known = (each.index.columns["id"] ^ each.index.columns["label"] for each in (second, first))

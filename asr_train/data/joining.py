@@ -20,7 +20,8 @@ def joined(clip: Clip, audio: Sequence[np.ndarray | None]) -> tuple[Row, np.ndar
         return clip.row, room_noise(clip.row.samples, clip.row.seed)
     segments: list[TimedTokens] = []
     ids: list[str] = []
-    heard, length = [], 0
+    heard = []
+    length = 0
     for part, samples in zip(clip.parts, audio, strict=False):
         if samples is not None and part.row.window:
             offset = length / SAMPLE_RATE
@@ -35,7 +36,8 @@ def joined(clip: Clip, audio: Sequence[np.ndarray | None]) -> tuple[Row, np.ndar
         segments += [TimedTokens(start, None, ()) for start in starts if start * SAMPLE_RATE < clip.row.samples]
         heard.append(np.asarray(audio[-1])[: clip.row.samples - length])
     window = clip.row.window._replace(segments=segments, ids=ids, samples=length)
-    samples, tokens = np.concatenate(heard), [token for each in segments for token in each.tokens]
+    samples = np.concatenate(heard)
+    tokens = [token for each in segments for token in each.tokens]
     return replace(clip.row, samples=len(samples), tokens=tokens, window=window), samples
 
 

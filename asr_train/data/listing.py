@@ -13,6 +13,7 @@ MANIFEST = Kind("a manifest", rb'\{"id": "[^\n]*", "audio": "[^\n]*", "start": '
 
 def manifest_lines(corpus: Corpus) -> Iterator[str]:
     for row in corpus.rows.tolist():
-        utterance, samples = corpus.index[row], int(corpus.index.samples[row])
+        utterance = corpus.index[row]
+        samples = int(corpus.index.samples[row])
         length = samples / SAMPLE_RATE if samples else utterance.audio.duration
         yield json.dumps(as_row(utterance, length), ensure_ascii=False) + "\n"

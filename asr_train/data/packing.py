@@ -38,7 +38,8 @@ _COPIED = {  # the suffixes that WeNet takes for audio, each with how such a fil
 
 def pack_corpus(corpus: Corpus, out: Path, shard_size: int) -> int:
     """Returns the number of shards. Rows go to shards at random, so that any few shards are a fair sample."""
-    rows, index = corpus.rows, corpus.index
+    rows = corpus.rows
+    index = corpus.index
     shard_of = _turns(corpus) // shard_size
     members = np.split(rows[np.argsort(shard_of, kind="stable")], range(shard_size, len(rows), shard_size))
     jobs = ((number, [index[row] for row in chosen.tolist()]) for number, chosen in enumerate(members))
@@ -110,7 +111,8 @@ def _encoded(ref: AudioRef) -> tuple[str, bytes]:
             with reading.open_bytes(ref) as file:
                 return suffix, file.read()
     samples, rate = reading.read(ref)
-    integers, encoded = (samples * 32768).clip(-32768, 32767).astype(np.int16), io.BytesIO()
+    integers = (samples * 32768).clip(-32768, 32767).astype(np.int16)
+    encoded = io.BytesIO()
     if np.array_equal(integers / 32768, samples):
         soundfile.write(encoded, integers, rate, format="FLAC")
         return ".flac", encoded.getvalue()

@@ -21,14 +21,21 @@ class Passages(NamedTuple):
 
 
 def passages_of(corpus: Corpus, tokens: np.ndarray, most_samples: float, most_tokens: int) -> Passages:
-    gaps, kinds, chosen = corpus.index.columns["gap"], corpus.index.columns["kind"], corpus.chosen
+    gaps = corpus.index.columns["gap"]
+    kinds = corpus.index.columns["kind"]
+    chosen = corpus.chosen
     follows = (gaps >= 0) & (gaps <= LONGEST_GAP) & chosen & np.roll(chosen, 1) & (kinds == np.roll(kinds, 1))
-    counts, samples = chosen.astype(np.uint16), corpus.index.samples.copy()
+    counts = chosen.astype(np.uint16)
+    samples = corpus.index.samples.copy()
     tokens = tokens + TOKENS_AROUND_A_SEGMENT
     first = 0
     for row in np.flatnonzero(follows).tolist():
         first = row - 1 if counts[row - 1] else first
-        length, size = int(samples[first]) + int(gaps[row]) + int(samples[row]), int(tokens[first] + tokens[row])
+        length = int(samples[first]) + int(gaps[row]) + int(samples[row])
+        size = int(tokens[first] + tokens[row])
         if length <= most_samples and size <= most_tokens:
-            counts[first], counts[row], samples[first], tokens[first] = counts[first] + 1, 0, length, size
+            counts[first] = counts[first] + 1
+            counts[row] = 0
+            samples[first] = length
+            tokens[first] = size
     return Passages(follows, counts, samples, tokens)

@@ -14,7 +14,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 RETRY_SECONDS = 120.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
+_FIRST_PAUSE = 0.25
+_LONGEST_PAUSE = 8.0
 
 
 class Outage(UserError):
@@ -32,7 +33,8 @@ class RetryPolicy:
 
     def until_available(self, read: Callable[[], T]) -> T:
         """Calls `read` until it raises no `Unavailable`, or one for a path that is gone."""
-        waited, pause = 0.0, _FIRST_PAUSE
+        waited = 0.0
+        pause = _FIRST_PAUSE
         while True:
             try:
                 result = read()
@@ -48,7 +50,8 @@ class RetryPolicy:
                 if 0 < waited < self.seconds:
                     logger.warning("Reading works again after %.0f s.", waited)
                 return result
-            until, pause = min(waited + pause, self.seconds), min(2 * pause, _LONGEST_PAUSE)
+            until = min(waited + pause, self.seconds)
+            pause = min(2 * pause, _LONGEST_PAUSE)
             while waited < until:  # sleeps are counted, not the clock, which runs on while a job is suspended
                 self.while_waiting()
                 time.sleep(_FIRST_PAUSE)
@@ -65,7 +68,8 @@ class RetryPolicy:
                     raise
                 return error
 
-        if isinstance(result := self.until_available(attempt), Unavailable):
+        result = self.until_available(attempt)
+        if isinstance(result, Unavailable):
             raise result
         return result
 

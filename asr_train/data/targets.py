@@ -61,7 +61,8 @@ class TextEncoder:
 
     def targets(self, index: Index) -> np.ndarray:
         """[rows] of TARGET."""
-        if (key := self.key) not in index.targets:
+        key = self.key
+        if key not in index.targets:
             index.targets[key] = np.asarray(np.memmap(self._counted(index) / "targets.bin", TARGET, "r"))
         return index.targets[key]
 
@@ -78,7 +79,8 @@ class TextEncoder:
         with locked(folder.with_suffix(".lock")):
             if not folder.exists():
                 rows = tqdm(index, "Tokenizing", disable=not shows_progress(), delay=1)
-                texts, used = ((row.text, row.language) for row in rows), set()
+                texts = ((row.text, row.language) for row in rows)
+                used = set()
                 with new_folder(folder) as new, (new / "targets.bin").open("wb") as file:
                     for counts, tokens in map_chunks(partial(_count, self), texts, 20_000):
                         file.write(counts)

@@ -17,7 +17,8 @@ from asr_train.data.passages import Passages
 from asr_train.data.sampling.plan import DRAW, Plan, PlanSettings, Pool, by_length, cut, draw_epoch, steps_of
 
 # A window is filled with the start of the next part only if so much of it is free. More would teach it to stop early.
-SHORTEST_TAIL, LONGEST_TAIL = 0.2 * SAMPLE_RATE, 8 * SAMPLE_RATE
+SHORTEST_TAIL = 0.2 * SAMPLE_RATE
+LONGEST_TAIL = 8 * SAMPLE_RATE
 
 # `count` is the number of rows in a passage, and `kind` and `speaker` are the index's.
 PART = np.dtype([*DRAW.descr, ("count", np.uint16), ("tokens", np.int32), ("kind", np.uint32), ("speaker", np.int64)])
@@ -59,9 +60,12 @@ class WindowPlan(Plan):
 def plan_windows(corpora: Sequence[CorpusArrays], settings: PlanSettings, rules: WindowRules, epoch: int) -> WindowPlan:
     seed = derive_seed(settings.seed, "windows", epoch)
     draws = draw_epoch([corpus.pool for corpus in corpora], settings, epoch)
-    all_parts, all_examples, planned_parts = [], [], 0
+    all_parts = []
+    all_examples = []
+    planned_parts = 0
     for number, start in enumerate(range(0, len(draws), settings.sort_pool)):
-        group, own_seed = draws[start : start + settings.sort_pool], derive_seed(seed, number)
+        group = draws[start : start + settings.sort_pool]
+        own_seed = derive_seed(seed, number)
         is_joined = uniforms(derive_seed(own_seed, "joined"), len(group)) < rules.join_share
         joined = _parts(group[is_joined], corpora, settings, derive_seed(own_seed, "passages"), whole=True)
         single = _parts(group[~is_joined], corpora, settings, derive_seed(own_seed, "utterances"), whole=False)
@@ -71,7 +75,8 @@ def plan_windows(corpora: Sequence[CorpusArrays], settings: PlanSettings, rules:
         planned_parts += len(parts)
         all_parts.append(parts)
         all_examples.append(by_length(examples, uniforms(derive_seed(own_seed, "jitter"), len(examples)), number))
-    examples, starts = np.concatenate(all_examples), np.cumsum([0, *map(len, all_examples)])
+    examples = np.concatenate(all_examples)
+    starts = np.cumsum([0, *map(len, all_examples)])
     bounds = steps_of(examples, starts, settings, seed)
     return WindowPlan(examples, bounds, derive_seed(seed, "draws"), np.concatenate(all_parts))
 
@@ -87,12 +92,16 @@ def _parts(
         if not whole:
             rows = np.repeat(rows - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
         parts = np.zeros(len(rows), PART)
-        parts["corpus"], parts["row"], parts["count"] = number, rows, counts if whole else 1
+        parts["corpus"] = number
+        parts["row"] = rows
+        parts["count"] = counts if whole else 1
         parts["samples"] = (corpus.passages.samples if whole else corpus.columns["samples"])[rows]
         parts["tokens"] = (corpus.passages.tokens if whole else corpus.tokens)[rows]
-        parts["kind"], parts["speaker"] = corpus.columns["kind"][rows], corpus.columns["speaker"][rows]
+        parts["kind"] = corpus.columns["kind"][rows]
+        parts["speaker"] = corpus.columns["speaker"][rows]
         found.append(parts[np.lexsort((parts["speaker"], parts["kind"]))])
-    parts, speeds = np.concatenate(found), np.array(settings.speeds)
+    parts = np.concatenate(found)
+    speeds = np.array(settings.speeds)
     parts["speed"] = uniforms(seed, len(parts)) * len(speeds)
     parts["samples"] = np.rint(parts["samples"] / speeds[parts["speed"]])
     return parts
@@ -108,7 +117,8 @@ def _examples(parts: np.ndarray, joined: int, rules: WindowRules, seed: int) -> 
     windows = [start + cut(room[start:end], rules.samples)[:, 0] for start, end in kinds]
     firsts = np.concatenate([*windows, np.arange(joined, len(parts))])
     examples = np.zeros(len(firsts), EXAMPLE)
-    examples["first"], examples["count"] = firsts, np.diff(firsts, append=len(parts))
+    examples["first"] = firsts
+    examples["count"] = np.diff(firsts, append=len(parts))
     for field in ("samples", "tokens"):
         examples[field] = np.add.reduceat(parts[field], firsts)
     timed, prompted, silent = uniforms(derive_seed(seed, "styles"), 3 * len(examples)).reshape(3, -1)
@@ -119,7 +129,8 @@ def _examples(parts: np.ndarray, joined: int, rules: WindowRules, seed: int) -> 
     without_speech = examples[(silent < rules.no_speech_share) & (examples["samples"] <= rules.samples)]
     without_speech["count"] = without_speech["tokens"] = 0
 
-    following, free = firsts + examples["count"], rules.samples - examples["samples"].astype(np.int64)
+    following = firsts + examples["count"]
+    free = rules.samples - examples["samples"].astype(np.int64)
     overflows = ~is_new_kind[following] & (np.append(parts["samples"], 0)[following] > free)
     has_room = (free >= SHORTEST_TAIL) & (free <= LONGEST_TAIL) & (examples["tokens"] < rules.tokens)
     examples["tail"] = examples["timed"] & overflows & has_room

@@ -60,7 +60,9 @@ class Engine(ABC):
     weights: dict[str, Any]
 
     def __init__(self, model: Recogniser, setup: EngineSetup, ranks: Ranks) -> None:
-        self.model, self.setup, self.ranks = model, setup, ranks
+        self.model = model
+        self.setup = setup
+        self.ranks = ranks
         self.scaler = LossScaler(setup.config.loss_scale) if setup.precision == "fp16" else None
         self.shapes = {name: weight.shape for name, weight in model.weights().items()}
         self.trainable = [name for name, weight in model.weights().items() if weight.requires_grad]
@@ -98,7 +100,9 @@ class Engine(ABC):
 
     @property
     def scale(self) -> float:
-        return self.scaler.state.scale if self.scaler else 1.0
+        if self.scaler:
+            return self.scaler.state.scale
+        return 1.0
 
     def forward(self, compute: Callable[[Recogniser, Batch], T], batch: Batch) -> T:
         return self.wrapped(*AutocastWrapper.arguments(compute, batch, self.ranks.device))
@@ -128,7 +132,8 @@ class Engine(ABC):
         def forward(compute: Callable[[Recogniser, Batch], T], batch: Batch) -> T:
             return self.root.forward(*AutocastWrapper.arguments(compute, batch, self.ranks.device))
 
-        on_demand, sharded = self.ranks.on_demand, self._gathered_on_demand
+        on_demand = self.ranks.on_demand
+        sharded = self._gathered_on_demand
         whole: list[nn.Module] = [self.root] if sharded else [self.root, *self.model.blocks()]
         with torch.no_grad(), self._unsharded(whole), self._without_engine_hooks(), ExitStack() as stack:
             stack.callback(self.model.train, self.model.training)

@@ -31,7 +31,9 @@ def onednn_products() -> Iterator[None]:
     own_mm, own_addmm = (torch.library.get_kernel(name, "CPU") for name in ("aten::mm", "aten::addmm"))
 
     def mm(keys: Any, left: Tensor, right: Tensor) -> Any:
-        return _product(left, right) if _suits(left, right) else own_mm.call_boxed(keys, left, right)
+        if _suits(left, right):
+            return _product(left, right)
+        return own_mm.call_boxed(keys, left, right)
 
     def addmm(keys: Any, added: Tensor, left: Tensor, right: Tensor, **scales: Any) -> Any:
         if _suits(left, right) and not scales and added.shape == right.shape[1:] and added.dtype == right.dtype:
@@ -61,7 +63,8 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     if left.T.is_contiguous() and bias is None:
         return _summed_over_frames(left.T, right.contiguous())
     rows = len(left)
-    if padding := -rows % _spacing(rows):
+    padding = -rows % _spacing(rows)
+    if padding:
         left = F.pad(left, (0, 0, 0, padding))
     return private_apis.onednn_linear(left, right.T, bias)[:rows]
 

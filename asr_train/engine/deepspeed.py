@@ -56,10 +56,13 @@ class DeepSpeedEngine(Engine):
         yield
 
     def span(self, name: str) -> range:
-        weight, size = self.weights[name], self.shapes[name].numel()
+        weight = self.weights[name]
+        size = self.shapes[name].numel()
         if hasattr(weight, "ds_tensor"):
             return equal_span(size, self.ranks)
-        return private_apis.zero_span(weight) if self.stage and weight.requires_grad else range(size)
+        if self.stage and weight.requires_grad:
+            return private_apis.zero_span(weight)
+        return range(size)
 
     def part(self, name: str, state: str | None = None) -> Tensor:
         weight = self.weights[name]
@@ -149,7 +152,9 @@ class DeepSpeedEngine(Engine):
     def _update(self) -> float:
         if self.stage:
             self.wrapped.step()
-            return math.nan if self.zero.overflow else float(self.wrapped.get_global_grad_norm())
+            if self.zero.overflow:
+                return math.nan
+            return float(self.wrapped.get_global_grad_norm())
         norm = self._unscale_and_clip(self.model.parameters())
         if math.isfinite(norm):
             self.wrapped.step()

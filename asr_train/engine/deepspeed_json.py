@@ -94,7 +94,9 @@ def _read(path: str) -> dict[str, Any]:
 
 def _owned(setup: EngineSetup, stage: int, processes: int) -> dict[str, tuple[Any, str]]:
     """DeepSpeed's key -> our value, and the setting that it comes from."""
-    config, scale, optim = setup.config.deepspeed, setup.config.loss_scale, setup.config.optim
+    config = setup.config.deepspeed
+    scale = setup.config.loss_scale
+    optim = setup.config.optim
     # The step marks the last micro-batch itself, but offloading accumulates only if this is above 1.
     accumulation = setup.accumulation if isinstance(setup.accumulation, int) else 2
     devices = {None: None, True: "cpu", False: "none"}

@@ -17,18 +17,22 @@ class Exchange:
     """All ranks must make the same calls, with the same `owners`. A call's transfers are started together."""
 
     def __init__(self, ranks: Ranks, shapes: Mapping[str, torch.Size], own: Mapping[str, range]) -> None:
-        self.ranks, self.shapes, by_rank = ranks, shapes, ranks.gather(own)
+        self.ranks = ranks
+        self.shapes = shapes
+        by_rank = ranks.gather(own)
         self.spans: dict[str, Spans] = {name: [each[name] for each in by_rank] for name in own}
 
     def collect(
         self, parts: Mapping[str, Tensor], owners: Mapping[str, int], into: Mapping[str, Tensor] | None = None
     ) -> dict[str, Tensor]:
         """From this rank's flat parts, the whole tensors that it owns. They are put `into` host tensors, if given."""
-        me, device = self.ranks.rank, self.ranks.device
+        me = self.ranks.rank
+        device = self.ranks.device
         transfers: list[Transfer] = []
         wholes: dict[str, Tensor] = {}
         for name, owner in owners.items():
-            part, shape = parts[name], self.shapes[name]
+            part = parts[name]
+            shape = self.shapes[name]
             if len(self.spans[name][owner]) == shape.numel():
                 wholes |= {name: part.view(shape)} if owner == me else {}
             elif owner != me:
@@ -46,7 +50,8 @@ class Exchange:
 
     def distribute(self, wholes: Mapping[str, Tensor], owners: Mapping[str, int]) -> dict[str, Tensor]:
         """From the whole fp32 tensors that this rank owns, its flat part of every one."""
-        me, parts = self.ranks.rank, {}
+        me = self.ranks.rank
+        parts = {}
         transfers: list[Transfer] = []
         broadcasts: list[Any] = []
         for name, owner in owners.items():

@@ -40,7 +40,8 @@ def for_inference(
     model: Recogniser, precision: torch.dtype, device: torch.device, stored: torch.dtype | None = None
 ) -> Forward:
     """Places the weights on the device, by default in the dtype that they compute in."""
-    root, stored = AutocastWrapper(model, precision).eval(), stored or precision
+    root = AutocastWrapper(model, precision).eval()
+    stored = stored or precision
     if device.type == "cuda":
         round_convolutions(model)
     if stored != torch.float32:

@@ -51,8 +51,10 @@ class FsdpEngine(Engine):
         return DTYPES[weights], DTYPES[config.frozen_dtype or "fp32"]
 
     def _wrap(self, weights_dtype: torch.dtype, frozen_dtype: torch.dtype) -> None:
-        config, device = self.setup.config.fsdp, self.ranks.device
-        if scalars := [name for name, weight in self.model.named_parameters() if weight.ndim == 0]:
+        config = self.setup.config.fsdp
+        device = self.ranks.device
+        scalars = [name for name, weight in self.model.named_parameters() if weight.ndim == 0]
+        if scalars:
             raise UserError(f"FSDP2 cannot shard the scalar parameter {scalars[0]}. Give it the shape [1].")
         policy = MixedPrecisionPolicy(
             param_dtype=None if weights_dtype == torch.float32 else weights_dtype,
@@ -92,7 +94,9 @@ class FsdpEngine(Engine):
         return norm
 
     def _whole(self, tensor: Tensor) -> Tensor:
-        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        if isinstance(tensor, DTensor):
+            return tensor.full_tensor()
+        return tensor
 
     @contextmanager
     def _unsharded(self, units: list[Any]) -> Iterator[None]:

@@ -37,7 +37,8 @@ def wants_cpu(config: EngineConfig) -> bool:
         raise UserError(f"device=cuda, but {cause}. {unusable_gpu() or 'Mend that'}, or set device=cpu.")
     if config.device == "cpu" or launched_for_cpu:
         return True
-    if obstacle := unusable_gpu():
+    obstacle = unusable_gpu()
+    if obstacle:
         raise UserError(f"{obstacle}. To train on the CPU instead, set device=cpu.")
     return not torch.cuda.is_available()
 

@@ -37,7 +37,8 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    free, used = psutil.virtual_memory().available, psutil.Process().memory_info()
+    free = psutil.virtual_memory().available
+    used = psutil.Process().memory_info()
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     container = Path("/sys/fs/cgroup/memory.max")
     if container.exists() and (limit := container.read_text().strip()).isdigit():

@@ -56,7 +56,8 @@ class OnDemand:
 
 def around_calls(block: nn.Module, context: Gathering) -> ExitStack:
     """Runs each call of the block inside the context, until the result is closed. Later ones nest in earlier ones."""
-    entered, hooks = ExitStack(), ExitStack()
+    entered = ExitStack()
+    hooks = ExitStack()
 
     def enter(*_: Any) -> None:
         entered.enter_context(context())

@@ -74,7 +74,8 @@ class LossScaler:
             self.state = build(LossScaleState, state)
 
     def update(self, overflowed: bool) -> None:
-        config, state = self.config, self.state
+        config = self.config
+        state = self.state
         if config.fixed:
             return
         state.good_steps = 0 if overflowed else state.good_steps + 1

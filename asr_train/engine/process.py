@@ -16,7 +16,8 @@ from asr_train.engine.config import EngineConfig
 @contextmanager
 def restoring_process_state() -> Iterator[None]:
     """The environment, the filters of warnings, Accelerate's state, the thread count and torch's generators."""
-    environment, threads = dict(os.environ), torch.get_num_threads()
+    environment = dict(os.environ)
+    threads = torch.get_num_threads()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     try:
         with (

@@ -73,7 +73,9 @@ class Ranks:
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in order of rank."""
         self.on_demand.help_the_others()
-        return gather_object([value]) if self.count > 1 else [value]
+        if self.count > 1:
+            return gather_object([value])
+        return [value]
 
     def from_main(self, value: Any) -> Any:
         return self.gather(value)[0]

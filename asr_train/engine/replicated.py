@@ -17,7 +17,9 @@ from asr_train.engine.wrapper import move_buffers
 from asr_train.models.deferred import place
 
 # A bucket is reduced while the backward pass goes on, so only the last one is waited for.
-_FEWEST_BUCKETS, _SMALLEST_BUCKET_MB, _LARGEST_BUCKET_MB = 4, 1, 25
+_FEWEST_BUCKETS = 4
+_SMALLEST_BUCKET_MB = 1
+_LARGEST_BUCKET_MB = 25
 
 
 @dataclass
@@ -27,7 +29,9 @@ class _DdpSettings(DistributedDataParallelKwargs):
 
 class ReplicatedEngine(Engine):
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        return nullcontext() if last else self.accelerator.no_sync(self.wrapped)
+        if last:
+            return nullcontext()
+        return self.accelerator.no_sync(self.wrapped)
 
     def span(self, name: str) -> range:
         return range(self.shapes[name].numel())
@@ -75,8 +79,10 @@ class ReplicatedEngine(Engine):
 
     def _update(self) -> float:
         for name in self.in_half:
-            weight, master = self.weights[name], self.masters[name]
-            master.grad, weight.grad = None if weight.grad is None else weight.grad.float(), None
+            weight = self.weights[name]
+            master = self.masters[name]
+            master.grad = None if weight.grad is None else weight.grad.float()
+            weight.grad = None
         norm = self._unscale_and_clip(self.masters.values())
         if math.isfinite(norm):
             self.optimizer.elementwise.step()

@@ -11,7 +11,8 @@ from asr_train.engine.base import Engine
 class _EngineTensors:
     def __init__(self, engine: Engine, names: dict[str, tuple[str, str | None]]) -> None:
         """`names` has each key's weight, and the optimizer state if it is one."""
-        self.engine, self.names = engine, names
+        self.engine = engine
+        self.names = names
         self.shapes = {key: engine.shapes[name] for key, (name, _) in names.items()}
         self.dtypes: dict[str, torch.dtype] = {key: engine.part(*each).dtype for key, each in names.items()}
         # Buffers are not kept equal between ranks.

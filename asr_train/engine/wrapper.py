@@ -22,7 +22,8 @@ class AutocastWrapper(nn.Module):
 
     def __init__(self, model: Recogniser, dtype: torch.dtype) -> None:
         super().__init__()
-        self.model, self.compute_dtype = model, dtype
+        self.model = model
+        self.compute_dtype = dtype
         self.in_step = True  # false for validation, sampling and the memory probe, which run the blocks as they are
 
     def forward(self, compute: Callable[[Recogniser], Any], device: str) -> Any:
@@ -64,7 +65,9 @@ def _using_every_parameter(block: nn.Module, forward: Callable[..., Any], *args:
     """
     zero: Any = sum(weight.flatten()[:0].sum() for weight in block.parameters() if weight.requires_grad)
     output = forward(*args, **kwargs)
-    return (output[0] + zero, *output[1:]) if isinstance(output, tuple) else output + zero
+    if isinstance(output, tuple):
+        return (output[0] + zero, *output[1:])
+    return output + zero
 
 
 def slots(parent: nn.Module) -> dict[Slot, nn.Parameter]:

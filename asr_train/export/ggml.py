@@ -64,7 +64,8 @@ def _write_numbers(file: BinaryIO, *numbers: int) -> None:
 def _write_header(file: BinaryIO, stock: StockWhisper) -> None:
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-    config, filters = stock.network.config, np.asarray(stock.extractor.mel_filters, "<f4").T
+    config = stock.network.config
+    filters = np.asarray(stock.extractor.mel_filters, "<f4").T
     encoder = config.max_source_positions, config.d_model, config.encoder_attention_heads, config.encoder_layers
     decoder = config.max_target_positions, config.d_model, config.decoder_attention_heads, config.decoder_layers
     _write_numbers(file, _MAGIC, config.vocab_size, *encoder, *decoder, config.num_mel_bins, 1)  # 1: half precision
@@ -97,8 +98,13 @@ def _compare(stock: StockWhisper, path: Path) -> float:
     context = runtime.whisper_init_from_file_with_params(str(path), runtime.whisper_context_default_params())
     try:
         settings = runtime.whisper_full_default_params(runtime.whisper_sampling_strategy.WHISPER_SAMPLING_GREEDY)
-        settings.language, settings.no_timestamps, settings.single_segment, settings.max_tokens = "en", True, True, 8
-        settings.temperature_inc, settings.no_speech_thold, settings.print_progress = 0, 2, False
+        settings.language = "en"
+        settings.no_timestamps = True
+        settings.single_segment = True
+        settings.max_tokens = 8
+        settings.temperature_inc = 0
+        settings.no_speech_thold = 2
+        settings.print_progress = False
         settings.n_threads = torch.get_num_threads()
         runtime.whisper_full(context, settings, stock.signal, len(stock.signal))
         count = runtime.whisper_full_n_tokens(context, 0) if runtime.whisper_full_n_segments(context) else 0

@@ -24,8 +24,10 @@ def export_hugging_face(model: Recogniser, folder: Path, adapter_only: bool) -> 
     require_possible(model, ADAPTER if adapter_only else HF)
     export = model.transformers_export()
     assert export is not None
-    library, batch = hub.transformers(), probe(1.3)
-    auto_class, (inputs, expected) = getattr(library, export.auto_class), export.predict(batch)
+    library = hub.transformers()
+    batch = probe(1.3)
+    auto_class = getattr(library, export.auto_class)
+    (inputs, expected) = export.predict(batch)
     with hub.quietly():
         export.save_processor(folder)
         copy_example("hf", folder)
@@ -41,7 +43,8 @@ def export_hugging_face(model: Recogniser, folder: Path, adapter_only: bool) -> 
             export.network.save_pretrained(folder)
             stock = auto_class.from_pretrained(folder, use_kernels=False)
         processor = library.AutoProcessor.from_pretrained(folder)
-        if isinstance(head := model.named_heads().get("ctc"), Ctc):
+        head = model.named_heads().get("ctc")
+        if isinstance(head, Ctc):
             require_same_text(model.tokenizer, head.blank, processor.decode)
         inputs = export.request.inputs(processor, batch.waveforms[0].numpy()) | inputs
         return require_close(expected, stock.eval()(**inputs).logits.log_softmax(-1))
@@ -58,8 +61,10 @@ def _merge_lora(network: Any) -> None:
 def _save_adapter(export: StockExport, folder: Path) -> None:
     network = export.network
     config = network.peft_config["default"]
-    config.base_model_name_or_path, config.inference_mode = export.source, True
-    config.modules_to_save, config.revision = export.trained_whole, export.revision
+    config.base_model_name_or_path = export.source
+    config.inference_mode = True
+    config.modules_to_save = export.trained_whole
+    config.revision = export.revision
     config.save_pretrained(folder)
     trained = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
     weights = {f"base_model.model.{name.replace('.default', '')}": weight.data for name, weight in trained.items()}

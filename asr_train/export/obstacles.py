@@ -5,20 +5,26 @@ from asr_train.export.sherpa.loaders import offline_loader
 from asr_train.models.contract import Recogniser
 from asr_train.models.heads.ctc import Ctc
 
-HF, ADAPTER, ONNX = "--format hf", "--format hf --adapter", "--format onnx"
-CT2, GGML, SHERPA = "--format ct2", "--format ggml", "--format sherpa"
+HF = "--format hf"
+ADAPTER = "--format hf --adapter"
+ONNX = "--format onnx"
+CT2 = "--format ct2"
+GGML = "--format ggml"
+SHERPA = "--format sherpa"
 
 
 def obstacles(model: Recogniser) -> dict[str, str | None]:
     """For each export's options: why it would refuse this model, or None."""
-    name, stock = type(model).__name__, model.transformers_export()
+    name = type(model).__name__
+    stock = model.transformers_export()
     has_ctc = isinstance(model.named_heads().get("ctc"), Ctc)
     found = {
         HF: stock.obstacle if stock else f"transformers has no class for a {name}",
         ONNX: model.tracing_obstacle if has_ctc else f"it takes CTC models, and this {name} is not one",
     }
     if has_ctc or "transducer" in model.named_heads():
-        found[SHERPA] = loader if isinstance(loader := offline_loader(model), str) else None
+        loader = offline_loader(model)
+        found[SHERPA] = loader if isinstance(loader, str) else None
     if stock and stock.network.config.model_type == "whisper":  # not worth a mention for other models
         config = stock.network.config
         is_standard = config.vocab_size in range(51_864, 51_867) and config.max_source_positions == 1500
@@ -46,6 +52,7 @@ def require_possible(model: Recogniser, options: str) -> None:
     if options not in found:
         require_possible(model, HF)
         raise UserError("--adapter needs a model that was trained with model.lora.rank. Leave it out.")
-    if obstacle := found[options]:
+    obstacle = found[options]
+    if obstacle:
         other = next((each for each in found if not found[each]), None)
         raise UserError(f"{options} cannot export this model: {obstacle}." + (f" Use {other}." if other else ""))

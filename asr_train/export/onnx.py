@@ -36,14 +36,16 @@ def export_onnx(model: Recogniser, folder: Path) -> float:
     assert isinstance(head, Ctc)
     import_extra("onnxscript", "onnx")
     runtime = import_extra("onnxruntime", "onnx")
-    example, others = probe(1.0, 0.7), [probe(0.4), probe(0.9, 3.1, 1.7)]
+    example = probe(1.0, 0.7)
+    others = [probe(0.4), probe(0.9, 3.1, 1.7)]
     # This also fills the caches of constants, which tracing must not do.
     expected = [head.scores_by_clip(model.encode_for_search(batch)) for batch in others]
     inputs = {"waveforms": example.waveforms, "lengths": example.lengths}
     program = traced(_Graph(model), inputs, [(0, 1), (0,)], ["log_probabilities", "frames"])
     program.save(folder / "model.onnx")
     _write_decoding(model.tokenizer, head.blank, folder)
-    session, gaps = runtime.InferenceSession(folder / "model.onnx"), []
+    session = runtime.InferenceSession(folder / "model.onnx")
+    gaps = []
     for batch, clips in zip(others, expected, strict=True):
         theirs, their_frames = session.run(
             None, {"waveforms": batch.waveforms.numpy(), "lengths": batch.lengths.numpy()}

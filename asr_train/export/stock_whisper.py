@@ -27,7 +27,9 @@ class StockWhisper(NamedTuple):
         """The code of the model's own language, if it has one."""
         generation = self.network.generation_config
         own = getattr(generation, "language", None) if getattr(generation, "is_multilingual", False) else "en"
-        return own.strip("<|>") if own else None
+        if own:
+            return own.strip("<|>")
+        return None
 
     @property
     def task(self) -> str:

@@ -57,13 +57,16 @@ class DecodingConfig:
 
     @property
     def most_hypotheses(self) -> int:
-        return self.beam if "beam" in METHODS[self.method].settings else 1
+        if "beam" in METHODS[self.method].settings:
+            return self.beam
+        return 1
 
 
 def stored_decoding(stored: Mapping[str, Any], folder: Path, changes: Mapping[str, Any]) -> DecodingConfig:
     """A model folder's settings with some changed. A method that cannot use its language model goes without."""
     values = {**stored, "lm": stored.get("lm") and str(folder / stored["lm"])}
-    if (method := METHODS.get(changes.get("method", ""))) and "lm" not in method.settings:
+    method = METHODS.get(changes.get("method", ""))
+    if method and "lm" not in method.settings:
         values["lm"] = None
     off: dict[str, Any] = {key: [] if key == "hotwords" else None for key, value in changes.items() if value == "none"}
     config = build(DecodingConfig, {**values, **changes, **off})

@@ -44,7 +44,8 @@ def transcribe_corpus(
     `needed` is a mask over the index: batches without such a row are passed over. `text_encoder` gives the rows
     their tokens, for an `observer` that computes a loss.
     """
-    model, meta = transcriber.model, corpus.index.meta
+    model = transcriber.model
+    meta = corpus.index.meta
     model.check_labels(meta["languages"], meta["tasks"], training=False)
     with reindexing_after_an_outage([corpus.index]):
         for loaded in corpus_batches(corpus, model, batching, text_encoder, needed):
@@ -58,8 +59,11 @@ def transcribe_batch(
     observer: Observer | None = None,
     advance: Advance = int,
 ) -> Transcribed:
-    transcripts, unreadable, long_clips = {}, list(loaded.unreadable), list(loaded.long_clips)
-    if batch := loaded.batch:
+    transcripts = {}
+    unreadable = list(loaded.unreadable)
+    long_clips = list(loaded.long_clips)
+    batch = loaded.batch
+    if batch:
         found = forward(partial(transcriber.of_batch, observer=observer), batch)
         for row, waveform, transcript in zip(batch.rows, batch.waveforms, found, strict=True):
             if transcript.has_failed:
@@ -83,7 +87,9 @@ def transcribe_batch(
 def _as_a_stream(
     clip: LongClip, transcriber: Transcriber, forward: Forward, advance: Advance
 ) -> Transcript | AudioError:
-    stream, parts, longest = Stream(transcriber, forward), [], transcriber.model.longest_clip
+    stream = Stream(transcriber, forward)
+    parts = []
+    longest = transcriber.model.longest_clip
     try:
         for start in range(0, clip.row.samples, longest):
             parts += stream.accept(samples := clip.read(start, min(longest, clip.row.samples - start)))
@@ -97,7 +103,8 @@ def _as_a_stream(
 def _between_pauses(
     clip: LongClip, transcriber: Transcriber, forward: Forward, advance: Advance
 ) -> Transcript | AudioError:
-    parts, done = [], 0
+    parts = []
+    done = 0
     try:
         for samples in cut_at_pauses(clip.read, clip.row.samples, transcriber.model.longest_clip):
             batch = Batch.of([torch.from_numpy(samples)], [replace(clip.row, samples=len(samples))])

@@ -43,7 +43,9 @@ class _Reading:
     """How far one recording has been read."""
 
     def __init__(self, clip: LongClip, longest: int) -> None:
-        self.row, self.read, self.longest = clip.row, clip.read, longest
+        self.row = clip.row
+        self.read = clip.read
+        self.longest = longest
         self.done = 0
         self.parts: list[tuple[float, Transcript]] = []
         self.stops: list[int] = []  # after a loop: the samples at which the next windows must end, nearest last
@@ -55,7 +57,8 @@ class _Reading:
             self.stops = [stop for stop in self.stops if stop - self.done >= SHORTEST_SAMPLES]
             self.halvings *= bool(self.stops)
             end = min(self.done + self.longest, self.row.samples, *self.stops)
-            if not is_silent(samples := self.read(self.done, end - self.done)):
+            samples = self.read(self.done, end - self.done)
+            if not is_silent(samples):
                 return samples
             self.done = end
         return None
@@ -85,7 +88,8 @@ def read_windows(
         windows = {}
         for reading in (each for each in readings if each not in errors):
             try:
-                if (samples := reading.next_window()) is not None:
+                samples = reading.next_window()
+                if samples is not None:
                     windows[reading] = samples
             except AudioError as error:
                 errors[reading] = error
@@ -102,12 +106,14 @@ def read_windows(
 
 
 def _hear(transcriber: Transcriber, audio: list[np.ndarray], model: Recogniser, batch: Batch) -> list[_Heard]:
-    reader, tokenizer = transcriber.window_reader, transcriber.model.tokenizer
+    reader = transcriber.window_reader
+    tokenizer = transcriber.model.tokenizer
     assert reader is not None
     encoded = model.encode_for_search(batch)
     best = [row[0] for row in transcriber.search(encoded, batch)]
     invented = invented_in_silence(reader, encoded, batch, best)
-    found, texts = [], []
+    found = []
+    texts = []
     for hypothesis, samples, is_invented in zip(best, audio, invented, strict=True):
         has_failed = reader.has_failed(hypothesis.tokens) and not is_invented
         written = [] if is_invented else reader.segments(hypothesis.tokens)
@@ -152,7 +158,8 @@ def _has_speech_after(samples: np.ndarray, reached: int) -> bool:
 
 def _until_the_loop(segments: list[TimedTokens], samples: np.ndarray) -> tuple[list[TimedTokens], int]:
     """The last resort: the phrase that loops is kept once."""
-    kept, left = [], before_the_loop([token for each in segments for token in each.tokens])
+    kept = []
+    left = before_the_loop([token for each in segments for token in each.tokens])
     for each in segments:
         if left > 0 and each.start * SAMPLE_RATE < len(samples):
             kept.append(each._replace(tokens=each.tokens[:left]))

@@ -33,7 +33,8 @@ def _beam_search(heads: Sequence[Head], config: Any, tokenizer: Tokenizer) -> Se
 
 def _rescoring(heads: Sequence[Head], config: Any, tokenizer: Tokenizer) -> Search:
     """The second head scores the first one's hypotheses, and the weighted sum of both scores ranks them."""
-    first_pass, weight = heads[0].beam_search(config, tokenizer), config.ctc_weight
+    first_pass = heads[0].beam_search(config, tokenizer)
+    weight = config.ctc_weight
 
     def search(encoded: Encoded, batch: Batch) -> list[list[Hypothesis]]:
         found = first_pass(encoded, batch)

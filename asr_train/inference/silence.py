@@ -9,7 +9,8 @@ from asr_train.models.heads.window_reader import WindowReader
 from asr_train.models.outputs import Encoded
 from asr_train.search.hypothesis import Hypothesis
 
-_LIKELY_NO_SPEECH, _PERHAPS_NO_SPEECH = 0.6, 0.1
+_LIKELY_NO_SPEECH = 0.6
+_PERHAPS_NO_SPEECH = 0.1
 _DOUBTFUL = -1.0  # log-probability for each token
 _FEW_TOKENS = 8  # as in "Thank you.", of which a model can be very sure
 _FEW_WORDS = 3 * SAMPLE_RATE  # Whisper takes a clip this short for silence, since most of its window is

@@ -28,10 +28,13 @@ class Stream:
     def __init__(self, transcriber: Transcriber, forward: Forward) -> None:
         assert transcriber.chunking
         self._encoder, self._chunk, self._head, new_beam = transcriber.chunking
-        self._forward, self._beam, self._tokenizer = forward, new_beam(), transcriber.model.tokenizer
+        self._forward = forward
+        self._beam = new_beam()
+        self._tokenizer = transcriber.model.tokenizer
         self._endpoint_ms, self._hop = transcriber.config.endpoint_ms, self._chunk * self._encoder.frame_samples
         self._state: list[Tensor] = []
-        self._unread, self._samples = np.zeros(0, np.float32), 0
+        self._unread = np.zeros(0, np.float32)
+        self._samples = 0
         self._segment_start = 0  # a frame
         self._carried: list[Emission] = []  # a word that was not finished when the segment before had to end
 
@@ -53,7 +56,8 @@ class Stream:
         return [each for each in (*ended, self.partial) if each.text]
 
     def _read(self, samples: np.ndarray) -> list[Transcript]:
-        self._unread, ended = np.concatenate([self._unread, samples]), []
+        self._unread = np.concatenate([self._unread, samples])
+        ended = []
         while len(self._unread) + (lead := 0 if self._state else self._lead) >= self._hop + _OVERLAP:
             window = np.concatenate([self._unread[:lead][::-1], self._unread[: self._hop + _OVERLAP - lead]])
             self._unread = self._unread[self._hop - lead :]
@@ -71,7 +75,9 @@ class Stream:
         self._head.advance([self._beam], Encoded(states, torch.tensor([self._chunk])))
 
     def _at_an_endpoint(self) -> list[Transcript]:
-        best, now, frame_ms = self._beam.hypotheses()[0], self._beam.frames, self._encoder.frame_ms
+        best = self._beam.hypotheses()[0]
+        now = self._beam.frames
+        frame_ms = self._encoder.frame_ms
         emissions = [*self._carried, *best.emissions]
         if emissions and (now - 1 - emissions[-1].frame) * frame_ms >= self._endpoint_ms:
             kept = len(emissions)
@@ -81,14 +87,18 @@ class Stream:
         else:
             return []
         self._beam.settle()
-        self._carried, self._segment_start = emissions[kept:], now
+        self._carried = emissions[kept:]
+        self._segment_start = now
         segment = self._transcript(emissions[:kept], best.score)
-        return [segment] if segment.text else []
+        if segment.text:
+            return [segment]
+        return []
 
     def _transcript(self, emissions: Sequence[Emission], score: float) -> Transcript:
         text = self._tokenizer.decode([each.token for each in emissions])
         clock = Clock(self._encoder.frame_ms / 1000, self._samples / SAMPLE_RATE)
-        if not (words := emitted_words(emissions, self._tokenizer, clock)):
+        words = emitted_words(emissions, self._tokenizer, clock)
+        if not words:
             return Transcript([(text, score)], [], 1.0, [])
         confidence = math.exp(fmean(each.log_probability for each in emissions))
         return Transcript([(text, score)], words, confidence, [Segment(words[0].start, words[-1].end, text)])

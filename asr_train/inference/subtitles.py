@@ -50,10 +50,12 @@ def _groups(transcript: Transcript) -> list[Sequence[Word]]:
         pause = word.start - before.end
         fitness.append(-9 if belongs_to_the_word_before(word.word) else marks + 0.4 * (written in segment_ends) + pause)
     cuts = [n for n in range(1, len(words)) if words[n].start - words[n - 1].end >= _LONG_PAUSE and fitness[n] > 0]
-    waiting, groups = list(pairwise([0, *cuts, len(words)]))[::-1] if words else [], []
+    waiting = list(pairwise([0, *cuts, len(words)]))[::-1] if words else []
+    groups = []
     while waiting:
         first, last = waiting.pop()
-        if (cut := _best_cut(words, fitness, first, last)) is None:
+        cut = _best_cut(words, fitness, first, last)
+        if cut is None:
             groups.append(words[first:last])
         else:
             waiting += [(cut, last), (first, cut)]
@@ -63,7 +65,8 @@ def _groups(transcript: Transcript) -> list[Sequence[Word]]:
 def _best_cut(words: list[Word], fitness: list[float], first: int, last: int) -> int | None:
     """None if the words make one cue. Within a long stretch, only the first few cues' worth of words is looked at."""
     last = min(last, first + 200)
-    start, end = words[first].start, words[last - 1].end
+    start = words[first].start
+    end = words[last - 1].end
     is_short = end - start <= LONGEST_CUE and max(map(_width, _lines(_text(words[first:last])))) <= LINE_WIDTH
     if last - first < 2 or is_short:
         return None
@@ -115,4 +118,6 @@ def _escaped(line: str, kind: str) -> str:
 def _clock(seconds: float, kind: str) -> str:
     minutes, milliseconds = divmod(round(1000 * seconds), 60_000)
     clock = f"{minutes // 60:02d}:{minutes % 60:02d}:{milliseconds / 1000:06.3f}"
-    return clock.replace(".", ",") if kind == "srt" else clock
+    if kind == "srt":
+        return clock.replace(".", ",")
+    return clock

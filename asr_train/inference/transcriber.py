@@ -40,8 +40,11 @@ class Transcriber:
         self, model: Recogniser, config: DecodingConfig, confidence: bool = False, word_times: bool = False
     ) -> None:
         """Confidences and word times cost more work, so they come only if asked for, and if a head gives them."""
-        self.model, self.config, self.wants_confidence = model, config, confidence
-        heads, name = model.named_heads(), type(model).__name__
+        self.model = model
+        self.config = config
+        self.wants_confidence = confidence
+        heads = model.named_heads()
+        name = type(model).__name__
         if not heads:
             raise UserError(f"{name} cannot transcribe: it needs a head, `ctc_scores` or `start_generation`.")
         possible = [key for key, method in METHODS.items() if set(method.heads) <= set(heads)]
@@ -73,10 +76,12 @@ class Transcriber:
         else:
             encoded = model.encode_for_search(batch, for_loss)
         found = self.search(encoded, batch)
-        if reader := self.window_reader:
+        reader = self.window_reader
+        if reader:
             invented = invented_in_silence(reader, encoded, batch, [row[0] for row in found])
             found = [[Hypothesis([], 0.0, 0.0)] if drop else row for row, drop in zip(found, invented, strict=True)]
-        transcripts, best = [Transcript(self._texts(hypotheses)) for hypotheses in found], [row[0] for row in found]
+        transcripts = [Transcript(self._texts(hypotheses)) for hypotheses in found]
+        best = [row[0] for row in found]
         if reader:
             pairs = zip(transcripts, best, strict=True)
             transcripts = [each._replace(has_failed=reader.has_failed(own.tokens)) for each, own in pairs]
@@ -91,7 +96,8 @@ class Transcriber:
         return transcripts
 
     def _prompted(self, head: Head, heads: dict[str, Head]) -> Head:
-        if prompted := head.prompted(self.config.hotwords, self.model.tokenizer):
+        prompted = head.prompted(self.config.hotwords, self.model.tokenizer)
+        if prompted:
             return prompted
         able = " or ".join(filter(None, map(biased_method, heads)))
         raise UserError(
@@ -105,7 +111,8 @@ class Transcriber:
         )
 
     def _chunking(self, milliseconds: int, head: Head) -> Chunking:
-        encoder, config = self.model.streaming_encoder, self.config
+        encoder = self.model.streaming_encoder
+        config = self.config
         if not (encoder and isinstance(head, FrameSynchronous)):
             raise UserError(
                 "This model cannot decode in chunks or streams. That needs a Conformer that was trained with "

@@ -73,7 +73,8 @@ class OpenModel(NamedTuple):
             )
 
     def batching(self, seconds: float, workers: int | None, ranks: Ranks | None = None) -> Batching:
-        on_gpu, topology = self.device.type == "cuda", Topology(ranks.rank, ranks.count) if ranks else Topology()
+        on_gpu = self.device.type == "cuda"
+        topology = Topology(ranks.rank, ranks.count) if ranks else Topology()
         return Batching(seconds, topology, loader_workers(on_gpu) if workers is None else workers, on_gpu)
 
 
@@ -85,7 +86,8 @@ def require_data(paths: Sequence[str]) -> None:
 
 def choose_device(name: str | torch.device) -> torch.device:
     """`auto`, or any name that torch knows, such as `cuda:1`."""
-    has_gpu, obstacle = torch.cuda.is_available(), unusable_gpu()
+    has_gpu = torch.cuda.is_available()
+    obstacle = unusable_gpu()
     if name == "auto" and obstacle:
         logger.warning("%s. The CPU is used.", obstacle)
     try:
@@ -102,11 +104,13 @@ def choose_device(name: str | torch.device) -> torch.device:
 def open_for_decoding(choice: ModelChoice, device: torch.device, detailed: bool = False) -> OpenModel:
     """A `detailed` one also gives confidences and word times."""
     forget_branches()
-    name, precision = find_model_and_say_which(choice.name), named_precision(choice.precision, device)
+    name = find_model_and_say_which(choice.name)
+    precision = named_precision(choice.precision, device)
     given = dict(choice.decoding)
     if choice.streams and given.get("chunk_ms") == "none":
         raise UserError("A stream is decoded in chunks. Give their size, such as 320, or leave that option out.")
-    if isinstance(path := given.get("hotwords"), str) and path != "none":
+    path = given.get("hotwords")
+    if isinstance(path, str) and path != "none":
         given["hotwords"] = read_hotwords(path)
     elif isinstance(path, tuple | set):
         given["hotwords"] = sorted(path)
@@ -134,12 +138,14 @@ def _implied(model: Recogniser, metadata: ModelMetadata, given: Mapping[str, Any
 
 def transcribe(model: OpenModel, corpus: Corpus, batching: Batching) -> dict[int, Transcript]:
     """This rank's transcripts, by row of the index. Clips that cannot be read are left out, and warned of."""
-    index, topology = corpus.index, batching.topology
+    index = corpus.index
+    topology = batching.topology
     without_audio = (each for row, each in index.problems() if each.reason.leaves_no_audio and not index.samples[row])
     unreadable = [] if topology.rank else list(without_audio)
     transcripts: dict[int, Transcript] = {}
     hidden = bool(topology.rank) or not shows_progress()
-    total, shown = corpus.seconds / topology.processes, "{l_bar}{bar}| {n:.0f}/{total:.0f} s [{elapsed}<{remaining}]"
+    total = corpus.seconds / topology.processes
+    shown = "{l_bar}{bar}| {n:.0f}/{total:.0f} s [{elapsed}<{remaining}]"
     with tqdm(total=total, bar_format=shown, disable=hidden or not total, delay=1) as bar:
 
         def advance(samples: int) -> None:
@@ -164,7 +170,9 @@ def evaluate(
     for corpus in corpora:
         require_transcripts(corpus)
     normaliser = normaliser.assuming(model.metadata.text.language).assuming(model.transcriber.model.default_language)
-    transcripts, pairs, started = [], [], time.perf_counter()
+    transcripts = []
+    pairs = []
+    started = time.perf_counter()
     for corpus in corpora:
         own = transcribe(model, corpus, batching)
         transcripts.append(
@@ -174,6 +182,7 @@ def evaluate(
         pairs += paired(dict(enumerate(corpus.index)), texts, normaliser, corpus.name)
     speed = sum(corpus.seconds for corpus in corpora) / (time.perf_counter() - started)
     how = {"decoding": asdict(model.transcriber.config), "audio_seconds_per_second": round(speed, 1)}
-    if hotwords := model.transcriber.config.hotwords:
+    hotwords = model.transcriber.config.hotwords
+    if hotwords:
         how["hotwords"] = score_hotwords(pairs, hotwords, normaliser)
     return Evaluation(transcripts, pairs, results.score(pairs, name_of(normaliser), groups) | how)

@@ -35,7 +35,8 @@ def boundaries(words: Sequence[Word], quiet: np.ndarray, seconds: float) -> list
     for end, start in zip([0, *(word.end for word in words)], [*(word.start for word in words), seconds], strict=True):
         within = quiet[quiet[:, 1].searchsorted(end - _SLACK, "right") : quiet[:, 0].searchsorted(start + _SLACK)]
         first, last = within[np.diff(within).argmax()].tolist() if len(within) else [(end + start) / 2] * 2
-        pause, middle = last - first, (first + last) / 2
+        pause = last - first
+        middle = (first + last) / 2
         if start - end > _OTHER_SOUND + pause:
             found.append(Boundary(end + 2 * _MARGIN, start - 2 * _MARGIN, start - end))
         else:

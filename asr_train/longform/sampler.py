@@ -72,22 +72,28 @@ class WindowSampler(Sampler):
 
     def _clip(self, plan: Plan, draw: np.void, seed: int) -> Clip | Problem:
         assert isinstance(plan, WindowPlan)
-        first, count, samples = int(draw["first"]), int(draw["count"]), int(draw["samples"])
+        first = int(draw["first"])
+        count = int(draw["count"])
+        samples = int(draw["samples"])
         head = plan.parts[first]
         if count == 1 == head["count"] and (problem := self._misfit(head)):
             return problem
         parts = tuple(map(self._part, plan.parts[first : first + count]))
         tail = self._part(plan.parts[first + count]) if draw["tail"] else None
         window = Window(bool(draw["timed"]), earlier=self._earlier(plan, first, samples) if draw["prompted"] else ())
-        corpus, tokens = int(head["corpus"]), [token for part in parts for token in part.row.tokens]
+        corpus = int(head["corpus"])
+        tokens = [token for part in parts for token in part.row.tokens]
         utterance = self.corpora[corpus].index[int(head["row"])]
         return Clip(Row(utterance, samples, tokens, seed=seed, corpus=corpus, window=window), parts=parts, tail=tail)
 
     def _part(self, part: np.void) -> Clip:
         """A passage, with the times of its segments at its speed."""
-        index, first = self.corpora[part["corpus"]].index, int(part["row"])
+        index = self.corpora[part["corpus"]].index
+        first = int(part["row"])
         utterances = [index[row] for row in range(first, first + int(part["count"]))]
-        whole, samples, speed = utterances[0], int(part["samples"]), self.settings.speeds[part["speed"]]
+        whole = utterances[0]
+        samples = int(part["samples"])
+        speed = self.settings.speeds[part["speed"]]
         segments = []
         for row, each in enumerate(utterances, first):
             segments += self._segments(int(part["corpus"]), row, each, each.audio.start - whole.audio.start, speed)
@@ -99,7 +105,8 @@ class WindowSampler(Sampler):
 
     def _segments(self, corpus: int, row: int, utterance: Utterance, offset: float, speed: float) -> list[TimedTokens]:
         """Of an utterance that starts `offset` seconds into the audio that is played."""
-        breaks, seconds = self.breaks[corpus], int(self.corpora[corpus].index.samples[row]) / SAMPLE_RATE
+        breaks = self.breaks[corpus]
+        seconds = int(self.corpora[corpus].index.samples[row]) / SAMPLE_RATE
         own = breaks[bisect_left(breaks["row"], row) : bisect_right(breaks["row"], row)]
         tokens = self.text_encoder.encode_following(utterance.text, utterance.language)
         return [
@@ -109,7 +116,8 @@ class WindowSampler(Sampler):
 
     def _earlier(self, plan: WindowPlan, first: int, samples: int) -> list[TimedTokens]:
         """The text before a part, timed as if it had been a window."""
-        corpus, rows = int(plan.parts[first]["corpus"]), self._prompt_rows(plan, first, samples)
+        corpus = int(plan.parts[first]["corpus"])
+        rows = self._prompt_rows(plan, first, samples)
         index = self.corpora[corpus].index
         starts = zip(rows, [0.0, *(index.samples[rows].cumsum() / SAMPLE_RATE).tolist()], strict=False)
         return [each for row, start in starts for each in self._segments(corpus, row, index[row], start, 1.0)]
@@ -127,7 +135,8 @@ class WindowSampler(Sampler):
     def _rows_before(self, plan: WindowPlan, first: int) -> Iterator[int]:
         """Latest first: what was said before in the recording, or else the parts of its kind before it in the plan."""
         head = plan.parts[first]
-        follows, row = self.passages[head["corpus"]].follows, int(head["row"])
+        follows = self.passages[head["corpus"]].follows
+        row = int(head["row"])
         if follows[row]:
             while follows[row]:
                 yield (row := row - 1)

@@ -91,7 +91,8 @@ class Recogniser(nn.Module, ABC):
 
     def __init__(self, config: Any, tokenizer: Tokenizer) -> None:
         super().__init__()
-        self.config, self.tokenizer = config, tokenizer
+        self.config = config
+        self.tokenizer = tokenizer
         self.sources: dict[str, str] = {}  # by part: where pretrained weights came from
         self.revisions: dict[str, str] = {}  # by part: the commit, for those from the Hub
         self.pretrained: set[str] = set()  # the names of those weights
@@ -157,9 +158,9 @@ class Recogniser(nn.Module, ABC):
     def encode_for_heads(self, batch: Batch) -> Encoded:
         """What the heads compute their losses from."""
         own: Any = self
-        return (
-            Encoded(*own.ctc_scores(batch)) if "ctc" in self.named_heads() else Encoded(batch.waveforms, batch.lengths)
-        )
+        if "ctc" in self.named_heads():
+            return Encoded(*own.ctc_scores(batch))
+        return Encoded(batch.waveforms, batch.lengths)
 
     def encode_for_search(self, batch: Batch, encoded: Encoded | None = None) -> Encoded:
         """What the heads decode from. `encoded` is the result of `encode_for_heads`, if the caller has it."""

@@ -34,7 +34,8 @@ def is_deferring() -> bool:
 
 
 def defer(weight: Any, fetch: Fetch) -> None:
-    weight.data, weight.fetch_value = torch.full((), torch.nan).expand(weight.shape), fetch
+    weight.data = torch.full((), torch.nan).expand(weight.shape)
+    weight.fetch_value = fetch
 
 
 def fetcher(weight: Tensor) -> Fetch:
@@ -61,7 +62,8 @@ def place(weight: Tensor, device: torch.device, dtype: torch.dtype) -> None:
 
 def deferrable(build: Callable[[], Block]) -> Block:
     """A block with random weights. Deferred, it is built again from the same generator state when they are fetched."""
-    state, block = torch.get_rng_state(), build()
+    state = torch.get_rng_state()
+    block = build()
     if not is_deferring():
         return block
     unfetched: dict[str, Tensor] = {}

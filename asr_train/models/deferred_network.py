@@ -21,7 +21,8 @@ def deferred_network(auto_class: Any, config: Any, stored: Mapping[str, Tensor] 
         empty = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
     if stored is None:
         stored = {key: torch.zeros((), dtype=each.dtype).expand(each.shape) for key, each in empty.state_dict().items()}
-    stand_ins, state = _StandIns(), torch.get_rng_state()
+    stand_ins = _StandIns()
+    state = torch.get_rng_state()
     given = {
         key: stand_ins.add(_value_for(tensor), tensor.shape, partial(stored.__getitem__, key))
         if _is_matrix(tensor)

@@ -77,7 +77,8 @@ class EncoderWithHeads(ComposedModel):
 
     def build_heads(self) -> dict[str, nn.Module]:
         """Each is a `Head` too. A new kind of head is added here."""
-        config, tokens = self.config, len(self.tokenizer)
+        config = self.config
+        tokens = len(self.tokenizer)
         classes = tokens + 1  # the blank, and the decoder's start and end
         heads: dict[str, nn.Module] = {}
         if config.transducer.width:
@@ -106,7 +107,8 @@ class EncoderWithHeads(ComposedModel):
         return super().counts(batch) | self.encoder.counts(batch)
 
     def losses_from(self, encoded: Encoded, batch: Batch) -> dict[str, Term]:
-        lengths, promised = encoded.lengths[: len(batch.rows)], self.output_frames(batch.lengths)
+        lengths = encoded.lengths[: len(batch.rows)]
+        promised = self.output_frames(batch.lengths)
         if not lengths.is_cpu or lengths.tolist() != promised.tolist() or lengths.max() > encoded.states.shape[1]:
             raise UserError(
                 f"{type(self.encoder).__name__} gave {encoded.states.shape[1]} frames with the lengths {lengths}, "
@@ -127,10 +129,14 @@ class EncoderWithHeads(ComposedModel):
 
     @property
     def streaming_encoder(self) -> StreamingEncoder | None:
-        return self.encoder if isinstance(self.encoder, StreamingEncoder) else None
+        if isinstance(self.encoder, StreamingEncoder):
+            return self.encoder
+        return None
 
     def head_weights(self, head: str) -> list[str]:
-        return [head] if len(self.named_heads()) > 1 else []
+        if len(self.named_heads()) > 1:
+            return [head]
+        return []
 
     def as_speech_encoder(self) -> Self:
         for name in self.named_heads():

@@ -43,7 +43,8 @@ def transformers() -> Any:
 def quietly() -> Iterator[None]:
     """Hides transformers' notes and progress bars for a while. We say ourselves what matters of them."""
     settings = transformers().logging
-    verbosity, hook = settings.get_verbosity(), settings.set_tqdm_hook(_without_bar)
+    verbosity = settings.get_verbosity()
+    hook = settings.set_tqdm_hook(_without_bar)
     settings.set_verbosity_error()
     try:
         yield
@@ -107,7 +108,8 @@ class Part:
     """One pretrained network in a model."""
 
     def __init__(self, part: str, name: str, origin: Origin, revision: str | None = None) -> None:
-        name, recorded = origin.sources.get(part, name), origin.revisions.get(part)
+        name = origin.sources.get(part, name)
+        recorded = origin.revisions.get(part)
         self.has_weights = origin.settings is None
         self.place = Source(str(origin.settings / part)) if origin.settings else locate(name, revision, recorded)
         self.source, self.commit = self.place[:2] if self.has_weights else (name, recorded)
@@ -156,16 +158,18 @@ class Part:
         with loading(self.place):
             built = self._deferred(auto) if is_deferring() else None
             if not self.has_weights:
-                return (
-                    built[0] if built else auto.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
-                )
+                if built:
+                    return built[0]
+                return auto.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
             network, found = built or auto.from_pretrained(
                 self.source, config=self.config, **self.place.options, **_LOADING
             )
         absent = [*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])]
-        if random := sorted(name for name in absent if not has_prefix(name, new)):
+        random = sorted(name for name in absent if not has_prefix(name, new))
+        if random:
             raise UserError(f"{self.source} lacks weights that its architecture needs: {some(random)}. Choose another.")
-        if unused := sorted(name for name in found["unexpected_keys"] if not name.endswith(_FOR_OWN_MASKS)):
+        unused = sorted(name for name in found["unexpected_keys"] if not name.endswith(_FOR_OWN_MASKS))
+        if unused:
             logger.info("%s has %d weights that are not needed here: %s", self.source, len(unused), some(unused, 3))
         self.loaded = {plain_name(name) for name in network.state_dict() if not has_prefix(name, new)}
         return network
@@ -181,4 +185,6 @@ class Part:
         if not files[0] and (index := place.file("model.safetensors.index.json")):
             files = [place.file(name) for name in sorted(set(read_json(index)["weight_map"].values()))]
         found: list[Any] = [read_safetensors(file) for file in files if file]
-        return deferred_network(auto, self.config, ChainMap(*found), **_LOADING) if all(files) else None
+        if all(files):
+            return deferred_network(auto, self.config, ChainMap(*found), **_LOADING)
+        return None

@@ -37,7 +37,8 @@ class FeedForward(nn.Module):
     def __init__(self, width: int, hidden: int, dropout: float) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
-        self.expand, self.contract = nn.Linear(width, hidden), nn.Linear(hidden, width)
+        self.expand = nn.Linear(width, hidden)
+        self.contract = nn.Linear(hidden, width)
         self.dropout = Dropout(dropout)
 
     def forward(self, states: Tensor) -> Tensor:
@@ -65,7 +66,8 @@ class SelfAttention(nn.Module):
         super().__init__()
         self.heads = heads
         self.norm = nn.LayerNorm(width)
-        self.project, self.output = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.project = nn.Linear(width, 3 * width)
+        self.output = nn.Linear(width, width)
 
     def forward(self, states: Tensor, angles: Tensor, mask: Tensor | None, cache: Cache | None = None) -> Tensor:
         """`mask` is as for `attend`; without it the attention is causal.
@@ -86,9 +88,11 @@ class SelfAttention(nn.Module):
 
         Also returns equally many of the latest ones. `angles` and `mask` cover the earlier positions and the new.
         """
-        projected, width = self.project(self.norm(states)), states.shape[2]
+        projected = self.project(self.norm(states))
+        width = states.shape[2]
         known = torch.cat([earlier.to(projected.dtype), projected[..., width:]], 1)
-        (query,), (key, value) = split_heads(projected[..., :width], 1, self.heads), split_heads(known, 2, self.heads)
+        (query,) = split_heads(projected[..., :width], 1, self.heads)
+        (key, value) = split_heads(known, 2, self.heads)
         attended = attend(rotate(query, angles[:, earlier.shape[1] :]), rotate(key, angles), value, mask)
         return self.output(attended), known[:, states.shape[1] :]
 
@@ -100,7 +104,8 @@ def split_heads(projected: Tensor, parts: int, heads: int) -> list[Tensor]:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
     """-> [rows, positions, width]. `mask` is true at the keys to see: [rows, keys], or [rows, positions, keys]."""
-    visible, width = mask, query.shape[3]
+    visible = mask
+    width = query.shape[3]
     if mask is not None:
         visible = mask[:, None, None] if mask.ndim == 2 else mask[:, None]
     if (

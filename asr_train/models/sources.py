@@ -19,16 +19,23 @@ class Source(NamedTuple):
     @property
     def options(self) -> dict[str, Any]:
         """For `from_pretrained`, so that every file comes from the same commit."""
-        return {"revision": self.commit, "local_files_only": self.offline} if self.commit else {}
+        if self.commit:
+            return {"revision": self.commit, "local_files_only": self.offline}
+        return {}
 
     @property
     def pinned(self) -> str:
-        return f"{self.name}@{self.commit}" if self.commit else self.name
+        if self.commit:
+            return f"{self.name}@{self.commit}"
+        return self.name
 
     def file(self, name: str) -> Path | None:
         """Downloads it if need be. None if the model has no such file."""
         if not self.commit:
-            return path if (path := Path(self.name, name)).is_file() else None
+            path = Path(self.name, name)
+            if path.is_file():
+                return path
+            return None
         client = import_extra("huggingface_hub", "pretrained")
         with suppress(client.errors.EntryNotFoundError):
             return Path(client.hf_hub_download(self.name, name, **self.options))

@@ -14,8 +14,10 @@ def carried_rows(weight: Tensor, old: Tokenizer, new: Tokenizer) -> Tensor:
     A token that both have keeps its row. A new one gets a mean of old rows, and a lower bias. A mean is never above
     the highest of its parts, so the model writes no new token until it has been trained.
     """
-    pieces, weight = old.pieces(), weight.float()
-    places, overall = {piece: token for token, piece in enumerate(pieces)}, weight[: len(old)].mean(0)
+    pieces = old.pieces()
+    weight = weight.float()
+    places = {piece: token for token, piece in enumerate(pieces)}
+    overall = weight[: len(old)].mean(0)
     rows = []
     for token, piece in enumerate(new.pieces()):
         if pieces[token : token + 1] == [piece]:  # a pretrained head may have several rows without text
@@ -29,4 +31,6 @@ def carried_rows(weight: Tensor, old: Tokenizer, new: Tokenizer) -> Tensor:
 
 
 def _spelling(piece: str, tokenizer: Tokenizer) -> list[int]:
-    return [] if tokenizer.unknown(piece) else tokenizer.encode(piece)
+    if tokenizer.unknown(piece):
+        return []
+    return tokenizer.encode(piece)

@@ -61,7 +61,8 @@ class ObjectiveBuilder(ABC):
     """The run calls `label`, makes its tokenizer and model, calls `corpora_for`, filters the data and calls `build`."""
 
     def __init__(self, config: Any, run: RunContext) -> None:
-        self.config, self.run = config, run
+        self.config = config
+        self.run = run
         self.fingerprint: dict[str, Any] = {}  # of what it read from elsewhere, which must be the same on resume
         self.revisions: dict[str, str] = {}  # by name: the commit of each model that it took from the Hub
 

@@ -98,10 +98,12 @@ CONFIGS: dict[str, type[ObjectiveConfig]] = {
 def objective_config(values: Any) -> ObjectiveConfig:
     if not isinstance(values, Mapping):
         raise UserError(f"objective is {values!r}, but must be a mapping. Choose one with objective=supervised.")
-    if (name := str(values.get("name", "supervised"))) not in CONFIGS:
+    name = str(values.get("name", "supervised"))
+    if name not in CONFIGS:
         raise UserError(f"objective.name: there is no objective '{name}'. {suggest(name, CONFIGS)}")
     for key in values.keys() - CONFIGS[name].__dataclass_fields__.keys():
-        if owners := [other for other, kind in CONFIGS.items() if key in kind.__dataclass_fields__]:
+        owners = [other for other, kind in CONFIGS.items() if key in kind.__dataclass_fields__]
+        if owners:
             raise UserError(
                 f"objective.{key} has no effect with objective={name}. It belongs to {' and '.join(owners)}."
             )

@@ -50,10 +50,12 @@ class Dpo(PolicyObjective):
         return counts
 
     def losses(self, model: Recogniser, batch: Batch, prepared: Pairs) -> dict[str, Term]:
-        config, paired = self.config, batch.on_device(prepared.paired)
+        config = self.config
+        paired = batch.on_device(prepared.paired)
         scores = self.score(model, batch, prepared.groups).totals
         chosen, rejected = (scores - prepared.reference).unbind(1)
-        gap, smoothing = chosen - rejected, config.label_smoothing
+        gap = chosen - rejected
+        smoothing = config.label_smoothing
         if config.ipo:
             loss = (gap - 1 / (2 * config.beta)).square()
         else:
@@ -105,7 +107,8 @@ def _check_pairs(config: DpoConfig, corpus: Corpus, text_encoder: TextEncoder, r
     faults: dict[str, list[str]] = {}
     given = 0
     for row in () if config.pairs == "model" else corpus.rows.tolist():
-        utterance, fault = corpus.index[row], None
+        utterance = corpus.index[row]
+        fault = None
         if utterance.rejected is None:
             fault = "missing" if config.pairs == "manifest" else None
         else:

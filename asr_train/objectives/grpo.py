@@ -44,14 +44,16 @@ class Grpo(PolicyObjective):
     ) -> None:
         super().__init__(model, head, reference, text_encoder)
         self.config = config
-        self.reward, self.repeats = find_reward(config.reward), config.updates
+        self.reward = find_reward(config.reward)
+        self.repeats = config.updates
         # The last step's samples, by each row's seed. Only a step that repeats its clips has the same seeds.
         self.kept: dict[str, Group] = {}
 
     def prepare(self, evaluating: Evaluating, batches: Sequence[Batch]) -> list[list[Group]]:
         with evaluating() as forward:
             for batch in batches:
-                if places := [place for place, row in enumerate(batch.rows) if _key(row) not in self.kept]:
+                places = [place for place, row in enumerate(batch.rows) if _key(row) not in self.kept]
+                if places:
                     self.kept |= self._roll_out(forward, batch.select(places))
         self.kept = {key: self.kept[key] for batch in batches for key in map(_key, batch.rows)}
         return [[self.kept[_key(row)] for row in batch.rows] for batch in batches]
@@ -60,7 +62,8 @@ class Grpo(PolicyObjective):
         return dict.fromkeys(("grpo", *_MEASURES), torch.ones(len(batch.rows)))
 
     def losses(self, model: Recogniser, batch: Batch, prepared: list[Group]) -> dict[str, Term]:
-        config, samples = self.config, [group.samples for group in prepared]
+        config = self.config
+        samples = [group.samples for group in prepared]
         scores, real = self.score(model, batch, samples, config.temperature)
 
         def padded(groups: list[list[list[float]]]) -> Tensor:
@@ -76,7 +79,8 @@ class Grpo(PolicyObjective):
         advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + _EPSILON)
         advantages = batch.on_device(advantages.float())[..., None]
         ratios = (scores - padded([group.old for group in prepared])).clamp_max(_LARGEST_LOG_RATIO).exp()
-        plain, clipped = ratios * advantages, ratios.clamp(1 - config.clip, 1 + config.clip) * advantages
+        plain = ratios * advantages
+        clipped = ratios.clamp(1 - config.clip, 1 + config.clip) * advantages
         gaps = (padded([group.reference for group in prepared]) - scores).clamp_max(_LARGEST_LOG_RATIO)
         kl = mean(gaps.expm1() - gaps)
         lengths = torch.tensor([fmean(len(self.policy.tokens(each)) for each in group) for group in samples])
@@ -89,18 +93,23 @@ class Grpo(PolicyObjective):
         return {"reward": fmean(self.reward(pair.hypothesis or "", pair.reference) for pair in pairs)}
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: group._asdict() for key, group in self.kept.items()} if self.repeats > 1 else {}
+        if self.repeats > 1:
+            return {key: group._asdict() for key, group in self.kept.items()}
+        return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.kept = {key: Group(**group) for key, group in state.items()}
 
     def _roll_out(self, forward: Forward, batch: Batch) -> dict[str, Group]:
-        config, policy, text_encoder = self.config, self.policy, self.text_encoder
+        config = self.config
+        policy = self.policy
+        text_encoder = self.text_encoder
         samples, scores = forward(self._sample, batch)
         by_reference = self.reference(forward)(
             partial(self.score, groups=samples, temperature=config.temperature), batch
         )
-        old, reference = _as_lists(scores), _as_lists(by_reference)
+        old = _as_lists(scores)
+        reference = _as_lists(by_reference)
         groups = {}
         for place, row in enumerate(batch.rows):
             language = row.utterance.language
@@ -114,7 +123,8 @@ class Grpo(PolicyObjective):
 
     def _sample(self, model: Recogniser, batch: Batch) -> tuple[Groups, ActionScores]:
         """With their log-probabilities under the weights that drew them."""
-        config, encoded = self.config, model.encode_for_heads(batch)
+        config = self.config
+        encoded = model.encode_for_heads(batch)
         seeds = np.array([[derive_seed(row.seed, "sample", n) for n in range(config.group)] for row in batch.rows])
         samples = self.policy.sample(encoded, batch, Sampling(config.temperature, config.top_p), seeds)
         return samples, self.policy.score(encoded, batch, samples, config.temperature)

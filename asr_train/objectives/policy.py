@@ -33,7 +33,10 @@ class PolicyObjective(Objective):
     training_mode = False
 
     def __init__(self, model: Recogniser, head: str, reference: Reference, text_encoder: TextEncoder) -> None:
-        self.head, self.policy, self.reference, self.text_encoder = head, policies(model)[head], reference, text_encoder
+        self.head = head
+        self.policy = policies(model)[head]
+        self.reference = reference
+        self.text_encoder = text_encoder
 
     def score(self, model: Recogniser, batch: Batch, groups: Groups, temperature: float = 1.0) -> ActionScores:
         """`model` is the trained model or the reference."""
@@ -52,7 +55,8 @@ class PolicyBuilder(ObjectiveBuilder):
         return bool(self.config.reference)
 
     def build(self, model: Recogniser, start: Start, corpora: list[Corpus]) -> Objective:
-        name, head = self.config.name, self._choose_head(model)
+        name = self.config.name
+        head = self._choose_head(model)
         idle = [prefix for other in model.named_heads() if other != head for prefix in model.head_weights(other)]
         for key, weight in model.weights().items():
             if has_prefix(key, idle):
@@ -79,7 +83,9 @@ class PolicyBuilder(ObjectiveBuilder):
 
     def _choose_head(self, model: Recogniser) -> str:
         """By default the head that the run decodes with."""
-        head, able, name = self.config.head, list(policies(model)), type(model).__name__
+        head = self.config.head
+        able = list(policies(model))
+        name = type(model).__name__
         if not able and "transducer" in model.named_heads():
             raise UserError("DPO and GRPO cannot train a transducer. Choose another objective.")
         if not able:
@@ -115,6 +121,7 @@ class PolicyBuilder(ObjectiveBuilder):
         except UserError as error:
             cause = f"The reference is the starting weights, which checkpoints do not hold: {error}"
             raise UserError(cause) from error
-        ranks, size = self.run.ranks, sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+        ranks = self.run.ranks
+        size = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
         sharded = shards_inference(self.run.setup.config.shard_inference, size, ranks)
         return StartingWeights(model, weights, ranks if sharded else None), known_by

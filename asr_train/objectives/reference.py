@@ -58,6 +58,7 @@ class StartingWeights:
 
     def _value(self, module: nn.Module, key: str) -> Tensor:
         """It is moved to the device and dtype that the engine computes with, once."""
-        name, trained = self.names[module, key], getattr(module, key)
+        name = self.names[module, key]
+        trained = getattr(module, key)
         self.values[name] = self.values[name].to(trained.device, trained.dtype)
         return self.values[name]

@@ -17,7 +17,8 @@ Reward = Callable[[str, str], float]  # of a hypothesis and its reference, both 
 def find_reward(name: str) -> Reward:
     if name in UNITS:
         return partial(negative_error_rate, name)
-    if not callable(function := import_named(name, "objective.reward")):
+    function = import_named(name, "objective.reward")
+    if not callable(function):
         raise UserError(f"objective.reward={name}: that module has no such function.")
 
     def checked(hypothesis: str, reference: str) -> float:

@@ -30,5 +30,6 @@ class AdamW(Optimizer):
         if f"{name}.{state}" in stored or f"{name}.exp_avg" not in stored:
             return super().stored_state(stored, name, state)
         logger.debug("The checkpoint has no second moment of %s, so it is estimated from the first.", name)
-        momentum, beta = stored[f"{name}.exp_avg"], self.config.betas[0]
+        momentum = stored[f"{name}.exp_avg"]
+        beta = self.config.betas[0]
         return torch.full_like(momentum, momentum.square().mean().item() * (1 + beta) / (1 - beta))

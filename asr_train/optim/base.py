@@ -62,7 +62,9 @@ class Optimizer(ABC):
     def stored_state(self, stored: Mapping[str, Tensor], name: str, state: str) -> Tensor:
         """From a checkpoint, which another optimizer may have written. What that one did not keep starts at 0."""
         key = f"{name}.{state}"
-        return stored[key] if key in stored else torch.zeros(self.shapes[name])
+        if key in stored:
+            return stored[key]
+        return torch.zeros(self.shapes[name])
 
     def bind(self, parameters: Mapping[str, Tensor]) -> torch.optim.Optimizer:
         """`parameters` has the tensors that the engine wants updated, by the names of their weights."""
@@ -95,4 +97,6 @@ def create_optimizer(config: OptimConfig, model: Recogniser) -> Optimizer:
 
 
 def group_rate(group: Group, lr: float, step: int) -> float:
-    return float(lr * group["lr_scale"]) if step > group["thaw_step"] else 0.0
+    if step > group["thaw_step"]:
+        return float(lr * group["lr_scale"])
+    return 0.0

@@ -47,7 +47,8 @@ class Muon(AdamW):
 
     def __init__(self, config: OptimConfig, model: Recogniser) -> None:
         super().__init__(config, model)
-        moved, weights = {id(weight) for block in model.blocks() for weight in _matrices_in(block)}, model.weights()
+        moved = {id(weight) for block in model.blocks() for weight in _matrices_in(block)}
+        weights = model.weights()
         for name, group in self.groups.items():
             group["muon"] = id(weights[name]) in moved
         self.matrices = {name: self.shapes[name] for name, group in self.groups.items() if group["muon"]}
@@ -57,7 +58,9 @@ class Muon(AdamW):
             )
 
     def state_names(self, group: Group) -> tuple[str, ...]:
-        return ("exp_avg",) if group["muon"] else super().state_names(group)
+        if group["muon"]:
+            return ("exp_avg",)
+        return super().state_names(group)
 
     @torch.no_grad()
     def finish_update(self, weights: ShardedWeights, lr: float, step: int) -> None:
@@ -65,7 +68,8 @@ class Muon(AdamW):
         for owners in _buckets(self.matrices, weights.ranks.count):
             momenta = weights.exchange.collect({name: weights.part(name, "exp_avg") for name in owners}, owners)
             for name, direction in weights.exchange.distribute(_directions(momenta), owners).items():
-                group, weight = self.groups[name], weights.part(name)
+                group = self.groups[name]
+                weight = weights.part(name)
                 rate = group_rate(group, lr, step)
                 weight.mul_(1 - rate * group["weight_decay"]).add_(direction.to(weight.device), alpha=-rate)
         weights.refresh(self.matrices)
@@ -90,7 +94,8 @@ def _directions(momenta: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def orthogonalised(matrices: Tensor) -> Tensor:
     """[matrices, rows, columns], by Newton-Schulz iterations."""
     tall = matrices.shape[1] > matrices.shape[2]
-    wide, (linear, cubic, quintic) = matrices.mT if tall else matrices, _QUINTIC
+    wide = matrices.mT if tall else matrices
+    (linear, cubic, quintic) = _QUINTIC
     wide = wide / wide.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
     for _ in range(_ITERATIONS):
         gram = wide @ wide.mT

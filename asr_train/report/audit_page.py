@@ -12,7 +12,8 @@ from asr_train.text.scripts import word_spans
 from asr_train.text.sounds import romanised
 
 AUDIT_PAGE = Kind("a page of doubtful transcripts", rb"<!doctype html>\n.*?: doubtful transcripts</title>")
-MOST_SHOWN, _MOST_AUDIO_SECONDS = 50, 30.0
+MOST_SHOWN = 50
+_MOST_AUDIO_SECONDS = 30.0
 
 
 def render_audit(name: str, summary: str, limit: float, worst: Sequence[tuple[Utterance, float, str]]) -> str:
@@ -32,7 +33,8 @@ def render_audit(name: str, summary: str, limit: float, worst: Sequence[tuple[Ut
 
 def _marked(text: str, other: str) -> list[tuple[str, bool]]:
     """Each word with the space after it, and whether the other text lacks it."""
-    words, others = _words(text), _words(other)
+    words = _words(text)
+    others = _words(other)
     blocks = LCSseq.opcodes(list(map(romanised, words)), list(map(romanised, others))).as_matching_blocks()
     shared = {place for block in blocks for place in range(block.a, block.a + block.size)}
     return [(word, place not in shared and bool(romanised(word))) for place, word in enumerate(words)]

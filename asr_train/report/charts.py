@@ -54,7 +54,8 @@ def inline_charts(runs: Sequence[RunLog]) -> dict[str, str]:
     charts = {}
     with matplotlib.rc_context(_STYLE):
         for quantity in _present(runs):
-            figure, text = Figure((4.6, 2.7)), io.StringIO()
+            figure = Figure((4.6, 2.7))
+            text = io.StringIO()
             _draw(figure.add_axes((0.13, 0.16, 0.84, 0.8)), quantity, runs)
             figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
             charts[TITLES[quantity]] = "<svg" + text.getvalue().partition("<svg")[2]
@@ -85,7 +86,8 @@ def _draw(axes: Axes, quantity: str, runs: Sequence[RunLog]) -> None:
     values: list[float] = []
     for place, run in enumerate(runs):
         for number, name in enumerate(sets):
-            if curve := run.curves.get((quantity, name)):
+            curve = run.curves.get((quantity, name))
+            if curve:
                 steps, points = curve.points()
                 values += points
                 style = {"color": colour(place), "linewidth": 1.2, "marker": "." if len(steps) < 30 else ""}

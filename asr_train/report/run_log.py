@@ -61,11 +61,14 @@ class RunLog:
     )
 
     def title_of(self, valid_set: str) -> str:
-        return f"the held-out part of {valid_set}" if self.settings.get("data.valid_share") else valid_set
+        if self.settings.get("data.valid_share"):
+            return f"the held-out part of {valid_set}"
+        return valid_set
 
     def add(self, row: JsonRow) -> None:
         if row["split"] == "train":
-            self.last, name = row, ""
+            self.last = row
+            name = ""
             for key in self.totals:
                 self.totals[key] += row[key]
             values = {key: row.get(key) for key in _TRAINING_CURVES}
@@ -73,7 +76,8 @@ class RunLog:
                 values["speed"] = row["audio_seconds"] / row["seconds"]
                 values["wait"] = 100 * row["data_wait_seconds"] / row["seconds"]
         else:
-            name, metric = row["set"], self.settings.get("checkpoint.metric", "wer")
+            name = row["set"]
+            metric = self.settings.get("checkpoint.metric", "wer")
             values = {
                 "valid_loss": row["loss"],
                 "wer": row["wer"],

@@ -75,15 +75,17 @@ def assemble(
     stack: ExitStack,
 ) -> Assembled:
     """`stack` closes what the parts hold open."""
-    config, ranks, folder = job.config, engine.ranks, Path(job.config.output_dir)
-    topology, on_gpu = _topology(config, run, engine), ranks.device.type == "cuda"
+    config = job.config
+    ranks = engine.ranks
+    folder = Path(job.config.output_dir)
+    topology = _topology(config, run, engine)
+    on_gpu = ranks.device.type == "cuda"
     workers = config.data.workers(on_gpu)
-    progress, scores = Progress(validation_due=_validates_first(config, run)), ValidationScores()
-    history, advice, intervals = (
-        ValidationHistory(asdict(config.decoding) | {"lm": bool(config.decoding.lm)}),
-        Advice(),
-        _intervals(config, run),
-    )
+    progress = Progress(validation_due=_validates_first(config, run))
+    scores = ValidationScores()
+    history = ValidationHistory(asdict(config.decoding) | {"lm": bool(config.decoding.lm)})
+    advice = Advice()
+    intervals = _intervals(config, run)
     optimizer_tensors = OptimizerTensors(engine)
     tensors: dict[str, TensorState] = {
         layout.MODEL: WeightTensors(engine, set(run.metadata.left_out)),
@@ -180,7 +182,9 @@ def _nodes(run: Prepared, engine: Engine) -> tuple[int, ...]:
         return ()
     caches = engine.ranks.gather((socket.gethostname(), str(block_cache.folder())))
     distinct = list(dict.fromkeys(caches))
-    return tuple(map(distinct.index, caches)) if len(distinct) > 1 else ()
+    if len(distinct) > 1:
+        return tuple(map(distinct.index, caches))
+    return ()
 
 
 def _within_limits(requests: Iterator[StepRequest], config: RunConfig, start: Position) -> Iterator[StepRequest]:
@@ -202,11 +206,13 @@ def _go_on_from(checkpoint: Path, folder: Path, progress: Progress, scores: Vali
 
 def _make_way(job: Job, checkpoint: Path | None, progress: Progress) -> None:
     """Sets aside what the run is about to replace: a result, later checkpoints, and a log that it does not continue."""
-    folder, step = Path(job.config.output_dir), progress.position.step
+    folder = Path(job.config.output_dir)
+    step = progress.position.step
     is_own = checkpoint is not None and layout.is_of(folder, checkpoint)
     is_done = progress.has_reached_the_end(job.config.train) and not progress.validation_due
     set_aside_outdated(job, is_at_its_end=is_own and is_done and saved_steps(folder)[-1] == step)
-    goes_back, log = set_aside_later(folder, step), folder / METRICS
+    goes_back = set_aside_later(folder, step)
+    log = folder / METRICS
     if log.exists() and log.stat().st_size and (goes_back or not is_own):
         logger.info("The earlier log is now %s.", copy_aside(log, "earlier") if is_own else set_aside(log))
 
@@ -219,7 +225,8 @@ def _validates_first(config: RunConfig, run: Prepared) -> bool:
 
 
 def _intervals(config: RunConfig, run: Prepared) -> Intervals:
-    epochs, epoch_steps = config.train.epoch_limit, len(run.sampler.plan(0))
+    epochs = config.train.epoch_limit
+    epoch_steps = len(run.sampler.plan(0))
     total = int(min(config.train.max_steps or math.inf, run.sampler.steps_in(epochs) if epochs else math.inf))
     valid_steps = min(sum(corpus.seconds for corpus in run.valid) / config.data.step_seconds, total)
     return Intervals.of(config.train, total, epoch_steps, valid_steps)
@@ -244,7 +251,8 @@ def _warn_of_a_moved_schedule(job: Job, schedule: Schedule, step: int) -> None:
 
 
 def _start_run_files(job: Job, run: Prepared, progress: Progress) -> MetricsWriter:
-    config, folder = job.config, Path(job.config.output_dir)
+    config = job.config
+    folder = Path(job.config.output_dir)
     write_run_files(folder, config, job.record)
     run.measured.save(folder / MEASURED)
     for number, corpus in enumerate(run.valid, 1):
@@ -256,7 +264,8 @@ def _start_run_files(job: Job, run: Prepared, progress: Progress) -> MetricsWrit
 
 
 def _log_engine(config: RunConfig, engine: Engine, topology: Topology, workers: int, validates: bool) -> None:
-    device, threads = engine.ranks.device, torch.get_num_threads()
+    device = engine.ranks.device
+    threads = torch.get_num_threads()
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU with {threads} thread(s)"
     logger.info("Engine: %s, on %d x %s, with %d loader workers", engine.name, topology.processes, where, workers)
     logger.info("Precision: %s", engine.describe())
@@ -267,7 +276,8 @@ def _log_engine(config: RunConfig, engine: Engine, topology: Topology, workers: 
         logger.warning("shard_inference=true has no effect: it needs several ranks, and sharded or frozen weights.")
     if device.type == "cpu" and topology.processes * threads == 1 < usable_cores():
         logger.info("Only one core is used. OMP_NUM_THREADS=%d would use all.", usable_cores())
-    kept, averaged = config.checkpoint.keep_nbest_models, config.checkpoint.avg_nbest_model
+    kept = config.checkpoint.keep_nbest_models
+    averaged = config.checkpoint.avg_nbest_model
     if validates and averaged > kept:
         logger.warning("checkpoint.keep_nbest_models=%d, so no more are averaged, not %d.", kept, averaged)
 
@@ -275,7 +285,8 @@ def _log_engine(config: RunConfig, engine: Engine, topology: Topology, workers: 
 def _warn_of_idle_ranks(config: RunConfig, run: Prepared, topology: Topology) -> None:
     """The step's size is part of the result, so it is never raised to suit the machine."""
     starts, ends = run.sampler.plan(0).bounds.T
-    clips, parts = ends - starts, topology.micro_batches
+    clips = ends - starts
+    parts = topology.micro_batches
     idle = float((parts - clips).clip(0).mean()) / parts
     if idle > _MOST_IDLE:
         enough = math.ceil(config.data.step_seconds * 2 * parts / clips.mean())

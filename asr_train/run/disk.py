@@ -46,8 +46,10 @@ class Disk:
 
     def require(self, seconds: float = 0.0) -> DiskPlan:
         """Says what the run needs, and refuses a disk with less. The clock adds saves, if `seconds` are known."""
-        held, saves = [layout.checkpoint_path(self.run, step) for step in saved_steps(self.run)], self._saves(seconds)
-        plan, checkpoints = self._plan(len(held) + saves), self.run / CHECKPOINTS
+        held = [layout.checkpoint_path(self.run, step) for step in saved_steps(self.run)]
+        saves = self._saves(seconds)
+        plan = self._plan(len(held) + saves)
+        checkpoints = self.run / CHECKPOINTS
         if plan == self._said:
             return plan
         needed = plan.peak - sum(map(_folder_bytes, held))
@@ -65,7 +67,9 @@ class Disk:
 
     def _saves(self, seconds: float) -> int:
         """At most, apart from those that a stop brings."""
-        interval, minutes, last = self.config.interval, self.config.minutes, self.intervals.total_steps
+        interval = self.config.interval
+        minutes = self.config.minutes
+        last = self.intervals.total_steps
         by_interval = (last - 1) // interval - self.step // interval if interval else 0
         by_clock = seconds / 60 / minutes if minutes else 0
         others = self.intervals.validations_after(self.step) if self.validates else 1

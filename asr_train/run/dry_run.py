@@ -49,7 +49,8 @@ class Forecast(NamedTuple):
 
 def in_a_scratch_folder(job: Job, ranks: Ranks, stack: ExitStack) -> Job:
     """The same job in a hidden folder on the same disk, from the checkpoint that it would resume from."""
-    config, run = job.config, Path(job.config.output_dir)
+    config = job.config
+    run = Path(job.config.output_dir)
 
     def make() -> tuple[str, Path | None]:
         with writing(f"output_dir={run}"):
@@ -68,12 +69,16 @@ def in_a_scratch_folder(job: Job, ranks: Ranks, stack: ExitStack) -> Job:
 
 def forecast(trainer: Trainer, steps: Iterator[StepBatch], disk: Disk, report: LiveReport) -> Forecast | None:
     """None if it is told to stop. All ranks must call it."""
-    starting, ranks = time.time() - psutil.Process().create_time(), trainer.engine.ranks
-    step, validates_first = trainer.progress.position.step, trainer.progress.validation_due
+    starting = time.time() - psutil.Process().create_time()
+    ranks = trainer.engine.ranks
+    step = trainer.progress.position.step
+    validates_first = trainer.progress.validation_due
     logger.info("Dry run: timing a few steps, a validation and a save.")
     trainer.reporter.fall_silent()
-    if (times := rehearse(trainer, steps)) is None:
+    times = rehearse(trainer, steps)
+    if times is None:
         return None
     seconds = starting + times.total(trainer, step, validates_first) + report.time_needed()
-    memory, plan = max(ranks.gather(peak_bytes(ranks.device))), ranks.on_main(partial(disk.require, seconds))
+    memory = max(ranks.gather(peak_bytes(ranks.device)))
+    plan = ranks.on_main(partial(disk.require, seconds))
     return Forecast(max(trainer.intervals.total_steps - step, 0), seconds, times.step, times.validation, memory, plan)

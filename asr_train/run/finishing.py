@@ -39,7 +39,8 @@ _OF_THE_FINAL_MODEL = (
 
 def finished_step(job: Job) -> int | None:
     """The run's last step, if it has finished and the command asks for nothing else."""
-    config, folder = job.config, Path(job.config.output_dir)
+    config = job.config
+    folder = Path(job.config.output_dir)
     result = read_result(folder)
     if config.resume != "auto" or not (folder / FINAL).is_dir() or result.get("state", "finished") != "finished":
         return None
@@ -53,19 +54,24 @@ def finished_step(job: Job) -> int | None:
         return step
     last = layout.checkpoint_path(folder, step)
     if layout.damage(last, layout.STATE):
-        return None if changed or _is_damaged(folder / FINAL) else step
+        if changed or _is_damaged(folder / FINAL):
+            return None
+        return step
     restore_states(last, {"progress": (progress := Progress())})
     # Only loading a teacher or reference shows whether it has moved or is another one.
     has_work = not progress.has_reached_the_end(config.train) or any(
         is_under(key, (*_OF_THE_FINAL_MODEL, "objective")) for key in changed
     )
-    return None if has_work or _is_damaged(folder / FINAL) else step
+    if has_work or _is_damaged(folder / FINAL):
+        return None
+    return step
 
 
 def set_aside_outdated(job: Job, is_at_its_end: bool) -> None:
     """Before the run changes any other file. `is_at_its_end`: it has no step to make, and keeps its checkpoints."""
     folder = Path(job.config.output_dir)
-    if holds_anything(final := folder / FINAL):
+    final = folder / FINAL
+    if holds_anything(final):
         if is_at_its_end and _is_damaged(final):
             logger.warning("%s is damaged, and is made again. It is now %s.", final, set_aside(final, "damaged"))
         elif not is_at_its_end or any(is_under(key, _OF_THE_FINAL_MODEL) for key in job.changed):
@@ -83,14 +89,16 @@ def write_results(trainer: Trainer, choice: Choice | None, has_final: bool, repo
 
     `choice` is None for a run that stands finished.
     """
-    progress, folder = trainer.progress, trainer.folder
+    progress = trainer.progress
+    folder = trainer.folder
     if progress.has_stalled(trainer.config):
         logger.info("Stopped early: %d validations brought no better score.", progress.validations_since_best)
     if progress.skipped_steps or progress.skipped_utterances:
         logger.warning(
             "Skipped in training: %d steps, %d utterances.", progress.skipped_steps, progress.skipped_utterances
         )
-    step, final = progress.position.step, folder / FINAL
+    step = progress.position.step
+    final = folder / FINAL
     result = read_result(folder)
     if choice:
         result = {"state": "finished", "step": step} | outcome.outcome_of(choice, trainer.history, progress)
@@ -99,7 +107,8 @@ def write_results(trainer: Trainer, choice: Choice | None, has_final: bool, repo
     else:
         if holds_anything(final):
             logger.warning("Something else has written %s, which is now %s.", final, set_aside(final))
-        metadata, steps = trainer.writer.run.metadata, result["chosen"]
+        metadata = trainer.writer.run.metadata
+        steps = result["chosen"]
         record = metadata.training | scores_record(result, trainer.history.decoding)
         average(folder, steps, replace(metadata, training=record), final)
         weights = (

@@ -74,7 +74,8 @@ def _recording_a_bad_end(folder: Path) -> Iterator[None]:
 
 def require_unused_names(folder: Path) -> None:
     """A run may share its folder with other files, but takes none of their names."""
-    if run := owning_run(resolved(folder)):
+    run = owning_run(resolved(folder))
+    if run:
         raise UserError(f"output_dir={folder} is a part of the run in {run}. Choose another.")
     if (folder / METADATA).exists() and any(folder.glob("*.safetensors")):
         raise UserError(f"output_dir={folder} holds a model. Choose another, and start from it with init_from.path.")
@@ -85,7 +86,8 @@ def require_unused_names(folder: Path) -> None:
         if (folder / LOCK).exists() and (folder / LOG).exists()
         else (*WRITTEN_IN_TRAINING, *WRITTEN_AT_START)
     )
-    if taken := [name for name in names if holds_anything(folder / name)]:
+    taken = [name for name in names if holds_anything(folder / name)]
+    if taken:
         raise UserError(
             f"output_dir={folder} holds {some(taken)}, which no run of ours has made, and which a run would replace. "
             "Choose another output_dir."

@@ -35,7 +35,8 @@ def run_processes(
     try:
         for own in rank_environments(count) if count > 1 else [{}]:
             processes.append(subprocess.Popen([sys.executable, "-m", *arguments], env=shared | own, **popen))
-        sent, grace = 0, float(_GRACE_SECONDS)
+        sent = 0
+        grace = float(_GRACE_SECONDS)
         while None in (statuses := [process.poll() for process in processes]) and grace > 0:
             for number in signals[sent:]:
                 sent += 1

@@ -19,8 +19,10 @@ _MOST_TIME = 0.02  # the share of a run's time that may go into its report
 
 class LiveReport:
     def __init__(self, folder: Path, is_wanted: bool) -> None:
-        self.folder, self.is_wanted = folder, is_wanted
-        self._written, self._seconds_to_write = time.monotonic(), 0.0
+        self.folder = folder
+        self.is_wanted = is_wanted
+        self._written = time.monotonic()
+        self._seconds_to_write = 0.0
 
     def refresh(self, allowed_age: float) -> None:
         if time.monotonic() - self._written >= max(allowed_age, self._seconds_to_write / _MOST_TIME):

@@ -75,7 +75,8 @@ class RunData(NamedTuple):
 def open_data(config: RunConfig, checkpoint: Path | None, ranks: Ranks) -> RunData:
     """They must be those of the checkpoint, though some of their audio may be away."""
     began_in = checkpoint.absolute().parent.parent if checkpoint else Path(config.output_dir)
-    measured, cache = Measurements(began_in / MEASURED, checkpoint is not None), cache_folder(config.data.cache_dir)
+    measured = Measurements(began_in / MEASURED, checkpoint is not None)
+    cache = cache_folder(config.data.cache_dir)
     with ranks.main_first():
         train, valid = corpora.open_corpora(config.data, cache, config.data.reindex and ranks.is_main, measured)
     augmenter = measured.augmenter(config.data.augment)

@@ -79,7 +79,8 @@ def find_breaks(config: RunConfig, run: Prepared, precision: str, checkpoint: Pa
             timer = timer or _Timer(config, run, precision, ranks, found and str(found.weights))
             found = timer.find(corpus, needed)
         ranks.on_main(partial(found.save, config.output_dir / name))
-        sampler.breaks[number], split = found.breaks, len(np.unique(found.breaks["row"]))
+        sampler.breaks[number] = found.breaks
+        split = len(np.unique(found.breaks["row"]))
         logger.info(
             "%s: for timestamps, %s of %s are split into %s (model.split_seconds).",
             *(
@@ -110,11 +111,9 @@ class _Timer:
                 )
         except UserError as error:
             raise UserError(f"model.split_seconds needs the model that the run began with: {error}") from error
-        self.text_encoder, self.precision, self.cache = (
-            run.sampler.text_encoder,
-            precision,
-            cache_folder(config.data.cache_dir),
-        )
+        self.text_encoder = run.sampler.text_encoder
+        self.precision = precision
+        self.cache = cache_folder(config.data.cache_dir)
         self.row_pass = RowPass(ranks, config.data.workers(ranks.device.type == "cuda"), run.retry_policy)
         with _explaining_memory():
             self.forward: Forward = for_inference(self.model, DTYPES[precision], ranks.device)
@@ -147,7 +146,8 @@ class _Timer:
     def _breaks(self, row: Row, samples: np.ndarray, tokens: list[int], words: list[Word]) -> list[list[float]]:
         if (row.utterance.task or "").lower() == "translate":  # its words are not in the order of the speech
             return []
-        quiet, ends = quiet_spans(partial(part_of, samples), row.samples), word_ends(tokens, self.model.tokenizer)
+        quiet = quiet_spans(partial(part_of, samples), row.samples)
+        ends = word_ends(tokens, self.model.tokenizer)
         breaks = segment_breaks(words, quiet, row.samples / SAMPLE_RATE)
         return [[ends[count - 1], round(end, 3), round(start, 3)] for count, end, start in breaks]
 

@@ -58,7 +58,9 @@ def movable_sources(config: RunConfig, checkpoint: Path) -> list[str]:
     is_gone = any(Path(source).is_absolute() and not Path(source).exists() for source in stored.sources.values())
     keys = config.model.source_keys
     has_moved = any(getattr(config.model, key) != stored.model.get(key) for key in keys if key != "revision")
-    return [f"model.{key}" for key in keys] if has_moved and (stored.left_in_sources or is_gone) else []
+    if has_moved and (stored.left_in_sources or is_gone):
+        return [f"model.{key}" for key in keys]
+    return []
 
 
 def as_started(

@@ -47,18 +47,23 @@ def fresh_tokenizer(config: RunConfig, train: list[Corpus], must_stay: Callable[
 
 def _replacement(config: RunConfig, train: list[Corpus], start: Tokenizer) -> Tokenizer | None:
     """The tokenizer that the settings ask for, unless the starting model's is such a one."""
-    asked, (kind, size) = config.tokenizer, start.learnt_as
+    asked = config.tokenizer
+    (kind, size) = start.learnt_as
     if not asked.kind or (kind, size) == (asked.kind, asked.vocab_size):
         return _named(config)
     learnt = _learnt(config, train)
     # Too little text leaves a tokenizer below vocab_size. Another one is then worth its new rows only if it is larger.
     is_no_better = kind == asked.kind and (learnt.learnt_as[1] or 0) <= (size or 0) < (asked.vocab_size or 0)
-    return None if is_no_better else learnt
+    if is_no_better:
+        return None
+    return learnt
 
 
 def require_tokenizer(config: RunConfig, tokenizer: Tokenizer, source: object) -> None:
     """For weights whose vocabulary cannot change."""
-    named, kind, is_characters = _named(config), config.tokenizer.kind, isinstance(tokenizer, CharacterTokenizer)
+    named = _named(config)
+    kind = config.tokenizer.kind
+    is_characters = isinstance(tokenizer, CharacterTokenizer)
     if (named and named.fingerprint != tokenizer.fingerprint) or (kind and (kind == "char") != is_characters):
         raise UserError(
             f"The weights in {source} belong to another tokenizer than the one that tokenizer.* asks for. Remove "
@@ -69,12 +74,14 @@ def require_tokenizer(config: RunConfig, tokenizer: Tokenizer, source: object) -
 
 def _starting_tokenizer(config: RunConfig) -> tuple[Tokenizer | None, object]:
     """That of the output layers which the run starts with, if they are trained ones, and where it is from."""
-    family, asked = model_class(config.model.family), config.tokenizer
+    family = model_class(config.model.family)
+    asked = config.tokenizer
     own = family.own_tokenizer(config.model)
     if own and (asked.kind or asked.path):
         other_way = ", or set model.new_head=true" * hasattr(config.model, "new_head")
         raise UserError(f"This pretrained model brings its own tokenizer. Remove the tokenizer.* settings{other_way}.")
-    if (source := _source_of_vocabulary(config)) and (not own or _vocabulary_weights(config)):
+    source = _source_of_vocabulary(config)
+    if source and (not own or _vocabulary_weights(config)):
         inherited = load_tokenizer(source)
         if not own or inherited.pieces()[: len(own)] == own.pieces():  # a pretrained head that has grown
             return inherited, source
@@ -85,7 +92,8 @@ def _source_of_vocabulary(config: RunConfig) -> Path | None:
     """The model that a run starts from decides the tokenizer, unless its output layers are excluded."""
     if not config.init_from.path or not ((source := find_source(config.init_from.path)) / METADATA).exists():
         return None
-    head, stored = _vocabulary_weights(config), _weight_names(source)
+    head = _vocabulary_weights(config)
+    stored = _weight_names(source)
     loaded = [name for name in stored if has_prefix(name, head) and not has_prefix(name, config.init_from.excludes)]
     if loaded and has_prefix(head[0], config.init_from.excludes):  # for a CTC model, that alone gives a new vocabulary
         logger.warning(
@@ -94,7 +102,9 @@ def _source_of_vocabulary(config: RunConfig) -> Path | None:
             source,
             _excluding_the_output_layers(config, source),
         )
-    return source if not head or loaded else None
+    if not head or loaded:
+        return source
+    return None
 
 
 def _weight_names(folder: Path) -> list[str]:
@@ -109,7 +119,8 @@ def _excluding_the_output_layers(config: RunConfig, source: object) -> str:
 
 
 def _trains_its_output_layers(config: RunConfig) -> bool:
-    head, frozen = _vocabulary_weights(config), config.model.freeze
+    head = _vocabulary_weights(config)
+    frozen = config.model.freeze
     is_frozen = any(has_prefix(each, frozen) for each in head) or any(has_prefix(each, head) for each in frozen)
     return bool(head) and not is_frozen
 
@@ -133,8 +144,10 @@ def _learnt(config: RunConfig, train: list[Corpus]) -> Tokenizer:
 
 
 def _say_what_changed(old: Tokenizer, new: Tokenizer, source: object) -> None:
-    before, after = set(old.pieces()), set(new.pieces())
-    added, dropped = sorted(after - before), sorted(before - after)
+    before = set(old.pieces())
+    after = set(new.pieces())
+    added = sorted(after - before)
+    dropped = sorted(before - after)
     if added or dropped:
         logger.info("Vocabulary: %d tokens keep their weights from %s.", len(before & after), source)
     for what, pieces in (("added", added), ("dropped", dropped)):

@@ -21,7 +21,8 @@ _SCORES = (*UNITS, *(PLAIN + rate for rate in UNITS), "utterances", "words")
 
 
 def training_record(config: RunConfig, corpora: list[Corpus]) -> dict[str, Any]:
-    entries, language = config.data.corpora("train").values(), getattr(config.model, "language", None)
+    entries = config.data.corpora("train").values()
+    language = getattr(config.model, "language", None)
     data = [
         {
             "name": entry.name,  # the default name comes from a path
@@ -47,7 +48,9 @@ def scores_record(outcome: dict[str, Any], decoding: dict[str, Any]) -> dict[str
     method += " with hotwords" * bool(decoding.get("hotwords"))
     method += f" in chunks of {decoding['chunk_ms']} ms" if decoding.get("chunk_ms") else ""
     words = {"decoding": method} | {key: outcome[key] for key in ("summary",) if key in outcome}
-    return {"scores": scores | words} if scores else {}
+    if scores:
+        return {"scores": scores | words}
+    return {}
 
 
 def _unused(config: RunConfig) -> tuple[str, ...]:

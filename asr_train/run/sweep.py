@@ -58,7 +58,9 @@ def swept_runs(command: Command) -> list[SweptRun]:
 
 def common_folder(runs: list[SweptRun]) -> Path:
     parents = [run.folder.parent for run in runs]
-    return parents[0] if len(set(parents)) == 1 else Path(os.path.commonpath([each.absolute() for each in parents]))
+    if len(set(parents)) == 1:
+        return parents[0]
+    return Path(os.path.commonpath([each.absolute() for each in parents]))
 
 
 def _choices(argument: str, config_dir: str | None) -> list[str]:
@@ -74,7 +76,8 @@ def _choices(argument: str, config_dir: str | None) -> list[str]:
 
 def _split_at_commas(text: str) -> list[str]:
     """But not at one within brackets or quotes, or after a backslash."""
-    parts, depth = [""], 0
+    parts = [""]
+    depth = 0
     for token in _TOKEN.findall(text):
         depth += (token in "[{") - (token in "]}")
         if token == "," and not depth:
@@ -99,7 +102,9 @@ def _name(values: dict[str, str]) -> str:
     """It depends on nothing else, so a sweep with another value, or in another order, finds its earlier runs."""
     whole = ",".join(f"{key}={value}" for key, value in sorted(values.items()))
     safe = re.sub(r"[^\w.=,+-]+", "_", whole).encode()[:_LONGEST_NAME].decode(errors="ignore")
-    return safe if safe == whole else f"{safe}-{derive_seed(whole) % 16**8:08x}"
+    if safe == whole:
+        return safe
+    return f"{safe}-{derive_seed(whole) % 16**8:08x}"
 
 
 def _as_text(folder: Path) -> str:

@@ -67,7 +67,8 @@ class Caller(NamedTuple):
 def train(job: Job, caller: Caller) -> TrainingResult:
     with _ranks_for(job.config) as (setup, ranks, stack):
         lock(Path(job.config.output_dir), ranks, stack)
-        if (step := ranks.on_main(partial(finished_step, job))) is not None:
+        step = ranks.on_main(partial(finished_step, job))
+        if step is not None:
             return _already_finished(job, step, ranks)
         caller.interrupt_on_signals()
         return _with_trainer(job, caller, setup, ranks, stack, _train_and_finalise)
@@ -76,7 +77,8 @@ def train(job: Job, caller: Caller) -> TrainingResult:
 def dry_run(job: Job, caller: Caller) -> Forecast | None:
     """Leaves nothing in output_dir. None for a run that has finished."""
     with _ranks_for(job.config) as (setup, ranks, stack):
-        if (step := ranks.on_main(partial(finished_step, job))) is not None:
+        step = ranks.on_main(partial(finished_step, job))
+        if step is not None:
             _already_finished(job, step, ranks)
             return None
         caller.interrupt_on_signals()
@@ -102,12 +104,14 @@ def _with_trainer(
     stack: ExitStack,
     work: Callable[[Assembled, LiveReport], T],
 ) -> T:
-    config, folder = job.config, Path(job.config.output_dir)
+    config = job.config
+    folder = Path(job.config.output_dir)
     stop = StopRequest(config.train.max_minutes)
     checkpoint = begin(folder, config.resume, ranks, stack)
     watchdog = stack.enter_context(closing(Watchdog(folder, ranks.rank, lambda: caller.abort(stop))))
     _log_kept_settings(job)
-    report, is_training = LiveReport(folder, config.train.report and ranks.is_main), False
+    report = LiveReport(folder, config.train.report and ranks.is_main)
+    is_training = False
 
     def while_waiting() -> None:
         watchdog.excuse_all()
@@ -134,7 +138,8 @@ def _with_trainer(
         raise
     except Exception as error:
         # Before anything is closed, so that the others hear of the cause before they lose the connection.
-        if (earlier := watchdog.report_failure(_described(error))) and not isinstance(error, UserError):
+        earlier = watchdog.report_failure(_described(error))
+        if earlier and not isinstance(error, UserError):
             raise PeerFailed(earlier) from error
         raise
     finally:
@@ -163,7 +168,8 @@ def _described(error: Exception) -> str:
 
 
 def _already_finished(job: Job, step: int, ranks: Ranks) -> TrainingResult:
-    config, folder = job.config, Path(job.config.output_dir)
+    config = job.config
+    folder = Path(job.config.output_dir)
     if not layout.damage(last := layout.checkpoint_path(folder, step), layout.META):
         require_same_run(last, config.identity(), apart_from=[f"model.{key}" for key in config.model.source_keys])
         open_data(config, last, ranks)  # new data must not pass for trained on
@@ -174,13 +180,16 @@ def _already_finished(job: Job, step: int, ranks: Ranks) -> TrainingResult:
         step,
         "train.max_steps" if step == config.train.max_steps else "its limit, such as train.max_epoch",
     )
-    if unused := [key for key in job.changed if not is_under(key, OF_THE_MACHINE)]:
+    unused = [key for key in job.changed if not is_under(key, OF_THE_MACHINE)]
+    if unused:
         logger.warning("The new value of %s has no effect, and is not stored.", some(unused))
     return TrainingResult(True, step, folder / FINAL)
 
 
 def _start_ranks(config: RunConfig) -> tuple[EngineSetup, Ranks]:
-    cpu, limits, schedule = launch.wants_cpu(config), config.train, config.schedule
+    cpu = launch.wants_cpu(config)
+    limits = config.train
+    schedule = config.schedule
     precision = choose_precision(config, torch.device("cpu" if cpu else "cuda"))
     launch.take_over_from_launcher(config, precision, limits.accum_grad)
     setup = EngineSetup(
@@ -193,12 +202,14 @@ def _start_ranks(config: RunConfig) -> tuple[EngineSetup, Ranks]:
 
 
 def _log_kept_settings(job: Job) -> None:
-    if kept := [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in job.kept.items()]:
+    kept = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in job.kept.items()]
+    if kept:
         logger.info("The run keeps these of its own settings; name one to change it: %s", some(kept, 20))
 
 
 def _rehearse(parts: Assembled, report: LiveReport) -> Forecast:
-    stop, ranks = parts.trainer.stop, parts.trainer.engine.ranks
+    stop = parts.trainer.stop
+    ranks = parts.trainer.engine.ranks
     found = forecast(parts.trainer, parts.steps, parts.disk, report)
     reason, error = _why_stopped(stop, ranks)
     if error or not found:
@@ -209,22 +220,28 @@ def _rehearse(parts: Assembled, report: LiveReport) -> Forecast:
 def _why_stopped(stop: StopRequest, ranks: Ranks) -> tuple[str | None, Exception | None]:
     """The first rank's reason that has one, and what this rank must raise if any has had an error."""
     reasons, errors = zip(*ranks.gather((stop.reason, stop.error and _described(stop.error))), strict=True)
-    if (first := next((rank for rank, error in enumerate(errors) if error), None)) is None:
+    first = next((rank for rank, error in enumerate(errors) if error), None)
+    if first is None:
         return next(filter(None, reasons), None), None
     return reasons[first], stop.error if ranks.rank == first else PeerFailed(f"Rank {first}: {errors[first]}")
 
 
 def _train_and_finalise(parts: Assembled, report: LiveReport) -> TrainingResult:
     trainer, steps, _ = parts
-    ranks, folder, stop = trainer.engine.ranks, trainer.folder, trainer.stop
+    ranks = trainer.engine.ranks
+    folder = trainer.folder
+    stop = trainer.stop
     has_final, has_result = ranks.on_main(lambda: (holds_anything(folder / FINAL), stands_finished(folder)))
     if trainer.finished:  # what is left cannot be done in parts, so a time limit would break it off in every start
         stop.lift_time_limit()
-    complete, step, choice = trainer.run(steps), trainer.progress.position.step, None
+    complete = trainer.run(steps)
+    step = trainer.progress.position.step
+    choice = None
     trainer.reporter.bar.close()
     trainer.writer.free_buffers()
     if complete and not has_result and not ranks.any(stop.error is not None):
-        complete = (choice := choose_final(trainer)) is not None
+        choice = choose_final(trainer)
+        complete = choice is not None
     reason, error = _why_stopped(stop, ranks)
     trainer.expect_average()
     if error:

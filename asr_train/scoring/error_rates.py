@@ -40,7 +40,8 @@ class Pair(NamedTuple):
 
 def align(pair: Pair, rate: str = "mer") -> list[tuple[str | None, str | None]]:
     """Aligned (reference unit, hypothesis unit) tuples. One side is None at an insertion or a deletion."""
-    said, heard = UNITS[rate](pair.reference), UNITS[rate](pair.hypothesis or "")
+    said = UNITS[rate](pair.reference)
+    heard = UNITS[rate](pair.hypothesis or "")
     blocks = Levenshtein.opcodes(said, heard)
     return [
         both
@@ -69,7 +70,9 @@ def count_all(pairs: Sequence[Pair]) -> dict[str, np.ndarray]:
 def percentage(counts: np.ndarray) -> float | None:
     """The error rate for the output of `count_errors`, or None if all references are empty."""
     length = int(counts[:, 3].sum())
-    return 100 * int(counts[:, :3].sum()) / length if length else None
+    if length:
+        return 100 * int(counts[:, :3].sum()) / length
+    return None
 
 
 def totals(pairs: Sequence[Pair], counts: dict[str, np.ndarray] | None = None) -> dict[str, Any]:

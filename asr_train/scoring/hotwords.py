@@ -30,7 +30,8 @@ def score_hotwords(pairs: Sequence[Pair], phrases: Sequence[str], normaliser: No
             _find(mixed_units(text or ""), *listed_in(pair.language)) for text in (pair.reference, pair.hypothesis)
         )
         occurrences += said.total()
-        misses, false_alarms = misses + (said - heard).total(), false_alarms + (heard - said).total()
+        misses = misses + (said - heard).total()
+        false_alarms = false_alarms + (heard - said).total()
         others.append((_other_errors(pair, in_said, in_heard), in_said.count(False)))
     errors, units = np.array(others).reshape(-1, 2).T
     return {
@@ -45,10 +46,12 @@ def score_hotwords(pairs: Sequence[Pair], phrases: Sequence[str], normaliser: No
 
 def _find(units: list[str], listed: Collection[Phrase], lengths: Collection[int]) -> tuple[Counter[Phrase], list[bool]]:
     """How often each phrase occurs, and for each unit whether it is part of one."""
-    found, is_listed = Counter[Phrase](), [False] * len(units)
+    found = Counter[Phrase]()
+    is_listed = [False] * len(units)
     for length in lengths:
         for start in range(len(units) - length + 1):
-            if (phrase := tuple(units[start : start + length])) in listed:
+            phrase = tuple(units[start : start + length])
+            if phrase in listed:
                 found[phrase] += 1
                 is_listed[start : start + length] = [True] * length
     return found, is_listed
@@ -56,7 +59,9 @@ def _find(units: list[str], listed: Collection[Phrase], lengths: Collection[int]
 
 def _other_errors(pair: Pair, in_said: list[bool], in_heard: list[bool]) -> int:
     """An inserted unit counts unless it is part of a listed phrase, which makes it a false alarm."""
-    said_flags, heard_flags, errors = iter(in_said), iter(in_heard), 0
+    said_flags = iter(in_said)
+    heard_flags = iter(in_heard)
+    errors = 0
     for said, heard in align(pair):
         is_listed = heard is not None and next(heard_flags)
         is_listed = is_listed if said is None else next(said_flags)

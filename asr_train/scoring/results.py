@@ -38,7 +38,8 @@ def score(pairs: Sequence[Pair], normaliser: str, groups: Sequence[str] = ("spea
 
 def compare(first: Sequence[Pair], second: Sequence[Pair]) -> Result:
     """For each error rate, the second system's minus the first's, in points. Both cover the same utterances."""
-    result, others = {}, count_all(second)
+    result = {}
+    others = count_all(second)
     for rate, one in count_all(first).items():
         other = others[rate]
         differences = other[:, :3].sum(1) - one[:, :3].sum(1)
@@ -125,10 +126,13 @@ def _hotwords(found: Result) -> str:
     recall = "none is in the references"
     if found["occurrences"]:
         recall = "recall {recall:.1f}% ({misses} of {occurrences} missed)".format(**found)
-    rate, bounds = found["other_error_rate"], found["other_error_rate_interval"]
+    rate = found["other_error_rate"]
+    bounds = found["other_error_rate_interval"]
     others = "" if rate is None else f"; errors in other words {rate:.2f}%{_span(bounds)}"
     return f"Hotwords: {recall}, {counted(found['false_alarms'], 'false alarm')}{others}"
 
 
 def _span(bounds: list[float] | None) -> str:
-    return f" (95%: {bounds[0]:.2f} to {bounds[1]:.2f})" if bounds else ""
+    if bounds:
+        return f" (95%: {bounds[0]:.2f} to {bounds[1]:.2f})"
+    return ""

@@ -9,7 +9,8 @@ from asr_train.scoring.error_rates import Pair, count_errors
 from asr_train.scoring.results import SIGNIFICANT, Result, compare, describe_test, title
 
 # With fewer, only a gain or loss of about a quarter of the errors could show.
-ENOUGH_UNITS, ENOUGH_UTTERANCES = 1000, 30
+ENOUGH_UNITS = 1000
+ENOUGH_UTTERANCES = 30
 _ADVICE = {
     "worse": "Keep the starting model, or try a lower optim.lr or more data.",
     "too_few_words": f"It takes about {ENOUGH_UNITS:,} words in {ENOUGH_UTTERANCES} utterances to validate on.",
@@ -28,18 +29,22 @@ def judge(before: Sequence[Pair], after: Sequence[Pair]) -> Result:
     units = int(count_errors(after if words == "wer" else [pair.plain() for pair in after], "mer")[:, 3].sum())
     seems_worse = all((test["difference"] or 0) > 0 for test in tests.values())
     if fell and rose:
-        verdict, sentence = "mixed", f"The result is mixed: {fell} fell, but {rose} rose."
+        verdict = "mixed"
+        sentence = f"The result is mixed: {fell} fell, but {rose} rose."
     elif fell:
-        verdict, sentence = "better", f"Training helped: {fell} fell by more than chance would explain."
+        verdict = "better"
+        sentence = f"Training helped: {fell} fell by more than chance would explain."
     elif rose:
-        verdict, sentence = "worse", f"Training made the model worse: {rose} rose by more than chance would explain."
+        verdict = "worse"
+        sentence = f"Training made the model worse: {rose} rose by more than chance would explain."
     elif units < ENOUGH_UNITS or len(after) < ENOUGH_UTTERANCES:
         size = counted(units, "word") if words == "wer" else f"{units:,} words and characters"
         shown = "The model makes more errors than at the start, but" if seems_worse else "No gain is shown, and"
         verdict = "too_few_words"
         sentence = f"{shown} there are too few words to tell: {size} in {counted(len(after), 'utterance')}."
     else:
-        verdict, sentence = "no_gain", "Training brought no gain: the difference may be chance."
+        verdict = "no_gain"
+        sentence = "Training brought no gain: the difference may be chance."
     if not fell and _has_moved(comparison[words], -1):
         sentence += f" The {title(words)} with case and punctuation did fall."
     changes = [f"{name} {describe_test(test)}" for name, test in tests.items() if test["difference"] is not None]

@@ -35,9 +35,11 @@ def attended_words(
 def monotonic_edges(affinity: np.ndarray) -> np.ndarray:
     """[rows + 1]: divides the frames among the rows of [rows, frames], in order, for the largest sum."""
     rows, frames = affinity.shape
-    totals, places = np.pad(affinity.cumsum(1), ((0, 0), (1, 0))), np.arange(frames + 1)
+    totals = np.pad(affinity.cumsum(1), ((0, 0), (1, 0)))
+    places = np.arange(frames + 1)
     least = int(frames >= rows)  # frames for each row
-    best, starts = totals[0].copy(), np.zeros((rows, frames + 1), np.int32)
+    best = totals[0].copy()
+    starts = np.zeros((rows, frames + 1), np.int32)
     for row in range(1, rows):
         best[:least] = -np.inf
         before = best - totals[row]
@@ -60,12 +62,14 @@ def _spoken(spans: list[TokenSpan], tokenizer: Tokenizer) -> Word:
 
 def _trimmed(word: Word, pauses: np.ndarray, weights: np.ndarray) -> Word:
     """The path gives every pause and noise to some word. The word is a long stretch of sound that it attends to."""
-    first, last = round(word.start / FRAME_SECONDS), round(word.end / FRAME_SECONDS)
+    first = round(word.start / FRAME_SECONDS)
+    last = round(word.end / FRAME_SECONDS)
     sounds = (first + runs(~pauses[first:last])).tolist()
     if not sounds:
         return word
     start, end = max(sounds, key=lambda each: weights[each[0] : each[1]].sum() * (each[1] - each[0]))
     peak = start + int(weights[start:end].argmax())
     reach = LONGEST_SYLLABLE + LONGEST_LETTER * len(word.word)
-    start, end = max(start, peak - reach), min(end, peak + reach)
+    start = max(start, peak - reach)
+    end = min(end, peak + reach)
     return word._replace(start=round(start * FRAME_SECONDS, 3), end=round(end * FRAME_SECONDS, 3))

@@ -14,7 +14,8 @@ from asr_train.search.hypothesis import Emission, Hypothesis
 Choices = list[tuple[float, int]]  # the likeliest classes with their log-probabilities, best first
 
 # With hotwords, a class further down is tried too, if it is among so many and within so many nats of the best.
-_MOST_CHOICES, _MOST_BEHIND = 32, 14.0
+_MOST_CHOICES = 32
+_MOST_BEHIND = 14.0
 _ROWS_AT_ONCE = 128  # a whole recording's choices would leave the cache, and give the garbage collector work
 
 
@@ -29,7 +30,8 @@ class Prefix:
     parent: "Prefix | None" = None
 
     def emissions(self) -> list[Emission]:
-        found, prefix = [], self
+        found = []
+        prefix = self
         while prefix.emission and prefix.parent:
             found.append(prefix.emission)
             prefix = prefix.parent
@@ -49,8 +51,11 @@ class Path(NamedTuple):
 
 class Beam:
     def __init__(self, blank: int, size: int, hotwords: Hotwords | None = None, context: int = 1) -> None:
-        self.blank, self.size, self.hotwords = blank, size, hotwords
-        self.paths, self.frames = [Path(Prefix(0, (blank,) * context), 0.0)], 0
+        self.blank = blank
+        self.size = size
+        self.hotwords = hotwords
+        self.paths = [Path(Prefix(0, (blank,) * context), 0.0)]
+        self.frames = 0
 
     def hypotheses(self) -> list[Hypothesis]:
         """Best first, as if the audio ended here."""

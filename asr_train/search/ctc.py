@@ -16,12 +16,14 @@ class GreedyBeam(Beam):
     """The likeliest path, with repeats merged and blanks removed."""
 
     def read(self, scores: Tensor) -> None:
-        ((prefix, total, in_blank, *_),), (best, classes) = self.paths, scores.max(-1)
+        ((prefix, total, in_blank, *_),) = self.paths
+        (best, classes) = scores.max(-1)
         last = self.blank if in_blank else prefix.context[-1]
         for score, token in zip(best.tolist(), classes.tolist(), strict=True):
             if token not in (last, self.blank):
                 prefix = self.longer(prefix, token, score)
-            last, self.frames = token, self.frames + 1
+            last = token
+            self.frames = self.frames + 1
         self.paths = [Path(prefix, total + best.sum().item(), float(last == self.blank))]
 
 
@@ -50,19 +52,23 @@ class PrefixBeam(Beam):
     def _sums(self, choices: list[tuple[float, float, int]], scale: float) -> Iterable[_Sum]:
         sums = {path.prefix.key: _Sum(path.prefix, 0.0) for path in self.paths}
         for prefix, path_score, in_blank, _, _ in self.paths:
-            so_far, same = math.exp(path_score - scale), sums[prefix.key]
+            so_far = math.exp(path_score - scale)
+            same = sums[prefix.key]
             for probability, score, token in choices:
                 part = so_far * probability
                 if token == self.blank:
                     same.in_blank, same.largest = same.in_blank + part, max(same.largest, part)
                     continue
                 if token == prefix.context[-1]:  # only after a blank is it a second token
-                    repeated, part = part * (1 - in_blank), part * in_blank
+                    repeated = part * (1 - in_blank)
+                    part = part * in_blank
                     same.in_token, same.largest = same.in_token + repeated, max(same.largest, repeated)
-                if not (longer := sums.get(key := prefix.key_after(token))):
+                longer = sums.get(key := prefix.key_after(token))
+                if not longer:
                     longer = sums[key] = _Sum(self.longer(prefix, token, score), part)
                 elif part > longer.largest:
-                    longer.prefix, longer.largest = self.longer(prefix, token, score), part
+                    longer.prefix = self.longer(prefix, token, score)
+                    longer.largest = part
                 longer.in_token += part
         return sums.values()
 

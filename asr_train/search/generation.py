@@ -35,7 +35,8 @@ def beam_search(generation: Generation, beam: int, length_penalty: float = 0.0) 
             row, so_far = growing[place]
             options = ((so_far.score + gain, place, token) for gain, token in zip(gains, tokens, strict=True))
             candidates.setdefault(row, []).extend(options)
-        grown, parents = [], []
+        grown = []
+        parents = []
         for row, choices in candidates.items():
             for score, place, token in sorted(choices, key=lambda choice: -choice[0])[: beam - len(ended[row])]:
                 before = growing[place][1].tokens
@@ -55,7 +56,9 @@ def sequence_scores(generation: Generation, candidates: list[list[list[int]]]) -
     """The log-probability of each of each row's token sequences, with its end token."""
     sequences = [[*tokens, generation.end] for row in candidates for tokens in row]
     parents = [row for row, each in enumerate(candidates) for _ in each]
-    totals, open_places, logits = [0.0] * len(sequences), list(range(len(sequences))), generation.logits
+    totals = [0.0] * len(sequences)
+    open_places = list(range(len(sequences)))
+    logits = generation.logits
     for position in range(max(map(len, sequences))):
         gains = logits.log_softmax(-1)[parents, [sequences[place][position] for place in open_places]]
         for place, gain in zip(open_places, gains.tolist(), strict=True):

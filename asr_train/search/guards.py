@@ -51,7 +51,8 @@ def loop_period(tokens: Sequence[int]) -> int:
 
 def before_the_loop(tokens: Sequence[int]) -> int:
     """How many of the tokens remain if a phrase that loops at their end is kept once."""
-    count, period = len(tokens), loop_period(tokens)
+    count = len(tokens)
+    period = loop_period(tokens)
     while period and count > period and tokens[count - 1] == tokens[count - 1 - period]:
         count -= 1
     return count

@@ -32,7 +32,8 @@ START = Match(" ", 0.0, 0.0)
 
 class Hotwords:
     def __init__(self, phrases: Sequence[str], weight: float, tokenizer: Tokenizer) -> None:
-        self.weight, self.pieces = weight, [_folded(piece) for piece in tokenizer.pieces()]
+        self.weight = weight
+        self.pieces = [_folded(piece) for piece in tokenizer.pieces()]
         self.spellings = _spellings(phrases, tokenizer)
         self.tokenizer = tokenizer
         self.worths = {_pattern(each): self.worth(each) for each in self.spellings}
@@ -72,7 +73,9 @@ class Hotwords:
 
 def hotwords_of(settings: BeamSettings, tokenizer: Tokenizer) -> Hotwords | None:
     is_biased = settings.hotwords and settings.hotword_weight
-    return Hotwords(settings.hotwords, settings.hotword_weight, tokenizer) if is_biased else None
+    if is_biased:
+        return Hotwords(settings.hotwords, settings.hotword_weight, tokenizer)
+    return None
 
 
 def _letters(text: str) -> int:
@@ -94,7 +97,8 @@ def _pattern(phrase: str) -> str:
 
 def _spellings(phrases: Sequence[str], tokenizer: Tokenizer) -> list[str]:
     """Each phrase in a form that the model can write."""
-    found, foreign = [], []
+    found = []
+    foreign = []
     for phrase in (" ".join(unicodedata.normalize("NFC", each).split()) for each in phrases):
         plain = " ".join(_folded(phrase).split())
         forms = (phrase, phrase.lower(), phrase.upper(), plain, plain.upper())

@@ -77,7 +77,9 @@ class LexiconBeam(Beam):
 
     def __init__(self, lexicon: Lexicon, blank: int, context: int) -> None:
         super().__init__(blank, lexicon.config.beam, context=context)
-        self.lexicon, self.contexts, self.pieces = lexicon, lexicon.new_contexts(), lexicon.tokenizer.pieces()
+        self.lexicon = lexicon
+        self.contexts = lexicon.new_contexts()
+        self.pieces = lexicon.tokenizer.pieces()
         self.states = [_Spelt((), lexicon.root, self.paths[0].prefix.context)]  # one for each path
 
     def choices(self, scores: Tensor) -> Iterator[Choices]:
@@ -102,14 +104,16 @@ class LexiconBeam(Beam):
         for score, state, prefix, token, gain in sorted(options, key=lambda option: -option[0]):
             _add(totals, state, score)
             likeliest.setdefault(state, (prefix, token, gain))
-        self.states, self.paths = heapq.nlargest(self.size, totals, totals.__getitem__), []
+        self.states = heapq.nlargest(self.size, totals, totals.__getitem__)
+        self.paths = []
         for state in self.states:
             prefix, token, gain = likeliest[state]
             self.paths.append(Path(prefix if token == self.blank else self.longer(prefix, token, gain), totals[state]))
         self.frames += 1
 
     def hypotheses(self) -> list[Hypothesis]:
-        lexicon, pairs = self.lexicon, list(zip(self.states, self.paths, strict=True))
+        lexicon = self.lexicon
+        pairs = list(zip(self.states, self.paths, strict=True))
         totals: dict[str, float] = {}
         prefixes: dict[str, Prefix] = {}
         for state, path in [pair for pair in pairs if pair[0].node is lexicon.root] or pairs:
@@ -133,7 +137,8 @@ class LexiconBeam(Beam):
 
     def _lacks_a_space(self, state: _Spelt, token: int) -> bool:
         """The predictor expects a space between two words, and their times need it."""
-        space, last = self.lexicon.space, state.context[-1]
+        space = self.lexicon.space
+        last = state.context[-1]
         if state.node is not self.lexicon.root or not state.words or space in (None, last, token):
             return False
         return not (takes_no_space(self.pieces[last][-1:]) or takes_no_space(self.pieces[token][:1]))
@@ -141,6 +146,7 @@ class LexiconBeam(Beam):
 
 def _add(scores: dict[Any, float], key: Any, score: float) -> None:
     """Of probabilities, in logs."""
-    if (known := scores.get(key, -math.inf)) > -math.inf:
+    known = scores.get(key, -math.inf)
+    if known > -math.inf:
         score = max(known, score) + math.log1p(math.exp(-abs(known - score)))
     scores[key] = score

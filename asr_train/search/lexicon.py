@@ -49,7 +49,9 @@ class Lexicon:
     """Only the language model's words and the hotwords can be written."""
 
     def __init__(self, config: BeamSettings, tokenizer: Tokenizer) -> None:
-        self.config, self.tokenizer, self.weight = config, tokenizer, config.lm_weight * _LN_10
+        self.config = config
+        self.tokenizer = tokenizer
+        self.weight = config.lm_weight * _LN_10
         self.words = ["<unk>", *_spellable_words(Path(str(config.lm)), tokenizer)]
         self.hotwords, known = hotwords_of(config, tokenizer), len(self.words)
         hot = {word for phrase in self.hotwords.spellings for word in words_of(phrase)} if self.hotwords else set()
@@ -61,7 +63,8 @@ class Lexicon:
         self.known, self.rarest = known, min(unigrams)  # a hotword that the model lacks counts as its rarest word
         unigrams += [self.rarest] * (len(self.words) - known)
         for number, (word, unigram) in enumerate(zip(self.words[1:], unigrams, strict=True), 1):
-            node, score = self.root, self.weight * unigram
+            node = self.root
+            score = self.weight * unigram
             score += self.hotwords.worth(word) if self.hotwords and word in hot else 0
             for token in tokenizer.encode(word):
                 node = node.children.setdefault(token, Node(node.depth + 1))
@@ -79,7 +82,8 @@ class Lexicon:
             if child.children:
                 yield words, child, child.outlook - node.outlook
             for word in child.words:
-                if (longer := (*words, word)) not in contexts:
+                longer = (*words, word)
+                if longer not in contexts:
                     contexts[longer] = self._after(contexts[words], word)
                 yield longer, self.root, contexts[longer].gain - node.outlook
 

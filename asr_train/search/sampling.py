@@ -18,14 +18,17 @@ class Sampling:
 
     def choose(self, logits: Tensor, draws: np.ndarray) -> Tensor:
         """[..., classes] and [..., draws] of numbers in [0, 1) -> [..., draws] of classes."""
-        shares, order = (logits / self.temperature).softmax(-1), None
+        shares = (logits / self.temperature).softmax(-1)
+        order = None
         if self.top_p < 1:  # the fewest classes that together reach top_p
             shares, order = shares.sort(descending=True, stable=True)
             shares = shares * (shares.cumsum(-1) - shares < self.top_p)
         ends = shares.double().cumsum(-1)
         points = torch.from_numpy(draws).to(ends.device) * ends[..., -1:]
         chosen = torch.searchsorted(ends, points.contiguous(), right=True).clamp_max(ends.shape[-1] - 1)
-        return chosen if order is None else order.gather(-1, chosen)
+        if order is None:
+            return chosen
+        return order.gather(-1, chosen)
 
     def from_ctc(self, scores: Tensor, blank: int, seeds: np.ndarray) -> list[list[int]]:
         """[frames, classes] -> a transcript for each seed. Frames are independent, so this samples sequences too."""
@@ -36,7 +39,9 @@ class Sampling:
         owners = np.arange(len(seeds)).repeat(seeds.shape[1]).tolist()
         draws = uniforms(seeds.ravel(), max(generation.limits))
         written: list[list[int]] = [[] for _ in owners]
-        growing, parents, logits = list(range(len(owners))), owners, generation.logits
+        growing = list(range(len(owners)))
+        parents = owners
+        logits = generation.logits
         for position in range(draws.shape[1]):
             tokens = self.choose(logits[parents], draws[growing, position, None])[:, 0].tolist()
             going_on = []

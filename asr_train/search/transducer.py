@@ -23,7 +23,8 @@ class TransducerBeam(Beam):
         present = {path.prefix.key for path in self.paths}  # only these can be reached twice, and so rise in rank
         for score, gain, token, prefix in sorted(options, key=lambda option: -option[0]):
             key = prefix.key if token == self.blank else prefix.key_after(token)
-            if known := grown.get(key):
+            known = grown.get(key)
+            if known:
                 grown[key] = _merged(known, score)
             elif len(grown) < self.size or key in present or self.hotwords:
                 grown[key] = Path(prefix if token == self.blank else self.longer(prefix, token, gain), score)
@@ -56,7 +57,8 @@ class DurationBeam(Beam):
             frames = duration or int(is_blank or path.written + 1 >= self.most_a_frame)
             frame = min(self.frames + frames, length)
             key = path.prefix.key if is_blank else path.prefix.key_after(token), frame
-            if known := grown.get(key):
+            known = grown.get(key)
+            if known:
                 grown[key] = _merged(known, score)
             else:
                 prefix = path.prefix if is_blank else self.longer(path.prefix, token, gain, max(duration, 1))
@@ -67,5 +69,6 @@ class DurationBeam(Beam):
 
 def _merged(path: Path, score: float) -> Path:
     """With another alignment of its tokens. The one that was found first gives the times."""
-    high, low = max(path.score, score), min(path.score, score)
+    high = max(path.score, score)
+    low = min(path.score, score)
     return path._replace(score=high + math.log1p(math.exp(low - high)))

@@ -41,7 +41,8 @@ def timed_words(scores: Tensor, tokens: list[int], blank: int, tokenizer: Tokeni
         return []
     if len(scores) < len(tokens) + sum(map(operator.eq, tokens, tokens[1:])):
         repeats = 1 + 2 * len(tokens) // len(scores)  # a language model added spaces
-        scores, clock = scores.repeat_interleave(repeats, 0), Clock(clock.frame_seconds / repeats, clock.end)
+        scores = scores.repeat_interleave(repeats, 0)
+        clock = Clock(clock.frame_seconds / repeats, clock.end)
         # Repeated frames make paths tie exactly, and between two equal moves forced_align takes a third, worse one.
         scores = scores + 1e-9 * torch.from_numpy(uniforms(0, scores.numel())).view(scores.shape)
     (path,), (path_scores,) = forced_align(scores[None].contiguous(), torch.tensor([tokens]), blank=blank)
@@ -59,14 +60,16 @@ def as_word(spans: list[TokenSpan], tokenizer: Tokenizer, clock: Clock) -> Word:
 
 def by_word(spans: list[TokenSpan], tokenizer: Tokenizer) -> list[list[TokenSpan]]:
     words: list[list[TokenSpan]] = []
-    has_ended, before = True, ""
+    has_ended = True
+    before = ""
     for group, text in _whole_characters(spans, tokenizer):
         has_ended |= tokenizer.begins_word[group[0].token]
         if text:
             if has_ended or is_a_word(text[0]) or (opens(text) and before in _WIDE_STOPS):
                 words.append([])
             words[-1] += group
-            has_ended, before = is_a_word(text[-1]), text[-1]
+            has_ended = is_a_word(text[-1])
+            before = text[-1]
     return words
 
 

@@ -14,14 +14,16 @@ from typing import Any, BinaryIO
 
 from asr_train.core.errors import UserError
 
-FOLDER_VARIABLE, SIZE_VARIABLE = "ASR_TRAIN_AUDIO_CACHE", "ASR_TRAIN_AUDIO_CACHE_GB"
+FOLDER_VARIABLE = "ASR_TRAIN_AUDIO_CACHE"
+SIZE_VARIABLE = "ASR_TRAIN_AUDIO_CACHE_GB"
 PARTIAL = ".partial"
 _DEFAULT_GB = 10
 _FULL_AFTER_EVICTING = 0.9  # so that the folder is not listed again for each new block
 _POLL_SECONDS = 0.005
 _ABANDONED_SECONDS = 3600
 # One file holds all locks, each on a byte of its own. The bytes after these two stand for blocks.
-_USERS, _COUNTER = 0, 1
+_USERS = 0
+_COUNTER = 1
 
 # Both are by process, so that a forked one starts afresh. Closing any descriptor of a file would end all its locks.
 _lock_files: dict[tuple[int, Path], int] = {}
@@ -31,7 +33,8 @@ _holders: dict[tuple[int, int], object] = {}  # a file lock keeps out only other
 def open_block(key: int, fill: Callable[[], Iterable[Any]]) -> BinaryIO:
     """`fill` gives the block's bytes, in parts. It stays readable while it is open, even if it is evicted."""
     path = _path(key)
-    if file := _open_if_there(path):
+    file = _open_if_there(path)
+    if file:
         return file
     with _locked(2 + key % 2**62):
         return _open_if_there(path) or _write(path, fill())
@@ -110,13 +113,15 @@ def _open_if_there(path: Path) -> BinaryIO | None:
 
 def _write(path: Path, parts: Iterable[Any]) -> BinaryIO:
     """An error in getting the parts is the caller's, and is passed on as it is."""
-    partial, size = path.with_suffix(PARTIAL), 0
+    partial = path.with_suffix(PARTIAL)
+    size = 0
     with ExitStack() as stack:
         stack.callback(partial.unlink, missing_ok=True)
         with _writing(path.parent):
             written = stack.enter_context(partial.open("wb"))
         for part in parts:
-            if (size := size + memoryview(part).nbytes) > limit():
+            size = size + memoryview(part).nbytes
+            if size > limit():
                 raise UserError(
                     f"A file or row group that must be kept whole is larger than the cache of {limit() / 1e9:g} GB. "
                     f"Raise {SIZE_VARIABLE}."
@@ -161,7 +166,9 @@ def _evict(place: Path, down_to: float) -> int:
 @contextmanager
 def _locked(byte: int) -> Iterator[None]:
     """It polls, since the kernel takes two processes whose threads wait for each other's locks for a deadlock."""
-    descriptor, name, token = _lock_files[os.getpid(), folder()], (os.getpid(), byte), object()
+    descriptor = _lock_files[os.getpid(), folder()]
+    name = (os.getpid(), byte)
+    token = object()
     while _holders.setdefault(name, token) is not token:
         time.sleep(_POLL_SECONDS)
     try:

@@ -11,7 +11,8 @@ T = TypeVar("T")
 
 class DaemonPool:
     def __init__(self, most_threads: int) -> None:
-        self._most_threads, self._threads = most_threads, 0
+        self._most_threads = most_threads
+        self._threads = 0
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
 
     def submit(self, work: Callable[[], T]) -> Future[T]:

@@ -17,14 +17,17 @@ def id_line(key: str, text: str) -> str:
 
 
 def written_id(key: str) -> str:
-    return json.dumps(key) if _needs_quotes(key) else key
+    if _needs_quotes(key):
+        return json.dumps(key)
+    return key
 
 
 def read_id(cell: str) -> str:
     """Undoes `written_id`. Any other quotes are part of the ID."""
     if cell.startswith('"'):
         with suppress(ValueError):
-            if _needs_quotes(key := json.loads(cell)):
+            key = json.loads(cell)
+            if _needs_quotes(key):
                 return key
     return cell
 

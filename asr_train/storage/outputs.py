@@ -109,7 +109,8 @@ class Outputs:
 
     def require_unread(self, inputs: Iterable[str]) -> None:
         """For inputs that show only once the data are opened, such as the `text` beside a `wav.scp`."""
-        if both := self.taken.intersection(resolved(Path(each)) for each in inputs):
+        both = self.taken.intersection(resolved(Path(each)) for each in inputs)
+        if both:
             raise UserError(f"{both.pop()} is read by this command, so it cannot be its output. Choose another name.")
 
     def _take(self, name: str) -> Path:
@@ -118,7 +119,8 @@ class Outputs:
         target = resolved(Path(name))
         if target.exists() and any(each.exists() and target.samefile(each) for each in self.inputs):
             raise UserError(f"{name} is an input of this command, so it cannot be its output. Choose another name.")
-        if run := owning_run(target):
+        run = owning_run(target)
+        if run:
             raise UserError(f"{name} belongs to the run in {run}. Choose another name.")
         if target in self.taken:
             raise UserError(f"{name} is named for two outputs. Choose another name for one.")

@@ -41,7 +41,8 @@ def piece_of(ref: AudioRef, with_neighbours: bool = False) -> Piece | None:
         return Piece(derive_seed(*group), ref.size or 0, partial(parquet_cells.as_block, group))
     if not ref.remote:
         return None
-    if (number := _block_number(ref)) is not None:
+    number = _block_number(ref)
+    if number is not None:
         around = block(ref.path, ref.remote, number)
         if with_neighbours or block_cache.has(around.key):
             return around
@@ -56,10 +57,13 @@ def block_id(ref: AudioRef) -> int:
     """Names the remote piece that a clip may share with others, or is 0. It is negative if it cannot be had alone."""
     if not ref.remote:
         return 0
-    if (number := _block_number(ref)) is not None:
+    number = _block_number(ref)
+    if number is not None:
         return derive_seed(ref.path, number)
     is_part = ref.column or ref.member or ref.duration is not None
-    return -derive_seed(ref.path, ref.offset) if is_part else 0
+    if is_part:
+        return -derive_seed(ref.path, ref.offset)
+    return 0
 
 
 def open_recording(ref: AudioRef) -> BinaryIO:
@@ -88,12 +92,15 @@ def _block_number(ref: AudioRef) -> int | None:
     if ref.offset is None or ref.column or ref.member:
         return None
     number, place = divmod(ref.offset, BLOCK_BYTES)
-    return number if place + (ref.size or 0) <= BLOCK_BYTES else None
+    if place + (ref.size or 0) <= BLOCK_BYTES:
+        return number
+    return None
 
 
 def _member(ref: AudioRef) -> tar_members.Span:
     tar = AudioRef(ref.path, offset=0, size=ref.size, remote=ref.remote, member="*")
-    if span := tar_members.find(_members(tar, ref.remote or file_stamp(ref.path)), str(ref.member)):
+    span = tar_members.find(_members(tar, ref.remote or file_stamp(ref.path)), str(ref.member))
+    if span:
         return span
     raise NotInTar("the tar file has no such member")
 

@@ -60,8 +60,10 @@ def in_one_pass(items: Iterable[T], audio_of: Callable[[T], AudioRef | None]) ->
 
 class _Fetcher:
     def __init__(self, while_waiting: Callable[[], None] | None) -> None:
-        self.while_waiting, self.is_closed = while_waiting, False
-        self.small, self.large = DaemonPool(_THREADS), DaemonPool(_THREADS_FOR_LARGE)
+        self.while_waiting = while_waiting
+        self.is_closed = False
+        self.small = DaemonPool(_THREADS)
+        self.large = DaemonPool(_THREADS_FOR_LARGE)
         self.jobs: dict[int, tuple[Piece, Future[bool]]] = {}  # by key, as are the next two
         self.uses: Counter[int] = Counter()
         self.fetched_at: dict[int, int] = {}  # how many clips were done by then
@@ -84,7 +86,8 @@ class _Fetcher:
         if any(_met_an_outage(self.jobs[piece.key][1]) for piece in pieces):
             for piece, _ in [job for job in self.jobs.values() if _met_an_outage(job[1])]:
                 self._submit(piece)
-        futures, seconds = {self.jobs[piece.key][1] for piece in pieces}, _USUAL_WAIT
+        futures = {self.jobs[piece.key][1] for piece in pieces}
+        seconds = _USUAL_WAIT
         while futures and wait(futures, seconds).not_done:
             seconds = _TICK
             if self.while_waiting:

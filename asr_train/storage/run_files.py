@@ -3,10 +3,23 @@
 import re
 from pathlib import Path
 
-CHECKPOINTS, FINAL, CONFIG, COMMAND = "checkpoints", "final", "config.yaml", "command.json"
-METRICS, SKIPPED, EVENTS, DIAGNOSIS = "metrics.jsonl", "skipped.jsonl", "events.jsonl", "diagnosis.json"
-REPORT, MEASURED, PROFILE, TENSORBOARD = "report.html", "measured", "profile", "tensorboard"
-LOCK, LOG, RESULT, FAILURE, LABELS = ".lock", "train.log", "result.json", "failure.txt", "model_labelled"
+CHECKPOINTS = "checkpoints"
+FINAL = "final"
+CONFIG = "config.yaml"
+COMMAND = "command.json"
+METRICS = "metrics.jsonl"
+SKIPPED = "skipped.jsonl"
+EVENTS = "events.jsonl"
+DIAGNOSIS = "diagnosis.json"
+REPORT = "report.html"
+MEASURED = "measured"
+PROFILE = "profile"
+TENSORBOARD = "tensorboard"
+LOCK = ".lock"
+LOG = "train.log"
+RESULT = "result.json"
+FAILURE = "failure.txt"
+LABELS = "model_labelled"
 
 WRITTEN_AT_START = (RESULT, FAILURE, LABELS)  # these may be written before the training begins
 WRITTEN_IN_TRAINING = (
@@ -39,4 +52,6 @@ def owning_run(path: Path) -> Path | None:
     """The run folder that keeps this name for itself, if any. Other commands may write a run's report and model."""
     entry = path.parent if path.parent.name == CHECKPOINTS and path.name.startswith("step-") else path
     is_kept = entry.name in {LOCK, LOG, *WRITTEN_AT_START, *WRITTEN_IN_TRAINING} - {FINAL, REPORT}
-    return entry.parent if is_kept and has_begun(entry.parent) else None
+    if is_kept and has_begun(entry.parent):
+        return entry.parent
+    return None

@@ -49,7 +49,9 @@ def without_secrets(url: str) -> str:
 
 def unescaped(url: str) -> str:
     """Only a web address writes characters as %XX."""
-    return url if has_folders(url) else unquote(url)
+    if has_folders(url):
+        return url
+    return unquote(url)
 
 
 def refusal(url: str) -> str | None:
@@ -115,7 +117,9 @@ def read(url: str, start: int, size: int) -> bytes:
         raise
     if len(data) > max(size, LARGEST_READ):
         raise OSError(errno.ESPIPE, "its server sends only whole files, and this one is too large for that")
-    return data[start : start + size] if len(data) > size else data
+    if len(data) > size:
+        return data[start : start + size]
+    return data
 
 
 def stream(url: str, start: int = 0, size: int | None = None) -> Iterator[bytes]:
@@ -130,8 +134,11 @@ class RangeFile(io.RawIOBase):
     """A file that is read by `fetch(start, size)`. For as long as it is read in order, it fetches ever more ahead."""
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
-        self._fetch, self._size, self._place = fetch, size, 0
-        self._start, self._held = 0, b""
+        self._fetch = fetch
+        self._size = size
+        self._place = 0
+        self._start = 0
+        self._held = b""
 
     def readable(self) -> bool:
         return True
@@ -144,11 +151,13 @@ class RangeFile(io.RawIOBase):
         return self._place
 
     def read(self, size: int = -1) -> bytes:
-        place, end = self._place, self._size if size < 0 else min(self._place + size, self._size)
+        place = self._place
+        end = self._size if size < 0 else min(self._place + size, self._size)
         if end <= place:
             return b""
         kept = self._held[place - self._start : end - self._start] if place >= self._start else b""
-        if (start := place + len(kept)) < end:
+        start = place + len(kept)
+        if start < end:
             ahead = 4 * len(self._held) if start == self._start + len(self._held) else 0
             wanted = max(end - start, min(ahead, LARGEST_READ), _FIRST_READ)
             self._start, self._held = start, self._fetch(start, min(wanted, self._size - start))

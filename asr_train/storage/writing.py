@@ -131,7 +131,9 @@ def resolved(path: Path) -> Path:
 
 def holds_anything(path: Path) -> bool:
     """False for an empty folder, and where there is nothing."""
-    return any(each.name != STAGING for each in path.iterdir()) if path.is_dir() else os.path.lexists(path)
+    if path.is_dir():
+        return any(each.name != STAGING for each in path.iterdir())
+    return os.path.lexists(path)
 
 
 def set_aside(path: Path, label: str = "earlier") -> Path:

@@ -12,7 +12,8 @@ def tidy_lines(lines: Iterable[str]) -> Iterator[str]:
     """As KenLM insists on them. `lines` are stripped, and not empty."""
     order = 0
     for line in dropwhile(lambda line: line != "\\data\\", lines):
-        if heading := _HEADING.fullmatch(line):
+        heading = _HEADING.fullmatch(line)
+        if heading:
             order = int(heading[1])
             yield f"\n{line}\n"
         elif line == "\\end\\":

@@ -14,7 +14,8 @@ MOST_TRAINING_SENTENCES = 2_000_000
 def train_tokenizer(config: TokenizerConfig, texts: Iterable[str], count: int) -> Tokenizer:
     """`count` is the number of texts. Above MOST_TRAINING_SENTENCES, SentencePiece trains on every nth text."""
     stride = 1 + count // MOST_TRAINING_SENTENCES
-    characters, sample = {" "}, []
+    characters = {" "}
+    sample = []
     for place, text in enumerate(texts):
         characters.update(text)
         if config.vocab_size and text and place % stride == 0:
@@ -34,7 +35,10 @@ def train_tokenizer(config: TokenizerConfig, texts: Iterable[str], count: int) -
         )
     tokenizer = _train_sentencepiece(config, sample, characters.difference(" ", *sample))
     # It passes over some text, such as `<unk>` and its own reserved characters, and may round the rarest away.
-    return tokenizer.extended(missing) if (missing := sorted(tokenizer.unknown("".join(characters)))) else tokenizer
+    missing = sorted(tokenizer.unknown("".join(characters)))
+    if missing:
+        return tokenizer.extended(missing)
+    return tokenizer
 
 
 def _train_sentencepiece(config: TokenizerConfig, texts: list[str], other_characters: set[str]) -> Tokenizer:

@@ -17,7 +17,8 @@ def load_tokenizer(path: Path) -> tokenizers.Tokenizer:
         return RecogniserTokenizer(str(path / tokenizers.RECOGNISER_FOLDER))
     if path.is_dir():
         names = (tokenizers.CHARACTERS_FILE, tokenizers.SENTENCEPIECE_FILE)
-        if not (files := [path / name for name in names if (path / name).exists()]):
+        files = [path / name for name in names if (path / name).exists()]
+        if not files:
             raise UserError(f"{path} has no tokenizer: no {', '.join(names)} or tokenizer/. Restore it.")
         path = files[0]
     if path.suffix == ".json":

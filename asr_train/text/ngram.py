@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from asr_train.storage.outputs import Kind
 
 ARPA = Kind("a language model", rb"\\data\\\n(?:ngram \d=\d+\n)+\n\\1-grams:\n-\d+\.\d{6}\t")
-START, END = "<s>", "</s>"
+START = "<s>"
+END = "</s>"
 DISCOUNT = 0.75
 NEVER = -99.0
 
@@ -49,7 +50,8 @@ def _estimate(counts: list[Counter[Gram]]) -> tuple[dict[Gram, float], dict[Gram
     probabilities: dict[Gram, float] = {(): 1 / (len(counts[0]) + 1)}  # uniform over the words and <unk>
     backoffs: dict[Gram, float] = {}
     for table in counts:
-        totals, kinds = Counter[Gram](), Counter(gram[:-1] for gram in table)
+        totals = Counter[Gram]()
+        kinds = Counter(gram[:-1] for gram in table)
         for gram, count in table.items():
             totals[gram[:-1]] += count
         backoffs |= {context: DISCOUNT * kinds[context] / total for context, total in totals.items()}

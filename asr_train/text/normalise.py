@@ -37,7 +37,9 @@ class Normaliser:
 
     def assuming(self, language: str | None) -> Self:
         """With a model's or a command's language, unless it has one."""
-        return replace(self, language=language) if language and self.language == "auto" else self
+        if language and self.language == "auto":
+            return replace(self, language=language)
+        return self
 
 
 class EnglishNormaliser(Normaliser):

@@ -26,7 +26,9 @@ class PretrainedTokenizer(Tokenizer):
 
     def encode(self, text: str) -> list[int]:
         tokens = self.encode_following(text)
-        return tokens[1:] if self.starts_naturally and tokens[:1] == self.plain(" ") else tokens
+        if self.starts_naturally and tokens[:1] == self.plain(" "):
+            return tokens[1:]
+        return tokens
 
     def encode_following(self, text: str) -> list[int]:
         if not text:

@@ -31,7 +31,9 @@ class RecogniserTokenizer(PretrainedTokenizer):
         return self.encode(text)
 
     def encode(self, text: str) -> list[int]:
-        return [token for token in self.plain(text) if not self._is_unknown(token)] if text else []
+        if text:
+            return [token for token in self.plain(text) if not self._is_unknown(token)]
+        return []
 
     def decode(self, tokens: Sequence[int]) -> str:
         # Parakeet's class would merge repeated tokens, as if they were CTC's frames.
@@ -51,7 +53,8 @@ class RecogniserTokenizer(PretrainedTokenizer):
             return self
         normalise = self._backend.normalizer.normalize_str if self._backend.normalizer else str
         new = sorted(self.unknown("".join(map(normalise, characters))))
-        pieces, model = [*self.inner.convert_ids_to_tokens(range(len(self))), *new], description["model"]
+        pieces = [*self.inner.convert_ids_to_tokens(range(len(self))), *new]
+        model = description["model"]
         if model["type"] == "BPE":
             model["vocab"] = {piece: token for token, piece in enumerate(pieces)}
         else:
@@ -79,7 +82,8 @@ def as_stock(tokenizer: Tokenizer, blank: str) -> Any:
     """For CTC or a transducer in transformers. One of our own gets the blank as its last token."""
     if isinstance(tokenizer, RecogniserTokenizer):
         return tokenizer.inner
-    library, is_learnt = import_extra("tokenizers", "pretrained"), isinstance(tokenizer, SentencePieceTokenizer)
+    library = import_extra("tokenizers", "pretrained")
+    is_learnt = isinstance(tokenizer, SentencePieceTokenizer)
     score = tokenizer.model.get_score if isinstance(tokenizer, SentencePieceTokenizer) else lambda _: -1.0
     pieces = [(piece.replace(" ", "▁"), score(token)) for token, piece in enumerate(tokenizer.pieces())]
     backend = library.Tokenizer(library.models.Unigram([*pieces, (blank, 0.0)], unk_id=len(pieces)))

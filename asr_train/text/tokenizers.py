@@ -15,8 +15,10 @@ from asr_train.core.schema import up_to
 from asr_train.core.seeds import derive_seed
 from asr_train.storage.writing import write_json
 
-CHARACTERS_FILE, SENTENCEPIECE_FILE = "characters.json", "sentencepiece.model"
-PRETRAINED_FOLDER, RECOGNISER_FOLDER = "tokenizer", "recogniser_tokenizer"
+CHARACTERS_FILE = "characters.json"
+SENTENCEPIECE_FILE = "sentencepiece.model"
+PRETRAINED_FOLDER = "tokenizer"
+RECOGNISER_FOLDER = "recogniser_tokenizer"
 
 
 @dataclass(frozen=True)

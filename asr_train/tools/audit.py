@@ -10,7 +10,8 @@ from asr_train.text.normalise import NAMED
 from asr_train.text.sounds import romanised
 
 _SPARE_LETTERS = 5  # so that one misheard letter does not condemn a short clip
-_LEAST_EXCESS, _SPREADS = 0.2, 3
+_LEAST_EXCESS = 0.2
+_SPREADS = 3
 _DIGIT = re.compile(r"\d")
 UNRELATED = 0.6  # two sentences that have nothing to do with each other score more
 
@@ -24,7 +25,8 @@ def mismatch(text: str, heard: str) -> float:
 
 
 def _difference(text: str, heard: str) -> float:
-    written, spoken = romanised(text), romanised(heard)
+    written = romanised(text)
+    spoken = romanised(heard)
     return Levenshtein.distance(written, spoken) / (max(len(written), len(spoken)) + _SPARE_LETTERS)
 
 

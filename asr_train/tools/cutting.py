@@ -14,7 +14,8 @@ from asr_train.text.sounds import romanised
 from asr_train.tools.matching import Joint, Side, matched_runs
 
 # Starting or ending a stretch without a match costs this on each side, and less at a pause or a sentence's end.
-_EDGE_COST, _EDGE_BONUS = 40, 25
+_EDGE_COST = 40
+_EDGE_BONUS = 25
 _CLEAR_PAUSE = 0.4  # seconds
 _SHORTEST_CUT, _SHORTEST_PART = 0.3, 2.0  # seconds; no part of a cut that is short enough already is under the second
 
@@ -49,21 +50,27 @@ def cut_recording(text: str, heard: Sequence[Word], quiet: np.ndarray, seconds: 
     starts = _word_starts(text)
     written = [text[start:end] for start, end in pairwise(starts)]  # each with the space and marks after it
     heard = [word for word in heard if romanised(word.word)]
-    places, marks = boundaries(heard, quiet, seconds), [1.0, *map(_mark, written[:-1]), 1.0][: len(written) + 1]
+    places = boundaries(heard, quiet, seconds)
+    marks = [1.0, *map(_mark, written[:-1]), 1.0][: len(written) + 1]
     matched = matched_runs(
         Side([romanised(each) for each in written], _edge_costs(marks)),
         Side([romanised(each.word) for each in heard], _edge_costs([each.pause / _CLEAR_PAUSE for each in places])),
     )
-    kept, left_out, last = [], [], Joint(0, 0, 0, 0)
+    kept = []
+    left_out = []
+    last = Joint(0, 0, 0, 0)
 
     def leave_out(until: Joint) -> None:
-        own, words = "".join(written[last.written : until.written]), heard[last.heard : until.heard]
+        own = "".join(written[last.written : until.written])
+        words = heard[last.heard : until.heard]
         if own or words:
-            start, end = places[last.heard].end, places[until.heard].start
+            start = places[last.heard].end
+            end = places[until.heard].start
             left_out.append(LeftOut(round(start, 3), round(end, 3), _plain(own), join(each.word for each in words)))
 
     for part in (each for run in matched for each in _parts(run, places, marks, limits.max_seconds)):
-        start, end = places[part[0].heard].start, places[part[-1].heard].end
+        start = places[part[0].heard].start
+        end = places[part[-1].heard].end
         confidence = 1 - sum(each.errors for each in part[1:]) / sum(each.letters for each in part[1:])
         if confidence >= limits.min_confidence and _SHORTEST_CUT <= end - start <= limits.max_seconds:
             leave_out(part[0])
@@ -88,7 +95,11 @@ def _word_starts(text: str) -> list[int]:
 
 
 def _mark(word: str) -> float:
-    return 1.0 if ends_sentence(word.rstrip()) else 0.5 if "\n" in word or ends_clause(word.rstrip()) else 0.0
+    if ends_sentence(word.rstrip()):
+        return 1.0
+    if "\n" in word or ends_clause(word.rstrip()):
+        return 0.5
+    return 0.0
 
 
 def _edge_costs(clearness: Sequence[float]) -> list[int]:

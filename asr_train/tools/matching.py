@@ -9,9 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 # Unrelated texts lose by these scores, and texts in which half of the letters are misheard still gain.
-_MATCH, _ERROR = 8, 5
+_MATCH = 8
+_ERROR = 5
 _NEVER = 1 << 28
-_ANCHOR_LETTERS, _PIECE_LETTERS = 12, 1500
+_ANCHOR_LETTERS = 12
+_PIECE_LETTERS = 1500
 _MOST_CELLS = 16_000_000  # of one piece, at 8 bytes each
 
 
@@ -45,19 +47,25 @@ class _Letters(NamedTuple):
 
 def matched_runs(written: Side, heard: Side) -> list[list[Joint]]:
     """The stretches in which the two agree, in order. The time and memory grow only in proportion to their length."""
-    first, second = _Letters.of(written), _Letters.of(heard)
+    first = _Letters.of(written)
+    second = _Letters.of(heard)
     runs: list[list[Joint]] = []
-    last, errors, joint_at = None, 0, (0, 0)
+    last = None
+    errors = 0
+    joint_at = (0, 0)
     for start, end in pairwise([(0, 0), *_anchors(first, second), (len(first.codes), len(second.codes))]):
         for before, after, is_error in _path(first, second, start, end):
             if before != last:
                 runs.append([Joint(first.word_at[before[0]], second.word_at[before[1]], 0, 0)])
-                errors, joint_at = 0, before
-            last, errors = after, errors + is_error
+                errors = 0
+                joint_at = before
+            last = after
+            errors = errors + is_error
             if after[0] in first.word_at and after[1] in second.word_at:
                 letters = max(after[0] - joint_at[0], after[1] - joint_at[1])
                 runs[-1].append(Joint(first.word_at[after[0]], second.word_at[after[1]], errors, letters))
-                errors, joint_at = 0, after
+                errors = 0
+                joint_at = after
     return runs
 
 
@@ -66,7 +74,8 @@ Place = tuple[int, int]  # a letter on each side
 
 def _anchors(first: _Letters, second: _Letters) -> Iterator[Place]:
     """Places that surely correspond, far enough apart: phrases that each side has equally often, in order."""
-    ours, theirs = _phrases(first), _phrases(second)
+    ours = _phrases(first)
+    theirs = _phrases(second)
     shared = (zip(places, theirs[key], strict=True) for key, places in ours.items() if len(places) == len(theirs[key]))
     chain = _longest_rising(sorted(pair for pairs in shared for pair in pairs))
     last = (0, 0)
@@ -94,7 +103,8 @@ def _longest_rising(pairs: list[Place]) -> list[Place]:
         length = bisect_left(ends, place, key=lambda each: pairs[each][1])
         previous.append(ends[length - 1] if length else -1)
         ends[length : length + 1] = [number]
-    chain, number = [], ends[-1] if ends else -1
+    chain = []
+    number = ends[-1] if ends else -1
     while number >= 0:
         chain.append(pairs[number])
         number = previous[number]
@@ -103,15 +113,20 @@ def _longest_rising(pairs: list[Place]) -> list[Place]:
 
 def _path(first: _Letters, second: _Letters, start: Place, end: Place) -> list[tuple[Place, Place, bool]]:
     """The best alignment's moves, apart from those that skip: from where to where, and whether it is an error."""
-    rows, columns = first.codes[start[0] : end[0]], second.codes[start[1] : end[1]]
+    rows = first.codes[start[0] : end[0]]
+    columns = second.codes[start[1] : end[1]]
     if (len(rows) + 1) * (len(columns) + 1) > _MOST_CELLS:  # many minutes without one phrase in common
         return []
-    row_costs, column_costs = first.costs[start[0] : end[0] + 1], second.costs[start[1] : end[1] + 1]
+    row_costs = first.costs[start[0] : end[0] + 1]
+    column_costs = second.costs[start[1] : end[1] + 1]
     matching, skipping = _scores(rows, columns, row_costs, column_costs)
-    moves, (row, column) = [], (len(rows), len(columns))
+    moves = []
+    row = len(rows)
+    column = len(columns)
     is_skipping = False
     while row or column:
-        here, edge = matching[row, column], row_costs[row] + column_costs[column]
+        here = matching[row, column]
+        edge = row_costs[row] + column_costs[column]
         if is_skipping:
             if skipping[row, column] == here - edge:
                 is_skipping = False

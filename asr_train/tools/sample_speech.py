@@ -19,7 +19,8 @@ from asr_train.data.index.building import SHORTEST_SAMPLES
 from asr_train.storage.run_files import CONFIG, FINAL
 from asr_train.storage.stores import is_url
 
-_CLIPS, _LONGEST = 20, 20 * SAMPLE_RATE
+_CLIPS = 20
+_LONGEST = 20 * SAMPLE_RATE
 
 
 def first_clips(path: str, options: ReadOptions) -> list[np.ndarray]:
@@ -41,7 +42,8 @@ def clips_of_its_run(model: Path) -> list[np.ndarray]:
     with suppress(UserError):
         data = replace(build(DataConfig, read_config(config).get("data")), allow_commands=False, allow_remote=False)
         corpus, *_ = *data.corpora("valid").values(), *data.corpora("train").values()
-        options, project = data.read_options(corpus, "valid"), Path(read_record(config).working_directory or "")
+        options = data.read_options(corpus, "valid")
+        project = Path(read_record(config).working_directory or "")
         if not (is_url(corpus.path) or is_url(options.audio_root or "")):
             root = options.audio_root and str(project / options.audio_root)
             return first_clips(str(project / corpus.path), replace(options, audio_root=root))

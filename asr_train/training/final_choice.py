@@ -29,7 +29,9 @@ class Choice(NamedTuple):
 
 def choose_final(trainer: Trainer) -> Choice | None:
     """None if the run is told to stop. All ranks must call it, after the last save: it changes the engine's weights."""
-    scores, saving, last = trainer.scores.by_step, trainer.saving, trainer.progress.position.step
+    scores = trainer.scores.by_step
+    saving = trainer.saving
+    last = trainer.progress.position.step
 
     def best_steps() -> list[int]:
         trainer.writer.prune(scores)  # which also keeps the newest, whatever its score
@@ -46,7 +48,8 @@ def choose_final(trainer: Trainer) -> Choice | None:
     for each in map(tuple, steps.values()):
         if each not in known:
             _load_mean(trainer, list(each))
-            if (validation := trainer.validation()) is None:
+            validation = trainer.validation()
+            if validation is None:
                 return None
             known[each] = validation
     candidates = {name: Candidate(each, known[tuple(each)]) for name, each in steps.items()}
@@ -66,7 +69,8 @@ def _winner(scores: dict[str, float | None], metric: str) -> str:
 
 def _load_mean(trainer: Trainer, steps: list[int]) -> None:
     """Each rank reads only its own part of each weight."""
-    engine, stored = trainer.engine, stored_weights(trainer.folder, steps)
+    engine = trainer.engine
+    stored = stored_weights(trainer.folder, steps)
     trainer.expect_average()
     buffers = [name for name, weight in engine.weights.items() if not isinstance(weight, nn.Parameter)]
     for name in (*engine.trainable, *(each for each in buffers if each in stored[-1])):

@@ -23,7 +23,9 @@ logger = logging.getLogger(__name__)
 
 _FORWARD_PASSES_A_STEP = 3  # a backward pass has two products for each one of the forward pass
 _UNTIMED_STEPS = 2  # the first ones also take memory and choose kernels
-_TIMED_SECONDS, _FEWEST_TIMED, _MOST_TIMED = 20, 5, 100
+_TIMED_SECONDS = 20
+_FEWEST_TIMED = 5
+_MOST_TIMED = 100
 _VALIDATED_STEPS = 4  # a rehearsal validates on so many steps' audio
 
 
@@ -47,8 +49,10 @@ def say_rough_time(trainer: Trainer, sampler: Sampler) -> float:
 
     All ranks must call it, before the first step.
     """
-    engine, batching = trainer.engine, trainer.validator.batching
-    started, loaded = time.monotonic(), None
+    engine = trainer.engine
+    batching = trainer.validator.batching
+    started = time.monotonic()
+    loaded = None
     with (
         trainer.stop.deferring_errors(),
         loading([sampler.typical(batching.topology)], retry_policy=batching.retry_policy) as steps,
@@ -56,11 +60,13 @@ def say_rough_time(trainer: Trainer, sampler: Sampler) -> float:
         loaded = next(steps)
     if engine.ranks.any(loaded is None) or loaded is None:
         return 0.0
-    reading, batch = (0 if batching.workers else time.monotonic() - started), loaded.batches[0]
+    reading = 0 if batching.workers else time.monotonic() - started
+    batch = loaded.batches[0]
     for _ in range(2 if engine.ranks.device.type == "cuda" else 1):  # a GPU's first pass loads its kernels
         computing = _time_micro_batch(trainer, batch)
     step = reading + len(loaded.batches) * computing
-    if (validation := _time_validation(trainer, batching.seconds * batching.topology.processes / 2)) is None:
+    validation = _time_validation(trainer, batching.seconds * batching.topology.processes / 2)
+    if validation is None:
         return 0.0
     total = Times(step, validation).total(trainer, 0, trainer.progress.validation_due)
     logger.info("Time: very roughly %s; --dry-run measures it", rough_time(total))
@@ -69,7 +75,8 @@ def say_rough_time(trainer: Trainer, sampler: Sampler) -> float:
 
 def rehearse(trainer: Trainer, steps: Iterator[StepBatch]) -> Times | None:
     """Trains, validates and saves, in a run that is then thrown away. None if it is told to stop."""
-    ranks, times = trainer.engine.ranks, []
+    ranks = trainer.engine.ranks
+    times = []
     left = max(trainer.intervals.total_steps - trainer.progress.position.step, 1)
     is_enough = False
     while not is_enough:
@@ -89,14 +96,17 @@ def rehearse(trainer: Trainer, steps: Iterator[StepBatch]) -> Times | None:
     pause = _timed(trainer.save)
     ending = _timed(trainer.writer.drain)
     if ranks.is_main:
-        steps_saved, metadata = [trainer.progress.position.step], trainer.writer.run.metadata
+        steps_saved = [trainer.progress.position.step]
+        metadata = trainer.writer.run.metadata
         ending += _timed(partial(average, trainer.folder, steps_saved, metadata, trainer.folder / FINAL))
     return Times(step, validation, pause, sum(times) - step * len(times) + ending)
 
 
 def _time_micro_batch(trainer: Trainer, batch: Batch) -> float:
-    engine, objective = trainer.engine, trainer.objective
-    untouched, started = objective.state_dict(), time.monotonic()
+    engine = trainer.engine
+    objective = trainer.objective
+    untouched = objective.state_dict()
+    started = time.monotonic()
     (prepared,) = objective.prepare(engine.evaluating, [batch])
     preparing = time.monotonic() - started
     with engine.evaluating() as forward:
@@ -108,7 +118,8 @@ def _time_micro_batch(trainer: Trainer, batch: Batch) -> float:
 def _time_validation(trainer: Trainer, most_seconds: float) -> float | None:
     """Of all sets, from about that much of their audio."""
     whole = trainer.validator.corpora
-    if not (seconds := sum(corpus.seconds for corpus in whole)):
+    seconds = sum(corpus.seconds for corpus in whole)
+    if not seconds:
         return 0.0
     parts = [sample_of(corpus, most_seconds * corpus.seconds / seconds) for corpus in whole]
     started = time.monotonic()

@@ -6,8 +6,10 @@ from typing import Self
 
 from asr_train.training.config import TrainConfig
 
-_FEWEST_VALIDATIONS, _MOST_VALIDATIONS = 5, 100
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 10, 5000
+_FEWEST_VALIDATIONS = 5
+_MOST_VALIDATIONS = 100
+_SHORTEST_INTERVAL = 10
+_LONGEST_INTERVAL = 5000
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,8 @@ class Intervals:
     @classmethod
     def of(cls, config: TrainConfig, total_steps: int, epoch_steps: int, valid_steps: float) -> Self:
         """`valid_steps`: how many steps' audio the validation sets hold."""
-        log, validate = config.log_interval, config.validate_interval
+        log = config.log_interval
+        validate = config.validate_interval
         if log == "auto":
             log = _round_down(min(math.isqrt(total_steps) / 2, 100))
         if validate == "auto":
@@ -29,21 +32,29 @@ class Intervals:
         return cls(total_steps, epoch_steps, log, validate)
 
     def validates(self, step: int, ends_epoch: bool) -> bool:
-        return step % self.validate_interval == 0 if self.validate_interval else ends_epoch
+        if self.validate_interval:
+            return step % self.validate_interval == 0
+        return ends_epoch
 
     def validations_after(self, step: int) -> int:
         """The last step's included."""
         interval = self.validate_interval or self.epoch_steps
-        return 0 if step >= self.total_steps else (self.total_steps - 1) // interval - step // interval + 1
+        if step >= self.total_steps:
+            return 0
+        return (self.total_steps - 1) // interval - step // interval + 1
 
 
 def _interval(total_steps: int, epoch_steps: int, valid_steps: float) -> int | None:
     longest = min(max(total_steps // _FEWEST_VALIDATIONS, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
     if epoch_steps > longest:
         interval = max(_round_down(longest), math.ceil(valid_steps))  # no more audio is validated than trained on
-        return interval if interval < epoch_steps else None
+        if interval < epoch_steps:
+            return interval
+        return None
     shortest = min(total_steps // _MOST_VALIDATIONS, longest)
-    return shortest if epoch_steps < shortest else None
+    if epoch_steps < shortest:
+        return shortest
+    return None
 
 
 def _round_down(number: float) -> int:

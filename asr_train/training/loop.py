@@ -90,7 +90,9 @@ class Trainer:
 
     def train_step(self, steps: Iterator[StepBatch]) -> bool:
         """Returns false, with nothing changed, if the ranks learn at its start that they are to stop."""
-        config, progress, engine = self.config, self.progress, self.engine
+        config = self.config
+        progress = self.progress
+        engine = self.engine
         started = time.monotonic()
         loaded = None
         with self.stop.deferring_errors():
@@ -111,7 +113,8 @@ class Trainer:
         update = engine.update(lr, loaded.step)
         self.skips.count_data(loaded, self._tallies)
         self.skips.count_update(loaded, losses, update)
-        epoch, self._has_stepped = progress.position.epoch, True
+        epoch = progress.position.epoch
+        self._has_stepped = True
         progress.position.advance(loaded.ends_epoch)
         progress.window.seconds += time.monotonic() - started
         if loaded.step % self.intervals.log_interval == 0 or self.finished:
@@ -128,7 +131,8 @@ class Trainer:
 
     def _stop_without_data(self) -> bool:
         """Meets the other ranks where they start the step, and so tells them."""
-        nothing, untouched = StepBatch([Batch.of([], [])], [], 0, False), self.objective.state_dict()
+        nothing = StepBatch([Batch.of([], [])], [], 0, False)
+        untouched = self.objective.state_dict()
         self._accumulate_unless_stopping(nothing, nothing.batches, without_data=True)
         self.objective.load_state_dict(untouched)
         return False
@@ -149,7 +153,8 @@ class Trainer:
 
     def _validate_at_the_start(self) -> None:
         """Of the starting weights, or one that was broken off, whose checkpoint then lacks its score."""
-        is_among_best, step = self._validate(), self.progress.position.step
+        is_among_best = self._validate()
+        step = self.progress.position.step
         if step == self.writer.last_saved and not self.progress.validation_due:
             self._log_save(step)
             self.writer.update_state(step)
@@ -158,10 +163,13 @@ class Trainer:
 
     def _validate(self) -> bool:
         """Returns whether this step is among the best, and so must be saved whatever the interval."""
-        progress, scores = self.progress, self.scores
-        if (validation := self.validation()) is None:
+        progress = self.progress
+        scores = self.scores
+        validation = self.validation()
+        if validation is None:
             return False
-        step, epoch = progress.position.step, progress.position.epoch
+        step = progress.position.step
+        epoch = progress.position.epoch
         has_ended_epoch = step > 0 and progress.position.step_in_epoch == 0
         with self.stop.deferring_errors():
             self.reporter.log_validation(step, epoch - has_ended_epoch, validation)

@@ -78,7 +78,8 @@ def activation_bytes(engine: Engine, objective: Objective, batch: Batch) -> floa
     Really running out is no test: a CPU's kernel kills the process, and sharded ranks would fall out of step.
     """
     (prepared,) = objective.prepare(engine.evaluating, [batch])
-    saved, buffers = _SavedTensors(), [(buffer, buffer.clone()) for buffer in engine.model.buffers()]
+    saved = _SavedTensors()
+    buffers = [(buffer, buffer.clone()) for buffer in engine.model.buffers()]
     with engine.evaluating() as forward, ExitStack() as stack:
         saved.pass_over(engine.model)
         for block in engine.model.blocks():
@@ -108,7 +109,8 @@ class _SavedTensors:
         self.counted.update(weight.untyped_storage() for weight in module.parameters())
 
     def count(self, tensor: Tensor) -> None:
-        if (storage := tensor.untyped_storage()) not in self.counted:
+        storage = tensor.untyped_storage()
+        if storage not in self.counted:
             self.counted.add(storage)
             self.sizes.append(storage.nbytes())
 

@@ -18,7 +18,8 @@ def outcome_of(choice: Choice, history: ValidationHistory, progress: Progress) -
     steps, validation = choice.chosen
     if validation is None:
         return {"chosen": steps}
-    ranking, position = validation.ranking, progress.position
+    ranking = validation.ranking
+    position = progress.position
     at_the_end = {"split": "valid", "step": position.step, "epoch": position.epoch - (position.step_in_epoch == 0)}
     sets = {each.row["set"]: {"final": at_the_end | each.row} for each in validation.sets}
     for name, row in zip(sets, history.start.get("rows", ()), strict=False):  # by place: a set may have been renamed
@@ -73,4 +74,6 @@ def _intervals(pairs: list[Pair]) -> Outcome:
 
 
 def _describe(steps: list[int]) -> str:
-    return f"step {steps[0]}" if len(steps) == 1 else f"average of {len(steps)} checkpoints"
+    if len(steps) == 1:
+        return f"step {steps[0]}"
+    return f"average of {len(steps)} checkpoints"

@@ -15,7 +15,8 @@ State = Literal["running", "stopped", "failed"]
 def read_result(run: Path) -> dict[str, Any]:
     """Empty if there is none, or a damaged one."""
     with suppress(UserError):
-        if isinstance(result := read_json(run / RESULT), dict) and type(result.get("step")) is int:
+        result = read_json(run / RESULT)
+        if isinstance(result, dict) and type(result.get("step")) is int:
             return result
     return {}
 

@@ -40,7 +40,8 @@ class StopRequest:
         except _BrokenOff:
             pass
         except Exception as error:
-            self.error, self._reason = self.error or error, "an error"
+            self.error = self.error or error
+            self._reason = "an error"
 
     def break_off_if_asked(self) -> None:
         """Within `deferring_errors`: ends a wait."""

@@ -56,7 +56,8 @@ class Validator:
         sets = []
         with self.engine.evaluating() as forward:
             for corpus in self.corpora:
-                if (found := self._transcribe(corpus, forward, interrupted, stop)) is None:
+                found = self._transcribe(corpus, forward, interrupted, stop)
+                if found is None:
                     return None
                 with stop.deferring_errors():
                     sets.append(self._score(corpus, *found))
@@ -109,7 +110,8 @@ class Validator:
 
 
 def _batch_losses(model: Recogniser, encoded: Encoded, batch: Batch) -> Losses:
-    terms, counts = model.losses_from(encoded, batch), model.counts(batch)
+    terms = model.losses_from(encoded, batch)
+    counts = model.counts(batch)
     sums = by_corpus({name: term.sums for name, term in terms.items()}, batch, 1).cpu()
     denominators = by_corpus({name: counts[name] for name in terms}, batch, 1)
     return Losses(list(terms), sums, denominators, [term.coefficient for term in terms.values()])
@@ -118,5 +120,6 @@ def _batch_losses(model: Recogniser, encoded: Encoded, batch: Batch) -> Losses:
 def _total(parts: Sequence[Losses]) -> Losses | None:
     if not parts:
         return None
-    sums, counts = torch.stack([each.sums for each in parts]), torch.stack([each.counts for each in parts])
+    sums = torch.stack([each.sums for each in parts])
+    counts = torch.stack([each.counts for each in parts])
     return parts[0]._replace(sums=sums.sum(0), counts=counts.sum(0))

@@ -90,7 +90,8 @@ def read_utterances(
     for number, utterance in enumerate(_read_all(first, paths)):
         if not number:
             _require_options_used(path, options, dependencies)
-        if (audio := first.reachable(utterance.audio)) is not utterance.audio:
+        audio = first.reachable(utterance.audio)
+        if audio is not utterance.audio:
             utterance = utterance._replace(audio=audio)
         if options.channel is not None and utterance.audio.channel is None:
             utterance = utterance._replace(audio=utterance.audio._replace(channel=options.channel))
@@ -124,7 +125,9 @@ def _recognise(source: Source) -> str:
         return "recordings"  # it may be a TextGrid in UTF-16, or JSON over many lines
     for name, reader in READERS.items():
         if reader.recognises(source):
-            return "columns" if _has_other_columns(source, name) else name
+            if _has_other_columns(source, name):
+                return "columns"
+            return name
     first_line = source.head.partition("\n")[0].strip()
     if not first_line:
         raise UnknownFormat(f"{source.path} is empty.")
@@ -159,6 +162,7 @@ def _read_listed(source: Source) -> Iterator[Utterance]:
         if not path.exists():
             raise record.error(f"there is no file at {path}")
         listed = Source(path, replace(source.options, format=None), source.dependencies)
-        if (name := _recognise(listed)) == FILE_LIST:
+        name = _recognise(listed)
+        if name == FILE_LIST:
             raise record.error(f"{path} is itself a list of files, and lists cannot be nested")
         yield from READERS[name].read(listed)

@@ -20,7 +20,9 @@ from asr_train.data.formats.text_files import MAX_LINE_CHARACTERS, Record, colum
 
 MAX_GROUP_BYTES = 1 << 31  # of the columns that are read, since a row group is decoded at once
 _REMOTE_THREADS = 16
-_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+_PARQUET = b"PAR1"
+_ARROW_FILE = b"ARROW1"
+_ARROW_STREAM = b"\xff\xff\xff\xff"
 
 Part = tuple[Any, list[AudioRef | None]]  # some rows of the wanted columns, and the audio that the file holds for each
 
@@ -54,7 +56,8 @@ def read(source: Source) -> Iterator[Utterance]:
 def _utterances(source: Source, table: "_Parquet | _Arrow") -> Iterator[Utterance]:
     columns, clips, originals = _columns(source, table.schema)
     wanted = {originals[name]: role for role, name in columns.by_role.items()}
-    class_names, numbers = _class_names(table.schema), count(1)
+    class_names = _class_names(table.schema)
+    numbers = count(1)
     for part, held in table.parts(list(wanted), None if source.options.text_only else clips):
         values = {role: _values(part, name, class_names.get(name)) for name, role in wanted.items()}
         for place, audio in enumerate(held):
@@ -106,7 +109,9 @@ def _audio_feature(source: Source, schema: Any, holders: dict[str, str]) -> str:
             f"In {source.path}, the audio could be in {' or in '.join(found)}. "
             "Choose with data.columns={audio:NAME} in training, or --columns audio=NAME."
         )
-    return found[0] if found else ""
+    if found:
+        return found[0]
+    return ""
 
 
 def _features(schema: Any) -> dict[str, dict[str, Any]]:
@@ -122,15 +127,19 @@ def _class_names(schema: Any) -> dict[str, list[Any]]:
 
 def _values(part: Any, column: str, class_names: list[Any] | None) -> list[Any]:
     values = part.column(column).to_pylist()
-    return list(map(dict(enumerate(class_names)).get, values)) if class_names else values
+    if class_names:
+        return list(map(dict(enumerate(class_names)).get, values))
+    return values
 
 
 class _Parquet:
     def __init__(self, path: Path, stack: ExitStack) -> None:
         import pyarrow.parquet as pq
 
-        self.path, self.file = path, pq.ParquetFile(stack.enter_context(path.open("rb")), pre_buffer=False)
-        self.schema, self.pool = self.file.schema_arrow, stack.enter_context(ThreadPoolExecutor(_REMOTE_THREADS))
+        self.path = path
+        self.file = pq.ParquetFile(stack.enter_context(path.open("rb")), pre_buffer=False)
+        self.schema = self.file.schema_arrow
+        self.pool = stack.enter_context(ThreadPoolExecutor(_REMOTE_THREADS))
 
     def parts(self, wanted: list[str], clips: str | None) -> Iterator[Part]:
         """In a store, each row group costs a request."""
@@ -148,7 +157,8 @@ class _Parquet:
         held: list[AudioRef | None] = [None] * group.num_rows
         if clips and group.num_rows:
             chunk = chunks[clips]
-            start, size = chunk.dictionary_page_offset or chunk.data_page_offset, chunk.total_compressed_size
+            start = chunk.dictionary_page_offset or chunk.data_page_offset
+            size = chunk.total_compressed_size
             first = AudioRef(str(self.path), offset=start, size=size, column=clips, row_group=number)
             held = [first._replace(row=row) if has else None for row, has in enumerate(self._held(number, chunk))]
         return self._read(number, wanted), held
@@ -175,7 +185,8 @@ class _Arrow:
         import pyarrow as pa
 
         mapped = stack.enter_context(pa.memory_map(str(stack.enter_context(local_copy(path)))))
-        self.path, self.whole = path, mapped.read_buffer()
+        self.path = path
+        self.whole = mapped.read_buffer()
         has_header = self.whole[:6].to_pybytes() == _ARROW_FILE  # such a file holds a stream after 8 bytes
         self.batches = pa.ipc.open_stream(self.whole[8 * has_header :])
         self.schema = self.batches.schema

@@ -25,7 +25,8 @@ def read(source: Source) -> Iterator[Utterance]:
     if source.path.is_dir():
         splits = {} if _metadata(source.path) else _splits(source)
         folder = chosen_split(source, splits) if splits else source.path
-        if len(found := _metadata(folder)) != 1:
+        found = _metadata(folder)
+        if len(found) != 1:
             raise UserError(f"{folder} has {len(found)} metadata files. Name the one to read.")
         source = source.at(found[0])
     folders = set()
@@ -55,7 +56,9 @@ def read(source: Source) -> Iterator[Utterance]:
 
 def _metadata(folder: Path) -> list[Path]:
     names = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
-    return [path for path in folder.iterdir() if path.name.lower() in names] if folder.is_dir() else []
+    if folder.is_dir():
+        return [path for path in folder.iterdir() if path.name.lower() in names]
+    return []
 
 
 def _splits(source: Source) -> dict[str, Path]:

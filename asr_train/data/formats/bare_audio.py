@@ -13,7 +13,8 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source) -> Iterator[Utterance]:
-    others, has_audio = [], False
+    others = []
+    has_audio = False
     for path in source.walk() if source.path.is_dir() else [source.path]:
         if path == source.path or path.suffix.lower() in source.options.audio_suffixes:
             has_audio = True

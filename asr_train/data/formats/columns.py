@@ -62,7 +62,8 @@ def read(source: Source) -> Iterator[Utterance]:
         raise UserError(f"{source.path} has no header with a column of audio. Add one, or name it with {how}.")
     known: dict[tuple[str, ...], Columns] = {}  # the rows of JSON may differ in their keys
     for record in records:
-        if (keys := tuple(filter(None, record.values))) not in known:
+        keys = tuple(filter(None, record.values))
+        if keys not in known:
             # A column that the user names must be in the first row. A later row may lack it.
             known[keys] = Columns.of(
                 source, dict.fromkeys([*keys, *filter(None, named_by_user(source).values() if known else ())])

@@ -27,7 +27,8 @@ def read(source: Source) -> Iterator[Utterance]:
     clips = "clips/" if source.options.audio_root or (source.folder / "clips").is_dir() else ""
     for record in table(source.path, _COLUMNS, quotes_with_tabs=False):
         written = record.required("path")
-        if (sentence := record.text("sentence")) is None:
+        sentence = record.text("sentence")
+        if sentence is None:
             raise record.error("the row ends before its sentence")
         utterance = Utterance(
             source.name_for(written),
@@ -42,4 +43,6 @@ def read(source: Source) -> Iterator[Utterance]:
 def locale_in_name(utterance: Utterance) -> str | None:
     """Early releases have no column for it. It is kept out of the rows, whose labels checkpoints hold a hash of."""
     found = _CLIP_NAME.search(utterance.id)
-    return found[1] if found else None
+    if found:
+        return found[1]
+    return None

@@ -62,8 +62,10 @@ def _from_names(source: Source, files: list[Path]) -> dict[str, Splits]:
     saved = {folder: _saved_files(source, folder) for folder in {path.parent for path in files}}
     for path in files:
         folders = [name for name in path.relative_to(source.path).parts[:-1] if name != "data"]
-        numbered, word = _NUMBERED.match(path.name), _SPLIT_WORD.search(path.stem)
-        if (listed := saved[path.parent]) is not None:
+        numbered = _NUMBERED.match(path.name)
+        word = _SPLIT_WORD.search(path.stem)
+        listed = saved[path.parent]
+        if listed is not None:
             if path.name not in listed:  # `datasets` caches the results of `map` beside the data
                 continue
             split = folders.pop() if folders else UNNAMED
@@ -80,18 +82,21 @@ def _from_names(source: Source, files: list[Path]) -> dict[str, Splits]:
 
 def _saved_files(source: Source, folder: Path) -> set[str] | None:
     """Those that `save_to_disk` wrote, if it wrote this folder."""
-    if not (path := source.watch(folder / "state.json")).is_file():
+    path = source.watch(folder / "state.json")
+    if not path.is_file():
         return None
     state = Record(text_files.json_document(path), path, 1)
     names = {each.required("filename") for each in state.records("_data_files")}
-    if missing := sorted(name for name in names if not (folder / name).is_file()):
+    missing = sorted(name for name in names if not (folder / name).is_file())
+    if missing:
         raise UserError(f"{folder} lacks {some(missing)}, which its state.json lists.")
     return names
 
 
 def _from_card(source: Source, files: list[Path]) -> dict[str, Splits]:
     """By the `configs` at the top of README.md. Those of which no file was downloaded are left out."""
-    if not (card := source.watch(source.path / "README.md")).is_file():
+    card = source.watch(source.path / "README.md")
+    if not card.is_file():
         return {}
     with text_files.open_text(card) as file:
         found = _FRONT_MATTER.match(file.read(_MOST_CARD_CHARACTERS))
@@ -101,7 +106,8 @@ def _from_card(source: Source, files: list[Path]) -> dict[str, Splits]:
         raise UserError(f"{card} starts with YAML that cannot be read. Mend it, or name a folder within.") from error
     subsets: dict[str, Splits] = defaultdict(lambda: defaultdict(list))
     for config in top.records("configs"):
-        folder, name = source.path / (config.label("data_dir") or ""), config.label("config_name") or _DEFAULT
+        folder = source.path / (config.label("data_dir") or "")
+        name = config.label("config_name") or _DEFAULT
         for split, pattern in _patterns(config):
             whole = str(folder / pattern).replace("**/", "*")
             for path in (path for path in files if fnmatchcase(str(path), whole)):
@@ -124,7 +130,8 @@ def _complete(files: list[Path]) -> list[Path]:
     """A download that stopped must not pass for the whole."""
     groups = defaultdict(list)
     for path in files:
-        if numbered := _NUMBERED.match(path.name):
+        numbered = _NUMBERED.match(path.name)
+        if numbered:
             groups[path.parent, numbered[1], int(numbered[2])].append(path)
     for (folder, split, total), present in groups.items():
         if len(present) < total:

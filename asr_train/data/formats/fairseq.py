@@ -36,7 +36,7 @@ def _texts(source: Source, count: int) -> list[str] | list[None]:
             texts = texts if len(texts) == count else list(filter(None, texts))
             if len(texts) != count:
                 raise UserError(f"{path} has {len(texts)} transcripts, but {source.path.name} has {count} clips.")
-            return (
-                texts if path.suffix == ".wrd" else [each.replace(" ", "").replace("|", " ").strip() for each in texts]
-            )
+            if path.suffix == ".wrd":
+                return texts
+            return [each.replace(" ", "").replace("|", " ").strip() for each in texts]
     return [None] * count

@@ -13,7 +13,8 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source) -> Iterator[Utterance]:
     for record in source.json_records():
-        written, language = record.required("source"), record.label("text_language")
+        written = record.required("source")
+        language = record.label("text_language")
         # source_len is left unread: its unit differs between FunASR's own files.
         utterance = Utterance(
             record.label("key") or source.name_for(written),

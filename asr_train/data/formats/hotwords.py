@@ -6,14 +6,16 @@ from pathlib import Path
 from asr_train.core.errors import UserError
 from asr_train.data.formats.text_files import line_error, lines
 
-MOST_PHRASES, MOST_CHARACTERS = 10_000, 100
+MOST_PHRASES = 10_000
+MOST_CHARACTERS = 100
 _WITH_A_WEIGHT = re.compile(r".*(\D:|\t)\s*[-+]?[\d.]+")
 _A_LIST = re.compile(r"[^,;，、]*([,;，、][^,;，、]*){2}")
 
 
 def read_hotwords(path: str) -> list[str]:
     """One phrase a line."""
-    file, phrases = Path(path), list[str]()
+    file = Path(path)
+    phrases = list[str]()
     if not file.is_file():
         raise UserError(f"There is no file of hotwords at {path}. Write one, with a phrase on each line.")
     for number, line in lines(file):
@@ -21,7 +23,8 @@ def read_hotwords(path: str) -> list[str]:
             raise line_error(file, number, "a phrase has no weight of its own. Remove it, and use --hotword-weight")
         if _A_LIST.match(line[:MOST_CHARACTERS]) or line.lstrip().startswith("#"):
             raise line_error(file, number, "this looks like a list or a comment. Put just one phrase on each line")
-        if len(phrase := " ".join(line.split())) > MOST_CHARACTERS:
+        phrase = " ".join(line.split())
+        if len(phrase) > MOST_CHARACTERS:
             raise line_error(file, number, f"a phrase may have {MOST_CHARACTERS} characters. Put one on each line")
         if len(phrases) == MOST_PHRASES:
             raise UserError(f"{path} has more than {MOST_PHRASES:,} hotwords. Keep those that the model misses.")

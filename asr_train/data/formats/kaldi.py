@@ -31,7 +31,10 @@ def read(source: Source) -> Iterator[Utterance]:
         if key not in entries:
             raise line_error(paths["text"], line, f"'{key}' has no audio in {listing.name}. Add it or remove this line")
     for key, (line, value) in entries.items():
-        recording, start, length, channel = key, None, None, None
+        recording = key
+        start = None
+        length = None
+        channel = None
         if segments:
             recording, start, length, channel = _segment(Record({}, listing, line), value)
             if recording not in recordings:
@@ -46,15 +49,19 @@ def read(source: Source) -> Iterator[Utterance]:
 
 
 def _companion(source: Source, name: str) -> Path:
-    plain, with_suffix = source.watch(source.folder / name), source.watch(source.folder / f"{name}.txt")
-    return with_suffix if with_suffix.exists() and not plain.exists() else plain
+    plain = source.watch(source.folder / name)
+    with_suffix = source.watch(source.folder / f"{name}.txt")
+    if with_suffix.exists() and not plain.exists():
+        return with_suffix
+    return plain
 
 
 def _segment(place: Record, value: str) -> tuple[str, float | None, float | None, int | None]:
     cells = value.split()
     if len(cells) not in (3, 4):
         raise place.error("expected: utterance, recording, start, end, and perhaps a channel")
-    to_the_end, channel = re.fullmatch(r"-1(\.0*)?", cells[2]), "".join(cells[3:])
+    to_the_end = re.fullmatch(r"-1(\.0*)?", cells[2])
+    channel = "".join(cells[3:])
     record = place.nested(
         {
             "start": cells[1],
@@ -70,7 +77,8 @@ def _audio(source: Source, entry: Record) -> AudioRef:
     written = entry.required("audio")
     if source.options.text_only or not (found := _IN_AN_ARK.fullmatch(written)):
         return source.audio(entry, written)
-    audio, offset = source.audio(entry, found[1]), int(found[2])
+    audio = source.audio(entry, found[1])
+    offset = int(found[2])
     try:
         header = bytes_at(source.watch(source.path_of(audio.path)), offset, 16)
     except OSError:

@@ -36,7 +36,8 @@ def read(source: Source) -> Iterator[Utterance]:
     elif "sources" in source.json_keys:
         yield from _supervised(source, _sibling(source, "recordings", "supervisions"))
     elif "recording_id" in source.json_keys:
-        if (recordings := _sibling(source, "supervisions", "recordings")) is None:
+        recordings = _sibling(source, "supervisions", "recordings")
+        if recordings is None:
             raise UserError(
                 f"{source.path} holds Lhotse supervisions. Their recordings must be beside them, in a file that has "
                 "'recordings' in its name where this one has 'supervisions'."
@@ -57,19 +58,24 @@ def _supervisions_by_split(source: Source) -> dict[str, Path]:
     found = {path: _SUPERVISIONS.fullmatch(path.name) for path in sorted(source.path.glob("*supervisions*"))}
     splits = {name[1] or path.name: path for path, name in found.items() if name}
     is_clear = len(splits) == sum(map(bool, found.values()))  # a folder may hold several corpora
-    return splits if is_clear else {path.name.partition(".")[0]: path for path, name in found.items() if name}
+    if is_clear:
+        return splits
+    return {path.name.partition(".")[0]: path for path, name in found.items() if name}
 
 
 def _sibling(source: Source, own: str, other: str) -> Source | None:
     path = source.watch(source.path.with_name(source.path.name.replace(own, other)))
-    return source.at(path) if path != source.path and path.is_file() else None
+    if path != source.path and path.is_file():
+        return source.at(path)
+    return None
 
 
 def _supervised(recordings: Source, supervisions: Source | None) -> Iterator[Utterance]:
     by_id = {recording.required("id"): recording for recording in recordings.json_records()}
     unsupervised = dict(by_id)
     for supervision in supervisions.json_records() if supervisions else ():
-        if (key := supervision.required("recording_id")) not in by_id:
+        key = supervision.required("recording_id")
+        if key not in by_id:
             raise supervision.error(f"the recording '{key}' is not in {recordings.path.name}")
         unsupervised.pop(key, None)
         yield _utterance(recordings, supervision.nested({}), supervision, by_id[key], None)
@@ -81,13 +87,17 @@ def _supervised(recordings: Source, supervisions: Source | None) -> Iterator[Utt
 def _cuts(source: Source) -> Iterator[Utterance]:
     in_shar: Callable[[str], AudioRef | None] | None = None
     for cut in source.json_records():
-        recording, held = _recording(cut), None
+        recording = _recording(cut)
+        held = None
         if any(each.label("type") == "shar" for each in recording.records("sources")):
             in_shar = _shar_audio(source, cut) if in_shar is None else in_shar
-            if (held := in_shar(cut.required("id"))) is None:
+            held = in_shar(cut.required("id"))
+            if held is None:
                 raise cut.error(f"the tar file of these cuts has no audio for '{cut.required('id')}'")
-        if not (supervisions := cut.records("supervisions")):
-            start, duration = cut.number("start") or 0.0, cut.number("duration")
+        supervisions = cut.records("supervisions")
+        if not supervisions:
+            start = cut.number("start") or 0.0
+            duration = cut.number("duration")
             audio = _audio(source, recording, cut.values.get("channel"), held)._replace(start=start, duration=duration)
             yield Utterance(cut.required("id"), audio, stated_duration=duration)
         yield from (_utterance(source, cut, supervision, recording, held) for supervision in supervisions)
@@ -103,11 +113,9 @@ def _shar_audio(source: Source, cut: Record) -> Callable[[str], AudioRef | None]
 
 
 def _utterance(source: Source, cut: Record, supervision: Record, recording: Record, held: AudioRef | None) -> Utterance:
-    start, offset, length = (
-        cut.number("start") or 0.0,
-        supervision.values.get("start", 0),
-        supervision.number("duration"),
-    )
+    start = cut.number("start") or 0.0
+    offset = supervision.values.get("start", 0)
+    length = supervision.number("duration")
     # A supervision may begin before its cut. Its text covers all of it, so the recording's audio is used.
     if not isinstance(offset, int | float) or not start + offset > -1e-3:
         raise cut.error(f"the supervision '{supervision.required('id')}' starts outside its recording")
@@ -125,7 +133,8 @@ def _utterance(source: Source, cut: Record, supervision: Record, recording: Reco
 
 
 def _recording(cut: Record) -> Record:
-    if (kind := cut.label("type")) in ("MixedCut", "PaddingCut"):
+    kind = cut.label("type")
+    if kind in ("MixedCut", "PaddingCut"):
         raise cut.error(f"a {kind} has no audio file of its own. {_WRITE_AUDIO}")
     if not cut.values.get("recording"):
         raise cut.error("the cut has features but no recording, and training needs the audio")
@@ -148,7 +157,8 @@ def _audio(source: Source, recording: Record, channels: Any, held: AudioRef | No
 
 def _transformed(audio: AudioRef, recording: Record) -> AudioRef:
     for transform in recording.records("transforms"):
-        if (name := transform.required("name")) == "Resample":  # all audio is resampled to 16 kHz anyway
+        name = transform.required("name")
+        if name == "Resample":  # all audio is resampled to 16 kHz anyway
             continue
         if name not in _FACTORS:
             raise recording.error(f"the recording has the transform {name}, which is not applied. {_WRITE_AUDIO}")

@@ -20,7 +20,8 @@ def read(source: Source) -> Iterator[Utterance]:
     untranscribed = {path for path in files if path.suffix == ".flac"}
     for transcript in (path for path in files if path.name.endswith(_SUFFIX)):
         for key, (_, text) in keyed_lines(source.watch(transcript)).items():
-            flac, wav = transcript.parent / f"{key}.flac", transcript.parent / f"{key}.wav"
+            flac = transcript.parent / f"{key}.flac"
+            wav = transcript.parent / f"{key}.wav"
             untranscribed.discard(flac)
             yield Utterance(
                 key, AudioRef(str(wav if not flac.exists() and wav.exists() else flac)), text, _speaker(key)

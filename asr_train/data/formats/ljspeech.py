@@ -25,7 +25,9 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source) -> Iterator[Utterance]:
-    source, place, width = _listing(source), None, 0
+    source = _listing(source)
+    place = None
+    width = 0
     _require_text_last(source, separator := _separator(source) or "|")
     for number, cells in _rows(source, separator):
         record = text_files.Record({"audio": cells[0]}, source.path, number)
@@ -70,7 +72,8 @@ def _rows(source: Source, separator: str) -> Iterator[tuple[int, list[str]]]:
             )
         except csv.Error as error:
             raise text_files.line_error(source.path, number, f"broken quoting ({error})") from error
-        if any(cells := [cell.strip() for cell in cells]):
+        cells = [cell.strip() for cell in cells]
+        if any(cells):
             yield number, cells
 
 
@@ -84,7 +87,9 @@ def _has_the_name(path: Path) -> bool:
 
 def _listing(source: Source) -> Source:
     found = [path for path in source.path.iterdir() if _has_the_name(path)] if source.path.is_dir() else []
-    return source.at(found[0]) if found else source
+    if found:
+        return source.at(found[0])
+    return source
 
 
 def _place(source: Source, name: str) -> tuple[str, str] | None:

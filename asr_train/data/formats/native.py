@@ -34,7 +34,9 @@ def read(source: Source) -> Iterator[Utterance]:
     for record in source.json_records():
         if source.options.version > 1:  # the ID is left as it was released, since stored transcripts refer to it
             use_usual_names(record, ("speaker", "language", "start", "end"))
-        written, start, duration = record.required("audio"), record.number("start"), record.number("duration")
+        written = record.required("audio")
+        start = record.number("start")
+        duration = record.number("duration")
         length = None if start is None else duration
         if length is None and source.options.version > 1:
             length = segment_length(record, start, record.number("end"))
@@ -55,12 +57,10 @@ def read(source: Source) -> Iterator[Utterance]:
 def _placed(audio: AudioRef, record: Record, version: int) -> AudioRef:
     if record.values.keys().isdisjoint(_AUDIO_FIELDS):
         return audio
-    offset, size, speed, gain = (
-        record.whole("shard_offset"),
-        record.whole("shard_size"),
-        record.number("audio_speed"),
-        record.number("audio_gain"),
-    )
+    offset = record.whole("shard_offset")
+    size = record.whole("shard_size")
+    speed = record.number("audio_speed")
+    gain = record.number("audio_gain")
     if (offset is None) != (size is None):
         raise record.error("'shard_offset' and 'shard_size' go together")
     if record.label("shard_member") and offset != 0:

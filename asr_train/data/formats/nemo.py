@@ -20,7 +20,8 @@ def read(source: Source) -> Iterator[Utterance]:
 
 
 def utterance_of(source: Source, record: Record, recording: AudioRef) -> Utterance:
-    offset, duration = record.number("offset"), record.number("duration") or None
+    offset = record.number("offset")
+    duration = record.number("duration") or None
     utterance = Utterance(
         source.name_for(record.required("audio_filepath"), offset),
         recording if offset is None else recording._replace(start=offset, duration=duration),

@@ -11,8 +11,10 @@ from asr_train.data.formats import nemo, tar_shard
 from asr_train.data.formats.source import ROOT_SETTING, Source
 from asr_train.data.formats.task_fields import records_to_use
 
-_MANIFEST, _SHARDED = "tarred_audio_manifest.json", "sharded_manifests"
-_TAR, _SHARDED_MANIFEST = re.compile(r"audio_(\d+)\.tar"), re.compile(r"manifest_(\d+)\.jsonl?")
+_MANIFEST = "tarred_audio_manifest.json"
+_SHARDED = "sharded_manifests"
+_TAR = re.compile(r"audio_(\d+)\.tar")
+_SHARDED_MANIFEST = re.compile(r"manifest_(\d+)\.jsonl?")
 
 
 def recognises(source: Source) -> bool:
@@ -50,7 +52,8 @@ def read_tars(source: Source, paths: Collection[Path]) -> Iterator[Utterance]:
 
 
 def _read_manifest(source: Source, only: Collection[int | None] | None = None) -> Iterator[Utterance]:
-    if (folder := _tar_folder(source)) is None:
+    folder = _tar_folder(source)
+    if folder is None:
         raise UserError(f"There is no audio_N.tar beside {source.path}. Say where they are with {ROOT_SETTING}.")
     members_of = lru_cache(maxsize=1024)(lambda path: tar_shard.members_of(source.watch(path)))
     for record in records_to_use(source):
@@ -59,10 +62,12 @@ def _read_manifest(source: Source, only: Collection[int | None] | None = None) -
             raise record.error("'shard_id' is missing")
         if only is not None and shard not in only:
             continue
-        name, tar = record.required("audio_filepath"), folder / f"audio_{shard}.tar"
+        name = record.required("audio_filepath")
+        tar = folder / f"audio_{shard}.tar"
         if not tar.is_file():
             raise record.error(f"there is no file at {tar}")
-        if not (member := members_of(tar)(name)):
+        member = members_of(tar)(name)
+        if not member:
             raise record.error(f"{tar.name} has no member '{name}'")
         yield nemo.utterance_of(source, record, member)
 
@@ -92,4 +97,6 @@ def _has_tars(folder: Path) -> bool:
 
 def _number(path: Path) -> int | None:
     found = _TAR.fullmatch(path.name) or _SHARDED_MANIFEST.fullmatch(path.name)
-    return int(found[1]) if found else None
+    if found:
+        return int(found[1])
+    return None

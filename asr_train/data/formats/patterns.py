@@ -19,16 +19,19 @@ _RANGE = re.compile(r"(?:\{|_OP_)(\d{1,18})\.\.(\d{1,18})(?:\}|_CL_)")
 def data_files(path: str, view: StoreView | None = None) -> list[Path]:
     """Each of them must exist."""
     view = view or StoreView()
-    if (whole := as_path(path, view)).exists():
+    whole = as_path(path, view)
+    if whole.exists():
         return [whole]
     ranges = [(range(int(first), int(last) + 1), len(first)) for first, last in _RANGE.findall(path)]
     if not 0 < (count := math.prod(len(numbers) for numbers, _ in ranges)) <= MOST_FILES:
         raise UserError(f"{path} stands for {count:,} files, but a pattern must give from 1 to {MOST_FILES:,}.")
-    texts, files = _RANGE.split(path)[::3], []
+    texts = _RANGE.split(path)[::3]
+    files = []
     for chosen in product(*(numbers for numbers, _ in ranges)):
         written = [str(number).zfill(width) for number, (_, width) in zip(chosen, ranges, strict=True)]
         name = "".join(text + number for text, number in zip(texts, [*written, ""], strict=True))
-        if not (file := as_path(name, view)).exists():
+        file = as_path(name, view)
+        if not file.exists():
             raise _missing(name)
         files.append(file)
     return files

@@ -48,7 +48,8 @@ class Reader:
                 by_recording[each.recording].append(each)
             for name, cues in (by_recording or {None: []}).items():
                 audio = recordings.of(path, name) or path.with_name(f"{name or path.stem}.wav")  # reported as missing
-                if (other := used.setdefault(audio, path)) != path:
+                other = used.setdefault(audio, path)
+                if other != path:
                     kind = self._kind_of(path)
                     choice = f", or choose a kind with data.format={kind} in training, or --format in other commands"
                     raise UserError(
@@ -66,13 +67,16 @@ class Reader:
 
     def _kind_of(self, path: Path) -> str:
         suffix = path.suffix.lower()[1:]
-        return suffix if suffix in self.kinds else self.kinds[-1]
+        if suffix in self.kinds:
+            return suffix
+        return self.kinds[-1]
 
     def _transcripts(self, source: Source, recordings: "_Recordings") -> Iterator[Path]:
         return (path for path in source.walk() if self._is_transcript(source, path, recordings))
 
     def _is_transcript(self, source: Source, path: Path, recordings: "_Recordings") -> bool:
-        if (kind := path.suffix.lower()[1:]) not in self.kinds:
+        kind = path.suffix.lower()[1:]
+        if kind not in self.kinds:
             return False
         if kind == "json":
             file = source.at(path)
@@ -89,7 +93,8 @@ class _Recordings:
 
     def of(self, transcript: Path, name: str | None = None) -> Path | None:
         """Beside it or under the audio root. Corpora with STM files keep their audio in a sister folder."""
-        root, folder = self.source.root, transcript.parent
+        root = self.source.root
+        folder = transcript.parent
         folders = [root / folder.relative_to(self.source.folder)] if root else [folder]
         folders += [folder.with_name(each) for each in ("sph", "wav", "audio") if name and folder.name]
         for stem in [name] if name else [transcript.stem, _LANGUAGE_TAG.sub("", transcript.stem)]:

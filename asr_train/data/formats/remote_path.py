@@ -77,7 +77,8 @@ class RemotePath:
         return self.exists() and not self.is_dir()
 
     def stat(self) -> SimpleNamespace:
-        if (entry := self.view.entry(str(self))) is None:
+        entry = self.view.entry(str(self))
+        if entry is None:
             raise FileNotFoundError(2, "it does not exist")
         return SimpleNamespace(st_size=entry.size)
 
@@ -115,13 +116,16 @@ def as_path(text: str, view: StoreView) -> Path:
 
 def as_remote(path: Path | None) -> RemotePath | None:
     found = cast(object, path)
-    return found if isinstance(found, RemotePath) else None
+    if isinstance(found, RemotePath):
+        return found
+    return None
 
 
 @contextmanager
 def local_copy(path: Path) -> Iterator[Path]:
     """For a format that can only be listed by reading all of it. A local file stands for itself."""
-    if (remote := as_remote(path)) is None:
+    remote = as_remote(path)
+    if remote is None:
         yield path
         return
     with tempfile.NamedTemporaryFile(suffix=block_cache.PARTIAL, dir=block_cache.folder()) as copy:
@@ -133,7 +137,8 @@ def local_copy(path: Path) -> Iterator[Path]:
 
 def bytes_at(path: Path, start: int, size: int) -> bytes:
     """For reading a few bytes at many places of a file."""
-    if (remote := as_remote(path)) is None:
+    remote = as_remote(path)
+    if remote is None:
         with path.open("rb") as file:
             file.seek(start)
             return file.read(size)

@@ -13,7 +13,8 @@ def permitted(record: Record, url: str, allow_remote: bool) -> str:
             f"{stores.without_secrets(url)} is a URL. If you trust this file, let it reach the network with "
             "data.allow_remote=true in training, or --allow-remote in the other commands"
         )
-    if why := stores.refusal(url):
+    why = stores.refusal(url)
+    if why:
         raise record.error(why)
     return url
 
@@ -21,7 +22,9 @@ def permitted(record: Record, url: str, allow_remote: bool) -> str:
 class RemoteSearch:
     def __init__(self, folder: RemotePath, is_audio_root: bool) -> None:
         """`folder` is the audio root, or else the manifest's."""
-        self.folder, self.is_audio_root, self.misses = folder, is_audio_root, 0
+        self.folder = folder
+        self.is_audio_root = is_audio_root
+        self.misses = 0
         self.known: list[tuple[str, RemotePath]] = []  # the start of a written path, and the folder that it stands for
 
     def locate(self, record: Record, written: str) -> str:
@@ -31,7 +34,8 @@ class RemoteSearch:
             if written.startswith(start):
                 return str(folder / written.removeprefix(start))
         for start, folder in self._guesses(written):
-            if (path := folder / written.removeprefix(start)).is_file():
+            path = folder / written.removeprefix(start)
+            if path.is_file():
                 self.known.append((start, folder))
                 return str(path)
         self.misses += 1

@@ -76,13 +76,17 @@ class Columns:
 
 def utterance_of(source: Source, row: Record, held: AudioRef | None = None) -> Utterance:
     """`row` is keyed by role. `held` is its audio, if the table holds that itself."""
-    start, end, duration = row.number("start"), row.number("end"), row.number("duration")
+    start = row.number("start")
+    end = row.number("end")
+    duration = row.number("duration")
     length = segment_length(row, start, end) if end is not None else None if start is None else duration
     if held is None:
         written = row.required("audio")
-        audio, key = source.audio(row, written, start, length), row.label("id") or source.name_for(written, start)
+        audio = source.audio(row, written, start, length)
+        key = row.label("id") or source.name_for(written, start)
     else:
-        audio, key = held._replace(start=start or 0.0, duration=length), row.required("id")
+        audio = held._replace(start=start or 0.0, duration=length)
+        key = row.required("id")
     labels: dict[str, Any] = {role: row.label(role) for role in ("speaker", "language", "prompt")}
     stated = duration if length is None else length
     utterance = Utterance(key, audio, row.text("text"), **labels, stated_duration=stated, **row.annotations())
@@ -93,7 +97,8 @@ def use_usual_names(record: Record, roles: Collection[str]) -> None:
     """Gives each of these roles the value of a key that usually has it, unless the row has the role's own name."""
     if not _OTHER_NAMES.isdisjoint(record.values):
         for role in roles:
-            if name := first_among(NAMES[role], record.values):
+            name = first_among(NAMES[role], record.values)
+            if name:
                 record.values[role] = record.values.pop(name)
 
 
@@ -103,7 +108,8 @@ def completed(source: Source, record: Record, utterance: Utterance, own_times: C
         note_unused_times(source, [name for name in times if name not in own_times])
     if not source.options.columns:
         return meaning.with_meaning(source, record, utterance)
-    named, values = named_by_user(source), flattened(record)
+    named = named_by_user(source)
+    values = flattened(record)
     if "columns" not in source.dependencies.used_options:  # a later row may lack a column
         _require_named(source, values)
     replaced = {name for role in named for name in meaning.NAMES.get(role, ())}
@@ -119,7 +125,8 @@ def completed(source: Source, record: Record, utterance: Utterance, own_times: C
 
 
 def note_unused_times(source: Source, unused: Collection[str]) -> None:
-    if times := _times_among(tuple(unused)):
+    times = _times_among(tuple(unused))
+    if times:
         source.note(
             f"{source.path}: {some(times)} may mark a part of the audio, but is not read. If it counts seconds, name "
             f"it with {HOW_TO_NAME % ('start', 'start')}, or likewise as the end. Otherwise convert or remove it."

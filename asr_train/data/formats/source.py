@@ -47,7 +47,9 @@ class ReadOptions:
 
     @property
     def audio_suffixes(self) -> frozenset[str]:
-        return AUDIO_SUFFIXES if self.version > 1 else USUAL_SUFFIXES
+        if self.version > 1:
+            return AUDIO_SUFFIXES
+        return USUAL_SUFFIXES
 
 
 @dataclass
@@ -66,7 +68,9 @@ class ReadDependencies:
 
 class Source:
     def __init__(self, path: Path, options: ReadOptions, dependencies: ReadDependencies) -> None:
-        self.path, self.options, self.dependencies = path, options, dependencies
+        self.path = path
+        self.options = options
+        self.dependencies = dependencies
         self.folder = path if path.is_dir() else path.parent
         self.root = self.path_of(options.audio_root).absolute() if options.audio_root else None
         self._base: str | None = None
@@ -85,9 +89,9 @@ class Source:
 
     def reachable(self, audio: AudioRef) -> AudioRef:
         """Marks a URL as one that may be read. A row can only give one through `locate`, which asks for permission."""
-        return (
-            audio._replace(remote=self.dependencies.view.version) if is_url(audio.path) and not audio.command else audio
-        )
+        if is_url(audio.path) and not audio.command:
+            return audio._replace(remote=self.dependencies.view.version)
+        return audio
 
     def at(self, path: Path) -> "Source":
         """Another file of the same data."""
@@ -98,12 +102,14 @@ class Source:
             self.dependencies.notes.append((level, message))
 
     def passed_over(self, paths: Iterable[Path], why: str) -> None:
-        if names := [str(path.relative_to(self.folder)) for path in paths]:
+        names = [str(path.relative_to(self.folder)) for path in paths]
+        if names:
             self.note(f"{self.path}: passed over {counted(len(names), 'file')} as {why}: {some(names, 10)}")
 
     def walk(self) -> Iterator[Path]:
         """Every file in the folder, in order of name. Hidden ones are an operating system's, not the corpus's."""
-        if remote := as_remote(self.folder):
+        remote = as_remote(self.folder)
+        if remote:
             self.watch(self.path_of(f"{remote}{WHOLE_TREE}"))
             yield from cast(Iterator[Path], remote.tree())
             return
@@ -155,7 +161,9 @@ class Source:
     @cached_property
     def first_record(self) -> Record | None:
         """None if the file is not JSON."""
-        return next(self.json_records(), None) if self.head.startswith("{") or self.is_json_document else None
+        if self.head.startswith("{") or self.is_json_document:
+            return next(self.json_records(), None)
+        return None
 
     @cached_property
     def json_keys(self) -> frozenset[str]:
@@ -197,7 +205,8 @@ class Source:
             return known
         if written.startswith("~/"):
             return str(Path(written).expanduser())
-        here, working = self.folder / written, Path.cwd() / written
+        here = self.folder / written
+        working = Path.cwd() / written
         if here.exists() and working.exists() and not here.samefile(working):
             raise record.error(f"'{written}' could be {here} or {working}. Choose with {ROOT_SETTING}")
         for base in (self.folder, Path.cwd(), *self.folder.parents):
@@ -241,7 +250,9 @@ ROOT_SETTING = "data.audio_root=FOLDER in training, or --audio-root in the other
 def segment_length(record: Record, start: float | None, end: float | None) -> float | None:
     if end is not None and end < (start or 0):
         raise record.error(f"the segment ends at {end:g}, before its start at {start:g}")
-    return None if end is None else end - (start or 0)
+    if end is None:
+        return None
+    return end - (start or 0)
 
 
 def checked(audio: AudioRef, record: Record) -> AudioRef:

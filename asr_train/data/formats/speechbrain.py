@@ -44,7 +44,8 @@ def _audio(source: Source, record: Record, written: str) -> AudioRef:
         return audio
     if placeholder and not source.options.audio_root and not (audio.remote or os.path.lexists(audio.path)):
         raise record.error(f"say which folder {placeholder[1]} stands for, with {ROOT_SETTING}")
-    start, stop = record.whole("start"), record.whole("stop")
+    start = record.whole("start")
+    stop = record.whole("stop")
     if not start and not stop:
         return audio
     length = segment_length(record, start, stop)

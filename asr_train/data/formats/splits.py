@@ -22,7 +22,8 @@ USUAL_NAMES = (*(name for names in _NAMES_BY_USE.values() for name in names), "e
 
 def chosen_split(source: Source, splits: Mapping[str, T]) -> T:
     """The one that is named, or the only one, or the one whose name says that it is for this use."""
-    named, use = source.options.split, source.options.use
+    named = source.options.split
+    use = source.options.use
     source.dependencies.used_options.add("split")
     if named == "train" and UNNAMED in splits:
         return splits[UNNAMED]

@@ -55,7 +55,8 @@ class StoreView:
             self._trees[url] = self.ask(url, partial(stores.listing, url, recursive=True)) or {}
             listings: dict[str, dict[str, Entry]] = {}
             for path, entry in self._trees[url].items():
-                folder, names = url, path.split("/")
+                folder = url
+                names = path.split("/")
                 for depth, name in enumerate(names, 1):
                     listings.setdefault(folder, {})[name] = entry if depth == len(names) else Entry(is_folder=True)
                     folder += f"/{name}"
@@ -72,12 +73,16 @@ class StoreView:
             return file_stamp(path)
         if path.endswith(WHOLE_TREE):
             return derive_seed(sorted(self.tree(path.removesuffix(WHOLE_TREE)).items()))
-        if (entry := self.entry(path)) is None:
+        entry = self.entry(path)
+        if entry is None:
             return 0
-        return derive_seed(sorted(self.listing(path).items())) if entry.is_folder else entry.stamp
+        if entry.is_folder:
+            return derive_seed(sorted(self.listing(path).items()))
+        return entry.stamp
 
     def require(self, url: str, request: Callable[[], T]) -> T:
-        if (result := self.ask(url, request)) is None:
+        result = self.ask(url, request)
+        if result is None:
             raise UserError(f"{url} was removed while it was being read.")
         return result
 

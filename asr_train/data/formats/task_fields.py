@@ -26,7 +26,8 @@ def with_meaning(source: Source, record: Record, utterance: Utterance) -> Uttera
     if source.options.version < 2 or _ALL_NAMES.isdisjoint(record.values):
         return utterance
     spoken, written = (record.label(*NAMES[each]) for each in ("source_language", "target_language"))
-    spoken, task = spoken or utterance.language, record.label(*NAMES["task"])
+    spoken = spoken or utterance.language
+    task = record.label(*NAMES["task"])
     task = task and _TASKS.get(task.lower(), task)
     if spoken and written and _primary(spoken) != _primary(written) and task in (None, "transcribe"):
         task = "translate"
@@ -60,7 +61,8 @@ def _primary(language: str) -> str:
 def _channel(source: Source, record: Record) -> int | None:
     key = next((key for key in NAMES["channel"] if record.values.get(key) not in (None, "")), None)
     value = str(record.values[key]).strip().lower() if key else "average"
-    if number := re.fullmatch(r"\[?([0-9]{1,3})(?:\.0)?\]?", value):
+    number = re.fullmatch(r"\[?([0-9]{1,3})(?:\.0)?\]?", value)
+    if number:
         return int(number[1])
     if value not in (*_SIDES, "average"):  # it may be the name of a broadcaster
         source.note(f"{source.path}: where '{key}' is not a number, A, B, left or right, it chooses no audio channel.")

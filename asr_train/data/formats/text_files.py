@@ -30,7 +30,8 @@ class Record:
     __slots__ = ("line", "path", "values")
 
     def __init__(self, values: Any, path: Path, line: int | str) -> None:
-        self.path, self.line = path, line
+        self.path = path
+        self.line = line
         if not isinstance(values, dict):
             raise self.error(f"expected a JSON object, but found {str(values)[:40]}")
         self.values = {key.lower(): value for key, value in values.items()}
@@ -61,7 +62,8 @@ class Record:
         return self.text(*keys) or None
 
     def required(self, *keys: str) -> str:
-        if value := self.text(*keys):
+        value = self.text(*keys)
+        if value:
             return value
         raise self.error(f"'{keys[0]}' is missing or empty")
 
@@ -82,7 +84,9 @@ class Record:
         number = self.number(key)
         if number is not None and not number.is_integer():
             raise self.error(f"'{key}' must be a whole number, but is {number}")
-        return None if number is None else int(number)
+        if number is None:
+            return None
+        return int(number)
 
     def flag(self, key: str) -> bool:
         value = self.values.get(key)
@@ -218,7 +222,8 @@ def table(path: Path, wanted: Collection[str], quotes_with_tabs: bool = True) ->
     first = next(rest)
     # Stripping hid the empty columns at the left of the header.
     names = [""] * first[: len(first) - len(first.lstrip())].count(separator) + names
-    if repeated := sorted({name for name in names if name and names.count(name) > 1}):
+    repeated = sorted({name for name in names if name and names.count(name) > 1})
+    if repeated:
         raise line_error(path, start, f"there are two columns named '{repeated[0]}'")
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     quoted = separator != "\t" or quotes_with_tabs or first.lstrip().startswith('"')

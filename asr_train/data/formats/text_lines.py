@@ -19,7 +19,8 @@ _CHOOSE = "Pass --ids if each line begins with an ID, or --no-ids if it is only 
 
 class TextLines:
     def __init__(self, path: Path) -> None:
-        self.path, self.lines = path, dict(text_files.all_lines(path))
+        self.path = path
+        self.lines = dict(text_files.all_lines(path))
         self.filled = {number: line for number, line in self.lines.items() if line.strip()}
 
     @cached_property
@@ -30,7 +31,8 @@ class TextLines:
     @cached_property
     def shows_ids(self) -> bool:
         """Without another file's help: by a tab after them, or by their shape."""
-        words, lines = self.first_words, self.filled.values()
+        words = self.first_words
+        lines = self.filled.values()
         if not words or self._possible_ids < len(words):
             return False
         if self._is_sclite or all("\t" in line.lstrip() for line in lines) or all(map(_NO_WORD.search, words)):
@@ -103,9 +105,12 @@ class TextLines:
     def _separator(self) -> str | None:
         """Of a table without a header, such as LJSpeech's `ID|text`."""
         starts = [start for line in self.filled.values() if (start := _FIRST_CELL.fullmatch(line))]
-        keys, separators = {start[1] for start in starts}, {start[2] for start in starts}
+        keys = {start[1] for start in starts}
+        separators = {start[2] for start in starts}
         is_table = len(keys) == len(self.filled) and len(separators) == 1 and all(map(_may_be_id, keys))
-        return separators.pop() if is_table else None
+        if is_table:
+            return separators.pop()
+        return None
 
     @cached_property
     def _possible_ids(self) -> int:

@@ -39,8 +39,10 @@ def read_transcripts(
     files = [_open(path, None if belong_together and place else reading) for place, path in enumerate(paths)]
     lines = [each for each in files if isinstance(each, TextLines) and ids is None]
     known = {key for each in files if not isinstance(each, TextLines) for key in each}
-    if doubtful := [each for each in lines if each.shows_ids and not each.leaves_no_doubt and not known]:
-        path, taken = doubtful[0].path, some(doubtful[0].first_words, 3)
+    doubtful = [each for each in lines if each.shows_ids and not each.leaves_no_doubt and not known]
+    if doubtful:
+        path = doubtful[0].path
+        taken = some(doubtful[0].first_words, 3)
         logger.info("In %s, these are taken for IDs: %s. If they are text, pass --no-ids.", path, taken)
     known |= {key for each in lines if each.shows_ids for key in each.first_words}
     if belong_together and not known and len(lines) > 1:
@@ -68,7 +70,8 @@ def _by_id(utterances: Iterable[Utterance], path: Path) -> dict[str, Utterance]:
 
 
 def _open(path: str, reading: ReadOptions | None) -> dict[str, Utterance] | TextLines:
-    options, (first, *others) = replace(reading or ReadOptions(), text_only=True), data_files(path)
+    options = replace(reading or ReadOptions(), text_only=True)
+    (first, *others) = data_files(path)
     source = Source(first, options, ReadDependencies())
     if others or options.columns or options.subset or options.split or arrow_tables.is_table(first):
         return _from_manifest(path, options, first)

@@ -49,4 +49,6 @@ def refusal(path: Path) -> UserError | None:
     found = found or next((each for magic, each in _BY_START.items() if start.startswith(magic)), None)
     if path.name == "feats.scp":
         found = "a list of Kaldi features", _FEATURES
-    return UserError(f"{path} is not read: it is {found[0]}. {found[1]}.") if found else None
+    if found:
+        return UserError(f"{path} is not read: it is {found[0]}. {found[1]}.")
+    return None

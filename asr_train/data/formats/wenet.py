@@ -13,7 +13,8 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source) -> Iterator[Utterance]:
     for record in source.json_records():
-        written, start = record.required("wav"), record.number("start")
+        written = record.required("wav")
+        start = record.number("start")
         duration = segment_length(record, start, record.number("end"))
         utterance = Utterance(
             record.label("key") or source.name_for(written, start),

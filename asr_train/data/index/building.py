@@ -48,8 +48,13 @@ def build_index(
 ) -> dict[str, Any]:
     """Writes the index's files into `folder`, and returns its metadata."""
     _inspect_file.cache_clear()
-    count, written, reported = 0, 0, time.monotonic()
-    languages, tasks, in_groups, in_stores = set(), set(), set(), set()
+    count = 0
+    written = 0
+    reported = time.monotonic()
+    languages = set()
+    tasks = set()
+    in_groups = set()
+    in_stores = set()
 
     def noting_labels(utterance: Utterance) -> Utterance:
         languages.add(utterance.language)
@@ -111,7 +116,8 @@ def _note(file: TextIO, problems: Iterable[tuple[int, Problem]]) -> None:
 def _with_gaps(utterances: Iterable[Utterance]) -> Iterator[tuple[Utterance, int]]:
     before = AudioRef("")
     for utterance in utterances:
-        audio, gap = utterance.audio, -1
+        audio = utterance.audio
+        gap = -1
         if (
             before.duration
             and audio.duration
@@ -125,13 +131,17 @@ def _with_gaps(utterances: Iterable[Utterance]) -> Iterator[tuple[Utterance, int
 
 @parquet_cells.in_order()
 def _measure(durations: Durations, utterances: list[tuple[Utterance, int]]) -> _Measured:
-    records, values, problems = [], [], []
+    records = []
+    values = []
+    problems = []
     rows = ((utterance, gap, _stated_samples(utterance, durations)) for utterance, gap in utterances)
     for row, (utterance, gap, stated) in enumerate(in_one_pass(rows, lambda each: None if each[2] else each[0].audio)):
         audio, stamp = utterance.audio, file_stamp(utterance.audio.path)  # first, so that a later change shows
         try:
             if stated:
-                samples, content, utterance = stated, 0, utterance._replace(audio=audio._replace(is_unmeasured=True))
+                samples = stated
+                content = 0
+                utterance = utterance._replace(audio=audio._replace(is_unmeasured=True))
             else:
                 samples, content = RetryPolicy().through_disk_faults(partial(_measure_clip, audio))
         except reading.AudioError as error:
@@ -166,7 +176,8 @@ def _shard_of(audio: AudioRef) -> int:
 def _label_hash(utterance: Utterance) -> int:
     """Checkpoints record this hash, so an annotation that is not set must leave it unchanged."""
     labels: list[object] = [utterance.text, utterance.language, utterance.prompt, utterance.task]
-    if annotations := utterance.annotations:
+    annotations = utterance.annotations
+    if annotations:
         # The first two are hashed as a pair without their names, as in the checkpoints that exist.
         labels += [annotations.pop("rejected", None), annotations.pop("model_labelled", False), *annotations.items()]
     return derive_seed(*labels)
@@ -177,7 +188,9 @@ def _stated_samples(utterance: Utterance, durations: Durations) -> int:
     if durations == "measured" or (durations == "auto" and not utterance.audio.remote):
         return 0
     samples = round((utterance.audio.duration or utterance.stated_duration or 0) * SAMPLE_RATE)
-    return samples if SHORTEST_SAMPLES <= samples < 2**31 else 0
+    if SHORTEST_SAMPLES <= samples < 2**31:
+        return samples
+    return 0
 
 
 def _measure_clip(audio: AudioRef) -> tuple[int, int]:
@@ -199,7 +212,8 @@ def _inspect_file(ref: AudioRef) -> tuple[reading.Recording, int]:
     """The hash covers the size and three pieces of the file, so that a large corpus need not be read whole."""
     recording = ruling_out_the_disk(partial(reading.measure, ref), ref)
     with reading.opened(ref) as file:
-        length, pieces = file.seek(0, os.SEEK_END), []
+        length = file.seek(0, os.SEEK_END)
+        pieces = []
         for quarter in (1, 2, 3):
             file.seek(length * quarter // 4)
             pieces.append(zlib.crc32(file.read(2048)))
@@ -207,7 +221,8 @@ def _inspect_file(ref: AudioRef) -> tuple[reading.Recording, int]:
 
 
 def _problems_of_row(utterance: Utterance, seconds: float) -> Iterable[Problem]:
-    text, stated = utterance.text, utterance.stated_duration
+    text = utterance.text
+    stated = utterance.stated_duration
     if text is None:
         yield Problem(utterance.id, Reason.NO_TRANSCRIPT)
     elif not text:

@@ -31,7 +31,8 @@ logger = logging.getLogger(__name__)
 INDEX_VERSION = 8
 MOST_FILES_CHECKED = 10_000
 _MOST_FETCHED_AGAIN = 100  # unusable clips, at each start
-_CURRENT, _VERSION_PREFIX = "current", "version-"
+_CURRENT = "current"
+_VERSION_PREFIX = "version-"
 
 
 def open_index(path: str, options: ReadOptions, cache: Path, rebuild: bool = False) -> Index:
@@ -59,7 +60,8 @@ def _current_or_new(path: str, options: ReadOptions, cache: Path, rebuild: bool)
         options, audio_root=root, use=None, durations="stated" if options.durations == "stated" else "auto"
     )
     home = cache / f"index-{derive_seed(INDEX_VERSION, Utterance._fields, place, reading):016x}"
-    shared, own = home / _CURRENT, home / f"{_CURRENT}-{options.use}-{options.durations}"
+    shared = home / _CURRENT
+    own = home / f"{_CURRENT}-{options.use}-{options.durations}"
     home.mkdir(exist_ok=True)
     with locked(home / "lock"):
         if not rebuild and (index := _current(shared, view) or _current(own, view)):
@@ -124,7 +126,9 @@ def _current(pointer: Path, view: StoreView) -> Index | None:
     if any(file_stamp(index[row].audio.path) != index.columns["stamp"][row] for row in (*sample, *unusable)):
         return None
     tried = unusable[:_MOST_FETCHED_AGAIN] if index.meta["is_remote"] else unusable
-    return None if any_is_usable(index[row].audio for row in tried) else index
+    if any_is_usable(index[row].audio for row in tried):
+        return None
+    return index
 
 
 def _remove_unused(home: Path) -> None:

@@ -17,7 +17,8 @@ from asr_train.data.retries import RetryPolicy
 from asr_train.storage import parquet_cells
 from asr_train.storage.prefetch import in_one_pass
 
-CLIPPED_LEVEL, CLIPPED_SHARE = 0.999, 0.001
+CLIPPED_LEVEL = 0.999
+CLIPPED_SHARE = 0.001
 HISTOGRAM_EDGES = (0, 0.5, 1, 2, 4, 6, 8, 10, 15, 20, 30, 60)
 
 
@@ -49,4 +50,6 @@ def histogram(samples: np.ndarray) -> dict[str, int]:
     counts = np.histogram(samples / SAMPLE_RATE, [*edges, np.inf])[0]
     labels = [f"{low:g} to {high:g} s" for low, high in pairwise(edges)] + [f"over {edges[-1]} s"]
     filled = np.flatnonzero(counts)
-    return {labels[place]: int(counts[place]) for place in range(filled[0], filled[-1] + 1)} if len(filled) else {}
+    if len(filled):
+        return {labels[place]: int(counts[place]) for place in range(filled[0], filled[-1] + 1)}
+    return {}

@@ -25,7 +25,8 @@ _MOST_NAMED = 20
 class Measurements:
     def __init__(self, folder: Path, resuming: bool) -> None:
         """A run that has no checkpoint yet takes in audio that has become usable. A resumed one cannot."""
-        self.folder, self.resuming = folder, resuming
+        self.folder = folder
+        self.resuming = resuming
         self.absent: dict[str, str] = {}  # by path: the ID or name of audio that was usable then, and is not now
         self.changed: list[str] = []  # the IDs of some utterances that differ in any other way
         self.absent_share = 0.0  # the highest of any training corpus's clips
@@ -34,17 +35,21 @@ class Measurements:
 
     def apply(self, name: str, index: Index) -> Index:
         """`name` says which of the run's corpora it is."""
-        self._indexes[name], now = index, index.columns
-        if (then := self._earlier(self.folder / f"{name}.npz")) is None:
+        self._indexes[name] = index
+        now = index.columns
+        then = self._earlier(self.folder / f"{name}.npz")
+        if then is None:
             self._note_changed(index, index.samples == 0)  # the likeliest cause, if the data prove to differ
             return index
         if not np.array_equal(then["id"], now["id"]):
             self._note_changed(index, ~np.isin(now["id"], then["id"]))
             return index
-        was_usable, is_usable = then["samples"] > 0, index.samples > 0
+        was_usable = then["samples"] > 0
+        is_usable = index.samples > 0
         other_audio = was_usable & is_usable & (then["content"] != now["content"])
         self._note_changed(index, other_audio | (then["label"] != now["label"]))
-        lost, late = was_usable & ~is_usable, is_usable & ~was_usable & self.resuming
+        lost = was_usable & ~is_usable
+        late = is_usable & ~was_usable & self.resuming
         self.absent |= {each.audio.path: each.id for each in map(index.__getitem__, np.flatnonzero(lost).tolist())}
         if name.startswith("train"):
             self.absent_share = max(self.absent_share, lost.sum() / max(was_usable.sum(), 1))

@@ -27,7 +27,9 @@ COLUMNS = {
     "gap": np.int32,  # samples since the end of the row before, or -1 if it is not an earlier segment of this audio
     "block": np.int64,  # see `pieces.block_id`
 }
-RECORDS, PROBLEMS, META = "records.jsonl", "problems.jsonl", "meta.json"
+RECORDS = "records.jsonl"
+PROBLEMS = "problems.jsonl"
+META = "meta.json"
 
 
 def encode_record(utterance: Utterance) -> bytes:

@@ -53,14 +53,16 @@ def corpus_batches(
     With `text_encoder`, the rows that the model could be trained on get their tokens, and the others a weight of 0.
     With `needed`, a mask over the index, a batch that holds no needed row comes empty and the others are unchanged.
     """
-    index, topology = corpus.index, batching.topology
+    index = corpus.index
+    topology = batching.topology
     usable = np.flatnonzero(corpus.chosen & (index.samples > 0))
     lengths = index.samples[usable].astype(np.int64)
     trainable = np.zeros(len(index), bool)
     if text_encoder:
         targets = text_encoder.targets(index)[usable]
         trainable[usable] = rules.fits(lengths, targets["tokens"], targets["repeats"])
-    costs, pool = rules.cost(lengths), _POOL_OF_CACHED_ROWS if index.uses_block_cache else len(index)
+    costs = rules.cost(lengths)
+    pool = _POOL_OF_CACHED_ROWS if index.uses_block_cache else len(index)
     batches = [
         usable[start + each]
         for start in range(0, len(usable), pool)

@@ -28,21 +28,28 @@ from asr_train.storage.prefetch import prefetched
 
 class _Reader:
     def __init__(self, augmenter: Augmenter | None, cache_bytes: float) -> None:
-        self.augmenter, self.free_bytes = augmenter, cache_bytes
+        self.augmenter = augmenter
+        self.free_bytes = cache_bytes
         self.cache: dict[tuple[AudioRef, float], np.ndarray] = {}
 
     def read(self, request: StepRequest, gone: Container[str]) -> StepBatch:
         """Raises `Unavailable` unless the path is `gone`. Such a clip, and one that does not decode, is skipped."""
-        batches, skipped, threads = [], list(request.skipped), torch.get_num_threads()
+        batches = []
+        skipped = list(request.skipped)
+        threads = torch.get_num_threads()
         # Without workers, torch's threads would idle while the audio is decoded. A worker has one thread.
         with ThreadPoolExecutor(threads) as pool:
             for spec in request.micro_batches:
                 pieces = [piece for clip in spec.clips for piece in clip.pieces]
                 results = list((pool.map if threads > 1 else map)(partial(self._samples_or_problem, gone), pieces))
-                waveforms, rows, taken = [], [], 0
+                waveforms = []
+                rows = []
+                taken = 0
                 for clip in spec.clips:
-                    own, taken = results[taken : taken + len(clip.pieces)], taken + len(clip.pieces)
-                    if found := self._example(clip, own, skipped):
+                    own = results[taken : taken + len(clip.pieces)]
+                    taken = taken + len(clip.pieces)
+                    found = self._example(clip, own, skipped)
+                    if found:
                         row, samples = found
                         if self.augmenter:
                             load = partial(_added_recording, gone, row.utterance.id, skipped)
@@ -71,7 +78,9 @@ class _Reader:
                 skipped += [result._replace(id=key) for key in piece.row.ids]
         if clip.parts is not None:
             return joined(clip, audio)
-        return None if audio[0] is None else (clip.row, audio[0])
+        if audio[0] is None:
+            return None
+        return (clip.row, audio[0])
 
     def _samples_or_problem(self, gone: Container[str], clip: Clip) -> np.ndarray | Problem:
         if _key(clip) in self.cache:
@@ -114,7 +123,9 @@ def _lasting_problem(error: reading.AudioError, gone: Container[str], key: str) 
 def read_row(row: Row, speed: float = 1.0) -> np.ndarray:
     """Exactly the planned number of samples."""
     samples = load_measured(row.utterance.audio, row.samples, speed)
-    return samples[: row.samples] if len(samples) >= row.samples else np.pad(samples, (0, row.samples - len(samples)))
+    if len(samples) >= row.samples:
+        return samples[: row.samples]
+    return np.pad(samples, (0, row.samples - len(samples)))
 
 
 def read_part(row: Row, start: int, count: int) -> np.ndarray:

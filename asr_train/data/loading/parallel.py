@@ -15,13 +15,17 @@ R = TypeVar("R")
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def loader_workers(on_gpu: bool) -> int:
     """For each rank, by default. On a CPU they would take cores from the model."""
     spare = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1
-    return min(max(spare, 1), 8) if on_gpu else 0
+    if on_gpu:
+        return min(max(spare, 1), 8)
+    return 0
 
 
 def map_chunks(work: Callable[[list[T]], R], items: Iterable[T], size: int) -> Iterator[R]:

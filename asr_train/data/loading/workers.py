@@ -37,7 +37,8 @@ class _Died(Exception):
 class Workers(Generic[T, R]):
     def __init__(self, work: Callable[[T], R], count: int, receive: Callable[[R], R] = lambda result: result) -> None:
         """`receive` is applied to each result as it arrives, in a thread of this process."""
-        self.work, self.receive = work, receive
+        self.work = work
+        self.receive = receive
         self.workers = [_Worker(work, receive) for _ in range(count)]
 
     def map(self, items: Iterable[T]) -> Iterator[tuple[T, R]]:
@@ -91,7 +92,9 @@ class _Worker:
         self.process = multiprocessing.Process(target=_serve, args=(work, theirs, self.pipe), daemon=True)
         self.process.start()
         theirs.close()
-        self.receive, self.thread, self.dismissed = receive, ThreadPoolExecutor(1, "worker"), False
+        self.receive = receive
+        self.thread = ThreadPoolExecutor(1, "worker")
+        self.dismissed = False
 
     def submit(self, item: Any) -> Future[Any]:
         return self.thread.submit(self._ask, item)

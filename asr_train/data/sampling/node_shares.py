@@ -20,7 +20,8 @@ class Owners:
         self.blocks, firsts, block_of_draw, uses = np.unique(
             blocks, return_index=True, return_inverse=True, return_counts=True
         )
-        sizes, ranks_of_node = np.bincount(block_of_draw, samples), np.bincount(nodes).tolist()
+        sizes = np.bincount(block_of_draw, samples)
+        ranks_of_node = np.bincount(nodes).tolist()
         self.nodes = np.full(len(self.blocks), NOBODY)
         shared = np.flatnonzero((self.blocks != 0) & (uses > 1))
         loads = [(0.0, node) for node in range(len(ranks_of_node))]
@@ -35,7 +36,8 @@ class Owners:
 
     def partition(self, costs: np.ndarray, blocks: np.ndarray, topology: Topology) -> list[np.ndarray]:
         """As `partition`. A clip leaves its block's node only if that is full and the clip can be fetched alone."""
-        node_of_part, owners = np.array(topology.nodes * topology.accumulation), self.of(blocks)
+        node_of_part = np.array(topology.nodes * topology.accumulation)
+        owners = self.of(blocks)
         nodes = np.where(blocks < 0, owners, NOBODY)
         room = costs.sum() * np.bincount(node_of_part) / len(node_of_part)
         room -= np.bincount(nodes[nodes != NOBODY], costs[nodes != NOBODY], len(room))
@@ -50,6 +52,7 @@ class Owners:
                 room[nodes[clip]] -= costs[clip]
         parts: dict[int, np.ndarray] = {}
         for node in range(len(room)):
-            clips, numbers = np.flatnonzero(nodes == node), np.flatnonzero(node_of_part == node).tolist()
+            clips = np.flatnonzero(nodes == node)
+            numbers = np.flatnonzero(node_of_part == node).tolist()
             parts |= dict(zip(numbers, (clips[each] for each in partition(costs[clips], len(numbers))), strict=True))
         return [parts[number] for number in range(len(node_of_part))]

@@ -17,7 +17,8 @@ def partition(costs: np.ndarray, parts: int) -> list[np.ndarray]:
 def batches_by_cost(costs: np.ndarray, budget: float) -> list[np.ndarray]:
     """Indices into `costs`, longest first, in batches whose cost with padding is within the budget."""
     order = np.argsort(-costs, kind="stable")
-    batches, start = [], 0
+    batches = []
+    start = 0
     while start < len(order):
         size = max(1, int(budget // max(costs[order[start]], 1)))
         batches.append(order[start : start + size])

@@ -70,8 +70,10 @@ def quotas(counts: Sequence[int], seconds: Sequence[float], shares: np.ndarray) 
 
 
 def plan_epoch(pools: Sequence[Pool], settings: PlanSettings, epoch: int) -> Plan:
-    seed, draws = derive_seed(settings.seed, "plan", epoch), draw_epoch(pools, settings, epoch)
-    speeds, starts = np.array(settings.speeds), np.arange(0, len(draws), settings.sort_pool)
+    seed = derive_seed(settings.seed, "plan", epoch)
+    draws = draw_epoch(pools, settings, epoch)
+    speeds = np.array(settings.speeds)
+    starts = np.arange(0, len(draws), settings.sort_pool)
     for number, start in enumerate(starts):
         group = draws[start : start + settings.sort_pool]
         speed, jitter = uniforms(derive_seed(seed, number), 2 * len(group)).reshape(2, -1)
@@ -112,7 +114,8 @@ def cut(sizes: np.ndarray, budget: int) -> np.ndarray:
 
 def _take_quota(pool: Pool, number: int, settings: PlanSettings, epoch: int) -> np.ndarray:
     """One corpus's draws for an epoch. Each epoch takes the next slice of an endless series of shuffled passes."""
-    size, first = len(pool.rows), epoch * pool.quota
+    size = len(pool.rows)
+    first = epoch * pool.quota
     laps = range(first // size, (first + pool.quota - 1) // size + 1)
     seeds = (derive_seed(settings.seed, "corpus", number, lap) for lap in laps)
     rows = np.concatenate([shuffled_by_shard(pool, seed, settings.shard_window) for seed in seeds])

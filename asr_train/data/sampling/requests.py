@@ -32,7 +32,9 @@ class Clip(NamedTuple):
     @property
     def pieces(self) -> "tuple[Clip, ...]":
         """What must be read for it."""
-        return (self,) if self.parts is None else (*self.parts, *filter(None, [self.tail]))
+        if self.parts is None:
+            return (self,)
+        return (*self.parts, *filter(None, [self.tail]))
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,9 @@ class Sampler:
         repeats: int = 1,
     ) -> None:
         """`repeats`: how many steps in a row get the same clips."""
-        self.corpora, self.text_encoder, self.rules = corpora, text_encoder, rules
+        self.corpora = corpora
+        self.text_encoder = text_encoder
+        self.rules = rules
         self.settings = PlanSettings(
             seed, config.step_seconds, config.augment.speeds, config.sort_pool, config.shard_window, repeats
         )
@@ -96,7 +98,10 @@ class Sampler:
 
     def imbalance(self, topology: Topology) -> float:
         """How many times its share the busiest node has to do in a step, over a sample of the first epoch."""
-        plan, nodes, busiest, even = self.plan(0), np.array(topology.nodes * topology.accumulation), 0.0, 0.0
+        plan = self.plan(0)
+        nodes = np.array(topology.nodes * topology.accumulation)
+        busiest = 0.0
+        even = 0.0
         for draws in (plan.step(number)[0] for number in range(0, len(plan), 1 + len(plan) // 50)):
             costs = self._costs(draws)
             loads = [costs[part].sum() for part in self._partition(0, draws, topology)]
@@ -134,7 +139,8 @@ class Sampler:
         return self._owners_in(epoch, topology).partition(self._costs(draws), blocks, topology)
 
     def _owners_in(self, epoch: int, topology: Topology) -> Owners:
-        if (key := (epoch, topology.nodes)) not in self._owners:
+        key = (epoch, topology.nodes)
+        if key not in self._owners:
             plan = self.plan(epoch)
             blocks = self._blocks(self._first_utterances(plan, plan.draws))
             self._owners = {key: Owners(blocks, plan.draws["samples"], topology.nodes)}
@@ -148,7 +154,8 @@ class Sampler:
         return _by_corpus(draws, [corpus.index.columns["block"] for corpus in self.corpora])
 
     def _clip(self, plan: Plan, draw: np.void, seed: int) -> Clip | Problem:
-        if problem := self._misfit(draw):
+        problem = self._misfit(draw)
+        if problem:
             return problem
         corpus, speed, row, samples = draw.item()
         utterance = self.corpora[corpus].index[row]

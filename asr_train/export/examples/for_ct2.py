@@ -13,7 +13,8 @@ from faster_whisper import WhisperModel
 def main(paths: list[str]) -> None:
     folder = Path(__file__).parent
     # By default faster-whisper suppresses a list of its own, which has signs that this model may have learnt to write.
-    model, options = WhisperModel(str(folder)), json.loads((folder / "transcribe_options.json").read_bytes())
+    model = WhisperModel(str(folder))
+    options = json.loads((folder / "transcribe_options.json").read_bytes())
     for path in paths:
         segments, _ = model.transcribe(path, **options)
         print(f"{Path(path).stem}\t{' '.join(''.join(segment.text for segment in segments).split())}")

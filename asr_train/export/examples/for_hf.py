@@ -43,7 +43,8 @@ def transcribe(model: Any, processor: Any, recipe: dict[str, Any], samples: Any)
         prompt = inputs.get("input_ids", inputs.get("decoder_input_ids", [[0]]))[0]
         tokens = model.generate(**inputs, do_sample=False, max_new_tokens=8 + len(samples) // 640)[:, len(prompt) :]
     written = tokens[0].tolist()
-    if (marker := recipe["answer_after"] and processor.tokenizer.get_vocab()[recipe["answer_after"]]) in written:
+    marker = recipe["answer_after"] and processor.tokenizer.get_vocab()[recipe["answer_after"]]
+    if marker in written:
         written = written[written.index(marker) + 1 :]
     return str(processor.batch_decode([written], skip_special_tokens=True)[0])
 

@@ -41,7 +41,8 @@ def decoder(folder: Path) -> Callable[[Iterable[int]], str]:
 
 def main(paths: list[str]) -> None:
     folder = Path(__file__).parent
-    session, decode = onnxruntime.InferenceSession(folder / "model.onnx"), decoder(folder)
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    decode = decoder(folder)
     for path in paths:
         samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
         mono = samples.mean(axis=1) if rate == 16000 else soxr.resample(samples.mean(axis=1), rate, 16000)

@@ -14,7 +14,8 @@ import sherpa_onnx
 import soundfile
 import soxr
 
-FOLDER, RATE = Path(__file__).parent, 16000
+FOLDER = Path(__file__).parent
+RATE = 16000
 RECIPE = json.loads((FOLDER / "recogniser.json").read_bytes())
 
 
@@ -33,7 +34,8 @@ def load(hotwords: str | None = None, hotwords_score: float = 1.5, beam: int = 1
 
 def in_the_models_case(source: Path, copy: Path) -> str:
     """sherpa-onnx gives up the whole list if it cannot spell one line."""
-    text, pieces = source.read_text(encoding="utf-8-sig"), (FOLDER / "tokens.txt").read_text(encoding="utf-8")
+    text = source.read_text(encoding="utf-8-sig")
+    pieces = (FOLDER / "tokens.txt").read_text(encoding="utf-8")
     letters = pieces.removeprefix("<blk>")
     copy.write_text(text.upper() if letters.isupper() else text.lower() if letters.islower() else text, "utf-8")
     return str(copy)

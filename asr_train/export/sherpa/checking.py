@@ -24,7 +24,9 @@ from asr_train.scoring.error_rates import Pair, count_errors
 logger = logging.getLogger(__name__)
 
 # The share of characters that may differ. Rounding tips a choice now and then, and more often in 8 bits.
-_MOST_DIFFERENT, _MOST_DIFFERENT_IN_8_BITS, _SPARE_CHARACTERS = 0.03, 0.15, 10
+_MOST_DIFFERENT = 0.03
+_MOST_DIFFERENT_IN_8_BITS = 0.15
+_SPARE_CHARACTERS = 10
 
 
 def require_same_transcripts(
@@ -35,7 +37,8 @@ def require_same_transcripts(
     clips = speech or [probe(seconds).waveforms[0].numpy() for seconds in (1.7, 3.1)]
     transcriber = Transcriber(model, DecodingConfig(chunk_ms=chunk_ms))
     batches = (Batch.of([torch.from_numpy(clip)], [Row(FILLER.utterance, len(clip))]) for clip in clips)
-    ours, theirs = [transcriber.of_batch(model, batch)[0].text for batch in batches], _transcribed(folder, clips)
+    ours = [transcriber.of_batch(model, batch)[0].text for batch in batches]
+    theirs = _transcribed(folder, clips)
     pairs = [Pair("", *texts) for texts in zip(ours, theirs, strict=True)]
     *edits, characters = count_errors(pairs, "cer").sum(0).tolist()
     same = (

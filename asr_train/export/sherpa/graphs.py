@@ -21,7 +21,9 @@ from asr_train.models.outputs import Encoded
 
 class _GivenFilterbanks(Filterbanks):
     def forward(self, waveforms: Tensor, lengths: Tensor) -> Tensor:
-        return waveforms + SHERPA_OFFSET if self.as_sherpa else waveforms
+        if self.as_sherpa:
+            return waveforms + SHERPA_OFFSET
+        return waveforms
 
 
 @contextmanager
@@ -38,7 +40,8 @@ def _taking_filterbanks(front_end: FilterbankFrontEnd) -> Iterator[None]:
 class _Part(nn.Module):
     def __init__(self, model: Any, classes: Tensor) -> None:
         super().__init__()
-        self.model, self.classes = model, classes
+        self.model = model
+        self.classes = classes
         self.silent = torch.tensor(sorted({*range(len(model.tokenizer)), self.head.blank} - {*classes[1:].tolist()}))
 
     @property

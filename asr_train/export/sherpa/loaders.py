@@ -19,15 +19,19 @@ class Loader(NamedTuple):
 
 def front_end_of(model: Recogniser) -> FilterbankFrontEnd | None:
     found = [each for each in model.modules() if isinstance(each, FilterbankFrontEnd)]
-    return found[0] if len(found) == 1 else None
+    if len(found) == 1:
+        return found[0]
+    return None
 
 
 def offline_loader(model: Recogniser) -> Loader | str:
     """For the head that the model decodes with; or else why there is none."""
-    head, front_end = next(iter(model.named_heads().values()), None), front_end_of(model)
+    head = next(iter(model.named_heads().values()), None)
+    front_end = front_end_of(model)
     if not isinstance(head, Ctc | Transducer):
         return f"it takes CTC models and transducers, and a {type(model).__name__} is neither"
-    if obstacle := model.tracing_obstacle or _tokenizer_obstacle(model):
+    obstacle = model.tracing_obstacle or _tokenizer_obstacle(model)
+    if obstacle:
         return obstacle
     if front_end and front_end.filterbanks.as_sherpa:
         options = {"feature_dim": front_end.bins}
@@ -51,4 +55,6 @@ def _tokenizer_obstacle(model: Recogniser) -> str | None:
     if not tokenizer.joins_pieces:
         return "it would join the tokenizer's pieces, some of which stand for bytes"
     is_awkward = (each.isspace() or each == "▁" for piece in tokenizer.pieces() for each in piece.removeprefix(" "))
-    return "a token has a space within it, or a '▁', which tokens.txt cannot hold" if any(is_awkward) else None
+    if any(is_awkward):
+        return "a token has a space within it, or a '▁', which tokens.txt cannot hold"
+    return None

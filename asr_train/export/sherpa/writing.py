@@ -66,17 +66,22 @@ def export_sherpa(model: Recogniser, folder: Path, settings: SherpaSettings) -> 
 
 class _Export:
     def __init__(self, model: Recogniser, folder: Path, settings: SherpaSettings) -> None:
-        self.model, self.folder, self.settings = model, folder, settings
+        self.model = model
+        self.folder = folder
+        self.settings = settings
         head: Any = next(iter(model.named_heads().values()))
         tokens = [each for each in range(len(model.tokenizer)) if model.tokenizer.is_text(each)]
-        self.head, self.classes = head, torch.tensor([head.blank, *(each for each in tokens if each != head.blank)])
+        self.head = head
+        self.classes = torch.tensor([head.blank, *(each for each in tokens if each != head.blank)])
         self.gaps: list[float] = []
 
     def offline_encoder(self) -> dict[str, Any]:
         """Returns how transcribe.py must load it."""
-        loader, name = offline_loader(self.model), "encoder" if isinstance(self.head, TransducerHead) else "model"
+        loader = offline_loader(self.model)
+        name = "encoder" if isinstance(self.head, TransducerHead) else "model"
         assert isinstance(loader, Loader)
-        if front_end := front_end_of(self.model):
+        front_end = front_end_of(self.model)
+        if front_end:
 
             def inputs(batch: Batch) -> dict[str, Tensor]:
                 return {"features": self._features(batch), "frames": front_end.filterbanks.frames(batch.lengths)}
@@ -92,10 +97,12 @@ class _Export:
         encoder = self.model.streaming_encoder
         assert encoder and self.settings.chunk_ms
         samples = encoder.chunk_of(self.settings.chunk_ms) * encoder.frame_samples
-        frames, size = samples // HOP, sum(each.numel() for each in encoder.first_state(torch.zeros(1)))
+        frames = samples // HOP
+        size = sum(each.numel() for each in encoder.first_state(torch.zeros(1)))
 
         def inputs(batch: Batch) -> dict[str, Tensor]:
-            rows, features = len(batch.rows), self._features(batch)
+            rows = len(batch.rows)
+            features = self._features(batch)
             chunk = features[:, torch.arange(frames) % features.shape[1]]
             return {"features": chunk, "h": torch.zeros(1, rows, size), "c": torch.zeros(1, rows, 1)}
 
@@ -107,7 +114,9 @@ class _Export:
         return {"recogniser": "OnlineRecognizer", "factory": "from_transducer", "options": options, **ending}
 
     def predictor_and_joiner(self) -> None:
-        classes, config, generator = len(self.classes), self.head.config, torch.Generator().manual_seed(0)
+        classes = len(self.classes)
+        config = self.head.config
+        generator = torch.Generator().manual_seed(0)
 
         def contexts(batch: Batch) -> dict[str, Tensor]:
             return {"contexts": torch.randint(-1, classes, (len(batch.rows), config.context), generator=generator)}
@@ -140,7 +149,8 @@ class _Export:
         """It is traced at one size and compared at others."""
         import onnxruntime
 
-        graph, path = part(self.model, self.classes).eval(), self.folder / f"{name}.onnx"
+        graph = part(self.model, self.classes).eval()
+        path = self.folder / f"{name}.onnx"
         trials = [inputs(batch) for batch in (probe(0.4), probe(0.9, 3.1, 1.7))]
         expected = [graph(*each.values()) for each in trials]  # which also fills the caches of constants
         program = traced(graph, inputs(probe(1.0, 0.7)), free, outputs)
@@ -184,4 +194,6 @@ def _write_hotword_units(tokenizer: Tokenizer, folder: Path) -> str:
     score = tokenizer.model.get_score if isinstance(tokenizer, SentencePieceTokenizer) else lambda _: -1.0
     lines = (f"{_symbol(piece)}\t{score(token)}\n" for token, piece in pieces.items())
     (folder / "bpe.vocab").write_text("".join(lines), encoding="utf-8")
-    return "cjkchar" if 2 * sum(map(is_a_word, pieces.values())) > len(pieces) else "bpe"
+    if 2 * sum(map(is_a_word, pieces.values())) > len(pieces):
+        return "cjkchar"
+    return "bpe"

@@ -17,7 +17,8 @@ class Filterbanks(nn.Module):
 
     def __init__(self, bins: int, as_sherpa: bool) -> None:
         super().__init__()
-        self.bins, self.as_sherpa = bins, as_sherpa
+        self.bins = bins
+        self.as_sherpa = as_sherpa
         self.lead = kaldi.MIRRORED_BEFORE if as_sherpa else 0  # samples of the first frame that lie before the clip
 
     def forward(self, waveforms: Tensor, lengths: Tensor) -> Tensor:
@@ -46,18 +47,24 @@ class FilterbankFrontEnd(nn.Module):
         causal: bool = False,
     ) -> None:
         super().__init__()
-        self.bins, self.specaugment, self.normalise_each_bin = bins, specaugment, normalise_each_bin
-        self.filterbanks, self.causal = Filterbanks(bins, as_sherpa), causal
+        self.bins = bins
+        self.specaugment = specaugment
+        self.normalise_each_bin = normalise_each_bin
+        self.filterbanks = Filterbanks(bins, as_sherpa)
+        self.causal = causal
 
     def frames(self, samples: Lengths) -> Lengths:
         return self.filterbanks.frames(samples) + TAIL * self.causal
 
     def forward(self, batch: Batch) -> Encoded:
         """-> states [rows, frames, bins]"""
-        waveforms, lengths = batch.waveforms, batch.lengths
+        waveforms = batch.waveforms
+        lengths = batch.lengths
         if batch.views > 1:  # the views differ only in their augmentation, so their features are computed once
-            waveforms, lengths = waveforms.chunk(batch.views)[0], lengths.chunk(batch.views)[0]
-        heard, frames = self.filterbanks.frames(lengths), self.frames(lengths)
+            waveforms = waveforms.chunk(batch.views)[0]
+            lengths = lengths.chunk(batch.views)[0]
+        heard = self.filterbanks.frames(lengths)
+        frames = self.frames(lengths)
         features = self._normalised(self.filterbanks(waveforms, batch.on_device(lengths)), batch.on_device(heard))
         if not self.training:
             return Encoded(features, frames)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from asr_train.core.errors import UserError, suggest
-from asr_train.core.schema import build, with_earlier_values
+from asr_train.core.schema import build
 from asr_train.core.user_code import import_named
 from asr_train.models.contract import ModelConfig, Origin, Recogniser
 from asr_train.models.deferred import deferring, is_deferring

@@ -12,4 +12,6 @@ class Conformer(EncoderWithHeads):
     encoder_class = ConformerEncoder
 
     def build_encoder(self) -> Encoder:
-        return StreamingConformerEncoder(self.config) if self.config.streaming else super().build_encoder()
+        if self.config.streaming:
+            return StreamingConformerEncoder(self.config)
+        return super().build_encoder()

@@ -51,7 +51,9 @@ class Pretrained(ComposedModel):
                     each.save_pretrained(folder / part)
 
     def default_excludes(self) -> list[str]:
-        return self._frozen_pretrained() if self.config.lora.rank else []
+        if self.config.lora.rank:
+            return self._frozen_pretrained()
+        return []
 
     def _frozen_pretrained(self) -> list[str]:
         parameters = {name: weight for name, weight in self.weights().items() if isinstance(weight, nn.Parameter)}
@@ -59,7 +61,8 @@ class Pretrained(ComposedModel):
 
     def _adopt(self, name: str, part: hub.Part, *settings: Any) -> None:
         """Records the part that was just set as the attribute `name`."""
-        self.sources[name], self.settings[name] = part.source, [part.config, *settings]
+        self.sources[name] = part.source
+        self.settings[name] = [part.config, *settings]
         self.revisions |= {name: part.commit} if part.commit else {}
         self.pretrained |= {f"{name}.{weight}" for weight in part.loaded}
 

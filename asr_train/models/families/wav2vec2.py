@@ -51,7 +51,8 @@ class Wav2Vec2Config(PretrainedConfig):
 
 def standardised(values: Tensor, lengths: Tensor, epsilon: float) -> Tensor:
     """[rows, channels, time], with a mean of 0 and a variance of 1 over each row's own length, in float32."""
-    mask, count = length_mask(lengths, values.shape[2])[:, None], lengths[:, None, None]
+    mask = length_mask(lengths, values.shape[2])[:, None]
+    count = lengths[:, None, None]
     values = values.float() * mask
     centred = (values - values.sum(2, keepdim=True) / count) * mask
     return centred * (centred.square().sum(2, keepdim=True) / count + epsilon).rsqrt()
@@ -63,7 +64,9 @@ class UnpaddedGroupNorm(nn.Module):
 
     def __init__(self, norm: nn.GroupNorm) -> None:
         super().__init__()
-        self.weight, self.bias, self.epsilon = norm.weight, norm.bias, norm.eps
+        self.weight = norm.weight
+        self.bias = norm.bias
+        self.epsilon = norm.eps
 
     def forward(self, values: Tensor, lengths: Tensor) -> Tensor:
         scaled = torch.addcmul(self.bias[:, None], standardised(values, lengths, self.epsilon), self.weight[:, None])
@@ -98,15 +101,18 @@ class Wav2Vec2(Pretrained):
         part.set_dropout(config.dropout)
         part.turn_off_masks()
         if config.new_head:
-            part.config.vocab_size, part.config.pad_token_id = len(tokenizer) + 1, len(tokenizer)
+            part.config.vocab_size = len(tokenizer) + 1
+            part.config.pad_token_id = len(tokenizer)
         extractor = part.read("AutoFeatureExtractor")
         self.network: Any = part.network("AutoModelForCTC", new=["lm_head"] * config.new_head)
         self._adopt("network", part, extractor)
-        self.width, self.standardises_audio = part.config.hidden_size, extractor.do_normalize
+        self.width = part.config.hidden_size
+        self.standardises_audio = extractor.do_normalize
         self.convolutions = list(zip(part.config.conv_kernel, part.config.conv_stride, strict=True))
         self.mask_frame_rate = config.mask_frame_rate or SAMPLE_RATE / math.prod(part.config.conv_stride)
         extractor_layers = self.network.base_model.feature_extractor.conv_layers
-        if isinstance(norm := extractor_layers[0].layer_norm, nn.GroupNorm):
+        norm = extractor_layers[0].layer_norm
+        if isinstance(norm, nn.GroupNorm):
             extractor_layers[0].layer_norm = UnpaddedGroupNorm(norm)
         layers: list[Any] = self.blocks()
         # WavLM's attention reads its projections' weights without calling them, which would pass adapters by.
@@ -123,7 +129,8 @@ class Wav2Vec2(Pretrained):
         self.network.lm_head.coefficient = config.ctc_weight
         self.transducer = None
         if config.transducer.width:
-            sizes, products = (self.width, len(tokenizer) + 1), self.products_a_sample(self.network)
+            sizes = (self.width, len(tokenizer) + 1)
+            products = self.products_a_sample(self.network)
             self.transducer = TransducerHead(
                 config.transducer, *sizes, 1 - config.ctc_weight, config.dropout or 0, products
             )
@@ -154,7 +161,9 @@ class Wav2Vec2(Pretrained):
         return {name: head for name, head in heads.items() if head is not None}
 
     def head_weights(self, head: str) -> list[str]:
-        return [{"ctc": "network.lm_head"}.get(head, head)] if len(self.named_heads()) > 1 else []
+        if len(self.named_heads()) > 1:
+            return [{"ctc": "network.lm_head"}.get(head, head)]
+        return []
 
     def encode_for_heads(self, batch: Batch) -> Encoded:
         states, frames = self.encode(batch)[:2]
@@ -163,7 +172,8 @@ class Wav2Vec2(Pretrained):
         return Encoded(self.network.dropout(states), frames)
 
     def encode(self, batch: Batch) -> Encoded:
-        base, lengths = self.network.base_model, batch.on_device(batch.lengths)
+        base = self.network.base_model
+        lengths = batch.on_device(batch.lengths)
         frames = self.output_frames(batch.lengths)
         values = batch.waveforms[:, None]
         if self.standardises_audio:

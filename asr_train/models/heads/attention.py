@@ -35,11 +35,14 @@ class CrossAttention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.norm, self.query = nn.LayerNorm(width), nn.Linear(width, width)
-        self.key_value, self.output = nn.Linear(width, 2 * width), nn.Linear(width, width)
+        self.norm = nn.LayerNorm(width)
+        self.query = nn.Linear(width, width)
+        self.key_value = nn.Linear(width, 2 * width)
+        self.output = nn.Linear(width, width)
 
     def forward(self, states: Tensor, memory: Tensor, mask: Tensor, cache: DecoderCache | None = None) -> Tensor:
-        queries, heard = self.query(self.norm(states)), cache.heard if cache else {}
+        queries = self.query(self.norm(states))
+        heard = cache.heard if cache else {}
         (query,) = split_heads(cache.hypotheses.together(queries) if cache else queries, 1, self.heads)
         if self not in heard:
             parts = split_heads(self.key_value(memory), 2, self.heads)
@@ -74,11 +77,14 @@ class AttentionHead(nn.Module, Autoregressive):
             raise UserError(
                 f"The encoder's width of {shape.width} must be a multiple of twice model.heads={shape.heads}."
             )
-        self.end, self.head_width = classes - 1, shape.width // shape.heads
-        self.coefficient, self.label_smoothing = coefficient, label_smoothing
+        self.end = classes - 1
+        self.head_width = shape.width // shape.heads
+        self.coefficient = coefficient
+        self.label_smoothing = label_smoothing
         self.embedding = nn.Embedding(classes, shape.width)
         self.layers = nn.ModuleList(deferrable(partial(DecoderBlock, shape)) for _ in range(shape.layers))
-        self.norm, self.output = nn.LayerNorm(shape.width), nn.Linear(shape.width, classes)
+        self.norm = nn.LayerNorm(shape.width)
+        self.output = nn.Linear(shape.width, classes)
 
     def forward(self, tokens: Tensor, memory: Tensor, mask: Tensor, cache: DecoderCache | None = None) -> Tensor:
         """[rows, positions] -> logits [rows, positions, classes]"""

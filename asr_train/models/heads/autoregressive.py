@@ -69,17 +69,21 @@ class AutoregressivePolicy(Policy):
         return [*tokens, self.head.end]
 
     def tokens(self, actions: list[int]) -> list[int]:
-        return actions[:-1] if actions[-1] == self.head.end else actions
+        if actions[-1] == self.head.end:
+            return actions[:-1]
+        return actions
 
     def score(self, encoded: Encoded, batch: Batch, groups: Groups, temperature: float = 1.0) -> ActionScores:
         owners, transcripts = flattened(groups)
-        logits, targets = self.head.token_logits(encoded, batch, transcripts, owners), batch.padded(transcripts, -100)
+        logits = self.head.token_logits(encoded, batch, transcripts, owners)
+        targets = batch.padded(transcripts, -100)
         losses = F.cross_entropy(logits.flatten(0, 1).float() / temperature, targets.flatten(), reduction="none")
         shape = len(groups), -1, targets.shape[1]
         return ActionScores(-losses.view(shape), (targets >= 0).view(shape))
 
     def sample(self, encoded: Encoded, batch: Batch, sampling: Sampling, seeds: np.ndarray) -> Groups:
-        samples, size = sampling.from_decoder(self._start(encoded, batch), seeds), seeds.shape[1]
+        samples = sampling.from_decoder(self._start(encoded, batch), seeds)
+        size = seeds.shape[1]
         return [samples[first : first + size] for first in range(0, len(samples), size)]
 
     def likeliest(self, encoded: Encoded, batch: Batch, beam: int) -> Groups:

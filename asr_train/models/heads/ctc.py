@@ -38,7 +38,8 @@ class Ctc(FrameSynchronous):
         return {"ctc": tokens} | ({"consistency": tokens} if self.consistency_weight else {})
 
     def losses(self, encoded: Encoded, batch: Batch) -> dict[str, Term]:
-        scores, rows = self.log_probabilities(encoded), len(batch.rows)
+        scores = self.log_probabilities(encoded)
+        rows = len(batch.rows)
         views = len(scores) // rows
         sums = ctc_sums(scores, encoded.lengths, batch, self.blank, [row.tokens for row in batch.rows] * views)
         predictions = Predictions(scores[:rows], encoded.lengths[:rows])
@@ -55,7 +56,9 @@ class Ctc(FrameSynchronous):
         return np.asarray(frames >= np.maximum(tokens + repeats, 1))
 
     def new_beam(self, size: int | None, hotwords: Hotwords | None = None) -> ctc.GreedyBeam | ctc.PrefixBeam:
-        return ctc.PrefixBeam(self.blank, size, hotwords) if size else ctc.GreedyBeam(self.blank, 1)
+        if size:
+            return ctc.PrefixBeam(self.blank, size, hotwords)
+        return ctc.GreedyBeam(self.blank, 1)
 
     def advance(self, beams: Sequence[ctc.GreedyBeam | ctc.PrefixBeam], encoded: Encoded) -> None:
         for beam, scores in zip(beams, self.scores_by_clip(encoded), strict=True):
@@ -93,7 +96,9 @@ class CtcHead(nn.Linear, Ctc):
         self, width: int, classes: int, blank: int, coefficient: float = 1.0, consistency_weight: float = 0.0
     ) -> None:
         super().__init__(width, classes)
-        self.blank, self.coefficient, self.consistency_weight = blank, coefficient, consistency_weight
+        self.blank = blank
+        self.coefficient = coefficient
+        self.consistency_weight = consistency_weight
         self.views = 2 if consistency_weight else 1
 
     @classmethod
@@ -101,7 +106,8 @@ class CtcHead(nn.Linear, Ctc):
         """With the weights of a pretrained layer."""
         with torch.device("meta"):  # draws no random numbers
             head = cls(layer.in_features, layer.out_features, blank)
-        head.weight, head.bias = layer.weight, layer.bias
+        head.weight = layer.weight
+        head.bias = layer.bias
         return head
 
     def log_probabilities(self, encoded: Encoded) -> Tensor:

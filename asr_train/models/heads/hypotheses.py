@@ -23,7 +23,8 @@ class HypothesesByRow:
         first = min(owners)
         self.owners = [owner - first for owner in owners]
         self.shape = rows, width = max(self.owners) + 1, max(Counter(owners).values())
-        taken, places = [0] * rows, []
+        taken = [0] * rows
+        places = []
         for owner in self.owners:
             places.append(owner * width + taken[owner])
             taken[owner] += 1
@@ -41,4 +42,6 @@ class HypothesesByRow:
         """The reverse of `together`."""
         rows, width = self.shape
         states = states.reshape(rows * width, -1, states.shape[2])
-        return states if self.places is None else states[self.places]
+        if self.places is None:
+            return states
+        return states[self.places]

@@ -21,7 +21,9 @@ PROMPT_ROOM = 128  # positions that are reserved for the prompt when a clip's fi
 
 class LanguageModel(Autoregressive):
     def __init__(self, llm: Any, end: int) -> None:
-        self.llm, self.end, self.sizes = llm, end, llm.config.get_text_config()
+        self.llm = llm
+        self.end = end
+        self.sizes = llm.config.get_text_config()
         self.most_positions = self.sizes.max_position_embeddings
 
     @abstractmethod
@@ -72,10 +74,12 @@ class LanguageModel(Autoregressive):
     ) -> tuple[Tensor, Tensor]:
         """Embeddings [rows, positions, width] and their mask, padded on both sides so that all answers line up."""
         audio = batch.repeated(encoded.states, owners)
-        places, longest_answer = [], max(map(len, answers))
+        places = []
+        longest_answer = max(map(len, answers))
         counts = encoded.lengths.tolist()
         for owner, answer in zip(owners, answers, strict=True):
-            row, count = batch.rows[owner], counts[owner]
+            row = batch.rows[owner]
+            count = counts[owner]
             before, after = self.around_audio(encoded, batch, owner)
             # 0 and above are tokens, -1 is padding, and below that are the audio's positions.
             places.append(

@@ -30,7 +30,8 @@ class OwnDecoder(Autoregressive):
     """Each of the model's methods encodes the batch for itself."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.end = model, getattr(model, "end", -1)
+        self.model = model
+        self.end = getattr(model, "end", -1)
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         return self.model.counts(batch)
@@ -49,4 +50,6 @@ class OwnDecoder(Autoregressive):
 
     def as_policy(self) -> Policy | None:
         scores_transcripts = all(hasattr(self.model, name) for name in ("end", "token_logits", "start_sampling"))
-        return super().as_policy() if scores_transcripts else None
+        if scores_transcripts:
+            return super().as_policy()
+        return None

@@ -64,7 +64,8 @@ def _front_matter(metadata: ModelMetadata, bases: list[str], library: str) -> di
         "base_model": bases,
         "tags": ["asr_train"],
     }
-    if (final := record.get("scores", {}).get("final")) and _has_those_scores(record["scores"], library):
+    final = record.get("scores", {}).get("final")
+    if final and _has_those_scores(record["scores"], library):
         rates = [rate for rate in telling_rates(final) if final[rate] is not None]
         metrics = [{"type": rate, "name": title(rate), "value": round(final[rate], 2)} for rate in rates]
         dataset = {"name": f"The run's own validation set, of {extent(final)}", "type": "custom"}
@@ -75,7 +76,9 @@ def _front_matter(metadata: ModelMetadata, bases: list[str], library: str) -> di
 
 def _origin(metadata: ModelMetadata, bases: list[str]) -> str:
     if not metadata.training:
-        return f"It is based on {' and '.join(bases)}." if bases else "How it was trained is not on record."
+        if bases:
+            return f"It is based on {' and '.join(bases)}."
+        return "How it was trained is not on record."
     is_unnamed = metadata.training["loads_weights"] or len(bases) < len(set(metadata.sources.values()))
     start = " and ".join([*bases, *["weights from a local folder"] * is_unnamed]) or "random weights"
     steps = ", ".join(map(str, metadata.averaged_steps))
@@ -100,15 +103,19 @@ def _has_those_scores(scores: dict[str, Any], library: str) -> bool:
 
 
 def _scores(record: dict[str, Any], library: str) -> list[str]:
-    if not (scores := record.get("scores")):
+    scores = record.get("scores")
+    if not scores:
         what = "These weights have" if library == "asr_train" else "This export has"
-        return ["## Scores", f"{what} not been scored."] if record else []
+        if record:
+            return ["## Scores", f"{what} not been scored."]
+        return []
     if not _has_those_scores(scores, library):
         return ["## Scores", f"This export has not been scored. The model's scores came from `{scores['decoding']}`."]
     rows = {
         label: scores[key] for key, label in (("start", "Before training"), ("final", "This model")) if key in scores
     }
-    rates, final = telling_rates(*rows.values()), scores["final"]
+    rates = telling_rates(*rows.values())
+    final = scores["final"]
     cells = [
         [label, *("" if row[rate] is None else f"{row[rate]:.2f}" for rate in rates)] for label, row in rows.items()
     ]
@@ -132,12 +139,16 @@ def _data(record: dict[str, Any]) -> list[str]:
         ]
         for number, each in enumerate(record.get("data", ()), 1)
     ]
-    return ["## Training data", _table(["", "Utterances", "Audio", "Languages"], rows)] if rows else []
+    if rows:
+        return ["## Training data", _table(["", "Utterances", "Audio", "Languages"], rows)]
+    return []
 
 
 def _settings(record: dict[str, Any]) -> list[str]:
     rows = [[key, str(value)] for key, value in record.get("settings", {}).items()]
-    return ["## Settings", _table(["Setting", "Value"], rows)] if rows else []
+    if rows:
+        return ["## Settings", _table(["Setting", "Value"], rows)]
+    return []
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:

@@ -28,7 +28,8 @@ def write_description(folder: Path, model: Recogniser, metadata: ModelMetadata) 
 
 def build_model(folder: Path, metadata: ModelMetadata, trust_code: bool = False) -> Recogniser:
     """Without the folder's weights. Pretrained sources are opened only if some weights were left in them."""
-    if (family := metadata.model.get("family")) not in BUILT_IN and not trust_code:
+    family = metadata.model.get("family")
+    if family not in BUILT_IN and not trust_code:
         raise UntrustedCode(folder, f"'{family}'")
     config = model_config(metadata.model)
     origin = Origin(metadata.sources, None if metadata.left_in_sources else folder, folder, metadata.revisions)
@@ -61,9 +62,11 @@ def _is_as_its_checkpoint_says(file: Path) -> bool:
 def load_weights(model: Recogniser, stored: Mapping[str, Tensor], where: Path) -> None:
     """Every weight, or an error."""
     weights = model.weights()
-    if unmatched := sorted(set(weights).symmetric_difference(stored)):
+    unmatched = sorted(set(weights).symmetric_difference(stored))
+    if unmatched:
         raise UserError(f"The weights in {where} are not those of its model: {some(unmatched)} are on one side only.")
     for name, weight in weights.items():
-        if (shape := stored[name].shape) != weight.shape:
+        shape = stored[name].shape
+        if shape != weight.shape:
             raise UserError(f"{name} in {where} has the shape {list(shape)}, not {list(weight.shape)}.")
         assign(weight, partial(stored.__getitem__, name))

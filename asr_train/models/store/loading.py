@@ -49,7 +49,8 @@ def _from_folder(
 
 
 def _from_hub(name: str, changes: dict[str, Any], language: str | None) -> tuple[Recogniser, ModelMetadata]:
-    kind = model_class(family := family_for(hub.read_config(locate(name))))
+    family = family_for(hub.read_config(locate(name)))
+    kind = model_class(family)
     if "language" in changes and "language" not in kind.published_settings(None):
         raise _takes_no_language(name)
     config = model_config({"family": family, "pretrained": name} | kind.published_settings(language) | changes)

@@ -73,14 +73,17 @@ def _with_left_out(
     folder: Path, metadata: ModelMetadata, places: Places, trust_code: bool
 ) -> tuple[Recogniser | None, Mapping[str, Tensor], ModelMetadata]:
     """Also returns the model, if it had to be built to open its pretrained sources."""
-    own, excluded = read_verified(folder), metadata.excluded
+    own = read_verified(folder)
+    excluded = metadata.excluded
     parts = metadata.sources if metadata.left_in_sources else {}
     recorded = [*parts.values(), *([excluded.source] if excluded else [])]
 
     def attempt(sources: Sequence[str]) -> tuple[Recogniser | None, Mapping[str, Tensor], ModelMetadata]:
-        model, found = None, metadata
+        model = None
+        found = metadata
         weights: list[Any] = [own]
-        if gone := [each for each in sources if Path(each).is_absolute() and not Path(each).exists()]:
+        gone = [each for each in sources if Path(each).is_absolute() and not Path(each).exists()]
+        if gone:
             raise UserError(f"{gone[0]} is gone.")
         if excluded:
             here = replace(excluded, source=str(_model_in(Path(sources[-1]).absolute())))

@@ -65,7 +65,9 @@ def read_safetensors(path: Path) -> LazyTensors:
 
 def safetensors_files(path: Path) -> list[Path]:
     """Hidden ones are an operating system's notes on the others."""
-    return sorted(path.glob("[!.]*.safetensors")) if path.is_dir() else [path]
+    if path.is_dir():
+        return sorted(path.glob("[!.]*.safetensors"))
+    return [path]
 
 
 def _read_one(file: Path, key: str) -> Tensor:
@@ -89,7 +91,9 @@ def stream_safetensors(path: Path, like: Mapping[str, Tensor], compute: Callable
     """
     layouts = {name: (tensor.dtype, tensor.shape) for name, tensor in like.items()}
     names = sorted(layouts, key=lambda name: (-layouts[name][0].itemsize, name))  # so that every tensor is aligned
-    entries, end, crc = {}, 0, 0
+    entries = {}
+    end = 0
+    crc = 0
     for name in names:
         dtype, shape = layouts[name]
         offsets = [end, end := end + shape.numel() * dtype.itemsize]

@@ -28,7 +28,8 @@ class DistillBuilder(ObjectiveBuilder):
 
     def __init__(self, config: DistillConfig, run: RunContext) -> None:
         super().__init__(config, run)
-        name, language = str(config.teacher), config.language or run.language
+        name = str(config.teacher)
+        language = config.language or run.language
         self.teacher, metadata, folder, weights = self.open_other_model(name, "objective.teacher", language)
         if config.language and getattr(self.teacher.config, "language", None) != config.language:
             raise UserError(f"objective.language has no effect: {name} takes no language, or has its own. Remove it.")

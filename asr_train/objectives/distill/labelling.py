@@ -58,7 +58,8 @@ class Labeller:
         key = f"{derive_seed(self.key, index.meta['fingerprint']):016x}"
         # The run keeps its own copy, so that it resumes with the same transcripts wherever it goes on.
         stores = [self.cache / f"transcripts-{key}-{self.precision}.jsonl", self.run_folder / LABELS / f"{key}.jsonl"]
-        heard, row_pass = replace(corpus, chosen=wanted), RowPass(self.ranks, self.workers, self.retry_policy)
+        heard = replace(corpus, chosen=wanted)
+        row_pass = RowPass(self.ranks, self.workers, self.retry_policy)
         labels = row_pass.run(heard, "teacher's transcript", stores, partial(self._transcribe, heard))
         manifest = stores[1].with_suffix(f".{'all' if transcribed_too else 'filled'}.manifest.jsonl")
         with self.ranks.main_first():

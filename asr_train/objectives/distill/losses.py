@@ -22,7 +22,9 @@ class FromLogits(Objective):
     takes_windows = True
 
     def __init__(self, config: DistillConfig, teacher: Forward, names: Sequence[str]) -> None:
-        self.config, self.teacher, self.names = config, teacher, names
+        self.config = config
+        self.teacher = teacher
+        self.names = names
 
     def prepare(self, evaluating: Evaluating, batches: Sequence[Batch]) -> list[dict[str, Predictions]]:
         found = [self.teacher(_predictions, batch) for batch in batches]
@@ -32,7 +34,9 @@ class FromLogits(Objective):
         return model.counts(batch) | {_PREFIX + name: taught.lengths for name, taught in prepared.items()}
 
     def losses(self, model: Recogniser, batch: Batch, prepared: dict[str, Predictions]) -> dict[str, Term]:
-        terms, weight, temperature = model.losses(batch), self.config.weight, self.config.temperature
+        terms = model.losses(batch)
+        weight = self.config.weight
+        temperature = self.config.temperature
         for name, taught in prepared.items():
             own = terms[name]
             assert own.predictions is not None
@@ -57,13 +61,15 @@ class FromTranscripts(Objective):
         self.weight = config.weight
 
     def counts(self, model: Recogniser, batch: Batch, prepared: None) -> dict[str, Tensor]:
-        taught, counts = _model_labelled(batch), model.counts(batch)
+        taught = _model_labelled(batch)
+        counts = model.counts(batch)
         return {name: each * ~taught for name, each in counts.items()} | {
             _PREFIX + name: each * taught for name, each in counts.items()
         }
 
     def losses(self, model: Recogniser, batch: Batch, prepared: None) -> dict[str, Term]:
-        taught, terms = batch.on_device(_model_labelled(batch)), {}
+        taught = batch.on_device(_model_labelled(batch))
+        terms = {}
         for name, term in model.losses(batch).items():
             terms[name] = _scaled(term._replace(sums=term.sums.where(~taught, 0)), 1 - self.weight)
             terms[_PREFIX + name] = _scaled(term._replace(sums=term.sums.where(taught, 0)), self.weight)
@@ -79,8 +85,10 @@ def comparable_terms(
     # Odd lengths, so that frame rates which differ only in their rounding are told apart too.
     rows = [Row(FILLER.utterance, SAMPLE_RATE // 4 + 211 * number) for number in range(3)]
     batch = Batch.of([torch.zeros(row.samples) for row in rows], rows)
-    own, taught = student_forward(_predictions, batch), teacher_forward(_predictions, batch)
-    if not (shared := [name for name in own if name in taught]):
+    own = student_forward(_predictions, batch)
+    taught = teacher_forward(_predictions, batch)
+    shared = [name for name in own if name in taught]
+    if not shared:
         return [], "they have no kind of output in common"
     names = [
         name

@@ -38,7 +38,8 @@ class Advice:
             )
 
     def on_validation(self, step: int, scored: ScoredSet, is_best: bool, is_warm: bool, is_last: bool) -> None:
-        if (loss := scored.row["loss"]) is not None and not math.isfinite(loss):
+        loss = scored.row["loss"]
+        if loss is not None and not math.isfinite(loss):
             self._give("divergence", f"The run is diverging: at step {step}, the validation loss is {loss}. {_SLOWER}")
             return
         said = sum(len(pair.reference) for pair in scored.pairs)

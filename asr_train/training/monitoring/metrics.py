@@ -51,7 +51,9 @@ class MetricsWriter:
     def __init__(
         self, folder: Path, state: Progress, left_out: Iterable[Problem], tensorboard: bool, trackers: list[Any]
     ) -> None:
-        self.folder, self.trackers, step = folder, trackers, state.position.step
+        self.folder = folder
+        self.trackers = trackers
+        step = state.position.step
 
         def is_saved(row: JsonRow) -> bool:
             return bool(row["step"] < step or (row["step"] == step and not (state.validation_due and "set" in row)))

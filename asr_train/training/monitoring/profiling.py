@@ -18,7 +18,8 @@ logger = logging.getLogger(__name__)
 @contextmanager
 def manual_garbage_collection() -> Iterator[None]:
     """Left alone, each rank would pause at another step, and all would wait for each."""
-    was_enabled, was_frozen = gc.isenabled(), gc.get_freeze_count() > 0
+    was_enabled = gc.isenabled()
+    was_frozen = gc.get_freeze_count() > 0
     gc.disable()
     gc.collect()  # a teacher that only made transcripts is freed here
     gc.freeze()  # what exists by now lives for the whole run, and need not be scanned again

@@ -36,9 +36,12 @@ class Reporter:
         refresh_report: Callable[[float], None] = lambda _: None,
     ) -> None:
         """`refresh_report` is told how many seconds old the report may be."""
-        self.metrics, self.corpora, self.total_steps = metrics, corpora, total_steps
+        self.metrics = metrics
+        self.corpora = corpora
+        self.total_steps = total_steps
         self.refresh_report = refresh_report
-        self.first_step, self.started = first_step, time.monotonic()
+        self.first_step = first_step
+        self.started = time.monotonic()
         self.is_silent = False
         self.has_warned = False  # of a skipped utterance
         self.bar = tqdm(
@@ -63,7 +66,8 @@ class Reporter:
     def log_step(self, state: Progress, epoch: int, losses: Losses, lr: float, update: Update, peak_bytes: int) -> None:
         if not self.metrics:
             return
-        step, window = state.position.step, state.window
+        step = state.position.step
+        window = state.window
         row: dict[str, Any] = {
             "split": "train",
             "step": step,
@@ -132,7 +136,9 @@ class Reporter:
 
     def fall_silent(self) -> None:
         """For steps that are thrown away. Only the files are still written."""
-        self.bar.leave, self.is_silent, self.refresh_report = False, True, lambda _: None
+        self.bar.leave = False
+        self.is_silent = True
+        self.refresh_report = lambda _: None
         self.bar.close()
 
     def close(self) -> None:

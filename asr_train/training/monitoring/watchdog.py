@@ -17,7 +17,8 @@ logger = logging.getLogger(__name__)
 
 _HANG_MARK = ".failure-is-a-hang"  # tells the other ranks to show their stacks too
 _WAIT_MARK = ".waiting"  # changes while a rank waits for its audio, and so all others wait for that rank
-_TICK_SECONDS, _LONGEST_TICK = 0.25, 1.0
+_TICK_SECONDS = 0.25
+_LONGEST_TICK = 1.0
 _GRACE_SECONDS = 15  # for the main thread to notice a failure by itself, and finish a save in flight
 
 
@@ -35,13 +36,19 @@ class Watchdog:
 
     def __init__(self, run: Path, rank: int, abort: Callable[[], None]) -> None:
         """`abort` is called from the watchdog's thread, once it has given up on this process."""
-        self.failure_file, self.hang_mark, self.rank, self.abort = run / FAILURE, run / _HANG_MARK, rank, abort
-        self.run, self._expected, self._elapsed = run, (math.inf, "", ""), 0.0
+        self.failure_file = run / FAILURE
+        self.hang_mark = run / _HANG_MARK
+        self.rank = rank
+        self.abort = abort
+        self.run = run
+        self._expected = (math.inf, "", "")
+        self._elapsed = 0.0
         self._closed = Event()
         Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def expect(self, activity: str, seconds: float, setting: str, times: int = 1) -> None:
-        self._elapsed, self._expected = 0.0, (times * seconds, activity, f"{setting}={seconds:g}")
+        self._elapsed = 0.0
+        self._expected = (times * seconds, activity, f"{setting}={seconds:g}")
 
     def excuse_all(self) -> None:
         """This rank is waiting on purpose, so every rank's time starts again."""
@@ -68,13 +75,17 @@ class Watchdog:
         return _text_of(self.failure_file)
 
     def _watch(self) -> None:
-        clock, last_wait = time.monotonic(), None
+        clock = time.monotonic()
+        last_wait = None
         while not self._closed.wait(_TICK_SECONDS):
             # A tick that took long is time in which this process was suspended, which is no fault of the run.
-            before, clock = clock, time.monotonic()
+            before = clock
+            clock = time.monotonic()
             self._elapsed += min(clock - before, _LONGEST_TICK)
-            if (wait := _text_of(self.run / _WAIT_MARK)) not in (None, last_wait):
-                self._elapsed, last_wait = 0.0, wait
+            wait = _text_of(self.run / _WAIT_MARK)
+            if wait not in (None, last_wait):
+                self._elapsed = 0.0
+                last_wait = wait
             allowed, activity, setting = self._expected
             failure = self._failure()
             if self._elapsed > allowed or (failure and self.hang_mark.exists()):

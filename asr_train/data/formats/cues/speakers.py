@@ -25,7 +25,8 @@ def without_speakers(cues: list[list[str]]) -> list[Spoken]:
     names_each = len(is_labelled) > 2 and all(is_labelled)
 
     def is_a_speaker(label: re.Match[str]) -> bool:
-        name, rest = label[2], label.string[label.end() :]
+        name = label[2]
+        rest = label.string[label.end() :]
         if label[1] or (name.isupper() and rest != rest.upper()):
             return True
         return names_each or (names_its_speakers and counts[name] > 1)
@@ -45,4 +46,6 @@ def _label(line: str, before: str) -> re.Match[str] | None:
         return label
     starts_a_turn = not before or _TURN.match(line) or ends_sentence(before) or _LABEL.match(before)
     words = label[2].split()
-    return label if starts_a_turn and not (words[0][0].islower() or words[-1][0].islower()) else None
+    if starts_a_turn and not (words[0][0].islower() or words[-1][0].islower()):
+        return label
+    return None

@@ -18,12 +18,16 @@ def stm(path: Path) -> list[Cue]:
         if line.startswith(";;"):
             continue
         record = Record(dict(zip(_FIELDS, line.split(maxsplit=5), strict=False)), path, number)
-        start, end, text = record.number("start"), record.number("end"), _LABELS.sub("", record.text("text") or "")
+        start = record.number("start")
+        end = record.number("end")
+        text = _LABELS.sub("", record.text("text") or "")
         if start is None or end is None or end < start:
             raise record.error("expected a recording, a channel, a speaker, a start, a later end and the text")
-        if (channel := record.required("channel").lower()) not in _CHANNELS:
+        channel = record.required("channel").lower()
+        if channel not in _CHANNELS:
             raise record.error(f"the channel is '{channel}', but must be A, B, 1 or 2")
         if text.lower() != _UNTRANSCRIBED:
-            speaker, recording = record.required("speaker"), record.required("recording")
+            speaker = record.required("speaker")
+            recording = record.required("recording")
             cues.append(Cue(start, end, " ".join(text.split()), speaker, None, _CHANNELS[channel], recording))
     return cues

@@ -40,7 +40,8 @@ def _cues(path: Path, kind: str) -> list[Cue]:
     cues = []
     for (start, end, block), spoken in zip(blocks, without_speakers(texts), strict=True):
         speakers = spoken.speakers | set(_VOICE.findall(" ".join(block)))
-        if text := join(spoken.lines):
+        text = join(spoken.lines)
+        if text:
             cues.append(Cue(start, end, text, speakers.pop().strip() if len(speakers) == 1 else None))
     return _without_lingering(cues)
 

@@ -34,7 +34,8 @@ def textgrid(path: Path) -> list[Cue]:
             sentences[tier.name] = cues
         elif cues and level and level[2].lower().startswith("word"):
             words[tier.name] = _as_utterances(cues)
-    if not (tiers := sentences or words):
+    tiers = sentences or words
+    if not tiers:
         raise UserError(f"{path} has no interval tier with sentences or words.")
     for (one, first), (other, second) in combinations(tiers.items(), 2):
         if _is_mostly_within(first, second) and _is_mostly_within(second, first):

@@ -10,7 +10,8 @@ LISTS = ("segments", "transcription", "chunks")
 
 def whisper_json(path: Path) -> list[Cue]:
     document = Record(json_document(path), path, "at the top")
-    if not (key := next((each for each in LISTS if each in document.values), None)):
+    key = next((each for each in LISTS if each in document.values), None)
+    if not key:
         raise document.error(f"there is no list named {', '.join(LISTS[:-1])} or {LISTS[-1]}")
     language = document.label("language") or document.nested(document.values.get("result") or {}).label("language")
     cues = []
@@ -25,9 +26,11 @@ def whisper_json(path: Path) -> list[Cue]:
 
 
 def _times(entry: Record) -> tuple[float | None, float | None]:
-    if offsets := entry.values.get("offsets"):
+    offsets = entry.values.get("offsets")
+    if offsets:
         start, end = (entry.nested(offsets).number(key) for key in ("from", "to"))
         return start and start / 1000, end and end / 1000
-    if isinstance(pair := entry.values.get("timestamp"), list):
+    pair = entry.values.get("timestamp")
+    if isinstance(pair, list):
         entry = entry.nested(dict(zip(("start", "end"), pair, strict=False)))
     return entry.number("start"), entry.number("end")

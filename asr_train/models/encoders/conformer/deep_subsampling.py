@@ -21,8 +21,10 @@ class DeepSubsampling(nn.Module):
 
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
-        channels, self.time_strides = config.subsampling_channels, _TIME_STRIDES[config.subsampling]
-        sizes, bins = (1, (channels + 1) // 2, channels, channels, 2 * channels), config.mel_bins
+        channels = config.subsampling_channels
+        self.time_strides = _TIME_STRIDES[config.subsampling]
+        sizes = (1, (channels + 1) // 2, channels, channels, 2 * channels)
+        bins = config.mel_bins
         self.stages = nn.ModuleList()
         for number, strides in enumerate(zip(self.time_strides, _FREQUENCY_STRIDES, strict=True)):
             kind = HiddenConvolution if number else nn.Conv2d
@@ -32,7 +34,8 @@ class DeepSubsampling(nn.Module):
             nn.init.zeros_(stage.bias)
             self.stages.append(stage)
             bins = -(-bins // strides[1])
-        self.output, self.norm = nn.Linear(sizes[-1] * bins, config.width), nn.LayerNorm(config.width)
+        self.output = nn.Linear(sizes[-1] * bins, config.width)
+        self.norm = nn.LayerNorm(config.width)
 
     def forward(self, features: Tensor, frames: Tensor) -> Tensor:
         """[rows, frames, bins] -> [rows, frames / subsampling, width]"""

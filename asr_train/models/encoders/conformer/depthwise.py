@@ -34,7 +34,9 @@ def _as_maps(states: Tensor) -> Tensor:
 
 def _as_states(maps: Tensor, like: Tensor) -> Tensor:
     states = maps.permute(0, 2, 3, 1).squeeze(2)
-    return states if states.is_cpu else states[: like.shape[0], : like.shape[1]]
+    if states.is_cpu:
+        return states
+    return states[: like.shape[0], : like.shape[1]]
 
 
 # inductor compiles a convolution's gradient again for each length. It does not look inside these two operators.

@@ -24,15 +24,18 @@ class Past:
     """What a block remembers of a stream, and updates. It is no tuple, which a sharding engine would copy."""
 
     def __init__(self, gated: Tensor, keys_and_values: Tensor | None = None) -> None:
-        self.gated, self.keys_and_values = gated, keys_and_values
+        self.gated = gated
+        self.keys_and_values = keys_and_values
 
 
 class Convolution(nn.Module):
     def __init__(self, width: int, kernel: int) -> None:
         super().__init__()
-        self.norm, self.gate = nn.LayerNorm(width), nn.Linear(width, 2 * width)
+        self.norm = nn.LayerNorm(width)
+        self.gate = nn.Linear(width, 2 * width)
         self.depthwise = Depthwise(width, kernel)
-        self.inner_norm, self.output = nn.LayerNorm(width), nn.Linear(width, width)
+        self.inner_norm = nn.LayerNorm(width)
+        self.output = nn.Linear(width, width)
 
     def forward(self, states: Tensor, mask: Tensor, visible: Tensor, past: Past | None = None) -> Tensor:
         gated = F.glu(self.gate(self.norm(states))) * mask[..., None]
@@ -55,7 +58,8 @@ class CausalConvolution(Convolution):
         length = gated.shape[1]
         if past:
             known = torch.cat([past.gated.to(gated.dtype), gated], 1)
-            mixed, past.gated = self.depthwise(known)[:, self.delay : self.delay + length], known[:, length:]
+            mixed = self.depthwise(known)[:, self.delay : self.delay + length]
+            past.gated = known[:, length:]
         else:
             mixed = self.depthwise(F.pad(gated, (0, 0, self.delay, 0)))[:, :length]
         for distance, tap in enumerate(() if self.ahead is None else self.ahead.to(mixed.dtype), 1):
@@ -78,7 +82,8 @@ class MixtureOfExperts(nn.Module):
 
     def forward(self, states: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """-> the new states, and [rows] of the balancing loss."""
-        logits, frames = self.router(states), states.flatten(0, 1)
+        logits = self.router(states)
+        frames = states.flatten(0, 1)
         gates, choices = logits.float().softmax(-1).flatten(0, 1).topk(self.chosen)
         mixed = torch.zeros_like(frames)
         for number, expert in enumerate(self.experts):
@@ -102,7 +107,8 @@ class EncoderBlock(nn.Module):
             else Convolution(config.width, config.kernel)
         )
         self.second_feed_forward = MixtureOfExperts(config) if config.experts > 1 else FeedForward(*sizes)
-        self.norm, self.dropout = nn.LayerNorm(config.width), Dropout(config.dropout)
+        self.norm = nn.LayerNorm(config.width)
+        self.dropout = Dropout(config.dropout)
 
     def forward(
         self, states: Tensor, angles: Tensor, mask: Tensor, dropped: bool, visible: Tensor, past: Past | None = None
@@ -126,7 +132,8 @@ class EncoderBlock(nn.Module):
 class ConformerEncoder(Encoder):
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
-        self.config, self.width = config, config.width
+        self.config = config
+        self.width = config.width
         self.skips_parameters = config.layer_drop > 0 or config.experts > 1
         self.tracing_obstacle = "a mixture of experts cannot be traced" if config.experts > 1 else None
         self.front_end = FilterbankFrontEnd(
@@ -151,12 +158,15 @@ class ConformerEncoder(Encoder):
 
     def _encode(self, batch: Batch, chunks: Tensor | None = None) -> Encoded:
         """`chunks` is [rows], for an encoder that streams."""
-        config, features, frames = self.config, self.front_end(batch), self.output_frames(batch.lengths)
+        config = self.config
+        features = self.front_end(batch)
+        frames = self.output_frames(batch.lengths)
         states = self._subsample(features.states, batch.on_device(features.lengths))
         states = self.dropout(states * self.subsampling.scale)
         mask = length_mask(batch.on_device(frames), states.shape[1])
         angles = rotary_angles(torch.arange(states.shape[1], device=states.device), config.width // config.heads)
-        balances, visible = [], self._visible(mask, None if chunks is None else batch.on_device(chunks))
+        balances = []
+        visible = self._visible(mask, None if chunks is None else batch.on_device(chunks))
         for layer in self.layers:
             dropped = self.training and config.layer_drop > 0 and torch.rand(()).item() < config.layer_drop
             states, balance = layer(states, angles, mask, dropped, visible)
@@ -174,4 +184,6 @@ class ConformerEncoder(Encoder):
         return [self.subsampling, *self.layers]
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
-        return {"balance": self.output_frames(batch.lengths)} if self.config.experts > 1 else {}
+        if self.config.experts > 1:
+            return {"balance": self.output_frames(batch.lengths)}
+        return {}

@@ -42,14 +42,17 @@ class StreamingConformerEncoder(ConformerEncoder, StreamingEncoder):
         return [like.new_zeros(like.shape[0], *shape) for shape in shapes]
 
     def step(self, features: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        config, (sums, history, was_heard, *caches) = self.config, state
+        config = self.config
+        (sums, history, was_heard, *caches) = state
         features, sums = running_normalised(features, sums, config.normalise_each_bin)
         features = torch.cat([history, features], 1)
         frames = features.new_full(features.shape[:1], features.shape[1], dtype=torch.long)
         states = self._after_history(features, frames) * self.subsampling.scale
-        length, size = states.shape[1], 1 + config.self_attention
+        length = states.shape[1]
+        size = 1 + config.self_attention
         was_heard = F.pad(was_heard, (0, length), value=1.0)  # 0 for the part of the caches that is still empty
-        visible, pasts = was_heard > 0, [Past(*caches[first : first + size]) for first in range(0, len(caches), size)]
+        visible = was_heard > 0
+        pasts = [Past(*caches[first : first + size]) for first in range(0, len(caches), size)]
         # Attention depends only on distances, so positions can count from the oldest frame in the cache.
         angles = rotary_angles(torch.arange(self.left + length, device=states.device), config.width // config.heads)
         for layer, past in zip(self.layers, pasts, strict=True):
@@ -62,12 +65,14 @@ class StreamingConformerEncoder(ConformerEncoder, StreamingEncoder):
 
     def _after_history(self, features: Tensor, frames: Tensor) -> Tensor:
         """The states come `delay` frames late, so that none depends on audio after its own frame."""
-        states, first = self.subsampling(features, frames), self.history // self.config.subsampling
+        states = self.subsampling(features, frames)
+        first = self.history // self.config.subsampling
         return states[:, first - self.delay : -self.delay or None]
 
     def _drawn_chunks(self, batch: Batch) -> Tensor:
         """[rows]: in frames. Each clip's own seed decides, so its batch does not matter."""
-        settings, seeds = self.config.chunks, [derive_seed(row.seed, "chunk") for row in batch.rows]
+        settings = self.config.chunks
+        seeds = [derive_seed(row.seed, "chunk") for row in batch.rows]
         for_whole, for_size = uniforms(np.array(seeds, np.uint64), 2).T
         milliseconds = settings.shortest_ms * (settings.longest_ms / settings.shortest_ms) ** for_size
         frames = np.rint(milliseconds / self.frame_ms).clip(1).astype(np.int64)
@@ -76,7 +81,8 @@ class StreamingConformerEncoder(ConformerEncoder, StreamingEncoder):
     def _visible(self, mask: Tensor, chunks: Tensor | None) -> Tensor:
         if chunks is None:
             return mask
-        places, sizes = torch.arange(mask.shape[1], device=mask.device), chunks[:, None]
+        places = torch.arange(mask.shape[1], device=mask.device)
+        sizes = chunks[:, None]
         starts = (places // sizes * sizes)[:, :, None]  # of each frame's chunk
         is_near = (places >= starts - self.left) & (places < starts + sizes[:, :, None])
         return mask[:, None] & (is_near | ~mask[:, :, None])  # padding must see something too, or it would be NaN

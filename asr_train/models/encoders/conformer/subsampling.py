@@ -20,12 +20,14 @@ class Subsampling(nn.Module):
 
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
-        channels, bins = config.subsampling_channels, config.mel_bins
+        channels = config.subsampling_channels
+        bins = config.mel_bins
         self.time_strides = {2: (2, 1), 4: (2, 2), 8: (2, 2, 2)}[config.subsampling]
         self.stages = nn.ModuleList()
         for stride in self.time_strides:
             separable = config.separable_subsampling and len(self.stages) > 0
-            inputs, groups = channels if self.stages else 1, channels if separable else 1
+            inputs = channels if self.stages else 1
+            groups = channels if separable else 1
             stage = nn.Sequential(nn.Conv2d(inputs, channels, 3, (stride, 2), padding=1, groups=groups))
             self.stages.append(stage.append(nn.Conv2d(channels, channels, 1)) if separable else stage)
             bins = (bins + 1) // 2
@@ -84,7 +86,8 @@ class _TwoConvolutions(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, patches: Tensor, opening: Tensor, kernel: Tensor, bias: Tensor, stride: int) -> Tensor:
         context.save_for_backward(patches, opening, kernel)
-        context.stride, context.rows = stride, max(1, _VALUES_IN_CACHE // (patches[0, ..., 0].numel() * len(kernel)))
+        context.stride = stride
+        context.rows = max(1, _VALUES_IN_CACHE // (patches[0, ..., 0].numel() * len(kernel)))
         parts = [
             F.conv2d(_maps(part, opening).permute(0, 3, 1, 2), kernel, bias, (stride, 2))
             for part in patches.split(context.rows)
@@ -93,15 +96,19 @@ class _TwoConvolutions(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (patches, opening, kernel), stride = context.saved_tensors, context.stride
+        (patches, opening, kernel) = context.saved_tensors
+        stride = context.stride
         output, channels = gradients[0].permute(0, 2, 3, 1).contiguous(), len(kernel)  # [rows, frames, bins, channels]
         flat_kernel = kernel.permute(0, 2, 3, 1).flatten(1)
-        for_opening, for_kernel = torch.zeros_like(opening), kernel.new_zeros(9 * channels, channels)
+        for_opening = torch.zeros_like(opening)
+        for_kernel = kernel.new_zeros(9 * channels, channels)
         for part, incoming in zip(patches.split(context.rows), output.split(context.rows), strict=True):
-            maps, (rows, frames, bins, _) = _maps(part, opening), incoming.shape
+            maps = _maps(part, opening)
+            (rows, frames, bins, _) = incoming.shape
             windows = maps.unfold(1, 3, stride).unfold(2, 3, 2).permute(0, 1, 2, 4, 5, 3)
             for_kernel.addmm_(windows.reshape(-1, 9 * channels).T, incoming.flatten(0, 2))
-            spread, for_maps = (incoming @ flat_kernel).view(rows, frames, bins, 3, 3, -1), torch.zeros_like(maps)
+            spread = (incoming @ flat_kernel).view(rows, frames, bins, 3, 3, -1)
+            for_maps = torch.zeros_like(maps)
             for time in range(3):
                 lines = for_maps[:, time : time + stride * frames : stride]
                 lines[:, :, : 2 * bins].view(rows, frames, bins, 2, -1).add_(spread[:, :, :, time, :2])

@@ -40,7 +40,8 @@ class Adapter(Pretrained):
         super().__init__(config, tokenizer, origin)
         part.set_dropout(config.dropout)
         part.turn_off_masks()
-        self.auto_class, self.is_stored = self.auto_class_for(part.config), origin.folder is not None
+        self.auto_class = self.auto_class_for(part.config)
+        self.is_stored = origin.folder is not None
         self.processor = part.read("AutoProcessor" if self.is_prompted else "AutoFeatureExtractor")
         self.extractor = getattr(self.processor, "feature_extractor", self.processor)
         if self.extractor.sampling_rate != SAMPLE_RATE:
@@ -131,17 +132,25 @@ class Adapter(Pretrained):
         return self.layers
 
     def repeated_blocks(self) -> list[nn.Module]:
-        return self.layers if self.config.clip_by_clip else []
+        if self.config.clip_by_clip:
+            return self.layers
+        return []
 
     def cost(self, samples: np.ndarray) -> np.ndarray:
-        return -(-samples // self.longest_clip) * self.longest_clip if self.augmenter.is_padded else samples
+        if self.augmenter.is_padded:
+            return -(-samples // self.longest_clip) * self.longest_clip
+        return samples
 
     def lr_scale(self, weight: str) -> float:
         is_new = ".lora_" in weight or (self._has_a_new_output and weight in self.vocabulary_weights)
-        return self.config.new_lr_scale if is_new else 1.0
+        if is_new:
+            return self.config.new_lr_scale
+        return 1.0
 
     def default_excludes(self) -> list[str]:
-        return self._frozen_pretrained() if self.config.lora.rank or self.config.freeze_encoder else []
+        if self.config.lora.rank or self.config.freeze_encoder:
+            return self._frozen_pretrained()
+        return []
 
     @property
     def takes_language(self) -> bool:
@@ -190,13 +199,15 @@ class Adapter(Pretrained):
     def _take_vocabulary(self, part: hub.Part) -> bool:
         """Gives the source's network the rows that the run's tokenizer needs. Returns whether it lacked any."""
         own = self.tokenizer_of(part, self.config)
-        if more := len(self.tokenizer) - len(own):
+        more = len(self.tokenizer) - len(own)
+        if more:
             vocabulary.carry(self.network, self.vocabulary_axes, partial(carried_rows, old=own, new=self.tokenizer))
             vocabulary.set_size(part.config, vocabulary.size_of(part.config) + more)
         return more > 0
 
     def _choose_what_is_trained(self) -> None:
-        config, in_encoder = self.config, set(self.speech_encoder.modules())
+        config = self.config
+        in_encoder = set(self.speech_encoder.modules())
         adapted = [layer for layer in self.layers if not (config.freeze_encoder and layer in in_encoder)]
         if config.lora.rank and not adapted:
             raise UserError("With model.freeze_encoder, this model has no block left for LoRA. Remove one of the two.")
@@ -223,7 +234,9 @@ class Adapter(Pretrained):
         with torch.no_grad(), torch.autocast("cpu", enabled=False), np.errstate(all="ignore"), hub.quietly():
             clip = self.clip_of(samples.numpy(), row.utterance)
             clip.audio[clip.main_input].nan_to_num_(0, 0, 0)  # some extractors divide silence by its deviation
-            return self.augmenter(clip, row.seed) if self.training else clip
+            if self.training:
+                return self.augmenter(clip, row.seed)
+            return clip
 
 
 def _repeated_layers(module: nn.Module) -> Iterator[nn.Module]:
@@ -238,5 +251,6 @@ def _repeated_layers(module: nn.Module) -> Iterator[nn.Module]:
 def _with_fixed_statistics(norm: Any, values: Tensor) -> Tensor:
     """Those of the batch would make a clip's result depend on the others."""
     scale = norm.weight * (norm.running_var.float() + norm.eps).rsqrt()
-    shift, shape = norm.bias - norm.running_mean * scale, (-1, *[1] * (values.ndim - 2))
+    shift = norm.bias - norm.running_mean * scale
+    shape = (-1, *[1] * (values.ndim - 2))
     return torch.addcmul(shift.view(shape), values, scale.view(shape)).to(values.dtype)

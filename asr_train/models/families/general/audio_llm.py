@@ -33,7 +33,9 @@ class PretrainedAudioLlm(Prompted):
 
     @classmethod
     def auto_class_for(cls, hub_config: Any) -> str:
-        return super().auto_class_for(hub_config) if hasattr(hub_config, "audio_token_id") else ""
+        if hasattr(hub_config, "audio_token_id"):
+            return super().auto_class_for(hub_config)
+        return ""
 
     @property
     def speech_encoder(self) -> nn.Module:
@@ -58,12 +60,14 @@ class PretrainedAudioLlm(Prompted):
         if not self.prompter.has_request:
             raise ValueError("its processor does not say how to ask for a transcript")
         longest = self.clip_of(np.zeros(self.longest_clip, np.float32), FILLER.utterance)
-        self.most_frames, audio = self._frames(longest), part.config.audio_token_id
+        self.most_frames = self._frames(longest)
+        audio = part.config.audio_token_id
         if set(longest.prompt[longest.prompt.index(audio) :][: self.most_frames]) != {audio}:
             raise ValueError("its prompt has text in the middle of the audio")
 
     def _states(self, inputs: dict[str, Tensor], clips: Sequence[Clip]) -> tuple[Tensor, Tensor]:
-        states, frames = self.network.get_audio_features(**inputs).pooler_output, list(map(self._frames, clips))
+        states = self.network.get_audio_features(**inputs).pooler_output
+        frames = list(map(self._frames, clips))
         is_padded = states.ndim == 3
         return states if is_padded else pad_sequence(states.split(frames), batch_first=True), torch.tensor(frames)
 

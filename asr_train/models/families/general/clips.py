@@ -45,7 +45,9 @@ class Augmenter:
     def __init__(self, config: SpecAugmentConfig, short: Clip, long: Clip, bins: int) -> None:
         """The two clips show where time is."""
         one, other = (each.audio[each.main_input].shape for each in (short, long))
-        self.config, self.bins, self.is_waveform = config, bins, long.samples in other
+        self.config = config
+        self.bins = bins
+        self.is_waveform = long.samples in other
         self.is_padded = one == other  # to a fixed length, as for Whisper's encoder
         self.is_time_last = one[1] == other[1]
         if self.is_waveform and (config.time_warp or config.frequency_warp):
@@ -64,9 +66,11 @@ class Augmenter:
     def _masked_features(self, features: Tensor, seconds: float, seed: int) -> Tensor:
         """A frame may stack several spectra, or their deltas. All get the same masks, which hold their mean."""
         bins = features.shape[1] if features.shape[1] % self.bins else self.bins
-        spectra, rate = features.unflatten(1, (-1, bins)).transpose(0, 1), len(features) / seconds
+        spectra = features.unflatten(1, (-1, bins)).transpose(0, 1)
+        rate = len(features) / seconds
         widths = {key: round(getattr(self.config, key) * rate / FILTERBANK_RATE) for key in ("time_width", "time_warp")}
-        config, means = replace(self.config, **widths), spectra.mean((1, 2), keepdim=True)
+        config = replace(self.config, **widths)
+        means = spectra.mean((1, 2), keepdim=True)
         lengths = torch.full((len(spectra),), len(features))
         masked = spec_augment(spectra - means, lengths, [seed] * len(spectra), config, frame_rate=rate) + means
         return masked.transpose(0, 1).flatten(1)

@@ -36,7 +36,8 @@ class PretrainedCtc(Framewise):
         theirs = part.read("AutoTokenizer")
         if not isinstance(theirs, hub.transformers().Wav2Vec2CTCTokenizer):
             return super().tokenizer_of(part, config)
-        if adapter := _adapter_for(part, config):
+        adapter = _adapter_for(part, config)
+        if adapter:
             theirs = part.read("AutoTokenizer", target_lang=adapter)
         return letters.from_stock(theirs, len(theirs.encoder) if adapter else part.config.vocab_size, part.source)
 
@@ -46,7 +47,9 @@ class PretrainedCtc(Framewise):
 
     @property
     def speech_encoder(self) -> nn.Module:
-        return self.network.get_encoder() if self.network.base_model is self.network else self.network.base_model
+        if self.network.base_model is self.network:
+            return self.network.get_encoder()
+        return self.network.base_model
 
     @property
     def takes_language(self) -> bool:
@@ -115,7 +118,9 @@ class PretrainedCtc(Framewise):
         return is_ours and self._processor_class.__name__.startswith("Wav2Vec2")
 
     def _export_obstacle(self) -> str | None:
-        return letters.obstacle(self.tokenizer) if self._spells_as_wav2vec2 else super()._export_obstacle()
+        if self._spells_as_wav2vec2:
+            return letters.obstacle(self.tokenizer)
+        return super()._export_obstacle()
 
     def _save_processor(self, folder: Path) -> None:
         if self._spells_as_wav2vec2:
@@ -144,7 +149,8 @@ def _adapter_for(part: hub.Part, config: GeneralConfig) -> str | None:
 
 def _load_adapter(network: Any, part: hub.Part, language: str) -> None:
     name = f"adapter.{language}.safetensors"
-    if not (file := part.place.file(name)):
+    file = part.place.file(name)
+    if not file:
         if language == part.read("AutoTokenizer").target_lang:  # the weights of the model itself
             return
         raise UserError(f"{part.source} lacks {name}. Choose another language, or put that file there.")

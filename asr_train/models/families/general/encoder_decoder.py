@@ -23,7 +23,8 @@ _POSITION_KEYS = ("max_position_embeddings", "max_target_positions", "max_text_p
 
 class Decoder(Answering):
     def __init__(self, network: Any) -> None:
-        self.network, sizes = network, network.config.get_text_config(decoder=True)
+        self.network = network
+        sizes = network.config.get_text_config(decoder=True)
         self.most_positions = next(getattr(sizes, key) for key in _POSITION_KEYS if hasattr(sizes, key))
 
     def fits(self, frames: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
@@ -40,12 +41,15 @@ class Decoder(Answering):
         }
 
     def token_logits(self, encoded: Encoded, batch: Batch, targets: list[list[int]], owners: Sequence[int]) -> Tensor:
-        prompts, heard = _prompts(encoded), [batch.repeated(each, owners) for each in _heard(encoded, batch)]
+        prompts = _prompts(encoded)
+        heard = [batch.repeated(each, owners) for each in _heard(encoded, batch)]
         written = [[*prompts[owner], *target[:-1]] for owner, target in zip(owners, targets, strict=True)]
         return self._logits(batch.padded(written, self.end), *heard, use_cache=False)[:, len(prompts[0]) - 1 :]
 
     def start_sampling(self, encoded: Encoded, batch: Batch) -> Generation:
-        library, prompts, heard = hub.transformers(), _prompts(encoded), _heard(encoded, batch)
+        library = hub.transformers()
+        prompts = _prompts(encoded)
+        heard = _heard(encoded, batch)
         stored = library.EncoderDecoderCache(library.DynamicCache(), library.DynamicCache())
         cache = hub.cache_argument(self.network, stored)
 
@@ -86,7 +90,9 @@ class PretrainedEncoderDecoder(Prompted):
 
     @classmethod
     def auto_class_for(cls, hub_config: Any) -> str:
-        return super().auto_class_for(hub_config) if hub_config.is_encoder_decoder else ""
+        if hub_config.is_encoder_decoder:
+            return super().auto_class_for(hub_config)
+        return ""
 
     @property
     def speech_encoder(self) -> nn.Module:
@@ -113,5 +119,6 @@ class PretrainedEncoderDecoder(Prompted):
     def _states(self, inputs: dict[str, Tensor], clips: Sequence[Clip]) -> tuple[Tensor, Tensor]:
         """Without a mask in its output, padding counts as speech. The trial finds that, and then there is none."""
         output = self.speech_encoder(inputs.pop(clips[0].main_input), **inputs)
-        states, mask = output.last_hidden_state, getattr(output, "attention_mask", None)
+        states = output.last_hidden_state
+        mask = getattr(output, "attention_mask", None)
         return states, torch.full((len(clips),), states.shape[1]) if mask is None else mask.sum(1).cpu()

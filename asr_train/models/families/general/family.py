@@ -40,7 +40,9 @@ class AnyPretrained(Pretrained):
     @classmethod
     def own_tokenizer(cls, config: GeneralConfig) -> Tokenizer | None:
         with _opened(config, Origin()) as (kind, part):
-            return None if config.new_head else kind.tokenizer_of(part, config)
+            if config.new_head:
+                return None
+            return kind.tokenizer_of(part, config)
 
     @classmethod
     def vocabulary_weights_for(cls, config: GeneralConfig) -> tuple[str, ...]:
@@ -59,7 +61,8 @@ class AnyPretrained(Pretrained):
 
 def kind_of(hub_config: Any, name: str) -> type[Adapter]:
     kind = next((each for each in KINDS if each.auto_class_for(hub_config)), None)
-    if (refusal := quirks_of(hub_config).refusal) or not kind:
+    refusal = quirks_of(hub_config).refusal
+    if refusal or not kind:
         reason = refusal or "transformers has no CTC model, transducer, speech-to-text model or audio LLM of that type"
         raise _refusal(hub_config, name, reason)
     return kind
@@ -70,7 +73,8 @@ def _opened(config: GeneralConfig, origin: Origin) -> Iterator[tuple[type[Adapte
     """An architecture that differs from the others of its kind may fail anywhere, and with any error."""
     part = hub.Part("network", config.pretrained, origin, config.revision)
     kind = kind_of(part.config, part.source)
-    if requirement := quirks_of(part.config).requires:
+    requirement = quirks_of(part.config).requires
+    if requirement:
         import_extra(*requirement)
     if config.new_head and kind.is_prompted:
         raise UserError(

@@ -39,7 +39,8 @@ class Framewise(Adapter):
         lengths = range(SHORTEST, SAMPLE_RATE)
         frames = self._frames_of(SHORTEST)
         one, other = (lengths[bisect_right(lengths, each, key=self._frames_of)] for each in (frames, frames + 1))
-        self.hop, self.first_frame = other - one, one - frames * (other - one)
+        self.hop = other - one
+        self.first_frame = one - frames * (other - one)
         if self.output_frames(np.array(_OTHER_LENGTHS)).tolist() != list(map(self._frames_of, _OTHER_LENGTHS)):
             raise ValueError("its frames do not come at a steady rate")
 
@@ -50,7 +51,9 @@ class Framewise(Adapter):
     def _take_vocabulary(self, part: hub.Part) -> bool:
         if not self.config.new_head:
             return super()._take_vocabulary(part)
-        old, blank, size = self.tokenizer_of(part, self.config), self.blank, vocabulary.size_of(part.config)
+        old = self.tokenizer_of(part, self.config)
+        blank = self.blank
+        size = vocabulary.size_of(part.config)
 
         def new_rows(weight: Tensor) -> Tensor:
             """The blank comes after the tokens, and a TDT's durations after that."""
@@ -63,7 +66,9 @@ class Framewise(Adapter):
 
     def _export_obstacle(self) -> str | None:
         is_plain = isinstance(self.tokenizer, RecogniserTokenizer) or self.tokenizer.joins_pieces
-        return None if is_plain else "some of the tokenizer's pieces stand for bytes"
+        if is_plain:
+            return None
+        return "some of the tokenizer's pieces stand for bytes"
 
     @property
     def _processor_class(self) -> Any:

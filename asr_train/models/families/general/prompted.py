@@ -57,7 +57,9 @@ class Answering(Autoregressive):
 
     def _answers(self, found: list[list[Hypothesis]]) -> list[list[Hypothesis]]:
         def answer(tokens: list[int]) -> list[int]:
-            return tokens[tokens.index(self.answer_after) + 1 :] if self.answer_after in tokens else tokens
+            if self.answer_after in tokens:
+                return tokens[tokens.index(self.answer_after) + 1 :]
+            return tokens
 
         return [[each._replace(tokens=answer(each.tokens)) for each in row] for row in found]
 
@@ -84,7 +86,8 @@ class Prompted(Adapter):
 
     def _build(self, part: hub.Part) -> None:
         """A subclass has made its head."""
-        quirks, inner = quirks_of(part.config), self.tokenizer.inner
+        quirks = quirks_of(part.config)
+        inner = self.tokenizer.inner
         self.processor.tokenizer = inner  # which may have grown
         if not self.config.language and (file := part.place.file(EXPORT_RECIPE)):
             options = read_json(file).get("options", {})

@@ -16,14 +16,17 @@ from asr_train.models.families.general.quirks import Quirks
 
 logger = logging.getLogger(__name__)
 
-_REQUEST, LANGUAGE_ARGUMENTS = "apply_transcription_request", ("language", "source_language")
+_REQUEST = "apply_transcription_request"
+LANGUAGE_ARGUMENTS = ("language", "source_language")
 _ASSUMED = "en"  # by a model that must be told some language
 
 
 class Prompter:
     def __init__(self, processor: Any, quirks: Quirks, language: str | None = None) -> None:
         """`language` is for utterances that have none, or one that the model does not know."""
-        self.processor, self.quirks, self.language = processor, quirks, language
+        self.processor = processor
+        self.quirks = quirks
+        self.language = language
         self.has_request = hasattr(processor, _REQUEST)
         self.method = _REQUEST if self.has_request else PLAIN_REQUEST.method
         usual = (
@@ -75,7 +78,9 @@ class Prompter:
         if language and language not in self._known:
             forms = (language, re.split("[-_]", language)[0].lower())
             self._known[language] = next(filter(self._accepts, forms), None)
-        return self._known[language] if language else None
+        if language:
+            return self._known[language]
+        return None
 
     def _accepts(self, language: str) -> bool:
         request = Request(self.method, self.options | {str(self.language_argument): language})

@@ -44,7 +44,8 @@ class PretrainedTransducer(Framewise):
         if self.config.new_head:  # it is a language model of the old tokens
             self.network.decoder.requires_grad_(True)
         if self.config.new_rows:  # stock decoding must not take a duration for a token
-            classes, generation = part.config.vocab_size, self.network.generation_config
+            classes = part.config.vocab_size
+            generation = self.network.generation_config
             generation.suppress_tokens = [classes + place for place in range(len(self.head.durations))] or None
 
     def _states(self, inputs: dict[str, Tensor], clips: Sequence[Clip]) -> tuple[Tensor, Tensor]:
@@ -52,7 +53,8 @@ class PretrainedTransducer(Framewise):
         return self.network.get_audio_features(**inputs).pooler_output, frames
 
     def _set_blank(self, token: int) -> None:
-        config, generation = self.network.config, self.network.generation_config
+        config = self.network.config
+        generation = self.network.generation_config
         config.blank_token_id = config.pad_token_id = token
         generation.decoder_start_token_id = generation.pad_token_id = token
         generation.eos_token_id = None

@@ -41,18 +41,20 @@ class _Joined(NamedTuple):
 class RecurrentTransducer(Transducer):
     def __init__(self, network: Any, products: float) -> None:
         """`products` is how many multiplications the encoder makes for a sample of audio."""
-        config, self.predictor, self.joint, self.products = network.config, network.decoder, network.joint, products
-        self.blank, self.classes, self.most_a_frame = (
-            config.blank_token_id,
-            config.vocab_size,
-            config.max_symbols_per_step,
-        )
+        config = network.config
+        self.predictor = network.decoder
+        self.joint = network.joint
+        self.products = products
+        self.blank = config.blank_token_id
+        self.classes = config.vocab_size
+        self.most_a_frame = config.max_symbols_per_step
         self.durations = list(getattr(config, "durations", ()))
         if self.durations != sorted(set(self.durations)):
             raise ValueError("its durations do not rise")
         self.joiner_products = sum(weight.numel() for weight in self.joint.parameters())
         # As one block, the joiner is gathered once for a micro-batch, however many pieces each rank has.
-        self.joint.forward, self.joint.compiles = partial(_alone_or_within, self.joint.forward), False
+        self.joint.forward = partial(_alone_or_within, self.joint.forward)
+        self.joint.compiles = False
 
     def blocks(self) -> list[nn.Module]:
         return [self.joint]
@@ -89,7 +91,8 @@ class RecurrentTransducer(Transducer):
 
     def advance(self, beams: Sequence[DurationBeam], encoded: Encoded) -> None:
         """One call of the predictor and one of the joiner serve all hypotheses that are due, in all rows."""
-        lengths, device = encoded.lengths.tolist(), encoded.states.device
+        lengths = encoded.lengths.tolist()
+        device = encoded.states.device
         expected, (hidden, cell) = self._predict(torch.full((1, 1), self.blank, device=device))
         predicted = {beams[0].paths[0].prefix.key: (expected[0, 0], hidden[:, 0], cell[:, 0])}
         while due := {row: beam.due for row, beam in enumerate(beams) if beam.frames < lengths[row]}:
@@ -130,4 +133,6 @@ class RecurrentTransducer(Transducer):
 def _alone_or_within(
     join: Joiner, *states: Tensor, within: Callable[..., Tensor] | None = None, **named: Any
 ) -> Tensor:
-    return within(join, *states) if within else join(*states, **named)
+    if within:
+        return within(join, *states)
+    return join(*states, **named)

@@ -47,7 +47,8 @@ def try_out(model: Adapter) -> None:
         _require_its_own_loss(model, batch.select([0, 2]))
         with torch.enable_grad():
             used = idle.union(*(_leaves(term.sums) for term in model.losses(batch.select([0])).values()))
-    if unused := [name for name, weight in model.weights().items() if weight.requires_grad and weight not in used]:
+    unused = [name for name, weight in model.weights().items() if weight.requires_grad and weight not in used]
+    if unused:
         logger.info(
             "The loss does not depend on %s, which stay as they are: %s",
             counted(len(unused), "weight"),
@@ -62,7 +63,8 @@ def _leaves(value: Tensor) -> set[Tensor]:
     seen: set[Any] = set()
     waiting = [value.grad_fn]
     while waiting:
-        if (node := waiting.pop()) and node not in seen:
+        node = waiting.pop()
+        if node and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     return {node.variable for node in seen if hasattr(node, "variable")}
@@ -82,15 +84,19 @@ def _padding_leaks(model: Adapter, batch: Batch) -> bool:
 
 
 def _is_same(alone: Encoded, together: Encoded, row: int) -> bool:
-    if (frames := int(alone.lengths)) != together.lengths[row]:
+    frames = int(alone.lengths)
+    if frames != together.lengths[row]:
         return False
-    one, other = alone.states[0, :frames], together.states[row, :frames]
+    one = alone.states[0, :frames]
+    other = together.states[row, :frames]
     return bool((one - other).abs().max() <= _TOLERANCE * one.std())
 
 
 def _require_its_own_loss(model: Adapter, batch: Batch) -> None:
-    (head,), encoded = model.named_heads().values(), model.encode(batch)
-    (term,), (counts,) = head.losses(encoded, batch).values(), head.counts(batch).values()
+    (head,) = model.named_heads().values()
+    encoded = model.encode(batch)
+    (term,) = head.losses(encoded, batch).values()
+    (counts,) = head.counts(batch).values()
     for row, clip, ours, count in zip(batch.rows, encoded.prompts, term.sums.tolist(), counts.tolist(), strict=True):
         inputs, labels = model.stock_inputs(clip, row.tokens)
         own = model.network(**clip.audio | inputs, labels=labels).loss.item()
@@ -123,7 +129,8 @@ def _shortened(model: Adapter) -> Iterator[set[Tensor]]:
             )
             undo.callback(delattr, layer, "forward")
         for weight in set(model.parameters()) - idle:
-            if fetch := getattr(weight, "fetch_value", None):
+            fetch = getattr(weight, "fetch_value", None)
+            if fetch:
                 place(weight, torch.device("cpu"), torch.float32)
                 undo.callback(defer, weight, fetch)
         undo.callback(model.train, model.training)
@@ -138,4 +145,6 @@ def _noting(last_output: list[Any], forward: Callable[..., Any], *arguments: Any
 
 def _passing_on(last_output: list[Any], *arguments: Any, **keywords: Any) -> Any:
     states = arguments[0] if arguments else keywords["hidden_states"]
-    return (states, *last_output[0][1:]) if isinstance(last_output[0], tuple) else states
+    if isinstance(last_output[0], tuple):
+        return (states, *last_output[0][1:])
+    return states

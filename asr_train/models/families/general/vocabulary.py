@@ -43,7 +43,8 @@ def carry(network: nn.Module, weights: Mapping[str, int], new_rows: Callable[[Te
     """Replaces each of these weights by `new_rows` of it, along its axis. Tied ones stay tied."""
     made: dict[Tensor, nn.Parameter] = {}
     for name, axis in weights.items():
-        if (old := network.get_parameter(name)) not in made:
+        old = network.get_parameter(name)
+        if old not in made:
             made[old] = nn.Parameter(new_rows(value_of(old).movedim(axis, 0)).movedim(0, axis).contiguous())
         set_weight(network, name, made[old])
 

@@ -15,7 +15,9 @@ from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 class LanguageModelHead(LanguageModel):
     def __init__(self, llm: Any, tokenizer: PretrainedTokenizer, prompt: str, template: str) -> None:
         super().__init__(llm, tokenizer.inner.eos_token_id)
-        self.tokenizer, self.prompt, self.template = tokenizer, prompt, template
+        self.tokenizer = tokenizer
+        self.prompt = prompt
+        self.template = template
         self.router_weight = getattr(self.sizes, "router_aux_loss_coef", 0.0)
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
@@ -44,7 +46,9 @@ class LanguageModelHead(LanguageModel):
             first, *rest = (
                 self.tokenizer.inner.encode(each, add_special_tokens=False) for each in template.split("{prompt}")
             )
-            return [*first, *prompt, *rest[0]] if rest else list(first)
+            if rest:
+                return [*first, *prompt, *rest[0]]
+            return list(first)
 
         before, after = self.template.split("{audio}")
         return tokens(before), tokens(after)

@@ -54,7 +54,8 @@ class Projector(nn.Module):
     def __init__(self, stack: int, inputs: int, hidden: int, outputs: int) -> None:
         super().__init__()
         self.stack = stack
-        self.expand, self.output = nn.Linear(stack * inputs, hidden), nn.Linear(hidden, outputs)
+        self.expand = nn.Linear(stack * inputs, hidden)
+        self.output = nn.Linear(hidden, outputs)
 
     def forward(self, states: Tensor) -> Tensor:
         """[rows, frames, inputs] -> [rows, frames / stack, outputs]"""
@@ -95,7 +96,8 @@ class SpeechLlm(Pretrained):
         else:
             name, commit, _ = source = locate(name, recorded=commit)
             whole, _ = open_model(source.pinned, changes=self._encoder_settings(origin))
-        if (encoder := whole.as_speech_encoder()) is None:
+        encoder = whole.as_speech_encoder()
+        if encoder is None:
             raise UserError(f"model.encoder: {name} has no encoder to use. Name a Whisper, wav2vec2 or Conformer.")
         if self.config.freeze_encoder:
             encoder.requires_grad_(False)
@@ -107,7 +109,9 @@ class SpeechLlm(Pretrained):
     def _encoder_settings(self, origin: Origin) -> dict[str, Any]:
         """Those that replace the encoder's own. A stored model keeps all that it was made with."""
         if not origin.folder:
-            return {} if self.config.dropout is None else {"dropout": self.config.dropout}
+            if self.config.dropout is None:
+                return {}
+            return {"dropout": self.config.dropout}
         stored = read_metadata(origin.folder / "encoder").model
         return {key: value for key, value in stored.items() if key not in model_config(stored).source_keys}
 

@@ -15,7 +15,8 @@ class AlignmentHeads:
     """The few heads of the cross-attention that follow the speech. Without a list, all in the upper half serve."""
 
     def __init__(self, network: Any, listed: list[list[int]] | None) -> None:
-        self.layers, self.count = network.model.decoder.layers, network.config.decoder_attention_heads
+        self.layers = network.model.decoder.layers
+        self.count = network.config.decoder_attention_heads
         upper = range(len(self.layers) // 2, len(self.layers))
         self.by_layer: dict[int, list[int]] = defaultdict(list)
         # A distilled model may have kept the list of a model with more layers.

@@ -30,7 +30,9 @@ from asr_train.text.tokenizers import Tokenizer
 
 def attention_mask(encoded: Encoded, batch: Batch) -> Tensor | None:
     """[rows, 1, 1, frames]: the frames to attend to. None, which allows a faster kernel, if that is all of them."""
-    return None if encoded.lengths.min() == encoded.states.shape[1] else encoded.mask(batch)[:, None, None]
+    if encoded.lengths.min() == encoded.states.shape[1]:
+        return None
+    return encoded.mask(batch)[:, None, None]
 
 
 def _is_timed(batch: Batch) -> bool:
@@ -45,9 +47,14 @@ class WhisperDecoder(Autoregressive, WindowReader):
     prompt: Sequence[int] = ()  # before the start token, in a search
 
     def __init__(self, network: Any, generation_config: Any, targets: Targets, reads_windows: bool) -> None:
-        self.network, self.generation_config, self.targets = network, generation_config, targets
-        self.prefixes, self.timestamps, self.reads_windows = targets.prefixes, targets.timestamps, reads_windows
-        self.end, self.most_positions = network.config.eos_token_id, network.config.max_target_positions
+        self.network = network
+        self.generation_config = generation_config
+        self.targets = targets
+        self.prefixes = targets.prefixes
+        self.timestamps = targets.timestamps
+        self.reads_windows = reads_windows
+        self.end = network.config.eos_token_id
+        self.most_positions = network.config.max_target_positions
         self.alignment_heads = AlignmentHeads(network, getattr(generation_config, "alignment_heads", None))
 
     def fits(self, frames: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
@@ -82,7 +89,8 @@ class WhisperDecoder(Autoregressive, WindowReader):
 
     def prompted(self, hotwords: Sequence[str], tokenizer: Tokenizer) -> Self:
         """The phrases stand where the text before the audio would."""
-        tokens, most = tokenizer.encode_following(", ".join(hotwords)), self.most_positions // 2 - 1
+        tokens = tokenizer.encode_following(", ".join(hotwords))
+        most = self.most_positions // 2 - 1
         if len(tokens) > most:
             raise UserError(
                 f"The {len(hotwords)} hotwords make {len(tokens)} tokens, and Whisper's prompt holds {most}. "
@@ -95,7 +103,8 @@ class WhisperDecoder(Autoregressive, WindowReader):
     def start_generation(self, encoded: Encoded, batch: Batch) -> Generation:
         """With the tokens suppressed that stock transformers suppresses."""
         plain = self.start_sampling(encoded, batch)
-        always, at_first = self.generation_config.suppress_tokens, self.generation_config.begin_suppress_tokens
+        always = self.generation_config.suppress_tokens
+        at_first = self.generation_config.begin_suppress_tokens
 
         def without(logits: Tensor, tokens: list[int] | None) -> Tensor:
             logits[:, tokens or []] = -torch.inf
@@ -106,10 +115,14 @@ class WhisperDecoder(Autoregressive, WindowReader):
             advance=lambda tokens, parents: without(plain.advance(tokens, parents), always),
         )
         rules = [self.timestamps.rule] if _is_timed(batch) else []
-        return with_rules(generation, [*rules, ending_loops(self.end)]) if self.reads_windows else generation
+        if self.reads_windows:
+            return with_rules(generation, [*rules, ending_loops(self.end)])
+        return generation
 
     def start_sampling(self, encoded: Encoded, batch: Batch) -> Generation:
-        library, memory, visible = hub.transformers(), encoded.states, attention_mask(encoded, batch)
+        library = hub.transformers()
+        memory = encoded.states
+        visible = attention_mask(encoded, batch)
         cache = library.EncoderDecoderCache(library.DynamicCache(), library.DynamicCache())
         hypotheses = HypothesesByRow(len(batch.rows))
 
@@ -124,7 +137,8 @@ class WhisperDecoder(Autoregressive, WindowReader):
                 cache.self_attention_cache.reorder_cache(parents)
                 for layer in cache.cross_attention_cache.layers:
                     layer.keys, layer.values = layer.keys[rows], layer.values[rows]
-                memory, visible = memory[rows], None if visible is None else visible[rows]
+                memory = memory[rows]
+                visible = None if visible is None else visible[rows]
             return logits_after(tokens[:, None])
 
         limits = [self._most_tokens] * len(batch.rows)
@@ -147,7 +161,8 @@ class WhisperDecoder(Autoregressive, WindowReader):
 
     def impressions(self, encoded: Encoded, batch: Batch) -> list[WindowProbe]:
         logits = self.logits(encoded, batch, self._starts(batch))[:, 0].float()
-        no_speech, prefixes = logits.softmax(1)[:, self.timestamps.no_speech], self._prefixes(batch, logits)
+        no_speech = logits.softmax(1)[:, self.timestamps.no_speech]
+        prefixes = self._prefixes(batch, logits)
         languages = [self.prefixes.codes.get(prefix[1], "en") for prefix in prefixes]
         return list(map(WindowProbe, no_speech.tolist(), languages))
 
@@ -162,7 +177,8 @@ class WhisperDecoder(Autoregressive, WindowReader):
         queries, keys = (torch.cat(each, 1) for each in recorded)
         found, first = [], self.prefixes.length - 1  # the position that predicts the first token of the text
         for place, (row, text) in enumerate(zip(batch.rows, texts, strict=True)):
-            last, quiet = first + len(text), quiet_frames(batch.waveforms[place, : row.samples].cpu().numpy())
+            last = first + len(text)
+            quiet = quiet_frames(batch.waveforms[place, : row.samples].cpu().numpy())
             logits = self.network.proj_out(states[place, first : last + 1]).float()[:-1, : self.end]
             scores = logits.log_softmax(1)[range(len(text)), text].tolist()
             weights = attention_weights(queries[place, :, first - 1 : last + 1], keys[place, :, : len(quiet)])
@@ -176,7 +192,9 @@ class WhisperDecoder(Autoregressive, WindowReader):
     def _first_logits(self, encoded: Encoded, batch: Batch) -> Tensor | None:
         """None if no language has to be detected."""
         is_known = all(self.prefixes.language_token(row.utterance.language) for row in batch.rows)
-        return None if is_known else self.logits(encoded, batch, self._starts(batch))[:, 0]
+        if is_known:
+            return None
+        return self.logits(encoded, batch, self._starts(batch))[:, 0]
 
     def _starts(self, batch: Batch) -> Tensor:
         return batch.padded([[self.prefixes.start]] * len(batch.rows), 0)
@@ -204,7 +222,8 @@ class WhisperDecoder(Autoregressive, WindowReader):
 
     def _decode(self, tokens: Tensor, memory: Tensor, visible: Tensor | None, cache: Any = None) -> Tensor:
         """[rows, positions] of the tokens that follow those in the cache -> [rows, positions, width]"""
-        decoder, done = self.network.model.decoder, 0 if cache is None else cache.get_seq_length()
+        decoder = self.network.model.decoder
+        done = 0 if cache is None else cache.get_seq_length()
         known = torch.arange(done + tokens.shape[1], device=tokens.device)
         states = decoder.embed_tokens(tokens) + decoder.embed_positions(tokens, position_ids=known[done:])
         states = F.dropout(states, decoder.dropout, decoder.training)

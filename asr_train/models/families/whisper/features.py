@@ -6,7 +6,8 @@ from torch import Tensor
 
 from asr_train.audio.rounded_shapes import power_spectra
 
-FFT_SIZE, HOP = 400, 160
+FFT_SIZE = 400
+HOP = 160
 
 
 def log_mel(waveforms: Tensor, filters: Tensor, frames: int) -> Tensor:

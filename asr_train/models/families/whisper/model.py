@@ -48,14 +48,16 @@ class Whisper(Pretrained):
         part = hub.Part("whisper", config.pretrained, origin, config.revision)
         part.require_type(self.hub_types, "model.pretrained")
         part.set_dropout(config.dropout)
-        extractor, generation = part.read("AutoFeatureExtractor"), part.read("GenerationConfig")
+        extractor = part.read("AutoFeatureExtractor")
+        generation = part.read("GenerationConfig")
         if not hasattr(generation, "no_timestamps_token_id"):
             raise UserError(f"{part.source} has no Whisper tokens in generation_config.json. Copy its base model's.")
         self.prefixes = Prefixes(generation, config.language, config.task, config.language_map or {})
         self.whisper: Any = part.network("AutoModelForSpeechSeq2Seq")
         self._adopt("whisper", part, extractor, generation)
         self.filters = torch.from_numpy(extractor.mel_filters).float()  # not a buffer, which an engine might cast
-        self.width, self.most_frames = part.config.d_model, part.config.max_source_positions
+        self.width = part.config.d_model
+        self.most_frames = part.config.max_source_positions
         timestamps = Timestamps(self.prefixes.no_timestamps, part.config.eos_token_id, self.most_frames)
         self.has_timestamps = timestamps.first + timestamps.steps < part.config.vocab_size
         self.reads_windows = self.has_timestamps and config.timestamp_share > 0
@@ -106,14 +108,17 @@ class Whisper(Pretrained):
             wanted |= {self.decoder.end} if self.config.no_speech_share and self.has_timestamps else set()
             lifted = self._allow(wanted | set(start.get("allowed_tokens") or ()))
             self.config = replace(self.config, allowed_tokens=sorted({*lifted, *(self.config.allowed_tokens or ())}))
-            if texts := [repr(self.tokenizer.decode([token])) for token in lifted if token != self.decoder.end]:
+            texts = [repr(self.tokenizer.decode([token])) for token in lifted if token != self.decoder.end]
+            if texts:
                 shown = ", ".join(texts[:8]) + " and others" * (len(texts) > 8)
                 logger.info("The transcripts use %s, which decoding no longer suppresses.", shown)
 
     def _allow(self, tokens: Collection[int]) -> list[int]:
         """Takes them off the lists that decoding and the exports go by. Returns those that were on one."""
-        generation, end = self.settings["whisper"][2], self.whisper.config.eos_token_id
-        always, at_first = generation.suppress_tokens or [], generation.begin_suppress_tokens or []
+        generation = self.settings["whisper"][2]
+        end = self.whisper.config.eos_token_id
+        always = generation.suppress_tokens or []
+        at_first = generation.begin_suppress_tokens or []
         generation.suppress_tokens = [token for token in always if token not in tokens]
         generation.begin_suppress_tokens = [token for token in at_first if token != end or end not in tokens]
         return [token for token in (*always, *(each for each in at_first if each == end)) if token in tokens]
@@ -123,7 +128,9 @@ class Whisper(Pretrained):
         return [*network.encoder.layers, *(network.decoder.layers if network.decoder else ())]
 
     def named_heads(self) -> dict[str, Head]:
-        return {"decoder": self.decoder} if self.decoder else {}
+        if self.decoder:
+            return {"decoder": self.decoder}
+        return {}
 
     def fits(self, samples: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
         return (samples <= self.longest_clip) & super().fits(samples, tokens, repeats)
@@ -157,7 +164,9 @@ class Whisper(Pretrained):
 
     def encode_for_search(self, batch: Batch, encoded: Encoded | None = None) -> Encoded:
         window = self.config.decoding_window
-        return encoded if encoded and window == self.config.window else self._encode(batch, window)
+        if encoded and window == self.config.window:
+            return encoded
+        return self._encode(batch, window)
 
     def output_frames(self, samples: Any) -> Any:
         return (-(-samples // SAMPLES_A_FRAME)).clip(max=self.most_frames)
@@ -173,7 +182,8 @@ class Whisper(Pretrained):
             logits = self.decoder.logits(self._encode(batch, "full"), batch, prefixes)
             return {"decoder_input_ids": prefixes}, logits.log_softmax(-1)
 
-        source, revision = self.sources["whisper"], self.revisions.get("whisper")
+        source = self.sources["whisper"]
+        revision = self.revisions.get("whisper")
         return StockExport(
             self.whisper, "AutoModelForSpeechSeq2Seq", source, self._save_processor, predict, revision=revision
         )
@@ -185,7 +195,8 @@ class Whisper(Pretrained):
             generation.language = next(
                 (code for code, token in generation.lang_to_id.items() if token == default), None
             )
-            generation.task, generation.forced_decoder_ids = self.config.task, None
+            generation.task = self.config.task
+            generation.forced_decoder_ids = None
         self.whisper.generation_config = generation
         tokenizer: Any = self.tokenizer
         hub.transformers().WhisperProcessor(extractor, tokenizer.inner).save_pretrained(folder)

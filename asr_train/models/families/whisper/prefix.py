@@ -14,7 +14,8 @@ class Prefixes:
     def __init__(self, generation: Any, language: str | None, task: str, language_map: Mapping[str, str]) -> None:
         from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-        self.start, self.no_timestamps = generation.decoder_start_token_id, generation.no_timestamps_token_id
+        self.start = generation.decoder_start_token_id
+        self.no_timestamps = generation.no_timestamps_token_id
         self.multilingual = bool(getattr(generation, "is_multilingual", False))
         codes = generation.lang_to_id if self.multilingual else {"<|en|>": -1}
         self.languages: dict[str, int] = {code.strip("<|>"): token for code, token in codes.items()}
@@ -39,7 +40,8 @@ class Prefixes:
         return (language and self.known(language)) or self.default_language
 
     def task_token(self, task: str | None) -> int:
-        if (name := (task or self.default_task).lower()) not in self.tasks:
+        name = (task or self.default_task).lower()
+        if name not in self.tasks:
             raise UserError(f"This Whisper model has no task '{name}'. {suggest(name, self.tasks)}")
         return self.tasks[name]
 
@@ -48,10 +50,13 @@ class Prefixes:
         if self.multilingual:
             language = self.language_token(utterance.language) or detected or self.languages["en"]  # a filler has none
             tokens += [language, self.task_token(utterance.task)]
-        return tokens if timed else [*tokens, self.no_timestamps]
+        if timed:
+            return tokens
+        return [*tokens, self.no_timestamps]
 
     def _required(self, language: str, where: str, remedy: str = "") -> int:
-        if (token := self.known(language)) is None:
+        token = self.known(language)
+        if token is None:
             nearest = suggest(_key(language).partition("-")[0], self.languages)
             raise UserError(f"This Whisper model does not know {where} '{language}'. {nearest}{remedy}")
         return token

@@ -23,14 +23,18 @@ class Targets(NamedTuple):
     most_positions: int
 
     def of(self, row: Row) -> Target:
-        window, times = row.window, self.timestamps
+        window = row.window
+        times = self.timestamps
         prefix = self.prefixes.of(row.utterance, timed=bool(window and window.timed))
         text, may_be_split = self._text(row)
-        inputs, outputs = [*prefix, *text], [*prefix[1:], *text, times.end]
+        inputs = [*prefix, *text]
+        outputs = [*prefix[1:], *text, times.end]
         if window and not window.segments and self.prefixes.multilingual:
             outputs[0] = times.no_speech
         elif window and not window.segments:  # an English model has no language token for it to take the place of
-            inputs, outputs, may_be_split = prefix[:1], [times.no_speech], []
+            inputs = prefix[:1]
+            outputs = [times.no_speech]
+            may_be_split = []
         may_be_split = [*[False] * (len(outputs) - len(may_be_split) - 1), *may_be_split, False]
         return Target([*self._prompt(row, self.most_positions - len(inputs)), *inputs], outputs, may_be_split)
 
@@ -38,18 +42,24 @@ class Targets(NamedTuple):
         if not (row.window and row.window.timed):
             tokens = list(row.tokens[1:] if row.window and list(row.tokens[:1]) == [self.space] else row.tokens)
             return tokens, [False] * len(tokens)
-        tokens, may_be_split = [], []
+        tokens = []
+        may_be_split = []
         for segment in row.window.segments:
             written = self.timestamps.written(segment)
             is_long = segment.end is not None and segment.end - segment.start > LONGEST_WHOLE_SEGMENT
             may_be_split += [is_long and 1 < place < len(written) - 1 for place in range(len(written))]
             tokens += written
-        return (tokens, may_be_split) if tokens else ([self.timestamps.first], [False])
+        if tokens:
+            return (tokens, may_be_split)
+        return ([self.timestamps.first], [False])
 
     def _prompt(self, row: Row, room: int) -> list[int]:
         """The end of the earlier text, in at most half of the positions, as every runtime gives it."""
         if not row.window:
             return []
         parts = (self.timestamps.written(each) if row.window.timed else each.tokens for each in row.window.earlier)
-        tokens, most = [token for part in parts for token in part], min(room, self.most_positions // 2) - 1
-        return [self.timestamps.start_of_earlier, *tokens[-most:]] if tokens and most > 0 else []
+        tokens = [token for part in parts for token in part]
+        most = min(room, self.most_positions // 2) - 1
+        if tokens and most > 0:
+            return [self.timestamps.start_of_earlier, *tokens[-most:]]
+        return []

@@ -36,12 +36,15 @@ class Timestamps:
     def written(self, segment: TimedTokens) -> list[int]:
         """A segment that the window cuts gets its start alone."""
         start = self.token(segment.start)
-        return [start] if segment.end is None else [start, *segment.tokens, self.token(segment.end)]
+        if segment.end is None:
+            return [start]
+        return [start, *segment.tokens, self.token(segment.end)]
 
     def segments(self, tokens: Sequence[int]) -> list[TimedTokens]:
         found: list[TimedTokens] = []
         for token in tokens:
-            seconds, is_open = round((token - self.first) * STEP_SECONDS, 2), found and found[-1].end is None
+            seconds = round((token - self.first) * STEP_SECONDS, 2)
+            is_open = found and found[-1].end is None
             if token < self.first:
                 found[-1] = found[-1]._replace(tokens=[*found[-1].tokens, token])
             elif is_open:

@@ -48,12 +48,14 @@ def losses(logits: Logits, targets: Tensor, sizes: Tensor, blank: int, durations
     All nodes are scored a piece at a time, without gradients. Only the few that paths visit are scored again, with
     them. So the loss is the full one, and no tensor of frames x tokens x classes is held.
     """
-    arcs, most_nodes = arcs_of(durations), (_LOGITS_ON_A_CPU if targets.is_cpu else _LOGITS_ON_A_GPU) // logits.classes
+    arcs = arcs_of(durations)
+    most_nodes = (_LOGITS_ON_A_CPU if targets.is_cpu else _LOGITS_ON_A_GPU) // logits.classes
     with torch.no_grad():
         shape = len(targets), int(sizes[:, 0].max()), targets.shape[1], len(arcs)
         scores = targets.new_zeros(shape, dtype=torch.float32)
         for row, (frames, tokens) in enumerate(sizes.tolist()):
-            own, step = slice(tokens + 1), max(1, most_nodes // (tokens + 1))
+            own = slice(tokens + 1)
+            step = max(1, most_nodes // (tokens + 1))
             for piece in (slice(start, min(start + step, frames)) for start in range(0, frames, step)):
                 found = logits.within(row, piece, own)
                 scores[row, piece, own] = _arc_scores(

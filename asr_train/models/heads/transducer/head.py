@@ -41,13 +41,19 @@ class TransducerHead(nn.Module, Transducer):
     ) -> None:
         """`products` is how many multiplications the encoder makes for a sample of audio."""
         super().__init__()
-        self.config, self.blank, self.coefficient, self.products = config, classes - 1, coefficient, products
-        self.embedding, self.dropout = nn.Embedding(classes, config.width), Dropout(dropout)
+        self.config = config
+        self.blank = classes - 1
+        self.coefficient = coefficient
+        self.products = products
+        self.embedding = nn.Embedding(classes, config.width)
+        self.dropout = Dropout(dropout)
         self.mix = nn.Linear(config.context * config.width, config.width)
-        self.from_encoder, self.from_predictor = nn.Linear(width, config.width), nn.Linear(config.width, config.width)
+        self.from_encoder = nn.Linear(width, config.width)
+        self.from_predictor = nn.Linear(config.width, config.width)
         self.output = nn.Linear(config.width, classes)
         if config.prune_range:
-            self.simple_encoder, self.simple_predictor = nn.Linear(width, classes), nn.Linear(config.width, classes)
+            self.simple_encoder = nn.Linear(width, classes)
+            self.simple_predictor = nn.Linear(config.width, classes)
         # Most frames are blank. An encoder that must first learn that takes twice as long to align.
         for layer in (self.output, self.simple_encoder) if config.prune_range else (self.output,):
             nn.init.constant_(layer.bias[-1:], math.log(_BLANKS_A_TOKEN * classes))
@@ -79,12 +85,17 @@ class TransducerHead(nn.Module, Transducer):
 
     def sums(self, encoded: Encoded, batch: Batch, transcripts: Sequence[Sequence[int]]) -> dict[str, Tensor]:
         """[rows] of negative log-likelihoods, by the joiner and, if it is pruned, by the simple one."""
-        context, tokens = self.config.context, torch.tensor([len(each) for each in transcripts])
+        context = self.config.context
+        tokens = torch.tensor([len(each) for each in transcripts])
         lattice = Lattice(batch.on_device(encoded.lengths), batch.on_device(tokens), self.config.one_token_a_frame)
         written = batch.padded([[*[self.blank] * context, *each, self.blank] for each in transcripts], self.blank)
-        predicted, targets = self.predict(written[:, :-1].unfold(1, context, 1)), written[:, context:]
-        heard, expected = self.from_encoder(encoded.states)[:, :, None], self.from_predictor(predicted)
-        rows, positions, sums = len(targets), targets.shape[1], {}
+        predicted = self.predict(written[:, :-1].unfold(1, context, 1))
+        targets = written[:, context:]
+        heard = self.from_encoder(encoded.states)[:, :, None]
+        expected = self.from_predictor(predicted)
+        rows = len(targets)
+        positions = targets.shape[1]
+        sums = {}
         if self.config.prune_range:
             logits = self.simple_encoder(encoded.states), self.simple_predictor(predicted)
             sums["simple"], visits = lattice.losses(*pruning.simple_scores(*logits, targets, self.blank))
@@ -102,7 +113,8 @@ class TransducerHead(nn.Module, Transducer):
         return np.asarray(frames >= np.maximum(tokens, 1))
 
     def cost(self, frames: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-        classes, positions = self.blank + 1, tokens.astype(np.int64) + 1
+        classes = self.blank + 1
+        positions = tokens.astype(np.int64) + 1
         joined = np.minimum(positions, self.config.prune_range or positions)
         products = joined * self.config.width * classes + positions * (classes + _PRODUCTS_A_NODE)
         return np.asarray(frames * products / self.products).astype(np.int64)
@@ -117,7 +129,8 @@ class TransducerHead(nn.Module, Transducer):
 
     def advance(self, beams: Sequence[TransducerBeam | LexiconBeam], encoded: Encoded) -> None:
         """One call of the joiner for each frame serves all hypotheses of all rows."""
-        heard, lengths = self.from_encoder(encoded.states), encoded.lengths.tolist()
+        heard = self.from_encoder(encoded.states)
+        lengths = encoded.lengths.tolist()
         for frame in range(max(lengths)):
             rows = [row for row, length in enumerate(lengths) if frame < length]
             paths = [(row, *path.prefix.context) for row in rows for path in beams[row].paths]

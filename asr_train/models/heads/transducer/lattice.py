@@ -41,7 +41,8 @@ class _SumOverPaths(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (by_blank, by_label), scale = context.saved_tensors, -gradients[0][:, None, None]
+        (by_blank, by_label) = context.saved_tensors
+        scale = -gradients[0][:, None, None]
         return by_blank * scale, by_label * scale, None
 
 
@@ -60,7 +61,8 @@ def _forward_backward(blanks: Tensor, labels: Tensor, lattice: Lattice) -> tuple
         stays = blanks.new_zeros(shape).scatter(1, diagonals, blanks)
         moves = labels.new_full(shape, -torch.inf).scatter(1, diagonals, labels)
         totals, by_blank, by_label = _by_steps(stays, moves, lattice.tokens)
-        by_blank, by_label = by_blank.gather(1, diagonals), by_label.gather(1, diagonals)
+        by_blank = by_blank.gather(1, diagonals)
+        by_label = by_label.gather(1, diagonals)
     return totals, by_blank * is_frame, by_label
 
 
@@ -70,10 +72,13 @@ def _by_steps(stays: Tensor, moves: Tensor, ends: Tensor) -> tuple[Tensor, Tenso
     # The backward pass is the forward pass of the mirrored lattice, so one loop does both, as twice the rows.
     # It is in float64, since a probability comes from the difference of two sums of hundreds of nats.
     arcs = stays.new_empty((2 * rows, steps, 2, positions), dtype=torch.float64)  # into each node: a move, and a stay
-    arcs[:rows, :, 0], arcs[rows:, :, 0] = moves.roll(1, 2), moves.flip(1, 2)
-    arcs[:rows, :, 1], arcs[rows:, :, 1] = stays, stays.flip(1, 2)
+    arcs[:rows, :, 0] = moves.roll(1, 2)
+    arcs[rows:, :, 0] = moves.flip(1, 2)
+    arcs[:rows, :, 1] = stays
+    arcs[rows:, :, 1] = stays.flip(1, 2)
     sums = arcs.new_full((2 * rows, steps + 1, 1 + positions), -torch.inf)
-    nodes, origins = sums[:, :, 1:], sums[:, :-1].unfold(2, positions, 1)
+    nodes = sums[:, :, 1:]
+    origins = sums[:, :-1].unfold(2, positions, 1)
     nodes[:, 0].scatter_(1, torch.cat([torch.zeros_like(ends), positions - 1 - ends])[:, None], 0)
     for origin, arc, reached in zip(origins.unbind(1), arcs.unbind(1), nodes[:, 1:].unbind(1), strict=True):
         torch.logaddexp(*(origin + arc).unbind(1), out=reached)

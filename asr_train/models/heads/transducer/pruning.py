@@ -15,7 +15,8 @@ def simple_scores(heard: Tensor, expected: Tensor, targets: Tensor, blank: int) 
     `heard` is [rows, frames, classes], `expected` is [rows, tokens + 1, classes] and `targets` is [rows, tokens + 1].
     """
     with torch.autocast("cpu" if heard.is_cpu else "cuda", enabled=False):
-        heard, expected = heard.float().log_softmax(2), expected.float().log_softmax(2)
+        heard = heard.float().log_softmax(2)
+        expected = expected.float().log_softmax(2)
         # The sum over classes is a matrix product, so no tensor of frames x tokens x classes is made.
         normalisers = (heard.exp() @ expected.exp().mT).clamp_min(torch.finfo(torch.float32).tiny).log()
     blanks = heard[:, :, blank, None] - normalisers
