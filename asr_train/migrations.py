@@ -83,7 +83,21 @@ def _with_todays_model_and_text(stored: Values) -> Values:
 
 
 def _model_section(stored: Values) -> Values:
-    return _FIRST_MODELS.get(str(stored.get("family")), {}) | stored
+    model = _FIRST_MODELS.get(str(stored.get("family")), {}) | stored
+    _name_the_features(model)
+    return model
+
+
+def _name_the_features(model: Values) -> None:
+    """Replaces a Conformer's `features=auto` with the filterbanks that it stood for."""
+    is_a_conformer = "macaron" in model  # a user's subclass has a family of another name
+    if not is_a_conformer or model.get("features") != "auto":
+        return
+    transducer = model.get("transducer")
+    if isinstance(transducer, dict) and transducer.get("width"):
+        model["features"] = "sherpa"
+    else:
+        model["features"] = "kaldi"
 
 
 def _named_states(record: Values) -> Values:

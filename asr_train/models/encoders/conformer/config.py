@@ -45,15 +45,14 @@ class ConformerConfig(HeadsConfig):
     experts_per_frame: Count = 1
     balance_weight: NonNegative = 0.01
     specaugment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
-    # auto: those of sherpa-onnx for a transducer, which it runs with no others, and otherwise Kaldi's.
-    features: Literal["auto", "kaldi", "sherpa"] = "auto"
+    features: Literal["kaldi", "sherpa"] = "kaldi"  # sherpa-onnx runs a transducer only on its own filterbanks
     streaming: bool = False
     chunks: ChunksConfig = field(default_factory=ChunksConfig, kw_only=True)
     deep_subsampling: bool = False
 
     @property
     def has_sherpas_features(self) -> bool:
-        return self.features == "sherpa" or (self.features == "auto" and self.transducer.width > 0)
+        return self.features == "sherpa"
 
     def __post_init__(self) -> None:
         super().__post_init__()
