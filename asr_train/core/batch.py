@@ -1,15 +1,19 @@
-"""What a model is given."""
+"""The batch of clips that a model is given."""
 
-from collections.abc import Sequence
+import pickle
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from asr_train.core.seeds import derive_seed
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
+
+T = TypeVar("T")
 
 
 class TimedTokens(NamedTuple):
@@ -59,6 +63,36 @@ class Row:
 
 FILLER = Row(Utterance("", AudioRef("")), samples=SAMPLE_RATE // 4, weight=0.0)
 
+# Makes what a model computes from, such as features, out of one clip's final samples and its row. It must be
+# picklable, and must not depend on trained weights or on whether the model is training: it runs steps ahead.
+Featuriser = Callable[[np.ndarray, Row], Any]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A featuriser's results for the rows of a batch. They stay on the host."""
+
+    values: tuple[Any, ...]  # one for each row
+    rows: tuple[Row, ...]
+    featuriser: Featuriser | None  # None on the way from a worker, since a copy of it would equal no model's
+
+    def are_for(self, featuriser: Featuriser, rows: Sequence[Row]) -> bool:
+        """Whether this featuriser made them, from these very rows."""
+        return featuriser == self.featuriser and list(map(id, rows)) == list(map(id, self.rows))
+
+    def select(self, places: Sequence[int]) -> "Inputs":
+        values = tuple(self.values[place] for place in places)
+        rows = tuple(self.rows[place] for place in places)
+        return Inputs(values, rows, self.featuriser)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Between processes, torch would share each tensor through a file descriptor, and a step has thousands.
+        return _unpickled_inputs, (pickle.dumps(self.values), self.rows)
+
+
+def _unpickled_inputs(values: bytes, rows: tuple[Row, ...]) -> Inputs:
+    return Inputs(pickle.loads(values), rows, None)
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -68,6 +102,7 @@ class Batch:
     step: int = 0
     views: int = 1  # above 1, the same clips come this many times in a row, each time to be augmented differently
     most_rows: int = 0  # in any rank's micro-batch that is computed at the same time as this one
+    inputs: Inputs | None = None  # made by the loader; a model reads them through `inputs_for`
 
     @staticmethod
     def of(
@@ -96,6 +131,29 @@ class Batch:
     def ids(self) -> list[str]:
         return [key for row in self.rows if row != FILLER for key in row.ids]
 
+    def inputs_for(self, featuriser: Callable[[np.ndarray, Row], T]) -> Sequence[T]:
+        """The featuriser's result for each row, which the caller must not change in place.
+
+        They are made now, unless the loader has made them with an equal featuriser.
+        """
+        if self.inputs and self.inputs.are_for(featuriser, self.rows):
+            return self.inputs.values
+        waveforms = self.waveforms.cpu().numpy()
+        threads = torch.get_num_threads()
+        # A worker has one thread, and more could round a sum differently.
+        torch.set_num_threads(1)
+        try:
+            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+                return [featuriser(waveforms[place, : row.samples], row) for place, row in enumerate(self.rows)]
+        finally:
+            torch.set_num_threads(threads)
+
+    def with_inputs(self, featuriser: Featuriser | None) -> "Batch":
+        """A copy that keeps the featuriser's results, for a caller that will compute the batch more than once."""
+        if featuriser is None:
+            return self
+        return replace(self, inputs=Inputs(tuple(self.inputs_for(featuriser)), self.rows, featuriser))
+
     def padded(self, sequences: Sequence[Sequence[int]], padding: int) -> Tensor:
         """[sequences, longest]: whole numbers on the batch's device."""
         longest = max(1, *map(len, sequences))
@@ -113,12 +171,15 @@ class Batch:
     def select(self, places: Sequence[int]) -> "Batch":
         rows = tuple(self.rows[place] for place in places)
         waveforms = self.waveforms[list(places), : max(row.samples for row in rows)]
-        return replace(self, waveforms=waveforms, rows=rows, seed=derive_seed(self.seed, *places), most_rows=0)
+        seed = derive_seed(self.seed, *places)
+        return replace(self, waveforms=waveforms, rows=rows, seed=seed, most_rows=0, inputs=self._inputs_at(places))
 
     def as_views(self, views: int) -> "Batch":
         if views == 1:
             return self
-        return replace(self, waveforms=self.waveforms.repeat(views, 1), rows=self.rows * views, views=views)
+        waveforms = self.waveforms.repeat(views, 1)
+        inputs = self._inputs_at(list(range(len(self.rows))) * views)
+        return replace(self, waveforms=waveforms, rows=self.rows * views, views=views, inputs=inputs)
 
     def repeated(self, values: Tensor, owners: Sequence[int]) -> Tensor:
         """[rows, ...] -> [len(owners), ...]: for each entry of `owners`, the row with that number."""
@@ -132,6 +193,11 @@ class Batch:
         if count == 1:
             return [self]
         return [self.select(range(count // 2)), self.select(range(count // 2, count))]
+
+    def _inputs_at(self, places: Sequence[int]) -> Inputs | None:
+        if self.inputs is None or len(self.inputs.rows) != len(self.rows):
+            return None
+        return self.inputs.select(places)
 
 
 def length_mask(lengths: Tensor, size: int) -> Tensor:

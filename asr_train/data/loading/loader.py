@@ -6,6 +6,7 @@ Workers are sent the rows themselves and never touch the index, so their memory 
 from collections.abc import Container, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import repeat
 
@@ -15,7 +16,7 @@ import torch
 from asr_train.audio import reading
 from asr_train.audio.augment import Augmenter
 from asr_train.audio.faults import load_measured
-from asr_train.core.batch import Batch, Row
+from asr_train.core.batch import Batch, Featuriser, Row
 from asr_train.core.problems import Problem
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef
 from asr_train.data.joining import joined
@@ -27,7 +28,8 @@ from asr_train.storage.prefetch import prefetched
 
 
 class _Reader:
-    def __init__(self, augmenter: Augmenter | None, cache_bytes: float) -> None:
+    def __init__(self, augmenter: Augmenter | None, featuriser: Featuriser | None, cache_bytes: float) -> None:
+        self.featuriser = featuriser
         self.augmenter = augmenter
         self.free_bytes = cache_bytes
         self.cache: dict[tuple[AudioRef, float], np.ndarray] = {}
@@ -56,7 +58,8 @@ class _Reader:
                             samples = self.augmenter(samples, row.seed, load)
                         waveforms.append(torch.from_numpy(samples))
                         rows.append(row)
-                batches.append(Batch.of(waveforms, rows, spec.seed, request.step, spec.most_rows))
+                batch = Batch.of(waveforms, rows, spec.seed, request.step, spec.most_rows)
+                batches.append(batch.with_inputs(self.featuriser))
         return StepBatch(batches, skipped, request.step, request.ends_epoch)
 
     def read_in_worker(self, request: StepRequest) -> StepBatch | None:
@@ -143,23 +146,36 @@ def loading(
     pin: bool = False,
     keep_bytes: float = 0,
     retry_policy: RetryPolicy | None = None,
+    featuriser: Featuriser | None = None,
 ) -> Iterator[Iterator[StepBatch]]:
     waiting = retry_policy or RetryPolicy()
-    reader = _Reader(augmenter, 0 if workers else keep_bytes)
+    reader = _Reader(augmenter, featuriser, 0 if workers else keep_bytes)
     pinned = partial(_pinned, torch.cuda.current_device()) if pin else lambda loaded: loaded
 
     def read_here(request: StepRequest) -> StepBatch:
         return pinned(waiting.until_available(partial(reader.read, request, waiting.gone)))
 
+    def receive(loaded: StepBatch | None) -> StepBatch | None:
+        if loaded is None:
+            return None
+        return pinned(replace(loaded, batches=[_credited(batch, featuriser) for batch in loaded.batches]))
+
     with ExitStack() as stack:
         requests = stack.enter_context(closing(prefetched(requests, _pieces_of, waiting.while_waiting)))
         results: Iterator[tuple[StepRequest, StepBatch | None]] = zip(requests, repeat(None))
         if workers:
-            work = _Reader(augmenter, keep_bytes / workers).read_in_worker
-            pool: Workers[StepRequest, StepBatch | None] = Workers(work, workers, lambda each: each and pinned(each))
+            work = _Reader(augmenter, featuriser, keep_bytes / workers).read_in_worker
+            pool: Workers[StepRequest, StepBatch | None] = Workers(work, workers, receive)
             stack.callback(pool.close)
             results = pool.map(requests)
         yield (loaded or read_here(request) for request, loaded in results)
+
+
+def _credited(batch: Batch, featuriser: Featuriser | None) -> Batch:
+    """The batch from a worker, with its inputs marked as this process's featuriser's."""
+    if batch.inputs is None:
+        return batch
+    return replace(batch, inputs=replace(batch.inputs, featuriser=featuriser))
 
 
 def _pieces_of(request: StepRequest) -> Iterator[Piece | None]:
