@@ -23,6 +23,7 @@ class Kind(NamedTuple):
 
     words: str  # such as "a report"
     start: bytes  # a pattern for how such a file begins
+    is_marked: bool = False  # whether that start shows it to be a page of ours, which is only looked at, never edited
 
 
 class OutputFile(NamedTuple):
