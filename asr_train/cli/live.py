@@ -6,7 +6,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from typing import Any
 
 import numpy as np
 import soxr
@@ -14,50 +14,71 @@ import soxr
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.inference.stream import Stream
-from asr_train.inference.transcribing import OpenModel
 from asr_train.inference.transcript import Transcript
 from asr_train.storage.id_lines import id_line
 from asr_train.storage.jsonl import finite
 
 STANDARD_INPUT = "-"
 _BYTES_A_READ = 3200
-_FILE_STARTS = (b"RIFF", b"RF64", b"fLaC", b"OggS", b"ID3", b"NIST", b"FORM", b"\x1a\x45\xdf\xa3")
-_FOR_FILES = ("nbest", "output_format", "output_dir", "format", "audio_root", "channel", "subset", "split", "columns")
+_FILE_SIGNATURES = (b"RIFF", b"RF64", b"fLaC", b"OggS", b"ID3", b"NIST", b"FORM", b"\x1a\x45\xdf\xa3")
+_OPTIONS_FOR_FILES = (
+    "nbest",
+    "output_format",
+    "output_dir",
+    "format",
+    "audio_root",
+    "channel",
+    "subset",
+    "split",
+    "columns",
+    "workers",
+)
+_CLEAR_LINE = "\r\033[K"
 
 
 def require_only_the_stream(options: Namespace) -> None:
+    """Refuses the arguments that make no sense with standard input."""
     if len(options.data) > 1:
         raise UserError("Standard input (-) cannot be transcribed together with files. Name it alone.")
-    for name in (name for name in (*_FOR_FILES, "workers") if getattr(options, name) is not None):
-        raise UserError(f"--{name.replace('_', '-')} does not apply to standard input. Leave it out.")
+    for name in _OPTIONS_FOR_FILES:
+        if getattr(options, name) is not None:
+            raise UserError(f"--{name.replace('_', '-')} does not apply to standard input. Leave it out.")
     if sys.stdin.isatty():
         raise UserError("Standard input is a terminal. Pipe audio in, as from `arecord -t raw -f S16_LE -r 16000`.")
 
 
-def transcribe_live(model: OpenModel, options: Namespace) -> None:
-    stream = Stream(model.transcriber, model.forward)
-    printer = _Printer(options.json)
+def print_live(stream: Stream, sample_rate: int | None, as_json: bool) -> None:
+    """Feeds standard input to the stream, and prints its segments until the input ends."""
+    printer = _Printer(as_json)
     with suppress(KeyboardInterrupt):  # which is how a microphone is stopped
-        for samples in _samples(options.sample_rate or SAMPLE_RATE):
+        for samples in _read_samples(sample_rate or SAMPLE_RATE):
             printer.ended(stream.accept(samples))
             printer.partial(stream.partial)
     printer.ended(stream.finish())
 
 
-def _samples(rate: int) -> Iterator[np.ndarray]:
+def transcribe_live(model: Any, options: Namespace) -> None:  # BRIDGE
+    print_live(Stream(model.transcriber, model.forward), options.sample_rate, options.json)
+
+
+def _read_samples(rate: int) -> Iterator[np.ndarray]:
+    """Reads 16-bit samples at this rate, and yields them at the model's."""
     resampler = soxr.ResampleStream(rate, SAMPLE_RATE, 1)
-    for number, data in enumerate(iter(partial(sys.stdin.buffer.read, _BYTES_A_READ), b"")):
-        if not number and (data.startswith(_FILE_STARTS) or data[4:8] == b"ftyp"):
-            raise UserError(
-                "Standard input holds an audio file, and must hold bare 16-bit samples of one channel. "
-                "Name the file instead, or convert it: ffmpeg -i FILE -f s16le -ac 1 -ar 16000 -"
-            )
-        yield resampler.resample_chunk(np.frombuffer(data, "<i2", len(data) // 2).astype(np.float32) / 32768)
+    data = sys.stdin.buffer.read(_BYTES_A_READ)
+    if data.startswith(_FILE_SIGNATURES) or data[4:8] == b"ftyp":
+        raise UserError(
+            "Standard input holds an audio file, and must hold bare 16-bit samples of one channel. "
+            "Name the file instead, or convert it: ffmpeg -i FILE -f s16le -ac 1 -ar 16000 -"
+        )
+    while data:
+        integers = np.frombuffer(data, "<i2", len(data) // 2)
+        yield resampler.resample_chunk(integers.astype(np.float32) / 32768)
+        data = sys.stdin.buffer.read(_BYTES_A_READ)
     yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
 class _Printer:
-    """Segments are numbered from 1. As plain text, a partial result goes to standard error."""
+    """Prints segments, numbered from 1. As plain text, a partial result goes to standard error."""
 
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
@@ -65,29 +86,33 @@ class _Printer:
         self.shown = ""
 
     def partial(self, segment: Transcript) -> None:
-        if segment.text != self.shown:
-            self.shown = segment.text
-            if self.as_json:
-                self._json(segment, is_final=False)
-            elif sys.stderr.isatty():
-                sys.stderr.write(f"\r\033[K{segment.text[-shutil.get_terminal_size().columns // 2 :]}")
-                sys.stderr.flush()
-            else:
-                print(f"... {segment.text}", file=sys.stderr, flush=True)
+        if segment.text == self.shown:
+            return
+        self.shown = segment.text
+        if self.as_json:
+            self._print_json(segment, is_final=False)
+        elif sys.stderr.isatty():
+            columns = shutil.get_terminal_size().columns
+            tail = segment.text[-columns // 2 :]  # a Chinese character takes two columns
+            print(_CLEAR_LINE + tail, end="", file=sys.stderr, flush=True)
+        else:
+            print(f"... {segment.text}", file=sys.stderr, flush=True)
 
     def ended(self, segments: Iterable[Transcript]) -> None:
         for segment in segments:
             if self.as_json:
-                self._json(segment, is_final=True)
+                self._print_json(segment, is_final=True)
             else:
-                print("\r\033[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
+                if sys.stderr.isatty():
+                    print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
                 print(id_line(str(self.number), segment.text), end="", flush=True)
-            self.number = self.number + 1
+            self.number += 1
             self.shown = ""
 
-    def _json(self, segment: Transcript, is_final: bool) -> None:
+    def _print_json(self, segment: Transcript, is_final: bool) -> None:
         entry = {"id": str(self.number), "final": is_final, "text": segment.text}
         if is_final and segment.segments:
-            entry |= segment.segments[0]._asdict() | finite({"confidence": segment.confidence})
+            entry |= segment.segments[0]._asdict()
+            entry |= finite({"confidence": segment.confidence})
             entry["words"] = [finite(word._asdict()) for word in segment.words or ()]
         print(json.dumps(entry, ensure_ascii=False), flush=True)

@@ -5,7 +5,7 @@ This module imports no torch, so that the command line can list the methods at o
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from asr_train.search.hypothesis import Hypothesis
@@ -61,6 +61,17 @@ METHODS = {
 
 def methods_with(setting: str) -> list[str]:
     return [name for name, method in METHODS.items() if setting in method.settings]
+
+
+def heads_used(method: str, model_heads: Iterable[str]) -> tuple[str, ...]:
+    """The names of the heads that a method decodes with. The first one proposes the hypotheses."""
+    return METHODS[method].heads or tuple(model_heads)[:1]
+
+
+def method_for(head: str, beam: bool = False) -> str:
+    """The simplest method that decodes with this head alone, or the one that does so with a beam."""
+    names = methods_with("beam") if beam else list(METHODS)
+    return next(name for name in names if METHODS[name].heads == (head,))
 
 
 def biased_method(head: str) -> str | None:

@@ -65,6 +65,15 @@ class Transcriber:
         first = self.heads[0]
         self.window_reader = first if isinstance(first, WindowReader) and first.reads_windows else None
 
+    @property
+    def streams(self) -> bool:
+        return self.chunking is not None
+
+    def with_options(
+        self, config: DecodingConfig | None = None, confidence: bool = False, word_times: bool = False
+    ) -> "Transcriber":
+        return Transcriber(self.model, config or self.config, confidence, word_times)
+
     def of_batch(self, model: Recogniser, batch: Batch, observer: Observer | None = None) -> list[Transcript]:
         """To be called through a `Forward`."""
         for_loss = None
