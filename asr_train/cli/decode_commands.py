@@ -162,7 +162,7 @@ def _json_lines(corpus: Corpus, found: Mapping[int, Transcript], nbest: int | No
             entry |= {"nbest": ranked[:nbest]} if nbest else {}
             if transcript.words is not None:
                 entry["words"] = [finite(word._asdict()) for word in transcript.words]
-            segments = segments_of(transcript)
+            segments = segments_of(transcript.words, transcript.segments)
             if segments is not None:
                 entry["segments"] = [segment._asdict() for segment in segments]
         yield json.dumps(entry, ensure_ascii=False) + "\n"

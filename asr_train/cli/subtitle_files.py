@@ -48,7 +48,8 @@ class SubtitleWriter:
 
     def write(self, corpus: Corpus, found: Mapping[int, Transcript]) -> None:
         for row, transcript in sorted(found.items()):
-            lines = subtitles(transcript, self.kind, int(corpus.index.samples[row]) / SAMPLE_RATE)
+            seconds = int(corpus.index.samples[row]) / SAMPLE_RATE
+            lines = subtitles(transcript.words or (), transcript.segments or (), self.kind, seconds)
             file = self.files.get(corpus.index[row])
             if file:
                 file.write(lines)

@@ -5,52 +5,60 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
-from asr_train.inference.transcript import Transcript
 from asr_train.search.hypothesis import Segment, Word
 from asr_train.storage.outputs import Kind
 from asr_train.text.punctuation import belongs_to_the_word_before, ends_clause, ends_sentence
 from asr_train.text.scripts import join, word_spans
 
-KINDS = {"srt": Kind("subtitles", rb"1\n\d\d+:\d\d:\d\d,\d{3} --> "), "vtt": Kind("subtitles", rb"WEBVTT\n\n")}
+KINDS = {
+    "srt": Kind("subtitles", rb"1\n\d\d+:\d\d:\d\d,\d{3} --> "),
+    "vtt": Kind("subtitles", rb"WEBVTT\n\n"),
+}
 LINE_WIDTH = 42  # a Chinese or Japanese character counts as two
-LONGEST_CUE, SHORTEST_CUE = 7.0, 1.0  # seconds
+LONGEST_CUE = 7.0  # seconds
+SHORTEST_CUE = 1.0
 _LONG_PAUSE = 1.0
 _LINGERING = 0.3  # seconds for which a cue stays after its last word
+_WORDS_SEARCHED = 200  # for a cut, at the start of a long stretch
+_NEVER = -9.0  # the fitness of a cut before a closing mark
 
 
-def segments_of(transcript: Transcript) -> list[Segment] | None:
-    """The model's own, or else its words in groups. None if it has no times."""
-    if transcript.segments is not None or transcript.words is None:
-        return transcript.segments
-    return [Segment(group[0].start, group[-1].end, _text(group)) for group in _groups(transcript)]
+def segments_of(words: Sequence[Word] | None, segments: list[Segment] | None) -> list[Segment] | None:
+    """Returns the model's own segments, or else its words in groups. None if there are no times."""
+    if segments is not None or words is None:
+        return segments
+    return [Segment(group[0].start, group[-1].end, _text(group)) for group in _groups(words, ())]
 
 
-def subtitles(transcript: Transcript, kind: str, seconds: float) -> Iterator[str]:
-    """The lines of a file, for a recording that lasts so long."""
+def subtitles(words: Sequence[Word], segments: Sequence[Segment], kind: str, seconds: float) -> Iterator[str]:
+    """Yields the lines of a subtitle file, for a recording that lasts so many seconds."""
     if kind == "vtt":
         yield "WEBVTT\n\n"
-    groups = _groups(transcript)
-    limits = [*(group[0].start for group in groups[1:]), seconds]
+    groups = _groups(words, segments)
+    limits = [group[0].start for group in groups[1:]] + [seconds]
     for number, (group, limit) in enumerate(zip(groups, limits, strict=False), 1):
         start = group[0].start
-        end = max(min(max(group[-1].end + _LINGERING, start + SHORTEST_CUE), limit), start + 0.001)
+        wanted_end = max(group[-1].end + _LINGERING, start + SHORTEST_CUE)
+        end = max(min(wanted_end, limit), start + 0.001)
         text = "\n".join(_escaped(line, kind) for line in _lines(_text(group)))
-        yield f"{number}\n" * (kind == "srt") + f"{_clock(start, kind)} --> {_clock(end, kind)}\n{text}\n\n"
+        if kind == "srt":
+            yield f"{number}\n"
+        yield f"{_clock(start, kind)} --> {_clock(end, kind)}\n{text}\n\n"
 
 
-def _groups(transcript: Transcript) -> list[Sequence[Word]]:
-    """Cut at long pauses, and then at the best place within any group that is too long."""
-    words = [word for word in transcript.words or () if word.word]
-    segment_ends = set(accumulate(_letters(each.text) for each in transcript.segments or ()))
-    fitness = [0.0]  # of a cut before each word
-    for (before, word), written in zip(
-        pairwise(words), accumulate(_letters(each.word) for each in words), strict=False
-    ):
-        marks = 1.0 if ends_sentence(before.word) else 0.5 if ends_clause(before.word) else 0.0
-        pause = word.start - before.end
-        fitness.append(-9 if belongs_to_the_word_before(word.word) else marks + 0.4 * (written in segment_ends) + pause)
-    cuts = [n for n in range(1, len(words)) if words[n].start - words[n - 1].end >= _LONG_PAUSE and fitness[n] > 0]
-    waiting = list(pairwise([0, *cuts, len(words)]))[::-1] if words else []
+def _groups(all_words: Sequence[Word], segments: Sequence[Segment]) -> list[list[Word]]:
+    """Cuts the words at long pauses, and then at the best place within any group that is too long."""
+    words = [word for word in all_words if word.word]
+    if not words:
+        return []
+    fitness = _cut_fitness(words, segments)
+    cuts = []
+    for place in range(1, len(words)):
+        pause = words[place].start - words[place - 1].end
+        if pause >= _LONG_PAUSE and fitness[place] > 0:
+            cuts.append(place)
+    waiting = list(pairwise([0, *cuts, len(words)]))
+    waiting.reverse()
     groups = []
     while waiting:
         first, last = waiting.pop()
@@ -59,38 +67,67 @@ def _groups(transcript: Transcript) -> list[Sequence[Word]]:
             groups.append(words[first:last])
         else:
             waiting += [(cut, last), (first, cut)]
-    return list(groups)
+    return groups
+
+
+def _cut_fitness(words: list[Word], segments: Sequence[Segment]) -> list[float]:
+    """Rates the place before each word as the end of a cue."""
+    segment_ends = set(accumulate(_letters(segment.text) for segment in segments))
+    fitness = [0.0]
+    letters_before = 0
+    for before, word in pairwise(words):
+        letters_before += _letters(before.word)
+        if belongs_to_the_word_before(word.word):
+            fitness.append(_NEVER)
+            continue
+        bonus = 0.0
+        if ends_sentence(before.word):
+            bonus = 1.0
+        elif ends_clause(before.word):
+            bonus = 0.5
+        if letters_before in segment_ends:
+            bonus += 0.4
+        pause = word.start - before.end
+        fitness.append(bonus + pause)
+    return fitness
 
 
 def _best_cut(words: list[Word], fitness: list[float], first: int, last: int) -> int | None:
-    """None if the words make one cue. Within a long stretch, only the first few cues' worth of words is looked at."""
-    last = min(last, first + 200)
-    start = words[first].start
-    end = words[last - 1].end
-    is_short = end - start <= LONGEST_CUE and max(map(_width, _lines(_text(words[first:last])))) <= LINE_WIDTH
-    if last - first < 2 or is_short:
+    """Returns the place at which to cut these words, or None if they make one cue."""
+    last = min(last, first + _WORDS_SEARCHED)
+    if last - first < 2 or _fits_one_cue(words[first:last]):
         return None
     # Between equally good places, the one nearest the middle wins.
     return max(range(first + 1, last), key=lambda cut: fitness[cut] + 0.4 * _balance(cut - first, last - cut))
 
 
+def _fits_one_cue(words: list[Word]) -> bool:
+    if words[-1].end - words[0].start > LONGEST_CUE:
+        return False
+    return all(_width(line) <= LINE_WIDTH for line in _lines(_text(words)))
+
+
 def _balance(left: int, right: int) -> float:
-    """0 for equal parts, and far below for a part of only one or two words."""
-    return 2 * min(left, right) / (left + right) - 1 - 3 / min(left, right) ** 2
+    """Gives about 0 for equal parts, and far less for a part of only one or two words."""
+    shorter = min(left, right)
+    return 2 * shorter / (left + right) - 1 - 3 / shorter**2
 
 
 def _lines(text: str) -> list[str]:
-    """One line, or two of about equal width, broken after a clause if one ends near the middle."""
-    splits = [(text[:start].rstrip(), text[start:]) for start, _ in word_spans(text)[1:]]
-    splits = [each for each in splits if not belongs_to_the_word_before(each[1])]
-    if _width(text) <= LINE_WIDTH or not splits:
+    """Breaks a wide text into two lines of about equal width, after a clause if one ends near the middle."""
+    if _width(text) <= LINE_WIDTH:
         return [text]
+    splits = [[text[:start].rstrip(), text[start:]] for start, _ in word_spans(text)[1:]]
+    allowed = [lines for lines in splits if not belongs_to_the_word_before(lines[1])]
+    return min(allowed, key=_badness, default=[text])
 
-    def badness(lines: tuple[str, str]) -> tuple[bool, float]:
-        widest = max(map(_width, lines))
-        return widest > LINE_WIDTH, widest - 8 * ends_clause(lines[0])
 
-    return list(min(splits, key=badness))
+def _badness(lines: list[str]) -> tuple[bool, int]:
+    widest = max(map(_width, lines))
+    is_too_wide = widest > LINE_WIDTH
+    if ends_clause(lines[0]):
+        return is_too_wide, widest - 8
+    return is_too_wide, widest
 
 
 def _text(words: Sequence[Word]) -> str:
@@ -102,16 +139,15 @@ def _letters(text: str) -> int:
 
 
 def _width(text: str) -> int:
-    widths = (
-        2 if unicodedata.east_asian_width(each) in "WF" else 1 for each in text if not unicodedata.combining(each)
-    )
-    return sum(widths)
+    visible = [each for each in text if not unicodedata.combining(each)]
+    wide = [each for each in visible if unicodedata.east_asian_width(each) in "WF"]
+    return len(visible) + len(wide)
 
 
 def _escaped(line: str, kind: str) -> str:
-    """SRT has no escapes, so what a player would take for markup gets a sign that looks like it."""
     if kind == "vtt":
         return html.escape(line, quote=False)
+    # SRT has no escapes, so what a player would take for markup gets a sign that looks like it.
     return line.replace("<", "‹").replace(">", "›").replace("{\\", "{ \\")
 
 

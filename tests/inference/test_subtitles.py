@@ -11,14 +11,13 @@ import pytest
 import soundfile
 
 from asr_train.inference.subtitles import subtitles
-from asr_train.inference.transcript import Transcript
 from asr_train.search.hypothesis import Word
 from tests.support.corpora import pause, speak
 from tests.support.harness import command
 
 
 def cues_of(words, kind):
-    text = "".join(subtitles(Transcript([("", 0)], words), kind, words[-1].end))
+    text = "".join(subtitles(words, (), kind, words[-1].end))
     return pysubs2.SSAFile.from_string(text, kind)
 
 
