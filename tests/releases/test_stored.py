@@ -1,0 +1,138 @@
+"""Runs, models and shards that releases wrote are opened, decoded and resumed. freeze.py made them."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from asr_train.cli.main import main
+from tests.releases import archive
+from tests.support.corpora import read_rows, write_rows
+from tests.support.harness import Job
+
+RECORDS = {
+    (release, case): record for release in archive.RELEASES for case, record in archive.recorded(release).items()
+}
+EXTENDED = [key for key, record in RECORDS.items() if "metrics_of_extension" in record]
+# The others go on by `asr-train resume`. A command is repeated only if the CHANGELOG has no upgrade step for it.
+RESUMED_BY_THEIR_COMMAND = {
+    "314cd22": ("hybrid", "whisper_lora", "own", "distill"),
+    "76b645f": ("ctc", "streaming", "whisper_lora", "speech_llm", "own", "pretrained_tdt_grown", "distill", "dpo"),
+}
+
+
+def asr_train(project, *commands):
+    """Runs each command in the project's folder, in one process and with the project's own cache."""
+    commands = [[str(word) for word in command] for command in commands]
+    return Job(_run_in, project, commands, env={"ASR_TRAIN_CACHE": project / "cache"}).wait().succeeded()
+
+
+def _run_in(project, commands):
+    os.chdir(project)
+    for arguments in commands:
+        main(arguments)
+
+
+def transcribe(model, data="data/valid.jsonl"):
+    return ["transcribe", model, data, "--json", "--trust-code"]
+
+
+def rows_of(outcome):
+    return [json.loads(line) for line in outcome.out.splitlines()]
+
+
+def assert_holds(found, expected, where="rows"):
+    """Numbers may differ by the rounding of another CPU, and mappings may have gained keys."""
+    if isinstance(expected, dict):
+        assert expected.keys() <= found.keys(), where
+        for key in expected:
+            assert_holds(found[key], expected[key], f"{where}[{key!r}]")
+    elif isinstance(expected, list):
+        assert len(found) == len(expected), f"{where}: {found}, not {expected}"
+        for place, (one, other) in enumerate(zip(found, expected, strict=True)):
+            assert_holds(one, other, f"{where}[{place}]")
+    elif isinstance(expected, float):
+        assert found == pytest.approx(expected, rel=2e-4, abs=1e-6), where
+    else:
+        assert found == expected, where
+
+
+def metrics_after(run, step):
+    return [row for row in read_rows(run / "metrics.jsonl") if row["step"] > step]
+
+
+def interrupt(run, step):
+    """Leaves the run as it was just after that step's checkpoint."""
+    shutil.rmtree(run / "final")
+    (run / "result.json").unlink(missing_ok=True)
+    for checkpoint in run.glob("checkpoints/step-*"):
+        if checkpoint.name != f"step-{step:09d}":
+            shutil.rmtree(checkpoint)
+    write_rows(run / "metrics.jsonl", [row for row in read_rows(run / "metrics.jsonl") if row["step"] <= step])
+
+
+def resuming_command(release, case, project):
+    if case in RESUMED_BY_THEIR_COMMAND[release]:
+        return ["train", *RECORDS[release, case]["command"].format(project=project).split()]
+    return ["resume", f"exp/{case}", "--trust-code"]
+
+
+def averaged_steps(run):
+    return json.loads((run / "final/model.json").read_text())["averaged_steps"]
+
+
+@pytest.fixture(scope="module")
+def untouched(tmp_path_factory):
+    """Each release's project, for the tests that only read it."""
+    return {release: archive.unpack(release, tmp_path_factory.mktemp(release)) for release in archive.RELEASES}
+
+
+@pytest.fixture
+def project(tmp_path, release):
+    return archive.unpack(release, tmp_path / "project")
+
+
+@pytest.mark.parametrize(("release", "case"), RECORDS)
+def test_a_final_model_and_a_checkpoint_give_the_releases_transcripts(untouched, release, case):
+    record = RECORDS[release, case]
+    checkpoint = f"exp/{case}/checkpoints/step-{record['checkpoint_step']:09d}"
+    outcome = asr_train(untouched[release], transcribe(f"exp/{case}"), transcribe(checkpoint))
+    assert_holds(rows_of(outcome), record["transcripts"] + record["transcripts_of_checkpoint"])
+
+
+@pytest.mark.parametrize(("release", "case"), RECORDS)
+def test_an_interrupted_run_resumes_to_the_releases_losses(project, release, case):
+    """The stored transcripts of a teacher are not what it would give again, so a second pass would fail this too."""
+    record, run = RECORDS[release, case], project / "exp" / case
+    averaged_by_the_release = averaged_steps(run)
+    interrupt(run, record["checkpoint_step"])
+    outcome = asr_train(project, resuming_command(release, case, project))
+    assert f"step-{record['checkpoint_step']:09d}" in outcome.err
+    assert_holds(metrics_after(run, record["checkpoint_step"]), record["metrics"])
+    assert averaged_steps(run) == averaged_by_the_release
+
+
+@pytest.mark.parametrize(("release", "case"), EXTENDED)
+def test_a_finished_run_is_extended_to_the_releases_losses(project, release, case):
+    record = RECORDS[release, case]
+    expected = record["metrics_of_extension"]
+    asr_train(project, [*resuming_command(release, case, project), f"train.max_steps={expected[-1]['step']}"])
+    assert_holds(metrics_after(project / "exp" / case, record["steps"]), expected)
+
+
+@pytest.mark.parametrize("release", archive.RELEASES)
+def test_packed_shards_hold_the_audio_of_their_manifest(untouched, release):
+    commands = [transcribe("exp/ctc", data) for data in ("data/shards", "data/train.jsonl")]
+    rows = rows_of(asr_train(untouched[release], *commands))
+    heard = [{key: row[key] for key in ("id", "text", "score")} for row in rows]
+    from_shards, from_files = heard[:8], heard[8:]
+    assert_holds(sorted(from_shards, key=lambda row: row["id"]), from_files)
+
+
+@pytest.mark.parametrize("release", archive.RELEASES)
+def test_a_fixture_names_no_folder_of_the_machine_that_made_it(release):
+    content = archive.decompressed(release)
+    assert archive.NEUTRAL_ROOT.encode() in content
+    for folder in (b"/tmp/", b"/work/", b"/home/", b"/root/"):
+        assert folder not in content
