@@ -132,7 +132,7 @@ def language_model(kind, **settings):
 # Settings for a run on each family.
 FAMILIES = {
     "whisper": "model=whisper model.pretrained={hub}/whisper model.language=en model.dropout=0",
-    "wav2vec2": "model=wav2vec2 model.pretrained={hub}/wav2vec2 model.dropout=0 model.thaw_step=1 model.new_head=true",
+    "wav2vec2": "model=wav2vec2 model.pretrained={hub}/wav2vec2 model.dropout=0 model.new_head=true",
     "speech_llm": "model=speech_llm model.pretrained={hub}/llama model.encoder={hub}/whisper model.lora.rank=2",
     "experts": "model=conformer_tiny model.mel_bins=16 model.width=16 model.experts=16 model.dropout=0",
     "transducer": "model=transducer_tiny model.mel_bins=16 model.width=16 model.streaming=true model.dropout=0",
