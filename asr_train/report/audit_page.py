@@ -11,7 +11,9 @@ from asr_train.storage.outputs import Kind
 from asr_train.text.scripts import word_spans
 from asr_train.text.sounds import romanised
 
-AUDIT_PAGE = Kind("a page of doubtful transcripts", rb"<!doctype html>\n.*?: doubtful transcripts</title>")
+AUDIT_PAGE = Kind(
+    "a page of doubtful transcripts", rb"<!doctype html>\n.*?: doubtful transcripts</title>", is_marked=True
+)
 MOST_SHOWN = 50
 _MOST_AUDIO_SECONDS = 30.0
 

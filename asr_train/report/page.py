@@ -17,7 +17,7 @@ from asr_train.report.run_log import MOST_EVENTS, RunLog
 from asr_train.storage.outputs import Kind
 from asr_train.training import outcome
 
-PAGE = Kind("a report", rb"<!doctype html>\n.*?: training report</title>")
+PAGE = Kind("a report", rb"<!doctype html>\n.*?: training report</title>", is_marked=True)
 MOST_AUDIO_SECONDS = 20.0
 
 
