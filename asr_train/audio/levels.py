@@ -1,14 +1,22 @@
-"""How loud audio is from moment to moment, and where its pauses are."""
+"""Measures how loud audio is from moment to moment, and cuts long audio at its quietest moments."""
+
+from collections.abc import Callable, Iterator
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from asr_train.core.utterance import SAMPLE_RATE
+
+ReadSamples = Callable[[int, int], np.ndarray]  # takes the first sample and the number of samples
 
 SILENT_PEAK = 1e-3  # -60 dB of full scale
 FRAME_SECONDS = 0.02
 FRAME = round(FRAME_SECONDS * SAMPLE_RATE)
-_DIGITAL_SILENCE, _STEADY_RANGE = -80, 3.3  # dB
+_DIGITAL_SILENCE = -80  # dB
+_STEADY_RANGE = 3.3  # dB
 _SHORTEST_STEADY = 50  # frames; one vowel can be steady for less
+_PAUSE_WINDOW = 3200  # samples; 0.2 s is longer than the closure of a stop consonant
+_PAUSE_HOP = 160
 
 
 def is_silent(samples: np.ndarray) -> bool:
@@ -31,15 +39,39 @@ def quiet_frames(samples: np.ndarray) -> np.ndarray:
 
 
 def is_steady(samples: np.ndarray) -> bool:
-    """As a fan or a tap is: no fifth of a second stands out, as even one word would."""
+    """Whether the sound is as even as a fan or a tap: no fifth of a second stands out, as even one word would."""
     levels = decibels(samples)
     levels = levels[levels > _DIGITAL_SILENCE]
     if len(levels) < _SHORTEST_STEADY:
         return False
-    loudest = np.median(np.lib.stride_tricks.sliding_window_view(levels, 10), 1).max()
+    loudest = np.median(sliding_window_view(levels, 10), 1).max()
     return bool(loudest - np.percentile(levels, 10) < _STEADY_RANGE)
 
 
 def runs(mask: np.ndarray) -> np.ndarray:
     """[runs, 2]: where each stretch of true values starts and ends."""
     return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+
+
+def cut_at_pauses(read: ReadSamples, total: int, longest: int) -> Iterator[np.ndarray]:
+    """Segments of at most `longest` samples that together make the whole. One is in memory at a time."""
+    start = 0
+    while total - start > longest:
+        # The cut is sought in the second half, but early enough to leave the last segment a sixth of the longest.
+        samples = read(start, longest)
+        cut = quietest(samples, longest // 2, min(longest, total - start - longest // 6))
+        yield samples[:cut]
+        start += cut
+    yield read(start, total - start)
+
+
+def quietest(samples: np.ndarray, first: int, last: int) -> int:
+    """The middle of the quietest stretch between two samples."""
+    window = min(_PAUSE_WINDOW, last - first)
+    energy = sliding_window_view(np.square(samples[first:last]), window)[::_PAUSE_HOP].sum(1)
+    return first + _PAUSE_HOP * int(energy.argmin()) + window // 2
+
+
+def part_of(samples: np.ndarray, start: int, count: int) -> np.ndarray:
+    """A part of audio in memory. With its first argument bound, this is a `ReadSamples`."""
+    return samples[start : start + count]

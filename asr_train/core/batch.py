@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,26 +12,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from asr_train.core.seeds import derive_seed
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
+from asr_train.core.windows import TimedTokens  # noqa: F401  # MOVED
+from asr_train.core.windows import WindowTranscript
 
 T = TypeVar("T")
-
-
-class TimedTokens(NamedTuple):
-    """A segment's tokens, with its times in seconds from the start of its window."""
-
-    start: float
-    end: float | None  # None if the window ends before the segment does
-    tokens: Sequence[int]
-
-
-class Window(NamedTuple):
-    """What a model that reads long audio a window at a time must know of a row. Without segments, it has no speech."""
-
-    timed: bool = False  # whether the transcript is written with timestamps
-    segments: Sequence[TimedTokens] = ()
-    earlier: Sequence[TimedTokens] = ()  # the text before it, as a prompt
-    ids: Sequence[str] = ()  # of the utterances that it holds whole
-    samples: int = 0  # of those
 
 
 @dataclass(frozen=True)
@@ -45,7 +29,7 @@ class Row:
     seed: int = 0  # for augmentation; it is the same whichever batch the row is in
     corpus: int = 0  # which of the training corpora it is from
     place: int = 0  # its position in that corpus's index
-    window: Window | None = None
+    window: WindowTranscript | None = None
 
     @property
     def ids(self) -> Sequence[str]:
@@ -55,7 +39,7 @@ class Row:
 
     @property
     def corpus_samples(self) -> int:
-        """Without the audio that only fills a window."""
+        """Its length without the audio that only fills a window."""
         if self.window:
             return self.window.samples
         return self.samples
@@ -108,9 +92,9 @@ class Batch:
     def of(
         waveforms: Sequence[Tensor], rows: Sequence[Row], seed: int = 0, step: int = 0, most_rows: int = 0
     ) -> "Batch":
-        """Without rows, the batch is a filler: one silent row of weight 0.
+        """A batch of these clips. Without any it is a filler: one silent row of weight 0.
 
-        It lets a rank that has no work make the same calls as the others.
+        A filler lets a rank that has no work make the same calls as the others.
         """
         if not rows:
             waveforms = [torch.zeros(FILLER.samples)]
@@ -157,7 +141,8 @@ class Batch:
     def padded(self, sequences: Sequence[Sequence[int]], padding: int) -> Tensor:
         """[sequences, longest]: whole numbers on the batch's device."""
         longest = max(1, *map(len, sequences))
-        return self.on_device(torch.tensor([[*each, *[padding] * (longest - len(each))] for each in sequences]))
+        rows = [list(sequence) + [padding] * (longest - len(sequence)) for sequence in sequences]
+        return self.on_device(torch.tensor(rows))
 
     def on_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.waveforms.device, non_blocking=True)

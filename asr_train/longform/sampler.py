@@ -1,23 +1,49 @@
 """Turns a plan of windows into what one rank must load."""
 
+import logging
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
-from asr_train.core.batch import Row, TimedTokens, Window
+from asr_train.core.batch import Row
 from asr_train.core.problems import Problem
 from asr_train.core.utterance import SAMPLE_RATE, Utterance
-from asr_train.data.breaks import BREAK, SHORTEST_SEGMENT, segments_between
+from asr_train.core.windows import TimedTokens, WindowRules, WindowTranscript
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
-from asr_train.data.passages import TOKENS_AROUND_A_SEGMENT, passages_of
 from asr_train.data.sampling.plan import Plan, Pool, quotas
-from asr_train.data.sampling.requests import Clip
+from asr_train.data.sampling.requests import ClipRequest
 from asr_train.data.sampling.sampler import Sampler
 from asr_train.data.targets import ClipRules, TextEncoder
-from asr_train.data.window_plan import CorpusArrays, WindowPlan, WindowRules, plan_windows
+from asr_train.longform.joining import window_request
+from asr_train.longform.pauses import SHORTEST_SEGMENT
+from asr_train.longform.plan import TOKENS_AROUND_A_SEGMENT, CorpusArrays, WindowPlan, passages_of, plan_windows
+from asr_train.models.contract import Recogniser
+
+logger = logging.getLogger(__name__)
+
+# In the utterance at `row`, the segment before `token` ends at `end`, and the next one starts at `start` seconds.
+BREAK = np.dtype([("row", np.int64), ("token", np.int32), ("end", np.float32), ("start", np.float32)])
+
+
+def create_sampler(
+    corpora: Sequence[Corpus],
+    config: DataConfig,
+    seed: int,
+    text_encoder: TextEncoder,
+    model: Recogniser,
+    repeats: int = 1,
+    single_clips: bool = False,
+) -> Sampler:
+    """A sampler of windows if the model reads them, and else of clips. An objective may insist on `single_clips`."""
+    windows = model.window_rules()
+    if windows and not single_clips:
+        return WindowSampler(corpora, config, seed, text_encoder, model, windows)
+    if windows:
+        logger.info("This objective trains on single clips, without timestamps or prompts.")
+    return Sampler(corpora, config, seed, text_encoder, model, repeats)
 
 
 class WindowSampler(Sampler):
@@ -31,99 +57,116 @@ class WindowSampler(Sampler):
         windows: WindowRules,
     ) -> None:
         super().__init__(corpora, config, seed, text_encoder, rules)
-        longest = windows.samples * min(config.augment.speeds) - 1  # so that it fits at every speed
+        longest = windows.samples * min(config.augment.speeds) - 1  # so that a passage fits at every speed
         split_samples = (windows.split_seconds or np.inf) * SAMPLE_RATE
-        self.to_split = [  # masks, without the rows that have no room for timestamps
-            corpus.chosen
-            & (corpus.index.samples > split_samples)
-            & (own["tokens"] + TOKENS_AROUND_A_SEGMENT <= windows.tokens)
-            for corpus, own in zip(corpora, self.targets, strict=True)
-        ]
-        self.breaks = [np.zeros(0, BREAK) for _ in corpora]  # by row; they are found later, and change no plan
-        tokens = [
-            targets["tokens"] + is_long * _room_for_breaks(corpus)
-            for corpus, targets, is_long in zip(corpora, self.targets, self.to_split, strict=True)
-        ]
-        self.passages = [passages_of(*each, longest, windows.tokens) for each in zip(corpora, tokens, strict=True)]
-        firsts = [np.flatnonzero(each.counts).astype(np.int32) for each in self.passages]
-        counts = quotas(list(map(len, firsts)), [corpus.seconds for corpus in corpora], self.shares)
-        materials = []
-        for corpus, passages, own, rows, quota in zip(corpora, self.passages, tokens, firsts, counts, strict=True):
-            columns = corpus.index.columns
-            pool = Pool(rows, passages.samples, columns["shard"], quota)
-            materials.append(CorpusArrays(pool, passages, columns, own + TOKENS_AROUND_A_SEGMENT))
-        settings = self.settings
-        self.plan = lru_cache(maxsize=1)(lambda epoch: plan_windows(materials, settings, windows, epoch))
+        self.to_split = []  # for each corpus, a mask of the long utterances that have room for timestamps
+        self.passages = []
+        token_counts = []
+        for corpus, targets in zip(corpora, self.targets, strict=True):
+            tokens = targets["tokens"] + TOKENS_AROUND_A_SEGMENT
+            to_split = corpus.chosen & (corpus.index.samples > split_samples) & (tokens <= windows.tokens)
+            tokens = tokens + to_split * _room_for_breaks(corpus)
+            self.to_split.append(to_split)
+            self.passages.append(passages_of(corpus, tokens, longest, windows.tokens))
+            token_counts.append(tokens)
+        self.breaks = [np.zeros(0, BREAK) for _ in corpora]  # sorted by row; they are found later, and change no plan
+        self.plan = lru_cache(maxsize=1)(partial(plan_windows, self._arrays(token_counts), self.settings, windows))
 
     def split_within(self, steps: int | None) -> list[np.ndarray]:
-        """`to_split`, but for a run that ends in its first epoch only the rows that it shows with timestamps."""
+        """The masks of `to_split`. A run that ends in its first epoch needs only the rows that it shows timed."""
         plan = self.plan(0)
         assert isinstance(plan, WindowPlan)
         if steps is None or steps > len(plan):
             return self.to_split
         shown = [np.zeros_like(mask) for mask in self.to_split]
-        for draw in (draw for step in range(steps) for draw in plan.step(step)[0] if draw["timed"]):
-            first = int(draw["first"])
-            for part in plan.parts[first : first + int(draw["count"])]:
-                shown[part["corpus"]][part["row"] : part["row"] + part["count"]] = True
-            if draw["prompted"]:
-                shown[plan.parts[first]["corpus"]][self._prompt_rows(plan, first, int(draw["samples"]))] = True
-        return [mask & each for mask, each in zip(self.to_split, shown, strict=True)]
+        for step in range(steps):
+            examples, _ = plan.step(step)
+            for example in examples[examples["timed"]]:
+                first = int(example["first"])
+                for part in plan.parts[first : first + int(example["count"])]:
+                    shown[part["corpus"]][part["row"] : part["row"] + part["count"]] = True
+                if example["prompted"]:
+                    rows = self._prompt_rows(plan, first, int(example["samples"]))
+                    shown[plan.parts[first]["corpus"]][rows] = True
+        return [mask & is_shown for mask, is_shown in zip(self.to_split, shown, strict=True)]
 
-    def _clip(self, plan: Plan, draw: np.void, seed: int) -> Clip | Problem:
+    def _arrays(self, token_counts: list[np.ndarray]) -> list[CorpusArrays]:
+        firsts = [np.flatnonzero(passages.counts).astype(np.int32) for passages in self.passages]
+        seconds = [corpus.seconds for corpus in self.corpora]
+        arrays = []
+        for number, quota in enumerate(quotas([len(rows) for rows in firsts], seconds, self.shares)):
+            passages = self.passages[number]
+            columns = self.corpora[number].index.columns
+            pool = Pool(firsts[number], passages.samples, columns["shard"], quota)
+            arrays.append(CorpusArrays(pool, passages, columns, token_counts[number]))
+        return arrays
+
+    def _clip(self, plan: Plan, draw: np.void, seed: int) -> ClipRequest | Problem:
         assert isinstance(plan, WindowPlan)
         first = int(draw["first"])
         count = int(draw["count"])
         samples = int(draw["samples"])
         head = plan.parts[first]
-        if count == 1 == head["count"] and (problem := self._misfit(head)):
-            return problem
-        parts = tuple(map(self._part, plan.parts[first : first + count]))
+        if count == 1 and head["count"] == 1:
+            problem = self._misfit(head)
+            if problem:
+                return problem
+        parts = [self._part(part) for part in plan.parts[first : first + count]]
         tail = self._part(plan.parts[first + count]) if draw["tail"] else None
-        window = Window(bool(draw["timed"]), earlier=self._earlier(plan, first, samples) if draw["prompted"] else ())
+        window = WindowTranscript(timed=bool(draw["timed"]))
+        if draw["prompted"]:
+            window = window._replace(earlier=self._earlier(plan, first, samples))
         corpus = int(head["corpus"])
         tokens = [token for part in parts for token in part.row.tokens]
         utterance = self.corpora[corpus].index[int(head["row"])]
-        return Clip(Row(utterance, samples, tokens, seed=seed, corpus=corpus, window=window), parts=parts, tail=tail)
+        return window_request(Row(utterance, samples, tokens, seed=seed, corpus=corpus, window=window), parts, tail)
 
-    def _part(self, part: np.void) -> Clip:
-        """A passage, with the times of its segments at its speed."""
-        index = self.corpora[part["corpus"]].index
+    def _part(self, part: np.void) -> ClipRequest:
+        """The request for a passage, with the times of its segments at its speed."""
+        corpus = int(part["corpus"])
         first = int(part["row"])
-        utterances = [index[row] for row in range(first, first + int(part["count"]))]
-        whole = utterances[0]
         samples = int(part["samples"])
         speed = self.settings.speeds[part["speed"]]
+        utterances = [self.corpora[corpus].index[row] for row in range(first, first + int(part["count"]))]
+        whole = utterances[0]
         segments = []
-        for row, each in enumerate(utterances, first):
-            segments += self._segments(int(part["corpus"]), row, each, each.audio.start - whole.audio.start, speed)
+        for row, utterance in enumerate(utterances, first):
+            segments += self._segments(corpus, row, utterance, utterance.audio.start - whole.audio.start, speed)
         if len(utterances) > 1:
-            seconds = int(self.passages[part["corpus"]].samples[first]) / SAMPLE_RATE
+            seconds = int(self.passages[corpus].samples[first]) / SAMPLE_RATE
             whole = whole._replace(audio=whole.audio._replace(duration=seconds))
-        window = Window(segments=segments, ids=[each.id for each in utterances], samples=samples)
-        return Clip(Row(whole, samples, [token for each in segments for token in each.tokens], window=window), speed)
+        window = WindowTranscript(segments=segments, ids=[each.id for each in utterances], samples=samples)
+        tokens = [token for segment in segments for token in segment.tokens]
+        return ClipRequest(Row(whole, samples, tokens, window=window), speed)
 
     def _segments(self, corpus: int, row: int, utterance: Utterance, offset: float, speed: float) -> list[TimedTokens]:
-        """Of an utterance that starts `offset` seconds into the audio that is played."""
-        breaks = self.breaks[corpus]
+        """The segments between an utterance's breaks. It starts `offset` seconds into the audio that is played."""
+        rows = self.breaks[corpus]["row"]
+        breaks = self.breaks[corpus][bisect_left(rows, row) : bisect_right(rows, row)]
         seconds = int(self.corpora[corpus].index.samples[row]) / SAMPLE_RATE
-        own = breaks[bisect_left(breaks["row"], row) : bisect_right(breaks["row"], row)]
         tokens = self.text_encoder.encode_following(utterance.text, utterance.language)
-        return [
-            TimedTokens((offset + start) / speed, (offset + (end or start)) / speed, part)
-            for start, end, part in segments_between(own, tokens, seconds)
-        ]
+        starts = [0.0, *breaks["start"].tolist()]
+        ends = [*breaks["end"].tolist(), seconds]
+        edges = [0, *breaks["token"].tolist(), len(tokens)]
+        segments = []
+        for start, end, first, last in zip(starts, ends, edges, edges[1:], strict=False):
+            if first < last:
+                segments.append(TimedTokens((offset + start) / speed, (offset + end) / speed, tokens[first:last]))
+        return segments
 
     def _earlier(self, plan: WindowPlan, first: int, samples: int) -> list[TimedTokens]:
         """The text before a part, timed as if it had been a window."""
         corpus = int(plan.parts[first]["corpus"])
-        rows = self._prompt_rows(plan, first, samples)
         index = self.corpora[corpus].index
-        starts = zip(rows, [0.0, *(index.samples[rows].cumsum() / SAMPLE_RATE).tolist()], strict=False)
-        return [each for row, start in starts for each in self._segments(corpus, row, index[row], start, 1.0)]
+        segments = []
+        offset = 0
+        for row in self._prompt_rows(plan, first, samples):
+            segments += self._segments(corpus, row, index[row], offset / SAMPLE_RATE, 1.0)
+            offset += int(index.samples[row])
+        return segments
 
     def _prompt_rows(self, plan: WindowPlan, first: int, samples: int) -> list[int]:
-        """Those of about `samples` of audio before a part."""
+        """The rows of about `samples` of audio before a part."""
         index = self.corpora[plan.parts[first]["corpus"]].index
         rows: list[int] = []
         for row in self._rows_before(plan, first):
@@ -133,16 +176,17 @@ class WindowSampler(Sampler):
         return rows
 
     def _rows_before(self, plan: WindowPlan, first: int) -> Iterator[int]:
-        """Latest first: what was said before in the recording, or else the parts of its kind before it in the plan."""
+        """The rows before a part in its recording, latest first; or else those of its kind before it in the plan."""
         head = plan.parts[first]
         follows = self.passages[head["corpus"]].follows
         row = int(head["row"])
         if follows[row]:
             while follows[row]:
-                yield (row := row - 1)
+                row -= 1
+                yield row
             return
         for part in plan.parts[:first][::-1]:
-            if (part["corpus"], part["kind"]) != (head["corpus"], head["kind"]) or part["row"] == row:
+            if part["corpus"] != head["corpus"] or part["kind"] != head["kind"] or part["row"] == row:
                 return
             yield from reversed(range(int(part["row"]), int(part["row"]) + int(part["count"])))
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from asr_train.audio.segmentation import cut_at_pauses
+from asr_train.audio.levels import cut_at_pauses
 from tests.support.corpora import speak
 
 

@@ -8,7 +8,7 @@ import torch
 from asr_train.core.batch import Row
 from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.data.loading.loader import loading
-from asr_train.data.sampling.requests import Clip, MicroBatchSpec, StepRequest
+from asr_train.data.sampling.requests import ClipRequest, MicroBatchSpec, StepRequest
 from tests.support.corpora import read_rows
 from tests.support.harness import Job, Run, assert_identical
 
@@ -24,7 +24,7 @@ def read_with_threads(manifest):
         for each in read_rows(manifest)
     ]
     rows = [
-        Clip(replace(row, samples=soundfile.info(row.utterance.audio.path).frames * (n != 3)), speed)
+        ClipRequest(replace(row, samples=soundfile.info(row.utterance.audio.path).frames * (n != 3)), speed)
         for n, (row, speed) in enumerate(rows)
     ]
     found = []

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import transformers
 from transformers.generation.logits_process import WhisperTimeStampLogitsProcessor
 
-from asr_train.core.batch import TimedTokens, Window
+from asr_train.core.windows import TimedTokens, WindowTranscript
 from asr_train.core.errors import UserError
 from asr_train.models.families.whisper import targets
 from asr_train.models.store.loading import open_model
@@ -24,18 +24,18 @@ PREFIX = "<|startoftranscript|><|en|><|transcribe|>"
 # The window, the prompt and the rest of the sequence.
 CASES = [
     (
-        Window(True, [(0, 0.413, " ab"), (0.5, 0.9, " c"), (1.03, None, "")]),
+        WindowTranscript(True, [(0, 0.413, " ab"), (0.5, 0.9, " c"), (1.03, None, "")]),
         "",
         "<|0.00|> ab<|0.42|><|0.50|> c<|0.90|><|1.04|>",
     ),
-    (Window(True, [(0, 1, " ab")], [(0, 0.5, " d")]), "<|startofprev|><|0.00|> d<|0.50|>", "<|0.00|> ab<|1.00|>"),
+    (WindowTranscript(True, [(0, 1, " ab")], [(0, 0.5, " d")]), "<|startofprev|><|0.00|> d<|0.50|>", "<|0.00|> ab<|1.00|>"),
     (
-        Window(False, [(0, 1, " a"), (1, 2, " b")], [(0, 1, " d" * 40)]),
+        WindowTranscript(False, [(0, 1, " a"), (1, 2, " b")], [(0, 1, " d" * 40)]),
         "<|startofprev|>d" + " d" * 15,
         "<|notimestamps|>a b",
     ),
-    (Window(True), "", "<|0.00|>"),
-    (Window(False), "", "<|notimestamps|>"),
+    (WindowTranscript(True), "", "<|0.00|>"),
+    (WindowTranscript(False), "", "<|notimestamps|>"),
 ]
 
 
@@ -75,7 +75,7 @@ def test_timestamps_prompts_and_silence_have_the_losses_of_their_spelt_out_seque
 def test_a_timestamp_within_a_long_segment_is_not_taught_to_be_wrong(hub, monkeypatch):
     monkeypatch.setattr(targets, "LONGEST_WHOLE_SEGMENT", 1.0)
     model = create("whisper", hub / "whisper_timed", language="en")
-    term = model.losses(batch_with(model, [Window(True, [(0, 0.5, "ab"), (0.5, 2, "abc")])]))["attention"]
+    term = model.losses(batch_with(model, [WindowTranscript(True, [(0, 0.5, "ab"), (0.5, 2, "abc")])]))["attention"]
     gives_no_time = term.predictions.logits[0].softmax(1)[:, model.decoder.timestamps.first :].sum(1) == 0
     assert gives_no_time.nonzero().flatten().tolist() == [8, 9]  # the second segment's b and c
 

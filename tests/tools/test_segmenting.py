@@ -9,7 +9,7 @@ import pytest
 import soundfile
 import torch
 
-from asr_train.longform.segmenting import segment_breaks
+from asr_train.longform.pauses import segment_breaks
 from asr_train.models.store.loading import open_model
 from asr_train.search.hypothesis import Word
 from tests.support import tiny_models

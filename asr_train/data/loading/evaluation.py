@@ -1,13 +1,13 @@
 """Loads audio to be transcribed: every clip once, in batches of similar length, and long ones on demand."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from asr_train.audio.segmentation import ReadSamples
+from asr_train.audio.levels import ReadSamples
 from asr_train.core.batch import Batch, Row
 from asr_train.core.problems import Problem
 from asr_train.core.utterance import SAMPLE_RATE
@@ -15,8 +15,10 @@ from asr_train.data.corpus import Corpus
 from asr_train.data.loading.loader import loading, read_part
 from asr_train.data.retries import RetryPolicy
 from asr_train.data.sampling.partition import batches_by_cost
-from asr_train.data.sampling.requests import Clip, MicroBatchSpec, StepRequest, Topology
+from asr_train.data.sampling.requests import ClipRequest, MicroBatchSpec, StepRequest, Topology
 from asr_train.data.targets import ClipRules, TextEncoder
+
+Advance = Callable[[int], object]  # is told of each number of samples that are done
 
 DEFAULT_BATCH_SECONDS = 120.0
 _POOL_OF_CACHED_ROWS = 8192  # are sorted by length at a time, so that what is fetched for them fits in the cache
@@ -80,7 +82,7 @@ def corpus_batches(
             )
             yield Row(utterance, int(index.samples[place]), tokens, float(trainable[place]), place=place)
 
-    requests = (StepRequest([MicroBatchSpec([Clip(row) for row in rows_of(places, long=False)])]) for places in own)
+    requests = (StepRequest([MicroBatchSpec([ClipRequest(row) for row in rows_of(places, long=False)])]) for places in own)
     workers = min(batching.workers, max(len(own) - 1, 0))  # starting one takes longer than reading a single batch
     retry_policy = batching.retry_policy or RetryPolicy()
 

@@ -19,10 +19,9 @@ from asr_train.audio.faults import load_measured
 from asr_train.core.batch import Batch, Featuriser, Row
 from asr_train.core.problems import Problem
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef
-from asr_train.data.joining import joined
 from asr_train.data.loading.workers import Workers
 from asr_train.data.retries import RetryPolicy
-from asr_train.data.sampling.requests import Clip, StepBatch, StepRequest
+from asr_train.data.sampling.requests import ClipRequest, StepBatch, StepRequest
 from asr_train.storage.pieces import Piece, block_id, piece_of
 from asr_train.storage.prefetch import prefetched
 
@@ -71,21 +70,21 @@ class _Reader:
             return None
 
     def _example(
-        self, clip: Clip, results: list[np.ndarray | Problem], skipped: list[Problem]
+        self, clip: ClipRequest, results: list[np.ndarray | Problem], skipped: list[Problem]
     ) -> tuple[Row, np.ndarray] | None:
         audio = [None if isinstance(each, Problem) else each for each in results]
         for piece, result in zip(clip.pieces, results, strict=True):
             if not isinstance(result, Problem):
                 self._keep(piece, result)
-            elif piece is not clip.tail:  # which is reported by the window that holds it whole
+            else:
                 skipped += [result._replace(id=key) for key in piece.row.ids]
-        if clip.parts is not None:
-            return joined(clip, audio)
+        if clip.join:
+            return clip.join(audio)
         if audio[0] is None:
             return None
         return (clip.row, audio[0])
 
-    def _samples_or_problem(self, gone: Container[str], clip: Clip) -> np.ndarray | Problem:
+    def _samples_or_problem(self, gone: Container[str], clip: ClipRequest) -> np.ndarray | Problem:
         if _key(clip) in self.cache:
             return self.cache[_key(clip)]
         try:
@@ -93,14 +92,14 @@ class _Reader:
         except reading.AudioError as error:
             return _lasting_problem(error, gone, clip.row.utterance.id)
 
-    def _keep(self, clip: Clip, samples: np.ndarray) -> None:
+    def _keep(self, clip: ClipRequest, samples: np.ndarray) -> None:
         """Caches the first clips that fit. An epoch visits every clip once, so evicting any would gain nothing."""
         if _key(clip) not in self.cache and samples.nbytes <= self.free_bytes:
             self.cache[_key(clip)] = samples
             self.free_bytes -= samples.nbytes
 
 
-def _key(clip: Clip) -> tuple[AudioRef, float]:
+def _key(clip: ClipRequest) -> tuple[AudioRef, float]:
     return clip.row.utterance.audio, clip.speed
 
 

@@ -1,7 +1,10 @@
 """What the loader is asked for, and what it delivers."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+
+import numpy as np
 
 from asr_train.core.batch import Batch, Row
 from asr_train.core.problems import Problem
@@ -23,25 +26,36 @@ class Topology:
         return self.processes * self.accumulation
 
 
-class Clip(NamedTuple):
+# Makes one clip from the samples of several, with None for each that could not be read. It gives the clip's final row
+# and samples, or None if nothing is left. It must be picklable.
+Join = Callable[[Sequence[np.ndarray | None]], tuple[Row, np.ndarray] | None]
+
+
+class ClipRequest(NamedTuple):
+    """One row of a batch, before its audio is read."""
+
     row: Row  # its `samples` are those after the change of speed
     speed: float = 1.0
-    parts: "tuple[Clip, ...] | None" = None  # for a window: the clips that are played in a row
-    tail: "Clip | None" = None  # and the one whose start fills the rest of it
+    parts: "tuple[ClipRequest, ...]" = ()
+    join: Join | None = None  # with it, the clip is made from its `parts` and is not read itself
 
     @property
-    def pieces(self) -> "tuple[Clip, ...]":
-        """What must be read for it."""
-        if self.parts is None:
-            return (self,)
-        return (*self.parts, *filter(None, [self.tail]))
+    def pieces(self) -> "tuple[ClipRequest, ...]":
+        """The clips that must be read for it."""
+        if self.join:
+            return self.parts
+        return (self,)
 
 
 @dataclass(frozen=True)
 class MicroBatchSpec:
-    clips: list[Clip]
+    clips: list[ClipRequest]
     seed: int = 0  # for dropout
     most_rows: int = 0  # as for `Batch`
+
+    @property
+    def pieces(self) -> list[ClipRequest]:
+        return [piece for clip in self.clips for piece in clip.pieces]
 
 
 @dataclass(frozen=True)
@@ -56,9 +70,7 @@ class StepRequest:
 
     @property
     def audio(self) -> list[AudioRef]:
-        return [
-            piece.row.utterance.audio for spec in self.micro_batches for clip in spec.clips for piece in clip.pieces
-        ]
+        return [piece.row.utterance.audio for spec in self.micro_batches for piece in spec.pieces]
 
 
 @dataclass(frozen=True)

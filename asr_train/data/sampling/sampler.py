@@ -15,7 +15,7 @@ from asr_train.data.corpus import Corpus
 from asr_train.data.sampling.node_shares import Owners
 from asr_train.data.sampling.partition import partition
 from asr_train.data.sampling.plan import Plan, PlanSettings, Pool, mixing_shares, plan_epoch, quotas
-from asr_train.data.sampling.requests import Clip, MicroBatchSpec, StepRequest, Topology
+from asr_train.data.sampling.requests import ClipRequest, MicroBatchSpec, StepRequest, Topology
 from asr_train.data.targets import ClipRules, TextEncoder, misfit
 from asr_train.storage.pieces import block_id
 
@@ -87,7 +87,7 @@ class Sampler:
             pairs = zip(draws[parts[part]], seeds[parts[part]].tolist(), strict=True)
             found = [self._clip(plan, draw, seed) for draw, seed in pairs]
             skipped += [each for each in found if isinstance(each, Problem)]
-            clips = [each for each in found if isinstance(each, Clip)]
+            clips = [each for each in found if isinstance(each, ClipRequest)]
             most = max(map(len, parts[part - topology.rank :][: topology.processes]))
             specs.append(MicroBatchSpec(clips, derive_seed(self.settings.seed, "micro-batch", step, part), most))
         request = StepRequest(specs, skipped, step, ends_epoch=number + 1 == len(plan))
@@ -153,14 +153,14 @@ class Sampler:
     def _blocks(self, draws: np.ndarray) -> np.ndarray:
         return _by_corpus(draws, [corpus.index.columns["block"] for corpus in self.corpora])
 
-    def _clip(self, plan: Plan, draw: np.void, seed: int) -> Clip | Problem:
+    def _clip(self, plan: Plan, draw: np.void, seed: int) -> ClipRequest | Problem:
         problem = self._misfit(draw)
         if problem:
             return problem
         corpus, speed, row, samples = draw.item()
         utterance = self.corpora[corpus].index[row]
         tokens = self.text_encoder.encode(utterance.text, utterance.language)
-        return Clip(Row(utterance, samples, tokens, seed=seed, corpus=corpus), self.settings.speeds[speed])
+        return ClipRequest(Row(utterance, samples, tokens, seed=seed, corpus=corpus), self.settings.speeds[speed])
 
     def _misfit(self, draw: np.void) -> Problem | None:
         """Why the model cannot take an utterance at this speed."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from asr_train.core.batch import TimedTokens
+from asr_train.core.windows import TimedTokens
 
 STEP_SECONDS = 0.02
 _LATEST_FIRST = 50  # steps; Whisper never starts a window's first segment after one second

@@ -1,0 +1,213 @@
+"""Aligns long utterances with the run's starting model, so that each is taught as several timed segments."""
+
+import logging
+import zipfile
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import torch
+
+from asr_train.audio.levels import part_of
+from asr_train.core.batch import Batch, Row
+from asr_train.core.errors import UserError, counted
+from asr_train.core.seeds import derive_seed
+from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.data.config import DataConfig
+from asr_train.data.corpus import Corpus
+from asr_train.data.loading.evaluation import Batching, corpus_batches
+from asr_train.data.retries import RetryPolicy
+from asr_train.data.sampling.sampler import Sampler
+from asr_train.data.targets import TextEncoder
+from asr_train.engine.frozen import for_inference
+from asr_train.engine.memory import is_out_of_memory
+from asr_train.engine.precision import DTYPES
+from asr_train.engine.ranks import Ranks
+from asr_train.engine.row_pass import RowPass
+from asr_train.longform.pauses import quiet_spans, segment_breaks
+from asr_train.longform.sampler import BREAK, WindowSampler
+from asr_train.models.contract import Forward, Recogniser
+from asr_train.models.deferred import deferring
+from asr_train.models.store.weights import weight_values, weights_hash
+from asr_train.search.hypothesis import Hypothesis, Word
+from asr_train.search.word_times import word_ends
+from asr_train.storage.files import cache_folder
+from asr_train.storage.jsonl import JsonRow
+from asr_train.storage.run_files import LABELS
+from asr_train.storage.writing import new_file
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Start(Protocol):
+    """Builds a new copy of the model as it was before the first step, and returns `use(model, its place)`."""
+
+    def __call__(self, use: Callable[[Recogniser, str], T], /) -> T: ...
+
+
+class BreakSettings(NamedTuple):
+    """What `find_breaks` needs to know of a run."""
+
+    data: DataConfig
+    max_steps: int | None
+    precision: str
+    retry_policy: RetryPolicy
+    folder: Path  # the run's own
+    resumed_from: Path | None = None  # the folder of the run whose checkpoint it resumes
+
+
+class _Alignment(NamedTuple):
+    """The breaks of one corpus. The run keeps them, so that it resumes without its starting model."""
+
+    breaks: np.ndarray  # of BREAK
+    timed: np.ndarray  # [rows of the index]: a mask of those that were aligned
+    weights: np.ndarray  # the hash of the weights that aligned them
+
+    def save(self, path: Path) -> None:
+        path.parent.mkdir(exist_ok=True)
+        with new_file(path) as staged, staged.open("wb") as file:
+            np.savez(file, **self._asdict())
+
+    @staticmethod
+    def read(path: Path) -> "_Alignment | None":
+        with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as stored:
+            return _Alignment(stored["breaks"], stored["timed"], stored["weights"])
+        return None
+
+
+def find_breaks(sampler: Sampler, start: Start, ranks: Ranks, settings: BreakSettings) -> None:
+    """Finds where long utterances are split, and stores that in the sampler. A sampler of clips needs nothing."""
+    if not isinstance(sampler, WindowSampler):
+        return
+    aligner = None
+    for number, needed in enumerate(sampler.split_within(settings.max_steps)):
+        if not needed.any():
+            continue
+        corpus = replace(sampler.corpora[number], chosen=sampler.to_split[number])
+        name = Path(LABELS, f"breaks-{number}.npz")
+        alignment = None
+        if settings.resumed_from:
+            alignment = ranks.on_main(partial(_Alignment.read, settings.resumed_from / name))
+        if alignment is None or not alignment.timed[needed].all():  # a higher train.max_steps needs more rows
+            if aligner is None:
+                model, weights = _starting_model(start, alignment)
+                aligner = _Aligner(model, weights, sampler.text_encoder, ranks, settings)
+            alignment = aligner.align(corpus, needed)
+        ranks.on_main(partial(alignment.save, settings.folder / name))
+        sampler.breaks[number] = alignment.breaks
+        _log(corpus, alignment)
+
+
+def _log(corpus: Corpus, alignment: _Alignment) -> None:
+    split = len(np.unique(alignment.breaks["row"]))
+    logger.info(
+        "%s: for timestamps, %s of %s are split into %s (model.split_seconds).",
+        corpus.name,
+        f"{split:,}",
+        counted(int(alignment.timed.sum()), "long utterance"),
+        counted(split + len(alignment.breaks), "segment"),
+    )
+
+
+def _starting_model(start: Start, earlier: _Alignment | None) -> tuple[Recogniser, str]:
+    """The model and the hash of its weights, which must be those that made an `earlier` alignment."""
+
+    def checked(model: Recogniser, place: str) -> tuple[Recogniser, str]:
+        weights = weights_hash(weight_values(model))
+        if earlier is not None and weights != str(earlier.weights):
+            raise UserError(f"the weights in {place} have changed since. Put them back.")
+        return model, weights
+
+    try:
+        with deferring(), torch.random.fork_rng(devices=()), _without_logs():
+            return start(checked)
+    except UserError as error:
+        raise UserError(f"model.split_seconds needs the model that the run began with: {error}") from error
+
+
+class _Aligner:
+    """Finds breaks with a frozen model. Its results are cached for other runs."""
+
+    def __init__(
+        self, model: Recogniser, weights: str, text_encoder: TextEncoder, ranks: Ranks, settings: BreakSettings
+    ) -> None:
+        self.model = model
+        self.weights = weights
+        self.text_encoder = text_encoder
+        self.precision = settings.precision
+        self.cache = cache_folder(settings.data.cache_dir)
+        workers = settings.data.workers(ranks.device.type == "cuda")
+        self.row_pass = RowPass(ranks, workers, settings.retry_policy)
+        with _explaining_memory():
+            self.forward: Forward = for_inference(model, DTYPES[settings.precision], ranks.device)
+
+    def align(self, corpus: Corpus, needed: np.ndarray) -> _Alignment:
+        fingerprint = corpus.index.meta["fingerprint"]
+        model = self.model
+        key = derive_seed(fingerprint, self.text_encoder.key, self.weights, model.config, model.default_language)
+        store = self.cache / f"breaks-{key:016x}-{self.precision}.jsonl"
+        batches = partial(self._batches, corpus)
+        with _explaining_memory():
+            results = self.row_pass.run(replace(corpus, chosen=needed), "word alignment", [store], batches)
+        breaks = []
+        for row in sorted(results):
+            if needed[row]:
+                breaks += [(row, token, end, start) for token, end, start in results[row]["breaks"]]
+        return _Alignment(self.row_pass.ranks.from_main(np.array(breaks, BREAK)), needed, np.array(self.weights))
+
+    def _batches(
+        self, corpus: Corpus, batching: Batching, needed: np.ndarray
+    ) -> Generator[dict[int, JsonRow], None, None]:
+        for loaded in corpus_batches(corpus, self.model, batching, needed=needed):
+            yield self._results(loaded.batch) if loaded.batch else {}
+
+    def _results(self, batch: Batch) -> dict[int, JsonRow]:
+        texts = [self.text_encoder.encode_following(row.utterance.text, row.utterance.language) for row in batch.rows]
+        times = self.forward(partial(_word_times, texts), batch)
+        results = {}
+        for row, samples, tokens, words in zip(batch.rows, batch.waveforms.numpy(), texts, times, strict=True):
+            results[row.place] = {"breaks": self._breaks(row, samples, tokens, words)}
+        return results
+
+    def _breaks(self, row: Row, samples: np.ndarray, tokens: list[int], words: list[Word]) -> list[list[float]]:
+        if (row.utterance.task or "").lower() == "translate":  # its words are not in the order of the speech
+            return []
+        quiet = quiet_spans(partial(part_of, samples), row.samples)
+        ends = word_ends(tokens, self.model.tokenizer)
+        breaks = segment_breaks(words, quiet, row.samples / SAMPLE_RATE)
+        return [[ends[count - 1], round(end, 3), round(start, 3)] for count, end, start in breaks]
+
+
+def _word_times(texts: list[list[int]], model: Recogniser, batch: Batch) -> list[list[Word]]:
+    (head,) = model.named_heads().values()
+    references = [Hypothesis(tokens, 0.0, 0.0) for tokens in texts]
+    return head.word_times(model.encode_for_heads(batch), batch, references, model.tokenizer)
+
+
+@contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            "Out of memory while a whole copy of the model timed the long utterances. Set model.split_seconds=null."
+        ) from error
+
+
+@contextmanager
+def _without_logs() -> Iterator[None]:
+    """Mutes what building the model logs, since that was logged for the run's own copy."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(level)

@@ -1,0 +1,258 @@
+"""Decodes long recordings a window at a time. Each window starts where the timestamps of the one before ended.
+
+Such a model also invents text where nobody speaks, in short clips too. That text is found and dropped here.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from asr_train.audio.levels import FRAME_SECONDS, decibels, is_silent, is_steady, quietest
+from asr_train.audio.reading import AudioError
+from asr_train.core.batch import Batch, Row
+from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.core.windows import TimedTokens, WindowReader, WindowTranscript
+from asr_train.data.index.building import SHORTEST_SAMPLES
+from asr_train.data.loading.evaluation import Advance, LongClip
+from asr_train.models.contract import Forward, Recogniser
+from asr_train.models.heads.base import Head
+from asr_train.models.outputs import Encoded
+from asr_train.search.guards import before_the_loop
+from asr_train.search.hypothesis import Hypothesis, Segment, Word
+from asr_train.text.scripts import join
+
+Search = Callable[[Encoded, Batch], list[list[Hypothesis]]]
+
+_MOST_HALVINGS = 2  # of a window that loops
+_LEAST_PROGRESS = SAMPLE_RATE
+_AS_LOUD_AS_SPEECH = 15  # dB below the speech before it
+_MISSED_SPEECH = 0.5  # seconds that are as loud as speech, after the last segment
+
+_LIKELY_NO_SPEECH = 0.6
+_PERHAPS_NO_SPEECH = 0.1
+_DOUBTFUL = -1.0  # log-probability for each token
+_FEW_TOKENS = 8  # as in "Thank you.", of which a model can be very sure
+_FEW_WORDS = 3 * SAMPLE_RATE  # Whisper takes a clip this short for silence, since most of its window is
+
+
+class Stretch(NamedTuple):
+    """The transcript of one window of a recording. The times of its segments and words count from `start`."""
+
+    start: float  # seconds into the recording
+    text: str
+    score: float
+    confidence: float
+    segments: list[Segment]
+    words: list[Word] | None  # None unless they were asked for
+
+
+@dataclass
+class _WindowResult:
+    hypothesis: Hypothesis
+    tokens: list[int]  # the text that is kept, without timestamps
+    segments: list[Segment]
+    samples: int  # that those account for
+    has_failed: bool
+    language: str | None = None
+    words: list[Word] | None = None
+
+
+class _Cursor:
+    """How far one recording has been read, and what was found in it."""
+
+    def __init__(self, clip: LongClip, longest: int) -> None:
+        self.row = clip.row
+        self.read = clip.read
+        self.longest = longest
+        self.done = 0  # samples
+        self.stretches: list[Stretch] = []
+        self.error: AudioError | None = None
+        self.stops: list[int] = []  # after a loop: the samples at which the next windows must end
+        self.halvings = 0
+
+    def next_window(self) -> np.ndarray | None:
+        """The next window that is not silent. None at the end, or once the audio could not be read."""
+        while self.error is None and self.row.samples - self.done >= SHORTEST_SAMPLES:
+            self.stops = [stop for stop in self.stops if stop - self.done >= SHORTEST_SAMPLES]
+            if not self.stops:
+                self.halvings = 0
+            end = min(self.done + self.longest, self.row.samples, *self.stops)
+            try:
+                samples = self.read(self.done, end - self.done)
+            except AudioError as error:
+                self.error = error
+                return None
+            if not is_silent(samples):
+                return samples
+            self.done = end
+        return None
+
+    def row_for(self, samples: np.ndarray) -> Row:
+        return replace(self.row, samples=len(samples), window=WindowTranscript(timed=True))
+
+    def take(self, result: _WindowResult, samples: np.ndarray) -> None:
+        """Moves past a window. One that loops is cut at a pause and tried again: both halves seldom loop."""
+        if result.has_failed and self.halvings <= _MOST_HALVINGS and len(samples) > _LEAST_PROGRESS:
+            middle = quietest(samples, len(samples) // 3, 2 * len(samples) // 3)
+            self.stops += [self.done + len(samples), self.done + middle]
+            self.halvings += 1
+            return
+        text = join(segment.text for segment in result.segments)
+        if text:
+            start = self.done / SAMPLE_RATE
+            confidence = math.exp(_mean_log_probability(result.hypothesis))
+            stretch = Stretch(start, text, result.hypothesis.score, confidence, result.segments, result.words)
+            self.stretches.append(stretch)
+            if not self.row.utterance.language:  # the first speech decides
+                self.row = replace(self.row, utterance=self.row.utterance._replace(language=result.language))
+        self.done += result.samples
+
+
+def window_decoder(model: Recogniser, head: Head, search: Search, timing_head: Head | None) -> "WindowDecoder | None":
+    """The decoder for a `search` with this head, or None if the head does not read windows."""
+    if isinstance(head, WindowReader) and head.reads_windows:
+        return WindowDecoder(model, head, search, timing_head)
+    return None
+
+
+@dataclass(frozen=True)
+class WindowDecoder:
+    model: Recogniser
+    reader: WindowReader
+    search: Search
+    timing_head: Head | None  # if the times of words are wanted
+
+    def screen(
+        self, encoded: Encoded, batch: Batch, found: Sequence[list[Hypothesis]]
+    ) -> tuple[list[list[Hypothesis]], list[bool]]:
+        """Each row's hypotheses, emptied if they were invented; and whether it loops, and so needs `transcribe`."""
+        invented = self._are_invented(encoded, batch, [hypotheses[0] for hypotheses in found])
+        kept = list(found)
+        for place in np.flatnonzero(invented):
+            kept[place] = [Hypothesis([], 0.0, 0.0)]
+        return kept, [self.reader.has_failed(hypotheses[0].tokens) for hypotheses in kept]
+
+    def transcribe(
+        self, clips: Sequence[LongClip], forward: Forward, advance: Advance
+    ) -> list[list[Stretch] | AudioError]:
+        """Each clip's stretches of speech. A batch holds the next window of every clip that has not ended."""
+        cursors = [_Cursor(clip, self.model.longest_clip) for clip in clips]
+        reported = 0
+        while True:
+            windows = {}
+            for cursor in cursors:
+                samples = cursor.next_window()
+                if samples is not None:
+                    windows[cursor] = samples
+            done = sum(cursor.done for cursor in cursors)
+            advance(done - reported)
+            reported = done
+            if not windows:
+                return [cursor.error or cursor.stretches for cursor in cursors]
+            audio = list(windows.values())
+            rows = [cursor.row_for(samples) for cursor, samples in windows.items()]
+            batch = Batch.of([torch.from_numpy(samples) for samples in audio], rows)
+            results = forward(partial(self._decode, audio), batch)
+            for cursor, result, samples in zip(windows, results, audio, strict=True):
+                cursor.take(result, samples)
+
+    def _decode(self, audio: list[np.ndarray], model: Recogniser, batch: Batch) -> list[_WindowResult]:
+        encoded = model.encode_for_search(batch)
+        best = [hypotheses[0] for hypotheses in self.search(encoded, batch)]
+        invented = self._are_invented(encoded, batch, best)
+        results = list(map(self._result, best, audio, invented))
+        knows_languages = self.model.default_language or all(row.utterance.language for row in batch.rows)
+        if not knows_languages:
+            for result, probe in zip(results, self.reader.probe_windows(encoded, batch), strict=True):
+                result.language = probe.language
+        if self.timing_head:
+            rows = tuple(replace(row, samples=result.samples) for row, result in zip(batch.rows, results, strict=True))
+            texts = [Hypothesis(result.tokens, 0.0) for result in results]
+            times = self.timing_head.word_times(encoded, replace(batch, rows=rows), texts, self.model.tokenizer)
+            for result, words in zip(results, times, strict=True):
+                result.words = words
+        return results
+
+    def _result(self, hypothesis: Hypothesis, samples: np.ndarray, is_invented: bool) -> _WindowResult:
+        if is_invented:
+            return _WindowResult(hypothesis, [], [], len(samples), has_failed=False)
+        has_failed = self.reader.has_failed(hypothesis.tokens)
+        timed = self.reader.segments(hypothesis.tokens)
+        if has_failed:
+            kept = _until_the_loop(timed, samples)
+            reached = len(samples)
+        else:
+            kept, reached = _finished(timed, samples)
+        seconds = len(samples) / SAMPLE_RATE
+        segments = []
+        for start, end, tokens in kept:
+            text = self.model.tokenizer.decode(tokens)
+            if text:
+                segments.append(Segment(start, min(end or seconds, seconds), text))
+        all_tokens = [token for segment in kept for token in segment.tokens]
+        return _WindowResult(hypothesis, all_tokens, segments, reached, has_failed)
+
+    def _are_invented(self, encoded: Encoded, batch: Batch, best: Sequence[Hypothesis]) -> list[bool]:
+        """Whether each row's text was written for audio without speech.
+
+        The model's own probability of no speech is not enough: it is high for much clear speech, and low for much noise.
+        """
+        audio = [batch.waveforms[place, : row.samples].cpu().numpy() for place, row in enumerate(batch.rows)]
+        invented = [is_silent(samples) for samples in audio]
+        limits = list(map(self._no_speech_limit, best, audio))
+        if min(limits) < 1:
+            for place, probe in enumerate(self.reader.probe_windows(encoded, batch)):
+                if probe.no_speech > limits[place]:
+                    invented[place] = True
+        return invented
+
+    def _no_speech_limit(self, hypothesis: Hypothesis, samples: np.ndarray) -> float:
+        """The probability of no speech above which this text is dropped."""
+        is_doubtful = _mean_log_probability(hypothesis) < _DOUBTFUL
+        is_suspect = is_doubtful or len(hypothesis.tokens) <= _FEW_TOKENS or self.reader.has_failed(hypothesis.tokens)
+        if is_suspect and is_steady(samples):
+            return _PERHAPS_NO_SPEECH
+        if is_doubtful and len(samples) > _FEW_WORDS:
+            return _LIKELY_NO_SPEECH
+        return 1.0
+
+
+def _mean_log_probability(hypothesis: Hypothesis) -> float:
+    return hypothesis.log_probability / (len(hypothesis.tokens) + 1)  # the end token counts too
+
+
+def _finished(segments: list[TimedTokens], samples: np.ndarray) -> tuple[list[TimedTokens], int]:
+    """The segments to keep, and the sample from which the next window goes on."""
+    segments = [each for each in segments if each.start * SAMPLE_RATE < len(samples) or each.end is None]
+    whole = [each for each in segments if each.end is not None]
+    if not whole:
+        return segments, len(samples)
+    reached = round((whole[-1].end or 0) * SAMPLE_RATE)
+    if reached >= len(samples):
+        return whole, len(samples)
+    # A model that ends without starting another segment says that the rest is silence, and is often wrong.
+    if len(whole) == len(segments) and not _has_speech_after(samples, reached):
+        return whole, len(samples)
+    return whole, min(max(reached, _LEAST_PROGRESS), len(samples))
+
+
+def _has_speech_after(samples: np.ndarray, reached: int) -> bool:
+    speech_level = np.percentile(decibels(samples[:reached]), 90)
+    is_loud = decibels(samples[reached:]) > speech_level - _AS_LOUD_AS_SPEECH
+    return bool(is_loud.sum() * FRAME_SECONDS > _MISSED_SPEECH)
+
+
+def _until_the_loop(segments: list[TimedTokens], samples: np.ndarray) -> list[TimedTokens]:
+    """The segments up to the first time that the looping phrase is said. This is the last resort."""
+    kept = []
+    left = before_the_loop([token for segment in segments for token in segment.tokens])
+    for segment in segments:
+        if left > 0 and segment.start * SAMPLE_RATE < len(samples):
+            kept.append(segment._replace(tokens=segment.tokens[:left]))
+        left -= len(segment.tokens)
+    return kept
