@@ -2,17 +2,17 @@
 
 import logging
 import zipfile
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from asr_train.audio.levels import part_of
+from asr_train.checkpoint.start import StartingPoint
 from asr_train.core.batch import Batch, Row
 from asr_train.core.errors import UserError, counted
 from asr_train.core.seeds import derive_seed
@@ -31,8 +31,6 @@ from asr_train.engine.row_pass import RowPass
 from asr_train.longform.pauses import quiet_spans, segment_breaks
 from asr_train.longform.sampler import BREAK, WindowSampler
 from asr_train.models.contract import Forward, Recogniser
-from asr_train.models.deferred import deferring
-from asr_train.models.store.weights import weight_values, weights_hash
 from asr_train.search.hypothesis import Hypothesis, Word
 from asr_train.search.word_times import word_ends
 from asr_train.storage.files import cache_folder
@@ -41,14 +39,6 @@ from asr_train.storage.run_files import LABELS
 from asr_train.storage.writing import new_file
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-
-class Start(Protocol):
-    """Builds a new copy of the model as it was before the first step, and returns `use(model, its place)`."""
-
-    def __call__(self, use: Callable[[Recogniser, str], T], /) -> T: ...
 
 
 class BreakSettings(NamedTuple):
@@ -81,7 +71,7 @@ class _Alignment(NamedTuple):
         return None
 
 
-def find_breaks(sampler: Sampler, start: Start, ranks: Ranks, settings: BreakSettings) -> None:
+def find_breaks(sampler: Sampler, start: StartingPoint, ranks: Ranks, settings: BreakSettings) -> None:
     """Finds where long utterances are split, and stores that in the sampler. A sampler of clips needs nothing."""
     if not isinstance(sampler, WindowSampler):
         return
@@ -96,8 +86,8 @@ def find_breaks(sampler: Sampler, start: Start, ranks: Ranks, settings: BreakSet
             alignment = ranks.on_main(partial(_Alignment.read, settings.resumed_from / name))
         if alignment is None or not alignment.timed[needed].all():  # a higher train.max_steps needs more rows
             if aligner is None:
-                model, weights = _starting_model(start, alignment)
-                aligner = _Aligner(model, weights, sampler.text_encoder, ranks, settings)
+                model = _starting_model(start, alignment)
+                aligner = _Aligner(model, start.hash, sampler.text_encoder, ranks, settings)
             alignment = aligner.align(corpus, needed)
         ranks.on_main(partial(alignment.save, settings.folder / name))
         sampler.breaks[number] = alignment.breaks
@@ -115,20 +105,12 @@ def _log(corpus: Corpus, alignment: _Alignment) -> None:
     )
 
 
-def _starting_model(start: Start, earlier: _Alignment | None) -> tuple[Recogniser, str]:
-    """The model and the hash of its weights, which must be those that made an `earlier` alignment."""
-
-    def checked(model: Recogniser, place: str) -> tuple[Recogniser, str]:
-        weights = weights_hash(weight_values(model))
-        if earlier is not None and weights != str(earlier.weights):
-            raise UserError(f"the weights in {place} have changed since. Put them back.")
-        return model, weights
-
+def _starting_model(start: StartingPoint, earlier: _Alignment | None) -> Recogniser:
+    """A copy of the starting model, whose weights must be those that made an `earlier` alignment."""
     try:
-        with deferring(), torch.random.fork_rng(devices=()), _without_logs():
-            return start(checked)
+        return start.model(str(earlier.weights) if earlier else None)
     except UserError as error:
-        raise UserError(f"model.split_seconds needs the model that the run began with: {error}") from error
+        raise UserError(f"model.split_seconds needs the model that the run began with. {error}") from error
 
 
 class _Aligner:
@@ -200,14 +182,3 @@ def _explaining_memory() -> Iterator[None]:
         raise UserError(
             "Out of memory while a whole copy of the model timed the long utterances. Set model.split_seconds=null."
         ) from error
-
-
-@contextmanager
-def _without_logs() -> Iterator[None]:
-    """Mutes what building the model logs, since that was logged for the run's own copy."""
-    level = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(level)

@@ -200,7 +200,7 @@ class WindowDecoder:
     def _are_invented(self, encoded: Encoded, batch: Batch, best: Sequence[Hypothesis]) -> list[bool]:
         """Whether each row's text was written for audio without speech.
 
-        The model's own probability of no speech is not enough: it is high for much clear speech, and low for much noise.
+        The model's probability of no speech is not enough: it is high for much clear speech, and low for much noise.
         """
         audio = [batch.waveforms[place, : row.samples].cpu().numpy() for place, row in enumerate(batch.rows)]
         invented = [is_silent(samples) for samples in audio]

@@ -91,7 +91,9 @@ def segment_breaks(words: Sequence[Word], quiet: np.ndarray, seconds: float) -> 
 
 def _breaks_within(start: float, end: float, candidates: list[_Candidate]) -> list[tuple[int, float, float]]:
     """Splits a segment at its best pause, and then both sides in turn."""
-    inner = [each for each in candidates if min(each.boundary.end - start, end - each.boundary.start) >= SHORTEST_SEGMENT]
+    inner = [
+        each for each in candidates if min(each.boundary.end - start, end - each.boundary.start) >= SHORTEST_SEGMENT
+    ]
     if end - start <= WHOLE_SEGMENT or not inner:
         return []
     pause, words_before, boundary = max(inner)

@@ -9,6 +9,7 @@ import pytest
 import soundfile
 
 from asr_train.audio.augment import AugmentConfig
+from asr_train.core.windows import WindowRules
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import whole_corpus
 from asr_train.data.formats.source import ReadOptions
@@ -17,7 +18,6 @@ from asr_train.data.loading.loader import loading
 from asr_train.data.sampling.requests import Topology
 from asr_train.data.sampling.sampler import Position
 from asr_train.data.targets import TextEncoder
-from asr_train.core.windows import WindowRules
 from asr_train.longform.sampler import BREAK, WindowSampler
 from asr_train.text.normalise import Normaliser
 from asr_train.text.tokenizers import CharacterTokenizer

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 import transformers
 from transformers.generation.logits_process import WhisperTimeStampLogitsProcessor
 
-from asr_train.core.windows import TimedTokens, WindowTranscript
 from asr_train.core.errors import UserError
+from asr_train.core.windows import TimedTokens, WindowTranscript
 from asr_train.models.families.whisper import targets
 from asr_train.models.store.loading import open_model
 from asr_train.search.word_times import word_ends
@@ -28,7 +28,11 @@ CASES = [
         "",
         "<|0.00|> ab<|0.42|><|0.50|> c<|0.90|><|1.04|>",
     ),
-    (WindowTranscript(True, [(0, 1, " ab")], [(0, 0.5, " d")]), "<|startofprev|><|0.00|> d<|0.50|>", "<|0.00|> ab<|1.00|>"),
+    (
+        WindowTranscript(True, [(0, 1, " ab")], [(0, 0.5, " d")]),
+        "<|startofprev|><|0.00|> d<|0.50|>",
+        "<|0.00|> ab<|1.00|>",
+    ),
     (
         WindowTranscript(False, [(0, 1, " a"), (1, 2, " b")], [(0, 1, " d" * 40)]),
         "<|startofprev|>d" + " d" * 15,

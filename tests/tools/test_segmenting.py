@@ -96,7 +96,7 @@ def test_a_run_with_breaks_is_the_same_when_resumed_extended_or_split(tmp_path, 
     assert split.column("loss") == pytest.approx(whole.column("loss"), rel=1e-4)
     early = whole.again(tmp_path / "early").train("train.max_steps=1")
     tiny_models.whisper(source, timed=True, seconds=10)
-    early.attempt("train.max_steps=null").refused("have changed")
+    early.attempt("train.max_steps=null").refused("not the ones that the run began with")
     shutil.rmtree(source)
     moved = whole.again(tmp_path / "moved").train(f"resume={resumed.checkpoint()}", "train.max_steps=null")
     torch.testing.assert_close(moved.weights(), whole.weights(), rtol=0, atol=0)

@@ -82,7 +82,9 @@ def corpus_batches(
             )
             yield Row(utterance, int(index.samples[place]), tokens, float(trainable[place]), place=place)
 
-    requests = (StepRequest([MicroBatchSpec([ClipRequest(row) for row in rows_of(places, long=False)])]) for places in own)
+    requests = (
+        StepRequest([MicroBatchSpec([ClipRequest(row) for row in rows_of(places, long=False)])]) for places in own
+    )
     workers = min(batching.workers, max(len(own) - 1, 0))  # starting one takes longer than reading a single batch
     retry_policy = batching.retry_policy or RetryPolicy()
 
