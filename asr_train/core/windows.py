@@ -65,4 +65,4 @@ class WindowReader(ABC):
 
     def probe_windows(self, encoded: Any, batch: "Batch") -> list[WindowProbe]:
         """A judgement of each row, from the encoder's output."""
-        return self.impressions(encoded, batch)  # type: ignore[attr-defined,no-any-return]  # BRIDGE
+        return self.impressions(encoded, batch)  # type: ignore[attr-defined]  # BRIDGE
