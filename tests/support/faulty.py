@@ -16,40 +16,54 @@ from asr_train.models.contract import Recogniser
 from asr_train.models.families.conformer import Conformer
 from asr_train.models.outputs import Term
 
+_sound_encode = Conformer.encode
+_sound_losses_from = Conformer.losses_from
+
 
 class Faulty(Conformer):
-    def encode_for_heads(self, batch):
+    """As `model.family`, it also serves processes that the harness has not started itself."""
+
+    def encode(self, batch):
         if os.environ.get("FAULT") == f"SIGKILL:{batch.step}" and not self.training:  # DPO and GRPO compute no losses
-            time.sleep(0.3)
-            os.killpg(0, signal.SIGKILL)
-        return super().encode_for_heads(batch)
+            _go_wrong("SIGKILL", {}, batch)
+        return _sound_encode(self, batch)
 
     def losses_from(self, encoded, batch):
+        terms = _sound_losses_from(self, encoded, batch)
         kind, when, rank = (os.environ.get("FAULT", "") + "::").split(":")[:3]
-        due = when in (("*", str(batch.step)) if self.training else ("valid",))
-        if not due or rank not in ("", os.environ.get("RANK", "0")):
-            return super().losses_from(encoded, batch)
-        terms = super().losses_from(encoded, batch)
-        if kind in ("nan", "inf"):  # NaN spoils the gradient; an added infinity spoils the loss alone
-            spoil = (lambda sums: sums * torch.nan) if kind == "nan" else (lambda sums: sums + torch.inf)
-            return {name: Term(spoil(term.sums), term.coefficient) for name, term in terms.items()}
-        if kind == "raise":
-            raise ZeroDivisionError("the first cause")
-        if kind == "hang":
-            time.sleep(600)
-        if kind == "slow":
-            time.sleep(0.3)
-        if kind == "oom" and len(batch.rows) > 1:
-            torch.empty(2**60, dtype=torch.uint8)
-        if kind.startswith("SIG"):
-            time.sleep(0.3 * (kind == "SIGKILL"))  # lets the save in flight finish
-            os.killpg(0, signal.Signals[kind])
-        if kind == "shell":
-            subprocess.run(os.environ["FAULT_COMMAND"], shell=True, check=True)
-        if kind.startswith("/"):
-            with Path(kind).open("a") as file:
-                file.write(json.dumps({"step": batch.step, "ids": batch.ids}) + "\n")
+        moments = ("*", str(batch.step)) if self.training else ("valid",)
+        if when in moments and rank in ("", os.environ.get("RANK", "0")):
+            return _go_wrong(kind, terms, batch)
         return terms
+
+
+def make_the_conformer_faulty():
+    """In this process only. The family stays a built-in one, so its weights are deferred and it needs no trust."""
+    Conformer.encode = Faulty.encode
+    Conformer.losses_from = Faulty.losses_from
+
+
+def _go_wrong(kind, terms, batch):
+    if kind == "nan":  # spoils the gradient
+        return {name: Term(term.sums * torch.nan, term.coefficient) for name, term in terms.items()}
+    if kind == "inf":  # spoils the loss alone
+        return {name: Term(term.sums + torch.inf, term.coefficient) for name, term in terms.items()}
+    if kind == "raise":
+        raise ZeroDivisionError("the first cause")
+    if kind == "hang":
+        time.sleep(600)
+    if kind in ("slow", "SIGKILL"):  # before a kill, this lets the save in flight finish
+        time.sleep(0.3)
+    if kind == "oom" and len(batch.rows) > 1:
+        torch.empty(2**60, dtype=torch.uint8)
+    if kind.startswith("SIG"):
+        os.killpg(0, signal.Signals[kind])
+    if kind == "shell":
+        subprocess.run(os.environ["FAULT_COMMAND"], shell=True, check=True)
+    if kind.startswith("/"):
+        with Path(kind).open("a") as file:
+            file.write(json.dumps({"step": batch.step, "ids": batch.ids}) + "\n")
+    return terms
 
 
 class LossAlone(Recogniser):

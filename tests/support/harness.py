@@ -22,22 +22,40 @@ from asr_train.cli.main import main, train_main
 from asr_train.config.job import Command, training_job
 from asr_train.engine.launch import free_port
 from tests.support.corpora import read_rows
+from tests.support.faulty import make_the_conformer_faulty
 
 CHECKOUT = Path(__file__).parents[2]
 TIMINGS = ("seconds", "data_wait_seconds", "audio_seconds_per_second", "peak_memory_bytes")
-SMALL = [
-    *(
-        "+exp=tiny",
-        "model.family=tests.support.faulty:Faulty",
-        "model.width=32",
-        "model.feed_forward=32",
-        "model.kernel=5",
-    ),
-    *("model.subsampling_channels=4", "model.mel_bins=16", "data.step_seconds=3.5", "schedule.warmup_steps=3"),
-    *("optim=adamw", "schedule=inverse_sqrt"),  # whose rates stay as they were when a run is extended
-    *("model.specaugment.frequency_width=2", "model.specaugment.time_width=4"),
-    *("train.log_interval=1", "train.tensorboard=false", "train.report=false", "device=cpu"),
-    *("train.validate_interval=null", "train.validate_first=false", "train.estimate_time=false"),
+_SHRUNKEN = [
+    "model.width=32",
+    "model.feed_forward=32",
+    "model.kernel=5",
+    "model.subsampling_channels=4",
+    "model.mel_bins=16",
+    "model.specaugment.frequency_width=2",
+    "model.specaugment.time_width=4",
+    "data.step_seconds=3.5",
+    "schedule=inverse_sqrt",  # whose rates stay as they were when a run is extended
+    "schedule.warmup_steps=3",
+    "train.log_interval=1",
+    "train.tensorboard=false",
+    "train.report=false",
+    "train.validate_interval=null",
+    "train.validate_first=false",
+    "train.estimate_time=false",
+    "device=cpu",
+]
+# Plain subsampling, CTC, AdamW and dropout, as a class of the user's own.
+SMALL = ["+exp=tiny", "model.family=tests.support.faulty:Faulty", "optim=adamw", *_SHRUNKEN]
+# The default model and optimizer, which are not named here so that they stay those of conf/config.yaml.
+SMALL_DEFAULT = [
+    *_SHRUNKEN,
+    "model.layers=2",
+    "model.heads=2",
+    "model.transducer.width=32",
+    "model.transducer.warmup_steps=8",  # so that a short run reaches the pruned loss
+    "model.ctc_weight=0.2",
+    "model.specaugment.frequency_warp=1",
 ]
 STREAMING = (
     *("model.transducer.width=32", "model.transducer.warmup_steps=8", "model.transducer.prune_range=3"),
@@ -104,15 +122,19 @@ def _rank(function, arguments, variables, logs):
     multiprocessing.set_start_method("fork", force=True)
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(Path(logs, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    if os.environ.get("FAULT"):
+        make_the_conformer_faulty()
     function(*arguments)
 
 
 class Run:
     """A run folder, and the settings that all of its commands share."""
 
+    base = SMALL
+
     def __init__(self, folder, data, *settings):
         self.folder = Path(folder)
-        self.settings = [*SMALL, f"output_dir={folder}", f"data.train={data}", *settings]
+        self.settings = [*self.base, f"output_dir={folder}", f"data.train={data}", *settings]
 
     def again(self, folder, *settings):
         """The same settings in another folder."""
@@ -161,6 +183,12 @@ class Run:
         while not (metrics.exists() and f'"step": {step},' in metrics.read_text()):
             assert time.monotonic() < deadline
             time.sleep(0.02)
+
+
+class UserRun(Run):
+    """A shrunken run of what users get: deep subsampling, a transducer beside CTC, Muon and deferred weights."""
+
+    base = SMALL_DEFAULT
 
 
 def tensors(folder):
