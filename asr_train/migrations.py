@@ -4,6 +4,7 @@ Each function takes plain values as they were read from a file, and leaves today
 shape pass through, so that whoever checks them can name the mistake.
 """
 
+import re
 from typing import Any
 
 Values = dict[str, Any]
@@ -107,3 +108,41 @@ def _named_states(record: Values) -> Values:
     states["optimizer"] = {"updates": progress.pop("optimizer_steps")}
     states["progress"] = progress
     return states
+
+
+def command_record(stored: Any) -> Any:
+    """A run's command.json, in which a model's option may have had `_v2` at the end of its name."""
+    if not isinstance(stored, dict) or not isinstance(stored.get("bundles"), dict):
+        return stored
+    bundles = {}
+    for argument, settings in stored["bundles"].items():
+        if re.fullmatch(r"model=(conformer|transducer)_(small|medium|large)_v2", argument):
+            bundles[argument.removesuffix("_v2")] = settings
+        else:
+            bundles[argument] = settings
+    return stored | {"bundles": bundles}
+
+
+def missing_command_record(config: Values) -> Values:
+    """The command.json that a run of the first release lacks.
+
+    It lists the shipped files that such a run may have begun with and that have changed since, so that its command
+    goes on with the run's own settings.
+    """
+    model = config.get("model")
+    if not isinstance(model, dict):
+        return {}
+    family = model.get("family")
+    arguments: list[str] = []
+    if family in ("whisper", "wav2vec2", "speech_llm"):
+        arguments = [f"model={family}"]
+    elif family == "conformer" and not model.get("deep_subsampling"):
+        arguments = _RETUNED_BY_WIDTH.get(str(model.get("width")), [])
+    return {"bundles": {argument: {} for argument in arguments}}
+
+
+_RETUNED_BY_WIDTH = {
+    "144": ["model=conformer_small", "+exp=librispeech_5"],
+    "256": ["model=conformer_medium", "+exp=aishell", "+exp=commonvoice", "+exp=librispeech_100"],
+    "512": ["model=conformer_large", "+exp=librispeech_960"],
+}

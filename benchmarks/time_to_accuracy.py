@@ -19,7 +19,7 @@ from turns import CTC, KEEP_FREED_MEMORY, Contender, nemo_python, ours, peer, pe
 
 from asr_train.scoring.error_rates import Pair, count_errors, percentage
 
-WIDTH = 96  # gives a peer about as many parameters as conformer_small_v2
+WIDTH = 96  # gives a peer about as many parameters as conformer_small
 GUESSING = 78  # a model gets a CER above this by writing nothing, or common letters
 PEERS = {
     "NeMo Conformer": ("nemo_ctc.py", "--recipe", "conformer"),

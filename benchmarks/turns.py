@@ -18,8 +18,8 @@ ASR_TRAIN = [sys.executable, "-m", "asr_train.cli"]
 PEERS = Path(__file__).parent / "peers"
 # What asr_train asks of glibc on its own.
 KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_MAX_": "0"}
-CTC = "model=conformer_small_v2"  # the default without its transducer, since the peers have only a CTC head
-PLAIN = ("model=conformer_small", "optim=adamw")  # the model and the optimizer that the peers have too
+CTC = "model=conformer_small"  # the default without its transducer, since the peers have only a CTC head
+PLAIN = ("model=conformer", "optim=adamw")  # the model and the optimizer that the peers have too
 
 
 class Contender(NamedTuple):

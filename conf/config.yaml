@@ -1,14 +1,22 @@
-# Defaults live in the dataclasses of asr_train/run/config.py; `python train.py --cfg job` prints them.
-# For a Conformer from scratch, asr_train/run/starting_point.py chooses the optimizer, its rate and the schedule.
-# If no model is named, it also adds a transducer, which makes the default the same as model=transducer_small_v2.
+# What a command runs if it chooses nothing else. `asr-train train --cfg job` prints every value.
+# The model's file also gives the optimizer and the schedule: see model/conformer.yaml for this one.
+# A key that no file sets has the default that docs/settings.md lists.
+#
+# Without `model=`, two settings choose another model file:
+# - `init_from.path` takes the file of its source's family, and the source's model section but for what that froze.
+# - `model.family` takes that family's file, or model/custom.yaml for a class of your own.
 defaults:
   - asr_train_defaults
-  - model: conformer_small_v2
-  - optim: adamw
-  - schedule: inverse_sqrt
+  - _self_
+  - model: transducer_small
+  - optim: null
+  - schedule: null
   - objective: supervised
   - tokenizer: null
   - precision: fp32
   - deepspeed: null
   - fsdp: null
-  - _self_
+
+schedule:
+  # That of your own DeepSpeed JSON, if it states one.
+  warmup_steps: ${asr.deepspeed_warmup:${deepspeed.config},auto}

@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from asr_train import migrations
 from asr_train.checkpoint import layout
 from asr_train.config import inheritance
-from asr_train.config.compose import Composed, checked_config, compose_command, key_of
+from asr_train.config.checks import checked_config, refuse_settings_without_effect
+from asr_train.config.compose import Composed, is_shipped, key_of
+from asr_train.config.model_choice import compose_with_model, require_an_experiment_for_the_family
 from asr_train.config.override_quoting import require_text_as_written
 from asr_train.config.schema import RunConfig, run_config
 from asr_train.config.settings import (
@@ -22,16 +23,11 @@ from asr_train.config.settings import (
     is_under,
     nested,
 )
-from asr_train.config.starting_point import needs_plain_subsampling, outdated_defaults, with_starting_defaults
 from asr_train.config.stored import Branch, CommandRecord, latest_config, read_config, read_record, stored_record
-from asr_train.core.errors import UserError, some
+from asr_train.core.errors import UserError
 from asr_train.core.schema import build, field_defaults
-from asr_train.engine.deepspeed_json import stated_warmup
-from asr_train.models import hub
 from asr_train.models.contract import ModelConfig
-from asr_train.models.families import BUILT_IN, GENERAL, family_for, model_class
-from asr_train.models.families.pretrained import Pretrained
-from asr_train.models.sources import locate
+from asr_train.models.families import model_class
 from asr_train.models.store.metadata import METADATA
 from asr_train.storage.run_files import CONFIG, FINAL, has_begun, saved_steps
 from asr_train.storage.writing import resolved
@@ -67,64 +63,37 @@ class Job:
 
 
 def training_job(command: Command) -> Job:
-    """If output_dir has checkpoints, the settings that the command does not name are taken from that run."""
-    composed = _composed(command)
-    if needs_plain_subsampling(composed.values):
-        composed = _composed(command, plain=True)
+    """The job of `train`. If output_dir has checkpoints, that run gives the settings that the command does not."""
+    composed = compose_with_model(command.overrides, command.config_dir, command.from_config, command.trust_code)
+    own_keys = _set_by_the_user(composed)
+    if command.from_config:
+        composed = _over_file(composed, Path(command.from_config), command.trust_code)
     run = Path(str(composed.values.get("output_dir")))
     composed, branch = _going_back_only_once(composed, run)
-    has_result = saved_steps(run) or ((run / FINAL).exists() and has_begun(run))
-    resumes_own = composed.values.get("resume") == "auto" and has_result
-    source = _named_checkpoints_config(composed) or (latest_config(run) if resumes_own else None)
+    source = _named_checkpoints_config(composed) or _own_config(composed, run)
     if source:
         return _over_run(composed, source, command, branch)
-    _require_an_experiment_for_the_family(composed)
-    config = checked_config(nested(_with_deepspeeds_warmup(with_starting_defaults(composed))), command.config_dir)
+    require_an_experiment_for_the_family(composed)
+    config = checked_config(nested(composed.values), command.config_dir)
+    refuse_settings_without_effect(config, own_keys)
     return Job(config, CommandRecord(str(Path.cwd()), composed.bundles, base=composed.base.name))
 
 
-def _composed(command: Command, plain: bool = False) -> Composed:
-    composed = _in_its_family(compose_command(command.overrides, command.config_dir, plain), command)
-    if command.from_config:
-        return _over_file(composed, Path(command.from_config), command.trust_code)
-    return composed
+def _set_by_the_user(composed: Composed) -> set[str]:
+    """The keys that the arguments or the user's own files set."""
+    keys = set(composed.named)
+    for bundle, values in composed.bundles.items():
+        if not is_shipped(bundle):
+            keys |= values.keys() - composed.base.keys
+    return keys
 
 
-def _in_its_family(composed: Composed, command: Command) -> Composed:
-    """`model=pretrained` stands for `model=whisper`, say, if that is what the named model is."""
-    values = composed.values
-    if values.get("model.family") != GENERAL or not isinstance(name := values.get("model.pretrained"), str):
-        return composed
-    run = Path(str(values.get("output_dir")))
-    family = GENERAL
-    revision = values.get("model.revision")
-    if values.get("resume") == "auto" and saved_steps(run) and (stored := latest_config(run)):
-        family = as_settings(read_config(stored)).get("model.family", GENERAL)  # its source may be gone
-    elif name:
-        try:
-            source = locate(name, revision and str(revision), quietly=True)
-        except UserError:  # the run says so, and the config can be printed without a network
-            return composed
-        family = family_for(hub.read_config(source))
-    if family == GENERAL or not issubclass(model_class(family), Pretrained):
-        return composed
-    known = {each.name for each in fields(model_class(family).config_class)}
-    for key in (key for key in values if key.startswith("model.") and key.split(".")[1] not in known):
-        raise UserError(
-            f"{name} is trained as model={family}, which has no setting {key}. Its own are in docs/models.md."
-        )
-    others = [each for each in command.overrides if key_of(each) not in ("model", "model.family")]
-    return compose_command([f"model={family}", *others], command.config_dir)
-
-
-def _with_deepspeeds_warmup(values: Settings) -> Settings:
-    """A warm-up that is left to us is the one in the user's DeepSpeed JSON, if that has one."""
-    path = values.get("deepspeed.config")
-    is_open = values.get("schedule.warmup_steps", "auto") == "auto" and isinstance(path, str) and Path(path).is_file()
-    steps = stated_warmup(str(path)) if is_open else None
-    if steps is None:
-        return values
-    return values | {"schedule.warmup_steps": steps}
+def _own_config(composed: Composed, run: Path) -> Path | None:
+    """The stored config of the run in output_dir, if the command resumes that."""
+    has_result = saved_steps(run) or ((run / FINAL).exists() and has_begun(run))
+    if has_result and composed.values.get("resume") == "auto":
+        return latest_config(run)
+    return None
 
 
 def working_directory_of(run: Path) -> Path:
@@ -133,13 +102,14 @@ def working_directory_of(run: Path) -> Path:
 
 
 def resuming_job(run: Path, command: Command, typed_in: Path) -> Job:
-    """`run` and the paths in the command are relative to the directory `typed_in`."""
-    composed = compose_command(command.overrides, command.config_dir)
+    """The job of `resume`. `run` and the paths in the command are relative to the directory `typed_in`."""
+    composed = compose_with_model(command.overrides, command.config_dir, None, command.trust_code)
     if "output_dir" in composed.typed:
         raise UserError("`resume` goes on in the run's own folder. For another, use `train` with resume=CHECKPOINT.")
     # The folder is named from its project if it can be, so that the project can still be moved.
     folder = Path(os.path.normpath(typed_in / run))
-    folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    if folder.is_relative_to(Path.cwd()):
+        folder = folder.relative_to(Path.cwd())
     values = as_seen_from_here(composed.values, typed_in) | {"output_dir": str(folder)}
     composed = composed._replace(values=values, named=composed.named | {"output_dir"})
     composed, branch = _going_back_only_once(composed, folder)
@@ -167,22 +137,6 @@ def _is_same_or_longer(now: Settings, before: Settings) -> bool:
     return all(now.get(key) == before.get(key) or is_raised(key) for key in now.keys() | before.keys())
 
 
-def _require_an_experiment_for_the_family(composed: Composed) -> None:
-    """Otherwise the error would name a key that the user has never written."""
-    family = str(composed.values.get("model.family", ModelConfig.family))
-    experiment = composed.base
-    if family not in BUILT_IN:
-        return
-    known = [f"model.{each.name}" for each in fields(model_class(family).config_class)]
-    inherited = experiment.keys.intersection(composed.values) - composed.named
-    foreign = sorted(key for key in inherited if is_under(key, ["model"]) and not is_under(key, known))
-    if foreign:
-        raise UserError(
-            f"{experiment.name} is for another kind of model: it sets {some(foreign)}, which a {family} model lacks. "
-            "Leave out the experiment, or the choice of model."
-        )
-
-
 def _named_checkpoints_config(composed: Composed) -> Path | None:
     resume = str(composed.values.get("resume"))
     config = Path(resume, CONFIG)
@@ -204,12 +158,13 @@ def _config_of(run: Path) -> Path:
 
 
 def _over_file(composed: Composed, path: Path, trust_code: bool) -> Composed:
-    """Afterwards, everything in the file counts as named by the command."""
+    """The command with the settings of a config file, which from then on count as named by it."""
     origin = Path(read_record(path).working_directory or ".")
     named = inheritance.named_settings(composed)
     dropped = {*OF_ONE_COMMAND, *composed.typed & {"model", *_WHOLE_GROUPS}}
     stored = as_seen_from_here(as_settings(read_config(path)), origin)
-    dropped |= outdated_defaults(stored, composed.typed)
+    if "model" in composed.typed:
+        dropped.add("decoding.method")  # it names the heads of the file's model
     kept = inheritance.inherited(stored, named, dropped)
     _require_trust(kept, composed, path, trust_code)
     require_text_as_written(path, str(kept.get("model.family", ModelConfig.family)), is_whole_config=True)
@@ -224,17 +179,18 @@ def _over_run(composed: Composed, source: Path, command: Command, branch: Branch
     stored = as_seen_from_here(as_settings(read_config(source)), Path(record.working_directory or "."))
     if not stored.keys() & {"output_dir", "data.train"}:
         raise UserError(f"{source} is not the config of a run of ours. Choose another output_dir.")
-    named = inheritance.named_settings(composed, record, stored)
+    named = inheritance.named_settings(composed, record)
     dropped = {"output_dir", *OF_ONE_COMMAND, *composed.typed & _WHOLE_GROUPS}
     has_finished = Path(str(composed.values["output_dir"]), FINAL).exists()
     if has_finished and any(named.get(key) and not stored.get(key) for key in LIMITS):
         dropped.update(LIMITS)  # the limit that it has reached would leave the new kind of limit without effect
     if any(key_of(bundle) == "model" for bundle in composed.bundles.keys() - record.bundles.keys()):
-        dropped.update(_described_by_model_option(stored, str(composed.values.get("model.family", ModelConfig.family))))
+        # `model=NAME` describes a whole model.
+        dropped.update(key for key in stored if is_under(key, ["model"]) and key != "model.family")
     kept = inheritance.inherited(stored, named, dropped)
     _require_trust(kept, composed, source, command.trust_code)
     config = checked_config(nested(inheritance.merged(composed.values, kept, named)), command.config_dir)
-    without_the_run = _section_defaults(config) | with_starting_defaults(composed)
+    without_the_run = _section_defaults(config) | composed.values
     settings = as_settings(asdict(config))
     differing = {key: value for key, value in settings.items() if value != without_the_run.get(key)}
     changed = [key for key, value in stored.items() if settings.get(key) != value]
@@ -245,18 +201,12 @@ def _over_run(composed: Composed, source: Path, command: Command, branch: Branch
     return Job(config, CommandRecord(str(Path.cwd()), unnamed | composed.bundles, branch, base), differing, changed)
 
 
-def _described_by_model_option(stored: Settings, family: str) -> list[str]:
-    """`model=NAME` describes a whole model. Only settings that releases have added keep their stored meaning."""
-    apart = [f"model.{name}" for name in ("family", *migrations.LATER_MODEL_SETTINGS)]
-    return [key for key in stored if is_under(key, ["model"]) and key not in apart]
-
-
 def _require_trust(kept: Settings, composed: Composed, source: Path, trust_code: bool) -> None:
-    """What the command would have set anyway needs no permission."""
-    if not trust_code:
-        inheritance.require_trust(
-            {key: value for key, value in kept.items() if value != composed.values.get(key)}, source
-        )
+    """Refuses stored settings that would run code. What the command would have set anyway needs no permission."""
+    if trust_code:
+        return
+    only_stored = {key: value for key, value in kept.items() if value != composed.values.get(key)}
+    inheritance.require_trust(only_stored, source)
 
 
 def _section_defaults(config: RunConfig) -> Settings:

@@ -11,46 +11,53 @@ from asr_train.data.formats.patterns import exists
 Settings = dict[str, Any]
 
 OPEN_SECTIONS = ("model", "objective")  # their keys depend on the family or the objective
-DEEP_SUBSAMPLING = "model.deep_subsampling"
 OF_ONE_COMMAND = ("resume", "data.reindex", "train.max_minutes")  # a resumed run never takes these over
 # A job that is queued again may have other values for these, and is still the same command.
 OF_THE_MACHINE = (
     *OF_ONE_COMMAND,
-    *("output_dir", "device", "deepspeed", "fsdp", "activation_checkpointing", "compile", "compile_backend"),
-    *("shard_inference", "train.accum_grad", "data.num_workers", "data.keep_audio_mb", "data.cache_dir"),
-    *("data.retry_seconds", "data.skip_missing", "checkpoint.interval", "checkpoint.minutes", "checkpoint.background"),
-    *("train.startup_timeout_seconds", "train.step_timeout_seconds", "train.save_timeout_seconds"),
-    *("train.estimate_time", "checkpoint.check_space"),
+    "output_dir", "device", "deepspeed", "fsdp", "activation_checkpointing", "compile", "compile_backend",
+    "shard_inference", "train.accum_grad", "data.num_workers", "data.keep_audio_mb", "data.cache_dir",
+    "data.retry_seconds", "data.skip_missing", "checkpoint.interval", "checkpoint.minutes", "checkpoint.background",
+    "train.startup_timeout_seconds", "train.step_timeout_seconds", "train.save_timeout_seconds",
+    "train.estimate_time", "checkpoint.check_space",
 )
 OF_THE_UPDATES = ("optim", "schedule", "train.grad_clip")  # a resumed run may change these, and so its result
 _PATH_KEYS = (
-    *("data.train", "data.valid", "data.audio_root", "data.augment.noise_dir"),
-    *("data.augment.reverb_dir", "init_from.path", "tokenizer.path", "decoding.lm", "deepspeed.config"),
-    *("objective.teacher", "objective.reference", "resume", "output_dir"),
+    "data.train", "data.valid", "data.audio_root", "data.augment.noise_dir",
+    "data.augment.reverb_dir", "init_from.path", "tokenizer.path", "decoding.lm", "deepspeed.config",
+    "objective.teacher", "objective.reference", "resume", "output_dir",
 )
 
 
 def as_settings(values: Mapping[str, Any]) -> Settings:
-    """A setting whose value is a mapping, such as optim.lr_scales, stays whole."""
+    """Nested values as dotted keys. A setting whose value is a mapping, such as optim.lr_scales, stays whole."""
+    return _flattened(values, asdict(RunConfig()), "")
 
-    def walk(section: Mapping[str, Any], defaults: Any, prefix: str) -> Settings:
-        flat = {}
-        for name, value in section.items():
-            key = f"{prefix}{name}"
-            default = defaults.get(name) if isinstance(defaults, Mapping) else None
-            is_section = isinstance(value, Mapping) and (
-                key in OPEN_SECTIONS
-                or (isinstance(default, Mapping) and default)
-                or (is_under(key, OPEN_SECTIONS) and value and all(str(each).isidentifier() for each in value))
-            )
-            flat.update(walk(value, default, f"{key}.") if is_section else {key: value})
-        return flat
 
-    return walk(values, asdict(RunConfig()), "")
+def _flattened(section: Mapping[str, Any], defaults: Any, prefix: str) -> Settings:
+    if not isinstance(defaults, Mapping):
+        defaults = {}
+    flat = {}
+    for name, value in section.items():
+        key = f"{prefix}{name}"
+        if _is_section(key, value, defaults.get(name)):
+            flat.update(_flattened(value, defaults.get(name), f"{key}."))
+        else:
+            flat[key] = value
+    return flat
+
+
+def _is_section(key: str, value: Any, default: Any) -> bool:
+    if not isinstance(value, Mapping):
+        return False
+    if key in OPEN_SECTIONS or (isinstance(default, Mapping) and default):
+        return True
+    has_field_names = bool(value) and all(str(name).isidentifier() for name in value)
+    return is_under(key, OPEN_SECTIONS) and has_field_names
 
 
 def nested(settings: Settings) -> dict[str, Any]:
-    """A value that stands where a section should be is kept, so that checking the config can name it."""
+    """Dotted keys as nested values. A value that stands where a section should be is kept, for the schema to name."""
     values: dict[str, Any] = {}
     for key, value in sorted(settings.items(), key=lambda item: -item[0].count(".")):
         *sections, name = key.split(".")

@@ -38,11 +38,6 @@ class CommandRecord:
     branch: Branch | None = None
     base: str | None = None  # the shipped experiment that its own built on; "" for none, and None if that is not known
 
-    @property
-    def is_known(self) -> bool:
-        """False for a run without command.json."""
-        return bool(self.bundles) or self.base is not None
-
 
 class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -73,7 +68,7 @@ def as_yaml(config: RunConfig) -> str:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """Its values are taken as they stand: nothing in it is interpolated."""
+    """The values of a config.yaml as they stand: nothing in it is interpolated."""
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise UserError(f"{path} is larger than 1 MB, so it is not a run's config.yaml.")
@@ -94,33 +89,42 @@ def latest_config(run: Path) -> Path | None:
 
 
 def read_record(config: Path) -> CommandRecord:
-    """Of the run that a config.yaml belongs to, even if the run has been moved or has no command.json."""
-    folder = Path(os.path.normpath(config.absolute())).parent
-    run = folder.parents[1] if (folder / layout.META).exists() and folder.parent.name == CHECKPOINTS else folder
-    record = stored_record(run)
+    """The record of the run that a config.yaml belongs to, even if that has been moved or has no command.json."""
+    run = Path(os.path.normpath(config.absolute())).parent
+    if (run / layout.META).exists() and run.parent.name == CHECKPOINTS:
+        run = run.parents[1]
     stored = read_config(config)
-    recorded = record.working_directory
-    known = recorded if recorded and Path(recorded).is_dir() else None
+    record = stored_record(run)
+    if not (run / COMMAND).exists():
+        record = build(CommandRecord, migrations.missing_command_record(stored))
+    return replace(record, working_directory=_project_folder(run, stored, record.working_directory))
+
+
+def _project_folder(run: Path, stored: dict[str, Any], recorded: str | None) -> str | None:
+    """The folder that the run's relative paths start from, if that is known."""
+    if recorded and not Path(recorded).is_dir():
+        recorded = None
     # A relative output_dir tells where the run's project is now, even if it has been moved or copied.
     parts = Path(str(stored.get("output_dir", "/"))).parts
     if 0 < len(parts) < len(run.parts) and run.parts[-len(parts) :] == parts:
         project = run.parents[len(parts) - 1]
-        if not known or _has_training_data(project, stored):
-            return replace(record, working_directory=str(project))
-    return replace(record, working_directory=known)
+        if not recorded or _has_training_data(project, stored):
+            return str(project)
+    return recorded
 
 
 def stored_record(run: Path) -> CommandRecord:
-    if not (run / COMMAND).exists() or is_blanked(run / COMMAND):
+    path = run / COMMAND
+    if not path.exists() or is_blanked(path):
         return CommandRecord()
     try:
-        return build(CommandRecord, read_json(run / COMMAND))
+        return build(CommandRecord, migrations.command_record(read_json(path)))
     except UserError as error:
-        raise UserError(f"{run / COMMAND} is damaged, and can be removed: {error}") from error
+        raise UserError(f"{path} is damaged, and can be removed: {error}") from error
 
 
 def _has_training_data(project: Path, stored: dict[str, Any]) -> bool:
-    """False for a run folder that was copied without its project, as into a backup."""
+    """Whether the data are there. They are not if a run folder was copied without its project, as into a backup."""
     try:
         corpora = build(DataConfig, {"train": stored["data"]["train"]}).corpora("train")
     except (UserError, KeyError, TypeError):  # checking the whole config will name the mistake

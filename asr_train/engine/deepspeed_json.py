@@ -23,6 +23,7 @@ _PASSED_ON = (
     "prescale_gradients",
     "gradient_predivide_factor",
 )
+_OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon"}
 _SCHEDULERS = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
 _WARMUP = "scheduler.params.warmup_num_steps"
 _BY_SECONDS = "data.step_seconds, which sizes steps in seconds"
@@ -67,10 +68,6 @@ def deepspeed_json(setup: EngineSetup, processes: int) -> dict[str, Any]:
 
 def stated_warmup(path: str) -> Any:
     return _read(path).get(_WARMUP)
-
-
-def states_the_updates(path: str) -> bool:
-    return any(key.startswith(("optimizer.", "scheduler.")) for key in _read(path))
 
 
 def zero3_defaults(block_weights: int, block_gradients: int) -> dict[str, int]:
@@ -125,7 +122,7 @@ def _owned(setup: EngineSetup, stage: int, processes: int) -> dict[str, tuple[An
         "fp16.hysteresis": (scale.hysteresis, "loss_scale.hysteresis"),
         "fp16.consecutive_hysteresis": (False, "loss_scale.hysteresis"),
         "fp16.min_loss_scale": (scale.minimum, "loss_scale.minimum"),
-        "optimizer.type": ("AdamW", "optim.name"),
+        "optimizer.type": (_OPTIMIZERS.get(optim.name, optim.name), "optim.name"),
         "optimizer.params.lr": (optim.lr, "optim.lr"),
         "optimizer.params.betas": (optim.betas, "optim.betas"),
         "optimizer.params.eps": (optim.eps, "optim.eps"),

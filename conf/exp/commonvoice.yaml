@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - override /model: conformer_medium_v2
+  - override /model: conformer_medium
   - override /precision: auto
 
 text:

@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - override /model: conformer_small
+  - override /model: conformer
   - override /optim: adamw
   - override /schedule: linear
   - override /tokenizer: bpe

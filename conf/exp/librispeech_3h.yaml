@@ -1,7 +1,7 @@
 # @package _global_
 # Three hours of open-vocabulary English, in under two hours on one recent core.
 defaults:
-  - override /model: transducer_small_v2
+  - override /model: transducer_small
   - override /optim: muon
   - override /schedule: linear
 

@@ -1,7 +1,7 @@
 # @package _global_
 # Mini LibriSpeech, or a sample of it: for trying out the recipe on a CPU.
 defaults:
-  - override /model: conformer_small_v2
+  - override /model: conformer_small
   - override /schedule: linear
 
 schedule:

@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - override /model: conformer_large_v2
+  - override /model: conformer_large
   - override /precision: auto
   - override /tokenizer: unigram
 

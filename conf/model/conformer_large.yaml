@@ -1,6 +1,8 @@
-family: conformer
-subsampling_channels: 256
-separable_subsampling: true
+defaults:
+  - conformer
+
+deep_subsampling: true
+subsampling_channels: 64
 layers: 15
 width: 512
 heads: 8

@@ -1,4 +1,6 @@
-family: conformer
+defaults:
+  - conformer
+
 subsampling_channels: 16
 layers: 2
 width: 64

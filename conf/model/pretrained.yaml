@@ -1,8 +1,11 @@
 # @package _global_
+# Any recogniser of transformers. One that has a family of its own, such as Whisper, gets that family's file instead.
 model:
   family: pretrained
-# The rate for training from scratch would destroy pretrained weights. Adapters and a new head get ten times this.
 optim:
-  lr: 3e-5
+  name: adamw
+  lr: 3e-5 # adapters and a new head get ten times this
+schedule:
+  name: inverse_sqrt
 train:
   default_epochs: 5

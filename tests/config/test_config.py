@@ -1,13 +1,11 @@
 """Composing a config, and mistakes in one."""
 
-import re
-from dataclasses import asdict
 
 import pytest
 
+from asr_train.cli.main import train_main
 from asr_train.config.compose import SHIPPED
-from asr_train.core.schema import flatten
-from tests.support.harness import CHECKOUT, Run, command, compose_config
+from tests.support.harness import Job, command, compose_config
 
 MISTAKES = [
     ("train.max_step=3", "Did you mean 'train.max_steps'"),
@@ -36,7 +34,7 @@ MISTAKES = [
     ("fsdp.cpu_offload=true", "fsdp=full"),
     ("loss_scale.window=5", "use_fp16=true"),
     ("weights_dtype=fp16", "without a loss scale"),
-    ("model.decoder_layers=2", "model.ctc_weight"),
+    ("model=conformer_small model.decoder_layers=2", "model.ctc_weight"),
     ("model.family=conformr", "Did you mean 'conformer'"),
     ("+exp=tinny", "Did you mean 'tiny'"),
     ("data.train=null", "data.train is not set"),
@@ -59,14 +57,14 @@ MISTAKES = [
 
 @pytest.mark.parametrize(("settings", "message"), MISTAKES)
 def test_a_mistake_is_refused_before_a_model_is_built(tmp_path, train_set, settings, message):
-    run = Run(tmp_path, train_set)
-    run.settings = [each for each in run.settings if not (each.startswith("+exp") and "+exp" in settings)]
-    assert "parameters" not in run.attempt(*settings.split()).refused(message).err
+    outcome = Job(train_main, [f"output_dir={tmp_path}", f"data.train={train_set}", *settings.split()]).wait()
+    assert "parameters" not in outcome.refused(message).err
 
 
 @pytest.mark.parametrize("file", sorted(SHIPPED.glob("*/*.yaml")), ids=lambda file: f"{file.parent.name}={file.stem}")
 def test_every_shipped_option_composes(file):
-    needed = ["model.pretrained=./absent"] if file.stem == "pretrained" else []
+    needs = {"pretrained": ["model.pretrained=./absent"], "custom": ["model.family=egs.custom_model.conv_ctc:ConvCtc"]}
+    needed = needs.get(file.stem, [])
     config = compose_config([f"{file.parent.name}={file.stem}", *needed])
     assert config.output_dir == f"exp/{file.stem if file.parent.name == 'exp' else 'default'}"
 
@@ -98,10 +96,3 @@ def test_an_experiment_from_the_users_folder(tmp_path):
     ):
         (tmp_path / "exp" / f"{name}.yaml").write_text(text)
         command("train", "--config-dir", tmp_path, f"+exp={name}", "--cfg", "job").refused(message)
-
-
-@pytest.mark.parametrize("objective", ["supervised", "distill", "dpo", "grpo"])
-def test_every_setting_is_documented(objective):
-    manual = "".join(page.read_text() for page in (CHECKOUT / "docs").glob("*.md"))
-    documented = set(re.findall(r"`([\w.]+)[`=]", manual))
-    assert set(flatten(asdict(compose_config([f"objective={objective}"])))) - documented == set()

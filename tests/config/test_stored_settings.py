@@ -169,17 +169,18 @@ def test_only_changes_in_ones_own_file_apply_to_a_run_that_has_used_it(tmp_path,
     assert (found["optim.lr"], found["train.max_steps"]) == (0.004, 9)
 
 
-@pytest.mark.parametrize("named", ["seed=0", "model=wav2vec2", "model.family=wav2vec2"])
+@pytest.mark.parametrize("named", ["seed=0", "model=whisper", "model.family=whisper"])
 def test_a_setting_that_a_stored_run_lacks_gets_its_earlier_value(run, named):
     (run / "command.json").unlink()
-    edit(run / "config.yaml", lambda values: values.update(model={"family": "wav2vec2"}))
-    assert resolved("resume", run, named)["model.mask_frame_rate"] == 100
-    assert resolved("train", "model=wav2vec2", "resume=never")["model.mask_frame_rate"] is None
+    edit(run / "config.yaml", lambda values: values.update(model={"family": "whisper"}, train={}))
+    found = resolved("resume", run, named)
+    assert (found["model.join_share"], found["train.default_epochs"]) == (0, 50)
+    assert resolved("train", "model=whisper", "resume=never")["model.join_share"] == 0.5
 
 
 def test_a_model_option_replaces_the_model_of_a_config_file(run):
     found = resolved("train", "--from-config", run / "config.yaml", "model=conformer_small", "output_dir=new")
-    assert (found["model.width"], found["model.mel_bins"], found["optim.name"]) == (144, 80, "muon")
+    assert (found["model.width"], found["model.mel_bins"], found["optim.name"]) == (128, 80, "muon")
     assert "model.width" not in resolved(
         "train", "--from-config", run / "config.yaml", "model=whisper", "output_dir=new"
     )
@@ -239,4 +240,4 @@ def test_resume_refuses_what_is_no_run(tmp_path, run):
     command("resume", run / "final").refused("is a model folder")
     command("resume", run, "output_dir=other").refused("own folder")
     typed_in(tmp_path, "resume", run, "model.width=64").refused("model.width was 32 and is 64")
-    typed_in(tmp_path, "resume", run, "model=conformer_small").refused("model.width was 32 and is 144")
+    typed_in(tmp_path, "resume", run, "model=conformer_small").refused("model.width was 32 and is 128")
