@@ -131,7 +131,7 @@ def _idle_settings(config: RunConfig) -> Iterator[tuple[list[str], str]]:
         yield ["data.augment.reverb_probability"], "data.augment.reverb_dir"
     if not config.train.trackers:
         yield ["train.tracker_project"], "train.trackers"
-    if config.checkpoint.final in ("average", "best") and not _validation_sets(config.data):
+    if config.checkpoint.final in ("average", "best") and not (config.data.valid or config.data.valid_share):
         yield ["checkpoint.final"], "data.valid or data.valid_share"
 
     if not config.decoding.lm:

@@ -16,7 +16,18 @@ from asr_train.text.tokenizers import TokenizerConfig
 from asr_train.training.config import TrainConfig
 
 # The data settings that decide which clips each step has.
-_ORDER_AND_FILTERS = ("valid_share", "max_valid_hours", "temperature", "step_seconds", "sort_pool", "shard_window", "min_seconds", "max_seconds", "min_tokens", "max_tokens",)
+_ORDER_AND_FILTERS = (
+    "valid_share",
+    "max_valid_hours",
+    "temperature",
+    "step_seconds",
+    "sort_pool",
+    "shard_window",
+    "min_seconds",
+    "max_seconds",
+    "min_tokens",
+    "max_tokens",
+)
 
 
 @dataclass(frozen=True)

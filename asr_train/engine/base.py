@@ -115,12 +115,12 @@ class Engine(ABC):
 
     def update(self, lr: float, step: int = 1) -> Update:
         """Unscales, clips and steps, unless the gradient is not finite. Clears the gradient either way."""
-        self.optimizer.set_rate(lr, step)
+        self.optimizer.set_rate(lr)
         scaler = self.scaler
         update = Update(self._update(), self.scale if scaler else None, scaler is not None and scaler.can_fall)
         if update.applied:
             self.optimizer.updates += 1
-            self.optimizer.finish_update(self, lr, step)
+            self.optimizer.finish_update(self, lr)
         if scaler:
             scaler.update(overflowed=not update.applied)
         return update

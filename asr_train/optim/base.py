@@ -44,7 +44,6 @@ class Optimizer(ABC):
             name: {
                 "weight_decay": config.weight_decay if weight.ndim > 1 else 0.0,  # never for biases and norms
                 "lr_scale": most_specific(name, config.lr_scales, model.lr_scale(name)),
-                "thaw_step": most_specific(name, model.thaw_steps(), 0),
             }
             for name, weight in trained.items()
         }
@@ -56,7 +55,7 @@ class Optimizer(ABC):
     @abstractmethod
     def create_elementwise(self, groups: list[Group]) -> torch.optim.Optimizer: ...
 
-    def finish_update(self, weights: ShardedWeights, lr: float, step: int) -> None:  # noqa: B027
+    def finish_update(self, weights: ShardedWeights, lr: float) -> None:  # noqa: B027
         """Follows each step of the elementwise part."""
 
     def stored_state(self, stored: Mapping[str, Tensor], name: str, state: str) -> Tensor:
@@ -79,9 +78,9 @@ class Optimizer(ABC):
         tensors = {state: torch.zeros_like(parameter) for state in self.state_names(group)}
         self.elementwise.state[parameter] = {"step": torch.zeros((), device=parameter.device), **tensors}
 
-    def set_rate(self, lr: float, step: int) -> None:
+    def set_rate(self, lr: float) -> None:
         for group in self.elementwise.param_groups:
-            group["lr"] = group_rate(group, lr, step)
+            group["lr"] = lr * group["lr_scale"]
 
     def state_dict(self) -> dict[str, Any]:
         return {"updates": self.updates}
@@ -94,9 +93,3 @@ class Optimizer(ABC):
 
 def create_optimizer(config: OptimConfig, model: Recogniser) -> Optimizer:
     return import_named(OPTIMIZERS[config.name], "optim.name")(config, model)
-
-
-def group_rate(group: Group, lr: float, step: int) -> float:
-    if step > group["thaw_step"]:
-        return float(lr * group["lr_scale"])
-    return 0.0

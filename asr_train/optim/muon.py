@@ -17,7 +17,7 @@ from asr_train.data.sampling.plan import cut
 from asr_train.models.contract import Recogniser
 from asr_train.models.layers import HiddenConvolution
 from asr_train.optim.adamw import AdamW
-from asr_train.optim.base import Group, ShardedWeights, group_rate
+from asr_train.optim.base import Group, ShardedWeights
 from asr_train.optim.config import OptimConfig
 
 _ITERATIONS = 4
@@ -63,14 +63,14 @@ class Muon(AdamW):
         return super().state_names(group)
 
     @torch.no_grad()
-    def finish_update(self, weights: ShardedWeights, lr: float, step: int) -> None:
+    def finish_update(self, weights: ShardedWeights, lr: float) -> None:
         """One rank orthogonalises each matrix, which shares the work and keeps replicas equal to the last bit."""
         for owners in _buckets(self.matrices, weights.ranks.count):
             momenta = weights.exchange.collect({name: weights.part(name, "exp_avg") for name in owners}, owners)
             for name, direction in weights.exchange.distribute(_directions(momenta), owners).items():
                 group = self.groups[name]
                 weight = weights.part(name)
-                rate = group_rate(group, lr, step)
+                rate = lr * group["lr_scale"]
                 weight.mul_(1 - rate * group["weight_decay"]).add_(direction.to(weight.device), alpha=-rate)
         weights.refresh(self.matrices)
 

@@ -1,6 +1,5 @@
 """Composing a config, and mistakes in one."""
 
-
 import pytest
 
 from asr_train.cli.main import train_main

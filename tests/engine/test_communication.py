@@ -73,7 +73,7 @@ def check_traffic(setting):
     supervised_gradient(engine, [batch_of(["ab", "dab c"])])
     engine.update(1e-3)
     with Traffic() as muon:
-        engine.optimizer.finish_update(engine, 1e-3, 2)
+        engine.optimizer.finish_update(engine, 1e-3)
     with Traffic() as save:
         (snapshot := Snapshot(OptimizerTensors(engine), engine.ranks)).take()
     # A rank receives two thirds of its third of the tensors; for Muon also its part of the other two thirds.
