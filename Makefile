@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: install demo test test-slow test-all gpu-check lint
+.PHONY: install demo test test-slow test-ci test-all gpu-check lint
 
 install: .venv/.installed
 
@@ -19,6 +19,10 @@ test: install
 
 test-slow: install
 	$(PYTEST) -m "slow and not exhaustive"
+
+# Both of those in one session, so that they share their trained models.
+test-ci: install
+	$(PYTEST) -m "not exhaustive"
 
 test-all: install
 	$(PYTEST)

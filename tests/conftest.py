@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,13 @@ import torch
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.corpora import tone_corpus  # noqa: E402
+from tests.support.corpora import corpus_with_pauses, tone_corpus  # noqa: E402
+from tests.support.harness import CHECKOUT, STREAMING, Run  # noqa: E402
+from tests.support.sharing import made_once  # noqa: E402
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would scan the million objects of the imported libraries
 
 
 def pytest_runtest_setup(item):
@@ -33,112 +40,111 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
-def train_set(tmp_path_factory):
+def once(tmp_path_factory):
+    """`once(name, make)` gives `make(folder)`, which is called once for all workers. No test may change the result."""
+    return partial(made_once, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def train_set(once):
     """24 clips, about 7 steps an epoch."""
-    return tone_corpus(tmp_path_factory.mktemp("train"), 24, seed=0)
+    return once("train", lambda folder: tone_corpus(folder, 24, seed=0))
 
 
 @pytest.fixture(scope="session")
-def valid_set(tmp_path_factory):
-    return tone_corpus(tmp_path_factory.mktemp("valid"), 7, seed=1, name="valid")
+def valid_set(once):
+    return once("valid", lambda folder: tone_corpus(folder, 7, seed=1, name="valid"))
 
 
 @pytest.fixture(scope="session")
-def two_clips(tmp_path_factory):
+def two_clips(once):
     """A random model writes until its limit, which would take most of a test's time with more clips."""
-    return tone_corpus(tmp_path_factory.mktemp("two_clips"), 2, seed=1, name="valid")
+    return once("two_clips", lambda folder: tone_corpus(folder, 2, seed=1, name="valid"))
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory, train_set, valid_set):
-    """A run that has learnt the tones well enough for its transcripts to mean something."""
-    from tests.support.harness import Run
+def trained(once, train_set, valid_set):
+    """A plain CTC run that has learnt the tones well enough for its transcripts to mean something."""
 
-    run = Run(tmp_path_factory.mktemp("trained"), train_set, f"data.valid={valid_set}", "model.family=conformer")
-    return run.train(
-        "train.max_steps=240", "train.validate_interval=80", "optim.lr=0.01", "checkpoint.avg_nbest_model=1"
-    )
+    def train(folder):
+        run = Run(folder, train_set, f"data.valid={valid_set}", "model.family=conformer")
+        return run.train(
+            "train.max_steps=240", "train.validate_interval=80", "optim.lr=0.01", "checkpoint.avg_nbest_model=1"
+        )
+
+    return once("trained", train)
 
 
 @pytest.fixture(scope="session")
-def knows_pauses(tmp_path_factory, trained):
+def knows_pauses(once, trained):
     """That model has never heard a pause, and writes letters in one. This one has."""
-    from tests.support.corpora import corpus_with_pauses
-    from tests.support.harness import Run
 
-    folder = tmp_path_factory.mktemp("knows_pauses")
-    run = Run(folder / "run", corpus_with_pauses(folder, 16), "model.family=conformer", "data.step_seconds=12")
-    return run.train(f"init_from.path={trained.folder}", "train.max_steps=80", "optim.lr=0.005")
+    def train(folder):
+        run = Run(folder / "run", corpus_with_pauses(folder, 16), "model.family=conformer", "data.step_seconds=12")
+        return run.train(f"init_from.path={trained.folder}", "train.max_steps=80", "optim.lr=0.005")
+
+    return once("knows_pauses", train)
 
 
 @pytest.fixture(scope="session")
-def hub(tmp_path_factory):
+def hybrid(once, train_set, valid_set):
+    """Like `trained`, with an attention decoder."""
+
+    def train(folder):
+        heads = ("model.family=conformer", "model.decoder_layers=1", "model.ctc_weight=0.5")
+        run = Run(folder, train_set, f"data.valid={valid_set}", *heads, "train.validate_interval=300")
+        return run.train("train.max_steps=300", "optim.lr=0.01")
+
+    return once("hybrid", train)
+
+
+@pytest.fixture(scope="session")
+def streaming(once, valid_set):
+    """Like `trained`, as a streaming transducer with deep subsampling, Muon and CTC beside it. It has heard pauses."""
+
+    def train(folder):
+        data = f"[{tone_corpus(folder / 'short', 300)},{corpus_with_pauses(folder, 30)}]"
+        model = ("model.family=conformer", *STREAMING, "model.deep_subsampling=true")
+        run = Run(folder / "run", data, f"data.valid={valid_set}", *model)
+        gentle = ("model.specaugment.time_width=0", "model.dropout=0", "data.step_seconds=8")
+        updates = ("optim=muon", "optim.lr=0.01", "optim.weight_decay=0.1", "schedule=linear")
+        return run.train("train.max_steps=300", "train.validate_interval=300", *gentle, *updates)
+
+    return once("streaming", train)
+
+
+@pytest.fixture(scope="session")
+def hub(once):
     """A folder of small random models in Hugging Face's layout."""
     from tests.support.tiny_models import write_all
 
-    return write_all(tmp_path_factory.mktemp("hub"))
+    return once("hub", write_all)
 
 
 @pytest.fixture(scope="session")
-def recogniser(tmp_path_factory):
+def recogniser(once):
     """Gives the folder of a small random model for `model=pretrained`, by its name."""
     from tests.support.tiny_recognisers import written
 
-    return partial(written, tmp_path_factory.mktemp("recognisers"))
+    return lambda name: once(f"recogniser-{name}", partial(written, name=name))
 
 
 @pytest.fixture(scope="session")
 def general_run(recogniser, train_set):
-    from tests.support.harness import Run
-
     def general_run(folder, name, *settings, data=train_set):
-        run = Run(folder, data, "optim.lr=1e-4", "model=pretrained", f"model.pretrained={recogniser(name)}")
-        common = [each for each in run.settings if not each.startswith("model.") or "pretrained" in each]
-        run.settings = [*common, f"model.language={'fas' if name == 'mms' else 'en'}", "model.dropout=0", *settings]
-        return run
+        language = "fas" if name == "mms" else "en"
+        model = ("model=pretrained", f"model.pretrained={recogniser(name)}", f"model.language={language}")
+        return Run(folder, data, "optim.lr=1e-4").with_model(*model, "model.dropout=0", *settings)
 
     return general_run
 
 
 @pytest.fixture(scope="session")
 def new_run(hub, train_set):
-    from tests.support.harness import CHECKOUT, Run
     from tests.support.tiny_models import FAMILIES
 
     def new_run(folder, family, *settings, data=train_set):
-        run = Run(folder, data, "optim.lr=1e-3")
-        common = [each for each in run.settings if not each.startswith("model.")]
-        run.settings = [*common, *FAMILIES[family].format(hub=hub, checkout=CHECKOUT).split(), *settings]
-        return run
+        model = FAMILIES[family].format(hub=hub, checkout=CHECKOUT).split()
+        return Run(folder, data, "optim.lr=1e-3").with_model(*model, *settings)
 
     return new_run
-
-
-@pytest.fixture(scope="session")
-def hybrid(tmp_path_factory, train_set, valid_set):
-    """Like `trained`, with an attention decoder."""
-    from tests.support.harness import Run
-
-    settings = (f"data.valid={valid_set}", "model.family=conformer", "model.decoder_layers=1", "model.ctc_weight=0.5")
-    run = Run(tmp_path_factory.mktemp("hybrid"), train_set, *settings, "train.validate_interval=300")
-    return run.train("train.max_steps=300", "optim.lr=0.01")
-
-
-@pytest.fixture(scope="session")
-def streaming(tmp_path_factory, valid_set):
-    """Like `trained`, as a streaming transducer with CTC beside it. It has heard pauses."""
-    from tests.support.corpora import corpus_with_pauses
-    from tests.support.harness import STREAMING, Run
-
-    folder = tmp_path_factory.mktemp("streaming")
-    data = f"[{tone_corpus(folder / 'short', 300)},{corpus_with_pauses(folder, 30)}]"
-    run = Run(
-        folder / "run",
-        data,
-        f"data.valid={valid_set}",
-        "model.family=conformer",
-        *STREAMING,
-        "model.deep_subsampling=true",
-    )
-    gentle = ("model.specaugment.time_width=0", "model.dropout=0", "data.step_seconds=8", "optim=muon")
-    return run.train("train.max_steps=300", "train.validate_interval=300", "optim.lr=0.01", "schedule=linear", *gentle)

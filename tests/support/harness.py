@@ -81,11 +81,12 @@ class Outcome:
         assert self.status == 0, self.err[-6000:]
         return self
 
-    def refused(self, *words):
+    def refused(self, word, *more_words):
+        """The words must show that this is the refusal that was expected."""
         assert self.status == 2, self.err[-6000:]
         assert "Traceback" not in self.err
-        for word in words:
-            assert str(word) in self.err, self.err[-3000:]
+        for each in (word, *more_words):
+            assert str(each) in self.err, self.err[-3000:]
         return self
 
 
@@ -140,6 +141,13 @@ class Run:
         """The same settings in another folder."""
         other = copy.copy(self)
         other.folder, other.settings = Path(folder), [*self.settings, f"output_dir={folder}", *settings]
+        return other
+
+    def with_model(self, *settings):
+        """The same run with these settings in place of the Conformer's."""
+        other = copy.copy(self)
+        other.settings = [each for each in self.settings if not each.startswith("model.")]
+        other.settings += settings
         return other
 
     def start(self, *settings, processes=1, fault="", entry=train_main, shell=""):

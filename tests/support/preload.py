@@ -7,6 +7,7 @@ import os
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asks without starting CUDA, which a fork cannot inherit
 
 import torch
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from asr_train.config.job import Command, training_job
 from asr_train.text.normalise import NAMED
@@ -17,6 +18,15 @@ for module in (
     "asr_train.engine.fsdp",
     "tests.support.tiny_models",
     "peft",
+    "transformers.models.auto.processing_auto",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.parakeet.modeling_parakeet",
+    "transformers.models.wav2vec2.modeling_wav2vec2",
+    "transformers.models.wav2vec2.processing_wav2vec2",
+    "transformers.models.whisper.feature_extraction_whisper",
+    "transformers.models.whisper.modeling_whisper",
+    "transformers.models.whisper.processing_whisper",
+    "transformers.models.whisper.tokenization_whisper",
     "torch._inductor.compile_fx",  # DeepSpeed's optimizers import it, which takes seconds
 ):
     importlib.import_module(module)
@@ -30,4 +40,20 @@ if not torch.cuda.is_available():
 # The first use of each takes a good part of a small run's time.
 training_job(Command(SMALL))
 NAMED["basic"]("")
+get_checkpoint_conversion_mapping("whisper")
+
 gc.freeze()  # or each rank's first collection would copy all of the server's memory
+
+# Each run asks whether anything is frozen, and to count all of this would take a quarter of a small run's time.
+_count_frozen = gc.get_freeze_count
+_unfreeze = gc.unfreeze
+_FROZEN = _count_frozen()
+
+
+def _unfreeze_and_count_again():
+    gc.get_freeze_count = _count_frozen
+    _unfreeze()
+
+
+gc.get_freeze_count = lambda: _FROZEN
+gc.unfreeze = _unfreeze_and_count_again
