@@ -17,24 +17,29 @@ _FIRST_SECTIONS: dict[str, Values] = {
     "checkpoint": {"final": "average"},
     "train": {"default_epochs": 50},
 }
-_FIRST_MODELS: dict[str, Values] = {
-    "whisper": {
-        "freeze_embeddings": False,
-        "join_share": 0.0,
-        "timestamp_share": 0.0,
-        "split_seconds": None,
-        "prompt_share": 0.0,
-        "no_speech_share": 0.0,
-        "decodable_targets": False,
-    },
-    "wav2vec2": {"mask_frame_rate": 100.0},
+_FIRST_WHISPER: Values = {
+    "freeze_embeddings": False,
+    "join_share": 0.0,
+    "timestamp_share": 0.0,
+    "split_seconds": None,
+    "prompt_share": 0.0,
+    "no_speech_share": 0.0,
+    "decodable_targets": False,
 }
 _LATER_DECODING: Values = {"hotwords": [], "hotword_weight": 1.0, "chunk_ms": None, "endpoint_ms": 1200}
-LATER_MODEL_SETTINGS = (
-    *_FIRST_MODELS["whisper"],
-    *("language_map", "allowed_tokens", "mask_frame_rate", "transducer", "features", "streaming", "chunks"),
+LATER_MODEL_SETTINGS = (  # BRIDGE
+    *_FIRST_WHISPER,
+    *("language_map", "transducer", "features", "streaming", "chunks"),
     "deep_subsampling",
 )
+
+# By family: what model format 1 stored as settings, though a run finds it out.
+_STATE_KEYS = {"whisper": ("allowed_tokens",), "pretrained": ("clip_by_clip", "unused_weights", "new_rows")}
+# These are settings too, and format 1 does not tell whether the user or the run chose them.
+_SET_OR_FOUND = {"whisper": ("language",), "pretrained": ("language", "adapter")}
+
+_FIRST_MASK_RATE = 100.0  # the frames a second by which the first release counted wav2vec2's time masks
+_WAV2VEC2_RATE = 50.0  # the real one, of every published wav2vec2, HuBERT and WavLM
 
 
 def run_config(stored: Values) -> Values:
@@ -51,7 +56,11 @@ def run_config(stored: Values) -> Values:
 
 def model_metadata(stored: Values) -> Values:
     """A model folder's model.json."""
-    return _with_todays_model_and_text(stored)
+    metadata = _with_todays_model_and_text(stored)
+    if stored.get("format_version") == 1 and isinstance(stored.get("model"), dict):
+        metadata["format_version"] = 2
+        metadata["state"] = _state_among_settings(stored["model"])
+    return metadata
 
 
 def checkpoint_identity(stored: Values) -> Values:
@@ -69,7 +78,25 @@ def checkpoint_state(stored: Values) -> Values:
     return stored
 
 
-def without_later_decoding(decoding: Values) -> Values:
+def checksum_in_checkpoint(meta: Any, file: str) -> int | None:
+    """The CRC-32 of a file in a checkpoint's meta.json. In checkpoint format 1, files of weights hold none."""
+    try:
+        return meta["files"][file]["crc32"]
+    except (KeyError, TypeError):
+        return None
+
+
+def may_read_data_differently(meta: Values, stored_config: Values) -> bool:
+    """Whether a run began with the first release's data readers, which gave other results for some files.
+
+    `meta` is a checkpoint's meta.json, and `stored_config` the run's config.yaml before its migration.
+    """
+    data = stored_config.get("data")
+    kept_the_first_readers = isinstance(data, dict) and data.get("reader_version") == 1
+    return meta.get("format_version") == 1 or kept_the_first_readers
+
+
+def without_later_decoding(decoding: Values) -> Values:  # BRIDGE
     """Decoding settings as they stand in the name of a teacher's stored transcripts."""
     return {key: value for key, value in decoding.items() if (key, value) not in _LATER_DECODING.items()}
 
@@ -84,8 +111,38 @@ def _with_todays_model_and_text(stored: Values) -> Values:
 
 
 def _model_section(stored: Values) -> Values:
-    model = _FIRST_MODELS.get(str(stored.get("family")), {}) | stored
+    family = str(stored.get("family"))
+    model = {key: value for key, value in stored.items() if key not in _STATE_KEYS.get(family, ())}
+    if family == "whisper":
+        return _FIRST_WHISPER | model
+    if family == "wav2vec2":
+        return _wav2vec2(model)
     _name_the_features(model)
+    return model
+
+
+def _state_among_settings(model: Values) -> Values:
+    family = str(model.get("family"))
+    keys = _STATE_KEYS.get(family, ()) + _SET_OR_FOUND.get(family, ())
+    return {key: model[key] for key in keys if model.get(key) is not None}
+
+
+def _wav2vec2(stored: Values) -> Values:
+    """Drops `thaw_step`, and folds `mask_frame_rate` into the number of time masks, so that the masks stay.
+
+    A run that has passed its thaw step goes on as it would have. One that has not trains its encoder from the next
+    step on. Time warps, which are off by default, now span the same seconds as those of other models.
+    """
+    if "thaw_step" not in stored:  # both releases had it
+        return stored
+    model = dict(stored)
+    del model["thaw_step"]
+    rate = model.pop("mask_frame_rate", _FIRST_MASK_RATE)
+    try:
+        masks = model["specaugment"]["time_masks_per_second"] * _WAV2VEC2_RATE / (rate or _WAV2VEC2_RATE)
+    except (KeyError, TypeError):
+        return model
+    model["specaugment"] = model["specaugment"] | {"time_masks_per_second": masks}
     return model
 
 

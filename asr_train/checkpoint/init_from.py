@@ -20,7 +20,7 @@ from asr_train.models.deferred import assign, value_of
 from asr_train.models.store.metadata import METADATA, Excluded, ModelMetadata, read_metadata
 from asr_train.models.store.restoring import read_weights
 from asr_train.models.store.weights import LazyTensors, rename_weights, tensor_hash
-from asr_train.models.vocabulary import carried_rows
+from asr_train.models.vocabulary import VocabularyChange
 from asr_train.text.loading import load_tokenizer
 from asr_train.text.tokenizers import Tokenizer
 
@@ -28,7 +28,10 @@ logger = logging.getLogger(__name__)
 
 
 def find_source(path: str) -> Path:
-    return (Path(path) if Path(path).is_file() else find_model_folder(path)).absolute()
+    """The file of weights, or the model folder, that `init_from.path` stands for."""
+    if Path(path).is_file():
+        return Path(path).absolute()
+    return find_model_folder(path).absolute()
 
 
 def initialise(
@@ -38,11 +41,15 @@ def initialise(
     weights = model.weights()
     left_out = sorted({*matching(weights, saving_excludes, "checkpoint.excludes"), *model.default_excludes()})
     pretrained = {name: tensor_hash(value_of(weights[name])) for name in left_out if name in model.pretrained}
-    source = find_source(config.path) if config.path else None
-    stored = rename_weights(read_weights(source), config.rename) if source else LazyTensors({})
-    if source and model.vocabulary_weights and (source / METADATA).is_file():
-        stored = _for_tokenizer_of(model, stored, load_tokenizer(source))
-    loaded = _load(model, stored, config.excludes, source, metadata.model) if source else set()
+    source = None
+    stored = LazyTensors({})
+    loaded: set[str] = set()
+    if config.path:
+        source = find_source(config.path)
+        stored = rename_weights(read_weights(source), config.rename)
+        if model.vocabulary_weights and (source / METADATA).is_file():
+            stored = _for_tokenizer_of(model, stored, load_tokenizer(source))
+        loaded = _load(model, stored, config.excludes, source, metadata.model)
     trained = [name for name in left_out if weights[name].requires_grad]
     if trained:
         raise UserError(
@@ -61,12 +68,14 @@ def initialise(
     if left_out:
         report("Left out of checkpoints", left_out)
     hashes = {name: tensor_hash(stored[name]) for name in left_out if name not in pretrained}
-    excluded = Excluded(str(source), hashes, config.rename) if hashes else None
+    excluded = None
+    if hashes:
+        excluded = Excluded(str(source), hashes, config.rename)
     return replace(metadata, excluded=excluded, sources=model.sources, left_in_sources=pretrained)
 
 
 def _for_tokenizer_of(model: Recogniser, stored: LazyTensors, old: Tokenizer) -> LazyTensors:
-    """With the rows of the output layers where the model's own tokenizer needs them."""
+    """The stored weights, with the rows of the output layers where the model's own tokenizer needs them."""
     new = model.tokenizer
     weights = model.weights(aliases=True)
     if old.pieces() == new.pieces():
@@ -76,7 +85,7 @@ def _for_tokenizer_of(model: Recogniser, stored: LazyTensors, old: Tokenizer) ->
         weight = stored[name]
         has_a_row_a_token = weight.ndim and 0 <= len(weight) - len(old) == len(weights[name]) - len(new)
         if has_a_row_a_token:
-            return carried_rows(weight, old, new)
+            return VocabularyChange(old, new).apply(weight)
         return weight
 
     names = (name for name in stored if name in weights and has_prefix(name, model.vocabulary_weights))
@@ -86,12 +95,15 @@ def _for_tokenizer_of(model: Recogniser, stored: LazyTensors, old: Tokenizer) ->
 def _load(
     model: Recogniser, stored: Mapping[str, Tensor], excludes: Collection[str], source: Path, settings: dict[str, Any]
 ) -> set[str]:
+    """Assigns the stored weights and returns their names. Whatever does not fit must be excluded."""
     weights = model.weights()
     with_aliases = model.weights(aliases=True)
     excluded = set(matching({*with_aliases, *stored}, excludes, "init_from.excludes"))
     loaded = set()
     other_shape = []
-    for name in (name for name in stored if name in with_aliases and name not in excluded):
+    for name in stored:
+        if name not in with_aliases or name in excluded:
+            continue
         value = stored[name]
         weight = with_aliases[name]
         if value.shape == weight.shape:
@@ -120,20 +132,20 @@ def _load(
 
 
 def _settings_of(source: Path, own: dict[str, Any]) -> str:
-    """Those in which a model of ours differs, as arguments."""
-    theirs = flatten(read_metadata(source).model) if (source / METADATA).is_file() else {}
+    """The settings in which a source of ours differs, as arguments within brackets. Empty if there are none."""
+    if not (source / METADATA).is_file():
+        return ""
     ours = flatten(own)
-    other = [
-        f"model.{key}={json.dumps(each, separators=(',', ':'))}"
-        for key, each in theirs.items()
-        if ours.get(key) != each
-    ]
-    if other:
-        return f" (it has {' '.join(other)})"
+    arguments = []
+    for key, value in flatten(read_metadata(source).model).items():
+        if ours.get(key) != value:
+            arguments.append(f"model.{key}={json.dumps(value, separators=(',', ':'))}")
+    if arguments:
+        return f" (it has {' '.join(arguments)})"
     return ""
 
 
 def report(what: str, names: list[str]) -> None:
-    """A summary for the screen, and every name for train.log."""
+    """Logs a summary for the screen, and every name for train.log."""
     logger.info("%s: %s (%s)", what, counted(len(names), "weight"), some(names, 3))
     logger.debug("%s: %s", what, ", ".join(names))

@@ -15,34 +15,29 @@ from asr_train.models.outputs import Encoded, Term
 
 class ComposedModel(Recogniser):
     @abstractmethod
-    def encode(self, batch: Batch) -> Encoded: ...
+    def encode_batch(self, batch: Batch, for_search: bool = False) -> Encoded: ...
 
     @abstractmethod
     def output_frames(self, samples: Any) -> Any:
-        """How many frames the encoder gives, for a tensor or an array of lengths."""
+        """The number of frames that the encoder gives, for a tensor or an array of lengths."""
 
     @abstractmethod
     def named_heads(self) -> dict[str, Head]: ...
 
-    @property
-    def generates(self) -> bool:
-        return "decoder" in self.named_heads()
-
-    def encode_for_heads(self, batch: Batch) -> Encoded:
-        return self.encode(batch)
-
     def counts(self, batch: Batch) -> dict[str, Tensor]:
-        return {name: counts for head in self.named_heads().values() for name, counts in head.counts(batch).items()}
+        counts: dict[str, Tensor] = {}
+        for head in self.named_heads().values():
+            counts |= head.counts(batch)
+        return counts
 
     def losses(self, batch: Batch) -> dict[str, Term]:
-        views = max(head.views for head in self.named_heads().values()) if self.training else 1
-        return self.losses_from(self.encode_for_heads(batch.as_views(views)), batch)
+        views = max(map(self._views_for, self.named_heads().values()))
+        return self.losses_from(self.encode_batch(batch.as_views(views)), batch)
 
     def losses_from(self, encoded: Encoded, batch: Batch) -> dict[str, Term]:
         terms: dict[str, Term] = {}
         for head in self.named_heads().values():
-            views = head.views if self.training else 1
-            terms |= head.losses(encoded.first_rows(views * len(batch.rows)), batch)
+            terms |= head.losses(encoded.first_rows(self._views_for(head) * len(batch.rows)), batch)
         return terms | dict(encoded.first_rows(len(batch.rows)).terms)
 
     def fits(self, samples: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
@@ -54,7 +49,12 @@ class ComposedModel(Recogniser):
         return sum((head.cost(frames, tokens) for head in self.named_heads().values()), self.cost(samples))
 
     def products_a_sample(self, encoder: nn.Module) -> float:
-        """Roughly how many multiplications it makes for a sample of audio: one for each weight in each frame."""
+        """The multiplications that an encoder makes for a sample of audio: roughly one a weight in each frame."""
         samples = 10 * SAMPLE_RATE
         weights = max(1, sum(weight.numel() for weight in encoder.parameters()))
         return weights * int(self.output_frames(np.array([samples]))[0]) / samples
+
+    def _views_for(self, head: Head) -> int:
+        if self.training:
+            return head.views
+        return 1

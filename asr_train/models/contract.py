@@ -1,22 +1,24 @@
-"""What a model must offer to be trained, saved and decoded."""
+"""The contract of a model, which is trained, saved and decoded, and of its family, which builds it."""
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from torch import Tensor, nn
 
-from asr_train.core.batch import Batch
+from asr_train.core.batch import Batch, Featuriser
 from asr_train.core.prefixes import plain_name
 from asr_train.data.window_plan import WindowRules
 from asr_train.models.encoders.base import StreamingEncoder
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.own_methods import OwnCtc, OwnDecoder
+from asr_train.models.language import model_language
 from asr_train.models.outputs import Encoded, Term
+from asr_train.search.generation import Generation
 from asr_train.text.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -30,21 +32,22 @@ class ModelConfig:
     freeze: list[str] = field(default_factory=list)
 
     source_keys: ClassVar[tuple[str, ...]] = ()  # the settings that only say where pretrained weights are
-    learnt_keys: ClassVar[tuple[str, ...]] = ()  # the settings that a new run may fill in from its data
+    learnt_keys: ClassVar[tuple[str, ...]] = ("state",)  # BRIDGE
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a model's pretrained parts come from. By default, from what the config names."""
+    """What a model is built from besides its config. By default, its pretrained parts are those in the config."""
 
     sources: dict[str, str] = field(default_factory=dict)  # by part: the name or path that a model folder recorded
     settings: Path | None = None  # a model folder that holds all weights, so that the sources are not needed
     folder: Path | None = None  # the model folder that is being opened, whichever weights it holds
     revisions: dict[str, str] = field(default_factory=dict)  # by part: the Hub commit that was recorded
+    state: Mapping[str, Any] = field(default_factory=dict)  # what its run has found out so far
 
 
 class Request(NamedTuple):
-    """How a processor of transformers is asked for a model's inputs."""
+    """A call that asks a processor of transformers for a model's inputs."""
 
     method: str
     options: dict[str, Any]  # besides `audio`
@@ -60,7 +63,7 @@ PLAIN_REQUEST = Request("__call__", {"sampling_rate": 16_000, "return_tensors": 
 
 
 class StockExport(NamedTuple):
-    """How a model becomes a folder that unmodified transformers loads."""
+    """The recipe by which a model becomes a folder that unmodified transformers loads."""
 
     network: Any  # the transformers model inside it
     auto_class: str  # what loads that
@@ -76,18 +79,35 @@ class StockExport(NamedTuple):
     adapter_obstacle: str | None = None
 
 
+@runtime_checkable
+class ScoresFrames(Protocol):
+    """A model that is written as one piece, and is decoded by CTC."""
+
+    blank: int
+
+    def ctc_scores(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Log-probabilities of [rows, frames, classes], and the frames of each row on the host."""
+
+
+@runtime_checkable
+class GeneratesTokens(Protocol):
+    """A model that is written as one piece, and is decoded token by token."""
+
+    def start_generation(self, batch: Batch) -> Generation: ...
+
+
 class Recogniser(nn.Module, ABC):
-    """A model's output for a clip must not depend on the other clips in its batch.
+    """A speech recognition model. Its output for a clip must not depend on the other clips in its batch.
 
     Most models are a `ComposedModel`. One that is written as a single piece defines `counts`, `losses` and `blocks`,
-    and for decoding either `blank` and `ctc_scores(batch)` or `start_generation(batch)`.
+    and for decoding the members of `ScoresFrames` or `GeneratesTokens`.
     """
 
     config_class: ClassVar[type[ModelConfig]] = ModelConfig
     vocabulary_weights: tuple[str, ...] = ()  # prefixes of the weights whose meaning depends on the tokenizer
     longest_clip = 120 * 16_000  # longer audio is transcribed in segments
-    hub_types: ClassVar[tuple[str, ...]] = ()  # the `model_type`s of Hugging Face models that it runs as they are
     standardises_audio = False  # whether it starts from each waveform with a mean of 0 and a variance of 1
+    shares_encoding = True  # whether a search may use what was encoded for the losses
 
     def __init__(self, config: Any, tokenizer: Tokenizer) -> None:
         super().__init__()
@@ -119,13 +139,13 @@ class Recogniser(nn.Module, ABC):
 
     @property
     def default_language(self) -> str | None:
-        """Of the utterances that name none, if the model has been told."""
-        return getattr(self.config, "language", None)
+        """The language of the utterances that name none, if the model has one."""
+        return model_language(self.config, self.stored_state())
 
     @property
     def takes_language(self) -> bool:
         """Whether the setting `language` changes what it writes."""
-        return hasattr(self.config, "language")
+        return "language" in vars(self.config)
 
     @property
     def is_wholly_pretrained(self) -> bool:
@@ -134,7 +154,7 @@ class Recogniser(nn.Module, ABC):
 
     @property
     def tracing_obstacle(self) -> str | None:
-        """Why it cannot be written as one graph, if that is known."""
+        """The reason why it cannot be written as one graph, if that is known."""
         return None
 
     @property
@@ -143,31 +163,38 @@ class Recogniser(nn.Module, ABC):
         return None
 
     @property
-    def generates(self) -> bool:
-        """Whether `start_generation(batch)` gives a `Generation`."""
-        return hasattr(self, "start_generation")
+    def generates(self) -> bool:  # BRIDGE
+        return "decoder" in self.named_heads()
 
     def named_heads(self) -> dict[str, Head]:
-        """What the model can do. The first head decodes by default; a model without heads cannot transcribe."""
-        own: Any = self
-        heads: dict[str, Head] = (
-            {"ctc": OwnCtc(own.blank)} if hasattr(own, "ctc_scores") and hasattr(own, "blank") else {}
-        )
-        return heads | ({"decoder": OwnDecoder(self)} if self.generates else {})
+        """The heads by name. The first decodes by default; a model without heads cannot transcribe."""
+        heads: dict[str, Head] = {}
+        if isinstance(self, ScoresFrames):
+            heads["ctc"] = OwnCtc(self.blank)
+        if isinstance(self, GeneratesTokens):
+            heads["decoder"] = OwnDecoder(self)
+        return heads
 
-    def encode_for_heads(self, batch: Batch) -> Encoded:
-        """What the heads compute their losses from."""
-        own: Any = self
-        if "ctc" in self.named_heads():
-            return Encoded(*own.ctc_scores(batch))
+    def featuriser(self) -> Featuriser | None:
+        """The function that makes a clip's inputs in the loader's workers. None if it reads the waveforms."""
+        return None
+
+    def encode_batch(self, batch: Batch, for_search: bool = False) -> Encoded:
+        """The encoder's output, from which the heads compute their losses or search."""
+        if isinstance(self, ScoresFrames):
+            return Encoded(*self.ctc_scores(batch))
         return Encoded(batch.waveforms, batch.lengths)
 
-    def encode_for_search(self, batch: Batch, encoded: Encoded | None = None) -> Encoded:
-        """What the heads decode from. `encoded` is the result of `encode_for_heads`, if the caller has it."""
-        return encoded or self.encode_for_heads(batch)
+    def encode_for_heads(self, batch: Batch) -> Encoded:  # BRIDGE
+        return self.encode_batch(batch)
+
+    def encode_for_search(self, batch: Batch, encoded: Encoded | None = None) -> Encoded:  # BRIDGE
+        if encoded and self.shares_encoding:
+            return encoded
+        return self.encode_batch(batch, for_search=True)
 
     def losses_from(self, encoded: Encoded, batch: Batch) -> dict[str, Term]:
-        """As `losses`, for a caller that has encoded the batch already."""
+        """The terms of `losses`, for a caller that has encoded the batch already."""
         return self.losses(batch)
 
     def fits(self, samples: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
@@ -175,42 +202,43 @@ class Recogniser(nn.Module, ABC):
         return np.ones(len(samples), bool)
 
     def cost(self, samples: np.ndarray) -> np.ndarray:
-        """How many samples the model computes for each clip."""
+        """The number of samples that the model computes for each clip."""
         return samples
 
     def training_cost(self, samples: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-        """As `cost`, with what the losses add. Micro-batches are balanced by it."""
+        """The cost of each clip with what the losses add. Micro-batches are balanced by it."""
         return self.cost(samples)
 
     def check_labels(self, languages: Collection[str | None], tasks: Collection[str | None], training: bool) -> None:
         """Refuses a data set's languages or tasks, before any of it is used. None stands for rows without one."""
-        if training and (others := sorted({task for task in tasks if task and task.lower() != "transcribe"})):
+        others = sorted({task for task in tasks if task and task.lower() != "transcribe"})
+        if training and others:
             logger.warning(
                 "Some utterances have the task %s. This model takes none, so it learns their text as a transcript.",
                 " or ".join(others),
             )
 
     def window_rules(self) -> WindowRules | None:
-        """How its training clips are joined into windows, if it decodes long audio a window at a time."""
+        """The rules by which training clips are joined into windows, if it decodes long audio a window at a time."""
         return None
 
-    def learn_settings(self, target_tokens: Callable[[], set[int | None]], start: dict[str, Any]) -> None:
-        """Lets a new run's model fill in its `learnt_keys`.
+    def learn_state(self, target_tokens: Callable[[], set[int | None]], start: Mapping[str, Any]) -> None:
+        """Completes the state of a new run's model from its data.
 
-        `target_tokens` gives the tokens of the training transcripts, with None if one is empty. `start` has the
-        settings of the model whose weights it starts from.
+        `target_tokens` gives the tokens of the training transcripts, with None if one is empty. `start` is the
+        state of the model whose weights it starts from.
         """
+
+    def stored_state(self) -> dict[str, Any]:
+        """The `state` of model.json: what its run has found out. It comes back as `Origin.state`."""
+        return {}
 
     def head_weights(self, head: str) -> list[str]:
         """Prefixes of the weights that only this head uses, in a model that has several."""
         return []
 
-    def thaw_steps(self) -> dict[str, int]:
-        """Maps a parameter prefix to the last step at which it is frozen. Until then its gradient must be zero."""
-        return {}
-
     def lr_scale(self, weight: str) -> float:
-        """For a weight that `optim.lr_scales` does not cover."""
+        """The factor on the learning rate of a weight that `optim.lr_scales` does not cover."""
         return 1.0
 
     def default_excludes(self) -> list[str]:
@@ -218,50 +246,66 @@ class Recogniser(nn.Module, ABC):
         return []
 
     def as_speech_encoder(self) -> "Recogniser | None":
-        """Drops the heads, so that a speech LLM can use `encode`, `output_frames` and `width`. None if it cannot."""
+        """Drops the heads, so that a speech LLM can use `encode_batch`, `output_frames` and `width`. None if not."""
         return None
 
     def transformers_export(self) -> StockExport | None:
-        """None if transformers has no class for this model."""
+        """The recipe of its export for transformers. None if that has no class for this model."""
         return None
-
-    @classmethod
-    def runs(cls, hub_config: Any) -> bool:
-        """Whether it is the family for the Hugging Face model with this config."""
-        return hub_config.model_type in cls.hub_types
-
-    @classmethod
-    def vocabulary_weights_for(cls, config: Any) -> tuple[str, ...]:
-        """Before the model is built."""
-        return cls.vocabulary_weights
-
-    @classmethod
-    def published_settings(cls, language: str | None) -> dict[str, Any]:
-        """The settings with which a model of `hub_types` behaves as its makers intend."""
-        return {}
-
-    @classmethod
-    def needs_language(cls, config: Any) -> bool:
-        """Whether it must be told the language of what it is trained on, through a setting `language`."""
-        return False
-
-    @classmethod
-    def own_tokenizer(cls, config: Any) -> Tokenizer | None:
-        """The tokenizer that comes with pretrained weights."""
-        return None
-
-    @classmethod
-    def create(cls, config: Any, tokenizer: Tokenizer, origin: Origin) -> Self:
-        return cls(config, tokenizer)
 
     def save_settings(self, folder: Path) -> None:
-        """Writes what `create` will need besides the config and the tokenizer."""
+        """Writes what its family will need to build it, besides the config, the state and the tokenizer."""
 
     def weights(self, aliases: bool = False) -> dict[str, Tensor]:
         """Parameters and saved buffers by plain name. Without `aliases`, a tied weight has only its first name."""
         named = {plain_name(name): tensor for name, tensor in self.state_dict(keep_vars=True).items()}
+        if aliases:
+            return named
         first_names = {id(tensor): name for name, tensor in reversed(named.items())}
-        return {name: tensor for name, tensor in named.items() if aliases or first_names[id(tensor)] == name}
+        return {name: tensor for name, tensor in named.items() if first_names[id(tensor)] == name}
+
+
+class Family(ABC):
+    """A value of `model.family`: it builds models, and says what must be known before one is built."""
+
+    config_class: type[ModelConfig]
+
+    @abstractmethod
+    def create(self, config: Any, tokenizer: Tokenizer, origin: Origin) -> Recogniser: ...
+
+    def runs(self, hub_config: Any) -> bool:
+        """Whether it is the family for the Hugging Face model with this config."""
+        return False
+
+    def published_settings(self) -> dict[str, Any]:
+        """The settings with which such a model behaves as its makers intend."""
+        return {}
+
+    def own_tokenizer(self, config: Any) -> Tokenizer | None:
+        """The tokenizer that comes with the pretrained weights."""
+        return None
+
+    def vocabulary_weights(self, config: Any) -> tuple[str, ...]:
+        """The `vocabulary_weights` that the model will have."""
+        return ()
+
+    def needs_language(self, config: Any) -> bool:
+        """Whether the model must be told the language of what it is trained on."""
+        return False
+
+
+class ClassFamily(Family):
+    """The family of a class that is built from its config and tokenizer alone, such as a user's own."""
+
+    def __init__(self, model_class: type[Recogniser]) -> None:
+        self.model_class = model_class
+        self.config_class = model_class.config_class
+
+    def create(self, config: Any, tokenizer: Tokenizer, origin: Origin) -> Recogniser:
+        return self.model_class(config, tokenizer)
+
+    def vocabulary_weights(self, config: Any) -> tuple[str, ...]:
+        return self.model_class.vocabulary_weights
 
 
 class Forward(Protocol):

@@ -51,20 +51,16 @@ class HeadsConfig(ModelConfig):
 
 
 class EncoderWithHeads(ComposedModel):
-    """A subclass names its `config_class` and its `encoder_class`, which is built from that config."""
+    """An encoder under our heads. A subclass names its `config_class`, and the `encoder_class` built from that."""
 
     config_class: ClassVar[type[ModelConfig]] = HeadsConfig
-    encoder_class: ClassVar[type[Encoder]]
+    encoder_class: ClassVar[type[Encoder] | None] = None
     vocabulary_weights = ("ctc", "decoder.embedding", "decoder.output", *TransducerHead.vocabulary_weights)
 
     def __init__(self, config: HeadsConfig, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
-        if not (hasattr(self, "encoder_class") and isinstance(config, HeadsConfig)):
-            raise UserError(
-                f"{type(self).__name__} must name an `encoder_class`, and a `config_class` derived from HeadsConfig."
-            )
         self.encoder = self.build_encoder()
-        if not hasattr(self.encoder, "width"):
+        if "width" not in dir(self.encoder):
             raise UserError(f"{type(self.encoder).__name__} must set `self.width` to the size of its states.")
         self.width = self.encoder.width
         for name, head in self.build_heads().items():
@@ -73,20 +69,26 @@ class EncoderWithHeads(ComposedModel):
                 head.frame_seconds = self.streaming_encoder.frame_ms / 1000
 
     def build_encoder(self) -> Encoder:
+        if self.encoder_class is None or not isinstance(self.config, HeadsConfig):
+            raise UserError(
+                f"{type(self).__name__} must name an `encoder_class`, and a `config_class` derived from HeadsConfig."
+            )
         return self.encoder_class(self.config)
 
     def build_heads(self) -> dict[str, nn.Module]:
-        """Each is a `Head` too. A new kind of head is added here."""
+        """The heads that the config asks for, each of them a `Head` too. A new kind of head is added here."""
         config = self.config
         tokens = len(self.tokenizer)
         classes = tokens + 1  # the blank, and the decoder's start and end
         heads: dict[str, nn.Module] = {}
         if config.transducer.width:
             products = self.products_a_sample(self.encoder)
-            heads["transducer"] = transducer = TransducerHead(
+            transducer = TransducerHead(
                 config.transducer, self.width, classes, 1 - config.ctc_weight, config.dropout, products
             )
-            transducer.views = 2 if config.consistency_weight else 1  # both are encoded anyway
+            if config.consistency_weight:
+                transducer.views = 2  # both are encoded anyway
+            heads["transducer"] = transducer
         if config.ctc_weight:
             heads["ctc"] = CtcHead(self.width, classes, tokens, config.ctc_weight, config.consistency_weight)
         if config.decoder_layers:
@@ -97,7 +99,10 @@ class EncoderWithHeads(ComposedModel):
     def named_heads(self) -> dict[str, Head]:
         return {name: module for name, module in self.named_children() if isinstance(module, Head)}
 
-    def encode(self, batch: Batch) -> Encoded:
+    def encode_batch(self, batch: Batch, for_search: bool = False) -> Encoded:
+        return self.encode(batch)
+
+    def encode(self, batch: Batch) -> Encoded:  # BRIDGE
         return self.encoder(batch)
 
     def output_frames(self, samples: Any) -> Any:
@@ -117,7 +122,10 @@ class EncoderWithHeads(ComposedModel):
         return super().losses_from(encoded, batch)
 
     def blocks(self) -> list[nn.Module]:
-        return [*self.encoder.blocks(), *(block for head in self.named_heads().values() for block in head.blocks())]
+        blocks = list(self.encoder.blocks())
+        for head in self.named_heads().values():
+            blocks += head.blocks()
+        return blocks
 
     @property
     def skips_parameters(self) -> bool:

@@ -5,7 +5,6 @@ import logging
 from collections import ChainMap
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,7 @@ from asr_train.core import private_apis
 from asr_train.core.errors import UserError, import_extra, some
 from asr_train.core.prefixes import has_prefix, plain_name
 from asr_train.models.contract import Origin
-from asr_train.models.deferred import is_deferring
-from asr_train.models.deferred_network import deferred_network
+from asr_train.models.deferred import absent_weights, deferred_network, is_deferring
 from asr_train.models.sources import Source, locate, unavailable
 from asr_train.models.store.metadata import METADATA
 from asr_train.models.store.weights import read_safetensors
@@ -59,6 +57,7 @@ def _without_bar(new_bar: Any, arguments: tuple[Any, ...], options: dict[str, An
 
 @contextmanager
 def loading(source: Source) -> Iterator[None]:
+    """Turns what transformers raises while it reads the source into a message."""
     try:
         with quietly():
             yield
@@ -70,6 +69,7 @@ def loading(source: Source) -> Iterator[None]:
 
 
 def read_config(source: Source) -> Any:
+    """The config of a model that transformers can run with its own code alone."""
     library = transformers()
     with loading(source):
         stored, _ = library.PreTrainedConfig.get_config_dict(source.name, **source.options)
@@ -88,33 +88,38 @@ def read_config(source: Source) -> Any:
     return config
 
 
-def read_tokenizer(source: Source) -> PretrainedTokenizer:
-    with loading(source):
-        return PretrainedTokenizer(source.name, **source.options)
-
-
 def with_sub_configs(config: Any) -> list[Any]:
-    inner = filter(None, (getattr(config, key, None) for key in config.sub_configs))
-    return [config, *(each for sub_config in inner for each in with_sub_configs(sub_config))]
+    """The config, and all those within it."""
+    found = [config]
+    for key in config.sub_configs:
+        sub_config = getattr(config, key, None)
+        if sub_config:
+            found += with_sub_configs(sub_config)
+    return found
 
 
 def cache_argument(network: Any, cache: Any) -> dict[str, Any]:
-    """transformers renamed this argument within version 5."""
-    name = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
-    return {name: cache, "use_cache": True}
+    """The arguments that give a network its cache. transformers renamed one within version 5."""
+    if "cache" in inspect.signature(network.forward).parameters:
+        return {"cache": cache, "use_cache": True}
+    return {"past_key_values": cache, "use_cache": True}
 
 
 class Part:
     """One pretrained network in a model."""
 
     def __init__(self, part: str, name: str, origin: Origin, revision: str | None = None) -> None:
-        name = origin.sources.get(part, name)
-        recorded = origin.revisions.get(part)
+        self.source = origin.sources.get(part, name)
+        self.commit = origin.revisions.get(part)
         self.has_weights = origin.settings is None
-        self.place = Source(str(origin.settings / part)) if origin.settings else locate(name, revision, recorded)
-        self.source, self.commit = self.place[:2] if self.has_weights else (name, recorded)
+        if origin.settings:
+            self.place = Source(str(origin.settings / part))
+        else:
+            self.place = locate(self.source, revision, self.commit)
+            self.source = self.place.name
+            self.commit = self.place.commit
         self.config = read_config(self.place)
-        self.loaded: set[str] = set()
+        self.loaded: set[str] = set()  # the names of the weights that came from the source
 
     def require_type(self, supported: Collection[str], key: str) -> None:
         if self.config.model_type not in supported:
@@ -124,67 +129,83 @@ class Part:
             )
 
     def set_dropout(self, dropout: float | None) -> None:
-        """Also turns off LayerDrop, with which ranks would call different blocks."""
+        """Sets every rate of dropout, and turns off LayerDrop, with which ranks would call different blocks."""
         for config in with_sub_configs(self.config):
             for key, value in config.to_dict().items():
+                is_dropout = key.endswith(("dropout", "dropout_prob", "pdrop")) and isinstance(value, int | float)
                 if key.endswith("layerdrop"):
                     setattr(config, key, 0.0)
-                elif (
-                    dropout is not None
-                    and key.endswith(("dropout", "dropout_prob", "pdrop"))
-                    and isinstance(value, int | float)
-                ):
+                elif is_dropout and dropout is not None:
                     setattr(config, key, dropout)
 
     def turn_off_masks(self) -> None:
-        """A model's own SpecAugment is not drawn from keys, so ours takes its place."""
+        """Turns off the model's own SpecAugment. That is not drawn from keys, so ours takes its place."""
         for config in with_sub_configs(self.config):
-            for key in filter(partial(hasattr, config), ("mask_time_prob", "mask_feature_prob")):
-                setattr(config, key, 0.0)
+            for key in ("mask_time_prob", "mask_feature_prob"):
+                if hasattr(config, key):
+                    setattr(config, key, 0.0)
+
+    def tokenizer(self, leading_space: bool) -> PretrainedTokenizer:
+        with loading(self.place):
+            return PretrainedTokenizer(self.place.name, leading_space, **self.place.options)
 
     def read(self, reader: str, **options: Any) -> Any:
-        """Settings beside the weights, such as AutoFeatureExtractor or GenerationConfig."""
+        """Reads settings beside the weights, such as AutoFeatureExtractor or GenerationConfig."""
         options |= self.place.options
         with loading(self.place):
             return getattr(transformers(), reader).from_pretrained(self.place.name, trust_remote_code=False, **options)
 
     def network(self, auto_class: str, new: Collection[str] = ()) -> Any:
-        """In fp32. Only the weights under the prefixes `new` may be missing from the source."""
+        """Loads the network in fp32. Only the weights under the prefixes `new` may be missing from the source."""
         auto = getattr(transformers(), auto_class)
         if not private_apis.auto_class_accepts(auto, self.config):
             raise UserError(
                 f"{self.source} is a {self.config.model_type} model, not one for {auto_class}. Choose another."
             )
         with loading(self.place):
-            built = self._deferred(auto) if is_deferring() else None
+            built = None
+            if is_deferring():
+                built = self._deferred(auto)
             if not self.has_weights:
                 if built:
                     return built[0]
                 return auto.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
-            network, found = built or auto.from_pretrained(
-                self.source, config=self.config, **self.place.options, **_LOADING
-            )
-        absent = [*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])]
-        random = sorted(name for name in absent if not has_prefix(name, new))
+            if not built:
+                built = auto.from_pretrained(self.source, config=self.config, **self.place.options, **_LOADING)
+        network, info = built
+        random = sorted(name for name in absent_weights(info) if not has_prefix(name, new))
         if random:
             raise UserError(f"{self.source} lacks weights that its architecture needs: {some(random)}. Choose another.")
-        unused = sorted(name for name in found["unexpected_keys"] if not name.endswith(_FOR_OWN_MASKS))
+        unused = sorted(name for name in info["unexpected_keys"] if not name.endswith(_FOR_OWN_MASKS))
         if unused:
             logger.info("%s has %d weights that are not needed here: %s", self.source, len(unused), some(unused, 3))
         self.loaded = {plain_name(name) for name in network.state_dict() if not has_prefix(name, new)}
         return network
 
     def _deferred(self, auto: Any) -> Any:
-        """None for the rarer ways to store weights, which are left to transformers."""
-        place = self.place
+        """The deferred network and its loading info. None for the rarer ways to store weights."""
         if not self.has_weights:
             return deferred_network(auto, self.config, None, **_LOADING)
-        if getattr(self.config, "transformers_weights", None) or place.file("adapter_config.json"):
+        if getattr(self.config, "transformers_weights", None) or self.place.file("adapter_config.json"):
             return None
-        files = [place.file("model.safetensors")]
-        if not files[0] and (index := place.file("model.safetensors.index.json")):
-            files = [place.file(name) for name in sorted(set(read_json(index)["weight_map"].values()))]
-        found: list[Any] = [read_safetensors(file) for file in files if file]
-        if all(files):
-            return deferred_network(auto, self.config, ChainMap(*found), **_LOADING)
-        return None
+        files = self._safetensors_files()
+        if not files:
+            return None
+        stored: list[Any] = [read_safetensors(file) for file in files]
+        return deferred_network(auto, self.config, ChainMap(*stored), **_LOADING)
+
+    def _safetensors_files(self) -> list[Path]:
+        """The files of the weights. Empty if any is missing, or is in another format."""
+        single = self.place.file("model.safetensors")
+        if single:
+            return [single]
+        index = self.place.file("model.safetensors.index.json")
+        if not index:
+            return []
+        files = []
+        for name in sorted(set(read_json(index)["weight_map"].values())):
+            file = self.place.file(name)
+            if not file:
+                return []
+            files.append(file)
+        return files

@@ -18,7 +18,7 @@ class Source(NamedTuple):
 
     @property
     def options(self) -> dict[str, Any]:
-        """For `from_pretrained`, so that every file comes from the same commit."""
+        """The options of `from_pretrained` with which every file comes from the same commit."""
         if self.commit:
             return {"revision": self.commit, "local_files_only": self.offline}
         return {}
@@ -30,7 +30,7 @@ class Source(NamedTuple):
         return self.name
 
     def file(self, name: str) -> Path | None:
-        """Downloads it if need be. None if the model has no such file."""
+        """The path of one of its files, which is downloaded if need be. None if it has no such file."""
         if not self.commit:
             path = Path(self.name, name)
             if path.is_file():
@@ -43,7 +43,7 @@ class Source(NamedTuple):
 
 
 def locate(name: str, revision: str | None = None, recorded: str | None = None, quietly: bool = False) -> Source:
-    """`name` is a folder, a Hub name, or NAME@REVISION. A revision is a commit, a tag or a branch.
+    """Finds a folder, a Hub name, or NAME@REVISION. A revision is a commit, a tag or a branch.
 
     `recorded` is the commit that those stood for when a run or model was made.
     """
@@ -54,11 +54,16 @@ def locate(name: str, revision: str | None = None, recorded: str | None = None, 
     name, _, in_name = name.partition("@")
     if in_name and revision not in (None, in_name):
         raise UserError(f"{name} is given two revisions, {in_name} and {revision}. Keep one.")
-    return _on_the_hub(name, recorded or in_name or revision, logging.DEBUG if quietly else logging.INFO)
+    level = logging.DEBUG if quietly else logging.INFO
+    return _on_the_hub(name, recorded or in_name or revision, level)
 
 
 def unavailable(name: str, revision: str | None = None) -> UserError:
-    what, to_check = (f"'{name}' at revision {revision}", "name, the revision") if revision else (f"'{name}'", "name")
+    what = f"'{name}'"
+    to_check = "name"
+    if revision:
+        what += f" at revision {revision}"
+        to_check += ", the revision"
     return UserError(
         f"Cannot download {what} from Hugging Face, and it is neither a folder nor in the cache. Check the {to_check}, "
         "the network and, for a gated model, `hf auth login`; or download it elsewhere and give its folder."
@@ -66,7 +71,7 @@ def unavailable(name: str, revision: str | None = None) -> UserError:
 
 
 def forget_branches() -> None:
-    """Before a run or a model is opened. While it is, a branch keeps standing for the commit that was found first."""
+    """Lets branches be looked up anew. Until this is called, a branch stands for the commit that was found first."""
     _on_the_hub.cache_clear()
 
 
@@ -83,6 +88,9 @@ def _on_the_hub(name: str, revision: str | None, level: int) -> Source:
         with suppress(OSError, ValueError):
             config = Path(client.hf_hub_download(name, "config.json", revision=revision, local_files_only=offline))
             source = Source(name, config.parent.name, offline)  # the cache keeps files under snapshots/COMMIT
-            logger.log(level, "%s is at commit %s%s.", name, source.commit, ", from the cache" * offline)
+            if offline:
+                logger.log(level, "%s is at commit %s, from the cache.", name, source.commit)
+            else:
+                logger.log(level, "%s is at commit %s.", name, source.commit)
             return source
     raise unavailable(name, revision)

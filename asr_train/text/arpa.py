@@ -9,7 +9,7 @@ _NOT_WORDS = ("<s>", "</s>", "<unk>", "<UNK>")
 
 
 def tidy_lines(lines: Iterable[str]) -> Iterator[str]:
-    """As KenLM insists on them. `lines` are stripped, and not empty."""
+    """The lines of a file as KenLM insists on them. `lines` are stripped, and not empty."""
     order = 0
     for line in dropwhile(lambda line: line != "\\data\\", lines):
         heading = _HEADING.fullmatch(line)
@@ -27,6 +27,7 @@ def tidy_lines(lines: Iterable[str]) -> Iterator[str]:
 
 
 def vocabulary(lines: Iterable[str]) -> list[str]:
+    """The words among the unigrams."""
     tidy = dropwhile(lambda line: line != "\n\\1-grams:\n", tidy_lines(lines))
     next(tidy, None)
     words = (line.rstrip("\n").split("\t")[1] for line in takewhile(lambda line: line[0] != "\n", tidy))

@@ -6,15 +6,14 @@ from asr_train.core.errors import UserError
 from asr_train.storage.files import read_json
 from asr_train.text import tokenizers
 from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
-from asr_train.text.recogniser_tokenizer import RecogniserTokenizer
 
 
 def load_tokenizer(path: Path) -> tokenizers.Tokenizer:
-    """Loads from a model folder, a JSON list of characters, or a SentencePiece model."""
+    """Loads a tokenizer from a model folder, a JSON list of characters, or a SentencePiece model."""
     if (path / tokenizers.PRETRAINED_FOLDER).is_dir():
-        return PretrainedTokenizer(str(path / tokenizers.PRETRAINED_FOLDER))
+        return PretrainedTokenizer(str(path / tokenizers.PRETRAINED_FOLDER), leading_space=True)
     if (path / tokenizers.RECOGNISER_FOLDER).is_dir():
-        return RecogniserTokenizer(str(path / tokenizers.RECOGNISER_FOLDER))
+        return PretrainedTokenizer(str(path / tokenizers.RECOGNISER_FOLDER), leading_space=False)
     if path.is_dir():
         names = (tokenizers.CHARACTERS_FILE, tokenizers.SENTENCEPIECE_FILE)
         files = [path / name for name in names if (path / name).exists()]

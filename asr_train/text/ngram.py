@@ -23,9 +23,13 @@ def arpa_lines(sentences: Iterable[Sequence[str]], order: int) -> Iterator[str]:
     for size, table in enumerate(tables, 1):
         yield f"\n\\{size}-grams:\n"
         for gram in table:
-            score = math.log10(probabilities[gram]) if probabilities[gram] else NEVER
-            backoff = f"\t{math.log10(backoffs[gram]):.6f}" if gram in backoffs else ""
-            yield f"{score:.6f}\t{' '.join(gram)}{backoff}\n"
+            score = NEVER
+            if probabilities[gram]:
+                score = math.log10(probabilities[gram])
+            columns = [f"{score:.6f}", " ".join(gram)]
+            if gram in backoffs:
+                columns.append(f"{math.log10(backoffs[gram]):.6f}")
+            yield "\t".join(columns) + "\n"
     yield "\n\\end\\\n"
 
 
@@ -47,6 +51,7 @@ def _counts(sentences: Iterable[Sequence[str]], order: int) -> list[Counter[Gram
 
 
 def _estimate(counts: list[Counter[Gram]]) -> tuple[dict[Gram, float], dict[Gram, float]]:
+    """The probability of each n-gram, and the back-off weight of each context."""
     probabilities: dict[Gram, float] = {(): 1 / (len(counts[0]) + 1)}  # uniform over the words and <unk>
     backoffs: dict[Gram, float] = {}
     for table in counts:
@@ -57,4 +62,6 @@ def _estimate(counts: list[Counter[Gram]]) -> tuple[dict[Gram, float], dict[Gram
         backoffs |= {context: DISCOUNT * kinds[context] / total for context, total in totals.items()}
         for gram, count in table.items():
             probabilities[gram] = (count - DISCOUNT) / totals[gram[:-1]] + backoffs[gram[:-1]] * probabilities[gram[1:]]
-    return probabilities | {("<unk>",): backoffs[()] * probabilities[()], (START,): 0.0}, backoffs
+    probabilities[("<unk>",)] = backoffs[()] * probabilities[()]
+    probabilities[(START,)] = 0.0
+    return probabilities, backoffs

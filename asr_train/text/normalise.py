@@ -36,14 +36,14 @@ class Normaliser:
         return " ".join(text.split())
 
     def assuming(self, language: str | None) -> Self:
-        """With a model's or a command's language, unless it has one."""
+        """A copy with a model's or a command's language, unless it has one."""
         if language and self.language == "auto":
             return replace(self, language=language)
         return self
 
 
 class EnglishNormaliser(Normaliser):
-    """Whisper's, which also unifies numbers, contractions and spellings, and drops fillers and asides in brackets."""
+    """Whisper's normaliser, which also unifies numbers, contractions and spellings, and drops fillers and asides."""
 
     def __call__(self, text: str, language: str | None = None) -> str:
         return " ".join(_whispers_normaliser()(text).split())
@@ -76,5 +76,8 @@ NAMED = {
 
 
 def name_of(normaliser: Normaliser) -> str:
-    settings = ",".join(f"{key}={value}" for key, value in vars(normaliser).items() if key != "language")
-    return next((name for name, named in NAMED.items() if named == replace(normaliser, language="auto")), settings)
+    """Its name in `NAMED`, or else its settings."""
+    for name, named in NAMED.items():
+        if named == replace(normaliser, language="auto"):
+            return name
+    return ",".join(f"{key}={value}" for key, value in vars(normaliser).items() if key != "language")

@@ -1,28 +1,45 @@
-"""The tokenizer of a Hugging Face model."""
+"""The wrapper of a Hugging Face tokenizer, and the way back from any of ours to one of theirs."""
 
 import copy
+import json
+import tempfile
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from asr_train.core.errors import import_extra
+from asr_train.core.seeds import derive_seed
 from asr_train.text.scripts import takes_no_space
-from asr_train.text.tokenizers import PRETRAINED_FOLDER, Tokenizer
+from asr_train.text.tokenizers import PRETRAINED_FOLDER, RECOGNISER_FOLDER, SentencePieceTokenizer, Tokenizer
 
 
 class PretrainedTokenizer(Tokenizer):
-    """Encodes a transcript with a leading space, because these models were trained on words that follow a space."""
+    """The tokenizer of a Hugging Face model. Its size includes the special tokens, such as the blank.
 
-    def __init__(self, name: str, **options: Any) -> None:
-        library = import_extra("transformers", "pretrained")
-        self.inner: Any = library.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
+    With `leading_space`, a transcript starts with a space, since Whisper and language models were trained on words
+    that follow one. Without, the text is encoded as it is, as the makers of the other recognisers do.
+    """
+
+    def __init__(self, name: str, leading_space: bool, **options: Any) -> None:
+        self.leading_space = leading_space
+        self.inner: Any
+        if not leading_space and Path(name, "tekken.json").is_file():
+            # AutoTokenizer knows Mistral's only by a model's config beside it.
+            import_extra("mistral_common", "voxtral")
+            self.inner = import_extra("transformers", "voxtral").MistralCommonBackend.from_pretrained(name)
+        else:
+            library = import_extra("transformers", "pretrained")
+            self.inner = library.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
 
     def __len__(self) -> int:
         return len(self.inner)
 
     def plain(self, text: str) -> list[int]:
         """Encodes without special tokens. Text that looks like a special token is encoded as ordinary text."""
-        return list(self.inner.encode(text, add_special_tokens=False, split_special_tokens=True))
+        if self.leading_space or self._backend:
+            return list(self.inner.encode(text, add_special_tokens=False, split_special_tokens=True))
+        return list(self.inner.encode(text, add_special_tokens=False))  # Mistral's, which never finds special tokens
 
     def encode(self, text: str) -> list[int]:
         tokens = self.encode_following(text)
@@ -33,8 +50,10 @@ class PretrainedTokenizer(Tokenizer):
     def encode_following(self, text: str) -> list[int]:
         if not text:
             return []
-        space = "" if self.starts_naturally and takes_no_space(text[0]) else " "
-        return [token for token in self.plain(space + text) if not self._is_unknown(token)]
+        starts_without_space = self.starts_naturally and takes_no_space(text[0])
+        if self.leading_space and not starts_without_space:
+            text = f" {text}"
+        return [token for token in self.plain(text) if not self._is_unknown(token)]
 
     def with_natural_starts(self) -> Self:
         """A copy that starts no transcript with a lone space, and no Chinese or Japanese text with any space."""
@@ -43,8 +62,12 @@ class PretrainedTokenizer(Tokenizer):
         return other
 
     def decode(self, tokens: Sequence[int]) -> str:
-        # The clean-up removes spaces before punctuation, which belong to the text in French, for example.
-        text = self.inner.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        if self.leading_space:
+            # The clean-up removes spaces before punctuation, which belong to the text in French, for example.
+            text = self.inner.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        else:
+            # Parakeet's class would merge repeated tokens, as if they were CTC's frames.
+            text = (self._backend or self.inner).decode(list(tokens), skip_special_tokens=True)
         return " ".join(text.split())
 
     def pieces(self) -> list[str]:
@@ -56,8 +79,75 @@ class PretrainedTokenizer(Tokenizer):
             return set()
         return {character for character in set(text) if any(map(self._is_unknown, self.plain(character)))}
 
+    def is_text(self, token: int) -> bool:
+        return token not in self._special
+
+    def holds_a_special_token(self, text: str) -> bool:
+        return bool(self._backend) and any(each in text for each in self.inner.get_added_vocab())
+
+    def extended(self, characters: Sequence[str]) -> Tokenizer:
+        """A copy with these in its vocabulary proper. As added tokens, each would be followed by a word's start."""
+        if not self._backend:
+            return self
+        description = json.loads(self._backend.to_str())
+        model = description["model"]
+        if model.get("type") not in ("BPE", "Unigram"):
+            return self
+        if self._backend.normalizer:
+            characters = [self._backend.normalizer.normalize_str(each) for each in characters]
+        new = sorted(self.unknown("".join(characters)))
+        pieces = [*self.inner.convert_ids_to_tokens(range(len(self))), *new]
+        if model["type"] == "BPE":
+            model["vocab"] = {piece: token for token, piece in enumerate(pieces)}
+        else:
+            lowest = min(score for _, score in model["vocab"])
+            model["vocab"] += [[piece, lowest] for piece in pieces[len(model["vocab"]) :]]
+        with tempfile.TemporaryDirectory() as folder:
+            self.inner.save_pretrained(folder)
+            Path(folder, "tokenizer.json").write_text(json.dumps(description))
+            return PretrainedTokenizer(folder, self.leading_space)
+
     def save(self, folder: Path) -> None:
-        self.inner.save_pretrained(folder / PRETRAINED_FOLDER)
+        """Writes it into a subfolder, whose name records `leading_space`."""
+        if self.leading_space:
+            self.inner.save_pretrained(folder / PRETRAINED_FOLDER)
+        else:
+            self.inner.save_pretrained(folder / RECOGNISER_FOLDER)
+
+    @property
+    def fingerprint(self) -> int:
+        # The two ways to start a transcript give other tokens. Stored runs hold hashes of these very labels.
+        label = "PretrainedTokenizer" if self.leading_space else "RecogniserTokenizer"
+        return derive_seed(label, json.dumps(self.pieces()))
+
+    @property
+    def _backend(self) -> Any:
+        """The tokenizer of the `tokenizers` library within it. Mistral's has none."""
+        return getattr(self.inner, "backend_tokenizer", None)
+
+    @cached_property
+    def _special(self) -> set[int]:
+        special = set(self.inner.all_special_ids)
+        if self._backend:
+            special.update(token for token, each in self.inner.added_tokens_decoder.items() if each.special)
+        return special
 
     def _is_unknown(self, token: int) -> bool:
         return bool(token == self.inner.unk_token_id)
+
+
+def as_stock(tokenizer: Tokenizer, blank: str) -> Any:
+    """The tokenizer for CTC or a transducer in transformers. One of our own gets the blank as its last token."""
+    if isinstance(tokenizer, PretrainedTokenizer):
+        return tokenizer.inner
+    library = import_extra("tokenizers", "pretrained")
+    scores = [-1.0] * len(tokenizer)
+    prepend_scheme = "never"
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        scores = [tokenizer.model.get_score(token) for token in range(len(tokenizer))]
+        prepend_scheme = "always"
+    pieces = [(piece.replace(" ", "▁"), score) for piece, score in zip(tokenizer.pieces(), scores, strict=True)]
+    backend = library.Tokenizer(library.models.Unigram([*pieces, (blank, 0.0)], unk_id=len(pieces)))
+    backend.pre_tokenizer = library.pre_tokenizers.Metaspace(prepend_scheme=prepend_scheme)
+    backend.decoder = library.decoders.Metaspace()
+    return import_extra("transformers", "pretrained").ParakeetTokenizer(tokenizer_object=backend, pad_token=blank)

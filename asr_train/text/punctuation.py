@@ -17,7 +17,7 @@ def ends_clause(text: str) -> bool:
 
 
 def is_only_marks(text: str) -> bool:
-    """Marks that are not spoken."""
+    """Whether it holds only marks that are not spoken."""
     return all(unicodedata.category(character)[0] in "PZ" and character not in "%‰&#@/§％" for character in text)
 
 

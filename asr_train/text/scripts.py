@@ -1,7 +1,10 @@
-"""Scripts that are written without spaces between their words."""
+"""Scripts: the words of those that are written without spaces, and the sounds of any in Latin letters."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
+
+from anyascii import anyascii
 
 _CHINESE_AND_JAPANESE = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
 # Most of these put spaces between phrases, so their spaces are left as they are.
@@ -20,6 +23,7 @@ _UNIT_OF_ITS_OWN = re.compile(f"[{_CHINESE_AND_JAPANESE}{_OTHERS}]")
 _WIDE_PUNCTUATION = "\u3001-\u3003\u3008-\u301f\uff01-\uff0f\uff1a-\uff1f"  # which has its own space
 _WITHOUT_SPACE = re.compile(f"[{_CHINESE_AND_JAPANESE}{_WIDE_PUNCTUATION}]")
 _UNIT = re.compile(f"[{_CHINESE_AND_JAPANESE}]|[^\\s{_CHINESE_AND_JAPANESE}]+")
+_NO_SOUND = re.compile("[^a-z0-9]+")
 NEEDLESS_SPACE = re.compile(f"(?<=[{_CHINESE_AND_JAPANESE}])\\s+(?=[{_CHINESE_AND_JAPANESE}])")
 
 
@@ -27,8 +31,9 @@ def join(texts: Iterable[str]) -> str:
     """Joins texts with a space, except within Chinese or Japanese."""
     parts: list[str] = []
     for text in filter(None, texts):
-        is_tight = not parts or (takes_no_space(parts[-1][-1]) and takes_no_space(text[0]))
-        parts.append(text if is_tight else f" {text}")
+        if parts and not (takes_no_space(parts[-1][-1]) and takes_no_space(text[0])):
+            parts.append(" ")
+        parts.append(text)
     return "".join(parts)
 
 
@@ -41,15 +46,24 @@ def is_a_word(character: str) -> bool:
 
 
 def words_of(text: str) -> list[str]:
-    """Each Chinese or Japanese character is a word of its own. `join` puts them together again."""
+    """The words of a text, of which each Chinese or Japanese character is one. `join` puts them together again."""
     return _UNIT.findall(text)
 
 
 def word_spans(text: str) -> list[tuple[int, int]]:
-    """Where each of `words_of(text)` starts and ends."""
+    """The start and the end of each of `words_of(text)`."""
     return [found.span() for found in _UNIT.finditer(text)]
 
 
 def mixed_units(text: str) -> list[str]:
     """Characters in every script without spaces, and words in the others."""
     return _UNIT_OF_ITS_OWN.sub(r" \g<0> ", text).split()
+
+
+def romanised(text: str) -> str:
+    """The text in Latin letters without case, spaces or punctuation, so that spellings of a sound can be compared.
+
+    Simplified and traditional Chinese become the same syllables.
+    """
+    spoken = (each for each in unicodedata.normalize("NFKC", text) if unicodedata.category(each)[0] in "LMN")
+    return _NO_SOUND.sub("", anyascii("".join(spoken)).lower())

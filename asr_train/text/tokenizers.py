@@ -1,8 +1,9 @@
-"""Character and SentencePiece tokenizers. They hold no special tokens: those belong to the model."""
+"""Character and SentencePiece tokenizers, and how they are learnt. Special tokens belong to the model."""
 
+import io
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,7 @@ CHARACTERS_FILE = "characters.json"
 SENTENCEPIECE_FILE = "sentencepiece.model"
 PRETRAINED_FOLDER = "tokenizer"
 RECOGNISER_FOLDER = "recogniser_tokenizer"
+MOST_TRAINING_SENTENCES = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,11 @@ class Tokenizer(ABC):
     def save(self, folder: Path) -> None: ...
 
     def encode_following(self, text: str) -> list[int]:
-        """For a text that comes after another in one target."""
+        """Encodes a text that comes after another in one target."""
         return self.encode(text)
 
     def extended(self, characters: Sequence[str]) -> "Tokenizer":
-        """With a token for each of these after its own, if it can take more."""
+        """A copy with a token for each of these after its own, if it can take more."""
         return self
 
     @property
@@ -78,7 +80,7 @@ class Tokenizer(ABC):
         return False
 
     def is_text(self, token: int) -> bool:
-        """False for a special token, which no transcript holds."""
+        """Whether a transcript may hold the token, as it never does a special one."""
         return True
 
     @cached_property
@@ -184,3 +186,56 @@ class SentencePieceTokenizer(Tokenizer):
     @property
     def fingerprint(self) -> int:
         return derive_seed(self.serialised.hex())
+
+
+def train_tokenizer(config: TokenizerConfig, texts: Iterable[str], count: int) -> Tokenizer:
+    """Learns a tokenizer that can spell all of the texts.
+
+    `count` is their number. Above MOST_TRAINING_SENTENCES, SentencePiece trains on every nth text.
+    """
+    stride = 1 + count // MOST_TRAINING_SENTENCES
+    characters = {" "}
+    sample = []
+    for place, text in enumerate(texts):
+        characters.update(text)
+        if config.vocab_size and text and place % stride == 0:
+            sample.append(text)
+    if config.vocab_size is None:
+        return CharacterTokenizer(sorted(characters))
+    if not sample:
+        raise UserError("Every transcript is empty, so no SentencePiece model can be trained. Use tokenizer=char.")
+    if config.vocab_size <= len(characters):
+        raise UserError(
+            f"tokenizer.vocab_size is {config.vocab_size}, but the transcripts hold {len(characters)} different "
+            "characters. Raise it, or use tokenizer=char."
+        )
+    if "▁" in characters:
+        raise UserError(
+            "A transcript holds '▁', which SentencePiece takes for a space. Remove it, or use tokenizer=char."
+        )
+    tokenizer = _train_sentencepiece(config, sample, characters.difference(" ", *sample))
+    # It passes over some text, such as `<unk>` and its own reserved characters, and may round the rarest away.
+    missing = sorted(tokenizer.unknown("".join(characters)))
+    if missing:
+        return tokenizer.extended(missing)
+    return tokenizer
+
+
+def _train_sentencepiece(config: TokenizerConfig, texts: list[str], other_characters: set[str]) -> Tokenizer:
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts),
+        model_writer=model,
+        model_type=config.kind,
+        vocab_size=config.vocab_size,
+        hard_vocab_limit=False,
+        character_coverage=1.0,
+        user_defined_symbols=sorted(other_characters),
+        normalization_rule_name="identity",
+        max_sentence_length=1 << 20,
+        bos_id=-1,
+        eos_id=-1,
+        num_threads=1,  # the trained model depends on the number of threads
+        minloglevel=2,
+    )
+    return SentencePieceTokenizer(model.getvalue())

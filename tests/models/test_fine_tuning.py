@@ -73,25 +73,12 @@ def test_a_fully_trained_model_needs_its_source_no_more(tmp_path, new_run, hub, 
     run.train("train.max_steps=2")
 
 
-def test_thawing_and_rates_by_group(tmp_path, new_run, hub):
-    settings = (
-        "model.thaw_step=2",
-        "model.new_head=false",
-        "optim.lr_scales={network.lm_head:10}",
-        "schedule.warmup_steps=0",
-    )
-    run = new_run(tmp_path, "wav2vec2", *settings, "checkpoint.interval=1").train("train.max_steps=3")
+def test_wav2vec2_keeps_its_feature_extractor_and_takes_rates_by_group(tmp_path, new_run, hub):
+    settings = ("model.new_head=false", "optim.lr_scales={network.lm_head:10}", "schedule.warmup_steps=0")
+    run = new_run(tmp_path, "wav2vec2", *settings).train("train.max_steps=1")
     start = {f"network.{name}": weight for name, weight in load_file(hub / "wav2vec2" / "model.safetensors").items()}
-
-    def moved(step):
-        return {
-            name.split(".")[2]
-            for name, weight in run.weights(step).items()
-            if name in start and not torch.equal(weight, start[name])
-        }
-
-    assert moved(2) == {"weight", "bias"}
-    assert moved(3) == {"weight", "bias", "encoder", "feature_projection"}
+    moved = [name for name, weight in run.weights(1).items() if name in start and not weight.equal(start[name])]
+    assert {name.split(".")[2] for name in moved} == {"weight", "bias", "encoder", "feature_projection"}
     first_step = run.weights(1)["network.lm_head.bias"] - start["network.lm_head.bias"]
     assert first_step.abs().tolist() == pytest.approx([1e-2] * 9, rel=1e-2)  # Adam's first step is its rate
 
@@ -114,10 +101,12 @@ def test_whisper_takes_its_language_from_the_names_of_common_voice_clips(tmp_pat
     write_rows(data, rows)
     told = new_run(tmp_path / "told", "whisper", "model.language=zh-CN", data=data).train("train.max_steps=2")
     run = new_run(tmp_path / "run", "whisper", "model.language=null", data=data).train("train.max_steps=1")
-    assert "model.language is zh-CN" in run.last.err
+    assert "language is zh-CN" in run.last.err
     run.train("train.max_steps=2")
     assert run.column("loss") == told.column("loss")
-    assert json.loads((run.folder / "final/model.json").read_text())["model"]["language"] == "zh-CN"
+    stored = json.loads((run.folder / "final/model.json").read_text())
+    assert stored["state"]["language"] == "zh-CN"
+    assert stored["model"]["language"] is None
     write_rows(data, [*rows[:-1], rows[-1] | {"id": "common_voice_de_1"}])
     run.again(tmp_path / "mixed").attempt().refused("Set model.language")
     write_rows(data, rows)  # a model that has no languages is not given one

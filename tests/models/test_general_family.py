@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from asr_train.core.errors import UserError
-from asr_train.models.families.general.clips import Augmenter, Clip
 from asr_train.models.families.general.config import GeneralConfig
+from asr_train.models.families.general.features import ClipInputs, ClipMasker
 from asr_train.search.hypothesis import Hypothesis
 from asr_train.text.loading import load_tokenizer
 from tests.models.test_architectures import assert_stock_agrees, ours
@@ -125,10 +125,8 @@ def test_whisper_and_wav2vec2_get_their_own_families(hub):
 
 
 def test_only_a_model_that_padding_disturbs_goes_clip_by_clip(recogniser):
-    found = {name: ours(recogniser, name).config.clip_by_clip for name in ("parakeet_ctc", "mms", "sew", "moonshine")}
+    found = {name: ours(recogniser, name).state.clip_by_clip for name in ("parakeet_ctc", "mms", "sew", "moonshine")}
     assert found == {"parakeet_ctc": False, "mms": False, "sew": True, "moonshine": True}
-    with pytest.raises(UserError, match="Padding changes"):
-        ours(recogniser, "sew", clip_by_clip=False)
 
 
 def test_an_architecture_whose_own_loss_is_another_is_refused(recogniser, monkeypatch):
@@ -157,6 +155,8 @@ def test_what_cannot_be_done_is_refused(tmp_path, hub, recogniser, general_run, 
         ("parakeet_ctc", {"adapter": "fas"}, "has none"),
         ("parakeet_ctc", {"freeze_encoder": True, "lora": {"rank": 2}}, "no block left"),
         ("sew", {"specaugment": {"time_warp": 3}}, "cannot warp"),
+        ("parakeet_ctc", {"freeze_feature_extractor": False}, "does not apply"),
+        ("canary", {"new_lr_scale": 3.0}, "acts only on LoRA"),
     ):
         with pytest.raises(UserError, match=words):
             ours(recogniser, name, **settings)
@@ -178,11 +178,11 @@ def test_a_rows_language_and_prompt_reach_the_model_and_a_prompt_stays_text(reco
 def test_specaugment_hides_the_same_bands_and_spans_in_any_layout(layout):
     def clip(samples):
         shape = {"stacked": (samples // 320, 160), "time last": (80, samples // 160), "waveform": (samples,)}[layout]
-        return Clip(samples, {"input": torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))}, [])
+        return ClipInputs(samples, {"input": torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))}, [])
 
     config = replace(GeneralConfig(pretrained="x").specaugment, time_masks_per_second=2.0)
     before = clip(64_000)
-    after = Augmenter(config, clip(4000), clip(48_000), 80)(before, seed=3).audio["input"][0]
+    after = ClipMasker(config, clip(4000), clip(48_000), 80)(before, seed=3).audio["input"][0]
     if layout == "waveform":
         energy = torch.stft(after, 512, 160, window=torch.hann_window(512), return_complex=True).abs().square()
         assert 0.03 < (energy.mean(0) < 1).float().mean() < 0.3 and 0.01 < (energy.mean(1) < 10).float().mean() < 0.6

@@ -64,7 +64,9 @@ def test_a_speech_llm_equals_its_language_model_on_one_row_at_a_time(hub, lm, en
     sums, written = model.losses(batch)["answer"].sums, greedy(start_generation(model, batch))
     for place, (row, prompt) in enumerate(zip(batch.rows, ("say <|endoftext|>", "Transcript:"), strict=True)):
         alone, embed = batch.select([place]), stock.get_input_embeddings()
-        audio = model.projector(model.encoder.encode(alone).states[:, : model.encoder.output_frames(alone.lengths)])
+        audio = model.projector(
+            model.encoder.encode_batch(alone).states[:, : model.encoder.output_frames(alone.lengths)]
+        )
         before, answer = (
             [decoder_of(model).end, *model.tokenizer.plain(prompt)],
             torch.tensor([[*row.tokens, decoder_of(model).end]]),

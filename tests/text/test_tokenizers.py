@@ -5,10 +5,9 @@ import random
 import pytest
 
 from asr_train.core.errors import UserError
-from asr_train.text.learning import train_tokenizer
 from asr_train.text.loading import load_tokenizer
 from asr_train.text.normalise import Normaliser
-from asr_train.text.tokenizers import TokenizerConfig
+from asr_train.text.tokenizers import TokenizerConfig, train_tokenizer
 
 
 @pytest.mark.parametrize("config", [TokenizerConfig(), TokenizerConfig("bpe", 40), TokenizerConfig("unigram", 40)])

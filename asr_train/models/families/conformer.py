@@ -1,5 +1,6 @@
 """The Conformer encoder under our heads."""
 
+from asr_train.models.contract import ClassFamily
 from asr_train.models.encoder_with_heads import EncoderWithHeads
 from asr_train.models.encoders.base import Encoder
 from asr_train.models.encoders.conformer.config import ConformerConfig
@@ -15,3 +16,6 @@ class Conformer(EncoderWithHeads):
         if self.config.streaming:
             return StreamingConformerEncoder(self.config)
         return super().build_encoder()
+
+
+FAMILY = ClassFamily(Conformer)

@@ -19,6 +19,7 @@ def require_ctc_head(part: hub.Part) -> None:
 
 
 def from_stock(theirs: Any, classes: int, source: str) -> CharacterTokenizer:
+    """Our form of a tokenizer of transformers. Special tokens keep their places, without text."""
     pieces = theirs.convert_ids_to_tokens(list(range(classes)))
     special = set(theirs.all_special_tokens) - {theirs.word_delimiter_token}
     special |= {f"<unused{token}>" for token in range(classes)}  # as `as_stock` names them
@@ -29,6 +30,7 @@ def from_stock(theirs: Any, classes: int, source: str) -> CharacterTokenizer:
 
 
 def obstacle(tokenizer: Tokenizer) -> str | None:
+    """The reason why `as_stock` cannot express this tokenizer, if there is one."""
     if "|" in tokenizer.pieces():
         return "the vocabulary holds '|', which transformers takes for a space"
     if not tokenizer.joins_pieces:
@@ -37,11 +39,16 @@ def obstacle(tokenizer: Tokenizer) -> str | None:
 
 
 def as_stock(tokenizer: Tokenizer, blank: int, folder: Path) -> Any:
-    """Writes vocab.json into the folder, since that is all which the class can be built from."""
+    """The form that transformers has for a tokenizer. Its class needs a vocab.json, which goes into the folder."""
     names = dict(enumerate(tokenizer.pieces())) | {blank: "<pad>"}
-    vocabulary = {"|" if name == " " else name or f"<unused{token}>": token for token, name in names.items()}
-    (folder / "vocab.json").write_text(json.dumps(vocabulary))
-    unused = {"bos_token": None, "eos_token": None, "unk_token": "<pad>"}
+    vocabulary = {}
+    for token, name in names.items():
+        if name == " ":
+            vocabulary["|"] = token
+        else:
+            vocabulary[name or f"<unused{token}>"] = token
+    file = folder / "vocab.json"
+    file.write_text(json.dumps(vocabulary))
     return hub.transformers().Wav2Vec2CTCTokenizer(
-        str(folder / "vocab.json"), clean_up_tokenization_spaces=False, **unused
+        str(file), clean_up_tokenization_spaces=False, bos_token=None, eos_token=None, unk_token="<pad>"
     )

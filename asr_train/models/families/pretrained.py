@@ -1,13 +1,13 @@
-"""What the pretrained families share: their settings, LoRA, and the record of where their weights came from."""
+"""What the pretrained families share: their settings and state, LoRA, and the record of their weights' sources."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar
 
 from torch import nn
 
 from asr_train.core.errors import UserError, import_extra, suggest
-from asr_train.core.schema import Fraction, Positive, up_to
+from asr_train.core.schema import Fraction, Positive, build, up_to
 from asr_train.models import hub
 from asr_train.models.composed import ComposedModel
 from asr_train.models.contract import ModelConfig, Origin
@@ -35,14 +35,25 @@ class PretrainedConfig(ModelConfig):
     source_keys: ClassVar[tuple[str, ...]] = ("pretrained", "revision")
 
 
+@dataclass(frozen=True)
+class PretrainedState:
+    """What a run finds out about its model. It is stored in model.json, and nobody sets it."""
+
+    language: str | None = None  # serves if the setting of that name is unset
+
+
 class Pretrained(ComposedModel):
+    """A model with parts from transformers."""
+
+    state_class: ClassVar[type[PretrainedState]] = PretrainedState
+
     def __init__(self, config: Any, tokenizer: Tokenizer, origin: Origin) -> None:
         super().__init__(config, tokenizer)
+        self.state = build(self.state_class, dict(origin.state), "state")
         self.settings: dict[str, list[Any]] = {}  # by part: objects with `save_pretrained`
 
-    @classmethod
-    def create(cls, config: Any, tokenizer: Tokenizer, origin: Origin) -> Self:
-        return cls(config, tokenizer, origin)
+    def stored_state(self) -> dict[str, Any]:
+        return asdict(self.state)
 
     def save_settings(self, folder: Path) -> None:
         for part, settings in self.settings.items():
@@ -63,7 +74,8 @@ class Pretrained(ComposedModel):
         """Records the part that was just set as the attribute `name`."""
         self.sources[name] = part.source
         self.settings[name] = [part.config, *settings]
-        self.revisions |= {name: part.commit} if part.commit else {}
+        if part.commit:
+            self.revisions[name] = part.commit
         self.pretrained |= {f"{name}.{weight}" for weight in part.loaded}
 
     def _add_lora(self, network: nn.Module, adapted: list[nn.Module]) -> None:
@@ -72,17 +84,29 @@ class Pretrained(ComposedModel):
         if not lora.rank:
             return
         peft = import_extra("peft", "pretrained")
-        inside = {module for parent in adapted for module in parent.modules()}
-        linear = {
-            name: module
-            for name, module in network.named_modules()
-            if module in inside and (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
-        }
+        linear = _linear_layers(network, adapted)
         kinds = {name.rpartition(".")[2] for name in linear}
-        for target in set(lora.targets) - kinds:
-            raise UserError(f"model.lora.targets: no linear layer is named '{target}'. {suggest(target, kinds)}")
+        unknown = [target for target in lora.targets if target not in kinds]
+        if unknown:
+            advice = suggest(unknown[0], kinds)
+            raise UserError(f"model.lora.targets: no linear layer is named '{unknown[0]}'. {advice}")
         targets = [name for name in linear if name.rpartition(".")[2] in (lora.targets or kinds)]
-        transposed = not isinstance(linear[targets[0]], nn.Linear)
-        settings = {"lora_alpha": lora.alpha or 2 * lora.rank, "lora_dropout": self.config.dropout or 0.0}
-        config = peft.LoraConfig(r=lora.rank, target_modules=targets, fan_in_fan_out=transposed, **settings)
+        config = peft.LoraConfig(
+            r=lora.rank,
+            lora_alpha=lora.alpha or 2 * lora.rank,
+            lora_dropout=self.config.dropout or 0.0,
+            target_modules=targets,
+            fan_in_fan_out=not isinstance(linear[targets[0]], nn.Linear),
+        )
         peft.inject_adapter_in_model(config, network)
+
+
+def _linear_layers(network: nn.Module, parents: list[nn.Module]) -> dict[str, nn.Module]:
+    """The linear layers within these parts of the network, by name. GPT-2's Conv1D is a transposed one."""
+    inside = {module for parent in parents for module in parent.modules()}
+    linear = {}
+    for name, module in network.named_modules():
+        is_linear = isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+        if is_linear and module in inside:
+            linear[name] = module
+    return linear

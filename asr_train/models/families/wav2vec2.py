@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from asr_train.audio.specaugment import SpecAugmentConfig, spec_augment
 from asr_train.core.batch import Batch, length_mask
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Range, Share, Whole
+from asr_train.core.schema import Share
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models import hub
-from asr_train.models.contract import Origin, StockExport
-from asr_train.models.deferred import value_of
+from asr_train.models.contract import Family, Origin, StockExport
 from asr_train.models.families import letters
 from asr_train.models.families.pretrained import Pretrained, PretrainedConfig
 from asr_train.models.heads.base import Head
@@ -23,9 +22,10 @@ from asr_train.models.heads.ctc import CtcHead
 from asr_train.models.heads.transducer.config import TransducerConfig
 from asr_train.models.heads.transducer.head import TransducerHead
 from asr_train.models.outputs import Encoded
-from asr_train.models.vocabulary import carried_rows
+from asr_train.models.vocabulary import VocabularyChange
 from asr_train.text.tokenizers import CharacterTokenizer, Tokenizer
 
+_HUB_TYPES = ("wav2vec2", "hubert", "wavlm")
 _LEFT_TO_THE_GENERAL = ("add_adapter", "conv_pos_batch_norm", "adapter_attn_dim")
 
 
@@ -35,11 +35,8 @@ class Wav2Vec2Config(PretrainedConfig):
     pretrained: str = "facebook/wav2vec2-base-960h"
     new_head: bool = False
     freeze_feature_extractor: bool = True
-    thaw_step: Whole = 0
     # Over the projected features, of which there are 50 a second.
     specaugment: SpecAugmentConfig = field(default_factory=lambda: SpecAugmentConfig(1, 64, 1.0, 10))
-    # The frames a second by which time masks are counted. By default, the model's real rate.
-    mask_frame_rate: Annotated[float, Range("a number from 1 to 16000", 1, 16000)] | None = None
     transducer: TransducerConfig = field(default_factory=TransducerConfig, kw_only=True)
     ctc_weight: Share = 1.0
 
@@ -50,7 +47,7 @@ class Wav2Vec2Config(PretrainedConfig):
 
 
 def standardised(values: Tensor, lengths: Tensor, epsilon: float) -> Tensor:
-    """[rows, channels, time], with a mean of 0 and a variance of 1 over each row's own length, in float32."""
+    """The values of [rows, channels, time], with a mean of 0 and a variance of 1 within each row's length."""
     mask = length_mask(lengths, values.shape[2])[:, None]
     count = lengths[:, None, None]
     values = values.float() * mask
@@ -59,8 +56,10 @@ def standardised(values: Tensor, lengths: Tensor, epsilon: float) -> Tensor:
 
 
 class UnpaddedGroupNorm(nn.Module):
-    """The base models normalise their first layer over time. Padding would shift that, which is why stock
-    transformers gives them no attention mask, and why its output for a clip depends on the rest of the batch."""
+    """The base models' normalisation over time, which here leaves the padding out.
+
+    Stock transformers counts it, so its output for a clip depends on the rest of the batch.
+    """
 
     def __init__(self, norm: nn.GroupNorm) -> None:
         super().__init__()
@@ -73,108 +72,102 @@ class UnpaddedGroupNorm(nn.Module):
         return scaled.to(values.dtype)
 
 
-def _grown(head: nn.Linear, tokenizer: Tokenizer) -> nn.Linear:
-    """The tokenizer begins with the head's own characters."""
-    old = CharacterTokenizer(tokenizer.pieces()[: head.out_features])
-    head.weight, head.bias = (
-        nn.Parameter(carried_rows(value_of(each), old, tokenizer)) for each in (head.weight, head.bias)
-    )
-    head.out_features = len(tokenizer)
-    return head
-
-
 class Wav2Vec2(Pretrained):
-    config_class = Wav2Vec2Config
     vocabulary_weights = ("network.lm_head", *TransducerHead.vocabulary_weights)
-    longest_clip = 60 * 16_000
-    hub_types = ("wav2vec2", "hubert", "wavlm")
+    longest_clip = 60 * SAMPLE_RATE
     config: Wav2Vec2Config
 
     def __init__(self, config: Wav2Vec2Config, tokenizer: Tokenizer, origin: Origin) -> None:
         super().__init__(config, tokenizer, origin)
-        part = hub.Part("network", config.pretrained, origin, config.revision)
-        part.require_type(self.hub_types, "model.pretrained")
-        if getattr(part.config, "add_adapter", False) or getattr(part.config, "conv_pos_batch_norm", False):
+        part = _open_part(config, origin)
+        if _has_any(part.config, ("add_adapter", "conv_pos_batch_norm")):
             raise UserError(
                 f"{part.source} has an adapter or a batch norm, which this family lacks. Use model=pretrained."
             )
         part.set_dropout(config.dropout)
         part.turn_off_masks()
+        new_weights = []
         if config.new_head:
             part.config.vocab_size = len(tokenizer) + 1
             part.config.pad_token_id = len(tokenizer)
+            new_weights = ["lm_head"]
         extractor = part.read("AutoFeatureExtractor")
-        self.network: Any = part.network("AutoModelForCTC", new=["lm_head"] * config.new_head)
+        self.network: Any = part.network("AutoModelForCTC", new=new_weights)
         self._adopt("network", part, extractor)
         self.width = part.config.hidden_size
         self.standardises_audio = extractor.do_normalize
         self.convolutions = list(zip(part.config.conv_kernel, part.config.conv_stride, strict=True))
-        self.mask_frame_rate = config.mask_frame_rate or SAMPLE_RATE / math.prod(part.config.conv_stride)
+        self.frame_rate = SAMPLE_RATE / math.prod(part.config.conv_stride)
         extractor_layers = self.network.base_model.feature_extractor.conv_layers
         norm = extractor_layers[0].layer_norm
         if isinstance(norm, nn.GroupNorm):
             extractor_layers[0].layer_norm = UnpaddedGroupNorm(norm)
-        layers: list[Any] = self.blocks()
-        # WavLM's attention reads its projections' weights without calling them, which would pass adapters by.
-        self._add_lora(
-            self.network, [each.feed_forward for each in layers] if part.config.model_type == "wavlm" else layers
-        )
-        output = nn.Linear(self.width, len(tokenizer) + 1) if config.new_head else self.network.lm_head
-        self.has_grown = len(tokenizer) > part.config.vocab_size
-        if self.has_grown:
-            output = _grown(output, tokenizer)
-            part.config.vocab_size = self.network.config.vocab_size = len(tokenizer)
-        self.network.lm_head = CtcHead.from_linear(output, part.config.pad_token_id).requires_grad_(True)
+        adapted: list[Any] = self.blocks()
+        if part.config.model_type == "wavlm":
+            # Its attention reads the projections' weights without calling them, which would pass adapters by.
+            adapted = [layer.feed_forward for layer in adapted]
+        self._add_lora(self.network, adapted)
         extractor_layers.requires_grad_(not config.freeze_feature_extractor)
-        self.network.lm_head.coefficient = config.ctc_weight
-        self.transducer = None
-        if config.transducer.width:
-            sizes = (self.width, len(tokenizer) + 1)
-            products = self.products_a_sample(self.network)
-            self.transducer = TransducerHead(
-                config.transducer, *sizes, 1 - config.ctc_weight, config.dropout or 0, products
-            )
+        self.has_grown = len(tokenizer) > part.config.vocab_size
+        self.network.lm_head = self._ctc_head(part)
+        self.transducer = self._transducer_head()
         if not config.ctc_weight:
             self.network.lm_head = None
 
-    @classmethod
-    def own_tokenizer(cls, config: Wav2Vec2Config) -> Tokenizer | None:
-        part = hub.Part("network", config.pretrained, Origin(), config.revision)
-        part.require_type(cls.hub_types, "model.pretrained")
-        if config.new_head:
-            return None
-        letters.require_ctc_head(part)
-        return letters.from_stock(part.read("AutoTokenizer"), part.config.vocab_size, config.pretrained)
+    def _ctc_head(self, part: hub.Part) -> CtcHead:
+        tokens = len(self.tokenizer)
+        output = self.network.lm_head
+        if self.config.new_head:
+            output = nn.Linear(self.width, tokens + 1)
+        if self.has_grown:  # the tokenizer then begins with the head's own characters
+            own = CharacterTokenizer(self.tokenizer.pieces()[: output.out_features])
+            VocabularyChange(own, self.tokenizer).apply_to(output, {"weight": 0, "bias": 0})
+            output.out_features = tokens
+            part.config.vocab_size = tokens
+            self.network.config.vocab_size = tokens
+        head = CtcHead.from_linear(output, part.config.pad_token_id).requires_grad_(True)
+        head.coefficient = self.config.ctc_weight
+        return head
 
-    @classmethod
-    def runs(cls, hub_config: Any) -> bool:
-        return super().runs(hub_config) and not any(getattr(hub_config, key, None) for key in _LEFT_TO_THE_GENERAL)
+    def _transducer_head(self) -> TransducerHead | None:
+        config = self.config
+        if not config.transducer.width:
+            return None
+        classes = len(self.tokenizer) + 1
+        products = self.products_a_sample(self.network)
+        dropout = config.dropout or 0
+        return TransducerHead(config.transducer, self.width, classes, 1 - config.ctc_weight, dropout, products)
 
     def blocks(self) -> list[nn.Module]:
         return list(self.network.base_model.encoder.layers)
-
-    def thaw_steps(self) -> dict[str, int]:
-        return {f"network.{self.network.base_model_prefix}": self.config.thaw_step}
 
     def named_heads(self) -> dict[str, Head]:
         heads = {"transducer": self.transducer, "ctc": self.network.lm_head}
         return {name: head for name, head in heads.items() if head is not None}
 
     def head_weights(self, head: str) -> list[str]:
-        if len(self.named_heads()) > 1:
-            return [{"ctc": "network.lm_head"}.get(head, head)]
-        return []
+        if len(self.named_heads()) < 2:
+            return []
+        if head == "ctc":
+            return ["network.lm_head"]
+        return [head]
 
-    def encode_for_heads(self, batch: Batch) -> Encoded:
-        states, frames = self.encode(batch)[:2]
-        if self.training and batch.step <= self.config.thaw_step:
-            states = states.detach() + 0 * states  # a gradient of zero, since every engine waits for one
-        return Encoded(self.network.dropout(states), frames)
+    def encode_batch(self, batch: Batch, for_search: bool = False) -> Encoded:
+        frames = self.output_frames(batch.lengths)
+        states = self._projected_features(batch)
+        if self.training:
+            seeds = [row.seed for row in batch.rows]
+            states = spec_augment(states, frames, seeds, self.config.specaugment, frame_rate=self.frame_rate)
+        mask = length_mask(batch.on_device(frames), states.shape[1])
+        states = self.network.base_model.encoder(states.clone(), attention_mask=mask)[0]  # it writes to its input
+        if self.named_heads():
+            states = self.network.dropout(states)
+        return Encoded(states, frames)
 
-    def encode(self, batch: Batch) -> Encoded:
+    def _projected_features(self, batch: Batch) -> Tensor:
+        """The convolutions' output, as [rows, frames, width]."""
         base = self.network.base_model
         lengths = batch.on_device(batch.lengths)
-        frames = self.output_frames(batch.lengths)
         values = batch.waveforms[:, None]
         if self.standardises_audio:
             values = standardised(values, lengths, 1e-7)
@@ -187,12 +180,9 @@ class Wav2Vec2(Pretrained):
         for layer in others:
             values = layer(values)
         projected = base.feature_projection(values.transpose(1, 2))
-        states = projected[0] if isinstance(projected, tuple) else projected
-        if self.training:
-            seeds = [row.seed for row in batch.rows]
-            states = spec_augment(states, frames, seeds, self.config.specaugment, frame_rate=self.mask_frame_rate)
-        mask = length_mask(batch.on_device(frames), states.shape[1])
-        return Encoded(base.encoder(states.clone(), attention_mask=mask)[0], frames)  # it writes to its input
+        if isinstance(projected, tuple):
+            return projected[0]
+        return projected
 
     def output_frames(self, samples: Any) -> Any:
         for kernel, stride in self.convolutions:
@@ -200,24 +190,62 @@ class Wav2Vec2(Pretrained):
         return samples.clip(0)
 
     def as_speech_encoder(self) -> Self:
-        self.network.lm_head = self.transducer = None
+        self.network.lm_head = None
+        self.transducer = None
         return self
 
     def transformers_export(self) -> StockExport:
+        def predict(batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+            return {}, self.network.lm_head.log_probabilities(self.encode_batch(batch))
+
+        obstacle = letters.obstacle(self.tokenizer)
+        if self.transducer:
+            obstacle = "transformers has no class for our transducer"
         return StockExport(
             self.network,
             "AutoModelForCTC",
             self.sources["network"],
             self._save_processor,
-            predict=lambda batch: ({}, self.network.lm_head.log_probabilities(self.encode_for_heads(batch))),
+            predict,
             trained_whole=["lm_head"],
             new_vocabulary=self.config.new_head or self.has_grown,
-            obstacle="transformers has no class for our transducer"
-            if self.transducer
-            else letters.obstacle(self.tokenizer),
+            obstacle=obstacle,
             revision=self.revisions.get("network"),
         )
 
     def _save_processor(self, folder: Path) -> None:
         tokenizer = letters.as_stock(self.tokenizer, self.network.lm_head.blank, folder)
         hub.transformers().Wav2Vec2Processor(self.settings["network"][1], tokenizer).save_pretrained(folder)
+
+
+class Wav2Vec2Family(Family):
+    config_class = Wav2Vec2Config
+
+    def create(self, config: Wav2Vec2Config, tokenizer: Tokenizer, origin: Origin) -> Wav2Vec2:
+        return Wav2Vec2(config, tokenizer, origin)
+
+    def runs(self, hub_config: Any) -> bool:
+        return hub_config.model_type in _HUB_TYPES and not _has_any(hub_config, _LEFT_TO_THE_GENERAL)
+
+    def own_tokenizer(self, config: Wav2Vec2Config) -> Tokenizer | None:
+        part = _open_part(config, Origin())
+        if config.new_head:
+            return None
+        letters.require_ctc_head(part)
+        return letters.from_stock(part.read("AutoTokenizer"), part.config.vocab_size, config.pretrained)
+
+    def vocabulary_weights(self, config: Wav2Vec2Config) -> tuple[str, ...]:
+        return Wav2Vec2.vocabulary_weights
+
+
+FAMILY = Wav2Vec2Family()
+
+
+def _open_part(config: Wav2Vec2Config, origin: Origin) -> hub.Part:
+    part = hub.Part("network", config.pretrained, origin, config.revision)
+    part.require_type(_HUB_TYPES, "model.pretrained")
+    return part
+
+
+def _has_any(hub_config: Any, options: tuple[str, ...]) -> bool:
+    return any(vars(hub_config).get(option) for option in options)

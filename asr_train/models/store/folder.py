@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from asr_train import migrations
 from asr_train.core.errors import UntrustedCode, UserError, some
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.deferred import assign
@@ -18,7 +19,7 @@ from asr_train.text.loading import load_tokenizer
 
 
 def write_description(folder: Path, model: Recogniser, metadata: ModelMetadata) -> None:
-    """All of a model folder but the weights and the card."""
+    """Writes all of a model folder but the weights and the card."""
     with writing(folder):
         folder.mkdir(exist_ok=True)
         write_metadata(folder, metadata)
@@ -27,12 +28,13 @@ def write_description(folder: Path, model: Recogniser, metadata: ModelMetadata) 
 
 
 def build_model(folder: Path, metadata: ModelMetadata, trust_code: bool = False) -> Recogniser:
-    """Without the folder's weights. Pretrained sources are opened only if some weights were left in them."""
+    """Builds a folder's model without its weights. Sources are opened only if some weights were left in them."""
     family = metadata.model.get("family")
     if family not in BUILT_IN and not trust_code:
         raise UntrustedCode(folder, f"'{family}'")
     config = model_config(metadata.model)
-    origin = Origin(metadata.sources, None if metadata.left_in_sources else folder, folder, metadata.revisions)
+    settings = None if metadata.left_in_sources else folder
+    origin = Origin(metadata.sources, settings, folder, metadata.revisions, metadata.state)
     return create_model(config, load_tokenizer(folder), origin)
 
 
@@ -41,8 +43,7 @@ def read_verified(path: Path) -> Mapping[str, Tensor]:
     if not (path.is_dir() or path.suffix == ".safetensors"):
         return read_torch_file(path)
     for file in safetensors_files(path):
-        intact = is_intact(file)
-        if not (_is_as_its_checkpoint_says(file) if intact is None else intact):
+        if _is_damaged(file):
             raise UserError(
                 f"{file} is damaged: its bytes are not those that were written. Restore it, or use another checkpoint. "
                 "A run's command makes its final/ again."
@@ -50,17 +51,20 @@ def read_verified(path: Path) -> Mapping[str, Tensor]:
     return read_safetensors(path)
 
 
-def _is_as_its_checkpoint_says(file: Path) -> bool:
-    """In checkpoints of format 1, the checksums are in meta.json alone."""
-    try:
-        recorded = read_json(file.parent.parent / "meta.json")["files"][f"{file.parent.name}/{file.name}"]["crc32"]
-    except (UserError, KeyError, TypeError):
-        return True
-    return checksum(file) == recorded
+def _is_damaged(file: Path) -> bool:
+    intact = is_intact(file)
+    if intact is not None:
+        return not intact
+    try:  # a file without a checksum of its own may have one in its checkpoint
+        meta = read_json(file.parent.parent / "meta.json")
+    except UserError:
+        return False
+    recorded = migrations.checksum_in_checkpoint(meta, f"{file.parent.name}/{file.name}")
+    return recorded is not None and checksum(file) != recorded
 
 
 def load_weights(model: Recogniser, stored: Mapping[str, Tensor], where: Path) -> None:
-    """Every weight, or an error."""
+    """Gives the model every one of its weights, or raises an error."""
     weights = model.weights()
     unmatched = sorted(set(weights).symmetric_difference(stored))
     if unmatched:

@@ -1,14 +1,14 @@
 """Opens a model for use: one of our model folders, or a Hugging Face model as it is."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 from asr_train.core.errors import UserError
 from asr_train.models import hub
 from asr_train.models.contract import Origin, Recogniser
-from asr_train.models.families import family_for, model_class, model_config
+from asr_train.models.families import family_for, find_family, model_config
 from asr_train.models.sources import locate
 from asr_train.models.store.metadata import METADATA, ModelMetadata, read_metadata
 from asr_train.models.store.restoring import Places, restore
@@ -22,8 +22,9 @@ def open_model(
     language: str | None = None,
     moved: Sequence[str] = (),
 ) -> tuple[Recogniser, ModelMetadata]:
-    """`changes` replaces some of the model's settings. `language` is for a model that takes one and has none.
+    """Opens a folder of ours or a Hugging Face model, in evaluation mode.
 
+    `changes` replaces some of its settings. `language` is for a model that takes one and has none.
     `moved` has the new places of sources that it takes weights from.
     """
     changes = changes or {}
@@ -44,18 +45,24 @@ def _from_folder(
     metadata = read_metadata(folder)
     if "language" in changes and "language" not in metadata.model:
         raise _takes_no_language(str(folder))
-    unset = {"language": language} if metadata.model.get("language", "") is None else {}
-    return restore(folder, replace(metadata, model=metadata.model | unset | changes), trust_code, Places(moved))
+    settings = dict(metadata.model)
+    if "language" in settings and not metadata.language:
+        settings["language"] = language
+    return restore(folder, replace(metadata, model=settings | changes), trust_code, Places(moved))
 
 
 def _from_hub(name: str, changes: dict[str, Any], language: str | None) -> tuple[Recogniser, ModelMetadata]:
-    family = family_for(hub.read_config(locate(name)))
-    kind = model_class(family)
-    if "language" in changes and "language" not in kind.published_settings(None):
+    family_name = family_for(hub.read_config(locate(name)))
+    family = find_family(family_name)
+    settings = {"family": family_name, "pretrained": name} | family.published_settings()
+    if any(each.name == "language" for each in fields(family.config_class)):
+        settings["language"] = language
+    elif "language" in changes:
         raise _takes_no_language(name)
-    config = model_config({"family": family, "pretrained": name} | kind.published_settings(language) | changes)
-    model = kind.create(config, kind.own_tokenizer(config) or CharacterTokenizer(" "), Origin())
-    return model, ModelMetadata(asdict(model.config))
+    config = model_config(settings | changes)
+    tokenizer = family.own_tokenizer(config) or CharacterTokenizer(" ")
+    model = family.create(config, tokenizer, Origin())
+    return model, ModelMetadata(asdict(config), state=model.stored_state())
 
 
 def _takes_no_language(name: str) -> UserError:

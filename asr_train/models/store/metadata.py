@@ -11,7 +11,7 @@ from asr_train.storage.files import read_json
 from asr_train.storage.writing import write_json
 from asr_train.text.normalise import Normaliser
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA = "model.json"
 
 
@@ -26,6 +26,8 @@ class Excluded:
 
 @dataclass(frozen=True)
 class ModelMetadata:
+    """The contents of model.json."""
+
     model: dict[str, Any]
     text: Normaliser = field(default_factory=Normaliser)
     excluded: Excluded | None = None
@@ -36,14 +38,25 @@ class ModelMetadata:
     format_version: int = FORMAT_VERSION
     revisions: dict[str, str] = field(default_factory=dict)  # the commits of the sources that are on the Hub
     training: dict[str, Any] = field(default_factory=dict)  # data, settings and scores, for the model card
+    state: dict[str, Any] = field(default_factory=dict)  # what the run found out, as opposed to what was set
+
+    @property
+    def language(self) -> str | None:
+        """The model's own language, whether it was set or found."""
+        return self.model.get("language") or self.state.get("language")
 
     @property
     def left_out(self) -> list[str]:
-        return [*(self.excluded.hashes if self.excluded else ()), *self.left_in_sources]
+        """The names of the weights that the folder does not hold."""
+        if self.excluded:
+            return [*self.excluded.hashes, *self.left_in_sources]
+        return list(self.left_in_sources)
 
 
 def require_known_version(values: Any, path: Path, newest: int = FORMAT_VERSION) -> None:
-    version = values.get("format_version") if isinstance(values, dict) else None
+    version = None
+    if isinstance(values, dict):
+        version = values.get("format_version")
     if version not in range(1, newest + 1):
         raise UnknownVersion(
             f"{path} has format version {version}, but this release reads up to version {newest}. Upgrade asr_train."
@@ -51,7 +64,7 @@ def require_known_version(values: Any, path: Path, newest: int = FORMAT_VERSION)
 
 
 class UnknownVersion(UserError):
-    """Not damage: a newer release can read it, so it must be left as it is."""
+    """A file of a later format. It is not damaged, so it must be left as it is."""
 
 
 def read_metadata(folder: Path) -> ModelMetadata:

@@ -23,11 +23,11 @@ _CHECKSUM = "asr_train_crc32"
 
 
 class OtherWeights(UserError):
-    pass
+    """A source holds other weights than those that a model was trained with."""
 
 
 class LazyTensors(Mapping[str, Tensor]):
-    """Each is fetched when it is asked for, so that only one need be in memory."""
+    """Tensors that are fetched when they are asked for, so that only one need be in memory."""
 
     def __init__(self, fetchers: dict[str, Callable[[], Tensor]]) -> None:
         self.fetchers = fetchers
@@ -46,7 +46,7 @@ class LazyTensors(Mapping[str, Tensor]):
 
 
 def weight_values(model: Recogniser) -> LazyTensors:
-    """Those that the model has now, deferred or not."""
+    """The values that the model's weights have now, deferred or not."""
 
     def in_dtype(fetch: Fetch, dtype: torch.dtype) -> Tensor:
         return fetch().to(dtype)
@@ -55,7 +55,7 @@ def weight_values(model: Recogniser) -> LazyTensors:
 
 
 def read_safetensors(path: Path) -> LazyTensors:
-    """Of a file, or of all those in a folder."""
+    """The tensors of a file, or of all those in a folder."""
     fetchers: dict[str, Callable[[], Tensor]] = {}
     for file in safetensors_files(path):
         with _open(file) as opened:
@@ -64,14 +64,14 @@ def read_safetensors(path: Path) -> LazyTensors:
 
 
 def safetensors_files(path: Path) -> list[Path]:
-    """Hidden ones are an operating system's notes on the others."""
+    """The file itself, or those in a folder. Hidden ones are an operating system's notes on the others."""
     if path.is_dir():
         return sorted(path.glob("[!.]*.safetensors"))
     return [path]
 
 
 def _read_one(file: Path, key: str) -> Tensor:
-    """Mapped from the file, so that only the part that is used is read. Its pages are given up with the tensor."""
+    """One tensor, mapped from the file so that only what is used is read. Its pages are given up with it."""
     with _open(file) as opened:
         return opened.get_tensor(key)
 
@@ -96,8 +96,9 @@ def stream_safetensors(path: Path, like: Mapping[str, Tensor], compute: Callable
     crc = 0
     for name in names:
         dtype, shape = layouts[name]
-        offsets = [end, end := end + shape.numel() * dtype.itemsize]
-        entries[name] = {"dtype": _dtype_code(dtype), "shape": list(shape), "data_offsets": offsets}
+        start = end
+        end += shape.numel() * dtype.itemsize
+        entries[name] = {"dtype": _dtype_code(dtype), "shape": list(shape), "data_offsets": [start, end]}
 
     def header() -> bytes:
         text = json.dumps({"__metadata__": {"format": "pt", _CHECKSUM: f"{crc:08x}"}, **entries}).encode()
@@ -107,7 +108,8 @@ def stream_safetensors(path: Path, like: Mapping[str, Tensor], compute: Callable
     with path.open("wb") as file:
         file.seek(len(header()))
         for name in names:
-            file.write(data := _bytes_of(compute(name)))
+            data = _bytes_of(compute(name))
+            file.write(data)
             crc = zlib.crc32(data, crc)
         file.seek(0)
         file.write(header())
@@ -156,7 +158,7 @@ def rename_weights(tensors: Mapping[str, Tensor], prefixes: Mapping[str, str]) -
 
 
 def checked_by_hash(tensors: Mapping[str, Tensor], hashes: Mapping[str, str], source: str) -> LazyTensors:
-    """The tensors that `hashes` names."""
+    """The tensors that `hashes` names, each of which must have its hash."""
     for name, expected in hashes.items():
         if name not in tensors or tensor_hash(tensors[name]) != expected:
             raise OtherWeights(f"The excluded weight {name} in {source} is not the one that was trained with.")

@@ -1,13 +1,12 @@
-"""The settings of `model=pretrained`."""
+"""The settings and the state of `model=pretrained`."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar
 
 from asr_train.audio.specaugment import SpecAugmentConfig
 from asr_train.core.errors import UserError
 from asr_train.core.schema import Factor
 from asr_train.models.families import GENERAL
-from asr_train.models.families.pretrained import PretrainedConfig
+from asr_train.models.families.pretrained import PretrainedConfig, PretrainedState
 
 
 @dataclass(frozen=True)
@@ -20,14 +19,17 @@ class GeneralConfig(PretrainedConfig):
     freeze_feature_extractor: bool = True
     new_lr_scale: Factor = 10.0  # for LoRA, and for an output layer that is new or has grown
     specaugment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
-    clip_by_clip: bool | None = None  # by default only if padding changes what the encoder gives
-    unused_weights: list[str] = field(default_factory=list)  # which the loss does not depend on, and so are frozen
-    new_rows: bool = False  # whether the vocabulary is new or has grown
-
-    learnt_keys: ClassVar[tuple[str, ...]] = ("language", "adapter", "clip_by_clip", "unused_weights", "new_rows")
 
     def __post_init__(self) -> None:
         if not self.pretrained:
             raise UserError(
                 "model=pretrained needs a name or a folder, as in model.pretrained=nvidia/parakeet-tdt-0.6b-v3."
             )
+
+
+@dataclass(frozen=True)
+class GeneralState(PretrainedState):
+    adapter: str | None = None  # the one of MMS's that it has
+    clip_by_clip: bool = False  # whether padding changes what the encoder gives
+    unused_weights: list[str] = field(default_factory=list)  # which the loss does not depend on, and so are frozen
+    new_rows: bool = False  # whether the vocabulary is new or has grown

@@ -1,7 +1,7 @@
 """Models with a CTC head: Parakeet, Granite, w2v-BERT, MMS and the other relatives of wav2vec2."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,15 @@ from torch import Tensor, nn
 
 from asr_train.core.errors import UserError, suggest
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.models import hub
+from asr_train.models import hub, vocabulary
 from asr_train.models.families import letters
-from asr_train.models.families.general import vocabulary
-from asr_train.models.families.general.clips import Clip
-from asr_train.models.families.general.config import GeneralConfig
+from asr_train.models.families.general.features import ClipInputs
 from asr_train.models.families.general.framewise import Framewise
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.own_methods import OwnCtc
+from asr_train.models.language import LanguageRule
 from asr_train.models.store.weights import read_safetensors
-from asr_train.text import recogniser_tokenizer
+from asr_train.text.pretrained_tokenizer import PretrainedTokenizer, as_stock
 from asr_train.text.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -28,18 +27,19 @@ logger = logging.getLogger(__name__)
 
 class PretrainedCtc(Framewise):
     auto_classes = ("AutoModelForCTC",)
-    has_default_adapter = False
+    has_default_adapter = False  # whether nobody chose its adapter
 
     @classmethod
-    def tokenizer_of(cls, part: hub.Part, config: GeneralConfig) -> Tokenizer:
+    def tokenizer_of(cls, part: hub.Part, adapter: str | None) -> Tokenizer:
         letters.require_ctc_head(part)
         theirs = part.read("AutoTokenizer")
         if not isinstance(theirs, hub.transformers().Wav2Vec2CTCTokenizer):
-            return super().tokenizer_of(part, config)
-        adapter = _adapter_for(part, config)
-        if adapter:
-            theirs = part.read("AutoTokenizer", target_lang=adapter)
-        return letters.from_stock(theirs, len(theirs.encoder) if adapter else part.config.vocab_size, part.source)
+            return super().tokenizer_of(part, adapter)
+        adapter = _adapter_for(part, adapter)
+        if not adapter:
+            return letters.from_stock(theirs, part.config.vocab_size, part.source)
+        theirs = part.read("AutoTokenizer", target_lang=adapter)
+        return letters.from_stock(theirs, len(theirs.encoder), part.source)
 
     @property
     def blank(self) -> int:
@@ -53,7 +53,7 @@ class PretrainedCtc(Framewise):
 
     @property
     def takes_language(self) -> bool:
-        adapter = self.config.adapter
+        adapter = self.state.adapter
         return bool(adapter) and (not self.is_stored or self.config.language == adapter)  # it has only one left
 
     def check_labels(self, languages: Collection[str | None], tasks: Collection[str | None], training: bool) -> None:
@@ -63,17 +63,19 @@ class PretrainedCtc(Framewise):
             logger.warning(
                 "Some utterances are in '%s', but the adapter is MMS's default, %s. Choose one with model.language "
                 "or --language.",
-                *(others[0], self.config.adapter),
+                others[0],
+                self.state.adapter,
             )
 
-    def learn_settings(self, target_tokens: Callable[[], set[int | None]], start: dict[str, Any]) -> None:
-        if self.has_default_adapter and (theirs := start.get("adapter")) not in (None, self.config.adapter):
+    def learn_state(self, target_tokens: Callable[[], set[int | None]], start: Mapping[str, Any]) -> None:
+        theirs = start.get("adapter")
+        if self.has_default_adapter and theirs not in (None, self.state.adapter):
             raise UserError(f"The model in init_from.path has the adapter {theirs}. Set model.language={theirs} too.")
 
     def named_heads(self) -> dict[str, Head]:
         return {"ctc": self.head}
 
-    def stock_inputs(self, clip: Clip, tokens: Sequence[int]) -> tuple[dict[str, Tensor], Tensor]:
+    def stock_inputs(self, clip: ClipInputs, tokens: Sequence[int]) -> tuple[dict[str, Tensor], Tensor]:
         return {}, torch.tensor([tokens], dtype=torch.long)
 
     def _build(self, part: hub.Part) -> None:
@@ -81,7 +83,7 @@ class PretrainedCtc(Framewise):
         self.head = OwnCtc(self.blank)
         self.head.frame_seconds = self.hop / SAMPLE_RATE
 
-    def _states(self, inputs: dict[str, Tensor], clips: Sequence[Clip]) -> tuple[Tensor, Tensor]:
+    def _states(self, inputs: dict[str, Tensor], clips: Sequence[ClipInputs]) -> tuple[Tensor, Tensor]:
         frames = self.output_frames(torch.tensor([clip.samples for clip in clips]))
         return self.network(**inputs).logits.float().log_softmax(-1), frames
 
@@ -94,13 +96,18 @@ class PretrainedCtc(Framewise):
         if not part.has_weights:
             return part.network(self.auto_class)
         if not self.is_stored:
-            adapter = _adapter_for(part, self.config)
-            self.has_default_adapter = bool(adapter) and not (self.config.adapter or self.config.language)
-            self.config = replace(self.config, adapter=adapter or self.config.adapter)
-        if not (self.config.adapter and getattr(part.config, "adapter_attn_dim", None)):
+            self._choose_adapter(part)
+        if not (self.state.adapter and _has_adapters(part)):
             return super()._load(part)
-        _load_adapter(network := part.network(self.auto_class), part, self.config.adapter)
+        network = part.network(self.auto_class)
+        _load_adapter(network, part, self.state.adapter)
         return network
+
+    def _choose_adapter(self, part: hub.Part) -> None:
+        wanted = self.config.adapter or self.state.adapter or self.config.language
+        adapter = _adapter_for(part, wanted)
+        self.has_default_adapter = bool(adapter) and not wanted
+        self.state = replace(self.state, adapter=adapter or self.config.adapter)
 
     def _take_vocabulary(self, part: hub.Part) -> bool:
         return self.is_headless or super()._take_vocabulary(part)
@@ -114,7 +121,7 @@ class PretrainedCtc(Framewise):
 
     @property
     def _spells_as_wav2vec2(self) -> bool:
-        is_ours = not isinstance(self.tokenizer, recogniser_tokenizer.RecogniserTokenizer)
+        is_ours = not isinstance(self.tokenizer, PretrainedTokenizer)
         return is_ours and self._processor_class.__name__.startswith("Wav2Vec2")
 
     def _export_obstacle(self) -> str | None:
@@ -126,25 +133,33 @@ class PretrainedCtc(Framewise):
         if self._spells_as_wav2vec2:
             tokenizer = letters.as_stock(self.tokenizer, self.blank, folder)
         else:
-            tokenizer = recogniser_tokenizer.as_stock(self.tokenizer, "<pad>")
+            tokenizer = as_stock(self.tokenizer, "<pad>")
         self._processor_class(self.extractor, tokenizer).save_pretrained(folder)
 
 
-def _adapter_for(part: hub.Part, config: GeneralConfig) -> str | None:
-    """MMS has an adapter and a vocabulary for each language. None for any other model, and for a tuned one."""
-    if not getattr(part.config, "adapter_attn_dim", None):
+def _has_adapters(part: hub.Part) -> bool:
+    return bool(vars(part.config).get("adapter_attn_dim"))
+
+
+def _adapter_for(part: hub.Part, language: str | None) -> str | None:
+    """The adapter of MMS, which has one and a vocabulary for each language. None for other models and tuned ones."""
+    if not _has_adapters(part):
         return None
     theirs = part.read("AutoTokenizer")
     if not theirs.target_lang:
         return None
-    wanted = config.adapter or config.language or theirs.target_lang
-    if wanted not in theirs.vocab:
-        raise UserError(
-            f"{part.source} has no adapter for '{wanted}'. Their names begin with a code of three letters. "
-            f"{suggest(wanted, theirs.vocab)} Name it with model.language, --language or, for a teacher, "
-            "objective.language. To start a new language from another one's, set model.adapter."
-        )
-    return str(wanted)
+
+    def as_known(wanted: str) -> str:
+        if wanted not in theirs.vocab:
+            raise UserError(
+                f"{part.source} has no adapter for '{wanted}'. Their names begin with a code of three letters. "
+                f"{suggest(wanted, theirs.vocab)} Name it with model.language, --language or, for a teacher, "
+                "objective.language. To start a new language from another one's, set model.adapter."
+            )
+        return wanted
+
+    # The adapter is loaded once, so no row has a say.
+    return LanguageRule(as_known, language, assumed=theirs.target_lang).choose(None)
 
 
 def _load_adapter(network: Any, part: hub.Part, language: str) -> None:

@@ -11,17 +11,35 @@ from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import Utterance
 from asr_train.models import hub
-from asr_train.models.families.general.clips import Clip, joined
-from asr_train.models.families.general.prompted import IGNORED, Answering, Prompted
+from asr_train.models.families.general.features import ClipFeaturiser, ClipInputs, joined
+from asr_train.models.families.general.prompted import IGNORED, Answering, Prompted, Prompter, PromptingFeaturiser
 from asr_train.models.heads.autoregressive import token_limits, token_sums
 from asr_train.models.outputs import Encoded, Predictions, Term
 from asr_train.search.generation import Generation
+from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 
 _PROMPT_ROOM = 16  # positions that are reserved for the prompt when a clip's fit is judged
 _POSITION_KEYS = ("max_position_embeddings", "max_target_positions", "max_text_positions")
 
 
+class EncoderDecoderFeaturiser(PromptingFeaturiser):
+    def __init__(self, prompter: Prompter, tokenizer: PretrainedTokenizer, start: int) -> None:
+        """`start` is the whole prompt of a model whose processor gives none."""
+        super().__init__(prompter, tokenizer)
+        self.start = start
+
+    def _inputs(self, samples: np.ndarray, utterance: Utterance) -> ClipInputs:
+        inputs = self._processed(samples, utterance)
+        audio = {name: value for name, value in inputs.items() if not name.startswith("decoder_")}
+        prompt = [self.start]
+        if "decoder_input_ids" in inputs:
+            prompt = inputs["decoder_input_ids"][0].tolist()
+        return ClipInputs(len(samples), audio, prompt)
+
+
 class Decoder(Answering):
+    """The decoder in a transformers model, as a head."""
+
     def __init__(self, network: Any) -> None:
         self.network = network
         sizes = network.config.get_text_config(decoder=True)
@@ -36,44 +54,47 @@ class Decoder(Answering):
     def losses(self, encoded: Encoded, batch: Batch) -> dict[str, Term]:
         targets = [[*row.tokens, self.end] for row in batch.rows]
         logits = self.token_logits(encoded, batch, targets, range(len(targets)))
-        return {
-            "attention": Term(token_sums(logits, targets, batch), 1.0, Predictions(logits, batch.token_lengths + 1))
-        }
+        predictions = Predictions(logits, batch.token_lengths + 1)
+        return {"attention": Term(token_sums(logits, targets, batch), 1.0, predictions)}
 
     def token_logits(self, encoded: Encoded, batch: Batch, targets: list[list[int]], owners: Sequence[int]) -> Tensor:
         prompts = _prompts(encoded)
-        heard = [batch.repeated(each, owners) for each in _heard(encoded, batch)]
-        written = [[*prompts[owner], *target[:-1]] for owner, target in zip(owners, targets, strict=True)]
-        return self._logits(batch.padded(written, self.end), *heard, use_cache=False)[:, len(prompts[0]) - 1 :]
+        memory = [batch.repeated(each, owners) for each in _memory(encoded, batch)]
+        inputs = [[*prompts[owner], *target[:-1]] for owner, target in zip(owners, targets, strict=True)]
+        return self._logits(batch.padded(inputs, self.end), *memory, use_cache=False)[:, len(prompts[0]) - 1 :]
 
     def start_sampling(self, encoded: Encoded, batch: Batch) -> Generation:
         library = hub.transformers()
         prompts = _prompts(encoded)
-        heard = _heard(encoded, batch)
+        memory = _memory(encoded, batch)
         stored = library.EncoderDecoderCache(library.DynamicCache(), library.DynamicCache())
         cache = hub.cache_argument(self.network, stored)
 
         def advance(tokens: Tensor, parents: Tensor | None) -> Tensor:
             if parents is not None:
                 stored.reorder_cache(parents)
-                heard[:] = [each[parents] for each in heard]
-            return self._logits(tokens[:, None], *heard, **cache)[:, -1].float()
+                memory[:] = [each[parents] for each in memory]
+            return self._logits(tokens[:, None], *memory, **cache)[:, -1].float()
 
-        first = self._logits(batch.padded(prompts, self.end), *heard, **cache)[:, -1].float()
-        return Generation(
-            first, advance, self.end, token_limits(batch, [self.most_positions - len(each) for each in prompts])
-        )
+        first = self._logits(batch.padded(prompts, self.end), *memory, **cache)[:, -1].float()
+        limits = token_limits(batch, [self.most_positions - len(prompt) for prompt in prompts])
+        return Generation(first, advance, self.end, limits)
 
     def _logits(self, tokens: Tensor, states: Tensor, mask: Tensor, input_mask: Tensor, **options: Any) -> Tensor:
-        """Newer architectures take the mask of the states, and older ones work it out from that of the input."""
-        heard = hub.transformers().modeling_outputs.BaseModelOutput(last_hidden_state=states)
-        heard["attention_mask"] = mask
-        return self.network(
-            encoder_outputs=heard, attention_mask=input_mask, decoder_input_ids=tokens, **options
-        ).logits
+        """The logits after each token.
+
+        Newer architectures take the mask of the states, and older ones work it out from that of the input.
+        """
+        encoder_out = hub.transformers().modeling_outputs.BaseModelOutput(last_hidden_state=states)
+        encoder_out["attention_mask"] = mask
+        output = self.network(
+            encoder_outputs=encoder_out, attention_mask=input_mask, decoder_input_ids=tokens, **options
+        )
+        return output.logits
 
 
-def _heard(encoded: Encoded, batch: Batch) -> list[Tensor]:
+def _memory(encoded: Encoded, batch: Batch) -> list[Tensor]:
+    """What the decoder attends to: the states, their mask, and the mask of the encoder's input."""
     input_mask = joined([clip.mask for clip in encoded.prompts])
     return [encoded.states, encoded.mask(batch).int(), batch.on_device(input_mask)]
 
@@ -101,24 +122,22 @@ class PretrainedEncoderDecoder(Prompted):
     def output_frames(self, samples: Any) -> Any:
         return 0 * samples  # they take none of the decoder's positions
 
-    def clip_of(self, samples: np.ndarray, utterance: Utterance) -> Clip:
-        inputs = self._asked(samples, utterance)
-        audio = {name: value for name, value in inputs.items() if not name.startswith("decoder_")}
-        prompt = inputs.get("decoder_input_ids")
-        start = [self.network.generation_config.decoder_start_token_id]
-        return Clip(len(samples), audio, start if prompt is None else prompt[0].tolist())
-
-    def stock_inputs(self, clip: Clip, tokens: Sequence[int]) -> tuple[dict[str, Tensor], Tensor]:
-        labels = [*[IGNORED] * (len(clip.prompt) - 1), *tokens, self.head.end]
+    def stock_inputs(self, clip: ClipInputs, tokens: Sequence[int]) -> tuple[dict[str, Tensor], Tensor]:
+        labels = [IGNORED] * (len(clip.prompt) - 1) + [*tokens, self.head.end]
         return {"decoder_input_ids": torch.tensor([[*clip.prompt, *tokens]])}, torch.tensor([labels])
+
+    def _create_featuriser(self, part: hub.Part) -> ClipFeaturiser:
+        start = self.network.generation_config.decoder_start_token_id
+        return EncoderDecoderFeaturiser(self._create_prompter(part), self.tokenizer, start)
 
     def _build(self, part: hub.Part) -> None:
         self.head = Decoder(self.network)
-        super()._build(part)
+        self._set_ends()
 
-    def _states(self, inputs: dict[str, Tensor], clips: Sequence[Clip]) -> tuple[Tensor, Tensor]:
-        """Without a mask in its output, padding counts as speech. The trial finds that, and then there is none."""
+    def _states(self, inputs: dict[str, Tensor], clips: Sequence[ClipInputs]) -> tuple[Tensor, Tensor]:
         output = self.speech_encoder(inputs.pop(clips[0].main_input), **inputs)
         states = output.last_hidden_state
         mask = getattr(output, "attention_mask", None)
-        return states, torch.full((len(clips),), states.shape[1]) if mask is None else mask.sum(1).cpu()
+        if mask is None:  # padding then counts as speech, so the trial makes the model go clip by clip
+            return states, torch.full((len(clips),), states.shape[1])
+        return states, mask.sum(1).cpu()

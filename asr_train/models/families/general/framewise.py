@@ -5,23 +5,20 @@ from bisect import bisect_right
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from asr_train.core import private_apis
-from asr_train.core.batch import FILLER
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.models import hub
-from asr_train.models.families.general import vocabulary
+from asr_train.models import hub, vocabulary
 from asr_train.models.families.general.adapter import Adapter
-from asr_train.models.families.general.clips import SHORTEST
-from asr_train.models.vocabulary import carried_rows
-from asr_train.text.recogniser_tokenizer import RecogniserTokenizer
+from asr_train.models.families.general.features import SHORTEST
+from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 
 _OTHER_LENGTHS = (SHORTEST, 9_999, 23_456, 77_777)
 
 
 class Framewise(Adapter):
+    """A model that writes tokens or a blank at each frame."""
+
     longest_clip = 60 * SAMPLE_RATE
 
     @property
@@ -38,34 +35,31 @@ class Framewise(Adapter):
         """Finds the lengths at which the model gives one more frame. The plan needs that for millions of clips."""
         lengths = range(SHORTEST, SAMPLE_RATE)
         frames = self._frames_of(SHORTEST)
-        one, other = (lengths[bisect_right(lengths, each, key=self._frames_of)] for each in (frames, frames + 1))
-        self.hop = other - one
-        self.first_frame = one - frames * (other - one)
+        one_more = lengths[bisect_right(lengths, frames, key=self._frames_of)]
+        two_more = lengths[bisect_right(lengths, frames + 1, key=self._frames_of)]
+        self.hop = two_more - one_more
+        self.first_frame = one_more - frames * self.hop
         if self.output_frames(np.array(_OTHER_LENGTHS)).tolist() != list(map(self._frames_of, _OTHER_LENGTHS)):
             raise ValueError("its frames do not come at a steady rate")
 
     def _frames_of(self, samples: int) -> int:
-        mask = self.clip_of(np.zeros(samples, np.float32), FILLER.utterance).mask
-        return private_apis.output_frames(self.network, samples if mask is None else int(mask.sum()))
+        mask = self.clip_featuriser.of_silence(samples).mask
+        if mask is None:
+            return private_apis.output_frames(self.network, samples)
+        return private_apis.output_frames(self.network, int(mask.sum()))
 
     def _take_vocabulary(self, part: hub.Part) -> bool:
         if not self.config.new_head:
             return super()._take_vocabulary(part)
-        old = self.tokenizer_of(part, self.config)
-        blank = self.blank
-        size = vocabulary.size_of(part.config)
-
-        def new_rows(weight: Tensor) -> Tensor:
-            """The blank comes after the tokens, and a TDT's durations after that."""
-            return carried_rows(torch.cat([weight[: len(old)], weight[[blank]], weight[size:]]), old, self.tokenizer)
-
-        vocabulary.carry(self.network, self.vocabulary_axes, new_rows)
+        old = self.tokenizer_of(part, self.state.adapter)
+        change = vocabulary.VocabularyChange(old, self.tokenizer, self.blank, vocabulary.size_of(part.config))
+        change.apply_to(self.network, self.vocabulary_axes)
         vocabulary.set_size(part.config, len(self.tokenizer) + 1)
         self._set_blank(len(self.tokenizer))
         return True
 
     def _export_obstacle(self) -> str | None:
-        is_plain = isinstance(self.tokenizer, RecogniserTokenizer) or self.tokenizer.joins_pieces
+        is_plain = isinstance(self.tokenizer, PretrainedTokenizer) or self.tokenizer.joins_pieces
         if is_plain:
             return None
         return "some of the tokenizer's pieces stand for bytes"

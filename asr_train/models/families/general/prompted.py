@@ -1,5 +1,7 @@
 """What encoder-decoders and audio LLMs share: a prompt from their processor, and the ways in which an answer ends."""
 
+import inspect
+import re
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -13,24 +15,95 @@ from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE, Utterance
 from asr_train.models import hub
-from asr_train.models.contract import EXPORT_RECIPE, Request
+from asr_train.models.contract import EXPORT_RECIPE, PLAIN_REQUEST, Request
 from asr_train.models.families.general.adapter import Adapter
-from asr_train.models.families.general.prompts import LANGUAGE_ARGUMENTS, Prompter
-from asr_train.models.families.general.quirks import quirks_of
+from asr_train.models.families.general.features import SHORTEST, ClipFeaturiser
+from asr_train.models.families.general.quirks import Quirks, quirks_of
 from asr_train.models.heads.autoregressive import Autoregressive
 from asr_train.models.heads.base import Head, Search
+from asr_train.models.language import LanguageRule
 from asr_train.models.outputs import Encoded
 from asr_train.search.generation import Generation
 from asr_train.search.hypothesis import BeamSettings, Hypothesis
 from asr_train.storage.files import read_json
-from asr_train.text.recogniser_tokenizer import RecogniserTokenizer
+from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 from asr_train.text.tokenizers import Tokenizer
 
 IGNORED = -100  # as a label
 
+_REQUEST = "apply_transcription_request"
+_LANGUAGE_ARGUMENTS = ("language", "source_language")
+_ASSUMED = "en"  # by a model that must be told some language
+
+
+class Prompter:
+    """Words the request that asks a model's own processor for a clip's features and its prompt."""
+
+    def __init__(self, processor: Any, quirks: Quirks, language: str | None = None) -> None:
+        """`language` is the model's own."""
+        self.processor = processor
+        self.quirks = quirks
+        self.has_request = hasattr(processor, _REQUEST)
+        self.method = PLAIN_REQUEST.method
+        self.options = PLAIN_REQUEST.options | {"return_attention_mask": True}
+        if self.has_request:
+            self.method = _REQUEST
+            self.options = {"return_tensors": "pt"}
+        self.options |= quirks.options
+        parameters = inspect.signature(getattr(processor, self.method)).parameters
+        self.takes_prompt = "prompt" in parameters
+        self.language_argument = next((name for name in _LANGUAGE_ARGUMENTS if name in parameters), "")
+        assumed = None
+        if self.language_argument and parameters[self.language_argument].default is not None:
+            assumed = _ASSUMED
+        self.needs_language = assumed is not None or quirks.answer_after is not None
+        self._known: dict[str, str | None] = {}
+        self.languages: LanguageRule | None = None
+        if self.language_argument:
+            self.languages = LanguageRule(self._as_known, language, is_needed=self.needs_language, assumed=assumed)
+
+    def request(self, language: str | None = None, prompt: str | None = None) -> Request:
+        options = dict(self.options)
+        if prompt and self.takes_prompt:
+            options["prompt"] = prompt
+        chosen = self.languages and self.languages.choose(language)
+        if chosen:
+            options[self.language_argument] = chosen
+        return Request(self.method, options, self.quirks.answer_after)
+
+    def _as_known(self, language: str) -> str | None:
+        """The language in a form that the processor accepts, such as zh for zh-CN."""
+        if language not in self._known:
+            forms = (language, re.split("[-_]", language)[0].lower())
+            self._known[language] = next(filter(self._accepts, forms), None)
+        return self._known[language]
+
+    def _accepts(self, language: str) -> bool:
+        request = Request(self.method, self.options | {self.language_argument: language})
+        try:
+            with hub.quietly():
+                request.inputs(self.processor, np.zeros(SHORTEST, np.float32))
+        except ValueError:
+            return False
+        return True
+
+
+class PromptingFeaturiser(ClipFeaturiser):
+    """Makes a clip's features and its prompt with the model's processor. A subclass tells the two apart."""
+
+    def __init__(self, prompter: Prompter, tokenizer: PretrainedTokenizer) -> None:
+        self.prompter = prompter
+        self.tokenizer = tokenizer
+
+    def _processed(self, samples: np.ndarray, utterance: Utterance) -> dict[str, Tensor]:
+        request = self.prompter.request(utterance.language, utterance.prompt)
+        if self.tokenizer.holds_a_special_token(request.options.get("prompt", "")):
+            raise UserError(f"The prompt of {utterance.id} holds one of the model's special tokens. Take that out.")
+        return request.inputs(self.prompter.processor, samples)
+
 
 class Answering(Autoregressive):
-    """A subclass has `start_sampling`."""
+    """A decoder with several end tokens, whose answer may follow a preamble. A subclass has `start_sampling`."""
 
     other_ends: list[int]
     answer_after: int | None
@@ -44,9 +117,10 @@ class Answering(Autoregressive):
                 logits[:, other] = -torch.inf
             return logits
 
-        return generation._replace(
-            logits=with_one_end(generation.logits), advance=lambda *given: with_one_end(generation.advance(*given))
-        )
+        def advance(tokens: Tensor, parents: Tensor | None) -> Tensor:
+            return with_one_end(generation.advance(tokens, parents))
+
+        return generation._replace(logits=with_one_end(generation.logits), advance=advance)
 
     def greedy(self, encoded: Encoded, batch: Batch) -> list[list[Hypothesis]]:
         return self._answers(super().greedy(encoded, batch))
@@ -65,14 +139,17 @@ class Answering(Autoregressive):
 
 
 class Prompted(Adapter):
+    """A model that writes its transcript after a prompt."""
+
     is_prompted = True
+    processor_reader = "AutoProcessor"
     longest_clip = 30 * SAMPLE_RATE
-    tokenizer: RecogniserTokenizer
+    tokenizer: PretrainedTokenizer
     head: Answering
 
     @property
     def takes_language(self) -> bool:
-        return self.prompter.language_argument is not None
+        return self.prompter.languages is not None
 
     def named_heads(self) -> dict[str, Head]:
         return {"decoder": self.head}
@@ -82,32 +159,40 @@ class Prompted(Adapter):
 
     def check_labels(self, languages: Collection[str | None], tasks: Collection[str | None], training: bool) -> None:
         super().check_labels(languages, tasks, training)
-        self.prompter.check(languages, training)
+        if self.prompter.languages:
+            self.prompter.languages.check(languages, training)
 
-    def _build(self, part: hub.Part) -> None:
-        """A subclass has made its head."""
-        quirks = quirks_of(part.config)
+    def _create_prompter(self, part: hub.Part) -> Prompter:
+        self.processor.tokenizer = self.tokenizer.inner  # which may have grown
+        if not self.default_language:
+            self.state = replace(self.state, language=_language_of_export(part))
+        self.prompter = Prompter(self.processor, quirks_of(part.config), self.default_language)
+        return self.prompter
+
+    def _set_ends(self) -> None:
+        """Tells the head which tokens end an answer, and which one ends a preamble."""
         inner = self.tokenizer.inner
-        self.processor.tokenizer = inner  # which may have grown
-        if not self.config.language and (file := part.place.file(EXPORT_RECIPE)):
-            options = read_json(file).get("options", {})
-            language = next((str(options[name]) for name in LANGUAGE_ARGUMENTS if name in options), None)
-            self.config = replace(self.config, language=language)
-        self.prompter = Prompter(self.processor, quirks, self.config.language)
         stated: Any = self.network.generation_config.eos_token_id
-        ends = [each for each in np.ravel(stated).tolist() if each is not None] or [inner.eos_token_id]
-        self.head.end = inner.eos_token_id if inner.eos_token_id in ends else ends[-1]
+        ends = [each for each in np.ravel(stated).tolist() if each is not None]
+        self.head.end = inner.eos_token_id
+        if ends and inner.eos_token_id not in ends:
+            self.head.end = ends[-1]
         self.head.other_ends = [each for each in ends if each != self.head.end]
-        self.head.answer_after = inner.convert_tokens_to_ids(quirks.answer_after) if quirks.answer_after else None
-
-    def _asked(self, samples: np.ndarray, utterance: Utterance) -> dict[str, Tensor]:
-        request = self.prompter.request(utterance.language, utterance.prompt)
-        if self.tokenizer.holds_a_special_token(request.options.get("prompt", "")):
-            raise UserError(f"The prompt of {utterance.id} holds one of the model's special tokens. Take that out.")
-        return request.inputs(self.processor, samples)
+        self.head.answer_after = None
+        if self.prompter.quirks.answer_after:
+            self.head.answer_after = inner.convert_tokens_to_ids(self.prompter.quirks.answer_after)
 
     def _request(self) -> Request:
         return self.prompter.request()
 
     def _save_processor(self, folder: Path) -> None:
         self.processor.save_pretrained(folder)
+
+
+def _language_of_export(part: hub.Part) -> str | None:
+    """The language that a source remembers, if it is one of our exports."""
+    file = part.place.file(EXPORT_RECIPE)
+    if not file:
+        return None
+    options = read_json(file).get("options", {})
+    return next((str(options[name]) for name in _LANGUAGE_ARGUMENTS if name in options), None)

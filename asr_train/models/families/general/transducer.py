@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models import hub
-from asr_train.models.families.general.clips import Clip
+from asr_train.models.families.general.features import ClipInputs
 from asr_train.models.families.general.framewise import Framewise
 from asr_train.models.families.general.transducer_head import RecurrentTransducer
 from asr_train.models.heads.base import Head
-from asr_train.text.recogniser_tokenizer import as_stock
+from asr_train.text.pretrained_tokenizer import as_stock
 
 
 class PretrainedTransducer(Framewise):
@@ -33,9 +33,9 @@ class PretrainedTransducer(Framewise):
     def blocks(self) -> list[nn.Module]:
         return [*self.layers, *self.head.blocks()]
 
-    def stock_inputs(self, clip: Clip, tokens: Sequence[int]) -> tuple[dict[str, Tensor], Tensor]:
-        written = torch.tensor([[self.blank, *tokens]])
-        return {"decoder_input_ids": written}, written[:, 1:]
+    def stock_inputs(self, clip: ClipInputs, tokens: Sequence[int]) -> tuple[dict[str, Tensor], Tensor]:
+        inputs = torch.tensor([[self.blank, *tokens]])
+        return {"decoder_input_ids": inputs}, inputs[:, 1:]
 
     def _build(self, part: hub.Part) -> None:
         super()._build(part)
@@ -43,23 +43,26 @@ class PretrainedTransducer(Framewise):
         self.head.frame_seconds = self.hop / SAMPLE_RATE
         if self.config.new_head:  # it is a language model of the old tokens
             self.network.decoder.requires_grad_(True)
-        if self.config.new_rows:  # stock decoding must not take a duration for a token
+        if self.state.new_rows:  # stock decoding must not take a duration for a token
             classes = part.config.vocab_size
             generation = self.network.generation_config
             generation.suppress_tokens = [classes + place for place in range(len(self.head.durations))] or None
 
-    def _states(self, inputs: dict[str, Tensor], clips: Sequence[Clip]) -> tuple[Tensor, Tensor]:
+    def _states(self, inputs: dict[str, Tensor], clips: Sequence[ClipInputs]) -> tuple[Tensor, Tensor]:
         frames = self.output_frames(torch.tensor([clip.samples for clip in clips]))
         return self.network.get_audio_features(**inputs).pooler_output, frames
 
     def _set_blank(self, token: int) -> None:
         config = self.network.config
         generation = self.network.generation_config
-        config.blank_token_id = config.pad_token_id = token
-        generation.decoder_start_token_id = generation.pad_token_id = token
+        config.blank_token_id = token
+        config.pad_token_id = token
+        generation.decoder_start_token_id = token
+        generation.pad_token_id = token
         generation.eos_token_id = None
 
     def _save_processor(self, folder: Path) -> None:
-        takes_its_type = "decoder_type" in inspect.signature(self._processor_class).parameters
-        options = {"decoder_type": "tdt" if self.head.durations else "rnnt"} if takes_its_type else {}
+        options = {}
+        if "decoder_type" in inspect.signature(self._processor_class).parameters:
+            options["decoder_type"] = "tdt" if self.head.durations else "rnnt"
         self._processor_class(self.extractor, as_stock(self.tokenizer, "<blank>"), **options).save_pretrained(folder)

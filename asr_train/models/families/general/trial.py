@@ -19,8 +19,8 @@ from torch import Tensor
 
 from asr_train.audio.probe import probe
 from asr_train.core.batch import Batch
-from asr_train.core.errors import UserError, counted, some
-from asr_train.models.deferred import defer, place
+from asr_train.core.errors import counted, some
+from asr_train.models.deferred import defer, fetcher, is_deferred, place
 from asr_train.models.families.general.adapter import Adapter
 from asr_train.models.heads.autoregressive import Autoregressive
 from asr_train.models.outputs import Encoded
@@ -34,19 +34,16 @@ _TOLERANCE = 1e-3  # of the states' deviation, or of a loss
 
 
 def try_out(model: Adapter) -> None:
-    """Settles `clip_by_clip` and `unused_weights`. Raises ValueError if the adapter and the model disagree."""
+    """Finds `clip_by_clip` and `unused_weights` of the state. Raises ValueError if adapter and model disagree."""
     with torch.no_grad(), torch.random.fork_rng(devices=()), _shortened(model) as idle:
         batch = _with_tokens(probe(*_SECONDS), model)
-        if not model.config.clip_by_clip:
-            leaks = _padding_leaks(model, batch)
-            if leaks and model.config.clip_by_clip is False:
-                raise UserError("Padding changes what this model's encoder gives. Remove model.clip_by_clip=false.")
-            if leaks:
-                logger.info("Padding would change what this model's encoder gives, so it gets one clip at a time.")
-            model.config = replace(model.config, clip_by_clip=leaks)
+        if not model.state.clip_by_clip and _padding_leaks(model, batch):
+            logger.info("Padding would change what this model's encoder gives, so it gets one clip at a time.")
+            model.state = replace(model.state, clip_by_clip=True)
         _require_its_own_loss(model, batch.select([0, 2]))
         with torch.enable_grad():
-            used = idle.union(*(_leaves(term.sums) for term in model.losses(batch.select([0])).values()))
+            (term,) = model.losses(batch.select([0])).values()
+        used = idle | _leaves(term.sums)
     unused = [name for name, weight in model.weights().items() if weight.requires_grad and weight not in used]
     if unused:
         logger.info(
@@ -54,7 +51,7 @@ def try_out(model: Adapter) -> None:
             counted(len(unused), "weight"),
             some(unused, 3),
         )
-        model.config = replace(model.config, unused_weights=[*model.config.unused_weights, *unused])
+        model.state = replace(model.state, unused_weights=model.state.unused_weights + unused)
         model.freeze_unused()
 
 
@@ -94,7 +91,7 @@ def _is_same(alone: Encoded, together: Encoded, row: int) -> bool:
 
 def _require_its_own_loss(model: Adapter, batch: Batch) -> None:
     (head,) = model.named_heads().values()
-    encoded = model.encode(batch)
+    encoded = model.encode_batch(batch)
     (term,) = head.losses(encoded, batch).values()
     (counts,) = head.counts(batch).values()
     for row, clip, ours, count in zip(batch.rows, encoded.prompts, term.sums.tolist(), counts.tolist(), strict=True):
@@ -114,7 +111,7 @@ def _is_close(one: float, other: float) -> bool:
 
 @contextmanager
 def _shortened(model: Adapter) -> Iterator[set[Tensor]]:
-    """In evaluation mode, with later blocks that pass their input on. Yields their weights; all others get values."""
+    """Makes the later blocks pass their input on, in evaluation mode. Yields their weights; all others get values."""
     seen: Counter[tuple[str, type]] = Counter()
     stacks = {layer: name.rpartition(".")[0] for name, layer in model.named_modules()}
     idle: set[Tensor] = set()
@@ -122,17 +119,16 @@ def _shortened(model: Adapter) -> Iterator[set[Tensor]]:
     with ExitStack() as undo:
         for layer in model.layers:
             seen[stacks[layer], type(layer)] += 1
-            is_idle = seen[stacks[layer], type(layer)] > _BLOCKS_OF_A_CLASS
-            idle.update(layer.parameters() if is_idle else ())
-            layer.forward = (
-                partial(_passing_on, last_output) if is_idle else partial(_noting, last_output, layer.forward)
-            )
+            if seen[stacks[layer], type(layer)] > _BLOCKS_OF_A_CLASS:
+                idle.update(layer.parameters())
+                layer.forward = partial(_passing_on, last_output)
+            else:
+                layer.forward = partial(_noting, last_output, layer.forward)
             undo.callback(delattr, layer, "forward")
         for weight in set(model.parameters()) - idle:
-            fetch = getattr(weight, "fetch_value", None)
-            if fetch:
+            if is_deferred(weight):
+                undo.callback(defer, weight, fetcher(weight))
                 place(weight, torch.device("cpu"), torch.float32)
-                undo.callback(defer, weight, fetch)
         undo.callback(model.train, model.training)
         model.eval()
         yield idle

@@ -1,27 +1,28 @@
-"""Whisper's encoder, and the model as a whole. Its layers are called from here, since transformers insists on 30 s."""
+"""Whisper's settings, features, encoder and family. We call its layers, since transformers insists on 30 s."""
 
 import logging
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asr_train.audio.specaugment import spec_augment
+from asr_train.audio.rounded_shapes import power_spectra
+from asr_train.audio.specaugment import SpecAugmentConfig, spec_augment
 from asr_train.core.batch import Batch
-from asr_train.core.errors import UserError
+from asr_train.core.errors import UserError, some
+from asr_train.core.schema import Range, Share, Whole
+from asr_train.data.breaks import WHOLE_SEGMENT
 from asr_train.data.window_plan import WindowRules
 from asr_train.models import hub
-from asr_train.models.contract import Origin, StockExport
-from asr_train.models.families.pretrained import Pretrained
-from asr_train.models.families.whisper.config import WhisperConfig
+from asr_train.models.contract import Family, Origin, StockExport
+from asr_train.models.families.pretrained import Pretrained, PretrainedConfig, PretrainedState
 from asr_train.models.families.whisper.decoder import WhisperDecoder, attention_mask
-from asr_train.models.families.whisper.features import HOP, log_mel
-from asr_train.models.families.whisper.prefix import Prefixes
+from asr_train.models.families.whisper.prefix import Prefixes, is_multilingual
 from asr_train.models.families.whisper.targets import Targets
 from asr_train.models.families.whisper.timestamps import Timestamps
 from asr_train.models.heads.base import Head
@@ -32,27 +33,68 @@ from asr_train.text.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+FFT_SIZE = 400
+HOP = 160
 SAMPLES_A_FRAME = 2 * HOP
 SILENT_FRAMES = 25  # kept after a clip of its real length, since Whisper has always heard silence there
 
 
-class Whisper(Pretrained):
-    config_class = WhisperConfig
-    hub_types = ("whisper",)
-    config: WhisperConfig
+@dataclass(frozen=True)
+class WhisperConfig(PretrainedConfig):
+    family: str = "whisper"
+    pretrained: str = "openai/whisper-tiny"
+    language: str | None = None
+    task: Literal["transcribe", "translate"] = "transcribe"
+    window: Literal["real", "full"] = "real"
+    decoding_window: Literal["real", "full"] = "full"
+    freeze_encoder: bool = False
+    specaugment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
+    freeze_embeddings: bool = True
+    language_map: dict[str, str] | None = None
+    join_share: Share = 0.5
+    timestamp_share: Share = 0.5
+    split_seconds: Annotated[float, Range(f"a number, {WHOLE_SEGMENT:g} or more", WHOLE_SEGMENT)] | None = 7.0
+    prompt_share: Share = 0.3
+    no_speech_share: Share = 0.03
+    decodable_targets: bool = True
 
-    def __init__(self, config: WhisperConfig, tokenizer: Tokenizer, origin: Origin) -> None:
-        if config.decodable_targets and isinstance(tokenizer, PretrainedTokenizer):
+
+@dataclass(frozen=True)
+class WhisperState(PretrainedState):
+    allowed_tokens: list[Whole] = field(default_factory=list)  # which the targets hold, so decoding must not suppress
+
+
+def log_mel(waveforms: Tensor, filters: Tensor, frames: int) -> Tensor:
+    """Whisper's features of each clip followed by silence: [rows, samples] -> [rows, frames, bins] in float32."""
+    with torch.autocast("cpu" if waveforms.is_cpu else "cuda", enabled=False):
+        padded = F.pad(waveforms, (0, frames * HOP - waveforms.shape[1]))
+        window = torch.hann_window(FFT_SIZE, device=waveforms.device)
+        if padded.is_cpu:
+            power = torch.stft(padded, FFT_SIZE, HOP, window=window, return_complex=True)[..., :-1].abs().square().mT
+        else:  # the same, with few shapes of FFT
+            centred = F.pad(padded, (FFT_SIZE // 2, FFT_SIZE // 2), "reflect")
+            power = power_spectra(centred.unfold(1, FFT_SIZE, HOP)[:, :-1] * window)
+        levels = (power @ filters).clamp_min(1e-10).log10()
+        return (levels.maximum(levels.amax((1, 2), keepdim=True) - 8) + 4) / 4
+
+
+class Whisper(Pretrained):
+    state_class = WhisperState
+    config: WhisperConfig
+    state: WhisperState
+    tokenizer: PretrainedTokenizer
+
+    def __init__(self, config: WhisperConfig, tokenizer: PretrainedTokenizer, origin: Origin) -> None:
+        if config.decodable_targets:
             tokenizer = tokenizer.with_natural_starts()
         super().__init__(config, tokenizer, origin)
-        part = hub.Part("whisper", config.pretrained, origin, config.revision)
-        part.require_type(self.hub_types, "model.pretrained")
+        part = _open_part(config, origin)
         part.set_dropout(config.dropout)
         extractor = part.read("AutoFeatureExtractor")
         generation = part.read("GenerationConfig")
-        if not hasattr(generation, "no_timestamps_token_id"):
+        if "no_timestamps_token_id" not in vars(generation):
             raise UserError(f"{part.source} has no Whisper tokens in generation_config.json. Copy its base model's.")
-        self.prefixes = Prefixes(generation, config.language, config.task, config.language_map or {})
+        self.prefixes = Prefixes(generation, self.default_language, config.task, config.language_map or {})
         self.whisper: Any = part.network("AutoModelForSpeechSeq2Seq")
         self._adopt("whisper", part, extractor, generation)
         self.filters = torch.from_numpy(extractor.mel_filters).float()  # not a buffer, which an engine might cast
@@ -61,71 +103,76 @@ class Whisper(Pretrained):
         timestamps = Timestamps(self.prefixes.no_timestamps, part.config.eos_token_id, self.most_frames)
         self.has_timestamps = timestamps.first + timestamps.steps < part.config.vocab_size
         self.reads_windows = self.has_timestamps and config.timestamp_share > 0
-        space = tokenizer.plain(" ")[0] if isinstance(tokenizer, PretrainedTokenizer) else -1
+        space = tokenizer.plain(" ")[0]
         targets = Targets(self.prefixes, timestamps, space, part.config.max_target_positions)
         self.decoder: WhisperDecoder | None = WhisperDecoder(self.whisper, generation, targets, self.reads_windows)
-        self._allow(config.allowed_tokens or ())
-        self._stood_in_for: set[str] = set()  # the unknown languages that have been warned of
+        self._allow(self.state.allowed_tokens)
         self.longest_clip = self.most_frames * SAMPLES_A_FRAME
-        encoder = self.whisper.model.encoder
-        self._add_lora(
-            self.whisper, list(self.whisper.model.decoder.layers) if config.freeze_encoder else self.blocks()
-        )
-        (encoder if config.freeze_encoder else encoder.embed_positions).requires_grad_(False)
-        if config.freeze_embeddings:  # trained, those of the timestamps drift, and segments grow long
-            self.whisper.model.decoder.embed_tokens.requires_grad_(False)
+        self.shares_encoding = config.window == config.decoding_window
+        self._choose_what_is_trained()
 
-    @classmethod
-    def published_settings(cls, language: str | None) -> dict[str, Any]:
-        return {"window": "full", "language": language}
-
-    @classmethod
-    def own_tokenizer(cls, config: WhisperConfig) -> Tokenizer:
-        part = hub.Part("whisper", config.pretrained, Origin(), config.revision)
-        part.require_type(cls.hub_types, "model.pretrained")
-        return hub.read_tokenizer(part.place)
-
-    @classmethod
-    def needs_language(cls, config: WhisperConfig) -> bool:
-        generation = hub.Part("whisper", config.pretrained, Origin(), config.revision).read("GenerationConfig")
-        return bool(getattr(generation, "is_multilingual", False))
+    def _choose_what_is_trained(self) -> None:
+        network = self.whisper.model
+        if self.config.freeze_encoder:
+            self._add_lora(self.whisper, list(network.decoder.layers))
+            network.encoder.requires_grad_(False)
+        else:
+            self._add_lora(self.whisper, self.blocks())
+            network.encoder.embed_positions.requires_grad_(False)
+        if self.config.freeze_embeddings:  # trained, those of the timestamps drift, and segments grow long
+            network.decoder.embed_tokens.requires_grad_(False)
 
     def window_rules(self) -> WindowRules | None:
         config = self.config
-        shares = config.join_share, config.timestamp_share, config.prompt_share, config.no_speech_share
+        shares = (config.join_share, config.timestamp_share, config.prompt_share, config.no_speech_share)
         if not (self.decoder and any(shares)):
             return None
         if not self.has_timestamps:
             logger.warning("This Whisper model has no timestamp tokens, so it is trained on single clips alone.")
             return None
-        splits = config.timestamp_share and config.task == "transcribe"
+        split_seconds = None
+        if config.timestamp_share and config.task == "transcribe":
+            split_seconds = config.split_seconds
         tokens = self.decoder.most_positions - self.prefixes.length
-        return WindowRules(self.longest_clip, tokens, *shares, config.split_seconds if splits else None)
+        return WindowRules(self.longest_clip, tokens, *shares, split_seconds)
 
-    def learn_settings(self, target_tokens: Callable[[], set[int | None]], start: dict[str, Any]) -> None:
-        if self.decoder and self.config.decodable_targets:
-            wanted = {self.decoder.end if token is None else token for token in target_tokens()}
-            wanted |= {self.decoder.end} if self.config.no_speech_share and self.has_timestamps else set()
-            lifted = self._allow(wanted | set(start.get("allowed_tokens") or ()))
-            self.config = replace(self.config, allowed_tokens=sorted({*lifted, *(self.config.allowed_tokens or ())}))
-            texts = [repr(self.tokenizer.decode([token])) for token in lifted if token != self.decoder.end]
-            if texts:
-                shown = ", ".join(texts[:8]) + " and others" * (len(texts) > 8)
-                logger.info("The transcripts use %s, which decoding no longer suppresses.", shown)
+    def learn_state(self, target_tokens: Callable[[], set[int | None]], start: Mapping[str, Any]) -> None:
+        """Lets decoding write every token that the targets hold."""
+        if not self.config.decodable_targets:
+            return
+        end = self.whisper.config.eos_token_id
+        used = target_tokens()
+        wanted = {token for token in used if token is not None}
+        wanted.update(start.get("allowed_tokens", ()))
+        has_empty_targets = None in used or (self.config.no_speech_share and self.has_timestamps)
+        if has_empty_targets:
+            wanted.add(end)
+        lifted = self._allow(wanted)
+        self.state = replace(self.state, allowed_tokens=sorted({*lifted, *self.state.allowed_tokens}))
+        texts = [repr(self.tokenizer.decode([token])) for token in lifted if token != end]
+        if texts:
+            logger.info("The transcripts use %s, which decoding no longer suppresses.", some(texts, 8))
 
     def _allow(self, tokens: Collection[int]) -> list[int]:
-        """Takes them off the lists that decoding and the exports go by. Returns those that were on one."""
+        """Takes tokens off the lists that decoding and the exports go by. Returns those that were on one."""
         generation = self.settings["whisper"][2]
         end = self.whisper.config.eos_token_id
         always = generation.suppress_tokens or []
         at_first = generation.begin_suppress_tokens or []
+        lifted = [token for token in always if token in tokens]
+        if end in tokens and end in at_first:
+            at_first = [token for token in at_first if token != end]
+            lifted.append(end)
         generation.suppress_tokens = [token for token in always if token not in tokens]
-        generation.begin_suppress_tokens = [token for token in at_first if token != end or end not in tokens]
-        return [token for token in (*always, *(each for each in at_first if each == end)) if token in tokens]
+        generation.begin_suppress_tokens = at_first
+        return lifted
 
     def blocks(self) -> list[nn.Module]:
         network = self.whisper.model
-        return [*network.encoder.layers, *(network.decoder.layers if network.decoder else ())]
+        blocks = list(network.encoder.layers)
+        if network.decoder:
+            blocks += network.decoder.layers
+        return blocks
 
     def named_heads(self) -> dict[str, Head]:
         if self.decoder:
@@ -136,7 +183,8 @@ class Whisper(Pretrained):
         return (samples <= self.longest_clip) & super().fits(samples, tokens, repeats)
 
     def cost(self, samples: np.ndarray) -> np.ndarray:
-        samples = samples.clip(max=self.longest_clip) if self.reads_windows else samples  # one window at a time
+        if self.reads_windows:  # one at a time
+            samples = samples.clip(max=self.longest_clip)
         if self.config.window == "real" and (self.training or self.config.decoding_window == "real"):
             return samples + SILENT_FRAMES * SAMPLES_A_FRAME
         return -(-samples // self.longest_clip) * self.longest_clip
@@ -144,35 +192,22 @@ class Whisper(Pretrained):
     def check_labels(self, languages: Collection[str | None], tasks: Collection[str | None], training: bool) -> None:
         for task in tasks:
             self.prefixes.task_token(task)
-        tokens = [self.prefixes.language_token(each) for each in languages]
-        unknown = {each for each in languages if each and self.prefixes.known(each) is None} - self._stood_in_for
-        for each in sorted(unknown):
-            logger.warning("This Whisper model does not know '%s', so %s stands in for it.", each, self.config.language)
-        self._stood_in_for |= unknown
-        if training and self.prefixes.multilingual and None in tokens:
-            raise UserError(
-                "Some utterances have no language, and Whisper is trained with one. "
-                "Set model.language to the one that they are in, such as en or zh."
-            )
+        self.prefixes.languages.check(languages, training)
 
-    def encode(self, batch: Batch) -> Encoded:
-        """For a speech LLM: the frames of the clip itself, without the silence after it."""
-        return Encoded(self._encode(batch, "real").states, self.output_frames(batch.lengths))
-
-    def encode_for_heads(self, batch: Batch) -> Encoded:
+    def encode_batch(self, batch: Batch, for_search: bool = False) -> Encoded:
+        if not self.decoder:  # a speech LLM takes the frames of the clip itself, without the silence after it
+            return Encoded(self._encode(batch, "real").states, self.output_frames(batch.lengths))
+        if for_search:
+            return self._encode(batch, self.config.decoding_window)
         return self._encode(batch, self.config.window)
-
-    def encode_for_search(self, batch: Batch, encoded: Encoded | None = None) -> Encoded:
-        window = self.config.decoding_window
-        if encoded and window == self.config.window:
-            return encoded
-        return self._encode(batch, window)
 
     def output_frames(self, samples: Any) -> Any:
         return (-(-samples // SAMPLES_A_FRAME)).clip(max=self.most_frames)
 
     def as_speech_encoder(self) -> Self:
-        self.whisper.model.decoder = self.whisper.proj_out = self.decoder = None
+        self.whisper.model.decoder = None
+        self.whisper.proj_out = None
+        self.decoder = None
         return self
 
     def transformers_export(self) -> StockExport:
@@ -191,23 +226,20 @@ class Whisper(Pretrained):
     def _save_processor(self, folder: Path) -> None:
         _, extractor, generation = self.settings["whisper"]
         if self.prefixes.multilingual:
-            default = self.prefixes.language_token(None)
-            generation.language = next(
-                (code for code, token in generation.lang_to_id.items() if token == default), None
-            )
+            code = self.prefixes.languages.choose(None)
+            generation.language = code and f"<|{code}|>"
             generation.task = self.config.task
             generation.forced_decoder_ids = None
         self.whisper.generation_config = generation
-        tokenizer: Any = self.tokenizer
-        hub.transformers().WhisperProcessor(extractor, tokenizer.inner).save_pretrained(folder)
+        tokenizer = self.tokenizer.inner
+        hub.transformers().WhisperProcessor(extractor, tokenizer).save_pretrained(folder)
         # transformers no longer writes these, but converters and other runtimes open them.
         generation.save_pretrained(folder)
         extractor.to_json_file(folder / "preprocessor_config.json")
-        tokenizer.inner.backend_tokenizer.model.save(str(folder))  # vocab.json and merges.txt
-        added = tokenizer.inner.get_added_vocab()
-        write_json(
-            folder / "added_tokens.json", {piece: n for piece, n in added.items() if n > generation.eos_token_id}
-        )
+        tokenizer.backend_tokenizer.model.save(str(folder))  # vocab.json and merges.txt
+        end = generation.eos_token_id
+        added = {piece: token for piece, token in tokenizer.get_added_vocab().items() if token > end}
+        write_json(folder / "added_tokens.json", added)
 
     def _encode(self, batch: Batch, window: str) -> Encoded:
         encoder = self.whisper.model.encoder
@@ -227,3 +259,33 @@ class Whisper(Pretrained):
         for layer in encoder.layers:
             states = layer(states, visible)
         return Encoded(encoder.layer_norm(states), frames)
+
+
+class WhisperFamily(Family):
+    config_class = WhisperConfig
+
+    def create(self, config: WhisperConfig, tokenizer: Tokenizer, origin: Origin) -> Whisper:
+        if not isinstance(tokenizer, PretrainedTokenizer):
+            raise UserError("Whisper works only with its own tokenizer. Restore the model's folder tokenizer/.")
+        return Whisper(config, tokenizer, origin)
+
+    def runs(self, hub_config: Any) -> bool:
+        return bool(hub_config.model_type == "whisper")
+
+    def published_settings(self) -> dict[str, Any]:
+        return {"window": "full"}
+
+    def own_tokenizer(self, config: WhisperConfig) -> Tokenizer:
+        return _open_part(config, Origin()).tokenizer(leading_space=True)
+
+    def needs_language(self, config: WhisperConfig) -> bool:
+        return is_multilingual(_open_part(config, Origin()).read("GenerationConfig"))
+
+
+FAMILY = WhisperFamily()
+
+
+def _open_part(config: WhisperConfig, origin: Origin) -> hub.Part:
+    part = hub.Part("whisper", config.pretrained, origin, config.revision)
+    part.require_type(["whisper"], "model.pretrained")
+    return part

@@ -1,43 +1,48 @@
 """The tokens before a Whisper transcript: start, language, task and "no timestamps"."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from asr_train.core.errors import UserError, suggest
 from asr_train.core.utterance import Utterance
+from asr_train.models.language import LanguageRule
 
 # The usual codes of languages that Whisper has under others.
 _OTHER_CODES = {"nb": "no", "jv": "jw", "fil": "tl", "iw": "he", "cmn": "zh"}
 
 
-class Prefixes:
-    def __init__(self, generation: Any, language: str | None, task: str, language_map: Mapping[str, str]) -> None:
-        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+def is_multilingual(generation: Any) -> bool:
+    return bool(vars(generation).get("is_multilingual"))
 
+
+class Prefixes:
+    """Builds the prefix of each row, from the model's generation config."""
+
+    def __init__(self, generation: Any, language: str | None, task: str, language_map: Mapping[str, str]) -> None:
         self.start = generation.decoder_start_token_id
         self.no_timestamps = generation.no_timestamps_token_id
-        self.multilingual = bool(getattr(generation, "is_multilingual", False))
-        codes = generation.lang_to_id if self.multilingual else {"<|en|>": -1}
-        self.languages: dict[str, int] = {code.strip("<|>"): token for code, token in codes.items()}
-        self.codes = {token: code for code, token in self.languages.items()}
-        names = (TO_LANGUAGE_CODE | _OTHER_CODES).items()
-        self.languages |= {name: self.languages[code] for name, code in names if code in self.languages}
-        self.languages |= {_key(name): self._required(to, "model.language_map's") for name, to in language_map.items()}
-        self.tasks: dict[str, int] = generation.task_to_id if self.multilingual else {"transcribe": -1}
-        self.default_language = self._required(language, "the language") if language else None
-        self.default_task, self.length = task, 4 if self.multilingual else 2
+        self.multilingual = is_multilingual(generation)
+        # An English model's prefix holds neither a language nor a task.
+        self.length = 2
+        self.tokens = {"en": -1}
+        self.tasks = {"transcribe": -1}
+        if self.multilingual:
+            self.length = 4
+            self.tokens = {_key(code): token for code, token in generation.lang_to_id.items()}
+            self.tasks = generation.task_to_id
+        self.codes = {token: code for code, token in self.tokens.items()}
+        self._codes_by_name = _codes_by_name(self.tokens)
+        self._codes_by_name |= {_key(name): self._mapped_code(target) for name, target in language_map.items()}
+        self.languages = LanguageRule(self._code, language, names=self._codes_by_name, is_needed=self.multilingual)
+        self.default_task = task
         self.task_token(None)
 
-    def known(self, language: str) -> int | None:
-        """Takes codes, locales and English names: zh, zh-CN, Chinese."""
-        key = _key(language)
-        return self.languages.get(key, self.languages.get(key.partition("-")[0]))
-
     def language_token(self, language: str | None) -> int | None:
-        """The model's own language serves in place of one that is missing or unknown. None if there is neither."""
-        if language and self.default_language is None:
-            return self._required(language, "the data's language", " Or name a related one as the model's language.")
-        return (language and self.known(language)) or self.default_language
+        """The token for a row in this language. None if its language must be detected."""
+        code = self.languages.choose(language)
+        if code is None:
+            return None
+        return self.tokens[code]
 
     def task_token(self, task: str | None) -> int:
         name = (task or self.default_task).lower()
@@ -48,18 +53,31 @@ class Prefixes:
     def of(self, utterance: Utterance, detected: int | None = None, timed: bool = False) -> list[int]:
         tokens = [self.start]
         if self.multilingual:
-            language = self.language_token(utterance.language) or detected or self.languages["en"]  # a filler has none
-            tokens += [language, self.task_token(utterance.task)]
-        if timed:
-            return tokens
-        return [*tokens, self.no_timestamps]
+            code = self.languages.choose(utterance.language, self.codes.get(detected or -1))
+            tokens.append(self.tokens[code or "en"])  # a filler has no language
+            tokens.append(self.task_token(utterance.task))
+        if not timed:
+            tokens.append(self.no_timestamps)
+        return tokens
 
-    def _required(self, language: str, where: str, remedy: str = "") -> int:
-        token = self.known(language)
-        if token is None:
-            nearest = suggest(_key(language).partition("-")[0], self.languages)
-            raise UserError(f"This Whisper model does not know {where} '{language}'. {nearest}{remedy}")
-        return token
+    def _code(self, language: str) -> str | None:
+        """Whisper's code for a code, a locale or an English name: zh, zh-CN, Chinese."""
+        key = _key(language)
+        return self._codes_by_name.get(key) or self._codes_by_name.get(key.partition("-")[0])
+
+    def _mapped_code(self, language: str) -> str:
+        code = self._code(language)
+        if code is None:
+            advice = suggest(_key(language), self._codes_by_name)
+            raise UserError(f"This model does not know model.language_map's '{language}'. {advice}")
+        return code
+
+
+def _codes_by_name(codes: Collection[str]) -> dict[str, str]:
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    other_names = {name: code for name, code in (TO_LANGUAGE_CODE | _OTHER_CODES).items() if code in codes}
+    return {code: code for code in codes} | other_names
 
 
 def _key(language: str) -> str:

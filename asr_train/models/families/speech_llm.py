@@ -1,26 +1,28 @@
-"""The speech LLM's settings and parts. Its encoder is the speech encoder together with the projector."""
+"""The speech LLM: a speech encoder, a projector that shortens its output, and a causal language model."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asr_train.core import private_apis
-from asr_train.core.batch import Batch
+from asr_train.core.batch import Batch, Row
 from asr_train.core.errors import UserError
 from asr_train.core.prefixes import has_prefix
 from asr_train.core.schema import Repeats, Width
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models import hub
-from asr_train.models.contract import Origin
+from asr_train.models.contract import Family, Origin
+from asr_train.models.experts import imbalance
 from asr_train.models.families import model_config
 from asr_train.models.families.pretrained import Pretrained, PretrainedConfig
-from asr_train.models.families.speech_llm.head import LanguageModelHead
 from asr_train.models.heads.base import Head
-from asr_train.models.outputs import Encoded
+from asr_train.models.heads.language_model import LanguageModel
+from asr_train.models.outputs import Encoded, Term
 from asr_train.models.sources import locate
 from asr_train.models.store.folder import build_model, write_description
 from asr_train.models.store.loading import open_model
@@ -63,8 +65,55 @@ class Projector(nn.Module):
         return self.output(F.gelu(self.expand(stacked)))
 
 
+class LanguageModelHead(LanguageModel):
+    """The head, whose prompt comes from a template. It may have experts to balance."""
+
+    def __init__(self, llm: Any, tokenizer: PretrainedTokenizer, prompt: str, template: str) -> None:
+        super().__init__(llm, tokenizer.inner.eos_token_id)
+        self.tokenizer = tokenizer
+        self.prompt = prompt
+        self.template = template
+        self.router_weight = getattr(self.sizes, "router_aux_loss_coef", 0.0)
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        counts = super().counts(batch)
+        if self.router_weight:
+            around = torch.tensor([sum(map(len, self._around_audio(row))) for row in batch.rows])
+            counts["router"] = around + batch.token_lengths
+        return counts
+
+    def losses(self, encoded: Encoded, batch: Batch) -> dict[str, Term]:
+        if not self.router_weight:
+            return super().losses(encoded, batch)
+        answer, output, mask = self._answered(encoded, batch, output_router_logits=True)
+        chosen = self.sizes.num_experts_per_tok
+        layers = [imbalance(logits.view(*mask.shape, -1), mask, chosen) for logits in output.router_logits]
+        return {"answer": answer, "router": Term(torch.stack(layers).mean(0), self.router_weight)}
+
+    def around_audio(self, encoded: Encoded, batch: Batch, row: int) -> tuple[list[int], list[int]]:
+        return self._around_audio(batch.rows[row])
+
+    def _around_audio(self, row: Row) -> tuple[list[int], list[int]]:
+        """The tokens before the audio and after it.
+
+        The template may hold special tokens. A prompt, which may come from a manifest, is only ever text.
+        """
+        prompt = self.tokenizer.plain(row.utterance.prompt or self.prompt)
+
+        def with_specials(text: str) -> list[int]:
+            return list(self.tokenizer.inner.encode(text, add_special_tokens=False))
+
+        def tokens(template: str) -> list[int]:
+            start, placeholder, end = template.partition("{prompt}")
+            if placeholder:
+                return with_specials(start) + prompt + with_specials(end)
+            return with_specials(start)
+
+        before, after = self.template.split("{audio}")
+        return tokens(before), tokens(after)
+
+
 class SpeechLlm(Pretrained):
-    config_class = SpeechLlmConfig
     config: SpeechLlmConfig
     tokenizer: PretrainedTokenizer
 
@@ -94,7 +143,9 @@ class SpeechLlm(Pretrained):
         if origin.settings:
             whole = build_model(origin.settings / "encoder", read_metadata(origin.settings / "encoder"))
         else:
-            name, commit, _ = source = locate(name, recorded=commit)
+            source = locate(name, recorded=commit)
+            name = source.name
+            commit = source.commit
             whole, _ = open_model(source.pinned, changes=self._encoder_settings(origin))
         encoder = whole.as_speech_encoder()
         if encoder is None:
@@ -102,12 +153,13 @@ class SpeechLlm(Pretrained):
         if self.config.freeze_encoder:
             encoder.requires_grad_(False)
         self.sources["encoder"] = name
-        self.revisions |= {"encoder": commit} if commit else {}
+        if commit:
+            self.revisions["encoder"] = commit
         self.pretrained |= {f"encoder.{weight}" for weight in encoder.weights()}
         return encoder.train()
 
     def _encoder_settings(self, origin: Origin) -> dict[str, Any]:
-        """Those that replace the encoder's own. A stored model keeps all that it was made with."""
+        """The settings that replace the encoder's own. A stored model keeps all that it was made with."""
         if not origin.folder:
             if self.config.dropout is None:
                 return {}
@@ -115,16 +167,17 @@ class SpeechLlm(Pretrained):
         stored = read_metadata(origin.folder / "encoder").model
         return {key: value for key, value in stored.items() if key not in model_config(stored).source_keys}
 
-    @classmethod
-    def own_tokenizer(cls, config: SpeechLlmConfig) -> Tokenizer:
-        return hub.read_tokenizer(hub.Part("llm", config.pretrained, Origin(), config.revision).place)
-
     def save_settings(self, folder: Path) -> None:
         super().save_settings(folder)
-        write_description(folder / "encoder", self.encoder, ModelMetadata(asdict(self.encoder.config)))
+        metadata = ModelMetadata(asdict(self.encoder.config), state=self.encoder.stored_state())
+        write_description(folder / "encoder", self.encoder, metadata)
 
     def default_excludes(self) -> list[str]:
-        frozen = ["encoder"] * self.config.freeze_encoder + ["llm"] * self.config.freeze_llm
+        frozen = []
+        if self.config.freeze_encoder:
+            frozen.append("encoder")
+        if self.config.freeze_llm:
+            frozen.append("llm")
         return [name for name in self._frozen_pretrained() if has_prefix(name, frozen)]
 
     def blocks(self) -> list[nn.Module]:
@@ -140,9 +193,13 @@ class SpeechLlm(Pretrained):
     def named_heads(self) -> dict[str, Head]:
         return {"decoder": self.head}
 
-    def encode(self, batch: Batch) -> Encoded:
-        heard = self.encoder.encode(batch)
-        return Encoded(self.projector(heard.states * heard.mask(batch)[..., None]), self.output_frames(batch.lengths))
+    def encode_batch(self, batch: Batch, for_search: bool = False) -> Encoded:
+        encoder_out = self.encoder.encode_batch(batch)
+        states = encoder_out.states * encoder_out.mask(batch)[..., None]
+        return Encoded(self.projector(states), self.output_frames(batch.lengths))
+
+    def encode(self, batch: Batch) -> Encoded:  # BRIDGE
+        return self.encode_batch(batch)
 
     def output_frames(self, samples: Any) -> Any:
         return -(-self.encoder.output_frames(samples) // self.config.stack)
@@ -152,3 +209,16 @@ class SpeechLlm(Pretrained):
         if "router" in counts:  # the head counts positions of text, and the audio's are routed too
             counts["router"] = counts["router"] + self.output_frames(batch.lengths)
         return counts
+
+
+class SpeechLlmFamily(Family):
+    config_class = SpeechLlmConfig
+
+    def create(self, config: SpeechLlmConfig, tokenizer: Tokenizer, origin: Origin) -> SpeechLlm:
+        return SpeechLlm(config, tokenizer, origin)
+
+    def own_tokenizer(self, config: SpeechLlmConfig) -> Tokenizer:
+        return hub.Part("llm", config.pretrained, Origin(), config.revision).tokenizer(leading_space=True)
+
+
+FAMILY = SpeechLlmFamily()

@@ -1,1 +1,0 @@
-"""A speech encoder, a projector that shortens its output, and a causal language model."""
