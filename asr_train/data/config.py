@@ -9,7 +9,7 @@ from asr_train.core.errors import UserError
 from asr_train.core.schema import Count, Fraction, NonNegative, Positive, Share, Size, Whole, up_to
 from asr_train.data.formats.source import Durations, ReadOptions, Use
 from asr_train.data.loading.parallel import MOST_PROCESSES, loader_workers
-from asr_train.data.retries import RETRY_SECONDS
+from asr_train.storage.retries import RETRY_SECONDS
 from asr_train.storage.stores import require_readable
 
 
@@ -25,6 +25,8 @@ class CorpusConfig:
     split: str | None = None
     columns: dict[str, str] | None = None
 
+
+_DEEPEST_NAME = 5  # parts of a path
 
 Corpora = str | CorpusConfig | list[str | CorpusConfig] | None
 
@@ -62,7 +64,7 @@ class DataConfig:
     augment: AugmentConfig = field(default_factory=AugmentConfig)
 
     def __post_init__(self) -> None:
-        for corpus in (*self._entries("train"), *self._entries("valid")):
+        for corpus in self._entries("train") + self._entries("valid"):
             for path in (corpus.path, corpus.audio_root, self.audio_root):
                 require_readable(path)  # before a secret in it could be saved
         if self.valid and self.valid_share:
@@ -82,29 +84,21 @@ class DataConfig:
     def corpora(self, split: Literal["train", "valid"]) -> dict[str, CorpusConfig]:
         """The corpora by name. The default name is the file's, with enough of its path to make it unique."""
         entries = self._entries(split)
-        paths = [Path(entry.path).absolute() for entry in entries]
-        for depth in range(1, 6):
-            names = [
-                entry.name
-                or "/".join(
-                    [
-                        *path.parts[-depth:-1],
-                        path.name.partition(".")[0] if depth < 5 else path.name,
-                        *filter(None, [entry.subset, entry.split]),
-                    ]
-                )
-                for entry, path in zip(entries, paths, strict=True)
-            ]
+        for depth in range(1, _DEEPEST_NAME + 1):
+            names = [entry.name or _default_name(entry, depth) for entry in entries]
             if len(set(names)) == len(names):
                 return dict(zip(names, entries, strict=True))
         raise UserError(f"data.{split} lists one corpus or name twice. Give each its own: {{path:FILE,name:NAME}}.")
 
     def read_options(self, corpus: CorpusConfig, use: Use | None = None) -> ReadOptions:
+        channel = corpus.channel
+        if channel is None:
+            channel = self.channel
         return ReadOptions(
-            corpus.format or self.format,
-            corpus.audio_root or self.audio_root,
-            self.channel if corpus.channel is None else corpus.channel,
-            self.allow_commands,
+            format=corpus.format or self.format,
+            audio_root=corpus.audio_root or self.audio_root,
+            channel=channel,
+            allow_commands=self.allow_commands,
             transcripts_beside=self.transcripts_beside,
             columns=corpus.columns or self.columns,
             subset=corpus.subset or self.subset,
@@ -116,5 +110,20 @@ class DataConfig:
 
     def _entries(self, split: Literal["train", "valid"]) -> list[CorpusConfig]:
         given = self.train if split == "train" else self.valid
-        listed = given if isinstance(given, list) else [given] if given else []
-        return [CorpusConfig(entry) if isinstance(entry, str) else entry for entry in listed]
+        if not given:
+            return []
+        if not isinstance(given, list):
+            given = [given]
+        return [CorpusConfig(entry) if isinstance(entry, str) else entry for entry in given]
+
+
+def _default_name(entry: CorpusConfig, depth: int) -> str:
+    """The last `depth` parts of the path, with the subset and split. Only the deepest name keeps the file's suffix."""
+    path = Path(entry.path).absolute()
+    parts = list(path.parts[-depth:-1])
+    if depth < _DEEPEST_NAME:
+        parts.append(path.name.partition(".")[0])
+    else:
+        parts.append(path.name)
+    parts += filter(None, [entry.subset, entry.split])
+    return "/".join(parts)

@@ -4,6 +4,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -26,6 +27,8 @@ LONG_SAMPLES = 30 * SAMPLE_RATE
 
 @dataclass(frozen=True)
 class Corpus:
+    """An index, and those of its rows that take part."""
+
     name: str
     index: Index
     chosen: np.ndarray  # [rows of the index]: whether each takes part
@@ -64,39 +67,48 @@ def open_corpora(
     config: DataConfig, cache: Path, rebuild: bool, measured: Measurements | None = None
 ) -> tuple[list[Corpus], list[Corpus]]:
     """The training and the validation sets, before any row is skipped or filtered."""
-
-    def of(split: Literal["train", "valid"]) -> list[Corpus]:
-        found = []
-        for place, (name, entry) in enumerate(config.corpora(split).items()):
-            index = open_index(entry.path, config.read_options(entry, split), cache, rebuild)
-            found.append(
-                whole_corpus(name, measured.apply(f"{split}-{place}", index) if measured else index, entry.weight)
-            )
-        return found
-
-    train = of("train")
-    valid = of("valid")
+    train = _open_split(config, "train", cache, rebuild, measured)
+    valid = _open_split(config, "valid", cache, rebuild, measured)
     if config.valid_share:
-        held = [_held_out(corpus, _share_to_hold(corpus, config)) & ~untranscribed(corpus.index) for corpus in train]
-        valid = [
-            Corpus(corpus.name, corpus.index, mask, is_held_out=True)
-            for corpus, mask in zip(train, held, strict=True)
-            if mask.any()
-        ]
-        if not valid:
-            raise UserError("data.valid_share holds out no utterance that has a transcript. Name a set in data.valid.")
-        for corpus in (each for each in valid if each.index.meta["is_remote"] and each.index.meta["is_read_in_groups"]):
+        train, valid = _hold_out(train, config)
+    return train, [_bounded(corpus, config.max_valid_hours) for corpus in valid]
+
+
+def _open_split(
+    config: DataConfig, split: Literal["train", "valid"], cache: Path, rebuild: bool, measured: Measurements | None
+) -> list[Corpus]:
+    corpora = []
+    for place, (name, entry) in enumerate(config.corpora(split).items()):
+        index = open_index(entry.path, config.read_options(entry, split), cache, rebuild)
+        if measured:
+            index = measured.apply(f"{split}-{place}", index)
+        corpora.append(whole_corpus(name, index, entry.weight))
+    return corpora
+
+
+def _hold_out(corpora: list[Corpus], config: DataConfig) -> tuple[list[Corpus], list[Corpus]]:
+    """Divides each corpus into a part to train on and a part to validate on."""
+    train = []
+    valid = []
+    for corpus in corpora:
+        held = _held_out(corpus, _share_to_hold(corpus, config)) & ~untranscribed(corpus.index)
+        train.append(replace(corpus, chosen=~held))
+        if not held.any():
+            continue
+        valid.append(Corpus(corpus.name, corpus.index, held, is_held_out=True))
+        if corpus.index.fetches_whole_groups:
             logger.warning(
                 "Each validation fetches whole row groups or tar files for the few clips that are held out of %s. "
                 "A set of its own in data.valid is much faster.",
                 corpus.name,
             )
-        train = [replace(corpus, chosen=~mask) for corpus, mask in zip(train, held, strict=True)]
-    return train, [_bounded(corpus, config.max_valid_hours) for corpus in valid]
+    if not valid:
+        raise UserError("data.valid_share holds out no utterance that has a transcript. Name a set in data.valid.")
+    return train, valid
 
 
 def _share_to_hold(corpus: Corpus, config: DataConfig) -> float:
-    """What is held out but not validated on would be lost to training."""
+    """The share to hold out: no more than is validated on, since the rest would be lost to training."""
     hours = config.max_valid_hours
     if not hours or config.valid_share * corpus.seconds <= 3600 * hours:
         return config.valid_share
@@ -111,13 +123,17 @@ def _bounded(corpus: Corpus, hours: float | None) -> Corpus:
     part = sample_of(corpus, 3600 * hours)
     logger.warning(
         "Since %s has %s, only %d of its %d utterances are validated on (data.max_valid_hours=%g).",
-        *(corpus.title, duration(corpus.seconds), len(part), len(corpus), hours),
+        corpus.title,
+        duration(corpus.seconds),
+        len(part),
+        len(corpus),
+        hours,
     )
     return part
 
 
 def sample_of(corpus: Corpus, seconds: float) -> Corpus:
-    """At most that much audio, but at least one utterance. A hash of the IDs chooses, so the seed plays no part."""
+    """A part with at most that much audio, but at least one utterance. A hash of the IDs chooses, not the seed."""
     rows = corpus.rows
     rows = rows[np.argsort(scramble(1, corpus.index.columns["id"][rows]), kind="stable")]
     fitting = int(np.count_nonzero(corpus.index.samples[rows].cumsum(dtype=np.int64) <= seconds * SAMPLE_RATE))
@@ -127,14 +143,14 @@ def sample_of(corpus: Corpus, seconds: float) -> Corpus:
 
 
 def untranscribed(index: Index) -> np.ndarray:
-    """[rows of the index]: true where a row has no transcript."""
+    """A mask of the rows that have no transcript."""
     mask = np.zeros(len(index), bool)
     mask[[row for row, problem in index.problems() if problem.reason is Reason.NO_TRANSCRIPT]] = True
     return mask
 
 
 def _held_out(corpus: Corpus, share: float) -> np.ndarray:
-    """Holds out whole speakers where they are known. A hash of their names chooses them, so the seed plays no part."""
+    """A mask of the rows to hold out: whole speakers, where known. A hash of their names chooses, not the seed."""
     columns = corpus.index.columns
     groups = np.where(columns["speaker"] != 0, columns["speaker"], columns["id"])
     if (groups == groups[0]).all():
@@ -147,7 +163,7 @@ def _held_out(corpus: Corpus, share: float) -> np.ndarray:
 
 
 def problems_of(corpus: Corpus, text_encoder: TextEncoder, rules: ClipRules) -> list[tuple[int, Problem]]:
-    found = (*corpus.index.problems(), *target_problems(corpus.index, text_encoder, rules))
+    found = chain(corpus.index.problems(), target_problems(corpus.index, text_encoder, rules))
     return [(row, problem) for row, problem in found if corpus.chosen[row]]
 
 
@@ -161,13 +177,14 @@ def select_for_training(corpus: Corpus, config: DataConfig, text_encoder: TextEn
         filtered += [Problem(index[row].id, Reason.FILTERED, setting=setting) for row in rows.tolist()]
         chosen[rows] = False
     problems = problems_of(replace(corpus, chosen=chosen), text_encoder, rules)
-    skipped = {row: problem for row, problem in reversed(problems) if problem.unusable}
-    chosen[list(skipped)] = False
+    first_problems = {row: problem for row, problem in reversed(problems) if problem.unusable}
+    chosen[list(first_problems)] = False
+    skipped = [first_problems[row] for row in sorted(first_problems)]
     filtered = corpus.filtered + filtered
     warn_of(corpus.name, filtered, "")
-    warn_of(corpus.name, [skipped[row] for row in sorted(skipped)], "skipped for ")
+    warn_of(corpus.name, skipped, "skipped for ")
     warn_of(corpus.name, [problem for row, problem in problems if chosen[row]], "kept despite ")
-    return replace(corpus, chosen=chosen, skipped=[skipped[row] for row in sorted(skipped)], filtered=filtered)
+    return replace(corpus, chosen=chosen, skipped=skipped, filtered=filtered)
 
 
 def _filters(index: Index, config: DataConfig, tokens: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
@@ -182,6 +199,7 @@ def _filters(index: Index, config: DataConfig, tokens: np.ndarray) -> Iterator[t
 
 
 def require_enough(corpus: Corpus, config: DataConfig) -> None:
+    """Refuses a corpus of which nothing is left, or too much was skipped."""
     total = len(corpus) + len(corpus.skipped)
     if len(corpus) and len(corpus.skipped) <= config.max_skipped_share * total:
         return
@@ -212,20 +230,30 @@ def require_transcripts(corpus: Corpus) -> None:
 
 def shared_between(first: Corpus, second: Corpus, speakers: bool = True) -> Iterator[Problem]:
     """The rows of `second` whose audio `first` has too, and one row for each speaker that they share."""
-    for column, reason in (("content", Reason.SHARED_AUDIO), ("speaker", Reason.SHARED_SPEAKER))[: 1 + speakers]:
-        values = second.index.columns[column]
-        known = first.index.columns[column]
-        if column == "content" and (_has_unread_audio(first.index) or _has_unread_audio(second.index)):
-            # That has no hash, so the same ID with the same text is taken for the same audio.
-            values, known = (each.index.columns["id"] ^ each.index.columns["label"] for each in (second, first))
-        known = np.sort(known[first.chosen])
-        found = known[known.searchsorted(values).clip(max=len(known) - 1)] == values
-        rows = np.flatnonzero(found & second.chosen & (values != 0))
-        if column == "speaker":
-            rows = np.sort(rows[np.unique(values[rows], return_index=True)[1]])
-        for utterance in map(second.index.__getitem__, rows.tolist()):
-            what = f"speaker {utterance.speaker}" if column == "speaker" else "its audio"
-            yield Problem(utterance.id, reason, f"{what} is also in {first.name}", unusable=False)
+    ours = first.index.columns
+    theirs = second.index.columns
+    if _has_unread_audio(first.index) or _has_unread_audio(second.index):
+        # That has no hash, so the same ID with the same text is taken for the same audio.
+        rows = _rows_among(theirs["id"] ^ theirs["label"], second, ours["id"] ^ ours["label"], first)
+    else:
+        rows = _rows_among(theirs["content"], second, ours["content"], first)
+    for row in rows.tolist():
+        yield Problem(second.index[row].id, Reason.SHARED_AUDIO, f"its audio is also in {first.name}", unusable=False)
+    if not speakers:
+        return
+    rows = _rows_among(theirs["speaker"], second, ours["speaker"], first)
+    _, first_of_each = np.unique(theirs["speaker"][rows], return_index=True)
+    for row in np.sort(rows[first_of_each]).tolist():
+        utterance = second.index[row]
+        detail = f"speaker {utterance.speaker} is also in {first.name}"
+        yield Problem(utterance.id, Reason.SHARED_SPEAKER, detail, unusable=False)
+
+
+def _rows_among(hashes: np.ndarray, corpus: Corpus, other_hashes: np.ndarray, other: Corpus) -> np.ndarray:
+    """The chosen rows of a corpus whose hash is not 0, and is that of a chosen row of the other too."""
+    known = np.sort(other_hashes[other.chosen])
+    nearest = known[known.searchsorted(hashes).clip(max=len(known) - 1)]
+    return np.flatnonzero((nearest == hashes) & corpus.chosen & (hashes != 0))
 
 
 def _has_unread_audio(index: Index) -> bool:
@@ -240,13 +268,14 @@ def by_reason(problems: Iterable[Problem]) -> dict[str, list[Problem]]:
 
 
 def warn_of(name: str, problems: Iterable[Problem], action: str) -> None:
-    """One warning for each reason. `action` says what happens to the utterances, such as "skipped for "."""
+    """Logs one warning for each reason. `action` says what happens to the utterances, such as "skipped for "."""
     for reason, group in by_reason(problems).items():
-        examples = [f"{each.id} ({each.detail})" if each.detail else each.id for each in group[:1]]
-        examples += [each.id for each in group[1:]]
+        examples = [problem.id for problem in group]
+        if group[0].detail:
+            examples[0] += f" ({group[0].detail})"
         logger.warning("%s: %d %s%s: %s", name, len(group), action, reason, some(examples, 3))
 
 
 def fingerprints(key: str, group: list[Corpus]) -> dict[str, object]:
-    """Corpora are identified by their position in the list, not by name or path, so that data may be moved."""
+    """The corpora's fingerprints. Each goes by its position, not by name or path, so that data may be moved."""
     return {key: {"count": len(group)}} | {f"{key}[{place}]": corpus.fingerprint for place, corpus in enumerate(group)}

@@ -1,9 +1,10 @@
-"""Writes a corpus as tar shards that WeNet and WebDataset read too, with an index that keeps its order."""
+"""Writes a corpus in our own formats: as a manifest, or as tar shards that WeNet and WebDataset read too."""
 
 import io
 import json
 import re
 import tarfile
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -19,11 +20,13 @@ from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
 from asr_train.data.formats.native import PACK_INDEX, as_row
 from asr_train.data.loading.parallel import map_chunks
-from asr_train.data.retries import RetryPolicy
 from asr_train.data.sampling.plan import Pool, shuffled_by_shard
+from asr_train.storage.outputs import Kind
 from asr_train.storage.prefetch import in_one_pass
+from asr_train.storage.retries import RetryPolicy
 from asr_train.storage.writing import new_folder
 
+MANIFEST = Kind("a manifest", rb'\{"id": "[^\n]*", "audio": "[^\n]*", "start": ')
 SHARD_LIST = "data.list"
 _FIELDS_IN_JSON = ("id", "speaker", "language", "prompt", "task", *ANNOTATIONS)
 _COPIED = {  # the suffixes that WeNet takes for audio, each with how such a file starts
@@ -36,8 +39,20 @@ _COPIED = {  # the suffixes that WeNet takes for audio, each with how such a fil
 }
 
 
+def manifest_lines(corpus: Corpus) -> Iterator[str]:
+    """The corpus as our JSON lines, with the lengths that the index has."""
+    for row in corpus.rows.tolist():
+        utterance = corpus.index[row]
+        samples = int(corpus.index.samples[row])
+        length = samples / SAMPLE_RATE if samples else utterance.audio.duration
+        yield json.dumps(as_row(utterance, length), ensure_ascii=False) + "\n"
+
+
 def pack_corpus(corpus: Corpus, out: Path, shard_size: int) -> int:
-    """Returns the number of shards. Rows go to shards at random, so that any few shards are a fair sample."""
+    """Writes the shards, with an index that keeps the corpus's order, and returns their number.
+
+    Rows go to shards at random, so that any few shards are a fair sample.
+    """
     rows = corpus.rows
     index = corpus.index
     shard_of = _turns(corpus) // shard_size
@@ -75,7 +90,7 @@ def _shard_name(number: int) -> str:
 
 
 def _write_shard(folder: Path, jobs: list[tuple[int, list[Utterance]]]) -> list[tuple[int, int]]:
-    """Returns the offset and size of each utterance's audio."""
+    """Writes one shard, and returns the offset and size of each utterance's audio in it."""
     ((number, utterances),) = jobs
     places = []
     with tarfile.open(folder / _shard_name(number), "w") as tar:
@@ -103,8 +118,8 @@ def _write_shard(folder: Path, jobs: list[tuple[int, list[Utterance]]]) -> list[
 
 
 def _encoded(ref: AudioRef) -> tuple[str, bytes]:
-    """A whole mono file is copied. Anything else is stored as exactly the samples that training would read."""
-    suffix = Path(ref.path).suffix.lower() if ref.offset is None else _suffix_by_content(ref)
+    """A clip's suffix and bytes. A whole mono file is copied; anything else keeps the samples that training reads."""
+    suffix = _suffix_of(ref)
     if suffix in _COPIED and not (ref.command or ref.is_changed):
         recording = reading.measure(ref)
         if recording.channels == 1 and recording.span(ref) == (0, recording.frames):
@@ -120,8 +135,10 @@ def _encoded(ref: AudioRef) -> tuple[str, bytes]:
     return ".wav", encoded.getvalue()
 
 
-def _suffix_by_content(ref: AudioRef) -> str:
-    """For a clip within a larger file."""
+def _suffix_of(ref: AudioRef) -> str:
+    """The suffix of a clip's file. For a clip within a larger file, its first bytes tell."""
+    if ref.offset is None:
+        return Path(ref.path).suffix.lower()
     with reading.opened(ref) as file:
         head = file.read(64)
     return next((suffix for suffix, start in _COPIED.items() if re.match(start, head, re.DOTALL)), "")

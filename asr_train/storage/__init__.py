@@ -1,1 +1,1 @@
-"""Safe writing, and reading from disks and object stores."""
+"""Safe writing, and reading from disks and from remote stores."""

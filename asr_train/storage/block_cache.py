@@ -24,6 +24,7 @@ _ABANDONED_SECONDS = 3600
 # One file holds all locks, each on a byte of its own. The bytes after these two stand for blocks.
 _USERS = 0
 _COUNTER = 1
+_FIRST_BLOCK = 2
 
 # Both are by process, so that a forked one starts afresh. Closing any descriptor of a file would end all its locks.
 _lock_files: dict[tuple[int, Path], int] = {}
@@ -31,12 +32,12 @@ _holders: dict[tuple[int, int], object] = {}  # a file lock keeps out only other
 
 
 def open_block(key: int, fill: Callable[[], Iterable[Any]]) -> BinaryIO:
-    """`fill` gives the block's bytes, in parts. It stays readable while it is open, even if it is evicted."""
+    """Opens a block, which `fill` gives in parts if it is not there. An open block stays readable if it is evicted."""
     path = _path(key)
     file = _open_if_there(path)
     if file:
         return file
-    with _locked(2 + key % 2**62):
+    with _locked(_FIRST_BLOCK + key % 2**62):
         return _open_if_there(path) or _write(path, fill())
 
 
@@ -45,7 +46,7 @@ def has(key: int) -> bool:
 
 
 def touch(keys: Iterable[int]) -> None:
-    """Counts as a use of each block that is there. It is given thousands between two steps, so it builds no `Path`."""
+    """Marks each block that is there as used. It is given thousands between two steps, so it builds no `Path`."""
     place = folder()
     for key in keys:
         with suppress(OSError):
@@ -53,19 +54,21 @@ def touch(keys: Iterable[int]) -> None:
 
 
 def folder() -> Path:
-    """From the first call on, this process counts as a user. The last to exit empties the folder."""
+    """The cache's folder. From the first call on, this process is a user of it. The last to exit empties it."""
     path = Path(os.environ.get(FOLDER_VARIABLE) or tempfile.gettempdir(), f"asr_train-audio-{os.getuid()}")
-    if (os.getpid(), path) not in _lock_files:
+    user = (os.getpid(), path)
+    if user not in _lock_files:
         with _writing(path):
             path.mkdir(0o700, parents=True, exist_ok=True)
             if path.lstat().st_uid != os.getuid():
                 raise UserError(f"{path} belongs to another user. Choose another place with {FOLDER_VARIABLE}.")
-            descriptor = _lock_files.setdefault((os.getpid(), path), os.open(path / "locks", os.O_RDWR | os.O_CREAT))
+            descriptor = _lock_files.setdefault(user, os.open(path / "locks", os.O_RDWR | os.O_CREAT))
             fcntl.lockf(descriptor, fcntl.LOCK_SH, 1, _USERS)
     return path
 
 
 def limit() -> float:
+    """The cache's size in bytes."""
     written = os.environ.get(SIZE_VARIABLE) or _DEFAULT_GB
     with suppress(ValueError):
         if 0 < float(written) < math.inf:
@@ -76,14 +79,15 @@ def limit() -> float:
 @atexit.register
 def leave() -> None:
     """Empties the folder if no other process uses it."""
-    for process, path in [*_lock_files]:
+    for process, path in list(_lock_files):
         if process == os.getpid():
             descriptor = _lock_files.pop((process, path))
             with suppress(OSError):
                 fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, _USERS)  # or two that leave together would both give way
                 if _try_lock(descriptor, _USERS):
-                    for each in (path / "bytes", *_files(path)):
-                        each.unlink(missing_ok=True)
+                    (path / "bytes").unlink(missing_ok=True)
+                    for file in _files(path):
+                        file.unlink(missing_ok=True)
             os.close(descriptor)
 
 
@@ -96,12 +100,13 @@ def _name(key: int) -> str:
 
 
 def _mark_as_used(path: Path | str) -> None:
-    """The time that the kernel would set is too coarse to tell which of two uses came first."""
-    os.utime(path, ns=(now := time.time_ns(), now))
+    """Sets a block's time. The one that the kernel would set is too coarse to tell which of two uses came first."""
+    now = time.time_ns()
+    os.utime(path, ns=(now, now))
 
 
 def _files(place: Path) -> list[Path]:
-    return [*place.glob("*.block"), *place.glob(f"*{PARTIAL}")]
+    return list(place.glob("*.block")) + list(place.glob(f"*{PARTIAL}"))
 
 
 def _open_if_there(path: Path) -> BinaryIO | None:
@@ -112,7 +117,7 @@ def _open_if_there(path: Path) -> BinaryIO | None:
 
 
 def _write(path: Path, parts: Iterable[Any]) -> BinaryIO:
-    """An error in getting the parts is the caller's, and is passed on as it is."""
+    """Writes a block and opens it. An error in getting the parts is the caller's, and is passed on as it is."""
     partial = path.with_suffix(PARTIAL)
     size = 0
     with ExitStack() as stack:
@@ -120,14 +125,15 @@ def _write(path: Path, parts: Iterable[Any]) -> BinaryIO:
         with _writing(path.parent):
             written = stack.enter_context(partial.open("wb"))
         for part in parts:
-            size = size + memoryview(part).nbytes
+            part_size = memoryview(part).nbytes
+            size += part_size
             if size > limit():
                 raise UserError(
                     f"A file or row group that must be kept whole is larger than the cache of {limit() / 1e9:g} GB. "
                     f"Raise {SIZE_VARIABLE}."
                 )
             with _writing(path.parent):
-                _make_room(path.parent, memoryview(part).nbytes)
+                _make_room(path.parent, part_size)
                 written.write(part)
                 written.flush()
         with _writing(path.parent):
@@ -165,7 +171,10 @@ def _evict(place: Path, down_to: float) -> int:
 
 @contextmanager
 def _locked(byte: int) -> Iterator[None]:
-    """It polls, since the kernel takes two processes whose threads wait for each other's locks for a deadlock."""
+    """Holds one lock against other threads and processes.
+
+    It polls, since the kernel takes two processes whose threads wait for each other's locks for a deadlock.
+    """
     descriptor = _lock_files[os.getpid(), folder()]
     name = (os.getpid(), byte)
     token = object()

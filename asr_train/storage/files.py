@@ -1,7 +1,8 @@
-"""Reading files, finding the cache, and locks that end with their process."""
+"""Reading JSON and JSON lines, checking files, finding the cache, and locks that end with their process."""
 
 import fcntl
 import json
+import math
 import os
 import zlib
 from collections.abc import Iterator
@@ -11,12 +12,55 @@ from typing import Any
 
 from asr_train.core.errors import UserError
 
+JsonRow = dict[str, Any]
+
+MOVING_THE_CACHE = "ASR_TRAIN_CACHE or data.cache_dir moves the cache."
+
 
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path} as JSON: {error}") from error
+
+
+def read_rows(path: Path, damaged: list[int] | None = None) -> Iterator[JsonRow]:
+    """The rows of a file of JSON lines that a run appends to.
+
+    A last line that a crash cut short is left out. So are damaged lines, whose numbers go into `damaged`.
+    """
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n") or not line.strip():
+                continue
+            row = _parse_row(line.rpartition(b"\0")[2])  # a power cut leaves NUL bytes where earlier rows were
+            if damaged is not None and (row is None or b"\0" in line):
+                damaged.append(number)
+            if row is not None:
+                yield row
+
+
+def _parse_row(line: bytes) -> JsonRow | None:
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    if isinstance(row, dict):
+        return row
+    return None
+
+
+def finite(value: Any) -> Any:
+    """The value with None for each NaN or infinity, which JSON cannot hold."""
+    if isinstance(value, dict):
+        return {key: finite(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [finite(each) for each in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def checksum(path: Path, start: int = 0) -> int:
@@ -30,6 +74,7 @@ def checksum(path: Path, start: int = 0) -> int:
 
 
 def file_stamp(path: str) -> int:
+    """A number that changes with a file's size and time. It is 0 if there is no file."""
     try:
         status = os.stat(path)  # noqa: PTH116
     except OSError:
@@ -54,15 +99,15 @@ def cache_folder(setting: str | None = None) -> Path:
     return folder
 
 
-MOVING_THE_CACHE = "ASR_TRAIN_CACHE or data.cache_dir moves the cache."
-
-
 @contextmanager
 def locked(path: Path, wait: bool = True) -> Iterator[None]:
-    """Raises BlockingIOError if the lock is held and `wait` is false.
+    """Holds a lock on a file. Raises BlockingIOError if another has it and `wait` is false.
 
     A POSIX lock works on NFS and, unlike flock, is not inherited by loader workers that outlive a killed trainer.
     """
+    flags = fcntl.LOCK_EX
+    if not wait:
+        flags |= fcntl.LOCK_NB
     with path.open("a") as file:
-        fcntl.lockf(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.lockf(file, flags)
         yield

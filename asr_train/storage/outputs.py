@@ -1,7 +1,10 @@
-"""Where a command may write what the user names. It replaces only a file that it made, and that is still as it was."""
+"""Where a command may write what the user names.
+
+An existing file is replaced only if it bears our mark. One that just looks like its kind may hold the user's work, so
+it is set aside. Any other is refused.
+"""
 
 import filecmp
-import hashlib
 import logging
 import os
 import re
@@ -11,7 +14,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from asr_train.core.errors import UserError
-from asr_train.storage.files import cache_folder
 from asr_train.storage.run_files import owning_run
 from asr_train.storage.writing import holds_anything, new_file, resolved, set_aside, writing
 
@@ -27,6 +29,8 @@ class Kind(NamedTuple):
 
 
 class OutputFile(NamedTuple):
+    """A file that a command is to write."""
+
     path: Path
     kind: Kind
 
@@ -36,7 +40,7 @@ class OutputFile(NamedTuple):
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
-        """Yields where to write. An earlier file is set aside, unless it is on record as ours or has the same bytes."""
+        """Yields where to write. An earlier file that would be lost is set aside."""
         if _is_stream(self.path):
             with writing(self.path):
                 yield self.path
@@ -44,30 +48,23 @@ class OutputFile(NamedTuple):
         target = resolved(self.path)
         with new_file(self.path) as staged:
             yield staged
-            is_other = target.exists() and target.stat().st_size and not filecmp.cmp(staged, target, shallow=False)
-            if is_other and not self.is_on_record():
-                logger.warning("%s may not be ours, so it is now %s.", self.path, set_aside(target))
-        with suppress(OSError, UserError):  # without the record, the next command sets the file aside
-            self._record().parent.mkdir(exist_ok=True)
-            self._record().write_bytes(self._digest())
+            if self._would_be_lost(staged):
+                aside = set_aside(target)
+                logger.warning("The earlier %s differs and may hold your work, so it is now %s.", self.path, aside)
 
-    def is_on_record(self) -> bool:
-        """Whether we wrote these very bytes here, as this kind of file."""
-        with suppress(OSError, UserError):
-            return self._record().read_bytes() == self._digest()
-        return False
+    def is_replaceable(self) -> bool:
+        """Whether the existing file is empty or bears our mark."""
+        return not self.path.stat().st_size or (self.kind.is_marked and self.looks_like_ours())
 
     def looks_like_ours(self) -> bool:
         with self.path.open("rb") as file:
             start = file.read(1 << 16) + file.readline(1 << 20)
         return not start or re.match(self.kind.start, start, re.DOTALL) is not None
 
-    def _record(self) -> Path:
-        return cache_folder() / "outputs" / hashlib.sha256(os.fsencode(resolved(self.path))).hexdigest()[:32]
-
-    def _digest(self) -> bytes:
-        with self.path.open("rb") as file:
-            return self.kind.words.encode() + hashlib.file_digest(file, "sha256").digest()
+    def _would_be_lost(self, successor: Path) -> bool:
+        if not self.path.exists() or self.is_replaceable():
+            return False
+        return not filecmp.cmp(successor, self.path, shallow=False)
 
 
 class Outputs:
@@ -80,6 +77,7 @@ class Outputs:
         self.taken: set[Path] = set()
 
     def file(self, name: str, kind: Kind) -> OutputFile:
+        """Claims a file's name, or says why it cannot be written."""
         output = OutputFile(Path(name), kind)
         if name and _is_stream(output.path):
             return output
@@ -89,15 +87,14 @@ class Outputs:
                 raise UserError(f"{name} is a folder, but {kind.words} is a file. Name one.")
             if not target.parent.is_dir():
                 raise UserError(f"Cannot write {name}: its folder does not exist. Create it.")
-            if target.exists() and not output.is_on_record():
-                if any(target.is_relative_to(each) for each in self.data):
-                    raise UserError(f"{name} lies among this command's data, and may be read. Choose another name.")
-                if not output.looks_like_ours():
-                    raise UserError(f"{name} exists and is not {kind.words} of ours. Remove it or choose another name.")
-            _require_writable(name, target.parent, *[target] * target.exists())
+            if target.exists():
+                self._require_ours(name, output)
+                _require_writable(name, target)
+            _require_writable(name, target.parent)
         return output
 
     def folder(self, name: str) -> Path:
+        """Claims the name of a folder, which must be absent or empty."""
         with writing(name):
             target = self._take(name)
             if holds_anything(target):
@@ -109,10 +106,21 @@ class Outputs:
         return Path(name).absolute()
 
     def require_unread(self, inputs: Iterable[str]) -> None:
-        """For inputs that show only once the data are opened, such as the `text` beside a `wav.scp`."""
+        """Checks the outputs against inputs that show only once the data are opened, as a Kaldi `text` does."""
         both = self.taken.intersection(resolved(Path(each)) for each in inputs)
         if both:
             raise UserError(f"{both.pop()} is read by this command, so it cannot be its output. Choose another name.")
+
+    def _require_ours(self, name: str, existing: OutputFile) -> None:
+        looks_like_ours = existing.looks_like_ours()
+        if looks_like_ours and existing.kind.is_marked:
+            return
+        if any(resolved(existing.path).is_relative_to(each) for each in self.data):
+            raise UserError(f"{name} lies among this command's data, and may be read. Move it or choose another name.")
+        if not looks_like_ours:
+            raise UserError(
+                f"{name} exists and is not {existing.kind.words} of ours. Remove it or choose another name."
+            )
 
     def _take(self, name: str) -> Path:
         if not name:
@@ -129,14 +137,13 @@ class Outputs:
         return target
 
 
-def _require_writable(name: str, *places: Path) -> None:
-    for place in places:
-        if not os.access(place, os.W_OK):
-            raise UserError(f"Cannot write {name}: {place} is read-only. Choose another place.")
+def _require_writable(name: str, place: Path) -> None:
+    if not os.access(place, os.W_OK):
+        raise UserError(f"Cannot write {name}: {place} is read-only. Choose another place.")
 
 
 def _is_stream(path: Path) -> bool:
-    """A pipe, a terminal or a descriptor that the shell has opened holds nothing that could be lost."""
+    """Whether the path is a pipe, a terminal or a descriptor of the shell, which holds nothing that could be lost."""
     is_descriptor = re.fullmatch(r"/dev/(stdout|stderr|fd/\d+)|/proc/\w+/fd/\d+", str(path))
     with suppress(OSError):
         return bool(is_descriptor) or path.is_fifo() or path.is_char_device()

@@ -6,11 +6,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import closing
 from functools import partial
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any, TypeVar
 
 from asr_train.core.utterance import AudioRef
 from asr_train.storage import block_cache
-from asr_train.storage.daemon_pool import DaemonPool
 from asr_train.storage.pieces import BLOCK_BYTES, Piece, piece_of
 from asr_train.storage.stores import UNREACHABLE
 
@@ -18,12 +19,16 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_THREADS, _THREADS_FOR_LARGE = 16, 4  # a row group is decoded in memory
+_THREADS = 16
+_THREADS_FOR_LARGE = 4  # a row group is decoded in memory
 _MOST_AHEAD = 2048  # clips
-_MOST_OF_THE_CACHE, _TOUCH_EVERY = 0.8, 0.02  # shares of its size
+_MOST_OF_THE_CACHE = 0.8  # a share of its size, as is the next
+_TOUCH_EVERY = 0.02
 _MOST_ADDED = 8  # items at a time, so that the first is not kept waiting
-_SOON, _TOO_OFTEN = 16_384, 20  # a piece that is fetched again within so many clips, so many times, gets a warning
-_USUAL_WAIT, _TICK = 2.0, 0.25  # seconds
+_SOON = 16_384  # a piece that is fetched again within so many clips counts as a repeat
+_MOST_REPEATS = 20  # before a warning
+_USUAL_WAIT = 2.0  # seconds, as is the next
+_TICK = 0.25
 
 
 def prefetched(
@@ -31,19 +36,23 @@ def prefetched(
     pieces_of: Callable[[T], Iterable[Piece | None]],
     while_waiting: Callable[[], None] | None = None,
 ) -> Generator[T, None, None]:
-    """Each item once its pieces are there. Items that need none are passed on without looking ahead."""
+    """Yields each item once its pieces are there. Items that need none are passed on without looking ahead."""
     pending: deque[tuple[T, list[Piece]]] = deque()
     with closing(_Fetcher(while_waiting)) as fetcher:
-        upcoming = ((item, [*filter(None, pieces_of(item))]) for item in items)
+        upcoming = ((item, list(filter(None, pieces_of(item)))) for item in items)
         held_back = None
         while True:
             for _ in range(_MOST_ADDED):
-                if pending and not (len(pending) < _MOST_AHEAD and 0 < fetcher.clips_ahead < _MOST_AHEAD):
+                looks_further = len(pending) < _MOST_AHEAD and 0 < fetcher.clips_ahead < _MOST_AHEAD
+                if pending and not looks_further:
                     break
                 held_back = held_back or next(upcoming, None)
-                if held_back is None or (pending and not fetcher.has_room_for(held_back[1])):
+                if held_back is None:
                     break
-                fetcher.start(held_back[1])
+                _, pieces = held_back
+                if pending and not fetcher.has_room_for(pieces):
+                    break
+                fetcher.start(pieces)
                 pending.append(held_back)
                 held_back = None
             if not pending:
@@ -54,20 +63,63 @@ def prefetched(
 
 
 def in_one_pass(items: Iterable[T], audio_of: Callable[[T], AudioRef | None]) -> Iterator[T]:
-    """For reading the clips of a corpus one after another."""
-    return prefetched(items, lambda item: [piece_of(ref, with_neighbours=True)] if (ref := audio_of(item)) else [])
+    """Yields the items of a corpus whose clips are read one after another, each once its audio is there."""
+
+    def pieces_of(item: T) -> list[Piece | None]:
+        ref = audio_of(item)
+        if ref is None:
+            return []
+        return [piece_of(ref, with_neighbours=True)]
+
+    return prefetched(items, pieces_of)
+
+
+class _DaemonPool:
+    """A thread pool that cannot keep a process from ending, as Python's own does while a request of its hangs."""
+
+    def __init__(self, most_threads: int) -> None:
+        self._most_threads = most_threads
+        self._threads = 0
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._jobs.put((work, future))
+        if self._threads < self._most_threads:
+            self._threads += 1
+            Thread(target=self._serve, daemon=True).start()
+        return future
+
+    def close(self) -> None:
+        """Each thread ends once no job is left that has not been cancelled."""
+        for _ in range(self._threads):
+            self._jobs.put(None)
+
+    def _serve(self) -> None:
+        for work, future in iter(self._jobs.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except BaseException as error:
+                    future.set_exception(error)
 
 
 class _Fetcher:
+    """Fetches pieces in threads, and counts those that are ahead of the reader."""
+
     def __init__(self, while_waiting: Callable[[], None] | None) -> None:
         self.while_waiting = while_waiting
         self.is_closed = False
-        self.small = DaemonPool(_THREADS)
-        self.large = DaemonPool(_THREADS_FOR_LARGE)
+        self.small = _DaemonPool(_THREADS)
+        self.large = _DaemonPool(_THREADS_FOR_LARGE)
         self.jobs: dict[int, tuple[Piece, Future[bool]]] = {}  # by key, as are the next two
         self.uses: Counter[int] = Counter()
         self.fetched_at: dict[int, int] = {}  # how many clips were done by then
-        self.clips_ahead = self.bytes_ahead = self.bytes_since_touch = self.clips_done = self.repeats = 0
+        self.clips_ahead = 0
+        self.bytes_ahead = 0
+        self.bytes_since_touch = 0
+        self.clips_done = 0
+        self.repeats = 0
 
     def has_room_for(self, pieces: list[Piece]) -> bool:
         new = {piece.key: piece.size for piece in pieces if piece.key not in self.jobs}
@@ -83,8 +135,10 @@ class _Fetcher:
             self.uses[piece.key] += 1
 
     def finish(self, pieces: list[Piece]) -> None:
+        """Waits for these pieces. If one of them met an outage, all that did are tried again."""
         if any(_met_an_outage(self.jobs[piece.key][1]) for piece in pieces):
-            for piece, _ in [job for job in self.jobs.values() if _met_an_outage(job[1])]:
+            failed = [piece for piece, future in self.jobs.values() if _met_an_outage(future)]
+            for piece in failed:
                 self._submit(piece)
         futures = {self.jobs[piece.key][1] for piece in pieces}
         seconds = _USUAL_WAIT
@@ -111,7 +165,7 @@ class _Fetcher:
         wait(running, _USUAL_WAIT)  # a thread that is still decoding when Python exits would crash it
 
     def _keep_what_is_ahead(self, new_bytes: int) -> None:
-        """Otherwise a piece that waits for its turn would be evicted before one that has just had it."""
+        """Marks the pieces that wait for their turn as used, or they would be evicted before those that had it."""
         self.bytes_since_touch += new_bytes
         if self.bytes_since_touch > _TOUCH_EVERY * block_cache.limit():
             self.bytes_since_touch = 0
@@ -122,7 +176,7 @@ class _Fetcher:
         self.jobs[piece.key] = piece, pool.submit(partial(self._fetch, piece))
 
     def _fetch(self, piece: Piece) -> bool:
-        """Returns whether it was not there yet."""
+        """Puts a piece into the cache, and returns whether it was not there yet."""
         was_missing = False
 
         def until_closed() -> Iterator[Any]:
@@ -137,9 +191,10 @@ class _Fetcher:
         return was_missing
 
     def _note_fetch(self, key: int) -> None:
-        if self.clips_done - self.fetched_at.pop(key, -_SOON) < _SOON:
+        last_fetch = self.fetched_at.pop(key, None)
+        if last_fetch is not None and self.clips_done - last_fetch < _SOON:
             self.repeats += 1
-            if self.repeats == _TOO_OFTEN:
+            if self.repeats == _MOST_REPEATS:
                 logger.warning(
                     "The same audio is fetched again and again, since the cache cannot hold all that is in use. "
                     "Raise %s, or write the corpus as small shards with `asr-train pack`.",

@@ -35,6 +35,7 @@ WRITTEN_IN_TRAINING = (
     MEASURED,
     PROFILE,
 )
+_RESERVED = {LOCK, LOG, *WRITTEN_AT_START, *WRITTEN_IN_TRAINING} - {FINAL, REPORT}
 
 
 def saved_steps(run: Path) -> list[int]:
@@ -44,14 +45,17 @@ def saved_steps(run: Path) -> list[int]:
 
 def has_begun(folder: Path) -> bool:
     """Whether a training has begun here, so that the names above are its own."""
+    if saved_steps(folder):
+        return True
     signs = ((LOCK, LOG, COMMAND), (CONFIG, METRICS, SKIPPED))
-    return bool(saved_steps(folder)) or any(all((folder / name).exists() for name in names) for names in signs)
+    return any(all((folder / name).exists() for name in names) for names in signs)
 
 
 def owning_run(path: Path) -> Path | None:
     """The run folder that keeps this name for itself, if any. Other commands may write a run's report and model."""
-    entry = path.parent if path.parent.name == CHECKPOINTS and path.name.startswith("step-") else path
-    is_kept = entry.name in {LOCK, LOG, *WRITTEN_AT_START, *WRITTEN_IN_TRAINING} - {FINAL, REPORT}
-    if is_kept and has_begun(entry.parent):
+    entry = path
+    if path.parent.name == CHECKPOINTS and path.name.startswith("step-"):
+        entry = path.parent
+    if entry.name in _RESERVED and has_begun(entry.parent):
         return entry.parent
     return None

@@ -19,9 +19,13 @@ UNREACHABLE = errno.EHOSTDOWN
 # Each scheme's library and extra. fsspec's other schemes would read archives, local files or other machines' disks.
 _LIBRARIES = {
     "s3": ("s3fs", "s3"),
-    **dict.fromkeys(("gs", "gcs"), ("gcsfs", "gcs")),
-    **dict.fromkeys(("az", "abfs", "abfss"), ("adlfs", "azure")),
-    **dict.fromkeys(("http", "https"), ("aiohttp", "http")),
+    "gs": ("gcsfs", "gcs"),
+    "gcs": ("gcsfs", "gcs"),
+    "az": ("adlfs", "azure"),
+    "abfs": ("adlfs", "azure"),
+    "abfss": ("adlfs", "azure"),
+    "http": ("aiohttp", "http"),
+    "https": ("aiohttp", "http"),
     "hf": ("huggingface_hub", "hub"),
 }
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
@@ -29,7 +33,8 @@ _WEB_HOST = re.compile(r"https?://(?:\[[^]]*\]|[^:@/]*)(?::\d+)?/")
 _ROOT = re.compile(r"hf://(?:datasets/)?[^/]+/[^/@]+(?:@(?:refs/\w+/)?[^/]+)?|[^/]+//[^/]*")
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "Last-Modified")
 _FIRST_READ = 1 << 16
-_PAST_THE_END, _WORTH_REPEATING = 416, (408, 429)  # HTTP statuses
+_PAST_THE_END = 416  # an HTTP status, as are the next
+_WORTH_REPEATING = (408, 429)
 
 
 class Entry(NamedTuple):
@@ -48,7 +53,7 @@ def without_secrets(url: str) -> str:
 
 
 def unescaped(url: str) -> str:
-    """Only a web address writes characters as %XX."""
+    """The URL with each %XX as its character. Only a web address writes them so."""
     if has_folders(url):
         return url
     return unquote(url)
@@ -69,12 +74,15 @@ def refusal(url: str) -> str | None:
 
 
 def require_readable(path: str | None) -> None:
-    if path and is_url(path) and (why := refusal(path)):
+    if not path or not is_url(path):
+        return
+    why = refusal(path)
+    if why:
         raise UserError(f"Cannot use this data: {why}.")
 
 
 def root_of(url: str) -> str:
-    """Its bucket, host or repository."""
+    """A URL's bucket, host or repository."""
     found = _ROOT.match(url)
     assert found
     return found[0]
@@ -95,22 +103,30 @@ def entry(url: str) -> Entry:
 
 
 def listing(url: str, recursive: bool = False) -> dict[str, Entry]:
-    """By the path within the folder. A recursive one has only files."""
+    """A folder's entries, by their path within it. A recursive listing has only files."""
     depth = url.count("/") - 1
+    entries = {}
     with _store(url) as store:
         found = store.find(url, detail=True).values() if recursive else store.ls(url, detail=True)
-        # Some tools mark a folder with an empty object whose name ends in a slash.
-        files = (each for each in found if each["type"] == "directory" or not each["name"].endswith("/"))
-        named = {"/".join(each["name"].strip("/").split("/")[depth:]): _entry(each) for each in files}
-    return {name: each for name, each in named.items() if name}
+        for details in found:
+            # Some tools mark a folder with an empty object whose name ends in a slash.
+            is_marker = details["type"] != "directory" and details["name"].endswith("/")
+            name = "/".join(details["name"].strip("/").split("/")[depth:])
+            if name and not is_marker:
+                entries[name] = _entry(details)
+    return entries
 
 
 def read(url: str, start: int, size: int) -> bytes:
-    """Fewer bytes come back only at the end of the file."""
-    exactly = {"cache_type": "none"} if url.startswith("hf:") else {}
+    """A range of a file's bytes. Fewer come back only at its end."""
+    if not size:
+        return b""
+    options = {}
+    if url.startswith("hf:"):
+        options["cache_type"] = "none"  # or the Hub's client would read ahead
     try:
         with _store(url) as store:
-            data: bytes = store.cat_file(url, start=start, end=start + size, **exactly) if size else b""
+            data: bytes = store.cat_file(url, start=start, end=start + size, **options)
     except OSError as error:
         if error.errno == errno.ERANGE:
             return b""
@@ -123,9 +139,11 @@ def read(url: str, start: int, size: int) -> bytes:
 
 
 def stream(url: str, start: int = 0, size: int | None = None) -> Iterator[bytes]:
-    """In parts that fit in memory. Without a size, to the end of the file."""
-    for place in range(start, 2**62 if size is None else start + size, LARGEST_READ):
-        yield (data := read(url, place, LARGEST_READ if size is None else min(LARGEST_READ, start + size - place)))
+    """A range of a file, in parts that fit in memory. Without a size, it reaches to the file's end."""
+    end = 2**62 if size is None else start + size
+    for place in range(start, end, LARGEST_READ):
+        data = read(url, place, min(LARGEST_READ, end - place))
+        yield data
         if len(data) < LARGEST_READ:
             return
 
@@ -147,20 +165,28 @@ class RangeFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._place = offset + (0, self._place, self._size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._place, os.SEEK_END: self._size}
+        self._place = origins[whence] + offset
         return self._place
 
     def read(self, size: int = -1) -> bytes:
         place = self._place
-        end = self._size if size < 0 else min(self._place + size, self._size)
+        end = self._size
+        if size >= 0:
+            end = min(place + size, end)
         if end <= place:
             return b""
-        kept = self._held[place - self._start : end - self._start] if place >= self._start else b""
+        kept = b""
+        if place >= self._start:
+            kept = self._held[place - self._start : end - self._start]
         start = place + len(kept)
         if start < end:
-            ahead = 4 * len(self._held) if start == self._start + len(self._held) else 0
-            wanted = max(end - start, min(ahead, LARGEST_READ), _FIRST_READ)
-            self._start, self._held = start, self._fetch(start, min(wanted, self._size - start))
+            wanted = max(end - start, _FIRST_READ)
+            is_in_order = start == self._start + len(self._held)
+            if is_in_order:
+                wanted = max(wanted, min(4 * len(self._held), LARGEST_READ))
+            self._held = self._fetch(start, min(wanted, self._size - start))
+            self._start = start
             kept += self._held[: end - start]
         self._place += len(kept)
         return kept
@@ -175,8 +201,9 @@ def _parts(url: str) -> tuple[str, str, str, str]:
     """The scheme, the user with any password and the @, the host with the path, and the query with its mark."""
     scheme, _, rest = url.partition("://")
     host = rest.partition("/")[0]
-    may_have_password = ":" in host and not _WEB_HOST.match(url)  # which may hold a slash, as AWS's keys often do
-    user = rest[: (rest if may_have_password else host).rfind("@") + 1]
+    may_have_password = ":" in host and not _WEB_HOST.match(url)
+    authority = rest if may_have_password else host  # a password may hold a slash, as AWS's keys often do
+    user = rest[: authority.rfind("@") + 1]
     place = rest.removeprefix(user).partition("?")[0]
     return scheme, user, place, rest.removeprefix(user + place)
 
@@ -192,6 +219,7 @@ def _entry(details: dict[str, Any]) -> Entry:
 
 @contextmanager
 def _store(url: str) -> Iterator[Any]:
+    """Yields the URL's file system, and turns whatever it raises into an OSError."""
     require_readable(url)
     scheme = url.partition(":")[0]
     import_extra(*_LIBRARIES[scheme])
@@ -205,7 +233,7 @@ def _store(url: str) -> Iterator[Any]:
 
 @cache
 def _file_system(scheme: str, root: str, process: int) -> Any:
-    """A forked process needs connections of its own."""
+    """A store's client. It is cached by process, since a forked one needs connections of its own."""
     import fsspec
 
     # The Hub's client needs its listings to read a file at all.
@@ -220,13 +248,15 @@ def _file_system(scheme: str, root: str, process: int) -> Any:
 
 
 def _as_os_error(error: BaseException) -> OSError:
-    """Some libraries call every failure a missing file, so the first cause decides."""
+    """A library's error as an OSError. Some call every failure a missing file, so the first cause decides."""
     causes = [error]
     while causes[-1].__cause__:
         causes.append(causes[-1].__cause__)
     status = next(filter(None, map(_status, causes)), 0)
     kinds = " ".join(type(each).__name__ for each in causes)
-    what = f"status {status}" if status else type(causes[-1]).__name__
+    what = type(causes[-1]).__name__
+    if status:
+        what = f"status {status}"
     if status == _PAST_THE_END:
         return OSError(errno.ERANGE, what)
     if status in (401, 403) or re.search("Permission|Credential|Authentication|Profile", kinds):
@@ -243,5 +273,9 @@ def _status(error: BaseException) -> int:
     response = getattr(error, "response", None)
     if isinstance(response, dict):
         return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
-    found = (getattr(each, name, None) for each in (response, error) for name in ("status_code", "status", "code"))
-    return next((each for each in found if isinstance(each, int) and 400 <= each < 600), 0)
+    for holder in (response, error):
+        for name in ("status_code", "status", "code"):
+            status = getattr(holder, name, None)
+            if isinstance(status, int) and 400 <= status < 600:
+                return status
+    return 0

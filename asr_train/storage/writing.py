@@ -10,7 +10,6 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,9 @@ _ASIDE_LABELS = ("earlier", "superseded")
 
 class WriteError(UserError):
     def __init__(self, path: object, error: OSError) -> None:
-        remedy = "Free some space" if error.errno in NO_SPACE else "Mend that or choose another place"
+        remedy = "Mend that or choose another place"
+        if error.errno in NO_SPACE:
+            remedy = "Free some space"
         super().__init__(f"Cannot write {path}: {error.strerror or error}. {remedy}, then run the command again.")
 
 
@@ -33,15 +34,17 @@ def writing(path: object) -> Iterator[None]:
     """Turns the system's refusal into a message that names `path`."""
     try:
         yield
-    except BrokenPipeError:
+    except (BrokenPipeError, UserError):
         raise
     except OSError as error:
         raise WriteError(path, error) from error
     except Exception as error:
         # safetensors and tokenizers pass the system's error on only as text.
-        if isinstance(error, UserError) or not (code := re.search(r"\(os error (\d+)\)", str(error))):
+        found = re.search(r"\(os error (\d+)\)", str(error))
+        if not found:
             raise
-        raise WriteError(path, OSError(int(code[1]), os.strerror(int(code[1])))) from error
+        code = int(found[1])
+        raise WriteError(path, OSError(code, os.strerror(code))) from error
 
 
 @contextmanager
@@ -75,7 +78,10 @@ def new_folder(path: Path) -> Iterator[Path]:
     target = resolved(path)
     # A folder that exists is filled from within, since it may be a mount point or have permissions of its own.
     fills = target.is_dir()
-    staging = target / STAGING if fills else target.with_name(f"{STAGING}-{target.name[:100]}")
+    if fills:
+        staging = target / STAGING
+    else:
+        staging = target.with_name(f"{STAGING}-{target.name[:100]}")
     staged = staging / "content"
     with writing(path), ExitStack() as stack:
         staging.mkdir(parents=True, exist_ok=True)
@@ -97,9 +103,10 @@ def new_folder(path: Path) -> Iterator[Path]:
         if fills:  # the JSON files say what a folder is, so they come last
             for each in sorted(staged.iterdir(), key=lambda each: ".json" in each.name):
                 each.rename(target / each.name)
+            sync(target)
         else:
             staged.rename(target)
-        sync(target if fills else target.parent)
+            sync(target.parent)
 
 
 def replace_text(path: Path, text: str) -> None:
@@ -125,12 +132,12 @@ def sync(path: Path) -> None:
 
 
 def resolved(path: Path) -> Path:
-    """`Path.resolve` would raise a RuntimeError for a loop of links, where using the path gives the usual error."""
+    """The path without links. For a loop of them `Path.resolve` would raise, where using this gives the usual error."""
     return Path(os.path.realpath(path))
 
 
 def holds_anything(path: Path) -> bool:
-    """False for an empty folder, and where there is nothing."""
+    """Whether there is anything at the path but an empty folder."""
     if path.is_dir():
         return any(each.name != STAGING for each in path.iterdir())
     return os.path.lexists(path)
@@ -138,31 +145,36 @@ def holds_anything(path: Path) -> bool:
 
 def set_aside(path: Path, label: str = "earlier") -> Path:
     """Frees a name without deleting anything."""
-    with writing(target := _unused_name(path, label)):
+    target = _unused_name(path, label)
+    with writing(target):
         return path.rename(target)
 
 
 def copy_aside(path: Path, label: str) -> Path:
-    """For a file that must stay in its place until its successor is whole."""
-    with new_file(target := _unused_name(path, label)) as staged:
+    """Keeps a copy of a file that must stay in its place until its successor is whole."""
+    target = _unused_name(path, label)
+    with new_file(target) as staged:
         shutil.copyfile(path, staged)
     return target
 
 
 def _unused_name(path: Path, label: str) -> Path:
-    names = (f"{path.name}.{label}" + (f"-{number}" if number > 1 else "") for number in count(1))
-    return next(each for each in map(path.with_name, names) if not os.path.lexists(each))
+    candidate = path.with_name(f"{path.name}.{label}")
+    number = 1
+    while os.path.lexists(candidate):
+        number += 1
+        candidate = path.with_name(f"{path.name}.{label}-{number}")
+    return candidate
 
 
 def set_aside_from(path: Path) -> list[Path]:
     """Where what was once at `path` may be now, if it or one of the two folders above it has been set aside."""
-    return [
-        moved / path.relative_to(level)
-        for level in (path, *path.parents[:2])
-        for label in _ASIDE_LABELS
-        for moved in sorted(level.parent.glob(f"{glob.escape(level.name)}.{label}*"))
-        if (moved / path.relative_to(level)).exists()
-    ]
+    places = []
+    for level in [path, *path.parents[:2]]:
+        for label in _ASIDE_LABELS:
+            for moved in sorted(level.parent.glob(f"{glob.escape(level.name)}.{label}*")):
+                places.append(moved / path.relative_to(level))
+    return [place for place in places if place.exists()]
 
 
 def _set_mode(path: Path, mode: int) -> None:

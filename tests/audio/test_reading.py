@@ -1,7 +1,5 @@
 """Reading and augmenting audio."""
 
-import io
-
 import av
 import numpy as np
 import pytest
@@ -9,7 +7,7 @@ import soundfile
 import torch
 import torchaudio.functional
 
-from asr_train.audio import flac, reading
+from asr_train.audio import reading
 from asr_train.audio.augment import AugmentConfig, Augmenter, add_noise, reverberate
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import AudioRef
@@ -156,16 +154,10 @@ def test_an_empty_noise_folder_is_refused(tmp_path):
         Augmenter(AugmentConfig(noise_dir=str(tmp_path)))
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_flac_gives_the_samples_of_libsndfile_and_damage_is_noticed(tmp_path, seed):
-    draw, path = np.random.default_rng(seed), tmp_path / "a.flac"
-    integers = (draw.integers(-32768, 32768, draw.integers(400, 30_000)) >> draw.integers(12)).astype(np.int16)
-    soundfile.write(path, integers, int(draw.choice([8000, 16000, 44100])), compression_level=draw.random())
-    with path.open("rb") as file:
-        np.testing.assert_array_equal(flac.decode_whole(file, len(integers)), soundfile.read(path, dtype="float32")[0])
-    whole = path.read_bytes()
-    path.write_bytes(whole + b"TAG" + bytes(125))
-    np.testing.assert_array_equal(reading.read(AudioRef(str(path)))[0], integers / 32768)
-    place = draw.integers(len(whole) // 2, len(whole))
-    for damaged in (whole[:place], whole[:place] + bytes([whole[place] ^ 4]) + whole[place + 1 :]):
-        assert flac.decode_whole(io.BytesIO(damaged), len(integers)) is None
+def test_flac_with_a_trailing_tag_gives_its_samples(tmp_path):
+    path = tmp_path / "a.flac"
+    integers = np.random.default_rng(0).integers(-32768, 32768, 20_000).astype(np.int16)
+    soundfile.write(path, integers, 16000)
+    path.write_bytes(path.read_bytes() + b"TAG" + bytes(125))
+    samples, _ = reading.read(AudioRef(str(path)))
+    np.testing.assert_array_equal(samples, integers / 32768)

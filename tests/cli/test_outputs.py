@@ -96,26 +96,31 @@ def test_no_byte_of_an_input_or_of_a_foreign_file_changes(project, hub, seed):
 
 
 @pytest.mark.parametrize("template", FILES)
-def test_our_own_file_is_refreshed_through_its_link_and_keeps_its_mode(project, template, monkeypatch):
+def test_a_file_is_written_again_through_its_link_and_only_a_page_is_replaced(project, template):
+    target = project / "target"
     (project / "out").symlink_to("target")
     command(*aimed(template, "out")).succeeded()
-    (project / "target").chmod(0o640)
-    first = (project / "target").read_bytes()
+    target.chmod(0o640)
+    first = target.read_bytes()
+    for name in ("valid.jsonl", "ref.txt", "run/metrics.jsonl"):
+        lines = (project / name).read_text().splitlines(keepends=True)
+        (project / name).write_text("".join(lines[: len(lines) * 3 // 4]))
+    command(*aimed(template, "out")).succeeded()
+    assert target.read_bytes() != first
+    assert (project / "out").is_symlink()
+    kept = [path.read_bytes() for path in project.glob("target.*")]
+    if first.startswith(b"<!doctype html>"):
+        assert not kept
+        assert stat.S_IMODE(target.stat().st_mode) == 0o640
+    else:
+        assert kept == [first]
 
-    def change_the_result():
-        for name in ("valid.jsonl", "ref.txt", "run/metrics.jsonl"):
-            lines = (project / name).read_text().splitlines(keepends=True)
-            (project / name).write_text("".join(lines[: len(lines) * 3 // 4]))
-        command(*aimed(template, "out")).succeeded()
 
-    change_the_result()
-    second = (project / "target").read_bytes()
-    assert (first != second, (project / "out").is_symlink()) == (True, True)
-    assert stat.S_IMODE((project / "target").stat().st_mode) == 0o640
-    assert not list(project.glob("target.*"))
-    monkeypatch.setenv("ASR_TRAIN_CACHE", str(project / "another machine's"))
-    change_the_result()
-    assert (project / "target.earlier").read_bytes() == second != (project / "target").read_bytes()
+def test_the_same_result_leaves_the_file_as_it_is(project):
+    before = (project / "hyp.txt").stat().st_mtime_ns
+    command("evaluate", "run", "valid.jsonl", "--hypotheses", "hyp.txt").succeeded()
+    assert (project / "hyp.txt").stat().st_mtime_ns == before
+    assert not list(project.glob("hyp.txt.*"))
 
 
 def test_a_file_of_ours_that_was_edited_or_is_of_another_kind_is_not_lost(project):
@@ -128,8 +133,9 @@ def test_a_file_of_ours_that_was_edited_or_is_of_another_kind_is_not_lost(projec
 
 def test_outputs_are_checked_before_the_work(project):
     (project / "run/final/model.safetensors").write_text("would be an error")
-    for options in ("--hypotheses no/folder", "--hypotheses same --alignments ./same"):
-        assert "safetensors" not in command("evaluate", "run", "valid.jsonl", *options.split()).refused().err
+    evaluate = ["evaluate", "run", "valid.jsonl", "--hypotheses"]
+    command(*evaluate, "no/folder").refused("its folder does not exist")
+    command(*evaluate, "same", "--alignments", "./same").refused("named for two outputs")
     command("export", "run", "valid.jsonl/below", "--format", "onnx").refused("is a file")
 
 

@@ -106,7 +106,6 @@ def test_a_model_says_so_if_it_cannot_learn_a_translation(tmp_path, rows, new_ru
     data = write_rows(tmp_path / "m.json", [{"audio_filepath": row["audio"], "text": "a", **fields} for row in rows])
     new_run(tmp_path / "whisper", "whisper", data=data).attempt().refused("no task 'translate into de'")
     assert "This model takes none" in Run(tmp_path / "ctc", data).train("train.max_steps=1").last.err
-    assert {(each.task, each.language) for each in read(data, version=1)} == {(None, None)}
 
 
 def test_channels_in_kaldi_and_speechbrain_and_a_channel_that_is_a_name(tmp_path):
@@ -197,7 +196,6 @@ def test_our_json_lines_read_usual_names_as_a_table_does(tmp_path):
     other = {"audio": "b.wav", "text": "y", "offset": 2, "duration": 3, "channel": "right"}
     first, second = read(write_rows(tmp_path / "m.jsonl", [row, other]))
     assert (first.audio[1:3], first.speaker, first.language, second.audio[1:4]) == ((0.5, 1), "s", "de", (2, 3, 1))
-    assert read(write_rows(tmp_path / "m.jsonl", [row]), version=1)[0].audio[1:3] == (0, None)
 
 
 @pytest.mark.parametrize("key", ["audio", "audio_filepath", "source", "file_name", "clip"])

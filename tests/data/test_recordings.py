@@ -11,7 +11,7 @@ from praatio import textgrid
 
 from asr_train.core.errors import UserError
 from asr_train.data.formats import read_utterances
-from asr_train.data.formats.cues.cue import Cue, without_overlaps
+from asr_train.data.formats.cues import Cue, without_overlaps
 from asr_train.data.formats.source import ReadOptions
 from tests.support.harness import command
 

@@ -1,110 +1,95 @@
-"""Reads a data set in any known format. Each format is a module with `recognises` and `read`."""
+"""Reads a data set in any known format. A new format is a file with a `Format`, and its line in `READERS`."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
-from types import ModuleType
 
 from asr_train.core.errors import UserError, suggest
 from asr_train.core.utterance import Utterance
 from asr_train.data.formats import (
     arrow_tables,
-    audio_folder,
-    bare_audio,
+    clip_tables,
     columns,
-    commonvoice,
     dataset_folder,
-    fairseq,
-    funasr,
-    funasr_chat,
+    headerless,
+    json_lines,
     kaldi,
     lhotse,
-    librispeech,
-    ljspeech,
     native,
-    nemo,
-    nemo_tarred,
     recordings,
-    speechbrain,
-    tar_shard,
+    tar_shards,
     text_files,
     unread,
-    wenet,
 )
-from asr_train.data.formats.patterns import data_files
-from asr_train.data.formats.source import ReadDependencies, ReadOptions, Source
-from asr_train.storage.stores import has_folders
+from asr_train.data.formats.source import DataSource, Format, ReadDependencies, ReadOptions
+from asr_train.storage.paths import DataPath, may_be_folder
+from asr_train.storage.patterns import data_files
 
 # In the order in which they are tried: a format comes before any whose test it would also pass.
-READERS: dict[str, ModuleType | recordings.Reader] = {
-    "parquet": arrow_tables,
-    "nemo_tarred": nemo_tarred,
-    "tar": tar_shard,
-    "kaldi": kaldi,
-    "nemo": nemo,
-    "funasr_chat": funasr_chat,
-    "lhotse": lhotse,
-    "ljspeech": ljspeech,
-    "audio_folder": audio_folder,
-    "asr_train": native,
-    "wenet": wenet,
-    "speechbrain": speechbrain,
-    "funasr": funasr,
-    "commonvoice": commonvoice,
-    "fairseq": fairseq,
-    "columns": columns,
-    "datasets": dataset_folder,
-    "librispeech": librispeech,
-    "recordings": recordings.Reader(tuple(recordings.PARSERS)),
-    "audio": bare_audio,
-    **{kind: recordings.Reader((kind,)) for kind in recordings.PARSERS},  # for when several kinds lie side by side
+READERS: dict[str, Format] = {
+    "parquet": arrow_tables.PARQUET,
+    "nemo_tarred": tar_shards.NEMO_TARRED,
+    "tar": tar_shards.TAR,
+    "kaldi": kaldi.KALDI,
+    "nemo": json_lines.NEMO,
+    "funasr_chat": json_lines.FUNASR_CHAT,
+    "lhotse": lhotse.LHOTSE,
+    "ljspeech": headerless.LJSPEECH,
+    "audio_folder": clip_tables.AUDIO_FOLDER,
+    "asr_train": native.NATIVE,
+    "wenet": json_lines.WENET,
+    "speechbrain": clip_tables.SPEECHBRAIN,
+    "funasr": json_lines.FUNASR,
+    "commonvoice": clip_tables.COMMON_VOICE,
+    "fairseq": headerless.FAIRSEQ,
+    "columns": columns.COLUMNS,
+    "datasets": dataset_folder.DATASETS,
+    "librispeech": headerless.LIBRISPEECH,
+    "recordings": recordings.RECORDINGS,
+    "audio": recordings.BARE_AUDIO,
+    **recordings.BY_KIND,  # for when several kinds of transcript lie side by side
 }
 FILE_LIST = "file_list"
 FORMATS = (*READERS, FILE_LIST)
 _LISTED_SUFFIXES = (".tar", ".jsonl", ".json", ".gz", ".list", ".csv", ".tsv", ".parquet", ".arrow")
-# A file without a format's own column of text is not in that format, if another column has its text.
-_TEXT_COLUMNS = {
-    "asr_train": {"text"},
-    "wenet": {"txt"},
-    "funasr": {"target"},
-    "nemo": {"text", "answer"},
-    "speechbrain": {"wrd", "words", "transcript", "text"},
-    "audio_folder": {"text", "transcription", "transcript", "sentence"},
-}
 
 
 class UnknownFormat(UserError):
-    pass
+    """No reader recognises the data."""
 
 
 def read_utterances(
     path: str, options: ReadOptions, dependencies: ReadDependencies | None = None
 ) -> Iterator[Utterance]:
+    """The utterances of a file, folder or pattern. What the reading depends on is noted in `dependencies`."""
     dependencies = dependencies or ReadDependencies()
     paths = [each.absolute() for each in data_files(path, dependencies.view)]
-    first = Source(paths[0], options, dependencies)
-    if first.root and has_folders(str(first.root)) and not first.root.is_dir():
+    first = DataSource(paths[0], options, dependencies)
+    if first.root and not may_be_folder(first.root):
         raise UserError(f"The audio root {options.audio_root} is not a folder.")
-    if options.format not in (None, *FORMATS):
-        raise UserError(f"Unknown data format '{options.format}'. {suggest(str(options.format), FORMATS)}")
+    if options.format is not None and options.format not in FORMATS:
+        raise UserError(f"Unknown data format '{options.format}'. {suggest(options.format, FORMATS)}")
     for number, utterance in enumerate(_read_all(first, paths)):
         if not number:
             _require_options_used(path, options, dependencies)
-        audio = first.reachable(utterance.audio)
+        audio = first.audio_paths.reachable(utterance.audio)
+        if options.channel is not None and audio.channel is None:
+            audio = audio._replace(channel=options.channel)
         if audio is not utterance.audio:
             utterance = utterance._replace(audio=audio)
-        if options.channel is not None and utterance.audio.channel is None:
-            utterance = utterance._replace(audio=utterance.audio._replace(channel=options.channel))
         yield utterance
 
 
-def _read_all(first: Source, paths: list[Path]) -> Iterator[Utterance]:
-    if not first.options.format and nemo_tarred.are_its_tars(first, paths):
-        yield from nemo_tarred.read_tars(first, paths)
+def _read_all(first: DataSource, paths: list[DataPath]) -> Iterator[Utterance]:
+    if not first.options.format and tar_shards.are_nemo_tars(first, paths):
+        yield from tar_shards.read_nemo_tars(first, paths)
         return
-    for source in map(first.at, paths):
+    for path in paths:
+        source = first.at(path)
         name = source.options.format or _recognise(source)
-        yield from _read_listed(source) if name == FILE_LIST else READERS[name].read(source)
+        if name == FILE_LIST:
+            yield from _read_listed(source)
+        else:
+            yield from READERS[name].read(source)
 
 
 def _require_options_used(path: str, options: ReadOptions, dependencies: ReadDependencies) -> None:
@@ -116,24 +101,30 @@ def _require_options_used(path: str, options: ReadOptions, dependencies: ReadDep
             )
 
 
-def _recognise(source: Source) -> str:
-    if source.path.is_file() and bare_audio.recognises(source):
-        return "audio"  # the other tests would read it as text
-    if source.path.is_file() and (refusal := unread.refusal(source.path)):
-        raise refusal
-    if source.path.is_file() and source.path.suffix.lower() != ".txt" and READERS["recordings"].recognises(source):
-        return "recordings"  # it may be a TextGrid in UTF-16, or JSON over many lines
+def _recognise(source: DataSource) -> str:
+    """The name of the data's format."""
+    if source.path.is_file():
+        if recordings.BARE_AUDIO.recognises(source):
+            return "audio"  # the other tests would read it as text
+        refusal = unread.refusal(source.path)
+        if refusal:
+            raise refusal
+        if source.path.suffix.lower() != ".txt" and recordings.RECORDINGS.recognises(source):
+            return "recordings"  # it may be a TextGrid in UTF-16, or JSON over many lines
     for name, reader in READERS.items():
         if reader.recognises(source):
-            if _has_other_columns(source, name):
+            if _has_other_columns(source, reader):
                 return "columns"
             return name
     first_line = source.head.partition("\n")[0].strip()
     if not first_line:
         raise UnknownFormat(f"{source.path} is empty.")
-    if first_line.lower().endswith(_LISTED_SUFFIXES) and not source.json_keys:
+    if source.json_keys:
+        found = f"keys are {', '.join(sorted(source.json_keys))}"
+    elif first_line.lower().endswith(_LISTED_SUFFIXES):
         return FILE_LIST
-    found = f"keys are {', '.join(sorted(source.json_keys))}" if source.json_keys else f"line is {first_line[:80]!r}"
+    else:
+        found = f"line is {first_line[:80]!r}"
     raise UnknownFormat(
         f"{source.path} is in no known format: its first {found}. The simplest is one JSON object on each line, "
         'such as {"id": "a", "audio": "a.wav", "text": "hello"}. For Kaldi, name the folder that holds wav.scp. '
@@ -141,27 +132,29 @@ def _recognise(source: Source) -> str:
     )
 
 
-def _has_other_columns(source: Source, name: str) -> bool:
-    if source.path.is_dir() or name not in (*_TEXT_COLUMNS, "commonvoice"):
+def _has_other_columns(source: DataSource, reader: Format) -> bool:
+    """Whether a file only resembles the format, since its audio, times or text are in columns that it does not read."""
+    if source.path.is_dir() or not reader.text_columns:
         return False
     named = source.options.columns or {}
     if not named.keys().isdisjoint(("audio", "start", "end", "duration")):
         return True
-    if source.options.version < 2 or name not in _TEXT_COLUMNS:
+    present = source.json_keys or columns.first_names(source)
+    if any(name in present for name in reader.text_columns):
         return False
-    own = source.json_keys or columns.first_names(source)
-    return _TEXT_COLUMNS[name].isdisjoint(own) and ("text" in named or columns.has_audio_and_text(source))
+    return "text" in named or columns.has_audio_and_text(source)
 
 
-def _read_listed(source: Source) -> Iterator[Utterance]:
-    """A text file that names a manifest or a tar shard on each line, as FunASR and WeNet use."""
-    beside_the_list = Source(source.path, ReadOptions(allow_remote=source.options.allow_remote), source.dependencies)
+def _read_listed(source: DataSource) -> Iterator[Utterance]:
+    """Reads a text file that names a manifest or a tar shard on each line, as FunASR and WeNet use."""
+    without_root = DataSource(source.path, replace(source.options, audio_root=None), source.dependencies)
     for number, line in text_files.lines(source.path):
         record = text_files.Record({}, source.path, number)
-        path = source.path_of((source if line.endswith(".tar") else beside_the_list).locate(record, line))
+        origin = source if line.endswith(".tar") else without_root  # the audio root is for audio only
+        path = source.path_of(origin.audio_paths.locate(record, line))
         if not path.exists():
             raise record.error(f"there is no file at {path}")
-        listed = Source(path, replace(source.options, format=None), source.dependencies)
+        listed = DataSource(path, replace(source.options, format=None), source.dependencies)
         name = _recognise(listed)
         if name == FILE_LIST:
             raise record.error(f"{path} is itself a list of files, and lists cannot be nested")

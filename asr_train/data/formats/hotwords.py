@@ -13,9 +13,9 @@ _A_LIST = re.compile(r"[^,;，、]*([,;，、][^,;，、]*){2}")
 
 
 def read_hotwords(path: str) -> list[str]:
-    """One phrase a line."""
+    """The distinct phrases in a file that has one on each line."""
     file = Path(path)
-    phrases = list[str]()
+    phrases: list[str] = []
     if not file.is_file():
         raise UserError(f"There is no file of hotwords at {path}. Write one, with a phrase on each line.")
     for number, line in lines(file):

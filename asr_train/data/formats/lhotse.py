@@ -1,25 +1,24 @@
 """Lhotse's cuts, its Shar, and recordings with their supervisions. Each supervision is an utterance."""
 
 import re
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import AudioRef, Utterance
-from asr_train.data.formats import columns, tar_shard
-from asr_train.data.formats.source import Source, checked
+from asr_train.data.formats import columns
+from asr_train.data.formats.roles import with_task_fields
+from asr_train.data.formats.source import DataSource, Format, require_plausible_changes
 from asr_train.data.formats.splits import chosen_split
-from asr_train.data.formats.task_fields import with_meaning
 from asr_train.data.formats.text_files import Record
+from asr_train.storage.paths import DataPath, MemberFinder, tar_member_finder
 
 _WRITE_AUDIO = "Write the audio with CutSet.save_audios() and use the cuts that it returns"
 _SHAR_CUTS = re.compile(r"cuts(\.\d+|)\.jsonl(?:\.gz)?")
 _SUPERVISIONS = re.compile(r"(?:.*[_.-])?supervisions[_.-]?(.*?)\.?jsonl?(?:\.gz)?")
-_FACTORS = {"Speed": "speed", "Volume": "gain"}  # each transform's field in an AudioRef
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: DataSource) -> bool:
     if source.path.is_dir():
         return bool(_shar_cuts(source) or _supervisions_by_split(source))
     if not source.json_keys.isdisjoint({"supervisions", "tracks"}):
@@ -27,7 +26,7 @@ def recognises(source: Source) -> bool:
     return not source.json_keys.isdisjoint({"sources", "recording_id"}) and not columns.recognises(source)
 
 
-def read(source: Source) -> Iterator[Utterance]:
+def read(source: DataSource) -> Iterator[Utterance]:
     if source.path.is_dir():
         if not recognises(source):
             raise UserError(f"{source.path} holds neither Shar nor supervisions. Name the file of cuts.")
@@ -47,33 +46,38 @@ def read(source: Source) -> Iterator[Utterance]:
         yield from _cuts(source)
 
 
-def _shar_cuts(source: Source) -> list[Path]:
-    found = {path: _SHAR_CUTS.fullmatch(path.name) for path in source.path.glob("cuts.*")}
-    return sorted(
-        path for path, name in found.items() if name and (name[1] or (source.path / "recording.tar").is_file())
-    )
+def _shar_cuts(source: DataSource) -> list[DataPath]:
+    cuts = []
+    for path in source.path.glob("cuts.*"):
+        name = _SHAR_CUTS.fullmatch(path.name)
+        if name and (name[1] or (source.path / "recording.tar").is_file()):
+            cuts.append(path)
+    return sorted(cuts)
 
 
-def _supervisions_by_split(source: Source) -> dict[str, Path]:
-    found = {path: _SUPERVISIONS.fullmatch(path.name) for path in sorted(source.path.glob("*supervisions*"))}
-    splits = {name[1] or path.name: path for path, name in found.items() if name}
-    is_clear = len(splits) == sum(map(bool, found.values()))  # a folder may hold several corpora
-    if is_clear:
-        return splits
-    return {path.name.partition(".")[0]: path for path, name in found.items() if name}
+def _supervisions_by_split(source: DataSource) -> dict[str, DataPath]:
+    splits = {}  # by file
+    for path in sorted(source.path.glob("*supervisions*")):
+        name = _SUPERVISIONS.fullmatch(path.name)
+        if name:
+            splits[path] = name[1] or path.name
+    if len(set(splits.values())) < len(splits):  # the folder holds several corpora
+        return {path.name.partition(".")[0]: path for path in splits}
+    return {split: path for path, split in splits.items()}
 
 
-def _sibling(source: Source, own: str, other: str) -> Source | None:
+def _sibling(source: DataSource, own: str, other: str) -> DataSource | None:
     path = source.watch(source.path.with_name(source.path.name.replace(own, other)))
     if path != source.path and path.is_file():
         return source.at(path)
     return None
 
 
-def _supervised(recordings: Source, supervisions: Source | None) -> Iterator[Utterance]:
+def _supervised(recordings: DataSource, supervisions: DataSource | None) -> Iterator[Utterance]:
     by_id = {recording.required("id"): recording for recording in recordings.json_records()}
     unsupervised = dict(by_id)
-    for supervision in supervisions.json_records() if supervisions else ():
+    records = supervisions.json_records() if supervisions else ()
+    for supervision in records:
         key = supervision.required("recording_id")
         if key not in by_id:
             raise supervision.error(f"the recording '{key}' is not in {recordings.path.name}")
@@ -84,14 +88,14 @@ def _supervised(recordings: Source, supervisions: Source | None) -> Iterator[Utt
         yield Utterance(key, audio, stated_duration=recording.number("duration"))
 
 
-def _cuts(source: Source) -> Iterator[Utterance]:
-    in_shar: Callable[[str], AudioRef | None] | None = None
+def _cuts(source: DataSource) -> Iterator[Utterance]:
+    find_in_shar: MemberFinder | None = None
     for cut in source.json_records():
         recording = _recording(cut)
         held = None
         if any(each.label("type") == "shar" for each in recording.records("sources")):
-            in_shar = _shar_audio(source, cut) if in_shar is None else in_shar
-            held = in_shar(cut.required("id"))
+            find_in_shar = find_in_shar or _shar_finder(source, cut)
+            held = find_in_shar(cut.required("id"))
             if held is None:
                 raise cut.error(f"the tar file of these cuts has no audio for '{cut.required('id')}'")
         supervisions = cut.records("supervisions")
@@ -100,19 +104,23 @@ def _cuts(source: Source) -> Iterator[Utterance]:
             duration = cut.number("duration")
             audio = _audio(source, recording, cut.values.get("channel"), held)._replace(start=start, duration=duration)
             yield Utterance(cut.required("id"), audio, stated_duration=duration)
-        yield from (_utterance(source, cut, supervision, recording, held) for supervision in supervisions)
+        for supervision in supervisions:
+            yield _utterance(source, cut, supervision, recording, held)
 
 
-def _shar_audio(source: Source, cut: Record) -> Callable[[str], AudioRef | None]:
-    """Finds it by the cut's ID."""
+def _shar_finder(source: DataSource, cut: Record) -> MemberFinder:
+    """A function that finds a cut's audio by its ID."""
     name = _SHAR_CUTS.fullmatch(source.path.name)
-    tar = (source.root or source.folder) / f"recording{name[1] if name else ''}.tar"
+    number = name[1] if name else ""
+    tar = (source.root or source.folder) / f"recording{number}.tar"
     if not source.watch(tar).is_file():
         raise cut.error(f"the audio of these Shar cuts should be in {tar}, which is missing")
-    return tar_shard.members_of(tar)
+    return tar_member_finder(tar)
 
 
-def _utterance(source: Source, cut: Record, supervision: Record, recording: Record, held: AudioRef | None) -> Utterance:
+def _utterance(
+    source: DataSource, cut: Record, supervision: Record, recording: Record, held: AudioRef | None
+) -> Utterance:
     start = cut.number("start") or 0.0
     offset = supervision.values.get("start", 0)
     length = supervision.number("duration")
@@ -128,8 +136,9 @@ def _utterance(source: Source, cut: Record, supervision: Record, recording: Reco
         supervision.label("language"),
         stated_duration=length,
     )
-    custom = [cut.nested(each.values.get("custom") or {}).values for each in (cut, supervision)]
-    return with_meaning(source, cut.nested(custom[0] | custom[1]), utterance)
+    of_cut = cut.nested(cut.values.get("custom") or {})
+    of_supervision = cut.nested(supervision.values.get("custom") or {})
+    return with_task_fields(source, cut.nested(of_cut.values | of_supervision.values), utterance)
 
 
 def _recording(cut: Record) -> Record:
@@ -141,18 +150,29 @@ def _recording(cut: Record) -> Record:
     return cut.nested(cut.values["recording"])
 
 
-def _audio(source: Source, recording: Record, channels: Any, held: AudioRef | None) -> AudioRef:
+def _audio(source: DataSource, recording: Record, channels: Any, held: AudioRef | None) -> AudioRef:
     """The whole recording. `held` is its member of a Shar."""
     wanted = channels if isinstance(channels, list) else [channels or 0]
     for entry in recording.records("sources"):
         own = entry.values.get("channels")
-        if isinstance(own, list) and (wanted == own or (len(wanted) == 1 and wanted[0] in own)):
-            kind = entry.required("type")
-            if not held and kind not in ("file", "command", "url"):
-                raise recording.error(f"audio of type '{kind}' cannot be read. {_WRITE_AUDIO}")
-            audio = held or source.audio(recording, entry.required("source") + " |" * (kind == "command"))
-            return _transformed(audio if wanted == own else audio._replace(channel=own.index(wanted[0])), recording)
+        if not isinstance(own, list):
+            continue
+        if wanted == own:
+            return _transformed(held or _source_audio(source, recording, entry), recording)
+        if len(wanted) == 1 and wanted[0] in own:
+            audio = held or _source_audio(source, recording, entry)
+            return _transformed(audio._replace(channel=own.index(wanted[0])), recording)
     raise recording.error(f"the channels {wanted} are neither one channel nor one whole file. {_WRITE_AUDIO}")
+
+
+def _source_audio(source: DataSource, recording: Record, entry: Record) -> AudioRef:
+    kind = entry.required("type")
+    if kind not in ("file", "command", "url"):
+        raise recording.error(f"audio of type '{kind}' cannot be read. {_WRITE_AUDIO}")
+    written = entry.required("source")
+    if kind == "command":
+        written += " |"
+    return source.audio(recording, written)
 
 
 def _transformed(audio: AudioRef, recording: Record) -> AudioRef:
@@ -160,8 +180,15 @@ def _transformed(audio: AudioRef, recording: Record) -> AudioRef:
         name = transform.required("name")
         if name == "Resample":  # all audio is resampled to 16 kHz anyway
             continue
-        if name not in _FACTORS:
+        if name not in ("Speed", "Volume"):
             raise recording.error(f"the recording has the transform {name}, which is not applied. {_WRITE_AUDIO}")
         factor = transform.nested(transform.values.get("kwargs") or {}).number("factor") or 0
-        audio = audio._replace(**{_FACTORS[name]: getattr(audio, _FACTORS[name]) * factor})
-    return checked(audio, recording)
+        if name == "Speed":
+            audio = audio._replace(speed=audio.speed * factor)
+        else:
+            audio = audio._replace(gain=audio.gain * factor)
+    require_plausible_changes(audio, recording)
+    return audio
+
+
+LHOTSE = Format(recognises, read)

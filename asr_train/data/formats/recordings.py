@@ -1,128 +1,202 @@
-"""Recordings, each with its transcript in a file of the same name: talk.mp4 with talk.srt, or with talk.en.srt."""
+"""Recordings, alone or each with its transcript in a file of the same name: talk.mp4 with talk.srt or talk.en.srt."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
-from asr_train.core.errors import UserError
+from asr_train.core.errors import UserError, some
 from asr_train.core.utterance import AudioRef, Utterance
-from asr_train.data.formats.cues import cue, stm, subtitles, textgrid, whisper_json
-from asr_train.data.formats.source import Source
+from asr_train.data.formats import timed_text, unread
+from asr_train.data.formats.cues import Cue, without_overlaps
+from asr_train.data.formats.source import DataSource, Format, has_audio_suffix
+from asr_train.storage.paths import DataPath
 
-Parse = Callable[[Path], list[cue.Cue]]
-
-PARSERS: dict[str, Parse] = {  # by suffix, which is also the format's name
-    "srt": subtitles.srt,
-    "vtt": subtitles.vtt,
-    "stm": stm.stm,
-    "textgrid": textgrid.textgrid,
-    "json": whisper_json.whisper_json,
-    "txt": cue.plain_text,
+PARSERS: dict[str, Callable[[DataPath], list[Cue]]] = {  # by suffix, which is also the format's name
+    "srt": timed_text.srt,
+    "vtt": timed_text.vtt,
+    "stm": timed_text.stm,
+    "textgrid": timed_text.textgrid,
+    "json": timed_text.whisper_json,
+    "txt": timed_text.plain_text,
 }
 _LANGUAGE_TAG = re.compile(r"\.[a-z]{2,3}(?:[-_][a-z0-9]{2,8})*$", re.IGNORECASE)
-_TIMED_JSON = re.compile(rf'"(?:{"|".join(whisper_json.LISTS)})"\s*:\s*\[|\A\{{\s*"text"\s*:\s*"[^\n]{{60000}}', re.I)
+_TIMED_JSON = re.compile(
+    rf'"(?:{"|".join(timed_text.JSON_LISTS)})"\s*:\s*\[|\A\{{\s*"text"\s*:\s*"[^\n]{{60000}}', re.IGNORECASE
+)
 # whisper.cpp describes its model under "audio".
 _MANIFEST_KEY = re.compile(r'"(?:audio|audio_filepath|wav|source|file_name)"\s*:(?!\s*\{\s*"ctx")', re.IGNORECASE)
+_MOST_FILES_JUDGED = 100
 
 
-@dataclass(frozen=True)
-class Reader:
-    """Of some kinds of transcript. It takes such a file, or a folder of them."""
-
-    kinds: tuple[str, ...]
-
-    def recognises(self, source: Source) -> bool:
-        if source.path.is_dir():
-            return source.options.transcripts_beside and any(self._transcripts(source, _Recordings(source)))
-        return self._is_transcript(source, source.path, _Recordings(source))
-
-    def read(self, source: Source) -> Iterator[Utterance]:
-        recordings = _Recordings(source)
-        used: dict[Path, Path] = {}  # each recording's transcript
-        for path in self._transcripts(source, recordings) if source.path.is_dir() else [source.path]:
-            cue.require_small(source.watch(path))
-            by_recording = defaultdict(list)
-            for each in cue.without_overlaps(PARSERS[self._kind_of(path)](path)):
-                by_recording[each.recording].append(each)
-            for name, cues in (by_recording or {None: []}).items():
-                audio = recordings.of(path, name) or path.with_name(f"{name or path.stem}.wav")  # reported as missing
-                other = used.setdefault(audio, path)
-                if other != path:
-                    kind = self._kind_of(path)
-                    choice = f", or choose a kind with data.format={kind} in training, or --format in other commands"
-                    raise UserError(
-                        f"{audio} has two transcripts, {other.name} and {path.name}. "
-                        f"Move one away{choice * (kind != self._kind_of(other))}."
-                    )
-                yield from _utterances(source, audio, cues, is_timed=self._kind_of(path) != "txt")
-        others = []
-        for path in source.walk() if source.path.is_dir() else ():
-            if path.suffix.lower() not in source.options.audio_suffixes:
-                others.append(path)
-            elif path not in used:
-                yield Utterance(source.name_for(str(path.relative_to(source.folder))), AudioRef(str(path)))
-        source.passed_over(sorted(set(others) - set(used.values())), "neither audio nor a recording's transcript")
-
-    def _kind_of(self, path: Path) -> str:
-        suffix = path.suffix.lower()[1:]
-        if suffix in self.kinds:
-            return suffix
-        return self.kinds[-1]
-
-    def _transcripts(self, source: Source, recordings: "_Recordings") -> Iterator[Path]:
-        return (path for path in source.walk() if self._is_transcript(source, path, recordings))
-
-    def _is_transcript(self, source: Source, path: Path, recordings: "_Recordings") -> bool:
-        kind = path.suffix.lower()[1:]
-        if kind not in self.kinds:
-            return False
-        if kind == "json":
-            file = source.at(path)
-            return bool(_TIMED_JSON.search(file.head)) and not (_MANIFEST_KEY.search(file.head) or file.is_wrapped)
-        return kind != "txt" or recordings.of(path) is not None
-
-
-class _Recordings:
+class _RecordingFinder:
     """Finds the recording that a transcript belongs to."""
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self.listed: dict[Path, dict[str, list[Path]]] = {}  # by folder and stem
+    def __init__(self, source: DataSource) -> None:
+        self._source = source
+        self._listed: dict[DataPath, dict[str, list[DataPath]]] = {}  # by folder and stem
 
-    def of(self, transcript: Path, name: str | None = None) -> Path | None:
-        """Beside it or under the audio root. Corpora with STM files keep their audio in a sister folder."""
-        root = self.source.root
+    def find(self, transcript: DataPath, name: str | None = None) -> DataPath | None:
+        """The recording beside a transcript or under the audio root. `name` is its stem, if the transcript gives it."""
         folder = transcript.parent
-        folders = [root / folder.relative_to(self.source.folder)] if root else [folder]
-        folders += [folder.with_name(each) for each in ("sph", "wav", "audio") if name and folder.name]
-        for stem in [name] if name else [transcript.stem, _LANGUAGE_TAG.sub("", transcript.stem)]:
-            for found in (self._in(each).get(stem, []) for each in folders):
+        folders = [folder]
+        if self._source.root:
+            folders = [self._source.root / folder.relative_to(self._source.folder)]
+        stems = [transcript.stem, _LANGUAGE_TAG.sub("", transcript.stem)]
+        if name:
+            stems = [name]
+        if name and folder.name:  # corpora with STM files keep their audio in a sister folder
+            folders += [folder.with_name(sister) for sister in ("sph", "wav", "audio")]
+        for stem in stems:
+            for place in folders:
+                found = self._recordings_in(place).get(stem, [])
                 if len(found) > 1:
                     raise UserError(f"{transcript} could be of {found[0].name} or of {found[1].name}. Move one away.")
                 if found:
                     return found[0]
         return None
 
-    def _in(self, folder: Path) -> dict[str, list[Path]]:
-        if folder not in self.listed:
-            self.listed[folder] = defaultdict(list)
-            for path in sorted(self.source.watch(folder).glob("*")):
-                if path.suffix.lower() in self.source.options.audio_suffixes:
-                    self.listed[folder][path.stem].append(path)
-                    self.listed[folder][path.name].append(path)  # for talk.wav.srt
-        return self.listed[folder]
+    def _recordings_in(self, folder: DataPath) -> dict[str, list[DataPath]]:
+        if folder not in self._listed:
+            by_stem = defaultdict(list)
+            for path in sorted(self._source.watch(folder).glob("*")):
+                if has_audio_suffix(path):
+                    by_stem[path.stem].append(path)
+                    by_stem[path.name].append(path)  # for talk.wav.srt
+            self._listed[folder] = by_stem
+        return self._listed[folder]
 
 
-def _utterances(source: Source, audio: Path, cues: list[cue.Cue], is_timed: bool) -> Iterator[Utterance]:
-    name = source.name_for(str(audio).removeprefix(f"{source.folder}".rstrip("/") + "/"))
+@dataclass(frozen=True)
+class _TranscriptReader:
+    """Reads a transcript of one of these kinds, or a folder of them."""
+
+    kinds: tuple[str, ...]
+
+    def recognises(self, source: DataSource) -> bool:
+        if source.path.is_dir() and not source.options.transcripts_beside:
+            return False
+        return any(self._transcripts(source, _RecordingFinder(source)))
+
+    def read(self, source: DataSource) -> Iterator[Utterance]:
+        finder = _RecordingFinder(source)
+        transcripts: Iterable[DataPath] = [source.path]
+        if source.path.is_dir():
+            transcripts = self._transcripts(source, finder)
+        used: dict[DataPath, DataPath] = {}  # each recording's transcript
+        for path in transcripts:
+            for name, cues in self._cues_by_recording(source.watch(path)).items():
+                audio = finder.find(path, name) or path.with_name(f"{name or path.stem}.wav")  # reported as missing
+                other = used.setdefault(audio, path)
+                if other != path:
+                    raise self._two_transcripts(audio, other, path)
+                yield from _utterances(source, audio, cues, is_timed=self._kind_of(path) != "txt")
+        if source.path.is_dir():
+            yield from _untranscribed(source, used)
+
+    def _cues_by_recording(self, path: DataPath) -> dict[str | None, list[Cue]]:
+        timed_text.require_small(path)
+        parse = PARSERS[self._kind_of(path)]
+        by_recording = defaultdict(list)
+        for cue in without_overlaps(parse(path)):
+            by_recording[cue.recording].append(cue)
+        return by_recording or {None: []}
+
+    def _two_transcripts(self, audio: DataPath, first: DataPath, second: DataPath) -> UserError:
+        remedy = "Move one away"
+        kind = self._kind_of(second)
+        if kind != self._kind_of(first):
+            remedy += f", or choose a kind with data.format={kind} in training, or --format in other commands"
+        return UserError(f"{audio} has two transcripts, {first.name} and {second.name}. {remedy}.")
+
+    def _kind_of(self, path: DataPath) -> str:
+        if _suffix(path) in self.kinds:
+            return _suffix(path)
+        return self.kinds[-1]
+
+    def _transcripts(self, source: DataSource, finder: _RecordingFinder) -> Iterator[DataPath]:
+        return (path for path in source.files() if self._is_transcript(source, path, finder))
+
+    def _is_transcript(self, source: DataSource, path: DataPath, finder: _RecordingFinder) -> bool:
+        kind = _suffix(path)
+        if kind not in self.kinds:
+            return False
+        if kind == "json":
+            file = source.at(path)
+            return bool(_TIMED_JSON.search(file.head)) and not (_MANIFEST_KEY.search(file.head) or file.is_wrapped)
+        return kind != "txt" or finder.find(path) is not None
+
+
+def _utterances(source: DataSource, audio: DataPath, cues: list[Cue], is_timed: bool) -> Iterator[Utterance]:
+    folder = str(source.folder).rstrip("/")
+    name = source.name_for(str(audio).removeprefix(f"{folder}/"))
     if not cues:
         yield Utterance(name, AudioRef(str(audio)))
-    for number, each in enumerate(cues, 1):
-        length = None if each.end is None else round(each.end - each.start, 6)
-        # A name in subtitles, such as SPEAKER_00 or MAN, is another person in each recording.
-        speaker = each.speaker if each.recording or not each.speaker else f"{name}/{each.speaker}"
-        ref = AudioRef(str(audio), float(each.start), length, each.channel)
+    for number, cue in enumerate(cues, 1):
+        length = None
+        if cue.end is not None:
+            length = round(cue.end - cue.start, 6)
+        speaker = cue.speaker
+        if speaker and not cue.recording:  # in subtitles, SPEAKER_00 or MAN is another person in each recording
+            speaker = f"{name}/{speaker}"
         key = f"{name}-{number:04d}" if is_timed else name
-        yield Utterance(key, ref, each.text, speaker, each.language, stated_duration=length)
+        ref = AudioRef(str(audio), float(cue.start), length, cue.channel)
+        yield Utterance(key, ref, cue.text, speaker, cue.language, stated_duration=length)
+
+
+def _untranscribed(source: DataSource, used: dict[DataPath, DataPath]) -> Iterator[Utterance]:
+    """The folder's recordings that have no transcript. Files of no use are noted."""
+    others = set()
+    for path in source.files():
+        if not has_audio_suffix(path):
+            others.add(path)
+        elif path not in used:
+            yield _whole_recording(source, path)
+    source.passed_over(sorted(others - set(used.values())), "neither audio nor a recording's transcript")
+
+
+def _is_bare_audio(source: DataSource) -> bool:
+    return source.path.is_dir() or has_audio_suffix(source.path)
+
+
+def _read_bare_audio(source: DataSource) -> Iterator[Utterance]:
+    others = []
+    has_audio = False
+    for path in source.files():
+        if path == source.path or has_audio_suffix(path):
+            has_audio = True
+            yield _whole_recording(source, path)
+        else:
+            others.append(path)
+    if others and not has_audio:
+        raise _nothing_to_read(source, others)
+    if not source.options.transcripts_beside:  # whoever transcribes a folder expects its transcripts to be passed over
+        others = [path for path in others if _suffix(path) not in PARSERS]
+    source.passed_over(others, "not audio")
+
+
+def _nothing_to_read(source: DataSource, files: list[DataPath]) -> UserError:
+    for path in files[:_MOST_FILES_JUDGED]:
+        refusal = path.is_file() and unread.refusal(path)
+        if refusal:
+            return refusal
+    names = some([path.name for path in files], 10)
+    return UserError(f"{source.path} holds no utterances that can be read, but only {names}.")
+
+
+def _whole_recording(source: DataSource, path: DataPath) -> Utterance:
+    return Utterance(source.name_for(str(path.relative_to(source.folder))), AudioRef(str(path)))
+
+
+def _suffix(path: DataPath) -> str:
+    return path.suffix.lower().removeprefix(".")
+
+
+def _format_of(kinds: Iterable[str]) -> Format:
+    reader = _TranscriptReader(tuple(kinds))
+    return Format(reader.recognises, reader.read)
+
+
+RECORDINGS = _format_of(PARSERS)
+BY_KIND = {kind: _format_of([kind]) for kind in PARSERS}
+BARE_AUDIO = Format(_is_bare_audio, _read_bare_audio)

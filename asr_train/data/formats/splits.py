@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from asr_train.core.errors import UserError, some, suggest
-from asr_train.data.formats.source import Source, Use
+from asr_train.data.formats.source import DataSource, Use
 
 logger = logging.getLogger(__name__)
 
@@ -17,11 +17,11 @@ _NAMES_BY_USE = {
     "valid": ("validation", "valid", "dev", "val"),
     "test": ("test", "testing"),
 }
-USUAL_NAMES = (*(name for names in _NAMES_BY_USE.values() for name in names), "eval", "evaluation")
+USUAL_NAMES = [name for names in _NAMES_BY_USE.values() for name in names] + ["eval", "evaluation"]
 
 
-def chosen_split(source: Source, splits: Mapping[str, T]) -> T:
-    """The one that is named, or the only one, or the one whose name says that it is for this use."""
+def chosen_split(source: DataSource, splits: Mapping[str, T]) -> T:
+    """The split that is named, or the only one, or the one whose name says that it is for this use."""
     named = source.options.split
     use = source.options.use
     source.dependencies.used_options.add("split")
@@ -47,9 +47,18 @@ def chosen_split(source: Source, splits: Mapping[str, T]) -> T:
 
 
 def warn_of_misuse(path: str, only_split: str, use: Use | None) -> None:
-    """It is no error, since a set that is uploaded by itself gets the name train, and some validate on test."""
-    if use and only_split.lower() in USUAL_NAMES and (use == "train") != (only_split.lower() in _NAMES_BY_USE["train"]):
+    """Warns if a lone split is trained on though it is a test set, or the reverse.
+
+    It is no error, since a set that is uploaded by itself gets the name train, and some validate on test.
+    """
+    name = only_split.lower()
+    if not use or name not in USUAL_NAMES:
+        return
+    is_training = use == "train"
+    if is_training != (name in _NAMES_BY_USE["train"]):
         logger.warning(
             "%s has only the split '%s', which is now used for %s. If that is meant, name the split to silence this.",
-            *(path, only_split, "training" if use == "train" else "scoring"),
+            path,
+            only_split,
+            "training" if is_training else "scoring",
         )

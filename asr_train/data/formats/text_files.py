@@ -8,12 +8,12 @@ import math
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterator
-from itertools import accumulate, chain, islice
-from pathlib import Path
-from typing import Any, TextIO
+from itertools import chain, islice
+from typing import Any, NamedTuple, TextIO
 
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import ANNOTATIONS
+from asr_train.storage.paths import DataPath
 
 MAX_LINE_CHARACTERS = 1 << 20
 MAX_DOCUMENT_CHARACTERS = 1 << 29
@@ -29,7 +29,7 @@ class Record:
 
     __slots__ = ("line", "path", "values")
 
-    def __init__(self, values: Any, path: Path, line: int | str) -> None:
+    def __init__(self, values: Any, path: DataPath, line: int | str) -> None:
         self.path = path
         self.line = line
         if not isinstance(values, dict):
@@ -59,6 +59,7 @@ class Record:
         return None
 
     def label(self, *keys: str) -> str | None:
+        """As `text`, but None for an empty value."""
         return self.text(*keys) or None
 
     def required(self, *keys: str) -> str:
@@ -68,24 +69,24 @@ class Record:
         raise self.error(f"'{keys[0]}' is missing or empty")
 
     def number(self, key: str) -> float | None:
-        """Finite and not negative."""
+        """A finite number that is not negative, or None if the value is absent."""
         value = self.values.get(key)
         if value is None or value == "":
             return None
         try:
-            number = math.nan if isinstance(value, bool) else float(value)
+            number = float(value)
         except (TypeError, ValueError, OverflowError):
             number = math.nan
-        if not 0 <= number < 2**53:
+        if isinstance(value, bool) or not 0 <= number < 2**53:
             raise self.error(f"'{key}' must be a number, 0 or more, written like 1234.5, but is {str(value)[:40]!r}")
         return number
 
     def whole(self, key: str) -> int | None:
         number = self.number(key)
-        if number is not None and not number.is_integer():
-            raise self.error(f"'{key}' must be a whole number, but is {number}")
         if number is None:
             return None
+        if not number.is_integer():
+            raise self.error(f"'{key}' must be a whole number, but is {number}")
         return int(number)
 
     def flag(self, key: str) -> bool:
@@ -96,7 +97,13 @@ class Record:
 
     def annotations(self) -> dict[str, Any]:
         """The optional fields of an `Utterance`, which have the same name in every format."""
-        return {name: self.flag(name) if unset is False else self.label(name) for name, unset in ANNOTATIONS.items()}
+        found: dict[str, Any] = {}
+        for name, unset in ANNOTATIONS.items():
+            if unset is False:
+                found[name] = self.flag(name)
+            else:
+                found[name] = self.label(name)
+        return found
 
     def records(self, key: str) -> list["Record"]:
         entries = self.values.get(key) or []
@@ -105,33 +112,49 @@ class Record:
         return [self.nested(entry) for entry in entries]
 
 
-def line_error(path: Path, line: int | str, message: str) -> UserError:
-    return UserError(f"{path}, {f'line {line}' if isinstance(line, int) else line}: {message}.")
+def line_error(path: DataPath, line: int | str, message: str) -> UserError:
+    """The error for a place in a file: a line's number, or words such as "row 3"."""
+    if isinstance(line, int):
+        line = f"line {line}"
+    return UserError(f"{path}, {line}: {message}.")
 
 
-def open_text(path: Path) -> TextIO:
+class _Unzipped(gzip.GzipFile):
+    """A gzip stream that closes the file under it, as gzip does only for one that it opened itself."""
+
+    def close(self) -> None:
+        file = self.fileobj
+        super().close()
+        if isinstance(file, io.IOBase):
+            file.close()
+
+
+def open_text(path: DataPath) -> TextIO:
+    """Opens UTF-8 text, which may be gzipped. Bytes that are not UTF-8 are left for `read_text` to find."""
     try:
         raw = path.open("rb")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     if raw.peek(2).startswith(b"\x1f\x8b"):
-        if isinstance(path, Path):
-            raw.close()  # gzip closes only a file that it opened itself
-        return gzip.open(path if raw.closed else raw, "rt", encoding="utf-8-sig", errors="surrogateescape")
+        return io.TextIOWrapper(_Unzipped(fileobj=raw), encoding="utf-8-sig", errors="surrogateescape")
     return io.TextIOWrapper(raw, encoding="utf-8-sig", errors="surrogateescape")
 
 
-def read_text(path: Path, read: Callable[[int], str], limit: int, line: int) -> str:
+def read_text(path: DataPath, read: Callable[[int], str], limit: int, line: int) -> str:
+    """Calls `read(limit)` and checks its text, which starts on `line`."""
     try:
         text = read(limit)
     except (OSError, EOFError, zlib.error) as error:
         raise line_error(path, line, f"the file is damaged: {error}") from error
-    if ("\0" in text or not text.isascii()) and (bad := _SURROGATE_OR_NUL.search(text)):
+    if text.isascii() and "\0" not in text:
+        return text
+    bad = _SURROGATE_OR_NUL.search(text)
+    if bad:
         raise line_error(path, line + text.count("\n", 0, bad.start()), "this is not UTF-8 text. Save it as UTF-8")
     return text
 
 
-def all_lines(path: Path) -> Iterator[tuple[int, str]]:
+def all_lines(path: DataPath) -> Iterator[tuple[int, str]]:
     with open_text(path) as file:
         number = 1
         while line := read_text(path, file.readline, MAX_LINE_CHARACTERS + 1, number):
@@ -141,12 +164,15 @@ def all_lines(path: Path) -> Iterator[tuple[int, str]]:
             number += 1
 
 
-def lines(path: Path) -> Iterator[tuple[int, str]]:
+def lines(path: DataPath) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, stripped, with their numbers."""
-    return ((number, stripped) for number, line in all_lines(path) if (stripped := line.strip()))
+    for number, line in all_lines(path):
+        stripped = line.strip()
+        if stripped:
+            yield number, stripped
 
 
-def keyed_lines(path: Path) -> dict[str, tuple[int, str]]:
+def keyed_lines(path: DataPath) -> dict[str, tuple[int, str]]:
     """Rows of `ID value`, split at the first run of spaces or tabs: each ID's line number and value."""
     rows: dict[str, tuple[int, str]] = {}
     for number, line in lines(path):
@@ -157,17 +183,24 @@ def keyed_lines(path: Path) -> dict[str, tuple[int, str]]:
     return rows
 
 
-def parse_json(text: str, path: Path, line: int) -> Any:
-    if text.count("{") + text.count("[") > MAX_NESTING:
-        brackets = re.finditer(r"[\[\]{}]", _JSON_STRING.sub("", text))
-        if any(depth > MAX_NESTING for depth in accumulate(1 if each[0] in "[{" else -1 for each in brackets)):
-            raise line_error(path, line, f"the JSON is nested more than {MAX_NESTING} deep")
+def parse_json(text: str, path: DataPath, line: int) -> Any:
+    if text.count("{") + text.count("[") > MAX_NESTING and _is_nested_too_deep(text):
+        raise line_error(path, line, f"the JSON is nested more than {MAX_NESTING} deep")
     try:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         raise line_error(path, line + error.lineno - 1, f"broken JSON ({error.msg}, column {error.colno})") from error
     except ValueError as error:
         raise line_error(path, line, str(error)) from error
+
+
+def _is_nested_too_deep(text: str) -> bool:
+    depth = 0
+    for bracket in re.finditer(r"[\[\]{}]", _JSON_STRING.sub("", text)):
+        depth += 1 if bracket[0] in "[{" else -1
+        if depth > MAX_NESTING:
+            return True
+    return False
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -184,11 +217,11 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
-def json_lines(path: Path) -> Iterator[Record]:
+def json_lines(path: DataPath) -> Iterator[Record]:
     return (Record(parse_json(line, path, number), path, number) for number, line in lines(path))
 
 
-def json_document(path: Path) -> Any:
+def json_document(path: DataPath) -> Any:
     with open_text(path) as file:
         text = read_text(path, file.read, MAX_DOCUMENT_CHARACTERS + 1, 1)
     if len(text) > MAX_DOCUMENT_CHARACTERS:
@@ -200,19 +233,25 @@ def column_name(written: str) -> str:
     return re.sub(r"[\s-]+", "_", written.strip().strip('"').strip().lower())
 
 
-def possible_headers(path: Path) -> Iterator[tuple[int, str, list[str]]]:
-    """Each of the first lines, split at each separator: its number, the separator and the names."""
+class Header(NamedTuple):
+    line: int
+    separator: str
+    names: list[str]
+
+
+def possible_headers(path: DataPath) -> Iterator[Header]:
+    """Each of the first lines, split at each separator."""
     for number, line in islice(lines(path), MAX_TITLE_LINES):
         for separator in "\t,;|":
-            yield number, separator, list(map(column_name, line.split(separator)))
+            yield Header(number, separator, list(map(column_name, line.split(separator))))
 
 
-def find_header(path: Path, wanted: Collection[str]) -> tuple[int, str, list[str]] | None:
-    """The first that has all the `wanted` columns."""
-    return next((header for header in possible_headers(path) if set(wanted) <= set(header[2])), None)
+def find_header(path: DataPath, wanted: Collection[str]) -> Header | None:
+    """The first header that has all the `wanted` columns."""
+    return next((header for header in possible_headers(path) if set(wanted) <= set(header.names)), None)
 
 
-def table(path: Path, wanted: Collection[str], quotes_with_tabs: bool = True) -> Iterator[Record]:
+def table(path: DataPath, wanted: Collection[str], quotes_with_tabs: bool = True) -> Iterator[Record]:
     """The rows under the header. Every cell stays text."""
     header = find_header(path, wanted)
     if header is None:
@@ -221,7 +260,8 @@ def table(path: Path, wanted: Collection[str], quotes_with_tabs: bool = True) ->
     rest = (line for _, line in islice(all_lines(path), start - 1, None))
     first = next(rest)
     # Stripping hid the empty columns at the left of the header.
-    names = [""] * first[: len(first) - len(first.lstrip())].count(separator) + names
+    indent = first.removesuffix(first.lstrip())
+    names = [""] * indent.count(separator) + names
     repeated = sorted({name for name in names if name and names.count(name) > 1})
     if repeated:
         raise line_error(path, start, f"there are two columns named '{repeated[0]}'")
@@ -239,7 +279,8 @@ def table(path: Path, wanted: Collection[str], quotes_with_tabs: bool = True) ->
     try:
         for cells in reader:
             filled = [place for place, cell in enumerate(cells) if cell.strip()]
-            if filled and line > start and (separator.join(cells) != first.rstrip("\n")):
+            is_header = line == start or separator.join(cells) == first.rstrip("\n")  # joined files repeat it
+            if filled and not is_header:
                 if filled[-1] >= len(names) or (len(cells) < columns and quoted):
                     message = f"the row has {len(cells)} cells and the header {columns}"
                     raise line_error(path, line, f"{message}. A cell that holds {separator!r} needs quotes")

@@ -1,8 +1,7 @@
 """Formats that are not read, each with how to turn it into one that is."""
 
-from pathlib import Path
-
 from asr_train.core.errors import UserError
+from asr_train.storage.paths import DataPath
 
 _AS_MANIFEST = "Write its audio to files, and list them in a CSV with the columns audio and text"
 _BY_DATASETS = "Load it with Hugging Face's `datasets`, and write it with to_parquet()"
@@ -42,13 +41,24 @@ _BY_START = {
 }
 
 
-def refusal(path: Path) -> UserError | None:
+def refusal(path: DataPath) -> UserError | None:
+    """The error for a file that is known to be in such a format."""
+    found = _identify(path)
+    if found is None:
+        return None
+    what, advice = found
+    return UserError(f"{path} is not read: it is {what}. {advice}.")
+
+
+def _identify(path: DataPath) -> tuple[str, str] | None:
+    if path.name == "feats.scp":
+        return "a list of Kaldi features", _FEATURES
+    suffix = path.suffix.lower().partition("-")[0]  # as in train.tfrecord-00000-of-00008
+    if suffix in _BY_SUFFIX:
+        return _BY_SUFFIX[suffix]
     with path.open("rb") as file:
         start = file.read(32)
-    found = _BY_SUFFIX.get(path.suffix.lower().partition("-")[0])
-    found = found or next((each for magic, each in _BY_START.items() if start.startswith(magic)), None)
-    if path.name == "feats.scp":
-        found = "a list of Kaldi features", _FEATURES
-    if found:
-        return UserError(f"{path} is not read: it is {found[0]}. {found[1]}.")
+    for magic, found in _BY_START.items():
+        if start.startswith(magic):
+            return found
     return None

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +16,15 @@ from asr_train.core.errors import UserError
 from asr_train.core.seeds import derive_seed
 from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.data.formats import read_utterances
-from asr_train.data.formats.remote_path import as_path
 from asr_train.data.formats.source import ReadDependencies, ReadOptions
 from asr_train.data.formats.splits import warn_of_misuse
-from asr_train.data.formats.store_view import StoreView
 from asr_train.data.index.building import any_is_usable, build_index
 from asr_train.data.index.table import META, Index, is_in_use
-from asr_train.data.retries import Outage
 from asr_train.storage import block_cache
 from asr_train.storage.files import MOVING_THE_CACHE, file_stamp, locked
+from asr_train.storage.paths import as_path
+from asr_train.storage.retries import Outage
+from asr_train.storage.store_view import StoreView
 from asr_train.storage.writing import WriteError, new_folder, replace_text, write_json
 
 logger = logging.getLogger(__name__)
@@ -36,8 +37,9 @@ _VERSION_PREFIX = "version-"
 
 
 def open_index(path: str, options: ReadOptions, cache: Path, rebuild: bool = False) -> Index:
-    """The first process to ask builds it. The others wait on a file lock, which has no timeout to run into.
+    """Opens a corpus's index, after building it if there is no current one.
 
+    The first process to ask builds it. The others wait on a file lock, which has no timeout to run into.
     An index is never changed. A new one gets a folder of its own, and the old one stays for as long as a job uses it.
     """
     try:
@@ -53,45 +55,64 @@ def open_index(path: str, options: ReadOptions, cache: Path, rebuild: bool = Fal
 
 
 def _current_or_new(path: str, options: ReadOptions, cache: Path, rebuild: bool) -> Index:
-    """Training and evaluation share an index, unless each takes its own split or its own lengths of the data."""
     view = StoreView()
-    place, root = (each and str(as_path(each, view).absolute()) for each in (path, options.audio_root))
-    reading = replace(
-        options, audio_root=root, use=None, durations="stated" if options.durations == "stated" else "auto"
-    )
-    home = cache / f"index-{derive_seed(INDEX_VERSION, Utterance._fields, place, reading):016x}"
+    home = cache / f"index-{_key(path, options, view):016x}"
+    # Training and evaluation share an index, unless each takes its own split or its own lengths of the data.
     shared = home / _CURRENT
     own = home / f"{_CURRENT}-{options.use}-{options.durations}"
     home.mkdir(exist_ok=True)
     with locked(home / "lock"):
-        if not rebuild and (index := _current(shared, view) or _current(own, view)):
-            return index
+        if not rebuild:
+            index = _current(shared, view) or _current(own, view)
+            if index:
+                return index
         logger.debug("Indexing %s", path)
         shared.unlink(missing_ok=True)
         own.unlink(missing_ok=True)
         _remove_unused(home)
-        with new_folder(folder := home / f"{_VERSION_PREFIX}{uuid.uuid4().hex[:12]}") as partial:
-            dependencies = ReadDependencies(view=view)
-            meta = build_index(read_utterances(path, options, dependencies), partial, path, options.durations)
-            meta |= {"files": dependencies.files, "notes": dependencies.notes, "only_split": dependencies.only_split}
-            meta["working_directory"] = str(Path.cwd()) if dependencies.used_working_directory else None
-            write_json(partial / META, meta)
-        replace_text(own if dependencies.chose_by_use or meta["is_remote"] else shared, folder.name)
+        folder = home / f"{_VERSION_PREFIX}{uuid.uuid4().hex[:12]}"
+        dependencies = ReadDependencies(view=view)
+        with new_folder(folder) as staged:
+            meta = build_index(read_utterances(path, options, dependencies), staged, path, options.durations)
+            write_json(staged / META, meta | _as_meta(dependencies))
+        depends_on_use = dependencies.chose_by_use or meta["is_remote"]
+        replace_text(own if depends_on_use else shared, folder.name)
         return Index(folder)
+
+
+def _key(path: str, options: ReadOptions, view: StoreView) -> int:
+    """A hash of the data's place and of how they are read, whatever they are used for."""
+    place = str(as_path(path, view).absolute())
+    reading = replace(options, use=None)
+    if options.audio_root:
+        reading = replace(reading, audio_root=str(as_path(options.audio_root, view).absolute()))
+    if options.durations != "stated":
+        reading = replace(reading, durations="auto")
+    return derive_seed(INDEX_VERSION, Utterance._fields, place, reading)
+
+
+def _as_meta(dependencies: ReadDependencies) -> dict[str, object]:
+    return {
+        "files": dependencies.files,
+        "notes": dependencies.notes,
+        "only_split": dependencies.only_split,
+        "working_directory": str(Path.cwd()) if dependencies.used_working_directory else None,
+    }
 
 
 @contextmanager
 def index_of_files(paths: Sequence[str], channel: int | None = None) -> Iterator[Index]:
-    """Of audio files, each under its stem. It is not worth keeping."""
+    """Yields a temporary index of audio files, each under its stem."""
     utterances = (Utterance(Path(each).stem, AudioRef(str(Path(each).absolute()), channel=channel)) for each in paths)
     with tempfile.TemporaryDirectory() as scratch:
-        (folder := Path(scratch, _VERSION_PREFIX)).mkdir()
+        folder = Path(scratch, _VERSION_PREFIX)
+        folder.mkdir()
         write_json(folder / META, build_index(utterances, folder, paths[0]) | {"files": {}})
         yield Index(folder)
 
 
 def invalidate(index: Index) -> None:
-    """Has the next command build it again."""
+    """Has the next command build the index again."""
     with suppress(OSError):
         for pointer in index.folder.parent.glob(f"{_CURRENT}*"):
             pointer.unlink()
@@ -99,7 +120,7 @@ def invalidate(index: Index) -> None:
 
 @contextmanager
 def reindexing_after_an_outage(indexes: Iterable[Index]) -> Iterator[None]:
-    """Of a large corpus only a sample is checked, so a file that is gone might otherwise not be noticed."""
+    """Invalidates the indexes after an outage. Of a large corpus only a sample is checked, which may miss a loss."""
     try:
         yield
     except Outage:
@@ -109,8 +130,9 @@ def reindexing_after_an_outage(indexes: Iterable[Index]) -> Iterator[None]:
 
 
 def _current(pointer: Path, view: StoreView) -> Index | None:
-    """Checks every manifest, every clip that was unusable and, in a large corpus, an even sample of the others.
+    """The index that a pointer names, or None if its data have changed.
 
+    Every manifest is checked, every clip that was unusable and, in a large corpus, an even sample of the others.
     Remote audio has no stamps. A change in it is noticed when it is read.
     """
     try:
@@ -123,16 +145,17 @@ def _current(pointer: Path, view: StoreView) -> Index | None:
         return None
     sample = range(0, len(index), 1 + len(index) // MOST_FILES_CHECKED)
     unusable = np.flatnonzero(index.samples == 0).tolist()
-    if any(file_stamp(index[row].audio.path) != index.columns["stamp"][row] for row in (*sample, *unusable)):
+    if any(file_stamp(index[row].audio.path) != index.columns["stamp"][row] for row in chain(sample, unusable)):
         return None
-    tried = unusable[:_MOST_FETCHED_AGAIN] if index.meta["is_remote"] else unusable
-    if any_is_usable(index[row].audio for row in tried):
+    if index.meta["is_remote"]:
+        unusable = unusable[:_MOST_FETCHED_AGAIN]
+    if any_is_usable(index[row].audio for row in unusable):
         return None
     return index
 
 
 def _remove_unused(home: Path) -> None:
-    """With what killed commands left."""
+    """Removes the versions that no job has open, and what killed commands left."""
     current = {pointer.read_text() for pointer in home.glob(f"{_CURRENT}*")}
     for folder in home.glob(f"*{_VERSION_PREFIX}*"):
         if folder.name not in current and not is_in_use(folder):

@@ -13,9 +13,9 @@ from asr_train.core.problems import Problem, Reason
 from asr_train.core.utterance import SAMPLE_RATE, Utterance
 from asr_train.data.index.table import Index
 from asr_train.data.loading.parallel import map_chunks
-from asr_train.data.retries import RetryPolicy
-from asr_train.storage import parquet_cells
+from asr_train.storage import containers
 from asr_train.storage.prefetch import in_one_pass
+from asr_train.storage.retries import RetryPolicy
 
 CLIPPED_LEVEL = 0.999
 CLIPPED_SHARE = 0.001
@@ -23,29 +23,38 @@ HISTOGRAM_EDGES = (0, 0.5, 1, 2, 4, 6, 8, 10, 15, 20, 30, 60)
 
 
 def listen(index: Index) -> Iterator[tuple[int, Problem]]:
+    """Decodes every clip, and yields the rows that fail, are silent or are clipped."""
     readable = ((row, utterance) for row, utterance in enumerate(index) if index.samples[row])
     for found in map_chunks(_listen, tqdm(readable, "Decoding", len(index), disable=None, delay=1), 64):
         yield from found
 
 
-@parquet_cells.in_order()
+@containers.in_order()
 def _listen(clips: list[tuple[int, Utterance]]) -> list[tuple[int, Problem]]:
     problems = []
     for row, utterance in in_one_pass(clips, lambda each: each[1].audio):
         try:
-            levels = np.abs(RetryPolicy().through_disk_faults(partial(read, utterance.audio))[0])
+            samples, _ = RetryPolicy().through_disk_faults(partial(read, utterance.audio))
         except AudioError as error:
             problems.append((row, error.as_problem(utterance.id)))
             continue
-        if levels.max() < SILENT_PEAK:
-            problems.append((row, Problem(utterance.id, Reason.SILENT_AUDIO, f"its peak is {levels.max():.1g}", False)))
-        elif (share := (levels >= CLIPPED_LEVEL).mean()) > CLIPPED_SHARE:
-            problems.append((row, Problem(utterance.id, Reason.CLIPPED_AUDIO, f"{share:.1%} is at full scale", False)))
+        problem = _problem_of_level(utterance.id, np.abs(samples))
+        if problem:
+            problems.append((row, problem))
     return problems
 
 
+def _problem_of_level(key: str, levels: np.ndarray) -> Problem | None:
+    if levels.max() < SILENT_PEAK:
+        return Problem(key, Reason.SILENT_AUDIO, f"its peak is {levels.max():.1g}", unusable=False)
+    share = (levels >= CLIPPED_LEVEL).mean()
+    if share > CLIPPED_SHARE:
+        return Problem(key, Reason.CLIPPED_AUDIO, f"{share:.1%} is at full scale", unusable=False)
+    return None
+
+
 def histogram(samples: np.ndarray) -> dict[str, int]:
-    """Counts by duration, from the first bin that has a clip to the last."""
+    """The number of clips by duration, from the first bin that has a clip to the last."""
     edges = HISTOGRAM_EDGES
     counts = np.histogram(samples / SAMPLE_RATE, [*edges, np.inf])[0]
     labels = [f"{low:g} to {high:g} s" for low, high in pairwise(edges)] + [f"over {edges[-1]} s"]

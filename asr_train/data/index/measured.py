@@ -23,6 +23,8 @@ _MOST_NAMED = 20
 
 
 class Measurements:
+    """Compares a run's corpora and augmentation recordings with what its folder has stored of them."""
+
     def __init__(self, folder: Path, resuming: bool) -> None:
         """A run that has no checkpoint yet takes in audio that has become usable. A resumed one cannot."""
         self.folder = folder
@@ -31,10 +33,11 @@ class Measurements:
         self.changed: list[str] = []  # the IDs of some utterances that differ in any other way
         self.absent_share = 0.0  # the highest of any training corpus's clips
         self._indexes: dict[str, Index] = {}
+        self._stored: set[str] = set()  # the corpora whose stored columns still describe them
         self._recordings: dict[str, dict[str, Recording]] = {}
 
     def apply(self, name: str, index: Index) -> Index:
-        """`name` says which of the run's corpora it is."""
+        """The index with the lengths that the run began with. `name` says which of the run's corpora it is."""
         self._indexes[name] = index
         now = index.columns
         then = self._earlier(self.folder / f"{name}.npz")
@@ -47,10 +50,14 @@ class Measurements:
         was_usable = then["samples"] > 0
         is_usable = index.samples > 0
         other_audio = was_usable & is_usable & (then["content"] != now["content"])
-        self._note_changed(index, other_audio | (then["label"] != now["label"]))
+        differs = other_audio | (then["label"] != now["label"])
+        self._note_changed(index, differs)
+        if not differs.any():
+            self._stored.add(name)
         lost = was_usable & ~is_usable
         late = is_usable & ~was_usable & self.resuming
-        self.absent |= {each.audio.path: each.id for each in map(index.__getitem__, np.flatnonzero(lost).tolist())}
+        for row in np.flatnonzero(lost).tolist():
+            self.absent[index[row].audio.path] = index[row].id
         if name.startswith("train"):
             self.absent_share = max(self.absent_share, lost.sum() / max(was_usable.sum(), 1))
         if late.any():
@@ -70,22 +77,24 @@ class Measurements:
         return augmenter
 
     def warn(self, skipping: bool) -> None:
-        if self.absent:
-            logger.warning(
-                "%d audio file(s) that the run began with cannot be read now: %s. %s",
-                len(self.absent),
-                some(list(self.absent.values()), _MOST_NAMED),
-                "It goes on without them (data.skip_missing=true)."
-                if skipping
-                else "It waits for one that is missing or empty. Restore them, or set data.skip_missing=true.",
-            )
+        if not self.absent:
+            return
+        if skipping:
+            outlook = "It goes on without them (data.skip_missing=true)."
+        else:
+            outlook = "It waits for one that is missing or empty. Restore them, or set data.skip_missing=true."
+        names = some(list(self.absent.values()), _MOST_NAMED)
+        logger.warning(
+            "%d audio file(s) that the run began with cannot be read now: %s. %s", len(self.absent), names, outlook
+        )
 
     def save(self, folder: Path) -> None:
-        """Once it is known that the data are the run's."""
+        """Stores the measurements, once it is known that the run goes on with these data."""
         with writing(folder):
             folder.mkdir(exist_ok=True)
         for name, index in self._indexes.items():
-            if not self.resuming or self._earlier(folder / f"{name}.npz") is None:
+            is_stored = self.resuming and name in self._stored and self._earlier(folder / f"{name}.npz") is not None
+            if not is_stored:
                 columns: dict[str, Any] = {column: index.columns[column] for column in _COLUMNS}
                 with new_file(folder / f"{name}.npz") as staged, staged.open("wb") as file:
                     np.savez(file, **columns)
@@ -96,7 +105,7 @@ class Measurements:
 
     @staticmethod
     def _earlier(path: Path) -> dict[str, np.ndarray] | None:
-        """Without the file, or with a damaged one, the data must be wholly as they were."""
+        """The stored columns, or None if the file is absent or damaged. The data must then be wholly as they were."""
         with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as stored:
             return {column: stored[column] for column in _COLUMNS}
         return None

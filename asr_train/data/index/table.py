@@ -61,6 +61,8 @@ def is_in_use(folder: Path) -> bool:
 
 
 class Index:
+    """An index that is open for reading. It holds a lock, so that its folder is not removed meanwhile."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.meta: dict[str, Any] = read_json(folder / META)
@@ -93,19 +95,26 @@ class Index:
     def uses_block_cache(self) -> bool:
         return bool(self.meta["is_read_in_groups"] or self.meta["is_remote"])
 
+    @property
+    def fetches_whole_groups(self) -> bool:
+        """Whether one clip costs the download of a whole row group or tar file."""
+        return bool(self.meta["is_read_in_groups"] and self.meta["is_remote"])
+
     def problems(self) -> Iterator[tuple[int, Problem]]:
         """What indexing found, each with its row."""
         with (self.folder / PROBLEMS).open("rb") as file:
             for row, key, reason, *rest in map(json.loads, file):
                 if not (Reason(reason).leaves_no_audio and self._restored.get(row)):
                     yield row, Problem(key, Reason(reason), *rest)
-        for row in (row for row, is_usable in self._restored.items() if not is_usable):
-            yield row, Problem(self[row].id, Reason.UNREADABLE_AUDIO, "it could not be read when the run began")
+        for row, is_usable in self._restored.items():
+            if not is_usable:
+                yield row, Problem(self[row].id, Reason.UNREADABLE_AUDIO, "it could not be read when the run began")
 
     def restore(self, rows: np.ndarray, earlier: Mapping[str, np.ndarray]) -> None:
-        """In this process, the audio of these rows counts as it was measured earlier."""
+        """Gives these rows the lengths and hashes that were measured earlier, in this process only."""
         for name in ("samples", "content"):
             self.columns[name] = self.columns[name].copy()
             self.columns[name][rows] = earlier[name][rows]
-        self.samples, self.meta["fingerprint"] = self.columns["samples"], fingerprint_of(self.columns)
+        self.samples = self.columns["samples"]
+        self.meta["fingerprint"] = fingerprint_of(self.columns)
         self._restored = {row: bool(self.samples[row]) for row in rows.tolist()}

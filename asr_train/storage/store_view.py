@@ -6,13 +6,11 @@ from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import TypeVar
 
-from asr_train.audio.reading import Unavailable
 from asr_train.core.errors import UserError
-from asr_train.core.problems import Reason
 from asr_train.core.seeds import derive_seed
-from asr_train.data.retries import RetryPolicy
 from asr_train.storage import stores
 from asr_train.storage.files import file_stamp
+from asr_train.storage.retries import RetryPolicy, TransientError
 from asr_train.storage.stores import Entry
 
 T = TypeVar("T")
@@ -24,7 +22,7 @@ _LARGEST_KEPT_READ = 1 << 18  # each format's test reads the start of a file aga
 
 class StoreView:
     def __init__(self) -> None:
-        self.version = 1 + secrets.randbits(31)
+        self.version = 1 + secrets.randbits(31)  # tells the blocks of this reading from those of others in the cache
         self._entries: dict[str, Entry | None] = {}
         self._listings: dict[str, dict[str, Entry]] = {}
         self._trees: dict[str, dict[str, Entry]] = {}
@@ -41,34 +39,31 @@ class StoreView:
             if folder in self._listings or self._lookups[folder] > _MOST_LOOKUPS:
                 return self.listing(folder).get(name)
         if url not in self._entries:
-            self._entries[url] = self.ask(url, partial(stores.entry, url))
+            self._entries[url] = self._ask(url, partial(stores.entry, url))
         return self._entries[url]
 
     def listing(self, url: str) -> dict[str, Entry]:
+        """A folder's entries by name. A web server has none."""
+        if not stores.has_folders(url):
+            return {}
         if url not in self._listings:
-            self._listings[url] = (stores.has_folders(url) and self.ask(url, partial(stores.listing, url))) or {}
+            self._listings[url] = self._ask(url, partial(stores.listing, url)) or {}
         return self._listings[url]
 
     def tree(self, url: str) -> dict[str, Entry]:
-        """The files at any depth."""
+        """The files at any depth, by their path within the folder."""
         if url not in self._trees:
-            self._trees[url] = self.ask(url, partial(stores.listing, url, recursive=True)) or {}
-            listings: dict[str, dict[str, Entry]] = {}
-            for path, entry in self._trees[url].items():
-                folder = url
-                names = path.split("/")
-                for depth, name in enumerate(names, 1):
-                    listings.setdefault(folder, {})[name] = entry if depth == len(names) else Entry(is_folder=True)
-                    folder += f"/{name}"
-            self._listings = listings | self._listings
+            self._trees[url] = self._ask(url, partial(stores.listing, url, recursive=True)) or {}
+            self._listings = _listings_of(url, self._trees[url]) | self._listings
         return self._trees[url]
 
     def read(self, url: str, start: int, size: int) -> bytes:
-        read = self._kept_read if size <= _LARGEST_KEPT_READ else stores.read
-        return self.require(url, partial(read, url, start, size))
+        if size <= _LARGEST_KEPT_READ:
+            return self.require(url, partial(self._kept_read, url, start, size))
+        return self.require(url, partial(stores.read, url, start, size))
 
     def stamp(self, path: str) -> int:
-        """As `file_stamp`, for a URL too."""
+        """A number that changes with a file or folder, on a disk or in a store. It is 0 if there is none."""
         if not stores.is_url(path):
             return file_stamp(path)
         if path.endswith(WHOLE_TREE):
@@ -81,13 +76,14 @@ class StoreView:
         return entry.stamp
 
     def require(self, url: str, request: Callable[[], T]) -> T:
-        result = self.ask(url, request)
+        """The result of a request about something that was seen to exist."""
+        result = self._ask(url, request)
         if result is None:
             raise UserError(f"{url} was removed while it was being read.")
         return result
 
-    def ask(self, url: str, request: Callable[[], T]) -> T | None:
-        """None if there is nothing at the URL."""
+    def _ask(self, url: str, request: Callable[[], T]) -> T | None:
+        """The result of a request, or None if there is nothing at the URL."""
 
         def attempt() -> T | None:
             try:
@@ -98,9 +94,7 @@ class StoreView:
             except OSError as error:
                 if error.errno != stores.UNREACHABLE:
                     raise UserError(f"Cannot read {url}: {error.strerror}.") from None
-                outage = Unavailable(Reason.UNREADABLE_AUDIO, "", url)
-                outage.args = (f"{url}: {error.strerror}",)
-                raise outage from None
+                raise TransientError(f"{url}: {error.strerror}", url) from None
 
         return RetryPolicy(remedy="Check its address and the network", subject="the store").until_available(attempt)
 
@@ -108,3 +102,16 @@ class StoreView:
         folder, _, name = url.rpartition("/")
         entry = self._entries.get(url) or self._listings.get(folder, {}).get(name)
         return entry is not None and not entry.is_folder
+
+
+def _listings_of(url: str, tree: dict[str, Entry]) -> dict[str, dict[str, Entry]]:
+    """The listing of each folder in a tree, by its URL."""
+    listings: dict[str, dict[str, Entry]] = {}
+    for path, entry in tree.items():
+        *subfolders, name = path.split("/")
+        folder = url
+        for subfolder in subfolders:
+            listings.setdefault(folder, {})[subfolder] = Entry(is_folder=True)
+            folder += f"/{subfolder}"
+        listings.setdefault(folder, {})[name] = entry
+    return listings
