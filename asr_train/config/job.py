@@ -124,7 +124,9 @@ def _going_back_only_once(composed: Composed, run: Path) -> tuple[Composed, Bran
     named = inheritance.named_settings(composed)
     settings = {key: value for key, value in named.items() if not is_under(key, OF_THE_MACHINE)}
     branch = Branch(os.path.relpath(resolved(Path(resume)), resolved(run)), settings)
-    before = stored_record(run).branch if saved_steps(run) else None
+    if not saved_steps(run):
+        return composed, branch
+    before = stored_record(run).branch
     if before and before.checkpoint == branch.checkpoint and _is_same_or_longer(settings, before.settings):
         return composed._replace(values=composed.values | {"resume": "auto"}), branch
     return composed, branch
@@ -152,8 +154,9 @@ def _config_of(run: Path) -> Path:
         raise UserError(f"{run} is a model folder. Name its run folder, or start a new run with init_from.path={run}.")
     config = latest_config(run)
     if config is None:
-        problem = "has no config.yaml, so its training never began" if run.is_dir() else "is not a folder"
-        raise UserError(f"{run} {problem}. Name the output_dir of a run.")
+        if run.is_dir():
+            raise UserError(f"{run} has no config.yaml, so its training never began. Name the output_dir of a run.")
+        raise UserError(f"{run} is not a folder. Name the output_dir of a run.")
     return config
 
 

@@ -19,7 +19,7 @@ _NO_TEXT = re.compile(r"true|false|[-+]?(nan|inf|[\d_.]+(e[-+]?[\d_]+)?)", re.IG
 
 
 def quoted(text: str) -> str:
-    """In Hydra's grammar."""
+    """The text in quotes, by Hydra's grammar."""
     return "'" + re.sub(r"(\\*)('|$)", lambda end: end[1] * 2 + (end[2] and "\\'"), text) + "'"
 
 
@@ -29,7 +29,8 @@ def as_typed(key: str, value: str, family: str) -> str:
     def entry(word: re.Match[str]) -> str:
         name = word[1]
         text = word[2].rstrip()
-        is_text = _NO_TEXT.fullmatch(text) and str in _kinds(f"{key}.{name}" if name else key, family)
+        entry_key = f"{key}.{name}" if name else key
+        is_text = _NO_TEXT.fullmatch(text) and str in _kinds(entry_key, family)
         if is_text:
             return word[0].removesuffix(word[2]) + quoted(text)
         return word[0]
@@ -47,11 +48,13 @@ def as_typed(key: str, value: str, family: str) -> str:
 
 
 def require_text_as_written(file: Path, family: str, is_whole_config: bool = False) -> None:
-    """YAML reads 007 as 7, and a setting that takes text would take that 7."""
+    """Refuses a file in which YAML would change a setting's text, as it reads 007 as 7."""
     with suppress(OSError, yaml.YAMLError, RecursionError):  # whoever reads the file says what is wrong with it
         text = file.read_bytes()
-        is_global = is_whole_config or b"@package _global_" in text
-        for key, node in _scalars(yaml.compose(text, yaml.SafeLoader), "" if is_global else file.parent.name, set()):
+        section = file.parent.name
+        if is_whole_config or b"@package _global_" in text:
+            section = ""
+        for key, node in _scalars(yaml.compose(text, yaml.SafeLoader), section, set()):
             is_respelt = node.tag.endswith(":int") and not re.fullmatch(r"0|-?[1-9]\d*", node.value)
             if is_respelt and str in _kinds(key, family):
                 raise UserError(f"{file}: YAML reads {key}: {node.value} as a number. Put it in quotes.")
@@ -72,7 +75,7 @@ def _scalars(node: Any, key: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
 
 
 def _kinds(key: str, family: str) -> set[Any]:
-    """A resumed run's family and objective are not known yet, so all built-in ones count."""
+    """The types that a key may have, in any built-in family or objective: a resumed run's are not known yet."""
     section, *path = key.split(".")
     if section == "objective":
         return {kind for config in CONFIGS.values() for kind in kinds_at(config, path)}

@@ -32,16 +32,23 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def some(names: Sequence[str], most: int = 5) -> str:
     """The first few names, and how many more there are."""
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+    listed = ", ".join(names[:most])
+    if len(names) > most:
+        return f"{listed} and {len(names) - most} more"
+    return listed
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds / 3600:.2f} hours" + (f" ({seconds:.1f} s)" if seconds < 360 else "")
+    hours = f"{seconds / 3600:.2f} hours"
+    if seconds < 360:
+        return f"{hours} ({seconds:.1f} s)"
+    return hours
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -13,13 +13,18 @@ _ROOT = logging.getLogger("asr_train")
 class _Formatter(logging.Formatter):
     def __init__(self, rank: int, with_time: bool) -> None:
         super().__init__()
-        self.origin = f"[rank {rank}] " if rank else ""
+        self.rank = rank
         self.with_time = with_time
 
     def format(self, record: logging.LogRecord) -> str:
-        time = f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} " if self.with_time else ""
-        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return f"{time}{self.origin}{level}{super().format(record)}"
+        parts = []
+        if self.with_time:
+            parts.append(self.formatTime(record, "%Y-%m-%d %H:%M:%S"))
+        if self.rank:
+            parts.append(f"[rank {self.rank}]")
+        if record.levelno >= logging.WARNING:
+            parts.append(f"{record.levelname.lower()}:")
+        return " ".join([*parts, super().format(record)])
 
 
 class _AboveTheBar(logging.Handler):
@@ -43,7 +48,7 @@ class _LogFile(logging.FileHandler):
 
 @contextmanager
 def logging_to_screen() -> Iterator[None]:
-    """Afterwards our logger is as it was, and the files of `log_to_file` are closed."""
+    """Our messages on standard error. Afterwards our logger is as it was, and its log files are closed."""
     rank = int(os.environ.get("RANK", 0))
     handlers = list(_ROOT.handlers)
     propagate = _ROOT.propagate

@@ -30,7 +30,7 @@ def matching(names: Collection[str], prefixes: Collection[str], key: str) -> lis
 
 
 def renamed(name: str, prefixes: Mapping[str, str]) -> str:
-    """With its longest matching prefix replaced. An empty prefix matches every name."""
+    """The name with its longest matching prefix replaced. An empty prefix matches every name."""
     old = max((each for each in prefixes if not each or has_prefix(name, [each])), key=len, default=None)
     if old is None:
         return name

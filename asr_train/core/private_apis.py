@@ -5,7 +5,6 @@ tests/core/test_private_apis.py, and ruff refuses private names in other modules
 """
 
 import importlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -28,22 +27,6 @@ def lerp_all(starts: Sequence[Tensor], ends: Sequence[Tensor], weight: float) ->
 
 def cpu_has_bf16_units() -> bool:
     return bool(torch.cpu._is_amx_tile_supported())
-
-
-def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear` by oneDNN, without autograd."""
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
-
-
-@contextmanager
-def replaced_cpu_kernels(kernels: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    """For ATen's operators of these names, in all threads. Each kernel gets the dispatch keys first."""
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for name, kernel in kernels.items():
-                library.impl(name, kernel, "CPU", with_keyset=True)
-        yield
 
 
 def is_cpu_out_of_memory(error: BaseException) -> bool:

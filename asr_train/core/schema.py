@@ -49,13 +49,17 @@ def build(cls: type[T], values: Any, key: str = "") -> T:
 
 
 def field_defaults(cls: Any) -> dict[str, Any]:
-    """As plain values. A field without a default is left out."""
-    found = {}
+    """A dataclass's defaults as plain values. A field without a default is left out."""
+    defaults = {}
     for field in dataclasses.fields(cls):
-        value: Any = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        if value is not dataclasses.MISSING:
-            found[field.name] = dataclasses.asdict(value) if dataclasses.is_dataclass(type(value)) else value
-    return found
+        value: Any = field.default
+        if field.default_factory is not dataclasses.MISSING:
+            value = field.default_factory()
+        if dataclasses.is_dataclass(type(value)):
+            defaults[field.name] = dataclasses.asdict(value)
+        elif value is not dataclasses.MISSING:
+            defaults[field.name] = value
+    return defaults
 
 
 def kinds_at(kind: Any, path: Sequence[str]) -> set[Any]:
@@ -67,7 +71,9 @@ def kinds_at(kind: Any, path: Sequence[str]) -> set[Any]:
     if origin in (Union, UnionType):
         return {each for member in parts for each in kinds_at(member, path)}
     if origin is list:
-        return kinds_at(parts[0], path) | (set() if path else {list})
+        if path:
+            return kinds_at(parts[0], path)
+        return kinds_at(parts[0], path) | {list}
     if origin is dict or dataclasses.is_dataclass(kind):
         if not path:
             return {dict}

@@ -1,8 +1,11 @@
 """The signals that ask a run to save and stop."""
 
+import os
 import signal
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from threading import Thread
 from types import FrameType
 
 STOP_SIGNALS = (
@@ -14,6 +17,8 @@ STOP_SIGNALS = (
     signal.SIGUSR2,
     signal.SIGXCPU,
 )
+LAUNCHER = "ASR_TRAIN_LAUNCHER"  # our own launcher's process ID
+_OF_OTHER_LAUNCHERS = {"TORCHELASTIC_RUN_ID", "ACCELERATE_DYNAMO_MODE"}
 
 
 class Signalled(KeyboardInterrupt):
@@ -47,5 +52,20 @@ def catching(
     try:
         yield caught
     finally:
+        if caught and ignore_afterwards:
+            before = dict.fromkeys(before, signal.SIG_IGN)
         for each, handler in before.items():
-            signal.signal(each, signal.SIG_IGN if caught and ignore_afterwards else handler)
+            signal.signal(each, handler)
+
+
+def stop_without_the_launcher() -> None:
+    """Has this process stop when its launcher is gone, rather than work on where nobody sees it."""
+    ours = os.environ.pop(LAUNCHER, None)
+    if ours or _OF_OTHER_LAUNCHERS & os.environ.keys():
+        Thread(target=_watch_the_launcher, args=[int(ours or os.getppid())], name="launcher", daemon=True).start()
+
+
+def _watch_the_launcher(launcher: int) -> None:
+    while os.getppid() == launcher:
+        time.sleep(0.25)
+    os.kill(os.getpid(), signal.SIGTERM)

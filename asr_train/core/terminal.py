@@ -1,11 +1,11 @@
-"""Whether somebody is watching standard error, so that a progress bar is worth drawing."""
+"""What is shown on a terminal: whether a progress bar is worth drawing, and text, tables and figures to read."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from unicodedata import category
 
 RELAYED_TO_SCREEN = "ASR_TRAIN_PROGRESS_BAR"  # set by a parent process that passes our output on to a screen
 
@@ -21,7 +21,7 @@ def shows_progress() -> bool:
 
 @contextmanager
 def hidden_library_output() -> Iterator[None]:
-    """For compiled code, which writes to standard error past `sys.stderr`."""
+    """Hides what compiled code writes to standard error, past `sys.stderr`."""
     with Path(os.devnull).open("wb") as nowhere, os.fdopen(os.dup(2), "wb") as original:
         os.dup2(nowhere.fileno(), 2)
         try:
@@ -32,7 +32,7 @@ def hidden_library_output() -> Iterator[None]:
 
 def quoted(text: str | None, most: int = 100) -> str:
     """A transcript for the screen: cut to a line, and without characters that a terminal would act on."""
-    text = "".join("\N{REPLACEMENT CHARACTER}" if category(each) == "Cc" else each for each in (text or "")[: most + 1])
+    text = re.sub(r"[\x00-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", (text or "")[: most + 1])
     if len(text) <= most:
         return f'"{text}"'
     return f'"{text[:most]}..."'
@@ -47,12 +47,16 @@ def rounded(value: float | None) -> str:
 def aligned(rows: list[list[str]], left: int = 1) -> list[str]:
     """A table's lines. The first `left` columns hold text, and the others numbers."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    pads = [str.ljust if place < left else str.rjust for place in range(len(widths))]
-    return ["  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)) for row in rows]
+    lines = []
+    for row in rows:
+        texts = map(str.ljust, row[:left], widths[:left])
+        numbers = map(str.rjust, row[left:], widths[left:])
+        lines.append("  ".join([*texts, *numbers]))
+    return lines
 
 
 def size(count: float) -> str:
-    """Of so many bytes."""
+    """A count of bytes in MB or GB."""
     if count >= 999.5e6:
         return f"{count / 1e9:,.2f} GB"
     return f"{count / 1e6:.3g} MB"

@@ -64,8 +64,8 @@ class Utterance(NamedTuple):
 
     @property
     def annotations(self) -> dict[str, str | bool]:
-        """Those that are set."""
-        return {name: value for name in ANNOTATIONS if (value := getattr(self, name))}
+        """The annotations that are set."""
+        return {name: getattr(self, name) for name in ANNOTATIONS if getattr(self, name)}
 
 
 # Each annotation with its value when it is not set.

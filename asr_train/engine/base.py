@@ -16,6 +16,7 @@ from asr_train.core import private_apis
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
 from asr_train.engine.config import DtypeName, EngineConfig
+from asr_train.engine.cpu_products import gains_from_onednn, use_onednn
 from asr_train.engine.exchange import Exchange, piece_of
 from asr_train.engine.memory import shards_inference
 from asr_train.engine.on_demand import Gathering, around_calls
@@ -72,6 +73,8 @@ class Engine(ABC):
         self.root = AutocastWrapper(model, DTYPES[setup.precision])
         if ranks.device.type == "cuda":
             round_convolutions(model)
+        elif gains_from_onednn():
+            use_onednn(model)
         adapt_blocks(self.root, setup.config)
         weights_dtype, frozen_dtype = self._storage_dtypes()
         if {weights_dtype, frozen_dtype} != {torch.float32}:
@@ -91,9 +94,15 @@ class Engine(ABC):
 
     def describe(self) -> str:
         weights_dtype, frozen_dtype = (DTYPE_NAMES[dtype] for dtype in self._storage_dtypes())
-        parts = ["fp32" if self.setup.precision == "fp32" else f"{self.setup.precision} autocast"]
-        parts += [f"loss scale {self.scale:g}"] if self.scaler else []
-        parts.append(f"{weights_dtype} weights" + ("" if weights_dtype == "fp32" else " with fp32 masters"))
+        parts = ["fp32"]
+        if self.setup.precision != "fp32":
+            parts = [f"{self.setup.precision} autocast"]
+        if self.scaler:
+            parts.append(f"loss scale {self.scale:g}")
+        if weights_dtype == "fp32":
+            parts.append("fp32 weights")
+        else:
+            parts.append(f"{weights_dtype} weights with fp32 masters")
         if any(not weight.requires_grad for weight in self.model.parameters()):
             parts.append(f"{frozen_dtype} frozen weights")
         return ", ".join(parts)
@@ -113,11 +122,15 @@ class Engine(ABC):
         # the gradient norm, on which all ranks then agree to skip.
         self._backward(loss * (self.ranks.count + 0 * loss.detach()))
 
-    def update(self, lr: float, step: int = 1) -> Update:
+    def update(self, lr: float, step: int = 1) -> Update:  # BRIDGE: drop step
         """Unscales, clips and steps, unless the gradient is not finite. Clears the gradient either way."""
         self.optimizer.set_rate(lr)
         scaler = self.scaler
-        update = Update(self._update(), self.scale if scaler else None, scaler is not None and scaler.can_fall)
+        norm = self._update()
+        if scaler:
+            update = Update(norm, self.scale, scaler.can_fall)
+        else:
+            update = Update(norm, None, False)
         if update.applied:
             self.optimizer.updates += 1
             self.optimizer.finish_update(self, lr)

@@ -1,24 +1,25 @@
-"""Faster float32 matrix products on AMD's CPUs with AVX-512.
+"""Faster float32 linear layers on AMD's CPUs with AVX-512.
 
-torch leaves them to MKL, which is only half as fast there as oneDNN, and has no setting to choose. So a run replaces
-torch's two kernels. That is below autograd, and so serves every model and engine alike.
+torch leaves matrix products to MKL, which is only half as fast there as oneDNN. It has no setting to choose, but it
+gives a linear layer to oneDNN if the input is in oneDNN's layout.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext as onednn_products  # noqa: F401  # BRIDGE
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from asr_train.core import private_apis
+from asr_train.audio.rounded_shapes import rounded
 
 _FEWEST_MULTIPLICATIONS = 1 << 22  # below this, a call of oneDNN costs more than it saves
 _SHORTEST_SIDE = 32
 
 
+@cache
 def gains_from_onednn() -> bool:
     cpuinfo = Path("/proc/cpuinfo")
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
@@ -26,57 +27,36 @@ def gains_from_onednn() -> bool:
     return has_both and is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-@contextmanager
-def onednn_products() -> Iterator[None]:
-    own_mm, own_addmm = (torch.library.get_kernel(name, "CPU") for name in ("aten::mm", "aten::addmm"))
-
-    def mm(keys: Any, left: Tensor, right: Tensor) -> Any:
-        if _suits(left, right):
-            return _product(left, right)
-        return own_mm.call_boxed(keys, left, right)
-
-    def addmm(keys: Any, added: Tensor, left: Tensor, right: Tensor, **scales: Any) -> Any:
-        if _suits(left, right) and not scales and added.shape == right.shape[1:] and added.dtype == right.dtype:
-            return _product(left, right, added.contiguous())
-        return own_addmm.call_boxed(keys, added, left, right, **scales)
-
-    with private_apis.replaced_cpu_kernels({"mm": mm, "addmm": addmm}):
-        yield
+def use_onednn(model: nn.Module) -> None:
+    """Has oneDNN compute the model's plain linear layers. No other model in the process changes."""
+    for module in model.modules():
+        if type(module).forward is nn.Linear.forward:
+            module.forward = partial(_linear, module)
 
 
-def _suits(left: Tensor, right: Tensor) -> bool:
-    """What is small, or wrong, is left to torch."""
-    return (
-        left.ndim == right.ndim == 2
-        and left.numel() * right.shape[1] >= _FEWEST_MULTIPLICATIONS
-        and min(*left.shape, right.shape[1]) >= _SHORTEST_SIDE
-        and left.shape[1] == right.shape[0]
-        and left.dtype == right.dtype == torch.float32
-        and left.device == right.device
-    )
-
-
-def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """oneDNN compiles and keeps code for each new shape, so the side that counts a batch's frames is rounded."""
-    if not (right.is_contiguous() or right.T.is_contiguous()):  # oneDNN is very slow with other strides
-        right = right.contiguous()
-    if left.T.is_contiguous() and bias is None:
-        return _summed_over_frames(left.T, right.contiguous())
-    rows = len(left)
-    padding = -rows % _spacing(rows)
+def _linear(layer: Any, inputs: Tensor) -> Tensor:
+    """[..., in] -> [..., out]"""
+    weight = layer.weight
+    if not _suits_onednn(inputs, weight):
+        return F.linear(inputs, weight, layer.bias)
+    frames = inputs.flatten(0, -2)
+    count = len(frames)
+    # oneDNN compiles and keeps code for each new shape, and nearly every batch has a new count of frames.
+    padding = rounded(count) - count
     if padding:
-        left = F.pad(left, (0, 0, 0, padding))
-    return private_apis.onednn_linear(left, right.T, bias)[:rows]
+        frames = F.pad(frames, (0, 0, 0, padding))
+    # ZeRO-3 replaces F.linear with a function that knows no other layout.
+    outputs = torch.ops.aten.mkldnn_linear(frames.to_mkldnn(), weight, layer.bias).to_dense()
+    return outputs[:count].unflatten(0, inputs.shape[:-1])
 
 
-def _summed_over_frames(one: Tensor, other: Tensor) -> Tensor:
-    """[frames, m] and [frames, n] -> [m, n], as for a weight's gradient."""
-    if one.shape[1] > other.shape[1]:  # the first is copied, so it should be the narrower
-        return _summed_over_frames(other, one).T.contiguous()
-    most = len(one) - len(one) % _spacing(len(one))
-    return private_apis.onednn_linear(one[:most].T, other[:most].T, None).addmm_(one[most:].T, other[most:])
-
-
-def _spacing(frames: int) -> int:
-    """A power of two that gives eight sizes from one power of two to the next."""
-    return 1 << (frames.bit_length() - 4)
+def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
+    """Whether the product is a large one in float32. What is small, or wrong, is left to torch."""
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+        return False
+    if inputs.dtype != torch.float32 or weight.dtype != torch.float32:
+        return False
+    if inputs.ndim < 2 or weight.shape[1:] != inputs.shape[-1:] or not weight.is_contiguous():
+        return False
+    frames = inputs.shape[:-1].numel()
+    return frames * weight.numel() >= _FEWEST_MULTIPLICATIONS and min(frames, *weight.shape) >= _SHORTEST_SIDE

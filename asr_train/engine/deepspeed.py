@@ -36,7 +36,10 @@ def import_deepspeed(device: torch.device) -> Any:
 
 def _with_input_gradient(_block: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     """ZeRO-3 frees a block's weights once its input has a gradient, which is too early if the input needs none."""
-    if inputs and isinstance(first := inputs[0], Tensor) and first.is_floating_point() and not first.requires_grad:
+    if not inputs:
+        return inputs
+    first = inputs[0]
+    if isinstance(first, Tensor) and first.is_floating_point() and not first.requires_grad:
         return first.detach().requires_grad_(), *inputs[1:]
     return inputs
 
@@ -68,8 +71,10 @@ class DeepSpeedEngine(Engine):
         weight = self.weights[name]
         if self.stage and weight.requires_grad:
             own = private_apis.zero_master_part(self.zero, weight, state)
+        elif state:
+            own = self.optimizer.elementwise.state[weight][state]
         else:
-            own = self.optimizer.elementwise.state[weight][state] if state else getattr(weight, "ds_tensor", weight)
+            own = getattr(weight, "ds_tensor", weight)
         return own.detach().flatten()[: len(self.span(name))]  # ZeRO-3 pads the last parts
 
     def refresh(self, names: Collection[str]) -> None:
@@ -95,7 +100,9 @@ class DeepSpeedEngine(Engine):
     def _wrap(self, weights_dtype: torch.dtype, frozen_dtype: torch.dtype) -> None:
         self.weights = parameters = self.model.weights()
         # DeepSpeed makes its masters from weights that it has already rounded to half precision.
-        exact = {name: fetcher(parameters[name]) for name in self.trainable} if weights_dtype != torch.float32 else {}
+        exact = {}
+        if weights_dtype != torch.float32:
+            exact = {name: fetcher(parameters[name]) for name in self.trainable}
         self._place(weights_dtype)
         if self.stage == 3:
             repeated = self.model.repeated_blocks()  # as one unit, each call would reduce all their gradients
@@ -147,7 +154,9 @@ class DeepSpeedEngine(Engine):
     def _backward(self, loss: Tensor) -> None:
         if self.stage:  # ZeRO applies and removes the scale; our scaler alone decides what it is
             self.zero.loss_scaler = self.deepspeed.runtime.fp16.loss_scaler.LossScaler(self.scale)
-        self.wrapped.backward(loss if self.stage else loss * self.scale, scale_wrt_gas=False)
+        else:
+            loss = loss * self.scale
+        self.wrapped.backward(loss, scale_wrt_gas=False)
 
     def _update(self) -> float:
         if self.stage:

@@ -32,7 +32,9 @@ _BY_SECONDS = "data.step_seconds, which sizes steps in seconds"
 def deepspeed_json(setup: EngineSetup, processes: int) -> dict[str, Any]:
     path = setup.config.deepspeed.config
     theirs = _read(path) if path else {}
-    stage = theirs.get(ZERO + "stage") if setup.config.deepspeed.stage is None else setup.config.deepspeed.stage
+    stage = setup.config.deepspeed.stage
+    if stage is None:
+        stage = theirs.get(ZERO + "stage")
     if stage not in (0, 1, 2, 3):
         raise UserError(f"{path} sets no zero_optimization.stage from 0 to 3. Choose one, such as deepspeed=zero2.")
     owned = _owned(setup, stage, processes)
@@ -145,7 +147,9 @@ def _refuse_wrong_combinations(merged: dict[str, Any], setup: EngineSetup, stage
     stored = setup.precision if stage else "fp32"
     for key, dtype in (("weights_dtype", setup.config.weights_dtype), ("frozen_dtype", setup.config.frozen_dtype)):
         if dtype not in (None, stored):
-            reason = "keeps all weights in the training precision" if stage else "gives wrong half-precision gradients"
+            reason = "gives wrong half-precision gradients"
+            if stage:
+                reason = "keeps all weights in the training precision"
             raise UserError(
                 f"{key}={dtype}: ZeRO-{stage} {reason}, so it must be {stored}. Remove it, or use fsdp=full."
             )

@@ -34,12 +34,15 @@ class Exchange:
             part = parts[name]
             shape = self.shapes[name]
             if len(self.spans[name][owner]) == shape.numel():
-                wholes |= {name: part.view(shape)} if owner == me else {}
+                if owner == me:
+                    wholes[name] = part.view(shape)
             elif owner != me:
                 transfers.append((dist.isend, part.to(device), owner))
             else:
-                directly = into is not None and device.type == "cpu"
-                wholes[name] = into[name] if into and directly else part.new_empty(shape, device=device)
+                if into and device.type == "cpu":
+                    wholes[name] = into[name]
+                else:
+                    wholes[name] = part.new_empty(shape, device=device)
                 pieces = [piece_of(wholes[name], span) for span in self.spans[name]]
                 pieces[me].copy_(part)
                 transfers += [(dist.irecv, piece, rank) for rank, piece in enumerate(pieces) if rank != me]
@@ -56,8 +59,11 @@ class Exchange:
         broadcasts: list[Any] = []
         for name, owner in owners.items():
             spans = self.spans[name]
-            pieces = [piece_of(wholes[name], span) for span in spans] if owner == me else []
-            parts[name] = pieces[me] if pieces else torch.empty(len(spans[me]), device=self.ranks.device)
+            if owner == me:
+                pieces = [piece_of(wholes[name], span) for span in spans]
+                parts[name] = pieces[me]
+            else:
+                parts[name] = torch.empty(len(spans[me]), device=self.ranks.device)
             if len(spans) > 1 and len(set(spans)) == 1:
                 broadcasts.append(dist.broadcast(parts[name], owner, async_op=True))
             elif owner == me:
@@ -77,7 +83,9 @@ def piece_of(whole: Tensor, span: range) -> Tensor:
 
 def _complete(transfers: list[Transfer]) -> None:
     operations = [dist.P2POp(direction, tensor, peer) for direction, tensor, peer in transfers if tensor.numel()]
-    for request in dist.batch_isend_irecv(operations) if operations else ():
+    if not operations:
+        return
+    for request in dist.batch_isend_irecv(operations):
         request.wait()
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from asr_train.core import private_apis
 from asr_train.core.batch import Batch
 from asr_train.engine.base import EngineSetup
+from asr_train.engine.cpu_products import gains_from_onednn, use_onednn
 from asr_train.engine.exchange import equal_span, piece_of
 from asr_train.engine.memory import shards_inference
 from asr_train.engine.on_demand import Gathering, around_calls
@@ -24,6 +25,8 @@ from asr_train.models.deferred import Fetch, fetcher, place
 
 def freeze(model: Recogniser, setup: EngineSetup, ranks: Ranks) -> Forward:
     """A run's second model. It computes in the run's precision, and is stored in that or in `frozen_dtype`."""
+    if ranks.device.type == "cpu" and gains_from_onednn():
+        use_onednn(model)
     stored = DTYPES[setup.config.frozen_dtype or setup.precision]
     size = sum(map(torch.numel, model.parameters())) * stored.itemsize
     if shards_inference(setup.config.shard_inference, size, ranks):

@@ -38,7 +38,9 @@ class FsdpEngine(Engine):
     def part(self, name: str, state: str | None = None) -> Tensor:
         weight = self.weights[name]
         tensor = self.optimizer.elementwise.state[weight][state] if state else weight.detach()
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).flatten()
+        if isinstance(tensor, DTensor):
+            tensor = tensor.to_local()
+        return tensor.flatten()
 
     def refresh(self, names: Collection[str]) -> None:
         """Each forward pass makes its own copies."""
@@ -61,7 +63,11 @@ class FsdpEngine(Engine):
             reduce_dtype=DTYPES[config.reduce_dtype or self.setup.precision],
             cast_forward_inputs=False,
         )
-        offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if config.cpu_offload else OffloadPolicy()
+        offload = OffloadPolicy()
+        shard_device = device
+        if config.cpu_offload:
+            offload = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+            shard_device = torch.device("cpu")
         if device.type == "cpu":
             PartialState().distributed_type = DistributedType.MULTI_GPU  # or Accelerate ignores the plugin
         plugin = FullyShardedDataParallelPlugin(fsdp_version=2, cpu_ram_efficient_loading=False)
@@ -73,7 +79,7 @@ class FsdpEngine(Engine):
         for unit in (*self.model.blocks(), self.root):
             reshard = config.reshard_after_forward and unit is not self.root
             fully_shard(unit, mesh=mesh, reshard_after_forward=reshard, mp_policy=policy, offload_policy=offload)
-        _allocate_shards(self.root, torch.device("cpu") if config.cpu_offload else device)
+        _allocate_shards(self.root, shard_device)
         self.weights = self.model.weights()
         for name, fetch in values.items():
             self.set_part(name, fetch())
@@ -114,7 +120,8 @@ def _move_to_meta_device(model: nn.Module, frozen_dtype: torch.dtype) -> None:
     """Tied weights stay tied."""
     moved: dict[Tensor, nn.Parameter] = {}
     for (module, key), weight in slots(model).items():
-        empty = torch.empty(weight.shape, dtype=weight.dtype if weight.requires_grad else frozen_dtype, device="meta")
+        dtype = weight.dtype if weight.requires_grad else frozen_dtype
+        empty = torch.empty(weight.shape, dtype=dtype, device="meta")
         setattr(module, key, moved.setdefault(weight, nn.Parameter(empty, weight.requires_grad)))
 
 

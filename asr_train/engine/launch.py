@@ -53,7 +53,9 @@ def take_over_from_launcher(config: EngineConfig, precision: str, accumulation: 
     for flag, variable, unset, remedy in _LAUNCHER_SETTINGS:
         given = os.environ.pop(variable, unset).lower()
         if given not in (unset, ours.get(flag)):
-            conflict = f", but the config has {ours[flag]}" if flag in ours else ", which is the config's to choose"
+            conflict = ", which is the config's to choose"
+            if flag in ours:
+                conflict = f", but the config has {ours[flag]}"
             raise UserError(
                 f"The launcher sets {flag} to {given}{conflict}. Remove it from the launcher's command and from its "
                 f"config file, and set {remedy} instead."
@@ -67,7 +69,8 @@ def require_processes(started: int) -> None:
     words = " ".join(psutil.Process(os.getppid()).cmdline()).replace("=", " ").replace("-", "_").split()
     if started == 1 and "launch" in words and "__num_processes" in words[:-1]:
         number = words[words.index("__num_processes") + 1]
-        asked = max(asked, int(number)) if number.isdigit() else asked
+        if number.isdigit():
+            asked = max(asked, int(number))
     if asked != started:
         raise UserError(
             f"{asked} processes were asked for, but the launcher started {started}. "
@@ -85,7 +88,11 @@ def processes_to_launch(asked: int | None, device: str) -> int:
     """By default one for each GPU. A process that a launcher started launches no more."""
     if "LOCAL_RANK" in os.environ:
         return 1
-    return asked or (torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 1)
+    if asked:
+        return asked
+    if device != "cpu" and torch.cuda.is_available():
+        return torch.cuda.device_count()
+    return 1
 
 
 def rank_environments(processes: int) -> list[dict[str, str]]:

@@ -29,7 +29,10 @@ def release(device: torch.device) -> None:
 def peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if sys.platform == "darwin":
+        return peak
+    return peak * 1024
 
 
 def free_bytes(device: torch.device) -> int:
@@ -41,11 +44,15 @@ def free_bytes(device: torch.device) -> int:
     used = psutil.Process().memory_info()
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and (limit := container.read_text().strip()).isdigit():
-        free = min(free, int(limit) - used.rss * neighbours)
+    if container.exists():
+        limit = container.read_text().strip()
+        if limit.isdigit():
+            free = min(free, int(limit) - used.rss * neighbours)
+    share = free // neighbours
     address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
-    own_limit = free if address_space == resource.RLIM_INFINITY else address_space - used.vms
-    return int(min(free // neighbours, own_limit))
+    if address_space != resource.RLIM_INFINITY:
+        share = min(share, address_space - used.vms)
+    return int(share)
 
 
 def shards_inference(setting: bool | str, whole_bytes: int, ranks: Ranks) -> bool:

@@ -29,7 +29,9 @@ class OnDemand:
 
         An `inner` one is entered inside another. It goes first, so that no rank is asked for what it already holds.
         """
-        number = (len(self.gatherings) + 1) * (-1 if inner else 1)
+        number = len(self.gatherings) + 1
+        if inner:
+            number = -number
         self.gatherings[number] = gathering
         return partial(self._in_turn, number)
 

@@ -27,7 +27,11 @@ def named_precision(name: str, device: torch.device) -> torch.dtype:
 
 def choose_precision(config: EngineConfig, device: torch.device) -> DtypeName:
     native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    name: DtypeName = "fp16" if config.use_fp16 else "bf16" if config.use_bf16 else "fp32"
+    name: DtypeName = "fp32"
+    if config.use_fp16:
+        name = "fp16"
+    elif config.use_bf16:
+        name = "bf16"
     if config.auto_precision:
         if device.type == "cuda":
             name = "bf16" if native_bf16 else "fp16"
@@ -78,8 +82,11 @@ class LossScaler:
         state = self.state
         if config.fixed:
             return
-        state.good_steps = 0 if overflowed else state.good_steps + 1
-        state.overflows += overflowed
+        if overflowed:
+            state.good_steps = 0
+            state.overflows += 1
+        else:
+            state.good_steps += 1
         if overflowed and state.overflows >= config.hysteresis:
             state.scale = max(state.scale / 2, config.minimum)
         elif state.good_steps >= config.window:

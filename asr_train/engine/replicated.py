@@ -38,7 +38,9 @@ class ReplicatedEngine(Engine):
 
     def part(self, name: str, state: str | None = None) -> Tensor:
         master = self.masters.get(name, self.weights[name])
-        return (self.optimizer.elementwise.state[master][state] if state else master.detach()).flatten()
+        if state:
+            return self.optimizer.elementwise.state[master][state].flatten()
+        return master.detach().flatten()
 
     def refresh(self, names: Collection[str]) -> None:
         for name in self.in_half.intersection(names):

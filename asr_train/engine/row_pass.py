@@ -57,7 +57,10 @@ class RowPass(NamedTuple):
             desc="Labelling", total=todo, unit=" utterances", disable=not (ranks.is_main and shows_progress()), delay=1
         )
         with bar, closing(batches(batching, missing)) as found:
-            while todo and (chunk := list(islice(found, _BATCHES_A_ROUND))):
+            while todo:
+                chunk = list(islice(found, _BATCHES_A_ROUND))
+                if not chunk:
+                    break
                 made = [{"row": row, **each} for batch in chunk for row, each in batch.items() if missing[row]]
                 made = [each for part in ranks.gather(made) for each in part]
                 if ranks.is_main:

@@ -21,7 +21,11 @@ def start_trackers(names: list[str], project: str, folder: Path, settings: dict[
     trackers = []
     for name in names:
         kind = tracking.LOGGER_TYPE_TO_CLASS[name]
-        trackers.append(kind(project, str(folder / name)) if kind.requires_logging_directory else kind(project))
-        trackers[-1].start()
-        trackers[-1].store_init_configuration({key: str(value) for key, value in settings.items()})
+        if kind.requires_logging_directory:
+            tracker = kind(project, str(folder / name))
+        else:
+            tracker = kind(project)
+        tracker.start()
+        tracker.store_init_configuration({key: str(value) for key, value in settings.items()})
+        trackers.append(tracker)
     return trackers

@@ -54,7 +54,9 @@ def adapt_blocks(root: AutocastWrapper, config: EngineConfig) -> None:
 
 
 def _adapted_in_a_step(root: AutocastWrapper, adapted: Any, plain: Any, *args: Any, **kwargs: Any) -> Any:
-    return (adapted if root.in_step else plain)(*args, **kwargs)
+    if root.in_step:
+        return adapted(*args, **kwargs)
+    return plain(*args, **kwargs)
 
 
 def _using_every_parameter(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -32,7 +32,8 @@ class _MomentumAndAdamW(torch.optim.AdamW):
     def step(self, closure: Any = None) -> Any:
         groups = self.param_groups
         for group in groups:
-            if group["muon"] and (weights := [weight for weight in group["params"] if weight.grad is not None]):
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if group["muon"] and weights:
                 momenta = [self.state[weight]["exp_avg"] for weight in weights]
                 private_apis.lerp_all(momenta, [weight.grad for weight in weights], 1 - group["betas"][0])
         self.param_groups = [group for group in groups if not group["muon"]]
@@ -93,14 +94,14 @@ def _directions(momenta: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def orthogonalised(matrices: Tensor) -> Tensor:
     """[matrices, rows, columns], by Newton-Schulz iterations."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    wide = matrices.mT if tall else matrices
-    (linear, cubic, quintic) = _QUINTIC
-    wide = wide / wide.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalised(matrices.mT).mT
+    linear, cubic, quintic = _QUINTIC
+    wide = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
     for _ in range(_ITERATIONS):
         gram = wide @ wide.mT
         wide = torch.baddbmm(wide, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), wide, beta=linear)
-    return (wide.mT if tall else wide) * (0.2 * wide.shape[2] ** 0.5)
+    return wide * (0.2 * wide.shape[2] ** 0.5)
 
 
 def _buckets(shapes: Mapping[str, torch.Size], ranks: int) -> list[dict[str, int]]:

@@ -36,7 +36,10 @@ class ScheduleConfig:
         if self.name == "inverse_sqrt":
             return math.sqrt(peak / step)
         done = min((step - peak) / max(total_steps + 1 - peak, 1), 1.0)  # the last step still moves the weights
-        left = 1 - done if self.name == "linear" else (1 + math.cos(math.pi * done)) / 2
+        if self.name == "linear":
+            left = 1 - done
+        else:
+            left = (1 + math.cos(math.pi * done)) / 2
         return self.final_share + (1 - self.final_share) * left
 
 

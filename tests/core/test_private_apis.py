@@ -43,20 +43,6 @@ def test_cpu_has_bf16_units():
     assert private_apis.cpu_has_bf16_units() == ("amx_tile" in Path("/proc/cpuinfo").read_text())
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-def test_onednn_linear():
-    layer, inputs = nn.Linear(3, 2).requires_grad_(False), torch.randn(5, 3)
-    torch.testing.assert_close(private_apis.onednn_linear(inputs, layer.weight, layer.bias), layer(inputs))
-
-
-@pytest.mark.filterwarnings("error")
-def test_replaced_cpu_kernels():
-    ones = torch.ones(2, 2)
-    with private_apis.replaced_cpu_kernels({"mm": lambda keys, left, right: left - right}):
-        assert (ones @ ones).sum() == 0
-    assert (ones @ ones).sum() == 8
-
-
 def test_is_cpu_out_of_memory():
     for size, expected in ((2**60, True), (-1, False)):
         with pytest.raises(RuntimeError) as raised:
