@@ -63,7 +63,7 @@ def main() -> None:
             searches = [Transcriber(model, DecodingConfig(hotwords=own)).search for own in lists]
         samples = torch.from_numpy(load(each.audio))
         batch = Batch.of([samples], [Row(each._replace(language="en"), len(samples))])
-        encoded = model.encode_for_search(batch)
+        encoded = model.encode_batch(batch, for_search=True)
         for search, own in zip(searches, pairs, strict=True):
             text = model.tokenizer.decode(search(encoded, batch)[0][0].tokens)
             own.append(Pair(each.id, BASIC(each.text or ""), BASIC(text)))

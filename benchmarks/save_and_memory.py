@@ -40,6 +40,9 @@ def measure(name: str, folder: Path) -> None:
         Command(
             [
                 "model=conformer_large",
+                "model.deep_subsampling=false",
+                "model.separable_subsampling=true",
+                "model.subsampling_channels=256",
                 "model.layers=12",
                 "optim=adamw",
                 "checkpoint.keep_nbest_models=1",

@@ -12,8 +12,13 @@ from tests.support.harness import Run, compose_config
 
 def json_for(folder, theirs, *settings):
     (folder / "ds.json").write_text(json.dumps(theirs))
-    config = compose_config([f"deepspeed.config={folder}/ds.json", *settings])
+    config = compose_config([f"deepspeed.config={folder}/ds.json", "optim=adamw", *settings])
     return deepspeed_json(EngineSetup(config, "fp16" if config.use_fp16 else "fp32", 5.0, 4), processes=2)
+
+
+def test_a_json_that_names_another_optimizer_than_the_runs_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"'AdamW', but the config gives 'Muon' through optim\.name"):
+        json_for(tmp_path, {"optimizer": {"type": "AdamW"}}, "deepspeed=zero2", "optim=muon")
 
 
 def test_a_users_deepspeed_json_is_merged(tmp_path):
