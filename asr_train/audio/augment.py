@@ -47,19 +47,20 @@ class Augmenter:
     def __init__(self, config: AugmentConfig, known: Mapping[str, Recordings] | None = None) -> None:
         """`known` has what `listed` gave earlier. Files that are away now are then still counted in."""
         self.config = config
-        folders = {"noise_dir": config.noise_dir, "reverb_dir": config.reverb_dir}
-        self.listed = {key: _recordings(folder, key, (known or {}).get(key, {})) for key, folder in folders.items()}
-        self.noises, self.responses = (
-            sorted((str(Path(folder or "", name)), recording) for name, recording in self.listed[key].items())
-            for key, folder in folders.items()
-        )
+        known = known or {}
+        self.listed = {
+            "noise_dir": _recordings(config.noise_dir, "noise_dir", known.get("noise_dir", {})),
+            "reverb_dir": _recordings(config.reverb_dir, "reverb_dir", known.get("reverb_dir", {})),
+        }
+        self.noises = _with_paths(config.noise_dir, self.listed["noise_dir"])
+        self.responses = _with_paths(config.reverb_dir, self.listed["reverb_dir"])
 
     @property
     def fingerprint(self) -> int:
         return derive_seed([(Path(path).name, *recording) for path, recording in self.noises + self.responses])
 
     def __call__(self, samples: np.ndarray, seed: int, load: Load = load_measured) -> np.ndarray:
-        """If `load` gives None for a recording, the samples go without it."""
+        """The augmented samples. If `load` gives None for a recording, they go without it."""
         config = self.config
         reverb, room, channel, noisy, noise, place, snr, gain = uniforms(derive_seed(seed, "waveform"), 8).tolist()
 
@@ -101,7 +102,12 @@ def _rms(samples: np.ndarray) -> float:
     return max(float(np.sqrt(np.square(samples, dtype=np.float64).mean())), 1e-9)
 
 
+def _with_paths(folder: str | None, recordings: Recordings) -> list[tuple[str, reading.Recording]]:
+    return sorted((str(Path(folder or "", name)), recording) for name, recording in recordings.items())
+
+
 def _recordings(folder: str | None, key: str, known: Recordings) -> Recordings:
+    """The recordings under the folder of the setting `key`. If they are all `known`, the missing ones count too."""
     if folder is None:
         return {}
     found: Recordings = {}
@@ -109,7 +115,8 @@ def _recordings(folder: str | None, key: str, known: Recordings) -> Recordings:
         name = str(path.relative_to(folder))
         ref = AudioRef(str(path))
         try:
-            (recording := reading.measure(ref)).span(ref)
+            recording = reading.measure(ref)
+            recording.span(ref)  # raises if it holds no audio
             found[name] = recording
         except reading.AudioError as error:
             if name not in known:

@@ -48,7 +48,8 @@ def with_mirrored_ends(waveforms: Tensor, lengths: Tensor) -> Tensor:
 def filterbanks(waveforms: Tensor, bins: int, highest: float = SAMPLE_RATE / 2) -> Tensor:
     """[rows, samples] -> [rows, frames, bins], in float32 even under autocast, where the mel product overflows."""
     window, banks = _constants(bins, highest, waveforms.device)
-    with torch.autocast("cpu" if waveforms.is_cpu else "cuda", enabled=False):
+    device_type = "cpu" if waveforms.is_cpu else "cuda"
+    with torch.autocast(device_type, enabled=False):
         # Frames are cut at the FFT's size, and the window is padded with zeros to match. Kaldi removes each frame's
         # mean and then pre-emphasises the frame. The window is 0 at a frame's first sample, so we can pre-emphasise
         # the whole clip at once instead, and then subtract the 0.03 of the mean that pre-emphasis has left.
@@ -68,7 +69,9 @@ def normalised(features: Tensor, frames: Tensor, each_bin: bool = True) -> Tenso
     count = frames.clamp_min(1)[:, None, None]
     features = features.clamp_min(0) * mask  # digital silence would otherwise lie far below any real sound
     means = features.sum(1, keepdim=True) / count
-    centred = (features - (means if each_bin else means.mean(2, keepdim=True))) * mask
+    if not each_bin:
+        means = means.mean(2, keepdim=True)
+    centred = (features - means) * mask
     variance = centred.square().mean(2, keepdim=True).sum(1, keepdim=True) / count
     return centred * (variance + 1e-3).rsqrt()
 
@@ -84,7 +87,9 @@ def running_normalised(features: Tensor, sums: Tensor, each_bin: bool = True) ->
     added = (F.pad(features, (0, 1), value=1.0) * has_sound).double() * weights
     running = ((sums[:, None].double() + added.cumsum(1)) / weights).float()
     means = (running[..., :-1] + _PRIOR_FRAMES * _USUAL_LEVEL) / (running[..., -1:] + _PRIOR_FRAMES)
-    centred = features - (means if each_bin else means.mean(2, keepdim=True))
+    if not each_bin:
+        means = means.mean(2, keepdim=True)
+    centred = features - means
     return (centred / _USUAL_DEVIATION).where(has_sound, _SILENCE), running[:, -1]
 
 

@@ -1,6 +1,6 @@
-"""cuDNN and cuFFT make a plan for each shape that they meet, and nearly every batch of speech has a new one.
+"""Pads the inputs of convolutions and FFTs on a GPU with zeros, to one of a few sizes.
 
-So on a GPU their inputs are padded with zeros to one of a few sizes, and the padding is cut from the result.
+cuDNN and cuFFT make a plan for each shape that they meet, and nearly every batch of speech has a new one.
 """
 
 import torch
@@ -11,7 +11,7 @@ _SIZES_AN_OCTAVE = 8
 
 
 def rounded(size: int) -> int:
-    """At most an eighth more."""
+    """The next of the few sizes, which is at most an eighth more."""
     unit = max(1, (1 << size.bit_length()) // (2 * _SIZES_AN_OCTAVE))
     return size + -size % unit
 
@@ -31,5 +31,6 @@ def power_spectra(frames: Tensor) -> Tensor:
     else:
         flat = frames.flatten(0, 1)
         count = len(flat)
-        spectrum = torch.fft.rfft(F.pad(flat, (0, 0, 0, rounded(count) - count)))[:count].unflatten(0, frames.shape[:2])
+        padded = F.pad(flat, (0, 0, 0, rounded(count) - count))
+        spectrum = torch.fft.rfft(padded)[:count].unflatten(0, frames.shape[:2])
     return torch.addcmul(spectrum.real * spectrum.real, spectrum.imag, spectrum.imag)

@@ -39,17 +39,18 @@ def spec_augment(
     Another `view` of a clip has other masks but the same time warp, so that the frames of both line up.
     """
     lengths = frames.numpy()
-    counters = np.arange(5) + 5 * view * (np.arange(5) != 3)  # five streams for each view; the fourth is shared
-    band_seeds, span_seeds, count_seeds, *warp_seeds = scramble(np.array(seeds, np.uint64), counters[:, None])
+    counters = np.arange(5) + 5 * view  # five random streams for each view
+    counters[3] = 3  # all views share that of the time warp
+    streams = scramble(np.array(seeds, np.uint64), counters[:, None])
+    band_seeds, span_seeds, count_seeds, time_seeds, frequency_seeds = streams
     bins = np.full_like(lengths, features.shape[2])
     if config.time_warp:
         parts = 1 + lengths // max(round(_SECONDS_A_WARP * frame_rate), 1)
-        features = _warped(features, 1, warp_seeds[0], lengths, parts, config.time_warp)
+        features = _warped(features, 1, time_seeds, lengths, parts, config.time_warp)
     if config.frequency_warp:
-        features = _warped(features, 2, warp_seeds[1], bins, np.full_like(bins, _BANDS_A_WARP), config.frequency_warp)
-    bands = _spans(
-        band_seeds, np.full_like(lengths, config.frequency_masks), bins, bins.clip(0, config.frequency_width)
-    )
+        features = _warped(features, 2, frequency_seeds, bins, np.full_like(bins, _BANDS_A_WARP), config.frequency_warp)
+    band_counts = np.full_like(lengths, config.frequency_masks)
+    bands = _spans(band_seeds, band_counts, bins, bins.clip(0, config.frequency_width))
     # The count is rounded at random, and no mask hides more than a fifth of a clip.
     counts = (lengths / frame_rate * config.time_masks_per_second + uniforms(count_seeds, 1)[:, 0]).astype(int)
     spans = _spans(span_seeds, counts, lengths, (lengths // 5).clip(0, config.time_width))
@@ -74,7 +75,8 @@ def _warped(
     for row, (size, count) in enumerate(zip(sizes.tolist(), parts.tolist(), strict=True)):
         sources[row, :size] = np.interp(places[:size], cuts[row, : count + 1], moved[row, : count + 1])
     wanted = torch.from_numpy(sources).to(features.device, non_blocking=True).unsqueeze(3 - axis)
-    below, above = (features.gather(axis, each.long().expand_as(features)) for each in (wanted.floor(), wanted.ceil()))
+    below = features.gather(axis, wanted.floor().long().expand_as(features))
+    above = features.gather(axis, wanted.ceil().long().expand_as(features))
     return torch.lerp(below, above, wanted.frac().to(features.dtype))
 
 
@@ -88,6 +90,7 @@ def _spans(seeds: np.ndarray, counts: np.ndarray, sizes: np.ndarray, widest: np.
 
 
 def _covered(spans: Tensor, features: Tensor, axis: int) -> Tensor:
+    """[rows, size of the axis]: true within any of a row's spans."""
     starts, ends = spans.to(features.device, non_blocking=True)[..., None]
     places = torch.arange(features.shape[axis], device=features.device)
     return ((places >= starts) & (places < ends)).any(1)

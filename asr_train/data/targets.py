@@ -16,7 +16,7 @@ from asr_train.core.seeds import derive_seed
 from asr_train.core.terminal import shows_progress
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.index.table import Index
-from asr_train.data.loading.parallel import map_chunks
+from asr_train.data.loading.workers import map_chunks
 from asr_train.storage.files import locked, read_json
 from asr_train.storage.writing import new_folder, write_json
 from asr_train.text.learning import train_tokenizer
@@ -43,6 +43,8 @@ class ClipRules(Protocol):
 
 @dataclass(frozen=True)
 class TextEncoder:
+    """Normalises and tokenizes transcripts."""
+
     normaliser: Normaliser
     tokenizer: Tokenizer
 
@@ -60,14 +62,14 @@ class TextEncoder:
         return self.tokenizer.encode_following(self.normaliser(text or "", language))
 
     def targets(self, index: Index) -> np.ndarray:
-        """[rows] of TARGET."""
+        """[rows] of TARGET: the token counts of each row of the index."""
         key = self.key
         if key not in index.targets:
             index.targets[key] = np.asarray(np.memmap(self._counted(index) / "targets.bin", TARGET, "r"))
         return index.targets[key]
 
     def used_tokens(self, index: Index) -> set[int | None]:
-        """Those in any of its transcripts, and None if one is empty."""
+        """The tokens in any of the index's transcripts, and None if one is empty."""
         return set(read_json(self._counted(index) / "used.json"))
 
     @property
@@ -75,6 +77,7 @@ class TextEncoder:
         return derive_seed(self.normaliser, self.tokenizer.fingerprint, self.tokenizer.starts_naturally)
 
     def _counted(self, index: Index) -> Path:
+        """The folder with the index's token counts, which are made if they are missing."""
         folder = index.folder / f"targets-{self.key:016x}"
         with locked(folder.with_suffix(".lock")):
             if not folder.exists():
@@ -90,6 +93,7 @@ class TextEncoder:
 
 
 def target_problems(index: Index, text_encoder: TextEncoder, rules: ClipRules) -> Iterator[tuple[int, Problem]]:
+    """The rows that the tokenizer cannot spell, and those that the model cannot be trained on."""
     targets = text_encoder.targets(index)
     for row in np.flatnonzero(targets["unknown"]).tolist():
         utterance = index[row]
@@ -102,26 +106,29 @@ def target_problems(index: Index, text_encoder: TextEncoder, rules: ClipRules) -
     fits = rules.fits(index.samples.astype(np.int64), targets["tokens"], targets["repeats"])
     for row in np.flatnonzero(~fits & (index.samples > 0)).tolist():
         problem = misfit(index[row].id, targets["tokens"][row], index.samples[row])
-        is_long = index.samples[row] > rules.longest_clip
-        yield row, problem._replace(detail=f"{problem.detail}; {HOW_TO_CUT}") if is_long else problem
+        if index.samples[row] > rules.longest_clip:
+            problem = problem._replace(detail=f"{problem.detail}; {HOW_TO_CUT}")
+        yield row, problem
 
 
 def unknown_characters(index: Index, chosen: np.ndarray, text_encoder: TextEncoder) -> set[str]:
-    """Those in the chosen rows that the tokenizer cannot spell."""
+    """The characters in the chosen rows that the tokenizer cannot spell."""
     rows = (index[row] for row in np.flatnonzero(text_encoder.targets(index)["unknown"] & chosen).tolist())
     texts = (text_encoder.normaliser(row.text or "", row.language) for row in rows)
     return {character for text in texts for character in text_encoder.tokenizer.unknown(text)}
 
 
 def misfit(key: str, tokens: int, samples: int, speed: float = 1.0) -> Problem:
-    detail = f"{tokens} tokens in {samples / SAMPLE_RATE:.2f} s" + ("" if speed == 1 else f" at speed {speed:g}")
+    detail = f"{tokens} tokens in {samples / SAMPLE_RATE:.2f} s"
+    if speed != 1:
+        detail += f" at speed {speed:g}"
     return Problem(key, Reason.DOES_NOT_FIT, detail)
 
 
 def learn_tokenizer(
     config: TokenizerConfig, normaliser: Normaliser, parts: Sequence[tuple[Index, np.ndarray]], cache: Path
 ) -> Tokenizer:
-    """From the rows of each index that its mask selects."""
+    """A tokenizer that is learnt from the rows that each index's mask selects."""
     contents = [(index.meta["fingerprint"], np.packbits(mask).tobytes().hex()) for index, mask in parts]
     folder = cache / f"tokenizer-{derive_seed(config, normaliser, contents):016x}"
     with locked(folder.with_suffix(".lock")):
@@ -147,6 +154,12 @@ def _measured(text_encoder: TextEncoder, text: str | None, language: str | None)
 
 def _count(text_encoder: TextEncoder, texts: list[tuple[str | None, str | None]]) -> tuple[bytes, set[int | None]]:
     """The transcripts' rows of TARGET, and the tokens that they use."""
-    counts, targets = zip(*(_measured(text_encoder, *each) for each in texts), strict=True)
-    has_empty = any(text is not None and not tokens for (text, _), tokens in zip(texts, targets, strict=True))
-    return np.array(list(counts), TARGET).tobytes(), set().union(*targets, [None] * has_empty)
+    rows = []
+    used: set[int | None] = set()
+    for text, language in texts:
+        counts, tokens = _measured(text_encoder, text, language)
+        rows.append(counts)
+        used.update(tokens)
+        if text is not None and not tokens:
+            used.add(None)
+    return np.array(rows, TARGET).tobytes(), used

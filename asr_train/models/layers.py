@@ -1,4 +1,4 @@
-"""The parts that the encoder and the decoder share."""
+"""Layers that encoders and decoders share: dropout, feed-forward, rotary attention, and the balancing of experts."""
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ class Dropout(nn.Dropout):
 
 
 class HiddenConvolution(nn.Conv2d):
-    """One between two layers. Muon moves its kernel as a matrix with a row for each output channel."""
+    """A convolution between two layers. Muon moves its kernel as a matrix with a row for each output channel."""
 
 
 class FeedForward(nn.Module):
@@ -56,7 +56,7 @@ def rotary_angles(positions: Tensor, head_width: int) -> Tensor:
 
 
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:
-    """[..., positions, head_width]"""
+    """Applies rotary positions to [..., positions, head_width]."""
     cosines, sines = angles.to(heads.dtype)
     return torch.addcmul(heads * cosines, heads.roll(heads.shape[-1] // 2, -1), sines)
 
@@ -70,7 +70,7 @@ class SelfAttention(nn.Module):
         self.output = nn.Linear(width, width)
 
     def forward(self, states: Tensor, angles: Tensor, mask: Tensor | None, cache: Cache | None = None) -> Tensor:
-        """`mask` is as for `attend`; without it the attention is causal.
+        """[rows, positions, width] -> the same. `mask` is as for `attend`; without it the attention is causal.
 
         With a cache, `states` is one new position.
         """
@@ -78,7 +78,9 @@ class SelfAttention(nn.Module):
         key = rotate(key, angles)
         if cache is not None:
             if self in cache:
-                key, value = (torch.cat(pair, 2) for pair in zip(cache[self], (key, value), strict=True))
+                earlier_keys, earlier_values = cache[self]
+                key = torch.cat([earlier_keys, key], 2)
+                value = torch.cat([earlier_values, value], 2)
             cache[self] = [key, value]
         attended = attend(rotate(query, angles), key, value, mask, causal=mask is None and cache is None)
         return self.output(attended)
@@ -92,7 +94,7 @@ class SelfAttention(nn.Module):
         width = states.shape[2]
         known = torch.cat([earlier.to(projected.dtype), projected[..., width:]], 1)
         (query,) = split_heads(projected[..., :width], 1, self.heads)
-        (key, value) = split_heads(known, 2, self.heads)
+        key, value = split_heads(known, 2, self.heads)
         attended = attend(rotate(query, angles[:, earlier.shape[1] :]), rotate(key, angles), value, mask)
         return self.output(attended), known[:, states.shape[1] :]
 
@@ -108,12 +110,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causa
     width = query.shape[3]
     if mask is not None:
         visible = mask[:, None, None] if mask.ndim == 2 else mask[:, None]
-    if (
-        query.is_cpu
-        and visible is not None
-        and not torch.compiler.is_compiling()
-        and query.shape[2] * key.shape[2] <= _MOST_SCORES_ON_A_CPU
-    ):
+    is_eager_on_a_cpu = query.is_cpu and not torch.compiler.is_compiling()
+    if is_eager_on_a_cpu and visible is not None and query.shape[2] * key.shape[2] <= _MOST_SCORES_ON_A_CPU:
         hidden = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
         attended = torch.add(hidden, query @ key.mT, alpha=width**-0.5).softmax(-1) @ value
     else:
@@ -121,3 +119,16 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causa
             query, key, value = (F.pad(each, (0, -width % 8)) for each in (query, key, value))
         attended = F.scaled_dot_product_attention(query, key, value, visible, is_causal=causal, scale=width**-0.5)
     return attended[..., :width].transpose(1, 2).flatten(2)
+
+
+def imbalance(router_logits: Tensor, mask: Tensor, chosen: int) -> Tensor:
+    """[rows]: the Switch Transformer's balancing loss of each clip, times its real positions. Even routing gives 1.
+
+    It is taken within a clip, not over a batch, so that it does not depend on how a step is split.
+    `router_logits` is [rows, positions, experts], and `chosen` is the number of experts that a position uses.
+    """
+    probabilities = router_logits.float().softmax(-1)
+    real = mask[..., None]
+    used = probabilities.new_zeros(probabilities.shape).scatter_(-1, probabilities.topk(chosen).indices, 1 / chosen)
+    shares = (used * real).sum(1) / real.sum(1).clamp_min(1)
+    return probabilities.shape[-1] * (shares * probabilities.where(real, 0).sum(1)).sum(-1)

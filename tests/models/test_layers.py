@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from asr_train.models.encoders.conformer.config import ConformerConfig
-from asr_train.models.encoders.conformer.deep_subsampling import DeepSubsampling
-from asr_train.models.encoders.conformer.subsampling import Subsampling
+from asr_train.models.encoders.conformer.subsampling import DeepSubsampling, Subsampling
 from asr_train.models.layers import Dropout, attend, rotary_angles, rotate
 from tests.support.rounding import assert_equal_but_for_rounding, assert_within_rounding
 
@@ -34,7 +33,7 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
 
 @pytest.mark.parametrize("rate", [2, 4, 8])
 @pytest.mark.parametrize(("frames", "bins", "channels"), [([37, 20, 1], 13, 3), ([900, 451, 2], 80, 16), ([8], 4, 1)])
-def test_the_fused_subsampling_equals_plain_convolutions_of_each_clip(rate, frames, bins, channels):
+def test_the_plain_subsampling_equals_plain_convolutions_of_each_clip(rate, frames, bins, channels):
     torch.manual_seed(0)
     ours = Subsampling(ConformerConfig(mel_bins=bins, subsampling=rate, subsampling_channels=channels, width=8))
     plain = copy.deepcopy(ours).double()

@@ -12,6 +12,7 @@ from asr_train.core.batch import Batch, Row
 from asr_train.core.problems import Problem
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.corpus import Corpus
+from asr_train.data.index.table import Index
 from asr_train.data.loading.loader import loading, read_part
 from asr_train.data.retries import RetryPolicy
 from asr_train.data.sampling.partition import batches_by_cost
@@ -25,6 +26,8 @@ _POOL_OF_CACHED_ROWS = 8192  # are sorted by length at a time, so that what is f
 
 
 class Batching(NamedTuple):
+    """How a corpus is batched and loaded for decoding."""
+
     seconds: float = DEFAULT_BATCH_SECONDS  # of audio in a batch, with its padding
     topology: Topology = Topology()
     workers: int = 0
@@ -33,6 +36,8 @@ class Batching(NamedTuple):
 
 
 class LongClip(NamedTuple):
+    """A clip that the model cannot take whole, and that is read a part at a time."""
+
     row: Row
     read: ReadSamples  # which may raise an AudioError
 
@@ -50,58 +55,74 @@ def corpus_batches(
     text_encoder: TextEncoder | None = None,
     needed: np.ndarray | None = None,
 ) -> Iterator[EvaluationBatch]:
-    """Every utterance with audio goes to exactly one rank, and all ranks get the same number of batches.
+    """This rank's batches. Every utterance with audio goes to exactly one rank, and all get equally many batches.
 
     With `text_encoder`, the rows that the model could be trained on get their tokens, and the others a weight of 0.
     With `needed`, a mask over the index, a batch that holds no needed row comes empty and the others are unchanged.
     """
     index = corpus.index
-    topology = batching.topology
     usable = np.flatnonzero(corpus.chosen & (index.samples > 0))
-    lengths = index.samples[usable].astype(np.int64)
     trainable = np.zeros(len(index), bool)
     if text_encoder:
         targets = text_encoder.targets(index)[usable]
-        trainable[usable] = rules.fits(lengths, targets["tokens"], targets["repeats"])
-    costs = rules.cost(lengths)
-    pool = _POOL_OF_CACHED_ROWS if index.uses_block_cache else len(index)
-    batches = [
-        usable[start + each]
-        for start in range(0, len(usable), pool)
-        for each in batches_by_cost(costs[start : start + pool], batching.seconds * SAMPLE_RATE)
-    ]
-    batches += [usable[:0]] * (-len(batches) % topology.processes)
-    own = batches[topology.rank :: topology.processes]
-    own = [places if needed is None or needed[places].any() else places[:0] for places in own]
+        trainable[usable] = rules.fits(index.samples[usable].astype(np.int64), targets["tokens"], targets["repeats"])
+    own = _own_batches(index, usable, rules, batching)
+    if needed is not None:
+        for number, places in enumerate(own):
+            if not needed[places].any():
+                own[number] = places[:0]
+    is_long = index.samples > rules.longest_clip
+    retry_policy = batching.retry_policy or RetryPolicy()
 
-    def rows_of(places: np.ndarray, long: bool) -> Iterator[Row]:
-        for place in places[(index.samples[places] > rules.longest_clip) == long].tolist():
+    def rows_at(places: np.ndarray) -> Iterator[Row]:
+        for place in places.tolist():
             utterance = index[place]
-            tokens = (
-                text_encoder.encode(utterance.text, utterance.language) if text_encoder and trainable[place] else []
-            )
+            tokens = []
+            if text_encoder and trainable[place]:
+                tokens = text_encoder.encode(utterance.text, utterance.language)
             yield Row(utterance, int(index.samples[place]), tokens, float(trainable[place]), place=place)
 
-    requests = (
-        StepRequest([MicroBatchSpec([ClipRequest(row) for row in rows_of(places, long=False)])]) for places in own
-    )
-    workers = min(batching.workers, max(len(own) - 1, 0))  # starting one takes longer than reading a single batch
-    retry_policy = batching.retry_policy or RetryPolicy()
+    def request(places: np.ndarray) -> StepRequest:
+        clips = [ClipRequest(row) for row in rows_at(places[~is_long[places]])]
+        return StepRequest([MicroBatchSpec(clips)])
 
     def read(row: Row, start: int, count: int) -> np.ndarray:
         return retry_policy.until_available(partial(read_part, row, start, count))
 
-    with loading(requests, workers, pin=batching.pin, retry_policy=retry_policy) as steps:
+    workers = min(batching.workers, max(len(own) - 1, 0))  # starting one takes longer than reading a single batch
+    with loading(map(request, own), workers, pin=batching.pin, retry_policy=retry_policy) as steps:
         for places, loaded in zip(own, steps, strict=True):
-            long_clips = [LongClip(row, partial(read, row)) for row in rows_of(places, long=True)]
-            yield EvaluationBatch(loaded.batches[0] if loaded.ids else None, long_clips, loaded.skipped)
+            batch = loaded.batches[0] if loaded.ids else None
+            long_clips = [LongClip(row, partial(read, row)) for row in rows_at(places[is_long[places]])]
+            yield EvaluationBatch(batch, long_clips, loaded.skipped)
+
+
+def _own_batches(index: Index, usable: np.ndarray, rules: ClipRules, batching: Batching) -> list[np.ndarray]:
+    """The rows of the index in each of this rank's batches. Empty batches even out the ranks."""
+    costs = rules.cost(index.samples[usable].astype(np.int64))
+    pool = _POOL_OF_CACHED_ROWS if index.uses_block_cache else len(index)
+    batches = []
+    for start in range(0, len(usable), pool):
+        for places in batches_by_cost(costs[start : start + pool], batching.seconds * SAMPLE_RATE):
+            batches.append(usable[start + places])
+    topology = batching.topology
+    batches += [usable[:0]] * (-len(batches) % topology.processes)
+    return batches[topology.rank :: topology.processes]
 
 
 def clip_batches(rows: Sequence[Row], readers: Sequence[ReadSamples], rules: ClipRules) -> Iterator[EvaluationBatch]:
-    """For clips that are in no corpus, such as samples in memory. Each row has a function that reads it."""
+    """Batches of clips that are in no corpus, such as samples in memory. Each row has a function that reads it."""
     costs = rules.cost(np.array([row.samples for row in rows], np.int64))
     for places in batches_by_cost(costs, DEFAULT_BATCH_SECONDS * SAMPLE_RATE):
-        whole = [place for place in places if rows[place].samples <= rules.longest_clip]
-        waveforms = [torch.from_numpy(readers[place](0, rows[place].samples)) for place in whole]
-        long_clips = [LongClip(rows[place], readers[place]) for place in places if place not in whole]
-        yield EvaluationBatch(Batch.of(waveforms, [rows[place] for place in whole]) if whole else None, long_clips, [])
+        waveforms = []
+        short_rows = []
+        long_clips = []
+        for place in places:
+            row = rows[place]
+            if row.samples > rules.longest_clip:
+                long_clips.append(LongClip(row, readers[place]))
+            else:
+                waveforms.append(torch.from_numpy(readers[place](0, row.samples)))
+                short_rows.append(row)
+        batch = Batch.of(waveforms, short_rows) if short_rows else None
+        yield EvaluationBatch(batch, long_clips, [])

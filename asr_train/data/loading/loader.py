@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import repeat
+from itertools import islice, repeat
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from asr_train.core.problems import Problem
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef
 from asr_train.data.loading.workers import Workers
 from asr_train.data.retries import RetryPolicy
-from asr_train.data.sampling.requests import ClipRequest, StepBatch, StepRequest
+from asr_train.data.sampling.requests import ClipRequest, MicroBatchSpec, StepBatch, StepRequest
 from asr_train.storage.pieces import Piece, block_id, piece_of
 from asr_train.storage.prefetch import prefetched
 
@@ -34,55 +34,65 @@ class _Reader:
         self.cache: dict[tuple[AudioRef, float], np.ndarray] = {}
 
     def read(self, request: StepRequest, gone: Container[str]) -> StepBatch:
-        """Raises `Unavailable` unless the path is `gone`. Such a clip, and one that does not decode, is skipped."""
+        """Reads a step's audio. Raises `Unavailable` for a clip that is away, unless its path is `gone`.
+
+        Such a clip is skipped, as is one that does not decode.
+        """
         batches = []
         skipped = list(request.skipped)
-        threads = torch.get_num_threads()
-        # Without workers, torch's threads would idle while the audio is decoded. A worker has one thread.
-        with ThreadPoolExecutor(threads) as pool:
-            for spec in request.micro_batches:
-                pieces = [piece for clip in spec.clips for piece in clip.pieces]
-                results = list((pool.map if threads > 1 else map)(partial(self._samples_or_problem, gone), pieces))
-                waveforms = []
-                rows = []
-                taken = 0
-                for clip in spec.clips:
-                    own = results[taken : taken + len(clip.pieces)]
-                    taken = taken + len(clip.pieces)
-                    found = self._example(clip, own, skipped)
-                    if found:
-                        row, samples = found
-                        if self.augmenter:
-                            load = partial(_added_recording, gone, row.utterance.id, skipped)
-                            samples = self.augmenter(samples, row.seed, load)
-                        waveforms.append(torch.from_numpy(samples))
-                        rows.append(row)
-                batch = Batch.of(waveforms, rows, spec.seed, request.step, spec.most_rows)
-                batches.append(batch.with_inputs(self.featuriser))
+        for spec in request.micro_batches:
+            results = iter(self._read_pieces(spec, gone))
+            waveforms = []
+            rows = []
+            for clip in spec.clips:
+                example = self._example(clip, list(islice(results, len(clip.pieces))), skipped)
+                if example is None:
+                    continue
+                row, samples = example
+                if self.augmenter:
+                    load = partial(_added_recording, gone, row.utterance.id, skipped)
+                    samples = self.augmenter(samples, row.seed, load)
+                waveforms.append(torch.from_numpy(samples))
+                rows.append(row)
+            batch = Batch.of(waveforms, rows, spec.seed, request.step, spec.most_rows)
+            if rows:
+                batch = batch.with_inputs(self.featuriser)
+            batches.append(batch)
         return StepBatch(batches, skipped, request.step, request.ends_epoch)
 
     def read_in_worker(self, request: StepRequest) -> StepBatch | None:
-        """None leaves the request to the main process, which can wait without seeming hung."""
+        """Reads a step. None leaves it to the main process, which can wait for audio without seeming hung."""
         torch.set_num_threads(1)
         try:
             return self.read(request, gone=())
         except reading.Unavailable:
             return None
 
+    def _read_pieces(self, spec: MicroBatchSpec, gone: Container[str]) -> list[np.ndarray | Problem]:
+        read = partial(self._samples_or_problem, gone)
+        threads = torch.get_num_threads()
+        if threads == 1:
+            return [read(piece) for piece in spec.pieces]
+        with ThreadPoolExecutor(threads) as pool:  # without workers, torch's cores would idle meanwhile
+            return list(pool.map(read, spec.pieces))
+
     def _example(
         self, clip: ClipRequest, results: list[np.ndarray | Problem], skipped: list[Problem]
     ) -> tuple[Row, np.ndarray] | None:
-        audio = [None if isinstance(each, Problem) else each for each in results]
+        """The clip's row and samples, from the results for its pieces. Their problems are added to `skipped`."""
+        audio: list[np.ndarray | None] = []
         for piece, result in zip(clip.pieces, results, strict=True):
-            if not isinstance(result, Problem):
-                self._keep(piece, result)
-            else:
+            if isinstance(result, Problem):
                 skipped += [result._replace(id=key) for key in piece.row.ids]
+                audio.append(None)
+            else:
+                self._keep(piece, result)
+                audio.append(result)
         if clip.join:
             return clip.join(audio)
         if audio[0] is None:
             return None
-        return (clip.row, audio[0])
+        return clip.row, audio[0]
 
     def _samples_or_problem(self, gone: Container[str], clip: ClipRequest) -> np.ndarray | Problem:
         if _key(clip) in self.cache:
@@ -116,6 +126,7 @@ def _added_recording(
 
 
 def _lasting_problem(error: reading.AudioError, gone: Container[str], key: str) -> Problem:
+    """The error as a problem to report. One that may pass is raised again, so that the loader waits for the audio."""
     if isinstance(error, reading.Unavailable) and error.path not in gone:
         error.args = (f"{key}: {error}",)
         raise error
@@ -123,7 +134,7 @@ def _lasting_problem(error: reading.AudioError, gone: Container[str], key: str) 
 
 
 def read_row(row: Row, speed: float = 1.0) -> np.ndarray:
-    """Exactly the planned number of samples."""
+    """The row's audio, with exactly the planned number of samples."""
     samples = load_measured(row.utterance.audio, row.samples, speed)
     if len(samples) >= row.samples:
         return samples[: row.samples]
@@ -131,7 +142,7 @@ def read_row(row: Row, speed: float = 1.0) -> np.ndarray:
 
 
 def read_part(row: Row, start: int, count: int) -> np.ndarray:
-    """`count` samples from sample `start` of a row, by seeking."""
+    """A part of the row's audio, read by seeking: `count` samples from sample `start`."""
     audio = row.utterance.audio
     part = audio._replace(start=audio.start + start / SAMPLE_RATE, duration=count / SAMPLE_RATE)
     return read_row(Row(row.utterance._replace(audio=part), count))
@@ -147,17 +158,23 @@ def loading(
     retry_policy: RetryPolicy | None = None,
     featuriser: Featuriser | None = None,
 ) -> Iterator[Iterator[StepBatch]]:
+    """Gives the loaded steps in order. They are the same with any number of workers.
+
+    `keep_bytes` of decoded audio stay in memory for later epochs. `featuriser` makes each batch's `inputs`.
+    """
     waiting = retry_policy or RetryPolicy()
     reader = _Reader(augmenter, featuriser, 0 if workers else keep_bytes)
-    pinned = partial(_pinned, torch.cuda.current_device()) if pin else lambda loaded: loaded
+    gpu = torch.cuda.current_device() if pin else None
 
     def read_here(request: StepRequest) -> StepBatch:
-        return pinned(waiting.until_available(partial(reader.read, request, waiting.gone)))
+        loaded = waiting.until_available(partial(reader.read, request, waiting.gone))
+        return _pinned(loaded, gpu)
 
     def receive(loaded: StepBatch | None) -> StepBatch | None:
         if loaded is None:
             return None
-        return pinned(replace(loaded, batches=[_credited(batch, featuriser) for batch in loaded.batches]))
+        batches = [_with_own_featuriser(batch, featuriser) for batch in loaded.batches]
+        return _pinned(replace(loaded, batches=batches), gpu)
 
     with ExitStack() as stack:
         requests = stack.enter_context(closing(prefetched(requests, _pieces_of, waiting.while_waiting)))
@@ -170,8 +187,8 @@ def loading(
         yield (loaded or read_here(request) for request, loaded in results)
 
 
-def _credited(batch: Batch, featuriser: Featuriser | None) -> Batch:
-    """The batch from a worker, with its inputs marked as this process's featuriser's."""
+def _with_own_featuriser(batch: Batch, featuriser: Featuriser | None) -> Batch:
+    """The batch from a worker, with its inputs marked as made by this process's featuriser."""
     if batch.inputs is None:
         return batch
     return replace(batch, inputs=replace(batch.inputs, featuriser=featuriser))
@@ -181,6 +198,8 @@ def _pieces_of(request: StepRequest) -> Iterator[Piece | None]:
     return (piece_of(ref, block_id(ref) in request.blocks) for ref in request.audio)
 
 
-def _pinned(gpu: int, loaded: StepBatch) -> StepBatch:
+def _pinned(loaded: StepBatch, gpu: int | None) -> StepBatch:
+    if gpu is None:
+        return loaded
     torch.cuda.set_device(gpu)  # a new thread would start CUDA on the first GPU
     return loaded.pin_memory()

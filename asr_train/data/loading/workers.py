@@ -13,10 +13,10 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from itertools import cycle, islice
+from contextlib import closing, suppress
+from itertools import chain, cycle, islice
 from multiprocessing.connection import Connection
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from asr_train.core.errors import UserError
 from asr_train.core.signals import STOP_SIGNALS
@@ -26,12 +26,47 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 R = TypeVar("R")
 
+MOST_PROCESSES = 256  # of one kind on one machine
 _AHEAD = 2  # items for each worker
 _MOST_DEATHS = 5  # over one item
 
 
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def loader_workers(on_gpu: bool) -> int:
+    """The default number of loader workers for each rank. On a CPU they would take cores from the model."""
+    if not on_gpu:
+        return 0
+    spare = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1
+    return min(max(spare, 1), 8)
+
+
+def map_chunks(work: Callable[[list[T]], R], items: Iterable[T], size: int) -> Iterator[R]:
+    """The results of `work` for each chunk of a long stream, from several processes and in bounded memory."""
+    stream = iter(items)
+    chunks = iter(lambda: list(islice(stream, size)), [])
+    first = list(islice(chunks, 2))
+    processes = min(usable_cores(), 32)
+    if len(first) < 2 or processes == 1:
+        yield from map(work, chain(first, chunks))
+        return
+    with closing(Workers(work, processes)) as workers:
+        for _, result in workers.map(chain(first, chunks)):
+            yield result
+
+
 class _Died(Exception):
     pass
+
+
+class _Job(NamedTuple):
+    worker: int
+    item: Any
+    future: Future[Any]
 
 
 class Workers(Generic[T, R]):
@@ -43,8 +78,9 @@ class Workers(Generic[T, R]):
 
     def map(self, items: Iterable[T]) -> Iterator[tuple[T, R]]:
         """Each item with its result. The first items are sent at once, so the workers do not wait to be asked."""
-        jobs = ((number, item, self.workers[number].submit(item)) for item, number in self._in_turn(items))
-        return self._results(deque(islice(jobs, _AHEAD * len(self.workers))), jobs)
+        jobs = map(self._submit, cycle(range(len(self.workers))), items)
+        pending = deque(islice(jobs, _AHEAD * len(self.workers)))
+        return self._results(pending, jobs)
 
     def close(self) -> None:
         for worker in self.workers:
@@ -52,26 +88,26 @@ class Workers(Generic[T, R]):
         for worker in self.workers:
             worker.join()
 
-    def _in_turn(self, items: Iterable[T]) -> Iterator[tuple[T, int]]:
-        return zip(items, cycle(range(len(self.workers))))
+    def _submit(self, worker: int, item: T) -> _Job:
+        return _Job(worker, item, self.workers[worker].submit(item))
 
-    def _results(self, pending: deque[Any], jobs: Iterator[Any]) -> Iterator[tuple[T, R]]:
+    def _results(self, pending: deque[_Job], jobs: Iterator[_Job]) -> Iterator[tuple[T, R]]:
         deaths = 0
         while pending:
-            number, item, future = pending[0]
+            oldest = pending[0]
             try:
-                result = future.result()
+                result = oldest.future.result()
             except _Died:
                 deaths += 1
-                self._replace(number, deaths)
-                pending = deque(
-                    (n, each, self.workers[n].submit(each) if n == number else old) for n, each, old in pending
-                )
+                self._replace(oldest.worker, deaths)
+                for place, job in enumerate(list(pending)):
+                    if job.worker == oldest.worker:
+                        pending[place] = self._submit(job.worker, job.item)
                 continue
             deaths = 0
             pending.popleft()
             pending.extend(islice(jobs, 1))
-            yield item, result
+            yield oldest.item, result
 
     def _replace(self, number: int, deaths: int) -> None:
         self.workers[number].dismiss()
@@ -106,7 +142,7 @@ class _Worker:
                 self.thread.submit(self.pipe.send, None)
 
     def join(self) -> int | None:
-        """Returns its exit status."""
+        """Waits for it to end, or kills it, and returns its exit status."""
         self.process.join(2)
         self.process.kill()
         self.process.join()
@@ -118,7 +154,7 @@ class _Worker:
         if self.dismissed:
             return None
         try:
-            self.pipe.send([item])
+            self.pipe.send([item])  # in a list, since a bare None ends the worker
             result, error = self.pipe.recv()
         except (EOFError, OSError, multiprocessing.ProcessError) as lost:
             raise _Died from lost
@@ -132,11 +168,12 @@ def _serve(work: Callable[[Any], Any], pipe: Connection, parents_end: Connection
     gc.freeze()  # a collection would write to, and so copy, every page of objects shared with the parent
     atexit.register(os._exit, 0)  # a spawned one could abort while its interpreter shuts down under torch's threads
     for number in STOP_SIGNALS:  # a signal to the whole process group is the parent's to act on
-        signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else signal.SIG_IGN)
+        action = signal.SIG_DFL if number == signal.SIGTERM else signal.SIG_IGN
+        signal.signal(number, action)
     with suppress(EOFError, ConnectionError):
-        while message := pipe.recv():
+        for (item,) in iter(pipe.recv, None):
             try:
-                pipe.send((work(*message), None))
+                pipe.send((work(item), None))
             except Exception as error:
                 error.add_note(f"In a worker process:\n{traceback.format_exc()}")
                 pipe.send((None, error))

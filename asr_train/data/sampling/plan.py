@@ -89,14 +89,18 @@ def draw_epoch(pools: Sequence[Pool], settings: PlanSettings, epoch: int) -> np.
 
 
 def by_length(group: np.ndarray, jitter: np.ndarray, number: int) -> np.ndarray:
-    """Groups alternate between ascending and descending order, so a step that spans two still has similar lengths."""
-    return np.asarray(group[np.argsort(group["samples"] * (1 + LENGTH_JITTER * jitter) * (-1) ** (number + 1))])
+    """A group sorted by length. The direction alternates, so a step that spans two still has similar lengths."""
+    lengths = group["samples"] * (1 + LENGTH_JITTER * jitter)
+    if number % 2 == 0:
+        lengths = -lengths
+    return np.asarray(group[np.argsort(lengths)])
 
 
 def steps_of(draws: np.ndarray, group_starts: np.ndarray, settings: PlanSettings, seed: int) -> np.ndarray:
-    """[steps, 2]. They are shuffled only within their group, so that only a few shards are being read at a time."""
+    """[steps, 2]: the bounds of the steps, shuffled only within their group so that few shards are read at a time."""
     bounds = cut(draws["samples"], round(settings.step_seconds * SAMPLE_RATE))
-    shuffled = np.lexsort((scramble(seed, np.arange(len(bounds))), group_starts.searchsorted(bounds[:, 0], "right")))
+    groups = group_starts.searchsorted(bounds[:, 0], "right")
+    shuffled = np.lexsort((scramble(seed, np.arange(len(bounds))), groups))
     return np.asarray(bounds[shuffled.repeat(settings.repeats)])
 
 
@@ -107,8 +111,12 @@ def cut(sizes: np.ndarray, budget: int) -> np.ndarray:
     """
     ends = np.cumsum(sizes, dtype=np.int64)
     edges = [0]
-    while (start := edges[-1]) < len(ends):
-        edges.append(max(start + 1, int(ends.searchsorted((ends[start - 1] if start else 0) + budget, "right"))))
+    start = 0
+    used = 0  # by the parts so far
+    while start < len(ends):
+        start = max(start + 1, int(ends.searchsorted(used + budget, "right")))
+        used = ends[start - 1]
+        edges.append(start)
     return np.array([edges[:-1], edges[1:]], np.int64).T
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count, product
 
 import numpy as np
@@ -12,8 +12,7 @@ from asr_train.core.problems import Problem
 from asr_train.core.seeds import derive_seed
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
-from asr_train.data.sampling.node_shares import Owners
-from asr_train.data.sampling.partition import partition
+from asr_train.data.sampling.partition import Owners, partition
 from asr_train.data.sampling.plan import Plan, PlanSettings, Pool, mixing_shares, plan_epoch, quotas
 from asr_train.data.sampling.requests import ClipRequest, MicroBatchSpec, StepRequest, Topology
 from asr_train.data.targets import ClipRules, TextEncoder, misfit
@@ -22,14 +21,18 @@ from asr_train.storage.pieces import block_id
 
 @dataclass
 class Position:
+    """How far a run has come in its data."""
+
     step: int = 0  # steps done in the run
     epoch: int = 0
     step_in_epoch: int = 0
 
     def advance(self, ends_epoch: bool) -> None:
         self.step += 1
-        self.epoch += ends_epoch
-        self.step_in_epoch = 0 if ends_epoch else self.step_in_epoch + 1
+        self.step_in_epoch += 1
+        if ends_epoch:
+            self.epoch += 1
+            self.step_in_epoch = 0
 
 
 class Sampler:
@@ -42,7 +45,7 @@ class Sampler:
         rules: ClipRules,
         repeats: int = 1,
     ) -> None:
-        """`repeats`: how many steps in a row get the same clips."""
+        """`repeats` is the number of steps in a row that get the same clips."""
         self.corpora = corpora
         self.text_encoder = text_encoder
         self.rules = rules
@@ -57,12 +60,11 @@ class Sampler:
             Pool(corpus.rows.astype(np.int32), corpus.index.samples, corpus.index.columns["shard"], quota)
             for corpus, quota in zip(corpora, self.quotas, strict=True)
         ]
-        settings = self.settings
-        self.plan = lru_cache(maxsize=1)(lambda epoch: plan_epoch(pools, settings, epoch))
+        self.plan = lru_cache(maxsize=1)(partial(plan_epoch, pools, self.settings))
         self._owners: dict[tuple[int, tuple[int, ...]], Owners] = {}  # of the latest epoch
 
     def steps_in(self, epochs: int) -> int:
-        """Epochs differ by a few steps, so each is planned and counted.
+        """The number of steps in so many epochs. Epochs differ by a few, so each is planned and counted.
 
         After a million clips the remaining epochs are estimated, in the same way in every resume.
         """
@@ -70,14 +72,16 @@ class Sampler:
         return sum(len(self.plan(epoch)) for epoch in range(counted)) * epochs // counted
 
     def requests(self, start: Position, topology: Topology) -> Iterator[StepRequest]:
-        """Never ends. Nothing before `start` is read."""
+        """The requests for all steps after `start`, without end."""
         steps = count(start.step + 1)
+        first = start.step_in_epoch
         for epoch in count(start.epoch):
-            for number in range(start.step_in_epoch if epoch == start.epoch else 0, len(self.plan(epoch))):
+            for number in range(first, len(self.plan(epoch))):
                 yield self.request(epoch, number, next(steps), topology)
+            first = 0
 
     def request(self, epoch: int, number: int, step: int, topology: Topology) -> StepRequest:
-        """`number` counts within the epoch, and `step` within the run."""
+        """This rank's part of a step. `number` counts within the epoch, and `step` within the run."""
         plan = self.plan(epoch)
         draws, seeds = plan.step(number)
         parts = self._partition(epoch, draws, topology)
@@ -88,8 +92,9 @@ class Sampler:
             found = [self._clip(plan, draw, seed) for draw, seed in pairs]
             skipped += [each for each in found if isinstance(each, Problem)]
             clips = [each for each in found if isinstance(each, ClipRequest)]
-            most = max(map(len, parts[part - topology.rank :][: topology.processes]))
-            specs.append(MicroBatchSpec(clips, derive_seed(self.settings.seed, "micro-batch", step, part), most))
+            simultaneous = parts[part - topology.rank :][: topology.processes]
+            dropout_seed = derive_seed(self.settings.seed, "micro-batch", step, part)
+            specs.append(MicroBatchSpec(clips, dropout_seed, most_rows=max(map(len, simultaneous))))
         request = StepRequest(specs, skipped, step, ends_epoch=number + 1 == len(plan))
         blocks = np.array([block_id(ref) for ref in request.audio if ref.remote], np.int64)
         if topology.nodes:
@@ -102,7 +107,8 @@ class Sampler:
         nodes = np.array(topology.nodes * topology.accumulation)
         busiest = 0.0
         even = 0.0
-        for draws in (plan.step(number)[0] for number in range(0, len(plan), 1 + len(plan) // 50)):
+        for number in range(0, len(plan), 1 + len(plan) // 50):
+            draws, _ = plan.step(number)
             costs = self._costs(draws)
             loads = [costs[part].sum() for part in self._partition(0, draws, topology)]
             busiest += (np.bincount(nodes, loads) / np.bincount(nodes)).max()
@@ -112,7 +118,8 @@ class Sampler:
     def typical(self, topology: Topology) -> StepRequest:
         """The first epoch's step with the median number of clips, as step 0."""
         starts, ends = self.plan(0).bounds.T
-        return self.request(0, int(np.argsort(ends - starts, kind="stable")[len(starts) // 2]), 0, topology)
+        by_size = np.argsort(ends - starts, kind="stable")
+        return self.request(0, int(by_size[len(by_size) // 2]), 0, topology)
 
     def heaviest(self, epoch: int, topology: Topology) -> StepRequest:
         """Two micro-batches of the epoch: the costliest with its padding, and the one with the costliest clip."""
@@ -121,9 +128,13 @@ class Sampler:
         peaks = np.maximum.reduceat(self._costs(plan.draws), starts)[starts.searchsorted(plan.bounds[:, 0])]
         padded = peaks * (plan.bounds[:, 1] - plan.bounds[:, 0])
         candidates = {*np.argsort(padded)[-16:].tolist(), int(peaks.argmax())}
-        ranks = [replace(topology, rank=rank) for rank in range(topology.processes)] if topology.nodes else []
-        requests = product(sorted(candidates), ranks or [Topology(accumulation=topology.micro_batches)])
-        specs = [spec for number, each in requests for spec in self.request(epoch, number, 0, each).micro_batches]
+        if topology.nodes:
+            ranks = [replace(topology, rank=rank) for rank in range(topology.processes)]
+        else:
+            ranks = [Topology(accumulation=topology.micro_batches)]  # one that gets the micro-batches of all
+        specs = []
+        for number, rank in product(sorted(candidates), ranks):
+            specs += self.request(epoch, number, 0, rank).micro_batches
 
         def peak(spec: MicroBatchSpec) -> int:
             samples = np.array([clip.row.samples for clip in spec.clips], np.int64)

@@ -16,7 +16,7 @@ from asr_train.models.outputs import Encoded
 
 
 class Encoder(nn.Module, ABC):
-    """It is built from the model's config. Its states for a clip must not depend on the other clips in the batch."""
+    """A network from audio to states, built from the model's config. No clip's states may depend on other clips."""
 
     width: int  # of a state
     skips_parameters = False  # true if a block may leave some of its parameters unused
@@ -39,14 +39,14 @@ class Encoder(nn.Module, ABC):
 
 
 class StreamingEncoder(Encoder):
-    """One that can also read audio a chunk at a time. A chunk is counted in its own frames."""
+    """An encoder that can also read audio a chunk at a time. A chunk is counted in its own frames."""
 
     front_end: FilterbankFrontEnd
     frame_samples: int
 
     @abstractmethod
     def first_state(self, like: Tensor) -> list[Tensor]:
-        """Zeros, with the rows and the device of `like`."""
+        """The state before any audio: zeros, with the rows and the device of `like`."""
 
     @abstractmethod
     def step(self, features: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -69,7 +69,7 @@ class StreamingEncoder(Encoder):
         return milliseconds // self.frame_ms
 
     def chunks_for(self, samples: Any, chunk: int) -> Any:
-        """A stream ends with silence, which fills its last chunk."""
+        """The number of chunks in a stream of this length. It ends with silence, which fills its last chunk."""
         return -(-(samples + TAIL * HOP) // (chunk * self.frame_samples))
 
     def as_streams(self, batch: Batch, chunk: int) -> Encoded:

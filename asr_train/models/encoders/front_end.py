@@ -23,7 +23,9 @@ class Filterbanks(nn.Module):
 
     def forward(self, waveforms: Tensor, lengths: Tensor) -> Tensor:
         """[rows, samples] -> [rows, frames, bins]"""
-        return self.within(kaldi.with_mirrored_ends(waveforms, lengths) if self.as_sherpa else waveforms)
+        if self.as_sherpa:
+            waveforms = kaldi.with_mirrored_ends(waveforms, lengths)
+        return self.within(waveforms)
 
     def within(self, waveforms: Tensor) -> Tensor:
         """Only the frames that lie wholly within these samples."""
@@ -32,7 +34,9 @@ class Filterbanks(nn.Module):
         return kaldi.filterbanks(waveforms, self.bins)
 
     def frames(self, samples: Lengths) -> Lengths:
-        return kaldi.frame_count(samples + (kaldi.MIRRORED_BEFORE + kaldi.MIRRORED_AFTER) * self.as_sherpa)
+        if self.as_sherpa:
+            return kaldi.frame_count(samples + kaldi.MIRRORED_BEFORE + kaldi.MIRRORED_AFTER)
+        return kaldi.frame_count(samples)
 
 
 class FilterbankFrontEnd(nn.Module):
@@ -54,7 +58,9 @@ class FilterbankFrontEnd(nn.Module):
         self.causal = causal
 
     def frames(self, samples: Lengths) -> Lengths:
-        return self.filterbanks.frames(samples) + TAIL * self.causal
+        if self.causal:
+            return self.filterbanks.frames(samples) + TAIL
+        return self.filterbanks.frames(samples)
 
     def forward(self, batch: Batch) -> Encoded:
         """-> states [rows, frames, bins]"""
@@ -63,13 +69,14 @@ class FilterbankFrontEnd(nn.Module):
         if batch.views > 1:  # the views differ only in their augmentation, so their features are computed once
             waveforms = waveforms.chunk(batch.views)[0]
             lengths = lengths.chunk(batch.views)[0]
-        heard = self.filterbanks.frames(lengths)
+        audio_frames = self.filterbanks.frames(lengths)
         frames = self.frames(lengths)
-        features = self._normalised(self.filterbanks(waveforms, batch.on_device(lengths)), batch.on_device(heard))
+        features = self.filterbanks(waveforms, batch.on_device(lengths))
+        features = self._normalised(features, batch.on_device(audio_frames))
         if not self.training:
             return Encoded(features, frames)
         seeds = [row.seed for row in batch.rows[: len(frames)]]
-        views = [spec_augment(features, heard, seeds, self.specaugment, view) for view in range(batch.views)]
+        views = [spec_augment(features, audio_frames, seeds, self.specaugment, view) for view in range(batch.views)]
         return Encoded(torch.cat(views), frames.repeat(batch.views))
 
     def _normalised(self, features: Tensor, frames: Tensor) -> Tensor:

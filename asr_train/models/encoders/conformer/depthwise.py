@@ -22,13 +22,13 @@ class Depthwise(nn.Conv2d):
 
 
 def _convolve(states: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """With time as the height rather than the width, a CPU's backward pass is three times as fast."""
+    """Convolves with time as the height rather than the width, which makes a CPU's backward pass thrice as fast."""
     maps = F.conv2d(_as_maps(states), weight.mT, bias, padding=(weight.shape[3] // 2, 0), groups=len(weight))
     return _as_states(maps, states)
 
 
 def _as_maps(states: Tensor) -> Tensor:
-    """[rows, frames, width] is already a channels-last [rows, width, frames, 1]."""
+    """[rows, frames, width] -> [rows, width, frames, 1], which is then channels-last without a copy."""
     return with_rounded_shape(states[:, :, None].permute(0, 3, 1, 2))
 
 
@@ -49,11 +49,24 @@ def _operator(states: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 @torch.library.custom_op("asr_train::depthwise_gradients", mutates_args=())
 def _gradients(incoming: Tensor, states: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    geometry = [1, 1], [weight.shape[3] // 2, 0], [1, 1], False, [0, 0]  # stride, padding, dilation; not transposed
     for_maps, for_weight, for_bias = torch.ops.aten.convolution_backward(
-        _as_maps(incoming), _as_maps(states), weight.mT, [len(weight)], *geometry, len(weight), [True] * 3
+        _as_maps(incoming),
+        _as_maps(states),
+        weight.mT,
+        bias_sizes=[len(weight)],
+        stride=[1, 1],
+        padding=[weight.shape[3] // 2, 0],
+        dilation=[1, 1],
+        transposed=False,
+        output_padding=[0, 0],
+        groups=len(weight),
+        output_mask=[True, True, True],
     )
     return _as_states(for_maps, states).contiguous(), weight.new_empty(weight.shape).copy_(for_weight.mT), for_bias
+
+
+def _gradient_shapes(incoming: Tensor, states: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return states.new_empty(states.shape), weight.new_empty(weight.shape), weight.new_empty(len(weight))
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -62,10 +75,4 @@ def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
 
 _operator.register_fake(lambda states, _weight, _bias: states.new_empty(states.shape))
 _operator.register_autograd(lambda ctx, incoming: _gradients(incoming, *ctx.saved_tensors), setup_context=_save_inputs)
-_gradients.register_fake(
-    lambda _, states, weight: (
-        states.new_empty(states.shape),
-        weight.new_empty(weight.shape),
-        weight.new_empty(len(weight)),
-    )
-)
+_gradients.register_fake(_gradient_shapes)

@@ -11,12 +11,10 @@ from asr_train.core.batch import Batch, length_mask
 from asr_train.models.deferred import deferrable
 from asr_train.models.encoders.base import Encoder
 from asr_train.models.encoders.conformer.config import ConformerConfig
-from asr_train.models.encoders.conformer.deep_subsampling import DeepSubsampling
 from asr_train.models.encoders.conformer.depthwise import Depthwise
-from asr_train.models.encoders.conformer.subsampling import Subsampling
+from asr_train.models.encoders.conformer.subsampling import DeepSubsampling, Subsampling
 from asr_train.models.encoders.front_end import FilterbankFrontEnd
-from asr_train.models.experts import imbalance
-from asr_train.models.layers import Dropout, FeedForward, SelfAttention, rotary_angles
+from asr_train.models.layers import Dropout, FeedForward, SelfAttention, imbalance, rotary_angles
 from asr_train.models.outputs import Encoded, Term
 
 
@@ -46,7 +44,7 @@ class Convolution(nn.Module):
 
 
 class CausalConvolution(Convolution):
-    """Its kernel ends at the present frame. A few more taps see the next frames, as far as those are in its chunk."""
+    """A convolution that ends at the present frame. A few more taps see the next frames, within their chunk."""
 
     def __init__(self, width: int, kernel: int, lookahead: int) -> None:
         super().__init__(width, kernel)
@@ -62,12 +60,24 @@ class CausalConvolution(Convolution):
             past.gated = known[:, length:]
         else:
             mixed = self.depthwise(F.pad(gated, (0, 0, self.delay, 0)))[:, :length]
-        for distance, tap in enumerate(() if self.ahead is None else self.ahead.to(mixed.dtype), 1):
+        if self.ahead is None:
+            return mixed
+        for distance, tap in enumerate(self.ahead.to(mixed.dtype), 1):
             later = F.pad(gated, (0, 0, 0, distance))[:, distance:]
             if visible.ndim == 3:
                 later = later * F.pad(visible, (0, distance)).diagonal(distance, 1, 2)[..., None]
             mixed = torch.addcmul(mixed, later, tap)
         return mixed
+
+
+def _feed_forward(config: ConformerConfig) -> FeedForward:
+    return FeedForward(config.width, config.feed_forward, config.dropout)
+
+
+def _convolution(config: ConformerConfig) -> Convolution:
+    if config.streaming:
+        return CausalConvolution(config.width, config.kernel, config.chunks.lookahead)
+    return Convolution(config.width, config.kernel)
 
 
 class MixtureOfExperts(nn.Module):
@@ -77,8 +87,7 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         self.chosen = config.experts_per_frame
         self.router = nn.Linear(config.width, config.experts, bias=False)
-        sizes = config.width, config.feed_forward, config.dropout
-        self.experts = nn.ModuleList(FeedForward(*sizes) for _ in range(config.experts))
+        self.experts = nn.ModuleList(_feed_forward(config) for _ in range(config.experts))
 
     def forward(self, states: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """-> the new states, and [rows] of the balancing loss."""
@@ -89,24 +98,18 @@ class MixtureOfExperts(nn.Module):
         for number, expert in enumerate(self.experts):
             places, ranks = torch.where((choices == number) & mask.flatten()[:, None])
             if len(places):
-                mixed = mixed.index_add(
-                    0, places, (expert(frames[places]) * gates[places, ranks, None]).to(mixed.dtype)
-                )
+                weighted = expert(frames[places]) * gates[places, ranks, None]
+                mixed = mixed.index_add(0, places, weighted.to(mixed.dtype))
         return mixed.view_as(states), imbalance(logits, mask, self.chosen)
 
 
 class EncoderBlock(nn.Module):
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
-        sizes = config.width, config.feed_forward, config.dropout
-        self.first_feed_forward = FeedForward(*sizes) if config.macaron else None
+        self.first_feed_forward = _feed_forward(config) if config.macaron else None
         self.attention = SelfAttention(config.width, config.heads) if config.self_attention else None
-        self.convolution = (
-            CausalConvolution(config.width, config.kernel, config.chunks.lookahead)
-            if config.streaming
-            else Convolution(config.width, config.kernel)
-        )
-        self.second_feed_forward = MixtureOfExperts(config) if config.experts > 1 else FeedForward(*sizes)
+        self.convolution = _convolution(config)
+        self.second_feed_forward = MixtureOfExperts(config) if config.experts > 1 else _feed_forward(config)
         self.norm = nn.LayerNorm(config.width)
         self.dropout = Dropout(config.dropout)
 
@@ -124,8 +127,11 @@ class EncoderBlock(nn.Module):
         elif self.attention:
             states = states + self.dropout(self.attention(states, angles, visible))
         states = states + self.dropout(self.convolution(states, mask, visible, past))
-        second = self.second_feed_forward
-        change, balance = second(states, mask) if isinstance(second, MixtureOfExperts) else (second(states), None)
+        balance = None
+        if isinstance(self.second_feed_forward, MixtureOfExperts):
+            change, balance = self.second_feed_forward(states, mask)
+        else:
+            change = self.second_feed_forward(states)
         return self.norm(states.add(self.dropout(change), alpha=0.5)), balance
 
 
@@ -135,7 +141,8 @@ class ConformerEncoder(Encoder):
         self.config = config
         self.width = config.width
         self.skips_parameters = config.layer_drop > 0 or config.experts > 1
-        self.tracing_obstacle = "a mixture of experts cannot be traced" if config.experts > 1 else None
+        if config.experts > 1:
+            self.tracing_obstacle = "a mixture of experts cannot be traced"
         self.front_end = FilterbankFrontEnd(
             config.mel_bins,
             config.specaugment,
@@ -153,11 +160,12 @@ class ConformerEncoder(Encoder):
     def _subsample(self, features: Tensor, frames: Tensor) -> Tensor:
         return self.subsampling(features, frames)
 
-    def _visible(self, mask: Tensor, chunks: Tensor | None) -> Tensor:
+    def _visible(self, mask: Tensor, chunks: Tensor) -> Tensor:
+        """What each frame may attend to, as for `attend`."""
         return mask
 
     def _encode(self, batch: Batch, chunks: Tensor | None = None) -> Encoded:
-        """`chunks` is [rows], for an encoder that streams."""
+        """Encodes whole clips. For an encoder that streams, `chunks` is [rows]: the size of each clip's chunks."""
         config = self.config
         features = self.front_end(batch)
         frames = self.output_frames(batch.lengths)
@@ -166,7 +174,9 @@ class ConformerEncoder(Encoder):
         mask = length_mask(batch.on_device(frames), states.shape[1])
         angles = rotary_angles(torch.arange(states.shape[1], device=states.device), config.width // config.heads)
         balances = []
-        visible = self._visible(mask, None if chunks is None else batch.on_device(chunks))
+        visible = mask
+        if chunks is not None:
+            visible = self._visible(mask, batch.on_device(chunks))
         for layer in self.layers:
             dropped = self.training and config.layer_drop > 0 and torch.rand(()).item() < config.layer_drop
             states, balance = layer(states, angles, mask, dropped, visible)
