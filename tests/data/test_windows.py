@@ -163,3 +163,17 @@ def test_an_unreadable_part_leaves_its_window_with_its_text(tmp_path):
     (row,) = step.batches[0].rows
     assert ([each.id for each in step.skipped], sorted(row.tokens)) == (["1"], [0, 2])
     assert [each[:2] for each in row.window.segments] == [(0, 0.5), (0.5, 1)]
+
+
+def test_an_unreadable_tail_is_reported_once_by_the_window_that_holds_it_whole(tmp_path):
+    for number in range(2):
+        soundfile.write(tmp_path / f"{number}.wav", np.full(32000, 0.01), 16000, "FLOAT")
+    rows = [{"id": str(number), "audio": f"{number}.wav", "text": LETTERS[number]} for number in range(2)]
+    sampler = sampler_of(write_rows(tmp_path / "all.jsonl", rows), 0, [1, 1, 0, 0])
+    assert sampler.plan(0).draws["tail"].sum() == 1
+    second = sampler.plan(0).parts["row"][1]
+    soundfile.write(tmp_path / f"{second}.wav", np.full(32000, np.nan), 16000, "FLOAT")
+    with loading([sampler.request(0, 0, 1, Topology())], workers=1) as steps:
+        (step,) = steps
+    assert [each.id for each in step.skipped] == [str(second)]
+    assert [row.samples for row in step.batches[0].rows] == [32000]

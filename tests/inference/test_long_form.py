@@ -65,7 +65,7 @@ def test_a_model_that_writes_nonsense_still_ends_and_a_batch_changes_nothing(tmp
 
 
 @pytest.mark.slow
-def test_whisper_tiny_on_a_long_clip_on_silence_and_on_one_word_said_often(tmp_path, real_data):
+def test_whisper_tiny_on_a_long_clip_on_silence_on_noise_and_on_single_words(tmp_path, real_data):
     transcript = next(real_data.glob("librispeech/**/7367-86737.trans.txt"))
     said = dict(line.split(" ", 1) for line in transcript.read_text().splitlines()[:7])
     clips = [soundfile.read(transcript.parent / f"{key}.flac")[0] for key in said]
@@ -74,7 +74,11 @@ def test_whisper_tiny_on_a_long_clip_on_silence_and_on_one_word_said_often(tmp_p
     audio = {"long": np.concatenate(clips), "eights": np.tile(eight, 8), "silence": np.zeros(60 * 16000), "hiss": hiss}
     for name, samples in audio.items():
         soundfile.write(tmp_path / f"{name}.wav", samples, 16000)
-    long, eights, silence, hissing = heard_in("openai/whisper-tiny", *(tmp_path / f"{name}.wav" for name in audio))
+    paths = [tmp_path / f"{name}.wav" for name in audio]
+    paths += [real_data / f"fsdd/recordings/{name}_5.wav" for name in ("0_theo", "2_theo")]  # it takes them for silence
+    paths.append(real_data / "noise/running_tap.flac")
+    long, eights, silence, hissing, zero, two, tap = heard_in("openai/whisper-tiny", *paths)
+    assert [bool(each["text"]) for each in (zero, two, tap)] == [True, True, False]
     assert (silence["text"], silence["segments"], hissing["text"]) == ("", [], "")
     assert 1 <= len(eights["text"].split()) <= 12
     assert long["segments"][-1]["end"] > 40
@@ -87,10 +91,3 @@ def test_whisper_tiny_on_a_long_clip_on_silence_and_on_one_word_said_often(tmp_p
     for chunk in (each for each in compared.alignments[0] if each.type == "equal"):
         own = zip(spans[chunk.ref_start_idx : chunk.ref_end_idx], long["words"][chunk.hyp_start_idx :], strict=False)
         assert all(start - 0.2 < word["start"] < word["end"] < end + 0.2 for (start, end), word in own)
-
-
-@pytest.mark.slow
-def test_whisper_tiny_writes_nothing_for_noise_and_keeps_a_single_word(real_data):
-    words = [real_data / f"fsdd/recordings/{name}_5.wav" for name in ("0_theo", "2_theo")]  # it takes them for silence
-    heard = heard_in("openai/whisper-tiny", *words, real_data / "noise/running_tap.flac")
-    assert [bool(each["text"]) for each in heard] == [True, True, False]

@@ -67,11 +67,11 @@ def test_the_decoder_is_causal_and_its_loss_is_smoothed():
 
 @pytest.mark.parametrize(
     ("size", "low", "high"),
-    [("tiny", 0.1, 0.3), ("small_v2", 0.5, 1.2), ("small", 2, 3), ("medium", 25, 35), ("large", 115, 125)],
+    [("_tiny", 0.1, 0.3), ("_small", 0.5, 1.2), ("", 2, 3), ("_medium", 25, 35), ("_large", 115, 125)],
 )
 def test_model_sizes(size, low, high):
     with torch.device("meta"):
-        model = Conformer(compose_config([f"model=conformer_{size}"]).model, CharacterTokenizer("abcdefghij" * 3))
+        model = Conformer(compose_config([f"model=conformer{size}"]).model, CharacterTokenizer("abcdefghij" * 3))
     assert low < sum(map(torch.numel, model.parameters())) / 1e6 < high
 
 

@@ -102,14 +102,12 @@ def test_the_timestamp_rules_are_those_of_transformers(hub, seed):
 
 
 @pytest.mark.slow
-def test_a_run_with_windows_is_the_same_when_resumed_or_split(tmp_path, new_run, hub):
+def test_a_run_with_windows_is_the_same_when_resumed_with_a_worker(tmp_path, new_run, hub):
     settings = (f"model.pretrained={hub}/whisper_timed", "model.no_speech_share=0.2", "data.step_seconds=6")
     whole = new_run(tmp_path / "whole", "whisper", *settings).train("train.max_epoch=2")
     assert sum(whole.column("utterances")) == 2 * 24
     resumed = whole.again(tmp_path / "resumed").train("train.max_epoch=2", "train.max_steps=3")
     assert_identical(resumed.train("train.max_epoch=2", "train.max_steps=null", "data.num_workers=1"), whole)
-    split = whole.again(tmp_path / "split").train("train.max_epoch=2", "train.accum_grad=2", processes=2)
-    assert split.column("loss") == pytest.approx(whole.column("loss"), rel=1e-4)
 
 
 def test_no_target_token_stays_suppressed_in_the_run_its_children_or_its_export(tmp_path, new_run, hub, train_set):

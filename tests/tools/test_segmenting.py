@@ -81,7 +81,7 @@ def test_a_run_with_breaks_is_the_same_when_resumed_extended_or_split(tmp_path, 
         add_clip(data, f"clip{seed}", "a, b, c, d, " * 3 + "a", np.concatenate(spoken))  # any word may end a segment
     add_clip(data, "no room for timestamps", "\u0d05" * 20, np.concatenate(spoken))
     settings = (f"model.pretrained={source}", "model.timestamp_share=0.7", "data.step_seconds=16", "train.max_epoch=2")
-    whole = new_run(tmp_path / "whole", "whisper", *settings, data=data).train()
+    whole = new_run(tmp_path / "whole", "whisper", *settings, "model.no_speech_share=0.2", data=data).train()
     assert len(breaks_of(whole.folder)) >= 4
     unsplit = whole.again(tmp_path / "unsplit").train("model.split_seconds=null")
     assert unsplit.column("loss") != whole.column("loss")
@@ -91,7 +91,7 @@ def test_a_run_with_breaks_is_the_same_when_resumed_extended_or_split(tmp_path, 
     assert len(breaks_of(resumed.folder)) < len(breaks_of(whole.folder))
     resumed.train(f"train.max_steps={len(whole.column('loss')) - 1}")
     monkeypatch.setenv("ASR_TRAIN_CACHE", str(tmp_path / "another"))
-    split = whole.again(tmp_path / "split").train(processes=2)
+    split = whole.again(tmp_path / "split").train("train.accum_grad=2", processes=2)
     assert breaks_of(split.folder) == breaks_of(whole.folder)
     assert split.column("loss") == pytest.approx(whole.column("loss"), rel=1e-4)
     early = whole.again(tmp_path / "early").train("train.max_steps=1")
