@@ -12,7 +12,7 @@ from typing import Annotated
 import numpy as np
 
 from asr_train.audio import reading
-from asr_train.audio.faults import load_measured
+from asr_train.audio.reading import load_measured
 from asr_train.core.errors import UserError
 from asr_train.core.schema import Positive, Range, Share
 from asr_train.core.seeds import derive_seed, uniforms

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 from tqdm import tqdm
@@ -24,6 +24,9 @@ from asr_train.text.loading import load_tokenizer
 from asr_train.text.normalise import Normaliser
 from asr_train.text.tokenizers import Tokenizer, TokenizerConfig
 
+if TYPE_CHECKING:  # it imports torch, which the data commands do not need
+    from asr_train.core.batch import Featuriser
+
 # `repeats` counts tokens that equal the one before: CTC needs a frame between those.
 TARGET = np.dtype([("tokens", np.int32), ("repeats", np.int32), ("unknown", np.bool_)])
 Counts = tuple[int, int, bool]  # one row of it
@@ -39,6 +42,8 @@ class ClipRules(Protocol):
     def cost(self, samples: np.ndarray) -> np.ndarray: ...
 
     def training_cost(self, samples: np.ndarray, tokens: np.ndarray) -> np.ndarray: ...
+
+    def featuriser(self) -> "Featuriser | None": ...
 
 
 @dataclass(frozen=True)

@@ -169,7 +169,7 @@ class _Aligner:
 def _word_times(texts: list[list[int]], model: Recogniser, batch: Batch) -> list[list[Word]]:
     (head,) = model.named_heads().values()
     references = [Hypothesis(tokens, 0.0, 0.0) for tokens in texts]
-    return head.word_times(model.encode_for_heads(batch), batch, references, model.tokenizer)
+    return head.word_times(model.encode_batch(batch), batch, references, model.tokenizer)
 
 
 @contextmanager

@@ -162,7 +162,7 @@ class WindowDecoder:
                 cursor.take(result, samples)
 
     def _decode(self, audio: list[np.ndarray], model: Recogniser, batch: Batch) -> list[_WindowResult]:
-        encoded = model.encode_for_search(batch)
+        encoded = model.encode_batch(batch, for_search=True)
         best = [hypotheses[0] for hypotheses in self.search(encoded, batch)]
         invented = self._are_invented(encoded, batch, best)
         results = list(map(self._result, best, audio, invented))

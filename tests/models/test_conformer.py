@@ -57,7 +57,7 @@ def test_fits_says_exactly_when_ctc_has_a_path():
 
 def test_the_decoder_is_causal_and_its_loss_is_smoothed():
     model, batch = Conformer(HYBRID, TOKENIZER).eval(), batch_of(["abc"])
-    encoded = model.encode(batch)
+    encoded = model.encode_batch(batch)
     memory = encoded.states, encoded.mask(batch)
     inputs, targets = [5, 0, 1, 2], [0, 1, 2, 5]
     steps = [model.decoder(torch.tensor([inputs[: end + 1]]), *memory)[0, -1].log_softmax(0) for end in range(4)]

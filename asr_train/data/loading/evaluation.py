@@ -90,7 +90,10 @@ def corpus_batches(
         return retry_policy.until_available(partial(read_part, row, start, count))
 
     workers = min(batching.workers, max(len(own) - 1, 0))  # starting one takes longer than reading a single batch
-    with loading(map(request, own), workers, pin=batching.pin, retry_policy=retry_policy) as steps:
+    requests = map(request, own)
+    with loading(
+        requests, workers, pin=batching.pin, retry_policy=retry_policy, featuriser=rules.featuriser()
+    ) as steps:
         for places, loaded in zip(own, steps, strict=True):
             batch = loaded.batches[0] if loaded.ids else None
             long_clips = [LongClip(row, partial(read, row)) for row in rows_at(places[is_long[places]])]

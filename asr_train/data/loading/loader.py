@@ -15,7 +15,7 @@ import torch
 
 from asr_train.audio import reading
 from asr_train.audio.augment import Augmenter
-from asr_train.audio.faults import load_measured
+from asr_train.audio.reading import load_measured
 from asr_train.core.batch import Batch, Featuriser, Row
 from asr_train.core.problems import Problem
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef
