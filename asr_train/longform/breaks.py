@@ -84,6 +84,8 @@ def find_breaks(sampler: Sampler, start: StartingPoint, ranks: Ranks, settings: 
         alignment = None
         if settings.resumed_from:
             alignment = ranks.on_main(partial(_Alignment.read, settings.resumed_from / name))
+        if alignment and len(alignment.timed) != len(needed):  # the data are now read as other rows
+            alignment = None
         if alignment is None or not alignment.timed[needed].all():  # a higher train.max_steps needs more rows
             if aligner is None:
                 model = _starting_model(start, alignment)

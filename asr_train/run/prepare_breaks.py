@@ -2,15 +2,16 @@
 
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from asr_train import longform
 from asr_train.checkpoint.start import StartingPoint
-from asr_train.run.prepare_model import as_started
 
 
 def find_breaks(config: Any, run: Any, precision: str, checkpoint: Path | None, ranks: Any) -> None:  # BRIDGE
+    as_started = import_module("asr_train.run.prepare_model").as_started
     learnt = replace(config, model=run.model.config)
     build = partial(as_started, learnt, run.model, run.metadata, lambda model, _: model)
     start = StartingPoint(build, "init_from.path", {})
