@@ -1,7 +1,8 @@
-"""The public Python API: training, evaluating and transcribing, and what a model of one's own is written against."""
+"""The public Python API: training, transcribing, the commands' functions, and the parts for a model of one's own."""
 
-from asr_train.api.inference import LoadedModel, evaluate, load
+from asr_train.api.inference import LoadedModel, load
 from asr_train.api.streaming import Stream
+from asr_train.api.tools import align, audit, check, evaluate, export
 from asr_train.api.training import train
 from asr_train.audio.features import filterbanks, frame_count, normalised
 from asr_train.audio.specaugment import SpecAugmentConfig
@@ -36,8 +37,12 @@ __all__ = [
     "Tokenizer",
     "TrainingResult",
     "UserError",
+    "align",
+    "audit",
+    "check",
     "ctc_sums",
     "evaluate",
+    "export",
     "filterbanks",
     "frame_count",
     "length_mask",

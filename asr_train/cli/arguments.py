@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from asr_train.data.loading.parallel import MOST_PROCESSES
+from asr_train.export.formats import FORMATS
 from asr_train.inference.methods import METHODS
 from asr_train.text.normalise import NAMED
 
@@ -15,7 +16,8 @@ _TEXTS = "lines of text, with or without IDs, or a manifest"
 
 def positive(kind: type, most: int = 10**15) -> Callable[[str], Any]:
     def number(text: str) -> Any:
-        if not 0 < (value := kind(text)) <= most:
+        value = kind(text)
+        if not 0 < value <= most:
             raise argparse.ArgumentTypeError(f"{text} is not above 0 and at most {most:,}")
         return value
 
@@ -23,22 +25,24 @@ def positive(kind: type, most: int = 10**15) -> Callable[[str], Any]:
 
 
 def share(text: str) -> float:
-    if not 0 <= (value := float(text)) <= 1:
+    value = float(text)
+    if not 0 <= value <= 1:
         raise argparse.ArgumentTypeError(f"{text} is not from 0 to 1")
     return value
 
 
 def workers(text: str) -> int:
-    if not 0 <= (value := int(text)) <= MOST_PROCESSES:
+    value = int(text)
+    if not 0 <= value <= MOST_PROCESSES:
         raise argparse.ArgumentTypeError(f"{text} is not from 0 to {MOST_PROCESSES}")
     return value
 
 
 def _chunk(text: str) -> int | str:
-    if text != "none" and not (text.isdecimal() and 0 < int(text) <= 60_000):
-        raise argparse.ArgumentTypeError(f"{text} is neither a whole number from 1 to 60000 nor `none`")
     if text == "none":
         return text
+    if not (text.isdecimal() and 0 < int(text) <= 60_000):
+        raise argparse.ArgumentTypeError(f"{text} is neither a whole number from 1 to 60000 nor `none`")
     return int(text)
 
 
@@ -77,7 +81,9 @@ def _training(parser: argparse.ArgumentParser, may_launch: bool) -> None:
     parser.add_argument("--trust-code", action="store_true", help="run the user's own code that a stored config names")
     if may_launch:
         parser.add_argument(
-            "--processes", type=positive(int, MOST_PROCESSES), help="how many to start (default: one for each GPU)"
+            "--processes",
+            type=positive(int, MOST_PROCESSES),
+            help="how many processes to start (default: one for each GPU)",
         )
 
 
@@ -108,52 +114,73 @@ def command_parser() -> argparse.ArgumentParser:
     sub.add_argument("--shard-size", type=positive(int), default=1000, help="utterances in a shard (default: 1000)")
     sub.add_argument("--skip-unusable", action="store_true", help="leave out unusable utterances instead of stopping")
 
-    runs_a_model = (_model, _decoding, _reading, _json)
-    sub = command("transcribe", "decode_commands:transcribe", "print ID<TAB>text for each utterance", *runs_a_model)
+    summary = "print ID<TAB>text for each utterance"
+    sub = command("transcribe", "decode_commands:transcribe", summary, _running_a_model, _json)
     sub.add_argument("data", nargs="+", metavar="INPUT", help=f"an audio file, {_DATA}, or - for a raw stream")
     sub.add_argument(
-        "--sample-rate", type=positive(int, 384_000), metavar="HZ", help="of a raw stream (default: 16000)"
+        "--sample-rate", type=positive(int, 384_000), metavar="HZ", help="the rate of a raw stream (default: 16000)"
     )
     sub.add_argument("--nbest", type=positive(int), help="with --json, list up to this many hypotheses")
     sub.add_argument("--output-format", choices=["srt", "vtt"], help="write subtitles instead")
-    sub.add_argument("--output-dir", metavar="FOLDER", help="for the subtitles (default for one input: print them)")
+    sub.add_argument(
+        "--output-dir", metavar="FOLDER", help="where the subtitles go (default for one input: print them)"
+    )
 
-    sub = command("evaluate", "decode_commands:evaluate", "transcribe and score", *runs_a_model, _scoring)
+    sub = command("evaluate", "decode_commands:evaluate", "transcribe and score", _running_a_model, _json, _scoring)
     sub.add_argument("data", nargs="+", metavar="DATA", help=_DATA)
-    sub.add_argument("--normaliser", choices=list(NAMED), help="for both texts (default: the model's own)")
+    sub.add_argument(
+        "--normaliser", choices=list(NAMED), help="how both texts are normalised (default: the model's own)"
+    )
     sub.add_argument("--hypotheses", metavar="FILE", help="also write the transcripts here")
-    sub.add_argument("--processes", type=positive(int, MOST_PROCESSES), help="how many share the work (default: 1)")
+    sub.add_argument(
+        "--processes", type=positive(int, MOST_PROCESSES), help="how many processes share the work (default: 1)"
+    )
     sub.add_argument("--save-decoding", action="store_true", help="make these decoding settings the model's defaults")
 
     summary = "cut long recordings by their transcripts, and print what is left out"
-    sub = command("align", "curation_commands:align", summary, *runs_a_model)
+    sub = command("align", "decode_commands:align", summary, _running_a_model, _json)
     sub.add_argument("data", metavar="DATA", help=f"recordings with a text file beside each, or {_DATA}")
     sub.add_argument("out", metavar="OUT", help="the manifest to write")
-    sub.add_argument("--max-seconds", type=positive(float), default=15, metavar="X", help="of a cut (default: 15)")
-    sub.add_argument("--min-confidence", type=share, default=0.5, metavar="X", help="of a cut (default: 0.5)")
+    sub.add_argument(
+        "--max-seconds", type=positive(float), default=15, metavar="X", help="the longest cut (default: 15)"
+    )
+    sub.add_argument(
+        "--min-confidence",
+        type=share,
+        default=0.5,
+        metavar="X",
+        help="the least share of a cut's letters that the model must hear (default: 0.5)",
+    )
 
     summary = "rank transcripts by how likely they are to be wrong"
-    sub = command("audit", "curation_commands:audit", summary, _model, _decoding, _reading)
+    sub = command("audit", "decode_commands:audit", summary, _running_a_model)
     sub.add_argument("data", metavar="DATA", help=_DATA)
     sub.add_argument("--page", metavar="FILE", help="write an HTML page to listen to the worst")
     sub.add_argument("--clean", metavar="FILE", help="write the manifest without those above --max-score")
-    sub.add_argument("--max-score", type=share, metavar="X", help="(default: well above the corpus's usual score)")
+    sub.add_argument(
+        "--max-score",
+        type=share,
+        metavar="X",
+        help="doubt transcripts that score more (default: well above the corpus's usual score)",
+    )
 
     summary = "score transcripts; with two, test whether they differ"
-    sub = command("score", "score_command:score", summary, _json, _scoring, _texts)
+    sub = command("score", "text_commands:score", summary, _json, _scoring, _texts)
     _choosing(sub.add_argument_group("reading the reference"))
     sub.add_argument("--hotwords", metavar="FILE", help="also give the recall of these phrases, one a line")
     sub.add_argument("reference", metavar="REF", help=_TEXTS)
     sub.add_argument("hypotheses", metavar="HYP", help=_TEXTS)
-    sub.add_argument("other", metavar="HYP2", nargs="?", help="a second system's")
+    sub.add_argument("other", metavar="HYP2", nargs="?", help="a second system's transcripts")
 
-    sub = command("ngram", "score_command:ngram", "make an ARPA language model from transcripts", _texts, _choosing)
+    sub = command("ngram", "text_commands:ngram", "make an ARPA language model from transcripts", _texts, _choosing)
     sub.add_argument("data", nargs="+", metavar="DATA", help=_TEXTS)
     sub.add_argument("out", metavar="OUT", help="the file to write")
-    sub.add_argument("--order", type=int, choices=range(2, 7), default=3, help="(default: 3)")
+    sub.add_argument(
+        "--order", type=int, choices=range(2, 7), default=3, help="the most words in an n-gram (default: 3)"
+    )
 
     sub = command("average", "model_commands:average", "average checkpoints into a model folder")
-    sub.add_argument("run_folder", metavar="RUN")
+    sub.add_argument("run_folder", metavar="RUN", help="the run's output_dir")
     sub.add_argument("out", metavar="OUT", help="a new folder")
     which = sub.add_mutually_exclusive_group()
     which.add_argument("--best", type=positive(int), metavar="N", help="the N best (default: up to 5)")
@@ -162,34 +189,49 @@ def command_parser() -> argparse.ArgumentParser:
 
     sub = command("export", "model_commands:export", "write a model for use without this package", _model)
     sub.add_argument("out", metavar="OUT", help="a new folder")
-    runtimes = "for transformers, onnxruntime, faster-whisper, whisper.cpp or sherpa-onnx"
-    sub.add_argument("--format", choices=["hf", "onnx", "ct2", "ggml", "sherpa"], required=True, help=runtimes)
+    runtimes = ", ".join(f"{name} for {entry.runtime}" for name, entry in FORMATS.items())
+    sub.add_argument("--format", choices=list(FORMATS), required=True, help=runtimes)
     sub.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone instead of merging it")
     group = sub.add_argument_group("for sherpa-onnx")
-    group.add_argument("--chunk-ms", type=_chunk, metavar="N", help="of a streaming transducer; `none` for offline")
+    group.add_argument(
+        "--chunk-ms", type=_chunk, metavar="N", help="the chunk size of a streaming transducer; `none` for offline"
+    )
     group.add_argument("--int8", action="store_true", help="store the matrices in 8 bits")
     group.add_argument("--check-on", metavar="DATA", help="speech to check it on (default: the run's own)")
 
-    sub = command("report", "report_command:report", "write one HTML page about one or several runs")
-    sub.add_argument("runs", nargs="+", metavar="RUN")
-    sub.add_argument("--out", metavar="FILE", help="(default: report.html, in the run folder if there is one run)")
+    sub = command("report", "text_commands:report", "write one HTML page about one or several runs")
+    sub.add_argument("runs", nargs="+", metavar="RUN", help="a run's output_dir")
+    sub.add_argument(
+        "--out", metavar="FILE", help="the page to write (default: report.html, in the run folder if there is one run)"
+    )
     sub.add_argument("--png", metavar="FILE", help="also save the curves as a picture")
     sub.add_argument("--no-audio", action="store_true", help="leave the recordings out of the page")
     return parser
 
 
 def _named_columns(text: str) -> dict[str, str]:
-    pairs = [each.partition("=") for each in text.split(",")]
-    if not all(equals for _, equals, _ in pairs):
-        raise argparse.ArgumentTypeError("write each as ROLE=NAME, such as text=raw_text")
-    return {role.strip(): name for role, _, name in pairs}
+    columns = {}
+    for part in text.split(","):
+        role, equals, name = part.partition("=")
+        if not equals:
+            raise argparse.ArgumentTypeError("write each as ROLE=NAME, such as text=raw_text")
+        columns[role.strip()] = name
+    return columns
+
+
+def _running_a_model(parser: argparse.ArgumentParser) -> None:
+    _model(parser)
+    _decoding(parser)
+    _reading(parser)
 
 
 def _reading(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading data")
     group.add_argument("--format", help="the manifest's format (default: recognised by content)")
     group.add_argument("--audio-root", metavar="FOLDER", help="where the audio is now, if it was moved")
-    group.add_argument("--channel", type=int, choices=range(64), metavar="N", help="from 0 (default: mix all)")
+    group.add_argument(
+        "--channel", type=int, choices=range(64), metavar="N", help="the channel to use, from 0 (default: mix all)"
+    )
     _choosing(group)
     group.add_argument("--allow-commands", action="store_true", help="run shell commands that give audio")
     group.add_argument("--allow-remote", action="store_true", help="fetch the URLs that a manifest's rows name")
@@ -199,14 +241,17 @@ def _choosing(group: argparse._ActionsContainer) -> None:
     group.add_argument("--subset", metavar="NAME", help="which configuration of a Hugging Face data set")
     group.add_argument("--split", metavar="NAME", help="which split of a folder that has several")
     group.add_argument(
-        "--columns", type=_named_columns, metavar="ROLE=NAME,...", help="as in text=raw_text,speaker=who"
+        "--columns",
+        type=_named_columns,
+        metavar="ROLE=NAME,...",
+        help="which column holds what, as in text=raw_text,speaker=who",
     )
 
 
 def _decoding(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("decoding", "By default as the model folder says.")
-    group.add_argument("--method", choices=list(METHODS))
-    group.add_argument("--beam", type=int, metavar="N")
+    group.add_argument("--method", choices=list(METHODS), help="the search; greedy uses the model's first head")
+    group.add_argument("--beam", type=int, metavar="N", help="the hypotheses that a beam search keeps")
     group.add_argument("--ctc-weight", type=float, metavar="X", help="CTC's share of the score in rescoring")
     group.add_argument(
         "--length-penalty", type=float, metavar="X", help="attention_beam divides by length to this power"
@@ -214,16 +259,35 @@ def _decoding(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--lm", metavar="ARPA", help="an n-gram model for ctc_beam, transducer_beam and rescoring, or `none`"
     )
-    group.add_argument("--lm-weight", type=float, metavar="X")
+    group.add_argument("--lm-weight", type=float, metavar="X", help="the weight of the language model's score")
     group.add_argument("--word-bonus", type=float, metavar="X", help="added for each word, with a language model")
     group.add_argument("--hotwords", metavar="FILE", help="phrases to favour, one a line, or `none`")
-    group.add_argument("--hotword-weight", type=float, metavar="X", help="their bonus for each letter")
+    group.add_argument("--hotword-weight", type=float, metavar="X", help="a hotword's bonus for each letter")
     group.add_argument("--chunk-ms", type=_chunk, metavar="N", help="decode as a stream in such chunks, or `none`")
     group.add_argument("--endpoint-ms", type=int, metavar="N", help="the pause that ends a stream's segment")
-    group.add_argument("--language", help="for Whisper, where the data name none (default: detect it)")
-    group.add_argument("--batch-seconds", type=positive(float), default=120, metavar="X", help="(default: 120)")
-    group.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
-    group.add_argument("--precision", choices=["fp32", "bf16", "fp16", "auto"], default="fp32", help="(default: fp32)")
+    group.add_argument(
+        "--language",
+        help="of the speech, for a model that takes one, where the data name none (default: the model's, or detect it)",
+    )
+    group.add_argument(
+        "--batch-seconds",
+        type=positive(float),
+        default=120,
+        metavar="X",
+        help="the audio in a batch, with its padding (default: 120)",
+    )
+    group.add_argument(
+        "--device",
+        choices=["auto", "cpu", "cuda"],
+        default="auto",
+        help="where the model runs (default: auto, a GPU if there is one)",
+    )
+    group.add_argument(
+        "--precision",
+        choices=["fp32", "bf16", "fp16", "auto"],
+        default="fp32",
+        help="of the model's arithmetic (default: fp32)",
+    )
     group.add_argument(
         "--workers",
         type=workers,
@@ -238,7 +302,9 @@ def _scoring(parser: argparse.ArgumentParser) -> None:
 
 
 def _texts(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--normaliser", choices=list(NAMED), default="none", help="(default: none)")
+    parser.add_argument(
+        "--normaliser", choices=list(NAMED), default="none", help="how each text is normalised (default: none)"
+    )
     parser.add_argument("--language", help="whose rules fold the case, where the data name none, such as tr")
     parser.add_argument(
         "--ids",

@@ -16,8 +16,10 @@ def work(job_file: Path, outcomes: Path) -> None:
     def report(**outcome: object) -> None:
         (outcomes / f"rank-{launched_rank()}.json").write_text(json.dumps(outcome))
 
-    result = run_job(Job.from_json(read_json(job_file)), train, note_mistake=lambda error: report(mistake=str(error)))
-    report(finished=result.finished, step=result.step, model=result.model and str(result.model))
+    job = Job.from_json(read_json(job_file))
+    result = run_job(job, train, note_mistake=lambda error: report(mistake=str(error)))
+    model = str(result.model) if result.model else None
+    report(finished=result.finished, step=result.step, model=model)
 
 
 if __name__ == "__main__":

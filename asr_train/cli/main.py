@@ -1,4 +1,7 @@
-"""The command line. Each command imports what it needs when it runs, so that the light ones answer at once."""
+"""The command line's entry points, and how a command ends: its messages, its exit status, and streams that are lost.
+
+Each command's module is imported only when it runs, so that the light ones answer at once.
+"""
 
 import argparse
 import gc
@@ -7,23 +10,27 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stderr
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, suppress
+from types import ModuleType
 from typing import Any
 
+import psutil
+
 from asr_train.cli.arguments import command_parser, resume_parser, train_parser
-from asr_train.cli.streams import ForgivingStream, discard, open_closed_streams
-from asr_train.cli.threads import yield_to_other_programs
 from asr_train.core.errors import UserError
 from asr_train.core.logs import logging_to_screen
 from asr_train.core.orphans import stop_without_the_launcher
 from asr_train.core.signals import Signalled
+from asr_train.data.loading.parallel import usable_cores
 
 logger = logging.getLogger(__name__)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    given = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments is None:
+        arguments = sys.argv[1:]
+    given = list(arguments)
     options = argparse.Namespace(arguments=given, launched="LOCAL_RANK" in os.environ)
     # These two mix settings and flags in any order, which argparse cannot do within a subcommand.
     if given[:1] == ["train"]:
@@ -35,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def train_main(arguments: Sequence[str] | None = None) -> None:
-    """`train` for a launcher, which has started the processes itself."""
+    """Runs `train` for a launcher, which has started the processes itself."""
     _run(train_parser(may_launch=False).parse_intermixed_args(arguments))
 
 
@@ -44,10 +51,10 @@ def _run(options: argparse.Namespace) -> None:
     guarded(lambda: getattr(_import_command(module), function)(options))
 
 
-def _import_command(module: str) -> Any:
-    """Searching torch's million new objects for garbage, again and again, would take a fifth of the start."""
-    if module in ("train_command", "decode_commands", "curation_commands"):
-        yield_to_other_programs()
+def _import_command(module: str) -> ModuleType:
+    if module in ("train_command", "decode_commands") and "LOCAL_RANK" not in os.environ:
+        _let_threads_sleep_on_busy_cores()
+    # Searching torch's million new objects for garbage, again and again, would take a fifth of the start.
     gc.disable()
     try:
         return importlib.import_module(f"asr_train.cli.{module}")
@@ -56,9 +63,20 @@ def _import_command(module: str) -> Any:
         gc.enable()
 
 
+def _let_threads_sleep_on_busy_cores() -> None:
+    """Stops OpenMP's threads from spinning if too few cores are idle, where that is several times slower."""
+    threads = min(psutil.cpu_count(logical=False) or 1, usable_cores())
+    if os.environ.get("OMP_NUM_THREADS", "").isdigit():
+        threads = int(os.environ["OMP_NUM_THREADS"])
+    if threads > 1 and "torch" not in sys.modules:  # which reads the policy as it is imported
+        idle_cores = sum(1 - load / 100 for load in psutil.cpu_percent(0.1, percpu=True))
+        if idle_cores < threads - 0.5:
+            os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
 def guarded(command: Callable[[], Any]) -> None:
     """Runs a command with its messages on the screen, and ends the process with its status unless that is 0."""
-    open_closed_streams()
+    _open_closed_streams()
     stop_without_the_launcher()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # results are data, whatever the locale
@@ -70,14 +88,65 @@ def guarded(command: Callable[[], Any]) -> None:
         except UserError as error:
             logger.error("%s", error)
             status = 2
-        except KeyboardInterrupt as interrupt:
-            status = interrupt.status if isinstance(interrupt, Signalled) else 130
+        except Signalled as interrupt:
+            status = interrupt.status
+        except KeyboardInterrupt:
+            status = 130
         except BrokenPipeError:  # the reader, such as `head`, has seen enough
-            discard(sys.stdout)
+            _discard(sys.stdout)
             status = 141
         except OSError as error:  # such as a full disk under standard output
-            logger.error("%s%s.", f"{error.filename}: " if error.filename else "", error.strerror or error)
+            place = f"{error.filename}: " if error.filename else ""
+            logger.error("%s%s.", place, error.strerror or error)
             ForgivingStream(sys.stdout).flush()
             status = 2
     if status:
         sys.exit(status)
+
+
+class ForgivingStream:
+    """A standard stream that drops what it cannot write, so that its loss is not the end of the work."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+        self.reader_has_gone = False
+
+    def write(self, text: str) -> int:
+        with self._forgiving():
+            self.stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._forgiving():
+            self.stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    @contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            if isinstance(error, BrokenPipeError):
+                self.reader_has_gone = True
+            _discard(self.stream)
+
+
+def a_reader_has_gone() -> bool:
+    return any(isinstance(each, ForgivingStream) and each.reader_has_gone for each in (sys.stdout, sys.stderr))
+
+
+def _discard(stream: Any) -> None:
+    """Sends whatever is written to the stream from now on nowhere."""
+    with suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _open_closed_streams() -> None:
+    """Fills the places of closed streams. After `>&-`, the next file to be opened would get what libraries print."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))

@@ -26,7 +26,7 @@ _CER_OF_CHANCE = 80  # random letters get a few right, and must not outrank a mo
 
 
 def sweep(command: Command, options: Namespace) -> int:
-    """Each run has processes of its own, so one that fails does not end the others. Returns the worst status."""
+    """Makes each run in processes of its own, so that a failure ends no other. Returns the worst status."""
     if options.cfg:
         raise UserError("--cfg prints the config of one run, so it does not go with --multirun.")
     if launched_processes() > 1:
@@ -36,9 +36,10 @@ def sweep(command: Command, options: Namespace) -> int:
     with catching(heeded_signals(), lambda _: None, ignore_afterwards=True) as caught:
         for number, run in enumerate(runs, 1):
             logger.info("Run %d of %d: %s", number, len(runs), run.folder)
+            output = sys.__stderr__
             if options.dry_run:
                 print(run.folder, flush=True)
-            output = None if options.dry_run else sys.__stderr__
+                output = None
             statuses.append(run_processes(_arguments(run.command, options), 1, caught, stdout=output))
             if caught:
                 logger.info("The sweep was stopped by %s. The same command goes on.", caught[0].name)
@@ -49,55 +50,83 @@ def sweep(command: Command, options: Namespace) -> int:
 
 
 def _arguments(command: Command, options: Namespace) -> list[str]:
-    # `train.py` trains in one process unless a launcher has started more.
-    valued: dict[str, object] = {"--config-dir": command.config_dir, "--from-config": command.from_config}
-    valued["--processes"] = getattr(options, "processes", 1)
-    switches = {"--trust-code": command.trust_code, "--dry-run": options.dry_run}
-    flags = [f"{flag}={value}" for flag, value in valued.items() if value] + [
-        flag for flag in switches if switches[flag]
-    ]
-    return ["asr_train.cli", "train", *command.overrides, *flags]
+    arguments = ["asr_train.cli", "train", *command.overrides]
+    if command.config_dir:
+        arguments.append(f"--config-dir={command.config_dir}")
+    if command.from_config:
+        arguments.append(f"--from-config={command.from_config}")
+    processes = getattr(options, "processes", 1)  # `train.py` has no such flag, and trains in one process
+    if processes:
+        arguments.append(f"--processes={processes}")
+    if command.trust_code:
+        arguments.append("--trust-code")
+    if options.dry_run:
+        arguments.append("--dry-run")
+    return arguments
 
 
 def _show(runs: list[SweptRun], failed: set[Path]) -> None:
-    # A run that refuses its command keeps the result of an earlier one, which had other settings.
+    """Prints the runs, best first, and writes a report on them all."""
     results = {run.folder: read_result(run.folder) for run in runs}
-    results |= {folder: {"state": "refused"} for folder in failed if results[folder].get("state") != "failed"}
+    for folder in failed:
+        # A run that refuses its command keeps the result of an earlier one, which had other settings.
+        if results[folder].get("state") != "failed":
+            results[folder] = {"state": "refused"}
     finals = {folder: result["final"] for folder, result in results.items() if "final" in result}
-    metrics = {run.config.checkpoint.metric for run in runs}
-    # Losses of different tokenizers or models cannot be compared, so `auto` goes by its error rate alone.
-    metric = metrics.pop() if len(metrics) == 1 and "auto" not in metrics else "plain_cer"
-    runs = sorted(runs, key=lambda run: _place(finals.get(run.folder), metric))
+    metric = _common_metric(runs)
+    runs = sorted(runs, key=lambda run: _sort_key(finals.get(run.folder), metric))
     if len({(final["utterances"], final["plain_characters"]) for final in finals.values()}) > 1:
         logger.warning("The runs were validated on different text, so their order says little.")
     if not finals:
         logger.warning("No run has a validated final/, so they are not ranked.")
-    columns = ["loss", *telling_rates(*finals.values())] if finals else []
-    header = ["", *runs[0].values, "state", "steps", *(each if each == "loss" else title(each) for each in columns)]
-    rows = [
-        [str(place) if run.folder in finals else "", *run.values.values(), *_cells(results[run.folder], columns)]
-        for place, run in enumerate(runs, 1)
-    ]
     _write_report([run.folder for run in runs if (run.folder / METRICS).exists()], common_folder(runs) / REPORT)
-    print("\n".join(aligned([header, *rows], left=len(runs[0].values) + 2)))
+    print("\n".join(_table(runs, results, list(finals.values()))))
     if finals:
-        is_tie = (
-            sum(_place(final, metric)[0] == _place(finals[runs[0].folder], metric)[0] for final in finals.values()) > 1
-        )
-        print(f"Best by {metric}{', with a tie decided by the loss' * is_tie}: {runs[0].folder}")
+        rates = sorted(_sort_key(final, metric)[0] for final in finals.values())
+        tie = ", with a tie decided by the loss" if rates.count(rates[0]) > 1 else ""
+        print(f"Best by {metric}{tie}: {runs[0].folder}")
 
 
-def _place(final: dict[str, Any] | None, metric: str) -> tuple[float, ...]:
-    """The loss decides between runs whose output is no better than chance."""
+def _common_metric(runs: list[SweptRun]) -> str:
+    metrics = {run.config.checkpoint.metric for run in runs}
+    if len(metrics) == 1 and "auto" not in metrics:
+        return metrics.pop()
+    return "plain_cer"  # `auto` uses the loss too, and those of different tokenizers or models cannot be compared
+
+
+def _sort_key(final: dict[str, Any] | None, metric: str) -> tuple[float, ...]:
+    """Gives the rate and then the loss, which decides between runs whose output is no better than chance."""
     if final is None:
-        return (math.inf,) * 3
-    rate, loss = (math.inf if final[key] is None else final[key] for key in (metric, "loss"))
-    return (min(rate, _CER_OF_CHANCE) if metric == "plain_cer" else rate), loss
+        return (math.inf, math.inf, math.inf)  # after even a validated run without scores
+    rate = _or_worst(final[metric])
+    if metric == "plain_cer":
+        rate = min(rate, _CER_OF_CHANCE)
+    return rate, _or_worst(final["loss"])
 
 
-def _cells(result: dict[str, Any], columns: list[str]) -> list[str]:
-    scores = [rounded(result["final"][key]) if "final" in result else "" for key in columns]
-    return [result.get("state", "not begun"), str(result.get("step", "")), *scores]
+def _or_worst(score: float | None) -> float:
+    if score is None:
+        return math.inf
+    return score
+
+
+def _table(runs: list[SweptRun], results: dict[Path, dict[str, Any]], finals: list[dict[str, Any]]) -> list[str]:
+    header = ["", *runs[0].values, "state", "steps"]
+    columns = []
+    if finals:
+        rates = telling_rates(*finals)
+        columns = ["loss", *rates]
+        header += ["loss", *map(title, rates)]
+    rows = [header]
+    for place, run in enumerate(runs, 1):
+        result = results[run.folder]
+        cells = [*run.values.values(), result.get("state", "not begun"), str(result.get("step", ""))]
+        if "final" in result:
+            scores = [rounded(result["final"][key]) for key in columns]
+            rows.append([str(place), *cells, *scores])
+        else:
+            rows.append(["", *cells] + [""] * len(columns))
+    return aligned(rows, left=len(runs[0].values) + 2)
 
 
 def _write_report(folders: list[Path], path: Path) -> None:

@@ -13,12 +13,11 @@ from typing import Any, NoReturn, TypeVar
 
 from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
-from asr_train.cli.allocator import keep_freed_memory, return_freed_memory
-from asr_train.cli.launching import relaunch
-from asr_train.cli.streams import ForgivingStream, a_reader_has_gone
+from asr_train.cli.main import ForgivingStream, a_reader_has_gone
+from asr_train.cli.process import keep_freed_memory, relaunch, return_freed_memory
 from asr_train.cli.sweep_command import sweep
+from asr_train.config.checks import check_run
 from asr_train.config.job import Command, Job, resuming_job, training_job, working_directory_of
-from asr_train.config.schema import check_run
 from asr_train.config.stored import as_yaml
 from asr_train.core.errors import UserError
 from asr_train.core.signals import Signalled, catching, heeded_signals
@@ -44,13 +43,12 @@ def train(options: Namespace) -> int | None:
 def resume(options: Namespace) -> None:
     typed_in = Path.cwd()
     run = Path(options.run_folder)
-    config_dir = options.config_dir and str(typed_in / options.config_dir)
+    config_dir = None
+    if options.config_dir:
+        config_dir = str(typed_in / options.config_dir)
+    command = Command(options.overrides, config_dir, None, options.trust_code)
     with chdir(working_directory_of(run)):
-        _start(
-            resuming_job(run, Command(options.overrides, config_dir, None, options.trust_code), typed_in),
-            options,
-            typed_in,
-        )
+        _start(resuming_job(run, command, typed_in), options, typed_in)
 
 
 def _start(job: Job, options: Namespace, typed_in: Path) -> None:
@@ -69,16 +67,22 @@ def _start(job: Job, options: Namespace, typed_in: Path) -> None:
             forecast = run_job(job, running.dry_run)
             if forecast and launched_rank() == 0:
                 print(forecast, flush=True)
-        elif (model := run_job(job, running.train).model) and launched_rank() == 0:
-            print(f"Model: {model if Path.cwd() == typed_in else model.absolute()}", flush=True)
+        else:
+            model = run_job(job, running.train).model
+            if model and launched_rank() == 0:
+                shown = model if Path.cwd() == typed_in else model.absolute()
+                print(f"Model: {shown}", flush=True)
 
 
 def run_job(
     job: Job, work: Callable[[Job, running.Caller], T], note_mistake: Callable[[UserError], None] = lambda error: None
 ) -> T:
-    """As the process's only work. `note_mistake` hears of a user's mistake before the process ends for it."""
+    """Does a job as the process's only work. `note_mistake` is told of a user's mistake before the process ends."""
     if wants_cpu(job.config):
-        (return_freed_memory if job.config.is_sharding else keep_freed_memory)()
+        if job.config.is_sharding:
+            return_freed_memory()
+        else:
+            keep_freed_memory()
     several = launched_processes() > 1
     try:
         with ExitStack() as stack:
@@ -89,25 +93,30 @@ def run_job(
         _leave(interrupt.status)
     except PeerFailed as error:
         logger.error("Stopping after a failure. %s", error)
-        time.sleep(2 * ("TORCHELASTIC_RUN_ID" in os.environ))  # that launcher takes the first rank to end for the cause
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            time.sleep(2)  # that launcher takes the first rank to end for the cause
         _leave(1)
+    except UserError as error:
+        note_mistake(error)
+        if not several:
+            raise
+        logger.error("%s", error)
+        get_error_handler().record_exception(error)  # the launcher prints it as the root cause
+        _leave(2)
     except Exception as error:
-        if isinstance(error, UserError):
-            note_mistake(error)
-            if not several:
-                raise
-            logger.error("%s", error)
-        else:
-            logger.exception("Training failed.")
+        logger.exception("Training failed.")
         if several:
-            get_error_handler().record_exception(error)  # the launcher prints it as the root cause
-        _leave(2 if isinstance(error, UserError) else 1)
+            get_error_handler().record_exception(error)
+        _leave(1)
     close_process_group()
     return result
 
 
 class _Signals:
-    """A launcher passes on a signal that its group has got already, so after one, all later ones are ignored."""
+    """Turns the first signal into an interrupt during the start, and into a request to stop after it.
+
+    A launcher passes on a signal that its group has got already, so all later ones are ignored.
+    """
 
     def __init__(self, stack: ExitStack) -> None:
         self.stack = stack
@@ -131,7 +140,7 @@ class _Signals:
 
 
 def _leave(status: int) -> NoReturn:
-    """All files are closed by now. A normal exit could wait for ever on a process group that has lost a rank."""
+    """Ends the process at once, since a normal exit could wait for ever on a process group that has lost a rank."""
     logging.shutdown()
     sys.stdout.flush()
     os._exit(status)

@@ -9,12 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asr_train.core.errors import import_extra
-from asr_train.export.comparison import require_close
+from asr_train.core.errors import UserError
+from asr_train.export.base import require_close
 from asr_train.export.examples import copy_example
-from asr_train.export.obstacles import GGML, require_possible
-from asr_train.export.stock_whisper import StockWhisper, stock_whisper
-from asr_train.models.contract import Recogniser
+from asr_train.export.whisper import StockWhisper, WhisperExporter
 from asr_train.storage.files import read_json
 from asr_train.storage.writing import write_json
 
@@ -42,11 +40,12 @@ _RENAMED = {
 }
 
 
-def export_ggml(model: Recogniser, folder: Path) -> float:
-    """Returns the largest difference from the original."""
-    require_possible(model, GGML)
-    import_extra("pywhispercpp", "ggml")
-    with stock_whisper(model, folder) as stock:
+class GgmlExporter(WhisperExporter):
+    library = "whisper.cpp"
+    runtime_module = "pywhispercpp"
+    extra = "ggml"
+
+    def convert(self, stock: StockWhisper, folder: Path) -> float:
         with (folder / FILE).open("wb") as file:
             _write_header(file, stock)
             for name, weight in stock.network.model.state_dict().items():
@@ -66,9 +65,12 @@ def _write_header(file: BinaryIO, stock: StockWhisper) -> None:
 
     config = stock.network.config
     filters = np.asarray(stock.extractor.mel_filters, "<f4").T
-    encoder = config.max_source_positions, config.d_model, config.encoder_attention_heads, config.encoder_layers
-    decoder = config.max_target_positions, config.d_model, config.decoder_attention_heads, config.decoder_layers
-    _write_numbers(file, _MAGIC, config.vocab_size, *encoder, *decoder, config.num_mel_bins, 1)  # 1: half precision
+    _write_numbers(file, _MAGIC, config.vocab_size)
+    _write_numbers(file, config.max_source_positions, config.d_model)
+    _write_numbers(file, config.encoder_attention_heads, config.encoder_layers)
+    _write_numbers(file, config.max_target_positions, config.d_model)
+    _write_numbers(file, config.decoder_attention_heads, config.decoder_layers)
+    _write_numbers(file, config.num_mel_bins, 1)  # 1: half precision
     _write_numbers(file, *filters.shape)
     file.write(filters.tobytes())
     byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
@@ -84,14 +86,15 @@ def _write_tensor(file: BinaryIO, name: str, weight: Tensor) -> None:
     for old, new in _RENAMED.items():
         name = re.sub(old, new, name)
     is_half = weight.dim() > 1 and not name.endswith("positional_embedding")
-    shape = (len(weight), 1) if re.search(r"conv\d\.bias", name) else weight.shape
-    _write_numbers(file, len(shape), len(name), is_half, *reversed(shape))
+    if re.search(r"conv\d\.bias", name):
+        weight = weight[:, None]
+    _write_numbers(file, weight.dim(), len(name), is_half, *reversed(weight.shape))
     file.write(name.encode())
     file.write(weight.detach().numpy().astype("<f2" if is_half else "<f4").tobytes())
 
 
 def _compare(stock: StockWhisper, path: Path) -> float:
-    """whisper.cpp tells only the probabilities of the tokens that it writes."""
+    """Compares the probabilities of the tokens that whisper.cpp writes, since it tells no others."""
     import _pywhispercpp as runtime
 
     runtime.whisper_log_set(lambda *_: None)
@@ -107,13 +110,17 @@ def _compare(stock: StockWhisper, path: Path) -> float:
         settings.print_progress = False
         settings.n_threads = torch.get_num_threads()
         runtime.whisper_full(context, settings, stock.signal, len(stock.signal))
-        count = runtime.whisper_full_n_tokens(context, 0) if runtime.whisper_full_n_segments(context) else 0
+        count = 0
+        if runtime.whisper_full_n_segments(context):
+            count = runtime.whisper_full_n_tokens(context, 0)
         written = [runtime.whisper_full_get_token_data(context, 0, place) for place in range(count)]
     finally:
         runtime.whisper_free(context)
         runtime.whisper_log_set(None)
     tokens = [each.id for each in written]
+    if not tokens:
+        raise UserError("whisper.cpp writes nothing with the export, so it was not kept.")
     logits = stock.logits(tokens)
     logits[0, [_SPACE, -1]] = -torch.inf  # whisper.cpp starts with neither
-    ours = logits.log_softmax(1)[range(len(tokens)), tokens] if tokens else logits[0]
+    ours = logits.log_softmax(1)[range(len(tokens)), tokens]
     return require_close(ours, torch.tensor([each.plog for each in written]), _TOLERANCE)

@@ -1,10 +1,10 @@
 """Groups timed words into cues that can be read on a screen, and writes them as SRT or WebVTT."""
 
 import html
-import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
+from asr_train.scoring.results import display_width
 from asr_train.search.hypothesis import Segment, Word
 from asr_train.storage.outputs import Kind
 from asr_train.text.punctuation import belongs_to_the_word_before, ends_clause, ends_sentence
@@ -104,7 +104,7 @@ def _best_cut(words: list[Word], fitness: list[float], first: int, last: int) ->
 def _fits_one_cue(words: list[Word]) -> bool:
     if words[-1].end - words[0].start > LONGEST_CUE:
         return False
-    return all(_width(line) <= LINE_WIDTH for line in _lines(_text(words)))
+    return all(display_width(line) <= LINE_WIDTH for line in _lines(_text(words)))
 
 
 def _balance(left: int, right: int) -> float:
@@ -115,7 +115,7 @@ def _balance(left: int, right: int) -> float:
 
 def _lines(text: str) -> list[str]:
     """Breaks a wide text into two lines of about equal width, after a clause if one ends near the middle."""
-    if _width(text) <= LINE_WIDTH:
+    if display_width(text) <= LINE_WIDTH:
         return [text]
     splits = [[text[:start].rstrip(), text[start:]] for start, _ in word_spans(text)[1:]]
     allowed = [lines for lines in splits if not belongs_to_the_word_before(lines[1])]
@@ -123,7 +123,7 @@ def _lines(text: str) -> list[str]:
 
 
 def _badness(lines: list[str]) -> tuple[bool, int]:
-    widest = max(map(_width, lines))
+    widest = max(map(display_width, lines))
     is_too_wide = widest > LINE_WIDTH
     if ends_clause(lines[0]):
         return is_too_wide, widest - 8
@@ -136,12 +136,6 @@ def _text(words: Sequence[Word]) -> str:
 
 def _letters(text: str) -> int:
     return len("".join(text.split()))
-
-
-def _width(text: str) -> int:
-    visible = [each for each in text if not unicodedata.combining(each)]
-    wide = [each for each in visible if unicodedata.east_asian_width(each) in "WF"]
-    return len(visible) + len(wide)
 
 
 def _escaped(line: str, kind: str) -> str:

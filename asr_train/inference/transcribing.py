@@ -1,32 +1,37 @@
-"""Opens a model for decoding, and transcribes and scores corpora with it."""
+"""Opens a model once, and transcribes corpora and clips with it. Each call brings its own decoding options."""
 
 import logging
-import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from tqdm import tqdm
 
+from asr_train.audio import reading
+from asr_train.audio.segmentation import ReadSamples, part_of
 from asr_train.checkpoint.layout import find_model_and_say_which
+from asr_train.core.batch import Row
 from asr_train.core.errors import UserError
+from asr_train.core.problems import Problem
 from asr_train.core.terminal import shows_progress
-from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.data.corpus import Corpus, require_transcripts, warn_of
+from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
+from asr_train.data.corpus import Corpus, warn_of
 from asr_train.data.formats.hotwords import read_hotwords
-from asr_train.data.formats.patterns import data_files
-from asr_train.data.formats.transcripts import paired
-from asr_train.data.loading.evaluation import Batching
-from asr_train.data.loading.parallel import loader_workers
+from asr_train.data.index.building import SHORTEST_SAMPLES
+from asr_train.data.loading.evaluation import DEFAULT_BATCH_SECONDS, Batching, clip_batches
+from asr_train.data.loading.loader import read_part
+from asr_train.data.loading.parallel import MOST_PROCESSES, loader_workers
 from asr_train.data.sampling.requests import Topology
 from asr_train.engine.frozen import for_inference
 from asr_train.engine.machine import require_working_gpu, unusable_gpu
 from asr_train.engine.precision import named_precision
 from asr_train.engine.ranks import Ranks
-from asr_train.inference.config import USUAL_CHUNK_MS, stored_decoding
-from asr_train.inference.corpus import transcribe_corpus
+from asr_train.inference.config import USUAL_CHUNK_MS, DecodingConfig, stored_decoding
+from asr_train.inference.corpus import transcribe_batch, transcribe_corpus
 from asr_train.inference.methods import biased_method
 from asr_train.inference.transcriber import Transcriber
 from asr_train.inference.transcript import Transcript
@@ -35,63 +40,147 @@ from asr_train.models.deferred import deferring
 from asr_train.models.sources import forget_branches
 from asr_train.models.store.loading import open_model
 from asr_train.models.store.metadata import ModelMetadata
-from asr_train.scoring import results
-from asr_train.scoring.error_rates import Pair
-from asr_train.scoring.hotwords import score_hotwords
-from asr_train.text.normalise import Normaliser, name_of
 
 logger = logging.getLogger(__name__)
+
+_BAR_FORMAT = "{l_bar}{bar}| {n:.0f}/{total:.0f} s [{elapsed}<{remaining}]"
 
 
 @dataclass(frozen=True)
 class ModelChoice:
+    """Which model to open, and where it runs."""
+
     name: str  # a model folder, a checkpoint, a run folder or a Hugging Face name
     trust_code: bool = False
-    language: str | None = None
-    decoding: Mapping[str, Any] = field(default_factory=dict)  # replaces stored decoding settings
-    precision: str = "fp32"
     weights_from: Sequence[str] = ()  # where the sources of its frozen weights are now
-    streams: bool = False  # whether the audio will come as a stream
+    device: str | torch.device = "cpu"
+    precision: str = "fp32"
+    language: str | None = None  # of the utterances that name none
 
 
-class Evaluation(NamedTuple):
-    transcripts: list[dict[int, Transcript]]  # for each corpus, by row of its index
-    pairs: list[Pair]
-    result: results.Result
+@dataclass(frozen=True)
+class DecodingOptions:
+    """How one call decodes."""
+
+    settings: Mapping[str, Any] = field(default_factory=dict)  # replace the model's stored decoding settings
+    batch_seconds: float = DEFAULT_BATCH_SECONDS
+    workers: int | None = None  # processes that read the audio; by default, some beside a GPU
+
+    def __post_init__(self) -> None:
+        if not self.batch_seconds > 0:
+            raise UserError(f"batch_seconds is {self.batch_seconds}, but must be above 0.")
+        if self.workers is not None and not (isinstance(self.workers, int) and 0 <= self.workers <= MOST_PROCESSES):
+            raise UserError(f"workers is {self.workers!r}, but must be a whole number from 0 to {MOST_PROCESSES}.")
+
+    @property
+    def files(self) -> list[str]:
+        """The files that the settings name, which no output may replace."""
+        values = [self.settings.get("lm"), self.settings.get("hotwords")]
+        return [value for value in values if isinstance(value, str)]
 
 
-class OpenModel(NamedTuple):
-    transcriber: Transcriber
-    forward: Forward
+@dataclass(frozen=True)
+class OpenModel:
+    """A model on its device. No call changes it, so it serves any number of calls with different options."""
+
+    model: Recogniser
     metadata: ModelMetadata
+    folder: Path
+    forward: Forward
     device: torch.device
 
-    def require_word_times(self, purpose: str) -> None:
-        if not self.transcriber.timing_head:
-            raise UserError(
-                f"This model gives no times, which are needed for {purpose}. Use Whisper, CTC or a transducer."
-            )
+    def transcriber(self, settings: Mapping[str, Any], detailed: bool = False) -> Transcriber:
+        """Makes the transcriber for one call's settings. A `detailed` one also gives confidences and word times."""
+        return Transcriber(self.model, self._config(settings), confidence=detailed, word_times=detailed)
 
-    def batching(self, seconds: float, workers: int | None, ranks: Ranks | None = None) -> Batching:
+    def stream_transcriber(self, settings: Mapping[str, Any]) -> Transcriber:
+        """Makes a transcriber that decodes in chunks: those asked for, else the stored ones, else the usual ones."""
+        if settings.get("chunk_ms") == "none":
+            raise UserError("A stream is decoded in chunks. Give their size, such as 320, or leave that option out.")
+        chunk_ms = self.metadata.decoding.get("chunk_ms") or USUAL_CHUNK_MS
+        return self.transcriber({"chunk_ms": chunk_ms, **settings})
+
+    def batching(self, options: DecodingOptions, ranks: Ranks | None = None) -> Batching:
         on_gpu = self.device.type == "cuda"
-        topology = Topology(ranks.rank, ranks.count) if ranks else Topology()
-        return Batching(seconds, topology, loader_workers(on_gpu) if workers is None else workers, on_gpu)
+        topology = Topology()
+        if ranks:
+            topology = Topology(ranks.rank, ranks.count)
+        workers = options.workers
+        if workers is None:
+            workers = loader_workers(on_gpu)
+        return Batching(options.batch_seconds, topology, workers, on_gpu)
+
+    def transcribe_corpus(self, corpus: Corpus, transcriber: Transcriber, batching: Batching) -> dict[int, Transcript]:
+        """Returns this rank's transcripts, by row of the index. Unreadable clips are left out, with a warning."""
+        is_main = batching.topology.rank == 0
+        transcripts: dict[int, Transcript] = {}
+        unreadable = _without_audio(corpus) if is_main else []
+        seconds = corpus.seconds / batching.topology.processes
+        is_shown = is_main and shows_progress() and seconds > 0
+        with tqdm(total=seconds, bar_format=_BAR_FORMAT, disable=not is_shown, delay=1) as bar:
+
+            def advance(samples: int) -> None:
+                bar.update(min(samples / SAMPLE_RATE, seconds - bar.n))
+
+            for batch in transcribe_corpus(corpus, transcriber, self.forward, batching, advance=advance):
+                transcripts |= batch.transcripts
+                unreadable += batch.unreadable
+        warn_of(corpus.name, unreadable, "left empty for ")
+        return transcripts
+
+    def transcribe_clips(
+        self, clips: Sequence[str | np.ndarray], transcriber: Transcriber, language: str | None = None
+    ) -> list[Transcript]:
+        """Returns a transcript for each clip, which is a file's path or mono samples at 16 kHz."""
+        transcripts: dict[int, Transcript] = {}
+        try:
+            opened = [_open_clip(clip, place, language) for place, clip in enumerate(clips)]
+            rows = [row for row, _ in opened]
+            readers = [read for _, read in opened]
+            for loaded in clip_batches(rows, readers, self.model):
+                batch = transcribe_batch(loaded, transcriber, self.forward)
+                if batch.unreadable:
+                    problem = batch.unreadable[0]
+                    raise UserError(f"{problem.cause}: {problem.detail}")
+                transcripts |= batch.transcripts
+        except reading.AudioError as error:
+            raise UserError(str(error)) from error
+        return [transcripts[place] for place in range(len(clips))]
+
+    def _config(self, settings: Mapping[str, Any]) -> DecodingConfig:
+        changes = _with_hotwords_listed(settings)
+        has_hotwords = changes.get("hotwords") not in (None, [], "none")
+        is_greedy = "method" not in changes and self.metadata.decoding.get("method", "greedy") == "greedy"
+        first_head = next(iter(self.model.named_heads()), "")
+        method = biased_method(first_head)
+        if has_hotwords and is_greedy and method:
+            logger.info("Hotwords need a beam search, so the method is %s.", method)
+            changes["method"] = method
+        return stored_decoding(self.metadata.decoding, self.folder, changes)
 
 
-def require_data(paths: Sequence[str]) -> None:
-    """Before minutes of decoding, not after."""
-    for path in paths:
-        data_files(path)
+def open_for_decoding(choice: ModelChoice) -> OpenModel:
+    device = choose_device(choice.device)
+    forget_branches()
+    name = find_model_and_say_which(choice.name)
+    precision = named_precision(choice.precision, device)
+    changes = {"language": choice.language} if choice.language else {}
+    # A model draws initial weights before the stored ones replace them.
+    with torch.random.fork_rng(devices=()), deferring():
+        model, metadata = open_model(name, choice.trust_code, changes, moved=choice.weights_from)
+    return OpenModel(model, metadata, Path(name), for_inference(model, precision, device), device)
 
 
 def choose_device(name: str | torch.device) -> torch.device:
-    """`auto`, or any name that torch knows, such as `cuda:1`."""
+    """Returns the device for `auto`, or for any name that torch knows, such as `cuda:1`."""
     has_gpu = torch.cuda.is_available()
     obstacle = unusable_gpu()
-    if name == "auto" and obstacle:
-        logger.warning("%s. The CPU is used.", obstacle)
+    if name == "auto":
+        if obstacle:
+            logger.warning("%s. The CPU is used.", obstacle)
+        name = "cuda" if has_gpu else "cpu"
     try:
-        device = torch.device(("cuda" if has_gpu else "cpu") if name == "auto" else name)
+        device = torch.device(name)
     except RuntimeError as error:
         raise UserError(f"There is no device '{name}'. Choose auto, cpu or cuda.") from error
     if device.type == "cuda":
@@ -101,88 +190,40 @@ def choose_device(name: str | torch.device) -> torch.device:
     return device
 
 
-def open_for_decoding(choice: ModelChoice, device: torch.device, detailed: bool = False) -> OpenModel:
-    """A `detailed` one also gives confidences and word times."""
-    forget_branches()
-    name = find_model_and_say_which(choice.name)
-    precision = named_precision(choice.precision, device)
-    given = dict(choice.decoding)
-    if choice.streams and given.get("chunk_ms") == "none":
-        raise UserError("A stream is decoded in chunks. Give their size, such as 320, or leave that option out.")
-    path = given.get("hotwords")
-    if isinstance(path, str) and path != "none":
-        given["hotwords"] = read_hotwords(path)
-    elif isinstance(path, tuple | set):
-        given["hotwords"] = sorted(path)
-    elif path is None:
-        given.pop("hotwords", None)
-    # A model draws initial weights before the stored ones replace them.
-    with torch.random.fork_rng(devices=()), deferring():
-        changes = {"language": choice.language} if choice.language else {}
-        model, metadata = open_model(name, choice.trust_code, changes, moved=choice.weights_from)
-    decoding = stored_decoding(metadata.decoding, Path(name), _implied(model, metadata, given, choice.streams) | given)
-    transcriber = Transcriber(model, decoding, confidence=detailed, word_times=detailed)
-    return OpenModel(transcriber, for_inference(model, precision, device), metadata, device)
+def require_word_times(transcriber: Transcriber, purpose: str) -> None:
+    if not transcriber.timing_head:
+        raise UserError(f"This model gives no times, which are needed for {purpose}. Use Whisper, CTC or a transducer.")
 
 
-def _implied(model: Recogniser, metadata: ModelMetadata, given: Mapping[str, Any], streams: bool) -> dict[str, Any]:
-    """The decoding settings that follow from the others."""
-    implied: dict[str, Any] = {"chunk_ms": metadata.decoding.get("chunk_ms") or USUAL_CHUNK_MS} if streams else {}
-    is_greedy = "method" not in given and metadata.decoding.get("method", "greedy") == "greedy"
-    method = biased_method(next(iter(model.named_heads()), ""))
-    if method and is_greedy and given.get("hotwords") not in (None, [], "none"):
-        logger.info("Hotwords need a beam search, so the method is %s.", method)
-        implied["method"] = method
-    return implied
+def _with_hotwords_listed(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings with a list of phrases in the place of a file of hotwords, or of another collection."""
+    listed = dict(settings)
+    hotwords = listed.get("hotwords")
+    if hotwords is None:
+        listed.pop("hotwords", None)
+    elif isinstance(hotwords, str) and hotwords != "none":
+        listed["hotwords"] = read_hotwords(hotwords)
+    elif isinstance(hotwords, tuple | set):
+        listed["hotwords"] = sorted(hotwords)
+    return listed
 
 
-def transcribe(model: OpenModel, corpus: Corpus, batching: Batching) -> dict[int, Transcript]:
-    """This rank's transcripts, by row of the index. Clips that cannot be read are left out, and warned of."""
+def _without_audio(corpus: Corpus) -> list[Problem]:
     index = corpus.index
-    topology = batching.topology
-    without_audio = (each for row, each in index.problems() if each.reason.leaves_no_audio and not index.samples[row])
-    unreadable = [] if topology.rank else list(without_audio)
-    transcripts: dict[int, Transcript] = {}
-    hidden = bool(topology.rank) or not shows_progress()
-    total = corpus.seconds / topology.processes
-    shown = "{l_bar}{bar}| {n:.0f}/{total:.0f} s [{elapsed}<{remaining}]"
-    with tqdm(total=total, bar_format=shown, disable=hidden or not total, delay=1) as bar:
-
-        def advance(samples: int) -> None:
-            bar.update(min(samples / SAMPLE_RATE, total - bar.n))
-
-        for batch in transcribe_corpus(corpus, model.transcriber, model.forward, batching, advance=advance):
-            transcripts |= batch.transcripts
-            unreadable += batch.unreadable
-    warn_of(corpus.name, unreadable, "left empty for ")
-    return transcripts
+    return [problem for row, problem in index.problems() if problem.reason.leaves_no_audio and not index.samples[row]]
 
 
-def evaluate(
-    model: OpenModel,
-    corpora: Sequence[Corpus],
-    normaliser: Normaliser,
-    batching: Batching,
-    groups: Sequence[str] = ("corpus", "speaker"),
-    ranks: Ranks | None = None,
-) -> Evaluation:
-    """The result has rates for each member of `groups` too. With `ranks`, all of them must call it."""
-    for corpus in corpora:
-        require_transcripts(corpus)
-    normaliser = normaliser.assuming(model.metadata.text.language).assuming(model.transcriber.model.default_language)
-    transcripts = []
-    pairs = []
-    started = time.perf_counter()
-    for corpus in corpora:
-        own = transcribe(model, corpus, batching)
-        transcripts.append(
-            {row: each for part in (ranks.gather(own) if ranks else [own]) for row, each in part.items()}
-        )
-        texts = {row: each.text for row, each in transcripts[-1].items()}
-        pairs += paired(dict(enumerate(corpus.index)), texts, normaliser, corpus.name)
-    speed = sum(corpus.seconds for corpus in corpora) / (time.perf_counter() - started)
-    how = {"decoding": asdict(model.transcriber.config), "audio_seconds_per_second": round(speed, 1)}
-    hotwords = model.transcriber.config.hotwords
-    if hotwords:
-        how["hotwords"] = score_hotwords(pairs, hotwords, normaliser)
-    return Evaluation(transcripts, pairs, results.score(pairs, name_of(normaliser), groups) | how)
+def _open_clip(clip: str | np.ndarray, place: int, language: str | None) -> tuple[Row, ReadSamples]:
+    """Returns the clip's row, and the function that reads parts of it."""
+    read: ReadSamples
+    if isinstance(clip, str):
+        audio = AudioRef(clip)
+        frames, rate, _ = reading.measure(audio)
+        row = Row(Utterance(clip, audio, language=language), round(frames * SAMPLE_RATE / rate), place=place)
+        read = partial(read_part, row)
+    else:
+        row = Row(Utterance(f"clip {place}", AudioRef(""), language=language), len(clip), place=place)
+        read = partial(part_of, clip)
+    if row.samples < SHORTEST_SAMPLES:
+        raise UserError(f"The audio of {row.utterance.id} is under 0.025 s, which is too short to transcribe.")
+    return row, read

@@ -1,6 +1,7 @@
 """Draws the curves of one or several runs."""
 
 import io
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ TITLES = {
     "wait": "Time lost waiting for data (%)",
 }
 _LOGARITHMIC = ("loss", "valid_loss", "wer", "cer", "plain_wer", "plain_cer", "grad_norm", "loss_scale")
-_DASHES: Any = ("-", "--", ":", "-.")
+_DASHES = ("-", "--", ":", "-.")
 # SVG text is left for the browser to render in its own fonts. Mathtext is off, because a name may contain `$`.
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -64,7 +65,7 @@ def inline_charts(runs: Sequence[RunLog]) -> dict[str, str]:
 
 def save_png(runs: Sequence[RunLog], path: Path) -> None:
     quantities = _present(runs)
-    rows = max(1, -(-len(quantities) // 3))
+    rows = max(1, math.ceil(len(quantities) / 3))
     with matplotlib.rc_context(_STYLE):
         figure = Figure((13, 3 * rows), layout="constrained")
         for place, quantity in enumerate(quantities, 1):
@@ -75,7 +76,7 @@ def save_png(runs: Sequence[RunLog], path: Path) -> None:
 
 
 def _present(runs: Sequence[RunLog]) -> list[str]:
-    """The plain rates only if they are not the literal ones."""
+    """Names the quantities that have a curve, with the plain rates only if they are not the literal ones."""
     present = {quantity for run in runs for quantity, _ in run.curves}
     shows_plain = any(run.plain_rates_differ for run in runs)
     return [quantity for quantity in TITLES if quantity in present and (shows_plain or not quantity.startswith(PLAIN))]
@@ -90,22 +91,12 @@ def _draw(axes: Axes, quantity: str, runs: Sequence[RunLog]) -> None:
             if curve:
                 steps, points = curve.points()
                 values += points
-                style = {"color": colour(place), "linewidth": 1.2, "marker": "." if len(steps) < 30 else ""}
-                axes.plot(steps, points, linestyle=_DASHES[number % 4], **style)  # type: ignore[arg-type]
-        for event in run.events[-MOST_EVENTS:] if quantity == "loss" else ():
-            resumed = event["event"] == "resume"
-            axes.axvline(
-                event["step"],
-                0,
-                1 if resumed else 0.04,
-                color=colour(place),
-                linewidth=0.8,
-                linestyle=":" if resumed else "-",
-            )
+                marker = "." if len(steps) < 30 else ""
+                axes.plot(steps, points, linestyle=_dash(number), color=colour(place), linewidth=1.2, marker=marker)
+        if quantity == "loss":
+            _mark_events(axes, run, colour(place))
     if len(sets) > 1:
-        keys = [
-            matplotlib.lines.Line2D([], [], color="grey", linestyle=_DASHES[number % 4]) for number in range(len(sets))
-        ]
+        keys = [matplotlib.lines.Line2D([], [], color="grey", linestyle=_dash(number)) for number in range(len(sets))]
         axes.legend(keys, sets, frameon=False)
     if quantity in _LOGARITHMIC and 0 < 30 * min(values) < max(values):
         axes.set_yscale("log")
@@ -116,3 +107,16 @@ def _draw(axes: Axes, quantity: str, runs: Sequence[RunLog]) -> None:
     axes.xaxis.set_major_locator(matplotlib.ticker.MaxNLocator(5, integer=True))
     axes.set_xlabel("step")
     axes.grid(alpha=0.25)
+
+
+def _dash(number: int) -> Any:
+    return _DASHES[number % len(_DASHES)]
+
+
+def _mark_events(axes: Axes, run: RunLog, run_colour: str) -> None:
+    """Draws a dotted line at each resume, and a tick at each other event."""
+    for event in run.events[-MOST_EVENTS:]:
+        if event["event"] == "resume":
+            axes.axvline(event["step"], color=run_colour, linewidth=0.8, linestyle=":")
+        else:
+            axes.axvline(event["step"], ymax=0.04, color=run_colour, linewidth=0.8)

@@ -24,25 +24,37 @@ MOST_EVENTS = 100
 _TRAINING_CURVES = ("loss", "lr", "grad_norm", "loss_scale", "reward", "kl", "length", "clipped_share", "margin")
 
 
+@dataclass
+class _Sums:
+    rows: int
+    steps: float
+    values: float
+
+    def __add__(self, other: "_Sums") -> "_Sums":
+        return _Sums(self.rows + other.rows, self.steps + other.steps, self.values + other.values)
+
+
 class Curve:
-    """Means over equal runs of rows. Whenever there are too many, neighbours are merged and the runs double."""
+    """A curve whose points are means of equally many rows. Whenever there are too many, neighbours are merged."""
 
     def __init__(self) -> None:
-        self._sums: list[list[float]] = []  # rows, steps, values
+        self._points: list[_Sums] = []
         self._rows_a_point = 1
 
     def add(self, step: int, value: float) -> None:
-        if self._sums and (last := self._sums[-1])[0] < self._rows_a_point:
-            last[:] = last[0] + 1, last[1] + step, last[2] + value
+        row = _Sums(1, step, value)
+        if self._points and self._points[-1].rows < self._rows_a_point:
+            self._points[-1] += row
             return
-        if len(self._sums) == MOST_POINTS:
-            pairs = zip(self._sums[::2], self._sums[1::2], strict=True)
-            self._sums = [[one + other for one, other in zip(*pair, strict=True)] for pair in pairs]
+        if len(self._points) == MOST_POINTS:
+            self._points = [one + other for one, other in zip(self._points[::2], self._points[1::2], strict=True)]
             self._rows_a_point *= 2
-        self._sums.append([1, step, value])
+        self._points.append(row)
 
     def points(self) -> tuple[list[float], list[float]]:
-        return [steps / rows for rows, steps, _ in self._sums], [values / rows for rows, _, values in self._sums]
+        steps = [point.steps / point.rows for point in self._points]
+        values = [point.values / point.rows for point in self._points]
+        return steps, values
 
 
 @dataclass
@@ -67,32 +79,44 @@ class RunLog:
 
     def add(self, row: JsonRow) -> None:
         if row["split"] == "train":
-            self.last = row
-            name = ""
-            for key in self.totals:
-                self.totals[key] += row[key]
-            values = {key: row.get(key) for key in _TRAINING_CURVES}
-            if row["seconds"]:
-                values["speed"] = row["audio_seconds"] / row["seconds"]
-                values["wait"] = 100 * row["data_wait_seconds"] / row["seconds"]
+            self._add_training(row)
         else:
-            name = row["set"]
-            metric = self.settings.get("checkpoint.metric", "wer")
-            values = {
-                "valid_loss": row["loss"],
-                "wer": row["wer"],
-                "cer": row["cer"],
-                "plain_wer": row.get("plain_wer"),
-                "plain_cer": row.get("plain_cer"),
-                "valid_reward": row.get("reward"),
-            }
-            self.plain_rates_differ |= row.get("plain_cer", row["cer"]) != row["cer"]
-            score = ranking_score(row, metric) if row["step"] else None  # the starting weights are not ranked
-            if score is not None and score <= self.best.get(name, {}).get("score", math.inf):
-                self.best[name] = row | {"score": score}
+            self._add_validation(row)
+
+    def _add_training(self, row: JsonRow) -> None:
+        self.last = row
+        for key in self.totals:
+            self.totals[key] += row[key]
+        values = {key: row.get(key) for key in _TRAINING_CURVES}
+        if row["seconds"]:
+            values["speed"] = row["audio_seconds"] / row["seconds"]
+            values["wait"] = 100 * row["data_wait_seconds"] / row["seconds"]
+        self._extend_curves("", row["step"], values)
+
+    def _add_validation(self, row: JsonRow) -> None:
+        name = row["set"]
+        values = {
+            "valid_loss": row["loss"],
+            "wer": row["wer"],
+            "cer": row["cer"],
+            "plain_wer": row.get("plain_wer"),
+            "plain_cer": row.get("plain_cer"),
+            "valid_reward": row.get("reward"),
+        }
+        self._extend_curves(name, row["step"], values)
+        if row.get("plain_cer", row["cer"]) != row["cer"]:
+            self.plain_rates_differ = True
+        if row["step"] == 0:  # the starting weights are not ranked
+            return
+        score = ranking_score(row, self.settings.get("checkpoint.metric", "wer"))
+        best_score = self.best.get(name, {}).get("score", math.inf)
+        if score is not None and score <= best_score:
+            self.best[name] = row | {"score": score}
+
+    def _extend_curves(self, valid_set: str, step: int, values: dict[str, Any]) -> None:
         for quantity, value in values.items():
             if value is not None:
-                self.curves[quantity, name].add(row["step"], value)
+                self.curves[quantity, valid_set].add(step, value)
 
 
 def read_run(name: str) -> RunLog:
@@ -101,12 +125,12 @@ def read_run(name: str) -> RunLog:
         raise UserError(f"{name} has no {METRICS} and {CONFIG}. Name a run folder in which training has begun.")
     try:
         settings = flatten(yaml.safe_load((folder / CONFIG).read_bytes()))
-        diagnosis = (
-            read_json(folder / DIAGNOSIS)
-            if (folder / DIAGNOSIS).exists() and not is_blanked(folder / DIAGNOSIS)
-            else {}
-        )
-        result = read_result(folder) or {"state": "finished" if (folder / FINAL).exists() else "unfinished"}
+        diagnosis = {}
+        if (folder / DIAGNOSIS).exists() and not is_blanked(folder / DIAGNOSIS):
+            diagnosis = read_json(folder / DIAGNOSIS)
+        result = read_result(folder)
+        if not result:
+            result = {"state": "finished" if (folder / FINAL).exists() else "unfinished"}
         log = RunLog(name, settings, result, list(read_rows(folder / EVENTS)), diagnosis)
         damaged: list[int] = []
         for row in read_rows(folder / METRICS, damaged):

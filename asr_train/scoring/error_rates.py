@@ -1,4 +1,4 @@
-"""Aligns hypotheses with their references and counts the errors."""
+"""Aligns hypotheses with their references, counts the errors, and finds where most of them are."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -32,43 +32,48 @@ class Pair(NamedTuple):
     language: str | None = None
 
     def plain(self) -> "Pair":
-        reference, hypothesis = (
-            NAMED["basic"](text or "", self.language) for text in (self.reference, self.hypothesis)
+        """Returns the pair without case and punctuation."""
+        basic = NAMED["basic"]
+        return self._replace(
+            reference=basic(self.reference, self.language), hypothesis=basic(self.hypothesis or "", self.language)
         )
-        return self._replace(reference=reference, hypothesis=hypothesis)
 
 
 def align(pair: Pair, rate: str = "mer") -> list[tuple[str | None, str | None]]:
-    """Aligned (reference unit, hypothesis unit) tuples. One side is None at an insertion or a deletion."""
-    said = UNITS[rate](pair.reference)
-    heard = UNITS[rate](pair.hypothesis or "")
-    blocks = Levenshtein.opcodes(said, heard)
-    return [
-        both
-        for each in blocks
-        for both in zip_longest(said[each.src_start : each.src_end], heard[each.dest_start : each.dest_end])
-    ]
+    """Returns (reference unit, hypothesis unit) tuples. One side is None at an insertion or a deletion."""
+    reference = UNITS[rate](pair.reference)
+    hypothesis = UNITS[rate](pair.hypothesis or "")
+    aligned: list[tuple[str | None, str | None]] = []
+    for block in Levenshtein.opcodes(reference, hypothesis):
+        aligned += zip_longest(
+            reference[block.src_start : block.src_end], hypothesis[block.dest_start : block.dest_end]
+        )
+    return aligned
 
 
 def count_errors(pairs: Iterable[Pair], rate: str) -> np.ndarray:
     """Returns [utterances, 4]: substitutions, deletions, insertions, and the length of the reference."""
     rows = []
     for pair in pairs:
-        said = UNITS[rate](pair.reference)
-        edits = Counter(edit.tag for edit in Levenshtein.editops(said, UNITS[rate](pair.hypothesis or "")))
-        rows.append((edits["replace"], edits["delete"], edits["insert"], len(said)))
+        reference = UNITS[rate](pair.reference)
+        hypothesis = UNITS[rate](pair.hypothesis or "")
+        edits = Counter(edit.tag for edit in Levenshtein.editops(reference, hypothesis))
+        rows.append((edits["replace"], edits["delete"], edits["insert"], len(reference)))
     return np.array(rows, np.int64).reshape(-1, 4)
 
 
 def count_all(pairs: Sequence[Pair]) -> dict[str, np.ndarray]:
-    """`count_errors` for each rate, literal and plain."""
+    """Returns the output of `count_errors` for each rate, literal and plain."""
+    counts = {rate: count_errors(pairs, rate) for rate in UNITS}
     plain = [pair.plain() for pair in pairs]
-    literal = {rate: count_errors(pairs, rate) for rate in UNITS}
-    return literal | {PLAIN + rate: literal[rate] if plain == pairs else count_errors(plain, rate) for rate in UNITS}
+    is_plain_already = plain == pairs
+    for rate in UNITS:
+        counts[PLAIN + rate] = counts[rate] if is_plain_already else count_errors(plain, rate)
+    return counts
 
 
 def percentage(counts: np.ndarray) -> float | None:
-    """The error rate for the output of `count_errors`, or None if all references are empty."""
+    """Returns the error rate for the output of `count_errors`, or None if all references are empty."""
     length = int(counts[:, 3].sum())
     if length:
         return 100 * int(counts[:, :3].sum()) / length
@@ -87,3 +92,17 @@ def totals(pairs: Sequence[Pair], counts: dict[str, np.ndarray] | None = None) -
         "utterances": len(pairs),
         "missing": sum(pair.hypothesis is None for pair in pairs),
     }
+
+
+def confusions(pairs: Sequence[Pair], most: int) -> list[tuple[str | None, str | None, int]]:
+    """Returns the most frequent errors, each as the reference's unit, the hypothesis's, and a count."""
+    counts = Counter(units for pair in pairs for units in align(pair) if units[0] != units[1])
+    return [(reference, hypothesis, count) for (reference, hypothesis), count in counts.most_common(most)]
+
+
+def worst(pairs: Sequence[Pair], most: int) -> list[int]:
+    """Returns the indices of the pairs with the most errors. In a tie, the shorter reference comes first."""
+    counts = count_errors(pairs, "mer")
+    errors = counts[:, :3].sum(1)
+    order = np.lexsort((counts[:, 3], -errors))
+    return [place for place in order[:most].tolist() if errors[place]]

@@ -1,4 +1,4 @@
-"""How well listed phrases are recognised, and all other words. Case and punctuation do not count."""
+"""Scores how well listed phrases are recognised, and all other words. Case and punctuation do not count."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -16,36 +16,49 @@ Phrase = tuple[str, ...]
 
 
 def score_hotwords(pairs: Sequence[Pair], phrases: Sequence[str], normaliser: Normaliser) -> dict[str, Any]:
-    """A phrase is missed as often as an utterance's reference has it more often than its hypothesis does."""
+    """Gives the phrases' recall and false alarms, and the error rate elsewhere.
+
+    A phrase is missed as often as an utterance's reference has it more often than its hypothesis does.
+    """
 
     @cache
     def listed_in(language: str | None) -> tuple[set[Phrase], set[int]]:
-        listed = {tuple(mixed_units(NAMED["basic"](normaliser(each, language), language))) for each in phrases} - {()}
+        texts = [NAMED["basic"](normaliser(phrase, language), language) for phrase in phrases]
+        listed = {tuple(mixed_units(text)) for text in texts} - {()}
         return listed, set(map(len, listed))
 
-    occurrences = misses = false_alarms = 0
-    others = []  # for each utterance: the errors outside the phrases, and the reference's units there
-    for pair in map(Pair.plain, pairs):
-        (said, in_said), (heard, in_heard) = (
-            _find(mixed_units(text or ""), *listed_in(pair.language)) for text in (pair.reference, pair.hypothesis)
-        )
-        occurrences += said.total()
-        misses = misses + (said - heard).total()
-        false_alarms = false_alarms + (heard - said).total()
-        others.append((_other_errors(pair, in_said, in_heard), in_said.count(False)))
-    errors, units = np.array(others).reshape(-1, 2).T
+    occurrences = 0
+    misses = 0
+    false_alarms = 0
+    errors = np.zeros(len(pairs), np.int64)  # outside the phrases
+    units = np.zeros(len(pairs), np.int64)  # of the reference, outside the phrases
+    for place, pair in enumerate(map(Pair.plain, pairs)):
+        listed, lengths = listed_in(pair.language)
+        wanted, in_reference = _find(mixed_units(pair.reference), listed, lengths)
+        found, in_hypothesis = _find(mixed_units(pair.hypothesis or ""), listed, lengths)
+        occurrences += wanted.total()
+        misses += (wanted - found).total()
+        false_alarms += (found - wanted).total()
+        errors[place] = _other_errors(pair, in_reference, in_hypothesis)
+        units[place] = in_reference.count(False)
+    recall = None
+    if occurrences:
+        recall = 100 * (1 - misses / occurrences)
+    other_error_rate = None
+    if units.any():
+        other_error_rate = 100 * int(errors.sum()) / int(units.sum())
     return {
         "occurrences": occurrences,
         "misses": misses,
-        "recall": 100 * (1 - misses / occurrences) if occurrences else None,
+        "recall": recall,
         "false_alarms": false_alarms,
-        "other_error_rate": 100 * int(errors.sum()) / int(units.sum()) if units.any() else None,
+        "other_error_rate": other_error_rate,
         "other_error_rate_interval": interval(errors, units),
     }
 
 
 def _find(units: list[str], listed: Collection[Phrase], lengths: Collection[int]) -> tuple[Counter[Phrase], list[bool]]:
-    """How often each phrase occurs, and for each unit whether it is part of one."""
+    """Returns how often each phrase occurs, and for each unit whether it is part of one."""
     found = Counter[Phrase]()
     is_listed = [False] * len(units)
     for length in lengths:
@@ -57,13 +70,17 @@ def _find(units: list[str], listed: Collection[Phrase], lengths: Collection[int]
     return found, is_listed
 
 
-def _other_errors(pair: Pair, in_said: list[bool], in_heard: list[bool]) -> int:
-    """An inserted unit counts unless it is part of a listed phrase, which makes it a false alarm."""
-    said_flags = iter(in_said)
-    heard_flags = iter(in_heard)
+def _other_errors(pair: Pair, in_reference: list[bool], in_hypothesis: list[bool]) -> int:
+    """Counts the errors outside the phrases. An inserted unit of a listed phrase is a false alarm instead."""
+    reference_flags = iter(in_reference)
+    hypothesis_flags = iter(in_hypothesis)
     errors = 0
-    for said, heard in align(pair):
-        is_listed = heard is not None and next(heard_flags)
-        is_listed = is_listed if said is None else next(said_flags)
-        errors += said != heard and not is_listed
+    for reference, hypothesis in align(pair):
+        is_listed = False
+        if hypothesis is not None:
+            is_listed = next(hypothesis_flags)
+        if reference is not None:
+            is_listed = next(reference_flags)
+        if reference != hypothesis and not is_listed:
+            errors += 1
     return errors

@@ -1,4 +1,4 @@
-"""How validations are put in order."""
+"""Puts validations in order."""
 
 import math
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ _LOSS_FLOOR = 0.01  # differences between losses below it mean nothing
 
 
 def ranking_score(row: Mapping[str, Any], metric: str) -> float | None:
-    """Lower is better. None if the validation cannot be ranked.
+    """Scores a validation, lower being better. None if it cannot be ranked.
 
     `auto` adds two terms. The square root of a count of errors varies by about 0.5 through chance, whatever the
     count, so it outweighs the loss just where a set has enough errors to tell models apart. The count stops at the
@@ -21,8 +21,13 @@ def ranking_score(row: Mapping[str, Any], metric: str) -> float | None:
     if metric != "auto":
         return finite(row[metric])
     errors = min(row["plain_cer"] or 0.0, 100) * row["plain_characters"] / 100
-    return finite(math.sqrt(errors) + (0.0 if row["loss"] is None else math.log(max(row["loss"], 0) + _LOSS_FLOOR)))
+    score = math.sqrt(errors)
+    if row["loss"] is not None:
+        score += math.log(max(row["loss"], 0) + _LOSS_FLOOR)
+    return finite(score)
 
 
 def is_about_as_good(score: float, best: float, metric: str) -> bool:
-    return score <= best + (0.25 if metric == "auto" else 0.01 * abs(best))
+    if metric == "auto":
+        return score <= best + 0.25
+    return score <= best + 0.01 * abs(best)

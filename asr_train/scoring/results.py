@@ -19,25 +19,29 @@ ALIGNMENTS = Kind("a file of alignments", rb"[^\n]*\nref:[^\n]*\nhyp:")
 
 
 def score(pairs: Sequence[Pair], normaliser: str, groups: Sequence[str] = ("speaker", "corpus")) -> Result:
+    """Gives all rates with their intervals, for the whole and for each member of `groups`, which are pairs' fields."""
     counts = count_all(pairs)
 
-    def of(places: list[int]) -> Result:
+    def score_part(places: list[int]) -> Result:
         tables = {rate: table[places] for rate, table in counts.items()}
         intervals = {f"{rate}_interval": interval(table[:, :3].sum(1), table[:, 3]) for rate, table in tables.items()}
         return totals([pairs[place] for place in places], tables) | intervals
 
-    result = of(list(range(len(pairs)))) | {"normaliser": normaliser}
+    result = score_part(list(range(len(pairs))))
+    result["normaliser"] = normaliser
     result["missing_ids"] = [pair.id for pair in pairs if pair.hypothesis is None]
     for group in groups:
         members = defaultdict(list)
         for place, pair in enumerate(pairs):
             members[getattr(pair, group) or "(unknown)"].append(place)
-        result[f"by_{group}"] = {name: of(members[name]) for name in sorted(members) if len(members) > 1}
+        result[f"by_{group}"] = {}
+        if len(members) > 1:
+            result[f"by_{group}"] = {name: score_part(members[name]) for name in sorted(members)}
     return result
 
 
 def compare(first: Sequence[Pair], second: Sequence[Pair]) -> Result:
-    """For each error rate, the second system's minus the first's, in points. Both cover the same utterances."""
+    """Gives, for each rate, the second system's minus the first's, in points. Both cover the same utterances."""
     result = {}
     others = count_all(second)
     for rate, one in count_all(first).items():
@@ -52,27 +56,41 @@ def compare(first: Sequence[Pair], second: Sequence[Pair]) -> Result:
 
 
 def describe(result: Result, by_speaker: bool = False) -> str:
-    edits = "{errors} errors in {words} words: {substitutions} substituted, {deletions} deleted, {insertions} inserted"
-    missing = f", {result['missing']} of them missing and scored as empty" if result["missing"] else ""
-    lines = [_rates(result), edits.format(**result)]
+    lines = [_rates(result)]
     if any(rate.startswith(PLAIN) for rate in telling_rates(result)):
-        lines.insert(1, f"Without case and punctuation: {_rates(result, PLAIN)}")
+        lines.append(f"Without case and punctuation: {_rates(result, PLAIN)}")
+    edits = "{errors} errors in {words} words: {substitutions} substituted, {deletions} deleted, {insertions} inserted"
+    lines.append(edits.format(**result))
     if "hotwords" in result:
         lines.append(_hotwords(result["hotwords"]))
-    lines.append(f"{result['utterances']} utterances{missing}; normaliser: {result['normaliser']}")
-    for group in ("corpus", "speaker")[: 1 + by_speaker]:
-        parts = result[f"by_{group}"].items()
-        lines += [f"  {group} {name} ({each['utterances']} utterances): {_rates(each)}" for name, each in parts]
+    utterances = f"{result['utterances']} utterances"
+    if result["missing"]:
+        utterances += f", {result['missing']} of them missing and scored as empty"
+    lines.append(f"{utterances}; normaliser: {result['normaliser']}")
+    lines += _group_lines(result, "corpus")
+    if by_speaker:
+        lines += _group_lines(result, "speaker")
     return "\n".join(lines)
+
+
+def _group_lines(result: Result, group: str) -> list[str]:
+    parts = result[f"by_{group}"]
+    return [f"  {group} {name} ({part['utterances']} utterances): {_rates(part)}" for name, part in parts.items()]
 
 
 def describe_comparison(comparison: Result) -> str:
     lines = ["Second less first:"]
     for rate in telling_rates(comparison):
-        if (test := comparison[rate])["difference"] is not None:
-            better = "second" if test["difference"] < 0 else "first"
-            verdict = f"the {better} is better" if test["p_value"] < SIGNIFICANT else "this may be chance"
-            lines.append(f"  {title(rate)} {describe_test(test)}: {verdict}")
+        test = comparison[rate]
+        if test["difference"] is None:
+            continue
+        if test["p_value"] >= SIGNIFICANT:
+            verdict = "this may be chance"
+        elif test["difference"] < 0:
+            verdict = "the second is better"
+        else:
+            verdict = "the first is better"
+        lines.append(f"  {title(rate)} {describe_test(test)}: {verdict}")
     return "\n".join(lines)
 
 
@@ -85,32 +103,54 @@ def extent(result: Result) -> str:
 
 
 def telling_rates(*results: Result) -> list[str]:
-    """WER and CER; the mixed rate if it is not the WER; and the plain rates if they are not the literal ones."""
+    """Names the rates worth showing: WER and CER, and the mixed and the plain rates where they are not the same."""
 
     def differ(rate: str, other: str) -> bool:
         return any(result.get(rate, result[other]) != result[other] for result in results)
 
-    literal = [rate for rate in UNITS if rate != "mer" or differ("mer", "wer")]
-    return literal + [PLAIN + rate for rate in literal if any(differ(PLAIN + each, each) for each in literal)]
+    literal = ["wer", "cer"]
+    if differ("mer", "wer"):
+        literal.append("mer")
+    if any(differ(PLAIN + rate, rate) for rate in literal):
+        return literal + [PLAIN + rate for rate in literal]
+    return literal
 
 
 def title(rate: str) -> str:
-    return f"{'plain ' * rate.startswith(PLAIN)}{rate.removeprefix(PLAIN).upper()}"
+    if rate.startswith(PLAIN):
+        return f"plain {rate.removeprefix(PLAIN).upper()}"
+    return rate.upper()
 
 
-def alignment_lines(pair: Pair) -> Iterator[str]:
-    columns = []
-    for said, heard in align(pair):
-        mark = "" if said == heard else "I" if said is None else "D" if heard is None else "S"
-        cells = (said or "*", heard or "*", mark)
-        columns.append([cell + " " * (max(map(_width, cells)) - _width(cell)) for cell in cells])
-    yield f"{written_id(pair.id)}\n"
-    for place, label in enumerate(("ref:", "hyp:", "    ")):
-        yield " ".join([label, *(column[place] for column in columns)]).rstrip() + "\n"
+def alignment_lines(pairs: Sequence[Pair]) -> Iterator[str]:
+    """Yields four lines for each pair: its ID, its two texts in columns, and a letter under each error."""
+    for pair in pairs:
+        columns = []
+        for reference, hypothesis in align(pair):
+            cells = [reference or "*", hypothesis or "*", _edit_letter(reference, hypothesis)]
+            width = max(map(display_width, cells))
+            columns.append([cell + " " * (width - display_width(cell)) for cell in cells])
+        yield f"{written_id(pair.id)}\n"
+        for place, label in enumerate(["ref:", "hyp:", "    "]):
+            cells = [label] + [column[place] for column in columns]
+            yield " ".join(cells).rstrip() + "\n"
 
 
-def _width(text: str) -> int:
-    return sum(0 if combining(letter) else 2 if east_asian_width(letter) in "WF" else 1 for letter in text)
+def _edit_letter(reference: str | None, hypothesis: str | None) -> str:
+    if reference == hypothesis:
+        return ""
+    if reference is None:
+        return "I"
+    if hypothesis is None:
+        return "D"
+    return "S"
+
+
+def display_width(text: str) -> int:
+    """Counts the columns that a text takes on a screen: two for a Chinese character, and none for an accent."""
+    visible = [each for each in text if not combining(each)]
+    wide = [each for each in visible if east_asian_width(each) in "WF"]
+    return len(visible) + len(wide)
 
 
 def _rates(result: Result, kind: str = "") -> str:
@@ -126,10 +166,10 @@ def _hotwords(found: Result) -> str:
     recall = "none is in the references"
     if found["occurrences"]:
         recall = "recall {recall:.1f}% ({misses} of {occurrences} missed)".format(**found)
-    rate = found["other_error_rate"]
-    bounds = found["other_error_rate_interval"]
-    others = "" if rate is None else f"; errors in other words {rate:.2f}%{_span(bounds)}"
-    return f"Hotwords: {recall}, {counted(found['false_alarms'], 'false alarm')}{others}"
+    line = f"Hotwords: {recall}, {counted(found['false_alarms'], 'false alarm')}"
+    if found["other_error_rate"] is not None:
+        line += f"; errors in other words {found['other_error_rate']:.2f}%{_span(found['other_error_rate_interval'])}"
+    return line
 
 
 def _span(bounds: list[float] | None) -> str:

@@ -12,7 +12,7 @@ _MOST_CELLS = 2_000_000
 
 
 def interval(errors: np.ndarray, lengths: np.ndarray) -> list[float] | None:
-    """The 95% percentile bootstrap interval of 100 * sum(errors) / sum(lengths). Both are [utterances]."""
+    """Returns the 95% percentile bootstrap interval of 100 * sum(errors) / sum(lengths). Both are [utterances]."""
     if len(errors) < 2 or not lengths.any():
         return None
     # Utterances with the same counts are interchangeable. Resampling groups of them keeps large test sets fast.
@@ -24,13 +24,16 @@ def interval(errors: np.ndarray, lengths: np.ndarray) -> list[float] | None:
 
 
 def paired_p_value(differences: np.ndarray) -> float:
-    """Two-sided paired permutation test. `differences` is [utterances]: one system's errors minus the other's."""
+    """Makes a two-sided permutation test. `differences` is [utterances]: one system's errors minus the other's."""
     sizes, counts = np.unique(np.abs(differences[differences != 0]), return_counts=True)
     resamples = 10 * RESAMPLES
-    totals = (2 * np.random.default_rng(0).binomial(counts, 0.5, (resamples, len(counts))) - counts) @ sizes
-    return (1 + int((np.abs(totals) >= abs(differences.sum())).sum())) / (1 + resamples)
+    positives = np.random.default_rng(0).binomial(counts, 0.5, (resamples, len(counts)))
+    totals = (2 * positives - counts) @ sizes
+    as_extreme = int((np.abs(totals) >= abs(differences.sum())).sum())
+    return (1 + as_extreme) / (1 + resamples)
 
 
 def _portions(width: int) -> Iterator[int]:
+    """Splits the resamples into portions that fit in memory."""
     size = max(1, _MOST_CELLS // width)
     return (min(size, RESAMPLES - start) for start in range(0, RESAMPLES, size))

@@ -1,11 +1,11 @@
-"""Whether training has helped: a model before and after it, on the same utterances."""
+"""Judges whether training has helped, from a model's transcripts of the same utterances before and after it."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from asr_train.core.errors import counted
-from asr_train.scoring.error_rates import Pair, count_errors
+from asr_train.scoring.error_rates import PLAIN, Pair, count_errors
 from asr_train.scoring.results import SIGNIFICANT, Result, compare, describe_test, title
 
 # With fewer, only a gain or loss of about a quarter of the errors could show.
@@ -19,15 +19,13 @@ _ADVICE = {
 
 
 def judge(before: Sequence[Pair], after: Sequence[Pair]) -> Result:
-    """Case and punctuation do not count towards the verdict, but a change in them alone is mentioned."""
+    """Gives the verdict. Case and punctuation do not count towards it, but a gain in them alone is mentioned."""
     comparison = compare(before, after)
-    words = "wer" if comparison["mer"] == comparison["wer"] else "mer"
-    rates = [words, "cer"]
-    is_plain = all(comparison[f"plain_{rate}"] == comparison[rate] for rate in rates)
-    tests = {title(rate if is_plain else f"plain_{rate}"): comparison[f"plain_{rate}"] for rate in rates}
-    fell, rose = (" and ".join(name for name, test in tests.items() if _has_moved(test, sign)) for sign in (-1, 1))
-    units = int(count_errors(after if words == "wer" else [pair.plain() for pair in after], "mer")[:, 3].sum())
-    seems_worse = all((test["difference"] or 0) > 0 for test in tests.values())
+    word_rate = "wer" if comparison["mer"] == comparison["wer"] else "mer"
+    tests = _plain_tests(comparison, [word_rate, "cer"])
+    fell = " and ".join(name for name, test in tests.items() if _has_moved(test, -1))
+    rose = " and ".join(name for name, test in tests.items() if _has_moved(test, 1))
+    units, size = _size(after, word_rate)
     if fell and rose:
         verdict = "mixed"
         sentence = f"The result is mixed: {fell} fell, but {rose} rose."
@@ -38,15 +36,16 @@ def judge(before: Sequence[Pair], after: Sequence[Pair]) -> Result:
         verdict = "worse"
         sentence = f"Training made the model worse: {rose} rose by more than chance would explain."
     elif units < ENOUGH_UNITS or len(after) < ENOUGH_UTTERANCES:
-        size = counted(units, "word") if words == "wer" else f"{units:,} words and characters"
-        shown = "The model makes more errors than at the start, but" if seems_worse else "No gain is shown, and"
+        shown = "No gain is shown, and"
+        if all((test["difference"] or 0) > 0 for test in tests.values()):
+            shown = "The model makes more errors than at the start, but"
         verdict = "too_few_words"
         sentence = f"{shown} there are too few words to tell: {size} in {counted(len(after), 'utterance')}."
     else:
         verdict = "no_gain"
         sentence = "Training brought no gain: the difference may be chance."
-    if not fell and _has_moved(comparison[words], -1):
-        sentence += f" The {title(words)} with case and punctuation did fall."
+    if not fell and _has_moved(comparison[word_rate], -1):
+        sentence += f" The {title(word_rate)} with case and punctuation did fall."
     changes = [f"{name} {describe_test(test)}" for name, test in tests.items() if test["difference"] is not None]
     return {
         "verdict": verdict,
@@ -57,16 +56,37 @@ def judge(before: Sequence[Pair], after: Sequence[Pair]) -> Result:
     }
 
 
+def _plain_tests(comparison: Result, rates: list[str]) -> dict[str, Result]:
+    """Returns the tests of these rates without case and punctuation, titled as plain only if that changes them."""
+    prefix = PLAIN
+    if all(comparison[PLAIN + rate] == comparison[rate] for rate in rates):
+        prefix = ""
+    return {title(prefix + rate): comparison[PLAIN + rate] for rate in rates}
+
+
+def _size(pairs: Sequence[Pair], word_rate: str) -> tuple[int, str]:
+    """Counts the references' units, and says the count in words."""
+    if word_rate == "wer":
+        units = int(count_errors(pairs, "mer")[:, 3].sum())
+        return units, counted(units, "word")
+    units = int(count_errors(map(Pair.plain, pairs), "mer")[:, 3].sum())
+    return units, f"{units:,} words and characters"
+
+
 def examples(before: Sequence[Pair], after: Sequence[Pair], most: int = 3) -> list[dict[str, str | None]]:
-    """Of the transcripts that have changed: the one that gained most, the one that lost most, and some between."""
-    one, other = (count_errors([pair.plain() for pair in pairs], "cer")[:, :3].sum(1) for pairs in (before, after))
-    order = np.argsort(other - one, kind="stable").tolist()
+    """Picks from the transcripts that have changed: the one that gained most, the one that lost most, some between."""
+    order = np.argsort(_character_errors(after) - _character_errors(before), kind="stable").tolist()
     changed = [place for place in order if before[place].hypothesis != after[place].hypothesis]
-    places = np.linspace(0, len(changed) - 1, min(most, len(changed))).round().astype(int).tolist()
-    return [
-        {"id": old.id, "said": old.reference, "start": old.hypothesis, "final": new.hypothesis}
-        for old, new in ((before[changed[place]], after[changed[place]]) for place in places)
-    ]
+    picked = []
+    for rank in np.linspace(0, len(changed) - 1, min(most, len(changed))).round().astype(int):
+        old = before[changed[rank]]
+        new = after[changed[rank]]
+        picked.append({"id": old.id, "said": old.reference, "start": old.hypothesis, "final": new.hypothesis})
+    return picked
+
+
+def _character_errors(pairs: Sequence[Pair]) -> np.ndarray:
+    return np.asarray(count_errors(map(Pair.plain, pairs), "cer")[:, :3].sum(1))
 
 
 def _has_moved(test: Result, sign: int) -> bool:

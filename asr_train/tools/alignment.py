@@ -1,15 +1,130 @@
-"""Aligns each recording of a corpus with its transcript."""
+"""Cuts each recording of a corpus by its transcript, and writes the cuts as a manifest."""
 
+import json
+import logging
 from functools import partial
+from typing import Any, NamedTuple
 
+from tqdm import tqdm
+
+from asr_train.audio.reading import AudioError
 from asr_train.core.batch import Row
-from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.core.errors import UserError, counted
+from asr_train.core.utterance import SAMPLE_RATE, Utterance
+from asr_train.data.formats.native import as_row
+from asr_train.data.formats.source import ReadOptions
+from asr_train.data.listing import MANIFEST
 from asr_train.data.loading.loader import read_part
+from asr_train.inference.transcribing import DecodingOptions, ModelChoice, open_for_decoding, require_word_times
 from asr_train.inference.transcript import Transcript
 from asr_train.longform.pauses import quiet_spans
-from asr_train.tools.cutting import Cuts, Limits, cut_recording
+from asr_train.storage.outputs import Outputs
+from asr_train.text.scripts import words_of
+from asr_train.tools.corpora import open_transcribed
+from asr_train.tools.cutting import Cut, Cuts, LeftOut, Limits, cut_recording
+
+logger = logging.getLogger(__name__)
+
+_SHOWN_CHARACTERS = 100
 
 
-def align(row: Row, heard: Transcript, limits: Limits) -> Cuts:
-    quiet = quiet_spans(partial(read_part, row), row.samples)
-    return cut_recording(row.utterance.text or "", heard.words or [], quiet, row.samples / SAMPLE_RATE, limits)
+class Omission(NamedTuple):
+    """A stretch of a recording that is in no cut. Its times count from the start of the file."""
+
+    id: str
+    start: float
+    end: float
+    text: str  # of the transcript; this or the next may be empty
+    heard: str  # by the model
+
+    def describe(self) -> str:
+        if self.text and self.heard:
+            cause = "text and speech differ"
+        elif self.text:
+            cause = "text without speech"
+        else:
+            cause = "speech without text"
+        span = f"{tqdm.format_interval(self.start)} to {tqdm.format_interval(self.end)}"
+        lines = [f"Left out of {self.id}, {span}, {cause}"]
+        if self.text:
+            lines.append(f"  text: {_shortened(self.text)}")
+        if self.heard:
+            lines.append(f"  heard: {_shortened(self.heard)}")
+        return "\n".join(lines)
+
+
+class AlignmentResult(NamedTuple):
+    cuts: list[dict[str, Any]]  # the rows of the manifest
+    left_out: list[Omission]
+    is_complete: bool  # whether every recording gave a cut
+    summary: str
+
+
+def align(
+    model: ModelChoice, data: str, out: str, reading: ReadOptions, decoding: DecodingOptions, limits: Limits
+) -> AlignmentResult:
+    """Writes the manifest `out`, of the stretches in which the transcripts agree with what the model hears."""
+    outputs = Outputs([data], [model.name, *decoding.files])
+    manifest = outputs.file(out, MANIFEST)
+    corpus = open_transcribed(data, reading, outputs)
+    opened = open_for_decoding(model)
+    transcriber = opened.transcriber(decoding.settings, detailed=True)
+    require_word_times(transcriber, "aligning")
+    transcripts = opened.transcribe_corpus(corpus, transcriber, opened.batching(decoding))
+    rows = []
+    left_out = []
+    words = 0
+    aligned = 0
+    for place, transcript in sorted(transcripts.items()):
+        utterance = corpus.index[place]
+        utterance = utterance._replace(language=utterance.language or model.language)
+        cuts = align_recording(Row(utterance, int(corpus.index.samples[place])), transcript, limits)
+        rows += [_manifest_row(utterance, number, cut) for number, cut in enumerate(cuts.kept, 1)]
+        left_out += [_omission(utterance, each) for each in cuts.left_out]
+        words += len(words_of(utterance.text or ""))
+        if cuts.kept:
+            aligned += 1
+        else:
+            logger.warning("%s: nothing of its transcript was heard.", utterance.id)
+    if not rows:
+        example = ""
+        if left_out:
+            example = f"\n{left_out[0].describe()}"
+        raise UserError(
+            f"Nothing could be aligned. Are these the right transcripts? Try --language or a better model.{example}"
+        )
+    manifest.write(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    kept_time = tqdm.format_interval(sum(row["duration"] for row in rows))
+    kept_words = sum(len(words_of(row["text"])) for row in rows)
+    summary = (
+        f"{out} has {counted(len(rows), 'cut')} of {counted(aligned, 'recording')}: {kept_time} of "
+        f"{tqdm.format_interval(corpus.seconds)}, with {min(kept_words / words, 1):.1%} of the transcripts' words."
+    )
+    return AlignmentResult(rows, left_out, aligned == len(corpus.index), summary)
+
+
+def align_recording(row: Row, transcript: Transcript, limits: Limits) -> Cuts:
+    try:
+        quiet = quiet_spans(partial(read_part, row), row.samples)
+    except AudioError as error:
+        raise UserError(f"{row.utterance.id}: {error}") from error
+    return cut_recording(row.utterance.text or "", transcript.words or [], quiet, row.samples / SAMPLE_RATE, limits)
+
+
+def _manifest_row(utterance: Utterance, number: int, cut: Cut) -> dict[str, Any]:
+    audio = utterance.audio._replace(start=round(utterance.audio.start + cut.start, 3))
+    part = utterance._replace(id=f"{utterance.id}-{number:04d}", audio=audio, text=cut.text, rejected=None)
+    return as_row(part, round(cut.end - cut.start, 3)) | {"confidence": cut.confidence}
+
+
+def _omission(utterance: Utterance, stretch: LeftOut) -> Omission:
+    start = round(utterance.audio.start + stretch.start, 3)
+    end = round(utterance.audio.start + stretch.end, 3)
+    return Omission(utterance.id, start, end, stretch.text, stretch.heard)
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _SHOWN_CHARACTERS:
+        return text
+    half = _SHOWN_CHARACTERS // 2
+    return f"{text[:half]} … {text[-half:]}"

@@ -9,10 +9,9 @@ import soundfile
 import torch
 import transformers
 
+from asr_train import api
 from asr_train.core.errors import UserError
-from asr_train.export import onnx
-from asr_train.export.comparison import require_close
-from asr_train.models.store.loading import open_model
+from asr_train.export.base import require_close
 from tests.support.corpora import read_rows
 from tests.support.harness import command, finish, program, tensors
 
@@ -82,7 +81,7 @@ def test_the_onnx_example_transcribes_alike_without_this_package(tmp_path, train
 
 @pytest.mark.slow
 def test_wav2vec2_exports_to_onnx(tmp_path, hub):
-    assert onnx.export_onnx(open_model(str(hub / "wav2vec2"))[0], tmp_path) < 1e-3
+    assert api.export(hub / "wav2vec2", tmp_path / "out", format="onnx").difference < 1e-3
 
 
 def test_exports_that_cannot_be_right_are_refused(tmp_path, trained, hub):

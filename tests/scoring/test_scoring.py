@@ -37,7 +37,7 @@ def test_the_mixed_rate_counts_chinese_characters_and_english_words():
     pair = Pair("u", "我用iPhone打 call", "我用 phone 打call 了")
     assert totals([pair])["mer"] == 100 * 2 / 5
     assert (
-        "".join(alignment_lines(pair))
+        "".join(alignment_lines([pair]))
         == "u\nref: 我 用 iPhone 打 call *\nhyp: 我 用 phone  打 call 了\n           S              I\n"
     )
 

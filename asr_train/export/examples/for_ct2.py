@@ -17,7 +17,8 @@ def main(paths: list[str]) -> None:
     options = json.loads((folder / "transcribe_options.json").read_bytes())
     for path in paths:
         segments, _ = model.transcribe(path, **options)
-        print(f"{Path(path).stem}\t{' '.join(''.join(segment.text for segment in segments).split())}")
+        text = "".join(segment.text for segment in segments)
+        print(f"{Path(path).stem}\t{' '.join(text.split())}")
 
 
 if __name__ == "__main__":

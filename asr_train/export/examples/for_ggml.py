@@ -20,7 +20,8 @@ def main(paths: list[str]) -> None:
     for path in paths:
         samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
         segments = model.transcribe(soxr.resample(samples.mean(axis=1), rate, 16000))
-        print(f"{Path(path).stem}\t{' '.join(word for segment in segments for word in segment.text.split())}")
+        text = " ".join(segment.text for segment in segments)
+        print(f"{Path(path).stem}\t{' '.join(text.split())}")
 
 
 if __name__ == "__main__":

@@ -31,10 +31,13 @@ def load_model(folder: Path, kind: Any) -> Any:
 def transcribe(model: Any, processor: Any, recipe: dict[str, Any], samples: Any) -> str:
     is_whisper = isinstance(processor, transformers.WhisperProcessor)
     is_long = is_whisper and len(samples) > processor.feature_extractor.n_samples
-    whole = {"truncation": False, "padding": "longest", "return_attention_mask": True} if is_long else {}
-    inputs = getattr(processor, recipe["method"])(audio=samples, **recipe["options"], **whole)
+    options = dict(recipe["options"])
+    if is_long:
+        options.update(truncation=False, padding="longest", return_attention_mask=True)
+    inputs = getattr(processor, recipe["method"])(audio=samples, **options)
     if recipe["auto_class"] == "AutoModelForCTC":
-        return re.sub(r"<(unk|pad|unused\d+)>", "", processor.batch_decode(model(**inputs).logits.argmax(-1))[0])
+        text = processor.batch_decode(model(**inputs).logits.argmax(-1))[0]
+        return re.sub(r"<(unk|pad|unused\d+)>", "", text)
     if is_whisper:
         tokens = model.generate(**inputs, return_timestamps=is_long)
     elif recipe["auto_class"] in ("AutoModelForTDT", "AutoModelForRNNT"):
@@ -42,11 +45,12 @@ def transcribe(model: Any, processor: Any, recipe: dict[str, Any], samples: Any)
     else:
         prompt = inputs.get("input_ids", inputs.get("decoder_input_ids", [[0]]))[0]
         tokens = model.generate(**inputs, do_sample=False, max_new_tokens=8 + len(samples) // 640)[:, len(prompt) :]
-    written = tokens[0].tolist()
-    marker = recipe["answer_after"] and processor.tokenizer.get_vocab()[recipe["answer_after"]]
-    if marker in written:
-        written = written[written.index(marker) + 1 :]
-    return str(processor.batch_decode([written], skip_special_tokens=True)[0])
+    answer = tokens[0].tolist()
+    if recipe["answer_after"]:
+        marker = processor.tokenizer.get_vocab()[recipe["answer_after"]]
+        if marker in answer:
+            answer = answer[answer.index(marker) + 1 :]
+    return str(processor.batch_decode([answer], skip_special_tokens=True)[0])
 
 
 @torch.no_grad()

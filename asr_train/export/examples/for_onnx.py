@@ -18,7 +18,7 @@ import soxr
 
 
 def decoder(folder: Path) -> Callable[[Iterable[int]], str]:
-    """From each frame's best class to the text."""
+    """Returns the function from each frame's best class to the text."""
     listed = json.loads((folder / "tokens.json").read_bytes())
 
     tokenizer: Any = None  # needed where some pieces stand for bytes
@@ -33,8 +33,10 @@ def decoder(folder: Path) -> Callable[[Iterable[int]], str]:
 
     def decode(frames: Iterable[int]) -> str:
         tokens = [token for token, _ in groupby(frames) if token != listed["blank"]]
-        text = tokenizer.decode(tokens) if tokenizer else "".join(listed["pieces"][token] for token in tokens)
-        return " ".join(text.split())
+        if tokenizer:
+            return " ".join(tokenizer.decode(tokens).split())
+        pieces = [listed["pieces"][token] for token in tokens]
+        return " ".join("".join(pieces).split())
 
     return decode
 
@@ -45,7 +47,9 @@ def main(paths: list[str]) -> None:
     decode = decoder(folder)
     for path in paths:
         samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
-        mono = samples.mean(axis=1) if rate == 16000 else soxr.resample(samples.mean(axis=1), rate, 16000)
+        mono = samples.mean(axis=1)
+        if rate != 16000:
+            mono = soxr.resample(mono, rate, 16000)
         scores, _ = session.run(None, {"waveforms": mono[None], "lengths": np.array([len(mono)], np.int64)})
         print(f"{Path(path).stem}\t{decode(scores[0].argmax(-1).tolist())}")
 

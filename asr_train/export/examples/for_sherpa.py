@@ -20,24 +20,32 @@ RECIPE = json.loads((FOLDER / "recogniser.json").read_bytes())
 
 
 def load(hotwords: str | None = None, hotwords_score: float = 1.5, beam: int = 1) -> Any:
-    options = {path.stem: str(path) for path in (FOLDER / "tokens.txt", *FOLDER.glob("*.onnx"))} | RECIPE["options"]
+    options: dict[str, Any] = {path.stem: str(path) for path in FOLDER.glob("*.onnx")}
+    options.update(RECIPE["options"], tokens=str(FOLDER / "tokens.txt"))
     if "joiner" in options:
         options["bpe_vocab"] = str(FOLDER / "bpe.vocab")
     elif hotwords or beam > 1:
         raise SystemExit("sherpa-onnx has hotwords and a beam only for transducers.")
-    if hotwords or beam > 1:
-        options.update(decoding_method="modified_beam_search", max_active_paths=beam if beam > 1 else 4)
+    if hotwords and beam <= 1:
+        beam = 4
+    if beam > 1:
+        options.update(decoding_method="modified_beam_search", max_active_paths=beam)
     if hotwords:
         options.update(hotwords_file=hotwords, hotwords_score=hotwords_score)
-    return getattr(getattr(sherpa_onnx, RECIPE["recogniser"]), RECIPE["factory"])(**options)
+    recogniser_class = getattr(sherpa_onnx, RECIPE["recogniser"])
+    return getattr(recogniser_class, RECIPE["factory"])(**options)
 
 
 def in_the_models_case(source: Path, copy: Path) -> str:
-    """sherpa-onnx gives up the whole list if it cannot spell one line."""
+    """Copies the hotwords in the model's case. sherpa-onnx gives up the whole list if it cannot spell one line."""
     text = source.read_text(encoding="utf-8-sig")
     pieces = (FOLDER / "tokens.txt").read_text(encoding="utf-8")
     letters = pieces.removeprefix("<blk>")
-    copy.write_text(text.upper() if letters.isupper() else text.lower() if letters.islower() else text, "utf-8")
+    if letters.isupper():
+        text = text.upper()
+    elif letters.islower():
+        text = text.lower()
+    copy.write_text(text, encoding="utf-8")
     return str(copy)
 
 
@@ -48,7 +56,9 @@ def transcribe(recogniser: Any, samples: np.ndarray) -> str:
         recogniser.decode_stream(stream)
         return str(stream.result.text)
     # sherpa-onnx decodes only whole chunks, and only once two more frames have come. Silence completes the last one.
-    silence = RECIPE["least_silence"] + -(len(samples) + RECIPE["least_silence"]) % RECIPE["chunk_samples"] + 320
+    silence = RECIPE["least_silence"]
+    silence += -(len(samples) + silence) % RECIPE["chunk_samples"]
+    silence += 320
     stream.accept_waveform(RATE, np.zeros(silence, np.float32))
     while recogniser.is_ready(stream):
         recogniser.decode_stream(stream)
@@ -63,11 +73,15 @@ def main() -> None:
     parser.add_argument("--beam", type=int, default=RECIPE["beam"], help="1 is greedy search; hotwords then get 4")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        hotwords = options.hotwords and in_the_models_case(Path(options.hotwords), Path(scratch, "hotwords"))
+        hotwords = None
+        if options.hotwords:
+            hotwords = in_the_models_case(Path(options.hotwords), Path(scratch, "hotwords"))
         recogniser = load(hotwords, options.hotwords_score, options.beam)
     for path in options.files:
         samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
-        mono = samples.mean(axis=1) if rate == RATE else soxr.resample(samples.mean(axis=1), rate, RATE)
+        mono = samples.mean(axis=1)
+        if rate != RATE:
+            mono = soxr.resample(mono, rate, RATE)
         print(f"{path.stem}\t{' '.join(transcribe(recogniser, mono).split())}")
 
 

@@ -1,0 +1,38 @@
+"""What a command does with its process, and a call from Python must not: tunes its allocator, or replaces it."""
+
+import ctypes
+import os
+import platform
+import sys
+
+from asr_train.core.signals import catching, heeded_signals
+from asr_train.run.launcher import run_processes
+
+# glibc's numbers for these settings
+_TRIM_THRESHOLD = -1
+_MAPPING_THRESHOLD = -3
+_MOST_MAPPINGS = -4
+
+
+def relaunch(arguments: list[str], processes: int) -> None:
+    """Runs `asr-train ARGUMENTS` in that many processes, and exits with their status. Returns if one will do."""
+    if processes > 1:
+        with catching(heeded_signals(), lambda _: None, ignore_afterwards=True) as caught:
+            sys.exit(run_processes(["asr_train.cli", *arguments], processes, caught))
+
+
+def keep_freed_memory() -> None:
+    """Makes glibc keep large blocks. Mapping them again after each release takes a fifth of a step on a CPU."""
+    _tell_glibc({_TRIM_THRESHOLD: 2**31 - 1, _MOST_MAPPINGS: 0})
+
+
+def return_freed_memory() -> None:
+    """Makes glibc release blocks from 1 MB up. Gathering sharded weights would leave gigabytes of gaps."""
+    _tell_glibc({_MAPPING_THRESHOLD: 1 << 20})
+
+
+def _tell_glibc(settings: dict[int, int]) -> None:
+    is_tuned_by_the_user = any(name.startswith("MALLOC_") for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_tuned_by_the_user:
+        for setting, value in settings.items():
+            ctypes.CDLL(None).mallopt(setting, value)

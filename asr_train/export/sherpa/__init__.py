@@ -1,1 +1,0 @@
-"""The export for sherpa-onnx."""

@@ -1,0 +1,313 @@
+"""Runs a model on data: transcribes them, makes their subtitles, or scores the transcripts."""
+
+import logging
+import os
+import shutil
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from asr_train.audio.reading import AUDIO_SUFFIXES
+from asr_train.checkpoint.layout import META, find_model
+from asr_train.core.errors import UserError, suggest
+from asr_train.core.utterance import SAMPLE_RATE, Utterance
+from asr_train.data.corpus import Corpus, require_transcripts, whole_corpus
+from asr_train.data.formats.source import ReadOptions
+from asr_train.data.formats.transcripts import paired
+from asr_train.data.index.cache import index_of_files
+from asr_train.engine.ranks import Ranks
+from asr_train.inference import subtitles
+from asr_train.inference.config import DecodingConfig
+from asr_train.inference.transcribing import DecodingOptions, ModelChoice, open_for_decoding, require_word_times
+from asr_train.inference.transcript import Transcript
+from asr_train.models.store.metadata import METADATA, read_metadata, write_metadata
+from asr_train.scoring import results
+from asr_train.scoring.error_rates import Pair
+from asr_train.scoring.hotwords import score_hotwords
+from asr_train.storage.id_lines import TRANSCRIPTS, id_line
+from asr_train.storage.outputs import OutputFile, Outputs
+from asr_train.storage.writing import writing
+from asr_train.text.ngram import ARPA
+from asr_train.text.normalise import NAMED, Normaliser, name_of
+from asr_train.tools.corpora import open_corpus, require_data, require_unread
+
+logger = logging.getLogger(__name__)
+
+_SAVED_LM = "lm.arpa"
+
+
+class TranscribedCorpus(NamedTuple):
+    corpus: Corpus
+    transcripts: dict[int, Transcript]  # by row of the index; a clip that could not be read has none
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.transcripts) == len(self.corpus)
+
+    def lines(self) -> Iterator[str]:
+        """Yields ID<TAB>text for each utterance."""
+        for row, utterance in enumerate(self.corpus.index):
+            transcript = self.transcripts.get(row)
+            yield id_line(utterance.id, transcript.text if transcript else "")
+
+    def json_rows(self, nbest: int | None = None) -> Iterator[dict[str, Any]]:
+        for row, utterance in enumerate(self.corpus.index):
+            if row in self.transcripts:
+                yield {"id": utterance.id} | _as_json(self.transcripts[row], nbest)
+            else:
+                yield {"id": utterance.id, "text": None}
+
+    def pairs(self, normaliser: Normaliser) -> list[Pair]:
+        references = dict(enumerate(self.corpus.index))
+        hypotheses = {row: transcript.text for row, transcript in self.transcripts.items()}
+        return paired(references, hypotheses, normaliser, self.corpus.name)
+
+
+def transcribe(
+    model: ModelChoice,
+    data: Sequence[str],
+    reading: ReadOptions,
+    decoding: DecodingOptions,
+    detailed: bool = False,
+    nbest: int | None = None,
+) -> Iterator[TranscribedCorpus]:
+    """Yields each corpus once it is transcribed, and keeps it open until the iteration ends.
+
+    `detailed` adds confidences and word times. `nbest` is the number of hypotheses that the search must allow.
+    """
+    with _open_inputs(data, reading) as corpora:
+        opened = open_for_decoding(model)
+        transcriber = opened.transcriber(decoding.settings, detailed)
+        if nbest and nbest > transcriber.config.most_hypotheses:
+            raise UserError(f"--nbest {nbest} needs a beam at least as wide. Set --method and --beam.")
+        for corpus in corpora:
+            yield TranscribedCorpus(corpus, opened.transcribe_corpus(corpus, transcriber, opened.batching(decoding)))
+
+
+@contextmanager
+def _open_inputs(data: Sequence[str], reading: ReadOptions) -> Iterator[list[Corpus]]:
+    """Opens the data. Audio files that are named one after another make one corpus, to be decoded in batches."""
+    require_data(data)
+    reading = replace(reading, transcripts_beside=False)
+    corpora = []
+    with ExitStack() as stack:
+        for are_audio, group in groupby(data, lambda path: _is_audio_file(Path(path), reading)):
+            paths = list(group)
+            if are_audio:
+                name = paths[0] if len(paths) == 1 else "the audio files"
+                index = stack.enter_context(index_of_files(paths, reading.channel))
+                corpora.append(whole_corpus(name, index))
+            else:
+                corpora += [open_corpus(path, reading) for path in paths]
+        yield corpora
+
+
+def _is_audio_file(path: Path, reading: ReadOptions) -> bool:
+    return path.suffix.lower() in AUDIO_SUFFIXES and path.is_file() and reading.format in (None, "audio")
+
+
+class SubtitleResult(NamedTuple):
+    text: str  # the one recording's subtitles, if no folder was named for them
+    is_complete: bool  # whether all audio could be read
+
+
+def make_subtitles(
+    model: ModelChoice,
+    data: Sequence[str],
+    reading: ReadOptions,
+    decoding: DecodingOptions,
+    kind: str,
+    folder: str | None = None,
+) -> SubtitleResult:
+    """Writes a file of this kind, srt or vtt, into `folder` for each recording. All are checked before decoding."""
+    with _open_inputs(data, reading) as corpora:
+        recordings = [utterance for corpus in corpora for utterance in corpus.index]
+        files = {}
+        if folder is not None:
+            outputs = Outputs(data, [model.name, *decoding.files])
+            files = _subtitle_files(recordings, data, folder, kind, outputs)
+            require_unread(outputs, corpora)
+        elif len(recordings) > 1:
+            count = len(recordings)
+            raise UserError(f"There are {count} recordings. Name a folder for their subtitles with --output-dir.")
+        opened = open_for_decoding(model)
+        transcriber = opened.transcriber(decoding.settings, detailed=True)
+        require_word_times(transcriber, "subtitles")
+        text = ""
+        done = 0
+        for corpus in corpora:
+            transcripts = opened.transcribe_corpus(corpus, transcriber, opened.batching(decoding))
+            done += len(transcripts)
+            for row, transcript in sorted(transcripts.items()):
+                seconds = int(corpus.index.samples[row]) / SAMPLE_RATE
+                lines = subtitles.subtitles(transcript.words or (), transcript.segments or (), kind, seconds)
+                if files:
+                    file = files[corpus.index[row]]
+                    file.write(lines)
+                    logger.info("Wrote %s", file.path)
+                else:
+                    text = "".join(lines)
+    return SubtitleResult(text, done == len(recordings))
+
+
+def _subtitle_files(
+    recordings: list[Utterance], data: Sequence[str], folder: str, kind: str, outputs: Outputs
+) -> dict[Utterance, OutputFile]:
+    names = [_subtitle_name(recording, data) for recording in recordings]
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
+        raise UserError(f"Two recordings are named '{repeated[0]}', so their subtitles would be one file. Rename one.")
+    files = {}
+    for recording, name in zip(recordings, names, strict=True):
+        path = Path(folder, f"{name}.{kind}")
+        if not path.parent.is_dir():
+            with writing(folder):
+                outputs.folder(str(path.parent)).mkdir(parents=True, exist_ok=True)
+        files[recording] = outputs.file(str(path), subtitles.KINDS[kind])
+    return files
+
+
+def _subtitle_name(recording: Utterance, data: Sequence[str]) -> str:
+    """Names a whole file by its place within a folder of the data, and anything else by its ID."""
+    audio = recording.audio
+    is_whole_file = not (audio.start or audio.duration) and audio.offset is None
+    if is_whole_file:
+        for path in data:
+            folder = Path(path).absolute()
+            if Path(audio.path).is_relative_to(folder) and folder.is_dir():
+                inner = Path(audio.path).relative_to(folder)
+                if ".." not in inner.parts:
+                    return str(inner.with_suffix(""))
+    return "".join(map(_safe_in_a_name, recording.id))
+
+
+def _safe_in_a_name(character: str) -> str:
+    if character.isprintable() and character not in "/\\%":
+        return character
+    return quote(character, "")
+
+
+@dataclass(frozen=True)
+class EvaluationOutputs:
+    """What an evaluation writes, besides returning its result."""
+
+    hypotheses: str | None = None
+    alignments: str | None = None
+    save_decoding: bool = False  # makes the decoding settings the model folder's defaults
+
+
+class _CheckedOutputs(NamedTuple):
+    outputs: Outputs
+    hypotheses: OutputFile | None
+    alignments: OutputFile | None
+
+
+def check_evaluation(
+    model: str, data: Sequence[str], decoding: DecodingOptions, written: EvaluationOutputs
+) -> _CheckedOutputs:
+    """Refuses data that are missing and outputs that cannot be written, without opening the model."""
+    if not data:
+        raise UserError("There are no data to evaluate on. Name a manifest or a folder.")
+    require_data(data)
+    outputs = Outputs(data, [model, *decoding.files])
+    hypotheses = None
+    if written.hypotheses is not None:
+        hypotheses = outputs.file(written.hypotheses, TRANSCRIPTS)
+    alignments = None
+    if written.alignments is not None:
+        alignments = outputs.file(written.alignments, results.ALIGNMENTS)
+    if written.save_decoding:
+        _require_own_folder(Path(find_model(model)))
+    return _CheckedOutputs(outputs, hypotheses, alignments)
+
+
+def evaluate(
+    model: ModelChoice,
+    data: Sequence[str],
+    reading: ReadOptions,
+    decoding: DecodingOptions,
+    written: EvaluationOutputs,
+    normaliser: str | None = None,
+    groups: Sequence[str] = ("corpus", "speaker"),
+    ranks: Ranks | None = None,
+) -> results.Result:
+    """Transcribes the data and scores them, as a whole and for each member of `groups`.
+
+    With `ranks`, all of them must call it. They share the work, and the main one writes the outputs.
+    """
+    if normaliser not in (None, *NAMED):
+        raise UserError(f"There is no normaliser '{normaliser}'. {suggest(str(normaliser), NAMED)}")
+    files = check_evaluation(model.name, data, decoding, written)
+    opened = open_for_decoding(model)
+    transcriber = opened.transcriber(decoding.settings)
+    corpora = [open_corpus(path, replace(reading, use="test")) for path in dict.fromkeys(data)]
+    require_unread(files.outputs, corpora)
+    for corpus in corpora:
+        require_transcripts(corpus)
+    normalise = NAMED[normaliser] if normaliser else opened.metadata.text
+    normalise = normalise.assuming(opened.metadata.text.language).assuming(opened.model.default_language)
+
+    started = time.perf_counter()
+    transcribed = []
+    pairs = []
+    for corpus in corpora:
+        transcripts = opened.transcribe_corpus(corpus, transcriber, opened.batching(decoding, ranks))
+        if ranks:
+            transcripts = {row: each for part in ranks.gather(transcripts) for row, each in part.items()}
+        transcribed.append(TranscribedCorpus(corpus, transcripts))
+        pairs += transcribed[-1].pairs(normalise)
+    speed = sum(corpus.seconds for corpus in corpora) / (time.perf_counter() - started)
+
+    result = results.score(pairs, name_of(normalise), groups)
+    result["decoding"] = asdict(transcriber.config)
+    result["audio_seconds_per_second"] = round(speed, 1)
+    if transcriber.config.hotwords:
+        result["hotwords"] = score_hotwords(pairs, transcriber.config.hotwords, normalise)
+    if ranks and not ranks.is_main:
+        return result
+    if files.hypotheses:
+        files.hypotheses.write(line for each in transcribed for line in each.lines())
+    if files.alignments:
+        files.alignments.write(results.alignment_lines(pairs))
+    if written.save_decoding:
+        _save_decoding(opened.folder, transcriber.config)
+    return result
+
+
+def _require_own_folder(folder: Path) -> None:
+    if not (folder / METADATA).exists() or (folder.parent / META).exists():
+        raise UserError(
+            "--save-decoding changes a model folder, such as a run's final/; not a checkpoint or hub model."
+        )
+    if not os.access(folder, os.W_OK):
+        raise UserError(f"--save-decoding cannot write to {folder}, which is read-only. Copy it, and name the copy.")
+
+
+def _save_decoding(folder: Path, config: DecodingConfig) -> None:
+    if config.lm:
+        with OutputFile(folder / _SAVED_LM, ARPA).staged() as staged:
+            shutil.copyfile(config.lm, staged)
+        config = replace(config, lm=_SAVED_LM)
+    write_metadata(folder, replace(read_metadata(folder), decoding=asdict(config)))
+    logger.info("These are now the decoding settings of %s.", folder)
+
+
+def _as_json(transcript: Transcript, nbest: int | None) -> dict[str, Any]:  # BRIDGE
+    from asr_train.storage.jsonl import finite
+
+    ranked = [finite({"text": text, "score": score}) for text, score in transcript.nbest]
+    entry: dict[str, Any] = ranked[0] | finite({"confidence": transcript.confidence})
+    if nbest:
+        entry["nbest"] = ranked[:nbest]
+    if transcript.words is not None:
+        entry["words"] = [finite(word._asdict()) for word in transcript.words]
+    segments = subtitles.segments_of(transcript.words, transcript.segments)
+    if segments is not None:
+        entry["segments"] = [segment._asdict() for segment in segments]
+    return entry
