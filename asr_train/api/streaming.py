@@ -28,7 +28,8 @@ class Stream:
         """Takes any number of mono floating-point samples in [-1, 1]. Returns the segments that they have ended."""
         if self._is_finished:
             raise UserError("This stream is finished. Start another with `model.stream()`.")
-        if np.abs(samples := mono_samples(samples)).max(initial=0) > _LOUDEST:
+        samples = mono_samples(samples)
+        if np.abs(samples).max(initial=0) > _LOUDEST:
             raise UserError("Samples must be from -1 to 1. If these are 16-bit values, divide them by 32768.")
         return self._keep(self._inner.accept(self._resampler.resample_chunk(samples)))
 
@@ -53,11 +54,13 @@ class Stream:
         return self.text
 
     def _keep(self, ended: list[Transcript]) -> list[Segment]:
-        self.segments += (new := [segment for each in ended for segment in each.segments or ()])
-        return new
+        segments = [segment for transcript in ended for segment in transcript.segments or ()]
+        self.segments += segments
+        return segments
 
 
 def mono_samples(audio: Any) -> np.ndarray:
+    """A caller's samples as float32, once they are known to be one channel of finite numbers."""
     samples = np.asarray(audio)
     if samples.ndim != 1 or samples.dtype.kind != "f" or not np.isfinite(samples).all():
         raise UserError("Samples must be one channel of floating-point numbers from -1 to 1.")

@@ -13,10 +13,14 @@ from asr_train.inference.methods import METHODS, methods_with
 USUAL_CHUNK_MS = 320  # for a stream, if no size is given or stored
 # The settings that act only together with another: that one's key, and its name in a message.
 _NEEDS = {
-    **dict.fromkeys(("lm_weight", "word_bonus"), ("lm", "language model")),
+    "lm_weight": ("lm", "language model"),
+    "word_bonus": ("lm", "language model"),
     "hotword_weight": ("hotwords", "hotwords"),
     "endpoint_ms": ("chunk_ms", "chunk size"),
 }
+# The settings that no method has to list. `DecodingConfig` and the transcriber say which of them go together.
+_GENERAL = ("method", "lm", "hotwords", "chunk_ms", "lm_weight", "word_bonus", "endpoint_ms")
+_MOST_PATHS = 1000
 
 
 @dataclass(frozen=True)
@@ -24,9 +28,8 @@ class DecodingConfig:
     method: str = "greedy"
     beam: Count = 8
     ctc_weight: Share = 0.5  # in rescoring
-    length_penalty: Annotated[float, Range("a number from 0 to 50", 0, 50)] = (
-        1.0  # attention_beam divides scores by length to this power
-    )
+    # attention_beam divides scores by the length to this power.
+    length_penalty: Annotated[float, Range("a number from 0 to 50", 0, 50)] = 1.0
     lm: str | None = None
     lm_weight: NonNegative = 0.5
     word_bonus: float = 0.0
@@ -41,8 +44,8 @@ class DecodingConfig:
         if self.lm and "lm" not in METHODS[self.method].settings:
             able = ", ".join(methods_with("lm"))
             raise UserError(f"A language model acts in {able}, not in {self.method}. Choose one of those.")
-        if self.beam > 1000:
-            raise UserError(f"The beam is {self.beam}, and may be at most 1000.")
+        if self.beam > _MOST_PATHS:
+            raise UserError(f"The beam is {self.beam}, and may be at most {_MOST_PATHS}.")
         if self.chunk_ms and (self.lm or self.method not in methods_with("chunk_ms")):
             raise UserError(
                 f"A stream is decoded by {', '.join(methods_with('chunk_ms'))}, and without a language model. "
@@ -50,10 +53,11 @@ class DecodingConfig:
             )
         if len(self.hotwords) > MOST_PHRASES:
             raise UserError(f"There may be {MOST_PHRASES:,} hotwords. Keep those that the model misses.")
-        for each in (each for each in self.hotwords if not 0 < len(each) <= MOST_CHARACTERS):
-            raise UserError(
-                f"The hotword '{each[:20]}' has {len(each)} characters, and may have 1 to {MOST_CHARACTERS}."
-            )
+        for phrase in self.hotwords:
+            if not 0 < len(phrase) <= MOST_CHARACTERS:
+                raise UserError(
+                    f"The hotword '{phrase[:20]}' has {len(phrase)} characters, and may have 1 to {MOST_CHARACTERS}."
+                )
 
     @property
     def most_hypotheses(self) -> int:
@@ -64,19 +68,32 @@ class DecodingConfig:
 
 def stored_decoding(stored: Mapping[str, Any], folder: Path, changes: Mapping[str, Any]) -> DecodingConfig:
     """A model folder's settings with some changed. A method that cannot use its language model goes without."""
-    values = {**stored, "lm": stored.get("lm") and str(folder / stored["lm"])}
+    values = dict(stored)
+    if values.get("lm"):
+        values["lm"] = str(folder / values["lm"])
     method = METHODS.get(changes.get("method", ""))
     if method and "lm" not in method.settings:
         values["lm"] = None
-    off: dict[str, Any] = {key: [] if key == "hotwords" else None for key, value in changes.items() if value == "none"}
-    config = build(DecodingConfig, {**values, **changes, **off})
-    used = {"method", "lm", "hotwords", "chunk_ms", "lm_weight", "word_bonus", "endpoint_ms"}
-    used |= {*METHODS[config.method].settings}
+    for key, value in changes.items():
+        if value != "none":
+            values[key] = value
+        elif key == "hotwords":
+            values[key] = []
+        else:
+            values[key] = None
+    config = build(DecodingConfig, values)
     for key in changes:
-        if key in _NEEDS and not getattr(config, _NEEDS[key][0]):
-            raise UserError(f"{key} has no effect with no {_NEEDS[key][1]}. Give that too, or leave it out.")
-        if key == "hotword_weight" and key not in used:
-            raise UserError(f"{key} acts only in {', '.join(methods_with(key))}; a prompt has none. Leave it out.")
-        if key not in used:
-            raise UserError(f"{key} has no effect with the method {config.method}. Change that, or leave it out.")
+        _require_an_effect(key, config)
     return config
+
+
+def _require_an_effect(key: str, config: DecodingConfig) -> None:
+    if key in _NEEDS:
+        other_key, other_name = _NEEDS[key]
+        if not getattr(config, other_key):
+            raise UserError(f"{key} has no effect with no {other_name}. Give that too, or leave it out.")
+    if key in _GENERAL or key in METHODS[config.method].settings:
+        return
+    if key == "hotword_weight":
+        raise UserError(f"{key} acts only in {', '.join(methods_with(key))}; a prompt has none. Leave it out.")
+    raise UserError(f"{key} has no effect with the method {config.method}. Change that, or leave it out.")

@@ -1,138 +1,189 @@
-"""Transcribes batches with a model and a decoding method."""
+"""Transcribes batches with a model and the options of one call."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 
+from asr_train import longform
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
+from asr_train.core.windows import WindowReader
 from asr_train.inference.config import DecodingConfig
-from asr_train.inference.methods import METHODS, biased_method
-from asr_train.inference.silence import invented_in_silence
+from asr_train.inference.methods import METHODS, biased_method, heads_used
 from asr_train.inference.transcript import Transcript
 from asr_train.models.contract import Forward, Recogniser
-from asr_train.models.encoders.base import StreamingEncoder
-from asr_train.models.heads.base import Head, Search
-from asr_train.models.heads.frame_synchronous import FrameSynchronous
-from asr_train.models.heads.window_reader import WindowReader
+from asr_train.models.heads.base import FrameSynchronous, Head
 from asr_train.models.outputs import Encoded
-from asr_train.search.beam import Beam
-from asr_train.search.hotwords import hotwords_of
-from asr_train.search.hypothesis import Hypothesis
+from asr_train.models.streaming import ChunkedSession, StreamSession
+from asr_train.search.hotwords import hotword_scorer
+from asr_train.search.hypothesis import Hypothesis, SearchOptions
+from asr_train.search.ngram import ngram_scorer
+from asr_train.search.scorer import Scorer
+
+# Each takes the settings, the tokenizer and the searching head's name. It gives a scorer if the settings ask for one.
+SCORERS = (
+    ngram_scorer,
+    hotword_scorer,
+)
+# The settings that no scorer is built from, so that a change of them need not load a language model again.
+_NOT_FOR_SCORERS = ("beam", "ctc_weight", "length_penalty", "chunk_ms", "endpoint_ms")
 
 # Is shown each batch with its encoding, so that a loss can be computed without encoding the batch again.
 Observer = Callable[[Recogniser, Encoded, Batch], None]
 
 
-class Chunking(NamedTuple):
-    """What decoding as a stream needs."""
-
-    encoder: StreamingEncoder
-    chunk: int  # frames
-    head: FrameSynchronous
-    new_beam: Callable[[], Beam]
-
-
 class Transcriber:
+    """A model with decoding options. It changes neither the model nor itself, so threads may share both.
+
+    The language comes with each row of a batch.
+    """
+
     def __init__(
-        self, model: Recogniser, config: DecodingConfig, confidence: bool = False, word_times: bool = False
+        self,
+        model: Recogniser,
+        config: DecodingConfig,
+        confidence: bool = False,
+        word_times: bool = False,
+        *,
+        scorers: Sequence[Scorer] | None = None,
     ) -> None:
-        """Confidences and word times cost more work, so they come only if asked for, and if a head gives them."""
+        """Confidences and word times cost more work, so they come only if asked for, and if a head gives them.
+
+        `scorers` take the place of those that the config describes.
+        """
         self.model = model
         self.config = config
         self.wants_confidence = confidence
+        self.wants_word_times = word_times
         heads = model.named_heads()
-        name = type(model).__name__
-        if not heads:
-            raise UserError(f"{name} cannot transcribe: it needs a head, `ctc_scores` or `start_generation`.")
-        possible = [key for key, method in METHODS.items() if set(method.heads) <= set(heads)]
-        if config.method not in possible:
-            raise UserError(f"This {name} cannot decode with {config.method}. Choose from: {', '.join(possible)}.")
-        method = METHODS[config.method]
-        self.heads = [heads[key] for key in method.heads or heads]
-        if config.hotwords and "hotword_weight" not in method.settings:
-            self.heads[0] = self._prompted(self.heads[0], heads)
-        self.chunking = self._chunking(config.chunk_ms, self.heads[0]) if config.chunk_ms else None
-        self.search: Search = (
-            partial(self.chunking.head.search, self.chunking.new_beam)
-            if self.chunking
-            else method.build(self.heads, config, model.tokenizer)
-        )
-        timers = self.heads[0], *(heads[key] for key in heads if key != "transducer")  # that times only its own words
-        self.timing_head = next((head for head in timers if word_times and head.times_words), None)
-        first = self.heads[0]
-        self.window_reader = first if isinstance(first, WindowReader) and first.reads_windows else None
+        _require_method(model, heads, config.method)
+        name, *others = heads_used(config.method, heads)
+        self.head = heads[name]
+        self.rescoring_head = heads[others[0]] if others else None
 
-    @property
-    def streams(self) -> bool:
-        return self.chunking is not None
+        settings = METHODS[config.method].settings
+        for_scorers = config
+        if config.hotwords and "hotword_weight" not in settings:
+            self.head = self._prompted(heads)
+            for_scorers = replace(config, hotwords=[])
+        if config.lm and not self.head.takes_lexicon:
+            raise UserError("A pretrained transducer cannot search with a language model. Leave that out.")
+        if scorers is None:
+            built = (build(for_scorers, model.tokenizer, name) for build in SCORERS)
+            scorers = [scorer for scorer in built if scorer]
+        self.options = SearchOptions(
+            beam=config.beam if "beam" in settings else None,
+            length_penalty=config.length_penalty if "length_penalty" in settings else 0.0,
+            scorers=scorers,
+        )
+
+        self.streams = config.chunk_ms is not None
+        if self.streams:
+            self.open_stream()  # to refuse now what it would refuse later
+        self.timing_head = self._timing_head(heads) if word_times else None
+        self.long_form = longform.window_decoder(model, self.head, self.search, self.timing_head)
+        first = self.head  # BRIDGE
+        self.window_reader = first if isinstance(first, WindowReader) and first.reads_windows else None
+        self.chunking = self.streams  # BRIDGE
 
     def with_options(
-        self, config: DecodingConfig | None = None, confidence: bool = False, word_times: bool = False
+        self, config: DecodingConfig | None = None, confidence: bool | None = None, word_times: bool | None = None
     ) -> "Transcriber":
-        return Transcriber(self.model, config or self.config, confidence, word_times)
+        """A transcriber of the same model with these options changed. It shares the scorers if they stay the same."""
+        config = config or self.config
+        if confidence is None:
+            confidence = self.wants_confidence
+        if word_times is None:
+            word_times = self.wants_word_times
+        scorers = None
+        if _have_equal_scorers(config, self.config):
+            scorers = self.options.scorers
+        return Transcriber(self.model, config, confidence, word_times, scorers=scorers)
 
-    def of_batch(self, model: Recogniser, batch: Batch, observer: Observer | None = None) -> list[Transcript]:
-        """To be called through a `Forward`."""
-        for_loss = None
-        if observer:
-            for_loss = model.encode_for_heads(batch)
-            observer(model, for_loss, batch)
-        if self.chunking:
-            encoded = self.chunking.encoder.as_streams(batch, self.chunking.chunk)
-        else:
-            encoded = model.encode_for_search(batch, for_loss)
-        found = self.search(encoded, batch)
-        reader = self.window_reader
-        if reader:
-            invented = invented_in_silence(reader, encoded, batch, [row[0] for row in found])
-            found = [[Hypothesis([], 0.0, 0.0)] if drop else row for row, drop in zip(found, invented, strict=True)]
-        transcripts = [Transcript(self._texts(hypotheses)) for hypotheses in found]
-        best = [row[0] for row in found]
-        if reader:
-            pairs = zip(transcripts, best, strict=True)
-            transcripts = [each._replace(has_failed=reader.has_failed(own.tokens)) for each, own in pairs]
-        if self.wants_confidence:
-            confidences = self.heads[0].confidences(encoded, batch, best)
-            transcripts = [
-                each._replace(confidence=value) for each, value in zip(transcripts, confidences, strict=True)
-            ]
-        if self.timing_head:
-            times = self.timing_head.word_times(encoded, batch, best, self.model.tokenizer)
-            transcripts = [each._replace(words=words) for each, words in zip(transcripts, times, strict=True)]
-        return transcripts
-
-    def _prompted(self, head: Head, heads: dict[str, Head]) -> Head:
-        prompted = head.prompted(self.config.hotwords, self.model.tokenizer)
-        if prompted:
-            return prompted
-        able = " or ".join(filter(None, map(biased_method, heads)))
-        raise UserError(
-            f"Hotwords do not act in this model's {self.config.method} search. "
-            + (
-                f"Choose the method {able} (in training, decoding.method), or"
-                if able
-                else "They need CTC, a transducer or Whisper, so"
-            )
-            + " leave them out. --hotwords none turns off a stored list."
-        )
-
-    def _chunking(self, milliseconds: int, head: Head) -> Chunking:
-        encoder = self.model.streaming_encoder
-        config = self.config
-        if not (encoder and isinstance(head, FrameSynchronous)):
+    def open_stream(self) -> StreamSession:
+        """A session for one recording. The config must have a chunk size."""
+        assert self.config.chunk_ms
+        session = None
+        encoder = self.model.streaming_encoder  # BRIDGE
+        if encoder and isinstance(self.head, FrameSynchronous):
+            session = ChunkedSession(encoder, self.head, self.options, self.config.chunk_ms)
+        if session is None:
             raise UserError(
                 "This model cannot decode in chunks or streams. That needs a Conformer that was trained with "
                 "model.streaming=true."
             )
-        size = config.beam if "beam" in METHODS[config.method].settings else None
-        new_beam = partial(head.new_beam, size, hotwords_of(config, self.model.tokenizer))
-        return Chunking(encoder, encoder.chunk_of(milliseconds), head, new_beam)
+        return session
+
+    def of_batch(self, model: Recogniser, batch: Batch, observer: Observer | None = None) -> list[Transcript]:
+        """Transcribes each row. It is called through a `Forward`."""
+        encoded = self._encode(model, batch, observer)
+        found = self.search(encoded, batch)
+        failed = [False] * len(found)
+        if self.long_form:
+            found, failed = self.long_form.screen(encoded, batch, found)
+        best = [hypotheses[0] for hypotheses in found]
+        confidences = [0.0] * len(found)
+        if self.wants_confidence:
+            confidences = self.head.confidences(encoded, batch, best)
+        words = None
+        if self.timing_head:
+            words = self.timing_head.word_times(encoded, batch, best, model.tokenizer)
+        return [
+            Transcript(self._texts(hypotheses), words[row] if words else None, confidences[row], has_failed=failed[row])
+            for row, hypotheses in enumerate(found)
+        ]
+
+    def search(self, encoded: Encoded, batch: Batch) -> list[list[Hypothesis]]:
+        """Finds each row's hypotheses, best first."""
+        found = self.head.search(encoded, batch, self.options)
+        if self.rescoring_head is None:
+            return found
+        candidates = [[hypothesis.tokens for hypothesis in hypotheses] for hypotheses in found]
+        second_scores = self.rescoring_head.log_likelihoods(encoded, batch, candidates)
+        return [self._rescored(hypotheses, scores) for hypotheses, scores in zip(found, second_scores, strict=True)]
+
+    def _encode(self, model: Recogniser, batch: Batch, observer: Observer | None) -> Encoded:
+        for_loss = None
+        if observer:
+            for_loss = model.encode_batch(batch)
+            observer(model, for_loss, batch)
+        if self.streams:
+            return self.open_stream().encode_clips(batch)
+        if for_loss is not None and model.shares_encoding:
+            return for_loss
+        return model.encode_batch(batch, for_search=True)
+
+    def _rescored(self, hypotheses: Sequence[Hypothesis], second_scores: Sequence[float]) -> list[Hypothesis]:
+        """Ranks hypotheses by the weighted sum of both heads' scores."""
+        weight = self.config.ctc_weight
+        rescored = []
+        for hypothesis, second_score in zip(hypotheses, second_scores, strict=True):
+            rescored.append(Hypothesis(hypothesis.tokens, weight * hypothesis.score + (1 - weight) * second_score))
+        return sorted(rescored, key=lambda hypothesis: -hypothesis.score)
+
+    def _prompted(self, heads: Mapping[str, Head]) -> Head:
+        """The searching head with the hotwords as its prompt, for a method that has no scorer for them."""
+        prompted = self.head.prompted(self.config.hotwords, self.model.tokenizer)
+        if prompted:
+            return prompted
+        methods = [method for method in map(biased_method, heads) if method]
+        remedy = "They need CTC, a transducer or Whisper, so"
+        if methods:
+            remedy = f"Choose the method {' or '.join(methods)} (in training, decoding.method), or"
+        raise UserError(
+            f"Hotwords do not act in this model's {self.config.method} search. {remedy} leave them out. "
+            "--hotwords none turns off a stored list."
+        )
+
+    def _timing_head(self, heads: Mapping[str, Head]) -> Head | None:
+        """The searching head if it gives times, or else another. A transducer can time only what it wrote itself."""
+        others = [head for name, head in heads.items() if name != "transducer"]
+        return next((head for head in [self.head, *others] if head.times_words), None)
 
     def _texts(self, hypotheses: Sequence[Hypothesis]) -> list[tuple[str, float]]:
-        """Different tokens may spell one text, which then keeps its best score."""
+        """The texts with their scores. Different tokens may spell one text, which then keeps its best score."""
         scores: dict[str, float] = {}
         for hypothesis in hypotheses:
             scores.setdefault(self.model.tokenizer.decode(hypothesis.tokens), hypothesis.score)
@@ -140,10 +191,23 @@ class Transcriber:
 
 
 def plain_forward(model: Recogniser) -> Forward:
-    """For a model outside an engine."""
+    """The `Forward` of a model outside an engine."""
 
     @torch.no_grad()
     def forward(compute: Any, batch: Batch) -> Any:
         return compute(model, batch.to(next(model.parameters()).device))
 
     return forward
+
+
+def _require_method(model: Recogniser, heads: Mapping[str, Head], method: str) -> None:
+    name = type(model).__name__
+    if not heads:
+        raise UserError(f"{name} cannot transcribe: it needs a head, `ctc_scores` or `start_generation`.")
+    possible = [each for each in METHODS if set(heads_used(each, heads)) <= set(heads)]
+    if method not in possible:
+        raise UserError(f"This {name} cannot decode with {method}. Choose from: {', '.join(possible)}.")
+
+
+def _have_equal_scorers(first: DecodingConfig, second: DecodingConfig) -> bool:
+    return all(value == getattr(second, key) for key, value in vars(first).items() if key not in _NOT_FOR_SCORERS)

@@ -1,9 +1,11 @@
 """What decoding finds for one utterance."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from asr_train.inference.subtitles import segments_of
 from asr_train.search.hypothesis import Segment, Word
+from asr_train.storage.jsonl import finite
 from asr_train.text.scripts import join
 
 Timed = TypeVar("Timed", Word, Segment)
@@ -20,15 +22,33 @@ class Transcript(NamedTuple):
     def text(self) -> str:
         return self.nbest[0][0]
 
+    def as_json(self, nbest: int | None = None) -> dict[str, Any]:
+        """The fields that `transcribe --json` prints after the ID, with up to `nbest` alternatives."""
+        ranked = [finite({"text": text, "score": score}) for text, score in self.nbest]
+        entry = ranked[0] | finite({"confidence": self.confidence})
+        if nbest:
+            entry["nbest"] = ranked[:nbest]
+        if self.words is not None:
+            entry["words"] = [finite(word._asdict()) for word in self.words]
+        segments = segments_of(self.words, self.segments)
+        if segments is not None:
+            entry["segments"] = [segment._asdict() for segment in segments]
+        return entry
+
 
 def in_a_row(parts: Sequence[tuple[float, Transcript]], with_words: bool, with_segments: bool) -> Transcript:
     """Joins the transcripts of a long clip's parts, each with its start. The least sure part gives the confidence."""
-    whole = join(part.text for _, part in parts), sum(part.nbest[0][1] for _, part in parts)
-    words = [word for start, part in parts for word in later(part.words or (), start)]
-    segments = [segment for start, part in parts for segment in later(part.segments or (), start)]
+    text = join(part.text for _, part in parts)
+    score = sum(part.nbest[0][1] for _, part in parts)
     confidence = min((part.confidence for _, part in parts), default=1.0)
-    return Transcript([whole], words if with_words else None, confidence, segments if with_segments else None)
+    words = None
+    if with_words:
+        words = [word for start, part in parts for word in _shifted(part.words or (), start)]
+    segments = None
+    if with_segments:
+        segments = [segment for start, part in parts for segment in _shifted(part.segments or (), start)]
+    return Transcript([(text, score)], words, confidence, segments)
 
 
-def later(spans: Iterable[Timed], seconds: float) -> list[Timed]:
-    return [each._replace(start=round(each.start + seconds, 3), end=round(each.end + seconds, 3)) for each in spans]
+def _shifted(spans: Iterable[Timed], seconds: float) -> list[Timed]:
+    return [span._replace(start=round(span.start + seconds, 3), end=round(span.end + seconds, 3)) for span in spans]

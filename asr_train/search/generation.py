@@ -1,12 +1,20 @@
-"""Search for models that write token by token. A row that has ended leaves the batch."""
+"""The token-by-token beam search, and the rules that restrict what a decoder may write next."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from asr_train.search.hypothesis import Hypothesis
+from asr_train.search.scorer import UNSCORED, Scored, Scorer, combined
+
+Rule = Callable[[Tensor, list[list[int]]], None]  # changes [hypotheses, classes] of logits, given each one's tokens
+
+_FEWEST_REPEATS = 3
+_SHORTEST_LOOP = 24  # tokens
+_LONGEST_PERIOD = 64  # tokens
 
 
 class Generation(NamedTuple):
@@ -20,60 +28,153 @@ class Generation(NamedTuple):
     limits: list[int]  # the most tokens that each row may get
 
 
-def beam_search(generation: Generation, beam: int, length_penalty: float = 0.0) -> list[list[Hypothesis]]:
-    """Each row's hypotheses, best first. A beam of 1 is greedy search.
+class _Prefix(NamedTuple):
+    """A hypothesis that has not ended."""
 
-    A hypothesis that ends keeps its place in the beam, so the beam narrows until all have ended.
+    row: int
+    tokens: list[int]
+    log_probability: float
+    scored: Scored
+
+
+# A prefix with one more token: the total score, the model's part of it, the prefix's place, the token, and the scorers'
+# verdict. Most are dropped, and a plain tuple is the cheapest to make.
+_Candidate = tuple[float, float, int, int, Scored]
+
+
+def beam_search(
+    generation: Generation, beam: int, length_penalty: float = 0.0, scorers: Sequence[Scorer] = ()
+) -> list[list[Hypothesis]]:
+    """Finds each row's hypotheses, best first. A beam of 1 is greedy search.
+
+    A hypothesis that ends keeps its place in the beam, so the beam narrows until all have ended. Its row then leaves
+    the batch.
     """
+    scorer = combined(scorers)
     ended: list[list[Hypothesis]] = [[] for _ in generation.limits]
-    growing = [(row, Hypothesis([], 0.0)) for row in range(len(ended))]
+    prefixes = [_Prefix(row, [], 0.0, scorer.start() if scorer else UNSCORED) for row in range(len(ended))]
     logits = generation.logits
     while True:
-        top = logits.log_softmax(-1).nan_to_num(-torch.inf, neginf=-torch.inf).topk(min(beam, logits.shape[1]))
-        candidates: dict[int, list[tuple[float, int, int]]] = {}
-        for place, (gains, tokens) in enumerate(zip(top.values.tolist(), top.indices.tolist(), strict=True)):
-            row, so_far = growing[place]
-            options = ((so_far.score + gain, place, token) for gain, token in zip(gains, tokens, strict=True))
-            candidates.setdefault(row, []).extend(options)
-        grown = []
+        longer = []
         parents = []
-        for row, choices in candidates.items():
-            for score, place, token in sorted(choices, key=lambda choice: -choice[0])[: beam - len(ended[row])]:
-                before = growing[place][1].tokens
+        for row, candidates in _candidates(prefixes, logits, beam, generation.end, scorer).items():
+            candidates.sort(key=lambda candidate: -candidate[0])
+            for _, log_probability, parent, token, scored in candidates[: beam - len(ended[row])]:
+                before = prefixes[parent].tokens
                 tokens = before if token == generation.end else [*before, token]
                 if token == generation.end or len(tokens) >= generation.limits[row]:
-                    ended[row].append(Hypothesis(tokens, score / (len(before) + 1) ** length_penalty, score))
+                    total = log_probability + (scorer.finish(scored) if scorer else 0.0)
+                    ended[row].append(Hypothesis(tokens, total / (len(before) + 1) ** length_penalty, log_probability))
                 else:
-                    grown.append((row, Hypothesis(tokens, score)))
-                    parents.append(place)
-        if not grown:
-            return [sorted(found, key=lambda each: -each.score) for found in ended]
-        logits = advance(generation, [each.tokens[-1] for _, each in grown], parents, logits)
-        growing = grown
+                    longer.append(_Prefix(row, tokens, log_probability, scored))
+                    parents.append(parent)
+        if not longer:
+            return [sorted(found, key=lambda hypothesis: -hypothesis.score) for found in ended]
+        logits = advance(generation, [prefix.tokens[-1] for prefix in longer], parents, logits)
+        prefixes = longer
+
+
+def _candidates(
+    prefixes: list[_Prefix], logits: Tensor, beam: int, end: int, scorer: Scorer | None
+) -> dict[int, list[_Candidate]]:
+    """The ways in which each row's prefixes may go on."""
+    count = max(beam, scorer.tokens_to_try) if scorer else beam
+    scores = logits.log_softmax(-1).nan_to_num(-torch.inf, neginf=-torch.inf)
+    top = scores.topk(min(count, scores.shape[1]))
+    by_row: dict[int, list[_Candidate]] = {}
+    for place, (gains, tokens) in enumerate(zip(top.values.tolist(), top.indices.tolist(), strict=True)):
+        prefix = prefixes[place]
+        own: list[_Candidate] = []
+        for gain, token in zip(gains, tokens, strict=True):
+            score = prefix.log_probability + gain
+            if scorer is None:
+                own.append((score, score, place, token, UNSCORED))
+            elif token == end:
+                own.append((score + scorer.finish(prefix.scored), score, place, token, prefix.scored))
+            else:
+                own += [(score + each.bonus, score, place, token, each) for each in scorer.extend(prefix.scored, token)]
+        if not own:  # the scorers forbid every token that was tried
+            own.append((-math.inf, -math.inf, place, end, prefix.scored))
+        by_row.setdefault(prefix.row, []).extend(own)
+    return by_row
 
 
 def sequence_scores(generation: Generation, candidates: list[list[list[int]]]) -> list[list[float]]:
     """The log-probability of each of each row's token sequences, with its end token."""
-    sequences = [[*tokens, generation.end] for row in candidates for tokens in row]
-    parents = [row for row, each in enumerate(candidates) for _ in each]
+    sequences = [[*tokens, generation.end] for group in candidates for tokens in group]
     totals = [0.0] * len(sequences)
-    open_places = list(range(len(sequences)))
+    # For each sequence that has tokens left, the row of the logits that predicts the next one.
+    parents = dict(enumerate(row for row, group in enumerate(candidates) for _ in group))
     logits = generation.logits
     for position in range(max(map(len, sequences))):
-        gains = logits.log_softmax(-1)[parents, [sequences[place][position] for place in open_places]]
-        for place, gain in zip(open_places, gains.tolist(), strict=True):
+        tokens = [sequences[place][position] for place in parents]
+        gains = logits.log_softmax(-1)[list(parents.values()), tokens]
+        for place, gain in zip(parents, gains.tolist(), strict=True):
             totals[place] += gain
-        going_on = [pair for pair in zip(open_places, parents, strict=True) if len(sequences[pair[0]]) > position + 1]
-        if going_on:
-            open_places = [place for place, _ in going_on]
-            tokens = [sequences[place][position] for place in open_places]
-            logits = advance(generation, tokens, [parent for _, parent in going_on], logits)
-            parents = list(range(len(open_places)))
+        unfinished = [place for place in parents if len(sequences[place]) > position + 1]
+        if unfinished:
+            tokens = [sequences[place][position] for place in unfinished]
+            logits = advance(generation, tokens, [parents[place] for place in unfinished], logits)
+            parents = {place: row for row, place in enumerate(unfinished)}
     scores = iter(totals)
-    return [[next(scores) for _ in row] for row in candidates]
+    return [[next(scores) for _ in group] for group in candidates]
 
 
-def advance(generation: Generation, tokens: list[int], parents: list[int], last: Tensor) -> Tensor:
-    unchanged = parents == list(range(len(last)))  # spares a copy of the cache
-    order = None if unchanged else torch.tensor(parents, device=last.device)
-    return generation.advance(torch.tensor(tokens, device=last.device), order)
+def advance(generation: Generation, tokens: list[int], parents: list[int], last_logits: Tensor) -> Tensor:
+    """The logits after these tokens, each of which continues the row of `last_logits` that `parents` names."""
+    device = last_logits.device
+    order = None  # spares a copy of the cache
+    if parents != list(range(len(last_logits))):
+        order = torch.tensor(parents, device=device)
+    return generation.advance(torch.tensor(tokens, device=device), order)
+
+
+def with_rules(generation: Generation, rules: Sequence[Rule]) -> Generation:
+    """The same generation, with the rules applied to all of its logits."""
+    histories: list[list[int]] = [[] for _ in generation.limits]
+
+    def apply_rules(logits: Tensor) -> Tensor:
+        for rule in rules:
+            rule(logits, histories)
+        return logits
+
+    def advance_by_the_rules(tokens: Tensor, parents: Tensor | None) -> Tensor:
+        nonlocal histories
+        if parents is not None:
+            histories = [histories[parent] for parent in parents.tolist()]
+        histories = [[*history, token] for history, token in zip(histories, tokens.tolist(), strict=True)]
+        return apply_rules(generation.advance(tokens, parents))
+
+    return generation._replace(logits=apply_rules(generation.logits), advance=advance_by_the_rules)
+
+
+def ending_loops(end: int) -> Rule:
+    """A rule by which a hypothesis that loops can only end. Tokens above `end`, such as timestamps, do not count."""
+
+    def rule(logits: Tensor, histories: list[list[int]]) -> None:
+        for place, tokens in enumerate(histories):
+            if loop_period([token for token in tokens if token < end]):
+                logits[place] = -torch.inf
+                logits[place, end] = 0
+
+    return rule
+
+
+def loop_period(tokens: Sequence[int]) -> int:
+    """The length of the phrase that the tokens end by repeating again and again, or 0."""
+    if len(tokens) < _SHORTEST_LOOP:
+        return 0
+    for period in range(1, min(len(tokens) // _FEWEST_REPEATS, _LONGEST_PERIOD) + 1):
+        length = max(_FEWEST_REPEATS * period, _SHORTEST_LOOP)
+        if tokens[-1] == tokens[-1 - period] and tokens[period - length :] == tokens[-length:-period]:
+            return period
+    return 0
+
+
+def before_the_loop(tokens: Sequence[int]) -> int:
+    """How many of the tokens remain if a phrase that loops at their end is kept once."""
+    count = len(tokens)
+    period = loop_period(tokens)
+    while period and count > period and tokens[count - 1] == tokens[count - 1 - period]:
+        count -= 1
+    return count

@@ -2,29 +2,26 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
+
+from asr_train.search.scorer import Scorer
 
 
-class BeamSettings(Protocol):
-    """The part of the `decoding` settings that a head's beam search may read."""
+class SearchOptions(NamedTuple):
+    """How one call searches. The default is greedy search."""
 
-    @property
-    def beam(self) -> int: ...
-    @property
-    def length_penalty(self) -> float: ...
-    @property
-    def lm(self) -> str | None: ...
-    @property
-    def lm_weight(self) -> float: ...
-    @property
-    def word_bonus(self) -> float: ...
-    @property
-    def hotwords(self) -> Sequence[str]: ...
-    @property
-    def hotword_weight(self) -> float: ...
+    beam: int | None = None  # None is greedy, which for CTC differs from a beam of 1: it sums over no alignments
+    length_penalty: float = 0.0  # a token-by-token search divides scores by the length to this power
+    scorers: Sequence[Scorer] = ()
+
+
+GREEDY = SearchOptions()
+BeamSettings = Any  # BRIDGE
 
 
 class Emission(NamedTuple):
+    """A token, with the frame in which a frame-synchronous search wrote it."""
+
     token: int
     frame: int
     log_probability: float
@@ -35,7 +32,7 @@ class Hypothesis(NamedTuple):
     tokens: list[int]
     score: float  # a natural log; comparable only within one method
     log_probability: float = math.nan  # before any length penalty; only a token-by-token search knows it
-    emissions: Sequence[Emission] = ()  # of its tokens; only a frame-by-frame search knows them
+    emissions: Sequence[Emission] = ()  # of its tokens; only a frame-synchronous search knows them
 
 
 class Word(NamedTuple):

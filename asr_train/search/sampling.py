@@ -1,13 +1,14 @@
 """Draws transcripts at random. Each depends on its own seed, and on nothing else in its batch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from asr_train.core.seeds import uniforms
-from asr_train.search import ctc
 from asr_train.search.generation import Generation, advance
 
 
@@ -17,7 +18,7 @@ class Sampling:
     top_p: float = 1.0
 
     def choose(self, logits: Tensor, draws: np.ndarray) -> Tensor:
-        """[..., classes] and [..., draws] of numbers in [0, 1) -> [..., draws] of classes."""
+        """Picks classes: [..., classes] of logits and [..., draws] of numbers in [0, 1) -> [..., draws]."""
         shares = (logits / self.temperature).softmax(-1)
         order = None
         if self.top_p < 1:  # the fewest classes that together reach top_p
@@ -31,27 +32,35 @@ class Sampling:
         return order.gather(-1, chosen)
 
     def from_ctc(self, scores: Tensor, blank: int, seeds: np.ndarray) -> list[list[int]]:
-        """[frames, classes] -> a transcript for each seed. Frames are independent, so this samples sequences too."""
-        return [ctc.collapse(path, blank) for path in self.choose(scores, uniforms(seeds, len(scores)).T).T.tolist()]
+        """Draws a transcript for each seed from [frames, classes]. CTC's frames are independent."""
+        draws = uniforms(seeds, len(scores)).T  # [frames, seeds]
+        alignments = self.choose(scores, draws).T.tolist()
+        return [collapse(alignment, blank) for alignment in alignments]
 
     def from_decoder(self, generation: Generation, seeds: np.ndarray) -> list[list[int]]:
-        """[rows, group] of seeds -> rows * group transcripts, each with its end token unless it met the limit."""
+        """Draws a transcript for each of the [rows, group] seeds, with its end token unless it met the limit."""
         owners = np.arange(len(seeds)).repeat(seeds.shape[1]).tolist()
         draws = uniforms(seeds.ravel(), max(generation.limits))
-        written: list[list[int]] = [[] for _ in owners]
-        growing = list(range(len(owners)))
-        parents = owners
+        transcripts: list[list[int]] = [[] for _ in owners]
+        parents = dict(
+            enumerate(owners)
+        )  # for each sample that has not ended, the row of the logits for its next token
         logits = generation.logits
         for position in range(draws.shape[1]):
-            tokens = self.choose(logits[parents], draws[growing, position, None])[:, 0].tolist()
-            going_on = []
-            for sample, parent, token in zip(growing, parents, tokens, strict=True):
-                written[sample].append(token)
+            tokens = self.choose(logits[list(parents.values())], draws[list(parents), position, None])[:, 0].tolist()
+            unfinished = []
+            for sample, token in zip(parents, tokens, strict=True):
+                transcripts[sample].append(token)
                 if token != generation.end and position + 1 < generation.limits[owners[sample]]:
-                    going_on.append((sample, parent))
-            if not going_on:
+                    unfinished.append(sample)
+            if not unfinished:
                 break
-            growing, parents = map(list, zip(*going_on, strict=True))
-            logits = advance(generation, [written[sample][-1] for sample in growing], parents, logits)
-            parents = list(range(len(growing)))
-        return written
+            last_tokens = [transcripts[sample][-1] for sample in unfinished]
+            logits = advance(generation, last_tokens, [parents[sample] for sample in unfinished], logits)
+            parents = {sample: row for row, sample in enumerate(unfinished)}
+        return transcripts
+
+
+def collapse(alignment: Sequence[int], blank: int) -> list[int]:
+    """The tokens of a CTC alignment: repeats are merged, and blanks removed."""
+    return [token for token, _ in groupby(alignment) if token != blank]

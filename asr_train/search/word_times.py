@@ -1,25 +1,35 @@
-"""When each word of a hypothesis of CTC or a transducer was said, and how sure the model is of it."""
+"""When each word of a hypothesis was said, and how sure the model is of it.
+
+A transducer's times come from its search, CTC's from a forced alignment, and a decoder's from where it attends.
+"""
 
 import math
-import operator
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchaudio.functional import TokenSpan, forced_align, merge_tokens
 
+from asr_train.audio.levels import FRAME_SECONDS, runs
 from asr_train.core.seeds import uniforms
 from asr_train.search.hypothesis import Emission, Word
-from asr_train.text.punctuation import opens
+from asr_train.text.punctuation import is_only_marks, opens
 from asr_train.text.scripts import is_a_word
 from asr_train.text.tokenizers import Tokenizer
 
 _WIDE_STOPS = set("。？！，、；：")  # no space follows these, but a quote that does opens the next word
+# In frames of FRAME_SECONDS:
+_SHORTEST_PAUSE = 8  # the closure of a stop consonant is shorter
+_LONGEST_SYLLABLE = 25
+_LONGEST_LETTER = 5
 
 
 class Clock(NamedTuple):
+    """Turns frames into seconds."""
+
     frame_seconds: float
     end: float = math.inf  # of the audio. A streaming model may write a word in the silence after it
 
@@ -30,35 +40,37 @@ class Clock(NamedTuple):
 
 
 def emitted_words(emissions: Sequence[Emission], tokenizer: Tokenizer, clock: Clock) -> list[Word]:
-    """A word lasts from the frame in which its first token was written to that of its last."""
+    """Times each word from the frame in which its first token was written to that of its last."""
     spans = [TokenSpan(token, frame, frame + frames, score) for token, frame, score, frames in emissions]
-    return [as_word(each, tokenizer, clock) for each in by_word(spans, tokenizer)]
+    return [_as_word(each, tokenizer, clock) for each in _by_word(spans, tokenizer)]
 
 
 def timed_words(scores: Tensor, tokens: list[int], blank: int, tokenizer: Tokenizer, clock: Clock) -> list[Word]:
-    """A word spans its tokens' frames in the best alignment, and its confidence is their geometric mean probability."""
+    """Times each word by the best alignment of the tokens with [frames, classes] of CTC log-probabilities."""
     if not tokens:
         return []
-    if len(scores) < len(tokens) + sum(map(operator.eq, tokens, tokens[1:])):
-        repeats = 1 + 2 * len(tokens) // len(scores)  # a language model added spaces
+    needed_frames = len(tokens) + sum(first == second for first, second in pairwise(tokens))
+    if len(scores) < needed_frames:  # a language model added spaces
+        repeats = 1 + 2 * len(tokens) // len(scores)
         scores = scores.repeat_interleave(repeats, 0)
         clock = Clock(clock.frame_seconds / repeats, clock.end)
         # Repeated frames make paths tie exactly, and between two equal moves forced_align takes a third, worse one.
         scores = scores + 1e-9 * torch.from_numpy(uniforms(0, scores.numel())).view(scores.shape)
-    (path,), (path_scores,) = forced_align(scores[None].contiguous(), torch.tensor([tokens]), blank=blank)
-    groups = by_word(merge_tokens(path, path_scores, blank), tokenizer)
-    return [as_word(spans, tokenizer, clock) for spans in groups]
+    paths, path_scores = forced_align(scores[None].contiguous(), torch.tensor([tokens]), blank=blank)
+    groups = _by_word(merge_tokens(paths[0], path_scores[0], blank), tokenizer)
+    return [_as_word(spans, tokenizer, clock) for spans in groups]
 
 
-def as_word(spans: list[TokenSpan], tokenizer: Tokenizer, clock: Clock) -> Word:
-    return Word(
-        tokenizer.decode([span.token for span in spans]),
-        *clock.span(spans[0].start, spans[-1].end),
-        round(math.exp(sum(span.score for span in spans) / len(spans)), 4),
-    )
+def _as_word(spans: list[TokenSpan], tokenizer: Tokenizer, clock: Clock) -> Word:
+    """The word that these tokens spell. Its confidence is their geometric mean probability."""
+    text = tokenizer.decode([span.token for span in spans])
+    start, end = clock.span(spans[0].start, spans[-1].end)
+    confidence = math.exp(sum(span.score for span in spans) / len(spans))
+    return Word(text, start, end, round(confidence, 4))
 
 
-def by_word(spans: list[TokenSpan], tokenizer: Tokenizer) -> list[list[TokenSpan]]:
+def _by_word(spans: list[TokenSpan], tokenizer: Tokenizer) -> list[list[TokenSpan]]:
+    """Groups tokens into words. Each Chinese or Japanese character is a word."""
     words: list[list[TokenSpan]] = []
     has_ended = True
     before = ""
@@ -76,11 +88,11 @@ def by_word(spans: list[TokenSpan], tokenizer: Tokenizer) -> list[list[TokenSpan
 def word_ends(tokens: list[int], tokenizer: Tokenizer) -> list[int]:
     """For each word, the number of tokens up to its end."""
     spans = [TokenSpan(token, place, place + 1, 0.0) for place, token in enumerate(tokens)]
-    return [word[-1].end for word in by_word(spans, tokenizer)]
+    return [word[-1].end for word in _by_word(spans, tokenizer)]
 
 
 def _whole_characters(spans: list[TokenSpan], tokenizer: Tokenizer) -> Iterator[tuple[list[TokenSpan], str]]:
-    """A token may be only one byte of a character. Each group of tokens comes with its text."""
+    """Groups tokens into whole characters, each group with its text. A token may be only one byte of a character."""
     group: list[TokenSpan] = []
     for span, following in zip_longest(spans, spans[1:]):
         group.append(span)
@@ -88,3 +100,69 @@ def _whole_characters(spans: list[TokenSpan], tokenizer: Tokenizer) -> Iterator[
         if not text.endswith("\N{REPLACEMENT CHARACTER}") or not following or tokenizer.begins_word[following.token]:
             yield group, text
             group = []
+
+
+def attended_words(
+    attention: np.ndarray, tokens: list[int], scores: list[float], quiet: np.ndarray, tokenizer: Tokenizer
+) -> list[Word]:
+    """Times each word by a decoder's cross-attention. `quiet` is true for each frame without sound.
+
+    `attention` is [heads, tokens + 2, frames], with a row for what precedes the text and one for what follows it.
+    """
+    pauses = np.zeros(len(quiet), bool)
+    for start, end in runs(quiet):
+        pauses[start:end] = end - start >= _SHORTEST_PAUSE
+    # Each frame's weights are standardised over the rows, since some frames draw the attention of them all.
+    affinity = (attention - attention.mean(1, keepdims=True)) / (attention.std(1, keepdims=True) + 1e-9)
+    edges = monotonic_edges(affinity.mean(0, np.float64)).tolist()[1:-1]
+    spans = []
+    for token, (start, end), score in zip(tokens, pairwise(edges), scores, strict=True):
+        spans.append(TokenSpan(token, start, end, score))
+    weights = np.zeros(len(quiet))  # [frames]: the attention of the token that each belongs to
+    for row, span in enumerate(spans, 1):
+        weights[span.start : span.end] = attention[:, row, span.start : span.end].mean(0)
+    return [_trimmed(_spoken(group, tokenizer), pauses, weights) for group in _by_word(spans, tokenizer)]
+
+
+def monotonic_edges(affinity: np.ndarray) -> np.ndarray:
+    """Divides the frames among the rows of [rows, frames], in order, for the largest sum. Returns [rows + 1] edges."""
+    rows, frames = affinity.shape
+    totals = np.pad(affinity.cumsum(1), ((0, 0), (1, 0)))
+    places = np.arange(frames + 1)
+    least = int(frames >= rows)  # frames for each row
+    best = totals[0].copy()
+    starts = np.zeros((rows, frames + 1), np.int32)
+    for row in range(1, rows):
+        best[:least] = -np.inf
+        before = best - totals[row]
+        leading = np.maximum.accumulate(before)
+        starts[row] = np.roll(np.maximum.accumulate(np.where(before == leading, places, 0)), least)
+        best = np.roll(leading, least) + totals[row]
+    edges = [frames]
+    for row in reversed(range(rows)):
+        edges.append(int(starts[row, edges[-1]]))
+    return np.array(edges[::-1])
+
+
+def _spoken(spans: list[TokenSpan], tokenizer: Tokenizer) -> Word:
+    """The word without the time of its last marks, at which the decoder attends to the pause and to what follows."""
+    word = _as_word(spans, tokenizer, Clock(FRAME_SECONDS))
+    for span in reversed(spans):
+        if not is_only_marks(tokenizer.decode([span.token])):
+            return word._replace(end=round(span.end * FRAME_SECONDS, 3))
+    return word
+
+
+def _trimmed(word: Word, pauses: np.ndarray, weights: np.ndarray) -> Word:
+    """Narrows a word to a long stretch of sound that it attends to, since the path gives every pause to some word."""
+    first = round(word.start / FRAME_SECONDS)
+    last = round(word.end / FRAME_SECONDS)
+    sounds = (first + runs(~pauses[first:last])).tolist()
+    if not sounds:
+        return word
+    start, end = max(sounds, key=lambda each: weights[each[0] : each[1]].sum() * (each[1] - each[0]))
+    peak = start + int(weights[start:end].argmax())
+    reach = _LONGEST_SYLLABLE + _LONGEST_LETTER * len(word.word)
+    start = max(start, peak - reach)
+    end = min(end, peak + reach)
+    return word._replace(start=round(start * FRAME_SECONDS, 3), end=round(end * FRAME_SECONDS, 3))

@@ -19,8 +19,8 @@ from asr_train.core.batch import FILLER, Batch, Row
 from asr_train.inference import stream as streams
 from asr_train.inference.config import DecodingConfig
 from asr_train.inference.transcriber import Transcriber, plain_forward
-from asr_train.inference.transcribing import ModelChoice, open_for_decoding
 from asr_train.models.encoders.front_end import Filterbanks
+from asr_train.models.families.conformer import Conformer
 from tests.support.batches import new_model
 from tests.support.corpora import pause, read_rows, speak
 from tests.support.harness import command
@@ -144,12 +144,12 @@ def test_speech_without_a_pause_is_cut_between_words_and_what_is_kept_does_not_g
     stream, sizes = model.stream(), []
     for piece in np.array_split(clip, 20):
         stream.accept(piece)
-        inner = stream._inner
-        sizes.append(sum(each.untyped_storage().nbytes() for each in inner._state))
-        assert len(inner._unread) < 3000 and len(inner.partial.text) < 20
+        session = stream._inner._session
+        sizes.append(sum(each.untyped_storage().nbytes() for each in session._cache))
+        assert len(session._unread) < 3000 and len(stream.partial) < 20
     assert stream.finish() == model.transcribe(clip)
     assert len(stream.segments) > 6 and len(set(sizes)) == 1
-    model._transcriber.model.longest_clip = 20_000  # longer clips go through a stream
+    monkeypatch.setattr(Conformer, "longest_clip", 20_000)  # longer clips go through a stream
     assert model.transcribe(clip) == stream.text
 
 
@@ -173,10 +173,7 @@ def test_what_cannot_stream_is_refused(trained, streaming, valid_set):
     command("transcribe", streaming.folder, valid_set, "--endpoint-ms", 500).refused("no chunk size")
     command("transcribe", streaming.folder, valid_set, "--chunk-ms=80", "--method=rescoring").refused("ctc_beam")
     command("transcribe", streaming.folder, "-", valid_set).refused("alone")
-    with pytest.raises(api.UserError, match="in chunks"):
-        open_for_decoding(
-            ModelChoice(str(streaming.folder), decoding={"chunk_ms": "none"}, streams=True), torch.device("cpu")
-        )
+    command("transcribe", streaming.folder, "-", "--chunk-ms=none").refused("in chunks")
     for samples, words in ((np.zeros(10, np.int16), "floating-point"), (np.full(10, 900.0), "32768")):
         with pytest.raises(api.UserError, match=words):
             api.load(streaming.folder).stream().accept(samples)

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from asr_train.models.families.conformer import Conformer
-from asr_train.models.heads.hypotheses import HypothesesByRow
+from asr_train.models.heads.autoregressive import HypothesesByRow
 from asr_train.search import generation
 from tests.support.batches import HYBRID, TOKENIZER, batch_for, batch_of, create, start_generation
 
@@ -28,7 +28,7 @@ def test_a_wide_attention_beam_equals_exhaustive_search_without_a_cache():
     model, batch = generative("conformer", None), batch_of(["ab", "dab c"])
     found = generation.beam_search(start_generation(model, batch)._replace(limits=[3, 3]), beam=300)
     for place, hypotheses in enumerate(found):
-        encoded = model.encode(batch.select([place]))
+        encoded = model.encode_batch(batch.select([place]))
         memory, ended = (encoded.states, encoded.mask(batch)), {}
         for tokens in (each for size in range(4) for each in itertools.product(range(5), repeat=size)):
             targets = [*tokens, 5][:3]
@@ -69,7 +69,7 @@ class NewTensors(TorchDispatchMode):
 def test_a_search_never_copies_the_keys_and_values_of_the_audio(hub, name):
     model = generative(name, hub)
     batch = batch_for(model, ["ab", "dab c dd", "c"])
-    frames, head_width = model.encode_for_search(batch).states.shape[1], 8
+    frames, head_width = model.encode_batch(batch, for_search=True).states.shape[1], 8
     start = start_generation(model, batch)._replace(limits=[2, 6, 4])
     with NewTensors() as made:
         generation.beam_search(start, 3)

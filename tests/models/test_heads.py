@@ -50,7 +50,6 @@ def test_a_model_can_do_what_it_says_and_no_more(hub, family, settings, heads, m
     model = new_model(hub, family, *settings)
     assert list(model.named_heads()) == heads
     assert list(policies(model)) == [head for head in heads if head != "transducer"]
-    assert model.generates == ("decoder" in heads)
     assert "ctc" not in heads or isinstance(model.named_heads()["ctc"], CtcHead)
     assert methods_of(model) == methods
     batch = new_batch(model)
@@ -58,7 +57,7 @@ def test_a_model_can_do_what_it_says_and_no_more(hub, family, settings, heads, m
         transcriber = Transcriber(model, DecodingConfig(method, beam=2), confidence=True)
         assert [0 <= each.confidence <= 1 for each in plain_forward(model)(transcriber.of_batch, batch)] == [True] * 3
     if (encoder := model.as_speech_encoder()) is not None:
-        assert (encoder.named_heads(), methods_of(encoder), encoder.generates) == ({}, [], False)
+        assert (encoder.named_heads(), methods_of(encoder)) == ({}, [])
 
 
 @pytest.mark.parametrize(
@@ -113,7 +112,7 @@ def test_wav2vec2_masks_as_often_a_second_as_its_settings_say(hub):
     batch = batch_for(model, ["abcd " * 6])
     rows = tuple(replace(batch.rows[0], seed=seed) for seed in range(200))
     with torch.no_grad():
-        model.encode(replace(batch, rows=rows, waveforms=batch.waveforms.repeat(len(rows), 1)))
+        model.encode_batch(replace(batch, rows=rows, waveforms=batch.waveforms.repeat(len(rows), 1)))
     seconds = len(rows) * rows[0].samples / 16000
     assert hidden[0] / seconds == pytest.approx(2 * 0.5, rel=0.15)  # a mask is 0 or 1 frames wide
 
@@ -133,24 +132,8 @@ def test_the_example_encoder_learns_and_gets_every_head_and_method(tmp_path, mon
     run.train("model.family=gated_conv:GatedConv", *sizes, *heads, "train.max_steps=200")
     assert {"loss_ctc", "loss_attention", "loss_consistency", "loss_transducer"} <= run.rows("train")[0].keys()
     for method in ("ctc_greedy", "rescoring"):
-        results = [
-            json.loads(
-                command(
-                    "evaluate",
-                    run.folder,
-                    valid_set,
-                    "--json",
-                    "--trust-code",
-                    "--method",
-                    method,
-                    "--batch-seconds",
-                    size,
-                )
-                .succeeded()
-                .out
-            )
-            for size in (0.1, 100)
-        ]
+        evaluate = ("evaluate", run.folder, valid_set, "--json", "--trust-code", "--method", method)
+        results = [json.loads(command(*evaluate, "--batch-seconds", size).succeeded().out) for size in (0.1, 100)]
         assert results[0]["cer"] == results[1]["cer"] < 25
 
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+from itertools import repeat
 from types import SimpleNamespace
 
 import pytest
@@ -10,8 +11,11 @@ from transformers.loss.loss_tdt import tdt_loss
 
 from asr_train.core.errors import UserError
 from asr_train.inference.config import DecodingConfig
+from asr_train.inference.transcriber import Transcriber
 from asr_train.models.heads.transducer.durations import losses
-from asr_train.search.transducer import DurationBeam
+from asr_train.models.outputs import Encoded
+from asr_train.search.beam import TransducerBeam
+from asr_train.search.hypothesis import SearchOptions
 from tests.models.test_architectures import ours
 from tests.support.batches import new_batch
 
@@ -77,10 +81,10 @@ def test_it_equals_transformers(monkeypatch):
 
 def test_a_beam_adds_up_the_alignments_of_a_text_and_ends_on_nan():
     def searched(size, classes, length=2):
-        beam = DurationBeam(BLANK, size, None, most_a_frame=3)
-        while beam.frames < length:
-            choices = [classes if path.prefix.parent is None else [(0.0, BLANK)] for path in beam.due]
-            beam.read(choices, [[(0.0, 1)]] * len(choices), length)
+        beam = TransducerBeam(BLANK, SearchOptions(size), context=1, most_tokens_a_frame=3, length=length)
+        while beam.frame < length:
+            choices = [[(0.0, BLANK)] if path.emissions() else classes for path in beam.due()]
+            beam.step(iter(choices), repeat([(0.0, 1)]))
         return [(each.tokens, math.exp(each.score)) for each in beam.hypotheses()]
 
     likely_blank = [(math.log(0.6), BLANK), (math.log(0.4), 0)]
@@ -93,8 +97,8 @@ def test_a_beam_adds_up_the_alignments_of_a_text_and_ends_on_nan():
 @torch.no_grad()
 def test_a_search_does_not_depend_on_the_batch_and_hotwords_act(recogniser, name):
     def texts(batch, **settings):
-        search = model.head.beam_search(DecodingConfig("transducer_beam", **settings), model.tokenizer)
-        return [model.tokenizer.decode(row[0].tokens) for row in search(model.encode(batch), batch)]
+        search = Transcriber(model, DecodingConfig("transducer_beam", **settings)).search
+        return [model.tokenizer.decode(row[0].tokens) for row in search(model.encode_batch(batch), batch)]
 
     model = ours(recogniser, name)
     batch = new_batch(model)
@@ -102,3 +106,17 @@ def test_a_search_does_not_depend_on_the_batch_and_hotwords_act(recogniser, name
     assert "dc" not in texts(batch)[0].split() and "dc" in texts(batch, hotwords=["dc"], hotword_weight=30)[0].split()
     with pytest.raises(UserError, match="pretrained transducer cannot search with a language model"):
         texts(batch, lm="lm.arpa")
+
+
+@pytest.mark.parametrize(("name", "size"), [("parakeet_tdt", None), ("parakeet_rnnt", None), ("parakeet_rnnt", 4)])
+@torch.no_grad()
+def test_a_beam_carries_the_lstm_and_its_jumps_from_one_chunk_to_the_next(recogniser, name, size):
+    model = ours(recogniser, name)
+    batch = new_batch(model).select([1])
+    encoded = model.encode_batch(batch)
+    (whole,) = model.head.search(encoded, batch, SearchOptions(size))
+    beam = model.head.new_beam(SearchOptions(size))
+    for chunk in encoded.states[:, : encoded.lengths[0]].split(2, 1):
+        model.head.advance([beam], Encoded(chunk, torch.tensor([chunk.shape[1]])))
+    assert whole[0].tokens
+    assert beam.hypotheses() == whole

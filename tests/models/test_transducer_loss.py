@@ -11,10 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchaudio.functional import rnnt_loss
 
 from asr_train.core.batch import FILLER, Batch
-from asr_train.models.heads.transducer import pruning
-from asr_train.models.heads.transducer.config import TransducerConfig
-from asr_train.models.heads.transducer.head import TransducerHead
-from asr_train.models.heads.transducer.lattice import Lattice
+from asr_train.models.heads.transducer.head import TransducerConfig, TransducerHead
+from asr_train.models.heads.transducer.lattice import Lattice, arc_scores, simple_scores
 from asr_train.models.outputs import Encoded
 
 BATCH, WIDTH = Batch.of([], []), 6
@@ -84,8 +82,9 @@ def test_with_nothing_pruned_it_is_torchaudios(prune_range):
 def test_it_sums_the_paths_within_its_band(monkeypatch, prune_range, one_token_a_frame):
     head, bands = new_head(prune_range=prune_range, one_token_a_frame=one_token_a_frame), []
     encoded, transcripts = clips([(7, 4), (4, 4), (5, 0), (1, 1), (6, 2)])
-    arc_scores = pruning.arc_scores
-    monkeypatch.setattr(pruning, "arc_scores", lambda *given: bands.append(given[2]) or arc_scores(*given))
+    monkeypatch.setattr(
+        "asr_train.models.heads.transducer.head.arc_scores", lambda *given: bands.append(given[2]) or arc_scores(*given)
+    )
     ours, theirs = head.sums(encoded, BATCH, transcripts)["transducer"], []
     for states, frames, tokens, band in zip(encoded.states, encoded.lengths, transcripts, bands[0], strict=True):
         scores = all_logits(head, states[:frames], tokens).log_softmax(2)
@@ -96,7 +95,7 @@ def test_it_sums_the_paths_within_its_band(monkeypatch, prune_range, one_token_a
 def test_the_simple_loss_is_that_of_added_logits_smoothed_by_the_predictors():
     heard, expected = (torch.randn(1, size, 5, requires_grad=True) for size in (6, 4))
     lattice, tokens = Lattice(torch.tensor([6]), torch.tensor([3]), one_token_a_frame=False), [2, 0, 2]
-    ours, visits = lattice.losses(*pruning.simple_scores(heard, expected, torch.tensor([[*tokens, 4]]), 4))
+    ours, visits = lattice.losses(*simple_scores(heard, expected, torch.tensor([[*tokens, 4]]), 4))
     scores = 0.75 * (heard[0, :, None] + expected[0]).log_softmax(2) + 0.25 * expected[0].log_softmax(1)
     assert_same_with_gradients(ours, by_enumeration(scores, tokens, False)[None], [heard, expected])
     assert visits.sum().item() == pytest.approx(6 + 3)

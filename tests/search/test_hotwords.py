@@ -1,11 +1,8 @@
-"""Hotwords in each search, their file and their scores; and the transducer's search against every path."""
+"""Hotwords in each search, their file and their scores."""
 
 import json
-import math
 import random
 import re
-from collections import defaultdict
-from itertools import product
 
 import pytest
 import soundfile
@@ -16,14 +13,12 @@ from asr_train import api
 from asr_train.core.errors import UserError
 from asr_train.data.formats.hotwords import read_hotwords
 from asr_train.inference.config import DecodingConfig
-from asr_train.models.outputs import Encoded
 from asr_train.scoring.error_rates import Pair
 from asr_train.scoring.hotwords import score_hotwords
-from asr_train.search import ctc
-from asr_train.search.hotwords import START, Hotwords
+from asr_train.search.hotwords import Hotwords
 from asr_train.text.normalise import NAMED
 from asr_train.text.tokenizers import CharacterTokenizer
-from tests.models.test_transducer_loss import WIDTH, all_logits, new_head
+from tests.search.test_search import with_ngram
 from tests.support.corpora import read_rows
 from tests.support.harness import command
 
@@ -39,10 +34,10 @@ def earned(phrases, text):
 
 
 def bonus(hotwords, tokens):
-    match = START
+    scored = hotwords.start()
     for token in tokens:
-        match = hotwords.after(match, token)
-    return hotwords.at_the_end(match)
+        (scored,) = hotwords.extend(scored, token)
+    return hotwords.finish(scored)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -72,41 +67,6 @@ def test_a_token_that_is_a_whole_word_earns_only_three_letters():
     assert bonus(Hotwords(["abcdef"], 0.5, tokenizer), [2]) == 1.5
 
 
-def assert_exact(beam, probabilities, phrases):
-    """A beam that holds everything must give each sequence the sum over its paths, and its bonus."""
-    found = {tuple(each.tokens): each.score for each in beam.hypotheses()}
-    texts = {tokens: "".join(LETTERS.pieces()[token] for token in tokens) for tokens in probabilities}
-    expected = {tokens: math.log(each) + earned(phrases, texts[tokens]) for tokens, each in probabilities.items()}
-    assert found == pytest.approx(expected, abs=1e-4)
-    assert list(found.values()) == sorted(found.values(), reverse=True)
-
-
-@pytest.mark.parametrize("phrases", [[], ["ab", "b a"]])
-def test_ctc_beam_search_in_two_parts_sums_every_path(phrases):
-    scores, totals = torch.randn(5, 4, generator=torch.Generator().manual_seed(0)).log_softmax(1), defaultdict(float)
-    for path in product(range(4), repeat=5):
-        totals[tuple(ctc.collapse(path, 3))] += scores[range(5), path].sum().exp().item()
-    beam = ctc.PrefixBeam(3, 1000, Hotwords(phrases, 0.7, LETTERS) if phrases else None)
-    for part in scores.split(3):
-        beam.read(part)
-    assert_exact(beam, totals, phrases)
-
-
-@pytest.mark.parametrize("phrases", [[], ["ab", "b a"]])
-@torch.no_grad()
-def test_transducer_beam_search_sums_every_path(phrases):
-    head, totals = new_head(classes=4), defaultdict(float)
-    states = torch.randn(2, 4, WIDTH)
-    for path in product(range(4), repeat=4):
-        tokens = [each for each in path if each != 3]
-        scores = all_logits(head, states[0], tokens).log_softmax(2)
-        positions = [sum(each != 3 for each in path[:frame]) for frame in range(4)]
-        totals[tuple(tokens)] += scores[range(4), positions, path].sum().exp().item()
-    beams = [head.new_beam(1000, Hotwords(phrases, 0.7, LETTERS) if phrases else None) for _ in range(2)]
-    head.advance(beams, Encoded(states, torch.tensor([4, 2])))
-    assert_exact(beams[0], totals, phrases)
-
-
 def unsure(text, alternative):
     """CTC scores for `text`, with `alternative` a little less likely in each frame."""
     scores = torch.full((2 * len(text), 4), -12.0)
@@ -117,15 +77,12 @@ def unsure(text, alternative):
 
 
 def test_a_hotword_that_a_language_model_lacks_can_be_written(tmp_path):
-    pytest.importorskip("flashlight.lib.text")
-    from asr_train.search.language_model import LexiconSearch
-
     (tmp_path / "text").write_text("aa bb\nbb aa\naa bb bb\n")
     command("ngram", tmp_path / "text", tmp_path / "lm.arpa", "--no-ids").succeeded()
 
     def best(scores, **settings):
         config = DecodingConfig("ctc_beam", 30, lm=str(tmp_path / "lm.arpa"), **settings)
-        return LETTERS.decode(LexiconSearch(config, LETTERS, 3)(scores)[0].tokens)
+        return LETTERS.decode(with_ngram(scores, LETTERS, config)[0].tokens)
 
     assert best(unsure("aa bb", "aa ba")) == best(unsure("aa bb", "aa bb"), hotwords=["BA"]) == "aa bb"
     assert best(unsure("aa bb", "aa ba"), hotwords=["BA"], hotword_weight=2) == "aa ba"
@@ -135,7 +92,8 @@ def test_a_hotword_that_a_language_model_lacks_can_be_written(tmp_path):
 def test_a_heavy_hotword_takes_the_place_of_a_similar_word(tmp_path, streaming, valid_set, options):
     row = next(row for row in read_rows(valid_set) if len(row["text"].split()[0]) == 3)
     wanted = row["text"][:2] + {"a": "b"}.get(row["text"][2], "a")
-    (hotwords := tmp_path / "hotwords.txt").write_text(wanted.upper())
+    hotwords = tmp_path / "hotwords.txt"
+    hotwords.write_text(wanted.upper())
     arguments = (
         "transcribe",
         streaming.folder,
@@ -157,9 +115,15 @@ def test_whisper_is_prompted_as_by_stock_transformers(hub, valid_set):
         ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
     )
     given = torch.tensor([[*processor.get_prompt_ids("ab, c d"), *prefix]])
-    model, seen = api.load(folder, hotwords=["ab", "c d"]), []
-    model._transcriber.model.whisper.proj_out.register_forward_hook(lambda *hooked: seen.append(hooked[2].clone()))
-    model.transcribe(clip, language="en")
+    model = api.load(folder, hotwords=["ab", "c d"])
+    seen = []
+
+    def keep_logits(module, _inputs, output):
+        if getattr(module, "out_features", None) == stock.config.vocab_size:
+            seen.append(output.clone())
+
+    with torch.nn.modules.module.register_module_forward_hook(keep_logits):
+        model.transcribe(clip, language="en")
     torch.testing.assert_close(seen[0], stock(features, decoder_input_ids=given).logits[:, -1], atol=1e-3, rtol=0)
     with pytest.raises(UserError, match="prompt holds 31"):
         api.load(folder, hotwords=["abcd" * 9])
@@ -178,7 +142,8 @@ def test_recall_false_alarms_and_the_other_errors():
 
 
 def test_evaluate_and_score_agree_and_hotwords_are_never_ignored(tmp_path, trained, hybrid, valid_set):
-    (hotwords := tmp_path / "hotwords.txt").write_text(read_rows(valid_set)[0]["text"])
+    hotwords = tmp_path / "hotwords.txt"
+    hotwords.write_text(read_rows(valid_set)[0]["text"])
     options, heard = ("--hotwords", hotwords, "--json"), tmp_path / "heard"
     result = json.loads(command("evaluate", trained.folder, valid_set, *options, "--hypotheses", heard).succeeded().out)
     assert result["hotwords"] == json.loads(command("score", valid_set, heard, *options).out)["hotwords"]

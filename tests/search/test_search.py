@@ -12,9 +12,10 @@ from flashlight.lib.text.decoder.kenlm import KenLM
 from flashlight.lib.text.dictionary import Dictionary
 
 from asr_train.inference.config import DecodingConfig
-from asr_train.search import ctc
+from asr_train.search.beam import CtcBeam, GreedyCtcBeam
 from asr_train.search.generation import Generation
-from asr_train.search.language_model import LexiconSearch
+from asr_train.search.hypothesis import SearchOptions
+from asr_train.search.ngram import NgramScorer
 from asr_train.search.sampling import Sampling
 from asr_train.search.word_times import Clock, timed_words
 from asr_train.text.learning import train_tokenizer
@@ -42,8 +43,18 @@ def peaks(path, classes, sure=0.9):
     return (torch.eye(classes)[path] * (sure - (1 - sure) / (classes - 1)) + (1 - sure) / (classes - 1)).log()
 
 
+def ctc_search(scores, blank, beam=None, scorers=()):
+    search = (CtcBeam if beam else GreedyCtcBeam)(blank, SearchOptions(beam, scorers=scorers))
+    search.read(scores)
+    return search.hypotheses()
+
+
+def with_ngram(scores, tokenizer, config):
+    return ctc_search(scores, len(tokenizer), config.beam, [NgramScorer(config, tokenizer)])
+
+
 def test_greedy_search_merges_repeats_and_removes_blanks():
-    assert ctc.greedy(peaks([0, 0, 2, 0, 1, 1], 3), blank=2).tokens == [0, 0, 1]
+    assert ctc_search(peaks([0, 0, 2, 0, 1, 1], 3), blank=2)[0].tokens == [0, 0, 1]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -54,7 +65,7 @@ def test_prefix_beam_search_equals_exhaustive_search(seed):
     for path in itertools.product(range(3), repeat=frames):
         tokens = tuple(token for token, _ in itertools.groupby(path) if token != blank)
         exact[tokens] += scores[range(frames), path].sum().exp().item()
-    found = ctc.prefix_beam(scores, blank, beam=200)
+    found = ctc_search(scores, blank, beam=200)
     assert {tuple(each.tokens): math.exp(each.score) for each in found} == pytest.approx(exact, rel=1e-4)
     assert [tuple(each.tokens) for each in found] == sorted(exact, key=exact.get, reverse=True)
 
@@ -67,10 +78,8 @@ def test_a_language_model_decides_between_words_that_sound_alike(tmp_path, confi
     said, other = ([each for token in tokenizer.encode(text) for each in (token, blank)] for text in ("ab cd", "ab ca"))
     scores = torch.logaddexp(peaks(said, blank + 1) + math.log(0.4), peaks(other, blank + 1) + math.log(0.6))
     for weight, expected in ((0.0, "ab ca"), (1.0, "ab cd")):
-        search = LexiconSearch(
-            DecodingConfig("ctc_beam", 20, lm=str(tmp_path / "lm"), lm_weight=weight), tokenizer, blank
-        )
-        assert tokenizer.decode(search(scores)[0].tokens) == expected
+        settings = DecodingConfig("ctc_beam", 20, lm=str(tmp_path / "lm"), lm_weight=weight)
+        assert tokenizer.decode(with_ngram(scores, tokenizer, settings)[0].tokens) == expected
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -90,10 +99,8 @@ def test_a_wide_search_with_a_language_model_equals_exhaustive_search(tmp_path, 
         heard = -torch.nn.functional.ctc_loss(scores[:, None], tokens, [5], [len(sentence)], blank, "sum").item()
         if heard > -math.inf:
             expected[text] = heard + 0.7 * math.log(10) * (total + lm.finish(state)[1]) + 0.4 * len(sentence)
-    search = LexiconSearch(
-        DecodingConfig("ctc_beam", 500, lm=str(tmp_path / "lm"), lm_weight=0.7, word_bonus=0.4), tokenizer, blank
-    )
-    found = {tokenizer.decode(each.tokens): each.score for each in search(scores)}
+    settings = DecodingConfig("ctc_beam", 500, lm=str(tmp_path / "lm"), lm_weight=0.7, word_bonus=0.4)
+    found = {tokenizer.decode(each.tokens): each.score for each in with_ngram(scores, tokenizer, settings)}
     best = sorted(expected, key=lambda text: -expected[text])[:5]
     assert list(found)[:5] == best
     assert [found[text] for text in best] == pytest.approx([expected[text] for text in best], abs=1e-2)
@@ -102,7 +109,11 @@ def test_a_wide_search_with_a_language_model_equals_exhaustive_search(tmp_path, 
 def test_word_times_and_confidences():
     pieces, path = ["a", " ", " b", "好", "c"], [5, 0, 0, 4, 1, 5, 4, 2, 0, 3, 5, 3]
     words = timed_words(
-        peaks(path, 6, 0.8), ctc.greedy(peaks(path, 6), 5).tokens, 5, CharacterTokenizer(pieces), Clock(1.2 / len(path))
+        peaks(path, 6, 0.8),
+        ctc_search(peaks(path, 6), 5)[0].tokens,
+        5,
+        CharacterTokenizer(pieces),
+        Clock(1.2 / len(path)),
     )
     expected = [("ac", 0.1, 0.4), ("c", 0.6, 0.7), ("ba", 0.7, 0.9), ("好", 0.9, 1.0), ("好", 1.1, 1.2)]
     assert words == [(*word, 0.8) for word in expected]

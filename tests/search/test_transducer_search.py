@@ -9,9 +9,11 @@ import torch
 from flashlight.lib.text.decoder.kenlm import KenLM
 from flashlight.lib.text.dictionary import Dictionary
 
-from asr_train.core.batch import FILLER, Batch
+from asr_train.core.batch import Batch
 from asr_train.inference.config import DecodingConfig
 from asr_train.models.outputs import Encoded
+from asr_train.search.hypothesis import SearchOptions
+from asr_train.search.ngram import ngram_scorer
 from asr_train.search.word_times import Clock, emitted_words
 from asr_train.text.ngram import arpa_lines
 from asr_train.text.scripts import join, words_of
@@ -43,7 +45,8 @@ def test_a_narrow_beam_keeps_the_best_after_merging(seed):
             for token, each in enumerate(all_logits(head, state[None], list(tokens))[0, -1].softmax(0).tolist()):
                 grown[tokens if token == BLANK else (*tokens, token)] += so_far * each
         expected = dict(sorted(grown.items(), key=lambda item: -item[1])[:size])
-    head.advance([beam := head.new_beam(size)], encoded)
+    beam = head.new_beam(SearchOptions(size))
+    head.advance([beam], encoded)
     found = {tuple(each.tokens): math.exp(each.score) for each in beam.hypotheses()}
     assert found == pytest.approx(expected, rel=1e-4)
 
@@ -51,8 +54,8 @@ def test_a_narrow_beam_keeps_the_best_after_merging(seed):
 def searched(folder, tokenizer, sentences, encoded, beam=1000, **settings):
     (folder / "lm").write_text("".join(arpa_lines(sentences, 2)))
     config = DecodingConfig("transducer_beam", beam, lm=str(folder / "lm"), **settings)
-    search = talkative_head().beam_search(config, tokenizer)
-    return search(encoded, Batch.of([torch.zeros(1)] * len(encoded.lengths), [FILLER] * len(encoded.lengths)))
+    options = SearchOptions(beam, scorers=[ngram_scorer(config, tokenizer, "transducer")])
+    return talkative_head().search(encoded, Batch.of([], []), options)
 
 
 @pytest.mark.parametrize("seed", range(3))

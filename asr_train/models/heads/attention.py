@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
 from asr_train.models.deferred import deferrable
-from asr_train.models.heads.autoregressive import Autoregressive, token_sums
-from asr_train.models.heads.hypotheses import HypothesesByRow
+from asr_train.models.heads.autoregressive import Autoregressive, HypothesesByRow, token_sums
 from asr_train.models.layers import Cache, Dropout, FeedForward, SelfAttention, attend, rotary_angles, split_heads
 from asr_train.models.outputs import Encoded, Predictions, Term
 from asr_train.search.generation import Generation
@@ -26,8 +25,10 @@ class DecoderShape(NamedTuple):
 
 
 class DecoderCache(NamedTuple):
-    written: Cache  # of self-attention, for each hypothesis
-    heard: Cache  # of cross-attention, for each row
+    """The keys and values of one search."""
+
+    self_attention: Cache  # for each hypothesis
+    cross_attention: Cache  # for each row
     hypotheses: HypothesesByRow
 
 
@@ -42,14 +43,16 @@ class CrossAttention(nn.Module):
 
     def forward(self, states: Tensor, memory: Tensor, mask: Tensor, cache: DecoderCache | None = None) -> Tensor:
         queries = self.query(self.norm(states))
-        heard = cache.heard if cache else {}
-        (query,) = split_heads(cache.hypotheses.together(queries) if cache else queries, 1, self.heads)
-        if self not in heard:
+        if cache is None:
+            (query,) = split_heads(queries, 1, self.heads)
+            key, value = split_heads(self.key_value(memory), 2, self.heads)
+            return self.output(attend(query, key, value, mask))
+        (query,) = split_heads(cache.hypotheses.together(queries), 1, self.heads)
+        if self not in cache.cross_attention:
             parts = split_heads(self.key_value(memory), 2, self.heads)
-            heard[self] = [each.contiguous() for each in parts] if cache else parts  # or each product would copy them
-        key, value = heard[self]
-        attended = attend(query, key, value, mask)
-        return self.output(cache.hypotheses.apart(attended) if cache else attended)
+            cache.cross_attention[self] = [part.contiguous() for part in parts]  # or each product would copy them
+        key, value = cache.cross_attention[self]
+        return self.output(cache.hypotheses.apart(attend(query, key, value, mask)))
 
 
 class DecoderBlock(nn.Module):
@@ -63,13 +66,14 @@ class DecoderBlock(nn.Module):
     def forward(
         self, states: Tensor, angles: Tensor, memory: Tensor, mask: Tensor, cache: DecoderCache | None = None
     ) -> Tensor:
-        states = states + self.dropout(self.attention(states, angles, None, cache.written if cache else None))
+        own_cache = cache.self_attention if cache else None
+        states = states + self.dropout(self.attention(states, angles, None, own_cache))
         states = states + self.dropout(self.cross_attention(states, memory, mask, cache))
         return states + self.dropout(self.feed_forward(states))
 
 
 class AttentionHead(nn.Module, Autoregressive):
-    """The last class both starts and ends a transcript."""
+    """Our attention decoder. Its last class both starts and ends a transcript."""
 
     def __init__(self, shape: DecoderShape, classes: int, coefficient: float, label_smoothing: float) -> None:
         super().__init__()
@@ -89,7 +93,10 @@ class AttentionHead(nn.Module, Autoregressive):
     def forward(self, tokens: Tensor, memory: Tensor, mask: Tensor, cache: DecoderCache | None = None) -> Tensor:
         """[rows, positions] -> logits [rows, positions, classes]"""
         states = self.embedding(tokens)
-        done = next(iter(cache.written.values()))[0].shape[2] if cache and cache.written else 0
+        done = 0
+        if cache and cache.self_attention:
+            keys, _ = next(iter(cache.self_attention.values()))
+            done = keys.shape[2]
         angles = rotary_angles(done + torch.arange(tokens.shape[1], device=tokens.device), self.head_width)
         for layer in self.layers:
             states = layer(states, angles, memory, mask, cache)
@@ -113,16 +120,21 @@ class AttentionHead(nn.Module, Autoregressive):
 
     def start_generation(self, encoded: Encoded, batch: Batch) -> Generation:
         mask = encoded.mask(batch)
-        written, heard, hypotheses = cache = DecoderCache({}, {}, HypothesesByRow(len(batch.rows)))
+        cache = DecoderCache({}, {}, HypothesesByRow(len(batch.rows)))
 
         def advance(tokens: Tensor, parents: Tensor | None) -> Tensor:
             nonlocal mask
             if parents is not None:
-                rows = hypotheses.follow(parents)
-                written.update({layer: [each[parents] for each in stored] for layer, stored in written.items()})
-                heard.update({layer: [each[rows] for each in stored] for layer, stored in heard.items()})
+                rows = cache.hypotheses.follow(parents)
+                _select(cache.self_attention, parents)
+                _select(cache.cross_attention, rows)
                 mask = mask[rows]
             return self(tokens[:, None], encoded.states, mask, cache)[:, 0].float()
 
         first = advance(batch.padded([[self.end]] * len(batch.rows), 0)[:, 0], None)
         return Generation(first, advance, self.end, encoded.lengths.tolist())
+
+
+def _select(cache: Cache, rows: Tensor | slice) -> None:
+    for layer, tensors in cache.items():
+        cache[layer] = [tensor[rows] for tensor in tensors]

@@ -2,9 +2,11 @@
 
 import math
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models.heads.base import ActionScores, Groups, Head, Policy, Search, flattened
 from asr_train.models.outputs import Encoded
 from asr_train.search.generation import Generation, beam_search, sequence_scores
-from asr_train.search.hypothesis import BeamSettings, Hypothesis
+from asr_train.search.hypothesis import GREEDY, Hypothesis, SearchOptions
 from asr_train.search.sampling import Sampling
 from asr_train.text.tokenizers import Tokenizer
 
@@ -23,14 +25,16 @@ MOST_TOKENS_A_SECOND = 25  # likewise, in decoding
 
 
 class Autoregressive(Head):
+    """A head that predicts each token from the audio and the tokens before it."""
+
     end: int  # the token that ends a transcript
 
     @abstractmethod
     def start_generation(self, encoded: Encoded, batch: Batch) -> Generation:
-        """For decoding, where some tokens may be suppressed."""
+        """A generation for decoding, in which some tokens may be suppressed."""
 
     def start_sampling(self, encoded: Encoded, batch: Batch) -> Generation:
-        """Generation from the very distribution that `token_logits` gives."""
+        """A generation from the very distribution that `token_logits` gives."""
         return self.start_generation(encoded, batch)
 
     @abstractmethod
@@ -40,13 +44,16 @@ class Autoregressive(Head):
         `owners` has each target's row in the batch.
         """
 
-    def greedy(self, encoded: Encoded, batch: Batch) -> list[list[Hypothesis]]:
-        return beam_search(self.start_generation(encoded, batch), 1)
+    def search(self, encoded: Encoded, batch: Batch, options: SearchOptions) -> list[list[Hypothesis]]:
+        generation = self.start_generation(encoded, batch)
+        found = beam_search(generation, options.beam or 1, options.length_penalty, options.scorers)
+        return getattr(self, "_answers", list)(found)  # BRIDGE
 
-    def beam_search(self, settings: BeamSettings, tokenizer: Tokenizer) -> Search:
-        return lambda encoded, batch: beam_search(
-            self.start_generation(encoded, batch), settings.beam, settings.length_penalty
-        )
+    def greedy(self, encoded: Encoded, batch: Batch) -> list[list[Hypothesis]]:  # BRIDGE
+        return self.search(encoded, batch, GREEDY)
+
+    def beam_search(self, settings: SearchOptions, tokenizer: Tokenizer) -> Search:  # BRIDGE
+        return lambda encoded, batch: self.search(encoded, batch, settings)
 
     def log_likelihoods(self, encoded: Encoded, batch: Batch, candidates: Groups) -> list[list[float]]:
         return sequence_scores(self.start_generation(encoded, batch), candidates)
@@ -60,7 +67,7 @@ class Autoregressive(Head):
 
 
 class AutoregressivePolicy(Policy):
-    """Each token is an action. So is the end token, which only a transcript that was cut short lacks."""
+    """A decoder as a policy. Each token is an action; so is the end token, which a transcript lacks if cut short."""
 
     def __init__(self, head: Autoregressive) -> None:
         self.head = head
@@ -78,7 +85,7 @@ class AutoregressivePolicy(Policy):
         logits = self.head.token_logits(encoded, batch, transcripts, owners)
         targets = batch.padded(transcripts, -100)
         losses = F.cross_entropy(logits.flatten(0, 1).float() / temperature, targets.flatten(), reduction="none")
-        shape = len(groups), -1, targets.shape[1]
+        shape = (len(groups), -1, targets.shape[1])
         return ActionScores(-losses.view(shape), (targets >= 0).view(shape))
 
     def sample(self, encoded: Encoded, batch: Batch, sampling: Sampling, seeds: np.ndarray) -> Groups:
@@ -109,5 +116,49 @@ def token_sums(logits: Tensor, targets: list[list[int]], batch: Batch, smoothing
     """[rows]: the cross-entropy of each row's targets, which start at position 0 of [rows, positions, classes]."""
     padded = batch.padded(targets, -100)
     scores = logits.float().flatten(0, 1)
-    each = F.cross_entropy(scores, padded.flatten(), reduction="none", label_smoothing=smoothing)
-    return each.view_as(padded).sum(1)
+    losses = F.cross_entropy(scores, padded.flatten(), reduction="none", label_smoothing=smoothing)
+    return losses.view_as(padded).sum(1)
+
+
+class HypothesesByRow:
+    """A layout that lets all hypotheses of a row attend to one copy of its keys and values.
+
+    Cross-attention treats each query on its own, so a row's hypotheses can pass for positions of one sequence. The keys
+    and values are then never reordered. For a large model and a batch they are many gigabytes.
+    """
+
+    def __init__(self, rows: int) -> None:
+        self.owners = list(range(rows))  # each hypothesis's row
+        self.rows = rows
+        self.columns = 1  # the most hypotheses that a row has
+        self.places: Tensor | None = None  # of the hypotheses in that grid; None while they fill it in order
+
+    def follow(self, parents: Tensor) -> slice:
+        """Follows a step of the search. Returns the rows to narrow to, since those around them have ended."""
+        owners = [self.owners[parent] for parent in parents.tolist()]
+        first = min(owners)
+        self.owners = [owner - first for owner in owners]
+        self.rows = max(self.owners) + 1
+        self.columns = max(Counter(owners).values())
+        taken = [0] * self.rows
+        places = []
+        for owner in self.owners:
+            places.append(owner * self.columns + taken[owner])
+            taken[owner] += 1
+        self.places = None
+        if places != list(range(self.rows * self.columns)):
+            self.places = torch.tensor(places, device=parents.device)
+        return slice(first, first + self.rows)
+
+    def together(self, states: Tensor) -> Tensor:
+        """[hypotheses, positions, width] -> [rows, hypotheses of a row * positions, width]"""
+        if self.places is not None:
+            states = states.new_zeros(self.rows * self.columns, *states.shape[1:]).index_copy_(0, self.places, states)
+        return states.reshape(self.rows, -1, states.shape[2])
+
+    def apart(self, states: Tensor) -> Tensor:
+        """The reverse of `together`."""
+        states = states.reshape(self.rows * self.columns, -1, states.shape[2])
+        if self.places is None:
+            return states
+        return states[self.places]

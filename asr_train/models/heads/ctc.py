@@ -1,5 +1,6 @@
 """Connectionist temporal classification (Graves et al., 2006)."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Self
@@ -9,20 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from asr_train.core.batch import Batch
-from asr_train.models.heads.base import ActionScores, Groups, Policy, Search, flattened
-from asr_train.models.heads.frame_synchronous import FrameSynchronous
+from asr_train.models.heads.base import ActionScores, FrameSynchronous, Groups, Policy, flattened
 from asr_train.models.outputs import Encoded, Predictions, Term
-from asr_train.search import ctc
-from asr_train.search.hotwords import Hotwords
-from asr_train.search.hypothesis import BeamSettings, Hypothesis, Word
-from asr_train.search.language_model import LexiconSearch
+from asr_train.search.beam import CtcBeam, GreedyCtcBeam
+from asr_train.search.hypothesis import Hypothesis, SearchOptions, Word
 from asr_train.search.sampling import Sampling
 from asr_train.search.word_times import timed_words
 from asr_train.text.tokenizers import Tokenizer
 
 
 class Ctc(FrameSynchronous):
-    """All that follows from a log-probability for each class in each frame."""
+    """A CTC head: the loss, searches and times that follow from a log-probability for each class in each frame."""
 
     blank: int
     coefficient = 1.0
@@ -35,7 +33,9 @@ class Ctc(FrameSynchronous):
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         # An empty transcript counts as one token: its frames must all be blank, which is something to learn.
         tokens = batch.token_lengths.clamp_min(1)
-        return {"ctc": tokens} | ({"consistency": tokens} if self.consistency_weight else {})
+        if self.consistency_weight:
+            return {"ctc": tokens, "consistency": tokens}
+        return {"ctc": tokens}
 
     def losses(self, encoded: Encoded, batch: Batch) -> dict[str, Term]:
         scores = self.log_probabilities(encoded)
@@ -55,24 +55,18 @@ class Ctc(FrameSynchronous):
         """Each token needs a frame, and two equal tokens need a blank between them."""
         return np.asarray(frames >= np.maximum(tokens + repeats, 1))
 
-    def new_beam(self, size: int | None, hotwords: Hotwords | None = None) -> ctc.GreedyBeam | ctc.PrefixBeam:
-        if size:
-            return ctc.PrefixBeam(self.blank, size, hotwords)
-        return ctc.GreedyBeam(self.blank, 1)
+    def new_beam(self, options: SearchOptions, length: float = math.inf) -> CtcBeam:
+        if options.beam or options.scorers:
+            return CtcBeam(self.blank, options)
+        return GreedyCtcBeam(self.blank, options)
 
-    def advance(self, beams: Sequence[ctc.GreedyBeam | ctc.PrefixBeam], encoded: Encoded) -> None:
+    def advance(self, beams: Sequence[CtcBeam], encoded: Encoded) -> None:
         for beam, scores in zip(beams, self.scores_by_clip(encoded), strict=True):
             beam.read(scores)
 
-    def beam_search(self, settings: BeamSettings, tokenizer: Tokenizer) -> Search:
-        if not settings.lm:
-            return super().beam_search(settings, tokenizer)
-        search = LexiconSearch(settings, tokenizer, self.blank)
-        return lambda encoded, _batch: [search(scores)[: settings.beam] for scores in self.scores_by_clip(encoded)]
-
     def log_likelihoods(self, encoded: Encoded, batch: Batch, candidates: Groups) -> list[list[float]]:
         clips = zip(self.scores_by_clip(encoded), candidates, strict=True)
-        return [[ctc.log_likelihood(scores, tokens, self.blank) for tokens in group] for scores, group in clips]
+        return [[_log_likelihood(scores, tokens, self.blank) for tokens in group] for scores, group in clips]
 
     def word_times(
         self, encoded: Encoded, batch: Batch, best: Sequence[Hypothesis], tokenizer: Tokenizer
@@ -103,7 +97,7 @@ class CtcHead(nn.Linear, Ctc):
 
     @classmethod
     def from_linear(cls, layer: nn.Linear, blank: int) -> Self:
-        """With the weights of a pretrained layer."""
+        """A head with the weights of a pretrained layer."""
         with torch.device("meta"):  # draws no random numbers
             head = cls(layer.in_features, layer.out_features, blank)
         head.weight = layer.weight
@@ -115,7 +109,7 @@ class CtcHead(nn.Linear, Ctc):
 
 
 class CtcPolicy(Policy):
-    """CTC gives no probability to a single token, so a whole transcript is scored as one action."""
+    """A CTC head as a policy. A whole transcript is one action, since CTC gives no probability to a single token."""
 
     def __init__(self, head: Ctc) -> None:
         self.head = head
@@ -132,8 +126,8 @@ class CtcPolicy(Policy):
         return [sampling.from_ctc(scores, self.head.blank, own_seeds) for scores, own_seeds in clips]
 
     def likeliest(self, encoded: Encoded, batch: Batch, beam: int) -> Groups:
-        clips = self.head.scores_by_clip(encoded)
-        return [[each.tokens for each in ctc.prefix_beam(scores, self.head.blank, beam)] for scores in clips]
+        found = self.head.search(encoded, batch, SearchOptions(beam))
+        return [[hypothesis.tokens for hypothesis in row] for row in found]
 
 
 def ctc_sums(
@@ -148,3 +142,10 @@ def ctc_sums(
     targets = targets.to(scores.device, non_blocking=True)
     sums = nn.functional.ctc_loss(scores.transpose(0, 1), targets, frames, lengths, blank, "none")
     return batch.on_device(sums)
+
+
+def _log_likelihood(scores: Tensor, tokens: list[int], blank: int) -> float:
+    """The log-probability of the tokens, summed over all of their alignments with [frames, classes]."""
+    targets = torch.tensor(tokens, dtype=torch.long)
+    loss = nn.functional.ctc_loss(scores, targets, torch.tensor(len(scores)), torch.tensor(len(tokens)), blank, "sum")
+    return -loss.item()

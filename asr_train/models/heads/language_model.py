@@ -20,6 +20,8 @@ PROMPT_ROOM = 128  # positions that are reserved for the prompt when a clip's fi
 
 
 class LanguageModel(Autoregressive):
+    """Its weights are those in the transformers model `llm`."""
+
     def __init__(self, llm: Any, end: int) -> None:
         self.llm = llm
         self.end = end
@@ -74,25 +76,24 @@ class LanguageModel(Autoregressive):
     ) -> tuple[Tensor, Tensor]:
         """Embeddings [rows, positions, width] and their mask, padded on both sides so that all answers line up."""
         audio = batch.repeated(encoded.states, owners)
-        places = []
         longest_answer = max(map(len, answers))
-        counts = encoded.lengths.tolist()
+        lengths = encoded.lengths.tolist()
+        sequences = []  # of codes: 0 and above are tokens, -1 is padding, and -2 and below are the audio's frames
         for owner, answer in zip(owners, answers, strict=True):
-            row = batch.rows[owner]
-            count = counts[owner]
             before, after = self.around_audio(encoded, batch, owner)
-            # 0 and above are tokens, -1 is padding, and below that are the audio's positions.
-            places.append(
-                [*before, *range(-2, -2 - count, -1), *after, *answer, *[-1] * (longest_answer - len(answer))]
-            )
-            if len(places[-1]) - longest_answer + len(answer) > self.most_positions:
-                raise UserError(f"The prompt of {row.utterance.id} is too long for the language model. Shorten it.")
-        codes = batch.padded([row[::-1] for row in places], -1).flip(1)
+            sequence = [*before, *range(-2, -2 - lengths[owner], -1), *after, *answer]
+            if len(sequence) > self.most_positions:
+                name = batch.rows[owner].utterance.id
+                raise UserError(f"The prompt of {name} is too long for the language model. Shorten it.")
+            sequences.append(sequence + [-1] * (longest_answer - len(answer)))
+        codes = batch.padded([sequence[::-1] for sequence in sequences], -1).flip(1)
         text = self.llm.get_input_embeddings()(codes.clamp_min(0))
-        heard = audio.gather(1, (-2 - codes).clamp_min(0)[..., None].expand(-1, -1, audio.shape[2]))
-        return torch.where((codes < -1)[..., None], heard.to(text.dtype), text), codes != -1
+        frames = (-2 - codes).clamp_min(0)
+        speech = audio.gather(1, frames[..., None].expand(-1, -1, audio.shape[2]))
+        return torch.where((codes < -1)[..., None], speech.to(text.dtype), text), codes != -1
 
     def _run(self, embedded: Tensor, mask: Tensor, last: int, **options: Any) -> Any:
+        """The language model's output, with logits for only the `last` positions."""
         positions = (mask.cumsum(1) - 1).clamp(0, self.most_positions - 1)[:, -embedded.shape[1] :]
         return self.llm(
             inputs_embeds=embedded, attention_mask=mask.long(), position_ids=positions, logits_to_keep=last, **options

@@ -4,7 +4,7 @@ Such a model computes its own losses, so these heads serve only decoding, DPO an
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -16,8 +16,19 @@ from asr_train.models.outputs import Encoded, Term
 from asr_train.search.generation import Generation
 
 
+@runtime_checkable
+class ScoresTranscripts(Protocol):
+    """What DPO and GRPO need of a user's decoder, besides `start_generation`."""
+
+    end: int
+
+    def token_logits(self, batch: Batch, targets: list[list[int]], owners: Sequence[int]) -> Tensor: ...
+
+    def start_sampling(self, batch: Batch) -> Generation: ...
+
+
 class OwnCtc(Ctc):
-    """The model's `ctc_scores` takes the place of an encoder, so the states are log-probabilities already."""
+    """The head for `ctc_scores`. That takes the place of an encoder, so the states are log-probabilities already."""
 
     def __init__(self, blank: int) -> None:
         self.blank = blank
@@ -27,11 +38,13 @@ class OwnCtc(Ctc):
 
 
 class OwnDecoder(Autoregressive):
-    """Each of the model's methods encodes the batch for itself."""
+    """The head for `start_generation`. Each of the model's methods encodes the batch for itself."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.end = getattr(model, "end", -1)
+        self.scores_transcripts = isinstance(model, ScoresTranscripts)
+        if self.scores_transcripts:
+            self.end = model.end
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         return self.model.counts(batch)
@@ -49,7 +62,6 @@ class OwnDecoder(Autoregressive):
         return self.model.token_logits(batch, targets, owners)
 
     def as_policy(self) -> Policy | None:
-        scores_transcripts = all(hasattr(self.model, name) for name in ("end", "token_logits", "start_sampling"))
-        if scores_transcripts:
+        if self.scores_transcripts:
             return super().as_policy()
         return None

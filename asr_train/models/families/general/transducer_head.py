@@ -1,8 +1,8 @@
-"""Our loss and searches, over a pretrained transducer's LSTM predictor and joiner."""
+"""Our loss and search, over a pretrained transducer's LSTM predictor and joiner."""
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,32 +13,33 @@ from asr_train.core.batch import Batch
 from asr_train.models.heads.transducer.base import Transducer
 from asr_train.models.heads.transducer.durations import losses
 from asr_train.models.outputs import Encoded, Term
-from asr_train.search.beam import Choices, Prefix
-from asr_train.search.hotwords import Hotwords
-from asr_train.search.transducer import DurationBeam
 
 Joiner = Callable[[Tensor, Tensor], Tensor]  # takes the predictor's and the encoder's states
 Memory = tuple[Tensor, Tensor]  # the LSTM's, each [layers, rows, width]
 
-_DURATIONS_TRIED = 2
+_CUDNN_FLAGS = threading.Lock()  # they are the process's, and two threads would restore each other's values
 
 
 class _Joined(NamedTuple):
+    """The joiner's logits over a batch's lattices, computed where the loss asks for them."""
+
     join: Joiner
-    expected: Tensor  # [rows, tokens + 1, width]
-    heard: Tensor  # [rows, frames, width]
+    predictor_out: Tensor  # [rows, tokens + 1, width]
+    encoder_out: Tensor  # [rows, frames, width]
     classes: int
 
     def within(self, row: int, frames: slice, positions: slice) -> Tensor:
-        return self.join(self.expected[row, positions], self.heard[row, frames, None])
+        return self.join(self.predictor_out[row, positions], self.encoder_out[row, frames, None])
 
     def at(self, rows: Tensor, frames: Tensor, positions: Tensor) -> Tensor:
-        """On a CPU, the gradient of plain indexing would be summed in an order that varies."""
-        pairs = (self.expected, positions), (self.heard, frames)
-        return self.join(*(each.flatten(0, 1).index_select(0, rows * each.shape[1] + own) for each, own in pairs))
+        return self.join(_select(self.predictor_out, rows, positions), _select(self.encoder_out, rows, frames))
 
 
 class RecurrentTransducer(Transducer):
+    """An RNN-T or TDT head. Its weights are those in the transformers model `network`."""
+
+    takes_lexicon = False  # a lexicon merges paths by their last tokens, and the LSTM remembers all of them
+
     def __init__(self, network: Any, products: float) -> None:
         """`products` is how many multiplications the encoder makes for a sample of audio."""
         config = network.config
@@ -47,7 +48,7 @@ class RecurrentTransducer(Transducer):
         self.products = products
         self.blank = config.blank_token_id
         self.classes = config.vocab_size
-        self.most_a_frame = config.max_symbols_per_step
+        self.most_tokens_a_frame = config.max_symbols_per_step
         self.durations = list(getattr(config, "durations", ()))
         if self.durations != sorted(set(self.durations)):
             raise ValueError("its durations do not rise")
@@ -66,73 +67,58 @@ class RecurrentTransducer(Transducer):
         return {"transducer": Term(self.sums(encoded, batch, [row.tokens for row in batch.rows])["transducer"])}
 
     def sums(self, encoded: Encoded, batch: Batch, transcripts: Sequence[Sequence[int]]) -> dict[str, Tensor]:
-        written = batch.padded([[self.blank, *each, self.blank] for each in transcripts], self.blank)
+        padded = batch.padded([[self.blank, *each, self.blank] for each in transcripts], self.blank)
         sizes = torch.stack([encoded.lengths, torch.tensor([len(each) for each in transcripts])], 1)
 
-        def within(join: Joiner, expected: Tensor, heard: Tensor) -> Tensor:
-            logits = _Joined(join, expected, heard, self.classes)
-            return losses(logits, written[:, 1:], sizes, self.blank, self.durations)
+        def within(join: Joiner, predictor_out: Tensor, encoder_out: Tensor) -> Tensor:
+            logits = _Joined(join, predictor_out, encoder_out, self.classes)
+            return losses(logits, padded[:, 1:], sizes, self.blank, self.durations)
 
-        return {"transducer": self.joint(self._predict(written[:, :-1])[0], encoded.states, within=within)}
+        predictor_out, _ = self._predict(padded[:, :-1])
+        return {"transducer": self.joint(predictor_out, encoded.states, within=within)}
 
     def fits(self, frames: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
-        return np.asarray(
-            tokens <= (frames - 1) * self.most_a_frame if 0 in (self.durations or [0]) else tokens < frames
-        )
+        each_token_takes_a_frame = self.durations and 0 not in self.durations
+        if each_token_takes_a_frame:
+            return np.asarray(tokens < frames)
+        return np.asarray(tokens <= (frames - 1) * self.most_tokens_a_frame)
 
     def cost(self, frames: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         forward_only = 1 / 3
-        return np.asarray(frames * (tokens + 1.0) * forward_only * self.joiner_products / self.products).astype(
-            np.int64
-        )
+        samples = frames * (tokens + 1.0) * forward_only * self.joiner_products / self.products
+        return np.asarray(samples).astype(np.int64)
 
-    def new_beam(self, size: int | None, hotwords: Hotwords | None = None) -> DurationBeam:
-        return DurationBeam(self.blank, size or 1, hotwords, self.most_a_frame)
+    def predict_step(self, contexts: Tensor, states: Sequence[Any]) -> tuple[Tensor, Sequence[Any]]:
+        """A path's state is the LSTM's hidden and cell state, as [2, layers, width]."""
+        memory = None
+        known = next((state for state in states if state is not None), None)
+        if known is not None:
+            hidden, cell = torch.stack([torch.zeros_like(known) if state is None else state for state in states], 2)
+            memory = (hidden, cell)
+        predictor_out, memory = self._predict(contexts, memory)
+        return predictor_out[:, 0], torch.stack(memory).unbind(2)
 
-    def advance(self, beams: Sequence[DurationBeam], encoded: Encoded) -> None:
-        """One call of the predictor and one of the joiner serve all hypotheses that are due, in all rows."""
-        lengths = encoded.lengths.tolist()
-        device = encoded.states.device
-        expected, (hidden, cell) = self._predict(torch.full((1, 1), self.blank, device=device))
-        predicted = {beams[0].paths[0].prefix.key: (expected[0, 0], hidden[:, 0], cell[:, 0])}
-        while due := {row: beam.due for row, beam in enumerate(beams) if beam.frames < lengths[row]}:
-            prefixes = [path.prefix for paths in due.values() for path in paths]
-            predicted |= self._after([each for each in prefixes if each.key not in predicted], predicted)
-            heard = torch.stack([encoded.states[row, path.frame] for row, paths in due.items() for path in paths])
-            logits = self.joint(torch.stack([predicted[each.key][0] for each in prefixes]), heard).float()
-            choices = beams[0].choices(logits[:, : self.classes].log_softmax(1))
-            durations = iter(self._likeliest_durations(logits[:, self.classes :]))
-            for row, paths in due.items():
-                beams[row].read(list(islice(choices, len(paths))), list(islice(durations, len(paths))), lengths[row])
+    def join(self, encoder_out: Tensor, predictor_out: Tensor) -> Tensor:
+        return self.joint(predictor_out, encoder_out)
 
     def _predict(self, tokens: Tensor, memory: Memory | None = None) -> tuple[Tensor, Memory]:
+        """[rows, positions] of tokens -> [rows, positions, width], and the LSTM's memory after them."""
         embedded = self.predictor.embedding(tokens)
         # cuDNN would move the weights into a buffer of its own, behind a sharding engine's back.
-        with torch.backends.cudnn.flags(enabled=False):
-            states, memory = self.predictor.lstm(embedded, memory)
-        assert memory is not None
-        return self.predictor.decoder_projector(states), memory
+        with _CUDNN_FLAGS, torch.backends.cudnn.flags(enabled=False):
+            states, new_memory = self.predictor.lstm(embedded, memory)
+        return self.predictor.decoder_projector(states), new_memory
 
-    def _after(self, prefixes: list[Prefix], known: dict[int, Any]) -> dict[int, Any]:
-        """The predictor's output and memory after each one's last token."""
-        if not prefixes:
-            return {}
-        before = [known[each.parent.key] for each in prefixes if each.parent]
-        _, hidden, cell = zip(*before, strict=True)
-        tokens = torch.tensor([each.context for each in prefixes]).to(cell[0].device, non_blocking=True)
-        expected, memory = self._predict(tokens, (torch.stack(hidden, 1), torch.stack(cell, 1)))
-        return {each.key: (expected[n, 0], memory[0][:, n], memory[1][:, n]) for n, each in enumerate(prefixes)}
 
-    def _likeliest_durations(self, logits: Tensor) -> list[Choices]:
-        if not self.durations:
-            return [[(0.0, 0)]] * len(logits)
-        scored = (zip(row, self.durations, strict=True) for row in logits.log_softmax(1).tolist())
-        return [sorted(row, key=lambda each: -each[0])[:_DURATIONS_TRIED] for row in scored]
+def _select(states: Tensor, rows: Tensor, places: Tensor) -> Tensor:
+    """states[rows, places]. On a CPU, the gradient of plain indexing would be summed in an order that varies."""
+    return states.flatten(0, 1).index_select(0, rows * states.shape[1] + places)
 
 
 def _alone_or_within(
     join: Joiner, *states: Tensor, within: Callable[..., Tensor] | None = None, **named: Any
 ) -> Tensor:
+    """The joiner's `forward`. Given `within`, it lends itself to that function for any number of calls."""
     if within:
         return within(join, *states)
     return join(*states, **named)

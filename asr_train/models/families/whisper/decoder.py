@@ -1,8 +1,7 @@
 """Whisper's decoder as a head."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,18 +12,22 @@ from torch import Tensor
 from asr_train.audio.levels import quiet_frames
 from asr_train.core.batch import Batch, TimedTokens
 from asr_train.core.errors import UserError
+from asr_train.core.windows import WindowProbe, WindowReader
 from asr_train.models import hub
-from asr_train.models.families.whisper.alignment import AlignmentHeads, attention_weights
+from asr_train.models.families.whisper.cross_attention import (
+    CachedMemory,
+    Memory,
+    RecordingMemory,
+    accept_memories,
+    alignment_heads,
+)
 from asr_train.models.families.whisper.targets import Targets
 from asr_train.models.heads.autoregressive import Autoregressive, token_sums
-from asr_train.models.heads.hypotheses import HypothesesByRow
-from asr_train.models.heads.window_reader import WindowProbe, WindowReader
 from asr_train.models.hub import cache_argument
 from asr_train.models.outputs import Encoded, Predictions, Term
-from asr_train.search.attention_times import attended_words
-from asr_train.search.generation import Generation
-from asr_train.search.guards import ending_loops, loop_period, with_rules
+from asr_train.search.generation import Generation, ending_loops, loop_period, with_rules
 from asr_train.search.hypothesis import Hypothesis, Word
+from asr_train.search.word_times import attended_words
 from asr_train.text.tokenizers import Tokenizer
 
 
@@ -36,12 +39,12 @@ def attention_mask(encoded: Encoded, batch: Batch) -> Tensor | None:
 
 
 def _is_timed(batch: Batch) -> bool:
-    """In a search, all rows are alike in this."""
+    """Whether the rows are to be written with timestamps. In a search, all rows are alike in this."""
     return any(row.window and row.window.timed for row in batch.rows)
 
 
 class WhisperDecoder(Autoregressive, WindowReader):
-    """Its weights are those in the transformers model `network`."""
+    """Whisper's decoder. Its weights are those in the transformers model `network`."""
 
     times_words = True
     prompt: Sequence[int] = ()  # before the start token, in a search
@@ -55,7 +58,8 @@ class WhisperDecoder(Autoregressive, WindowReader):
         self.reads_windows = reads_windows
         self.end = network.config.eos_token_id
         self.most_positions = network.config.max_target_positions
-        self.alignment_heads = AlignmentHeads(network, getattr(generation_config, "alignment_heads", None))
+        self.alignment_heads = alignment_heads(network.config, getattr(generation_config, "alignment_heads", None))
+        accept_memories(network.model.decoder.layers)
 
     def fits(self, frames: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
         return np.asarray(self.prefixes.length + tokens <= self.most_positions)
@@ -64,9 +68,11 @@ class WhisperDecoder(Autoregressive, WindowReader):
         return {"attention": torch.tensor([len(self.targets.of(row).outputs) for row in batch.rows])}
 
     def losses(self, encoded: Encoded, batch: Batch) -> dict[str, Term]:
-        inputs, outputs, may_be_split = zip(*map(self.targets.of, batch.rows), strict=True)
+        targets = [self.targets.of(row) for row in batch.rows]
+        inputs, outputs, may_be_split = zip(*targets, strict=True)
         states = self._decode(batch.padded(inputs, self.end), encoded.states, attention_mask(encoded, batch))
-        scored = [range(len(given) - len(wanted), len(given)) for given, wanted in zip(inputs, outputs, strict=True)]
+        pairs = zip(inputs, outputs, strict=True)
+        scored = [range(len(given) - len(wanted), len(given)) for given, wanted in pairs]  # the last positions
         if any(places.start for places in scored):  # prompts need no logits, which cost more than the layers do
             states = states.take_along_dim(batch.padded(scored, 0)[:, :, None], 1)
         logits = self.network.proj_out(states)
@@ -88,7 +94,7 @@ class WhisperDecoder(Autoregressive, WindowReader):
         return self.network.proj_out(states[:, self.prefixes.length - 1 :])
 
     def prompted(self, hotwords: Sequence[str], tokenizer: Tokenizer) -> Self:
-        """The phrases stand where the text before the audio would."""
+        """A copy whose prompt has the phrases, where the text before the audio would stand."""
         tokens = tokenizer.encode_following(", ".join(hotwords))
         most = self.most_positions // 2 - 1
         if len(tokens) > most:
@@ -101,56 +107,45 @@ class WhisperDecoder(Autoregressive, WindowReader):
         return other
 
     def start_generation(self, encoded: Encoded, batch: Batch) -> Generation:
-        """With the tokens suppressed that stock transformers suppresses."""
+        """A generation without the tokens that stock transformers suppresses, and with the rules of long audio."""
         plain = self.start_sampling(encoded, batch)
-        always = self.generation_config.suppress_tokens
-        at_first = self.generation_config.begin_suppress_tokens
-
-        def without(logits: Tensor, tokens: list[int] | None) -> Tensor:
-            logits[:, tokens or []] = -torch.inf
-            return logits
-
-        generation = plain._replace(
-            logits=without(without(plain.logits, at_first), always),
-            advance=lambda tokens, parents: without(plain.advance(tokens, parents), always),
-        )
-        rules = [self.timestamps.rule] if _is_timed(batch) else []
-        if self.reads_windows:
-            return with_rules(generation, [*rules, ending_loops(self.end)])
-        return generation
-
-    def start_sampling(self, encoded: Encoded, batch: Batch) -> Generation:
-        library = hub.transformers()
-        memory = encoded.states
-        visible = attention_mask(encoded, batch)
-        cache = library.EncoderDecoderCache(library.DynamicCache(), library.DynamicCache())
-        hypotheses = HypothesesByRow(len(batch.rows))
-
-        def logits_after(tokens: Tensor) -> Tensor:
-            with self._attending_by_row(hypotheses):
-                return self.network.proj_out(self._decode(tokens, memory, visible, cache)[:, -1]).float()
+        always = self.generation_config.suppress_tokens or []
+        at_first = self.generation_config.begin_suppress_tokens or []
 
         def advance(tokens: Tensor, parents: Tensor | None) -> Tensor:
-            nonlocal memory, visible
+            logits = plain.advance(tokens, parents)
+            logits[:, always] = -torch.inf
+            return logits
+
+        plain.logits[:, [*always, *at_first]] = -torch.inf
+        generation = plain._replace(advance=advance)
+        if not self.reads_windows:
+            return generation
+        rules = [self.timestamps.rule] if _is_timed(batch) else []
+        return with_rules(generation, [*rules, ending_loops(self.end)])
+
+    def start_sampling(self, encoded: Encoded, batch: Batch) -> Generation:
+        memory = CachedMemory(encoded.states, attention_mask(encoded, batch))
+        cache = hub.transformers().DynamicCache()  # of self-attention
+
+        def logits_after(tokens: Tensor) -> Tensor:
+            return self.network.proj_out(self._decode(tokens, memory, cache=cache)[:, -1]).float()
+
+        def advance(tokens: Tensor, parents: Tensor | None) -> Tensor:
             if parents is not None:
-                rows = hypotheses.follow(parents)
-                cache.self_attention_cache.reorder_cache(parents)
-                for layer in cache.cross_attention_cache.layers:
-                    layer.keys, layer.values = layer.keys[rows], layer.values[rows]
-                memory = memory[rows]
-                visible = None if visible is None else visible[rows]
+                memory.follow(parents)
+                cache.reorder_cache(parents)
             return logits_after(tokens[:, None])
 
-        limits = [self._most_tokens] * len(batch.rows)
         if self.prompt:
             prefixes = self._prefixes(batch, self._first_logits(encoded, batch), _is_timed(batch))
-            given = batch.padded([[*self.prompt, *prefix] for prefix in prefixes], 0)
-            return Generation(logits_after(given), advance, self.end, limits)
-        first_logits = logits_after(self._starts(batch))
-        prefixes = self._prefixes(batch, first_logits, _is_timed(batch))
-        if len(prefixes[0]) == 1:  # an English model with timestamps has nothing after its start token
-            return Generation(first_logits, advance, self.end, limits)
-        return Generation(logits_after(batch.padded(prefixes, 0)[:, 1:]), advance, self.end, limits)
+            logits = logits_after(batch.padded([[*self.prompt, *prefix] for prefix in prefixes], 0))
+        else:
+            logits = logits_after(self._starts(batch))
+            prefixes = self._prefixes(batch, logits, _is_timed(batch))
+            if len(prefixes[0]) > 1:  # an English model with timestamps has nothing after its start token
+                logits = logits_after(batch.padded(prefixes, 0)[:, 1:])
+        return Generation(logits, advance, self.end, [self._most_tokens] * len(batch.rows))
 
     def segments(self, tokens: Sequence[int]) -> list[TimedTokens]:
         return self.timestamps.segments(tokens)
@@ -159,7 +154,7 @@ class WhisperDecoder(Autoregressive, WindowReader):
         is_endless = len(tokens) >= self._most_tokens
         return is_endless or bool(loop_period([token for token in tokens if token < self.end]))
 
-    def impressions(self, encoded: Encoded, batch: Batch) -> list[WindowProbe]:
+    def probe_windows(self, encoded: Encoded, batch: Batch) -> list[WindowProbe]:
         logits = self.logits(encoded, batch, self._starts(batch))[:, 0].float()
         no_speech = logits.softmax(1)[:, self.timestamps.no_speech]
         prefixes = self._prefixes(batch, logits)
@@ -172,16 +167,16 @@ class WhisperDecoder(Autoregressive, WindowReader):
         texts = [[token for token in each.tokens if token < self.end] for each in best]
         prefixes = self._prefixes(batch, self._first_logits(encoded, batch))
         inputs = [[*prefix, *text] for prefix, text in zip(prefixes, texts, strict=True)]
-        with self.alignment_heads.recording() as recorded:
-            states = self._decode(batch.padded(inputs, self.end), encoded.states, attention_mask(encoded, batch))
-        queries, keys = (torch.cat(each, 1) for each in recorded)
-        found, first = [], self.prefixes.length - 1  # the position that predicts the first token of the text
+        memory = RecordingMemory(encoded.states, attention_mask(encoded, batch), self.alignment_heads)
+        states = self._decode(batch.padded(inputs, self.end), memory)
+        first = self.prefixes.length - 1  # the position that predicts the first token of the text
+        found = []
         for place, (row, text) in enumerate(zip(batch.rows, texts, strict=True)):
             last = first + len(text)
             quiet = quiet_frames(batch.waveforms[place, : row.samples].cpu().numpy())
             logits = self.network.proj_out(states[place, first : last + 1]).float()[:-1, : self.end]
             scores = logits.log_softmax(1)[range(len(text)), text].tolist()
-            weights = attention_weights(queries[place, :, first - 1 : last + 1], keys[place, :, : len(quiet)])
+            weights = memory.weights(place, slice(first - 1, last + 1), len(quiet))
             found.append(attended_words(weights, text, scores, quiet, tokenizer))
         return found
 
@@ -190,7 +185,7 @@ class WhisperDecoder(Autoregressive, WindowReader):
         return self.most_positions - self.prefixes.length - len(self.prompt)
 
     def _first_logits(self, encoded: Encoded, batch: Batch) -> Tensor | None:
-        """None if no language has to be detected."""
+        """The logits after the start token, or None if no language has to be detected from them."""
         is_known = all(self.prefixes.language_token(row.utterance.language) for row in batch.rows)
         if is_known:
             return None
@@ -200,27 +195,15 @@ class WhisperDecoder(Autoregressive, WindowReader):
         return batch.padded([[self.prefixes.start]] * len(batch.rows), 0)
 
     def _prefixes(self, batch: Batch, first_logits: Tensor | None, timed: bool = False) -> list[list[int]]:
-        """The token after the start token is the language, which serves the rows that name none."""
+        """Each row's tokens before its text. A row that names no language gets the likeliest in `first_logits`."""
         languages = sorted(self.prefixes.codes)
-        best = [0] * len(batch.rows) if first_logits is None else first_logits[:, languages].argmax(1).tolist()
+        best = [0] * len(batch.rows)
+        if first_logits is not None:
+            best = first_logits[:, languages].argmax(1).tolist()
         pairs = zip(batch.rows, best, strict=True)
         return [self.prefixes.of(row.utterance, languages[each], timed) for row, each in pairs]
 
-    @contextmanager
-    def _attending_by_row(self, hypotheses: HypothesesByRow) -> Iterator[None]:
-        def together(_norm: Any, _inputs: Any, queries: Tensor) -> Tensor:
-            return hypotheses.together(queries)
-
-        def apart(_attention: Any, _inputs: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            return hypotheses.apart(output[0]), *output[1:]
-
-        with ExitStack() as hooks:
-            for layer in self.network.model.decoder.layers:
-                hooks.enter_context(layer.encoder_attn_layer_norm.register_forward_hook(together))
-                hooks.enter_context(layer.encoder_attn.register_forward_hook(apart))
-            yield
-
-    def _decode(self, tokens: Tensor, memory: Tensor, visible: Tensor | None, cache: Any = None) -> Tensor:
+    def _decode(self, tokens: Tensor, memory: Tensor | Memory, mask: Tensor | None = None, cache: Any = None) -> Tensor:
         """[rows, positions] of the tokens that follow those in the cache -> [rows, positions, width]"""
         decoder = self.network.model.decoder
         done = 0 if cache is None else cache.get_seq_length()
@@ -230,5 +213,5 @@ class WhisperDecoder(Autoregressive, WindowReader):
         causal = (known[done:, None] >= known)[None, None]
         caching = {"use_cache": False} if cache is None else cache_argument(decoder, cache)
         for layer in decoder.layers:
-            states = layer(states, causal, memory, encoder_attention_mask=visible, **caching)
+            states = layer(states, causal, memory, encoder_attention_mask=mask, **caching)
         return decoder.layer_norm(states)

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from asr_train.core.batch import length_mask
 
-_LOGITS_ON_A_CPU, _LOGITS_ON_A_GPU = 1 << 21, 1 << 26  # at a time; the CPU's cache should hold them
+_LOGITS_ON_A_CPU = 1 << 21  # at a time; the cache should hold them
+_LOGITS_ON_A_GPU = 1 << 26
 _RARELY = 1e-7  # a node that paths visit less often adds less to the gradient than rounding does
 
 
@@ -23,7 +24,7 @@ class Arc(NamedTuple):
 
 
 def arcs_of(durations: Sequence[int]) -> list[Arc]:
-    """Those that leave each node. Without durations, a plain RNN-T's."""
+    """The arcs that leave each node. Without durations, they are a plain RNN-T's."""
     if not durations:
         return [Arc(0, 1), Arc(1, 0)]
     return [Arc(tokens, frames) for tokens in (0, 1) for frames in durations if tokens or frames]
@@ -51,22 +52,24 @@ def losses(logits: Logits, targets: Tensor, sizes: Tensor, blank: int, durations
     arcs = arcs_of(durations)
     most_nodes = (_LOGITS_ON_A_CPU if targets.is_cpu else _LOGITS_ON_A_GPU) // logits.classes
     with torch.no_grad():
-        shape = len(targets), int(sizes[:, 0].max()), targets.shape[1], len(arcs)
+        shape = (len(targets), int(sizes[:, 0].max()), targets.shape[1], len(arcs))
         scores = targets.new_zeros(shape, dtype=torch.float32)
         for row, (frames, tokens) in enumerate(sizes.tolist()):
             own = slice(tokens + 1)
             step = max(1, most_nodes // (tokens + 1))
-            for piece in (slice(start, min(start + step, frames)) for start in range(0, frames, step)):
+            for start in range(0, frames, step):
+                piece = slice(start, min(start + step, frames))
                 found = logits.within(row, piece, own)
-                scores[row, piece, own] = _arc_scores(
-                    found, targets[row, own].expand(found.shape[:2]), blank, durations
-                )
-        totals, taken = _sum_over_paths(scores, arcs, *sizes.T.to(targets.device, non_blocking=True))
+                due = targets[row, own].expand(found.shape[:2])
+                scores[row, piece, own] = _arc_scores(found, due, blank, durations)
+        frame_counts, token_counts = sizes.T.to(targets.device, non_blocking=True)
+        totals, taken = _sum_over_paths(scores, arcs, frame_counts, token_counts)
     if not torch.is_grad_enabled():
         return totals
-    rows, _, positions = nodes = (taken.sum(3) > _RARELY).nonzero().T.unbind()
-    scores = _arc_scores(logits.at(*nodes), targets[rows, positions], blank, durations)
-    return totals.index_add(0, rows, (taken[nodes] * (scores.detach() - scores)).sum(1))  # zeros, with the gradient
+    rows, times, positions = (taken.sum(3) > _RARELY).nonzero().T.unbind()
+    scores = _arc_scores(logits.at(rows, times, positions), targets[rows, positions], blank, durations)
+    zeros_with_the_gradient = (taken[rows, times, positions] * (scores.detach() - scores)).sum(1)
+    return totals.index_add(0, rows, zeros_with_the_gradient)
 
 
 def _arc_scores(logits: Tensor, targets: Tensor, blank: int, durations: Sequence[int]) -> Tensor:
@@ -87,8 +90,10 @@ def _sum_over_paths(scores: Tensor, arcs: Sequence[Arc], frames: Tensor, tokens:
     arc's gradient. A row without any path has an infinite loss, and probabilities of 0.
     """
     rows, length, positions, _ = scores.shape
-    reach, count = max(map(sum, arcs)), length + positions  # an arc crosses up to `reach` of the diagonals t + u
-    times, places = (torch.arange(size, device=scores.device) for size in (length, positions))
+    count = length + positions  # of the diagonals t + u
+    reach = max(map(sum, arcs))  # the most of them that an arc crosses
+    times = torch.arange(length, device=scores.device)
+    places = torch.arange(positions, device=scores.device)
     diagonals = times[:, None] + places
     # [diagonals, tokens written, diagonals crossed - 1, rows, tokens + 1]
     leaving = scores.new_full((count, 2, reach, rows, positions), -torch.inf, dtype=torch.float64)
@@ -99,7 +104,8 @@ def _sum_over_paths(scores: Tensor, arcs: Sequence[Arc], frames: Tensor, tokens:
         leaving[:, arc.tokens, sum(arc) - 1].movedim(1, 2)[diagonals, places] = own.movedim(0, 2)
 
     # The log-probabilities of reaching each node, and of finishing from it.
-    ahead, behind = (leaving.new_full((count + reach, rows, positions + 1), -torch.inf) for _ in range(2))
+    ahead = leaving.new_full((count + reach, rows, positions + 1), -torch.inf)
+    behind = ahead.clone()
     ahead[0, :, 0] = 0
     for diagonal in range(count):
         arriving = ahead[diagonal, :, :-1] + leaving[diagonal]

@@ -1,9 +1,9 @@
-"""The predictor, the joiner, and their losses and searches."""
+"""Our transducer: its settings, its stateless predictor, its joiner and their losses."""
 
 import math
 from collections.abc import Sequence
-from functools import partial
-from itertools import islice
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -11,26 +11,39 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asr_train.core.batch import Batch
-from asr_train.models.heads.base import Search
-from asr_train.models.heads.transducer import pruning
+from asr_train.core.errors import UserError
+from asr_train.core.schema import Fraction, Whole, up_to
 from asr_train.models.heads.transducer.base import Transducer
-from asr_train.models.heads.transducer.config import TransducerConfig
-from asr_train.models.heads.transducer.lattice import Lattice
+from asr_train.models.heads.transducer.lattice import Lattice, arc_scores, band, simple_scores
 from asr_train.models.layers import Dropout
 from asr_train.models.outputs import Encoded, Term
-from asr_train.search.hotwords import Hotwords
-from asr_train.search.hypothesis import BeamSettings
-from asr_train.search.language_model import LexiconBeam
-from asr_train.search.lexicon import Lexicon
-from asr_train.search.transducer import TransducerBeam
-from asr_train.text.tokenizers import Tokenizer
 
 _BLANKS_A_TOKEN = 5
 _PRODUCTS_A_NODE = 4_000  # a node of the lattice takes about as long as this many of the encoder's multiplications
 
 
+@dataclass(frozen=True)
+class TransducerConfig:
+    """The `model.transducer` settings."""
+
+    width: Annotated[int, up_to(16_384, least=0)] = 0  # of the predictor and the joiner; 0: no transducer
+    context: Annotated[int, up_to(16)] = 2  # how many of the last tokens the predictor sees
+    predictor_drop: Fraction = 0.0  # the share of positions at which training hides the predictor altogether
+    prune_range: Annotated[int, up_to(1_000, least=2)] | None = 5  # None: the full loss
+    one_token_a_frame: bool = True  # whether the loss counts only the paths that a search can take
+    warmup_steps: Whole = 500  # over which the weight moves from the simple loss to the pruned one
+
+    def __post_init__(self) -> None:
+        if not self.width and any(value != getattr(TransducerConfig, name) for name, value in vars(self).items()):
+            raise UserError("The model.transducer settings need a transducer. Set model.transducer.width, such as 256.")
+
+    def require_share_of_the_loss(self, ctc_weight: float) -> None:
+        if self.width and ctc_weight == 1:
+            raise UserError("model.ctc_weight=1 would leave the transducer untrained. Lower it; 0.2 is usual.")
+
+
 class TransducerHead(nn.Module, Transducer):
-    """The last class is the blank, which also stands for the tokens before the first."""
+    """A transducer with a stateless predictor. Its last class is the blank, which also pads the first contexts."""
 
     vocabulary_weights = tuple(
         f"transducer.{name}" for name in ("embedding", "output", "simple_encoder", "simple_predictor")
@@ -42,7 +55,9 @@ class TransducerHead(nn.Module, Transducer):
         """`products` is how many multiplications the encoder makes for a sample of audio."""
         super().__init__()
         self.config = config
+        self.classes = classes
         self.blank = classes - 1
+        self.context = config.context
         self.coefficient = coefficient
         self.products = products
         self.embedding = nn.Embedding(classes, config.width)
@@ -55,8 +70,10 @@ class TransducerHead(nn.Module, Transducer):
             self.simple_encoder = nn.Linear(width, classes)
             self.simple_predictor = nn.Linear(config.width, classes)
         # Most frames are blank. An encoder that must first learn that takes twice as long to align.
-        for layer in (self.output, self.simple_encoder) if config.prune_range else (self.output,):
-            nn.init.constant_(layer.bias[-1:], math.log(_BLANKS_A_TOKEN * classes))
+        blank_bias = math.log(_BLANKS_A_TOKEN * classes)
+        nn.init.constant_(self.output.bias[-1:], blank_bias)
+        if config.prune_range:
+            nn.init.constant_(self.simple_encoder.bias[-1:], blank_bias)
         nn.init.normal_(self.embedding.weight, std=0.1)  # so that the predictor does not drown the audio at first
 
     def predict(self, contexts: Tensor) -> Tensor:
@@ -66,19 +83,28 @@ class TransducerHead(nn.Module, Transducer):
             return predicted * (torch.rand_like(predicted[..., :1]) >= self.config.predictor_drop)
         return predicted
 
-    def join(self, heard: Tensor, expected: Tensor) -> Tensor:
+    def project(self, states: Tensor) -> Tensor:
+        return self.from_encoder(states)
+
+    def predict_step(self, contexts: Tensor, states: Sequence[Any]) -> tuple[Tensor, Sequence[Any]]:
+        return self.from_predictor(self.predict(contexts)), states
+
+    def join(self, encoder_out: Tensor, predictor_out: Tensor) -> Tensor:
         """The outputs of `from_encoder` and `from_predictor` -> logits"""
-        return self.output((heard + expected).tanh_())
+        return self.output((encoder_out + predictor_out).tanh_())
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         tokens = batch.token_lengths.clamp_min(1)
-        return {"transducer": tokens} | ({"simple": tokens} if self.config.prune_range else {})
+        if self.config.prune_range:
+            return {"transducer": tokens, "simple": tokens}
+        return {"transducer": tokens}
 
     def losses(self, encoded: Encoded, batch: Batch) -> dict[str, Term]:
         views = len(encoded.states) // len(batch.rows)
         sums = self.sums(encoded, batch, [row.tokens for row in batch.rows] * views)
-        steps = self.config.warmup_steps
-        warm = min(batch.step / steps, 1) if self.training and steps and "simple" in sums else 1
+        warm = 1.0
+        if self.training and self.config.warmup_steps and self.config.prune_range:
+            warm = min(batch.step / self.config.warmup_steps, 1)
         weights = {"transducer": 0.1 + 0.9 * warm, "simple": 1 - 0.5 * warm}  # the band means little at first
         by_row = {name: each.view(views, -1).mean(0) for name, each in sums.items()}
         return {name: Term(each, self.coefficient * weights[name]) for name, each in by_row.items()}
@@ -88,54 +114,33 @@ class TransducerHead(nn.Module, Transducer):
         context = self.config.context
         tokens = torch.tensor([len(each) for each in transcripts])
         lattice = Lattice(batch.on_device(encoded.lengths), batch.on_device(tokens), self.config.one_token_a_frame)
-        written = batch.padded([[*[self.blank] * context, *each, self.blank] for each in transcripts], self.blank)
-        predicted = self.predict(written[:, :-1].unfold(1, context, 1))
-        targets = written[:, context:]
-        heard = self.from_encoder(encoded.states)[:, :, None]
-        expected = self.from_predictor(predicted)
-        rows = len(targets)
-        positions = targets.shape[1]
+        padded = batch.padded([[self.blank] * context + [*each, self.blank] for each in transcripts], self.blank)
+        predicted = self.predict(padded[:, :-1].unfold(1, context, 1))
+        targets = padded[:, context:]
+        encoder_out = self.from_encoder(encoded.states)[:, :, None]  # [rows, frames, 1, width]
+        predictor_out = self.from_predictor(predicted)  # [rows, tokens + 1, width]
+        rows, positions = targets.shape
         sums = {}
         if self.config.prune_range:
-            logits = self.simple_encoder(encoded.states), self.simple_predictor(predicted)
-            sums["simple"], visits = lattice.losses(*pruning.simple_scores(*logits, targets, self.blank))
-            places = pruning.band(visits, lattice, self.config.prune_range)
+            encoder_logits = self.simple_encoder(encoded.states)
+            blanks, labels = simple_scores(encoder_logits, self.simple_predictor(predicted), targets, self.blank)
+            sums["simple"], visits = lattice.losses(blanks, labels)
+            places = band(visits, lattice, self.config.prune_range)
             firsts = positions * torch.arange(rows, device=places.device)[:, None, None]
-            expected = expected.flatten(0, 1).index_select(0, (firsts + places).flatten()).unflatten(0, places.shape)
+            in_band = predictor_out.flatten(0, 1).index_select(0, (firsts + places).flatten())
+            predictor_out = in_band.unflatten(0, places.shape)
         else:
-            places = torch.arange(positions, device=targets.device).expand(rows, heard.shape[1], -1)
-            expected = expected[:, None]
-        scores = pruning.arc_scores(self.join(heard, expected), targets, places, self.blank)
-        return {"transducer": lattice.losses(*scores)[0]} | sums
+            places = torch.arange(positions, device=targets.device).expand(rows, encoder_out.shape[1], -1)
+            predictor_out = predictor_out[:, None]
+        blanks, labels = arc_scores(self.join(encoder_out, predictor_out), targets, places, self.blank)
+        return {"transducer": lattice.losses(blanks, labels)[0]} | sums
 
     def fits(self, frames: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
         """A search writes at most one token a frame, as sherpa-onnx does."""
         return np.asarray(frames >= np.maximum(tokens, 1))
 
     def cost(self, frames: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-        classes = self.blank + 1
         positions = tokens.astype(np.int64) + 1
         joined = np.minimum(positions, self.config.prune_range or positions)
-        products = joined * self.config.width * classes + positions * (classes + _PRODUCTS_A_NODE)
+        products = joined * self.config.width * self.classes + positions * (self.classes + _PRODUCTS_A_NODE)
         return np.asarray(frames * products / self.products).astype(np.int64)
-
-    def new_beam(self, size: int | None, hotwords: Hotwords | None = None) -> TransducerBeam:
-        return TransducerBeam(self.blank, size or 1, hotwords, self.config.context)
-
-    def beam_search(self, settings: BeamSettings, tokenizer: Tokenizer) -> Search:
-        if not settings.lm:
-            return super().beam_search(settings, tokenizer)
-        return partial(self.search, partial(LexiconBeam, Lexicon(settings, tokenizer), self.blank, self.config.context))
-
-    def advance(self, beams: Sequence[TransducerBeam | LexiconBeam], encoded: Encoded) -> None:
-        """One call of the joiner for each frame serves all hypotheses of all rows."""
-        heard = self.from_encoder(encoded.states)
-        lengths = encoded.lengths.tolist()
-        for frame in range(max(lengths)):
-            rows = [row for row, length in enumerate(lengths) if frame < length]
-            paths = [(row, *path.prefix.context) for row in rows for path in beams[row].paths]
-            numbers = torch.tensor(paths).to(heard.device, non_blocking=True)
-            logits = self.join(heard[numbers[:, 0], frame], self.from_predictor(self.predict(numbers[:, 1:])))
-            choices = beams[0].choices(logits.float().log_softmax(1))
-            for row in rows:
-                beams[row].read(list(islice(choices, len(beams[row].paths))))
