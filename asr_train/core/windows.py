@@ -63,6 +63,6 @@ class WindowReader(ABC):
     def has_failed(self, tokens: Sequence[int]) -> bool:
         """Whether a hypothesis loops, or never ends."""
 
+    @abstractmethod
     def probe_windows(self, encoded: Any, batch: "Batch") -> list[WindowProbe]:
         """A judgement of each row, from the encoder's output."""
-        return self.impressions(encoded, batch)  # type: ignore[attr-defined]  # BRIDGE

@@ -19,6 +19,7 @@ from asr_train.data.sampling.requests import Topology
 from asr_train.data.sampling.sampler import Position
 from asr_train.data.targets import TextEncoder
 from asr_train.longform.sampler import BREAK, WindowSampler
+from asr_train.storage import pieces
 from asr_train.text.normalise import Normaliser
 from asr_train.text.tokenizers import CharacterTokenizer
 from tests.support.corpora import write_rows
@@ -152,6 +153,13 @@ def test_breaks_split_an_utterance_at_its_speed_in_targets_and_in_prompts(manife
     assert speeds == {0.9, 1.0, 1.1}
 
 
+@pytest.fixture
+def no_waiting(monkeypatch):
+    """The loader would wait for a damaged file that was written just now."""
+    monkeypatch.setattr(pieces, "_QUIET_SECONDS", 0)
+
+
+@pytest.mark.usefixtures("no_waiting")
 def test_an_unreadable_part_leaves_its_window_with_its_text(tmp_path):
     for number in range(3):
         soundfile.write(tmp_path / f"{number}.wav", np.full(8000, (number + 1) / 100), 16000, "FLOAT")
@@ -165,6 +173,7 @@ def test_an_unreadable_part_leaves_its_window_with_its_text(tmp_path):
     assert [each[:2] for each in row.window.segments] == [(0, 0.5), (0.5, 1)]
 
 
+@pytest.mark.usefixtures("no_waiting")
 def test_an_unreadable_tail_is_reported_once_by_the_window_that_holds_it_whole(tmp_path):
     for number in range(2):
         soundfile.write(tmp_path / f"{number}.wav", np.full(32000, 0.01), 16000, "FLOAT")
