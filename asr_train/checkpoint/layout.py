@@ -1,20 +1,21 @@
-"""Where a run's checkpoints lie, and whether one is whole."""
+"""A run's checkpoints on the disk: where they lie, whether one is whole, and which are best and are kept."""
 
 import errno
 import logging
+import math
 import re
 import shutil
 import uuid
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from asr_train.checkpoint.retention import ranked
 from asr_train.core.errors import UserError
 from asr_train.models.store.metadata import METADATA, UnknownVersion, require_known_version
 from asr_train.storage.files import checksum, read_json
 from asr_train.storage.run_files import CHECKPOINTS, FINAL, saved_steps
-from asr_train.storage.writing import resolved, set_aside, set_aside_from, write_json
+from asr_train.storage.writing import resolved, set_aside, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,9 @@ MODEL = "model"
 OPTIMIZER = "optimizer"
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
 _DROPPED = "dropped"  # in meta.json: the optimizer's files, once they have been deleted
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
+
+Scores = Mapping[int, float | None]  # by step; lower is better
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -33,8 +37,27 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 
 def is_of(run: Path, checkpoint: Path) -> bool:
-    """Whether it is one of the run's present checkpoints."""
+    """Whether a folder is one of the run's present checkpoints."""
     return any(resolved(checkpoint) == resolved(checkpoint_path(run, step)) for step in saved_steps(run))
+
+
+def run_of(checkpoint: Path) -> Path:
+    """The folder of the run that a checkpoint lies in."""
+    return checkpoint.absolute().parent.parent
+
+
+def ranked(steps: Collection[int], scores: Scores) -> list[int]:
+    """The steps that have a finite score, best first. Of equal scores the newer is better."""
+    finite = {step: score for step, score in scores.items() if score is not None and math.isfinite(score)}
+    return sorted(finite.keys() & steps, key=lambda step: (finite[step], -step))
+
+
+def retained(steps: Collection[int], scores: Scores, keep: int) -> set[int]:
+    """The `keep` best steps and the newest. If fewer than `keep` have a score, the newest of the others fill up."""
+    best = ranked(steps, scores)
+    others = sorted(set(steps).difference(best), reverse=True)
+    newest = sorted(steps)[-1:]
+    return set((best + others)[:keep] + newest)
 
 
 def describe_files(folder: Path, files: list[Path]) -> dict[str, dict[str, int]]:
@@ -68,7 +91,7 @@ def damage(checkpoint: Path, part: str = "") -> str | None:
 
 
 def remove(checkpoint: Path) -> None:
-    """Deletes the files that it lists, and sets any others aside. A crash leaves no part of it under its name."""
+    """Deletes a checkpoint's own files, and sets any others aside. A crash leaves no part of it under its name."""
     if damage(checkpoint, META):
         set_aside(checkpoint, "damaged")
         return
@@ -76,9 +99,9 @@ def remove(checkpoint: Path) -> None:
     own = {META, *meta["files"], *meta.get(_DROPPED, ())}
     files = {str(path.relative_to(checkpoint)) for path in checkpoint.rglob("*") if not path.is_dir()}
     if files <= own:
-        shutil.rmtree(
-            checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.{uuid.uuid4().hex[:8]}.removed")), True
-        )
+        hidden = checkpoint.with_name(f".{checkpoint.name}.{uuid.uuid4().hex[:8]}.removed")
+        checkpoint.rename(hidden)
+        shutil.rmtree(hidden, ignore_errors=True)
         return
     rest = set_aside(checkpoint, "pruned")
     for name in files & own:
@@ -87,7 +110,10 @@ def remove(checkpoint: Path) -> None:
 
 
 def drop_optimizer_state(checkpoint: Path) -> None:
-    """meta.json is changed first, so a crash leaves the checkpoint whole, and the next call finishes the work."""
+    """Deletes the optimizer's files.
+
+    meta.json is changed first, so a crash leaves the checkpoint whole, and the next call finishes the work.
+    """
     if damage(checkpoint, META) or not (checkpoint / OPTIMIZER).exists():
         return
     meta = read_json(checkpoint / META)
@@ -111,14 +137,16 @@ def require_optimizer_state(checkpoint: Path) -> None:
 
 
 def newest_whole(run: Path, may_set_aside: bool = True) -> Path | None:
-    """Damaged checkpoints that are newer are renamed, which frees their names and deletes nothing."""
+    """The newest undamaged checkpoint. Newer ones are renamed, which frees their names and deletes nothing."""
     damaged: list[Path] = []
-    for checkpoint in (checkpoint_path(run, step) for step in reversed(saved_steps(run))):
+    for step in reversed(saved_steps(run)):
+        checkpoint = checkpoint_path(run, step)
         fault = damage(checkpoint)
         if fault is None:
             require_optimizer_state(checkpoint)
-            for bad in damaged if may_set_aside else ():
-                set_aside(bad, "damaged")
+            if may_set_aside:
+                for bad in damaged:
+                    set_aside(bad, "damaged")
             return checkpoint
         logger.warning("The checkpoint %s is damaged and is not used: %s.", checkpoint, fault)
         damaged.append(checkpoint)
@@ -128,9 +156,12 @@ def newest_whole(run: Path, may_set_aside: bool = True) -> Path | None:
 
 
 def newest_scores(run: Path) -> dict[int, float | None]:
-    """Those of the newest checkpoint whose state is whole."""
-    checkpoints = (checkpoint_path(run, step) for step in reversed(saved_steps(run)))
-    return next((read_scores(read_json(each / STATE)) for each in checkpoints if not damage(each, STATE)), {})
+    """The scores in the newest checkpoint whose state is whole."""
+    for step in reversed(saved_steps(run)):
+        checkpoint = checkpoint_path(run, step)
+        if not damage(checkpoint, STATE):
+            return read_scores(read_json(checkpoint / STATE))
+    return {}
 
 
 def read_scores(state: dict[str, Any]) -> dict[int, float | None]:
@@ -138,14 +169,15 @@ def read_scores(state: dict[str, Any]) -> dict[int, float | None]:
 
 
 def find_model_folder(name: str) -> Path:
-    """From a model folder, a checkpoint or a run folder."""
+    """The model folder that a model folder, a checkpoint or a run folder stands for."""
     path = Path(name)
     for folder in (path, path / MODEL, path / FINAL):
         if (folder / METADATA).is_file():
             return folder
     steps = saved_steps(path)
     if steps:
-        return checkpoint_path(path, (ranked(steps, newest_scores(path)) or steps[-1:])[0]) / MODEL
+        preferred = ranked(steps, newest_scores(path)) or steps[-1:]
+        return checkpoint_path(path, preferred[0]) / MODEL
     problem = "holds no model or checkpoint yet" if path.exists() else "does not exist"
     raise UserError(f"{name} {problem}. Name a model folder, a checkpoint or a run folder.")
 
@@ -153,10 +185,8 @@ def find_model_folder(name: str) -> Path:
 def find_model(name: str) -> str:
     """As `find_model_folder`, but passes on a Hugging Face model's name or folder."""
     path = Path(name)
-    is_theirs = (path / "config.json").is_file() or (
-        not path.parent.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", name)
-    )
-    if is_theirs:
+    is_on_the_hub = not path.parent.exists() and _HUB_NAME.fullmatch(name)
+    if is_on_the_hub or (path / "config.json").is_file():
         return name
     return str(find_model_folder(name))
 
@@ -169,19 +199,13 @@ def find_model_and_say_which(name: str) -> str:
     return found
 
 
-def earlier_places(name: str) -> list[str]:
-    """`name`, and then every place where the model that it once stood for may be now."""
-    path = Path(name).absolute()
-    checkpoints = [checkpoint_path(path, step) for step in saved_steps(path)]
-    return [name, *map(str, [*set_aside_from(path), *set_aside_from(path / FINAL), *checkpoints])]
-
-
 def copy_description(model_folder: Path, into: Path) -> list[Path]:
-    """Copies all but the weights and hidden files, and returns the copies."""
+    """Copies all of a model folder but the weights and hidden files, and returns the copies."""
     copies = []
     for path in sorted(model_folder.rglob("[!.]*")):
         if path.is_file() and path.suffix != ".safetensors":
-            copies.append(into / path.relative_to(model_folder))
-            copies[-1].parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, copies[-1])
+            copy = into / path.relative_to(model_folder)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
+            copies.append(copy)
     return copies

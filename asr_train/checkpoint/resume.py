@@ -1,27 +1,32 @@
 """Chooses the checkpoint to go on from, and checks that it is of the same run."""
 
 import logging
+import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from asr_train import migrations
 from asr_train.checkpoint import layout
 from asr_train.core.errors import UserError, some
 from asr_train.core.schema import flatten
 from asr_train.storage.files import read_json
-from asr_train.storage.run_files import FINAL, METRICS, saved_steps
+from asr_train.storage.run_files import CONFIG, FINAL, METRICS, saved_steps
 from asr_train.storage.writing import set_aside
 
 logger = logging.getLogger(__name__)
+
+_OF_A_CORPUS = re.compile(r".+\[\d+\]\.\w+")  # a fingerprint's key, such as data.train[0].audio
 
 
 def choose_checkpoint(run: Path, resume: str, may_set_aside: bool = True) -> Path | None:
     if resume == "auto":
         return layout.newest_whole(run, may_set_aside)
-    used = bool(saved_steps(run)) or any((run / name).exists() for name in (FINAL, METRICS))
     if resume == "never":
-        if used:
+        if saved_steps(run) or (run / FINAL).exists() or (run / METRICS).exists():
             raise UserError(f"resume=never, but {run} already holds a run. Choose another output_dir, or resume=auto.")
         return None
     checkpoint = Path(resume)
@@ -38,29 +43,51 @@ def choose_checkpoint(run: Path, resume: str, may_set_aside: bool = True) -> Pat
     return checkpoint
 
 
-def require_same_run(
-    checkpoint: Path,
-    identity: dict[str, Any],
-    under: str = "",
-    apart_from: Collection[str] = (),
-    ids: Sequence[str] = (),
-) -> None:
-    """Compares the sections that `identity` has, or their keys that start with `under`.
+def recorded_identity(checkpoint: Path) -> dict[str, Any]:
+    """The settings and fingerprints that a resumed run must share with this checkpoint."""
+    return migrations.checkpoint_identity(read_json(checkpoint / layout.META)["identity"])
 
-    A setting that the checkpoint lacks was added by a later release, and is not compared. `ids` are utterances
-    that are known to differ.
-    """
-    recorded = migrations.checkpoint_identity(read_json(checkpoint / layout.META)["identity"])
+
+def require_same_run(checkpoint: Path, identity: dict[str, Any], apart_from: Collection[str] = ()) -> None:
+    """Refuses settings that differ from those that the checkpoint recorded."""
+    recorded = recorded_identity(checkpoint)
     before = flatten({section: recorded.get(section) for section in identity})
     now = flatten(identity)
-    compared = (key for key in before if key.startswith(under) and key not in apart_from)
-    changed = [key for key in compared if now.get(key) != before[key]]
-    differences = [_describe(key, before[key], now.get(key)) for key in changed]
-    if differences:
-        raise another_run(checkpoint, differences + ([f"see {some(ids)}"] if ids else []))
+    changed = [key for key in before if key not in apart_from and now.get(key) != before[key]]
+    if changed:
+        raise _another_run(checkpoint, [f"{key} was {before[key]!r} and is {now.get(key)!r}" for key in changed])
 
 
-def another_run(checkpoint: Path, differences: Sequence[str]) -> UserError:
+def require_same_data(checkpoint: Path, fingerprint: dict[str, Any], under: str, ids: Sequence[str] = ()) -> None:
+    """Refuses data that differ from the checkpoint's, in the fingerprint's keys that start with `under`.
+
+    `ids` are utterances that are known to differ.
+    """
+    before = flatten(recorded_identity(checkpoint).get("fingerprint", {}))
+    now = flatten(fingerprint)
+    changed = [key for key in before if key.startswith(under) and now.get(key) != before[key]]
+    of_corpora = [key for key in changed if _OF_A_CORPUS.fullmatch(key)]
+    if changed and changed == of_corpora and _may_be_read_differently(checkpoint):
+        logger.warning(
+            "%s is now read differently than when this run began, or has changed. The run goes on with it as it is "
+            "now, so its result may differ from that of an unbroken run.",
+            some(sorted({key.rpartition(".")[0] for key in changed})),
+        )
+    elif changed:
+        differences = [_describe(key, before[key], now.get(key)) for key in changed]
+        if ids:
+            differences.append(f"see {some(ids)}")
+        raise _another_run(checkpoint, differences)
+
+
+def _may_be_read_differently(checkpoint: Path) -> bool:
+    config = {}
+    with suppress(OSError, ValueError, TypeError, yaml.YAMLError):
+        config = dict(yaml.safe_load((checkpoint / CONFIG).read_bytes()))
+    return migrations.may_read_data_differently(read_json(checkpoint / layout.META), config)
+
+
+def _another_run(checkpoint: Path, differences: Sequence[str]) -> UserError:
     return UserError(
         f"Cannot resume from {checkpoint}, because this is no longer the same run: {'; '.join(differences)}. "
         "Undo that, go on with the run's own settings through `asr-train resume`, "
@@ -69,15 +96,14 @@ def another_run(checkpoint: Path, differences: Sequence[str]) -> UserError:
 
 
 def _describe(key: str, before: Any, now: Any) -> str:
-    name = key.removeprefix("fingerprint.")
-    if name != key and isinstance(before, str):  # a hash would tell the user nothing
-        whole, _, part = name.rpartition(".")
+    if isinstance(before, str):  # a hash would tell the user nothing
+        whole, _, part = key.rpartition(".")
         return f"the {part} of {whole} changed"
-    return f"{name} was {before!r} and is {now!r}"
+    return f"{key} was {before!r} and is {now!r}"
 
 
 def set_aside_later(run: Path, step: int) -> bool:
-    """Returns whether there were any."""
+    """Sets aside the checkpoints after `step`, and returns whether there were any."""
     later = [each for each in saved_steps(run) if each > step]
     for each in reversed(later):
         moved = set_aside(layout.checkpoint_path(run, each), "superseded")

@@ -20,7 +20,10 @@ _ALIGNMENT = 64
 
 
 class Snapshot:
-    """The buffer is kept between saves: copying into pages that are already mapped is several times faster."""
+    """A copy of a state's tensors in host memory, each whole on one rank.
+
+    The buffer is kept between saves: copying into pages that are already mapped is several times faster.
+    """
 
     def __init__(self, state: TensorState, ranks: Ranks) -> None:
         self.state = state
@@ -30,11 +33,12 @@ class Snapshot:
         self._pinned: Tensor | None = None
         loads = [0] * ranks.count
         for key, shape in sorted(state.shapes.items(), key=lambda item: -item[1].numel()):
-            self.owners[key] = 0 if key in state.from_main else loads.index(min(loads))
-            loads[self.owners[key]] += shape.numel()
+            owner = 0 if key in state.from_main else loads.index(min(loads))
+            self.owners[key] = owner
+            loads[owner] += shape.numel()
 
     def take(self) -> None:
-        """All ranks must call it."""
+        """Copies the present values. All ranks must call it."""
         if not self.tensors:
             self._allocate()
         keys = list(self.owners)
@@ -51,14 +55,15 @@ class Snapshot:
         self.tensors = {}
 
     def _allocate(self) -> None:
-        """One buffer of the exact size. torch's pinned allocator would round each tensor up to a power of two."""
+        """Takes one buffer of the exact size. torch's pinned allocator would round each tensor up to a power of two."""
         shapes = self.state.shapes
         dtypes = self.state.dtypes
         own = [key for key, owner in self.owners.items() if owner == self.ranks.rank]
-        sizes = [shapes[key].numel() * dtypes[key].itemsize for key in own]
-        *starts, total = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
         if not own:
             return
+        sizes = [shapes[key].numel() * dtypes[key].itemsize for key in own]
+        aligned = [size + -size % _ALIGNMENT for size in sizes]
+        *starts, total = accumulate(aligned, initial=0)
         pages = mmap.mmap(-1, total + 1, mmap.MAP_PRIVATE)
         if hasattr(mmap, "MADV_DONTFORK"):  # or each loader worker would get a copy of the pinned pages
             pages.madvise(mmap.MADV_DONTFORK)

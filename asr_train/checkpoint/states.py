@@ -13,7 +13,7 @@ from asr_train.storage.files import read_json
 
 
 class Stateful(Protocol):
-    """Is saved under its name in state.json. The ranks' entries are merged; where they differ, rank 0's count."""
+    """A state that is saved under its name in state.json. The ranks' entries are merged, and rank 0's prevail."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -21,7 +21,7 @@ class Stateful(Protocol):
 
 
 class TensorState(Protocol):
-    """Is saved as safetensors, in a folder that has its name."""
+    """A state that is saved as safetensors, in a folder that has its name."""
 
     @property
     def shapes(self) -> Mapping[str, torch.Size]: ...
@@ -38,7 +38,7 @@ class TensorState(Protocol):
 
 
 def restore_states(checkpoint: Path, states: Mapping[str, Stateful]) -> None:
-    """A state that the checkpoint lacks, such as the loss scale of a run that had none, stays as it starts."""
+    """Loads the states. One that the checkpoint lacks, such as the loss scale of a run in fp32, stays as it is."""
     stored = migrations.checkpoint_state(read_json(checkpoint / layout.STATE))
     for name, state in states.items():
         if stored.get(name) is not None:

@@ -13,7 +13,6 @@ from typing import Any
 
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.config import CheckpointConfig
-from asr_train.checkpoint.retention import retained
 from asr_train.checkpoint.snapshot import Snapshot
 from asr_train.checkpoint.states import Stateful, TensorState
 from asr_train.core.errors import UserError
@@ -27,6 +26,7 @@ from asr_train.storage.files import read_json
 from asr_train.storage.run_files import CHECKPOINTS, CONFIG, saved_steps
 from asr_train.storage.writing import WriteError, replace_text, sync, write_json
 
+_POLL_SECONDS = 0.02
 _GRACE_SECONDS = 10  # how long a failing job waits for the other ranks to finish the save in flight
 
 
@@ -42,7 +42,10 @@ class RunRecord:
 
 
 class CheckpointWriter:
-    """Ranks report to rank 0 through files, because a collective in this thread could interleave with a step's."""
+    """Saves a run's states from a thread of its own.
+
+    Ranks report to rank 0 through files, because a collective in that thread could interleave with a step's.
+    """
 
     def __init__(
         self,
@@ -57,22 +60,23 @@ class CheckpointWriter:
         self.ranks = ranks
         self.states = states
         self.snapshots = {name: Snapshot(state, ranks) for name, state in tensors.items()}
-        self._description = tempfile.TemporaryDirectory()
+        self._scratch = tempfile.TemporaryDirectory()
+        self.description = Path(self._scratch.name)  # on rank 0: all of a model folder but the weights
         if self.ranks.is_main:
             # Written now and copied later: a tokenizer that is in use cannot be saved from another thread.
-            write_description(Path(self._description.name), run.model, run.metadata)
-            write_card(Path(self._description.name), run.metadata)
+            write_description(self.description, run.model, run.metadata)
+            write_card(self.description, run.metadata)
             for leftover in (run.folder / CHECKPOINTS).glob(".step-*"):
                 shutil.rmtree(leftover, ignore_errors=True)
         # The token is part of the folder's name, so ranks left over from an earlier job cannot write into it.
-        self._token, steps = self.ranks.from_main((uuid.uuid4().hex[:8], saved_steps(run.folder)))
-        self.last_saved: int | None = max(steps, default=None)
+        self._token = self.ranks.from_main(uuid.uuid4().hex[:8])
+        self.last_saved: int | None = None  # a resumed run sets it, if its checkpoint is in this folder
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._in_flight: Future[None] | None = None
         self._abandoned = Event()
 
     def save(self, step: int) -> None:
-        """All ranks must call it. A step that is already saved is left as it is."""
+        """Starts to save a step, unless it is saved already. All ranks must call it."""
         if step == self.last_saved:
             return
         self.drain()
@@ -84,7 +88,7 @@ class CheckpointWriter:
             self.drain()
 
     def update_state(self, step: int) -> None:
-        """For a saved step whose weights are still the present ones. All ranks must call it."""
+        """Writes state.json anew for a saved step whose weights are still the present ones. All ranks must call it."""
         state = self._gathered_state()
         folder = layout.checkpoint_path(self.run.folder, step)
         if self.ranks.is_main:
@@ -99,9 +103,11 @@ class CheckpointWriter:
 
     def _gathered_state(self) -> dict[str, Any]:
         by_rank = self.ranks.gather({name: each.state_dict() for name, each in self.states.items()})
-        return {
-            name: {key: value for own in reversed(by_rank) for key, value in own[name].items()} for name in self.states
-        }
+        merged: dict[str, Any] = {name: {} for name in self.states}
+        for states in reversed(by_rank):
+            for name, state in states.items():
+                merged[name] |= state
+        return merged
 
     def raise_if_failed(self) -> None:
         if self._in_flight and self._in_flight.done():
@@ -117,11 +123,11 @@ class CheckpointWriter:
         """Lets a save in flight finish, even after an error, unless another rank's files never arrive."""
         self._abandoned.set()
         self._thread.shutdown()
-        self._description.cleanup()
+        self._scratch.cleanup()
         self.free_buffers()
 
     def free_buffers(self) -> None:
-        """The next save takes them again."""
+        """Frees the snapshots' memory, which the next save takes again."""
         for snapshot in self.snapshots.values():
             snapshot.close()
 
@@ -153,7 +159,7 @@ class CheckpointWriter:
             write_json(folder / layout.STATE, state)
             replace_text(folder / CONFIG, self.run.config_yaml)
             files += [folder / layout.STATE, folder / CONFIG]
-            files += layout.copy_description(Path(self._description.name), folder / layout.MODEL)
+            files += layout.copy_description(self.description, folder / layout.MODEL)
         for path in (*files, *(folder / name for name in self.snapshots)):
             sync(path)
         write_json(folder / f"writing-{rank}", layout.describe_files(folder, files))
@@ -162,12 +168,14 @@ class CheckpointWriter:
     def _commit(self, folder: Path, final: Path, step: int) -> None:
         files: dict[str, Any] = {}
         waited = 0.0
-        for report in (folder / f"done-{rank}" for rank in range(self.ranks.count)):
+        for rank in range(self.ranks.count):
+            report = folder / f"done-{rank}"
             while not report.exists():
-                waited += 0.02 * self._abandoned.is_set()
+                if self._abandoned.is_set():
+                    waited += _POLL_SECONDS
                 if waited > _GRACE_SECONDS:
                     raise OSError(f"{report.name} never came")
-                time.sleep(0.02)
+                time.sleep(_POLL_SECONDS)
             files |= read_json(report)
             report.unlink()
         excluded = self.run.metadata.excluded
@@ -176,7 +184,7 @@ class CheckpointWriter:
             "step": step,
             "files": files,
             "identity": self.run.identity,
-            "excluded": excluded and asdict(excluded),
+            "excluded": asdict(excluded) if excluded else None,
             "sources": self.run.metadata.sources,
             "left_in_sources": self.run.metadata.left_in_sources,
         }
@@ -186,7 +194,7 @@ class CheckpointWriter:
 
     def prune(self, scores: dict[int, float | None]) -> None:
         steps = saved_steps(self.run.folder)
-        for step in set(steps) - retained(steps, scores, self.config.keep_nbest_models):
+        for step in set(steps) - layout.retained(steps, scores, self.config.keep_nbest_models):
             layout.remove(layout.checkpoint_path(self.run.folder, step))
         with_state = self.config.keep_optimizer_states
         if with_state:

@@ -1,12 +1,12 @@
 """How an objective sets itself up, with its teacher or reference and its needs of the data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from asr_train.checkpoint.layout import earlier_places, find_model
+from asr_train.checkpoint.layout import find_model
+from asr_train.checkpoint.start import StartingPoint
 from asr_train.core.errors import UntrustedCode, UserError
 from asr_train.core.user_code import import_named
 from asr_train.data.config import DataConfig
@@ -20,19 +20,16 @@ from asr_train.models.contract import Recogniser
 from asr_train.models.sources import locate
 from asr_train.models.store.loading import open_model
 from asr_train.models.store.metadata import ModelMetadata
-from asr_train.models.store.restoring import first_that_works
 from asr_train.models.store.weights import weight_values, weights_hash
 from asr_train.objectives.config import ObjectiveConfig
-from asr_train.objectives.contract import Objective
+from asr_train.objectives.contract import Objective, Supervised
 from asr_train.text.normalise import Normaliser
 from asr_train.text.tokenizers import Tokenizer
 
-# Calls its argument with each model that may be the run's as it was before the first step, until that raises no
-# UserError. The second argument says where the model is from.
-Start = Callable[[Callable[[Recogniser, str], Any]], Any]
-
 
 class OtherModel(NamedTuple):
+    """A teacher or a reference."""
+
     model: Recogniser
     metadata: ModelMetadata
     folder: Path
@@ -51,14 +48,19 @@ class RunContext:
     decoding: DecodingConfig
     language: str | None  # the trained model's, if it has one
     loads_weights: bool  # whether init_from.path is set
-    revisions: dict[str, str]  # the Hub commits that a resumed run has recorded
-    fingerprint: dict[str, Any]  # that a resumed run has recorded
     measured: Measurements
     retry_policy: RetryPolicy
+    # A resumed run has the rest from its checkpoint.
+    resumed_from: Path | None = None  # the folder of the run that the checkpoint lies in
+    revisions: dict[str, str] = field(default_factory=dict)  # the Hub commits
+    fingerprint: dict[str, Any] = field(default_factory=dict)
 
 
 class ObjectiveBuilder(ABC):
-    """The run calls `label`, makes its tokenizer and model, calls `corpora_for`, filters the data and calls `build`."""
+    """Sets up one objective.
+
+    The run calls `label`, makes its tokenizer and model, calls `corpora_for`, filters the data and calls `build`.
+    """
 
     def __init__(self, config: Any, run: RunContext) -> None:
         self.config = config
@@ -79,36 +81,40 @@ class ObjectiveBuilder(ABC):
         return labelled
 
     @abstractmethod
-    def build(self, model: Recogniser, start: Start, corpora: list[Corpus]) -> Objective: ...
+    def build(self, model: Recogniser, start: StartingPoint, corpora: list[Corpus]) -> Objective: ...
 
     def open_other_model(self, name: str, key: str, language: str | None) -> OtherModel:
-        """The model that the setting `key` names. `language` serves a model that has none.
+        """Opens the model that the setting `key` names, and records its hash, which a resumed run checks.
 
-        A resumed run finds the one that it began with, even if that has been set aside.
+        `language` serves a model that has none.
         """
-
-        def attempt(place: str) -> OtherModel:
-            source = locate(find_model(place), recorded=self.run.revisions.get(name))
-            model, metadata = open_model(source.pinned, self.config.trust_code, language=language)
-            self.revisions |= {name: source.commit} if source.commit else {}
-            return OtherModel(model, metadata, Path(source.name), self.require_recorded(key, model, place))
-
         try:
-            return first_that_works(attempt, earlier_places(name) if self.run.fingerprint else [name])
+            source = locate(find_model(name), recorded=self.run.revisions.get(name))
+            model, metadata = open_model(source.pinned, self.config.trust_code, language=language)
         except UntrustedCode as error:
             raise UntrustedCode(f"{key}={error.source}", error.code, "set objective.trust_code=true") from error
         except UserError as error:
             raise UserError(f"{key}: {error}") from error
-
-    def require_recorded(self, key: str, model: Recogniser, place: str) -> str:
-        """Returns the hash of the model's weights, which must be that of a resumed run's `key`."""
         weights = weights_hash(weight_values(model))
-        if weights != self.run.fingerprint.get(key, {}).get("weights", weights):
+        if self.recorded_hash(key) not in (None, weights):
             raise UserError(
-                f"the weights of {key} changed: those in {place} are not the ones that the run began with. "
-                "Put them back, or name their new place."
+                f"The weights of {key} changed: those in {name} are not the ones that the run began with. "
+                f"Put them back, or name their new place with {key}=PATH. "
+                "A run that has trained on keeps its former final/ as final.earlier."
             )
-        return weights
+        self.fingerprint[key] = {"weights": weights}
+        if source.commit:
+            self.revisions[name] = source.commit
+        return OtherModel(model, metadata, Path(source.name), weights)
+
+    def recorded_hash(self, key: str) -> str | None:
+        """The hash that a resumed run's checkpoint has for the weights of the model under `key`."""
+        return self.run.fingerprint.get(key, {}).get("weights")
+
+
+class SupervisedBuilder(ObjectiveBuilder):
+    def build(self, model: Recogniser, start: StartingPoint, corpora: list[Corpus]) -> Objective:
+        return Supervised()
 
 
 def objective_builder(config: ObjectiveConfig, run: RunContext) -> ObjectiveBuilder:

@@ -18,7 +18,7 @@ MODEL_KEYS = ("teacher", "reference", "trust_code")
 class ObjectiveConfig:
     name: str = "supervised"
 
-    builder: ClassVar[str] = "asr_train.objectives.supervised:SupervisedBuilder"
+    builder: ClassVar[str] = "asr_train.objectives.builder:SupervisedBuilder"
 
     def check_complete(self) -> None:
         """Refuses to start a run without a setting that has no default."""
@@ -34,7 +34,7 @@ class DistillConfig(ObjectiveConfig):
     language: str | None = None
     trust_code: bool = False
 
-    builder = "asr_train.objectives.distill.builder:DistillBuilder"
+    builder = "asr_train.objectives.distill:DistillBuilder"
 
     def check_complete(self) -> None:
         if not self.teacher:

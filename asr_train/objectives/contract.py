@@ -1,7 +1,7 @@
-"""What the step asks of an objective."""
+"""What the step asks of an objective, and the loss terms that can go beside any objective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -22,17 +22,18 @@ class Objective(ABC):
     takes_windows = False  # whether clips may come joined and timed, which only the model's own losses understand
 
     def prepare(self, evaluating: Evaluating, batches: Sequence[Batch]) -> list[Any]:
-        """Work that needs no gradient, for each of a step's micro-batches, before any loss."""
+        """Does the work that needs no gradient, for each of a step's micro-batches, before any loss."""
         return [None] * len(batches)
 
     @abstractmethod
-    def counts(self, model: Recogniser, batch: Batch, prepared: Any) -> dict[str, Tensor]: ...
+    def counts(self, model: Recogniser, batch: Batch, prepared: Any) -> dict[str, Tensor]:
+        """Each term's denominator, by row. The step uses only the terms that are counted here."""
 
     @abstractmethod
     def losses(self, model: Recogniser, batch: Batch, prepared: Any) -> dict[str, Term]: ...
 
     def judge(self, pairs: Sequence[Pair]) -> dict[str, float]:
-        """What to add to the row of a validation that gave these transcripts."""
+        """The figures to add to the row of a validation that gave these transcripts."""
         return {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -41,3 +42,65 @@ class Objective(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
         pass
+
+
+class Supervised(Objective):
+    """Training on transcripts, with the model's own loss."""
+
+    takes_windows = True
+
+    def counts(self, model: Recogniser, batch: Batch, prepared: None) -> dict[str, Tensor]:
+        return model.counts(batch)
+
+    def losses(self, model: Recogniser, batch: Batch, prepared: None) -> dict[str, Term]:
+        return model.losses(batch)
+
+
+class LossTerm(ABC):
+    """A part of the loss that `WithTerm` puts beside an objective. Its methods mean what the objective's do."""
+
+    takes_windows = False
+
+    def prepare(self, evaluating: Evaluating, batches: Sequence[Batch]) -> list[Any]:
+        return [None] * len(batches)
+
+    @abstractmethod
+    def counts(self, model: Recogniser, batch: Batch, prepared: Any) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def losses(self, model: Recogniser, batch: Batch, prepared: Any, earlier: Mapping[str, Term]) -> dict[str, Term]:
+        """The terms to add or replace. `earlier` has the objective's, so that its forward pass need not be repeated."""
+
+
+class WithTerm(Objective):
+    """An objective with one more loss term. Wrapping it again adds another."""
+
+    def __init__(self, objective: Objective, term: LossTerm) -> None:
+        self.objective = objective
+        self.term = term
+        self.training_mode = objective.training_mode
+        self.repeats = objective.repeats
+        self.takes_windows = objective.takes_windows and term.takes_windows
+
+    def prepare(self, evaluating: Evaluating, batches: Sequence[Batch]) -> list[tuple[Any, Any]]:
+        for_objective = self.objective.prepare(evaluating, batches)
+        for_term = self.term.prepare(evaluating, batches)
+        return list(zip(for_objective, for_term, strict=True))
+
+    def counts(self, model: Recogniser, batch: Batch, prepared: tuple[Any, Any]) -> dict[str, Tensor]:
+        for_objective, for_term = prepared
+        return self.objective.counts(model, batch, for_objective) | self.term.counts(model, batch, for_term)
+
+    def losses(self, model: Recogniser, batch: Batch, prepared: tuple[Any, Any]) -> dict[str, Term]:
+        for_objective, for_term = prepared
+        terms = self.objective.losses(model, batch, for_objective)
+        return terms | self.term.losses(model, batch, for_term, terms)
+
+    def judge(self, pairs: Sequence[Pair]) -> dict[str, float]:
+        return self.objective.judge(pairs)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.objective.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.objective.load_state_dict(state)

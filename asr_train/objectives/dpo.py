@@ -1,6 +1,7 @@
 """Direct preference optimisation (Rafailov et al., 2023), and its IPO variant (Azar et al., 2023)."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -18,9 +19,15 @@ from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.heads.base import Groups
 from asr_train.models.outputs import Term
 from asr_train.objectives.config import DpoConfig
-from asr_train.objectives.contract import Evaluating, Objective
-from asr_train.objectives.policy import PolicyBuilder, PolicyObjective
-from asr_train.objectives.reference import Reference
+from asr_train.objectives.contract import Evaluating, Objective, WithTerm
+from asr_train.objectives.policy import (
+    TRANSCRIPT_LOSS,
+    PolicyBuilder,
+    PolicyObjective,
+    Reference,
+    SupervisedTerm,
+    policies,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -45,14 +52,12 @@ class Dpo(PolicyObjective):
     def counts(self, model: Recogniser, batch: Batch, prepared: Pairs) -> dict[str, Tensor]:
         counts = dict.fromkeys(("dpo", "margin", "preferred_share"), prepared.paired)
         counts["paired_share"] = torch.ones(len(batch.rows))
-        if self.config.supervised_weight:
-            counts["supervised"] = torch.tensor([max(len(chosen), 1) for chosen, _ in prepared.groups])
         return counts
 
     def losses(self, model: Recogniser, batch: Batch, prepared: Pairs) -> dict[str, Term]:
         config = self.config
         paired = batch.on_device(prepared.paired)
-        scores = self.score(model, batch, prepared.groups).totals
+        scores = self.score(model, batch, prepared.groups).totals  # [rows, 2]
         chosen, rejected = (scores - prepared.reference).unbind(1)
         gap = chosen - rejected
         smoothing = config.label_smoothing
@@ -62,7 +67,7 @@ class Dpo(PolicyObjective):
             loss = -(1 - smoothing) * F.logsigmoid(config.beta * gap) - smoothing * F.logsigmoid(-config.beta * gap)
         return {
             "dpo": Term(loss * paired),
-            "supervised": Term(-scores[:, 0], config.supervised_weight),
+            TRANSCRIPT_LOSS: Term(-scores[:, 0], None),
             "margin": Term(config.beta * gap * paired, None),
             "preferred_share": Term((scores[:, 0] > scores[:, 1]) & paired, None),
             "paired_share": Term(paired, None),
@@ -70,19 +75,25 @@ class Dpo(PolicyObjective):
 
     def _pairs(self, forward: Forward, batch: Batch) -> Pairs:
         rejected = [self._given(row) for row in batch.rows]
-        if self.config.pairs != "manifest" and (places := [n for n, each in enumerate(rejected) if each is None]):
-            found = forward(self._likeliest, batch.select(places))
-            for place, hypotheses in zip(places, found, strict=True):
-                right = self.text_encoder.decode(batch.rows[place].tokens)
-                wrong = (each for each in hypotheses if self.text_encoder.decode(self.policy.tokens(each)) != right)
-                rejected[place] = next(wrong, None)
+        lacking = [place for place, each in enumerate(rejected) if each is None]
+        if lacking and self.config.pairs != "manifest":
+            found = forward(self._likeliest, batch.select(lacking))
+            for place, hypotheses in zip(lacking, found, strict=True):
+                rejected[place] = self._first_wrong(hypotheses, batch.rows[place])
         chosen = [self.policy.actions(row.tokens) for row in batch.rows]
         groups = [[good, good if bad is None else bad] for good, bad in zip(chosen, rejected, strict=True)]
         reference = self.reference(forward)(partial(self.score, groups=groups), batch).totals
         return Pairs(groups, torch.tensor([each is not None for each in rejected]), reference)
 
     def _likeliest(self, model: Recogniser, batch: Batch) -> Groups:
-        return self.policy.likeliest(model.encode_for_heads(batch), batch, self.config.beam)
+        return self.policy.likeliest(model.encode_batch(batch), batch, self.config.beam)
+
+    def _first_wrong(self, hypotheses: list[list[int]], row: Row) -> list[int] | None:
+        transcript = self.text_encoder.decode(row.tokens)
+        for actions in hypotheses:
+            if self.text_encoder.decode(self.policy.tokens(actions)) != transcript:
+                return actions
+        return None
 
     def _given(self, row: Row) -> list[int] | None:
         if self.config.pairs == "model" or row.utterance.rejected is None:
@@ -99,31 +110,34 @@ class DpoBuilder(PolicyBuilder):
         fastest = max(self.run.data.augment.speeds)
         given = sum(_check_pairs(self.config, corpus, text_encoder, model, fastest) for corpus in corpora)
         logger.info("Rejected transcripts: %d from the data, %d from the model", given, sum(map(len, corpora)) - given)
-        return Dpo(self.config, model, head, reference, text_encoder)
+        objective = Dpo(self.config, model, head, reference, text_encoder)
+        if self.config.supervised_weight:
+            return WithTerm(objective, SupervisedTerm(policies(model)[head], self.config.supervised_weight))
+        return objective
 
 
 def _check_pairs(config: DpoConfig, corpus: Corpus, text_encoder: TextEncoder, rules: ClipRules, fastest: float) -> int:
-    """Returns how many rows bring their own rejected transcript. `fastest` is the highest speed of perturbation."""
-    faults: dict[str, list[str]] = {}
+    """Checks the rejected transcripts, and returns how many rows have one. `fastest` is the highest speed."""
+    if config.pairs == "model":
+        return 0
+    faults: dict[str, list[str]] = defaultdict(list)
     given = 0
-    for row in () if config.pairs == "model" else corpus.rows.tolist():
+    for row in corpus.rows.tolist():
         utterance = corpus.index[row]
-        fault = None
         if utterance.rejected is None:
-            fault = "missing" if config.pairs == "manifest" else None
-        else:
-            given += 1
-            tokens, repeats, unknown = count_tokens(text_encoder, utterance.rejected, utterance.language)
-            samples = np.rint(corpus.index.samples[row : row + 1] / fastest).astype(np.int64)
-            encode = partial(text_encoder.encode, language=utterance.language)
-            if unknown:
-                fault = "outside the vocabulary"
-            elif encode(utterance.rejected) == encode(utterance.text):
-                fault = "the same as the transcript"
-            elif not rules.fits(samples, np.array([tokens]), np.array([repeats]))[0]:
-                fault = "too long for the model to score"
-        if fault:
-            faults.setdefault(fault, []).append(utterance.id)
+            if config.pairs == "manifest":
+                faults["missing"].append(utterance.id)
+            continue
+        given += 1
+        tokens, repeats, unknown = count_tokens(text_encoder, utterance.rejected, utterance.language)
+        samples = np.rint(corpus.index.samples[row : row + 1] / fastest).astype(np.int64)
+        encode = partial(text_encoder.encode, language=utterance.language)
+        if unknown:
+            faults["outside the vocabulary"].append(utterance.id)
+        elif encode(utterance.rejected) == encode(utterance.text):
+            faults["the same as the transcript"].append(utterance.id)
+        elif not rules.fits(samples, np.array([tokens]), np.array([repeats]))[0]:
+            faults["too long for the model to score"].append(utterance.id)
     if faults:
         found = "; ".join(f"{fault} in {len(ids)} ({some(ids, 3)})" for fault, ids in faults.items())
         raise UserError(

@@ -1,31 +1,100 @@
-"""What DPO and GRPO share: the head that they train, and their reference."""
+"""What DPO and GRPO share: the head that they train, their reference, and the supervised term."""
 
 import logging
 from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
+import torch
+from torch import Tensor, nn
+
+from asr_train.checkpoint.start import StartingPoint
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
 from asr_train.core.prefixes import has_prefix
 from asr_train.data.corpus import Corpus
 from asr_train.data.targets import TextEncoder
-from asr_train.engine.frozen import freeze
+from asr_train.engine.frozen import freeze, sharded_stand_ins, standing_in
 from asr_train.engine.memory import shards_inference
-from asr_train.inference.methods import METHODS
-from asr_train.models.contract import Recogniser
+from asr_train.engine.on_demand import Gathering, around_calls
+from asr_train.engine.ranks import Ranks
+from asr_train.engine.wrapper import Slot, slots
+from asr_train.inference.methods import heads_used, method_for
+from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.heads.base import ActionScores, Groups, Policy
-from asr_train.models.store.weights import weight_values
-from asr_train.objectives.builder import ObjectiveBuilder, Start
+from asr_train.models.outputs import Term
+from asr_train.objectives.builder import ObjectiveBuilder
 from asr_train.objectives.config import PolicyConfig
-from asr_train.objectives.contract import Objective
-from asr_train.objectives.reference import Reference, StartingWeights
+from asr_train.objectives.contract import LossTerm, Objective
 from asr_train.text.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+# The term in which an objective that scores the given transcripts leaves their negative log-probabilities.
+TRANSCRIPT_LOSS = "transcript"
+_REFERENCE = "objective.reference"
+
+# Takes the trained model's forward, from `Engine.evaluating`, and gives the reference's.
+Reference = Callable[[Forward], Forward]
+
+
+class StartingWeights:
+    """Runs the trained model with the starting values in place of its trainable weights.
+
+    Frozen weights are not copied. With new LoRA adapters, which start at zero, this is the model with its adapters off.
+    """
+
+    def __init__(self, model: Recogniser, start: Mapping[str, Tensor], sharded_over: Ranks | None = None) -> None:
+        """An engine must not have changed the model yet. `start` has the starting weights by plain name."""
+        names = {id(weight): name for name, weight in model.weights().items() if weight.requires_grad}
+        self.names = {slot: names[id(weight)] for slot, weight in slots(model).items() if id(weight) in names}
+        self.values: dict[str, Tensor] = {}  # those that are kept whole
+
+        # A block's values stand in only during its call, since an engine may gather its weights just before that.
+        self.in_blocks: dict[nn.Module, Gathering] = {}
+        inside: set[Slot] = set()
+        for block in model.blocks():
+            own = [slot for slot in slots(block) if slot in self.names]
+            inside.update(own)
+            if own and sharded_over:
+                self.in_blocks[block] = self._sharded(own, start, sharded_over)
+            elif own:
+                self.in_blocks[block] = self._whole(own, start)
+        self.outside_blocks = self._whole([slot for slot in self.names if slot not in inside], start)
+
+    def __call__(self, forward: Forward) -> Forward:
+        def as_started(compute: Any, batch: Batch) -> Any:
+            with self.outside_blocks(), ExitStack() as stack:
+                for block, stand_ins in self.in_blocks.items():
+                    stack.enter_context(around_calls(block, stand_ins))
+                return forward(compute, batch)
+
+        return as_started
+
+    def _whole(self, own: list[Slot], start: Mapping[str, Tensor]) -> Gathering:
+        for slot in own:
+            name = self.names[slot]
+            self.values[name] = start[name].detach().clone()
+        return lambda: standing_in({slot: self._value(*slot) for slot in own})
+
+    def _sharded(self, own: list[Slot], start: Mapping[str, Tensor], ranks: Ranks) -> Gathering:
+        fetchers = {slot: partial(start.__getitem__, self.names[slot]) for slot in own}
+        return sharded_stand_ins(fetchers, torch.float32, ranks)
+
+    def _value(self, module: nn.Module, key: str) -> Tensor:
+        """A starting value, which is moved once to the device and dtype that the engine computes with."""
+        name = self.names[module, key]
+        trained = getattr(module, key)
+        self.values[name] = self.values[name].to(trained.device, trained.dtype)
+        return self.values[name]
+
 
 def policies(model: Recogniser) -> dict[str, Policy]:
-    """By head."""
-    return {name: policy for name, head in model.named_heads().items() if (policy := head.as_policy())}
+    """The model's heads that can score transcripts, by name."""
+    found = {name: head.as_policy() for name, head in model.named_heads().items()}
+    return {name: policy for name, policy in found.items() if policy}
 
 
 class PolicyObjective(Objective):
@@ -39,8 +108,26 @@ class PolicyObjective(Objective):
         self.text_encoder = text_encoder
 
     def score(self, model: Recogniser, batch: Batch, groups: Groups, temperature: float = 1.0) -> ActionScores:
-        """`model` is the trained model or the reference."""
-        return policies(model)[self.head].score(model.encode_for_heads(batch), batch, groups, temperature)
+        """Scores each row's transcripts. `model` is the trained model or the reference."""
+        return policies(model)[self.head].score(model.encode_batch(batch), batch, groups, temperature)
+
+
+class SupervisedTerm(LossTerm):
+    """The negative log-probability of the given transcripts under one head, for each token."""
+
+    def __init__(self, policy: Policy, weight: float) -> None:
+        self.policy = policy
+        self.weight = weight
+
+    def counts(self, model: Recogniser, batch: Batch, prepared: None) -> dict[str, Tensor]:
+        return {"supervised": torch.tensor([max(len(self.policy.actions(row.tokens)), 1) for row in batch.rows])}
+
+    def losses(self, model: Recogniser, batch: Batch, prepared: None, earlier: Mapping[str, Term]) -> dict[str, Term]:
+        if TRANSCRIPT_LOSS in earlier:
+            return {"supervised": Term(earlier[TRANSCRIPT_LOSS].sums, self.weight)}
+        groups = [[self.policy.actions(row.tokens)] for row in batch.rows]
+        scores = self.policy.score(model.encode_batch(batch), batch, groups).totals  # [rows, 1]
+        return {"supervised": Term(-scores[:, 0], self.weight)}
 
 
 class PolicyBuilder(ObjectiveBuilder):
@@ -54,35 +141,22 @@ class PolicyBuilder(ObjectiveBuilder):
     def needs_unchanged(self, tokenizer: Tokenizer) -> bool:
         return bool(self.config.reference)
 
-    def build(self, model: Recogniser, start: Start, corpora: list[Corpus]) -> Objective:
-        name = self.config.name
+    def build(self, model: Recogniser, start: StartingPoint, corpora: list[Corpus]) -> Objective:
         head = self._choose_head(model)
-        idle = [prefix for other in model.named_heads() if other != head for prefix in model.head_weights(other)]
-        for key, weight in model.weights().items():
-            if has_prefix(key, idle):
-                weight.requires_grad_(False)
-        frozen = f"; {', '.join(idle)} is frozen (objective.head chooses)" if idle else ""
-        logger.info("Objective %s: through the %s head, without dropout or SpecAugment%s", name, head, frozen)
-        method = self.run.decoding.method
-        if idle and head not in (decoding := METHODS[method].heads or tuple(model.named_heads())[:1]):
-            logger.warning(
-                "decoding.method=%s uses the %s head, which gets worse as the encoder changes without it. "
-                "Set decoding.method=%s.",
-                method,
-                decoding[0],
-                "ctc_greedy" if head == "ctc" else "attention_beam",
-            )
+        self._freeze_other_heads(model, head)
         if not (self.run.loads_weights or model.pretrained):
             logger.warning(
-                "%s improves a trained model, but this one starts from random weights. See init_from.path.", name
+                "%s improves a trained model, but this one starts from random weights. See init_from.path.",
+                self.config.name,
             )
-        named = self.config.reference
-        reference, weights = self._named_reference(model, head) if named else self._as_started(model, start)
-        self.fingerprint = {"objective.reference": {"weights": weights}}
+        if self.config.reference:
+            reference = self._named_reference(self.config.reference, model, head)
+        else:
+            reference = self._starting_weights(model, start)
         return self.create(model, head, reference, TextEncoder.of(self.run.text, model), corpora)
 
     def _choose_head(self, model: Recogniser) -> str:
-        """By default the head that the run decodes with."""
+        """The head to train, which by default is the one that the run decodes with."""
         head = self.config.head
         able = list(policies(model))
         name = type(model).__name__
@@ -94,34 +168,50 @@ class PolicyBuilder(ObjectiveBuilder):
                 "`ctc_scores` nor `token_logits` with `start_sampling`. Add one of those, or choose another objective."
             )
         if head == "auto":
-            return next(each for each in (*METHODS[self.run.decoding.method].heads, *able) if each in able)
+            decoding = [each for each in heads_used(self.run.decoding.method, model.named_heads()) if each in able]
+            return (decoding or able)[0]
         if head not in able:
             raise UserError(
                 f"objective.head={head}, but this {name} has no such head. Choose from: auto, {', '.join(able)}."
             )
         return head
 
-    def _named_reference(self, model: Recogniser, head: str) -> tuple[Reference, str]:
-        name = str(self.config.reference)
-        other, _, _, weights = self.open_other_model(name, "objective.reference", self.run.language)
-        if other.tokenizer.fingerprint != model.tokenizer.fingerprint:
-            raise UserError(
-                f"objective.reference: {name} has another tokenizer than the model. Choose one with the same."
+    def _freeze_other_heads(self, model: Recogniser, head: str) -> None:
+        idle = [prefix for other in model.named_heads() if other != head for prefix in model.head_weights(other)]
+        for name, weight in model.weights().items():
+            if has_prefix(name, idle):
+                weight.requires_grad_(False)
+        summary = f"Objective {self.config.name}: through the {head} head, without dropout or SpecAugment"
+        if idle:
+            summary += f"; {', '.join(idle)} is frozen (objective.head chooses)"
+        logger.info("%s", summary)
+        method = self.run.decoding.method
+        decoding = heads_used(method, model.named_heads())
+        if idle and head not in decoding:
+            logger.warning(
+                "decoding.method=%s uses the %s head, which gets worse as the encoder changes without it. "
+                "Set decoding.method=%s.",
+                method,
+                decoding[0],
+                method_for(head),
             )
-        if head not in policies(other):
-            raise UserError(f"objective.reference: {name} has no {head} head to score with. Choose another.")
-        forward = freeze(other, self.run.setup, self.run.ranks)
-        return lambda _: forward, weights
 
-    def _as_started(self, model: Recogniser, start: Start) -> tuple[Reference, str]:
+    def _named_reference(self, name: str, model: Recogniser, head: str) -> Reference:
+        other = self.open_other_model(name, _REFERENCE, self.run.language).model
+        if other.tokenizer.fingerprint != model.tokenizer.fingerprint:
+            raise UserError(f"{_REFERENCE}: {name} has another tokenizer than the model. Choose one with the same.")
+        if head not in policies(other):
+            raise UserError(f"{_REFERENCE}: {name} has no {head} head to score with. Choose another.")
+        forward = freeze(other, self.run.setup, self.run.ranks)
+        return lambda _: forward
+
+    def _starting_weights(self, model: Recogniser, start: StartingPoint) -> Reference:
         try:
-            weights, known_by = start(
-                lambda found, place: (weight_values(found), self.require_recorded("objective.reference", found, place))
-            )
+            weights = start.weights(self.recorded_hash(_REFERENCE))
         except UserError as error:
-            cause = f"The reference is the starting weights, which checkpoints do not hold: {error}"
-            raise UserError(cause) from error
-        ranks = self.run.ranks
-        size = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
-        sharded = shards_inference(self.run.setup.config.shard_inference, size, ranks)
-        return StartingWeights(model, weights, ranks if sharded else None), known_by
+            raise UserError(f"The reference is the starting weights. {error}") from error
+        self.fingerprint[_REFERENCE] = {"weights": start.hash}
+        trained_bytes = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+        if shards_inference(self.run.setup.config.shard_inference, trained_bytes, self.run.ranks):
+            return StartingWeights(model, weights, self.run.ranks)
+        return StartingWeights(model, weights)

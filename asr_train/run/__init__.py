@@ -1,1 +1,1 @@
-"""Assembles runs from their configs and sees them through. Signals and exit statuses are left to the caller."""
+"""Builds runs from their configs and trains them. Signals and exit statuses are left to the caller."""

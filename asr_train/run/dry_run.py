@@ -13,17 +13,18 @@ from typing import NamedTuple
 
 import psutil
 
+from asr_train.checkpoint.averaging import average
 from asr_train.checkpoint.resume import choose_checkpoint
 from asr_train.config.job import Job
-from asr_train.core.terminal import rough_time, size
+from asr_train.core.terminal import size
 from asr_train.data.sampling.requests import StepBatch
 from asr_train.engine.memory import peak_bytes
 from asr_train.engine.ranks import Ranks
-from asr_train.run.disk import Disk, DiskPlan
 from asr_train.run.folder import require_unused_names
 from asr_train.run.live_report import LiveReport
+from asr_train.storage.run_files import FINAL
 from asr_train.storage.writing import STAGING, writing
-from asr_train.training.forecast import rehearse
+from asr_train.training.forecast import DiskEstimator, DiskPlan, TimeEstimator, Times
 from asr_train.training.loop import Trainer
 
 logger = logging.getLogger(__name__)
@@ -31,17 +32,14 @@ logger = logging.getLogger(__name__)
 
 class Forecast(NamedTuple):
     steps: int  # that are still to be made
-    seconds: float
-    step_seconds: float
-    validation_seconds: float
+    times: Times
     memory: int  # the most that a rank's device holds
     disk: DiskPlan
 
     def __str__(self) -> str:
-        validation = f" and {rough_time(self.validation_seconds)} a validation" if self.validation_seconds else ""
         return (
             f"Steps: {self.steps:,}\n"
-            f"Time: about {rough_time(self.seconds)}, with {rough_time(self.step_seconds)} a step{validation}\n"
+            f"Time: {self.times}\n"
             f"Memory: about {size(self.memory)} for each process\n"
             f"Disk: {self.disk}"
         )
@@ -67,18 +65,33 @@ def in_a_scratch_folder(job: Job, ranks: Ranks, stack: ExitStack) -> Job:
     return replace(job, config=moved, rehearses=config.output_dir)
 
 
-def forecast(trainer: Trainer, steps: Iterator[StepBatch], disk: Disk, report: LiveReport) -> Forecast | None:
-    """None if it is told to stop. All ranks must call it."""
+def rehearse(trainer: Trainer, steps: Iterator[StepBatch], disk: DiskEstimator, report: LiveReport) -> Forecast | None:
+    """Trains, validates and saves a little, or gives None if it is told to stop. All ranks must call it."""
     starting = time.time() - psutil.Process().create_time()
     ranks = trainer.engine.ranks
-    step = trainer.progress.position.step
-    validates_first = trainer.progress.validation_due
     logger.info("Dry run: timing a few steps, a validation and a save.")
     trainer.reporter.fall_silent()
-    times = rehearse(trainer, steps)
+    estimator = TimeEstimator(trainer)
+    while not estimator.has_enough:
+        trainer.expect_step()
+        started = time.monotonic()
+        if not trainer.train_step(steps):
+            return None
+        estimator.add_step(time.monotonic() - started)
+    times = estimator.times()
     if times is None:
         return None
-    seconds = starting + times.total(trainer, step, validates_first) + report.time_needed()
+
+    started = time.monotonic()
+    trainer.save()
+    pauses = estimator.validations * (time.monotonic() - started)  # each validation may bring a save
+    started = time.monotonic()
+    trainer.writer.drain()
+    if ranks.is_main:
+        average(trainer.folder, [trainer.progress.position.step], trainer.writer.run.metadata, trainer.folder / FINAL)
+    ending = time.monotonic() - started
+
+    total = starting + times.total + pauses + ending + report.time_needed()
     memory = max(ranks.gather(peak_bytes(ranks.device)))
-    plan = ranks.on_main(partial(disk.require, seconds))
-    return Forecast(max(trainer.intervals.total_steps - step, 0), seconds, times.step, times.validation, memory, plan)
+    plan = ranks.on_main(partial(disk.require, total))
+    return Forecast(estimator.steps, times._replace(total=total), memory, plan)

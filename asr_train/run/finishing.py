@@ -3,26 +3,27 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from asr_train.checkpoint import layout
-from asr_train.checkpoint.averaging import average
+from asr_train.checkpoint.averaging import write_model
 from asr_train.checkpoint.states import restore_states
 from asr_train.config.job import Job
 from asr_train.config.settings import OF_THE_MACHINE, is_under
 from asr_train.core.errors import UserError, some
+from asr_train.models.store.card import scores_record
 from asr_train.models.store.folder import read_verified
 from asr_train.models.store.metadata import UnknownVersion, read_metadata
 from asr_train.run.live_report import LiveReport
-from asr_train.run.provenance import scores_record
 from asr_train.storage.jsonl import read_rows
 from asr_train.storage.run_files import FINAL, METRICS, saved_steps
 from asr_train.storage.writing import holds_anything, set_aside
 from asr_train.text.loading import load_tokenizer
 from asr_train.training import outcome
-from asr_train.training.final_choice import Choice
 from asr_train.training.loop import Trainer
 from asr_train.training.progress import Progress
 from asr_train.training.result import read_result, record_finish, record_state
+from asr_train.training.selection import Choice
 
 logger = logging.getLogger(__name__)
 
@@ -57,18 +58,21 @@ def finished_step(job: Job) -> int | None:
         if changed or _is_damaged(folder / FINAL):
             return None
         return step
-    restore_states(last, {"progress": (progress := Progress())})
+    progress = Progress()
+    restore_states(last, {"progress": progress})
     # Only loading a teacher or reference shows whether it has moved or is another one.
-    has_work = not progress.has_reached_the_end(config.train) or any(
-        is_under(key, (*_OF_THE_FINAL_MODEL, "objective")) for key in changed
-    )
+    changes_the_model = any(is_under(key, [*_OF_THE_FINAL_MODEL, "objective"]) for key in changed)
+    has_work = changes_the_model or not progress.has_reached_the_end(config.train)
     if has_work or _is_damaged(folder / FINAL):
         return None
     return step
 
 
 def set_aside_outdated(job: Job, is_at_its_end: bool) -> None:
-    """Before the run changes any other file. `is_at_its_end`: it has no step to make, and keeps its checkpoints."""
+    """Sets aside a final/ that no longer holds, before the run changes any other file.
+
+    A run `is_at_its_end` if it has no step to make, and keeps its checkpoints.
+    """
     folder = Path(job.config.output_dir)
     final = folder / FINAL
     if holds_anything(final):
@@ -85,9 +89,9 @@ def stands_finished(folder: Path) -> bool:
 
 
 def write_results(trainer: Trainer, choice: Choice | None, has_final: bool, report: LiveReport) -> None:
-    """final/, unless the run `has_final` from before, the report and result.json. Only rank 0 calls it.
+    """Writes final/, unless the run `has_final` from before, and then the report and result.json.
 
-    `choice` is None for a run that stands finished.
+    `choice` is None for a run that stands finished. Only rank 0 calls it.
     """
     progress = trainer.progress
     folder = trainer.folder
@@ -98,29 +102,29 @@ def write_results(trainer: Trainer, choice: Choice | None, has_final: bool, repo
             "Skipped in training: %d steps, %d utterances.", progress.skipped_steps, progress.skipped_utterances
         )
     step = progress.position.step
-    final = folder / FINAL
     result = read_result(folder)
     if choice:
         result = {"state": "finished", "step": step} | outcome.outcome_of(choice, trainer.history, progress)
-    if has_final:
-        logger.info("The run had already finished, at step %d. %s stays as it is.", step, final)
+    if choice and not has_final:
+        _write_final(trainer, choice, result)
     else:
-        if holds_anything(final):
-            logger.warning("Something else has written %s, which is now %s.", final, set_aside(final))
-        metadata = trainer.writer.run.metadata
-        steps = result["chosen"]
-        record = metadata.training | scores_record(result, trainer.history.decoding)
-        average(folder, steps, replace(metadata, training=record), final)
-        weights = (
-            f"the weights of step {steps[0]}"
-            if len(steps) == 1
-            else f"the average of steps {', '.join(map(str, steps))}"
-        )
-        logger.info("Finished at step %d. final/ has %s.", step, weights)
+        logger.info("The run had already finished, at step %d. %s stays as it is.", step, folder / FINAL)
     if "final" in result:
         logger.info("%s", outcome.as_text(result))
     report.write_last(result)
     record_finish(folder, result)
+
+
+def _write_final(trainer: Trainer, choice: Choice, result: dict[str, Any]) -> None:
+    final = trainer.folder / FINAL
+    if holds_anything(final):
+        logger.warning("Something else has written %s, which is now %s.", final, set_aside(final))
+    metadata = trainer.writer.run.metadata
+    record = metadata.training | scores_record(result, trainer.history.decoding)
+    weights = choice.chosen.weights
+    write_model(trainer.folder, weights, replace(metadata, training=record), final)
+    what = "the weights of step" if len(weights.steps) == 1 else "the average of steps"
+    logger.info("Finished at step %d. final/ has %s %s.", result["step"], what, ", ".join(map(str, weights.steps)))
 
 
 def _cannot(what: str, folder: Path) -> UserError:

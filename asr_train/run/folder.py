@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 def lock(folder: Path, ranks: Ranks, stack: ExitStack) -> None:
-    """Until `stack` is closed. It changes no run that is there."""
+    """Holds the folder until `stack` is closed. It changes no run that is there."""
 
     def take() -> None:
         with writing(f"output_dir={folder}"):
@@ -59,21 +59,23 @@ def begin(folder: Path, resume: str, ranks: Ranks, stack: ExitStack) -> Path | N
 
 @contextmanager
 def _recording_a_bad_end(folder: Path) -> Iterator[None]:
-    """It ends after the checkpoint writer, so the step that it records is the one on the disk."""
+    """Records a stop or a failure. It ends after the checkpoint writer, so its step is the one on the disk."""
     try:
         yield
     except KeyboardInterrupt as interrupt:
         with suppress(UserError):
             record_state(folder, "stopped", cause=str(interrupt) or "SIGINT")
         raise
+    except (UserError, PeerFailed) as error:
+        record_failure(folder, str(error))
+        raise
     except Exception as error:
-        is_explained = isinstance(error, UserError | PeerFailed)
-        record_failure(folder, str(error) if is_explained else f"{type(error).__name__}: {error}")
+        record_failure(folder, f"{type(error).__name__}: {error}")
         raise
 
 
 def require_unused_names(folder: Path) -> None:
-    """A run may share its folder with other files, but takes none of their names."""
+    """Refuses a folder in which a run would take the name of another's file. Other files may stay beside a run."""
     run = owning_run(resolved(folder))
     if run:
         raise UserError(f"output_dir={folder} is a part of the run in {run}. Choose another.")
@@ -81,11 +83,10 @@ def require_unused_names(folder: Path) -> None:
         raise UserError(f"output_dir={folder} holds a model. Choose another, and start from it with init_from.path.")
     if has_begun(folder):
         return
-    names = (
-        WRITTEN_IN_TRAINING
-        if (folder / LOCK).exists() and (folder / LOG).exists()
-        else (*WRITTEN_IN_TRAINING, *WRITTEN_AT_START)
-    )
+    names = list(WRITTEN_IN_TRAINING)
+    has_tried_before = (folder / LOCK).exists() and (folder / LOG).exists()
+    if not has_tried_before:
+        names += WRITTEN_AT_START
     taken = [name for name in names if holds_anything(folder / name)]
     if taken:
         raise UserError(
@@ -95,5 +96,5 @@ def require_unused_names(folder: Path) -> None:
 
 
 def _is_anothers_log(path: Path) -> bool:
-    """A shell may have just made it for this command's own output, so it is no reason to refuse the folder."""
+    """Whether the file holds anything. A shell may have just made an empty one for this command's own output."""
     return path.is_file() and path.stat().st_size > 0

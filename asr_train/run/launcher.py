@@ -35,22 +35,39 @@ def run_processes(
     try:
         for own in rank_environments(count) if count > 1 else [{}]:
             processes.append(subprocess.Popen([sys.executable, "-m", *arguments], env=shared | own, **popen))
-        sent = 0
-        grace = float(_GRACE_SECONDS)
-        while None in (statuses := [process.poll() for process in processes]) and grace > 0:
-            for number in signals[sent:]:
-                sent += 1
-                for process in processes:
-                    process.send_signal(number)
-            time.sleep(_TICK_SECONDS)
-            grace -= _TICK_SECONDS * any(statuses)
-            meanwhile()
+        statuses = _wait(processes, signals, meanwhile)
     finally:
         for process in processes:
             process.kill()
             process.wait()
-    for rank, status in enumerate(statuses):
-        if status and status < 0 and -status not in signals:
+    for rank, status in statuses.items():
+        if status < 0 and -status not in signals:
             logger.error("Rank %d was killed: %s.", rank, signal.strsignal(-status))
     # A signal explains the others' failures, and so does a user's mistake. Their statuses are in that order.
-    return max(128 - status if status < 0 else status for status in statuses if status is not None)
+    return max(map(_as_a_shell_says, statuses.values()))
+
+
+def _wait(
+    processes: list[subprocess.Popen[bytes]], signals: list[signal.Signals], meanwhile: Callable[[], None]
+) -> dict[int, int]:
+    """Waits until all have ended, or for a while after one has failed. Returns the statuses that there are."""
+    sent = 0
+    grace = float(_GRACE_SECONDS)
+    while True:
+        polled = [process.poll() for process in processes]
+        if None not in polled or grace <= 0:
+            return {rank: status for rank, status in enumerate(polled) if status is not None}
+        for number in signals[sent:]:
+            sent += 1
+            for process in processes:
+                process.send_signal(number)
+        time.sleep(_TICK_SECONDS)
+        if any(polled):
+            grace -= _TICK_SECONDS
+        meanwhile()
+
+
+def _as_a_shell_says(status: int) -> int:
+    if status < 0:  # the negative of the signal that killed the process
+        return 128 - status
+    return status

@@ -29,7 +29,7 @@ class LiveReport:
             self._write()
 
     def write_last(self, result: dict[str, Any]) -> None:
-        """`result` is what result.json is about to say."""
+        """Writes the report for the last time. `result` is what result.json is about to say."""
         if self._write(result):
             logger.info("Report: %s", self.folder / REPORT)
         self.is_wanted = False
@@ -39,7 +39,7 @@ class LiveReport:
             self.write_last({"state": "failed", "step": max(saved_steps(self.folder), default=0)})
 
     def time_needed(self) -> float:
-        """For the first report and the last, as found by writing two."""
+        """The seconds that the first report and the last take, as found by writing two."""
         started = time.monotonic()
         for _ in range(2):
             self._write()

@@ -33,7 +33,7 @@ class SweptRun(NamedTuple):
 
 
 def swept_runs(command: Command) -> list[SweptRun]:
-    """Every run is checked before the first one starts."""
+    """The runs of a sweep, all of which are checked before the first one starts."""
     choices = [_choices(argument, command.config_dir) for argument in command.overrides]
     if math.prod(map(len, choices)) > MOST_CHOICES:
         raise UserError(f"This sweep has more than {MOST_CHOICES:,} runs. Divide it.")
@@ -41,16 +41,18 @@ def swept_runs(command: Command) -> list[SweptRun]:
     varying = [place for place, each in enumerate(choices) if len(each) > 1]
     if not varying:
         raise UserError("--multirun needs a setting with several values, such as optim.lr=1e-3,3e-3.")
-    for key in (keys[place] for place in varying):
-        if key == "output_dir" or keys.count(key) > 1:
-            why = "it holds the runs' folders" if key == "output_dir" else "it is set twice"
-            raise UserError(f"Cannot sweep over {key}, since {why}. Give it one value or one list of values.")
+    for place in varying:
+        if keys[place] == "output_dir":
+            raise _cannot_sweep("output_dir", "it holds the runs' folders")
+        if keys.count(keys[place]) > 1:
+            raise _cannot_sweep(keys[place], "it is set twice")
     runs = []
     for arguments in product(*choices):
         values = {keys[place]: arguments[place].partition("=")[2] for place in varying}
         folder = _root(replace(command, overrides=arguments)) / _name(values)
         own = replace(command, overrides=[*arguments, f"output_dir={_as_text(folder)}"])
-        check_run(config := training_job(own).config)
+        config = training_job(own).config
+        check_run(config)
         require_unused_names(folder)
         runs.append(SweptRun(values, own, config))
     return runs
@@ -63,23 +65,32 @@ def common_folder(runs: list[SweptRun]) -> Path:
     return Path(os.path.commonpath([each.absolute() for each in parents]))
 
 
+def _cannot_sweep(key: str, reason: str) -> UserError:
+    return UserError(f"Cannot sweep over {key}, since {reason}. Give it one value or one list of values.")
+
+
 def _choices(argument: str, config_dir: str | None) -> list[str]:
-    """A plain list is split here, since Hydra would respell its entries: 2027_01_15 is a number to it."""
+    """One argument for each value. A plain list is split here, since Hydra would take 2027_01_15 for a number."""
     key, equals, value = argument.partition("=")
     if not equals or key.startswith("~"):
         return [argument]
-    values = hydras_choices(argument, config_dir) if _FUNCTION.fullmatch(value) else _split_at_commas(value)
+    values = _split_at_commas(value)
+    if _FUNCTION.fullmatch(value):
+        values = hydras_choices(argument, config_dir)
     if not values or (len(values) > 1 and "" in values):
         raise UserError(f"{argument} leaves a choice empty. Write the values with commas between them, and no spaces.")
     return [f"{key}={each}" for each in dict.fromkeys(values)]
 
 
 def _split_at_commas(text: str) -> list[str]:
-    """But not at one within brackets or quotes, or after a backslash."""
+    """Splits at the commas that are not within brackets or quotes, or after a backslash."""
     parts = [""]
     depth = 0
     for token in _TOKEN.findall(text):
-        depth += (token in "[{") - (token in "]}")
+        if token in ("[", "{"):
+            depth += 1
+        elif token in ("]", "}"):
+            depth -= 1
         if token == "," and not depth:
             parts.append("")
         else:
@@ -92,14 +103,16 @@ def _root(command: Command) -> Path:
     name = str(composed.values["output_dir"])
     if not name.strip():
         raise UserError("output_dir is empty. Is a shell variable not set? Name the sweep's folder.")
-    root = Path(name if "output_dir" in composed.typed else f"{name}-sweep")
+    if "output_dir" not in composed.typed:
+        name += "-sweep"
+    root = Path(name)
     if has_begun(root):
         raise UserError(f"output_dir={root} holds a run, so it cannot hold a sweep's runs. Choose another.")
     return root
 
 
 def _name(values: dict[str, str]) -> str:
-    """It depends on nothing else, so a sweep with another value, or in another order, finds its earlier runs."""
+    """A run's folder name. It has only the values, so a longer or reordered sweep finds its earlier runs."""
     whole = ",".join(f"{key}={value}" for key, value in sorted(values.items()))
     safe = re.sub(r"[^\w.=,+-]+", "_", whole).encode()[:_LONGEST_NAME].decode(errors="ignore")
     if safe == whole:

@@ -1,4 +1,4 @@
-"""Sees a training run through, from its config to its model."""
+"""Trains a run, or rehearses it, from its config to its model."""
 
 import json
 import logging
@@ -7,45 +7,45 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
+from asr_train import longform
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.resume import require_same_run
+from asr_train.config.checks import check_run
 from asr_train.config.job import Job
-from asr_train.config.schema import RunConfig, check_run
+from asr_train.config.schema import RunConfig
 from asr_train.config.settings import OF_THE_MACHINE, is_under
 from asr_train.core.errors import UserError, some
 from asr_train.core.logs import mute_shared_warnings
 from asr_train.data.index.cache import reindexing_after_an_outage
+from asr_train.data.sampling.requests import StepBatch
 from asr_train.engine import launch
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import check_engine, create_engine
-from asr_train.engine.cpu_products import gains_from_onednn, onednn_products
 from asr_train.engine.memory import is_out_of_memory
 from asr_train.engine.precision import choose_precision
 from asr_train.engine.process import configured_kernels, restoring_process_state
 from asr_train.engine.ranks import Ranks
 from asr_train.engine.trackers import check_trackers
-from asr_train.run.assemble import Assembled, assemble
-from asr_train.run.dry_run import Forecast, forecast, in_a_scratch_folder
+from asr_train.run.build import Run, build_run, reopen_data
+from asr_train.run.dry_run import Forecast, in_a_scratch_folder, rehearse
 from asr_train.run.finishing import finished_step, stands_finished, write_results
 from asr_train.run.folder import begin, lock
 from asr_train.run.live_report import LiveReport
-from asr_train.run.prepare import open_data, prepare
-from asr_train.run.prepare_breaks import find_breaks
+from asr_train.run.trainer import create_trainer, load_steps
 from asr_train.storage.run_files import FINAL
 from asr_train.storage.writing import NO_SPACE, WriteError, holds_anything
-from asr_train.training.final_choice import choose_final
-from asr_train.training.forecast import say_rough_time
+from asr_train.training.forecast import DiskEstimator, TimeEstimator, state_the_time
+from asr_train.training.loop import Trainer
 from asr_train.training.monitoring.watchdog import PeerFailed, Watchdog
 from asr_train.training.result import read_result, record_state
+from asr_train.training.selection import choose_final
 from asr_train.training.stopping import StopRequest
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 class TrainingResult(NamedTuple):
@@ -64,6 +64,15 @@ class Caller(NamedTuple):
     interrupt_on_signals: Callable[[], object] = lambda: None
 
 
+class _Session(NamedTuple):
+    """A run that is ready for its next step."""
+
+    trainer: Trainer
+    steps: Iterator[StepBatch]
+    disk: DiskEstimator
+    report: LiveReport
+
+
 def train(job: Job, caller: Caller) -> TrainingResult:
     with _ranks_for(job.config) as (setup, ranks, stack):
         lock(Path(job.config.output_dir), ranks, stack)
@@ -71,18 +80,26 @@ def train(job: Job, caller: Caller) -> TrainingResult:
         if step is not None:
             return _already_finished(job, step, ranks)
         caller.interrupt_on_signals()
-        return _with_trainer(job, caller, setup, ranks, stack, _train_and_finalise)
+        with _session(job, caller, setup, ranks, stack) as session:
+            return _train_and_finalise(session)
 
 
 def dry_run(job: Job, caller: Caller) -> Forecast | None:
-    """Leaves nothing in output_dir. None for a run that has finished."""
+    """Measures what a run would take, and leaves nothing in output_dir. A run that has finished gives None."""
     with _ranks_for(job.config) as (setup, ranks, stack):
         step = ranks.on_main(partial(finished_step, job))
         if step is not None:
             _already_finished(job, step, ranks)
             return None
         caller.interrupt_on_signals()
-        return _with_trainer(in_a_scratch_folder(job, ranks, stack), caller, setup, ranks, stack, _rehearse)
+        with _session(in_a_scratch_folder(job, ranks, stack), caller, setup, ranks, stack) as session:
+            forecast = rehearse(session.trainer, session.steps, session.disk, session.report)
+            reason, error = _why_stopped(session.trainer.stop, ranks)
+            if error:
+                raise error
+            if forecast is None:
+                raise UserError(f"The dry run was stopped by {reason}.")
+            return forecast
 
 
 @contextmanager
@@ -91,19 +108,12 @@ def _ranks_for(config: RunConfig) -> Iterator[tuple[EngineSetup, Ranks, ExitStac
     check_run(config)
     with restoring_process_state(), configured_kernels(config), ExitStack() as stack:
         setup, ranks = _start_ranks(config)
-        if ranks.device.type == "cpu" and gains_from_onednn():
-            stack.enter_context(onednn_products())
         yield setup, ranks, stack
 
 
-def _with_trainer(
-    job: Job,
-    caller: Caller,
-    setup: EngineSetup,
-    ranks: Ranks,
-    stack: ExitStack,
-    work: Callable[[Assembled, LiveReport], T],
-) -> T:
+@contextmanager
+def _session(job: Job, caller: Caller, setup: EngineSetup, ranks: Ranks, stack: ExitStack) -> Iterator[_Session]:
+    """Builds the run and its trainer. A failure, here or within the block, is made known to the other ranks."""
     config = job.config
     folder = Path(job.config.output_dir)
     stop = StopRequest(config.train.max_minutes)
@@ -121,19 +131,18 @@ def _with_trainer(
     try:
         with _explaining_the_machines_limits(folder):
             # Without a deadline: indexing or labelling may take hours.
-            run = prepare(config, setup, checkpoint, ranks, while_waiting)
+            run = build_run(config, setup, checkpoint, ranks, while_waiting)
             if not job.rehearses:
-                find_breaks(config, run, setup.precision, checkpoint, ranks)
+                _find_breaks(config, run, setup, checkpoint, ranks)
             watchdog.expect("start-up", config.train.startup_timeout_seconds, "train.startup_timeout_seconds")
             stack.enter_context(reindexing_after_an_outage([corpus.index for corpus in run.sampler.corpora]))
             engine = create_engine(run.model, setup, ranks)
-            parts = assemble(job, run, engine, checkpoint, stop, watchdog, report, stack)
+            trainer, disk = create_trainer(job, run, engine, checkpoint, stop, watchdog, report, stack)
+            steps = stack.enter_context(load_steps(config, run, trainer))
             mute_shared_warnings(ranks.rank, False)
             caller.forward_signals(stop)
             is_training = True
-            if config.train.estimate_time and not (checkpoint or job.rehearses):
-                ranks.on_main(partial(parts.disk.require, say_rough_time(parts.trainer, run.sampler)))
-            return work(parts, report)
+            yield _Session(trainer, steps, disk, report)
     except PeerFailed:
         raise
     except Exception as error:
@@ -145,6 +154,18 @@ def _with_trainer(
     finally:
         if is_training and sys.exception() and not job.rehearses:
             report.write_failed()
+
+
+def _find_breaks(config: RunConfig, run: Run, setup: EngineSetup, checkpoint: Path | None, ranks: Ranks) -> None:
+    settings = longform.BreakSettings(
+        data=config.data,
+        max_steps=config.train.max_steps,
+        precision=setup.precision,
+        retry_policy=run.retry_policy,
+        folder=Path(config.output_dir),
+        resumed_from=layout.run_of(checkpoint) if checkpoint else None,
+    )
+    longform.find_breaks(run.sampler, run.start, ranks, settings)
 
 
 @contextmanager
@@ -170,9 +191,10 @@ def _described(error: Exception) -> str:
 def _already_finished(job: Job, step: int, ranks: Ranks) -> TrainingResult:
     config = job.config
     folder = Path(job.config.output_dir)
-    if not layout.damage(last := layout.checkpoint_path(folder, step), layout.META):
+    last = layout.checkpoint_path(folder, step)
+    if not layout.damage(last, layout.META):
         require_same_run(last, config.identity(), apart_from=[f"model.{key}" for key in config.model.source_keys])
-        open_data(config, last, ranks)  # new data must not pass for trained on
+        reopen_data(config, last, ranks)  # new data must not pass for trained on
     logger.info(
         "The run in %s has already finished, at step %d, so nothing is changed. To train on, raise %s. "
         "To start anew, choose another output_dir.",
@@ -207,34 +229,30 @@ def _log_kept_settings(job: Job) -> None:
         logger.info("The run keeps these of its own settings; name one to change it: %s", some(kept, 20))
 
 
-def _rehearse(parts: Assembled, report: LiveReport) -> Forecast:
-    stop = parts.trainer.stop
-    ranks = parts.trainer.engine.ranks
-    found = forecast(parts.trainer, parts.steps, parts.disk, report)
-    reason, error = _why_stopped(stop, ranks)
-    if error or not found:
-        raise error or UserError(f"The dry run was stopped by {reason}.")
-    return found
-
-
 def _why_stopped(stop: StopRequest, ranks: Ranks) -> tuple[str | None, Exception | None]:
-    """The first rank's reason that has one, and what this rank must raise if any has had an error."""
-    reasons, errors = zip(*ranks.gather((stop.reason, stop.error and _described(stop.error))), strict=True)
-    first = next((rank for rank, error in enumerate(errors) if error), None)
-    if first is None:
-        return next(filter(None, reasons), None), None
-    return reasons[first], stop.error if ranks.rank == first else PeerFailed(f"Rank {first}: {errors[first]}")
+    """The reason of the first rank that has one, and what this rank must raise if any has had an error."""
+    own_error = _described(stop.error) if stop.error else None
+    by_rank = ranks.gather((stop.reason, own_error))
+    for rank, (reason, error) in enumerate(by_rank):
+        if error and rank == ranks.rank:
+            return reason, stop.error
+        if error:
+            return reason, PeerFailed(f"Rank {rank}: {error}")
+    return next((reason for reason, _ in by_rank if reason), None), None
 
 
-def _train_and_finalise(parts: Assembled, report: LiveReport) -> TrainingResult:
-    trainer, steps, _ = parts
+def _train_and_finalise(session: _Session) -> TrainingResult:
+    trainer, steps, disk, report = session
     ranks = trainer.engine.ranks
     folder = trainer.folder
     stop = trainer.stop
     has_final, has_result = ranks.on_main(lambda: (holds_anything(folder / FINAL), stands_finished(folder)))
     if trainer.finished:  # what is left cannot be done in parts, so a time limit would break it off in every start
         stop.lift_time_limit()
-    complete = trainer.run(steps)
+    after_step = None
+    if trainer.config.estimate_time and trainer.progress.position.step == 0:
+        after_step = partial(state_the_time, TimeEstimator(trainer), disk)
+    complete = trainer.run(steps, after_step)
     step = trainer.progress.position.step
     choice = None
     trainer.reporter.bar.close()

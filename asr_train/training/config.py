@@ -33,4 +33,6 @@ class TrainConfig:
 
     @property
     def epoch_limit(self) -> int | None:
-        return self.max_epoch or (None if self.max_steps else self.default_epochs)
+        if self.max_epoch or self.max_steps:
+            return self.max_epoch
+        return self.default_epochs

@@ -2,14 +2,13 @@
 
 import gc
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from asr_train.checkpoint.config import CheckpointConfig
-from asr_train.checkpoint.retention import ranked
+from asr_train.checkpoint.layout import ranked
 from asr_train.checkpoint.writer import CheckpointWriter
 from asr_train.core.batch import Batch
 from asr_train.core.errors import some
@@ -20,18 +19,16 @@ from asr_train.objectives.contract import Objective
 from asr_train.optim.schedule import Schedule
 from asr_train.scoring.ranking import ranking_score
 from asr_train.training.config import TrainConfig
-from asr_train.training.history import ValidationHistory
-from asr_train.training.intervals import Intervals
 from asr_train.training.memory import accumulate_within_memory
 from asr_train.training.monitoring.advice import BLANK_STEPS, Advice
 from asr_train.training.monitoring.profiling import manual_garbage_collection, profiled
 from asr_train.training.monitoring.reporter import Reporter
 from asr_train.training.monitoring.watchdog import Watchdog
-from asr_train.training.progress import Progress, ValidationScores, Window
+from asr_train.training.progress import Intervals, Progress, StepTotals, ValidationScores
 from asr_train.training.skips import SkipTracker, Tallies
 from asr_train.training.step import Losses, accumulate, prepare_step
 from asr_train.training.stopping import StopRequest
-from asr_train.training.validation import Validation, Validator
+from asr_train.training.validation import Validation, ValidationHistory, Validator
 
 
 @dataclass
@@ -54,6 +51,7 @@ class Trainer:
     scores: ValidationScores
     history: ValidationHistory
     advice: Advice
+    validation_seconds: float | None = None  # that the latest whole validation took
     _tallies: Tallies = field(init=False)  # of the latest step, over all ranks
     _stopping: bool = False
     _has_stepped: bool = False
@@ -63,23 +61,28 @@ class Trainer:
     def finished(self) -> bool:
         return self.progress.has_reached_the_end(self.config)
 
-    def run(self, steps: Iterator[StepBatch]) -> bool:
-        """Returns whether the run is complete; if not, it was asked to stop. Either way its last step is saved."""
+    def run(self, steps: Iterator[StepBatch], after_step: Callable[[float], None] | None = None) -> bool:
+        """Trains until the run is complete or must stop, saves its last step, and returns whether it is complete.
+
+        `after_step` is called on all ranks with each step's seconds, once that step is validated and saved.
+        """
         with manual_garbage_collection():
             if self.progress.validation_due:
                 self._validate_at_the_start()
             self.reporter.start_clock()
             while not (self.finished or self._stopping):
                 step = self.progress.position.step + 1
-                tracing = step in self.config.profile_steps
-                with profiled(self.folder, step, self.engine.ranks.rank, self.stop) if tracing else nullcontext():
-                    if not self.train_step(steps):
-                        break
+                started = time.monotonic()
+                if not self._train_step_or_trace_it(step, steps):
+                    break
+                seconds = time.monotonic() - started
                 is_among_best = self.progress.validation_due and self._validate()
                 interval = self.saving.interval
                 if is_among_best or self._tallies.timed_saves or (interval and step % interval == 0):
                     self.save()
                 self.writer.raise_if_failed()
+                if after_step and not (self.finished or self._stopping):
+                    after_step(seconds)
                 if step % self.config.gc_interval == 0:
                     gc.collect()
                 self.expect_step()
@@ -88,8 +91,14 @@ class Trainer:
         self.engine.ranks.barrier()  # a launcher ends all ranks when one leaves, so none may before the save is whole
         return self.finished and not self.progress.validation_due
 
+    def _train_step_or_trace_it(self, step: int, steps: Iterator[StepBatch]) -> bool:
+        if step not in self.config.profile_steps:
+            return self.train_step(steps)
+        with profiled(self.folder, step, self.engine.ranks.rank, self.stop):
+            return self.train_step(steps)
+
     def train_step(self, steps: Iterator[StepBatch]) -> bool:
-        """Returns false, with nothing changed, if the ranks learn at its start that they are to stop."""
+        """Makes one step. Returns false, with nothing changed, if the ranks learn at its start that they must stop."""
         config = self.config
         progress = self.progress
         engine = self.engine
@@ -110,7 +119,7 @@ class Trainer:
         if config.barrier:
             engine.ranks.barrier()
         lr = self.schedule.rate(loaded.step)
-        update = engine.update(lr, loaded.step)
+        update = engine.update(lr)
         self.skips.count_data(loaded, self._tallies)
         self.skips.count_update(loaded, losses, update)
         epoch = progress.position.epoch
@@ -123,7 +132,7 @@ class Trainer:
                 self.reporter.log_step(progress, epoch, losses, lr, update, peak_bytes(engine.ranks.device))
             if engine.ranks.is_main:
                 self.advice.on_loss(loaded.step, losses.total())
-            progress.window = Window()
+            progress.window = StepTotals()
         self.reporter.step(progress)
         scheduled = self.intervals.validates(loaded.step, loaded.ends_epoch)
         progress.validation_due = bool(self.validator.corpora) and (scheduled or self.finished)
@@ -140,7 +149,10 @@ class Trainer:
     def _accumulate_unless_stopping(
         self, loaded: StepBatch, batches: Sequence[Batch], without_data: bool = False
     ) -> Losses | None:
-        """The flags travel with the loss's counts, so all ranks agree on them without a collective of their own."""
+        """Computes the step's gradient, unless a rank is to stop.
+
+        The flags travel with the loss's counts, so all ranks agree on them without a collective of their own.
+        """
         minutes = self.saving.minutes
         timed_save = bool(self.engine.ranks.is_main and minutes and time.monotonic() - self._last_save > 60 * minutes)
         own = Tallies.of(loaded, self.stop.reason is not None, timed_save, without_data)
@@ -152,7 +164,7 @@ class Trainer:
         return accumulate(self.engine, self.objective, step)
 
     def _validate_at_the_start(self) -> None:
-        """Of the starting weights, or one that was broken off, whose checkpoint then lacks its score."""
+        """Validates the starting weights, or a checkpoint that lacks its score since a validation was broken off."""
         is_among_best = self._validate()
         step = self.progress.position.step
         if step == self.writer.last_saved and not self.progress.validation_due:
@@ -162,17 +174,17 @@ class Trainer:
             self.save()
 
     def _validate(self) -> bool:
-        """Returns whether this step is among the best, and so must be saved whatever the interval."""
+        """Validates, and returns whether this step is among the best, and so must be saved whatever the interval."""
         progress = self.progress
         scores = self.scores
+        started = time.monotonic()
         validation = self.validation()
         if validation is None:
             return False
+        self.validation_seconds = time.monotonic() - started
         step = progress.position.step
-        epoch = progress.position.epoch
-        has_ended_epoch = step > 0 and progress.position.step_in_epoch == 0
         with self.stop.deferring_errors():
-            self.reporter.log_validation(step, epoch - has_ended_epoch, validation)
+            self.reporter.log_validation(step, progress.epoch_of_last_step, validation)
         progress.validation_due = False
         if step:
             improved = scores.record(step, ranking_score(validation.ranking.row, self.saving.metric))
@@ -188,7 +200,7 @@ class Trainer:
         return step in ranked(scores.by_step, scores.by_step)[: self.saving.keep_nbest_models]
 
     def validation(self, validator: Validator | None = None) -> Validation | None:
-        """Of the engine's present weights, with nothing recorded. None if the run is to stop."""
+        """Validates the engine's present weights, and records nothing. The result is None if the run is to stop."""
         self.expect_step("validation")
         return (validator or self.validator).run(self._interrupted, self.stop)
 
@@ -211,7 +223,7 @@ class Trainer:
             self.reporter.log_save(step)
 
     def expect_average(self) -> None:
-        """It reads the weights of each checkpoint that it averages, so it gets a save's time for each."""
+        """Allows the final average a save's time for each checkpoint whose weights it reads."""
         seconds = self.config.save_timeout_seconds
         averaged = min(self.saving.avg_nbest_model, max(self.progress.position.step, 1))
         self.watchdog.expect("the final average", seconds, "train.save_timeout_seconds", averaged)

@@ -123,7 +123,7 @@ class _SavedTensors:
         self.end_of_blocks = len(self.sizes)
 
     def peak(self, recomputed: bool) -> int:
-        """The backward pass adds two gradients of the largest tensor. With many classes, that is a head's scores."""
+        """The most bytes held, with two gradients of the largest tensor, which is often a head's scores."""
         total = sum(self.sizes) + 2 * max(self.sizes, default=0)
         if recomputed:  # one block at a time is whole; the others keep their input, which is the first thing saved
             blocks = [sum(sizes[1:]) for sizes in self.by_block]

@@ -7,20 +7,20 @@ from asr_train.scoring import verdict
 from asr_train.scoring.error_rates import Pair
 from asr_train.scoring.results import extent, score, telling_rates, title
 from asr_train.storage.jsonl import finite
-from asr_train.training.final_choice import Choice
-from asr_train.training.history import ValidationHistory
 from asr_train.training.progress import Progress
+from asr_train.training.selection import Choice
+from asr_train.training.validation import ValidationHistory
 
 Outcome = dict[str, Any]
 
 
 def outcome_of(choice: Choice, history: ValidationHistory, progress: Progress) -> Outcome:
-    steps, validation = choice.chosen
+    steps = choice.chosen.weights.steps
+    validation = choice.chosen.validation
     if validation is None:
         return {"chosen": steps}
     ranking = validation.ranking
-    position = progress.position
-    at_the_end = {"split": "valid", "step": position.step, "epoch": position.epoch - (position.step_in_epoch == 0)}
+    at_the_end = {"split": "valid", "step": progress.position.step, "epoch": progress.epoch_of_last_step}
     sets = {each.row["set"]: {"final": at_the_end | each.row} for each in validation.sets}
     for name, row in zip(sets, history.start.get("rows", ()), strict=False):  # by place: a set may have been renamed
         sets[name]["start"] = {"split": "valid", "step": 0, "epoch": 0} | row
@@ -28,29 +28,35 @@ def outcome_of(choice: Choice, history: ValidationHistory, progress: Progress) -
     own["final"] |= _intervals(ranking.pairs)
     outcome: Outcome = {"chosen": steps, "chosen_as": choice.name, "validated_on": ranking.title, **own}
     outcome["candidates"] = {
-        name: {"steps": each.steps, **each.validation.ranking.row}
+        name: {"steps": each.weights.steps, **each.validation.ranking.row}
         for name, each in choice.candidates.items()
         if each.validation
     }
     if history.start:
         before = history.pairs_at_the_start(ranking.pairs)
         outcome["start"] |= _intervals(before)
-        outcome |= verdict.judge(before, ranking.pairs) | {"examples": verdict.examples(before, ranking.pairs)}
+        outcome |= verdict.judge(before, ranking.pairs)
+        outcome["examples"] = verdict.examples(before, ranking.pairs)
         if history.start["decoding"] != history.decoding:
             outcome["summary"] += " The start was decoded with other settings."
-    return finite(outcome | ({"other_sets": sets} if sets else {}))
+    if sets:
+        outcome["other_sets"] = sets
+    return finite(outcome)
 
 
 def table(outcome: Outcome) -> list[list[str]]:
     """A header, and a row for the start and for each different candidate. The chosen one comes last."""
-    rows = {"start": outcome["start"]} if "start" in outcome else {}
-    others = {_describe(each["steps"]): each for each in outcome["candidates"].values()}
-    del others[chosen := _describe(outcome["chosen"])]
-    rows |= dict(reversed(others.items())) | {f"final/: {chosen}": outcome["final"]}
-    for name, pair in outcome.get("other_sets", {}).items():
-        rows |= {
-            f"{label} on {name}": pair[key] for key, label in (("start", "start"), ("final", "final/")) if key in pair
-        }
+    rows = {}
+    if "start" in outcome:
+        rows["start"] = outcome["start"]
+    chosen = _describe(outcome["chosen"])
+    candidates = {_describe(each["steps"]): each for each in outcome["candidates"].values()}
+    rows |= {label: row for label, row in reversed(candidates.items()) if label != chosen}
+    rows[f"final/: {chosen}"] = outcome["final"]
+    for name, scores in outcome.get("other_sets", {}).items():
+        if "start" in scores:
+            rows[f"start on {name}"] = scores["start"]
+        rows[f"final/ on {name}"] = scores["final"]
     rates = telling_rates(*rows.values())
     cells = [[name, *(rounded(row[key]) for key in ("loss", *rates))] for name, row in rows.items()]
     return [["", "loss", *map(title, rates)], *cells]
@@ -61,11 +67,15 @@ def heading(outcome: Outcome) -> str:
 
 
 def as_text(outcome: Outcome) -> str:
-    lines = [f"{heading(outcome)}:", *(f"  {line}" for line in aligned(table(outcome)))]
+    lines = [f"{heading(outcome)}:"]
+    lines += [f"  {line}" for line in aligned(table(outcome))]
     for example in outcome.get("examples", ()):
-        lines += ["", *(f"  {key + ':':6} {quoted(example[key])}" for key in ("said", "start", "final"))]
+        lines.append("")
+        lines += [f"  {key + ':':6} {quoted(example[key])}" for key in ("said", "start", "final")]
     if "verdict" in outcome:
-        lines += ["", *(f"Change in {each}" for each in outcome["changes"]), outcome["summary"], outcome["advice"]]
+        lines.append("")
+        lines += [f"Change in {each}" for each in outcome["changes"]]
+        lines += [outcome["summary"], outcome["advice"]]
     return "\n".join(lines).rstrip()
 
 

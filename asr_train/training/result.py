@@ -13,7 +13,7 @@ State = Literal["running", "stopped", "failed"]
 
 
 def read_result(run: Path) -> dict[str, Any]:
-    """Empty if there is none, or a damaged one."""
+    """The run's result, which is empty if there is none or it is damaged."""
     with suppress(UserError):
         result = read_json(run / RESULT)
         if isinstance(result, dict) and type(result.get("step")) is int:
@@ -22,11 +22,15 @@ def read_result(run: Path) -> dict[str, Any]:
 
 
 def record_state(run: Path, state: State, step: int | None = None, cause: str | None = None) -> None:
-    """`step` is by default the newest checkpoint's. A finished run stays so until its final/ is set aside."""
+    """Writes the state, by default with the newest checkpoint's step. A finished run stays so while it has final/."""
     if (run / FINAL).exists() and read_result(run).get("state", "finished") == "finished":
         return
-    result = {"state": state, "step": max(saved_steps(run), default=0) if step is None else step}
-    write_json(run / RESULT, result | ({"cause": cause} if cause else {}))
+    if step is None:
+        step = max(saved_steps(run), default=0)
+    result: dict[str, Any] = {"state": state, "step": step}
+    if cause:
+        result["cause"] = cause
+    write_json(run / RESULT, result)
 
 
 def record_finish(run: Path, result: dict[str, Any]) -> None:

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class Tallies(NamedTuple):
-    """Of a step: first this rank's, then summed over all."""
+    """The counts and flags of a step: first this rank's, then summed over all."""
 
     utterances: int
     samples: int
@@ -41,7 +41,7 @@ class Tallies(NamedTuple):
 
 @dataclass(frozen=True)
 class SkipTracker:
-    """All ranks must make the same calls."""
+    """Adds each step to the run's progress. All ranks must make the same calls."""
 
     state: Progress
     ranks: Ranks

@@ -15,7 +15,7 @@ from asr_train.objectives.contract import Objective
 
 
 class Losses(NamedTuple):
-    """Of a step or a validation set. The counts are over all ranks; the sums are too after `over`."""
+    """The loss terms of a step or a validation set. The counts are over all ranks; the sums are too after `over`."""
 
     names: list[str]
     sums: Tensor  # [terms, corpora]
@@ -23,11 +23,12 @@ class Losses(NamedTuple):
     coefficients: list[float | None]
 
     def over(self, ranks: Ranks) -> "Losses":
-        """All ranks must call it. It waits for the device, so the loop calls it only when the loss is shown."""
+        """Sums over all ranks, which must all call it. It waits for the device, so it is only for logging."""
         return self._replace(sums=ranks.sum(self.sums.clone()).cpu())
 
     def means(self, corpus: int | slice = slice(None)) -> list[float]:
-        sums, counts = (table[:, corpus].reshape(len(self.names), -1).sum(1) for table in (self.sums, self.counts))
+        sums = self.sums[:, corpus].reshape(len(self.names), -1).sum(1)
+        counts = self.counts[:, corpus].reshape(len(self.names), -1).sum(1)
         return (sums / counts.where(counts > 0, 1)).tolist()
 
     def total(self, corpus: int | slice = slice(None)) -> float:
@@ -43,7 +44,10 @@ class Losses(NamedTuple):
         parts = {
             f"loss_{name}": mean for name, mean in zip(self.names, self.means(), strict=True) if name not in measures
         }
-        return {"loss": self.total()} | (parts if len(parts) > 1 else {}) | measures
+        row = {"loss": self.total()}
+        if len(parts) > 1:
+            row |= parts
+        return row | measures
 
 
 class PreparedStep(NamedTuple):
@@ -57,13 +61,12 @@ class PreparedStep(NamedTuple):
 def prepare_step(
     engine: Engine, objective: Objective, batches: Sequence[Batch], corpora: int = 1, tallies: Sequence[int] = ()
 ) -> PreparedStep:
-    """All that comes before the first gradient. `tallies` are summed in the same collective as the counts."""
+    """Does all that comes before the first gradient. `tallies` are summed in the same collective as the counts."""
     prepared = objective.prepare(engine.evaluating, batches)
     counted = [objective.counts(engine.model, *pair) for pair in zip(batches, prepared, strict=True)]
     own = torch.stack([by_corpus(*pair, corpora) for pair in zip(counted, batches, strict=True)]).sum(0)
-    counts, summed = engine.ranks.sum(torch.cat([own.flatten(), own.new_tensor(tallies)])).split(
-        [own.numel(), len(tallies)]
-    )
+    reduced = engine.ranks.sum(torch.cat([own.flatten(), own.new_tensor(tallies)]))
+    counts, summed = reduced.split([own.numel(), len(tallies)])
     return PreparedStep(batches, prepared, list(counted[0]), counts.view_as(own), summed.long().tolist())
 
 
@@ -89,17 +92,17 @@ def _share_of_loss(
     computed = objective.losses(model, batch, prepared)
     terms = [computed[name] for name in denominators]
     sums = by_corpus({name: computed[name].sums for name in denominators}, batch, corpora)
-    shares = zip(terms, sums.sum(1), denominators.values(), strict=True)
-    loss = (
-        torch.stack([term.coefficient * total / count for term, total, count in shares if term.coefficient is not None])
-        .sum()
-        .float()
-    )
+    shares = [
+        term.coefficient * total / count
+        for term, total, count in zip(terms, sums.sum(1), denominators.values(), strict=True)
+        if term.coefficient is not None
+    ]
+    loss = torch.stack(shares).sum().float()
     return loss, sums.detach(), [term.coefficient for term in terms]
 
 
 def by_corpus(values: dict[str, Tensor], batch: Batch, corpora: int) -> Tensor:
-    """[rows] for each term -> [terms, corpora], with each row's weight applied."""
+    """Sums the weighted rows of each corpus: [rows] for each term -> [terms, corpora]."""
     stacked = torch.stack([each.double() for each in values.values()])
     weights = torch.tensor([[row.weight * (row.corpus == corpus) for corpus in range(corpora)] for row in batch.rows])
     weights = weights.to(stacked.device, non_blocking=True)

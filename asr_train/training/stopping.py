@@ -19,7 +19,7 @@ class StopRequest:
         self.error: Exception | None = None  # to be raised once the run is saved
 
     def request(self, reason: str) -> None:
-        """May be called from a signal handler or from another thread."""
+        """Asks the run to stop. A signal handler or another thread may call it."""
         self._reason = reason
 
     def request_when(self, reason: str, condition: Callable[[], bool]) -> None:
@@ -30,11 +30,13 @@ class StopRequest:
 
     @property
     def reason(self) -> str | None:
-        return self._reason or next((reason for reason, holds in self._conditions.items() if holds()), None)
+        if self._reason:
+            return self._reason
+        return next((reason for reason, holds in self._conditions.items() if holds()), None)
 
     @contextmanager
     def deferring_errors(self) -> Iterator[None]:
-        """For work that leaves weights and optimizer as they are. If it fails, all ranks can still save and stop."""
+        """Turns an error into a request, so that all ranks save and stop. The work must not change the weights."""
         try:
             yield
         except _BrokenOff:
@@ -44,6 +46,6 @@ class StopRequest:
             self._reason = "an error"
 
     def break_off_if_asked(self) -> None:
-        """Within `deferring_errors`: ends a wait."""
+        """Ends a wait within `deferring_errors`, if the run is to stop."""
         if self.reason:
             raise _BrokenOff

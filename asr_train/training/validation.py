@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -20,10 +20,12 @@ from asr_train.models.outputs import Encoded
 from asr_train.objectives.contract import Objective
 from asr_train.scoring.diagnosis import confusions, worst
 from asr_train.scoring.error_rates import Pair, align, totals
+from asr_train.storage.jsonl import finite
 from asr_train.training.step import Losses, by_corpus
 from asr_train.training.stopping import StopRequest
 
-_MOST_SHOWN, _MOST_UNITS = 12, 300  # in the report
+_MOST_SHOWN = 12  # utterances in the report
+_MOST_UNITS = 300  # words or characters of each
 
 
 class ScoredSet(NamedTuple):
@@ -38,6 +40,35 @@ class Validation(NamedTuple):
     ranking: ScoredSet  # the one among them that ranks checkpoints
 
 
+@dataclass
+class ValidationHistory:
+    """The validations that the end of a run needs again.
+
+    That of the starting weights is a state of the checkpoints. Any other can be made again from its checkpoint.
+    """
+
+    decoding: dict[str, Any]  # the run's present settings
+    start: dict[str, Any] = field(default_factory=dict)
+    by_step: dict[int, Validation] = field(default_factory=dict)  # the best and the latest
+
+    def note_start(self, validation: Validation) -> None:
+        hypotheses = [pair.hypothesis for pair in validation.ranking.pairs]
+        self.start = {"rows": [each.row for each in validation.sets], "heard": hypotheses, "decoding": self.decoding}
+
+    def note(self, step: int, validation: Validation, ranked_steps: list[int]) -> None:
+        self.by_step = {best: self.by_step[best] for best in ranked_steps[:1] if best in self.by_step}
+        self.by_step[step] = validation
+
+    def pairs_at_the_start(self, later: list[Pair]) -> list[Pair]:
+        return [pair._replace(hypothesis=text) for pair, text in zip(later, self.start["heard"], strict=True)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return finite(self.start)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.start = state
+
+
 @dataclass(frozen=True)
 class Validator:
     engine: Engine
@@ -49,9 +80,9 @@ class Validator:
     ranking_set: str | None = None  # by default the first
 
     def run(self, interrupted: Callable[[], bool], stop: StopRequest) -> Validation | None:
-        """None if `interrupted`, which all ranks call after each batch, says so.
+        """Validates on every set. The result is None if `interrupted`, which all ranks call after each batch, says so.
 
-        An error goes to `stop`, and so interrupts it.
+        An error goes to `stop`, and so interrupts the validation.
         """
         sets = []
         with self.engine.evaluating() as forward:
@@ -63,7 +94,8 @@ class Validator:
                     sets.append(self._score(corpus, *found))
                 if interrupted():
                     return None
-        return Validation(sets, next(each for each in sets if self.ranking_set in (None, each.row["set"])))
+        ranking = next(each for each in sets if self.ranking_set in (None, each.row["set"]))
+        return Validation(sets, ranking)
 
     def _transcribe(
         self, corpus: Corpus, forward: Forward, interrupted: Callable[[], bool], stop: StopRequest

@@ -14,7 +14,7 @@ import soundfile
 import torch
 from safetensors.torch import save_file
 
-from asr_train.checkpoint.retention import ranked, retained
+from asr_train.checkpoint.layout import ranked, retained
 from asr_train.cli.main import train_main
 from tests.support.corpora import read_rows, speak, tone_corpus, write_rows
 from tests.support.harness import CHECKOUT, Run, assert_identical, command, tensors, train_with_small_files

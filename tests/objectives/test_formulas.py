@@ -13,12 +13,11 @@ import torch
 from asr_train.data.targets import TextEncoder
 from asr_train.inference.transcriber import plain_forward
 from asr_train.objectives.config import DistillConfig, DpoConfig, GrpoConfig
-from asr_train.objectives.distill.losses import FromLogits, FromTranscripts, comparable_terms
+from asr_train.objectives.contract import Supervised, WithTerm
+from asr_train.objectives.distill import DivergenceTerm, FromTranscripts, comparable_terms
 from asr_train.objectives.dpo import Dpo
-from asr_train.objectives.grpo import Grpo
-from asr_train.objectives.policy import policies
-from asr_train.objectives.reference import StartingWeights
-from asr_train.objectives.rewards import find_reward
+from asr_train.objectives.grpo import Grpo, find_reward
+from asr_train.objectives.policy import StartingWeights, SupervisedTerm, policies
 from asr_train.search.generation import sequence_scores
 from asr_train.search.sampling import Sampling
 from asr_train.text.normalise import Normaliser
@@ -97,6 +96,7 @@ def policy_objective(kind, config, model, head):
 def test_dpo(hub, family, head, settings):
     model, config = new_model(hub, family), DpoConfig(beta=0.3, **settings)
     start, batch, objective = copy.deepcopy(model), new_batch(model), policy_objective(Dpo, config, model, head)
+    objective = WithTerm(objective, SupervisedTerm(objective.policy, config.supervised_weight))
     at_the_start = (1 / 0.6) ** 2 if config.ipo else math.log(2)
     assert means(objective, model, batch)["dpo"].item() == pytest.approx(at_the_start, abs=1e-4)
 
@@ -180,9 +180,7 @@ def test_with_lora_the_reference_is_the_model_with_its_adapters_off(hub):
     assert all("lora_" in name for name in reference.values)
 
     def score(model, batch):
-        return policies(model)["decoder"].score(
-            model.encode_for_heads(batch), batch, [[[5, 6, decoder_of(bare).end]]] * 3
-        )
+        return policies(model)["decoder"].score(model.encode_batch(batch), batch, [[[5, 6, decoder_of(bare).end]]] * 3)
 
     expected, forward = score(bare, batch).totals, plain_forward(nudge(adapted))
     assert_equal_but_for_rounding(reference(forward)(score, batch).totals, expected)
@@ -195,7 +193,7 @@ def test_distillation_from_logits(hub, family):
     teacher, batch = copy.deepcopy(student), new_batch(student)
     names, _ = comparable_terms(student, plain_forward(student), teacher, plain_forward(teacher))
     assert names == list(student.counts(batch))
-    objective = FromLogits(DistillConfig(weight=0.7, temperature=2), plain_forward(teacher), names)
+    objective = WithTerm(Supervised(), DivergenceTerm(plain_forward(teacher), names, weight=0.7, temperature=2))
     assert all(abs(means(objective, student, batch)[f"distill_{name}"]) < 1e-6 for name in names)
 
     nudge(student, 0.1)
@@ -208,6 +206,31 @@ def test_distillation_from_logits(hub, family):
         supervised = term.sums.sum() / student.counts(batch)[name].sum()
         plain += term.coefficient * (0.3 * supervised + 0.7 * 4 * sum(divergences) / len(divergences))
     assert_same_loss_and_gradient(student, means(objective, student, batch)["loss"], plain)
+
+
+def test_loss_terms_go_beside_an_objective_that_has_not_computed_what_they_need(hub):
+    model = new_model(hub, "hybrid")
+    start = copy.deepcopy(model)
+    batch = new_batch(model)
+    grpo = policy_objective(Grpo, GrpoConfig(group=2), model, "ctc")
+    objective = WithTerm(grpo, SupervisedTerm(grpo.policy, 0.3))
+    objective = WithTerm(objective, DivergenceTerm(plain_forward(start), ["ctc"], weight=0.6, temperature=1))
+    nudge(model)
+
+    likelihood = 0
+    divergences = []
+    for place, row in enumerate(batch.rows):
+        clip = batch.select([place])
+        likelihood += plain_actions(model, "ctc", clip, row.tokens).sum()
+        before = ctc_scores(start, clip)[0][0].softmax(-1).detach()
+        now = ctc_scores(model, clip)[0][0].softmax(-1)
+        divergences += list((before * (before / now).log()).sum(-1))
+    plain = means(grpo, model, batch)["loss"]
+    plain = plain - 0.3 * likelihood / sum(len(row.tokens) for row in batch.rows)
+    plain = plain + 0.6 * model.config.ctc_weight * sum(divergences) / len(divergences)
+    assert_same_loss_and_gradient(model, means(objective, model, batch)["loss"], plain)
+    assert (objective.training_mode, objective.repeats, objective.takes_windows) == (False, 2, False)
+    assert objective.state_dict() == grpo.state_dict() != {}
 
 
 def test_distillation_from_transcripts(hub):
@@ -237,7 +260,7 @@ def test_a_clips_samples_do_not_depend_on_its_batch(hub, family, head):
     batch, policy, seeds = new_batch(model), policies(model)[head], np.arange(12).reshape(3, 4)
 
     def sample(batch, seeds):
-        return policy.sample(model.encode_for_heads(batch), batch, Sampling(1.2, 0.9), seeds)
+        return policy.sample(model.encode_batch(batch), batch, Sampling(1.2, 0.9), seeds)
 
     together = sample(batch, seeds)
     assert together == [sample(batch.select([n]), seeds[[n]])[0] for n in range(3)]
@@ -245,7 +268,7 @@ def test_a_clips_samples_do_not_depend_on_its_batch(hub, family, head):
     if head == "decoder":
         plain = [[policy.tokens(each)[:15] for each in group] for group in together]
         scored = policy.score(
-            model.encode_for_heads(batch), batch, [[policy.actions(each) for each in group] for group in plain]
+            model.encode_batch(batch), batch, [[policy.actions(each) for each in group] for group in plain]
         ).totals
         np.testing.assert_allclose(sequence_scores(start_sampling(model, batch), plain), scored, rtol=1e-4)
 

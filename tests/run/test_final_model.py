@@ -77,10 +77,10 @@ def test_evaluate_and_score_confirm_the_verdict(tmp_path, improved, learning, va
 def train_and_stop_in_the_choice(arguments):
     import signal
 
-    from asr_train.training import final_choice
+    from asr_train.training import selection
 
-    load = final_choice._load_mean
-    final_choice._load_mean = lambda *given: (load(*given), signal.raise_signal(signal.SIGTERM))
+    load = selection._load
+    selection._load = lambda *given: (load(*given), signal.raise_signal(signal.SIGTERM))
     train_main(arguments)
 
 

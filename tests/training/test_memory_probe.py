@@ -12,7 +12,7 @@ from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import create_engine
 from asr_train.engine.ranks import Ranks, close_process_group
 from asr_train.models.families.conformer import Conformer
-from asr_train.objectives.supervised import Supervised
+from asr_train.objectives.contract import Supervised
 from asr_train.text.tokenizers import CharacterTokenizer
 from asr_train.training.memory import activation_bytes
 from tests.support.batches import batch_of, supervised_gradient

@@ -6,7 +6,7 @@ import pytest
 
 from asr_train.config.job import Command, training_job
 from asr_train.training.config import TrainConfig
-from asr_train.training.intervals import Intervals
+from asr_train.training.progress import Intervals
 from tests.support.corpora import read_rows, tone_corpus, write_rows
 from tests.support.harness import Run
 

@@ -17,7 +17,7 @@ from asr_train.engine.config import EngineConfig
 from asr_train.engine.wrapper import AutocastWrapper, adapt_blocks
 from asr_train.models.encoders.conformer.config import ConformerConfig
 from asr_train.models.families.conformer import Conformer
-from asr_train.objectives.supervised import Supervised
+from asr_train.objectives.contract import Supervised
 from asr_train.training.step import _share_of_loss
 from tests.support.batches import TOKENIZER, batch_of, new_batch, new_model
 from tests.support.harness import Job, Run

@@ -1,4 +1,7 @@
-"""The model card: a README.md in the Hugging Face Hub's format. It holds no path, ID or transcript."""
+"""The model card, a README.md in the Hugging Face Hub's format, and the record of training that it is made from.
+
+Neither holds a path, an ID or a transcript.
+"""
 
 import re
 from pathlib import Path
@@ -7,27 +10,136 @@ from typing import Any
 import yaml
 
 from asr_train.core.errors import duration
+from asr_train.core.prefixes import has_prefix
+from asr_train.data.config import DataConfig
+from asr_train.data.corpus import Corpus
+from asr_train.models.families import BUILT_IN
 from asr_train.models.store.metadata import ModelMetadata
+from asr_train.scoring.error_rates import PLAIN, UNITS
 from asr_train.scoring.results import extent, telling_rates, title
 from asr_train.storage.writing import replace_text
 
 CARD = "README.md"
 
+_OURS = "asr_train"
+_PIPELINE = "automatic-speech-recognition"
+_BY_SCRIPT = "```bash\npython FOLDER/transcribe.py clip.wav\n```"
 # By library: how a downloaded folder is used.
 _USES = {
-    "asr_train": "```bash\nasr-train transcribe FOLDER clip.wav\n```",
+    _OURS: "```bash\nasr-train transcribe FOLDER clip.wav\n```",
     "transformers": (
         "```python\nfrom transformers import pipeline\n\n"
         'print(pipeline("automatic-speech-recognition", "FOLDER")("clip.wav"))\n```'
     ),
     "peft": "Load the base model with transformers, and add these weights with `PeftModel.from_pretrained`.",
-    **dict.fromkeys(
-        ("onnx", "ctranslate2", "whisper.cpp", "sherpa-onnx"), "```bash\npython FOLDER/transcribe.py clip.wav\n```"
-    ),
+    "onnx": _BY_SCRIPT,
+    "ctranslate2": _BY_SCRIPT,
+    "whisper.cpp": _BY_SCRIPT,
+    "sherpa-onnx": _BY_SCRIPT,
 }
+# The settings under these keys are recorded if they are numbers.
+_NUMERIC_SETTINGS = (
+    "seed",
+    "model",
+    "objective",
+    "tokenizer",
+    "text",
+    "optim",
+    "schedule",
+    "data.augment",
+    "data.step_seconds",
+    "train.max_steps",
+    "train.max_epoch",
+    "train.grad_clip",
+)
+# Any other setting that takes text may name a file, or code of the user's.
+_TEXT_SETTINGS = (
+    "model.language",
+    "model.task",
+    "model.window",
+    "objective.name",
+    "tokenizer.kind",
+    "text.unicode",
+    "text.case",
+    "optim.name",
+    "schedule.name",
+    "schedule.warmup_steps",
+    "checkpoint.metric",
+)
+_SCORES = [*UNITS, *(PLAIN + rate for rate in UNITS), "utterances", "words"]
 
 
-def write_card(folder: Path, metadata: ModelMetadata, library: str = "asr_train") -> None:
+def training_record(
+    settings: dict[str, Any], data: DataConfig, corpora: list[Corpus], language: str | None
+) -> dict[str, Any]:
+    """What a model records of its data and settings. `settings` is the run's config, by dotted key."""
+    described = []
+    for entry, corpus in zip(data.corpora("train").values(), corpora, strict=True):
+        languages = {each or language for each in corpus.index.meta["languages"]}
+        described.append(
+            {
+                "name": entry.name,  # the corpus's own name may come from a path
+                "utterances": len(corpus),
+                "seconds": round(corpus.seconds, 1),
+                "languages": sorted(filter(None, languages)),
+            }
+        )
+    family = settings["model.family"]
+    if family not in BUILT_IN:
+        family = "a class of its own"
+    unused = _unused_settings(settings)
+    public = {key: value for key, value in settings.items() if _is_public(key, value) and not key.startswith(unused)}
+    return {
+        "loads_weights": bool(settings["init_from.path"]),
+        "data": described,
+        "settings": {"model.family": family} | public,
+    }
+
+
+def scores_record(result: dict[str, Any], decoding: dict[str, Any]) -> dict[str, Any]:
+    """What a model records of its scores. `result` is that of its run."""
+    scores: dict[str, Any] = {}
+    for when in ("start", "final"):
+        if when in result:
+            scores[when] = {key: result[when][key] for key in _SCORES}
+    if not scores:
+        return {}
+    method = decoding["method"]
+    if decoding["lm"]:
+        method += " with a language model"
+    if decoding["hotwords"]:
+        method += " with hotwords"
+    if decoding["chunk_ms"]:
+        method += f" in chunks of {decoding['chunk_ms']} ms"
+    scores["decoding"] = method
+    if "summary" in result:
+        scores["summary"] = result["summary"]
+    return {"scores": scores}
+
+
+def _unused_settings(settings: dict[str, Any]) -> tuple[str, ...]:
+    """The beginnings of the keys that have had no effect."""
+    unused = ["tokenizer.grow"]
+    if not settings["data.augment.noise_dir"]:
+        unused.append("data.augment.noise")
+    if not settings["data.augment.reverb_dir"]:
+        unused.append("data.augment.reverb")
+    if not settings.get("model.transducer.width"):
+        unused.append("model.transducer")
+    if not settings.get("model.streaming"):
+        unused += ["model.chunks", "model.streaming"]
+    return tuple(unused)
+
+
+def _is_public(key: str, value: Any) -> bool:
+    if key in _TEXT_SETTINGS:
+        return value is not None
+    values = value if isinstance(value, list) else [value]
+    is_numeric = bool(values) and all(isinstance(each, int | float) for each in values)
+    return is_numeric and has_prefix(key, _NUMERIC_SETTINGS)
+
+
+def write_card(folder: Path, metadata: ModelMetadata, library: str = _OURS) -> None:
     bases = list(dict.fromkeys(name for name in metadata.sources.values() if _is_hub_name(name)))
     header = yaml.safe_dump(_front_matter(metadata, bases, library), sort_keys=False, allow_unicode=True)
     sections = [
@@ -37,41 +149,51 @@ def write_card(folder: Path, metadata: ModelMetadata, library: str = "asr_train"
         "## Use",
         "FOLDER is a copy of this model, such as `hf download NAME --local-dir FOLDER` makes.",
         _USES[library],
-        *(_needs(metadata) if library == "asr_train" else ()),
-        *_scores(metadata.training, library),
-        *_data(metadata.training),
-        *_settings(metadata.training),
     ]
+    if library == _OURS:
+        sections += _needs(metadata)
+    if metadata.training:
+        sections += _scores(metadata.training, library)
+        sections += _data(metadata.training)
+        sections += _settings(metadata.training)
     replace_text(folder / CARD, "\n\n".join(sections) + "\n")
 
 
 def _is_hub_name(source: str) -> bool:
-    """A folder is recorded by its absolute path."""
+    """Whether a source is on the Hub. A folder is recorded by its absolute path."""
     return re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) is not None
 
 
 def _front_matter(metadata: ModelMetadata, bases: list[str], library: str) -> dict[str, Any]:
-    record = metadata.training
-    labels = [each for corpus in record.get("data", ()) for each in corpus["languages"]]
-    codes = (
-        re.fullmatch(r"([a-z]{2,3})([-_]\w+)?", each.lower())
-        for each in (*labels, metadata.model.get("language") or "")
-    )
     fields: dict[str, Any] = {
         "library_name": library,
-        "pipeline_tag": "automatic-speech-recognition",
-        "language": sorted({code[1] for code in codes if code}),
+        "pipeline_tag": _PIPELINE,
+        "language": _language_codes(metadata),
         "base_model": bases,
-        "tags": ["asr_train"],
+        "tags": [_OURS],
+        "model-index": _model_index(metadata.training.get("scores", {}), library),
     }
-    final = record.get("scores", {}).get("final")
-    if final and _has_those_scores(record["scores"], library):
-        rates = [rate for rate in telling_rates(final) if final[rate] is not None]
-        metrics = [{"type": rate, "name": title(rate), "value": round(final[rate], 2)} for rate in rates]
-        dataset = {"name": f"The run's own validation set, of {extent(final)}", "type": "custom"}
-        results = [{"task": {"type": fields["pipeline_tag"]}, "dataset": dataset, "metrics": metrics}]
-        fields["model-index"] = metrics and [{"name": "Speech recognition model", "results": results}]
     return {key: value for key, value in fields.items() if value}
+
+
+def _language_codes(metadata: ModelMetadata) -> list[str]:
+    labels = [each for corpus in metadata.training.get("data", ()) for each in corpus["languages"]]
+    labels.append(metadata.language or "")
+    matches = [re.fullmatch(r"([a-z]{2,3})([-_]\w+)?", label.lower()) for label in labels]
+    return sorted({match[1] for match in matches if match})
+
+
+def _model_index(scores: dict[str, Any], library: str) -> list[dict[str, Any]]:
+    final = scores.get("final")
+    if not (final and _has_those_scores(scores, library)):
+        return []
+    rates = [rate for rate in telling_rates(final) if final[rate] is not None]
+    if not rates:
+        return []
+    metrics = [{"type": rate, "name": title(rate), "value": round(final[rate], 2)} for rate in rates]
+    dataset = {"name": f"The run's own validation set, of {extent(final)}", "type": "custom"}
+    results = [{"task": {"type": _PIPELINE}, "dataset": dataset, "metrics": metrics}]
+    return [{"name": "Speech recognition model", "results": results}]
 
 
 def _origin(metadata: ModelMetadata, bases: list[str]) -> str:
@@ -79,11 +201,16 @@ def _origin(metadata: ModelMetadata, bases: list[str]) -> str:
         if bases:
             return f"It is based on {' and '.join(bases)}."
         return "How it was trained is not on record."
-    is_unnamed = metadata.training["loads_weights"] or len(bases) < len(set(metadata.sources.values()))
-    start = " and ".join([*bases, *["weights from a local folder"] * is_unnamed]) or "random weights"
-    steps = ", ".join(map(str, metadata.averaged_steps))
-    weights = f"the average of the weights at steps {steps}" if "," in steps else f"the weights at step {steps}"
-    return f"It was trained with asr_train, starting from {start}." + (f" These are {weights}." if steps else "")
+    starts = list(bases)
+    if metadata.training["loads_weights"] or len(bases) < len(set(metadata.sources.values())):
+        starts.append("weights from a local folder")
+    text = f"It was trained with asr_train, starting from {' and '.join(starts) or 'random weights'}."
+    steps = metadata.averaged_steps
+    if len(steps) == 1:
+        text += f" These are the weights at step {steps[0]}."
+    elif steps:
+        text += f" These are the average of the weights at steps {', '.join(map(str, steps))}."
+    return text
 
 
 def _needs(metadata: ModelMetadata) -> list[str]:
@@ -98,35 +225,37 @@ def _needs(metadata: ModelMetadata) -> list[str]:
 
 
 def _has_those_scores(scores: dict[str, Any], library: str) -> bool:
-    """Only a greedy search is the same in another runtime."""
-    return library == "asr_train" or scores["decoding"] == "greedy"
+    """Whether the scores hold for this library. Only a greedy search is the same in another runtime."""
+    return library == _OURS or scores["decoding"] == "greedy"
 
 
 def _scores(record: dict[str, Any], library: str) -> list[str]:
     scores = record.get("scores")
     if not scores:
-        what = "These weights have" if library == "asr_train" else "This export has"
-        if record:
-            return ["## Scores", f"{what} not been scored."]
-        return []
+        what = "These weights have" if library == _OURS else "This export has"
+        return ["## Scores", f"{what} not been scored."]
     if not _has_those_scores(scores, library):
         return ["## Scores", f"This export has not been scored. The model's scores came from `{scores['decoding']}`."]
-    rows = {
-        label: scores[key] for key, label in (("start", "Before training"), ("final", "This model")) if key in scores
-    }
+    labels = {"start": "Before training", "final": "This model"}
+    rows = {label: scores[key] for key, label in labels.items() if key in scores}
     rates = telling_rates(*rows.values())
-    final = scores["final"]
-    cells = [
-        [label, *("" if row[rate] is None else f"{row[rate]:.2f}" for rate in rates)] for label, row in rows.items()
-    ]
-    return [
+    cells = [[label] + [_percentage(row[rate]) for rate in rates] for label, row in rows.items()]
+    sections = [
         "## Scores",
-        f"Percentages on the validation set of {extent(final)}, "
+        f"Percentages on the validation set of {extent(scores['final'])}, "
         "which also chose the weights, so other speech may give worse. A plain rate ignores case and punctuation. "
         f"The decoding was `{scores['decoding']}`.",
         _table(["", *map(title, rates)], cells),
-        *([scores["summary"]] if "summary" in scores else []),
     ]
+    if "summary" in scores:
+        sections.append(scores["summary"])
+    return sections
+
+
+def _percentage(rate: float | None) -> str:
+    if rate is None:
+        return ""
+    return f"{rate:.2f}"
 
 
 def _data(record: dict[str, Any]) -> list[str]:
@@ -157,5 +286,5 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
 
 
 def _as_text(cell: str) -> str:
-    """A user's name for a corpus or language must not act as Markdown or HTML."""
+    """Escapes a cell, so that a user's name for a corpus or language cannot act as Markdown or HTML."""
     return re.sub(r"[\\`*\[\]<>|&!~:@$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(cell.split()))

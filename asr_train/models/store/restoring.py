@@ -1,126 +1,140 @@
-"""Gives a stored model all of its weights. Those that its folder leaves out are found by their hashes."""
+"""Gives a stored model all of its weights. Those that its folder leaves out come from their sources, checked by hash.
+
+A source is where the model recorded it, or where the user says that it is now.
+"""
 
 import logging
-import operator
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 from torch import Tensor
 
-from asr_train.core.errors import UntrustedCode, UserError, some
+from asr_train.core.errors import UntrustedCode, UserError, counted, some
 from asr_train.models.contract import Recogniser
 from asr_train.models.store.folder import build_model, load_weights, read_verified
 from asr_train.models.store.metadata import METADATA, Excluded, ModelMetadata, read_metadata
-from asr_train.models.store.weights import OtherWeights, checked_by_hash, rename_weights, weight_values
+from asr_train.models.store.weights import checked_by_hash, rename_weights, weight_values
 from asr_train.storage.run_files import FINAL
-from asr_train.storage.writing import set_aside_from
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-Place = TypeVar("Place")
+_WEIGHTS_FROM = "--weights-from PATH (in Python, weights_from=PATH)"
 
-
-class Places(NamedTuple):
-    """Where to look for a model's sources, besides where it recorded them."""
-
-    named: Sequence[str] = ()  # each of these must prove to be one
-    possible: Sequence[str] = ()
-    how_to_name: str = "--weights-from PATH (in Python, weights_from=PATH)"
-
-    def candidates(self, recorded: str) -> list[str]:
-        set_aside = map(str, set_aside_from(Path(recorded))) if Path(recorded).is_absolute() else ()
-        return list(dict.fromkeys([*self.named, recorded, *set_aside, *self.possible]))
+Places = tuple  # BRIDGE
 
 
 def restore(
-    folder: Path, metadata: ModelMetadata, trust_code: bool, places: Places
+    folder: Path, metadata: ModelMetadata, trust_code: bool, moved: Sequence[str] = (), remedy: str = _WEIGHTS_FROM
 ) -> tuple[Recogniser, ModelMetadata]:
-    """The metadata that it returns have the sources where they were found."""
-    model, weights, found = _with_left_out(folder, metadata, places, trust_code)
-    model = model or build_model(folder, metadata, trust_code)
+    """Builds a folder's model with its weights. The metadata that it returns record the sources' present places.
+
+    `moved` has the places of all of `recorded_sources`, or of those that are gone, in that order. `remedy` says how
+    the user names one.
+    """
+    model, weights, metadata = _with_left_out(folder, metadata, trust_code, moved, remedy)
+    if model is None:
+        model = build_model(folder, metadata, trust_code)
     load_weights(model, weights, folder)
-    return model, found
+    return model, metadata
 
 
 def read_weights(path: Path) -> Mapping[str, Tensor]:
-    """Of a model folder, with those that it leaves out; or of a file, or another folder of safetensors."""
+    """Reads a model folder's weights with those that it leaves out, or a file, or another folder of safetensors."""
     if not (path / METADATA).is_file():
         return read_verified(path)
-    return _with_left_out(
-        path, read_metadata(path), Places(how_to_name="a symbolic link at the old one"), trust_code=False
-    )[1]
+    _, weights, _ = _with_left_out(path, read_metadata(path), False, (), "a symbolic link at the old one")
+    return weights
 
 
-def first_that_works(attempt: Callable[[Place], T], places: Iterable[Place], telling: type = UserError) -> T:
-    """If none does, the first error of the `telling` kind is raised, or else the first of all."""
-    errors = []
-    for place in places:
-        try:
-            return attempt(place)
-        except UntrustedCode:
-            raise
-        except UserError as error:
-            errors.append(error)
-    raise next((error for error in errors if isinstance(error, telling)), errors[0])
+def recorded_sources(metadata: ModelMetadata) -> list[str]:
+    """The places that a model takes weights from: its pretrained parts, and then its init_from.path."""
+    sources: list[str] = []
+    if metadata.left_in_sources:
+        sources += metadata.sources.values()
+    if metadata.excluded:
+        sources.append(metadata.excluded.source)
+    return sources
+
+
+def is_gone(source: str) -> bool:
+    """Whether a recorded source is a path that no longer exists. Paths are recorded as absolute ones."""
+    return Path(source).is_absolute() and not Path(source).exists()
 
 
 def _with_left_out(
-    folder: Path, metadata: ModelMetadata, places: Places, trust_code: bool
+    folder: Path, metadata: ModelMetadata, trust_code: bool, moved: Sequence[str], remedy: str
 ) -> tuple[Recogniser | None, Mapping[str, Tensor], ModelMetadata]:
-    """Also returns the model, if it had to be built to open its pretrained sources."""
-    own = read_verified(folder)
-    excluded = metadata.excluded
-    parts = metadata.sources if metadata.left_in_sources else {}
-    recorded = [*parts.values(), *([excluded.source] if excluded else [])]
-
-    def attempt(sources: Sequence[str]) -> tuple[Recogniser | None, Mapping[str, Tensor], ModelMetadata]:
-        model = None
-        found = metadata
-        weights: list[Any] = [own]
-        gone = [each for each in sources if Path(each).is_absolute() and not Path(each).exists()]
+    """Gathers all weights. The model is returned too if it had to be built to open its pretrained sources."""
+    weights: list[Any] = [read_verified(folder)]
+    recorded = recorded_sources(metadata)
+    places = _present_places(folder, recorded, moved)
+    model = None
+    try:
+        gone = [place for place in places if is_gone(place)]
         if gone:
             raise UserError(f"{gone[0]} is gone.")
-        if excluded:
-            here = replace(excluded, source=str(_model_in(Path(sources[-1]).absolute())))
-            found = replace(found, excluded=here)
-            weights.append(_from_excluded(here, folder))
+        if metadata.excluded:
+            excluded = replace(metadata.excluded, source=str(_model_in(Path(places[-1]).absolute())))
+            metadata = replace(metadata, excluded=excluded)
+            weights.append(_excluded_weights(excluded, folder))
         if metadata.left_in_sources:
-            moved = dict(zip(parts, sources, strict=False))
-            commits = {key: commit for key, commit in found.revisions.items() if moved.get(key) == parts.get(key)}
-            model = build_model(folder, replace(found, sources=moved, revisions=commits), trust_code)
-            found = replace(found, sources=model.sources, revisions=commits | model.revisions)
-            weights.append(checked_by_hash(weight_values(model), found.left_in_sources, " or ".join(moved.values())))
-        for before, now in zip(recorded, sources, strict=True):
-            if before != now:
-                logger.info("The weights that came from %s are in %s.", before, now)
-        return model, ChainMap(*weights), found
-
-    choices = [each for each in product(*map(places.candidates, recorded)) if set(places.named) <= set(each)]
-    if not choices:
-        raise UserError(f"{folder} takes weights from {len(recorded)} source(s), so {places.named[-1]} is not needed.")
-    try:
-        choices.sort(key=lambda sources: sum(map(operator.ne, sources, recorded)))  # the fewest moves first
-        return first_that_works(attempt, choices, OtherWeights if places.named else UserError)
+            parts = dict(zip(metadata.sources, places, strict=False))
+            model, metadata = _build_from_parts(folder, metadata, parts, trust_code)
+            weights.append(checked_by_hash(weight_values(model), metadata.left_in_sources, " or ".join(parts.values())))
     except UntrustedCode:
         raise
     except UserError as error:
         raise UserError(
             f"{folder} leaves out {some(metadata.left_out, 2)}, which came from {' and '.join(recorded)}. {error} "
-            f"Put the source back, or name its new place with {places.how_to_name}."
+            f"Put the source back, or name its new place with {remedy}. "
+            "A run that has trained on keeps its former final/ as final.earlier."
         ) from error
+    for before, now in zip(recorded, places, strict=True):
+        if before != now:
+            logger.info("The weights that came from %s are in %s.", before, now)
+    return model, ChainMap(*weights), metadata
+
+
+def _present_places(folder: Path, recorded: list[str], moved: Sequence[str]) -> list[str]:
+    if not moved:
+        return recorded
+    if len(moved) == len(recorded):
+        return list(moved)
+    sources = counted(len(recorded), "source")
+    if len(moved) > len(recorded):
+        raise UserError(f"{folder} takes weights from {sources}, so {moved[-1]} is not needed.")
+    gone = [source for source in recorded if is_gone(source)]
+    if len(moved) != len(gone):
+        raise UserError(
+            f"{folder} takes weights from {sources}: {', '.join(recorded)}. Name a place for each, in that order."
+        )
+    new_places = dict(zip(gone, moved, strict=True))
+    return [new_places.get(source, source) for source in recorded]
+
+
+def _build_from_parts(
+    folder: Path, metadata: ModelMetadata, parts: dict[str, str], trust_code: bool
+) -> tuple[Recogniser, ModelMetadata]:
+    """Builds the model from the pretrained parts in these places. A part that has moved has no recorded commit."""
+    commits = {
+        name: commit for name, commit in metadata.revisions.items() if parts.get(name) == metadata.sources.get(name)
+    }
+    model = build_model(folder, replace(metadata, sources=parts, revisions=commits), trust_code)
+    return model, replace(metadata, sources=model.sources, revisions=commits | model.revisions)
 
 
 def _model_in(path: Path) -> Path:
-    """A run folder or a checkpoint stands for its model."""
-    return next((each for each in (path / FINAL, path / "model") if (each / METADATA).is_file()), path)
+    """The model folder that a run folder or a checkpoint stands for."""
+    for folder in (path / FINAL, path / "model"):
+        if (folder / METADATA).is_file():
+            return folder
+    return path
 
 
-def _from_excluded(excluded: Excluded, folder: Path) -> Mapping[str, Tensor]:
+def _excluded_weights(excluded: Excluded, folder: Path) -> Mapping[str, Tensor]:
     source = Path(excluded.source)
     if not source.exists() or source.resolve() == folder.resolve():
         raise UserError(f"{source} is gone.")

@@ -28,8 +28,11 @@ class Advice:
     def on_loss(self, step: int, loss: float) -> None:
         if not math.isfinite(loss):  # such a step has its own warning
             return
-        self.loss = loss if self.loss is None else _SMOOTHING * self.loss + (1 - _SMOOTHING) * loss
-        lowest = self.lowest_loss = min(self.loss, self.loss if self.lowest_loss is None else self.lowest_loss)
+        if self.loss is not None:
+            loss = _SMOOTHING * self.loss + (1 - _SMOOTHING) * loss
+        lowest = _lower(loss, self.lowest_loss)
+        self.loss = loss
+        self.lowest_loss = lowest
         if self.loss > lowest + 0.5 * abs(lowest) + 0.5:  # the constant passes over the noise of a loss near 0
             self._give(
                 "divergence",
@@ -42,9 +45,9 @@ class Advice:
         if loss is not None and not math.isfinite(loss):
             self._give("divergence", f"The run is diverging: at step {step}, the validation loss is {loss}. {_SLOWER}")
             return
-        said = sum(len(pair.reference) for pair in scored.pairs)
-        heard = sum(len(pair.hypothesis or "") for pair in scored.pairs)
-        if is_warm and heard < 0.02 * said and not scored.row["missing"]:
+        reference_length = sum(len(pair.reference) for pair in scored.pairs)
+        written_length = sum(len(pair.hypothesis or "") for pair in scored.pairs)
+        if is_warm and written_length < 0.02 * reference_length and not scored.row["missing"]:
             self._give(
                 "blank",
                 f"The model writes next to nothing at step {step}. A new model does that for its first few hundred "
@@ -52,9 +55,14 @@ class Advice:
             )
         if loss is None:
             return
-        lowest = self.lowest_valid_loss = min(loss, loss if self.lowest_valid_loss is None else self.lowest_valid_loss)
-        self.validations_above = self.validations_above + 1 if loss > 1.1 * lowest + 0.01 else 0
-        if self.validations_above >= (1 if is_last else 2) and not is_best:
+        lowest = _lower(loss, self.lowest_valid_loss)
+        self.lowest_valid_loss = lowest
+        if loss > 1.1 * lowest + 0.01:
+            self.validations_above += 1
+        else:
+            self.validations_above = 0
+        needed = 1 if is_last else 2
+        if self.validations_above >= needed and not is_best:
             self._give(
                 "turned",
                 f"The validation loss has turned: it was {lowest:.2f}, and is {loss:.2f} at step {step}. The best "
@@ -71,3 +79,9 @@ class Advice:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(build(Advice, state)))
+
+
+def _lower(loss: float, lowest: float | None) -> float:
+    if lowest is None:
+        return loss
+    return min(loss, lowest)

@@ -3,24 +3,29 @@
 import json
 import logging
 import os
+import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+
 from asr_train.core.problems import Problem
 from asr_train.core.schema import flatten
 from asr_train.storage.jsonl import JsonRow, finite, read_rows
 from asr_train.storage.run_files import DIAGNOSIS, EVENTS, METRICS, SKIPPED, TENSORBOARD
 from asr_train.storage.writing import copy_aside, new_file, replace_text
-from asr_train.training.monitoring.board import Board
 from asr_train.training.progress import Progress
 
 logger = logging.getLogger(__name__)
 
 
 class _RowFile:
+    """A file of JSON lines, which starts with the `first` rows and those of its old ones that pass `keep`."""
+
     def __init__(self, path: Path, first: Iterable[JsonRow], keep: Callable[[JsonRow], bool]) -> None:
         damaged: list[int] = []
         with new_file(path) as staged:
@@ -45,8 +50,34 @@ class _RowFile:
         os.fsync(self.file.fileno())
 
 
+class _Board:
+    """Writes scalars for TensorBoard.
+
+    Its own writer opens the file by name for every write, from a thread whose errors would end the run. This one keeps
+    the file open, so deleting or moving the folder does no harm.
+    """
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        """Earlier files' values from `first_step` on are hidden, since those steps are redone."""
+        folder.mkdir(exist_ok=True)
+        name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{os.getpid()}"
+        self.records = RecordWriter((folder / name).open("xb"))
+        self._write(file_version="brain.Event:2")
+        self._write(step=first_step, session_log={"status": "START"})
+
+    def log(self, numbers: dict[str, float], step: int) -> None:
+        self._write(step=step, summary={"value": [{"tag": key, "simple_value": each} for key, each in numbers.items()]})
+
+    def close(self) -> None:
+        self.records.close()
+
+    def _write(self, **fields: Any) -> None:
+        self.records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self.records.flush()
+
+
 class MetricsWriter:
-    """Only rank 0 has one. On resume it drops the rows written after the checkpoint, since those steps are redone."""
+    """Writes rank 0's logs. A resumed run drops the rows written after its checkpoint, since those steps are redone."""
 
     def __init__(
         self, folder: Path, state: Progress, left_out: Iterable[Problem], tensorboard: bool, trackers: list[Any]
@@ -56,14 +87,19 @@ class MetricsWriter:
         step = state.position.step
 
         def is_saved(row: JsonRow) -> bool:
-            return bool(row["step"] < step or (row["step"] == step and not (state.validation_due and "set" in row)))
+            is_validation = "set" in row
+            if is_validation and state.validation_due:  # that of this step is made again
+                return row["step"] < step
+            return row["step"] <= step
 
         self.metrics = _RowFile(folder / METRICS, (), is_saved)
         self.skipped = _RowFile(folder / SKIPPED, _skipped_rows(0, left_out), lambda row: 0 < row["step"] <= step)
         self.events = _RowFile(folder / EVENTS, (), lambda row: 0 < row["step"] <= step)
         if step:
             self.note("resume", step)
-        self.boards = [Board(folder / TENSORBOARD, step + 1)] if tensorboard else []
+        self.boards = []
+        if tensorboard:
+            self.boards.append(_Board(folder / TENSORBOARD, step + 1))
 
     def log(self, *rows: JsonRow) -> None:
         self.metrics.write(rows)  # all of them before a tracker can fail
@@ -83,14 +119,14 @@ class MetricsWriter:
         self.events.write([{"event": event, "step": step, "time": time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime())}])
 
     def diagnose(self, by_set: JsonRow) -> None:
-        """The latest validation's errors, for the report, which may be reading at any time."""
+        """Writes the latest validation's errors for the report, which may be reading at any time."""
         replace_text(self.folder / DIAGNOSIS, json.dumps(by_set))
 
     def skip(self, step: int, problems: Iterable[Problem]) -> None:
         self.skipped.write(_skipped_rows(step, problems))
 
     def sync(self) -> None:
-        """Before a checkpoint, so that it is never ahead of the log."""
+        """Puts the logs on the disk, so that the next checkpoint is never ahead of them."""
         self.metrics.sync()
         self.skipped.sync()
 

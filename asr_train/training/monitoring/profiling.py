@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def manual_garbage_collection() -> Iterator[None]:
-    """Left alone, each rank would pause at another step, and all would wait for each."""
+    """Turns automatic collection off. With it, each rank would pause at another step, and all would wait for each."""
     was_enabled = gc.isenabled()
     was_frozen = gc.get_freeze_count() > 0
     gc.disable()

@@ -25,7 +25,7 @@ _REPORT_SECONDS = 60
 
 
 class Reporter:
-    """On ranks other than 0 it has no `metrics`, and does nothing."""
+    """Shows and logs the run's progress. On ranks other than 0 it has no `metrics`, and does nothing."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Reporter:
         )
 
     def start_clock(self) -> None:
-        """The time that is left is reckoned from here on."""
+        """Starts the clock from which the time that is left is reckoned."""
         self.started = time.monotonic()
         self.bar.unpause()
 
@@ -80,9 +80,9 @@ class Reporter:
             "audio_seconds": window.samples / SAMPLE_RATE,
             "skipped_steps": state.skipped_steps,
             "skipped_utterances": state.skipped_utterances,
-            "padding": 1 - window.samples / window.padded_samples if window.padded_samples else 0.0,
+            "padding": window.padding,
             "seconds": round(window.seconds, 4),
-            "audio_seconds_per_second": round(window.samples / SAMPLE_RATE / max(window.seconds, 1e-9), 1),
+            "audio_seconds_per_second": round(window.audio_seconds_per_second, 1),
             "peak_memory_bytes": peak_bytes,
             "data_wait_seconds": round(window.data_wait_seconds, 4),
         }
@@ -109,7 +109,8 @@ class Reporter:
     def log_validation(self, step: int, epoch: int, validation: Validation) -> None:
         if not self.metrics:
             return
-        self.metrics.log(*({"split": "valid", "step": step, "epoch": epoch, **each.row} for each in validation.sets))
+        rows = [{"split": "valid", "step": step, "epoch": epoch} | each.row for each in validation.sets]
+        self.metrics.log(*rows)
         self.metrics.diagnose({each.row["set"]: {"step": step, **each.diagnosis} for each in validation.sets})
         for each in validation.sets:
             logger.info("step %d, validation on %s: %s", step, each.title, _rates(each.row))
@@ -119,14 +120,20 @@ class Reporter:
             self.refresh_report(0)
 
     def log_skipped(self, step: int, problems: Sequence[Problem], first: bool) -> None:
-        if self.metrics:
-            self.metrics.skip(step, problems)
-            if first and not self.has_warned:
-                self.has_warned = True
-                what = f"{problems[0].id}: {problems[0].cause} ({problems[0].detail})"
-                logger.warning(
-                    "%s %s. skipped.jsonl names it and any others.", "Skipped" if problems[0].unusable else "Kept", what
-                )
+        if not self.metrics:
+            return
+        self.metrics.skip(step, problems)
+        if first and not self.has_warned:
+            self.has_warned = True
+            problem = problems[0]
+            fate = "Skipped" if problem.unusable else "Kept"
+            logger.warning(
+                "%s %s: %s (%s). skipped.jsonl names it and any others.",
+                fate,
+                problem.id,
+                problem.cause,
+                problem.detail,
+            )
 
     def log_save(self, step: int) -> None:
         if self.metrics:
@@ -135,7 +142,7 @@ class Reporter:
             record_state(self.metrics.folder, "running", step)
 
     def fall_silent(self) -> None:
-        """For steps that are thrown away. Only the files are still written."""
+        """Stops all output but the files, for steps that are thrown away."""
         self.bar.leave = False
         self.is_silent = True
         self.refresh_report = lambda _: None
@@ -148,19 +155,22 @@ class Reporter:
 
 
 def _summary(state: Progress, epoch: int, losses: Losses, lr: float) -> str:
-    speed = state.window.samples / SAMPLE_RATE / max(state.window.seconds, 1e-9)
+    speed = state.window.audio_seconds_per_second
+    decimals = 1 if speed < 10 else 0
     measures = "".join(f"{name.replace('_', ' ')} {value:.3g}, " for name, value in losses.measures().items())
-    return f"epoch {epoch}, loss {losses.total():.3f}, {measures}lr {lr:.2e}, {speed:.{int(speed < 10)}f} audio s/s"
+    return f"epoch {epoch}, loss {losses.total():.3f}, {measures}lr {lr:.2e}, {speed:.{decimals}f} audio s/s"
 
 
 def _rates(row: dict[str, Any]) -> str:
     names = {"loss": "loss"} | {rate: title(rate) for rate in telling_rates(row)}
     parts = [f"{name} {rounded(row[key])}" for key, name in names.items()]
-    parts += [f"reward {row['reward']:.4f}"] if "reward" in row else []
-    parts += [f"{row['missing']} unreadable and scored as empty"] if row["missing"] else []
+    if "reward" in row:
+        parts.append(f"reward {row['reward']:.4f}")
+    if row["missing"]:
+        parts.append(f"{row['missing']} unreadable and scored as empty")
     return ", ".join(parts)
 
 
 def _sample(pairs: list[Pair]) -> Pair:
-    """The same in each validation, so that it shows the progress: the one that best fills most of a line."""
+    """The utterance that best fills most of a line. It is the same in each validation, and so shows the progress."""
     return min(pairs, key=lambda pair: abs(len(pair.reference) - 50))

@@ -51,13 +51,13 @@ class Watchdog:
         self._expected = (times * seconds, activity, f"{setting}={seconds:g}")
 
     def excuse_all(self) -> None:
-        """This rank is waiting on purpose, so every rank's time starts again."""
+        """Starts every rank's time again, since this one is waiting on purpose."""
         self._elapsed = 0.0
         with suppress(OSError):
             (self.run / _WAIT_MARK).write_text(f"{self.rank} {time.time()}")
 
     def report_failure(self, cause: str) -> str | None:
-        """Returns an earlier failure, of which this one is then only a consequence."""
+        """Records a failure, or returns an earlier one, of which this one is then only a consequence."""
         try:
             with self.failure_file.open("x", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(f"Rank {self.rank}: {cause}")
@@ -89,18 +89,21 @@ class Watchdog:
             allowed, activity, setting = self._expected
             failure = self._failure()
             if self._elapsed > allowed or (failure and self.hang_mark.exists()):
-                with suppress(OSError):
-                    self.hang_mark.touch()
-                cause = f"made no progress during {activity} within {setting}. If it is only slow, raise that setting."
-                logger.error("%s Its stacks:", self.report_failure(cause) or f"Rank {self.rank} {cause}")
-                faulthandler.dump_traceback(sys.__stderr__ or 2)
-                time.sleep(1)  # for the other ranks to dump theirs before the launcher ends them
-                self.abort()
+                self._end_a_hang(activity, setting)
                 return
             if failure and not self._closed.wait(_GRACE_SECONDS):
                 logger.error("Stopping after a failure. %s", failure)
                 self.abort()
                 return
+
+    def _end_a_hang(self, activity: str, setting: str) -> None:
+        with suppress(OSError):
+            self.hang_mark.touch()
+        cause = f"made no progress during {activity} within {setting}. If it is only slow, raise that setting."
+        logger.error("%s Its stacks:", self.report_failure(cause) or f"Rank {self.rank} {cause}")
+        faulthandler.dump_traceback(sys.__stderr__ or 2)
+        time.sleep(1)  # for the other ranks to dump theirs before the launcher ends them
+        self.abort()
 
 
 def _text_of(path: Path) -> str | None:

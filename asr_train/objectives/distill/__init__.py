@@ -1,1 +1,0 @@
-"""Distillation: learning from a frozen teacher."""

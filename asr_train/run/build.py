@@ -1,0 +1,401 @@
+"""Builds a run's data, model and objective from its config: anew, or from a checkpoint."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from asr_train import longform
+from asr_train.audio.augment import Augmenter
+from asr_train.checkpoint import layout
+from asr_train.checkpoint.init_from import initialise, report
+from asr_train.checkpoint.resume import recorded_identity, require_same_data, require_same_run
+from asr_train.checkpoint.start import StartingPoint
+from asr_train.config.schema import RunConfig
+from asr_train.config.settings import OF_THE_UPDATES, is_under
+from asr_train.config.stored import read_config
+from asr_train.core.errors import UserError, counted, duration, some
+from asr_train.core.prefixes import matching
+from asr_train.core.schema import flatten
+from asr_train.core.seeds import derive_seed
+from asr_train.data import corpus as corpora
+from asr_train.data.corpus import Corpus
+from asr_train.data.formats.source import no_such_data
+from asr_train.data.index.measured import Measurements
+from asr_train.data.retries import RetryPolicy
+from asr_train.data.sampling.sampler import Sampler
+from asr_train.data.targets import TextEncoder
+from asr_train.engine.base import EngineSetup
+from asr_train.engine.ranks import Ranks
+from asr_train.export.obstacles import describe_exports
+from asr_train.inference.config import DecodingConfig
+from asr_train.inference.transcriber import Transcriber
+from asr_train.models.contract import Origin, Recogniser
+from asr_train.models.deferred import deferring
+from asr_train.models.families import create_model
+from asr_train.models.language import model_language
+from asr_train.models.sources import forget_branches
+from asr_train.models.store.card import training_record
+from asr_train.models.store.metadata import ModelMetadata, read_metadata
+from asr_train.models.store.restoring import is_gone, restore
+from asr_train.objectives.builder import ObjectiveBuilder, RunContext, objective_builder
+from asr_train.objectives.contract import Objective
+from asr_train.objectives.labelling import FINGERPRINT_KEY
+from asr_train.run.model_state import learn_from_targets, starting_state
+from asr_train.run.prepare_tokenizer import fresh_tokenizer, require_tokenizer
+from asr_train.scoring.verdict import ENOUGH_UTTERANCES
+from asr_train.storage.files import cache_folder
+from asr_train.storage.run_files import CONFIG, MEASURED
+from asr_train.text.tokenizers import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_HOURS_FROM_SCRATCH = 10
+_AFTER_AN_OUTAGE = (
+    "Restore it, and the same command goes on. If it is gone for good, add data.skip_missing=true to go on without it"
+)
+
+
+@dataclass(frozen=True)
+class RunData:
+    """A run's data as it was given, before any row is labelled or filtered."""
+
+    train: list[Corpus]
+    valid: list[Corpus]
+    augmenter: Augmenter
+    measured: Measurements
+
+    @property
+    def fingerprint(self) -> dict[str, Any]:
+        recordings = {"data.augment": {"recordings": str(self.augmenter.fingerprint)}}
+        train = corpora.fingerprints("data.train", self.train)
+        valid = corpora.fingerprints("data.valid", self.valid)
+        return recordings | train | valid
+
+
+@dataclass(frozen=True)
+class Run:
+    """All of a run that does not depend on its engine. The model's weights are deferred, for the engine to place."""
+
+    model: Recogniser
+    metadata: ModelMetadata
+    start: StartingPoint
+    objective: Objective
+    data: RunData
+    sampler: Sampler
+    transcriber: Transcriber | None
+    retry_policy: RetryPolicy
+    fingerprint: dict[str, Any]  # of its data and of the objective's models, which must be the same on a resume
+
+
+@deferring()
+def build_run(
+    config: RunConfig,
+    setup: EngineSetup,
+    checkpoint: Path | None,
+    ranks: Ranks,
+    while_waiting: Callable[[], None] = lambda: None,
+) -> Run:
+    """Builds a new run, or the one that resumes from `checkpoint`. `while_waiting` is for outages of the audio."""
+    forget_branches()
+    if checkpoint:
+        return _resumed_run(config, setup, checkpoint, ranks, while_waiting)
+    return _new_run(config, setup, ranks, while_waiting)
+
+
+def _new_run(config: RunConfig, setup: EngineSetup, ranks: Ranks, while_waiting: Callable[[], None]) -> Run:
+    if config.init_from.path and not Path(config.init_from.path).exists():
+        raise UserError(f"init_from.path: {no_such_data(config.init_from.path)}")
+    data = _open_data(config, Measurements(Path(config.output_dir, MEASURED), resuming=False), ranks)
+    _check_data(config, data, ranks)
+    state = starting_state(config, data.train + data.valid, None)
+    context = _context(config, setup, ranks, data, state, while_waiting)
+    builder = objective_builder(config.objective, context)
+    train = builder.label(data.train)
+    tokenizer = fresh_tokenizer(config, train, builder.needs_unchanged, context.language)
+    model, metadata = _new_model(config, tokenizer, Origin(state=state))
+    train = _usable(config, builder.corpora_for(model, train), data.valid, model)
+    metadata = learn_from_targets(config, model, metadata, train, TextEncoder.of(config.text, model))
+    run = _with_objective(config, builder, model, metadata, data, train)
+    _warn_of_too_little_data(config, model, train, data.valid)
+    return run
+
+
+def _resumed_run(
+    config: RunConfig, setup: EngineSetup, checkpoint: Path, ranks: Ranks, while_waiting: Callable[[], None]
+) -> Run:
+    stored = read_metadata(checkpoint / layout.MODEL)
+    require_same_run(checkpoint, config.identity(), apart_from=_movable_settings(config, stored))
+    data = reopen_data(config, checkpoint, ranks)
+    _check_data(config, data, ranks)
+    _log_changed_settings(config, checkpoint)
+    context = replace(
+        _context(config, setup, ranks, data, stored.state, while_waiting),
+        resumed_from=layout.run_of(checkpoint),
+        revisions=stored.revisions,
+        fingerprint=recorded_identity(checkpoint).get("fingerprint", {}),
+    )
+    builder = objective_builder(config.objective, context)
+    train = builder.label(data.train)
+    model, metadata = _resumed_model(config, checkpoint, stored)
+    train = _usable(config, builder.corpora_for(model, train), data.valid, model)
+    require_same_data(checkpoint, builder.fingerprint, FINGERPRINT_KEY)
+    return _with_objective(config, builder, model, metadata, data, train)
+
+
+def _with_objective(
+    config: RunConfig,
+    builder: ObjectiveBuilder,
+    model: Recogniser,
+    metadata: ModelMetadata,
+    data: RunData,
+    train: list[Corpus],
+) -> Run:
+    """Completes a run, new or resumed, whose model is built. `train` has the rows that it learns from."""
+    context = builder.run
+    start = _starting_point(config, model, metadata, context.fingerprint)
+    objective = builder.build(model, start, train)
+    model.train(objective.training_mode)  # before the sampler: what a clip costs may depend on the mode
+    text_encoder = TextEncoder.of(config.text, model)
+    sampler = longform.create_sampler(
+        train,
+        config.data,
+        config.seed,
+        text_encoder,
+        model,
+        repeats=objective.repeats,
+        single_clips=not objective.takes_windows,
+    )
+    _log_summary(sampler, data.valid, model)
+    transcriber = None
+    if data.valid or config.decoding != DecodingConfig():
+        transcriber = Transcriber(model, config.decoding)
+    revisions = model.revisions | builder.revisions
+    if any(other != revisions for other in context.ranks.gather(revisions)):
+        raise UserError("The ranks found different commits of a pretrained model. Name one, as NAME@COMMIT.")
+    decoding = asdict(config.decoding)
+    if config.decoding.lm:
+        decoding["lm"] = str(Path(config.decoding.lm).absolute())
+    record = training_record(flatten(asdict(config)), config.data, train, model.default_language)
+    logger.info("%s", describe_exports(model))
+    return Run(
+        model=model,
+        metadata=replace(metadata, decoding=decoding, revisions=revisions, training=record),
+        start=start,
+        objective=objective,
+        data=data,
+        sampler=sampler,
+        transcriber=transcriber,
+        retry_policy=context.retry_policy,
+        fingerprint=data.fingerprint | builder.fingerprint,
+    )
+
+
+def _context(
+    config: RunConfig,
+    setup: EngineSetup,
+    ranks: Ranks,
+    data: RunData,
+    state: dict[str, Any],
+    while_waiting: Callable[[], None],
+) -> RunContext:
+    skip_missing = config.data.skip_missing
+    gone = set(data.measured.absent) if skip_missing else set()
+    return RunContext(
+        folder=Path(config.output_dir),
+        setup=setup,
+        ranks=ranks,
+        data=config.data,
+        text=config.text,
+        decoding=config.decoding,
+        language=model_language(config.model, state),
+        loads_weights=bool(config.init_from.path),
+        measured=data.measured,
+        retry_policy=RetryPolicy(config.data.retry_seconds, _AFTER_AN_OUTAGE, skip_missing, gone, while_waiting),
+    )
+
+
+def reopen_data(config: RunConfig, checkpoint: Path, ranks: Ranks) -> RunData:
+    """Opens a resumed run's data, and checks it against the checkpoint. Some of its audio may be missing."""
+    measured = Measurements(layout.run_of(checkpoint) / MEASURED, resuming=True)
+    data = _open_data(config, measured, ranks)
+    require_same_data(checkpoint, data.fingerprint, "data", measured.changed)
+    return data
+
+
+def _open_data(config: RunConfig, measured: Measurements, ranks: Ranks) -> RunData:
+    cache = cache_folder(config.data.cache_dir)
+    with ranks.main_first():
+        train, valid = corpora.open_corpora(config.data, cache, config.data.reindex and ranks.is_main, measured)
+    return RunData(train, valid, measured.augmenter(config.data.augment), measured)
+
+
+def _check_data(config: RunConfig, data: RunData, ranks: Ranks) -> None:
+    fingerprint = data.fingerprint
+    if any(other != fingerprint for other in ranks.gather(fingerprint)):
+        raise UserError("The ranks see different data. Every machine needs the same manifests and audio.")
+    for corpus in data.valid:
+        corpora.require_transcripts(corpus)
+    ranking_set = config.checkpoint.valid_set
+    if ranking_set is not None and ranking_set not in [corpus.name for corpus in data.valid]:
+        raise UserError(f"checkpoint.valid_set: {ranking_set} has no transcripts. Choose another.")
+    measured = data.measured
+    most = config.data.max_skipped_share
+    if config.data.skip_missing and measured.absent_share > most:
+        raise UserError(
+            f"{measured.absent_share:.0%} of a corpus's audio cannot be read now: {some([*measured.absent], 1)}. "
+            f"That is more than data.max_skipped_share={most:g}. Restore it, or raise the setting."
+        )
+    measured.warn(config.data.skip_missing)
+
+
+def _usable(config: RunConfig, train: list[Corpus], valid: list[Corpus], model: Recogniser) -> list[Corpus]:
+    """The training sets without the rows that the model cannot learn from. Flaws in validation sets are warned of."""
+    text_encoder = TextEncoder.of(config.text, model)
+    for corpus in train + valid:
+        model.check_labels(corpus.index.meta["languages"], corpus.index.meta["tasks"], training=True)
+    train = [corpora.select_for_training(corpus, config.data, text_encoder, model) for corpus in train]
+    for corpus in train:
+        corpora.require_enough(corpus, config.data)
+    for corpus in valid:
+        problems = [problem for _, problem in corpora.problems_of(corpus, text_encoder, model)]
+        problems += [each for other in train for each in corpora.shared_between(other, corpus, speakers=False)]
+        corpora.warn_of(f"{corpus.name} (validation)", problems, "scored despite ")
+    return train
+
+
+def _new_model(config: RunConfig, tokenizer: Tokenizer, origin: Origin) -> tuple[Recogniser, ModelMetadata]:
+    torch.manual_seed(derive_seed(config.seed, "weights"))
+    model = create_model(config.model, tokenizer, origin)
+    _freeze(config, model)
+    metadata = ModelMetadata(asdict(config.model), config.text)
+    return model, initialise(model, metadata, config.init_from, config.checkpoint.excludes)
+
+
+def _starting_point(
+    config: RunConfig, model: Recogniser, metadata: ModelMetadata, fingerprint: dict[str, Any]
+) -> StartingPoint:
+    """The run's start, which is built as a new run's model is, but from the sources and commits that it recorded."""
+    sources = metadata.sources if metadata.left_in_sources else {}
+    origin = Origin(sources, revisions=metadata.revisions | model.revisions, state=metadata.state)
+
+    def build() -> Recogniser:
+        copy, _ = _new_model(config, model.tokenizer, origin)
+        return copy
+
+    setting = None
+    if config.init_from.path:
+        setting = "init_from.path"
+    elif config.model.source_keys:
+        setting = f"model.{config.model.source_keys[0]}"
+    return StartingPoint(build, setting, fingerprint)
+
+
+def _resumed_model(config: RunConfig, checkpoint: Path, stored: ModelMetadata) -> tuple[Recogniser, ModelMetadata]:
+    torch.manual_seed(derive_seed(config.seed, "weights"))
+    folder = checkpoint / layout.MODEL
+    settings = [f"model.{key}" for key in _place_keys(config)] + ["init_from.path"]
+    model, metadata = restore(
+        folder,
+        replace(stored, model=asdict(config.model)),
+        trust_code=True,  # the class is the config's own
+        moved=_source_places(config, checkpoint, stored),
+        remedy=" or ".join(f"{setting}=PATH" for setting in settings),
+    )
+    require_tokenizer(config, model.tokenizer, folder)
+    if metadata.left_out:
+        report("Left out of checkpoints, and restored from their source", metadata.left_out)
+    _freeze(config, model)
+    return model, metadata
+
+
+def _source_places(config: RunConfig, checkpoint: Path, stored: ModelMetadata) -> list[str]:
+    """The present place of each source of the weights that a checkpoint leaves out, in the order of its record."""
+    init_path = config.init_from.path
+    init_has_changed = init_path != flatten(read_config(checkpoint / CONFIG)).get("init_from.path")
+    keys = _place_keys(config)
+    places = []
+    if stored.left_in_sources:
+        for part, recorded in stored.sources.items():
+            place = recorded
+            if keys:
+                key = part if part in keys else keys[0]
+                named = getattr(config.model, key)
+                place = _place(recorded, named, named != stored.model.get(key))
+            if is_gone(place) and init_has_changed and not stored.excluded:
+                place = _place(place, init_path, True)
+            places.append(place)
+    if stored.excluded:
+        places.append(_place(stored.excluded.source, init_path, init_has_changed))
+    return places
+
+
+def _place(recorded: str, named: str | None, has_changed: bool) -> str:
+    """A source's place: the one that its setting names, if that is new or has moved along with the project."""
+    if named and (has_changed or (is_gone(recorded) and Path(named).exists())):
+        return named
+    return recorded
+
+
+def _movable_settings(config: RunConfig, stored: ModelMetadata) -> list[str]:
+    """The settings that a resumed run may change, because hashes check the new place or the old one is gone."""
+    has_moved = any(getattr(config.model, key) != stored.model.get(key) for key in _place_keys(config))
+    if has_moved and (stored.left_in_sources or any(map(is_gone, stored.sources.values()))):
+        return [f"model.{key}" for key in config.model.source_keys]
+    return []
+
+
+def _place_keys(config: RunConfig) -> list[str]:
+    return [key for key in config.model.source_keys if key != "revision"]
+
+
+def _freeze(config: RunConfig, model: Recogniser) -> None:
+    weights = model.train().weights(aliases=True)
+    for name in matching(weights, config.model.freeze, "model.freeze"):
+        weights[name].requires_grad_(False)
+
+
+def _log_changed_settings(config: RunConfig, checkpoint: Path) -> None:
+    before = flatten(read_config(checkpoint / CONFIG))
+    for key, value in flatten(asdict(config)).items():
+        if key != "resume" and before.get(key, value) != value:
+            level = logging.WARNING if is_under(key, OF_THE_UPDATES) else logging.INFO
+            logger.log(level, "%s was %s, and is %s from here on.", key, before[key], value)
+
+
+def _warn_of_too_little_data(config: RunConfig, model: Recogniser, train: list[Corpus], valid: list[Corpus]) -> None:
+    ranking = next((corpus for corpus in valid if config.checkpoint.valid_set in (None, corpus.name)), None)
+    if ranking is not None and len(ranking) < ENOUGH_UTTERANCES:
+        logger.warning(
+            "With %s to validate on, the choice of final/ and its scores rest largely on chance. %s gives more.",
+            counted(len(ranking), "utterance"),
+            "A higher data.valid_share" if ranking.is_held_out else "A larger data.valid",
+        )
+    seconds = sum(corpus.seconds for corpus in train)
+    if not (config.init_from.path or model.pretrained) and seconds < 3600 * _HOURS_FROM_SCRATCH:
+        logger.warning(
+            "%s of speech is too little to start from scratch, unless it has only a few different words, such as "
+            "digits or commands. To fine-tune a pretrained model instead, add model=whisper model.language=LANGUAGE.",
+            duration(seconds),
+        )
+
+
+def _log_summary(sampler: Sampler, valid: list[Corpus], model: Recogniser) -> None:
+    for corpus, share in zip(sampler.corpora, sampler.shares, strict=True):
+        notes = f", {len(corpus.skipped)} skipped, {len(corpus.filtered)} filtered out"
+        if len(sampler.corpora) > 1:
+            notes += f", {share:.1%} of each epoch"
+        logger.info("Training data %s: %d utterances, %s%s", corpus.name, len(corpus), duration(corpus.seconds), notes)
+    for corpus in valid:
+        logger.info(
+            "Validation data, %s: %s, %s", corpus.title, counted(len(corpus), "utterance"), duration(corpus.seconds)
+        )
+    if not valid:
+        logger.warning("There is no data.valid or data.valid_share, so nothing is validated or ranked.")
+    trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    frozen = sum(weight.numel() for weight in model.parameters() if not weight.requires_grad)
+    sizes = f"{trainable:,} trainable and {frozen:,} frozen parameters, {len(model.tokenizer):,} tokens"
+    logger.info("Model %s: %s", type(model).__name__, sizes)
