@@ -1,5 +1,6 @@
 """One contract for every architecture that `model=pretrained` takes, on small random models."""
 
+import pickle
 import runpy
 import signal
 from dataclasses import replace
@@ -115,17 +116,33 @@ def test_specaugment_follows_a_clips_seed_whatever_its_batch_and_any_length_is_f
     assert losses(shortest).isfinite() and losses(Batch.of([], [])).isfinite()
 
 
+@pytest.mark.parametrize("name", WRITERS)
+@torch.no_grad()
+def test_a_worker_gets_the_featuriser_without_the_model_and_makes_the_same_inputs(recogniser, name):
+    model = ours(recogniser, name)
+    pickled = pickle.dumps(model.featuriser())
+    assert b"torch.nn" not in pickled
+    batch = new_batch(model)
+    for theirs, own in zip(batch.inputs_for(pickle.loads(pickled)), model.clips_of(batch), strict=True):
+        assert theirs.prompt == own.prompt
+        torch.testing.assert_close(theirs.audio, own.audio, rtol=0, atol=0)
+
+
+def test_a_model_takes_the_inputs_that_its_batch_brings_and_leaves_them_unmasked(recogniser):
+    model = ours(recogniser, "parakeet_ctc").train()
+    batch = new_batch(model)
+    expected = model.losses(batch)["ctc"].sums
+    without_audio = replace(batch.with_inputs(model.featuriser()), waveforms=torch.zeros_like(batch.waveforms))
+    for _ in range(2):
+        assert model.losses(without_audio)["ctc"].sums.equal(expected)
+
+
 @pytest.fixture(scope="session")
-def reference(tmp_path_factory, general_run, two_clips):
-    runs = {}
+def reference(once, general_run, two_clips):
+    settings = (f"data.valid={two_clips}", "train.max_steps=3", "checkpoint.interval=1", "tf32=false")
 
     def reference(name):
-        if name not in runs:
-            settings = (f"data.valid={two_clips}", "train.max_steps=3", "checkpoint.interval=1", "tf32=false")
-            runs[name] = general_run(
-                tmp_path_factory.mktemp("reference"), name, *settings, "data.step_seconds=5"
-            ).train()
-        return runs[name]
+        return once(f"general-{name}", lambda folder: general_run(folder, name, *settings, "data.step_seconds=5").train())
 
     return reference
 

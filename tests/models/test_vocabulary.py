@@ -11,7 +11,7 @@ import transformers
 
 from asr_train.text.loading import load_tokenizer
 from tests.support.corpora import read_rows, write_rows
-from tests.support.harness import CHECKOUT, Run, command, finish, program
+from tests.support.harness import CHECKOUT, Run, UserRun, command, finish, program
 
 UNTRAINED = ("optim.lr=1e-30", "train.max_steps=1")  # a step too small to change any weight
 
@@ -36,6 +36,16 @@ def test_new_characters_leave_every_transcript_as_it_was(tmp_path, hybrid, train
     assert not read_rows(run.folder / "skipped.jsonl")
     for method in ("greedy", "ctc_beam", "attention_beam", "rescoring"):
         assert heard(run.folder, valid_set, "--method", method) == heard(hybrid.folder, valid_set, "--method", method)
+
+
+def test_a_default_models_transducer_grows_with_its_ctc_head(tmp_path, train_set):
+    first = UserRun(tmp_path / "first", train_set).train("train.max_steps=1")
+    data = respelt(tmp_path, train_set, {"a": "é"})
+    grown = UserRun(tmp_path / "grown", data, f"init_from.path={first.folder}").train(*UNTRAINED).final()
+    longer = {name: weight for name, weight in first.final().items() if weight.shape != grown[name].shape}
+    assert {name.partition(".")[0] for name in longer} == {"ctc", "transducer"}
+    for name, weight in longer.items():  # the new row comes before the blank's
+        torch.testing.assert_close(torch.cat([grown[name][:-2], grown[name][-1:]]), weight, rtol=0, atol=1e-20)
 
 
 def test_the_new_characters_are_learnt_and_a_resume_keeps_them(tmp_path, trained, train_set):
@@ -91,7 +101,7 @@ def with_bytes(tmp_path_factory, train_set):
     )
     data = respelt(folder, train_set, {"a": "é"})
     settings = (f"tokenizer.path={folder}/pieces.model", "model.family=conformer", "optim.lr=0.01")
-    return Run(folder / "run", data, *settings, "train.max_steps=300").train(), data
+    return Run(folder / "run", data, *settings, "train.max_steps=160").train(), data
 
 
 def test_timed_words_are_decoded(with_bytes):
@@ -114,7 +124,7 @@ def test_an_onnx_export_decodes_bytes(tmp_path, with_bytes):
 
 
 def test_the_same_tokenizer_setting_keeps_one_that_fell_short_of_its_size(tmp_path, train_set, valid_set):
-    first = Run(tmp_path / "first", train_set, "tokenizer=bpe", *UNTRAINED).train()
+    first = UserRun(tmp_path / "first", train_set, "tokenizer=bpe", *UNTRAINED).train()
     second = first.again(tmp_path / "second", f"init_from.path={first.folder}", f"data.train={valid_set}").train()
     assert load_tokenizer(second.folder / "final").pieces() == load_tokenizer(first.folder / "final").pieces()
 

@@ -10,7 +10,7 @@ from flashlight.lib.text.dictionary import Dictionary
 
 from asr_train.inference.config import DecodingConfig
 from asr_train.search.language_model import LexiconSearch
-from asr_train.text.ngram import arpa_lines
+from asr_train.text.arpa import arpa_lines
 from asr_train.text.tokenizers import CharacterTokenizer
 from tests.support.harness import command
 

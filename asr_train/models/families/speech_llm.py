@@ -23,7 +23,6 @@ from asr_train.models.families.pretrained import Pretrained, PretrainedConfig
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.language_model import LanguageModel
 from asr_train.models.outputs import Encoded, Term
-from asr_train.models.sources import locate
 from asr_train.models.store.folder import build_model, write_description
 from asr_train.models.store.loading import open_model
 from asr_train.models.store.metadata import ModelMetadata, read_metadata
@@ -143,7 +142,7 @@ class SpeechLlm(Pretrained):
         if origin.settings:
             whole = build_model(origin.settings / "encoder", read_metadata(origin.settings / "encoder"))
         else:
-            source = locate(name, recorded=commit)
+            source = hub.locate(name, recorded=commit)
             name = source.name
             commit = source.commit
             whole, _ = open_model(source.pinned, changes=self._encoder_settings(origin))

@@ -9,7 +9,6 @@ from asr_train.core.errors import UserError
 from asr_train.models import hub
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.families import family_for, find_family, model_config
-from asr_train.models.sources import locate
 from asr_train.models.store.metadata import METADATA, ModelMetadata, read_metadata
 from asr_train.models.store.restoring import Places, restore
 from asr_train.text.tokenizers import CharacterTokenizer
@@ -52,7 +51,7 @@ def _from_folder(
 
 
 def _from_hub(name: str, changes: dict[str, Any], language: str | None) -> tuple[Recogniser, ModelMetadata]:
-    family_name = family_for(hub.read_config(locate(name)))
+    family_name = family_for(hub.read_config(hub.locate(name)))
     family = find_family(family_name)
     settings = {"family": family_name, "pretrained": name} | family.published_settings()
     if any(each.name == "language" for each in fields(family.config_class)):

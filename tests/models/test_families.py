@@ -1,0 +1,68 @@
+"""The table of families, and the rule by which a model is told a language."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from asr_train.core.errors import UserError
+from asr_train.models import families
+from asr_train.models.contract import ClassFamily, Origin
+from asr_train.models.families.conformer import Conformer
+from asr_train.models.language import LanguageRule
+from asr_train.text.tokenizers import CharacterTokenizer
+
+
+class NewFamily(ClassFamily):
+    def runs(self, hub_config):
+        return hub_config.model_type == "new"
+
+
+FAMILY = NewFamily(Conformer)
+
+
+def test_a_family_needs_only_its_line_in_the_table(monkeypatch):
+    hub_config = SimpleNamespace(model_type="new")
+    assert families.family_for(hub_config) == families.GENERAL
+    monkeypatch.setitem(families.BUILT_IN, "new", f"{__name__}:FAMILY")
+    assert families.family_for(hub_config) == "new"
+    config = families.model_config({"family": "new", "layers": 1})
+    assert len(families.create_model(config, CharacterTokenizer("ab"), Origin()).encoder.blocks()) == 1
+
+
+def test_a_users_class_gets_a_family():
+    family = families.find_family(f"{__name__}:Conformer")
+    assert family.config_class is Conformer.config_class
+    assert family.vocabulary_weights(None) == Conformer.vocabulary_weights
+    assert family.own_tokenizer(None) is None
+    with pytest.raises(UserError, match="no subclass of Recogniser named Origin"):
+        families.find_family(f"{__name__}:Origin")
+
+
+CODES = {"de": "de", "German": "de", "fr": "fr"}
+
+
+@pytest.mark.parametrize(
+    ("row", "default", "detected", "chosen"),
+    [
+        ("German", "fr", "zh", "de"),
+        (None, "German", "zh", "de"),
+        ("xx", "fr", "zh", "fr"),
+        (None, None, "zh", "zh"),
+        (None, None, None, "en"),
+    ],
+)
+def test_the_row_goes_before_the_model_and_that_before_detection(row, default, detected, chosen):
+    assert LanguageRule(CODES.get, default, assumed="en").choose(row, detected) == chosen
+
+
+def test_an_unknown_or_missing_language_is_refused_or_warned_of_once(caplog):
+    with pytest.raises(UserError, match="does not know the language 'xx'"):
+        LanguageRule(CODES.get, "xx")
+    rule = LanguageRule(CODES.get, None, is_needed=True, assumed="en")
+    with pytest.raises(UserError, match="the data's language 'xx'"):
+        rule.check(["de", "xx"], training=False)
+    with pytest.raises(UserError, match=r"Set model\.language"):
+        rule.check(["de", None], training=True)
+    for _ in range(2):
+        rule.check([None], training=False)
+    assert caplog.text.count("en is assumed") == 1
