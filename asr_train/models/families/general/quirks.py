@@ -1,16 +1,16 @@
 """What neither an architecture's config nor its processor tells. Most architectures need no entry."""
 
-from collections.abc import Mapping
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from asr_train.core.utterance import SAMPLE_RATE
 
 
-class Quirks(NamedTuple):
+@dataclass(frozen=True)
+class Quirks:
     refusal: str | None = None
     requires: tuple[str, str] | None = None  # a module, and our extra that installs it
-    options: Mapping[str, Any] = MappingProxyType({})  # for its processor's request
+    options: dict[str, Any] = field(default_factory=dict)  # for its processor's request
     # Unless it is told the language, it first writes that, and then this token. So training needs the language.
     answer_after: str | None = None
 
