@@ -18,7 +18,9 @@ from asr_train.models.heads.base import Head
 from asr_train.models.heads.own_methods import OwnCtc, OwnDecoder
 from asr_train.models.language import model_language
 from asr_train.models.outputs import Encoded, Term
+from asr_train.models.streaming import StreamSession
 from asr_train.search.generation import Generation
+from asr_train.search.hypothesis import SearchOptions
 from asr_train.text.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -192,6 +194,10 @@ class Recogniser(nn.Module, ABC):
         if encoded and self.shares_encoding:
             return encoded
         return self.encode_batch(batch, for_search=True)
+
+    def open_stream(self, head: Head, options: SearchOptions, chunk_ms: int) -> StreamSession | None:
+        """A session that decodes live audio with this head. None if the model cannot stream."""
+        return None
 
     def losses_from(self, encoded: Encoded, batch: Batch) -> dict[str, Term]:
         """The terms of `losses`, for a caller that has encoded the batch already."""

@@ -12,12 +12,12 @@ from asr_train.models.composed import ComposedModel
 from asr_train.models.contract import ModelConfig
 from asr_train.models.encoders.base import Encoder, StreamingEncoder
 from asr_train.models.heads.attention import AttentionHead, DecoderShape
-from asr_train.models.heads.base import Head
+from asr_train.models.heads.base import FrameSynchronous, Head
 from asr_train.models.heads.ctc import CtcHead
-from asr_train.models.heads.frame_synchronous import FrameSynchronous
-from asr_train.models.heads.transducer.config import TransducerConfig
-from asr_train.models.heads.transducer.head import TransducerHead
+from asr_train.models.heads.transducer.head import TransducerConfig, TransducerHead
 from asr_train.models.outputs import Encoded, Term
+from asr_train.models.streaming import ChunkedSession, StreamSession
+from asr_train.search.hypothesis import SearchOptions
 from asr_train.text.tokenizers import Tokenizer
 
 
@@ -139,6 +139,11 @@ class EncoderWithHeads(ComposedModel):
     def streaming_encoder(self) -> StreamingEncoder | None:
         if isinstance(self.encoder, StreamingEncoder):
             return self.encoder
+        return None
+
+    def open_stream(self, head: Head, options: SearchOptions, chunk_ms: int) -> StreamSession | None:
+        if isinstance(self.encoder, StreamingEncoder) and isinstance(head, FrameSynchronous):
+            return ChunkedSession(self.encoder, head, options, chunk_ms)
         return None
 
     def head_weights(self, head: str) -> list[str]:

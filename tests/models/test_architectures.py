@@ -142,7 +142,9 @@ def reference(once, general_run, two_clips):
     settings = (f"data.valid={two_clips}", "train.max_steps=3", "checkpoint.interval=1", "tf32=false")
 
     def reference(name):
-        return once(f"general-{name}", lambda folder: general_run(folder, name, *settings, "data.step_seconds=5").train())
+        return once(
+            f"general-{name}", lambda folder: general_run(folder, name, *settings, "data.step_seconds=5").train()
+        )
 
     return reference
 

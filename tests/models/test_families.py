@@ -26,7 +26,9 @@ def test_a_family_needs_only_its_line_in_the_table(monkeypatch):
     monkeypatch.setitem(families.BUILT_IN, "new", f"{__name__}:FAMILY")
     assert families.family_for(hub_config) == "new"
     config = families.model_config({"family": "new", "layers": 1})
-    assert len(families.create_model(config, CharacterTokenizer("ab"), Origin()).encoder.blocks()) == 1
+    model = families.create_model(config, CharacterTokenizer("ab"), Origin())
+    assert isinstance(model, Conformer)
+    assert model.config.layers == 1
 
 
 def test_a_users_class_gets_a_family():

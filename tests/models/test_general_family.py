@@ -13,7 +13,6 @@ import transformers
 from asr_train.core.errors import UserError
 from asr_train.models.families.general.config import GeneralConfig
 from asr_train.models.families.general.features import ClipInputs, ClipMasker
-from asr_train.search.hypothesis import Hypothesis
 from asr_train.text.loading import load_tokenizer
 from tests.models.test_architectures import assert_stock_agrees, ours
 from tests.support import architecture_table
@@ -171,7 +170,7 @@ def test_a_rows_language_and_prompt_reach_the_model_and_a_prompt_stays_text(reco
     with pytest.raises(UserError, match="special tokens"):
         model.clips_of(new_batch(model, prompt="<|im_end|>"))
     marker = model.head.answer_after
-    assert model.head._answers([[Hypothesis([7, 8, marker, 9], 0.0)]])[0][0].tokens == [9]
+    assert model.head._answer([7, 8, marker, 9]) == [9]
 
 
 @pytest.mark.parametrize("layout", ["stacked", "time last", "waveform"])

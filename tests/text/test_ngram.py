@@ -9,9 +9,10 @@ from flashlight.lib.text.decoder.kenlm import KenLM
 from flashlight.lib.text.dictionary import Dictionary
 
 from asr_train.inference.config import DecodingConfig
-from asr_train.search.language_model import LexiconSearch
+from asr_train.search.ngram import NgramScorer
 from asr_train.text.arpa import arpa_lines
 from asr_train.text.tokenizers import CharacterTokenizer
+from tests.search.test_search import with_ngram
 from tests.support.harness import command
 
 
@@ -51,12 +52,11 @@ def test_arpa_files_as_other_tools_write_them(tmp_path, respell):
     scores, found = torch.randn(9, 5, generator=torch.Generator().manual_seed(0)).log_softmax(-1), []
     for name, content in (("tidy", text), ("other", respell(text))):
         (tmp_path / name).write_bytes(content.encode())
-        found.append(
-            LexiconSearch(DecodingConfig("ctc_beam", lm=str(tmp_path / name)), CharacterTokenizer(" abc"), 4)(scores)
-        )
+        config = DecodingConfig("ctc_beam", lm=str(tmp_path / name))
+        found.append(with_ngram(scores, CharacterTokenizer(" abc"), config))
     assert found[0] == found[1]
 
 
 def test_an4s_own_language_model_is_read(real_data):
     config = DecodingConfig("ctc_beam", lm=str(real_data / "an4/etc/an4.lm"))
-    assert "RUBOUT" in LexiconSearch(config, CharacterTokenizer(f" {string.ascii_uppercase}"), 27).words
+    assert "RUBOUT" in NgramScorer(config, CharacterTokenizer(f" {string.ascii_uppercase}")).words

@@ -19,8 +19,7 @@ from asr_train.models.families import letters
 from asr_train.models.families.pretrained import Pretrained, PretrainedConfig
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.ctc import CtcHead
-from asr_train.models.heads.transducer.config import TransducerConfig
-from asr_train.models.heads.transducer.head import TransducerHead
+from asr_train.models.heads.transducer.head import TransducerConfig, TransducerHead
 from asr_train.models.outputs import Encoded
 from asr_train.models.vocabulary import VocabularyChange
 from asr_train.text.tokenizers import CharacterTokenizer, Tokenizer

@@ -20,14 +20,13 @@ from asr_train.models.families.general.adapter import Adapter
 from asr_train.models.families.general.features import SHORTEST, ClipFeaturiser
 from asr_train.models.families.general.quirks import Quirks, quirks_of
 from asr_train.models.heads.autoregressive import Autoregressive
-from asr_train.models.heads.base import Head, Search
+from asr_train.models.heads.base import Head
 from asr_train.models.language import LanguageRule
 from asr_train.models.outputs import Encoded
 from asr_train.search.generation import Generation
-from asr_train.search.hypothesis import BeamSettings, Hypothesis
+from asr_train.search.hypothesis import Hypothesis, SearchOptions
 from asr_train.storage.files import read_json
 from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
-from asr_train.text.tokenizers import Tokenizer
 
 IGNORED = -100  # as a label
 
@@ -122,20 +121,15 @@ class Answering(Autoregressive):
 
         return generation._replace(logits=with_one_end(generation.logits), advance=advance)
 
-    def greedy(self, encoded: Encoded, batch: Batch) -> list[list[Hypothesis]]:
-        return self._answers(super().greedy(encoded, batch))
+    def search(self, encoded: Encoded, batch: Batch, options: SearchOptions) -> list[list[Hypothesis]]:
+        found = super().search(encoded, batch, options)
+        return [[each._replace(tokens=self._answer(each.tokens)) for each in row] for row in found]
 
-    def beam_search(self, settings: BeamSettings, tokenizer: Tokenizer) -> Search:
-        search = super().beam_search(settings, tokenizer)
-        return lambda encoded, batch: self._answers(search(encoded, batch))
-
-    def _answers(self, found: list[list[Hypothesis]]) -> list[list[Hypothesis]]:
-        def answer(tokens: list[int]) -> list[int]:
-            if self.answer_after in tokens:
-                return tokens[tokens.index(self.answer_after) + 1 :]
-            return tokens
-
-        return [[each._replace(tokens=answer(each.tokens)) for each in row] for row in found]
+    def _answer(self, tokens: list[int]) -> list[int]:
+        """The tokens after the preamble, if there is one."""
+        if self.answer_after in tokens:
+            return tokens[tokens.index(self.answer_after) + 1 :]
+        return tokens
 
 
 class Prompted(Adapter):
