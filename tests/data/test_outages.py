@@ -17,10 +17,12 @@ from asr_train.cli.main import main, train_main
 from asr_train.core.errors import UserError
 from asr_train.data.loading.workers import Workers
 from tests.support.corpora import read_rows, speak, tone_corpus, write_rows
-from tests.support.harness import Job, Run, assert_identical, command
+from tests.support.harness import Job, Run, UserRun, assert_identical, command
+
+ON_TWO_RANKS = ["train.accum_grad=1", "data.augment.noise_probability=1"]
 
 
-def project_in(folder):
+def project_in(folder, kind=UserRun):
     """Each manifest lies outside the folder of its audio."""
     for name, count in (("train", 24), ("valid", 7)):
         rows = read_rows(tone_corpus(folder / name, count, len(name) + count, name))
@@ -31,12 +33,17 @@ def project_in(folder):
             soundfile.write(folder / name / f"{letter}.wav", speak(letter * 3), 16000)
     settings = f"""data.valid={folder}/valid.jsonl data.augment.noise_dir={folder}/noise train.max_steps=12
         data.augment.reverb_dir={folder}/rooms train.validate_interval=4""".split()
-    return Run(folder / "run", folder / "train.jsonl", *settings)
+    return kind(folder / "run", folder / "train.jsonl", *settings)
 
 
 @pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    return project_in(tmp_path_factory.mktemp("unbroken")).train("train.accum_grad=2")
+def unbroken(once):
+    return once("outages-unbroken", lambda folder: project_in(folder).train("train.accum_grad=2"))
+
+
+@pytest.fixture(scope="module")
+def unbroken_ranks(once):
+    return once("outages-unbroken-ranks", lambda folder: project_in(folder).train(*ON_TWO_RANKS, processes=2))
 
 
 @pytest.fixture
@@ -47,13 +54,15 @@ def run(tmp_path, monkeypatch):
     return project
 
 
-def away_for(seconds, name):
-    return f"[ -e once ] || {{ touch once; mv {name} away; (sleep {seconds}; mv away {name}) & }}"
+def away(name, seconds=0):
+    """A shell command that moves a file away until the run has waited that long for it."""
+    until_missed = "timeout 60 sh -c 'until grep -q \"Waiting for up to\" run/train.log; do sleep 0.1; done'"
+    return f"[ -e once ] || {{ touch once; mv {name} away; ({until_missed}; sleep {seconds}; mv away {name}) & }}"
 
 
 @pytest.mark.parametrize(("name", "workers"), [("train", 0), ("train", 2), ("valid", 1), ("noise", 0), ("rooms", 1)])
 def test_audio_that_comes_back_is_waited_for(run, unbroken, name, workers):
-    run.train(f"data.num_workers={workers}", fault="shell:3", shell=away_for(2, name))
+    run.train(f"data.num_workers={workers}", fault="shell:3", shell=away(name))
     assert "Waiting for up to 120 s" in run.last.err
     assert_identical(run, unbroken)
     assert not read_rows(run.folder / "skipped.jsonl")
@@ -68,27 +77,29 @@ def test_a_file_that_is_being_copied_back_is_waited_for(run, unbroken):
 
 
 @pytest.mark.slow
-def test_ranks_that_wait_for_one_anothers_audio_are_not_hung(run, tmp_path):
-    run.settings += ["train.accum_grad=1", "train.step_timeout_seconds=4"]
-    reference = run.again(tmp_path / "reference").train(processes=2)
+def test_ranks_that_wait_for_one_anothers_audio_are_not_hung(run, unbroken_ranks, tmp_path):
+    run.settings += [*ON_TWO_RANKS, "train.step_timeout_seconds=4"]
     clip = read_rows(tmp_path / "train.jsonl")[0]["audio"]
-    assert_identical(run.train(processes=2, fault="shell:1:0", shell=away_for(10, clip)), reference)
+    run.train(processes=2, fault="shell:1:0", shell=away(clip, seconds=6))
+    assert_identical(run, unbroken_ranks)
     assert "Reading works again" in run.last.err
 
 
 @pytest.mark.parametrize(("name", "saved"), [("train", 3), ("valid", 4), ("noise", 3)])
-def test_all_ranks_save_and_stop_if_it_does_not(run, tmp_path, name, saved):
-    run.settings += ["train.accum_grad=1", "data.augment.noise_probability=1"]
-    reference = run.again(tmp_path / "reference").train(processes=2)
+def test_all_ranks_save_and_stop_if_it_does_not(run, unbroken_ranks, tmp_path, name, saved):
+    run.settings += ON_TWO_RANKS
     outcome = run.attempt("data.retry_seconds=1", processes=2, fault="shell:3:0", shell=f"mv {name} away")
     outcome.refused("has not come back in 1 s", tmp_path / name, "data.skip_missing=true")
     assert (run.result()["state"], run.result()["step"], run.steps()) == ("failed", saved, [saved])
     Path("away").rename(name)
-    assert_identical(run.train(processes=2), reference)
+    assert_identical(run.train(processes=2), unbroken_ranks)
 
 
 @pytest.mark.slow
-def test_samples_that_a_step_reuses_survive_a_stop_without_data(run, trained, tmp_path):
+def test_samples_that_a_step_reuses_survive_a_stop_without_data(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = project_in(tmp_path, Run)  # which fits `trained`
+    run.settings.append("train.accum_grad=2")
     run.settings += [f"init_from.path={trained.folder}", "objective=grpo", "objective.group=2", "train.max_steps=3"]
     reference = run.again(tmp_path / "reference").train()
     run.attempt("data.retry_seconds=0", entry=train_with_a_disk_that_fails_in_step_2).refused("Input/output error")

@@ -191,20 +191,21 @@ def _measure(rows: list[_Row]) -> _Chunk:
         problems += [(number, problem) for problem in _problems_of_row(utterance, samples / SAMPLE_RATE)]
         record = encode_record(utterance)
         records.append(record)
-        columns = {
-            "end": len(record),
-            "samples": samples,
-            "shard": _shard_of(audio),
-            "id": derive_seed(utterance.id),
-            "speaker": derive_seed(utterance.speaker) if utterance.speaker else 0,
-            "content": content,
-            "label": _label_hash(utterance),
-            "stamp": stamp,
-            "kind": zlib.crc32(ascii((utterance.language, utterance.task, utterance.model_labelled)).encode()),
-            "gap": gap,
-            "block": block_id(audio),
-        }
-        values.append([columns[name] for name in COLUMNS])
+        kind = (utterance.language, utterance.task, utterance.model_labelled)
+        columns = (  # in the order of COLUMNS
+            len(record),
+            samples,
+            _shard_of(audio),
+            derive_seed(utterance.id),
+            derive_seed(utterance.speaker) if utterance.speaker else 0,
+            content,
+            _label_hash(utterance),
+            stamp,
+            zlib.crc32(ascii(kind).encode()),
+            gap,
+            block_id(audio),
+        )
+        values.append(columns)
     return _Chunk(b"".join(records), np.array(values, np.int64), problems)
 
 
