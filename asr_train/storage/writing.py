@@ -2,7 +2,6 @@
 
 import errno
 import filecmp
-import glob
 import json
 import os
 import re
@@ -18,7 +17,6 @@ from asr_train.storage.files import locked
 
 STAGING = ".asr-train-partial"  # in the name of whatever is still being written
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_ASIDE_LABELS = ("earlier", "superseded")
 
 
 class WriteError(UserError):
@@ -165,16 +163,6 @@ def _unused_name(path: Path, label: str) -> Path:
         number += 1
         candidate = path.with_name(f"{path.name}.{label}-{number}")
     return candidate
-
-
-def set_aside_from(path: Path) -> list[Path]:
-    """Where what was once at `path` may be now, if it or one of the two folders above it has been set aside."""
-    places = []
-    for level in [path, *path.parents[:2]]:
-        for label in _ASIDE_LABELS:
-            for moved in sorted(level.parent.glob(f"{glob.escape(level.name)}.{label}*")):
-                places.append(moved / path.relative_to(level))
-    return [place for place in places if place.exists()]
 
 
 def _set_mode(path: Path, mode: int) -> None:
