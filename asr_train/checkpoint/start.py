@@ -19,7 +19,8 @@ class StartingPoint:
     """Gives the run's model as it was before the first step, on a new run and on a resumed one.
 
     The model is built again from the run's seed and sources, so it takes no memory until it is asked for. The first
-    copy fixes the hash, the checkpoints record it, and every later copy must have it.
+    copy fixes the hash, the checkpoints record it, and every later copy must have it. So whatever
+    needs the start only after training should ask for its `hash` while the run is built.
     """
 
     def __init__(self, build: Callable[[], Recogniser], setting: str | None, fingerprint: dict[str, Any]) -> None:

@@ -24,7 +24,7 @@ CARD = "README.md"
 _OURS = "asr_train"
 _PIPELINE = "automatic-speech-recognition"
 _BY_SCRIPT = "```bash\npython FOLDER/transcribe.py clip.wav\n```"
-# By library: how a downloaded folder is used.
+# By library: how a downloaded folder is used. Any other export has an example program.
 _USES = {
     _OURS: "```bash\nasr-train transcribe FOLDER clip.wav\n```",
     "transformers": (
@@ -32,10 +32,6 @@ _USES = {
         'print(pipeline("automatic-speech-recognition", "FOLDER")("clip.wav"))\n```'
     ),
     "peft": "Load the base model with transformers, and add these weights with `PeftModel.from_pretrained`.",
-    "onnx": _BY_SCRIPT,
-    "ctranslate2": _BY_SCRIPT,
-    "whisper.cpp": _BY_SCRIPT,
-    "sherpa-onnx": _BY_SCRIPT,
 }
 # The settings under these keys are recorded if they are numbers.
 _NUMERIC_SETTINGS = (
@@ -148,7 +144,7 @@ def write_card(folder: Path, metadata: ModelMetadata, library: str = _OURS) -> N
         _origin(metadata, bases),
         "## Use",
         "FOLDER is a copy of this model, such as `hf download NAME --local-dir FOLDER` makes.",
-        _USES[library],
+        _USES.get(library, _BY_SCRIPT),
     ]
     if library == _OURS:
         sections += _needs(metadata)
