@@ -26,12 +26,8 @@ _FIRST_WHISPER: Values = {
     "no_speech_share": 0.0,
     "decodable_targets": False,
 }
-_LATER_DECODING: Values = {"hotwords": [], "hotword_weight": 1.0, "chunk_ms": None, "endpoint_ms": 1200}
-LATER_MODEL_SETTINGS = (  # BRIDGE
-    *_FIRST_WHISPER,
-    *("language_map", "transducer", "features", "streaming", "chunks"),
-    "deep_subsampling",
-)
+# The same for the decoding settings that a checkpoint's first scores were made with.
+_FIRST_DECODING: Values = {"hotwords": [], "hotword_weight": 1.0, "chunk_ms": None, "endpoint_ms": 1200}
 
 # By family: what model format 1 stored as settings, though a run finds it out.
 _STATE_KEYS = {"whisper": ("allowed_tokens",), "pretrained": ("clip_by_clip", "unused_weights", "new_rows")}
@@ -43,7 +39,7 @@ _WAV2VEC2_RATE = 50.0  # the real one, of every published wav2vec2, HuBERT and W
 
 
 def run_config(stored: Values) -> Values:
-    """A run's config.yaml."""
+    """Migrates a run's config.yaml."""
     config = _with_todays_model_and_text(stored)
     for name, first in _FIRST_SECTIONS.items():
         section = config.get(name, {})
@@ -55,7 +51,7 @@ def run_config(stored: Values) -> Values:
 
 
 def model_metadata(stored: Values) -> Values:
-    """A model folder's model.json."""
+    """Migrates a model folder's model.json."""
     metadata = _with_todays_model_and_text(stored)
     if stored.get("format_version") == 1 and isinstance(stored.get("model"), dict):
         metadata["format_version"] = 2
@@ -64,17 +60,17 @@ def model_metadata(stored: Values) -> Values:
 
 
 def checkpoint_identity(stored: Values) -> Values:
-    """The `identity` in a checkpoint's meta.json, which holds a part of the run's config."""
+    """Migrates the `identity` in a checkpoint's meta.json, which holds a part of the run's config."""
     return _with_todays_model_and_text(stored)
 
 
 def checkpoint_state(stored: Values) -> Values:
-    """A checkpoint's state.json."""
+    """Migrates a checkpoint's state.json."""
     if "optimizer_steps" in stored:
         return _named_states(stored)
     start = stored.get("start")
     if start and "decoding" in start:
-        return stored | {"start": start | {"decoding": _LATER_DECODING | start["decoding"]}}
+        return stored | {"start": start | {"decoding": _FIRST_DECODING | start["decoding"]}}
     return stored
 
 
@@ -94,11 +90,6 @@ def may_read_data_differently(meta: Values, stored_config: Values) -> bool:
     data = stored_config.get("data")
     kept_the_first_readers = isinstance(data, dict) and data.get("reader_version") == 1
     return meta.get("format_version") == 1 or kept_the_first_readers
-
-
-def without_later_decoding(decoding: Values) -> Values:  # BRIDGE
-    """Decoding settings as they stand in the name of a teacher's stored transcripts."""
-    return {key: value for key, value in decoding.items() if (key, value) not in _LATER_DECODING.items()}
 
 
 def _with_todays_model_and_text(stored: Values) -> Values:

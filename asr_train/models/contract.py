@@ -34,7 +34,6 @@ class ModelConfig:
     freeze: list[str] = field(default_factory=list)
 
     source_keys: ClassVar[tuple[str, ...]] = ()  # the settings that only say where pretrained weights are
-    learnt_keys: ClassVar[tuple[str, ...]] = ("state",)  # BRIDGE
 
 
 @dataclass(frozen=True)
@@ -163,10 +162,6 @@ class Recogniser(nn.Module, ABC):
     def streaming_encoder(self) -> StreamingEncoder | None:
         """Its encoder, if that can read audio a chunk at a time."""
         return None
-
-    @property
-    def generates(self) -> bool:  # BRIDGE
-        return "decoder" in self.named_heads()
 
     def named_heads(self) -> dict[str, Head]:
         """The heads by name. The first decodes by default; a model without heads cannot transcribe."""

@@ -1,11 +1,9 @@
-"""The state of a run's model: a new run finds it in its data, and a resumed run takes it from its checkpoint."""
+"""The state of a new run's model, which the run finds in its data."""
 
 import logging
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from asr_train.checkpoint import layout
 from asr_train.checkpoint.init_from import find_source
 from asr_train.config.schema import RunConfig
 from asr_train.data.corpus import Corpus
@@ -19,13 +17,11 @@ from asr_train.models.store.metadata import METADATA, ModelMetadata, read_metada
 logger = logging.getLogger(__name__)
 
 
-def starting_state(config: RunConfig, corpora: list[Corpus], checkpoint: Path | None) -> dict[str, Any]:
-    """The state that the run's model is built with.
+def starting_state(config: RunConfig, corpora: list[Corpus], _: None = None) -> dict[str, Any]:  # BRIDGE
+    """The state that a new run's model is built with.
 
-    A new model that needs a language gets the one in the names of the clips that have none, if they agree.
+    A model that needs a language gets the one in the names of the clips that have none, if they agree.
     """
-    if checkpoint:
-        return read_metadata(checkpoint / layout.MODEL).state
     if model_language(config.model, {}):
         return {}
     indices = [corpus.index for corpus in corpora if None in corpus.index.meta["languages"]]

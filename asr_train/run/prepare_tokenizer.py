@@ -24,13 +24,12 @@ logger = logging.getLogger(__name__)
 
 
 def fresh_tokenizer(
-    config: RunConfig, train: list[Corpus], must_stay: Callable[[Tokenizer], bool], language: str | None = None
+    config: RunConfig, train: list[Corpus], must_stay: Callable[[Tokenizer], bool], language: str | None
 ) -> Tokenizer:
     """The tokenizer of a new run, whose model has this language.
 
     `must_stay` says whether the objective needs a starting model's tokenizer as it is.
     """
-    language = language or vars(config.model).get("language")  # BRIDGE
     normaliser = config.text.assuming(language)
     start, source = _starting_tokenizer(config)
     if start is None:

@@ -11,7 +11,7 @@ import transformers
 
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
-from asr_train.models.experts import imbalance
+from asr_train.models.layers import imbalance
 from asr_train.search import generation
 from tests.support.batches import batch_for, batch_of, create, ctc_scores, decoder_of, start_generation
 from tests.support.corpora import speak

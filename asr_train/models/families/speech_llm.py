@@ -17,11 +17,11 @@ from asr_train.core.schema import Repeats, Width
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models import hub
 from asr_train.models.contract import Family, Origin
-from asr_train.models.experts import imbalance
 from asr_train.models.families import model_config
 from asr_train.models.families.pretrained import Pretrained, PretrainedConfig
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.language_model import LanguageModel
+from asr_train.models.layers import imbalance
 from asr_train.models.outputs import Encoded, Term
 from asr_train.models.store.folder import build_model, write_description
 from asr_train.models.store.loading import open_model
@@ -196,9 +196,6 @@ class SpeechLlm(Pretrained):
         encoder_out = self.encoder.encode_batch(batch)
         states = encoder_out.states * encoder_out.mask(batch)[..., None]
         return Encoded(self.projector(states), self.output_frames(batch.lengths))
-
-    def encode(self, batch: Batch) -> Encoded:  # BRIDGE
-        return self.encode_batch(batch)
 
     def output_frames(self, samples: Any) -> Any:
         return -(-self.encoder.output_frames(samples) // self.config.stack)

@@ -10,7 +10,7 @@ from asr_train.models import hub
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.families import family_for, find_family, model_config
 from asr_train.models.store.metadata import METADATA, ModelMetadata, read_metadata
-from asr_train.models.store.restoring import Places, restore
+from asr_train.models.store.restoring import restore
 from asr_train.text.tokenizers import CharacterTokenizer
 
 
@@ -47,7 +47,7 @@ def _from_folder(
     settings = dict(metadata.model)
     if "language" in settings and not metadata.language:
         settings["language"] = language
-    return restore(folder, replace(metadata, model=settings | changes), trust_code, Places(moved))
+    return restore(folder, replace(metadata, model=settings | changes), trust_code, moved)
 
 
 def _from_hub(name: str, changes: dict[str, Any], language: str | None) -> tuple[Recogniser, ModelMetadata]:

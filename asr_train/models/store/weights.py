@@ -22,10 +22,6 @@ from asr_train.storage.files import checksum
 _CHECKSUM = "asr_train_crc32"
 
 
-class OtherWeights(UserError):
-    """A source holds other weights than those that a model was trained with."""
-
-
 class LazyTensors(Mapping[str, Tensor]):
     """Tensors that are fetched when they are asked for, so that only one need be in memory."""
 
@@ -161,7 +157,7 @@ def checked_by_hash(tensors: Mapping[str, Tensor], hashes: Mapping[str, str], so
     """The tensors that `hashes` names, each of which must have its hash."""
     for name, expected in hashes.items():
         if name not in tensors or tensor_hash(tensors[name]) != expected:
-            raise OtherWeights(f"The excluded weight {name} in {source} is not the one that was trained with.")
+            raise UserError(f"The excluded weight {name} in {source} is not the one that was trained with.")
     return LazyTensors({name: partial(tensors.__getitem__, name) for name in hashes})
 
 

@@ -118,9 +118,6 @@ class Adapter(Pretrained):
                 states = states + 0 * idle.states.sum(dtype=torch.float32).to(states.dtype).sign()
         return Encoded(states, torch.cat([each.lengths for each in alone]), prompts=clips)
 
-    def encode(self, batch: Batch) -> Encoded:  # BRIDGE
-        return self.encode_batch(batch)
-
     def encode_together(self, clips: Sequence[ClipInputs], batch: Batch) -> Encoded:
         inputs = {name: batch.on_device(joined([clip.audio[name] for clip in clips])) for name in clips[0].audio}
         return Encoded(*self._states(inputs, clips), prompts=clips)
