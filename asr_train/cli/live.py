@@ -6,7 +6,6 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import soxr
@@ -55,10 +54,6 @@ def print_live(stream: Stream, sample_rate: int | None, as_json: bool) -> None:
             printer.ended(stream.accept(samples))
             printer.partial(stream.partial)
     printer.ended(stream.finish())
-
-
-def transcribe_live(model: Any, options: Namespace) -> None:  # BRIDGE
-    print_live(Stream(model.transcriber, model.forward), options.sample_rate, options.json)
 
 
 def _read_samples(rate: int) -> Iterator[np.ndarray]:

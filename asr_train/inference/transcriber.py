@@ -14,11 +14,11 @@ from asr_train.inference.config import DecodingConfig
 from asr_train.inference.methods import METHODS, biased_method, heads_used
 from asr_train.inference.transcript import Transcript
 from asr_train.models.contract import Forward, Recogniser
-from asr_train.models.heads.base import FrameSynchronous, Head
+from asr_train.models.heads.base import Head
 from asr_train.models.outputs import Encoded
-from asr_train.models.streaming import ChunkedSession, StreamSession
+from asr_train.models.streaming import StreamSession
 from asr_train.search.hotwords import hotword_scorer
-from asr_train.search.hypothesis import Hypothesis, SearchOptions
+from asr_train.search.hypothesis import Hypothesis, SearchOptions, Word
 from asr_train.search.ngram import ngram_scorer
 from asr_train.search.scorer import Scorer
 
@@ -83,10 +83,14 @@ class Transcriber:
         if self.streams:
             self.open_stream()  # to refuse now what it would refuse later
         self.timing_head = self._timing_head(heads) if word_times else None
-        self.long_form = longform.window_decoder(model, self.head, self.search, self.timing_head)
         first = self.head  # BRIDGE
         self.window_reader = first if isinstance(first, WindowReader) and first.reads_windows else None
         self.chunking = self.streams  # BRIDGE
+
+    @property
+    def long_form(self) -> longform.WindowDecoder | None:
+        """What decodes long audio a window at a time, if the searching head can do that."""
+        return longform.window_decoder(self.model, self.head, self.search, self.timing_head)
 
     def with_options(
         self, config: DecodingConfig | None = None, confidence: bool | None = None, word_times: bool | None = None
@@ -105,10 +109,7 @@ class Transcriber:
     def open_stream(self) -> StreamSession:
         """A session for one recording. The config must have a chunk size."""
         assert self.config.chunk_ms
-        session = None
-        encoder = self.model.streaming_encoder  # BRIDGE
-        if encoder and isinstance(self.head, FrameSynchronous):
-            session = ChunkedSession(encoder, self.head, self.options, self.config.chunk_ms)
+        session = self.model.open_stream(self.head, self.options, self.config.chunk_ms)
         if session is None:
             raise UserError(
                 "This model cannot decode in chunks or streams. That needs a Conformer that was trained with "
@@ -121,17 +122,18 @@ class Transcriber:
         encoded = self._encode(model, batch, observer)
         found = self.search(encoded, batch)
         failed = [False] * len(found)
-        if self.long_form:
-            found, failed = self.long_form.screen(encoded, batch, found)
+        long_form = self.long_form
+        if long_form:
+            found, failed = long_form.screen(encoded, batch, found)
         best = [hypotheses[0] for hypotheses in found]
         confidences = [0.0] * len(found)
         if self.wants_confidence:
             confidences = self.head.confidences(encoded, batch, best)
-        words = None
+        words: Sequence[list[Word] | None] = [None] * len(found)
         if self.timing_head:
-            words = self.timing_head.word_times(encoded, batch, best, model.tokenizer)
+            words = self.timing_head.word_times(encoded, batch, best, self.model.tokenizer)
         return [
-            Transcript(self._texts(hypotheses), words[row] if words else None, confidences[row], has_failed=failed[row])
+            Transcript(self._texts(hypotheses), words[row], confidences[row], has_failed=failed[row])
             for row, hypotheses in enumerate(found)
         ]
 

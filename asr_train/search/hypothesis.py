@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from asr_train.search.scorer import Scorer
 
@@ -13,10 +13,6 @@ class SearchOptions(NamedTuple):
     beam: int | None = None  # None is greedy, which for CTC differs from a beam of 1: it sums over no alignments
     length_penalty: float = 0.0  # a token-by-token search divides scores by the length to this power
     scorers: Sequence[Scorer] = ()
-
-
-GREEDY = SearchOptions()
-BeamSettings = Any  # BRIDGE
 
 
 class Emission(NamedTuple):

@@ -21,6 +21,8 @@ from asr_train.inference.config import DecodingConfig
 from asr_train.inference.transcriber import Transcriber, plain_forward
 from asr_train.models.encoders.front_end import Filterbanks
 from asr_train.models.families.conformer import Conformer
+from asr_train.models.streaming import StreamSession
+from asr_train.search.hypothesis import Emission, Hypothesis
 from tests.support.batches import new_model
 from tests.support.corpora import pause, read_rows, speak
 from tests.support.harness import command
@@ -151,6 +153,49 @@ def test_speech_without_a_pause_is_cut_between_words_and_what_is_kept_does_not_g
     assert len(stream.segments) > 6 and len(set(sizes)) == 1
     monkeypatch.setattr(Conformer, "longest_clip", 20_000)  # longer clips go through a stream
     assert model.transcribe(clip) == stream.text
+
+
+class SpeltSession(StreamSession):
+    """Another family's session, with no encoder and no beam: each sample is a token, or is -1 for a pause."""
+
+    frame_ms = 100
+    frames = 0
+
+    def __init__(self):
+        self.unread = []
+        self.emissions = []
+
+    def feed(self, samples):
+        self.unread += samples[::1600].tolist()
+
+    def finish(self):
+        pass
+
+    def next_chunk(self):
+        return batch_of(np.float32([self.unread.pop(0)])) if self.unread else None
+
+    def decode(self, chunk):
+        if chunk.waveforms.item() >= 0:
+            self.emissions.append(Emission(int(chunk.waveforms.item()), self.frames, 0.0))
+        self.frames += 1
+
+    def best(self):
+        return Hypothesis([each.token for each in self.emissions], 0.0, emissions=self.emissions)
+
+    def commit(self):
+        self.emissions = []
+
+    def encode_clips(self, batch):
+        raise NotImplementedError
+
+
+def test_any_family_that_opens_a_session_is_streamed_and_cut_at_its_pauses(hub):
+    model = new_model(hub, "wav2vec2")
+    model.open_stream = lambda head, options, chunk_ms: SpeltSession()
+    stream = streams.Stream(Transcriber(model, DecodingConfig(chunk_ms=100, endpoint_ms=300)), plain_forward(model))
+    tokens = [*model.tokenizer.encode("ab"), -1, -1, -1, *model.tokenizer.encode("cd")]
+    found = stream.accept(np.float32(tokens).repeat(1600)) + stream.finish()
+    assert [each.segments for each in found] == [[(0.0, 0.2, "ab")], [(0.5, 0.7, "cd")]]
 
 
 @pytest.mark.slow

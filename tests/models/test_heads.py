@@ -16,7 +16,7 @@ from asr_train.inference.transcriber import Transcriber, plain_forward
 from asr_train.models.heads.ctc import CtcHead
 from asr_train.objectives.policy import policies
 from tests.support.batches import batch_for, create, new_batch, new_model
-from tests.support.harness import CHECKOUT, Run, command
+from tests.support.harness import CHECKOUT, Run, UserRun, command
 from tests.support.second_head import WithReversedCtc
 
 WITHOUT_DECODER = ("model.decoder_layers=0", "model.ctc_weight=1")
@@ -56,7 +56,8 @@ def test_a_model_can_do_what_it_says_and_no_more(hub, family, settings, heads, m
     for method in methods:
         transcriber = Transcriber(model, DecodingConfig(method, beam=2), confidence=True)
         assert [0 <= each.confidence <= 1 for each in plain_forward(model)(transcriber.of_batch, batch)] == [True] * 3
-    if (encoder := model.as_speech_encoder()) is not None:
+    encoder = model.as_speech_encoder()
+    if encoder is not None:
         assert (encoder.named_heads(), methods_of(encoder)) == ({}, [])
 
 
@@ -120,7 +121,9 @@ def test_wav2vec2_masks_as_often_a_second_as_its_settings_say(hub):
 def test_the_example_encoder_learns_and_gets_every_head_and_method(tmp_path, monkeypatch, train_set, valid_set):
     folder = CHECKOUT / "egs/custom_model"
     monkeypatch.syspath_prepend(folder)
-    run = Run(tmp_path / "run", train_set, f"data.valid={valid_set}", "train.validate_interval=200", "optim.lr=0.01")
+    run = UserRun(
+        tmp_path / "run", train_set, f"data.valid={valid_set}", "train.validate_interval=200", "optim.lr=0.01"
+    )
     run.settings = [each for each in run.settings if not each.startswith(("model.", "+exp"))]
     sizes = ("model.width=32", "model.layers=2", "model.feed_forward=32", "model.specaugment.frequency_width=2")
     heads = (

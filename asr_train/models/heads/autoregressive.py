@@ -12,12 +12,11 @@ from torch import Tensor
 
 from asr_train.core.batch import Batch
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.models.heads.base import ActionScores, Groups, Head, Policy, Search, flattened
+from asr_train.models.heads.base import ActionScores, Groups, Head, Policy, flattened
 from asr_train.models.outputs import Encoded
 from asr_train.search.generation import Generation, beam_search, sequence_scores
-from asr_train.search.hypothesis import GREEDY, Hypothesis, SearchOptions
+from asr_train.search.hypothesis import Hypothesis, SearchOptions
 from asr_train.search.sampling import Sampling
-from asr_train.text.tokenizers import Tokenizer
 
 # So that a decoder which loops is cut short, a policy may write twice the row's own tokens and this many more.
 SPARE_TOKENS = 16
@@ -46,14 +45,7 @@ class Autoregressive(Head):
 
     def search(self, encoded: Encoded, batch: Batch, options: SearchOptions) -> list[list[Hypothesis]]:
         generation = self.start_generation(encoded, batch)
-        found = beam_search(generation, options.beam or 1, options.length_penalty, options.scorers)
-        return getattr(self, "_answers", list)(found)  # BRIDGE
-
-    def greedy(self, encoded: Encoded, batch: Batch) -> list[list[Hypothesis]]:  # BRIDGE
-        return self.search(encoded, batch, GREEDY)
-
-    def beam_search(self, settings: SearchOptions, tokenizer: Tokenizer) -> Search:  # BRIDGE
-        return lambda encoded, batch: self.search(encoded, batch, settings)
+        return beam_search(generation, options.beam or 1, options.length_penalty, options.scorers)
 
     def log_likelihoods(self, encoded: Encoded, batch: Batch, candidates: Groups) -> list[list[float]]:
         return sequence_scores(self.start_generation(encoded, batch), candidates)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,6 @@ from asr_train.search.sampling import Sampling
 from asr_train.search.word_times import Clock
 from asr_train.text.tokenizers import Tokenizer
 
-Search = Callable[[Encoded, Batch], list[list[Hypothesis]]]  # gives each row's hypotheses, best first
 Groups = list[list[list[int]]]  # for each row of a batch, equally many transcripts
 
 
