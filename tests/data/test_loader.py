@@ -94,3 +94,29 @@ def read_with_threads(manifest):
 
 def test_reading_in_threads_changes_nothing(train_set):
     Job(read_with_threads, train_set).wait().succeeded()
+
+
+def train_saying_where_features_are_made(settings):
+    from asr_train.cli.main import train_main
+    from asr_train.models.families.general.features import ClipFeaturiser
+
+    featurise = ClipFeaturiser.__call__
+    main = os.getpid()
+
+    def saying(self, samples, row):
+        if row.utterance.id and os.getpid() == main:  # probes have no ID
+            print("Features on the training thread", flush=True)
+        return featurise(self, samples, row)
+
+    ClipFeaturiser.__call__ = saying
+    train_main(settings)
+
+
+@pytest.mark.slow
+def test_a_pretrained_models_features_are_made_in_the_workers_and_change_nothing(tmp_path, general_run):
+    plain = general_run(tmp_path / "plain", "qwen3_asr", "train.max_steps=2")
+    with_workers = plain.again(tmp_path / "workers", "data.num_workers=1")
+    for run in (plain, with_workers):
+        outcome = run.attempt(entry=train_saying_where_features_are_made).succeeded()
+        assert ("Features on the training thread" in outcome.out) == (run is plain)
+    assert_identical(with_workers, plain)
