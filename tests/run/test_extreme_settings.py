@@ -1,11 +1,13 @@
-"""Every numeric setting, at any extreme, gives a message or a run."""
+"""Every numeric setting, at any extreme, gives a run or the refusal that is expected."""
 
 import os
 import random
+import re
 import resource
 import shutil
 import traceback
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -19,7 +21,7 @@ from asr_train.core.errors import UserError
 from asr_train.core.schema import flatten, kinds_at
 from asr_train.run import train as running
 from tests.support.corpora import tone_corpus
-from tests.support.harness import Job, Run, command, compose_config
+from tests.support.harness import Job, Run, UserRun, command, compose_config
 from tests.support.marks import exhaustive_but
 from tests.support.tiny_models import FAMILIES
 
@@ -28,61 +30,115 @@ EXTREMES = {
     float: [-1e300, 0.0, 5e-324, 1e-30, 1 - 1e-16, 1e12, 1e39, 1.7e308, 10**400, float("nan"), float("inf")],
 }
 DRAWN = int(os.environ.get("EXTREMES", 2))  # of those values that a setting accepts; all of the others are tried
+TRAINED = "trained"
+REFUSED = "refused"
 
-# The keys to vary, and the settings under which they act.
+HYBRID = "model.decoder_layers=1 model.ctc_weight=0.5"
+# The model, the keys to vary (but for those after a minus), and the settings under which they act. The model is the
+# default one, the plain Conformer, one of FAMILIES, or an architecture for `model=pretrained`.
 CASES = {
-    "general": ("seed data optim schedule train checkpoint", "schedule=cosine data.augment.noise_dir={data}"),
-    "conformer": ("model", "model.decoder_layers=1 model.ctc_weight=0.5 model.experts=2"),
-    "muon": ("optim", "optim=muon"),
-    "tokenizer": ("tokenizer", "tokenizer=bpe"),
-    "decoding": ("decoding", "decoding.method=rescoring decoding.lm={lm} model.decoder_layers=1 model.ctc_weight=0.5"),
-    "attention": (
-        "decoding.length_penalty",
-        "decoding.method=attention_beam model.decoder_layers=1 model.ctc_weight=0.5",
-    ),
-    "fp16": ("loss_scale", "precision=fp16"),
-    "deepspeed": ("deepspeed", "deepspeed=zero3"),
-    "distill": ("objective", "objective=distill objective.teacher={trained} tokenizer.path={trained}"),
-    "dpo": ("objective", "objective=dpo init_from.path={trained} objective.pairs=model"),
-    "grpo": ("objective", "objective=grpo init_from.path={trained} objective.group=2"),
-    "wav2vec2": ("model", "model.lora.rank=1"),
-    "whisper": ("model", ""),
-    "speech_llm": ("model", ""),
+    "general": ("default", "seed data schedule train checkpoint", "schedule=cosine data.augment.noise_dir={data}"),
+    "muon": ("default", "optim", ""),
+    "adamw": ("plain", "optim", ""),
+    "transducer": ("default", "model.transducer model.ctc_weight", ""),
+    "streaming": ("default", "model.chunks model.kernel decoding", "model.streaming=true"),
+    "deep_encoder": ("default", "model -model.transducer -model.chunks", ""),
+    "conformer": ("plain", "model -model.transducer -model.chunks", f"{HYBRID} model.experts=2"),
+    "tokenizer": ("default", "tokenizer", "tokenizer=bpe"),
+    "decoding": ("plain", "decoding -decoding.chunk_ms", f"{HYBRID} decoding.method=rescoring decoding.lm={{lm}}"),
+    "attention": ("plain", "decoding.length_penalty", f"{HYBRID} decoding.method=attention_beam"),
+    "fp16": ("default", "loss_scale", "precision=fp16"),
+    "deepspeed": ("default", "deepspeed", "deepspeed=zero3"),
+    "distill": ("plain", "objective", "objective=distill objective.teacher={trained} tokenizer.path={trained}"),
+    "dpo": ("plain", "objective", "objective=dpo init_from.path={trained} objective.pairs=model"),
+    "grpo": ("plain", "objective", "objective=grpo init_from.path={trained} objective.group=2"),
+    "wav2vec2": ("wav2vec2", "model -model.transducer", "model.lora.rank=1"),
+    "wav2vec2_transducer": ("wav2vec2", "model.transducer", "model.transducer.width=8 model.ctc_weight=0.5"),
+    "whisper": ("whisper", "model", ""),
+    "speech_llm": ("speech_llm", "model", ""),
+    "pretrained_transducer": ("parakeet_tdt", "model", "model.lora.rank=1"),
+    "pretrained_ctc": ("parakeet_ctc", "model", "model.new_head=true"),
+    "pretrained_encoder_decoder": ("canary", "model", "model.lora.rank=1"),
+}
+IN_CI = ("general", "muon", "transducer", "streaming", "decoding", "whisper", "pretrained_transducer")
+
+# A refusal is expected if it names the key that was set. These keys may also be refused with these words.
+OTHER_REFUSALS = {
+    "data.channel": ["2 unreadable audio"],
+    "data.augment.noise_max_snr_db": ["is above noise_max_snr_db"],
+    "decoding.beam": ["may be at most 1000"],
+    "decoding.chunk_ms": ["no whole number of this model's frames"],
+    "deepspeed.reduce_bucket_size": ["Out of memory"],
+    "model.lora.alpha": ["on a test signal its own loss is nan"],
+}
+# The same for flags, whose refusals may name them with or without dashes.
+OTHER_REFUSALS_OF_FLAGS = {
+    "--chunk-ms": ["no whole number of this model's frames"],
+    "--max-seconds": ["Nothing could be aligned"],
+    "--steps": ["does not have the checkpoints asked for"],
 }
 
 
 def numeric_settings(config, prefixes):
+    left_out = [each[1:] for each in prefixes if each.startswith("-")]
     for key in flatten(asdict(config)):
         section, *path = key.split(".")
-        kinds = (
-            kinds_at(type(getattr(config, section)), path)
-            if section in ("model", "objective")
-            else kinds_at(type(config), [section, *path])
-        )
-        if is_under(key, prefixes) and (numbers := kinds & EXTREMES.keys()) and str not in kinds:
-            yield key, EXTREMES[numbers.pop()], kinds
+        if section in ("model", "objective"):
+            kinds = kinds_at(type(getattr(config, section)), path)
+        else:
+            kinds = kinds_at(type(config), [section, *path])
+        numbers = kinds & EXTREMES.keys()
+        if is_under(key, prefixes) and not is_under(key, left_out) and numbers and str not in kinds:
+            yield key, EXTREMES[float if float in numbers else int], kinds
+
+
+def with_value(config, key, value, kinds):
+    if list in kinds:
+        value = [value, value]
+    elif dict in kinds:
+        value = {"encoder": value}
+    return run_config(nested(as_settings(asdict(config)) | {key: value}))
+
+
+def is_expected(key, refusal):
+    allowed = [words for prefix, each in OTHER_REFUSALS.items() if is_under(key, [prefix]) for words in each]
+    return any(words in refusal for words in [key, *allowed])
 
 
 def try_each(settings, prefixes):
-    """Each run has a process of its own, with little memory to take."""
-    config, draw, failures, tried = compose_config(settings), random.Random(0), [], 0
+    """Prints each value that neither trains nor is refused as expected."""
+    config = compose_config(settings)
+    assert ending_of(config) == TRAINED, "without an extreme value"
+    tried = 0
     for key, extremes, kinds in numeric_settings(config, prefixes):
         accepted = []
         for value in extremes:
-            shaped = [value] * 2 if list in kinds else {"encoder": value} if dict in kinds else value
             try:
-                accepted.append((value, run_config(nested(as_settings(asdict(config)) | {key: shaped}))))
+                accepted.append((value, with_value(config, key, value, kinds)))
             except UserError as error:
-                assert key.rpartition(".")[2] in str(error), error
-        for value, changed in draw.sample(accepted, min(DRAWN, len(accepted))):
+                if not is_expected(key, str(error)):
+                    print(f"{key}={value!s:.12}: {error}")
+        for value, changed in random.Random(key).sample(accepted, min(DRAWN, len(accepted))):
             tried += 1
-            if (child := os.fork()) == 0:
-                os._exit(train_two_steps(changed))
-            if os.waitpid(child, 0)[1]:
-                failures.append(f"{key}={str(value)[:12]}")
-            shutil.rmtree(config.output_dir, ignore_errors=True)
+            ending = ending_of(changed)
+            if ending != TRAINED and not (ending.startswith(REFUSED) and is_expected(key, ending)):
+                print(f"{key}={value!s:.12}: {ending}")
     assert tried
-    assert not failures
+
+
+def ending_of(config):
+    """Each run has a process of its own, with little memory to take."""
+    reading, writing = os.pipe()
+    child = os.fork()
+    if child == 0:
+        os.write(writing, train_two_steps(config).encode()[:4000])
+        os._exit(0)
+    os.close(writing)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    ending = f"its process ended with {status}" if status else os.read(reading, 4000).decode(errors="replace")
+    os.close(reading)
+    shutil.rmtree(config.output_dir, ignore_errors=True)
+    return ending
 
 
 def train_two_steps(config):
@@ -93,12 +149,11 @@ def train_two_steps(config):
     )
     try:
         running.train(RunJob(config, CommandRecord()), stop_soon)
-    except UserError:
-        pass
+    except UserError as error:
+        return f"{REFUSED}: {error}"
     except BaseException:
-        print(traceback.format_exc(-3), flush=True)
-        return 1
-    return 0
+        return traceback.format_exc(-3)
+    return TRAINED
 
 
 def has_two_steps(config):
@@ -106,35 +161,63 @@ def has_two_steps(config):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", exhaustive_but(CASES, "general", "decoding", "whisper"))
-def test_settings(tmp_path, hub, trained, new_run, case):
-    data, (prefixes, own) = tone_corpus(tmp_path / "data", 2), CASES[case]
-    command("ngram", data, tmp_path / "lm").succeeded()
-    own = own.format(data=data.parent, trained=trained.folder, lm=tmp_path / "lm").split()
-    run = new_run(tmp_path / "run", case, data=data) if case in FAMILIES else Run(tmp_path / "run", data)
-    settings = [*run.settings, f"data.valid={data}", "train.max_steps=2", "train.max_epoch=2", *own]
-    outcome = Job(try_each, settings, prefixes.split()).wait(3000 if DRAWN > 2 else 600)
-    assert outcome.status == 0, outcome.out + outcome.err[-1500:]
-
-
-def test_flags(tmp_path, hybrid):
+@pytest.mark.parametrize("case", exhaustive_but(CASES, *IN_CI))
+def test_settings(tmp_path, trained, new_run, general_run, case):
+    model, prefixes, own = CASES[case]
     data = tone_corpus(tmp_path / "data", 2)
     command("ngram", data, tmp_path / "lm").succeeded()
-    decoding = f"{hybrid.folder} {data} --json --method rescoring --lm {tmp_path}/lm"
-    arguments = {"transcribe": decoding, "evaluate": decoding, "pack": f"{data} OUT", "average": f"{hybrid.folder} OUT"}
-    arguments |= {"ngram": f"{data} OUT", "check": str(data), "list": str(data)}
-    arguments |= {"align": decoding.replace("--json", "OUT"), "audit": decoding.replace(" --json", "")}
+    if model == "default":
+        run = UserRun(tmp_path / "run", data)
+    elif model == "plain":
+        run = Run(tmp_path / "run", data)
+    elif model in FAMILIES:
+        run = new_run(tmp_path / "run", model, data=data)
+    else:
+        run = general_run(tmp_path / "run", model, data=data)
+    settings = [*run.settings, f"data.valid={data}", "train.max_steps=2", "train.max_epoch=2"]
+    settings += own.format(data=data.parent, trained=trained.folder, lm=tmp_path / "lm").split()
+    outcome = Job(try_each, settings, prefixes.split()).wait(3000 if DRAWN > 2 else 600).succeeded()
+    assert not [line for line in outcome.out.splitlines() if re.match(r"[\w.]+=", line)], outcome.out
+
+
+def numeric_flags():
+    """Each with a command that has it."""
     (commands,) = (action.choices for action in command_parser()._actions if action.choices)
-    flags = {
+    return {
         action.option_strings[0]: name
         for name, parser in commands.items()
         for action in parser._actions
         if action.type and name != "export"  # its --chunk-ms is that of the others
     }
+
+
+def test_flags(tmp_path, hybrid, streaming):
+    data = tone_corpus(tmp_path / "data", 2)
+    command("ngram", data, tmp_path / "lm").succeeded()
+    (tmp_path / "hotwords.txt").write_text("ab\n")
+    rescoring = f"--method rescoring --lm {tmp_path}/lm"
+    # The model and options under which a flag of the decoding commands acts, if they are not those of rescoring.
+    decoders = {
+        "--length-penalty": (hybrid, "--method attention_beam"),
+        "--hotword-weight": (hybrid, f"--method ctc_beam --hotwords {tmp_path}/hotwords.txt"),
+        "--chunk-ms": (streaming, ""),
+        "--endpoint-ms": (streaming, "--chunk-ms 160"),
+    }
+    flags = numeric_flags()
     assert len(flags) > 12
-    for number, (flag, value) in enumerate((flag, value) for flag in flags for value in (-1, 0, 1e-320, 1e308, 10**30)):
-        given = arguments[flags[flag]].replace("OUT", str(tmp_path / str(number)))
-        given = (
-            given.replace(f"rescoring --lm {tmp_path}/lm", "attention_beam") if flag == "--length-penalty" else given
-        )
-        assert command(flags[flag], *given.split(), f"{flag}={value}").status in (0, 2), (flag, value)
+    for number, (flag, value) in enumerate(product(flags, (-1, 0, 1e-320, 1e308, 10**30))):
+        model, options = decoders.get(flag, (hybrid, rescoring))
+        out = tmp_path / str(number)
+        arguments = {
+            "pack": f"{data} {out}",
+            "ngram": f"{data} {out}",
+            "check": f"{data}",
+            "list": f"{data}",
+            "average": f"{model.folder} {out}",
+            "align": f"{model.folder} {data} {out} {options}",
+        }.get(flags[flag], f"{model.folder} {data} {options}")
+        outcome = command(flags[flag], *arguments.split(), f"{flag}={value}")
+        if outcome.status:
+            message = outcome.refused("error:").err.rpartition("error:")[2]  # a usage before it names every flag
+            expected = [flag, flag[2:].replace("-", "_"), *OTHER_REFUSALS_OF_FLAGS.get(flag, [])]
+            assert any(words in message for words in expected), f"{flag}={value}: {message}"
