@@ -7,7 +7,7 @@ from asr_train.cli.main import train_main
 from asr_train.engine import memory
 from asr_train.engine.base import Engine
 from tests.support.corpora import tone_corpus
-from tests.support.harness import SMALL, Run, assert_identical
+from tests.support.harness import SMALL, Run, UserRun, assert_identical
 
 HYBRID = (
     " ".join(each for each in SMALL if each.startswith("model.")) + " model.family=conformer model.decoder_layers=1"
@@ -96,7 +96,7 @@ def train_and_count_whole_blocks(arguments):
 
 @pytest.mark.parametrize("engine", ["fsdp=full", pytest.param("deepspeed=zero3", marks=pytest.mark.slow)])
 def test_one_block_is_whole_at_a_time(tmp_path, train_set, three_clips, engine):
-    run = Run(
+    run = UserRun(
         tmp_path, train_set, f"data.valid={three_clips}", "train.max_steps=1", "train.validate_first=true", engine
     )
     if "deepspeed" in engine:  # it keeps small weights whole, and here all are small

@@ -6,6 +6,7 @@ All of it runs on pretend CUDA, and with `-m gpu` on a real device too. A new mo
 import json
 import math
 import re
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -17,13 +18,24 @@ from asr_train.cli.main import train_main
 from asr_train.core.batch import Batch
 from tests.support.corpora import read_rows
 from tests.support.devices import CPU, CUDA, DEVICES, call_on, command_on, device_setting, train_on
-from tests.support.harness import CHECKOUT, SMALL, STREAMING, Run, assert_identical, command, counts, tensors
+from tests.support.harness import (
+    CHECKOUT,
+    SMALL,
+    SMALL_DEFAULT,
+    STREAMING,
+    Run,
+    assert_identical,
+    command,
+    counts,
+    tensors,
+)
 from tests.support.tiny_models import FAMILIES
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
 COMMON = "tf32=false data.num_workers=0 data.step_seconds=4.5 train.max_steps=2 optim.lr=1e-4 checkpoint.interval=1"
 CONFORMER = " ".join(each for each in SMALL if each.startswith("model.")) + " model.family=conformer model.dropout=0"
+DEFAULT = "model=transducer_small optim=muon " + " ".join(each for each in SMALL_DEFAULT if each.startswith("model."))
 HYBRID = f"{CONFORMER} model.decoder_layers=1 model.ctc_weight=0.5"
 TRAINED = f"{HYBRID} init_from.path={{hybrid}}"
 WHISPER, WAV2VEC2, SPEECH_LLM = FAMILIES["whisper"], FAMILIES["wav2vec2"], f"{FAMILIES['speech_llm']} model.dropout=0"
@@ -34,7 +46,7 @@ FP16 = "precision=fp16 loss_scale.initial_power=4"  # low enough for no step to 
 CASES = {
     "ctc": (CONFORMER, "deterministic=true", FP16, "precision=bf16 weights_dtype=bf16"),
     "hybrid": (f"{HYBRID} optim=muon", "train.accum_grad=auto", "precision=auto activation_checkpointing=true"),
-    "default": (f"{CONFORMER} model.deep_subsampling=true optim=muon", "deterministic=true", "precision=bf16"),
+    "default": (DEFAULT, "deterministic=true", "precision=bf16"),
     "consistency": (f"{CONFORMER} model.consistency_weight=0.2", "precision=bf16"),
     "experts": (f"{CONFORMER} model.experts=4", "precision=fp32", "precision=bf16"),
     "transducer": (f"{CONFORMER} {' '.join(STREAMING)} decoding.chunk_ms=160", "deterministic=true", "precision=bf16"),
@@ -120,26 +132,22 @@ def run_of(hub, hybrid, train_set, two_clips):
     def run_of(case, folder, *settings):
         run = Run(folder, train_set, f"data.valid={two_clips}", *COMMON.split())
         own = CASES[case][0].format(hub=hub, hybrid=hybrid.folder, checkout=CHECKOUT).split()
-        run.settings = [*(each for each in run.settings if not each.startswith("model.")), *own, *settings]
         # A cache of its own, or the device would be spared a teacher's labelling.
-        return run.again(folder, f"data.cache_dir={folder}-cache")
+        return run.with_model(*own, *settings, f"data.cache_dir={folder}-cache")
 
     return run_of
 
 
 @pytest.fixture(scope="session")
-def on_the_cpu(tmp_path_factory, run_of):
+def on_the_cpu(once, run_of):
     """A case's finished run, made when it is first asked for."""
-    runs = {}
 
-    def on_the_cpu(case):
-        if case not in runs:
-            run = run_of(case, tmp_path_factory.mktemp(case) / "run")
-            train_on(CPU, run).succeeded()
-            runs[case] = run
-        return runs[case]
+    def train(case, folder):
+        run = run_of(case, folder / "run")
+        train_on(CPU, run).succeeded()
+        return run
 
-    return on_the_cpu
+    return lambda case: once(f"on-the-cpu-{case}", partial(train, case))
 
 
 @pytest.mark.parametrize(

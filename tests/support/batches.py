@@ -8,7 +8,7 @@ from asr_train.core.batch import FILLER, Batch, Row
 from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.models.contract import Origin
 from asr_train.models.encoders.conformer.config import ConformerConfig
-from asr_train.models.families import model_class, model_config
+from asr_train.models.families import find_family, model_config
 from asr_train.objectives.supervised import Supervised
 from asr_train.text.tokenizers import CharacterTokenizer
 from asr_train.training.step import accumulate, prepare_step
@@ -51,7 +51,8 @@ def distance(ours, theirs):
 
 def create(family, pretrained, **settings):
     config = model_config({"family": family, "pretrained": str(pretrained), **settings})
-    return model_class(family).create(config, model_class(family).own_tokenizer(config), Origin()).eval()
+    found = find_family(family)
+    return found.create(config, found.own_tokenizer(config), Origin()).eval()
 
 
 def batch_for(model, texts, **labels):
@@ -77,8 +78,8 @@ def new_model(hub, family, *settings):
         [*(FAMILIES | {"hybrid": HYBRID_SETTINGS})[family].format(hub=hub).split(), *settings]
     ).model
     torch.manual_seed(0)
-    kind = model_class(config.family)
-    return kind.create(config, kind.own_tokenizer(config) or CharacterTokenizer(" abcd"), Origin()).eval()
+    family = find_family(config.family)
+    return family.create(config, family.own_tokenizer(config) or CharacterTokenizer(" abcd"), Origin()).eval()
 
 
 def new_batch(model, **fields):
@@ -95,7 +96,7 @@ HYBRID = ConformerConfig(layers=2, width=32, feed_forward=32, subsampling_channe
 
 def ctc_scores(model, batch):
     """Log-probabilities [rows, frames, classes], and each row's number of frames."""
-    encoded = model.encode_for_heads(batch)
+    encoded = model.encode_batch(batch)
     return model.named_heads()["ctc"].log_probabilities(encoded), encoded.lengths
 
 
@@ -104,11 +105,11 @@ def decoder_of(model):
 
 
 def start_generation(model, batch):
-    return decoder_of(model).start_generation(model.encode_for_search(batch), batch)
+    return decoder_of(model).start_generation(model.encode_batch(batch, for_search=True), batch)
 
 
 def start_sampling(model, batch):
-    return decoder_of(model).start_sampling(model.encode_for_heads(batch), batch)
+    return decoder_of(model).start_sampling(model.encode_batch(batch), batch)
 
 
 def supervised_gradient(engine, batches):

@@ -16,17 +16,17 @@ from asr_train.models.contract import Recogniser
 from asr_train.models.families.conformer import Conformer
 from asr_train.models.outputs import Term
 
-_sound_encode = Conformer.encode
+_sound_encode_batch = Conformer.encode_batch
 _sound_losses_from = Conformer.losses_from
 
 
 class Faulty(Conformer):
     """As `model.family`, it also serves processes that the harness has not started itself."""
 
-    def encode(self, batch):
+    def encode_batch(self, batch, for_search=False):
         if os.environ.get("FAULT") == f"SIGKILL:{batch.step}" and not self.training:  # DPO and GRPO compute no losses
             _go_wrong("SIGKILL", {}, batch)
-        return _sound_encode(self, batch)
+        return _sound_encode_batch(self, batch, for_search)
 
     def losses_from(self, encoded, batch):
         terms = _sound_losses_from(self, encoded, batch)
@@ -39,7 +39,7 @@ class Faulty(Conformer):
 
 def make_the_conformer_faulty():
     """In this process only. The family stays a built-in one, so its weights are deferred and it needs no trust."""
-    Conformer.encode = Faulty.encode
+    Conformer.encode_batch = Faulty.encode_batch
     Conformer.losses_from = Faulty.losses_from
 
 
