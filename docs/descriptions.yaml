@@ -34,7 +34,7 @@ settings:
     train.trackers: Accelerate's trackers, such as `[wandb,mlflow]`. Their own environment variables give the credentials, and say whether a resume is a new run in them. Only MLflow has been run
     train.tracker_project: The project's name in those trackers
     train.report: Keep `report.html` current, with at most 2% of the run's time
-    train.estimate_time: Print a rough time before a new run's first step
+    train.estimate_time: Print a new run's expected time, after about 20 s of its steps
 
 - title: Optimizer and schedule
   keys:
