@@ -13,7 +13,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import torch
 from long_recordings import truth_of
 
 from asr_train.core.batch import Row
@@ -22,7 +21,7 @@ from asr_train.data.index.cache import index_of_files
 from asr_train.inference import transcribing
 from asr_train.inference.transcript import Transcript
 from asr_train.text.scripts import join, words_of
-from asr_train.tools.alignment import align
+from asr_train.tools.alignment import align_recording
 from asr_train.tools.cutting import Cuts, Limits
 
 DRAWS = 5  # of the damage
@@ -73,7 +72,7 @@ def measure(rows: list[Row], heard: list[Transcript], limits: Limits) -> dict[st
         versions = [(join(each["text"] for each in sentences), 0)]
         versions += [damaged(sentences, foreign, seed) for seed in range(DRAWS if foreign else 0)]
         for text, said in versions:
-            cuts = align(Row(row.utterance._replace(text=text), row.samples), transcript, limits)
+            cuts = align_recording(Row(row.utterance._replace(text=text), row.samples), transcript, limits)
             broken += exact_counts(cuts, sentences) + Counter(words=said) if said else Counter()
             clean += Counter() if said else clean_counts(cuts, sentences)
     shares = {
@@ -91,9 +90,11 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("folder", type=Path)
     options = parser.parse_args()
-    model = transcribing.open_for_decoding(transcribing.ModelChoice(options.model), torch.device("cpu"), detailed=True)
+    model = transcribing.open_for_decoding(transcribing.ModelChoice(options.model))
+    transcriber = model.transcriber({}, detailed=True)
+    batching = model.batching(transcribing.DecodingOptions())
     with index_of_files(sorted(map(str, options.folder.glob("*.flac")))) as index:
-        heard = transcribing.transcribe(model, whole_corpus("recordings", index), model.batching(120, None))
+        heard = model.transcribe_corpus(whole_corpus("recordings", index), transcriber, batching)
         rows = [Row(utterance, int(samples)) for utterance, samples in zip(index, index.samples, strict=True)]
     print(json.dumps(measure(rows, [heard[place] for place in range(len(rows))], Limits())))
 

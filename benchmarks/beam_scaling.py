@@ -5,14 +5,17 @@ import time
 
 import torch
 
-from asr_train.search.ctc import prefix_beam
+from asr_train.search.beam import CtcBeam
+from asr_train.search.hypothesis import SearchOptions
 
 CLASSES, BEAM, ROUNDS = 6_000, 8, 7
 
 
 def seconds(scores: torch.Tensor) -> float:
     started = time.process_time()
-    prefix_beam(scores, 0, BEAM)
+    beam = CtcBeam(0, SearchOptions(BEAM))
+    beam.read(scores)
+    beam.hypotheses()
     return time.process_time() - started
 
 

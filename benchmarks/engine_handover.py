@@ -35,7 +35,6 @@ def train_and_record(arguments: list[str], record: Path) -> None:
 def run(folder: Path, legs: Any) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     settings = [f"data.train={sys.argv[1]}", "data.step_seconds=40", "train.log_interval=1"]
     settings += ["schedule=inverse_sqrt", "schedule.warmup_steps=20"]  # each leg has its own limit, and the same rates
-    settings += ["train.estimate_time=false"]  # its forward pass would be recorded as a use
     for processes, engine, steps in legs:
         arguments = [*settings, *sys.argv[2:], engine, f"train.max_steps={steps}", f"output_dir={folder}"]
         for rank in start_ranks(processes, train_and_record, arguments, folder / "seen.jsonl"):

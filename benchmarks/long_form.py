@@ -29,11 +29,12 @@ def ours(name: str, language: str) -> Runtime:
     from asr_train.data.index.cache import index_of_files
     from asr_train.inference import transcribing
 
-    model = transcribing.open_for_decoding(transcribing.ModelChoice(name, language=language), torch.device("cpu"))
+    model = transcribing.open_for_decoding(transcribing.ModelChoice(name, language=language))
 
     def transcribe(paths: list[Path]) -> list[list[Timed]]:
         with index_of_files([str(path) for path in paths]) as index:
-            found = transcribing.transcribe(model, whole_corpus("recordings", index), model.batching(120, None))
+            batching = model.batching(transcribing.DecodingOptions())
+            found = model.transcribe_corpus(whole_corpus("recordings", index), model.transcriber({}), batching)
         return [[(each.text, each.start, each.end) for each in found[row].segments or ()] for row in range(len(paths))]
 
     return transcribe

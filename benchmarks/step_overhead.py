@@ -23,7 +23,7 @@ from asr_train.cli.main import train_main
 from asr_train.core.batch import Batch
 from asr_train.data.loading.loader import loading
 from asr_train.data.sampling.requests import StepBatch
-from asr_train.run import assemble, train
+from asr_train.run import train
 
 STEPS_A_ROUND, WARM_UP = 20, 3
 
@@ -85,8 +85,8 @@ def measure(settings: list[str], threads: int, rounds: int) -> None:
         with loading(*arguments) as loaded:
             yield in_turns(list(islice(loaded, steps + 1)))
 
-    with patch.object(assemble, "loading", ready), patch.object(train, "create_engine", noting_engine):
-        train_main([*settings, f"train.max_steps={steps + 1}", "train.report=false"])
+    with patch.object(trainer, "loading", ready), patch.object(train, "create_engine", noting_engine):
+        train_main([*settings, f"train.max_steps={steps + 1}", "train.report=false", "train.estimate_time=false"])
     rate, parts = matmul_rate(engines[0].ranks.device), range(WARM_UP, steps, STEPS_A_ROUND)
     if os.environ.get("RANK", "0") == "0":
         bare, trainer, operations = (

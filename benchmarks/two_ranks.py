@@ -1,6 +1,6 @@
 """Two ranks of one thread against one, and where the difference from twice the speed goes.
 
-Each step of conformer_small is made in four ways, one after the other, so that a drifting machine affects all alike.
+Each step of model=conformer is made in four ways, one after the other, so that a drifting machine affects all alike.
 """
 
 import argparse
@@ -43,7 +43,9 @@ def measure(manifest: Path, folder: str) -> None:
         started = time.perf_counter()
         if not takes_part:
             return 0.0
-        with loading([run.sampler.request(number // 32, number % 32, number, topology)], 0, run.augmenter) as steps:
+        with loading(
+            [run.sampler.request(number // 32, number % 32, number, topology)], 0, run.data.augmenter
+        ) as steps:
             batches = next(steps).batches
         accumulate(engine, run.objective, prepare_step(engine, run.objective, batches))
         engine.ranks.barrier()

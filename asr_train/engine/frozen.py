@@ -18,7 +18,15 @@ from asr_train.engine.on_demand import Gathering, around_calls
 from asr_train.engine.precision import DTYPES
 from asr_train.engine.process import unplanned_attention
 from asr_train.engine.ranks import Ranks
-from asr_train.engine.wrapper import AutocastWrapper, Slot, move_buffers, round_convolutions, slots, widen_on_use
+from asr_train.engine.wrapper import (
+    AutocastWrapper,
+    Slot,
+    move_buffers,
+    round_convolutions,
+    slots,
+    widen_norms,
+    widen_on_use,
+)
 from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.deferred import Fetch, fetcher, place
 
@@ -42,15 +50,21 @@ def freeze(model: Recogniser, setup: EngineSetup, ranks: Ranks) -> Forward:
 def for_inference(
     model: Recogniser, precision: torch.dtype, device: torch.device, stored: torch.dtype | None = None
 ) -> Forward:
-    """Places the weights on the device, by default in the dtype that they compute in."""
+    """Places the weights on the device, in the dtype `stored`.
+
+    By default they are in the dtype that they compute in. No call then changes the model, so threads may share it.
+    """
     root = AutocastWrapper(model, precision).eval()
+    widens_once = stored is None
     stored = stored or precision
     if device.type == "cuda":
         round_convolutions(model)
-    if stored != torch.float32:
+    if stored != torch.float32 and not widens_once:
         widen_on_use(model, precision)
     for weight in model.requires_grad_(False).parameters():
         place(weight, device, stored)
+    if widens_once:
+        widen_norms(model)
     move_buffers(model, device)
 
     @torch.no_grad()

@@ -110,9 +110,20 @@ def widen_on_use(model: nn.Module, compute_dtype: torch.dtype) -> None:
     Autocast covers matrix products in its own dtype; it does not cover fp32 training, or norms on a CPU.
     """
     for module in model.modules():
-        own = list(module.parameters(recurse=False))
-        if own and (compute_dtype == torch.float32 or all(weight.ndim < 2 for weight in own)):
+        has_weights = bool(list(module.parameters(recurse=False)))
+        if has_weights and (compute_dtype == torch.float32 or _has_no_matrix(module)):
             module.forward = partial(_with_fp32_weights, module, module.forward)
+
+
+def widen_norms(model: nn.Module) -> None:
+    """Stores in float32 the weights that autocast does not cover."""
+    for module in filter(_has_no_matrix, model.modules()):
+        for weight in module.parameters(recurse=False):
+            weight.data = weight.data.float()
+
+
+def _has_no_matrix(module: nn.Module) -> bool:
+    return all(weight.ndim < 2 for weight in module.parameters(recurse=False))
 
 
 def _with_fp32_weights(module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
