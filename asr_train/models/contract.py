@@ -182,14 +182,6 @@ class Recogniser(nn.Module, ABC):
             return Encoded(*self.ctc_scores(batch))
         return Encoded(batch.waveforms, batch.lengths)
 
-    def encode_for_heads(self, batch: Batch) -> Encoded:  # BRIDGE
-        return self.encode_batch(batch)
-
-    def encode_for_search(self, batch: Batch, encoded: Encoded | None = None) -> Encoded:  # BRIDGE
-        if encoded and self.shares_encoding:
-            return encoded
-        return self.encode_batch(batch, for_search=True)
-
     def open_stream(self, head: Head, options: SearchOptions, chunk_ms: int) -> StreamSession | None:
         """A session that decodes live audio with this head. None if the model cannot stream."""
         return None

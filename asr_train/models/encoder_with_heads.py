@@ -100,9 +100,6 @@ class EncoderWithHeads(ComposedModel):
         return {name: module for name, module in self.named_children() if isinstance(module, Head)}
 
     def encode_batch(self, batch: Batch, for_search: bool = False) -> Encoded:
-        return self.encode(batch)
-
-    def encode(self, batch: Batch) -> Encoded:  # BRIDGE
         return self.encoder(batch)
 
     def output_frames(self, samples: Any) -> Any:
