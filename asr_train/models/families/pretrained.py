@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 from torch import nn
 
 from asr_train.core.errors import UserError, import_extra, suggest
-from asr_train.core.schema import Fraction, Positive, build, up_to
+from asr_train.core.schema import Factor, Fraction, build, up_to
 from asr_train.models import hub
 from asr_train.models.composed import ComposedModel
 from asr_train.models.contract import ModelConfig, Origin
@@ -17,7 +17,7 @@ from asr_train.text.tokenizers import Tokenizer
 @dataclass(frozen=True)
 class LoraConfig:
     rank: Annotated[int, up_to(4_096, least=0)] = 0  # 0: no LoRA
-    alpha: Positive | None = None  # by default twice the rank
+    alpha: Factor | None = None  # by default twice the rank
     targets: list[str] = field(default_factory=list)  # by default every linear layer in a block
 
     def __post_init__(self) -> None:
