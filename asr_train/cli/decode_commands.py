@@ -80,8 +80,10 @@ def _make_subtitles(options: Namespace) -> int:
 def evaluate(options: Namespace) -> None:
     settings = _decoding_options(options)
     outputs = decoding.EvaluationOutputs(options.hypotheses, options.alignments, options.save_decoding)
-    decoding.check_evaluation(options.model, options.data, settings, outputs)  # before any process is started
-    relaunch(options.arguments, processes_to_launch(options.processes or 1, options.device))
+    processes = processes_to_launch(options.processes or 1, options.device)
+    if processes > 1:
+        decoding.check_evaluation(options.model, options.data, settings, outputs)  # so that a mistake is said once
+        relaunch(options.arguments, processes)
     ranks = None
     if options.launched:
         ranks = Ranks(wants_cpu(EngineConfig(device=options.device)))

@@ -15,18 +15,24 @@ from asr_train.core.problems import Problem
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.corpus import Corpus
 from asr_train.data.index.cache import reindexing_after_an_outage
-from asr_train.data.loading.evaluation import Batching, EvaluationBatch, LongClip, corpus_batches
+from asr_train.data.loading.evaluation import Advance, Batching, EvaluationBatch, LongClip, corpus_batches
 from asr_train.data.targets import TextEncoder
-from asr_train.inference.long_form import Advance, read_windows
 from asr_train.inference.stream import Stream
 from asr_train.inference.transcriber import Observer, Transcriber
 from asr_train.inference.transcript import Transcript, in_a_row
+from asr_train.longform import Stretch
 from asr_train.models.contract import Forward
+
+_Part = tuple[float, Transcript]  # of a long clip, with its start in seconds
 
 
 class Transcribed(NamedTuple):
     transcripts: dict[int, Transcript]  # by each row's `place`
     unreadable: list[Problem]
+
+
+def _ignore(samples: int) -> None:
+    pass
 
 
 def transcribe_corpus(
@@ -37,7 +43,7 @@ def transcribe_corpus(
     needed: np.ndarray | None = None,
     text_encoder: TextEncoder | None = None,
     observer: Observer | None = None,
-    advance: Advance = int,
+    advance: Advance = _ignore,
 ) -> Generator[Transcribed, None, None]:
     """Yields this rank's part, a batch at a time. All ranks yield equally often, so they may meet between batches.
 
@@ -57,8 +63,9 @@ def transcribe_batch(
     transcriber: Transcriber,
     forward: Forward,
     observer: Observer | None = None,
-    advance: Advance = int,
+    advance: Advance = _ignore,
 ) -> Transcribed:
+    """Transcribes a batch, and then its long clips, together with any short clip that the search has failed on."""
     transcripts = {}
     unreadable = list(loaded.unreadable)
     long_clips = list(loaded.long_clips)
@@ -71,11 +78,7 @@ def transcribe_batch(
             else:
                 transcripts[row.place] = transcript
                 advance(row.samples)
-    if transcriber.window_reader:
-        results = read_windows(long_clips, transcriber, forward, advance)
-    else:
-        of_clip = _as_a_stream if transcriber.chunking else _between_pauses
-        results = [of_clip(clip, transcriber, forward, advance) for clip in long_clips]
+    results = _long_clips(long_clips, transcriber, forward, advance)
     for clip, result in zip(long_clips, results, strict=True):
         if isinstance(result, AudioError):
             unreadable.append(result.as_problem(clip.row.utterance.id))
@@ -84,33 +87,52 @@ def transcribe_batch(
     return Transcribed(transcripts, unreadable)
 
 
-def _as_a_stream(
-    clip: LongClip, transcriber: Transcriber, forward: Forward, advance: Advance
-) -> Transcript | AudioError:
+def _long_clips(
+    clips: list[LongClip], transcriber: Transcriber, forward: Forward, advance: Advance
+) -> list[Transcript | AudioError]:
+    """Transcribes clips part by part: in the model's own windows, as a stream, or cut at pauses."""
+    with_words = transcriber.timing_head is not None
+    results: list[Transcript | AudioError] = []
+    if transcriber.long_form:
+        for stretches in transcriber.long_form.transcribe(clips, forward, advance):
+            if isinstance(stretches, AudioError):
+                results.append(stretches)
+            else:
+                results.append(in_a_row([_as_part(each) for each in stretches], with_words, with_segments=True))
+        return results
+    parts_of = _as_a_stream if transcriber.streams else _between_pauses
+    for clip in clips:
+        try:
+            results.append(in_a_row(parts_of(clip, transcriber, forward, advance), with_words, with_segments=False))
+        except AudioError as error:
+            results.append(error)
+    return results
+
+
+def _as_part(stretch: Stretch) -> _Part:
+    transcript = Transcript([(stretch.text, stretch.score)], stretch.words, stretch.confidence, stretch.segments)
+    return stretch.start, transcript
+
+
+def _as_a_stream(clip: LongClip, transcriber: Transcriber, forward: Forward, advance: Advance) -> list[_Part]:
     stream = Stream(transcriber, forward)
-    parts = []
     longest = transcriber.model.longest_clip
-    try:
-        for start in range(0, clip.row.samples, longest):
-            parts += stream.accept(samples := clip.read(start, min(longest, clip.row.samples - start)))
-            advance(len(samples))
-    except AudioError as error:
-        return error
-    parts += stream.finish()
-    return in_a_row([(0.0, part) for part in parts], transcriber.timing_head is not None, with_segments=False)
+    segments = []
+    for start in range(0, clip.row.samples, longest):
+        samples = clip.read(start, min(longest, clip.row.samples - start))
+        segments += stream.accept(samples)
+        advance(len(samples))
+    segments += stream.finish()
+    return [(0.0, segment) for segment in segments]  # a stream's times count from its own start
 
 
-def _between_pauses(
-    clip: LongClip, transcriber: Transcriber, forward: Forward, advance: Advance
-) -> Transcript | AudioError:
+def _between_pauses(clip: LongClip, transcriber: Transcriber, forward: Forward, advance: Advance) -> list[_Part]:
     parts = []
     done = 0
-    try:
-        for samples in cut_at_pauses(clip.read, clip.row.samples, transcriber.model.longest_clip):
-            batch = Batch.of([torch.from_numpy(samples)], [replace(clip.row, samples=len(samples))])
-            parts.append((done / SAMPLE_RATE, forward(transcriber.of_batch, batch)[0]))
-            done += len(samples)
-            advance(len(samples))
-    except AudioError as error:
-        return error
-    return in_a_row(parts, transcriber.timing_head is not None, with_segments=False)
+    for samples in cut_at_pauses(clip.read, clip.row.samples, transcriber.model.longest_clip):
+        batch = Batch.of([torch.from_numpy(samples)], [replace(clip.row, samples=len(samples))])
+        (transcript,) = forward(transcriber.of_batch, batch)
+        parts.append((done / SAMPLE_RATE, transcript))
+        done += len(samples)
+        advance(len(samples))
+    return parts

@@ -51,7 +51,7 @@ def audit(
     clean: str | None = None,
 ) -> AuditResult:
     """Scores each transcript. `page` gets the worst to listen to, and `clean` a manifest without the doubted ones."""
-    from asr_train.report.page import AUDIT_PAGE, MOST_AUDITED, render_audit  # slow to import
+    from asr_train.report.page import AUDIT_PAGE, MOST_AUDITED, render_audit  # too slow to import for other tools
 
     if max_score is not None and not 0 <= max_score <= 1:
         raise UserError(f"max_score is {max_score}, but must be from 0 to 1.")

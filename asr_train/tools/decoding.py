@@ -59,7 +59,7 @@ class TranscribedCorpus(NamedTuple):
     def json_rows(self, nbest: int | None = None) -> Iterator[dict[str, Any]]:
         for row, utterance in enumerate(self.corpus.index):
             if row in self.transcripts:
-                yield {"id": utterance.id} | _as_json(self.transcripts[row], nbest)
+                yield {"id": utterance.id} | self.transcripts[row].as_json(nbest)
             else:
                 yield {"id": utterance.id, "text": None}
 
@@ -296,18 +296,3 @@ def _save_decoding(folder: Path, config: DecodingConfig) -> None:
         config = replace(config, lm=_SAVED_LM)
     write_metadata(folder, replace(read_metadata(folder), decoding=asdict(config)))
     logger.info("These are now the decoding settings of %s.", folder)
-
-
-def _as_json(transcript: Transcript, nbest: int | None) -> dict[str, Any]:  # BRIDGE
-    from asr_train.storage.jsonl import finite
-
-    ranked = [finite({"text": text, "score": score}) for text, score in transcript.nbest]
-    entry: dict[str, Any] = ranked[0] | finite({"confidence": transcript.confidence})
-    if nbest:
-        entry["nbest"] = ranked[:nbest]
-    if transcript.words is not None:
-        entry["words"] = [finite(word._asdict()) for word in transcript.words]
-    segments = subtitles.segments_of(transcript.words, transcript.segments)
-    if segments is not None:
-        entry["segments"] = [segment._asdict() for segment in segments]
-    return entry
