@@ -1,4 +1,4 @@
-"""`train`, `evaluate` and `transcribe` from a script and from a notebook."""
+"""Training, transcribing and the tools, from a script and from a notebook."""
 
 import gc
 import json
@@ -19,8 +19,8 @@ import torch
 
 from asr_train import api
 from asr_train.config.compose import as_overrides
-from tests.support.corpora import read_rows, speak
-from tests.support.harness import CHECKOUT, Job, Run, assert_identical, command, compose_config
+from tests.support.corpora import read_rows, speak, write_rows
+from tests.support.harness import CHECKOUT, Job, Run, UserRun, assert_identical, command, compose_config
 
 
 def process_state():
@@ -84,7 +84,7 @@ def several_runs(first, second, pretrained, valid_set):
 
 
 def test_several_runs_in_one_process_equal_the_commands_and_leave_it_as_it_was(tmp_path, new_run, train_set, valid_set):
-    first = Run(tmp_path / "first", train_set, f"data.valid={valid_set}", "train.validate_interval=4")
+    first = UserRun(tmp_path / "first", train_set, f"data.valid={valid_set}", "train.validate_interval=4")
     second, pretrained = first.again(tmp_path / "second"), new_run(tmp_path / "whisper", "whisper")
     outcome = Job(several_runs, first.settings, second.settings, pretrained.settings, valid_set).wait().succeeded()
     assert outcome.out == ""
@@ -116,7 +116,7 @@ def test_keyboard_interrupt_saves_and_is_then_raised(tmp_path, train_set, proces
 
 @pytest.mark.slow
 def test_several_processes_and_sharding_go_through_processes_of_their_own(tmp_path, train_set, capsys):
-    run = Run(tmp_path / "run", train_set)
+    run = UserRun(tmp_path / "run", train_set)
     assert api.train(*run.settings, "train.max_steps=4", processes=2) == (True, 4, run.folder / "final")
     assert "DDP, on 2 x CPU" in capsys.readouterr().err
     assert_identical(run, run.again(tmp_path / "command").train("train.max_steps=4", processes=2))
@@ -194,6 +194,25 @@ def test_evaluate_returns_what_the_command_prints(trained, train_set, valid_set)
     assert returned | speed == json.loads(printed.succeeded().out) | speed
 
 
+def test_check_audit_and_align_return_what_the_commands_give_and_print_nothing(tmp_path, trained, valid_set, capsys):
+    rows = [row | {"audio": str(valid_set.parent / row["audio"])} for row in read_rows(valid_set)]
+    data = write_rows(tmp_path / "data.jsonl", [rows[0] | {"text": "zzzz zzzz zzzz"}, *rows[1:]])
+    checked = api.check([data, valid_set], model=trained.folder, trust_code=True, channel=0)
+    audited = api.audit(trained.folder, data, clean=tmp_path / "clean.jsonl", max_score=0.5, method="ctc_beam")
+    aligned = api.align(trained.folder, data, tmp_path / "cuts.jsonl", min_confidence=0.6)
+    assert capsys.readouterr().out == ""
+
+    assert checked == json.loads(command("check", data, valid_set, "--model", trained.folder, "--json").out)
+    assert checked["problems"]
+    printed = command("audit", trained.folder, data, "--max-score", 0.5, "--method", "ctc_beam").succeeded().out
+    assert [entry._asdict() for entry in audited.ranked] == list(map(json.loads, printed.splitlines()))
+    assert [row["id"] for row in read_rows(tmp_path / "clean.jsonl")] == [row["id"] for row in rows[1:]]
+    outcome = command("align", trained.folder, data, tmp_path / "same.jsonl", "--min-confidence", 0.6, "--json")
+    assert (outcome.status, aligned.is_complete) == (1, False)
+    assert [each._asdict() for each in aligned.left_out] == list(map(json.loads, outcome.out.splitlines()))
+    assert aligned.cuts == read_rows(tmp_path / "cuts.jsonl") == read_rows(tmp_path / "same.jsonl")
+
+
 def test_a_list_of_clips_gives_the_text_of_each_in_order(trained, valid_set):
     model = api.load(trained.folder)
     paths = [valid_set.parent / row["audio"] for row in read_rows(valid_set)]
@@ -229,6 +248,14 @@ def test_python_values_become_settings(tmp_path):
         (lambda: api.evaluate(None, "README.md"), "has not finished"),
         (lambda: api.evaluate("model", "nowhere.jsonl"), "nowhere.jsonl"),
         (lambda: api.evaluate("model", "README.md", normaliser="basc"), "Did you mean 'basic'"),
+        (lambda: api.evaluate("model", "README.md", batch_seconds=0), "must be above 0"),
+        (lambda: api.check("README.md", chanel=0), "Did you mean 'channel'"),
+        (lambda: api.check([]), "no data to check"),
+        (lambda: api.align("model", "README.md", "out", min_confidence=50), "from 0 to 1"),
+        (lambda: api.audit("model", "README.md", max_score=2), "from 0 to 1"),
+        (lambda: api.export("model", "out", format="onxx"), "Did you mean 'onnx'"),
+        (lambda: api.export("model", "out", format="ct2", int8=True), "--int8 goes with --format sherpa"),
+        (lambda: api.export("model", "out", format="sherpa", chunk_ms=0), "from 1 to 60000"),
     ],
 )
 def test_mistakes_raise_a_user_error(call, message):

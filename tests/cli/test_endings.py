@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -13,7 +14,7 @@ import pytest
 from asr_train.cli.main import main, train_main
 from asr_train.core.signals import STOP_SIGNALS
 from asr_train.engine.launch import free_port
-from tests.support.harness import CHECKOUT, Job, Run, assert_identical, finish, program
+from tests.support.harness import CHECKOUT, Job, Run, UserRun, assert_identical, finish, program
 
 
 @pytest.fixture(scope="module")
@@ -22,8 +23,8 @@ def settings(valid_set):
 
 
 @pytest.fixture(scope="module")
-def unbroken(tmp_path_factory, train_set, settings):
-    return Run(tmp_path_factory.mktemp("unbroken"), train_set, *settings).train()
+def unbroken(once, train_set, settings):
+    return once("endings-unbroken", lambda folder: UserRun(folder, train_set, *settings).train())
 
 
 def launched(run, processes, fault="slow:*"):
@@ -34,11 +35,10 @@ def launched(run, processes, fault="slow:*"):
 def assert_all_end(processes):
     deadline = time.monotonic() + 60
     for process in processes:
-        with pytest.raises(psutil.NoSuchProcess):
+        with suppress(psutil.NoSuchProcess):
             while process.status() != psutil.STATUS_ZOMBIE:
                 assert time.monotonic() < deadline
                 time.sleep(0.1)
-            raise psutil.NoSuchProcess(process.pid)
 
 
 def assert_stopped(run, cause):
@@ -85,9 +85,12 @@ def test_a_disowned_run_outlives_its_terminal(tmp_path, unbroken):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ending", "state"), [("--processes 2 2>&1 | head -9", "stopped"), (">&- 2>&-", "finished")])
-def test_in_a_shell(tmp_path, unbroken, ending, state):
-    run = unbroken.again(tmp_path)
+@pytest.mark.parametrize(
+    ("ending", "state", "steps"),
+    [("--processes 2 2>&1 | grep -m 1 'step 1/'", "stopped", 1000), (">&- 2>&-", "finished", 2)],
+)
+def test_in_a_shell(tmp_path, train_set, ending, state, steps):
+    run = Run(tmp_path, train_set, f"train.max_steps={steps}")
     script = f'set -o pipefail; asr-train train "$@" {ending}'
     finish(program("bash", "-c", script, "bash", *run.settings, env={"FAULT": "slow:*"})).succeeded()
     assert (run.result()["state"], run.steps()[-1]) == (state, run.column("step")[-1])
@@ -131,16 +134,20 @@ def test_accelerates_launcher_leaves_no_orphan(tmp_path, train_set, ranks):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "setting", "status"),
-    [("raise:2:0", "seed=0", 1), ("", "model.freeze=[nothing]", 2), ("shell:2:0", "seed=0", 128 + signal.SIGKILL)],
+    [("raise:2:LAST", "seed=0", 1), ("", "model.freeze=[nothing]", 2), ("shell:2:0", "seed=0", 128 + signal.SIGKILL)],
 )
-def test_the_status_does_not_depend_on_the_number_of_processes(
+def test_the_status_and_cause_do_not_depend_on_the_number_of_processes(
     tmp_path, train_set, monkeypatch, fault, setting, status
 ):
     monkeypatch.setenv("FAULT_COMMAND", "kill -KILL $PPID")
     for processes in (1, 2):
         run = Run(tmp_path / str(processes), train_set, setting)
-        found = launched(run, processes, fault).wait().status
-        assert (128 - found if found < 0 else found) == status
+        outcome = launched(run, processes, fault.replace("LAST", str(processes - 1))).wait()
+        assert (128 - outcome.status if outcome.status < 0 else outcome.status) == status
+        if "raise" in fault:
+            assert "ZeroDivisionError: the first cause" in outcome.err
+            assert "ZeroDivisionError: the first cause" in run.result()["cause"]
+            assert outcome.err.count("Traceback") == 1
     assert run.result()["state"] == "failed"
 
 
@@ -187,8 +194,8 @@ def train_with_an_error(arguments):
 
 
 @pytest.fixture(scope="module")
-def on_two_ranks(tmp_path_factory, unbroken):
-    return unbroken.again(tmp_path_factory.mktemp("two")).train(processes=2)
+def on_two_ranks(once, unbroken):
+    return once("endings-two-ranks", lambda folder: unbroken.again(folder).train(processes=2))
 
 
 @pytest.mark.parametrize(

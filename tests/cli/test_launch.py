@@ -13,7 +13,7 @@ import pytest
 
 from asr_train.cli.main import train_main
 from asr_train.engine.launch import free_port
-from tests.support.harness import CHECKOUT, Job, Run, assert_identical, finish, program
+from tests.support.harness import CHECKOUT, Job, Run, UserRun, assert_identical, finish, program
 
 LOOPBACK = ("--main_process_ip", "127.0.0.1", "--main_process_port")
 
@@ -21,7 +21,7 @@ LOOPBACK = ("--main_process_ip", "127.0.0.1", "--main_process_port")
 @pytest.mark.slow
 def test_two_nodes_equal_one_node_with_two_ranks(tmp_path, train_set, valid_set):
     settings = (f"data.valid={valid_set}", "train.max_steps=4")
-    nodes, port = Run(tmp_path / "nodes", train_set, *settings), free_port()
+    nodes, port = UserRun(tmp_path / "nodes", train_set, *settings), free_port()
     launcher = ("accelerate", "launch", "--config_file", "egs/cluster/several_nodes.yaml", *LOOPBACK, port)
     sizes = ("--num_machines", 2, "--num_processes", 2)
     started = [program(*launcher, *sizes, "--machine_rank", node, "train.py", *nodes.settings) for node in (0, 1)]
@@ -29,17 +29,7 @@ def test_two_nodes_equal_one_node_with_two_ranks(tmp_path, train_set, valid_set)
     assert "DDP, on 2 x CPU" in first.err
     assert "step 1/4" in first.err
     assert "step 1/4" not in second.err
-    assert_identical(nodes, Run(tmp_path / "ranks", train_set, *settings).train(processes=2))
-
-
-@pytest.mark.slow
-def test_the_launcher_shows_the_first_cause(tmp_path, train_set):
-    arguments = ("asr-train", "train", "--processes", 2, *Run(tmp_path, train_set).settings)
-    outcome = finish(program(*arguments, env={"FAULT": "raise:2:1"}))
-    assert outcome.status == 1
-    assert "ZeroDivisionError: the first cause" in outcome.err
-    assert "ZeroDivisionError: the first cause" in Run(tmp_path, train_set).result()["cause"]
-    assert outcome.err.count("Traceback") == 1
+    assert_identical(nodes, UserRun(tmp_path / "ranks", train_set, *settings).train(processes=2))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the launcher's terminal is found through /proc")

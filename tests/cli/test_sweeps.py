@@ -1,6 +1,7 @@
 """`train --multirun`."""
 
 import os
+import shutil
 import signal
 
 import pytest
@@ -78,7 +79,9 @@ def test_a_sweep_outlives_a_failure_resumes_and_ranks(tmp_path, train_set, valid
     assert_identical(runs["1e-2"], single.train())
     assert all(str(run.folder) in (tmp_path / "sweep/report.html").read_text() for run in runs.values())
     before = contents(runs["1e-2"].folder)
-    Job(main, [*arguments[:-1], "optim.lr=1e-2,1e-5"]).wait().succeeded()
+    shutil.rmtree(runs["1e-5"].folder)
+    shutil.copytree(runs["1e-2"].folder, runs["1e-5"].folder)  # a finished run, but of other settings
+    again = Job(main, [*arguments[:-1], "optim.lr=1e-5,1e-2"]).wait()
+    _, *rows, _ = (line.split() for line in again.out.splitlines())
+    assert (again.status, rows[0][:3], rows[1]) == (2, ["1", "1e-2", "finished"], ["1e-5", "refused"])
     assert contents(runs["1e-2"].folder) == before
-    changed = Job(main, [*arguments[:-1], "optim.lr=1e-2,1e-5", "seed=1"]).wait()
-    assert (changed.status, changed.out.count("refused"), "Best" in changed.out) == (2, 2, False)

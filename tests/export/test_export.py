@@ -11,7 +11,8 @@ import transformers
 
 from asr_train import api
 from asr_train.core.errors import UserError
-from asr_train.export.base import require_close
+from asr_train.export.base import Exporter, Written, require_close
+from asr_train.export.formats import FORMATS, Format
 from tests.support.corpora import read_rows
 from tests.support.harness import command, finish, program, tensors
 
@@ -82,6 +83,27 @@ def test_the_onnx_example_transcribes_alike_without_this_package(tmp_path, train
 @pytest.mark.slow
 def test_wav2vec2_exports_to_onnx(tmp_path, hub):
     assert api.export(hub / "wav2vec2", tmp_path / "out", format="onnx").difference < 1e-3
+
+
+class WeightsExporter(Exporter):
+    library = "numpy"
+
+    def obstacle(self, model, head):
+        return None if head == "ctc" else "it takes CTC models"
+
+    def write(self, request, folder):
+        (folder / "weights.txt").write_text("\n".join(request.model.weights()))
+        return Written(0.0)
+
+
+def test_a_new_format_is_an_exporter_and_a_line_in_the_table(tmp_path, trained, hub, monkeypatch):
+    monkeypatch.setitem(sys.modules, "asr_train.export.weights", sys.modules[__name__])
+    monkeypatch.setitem(FORMATS, "weights", Format("any editor", "weights:WeightsExporter"))
+    command("export", trained.folder, tmp_path / "out", "--format", "weights").succeeded()
+    assert set((tmp_path / "out/weights.txt").read_text().split()) == set(trained.final())
+    assert "library_name: numpy" in (tmp_path / "out/README.md").read_text()
+    command("export", hub / "whisper", tmp_path / "no", "--format", "weights").refused("CTC models. Use --format hf")
+    command("export", hub / "wav2vec2", tmp_path / "no", "--format", "hf", "--adapter").refused("model.lora.rank")
 
 
 def test_exports_that_cannot_be_right_are_refused(tmp_path, trained, hub):

@@ -60,6 +60,7 @@ def test_the_head_that_the_model_decodes_with_is_exported(tmp_path, streaming, v
     said = exported(folder, out, "--check-on", valid_set).err
     assert "its CTC head is exported" in said and "language model is not exported" in said
     assert [path.name for path in out.glob("*.onnx")] == ["model.onnx"]
+    assert b"transducer." not in (out / "model.onnx").read_bytes()
     assert "--format sherpa" not in command("export", folder, tmp_path / "onnx", "--format", "onnx").succeeded().err
     assert in_sherpa(out, valid_set) == transcripts(folder, valid_set, "--method", "ctc_greedy", "--lm", "none")
 

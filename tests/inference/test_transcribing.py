@@ -10,7 +10,10 @@ import torch
 
 from asr_train import api
 from asr_train.cli.main import main
+from asr_train.data.formats.source import ReadOptions
 from asr_train.engine.memory import peak_bytes
+from asr_train.inference.transcribing import DecodingOptions, ModelChoice, open_for_decoding
+from asr_train.tools.corpora import open_corpus
 from tests.support.corpora import read_rows, speak, tone_corpus, write_rows
 from tests.support.harness import Job, command, counts, finish, program
 
@@ -47,6 +50,37 @@ def test_transcribe_gives_nbest_lists_and_word_times(tmp_path, trained):
     assert scores == sorted(scores, reverse=True)
     times = [moment for word in found["words"] for moment in (word["start"], word["end"])]
     assert times == pytest.approx([0.05, 0.47, 0.61, 0.89], abs=0.16)
+
+
+def test_one_opened_model_serves_calls_with_different_options_and_is_not_changed(hybrid, valid_set):
+    choice = ModelChoice(str(hybrid.folder), trust_code=True)
+    shared = open_for_decoding(choice)
+    corpus = open_corpus(str(valid_set), ReadOptions())
+    calls = [
+        ({"method": "rescoring", "beam": 3}, True),
+        ({"hotwords": ["dab"], "hotword_weight": 9}, False),
+        ({}, False),
+    ]
+
+    def attributes():
+        return [
+            (name, dict(vars(module)), dict(module._forward_hooks)) for name, module in shared.model.named_modules()
+        ]
+
+    def transcribed(opened, transcriber):
+        return opened.transcribe_corpus(corpus, transcriber, opened.batching(DecodingOptions()))
+
+    before = attributes()
+    transcribers = [shared.transcriber(settings, detailed) for settings, detailed in calls]
+    found = [transcribed(shared, transcriber) for transcriber in transcribers]
+    assert attributes() == before
+    assert found[0] != found[1] != found[2]
+    for (settings, detailed), transcripts in zip(calls, found, strict=True):
+        fresh = open_for_decoding(choice)
+        assert transcripts == transcribed(fresh, fresh.transcriber(settings, detailed))
+    paths = [utterance.audio.path for utterance in corpus.index]
+    from_files = shared.transcribe_clips(paths, transcribers[1])
+    assert [each.text for each in from_files] == [found[1][row].text for row in range(len(paths))]
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from asr_train.cli.main import train_main
 from asr_train.report.run_log import MOST_POINTS, read_run
 from tests.support.corpora import read_rows, write_rows
-from tests.support.harness import Run, command
+from tests.support.harness import Run, UserRun, command
 
 MARKUP = "<img/src=x/onerror=document.title='ran'><b>$x_1$"
 
@@ -26,8 +26,8 @@ def runs(tmp_path_factory, train_set, valid_set):
         "train.max_steps=6",
         "train.report=true",
     )
-    first = Run(folder / "first", train_set, *settings).train(fault="SIGTERM:4").train()
-    unfinished = Run(folder / "<b>second", train_set, *settings, "optim.lr=0.02", "use_fp16=true").train(
+    first = UserRun(folder / "first", train_set, *settings).train(fault="SIGTERM:4").train()
+    unfinished = UserRun(folder / "<b>second", train_set, *settings, "optim.lr=0.02", "use_fp16=true").train(
         fault="SIGTERM:5"
     )
     with (unfinished.folder / "metrics.jsonl").open("a") as file:
