@@ -9,7 +9,6 @@ import torch
 from asr_train import longform
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
-from asr_train.core.windows import WindowReader
 from asr_train.inference.config import DecodingConfig
 from asr_train.inference.methods import METHODS, biased_method, heads_used
 from asr_train.inference.transcript import Transcript
@@ -83,9 +82,6 @@ class Transcriber:
         if self.streams:
             self.open_stream()  # to refuse now what it would refuse later
         self.timing_head = self._timing_head(heads) if word_times else None
-        first = self.head  # BRIDGE
-        self.window_reader = first if isinstance(first, WindowReader) and first.reads_windows else None
-        self.chunking = self.streams  # BRIDGE
 
     @property
     def long_form(self) -> longform.WindowDecoder | None:
