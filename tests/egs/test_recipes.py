@@ -18,25 +18,17 @@ def recipe(name, folder, *arguments):
     return finish(program("bash", CHECKOUT / "egs" / name / "run.sh", "--output-dir", folder, *arguments))
 
 
+def recipe_on_one_core(name, folder, *arguments):
+    confined = ("env", "-u", "OMP_NUM_THREADS", "taskset", "--cpu-list", min(os.sched_getaffinity(0)))
+    return finish(program(*confined, "bash", CHECKOUT / "egs" / name / "run.sh", "--output-dir", folder, *arguments))
+
+
 def test_the_an4_recipe_runs_through(tmp_path, real_data):
     outcome = recipe("an4", tmp_path, "--corpus", real_data / "an4", "model=conformer_tiny", "train.max_steps=2")
     assert "in 773 words" in outcome.succeeded().out
     train, valid, test = (read_rows(tmp_path / "data" / f"{name}.jsonl") for name in ("train", "valid", "test"))
     assert (len(train) + len(valid), len(test)) == (948, 130)
     assert not {row["speaker"] for row in train} & {row["speaker"] for row in valid}
-
-
-def test_a_recipe_starts_no_more_threads_than_it_has_cores(tmp_path, train_set):
-    on_one_core = "env", "-u", "OMP_NUM_THREADS", "taskset", "--cpu-list", min(os.sched_getaffinity(0))
-    stage = CHECKOUT / "egs/an4/run.sh", "--output-dir", tmp_path, "--stage", 2, "--stop-stage", 2
-    settings = (
-        f"data.train={train_set}",
-        "data.valid=null",
-        "tokenizer.vocab_size=12",
-        "train.max_steps=1",
-        "device=cpu",
-    )
-    assert "with 1 thread(s)" in finish(program(*on_one_core, "bash", *stage, *settings)).succeeded().err
 
 
 def test_the_fsdd_recipe_keeps_the_official_test_set(tmp_path, real_data):
@@ -51,7 +43,7 @@ def test_recipes_refuse_bad_options(tmp_path):
     recipe("an4", tmp_path, "--stag", 1).refused("unknown option")
 
 
-def test_the_aishell_recipe_reads_the_public_layout(tmp_path):
+def test_the_aishell_recipe_reads_the_public_layout_and_starts_no_more_threads_than_it_has_cores(tmp_path):
     corpus, lines = tmp_path / "data_aishell", []
     (corpus / "transcript").mkdir(parents=True)
     for split, speaker in (("train", "S0002"), ("dev", "S0724"), ("test", "S0764")):
@@ -62,8 +54,9 @@ def test_the_aishell_recipe_reads_the_public_layout(tmp_path):
         (corpus / "wav").mkdir(exist_ok=True)
         shutil.make_archive(corpus / "wav" / speaker, "gztar", tmp_path / "unpacked", f"{split}/{speaker}")
     (corpus / "transcript" / "aishell_transcript_v0.8.txt").write_text("".join(lines))
-    small = ("model=conformer_tiny", "train.max_steps=1")
-    outcome = recipe("aishell", tmp_path / "run", "--corpus", corpus, *small).succeeded()
+    small = ("model=conformer_tiny", "train.max_steps=1", "device=cpu")
+    outcome = recipe_on_one_core("aishell", tmp_path / "run", "--corpus", corpus, *small).succeeded()
+    assert "with 1 thread(s)" in outcome.err
     assert "3 recordings have no transcript" in outcome.err
     assert "2 utterances" in outcome.out
     assert [row["text"] for row in read_rows(tmp_path / "run/data/test.jsonl")] == ["你好世界"] * 2
