@@ -69,7 +69,6 @@ OTHER_REFUSALS = {
     "decoding.beam": ["may be at most 1000"],
     "decoding.chunk_ms": ["no whole number of this model's frames"],
     "deepspeed.reduce_bucket_size": ["Out of memory"],
-    "model.lora.alpha": ["on a test signal its own loss is nan"],
 }
 # The same for flags, whose refusals may name them with or without dashes.
 OTHER_REFUSALS_OF_FLAGS = {

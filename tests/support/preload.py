@@ -3,15 +3,16 @@
 import gc
 import importlib
 import os
+from contextlib import suppress
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asks without starting CUDA, which a fork cannot inherit
 
 import torch
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-from asr_train.config.job import Command, training_job
+from asr_train.core.errors import UserError
 from asr_train.text.normalise import NAMED
-from tests.support.harness import SMALL
+from tests.support.harness import Run, UserRun, compose_config
 
 for module in (
     "asr_train.cli.train_command",
@@ -37,8 +38,14 @@ if not torch.cuda.is_available():
     # DeepSpeed refuses fp16 on most CPUs because it is slow there, not because it is wrong.
     import_deepspeed(torch.device("cpu")).get_accelerator().is_fp16_supported = lambda: True
 
-# The first use of each takes a good part of a small run's time.
-training_job(Command(SMALL))
+# The first use of each of these takes a good part of a small run's time. Hydra's is for each choice of config files.
+_PLAIN = Run("run", "data")
+for run in (_PLAIN, UserRun("run", "data")):
+    for choices in ([], ["fsdp=full"], ["deepspeed=zero2"], ["deepspeed=zero3"]):
+        compose_config([*run.settings, *choices])
+for family in ("whisper", "wav2vec2", "speech_llm", "pretrained"):
+    with suppress(UserError):  # model=pretrained lacks a name
+        compose_config(_PLAIN.with_model(f"model={family}").settings)
 NAMED["basic"]("")
 get_checkpoint_conversion_mapping("whisper")
 
