@@ -69,8 +69,8 @@ def require_same_data(checkpoint: Path, fingerprint: dict[str, Any], under: str,
     of_corpora = [key for key in changed if _OF_A_CORPUS.fullmatch(key)]
     if changed and changed == of_corpora and _may_be_read_differently(checkpoint):
         logger.warning(
-            "%s is now read differently than when this run began, or has changed. The run goes on with it as it is "
-            "now, so its result may differ from that of an unbroken run.",
+            "Data is now read differently than when this run began, or has changed: %s. The run goes on with it as it "
+            "is now, so its result may differ from that of an unbroken run.",
             some(sorted({key.rpartition(".")[0] for key in changed})),
         )
     elif changed:

@@ -111,7 +111,7 @@ def _new_run(config: RunConfig, setup: EngineSetup, ranks: Ranks, while_waiting:
         raise UserError(f"init_from.path: {no_such_data(config.init_from.path)}")
     data = _open_data(config, Measurements(Path(config.output_dir, MEASURED), resuming=False), ranks)
     _check_data(config, data, ranks)
-    state = starting_state(config, data.train + data.valid, None)
+    state = starting_state(config, data.train + data.valid)
     context = _context(config, setup, ranks, data, state, while_waiting)
     builder = objective_builder(config.objective, context)
     train = builder.label(data.train)
@@ -315,6 +315,8 @@ def _resumed_model(config: RunConfig, checkpoint: Path, stored: ModelMetadata) -
 def _source_places(config: RunConfig, checkpoint: Path, stored: ModelMetadata) -> list[str]:
     """The present place of each source of the weights that a checkpoint leaves out, in the order of its record."""
     init_path = config.init_from.path
+    if init_path and not Path(init_path).exists():  # the run's first command may still name the old place
+        init_path = None
     init_has_changed = init_path != flatten(read_config(checkpoint / CONFIG)).get("init_from.path")
     keys = _place_keys(config)
     places = []

@@ -23,8 +23,6 @@ logger = logging.getLogger(__name__)
 
 _WEIGHTS_FROM = "--weights-from PATH (in Python, weights_from=PATH)"
 
-Places = tuple  # BRIDGE
-
 
 def restore(
     folder: Path, metadata: ModelMetadata, trust_code: bool, moved: Sequence[str] = (), remedy: str = _WEIGHTS_FROM
