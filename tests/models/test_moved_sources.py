@@ -1,9 +1,8 @@
-"""Frozen weights are known by their hashes, wherever they are now."""
+"""Frozen weights are where they were recorded or where the user names them, and their hashes check that."""
 
 import shutil
 
 import pytest
-import torch
 from safetensors.torch import save_file
 
 from asr_train import api
@@ -25,7 +24,7 @@ def with_other_weights(folder, copy):
         pytest.param("speech_llm", "llama", "model.pretrained", "model.pretrained", marks=pytest.mark.slow),
     ],
 )
-def test_a_base_model_that_has_moved(tmp_path, hub, new_run, valid_set, family, name, key, remedy):
+def test_a_base_model_that_has_moved(tmp_path, hub, new_run, two_clips, family, name, key, remedy):
     base = shutil.copytree(hub / name, tmp_path / "base")
     unbroken = new_run(tmp_path / "unbroken", family, "model.lora.rank=2", f"{key}={base}").train("train.max_steps=3")
     run = unbroken.again(tmp_path / "run").train("train.max_steps=2")
@@ -34,7 +33,7 @@ def test_a_base_model_that_has_moved(tmp_path, hub, new_run, valid_set, family, 
     moved = base.rename(tmp_path / "moved")
     run.attempt("train.max_steps=3").refused(base, "gone", f"{key}=PATH")
     assert_identical(run.train("train.max_steps=3", f"{remedy}={moved}"), unbroken)
-    clip = next(valid_set.parent.glob("*.wav"))
+    clip = next(two_clips.parent.glob("*.wav"))
     expected = command("transcribe", run.folder, clip).succeeded().out
     command("transcribe", unbroken.folder, clip).refused("--weights-from")
     command("transcribe", unbroken.folder, clip, "--weights-from", other).refused("not the one")
@@ -49,24 +48,50 @@ def test_a_full_fine_tune_keeps_its_base_unless_that_is_gone(tmp_path, hub, new_
     run.train("train.max_steps=2", f"model.pretrained={base.rename(tmp_path / 'moved')}")
 
 
+@pytest.fixture(scope="module")
+def gone_on(once, trained):
+    """A copy of `trained` that has trained on, and so has set its first final/ aside."""
+
+    def train(folder):
+        run = trained.again(shutil.copytree(trained.folder, folder / "run"))
+        return run.train("train.max_steps=242", "checkpoint.avg_nbest_model=2")
+
+    return once("gone_on", train)
+
+
 @pytest.mark.parametrize(
-    "settings",
+    ("key", "settings", "words"),
     [
-        "init_from.path={} model.freeze=[encoder] checkpoint.excludes=[encoder]",
-        pytest.param("objective=distill objective.teacher={0} tokenizer.path={0}", marks=pytest.mark.slow),
-        pytest.param("init_from.path={} objective=grpo objective.group=2", marks=pytest.mark.slow),
+        ("init_from.path", "model.freeze=[encoder] checkpoint.excludes=[encoder]", "not the one that was trained with"),
+        ("objective.teacher", "objective=distill tokenizer.path={}", "not the ones that the run began with"),
+        ("init_from.path", "objective=grpo objective.group=2", "not the ones that the run began with"),
     ],
 )
-def test_a_source_whose_own_run_has_gone_on(tmp_path, trained, train_set, settings):
-    source = trained.again(shutil.copytree(trained.folder, tmp_path / "source"))
-    unbroken = Run(
-        tmp_path / "unbroken", train_set, *settings.format(source.folder).split(), "train.max_steps=4"
-    ).train()
+def test_a_source_whose_own_run_has_gone_on_must_be_named(tmp_path, trained, gone_on, train_set, key, settings, words):
+    source = tmp_path / "source"
+    source.symlink_to(trained.folder)
+    settings = [f"{key}={source}", *settings.format(trained.folder).split(), "train.max_steps=4"]
+    unbroken = Run(tmp_path / "unbroken", train_set, *settings).train()
     run = unbroken.again(tmp_path / "run").train("train.max_steps=2")
-    source.train("train.max_steps=242", "checkpoint.avg_nbest_model=2")
-    assert not torch.equal(*(each.final()["encoder.layers.0.norm.weight"] for each in (source, trained)))
-    assert_identical(run.train(), unbroken)
-    command("evaluate", unbroken.folder, train_set, "--trust-code").succeeded()
+    source.unlink()
+    source.symlink_to(gone_on.folder)
+    run.attempt().refused(words, f"{key}=PATH", "final.earlier")
+    assert_identical(run.train(f"{key}={source}/final.earlier"), unbroken)
+    command("evaluate", run.folder, train_set, "--trust-code").succeeded()
+
+
+def test_of_two_sources_those_that_are_gone_are_named(tmp_path, hub, new_run, two_clips):
+    llm = shutil.copytree(hub / "llama", tmp_path / "llm")
+    encoder = shutil.copytree(hub / "whisper", tmp_path / "encoder")
+    run = new_run(tmp_path / "run", "speech_llm", f"model.pretrained={llm}", f"model.encoder={encoder}")
+    transcribe = ("transcribe", run.train("train.max_steps=1").folder, next(two_clips.parent.glob("*.wav")))
+    expected = command(*transcribe).succeeded().out
+    moved = {str(llm): llm.rename(tmp_path / "moved-llm")}
+    assert command(*transcribe, "--weights-from", moved[str(llm)]).succeeded().out == expected
+    moved[str(encoder)] = encoder.rename(tmp_path / "moved-encoder")
+    refusal = command(*transcribe, "--weights-from", moved[str(llm)]).refused("in that order").err
+    first, second = (moved[old] for old in sorted(moved, key=refusal.index))
+    assert command(*transcribe, "--weights-from", first, "--weights-from", second).succeeded().out == expected
 
 
 def test_a_source_that_is_not_needed_is_refused(trained, valid_set):

@@ -2,13 +2,14 @@
 
 import json
 import math
+import re
 import runpy
 import shutil
 
 import pytest
 
 from tests.support.corpora import read_rows, tone_corpus, write_rows
-from tests.support.harness import CHECKOUT, Run, assert_identical, command, tensors
+from tests.support.harness import CHECKOUT, Run, UserRun, assert_identical, command, tensors
 
 QUIET = ("model.dropout=0", "model.specaugment.frequency_masks=0", "model.specaugment.time_width=0")
 
@@ -139,6 +140,30 @@ def test_a_teacher_labels_audio_once(tmp_path, trained):
     run.attempt(f"objective.teacher={other.folder}", "objective.trust_code=true").refused("objective.teacher")
 
 
+def test_a_resumed_run_finds_its_transcripts_whatever_their_files_are_called(tmp_path, trained):
+    """The two corpora have the same IDs, so only the checkpoint's fingerprint tells their transcripts apart."""
+    manifests = []
+    for seed in (5, 6):
+        spoken = tone_corpus(tmp_path / str(seed), 4, seed=seed)
+        path = tmp_path / f"bare-{seed}.jsonl"
+        manifests.append(rewritten(spoken, path, lambda number, row: {"id": str(number), "text": None}))
+    settings = (
+        "objective=distill",
+        f"objective.teacher={trained.folder}",
+        "train.max_steps=3",
+        "checkpoint.interval=1",
+    )
+    unbroken = UserRun(tmp_path / "unbroken", f"[{manifests[0]},{manifests[1]}]", *settings).train()
+    stores = sorted(unbroken.folder.glob("model_labelled/" + "?" * 16 + ".jsonl"))
+    for store, name in zip(stores, "ba", strict=True):
+        store.rename(store.with_stem(name))
+    fork = unbroken.again(tmp_path / "fork", f"data.cache_dir={tmp_path}/cold")
+    fork.train(f"resume={unbroken.checkpoint(1)}")
+    assert re.findall(r"(\d+) teacher's transcripts? to make", fork.last.err) == ["0"] * 4
+    assert fork.rows() == unbroken.rows()[1:]
+    assert (fork.folder / "model_labelled/a.jsonl").exists()
+
+
 def test_whisper_teaches_a_conformer_and_an_interrupted_labelling_goes_on(tmp_path, hub, train_set):
     data = rewritten(train_set, tmp_path / "none.jsonl", lambda number, row: {"text": None})
     settings = (
@@ -213,7 +238,7 @@ def test_grpo_follows_a_reward_of_ones_own(tmp_path, train_set, valid_set, train
     run.attempt("objective.temperature=2").refused("The reference is the starting weights")
     shutil.copytree(run.folder / "final", start)
     run.attempt("objective.temperature=2", "model.family=tests.support.faulty:Faulty").refused(
-        "objective.reference changed"
+        "not the ones that the run began with", "init_from.path=PATH"
     )
 
 

@@ -5,11 +5,10 @@ import shutil
 
 import pytest
 import torch
-import yaml
 
 from asr_train.cli.main import train_main
 from tests.support.corpora import read_rows, write_rows
-from tests.support.harness import Run, assert_identical, command, counts
+from tests.support.harness import Run, UserRun, assert_identical, command, counts
 
 
 def evaluated(model, data, *options):
@@ -17,10 +16,10 @@ def evaluated(model, data, *options):
 
 
 @pytest.fixture(scope="module")
-def learning(tmp_path_factory, train_set, valid_set):
+def learning(once, train_set, valid_set):
     """It ends soon after its output has stopped being blank, so its earlier checkpoints spoil an average."""
     settings = (f"data.valid={valid_set}", "model.family=conformer", "optim.lr=0.01", "train.validate_interval=20")
-    return Run(tmp_path_factory.mktemp("learning"), train_set, *settings, "train.max_steps=100").train()
+    return once("learning", lambda folder: Run(folder, train_set, *settings, "train.max_steps=100").train())
 
 
 def test_an_average_that_is_worse_is_not_handed_over(tmp_path, learning, valid_set):
@@ -111,16 +110,38 @@ def test_every_engine_scores_the_very_average_that_it_hands_over(tmp_path, learn
     assert alone["candidates"]["average"]["loss"] == pytest.approx(result["final"]["loss"], rel=1e-5)
 
 
-def test_a_run_from_before_these_settings_keeps_its_ranking_schedule_and_average(tmp_path, train_set, valid_set):
-    run = Run(tmp_path, train_set, f"data.valid={valid_set}", "checkpoint.metric=wer", "schedule.warmup_steps=200")
-    run.train("train.max_steps=7")
-    config = yaml.safe_load((tmp_path / "config.yaml").read_text())
-    del config["checkpoint"]["final"], config["data"]["max_valid_hours"], config["text"]["language"]
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
-    resumed = yaml.safe_load(command("resume", tmp_path, "--trust-code", "--cfg", "job").succeeded().out)
-    assert (resumed["checkpoint"]["final"], resumed["checkpoint"]["metric"]) == ("average", "wer")
-    assert (resumed["schedule"]["warmup_steps"], resumed["train"]["validate_interval"]) == (200, None)
-    assert (resumed["data"]["max_valid_hours"], resumed["text"]["language"]) == (None, None)
+def train_and_mix_with_the_start(arguments):
+    """Makes three parts of the start and one of the last step the only candidate."""
+    from asr_train.checkpoint.averaging import WeightedSum, WeightSource, checkpoint_source
+    from asr_train.run import train
+    from asr_train.training import selection
+
+    create_trainer = train.create_trainer
+
+    def creating(job, run, *rest):
+        assert run.start.hash
+        trainer, disk = create_trainer(job, run, *rest)
+        mix = WeightedSum([checkpoint_source(trainer.folder, 4), WeightSource(0, run.start.weights, share=3)])
+        selection.candidate_weights = lambda trainer: {"average": mix}
+        return trainer, disk
+
+    train.create_trainer = creating
+    train_main(arguments)
+
+
+def test_a_resumed_run_can_hand_over_a_mix_with_its_start(tmp_path, trained, train_set, valid_set):
+    start = shutil.copytree(trained.folder / "final", tmp_path / "start")
+    settings = ("model.family=conformer", f"init_from.path={start}", f"data.valid={valid_set}", "optim.lr=0.1")
+    run = Run(tmp_path / "run", train_set, *settings, "train.max_steps=4")
+    run.train("train.max_minutes=1e-9", entry=train_and_mix_with_the_start)
+    other = f"init_from.path={trained.checkpoint(80)}"
+    run.attempt(other, entry=train_and_mix_with_the_start).refused("not the ones that the run began with")
+    run.train("train.max_minutes=null", entry=train_and_mix_with_the_start)
+    last = run.weights(4)
+    expected = {name: 0.75 * weight + 0.25 * last[name] for name, weight in trained.final().items()}
+    torch.testing.assert_close(run.final(), expected)
+    assert run.result()["chosen"] == [0, 4]
+    assert counts(evaluated(run.folder, valid_set)) == counts(run.result()["final"]) != counts(run.rows("valid")[-1])
 
 
 def test_dropping_optimizer_states_changes_no_result(tmp_path, learning, valid_set):
@@ -145,9 +166,7 @@ def test_an_unfinished_run_says_which_checkpoint_is_used(tmp_path, learning, val
 
 
 def test_evaluate_confirms_the_result_on_the_utterances_that_were_held_out(tmp_path, train_set):
-    run = Run(
-        tmp_path / "run", train_set, "data.valid_share=0.3", "model.family=conformer", "train.max_steps=4"
-    ).train()
+    run = UserRun(tmp_path / "run", train_set, "data.valid_share=0.3", "train.max_steps=4").train()
     scored = json.loads(
         command("evaluate", run.folder, run.folder / "measured/valid-1.jsonl", "--json").succeeded().out
     )

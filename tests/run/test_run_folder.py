@@ -12,14 +12,14 @@ from safetensors.torch import load_file, save_file
 from asr_train import api
 from asr_train.cli.main import train_main
 from tests.support.corpora import read_rows, tone_corpus, write_rows
-from tests.support.harness import CHECKOUT, Run, assert_identical, command, contents, tensors
+from tests.support.harness import CHECKOUT, UserRun, assert_identical, command, contents, tensors
 
 
 @pytest.fixture(scope="module")
-def unbroken(tmp_path_factory, train_set, valid_set):
-    settings = """model.family=conformer train.max_steps=8 train.validate_interval=4 checkpoint.interval=2
-        checkpoint.metric=loss"""
-    return Run(tmp_path_factory.mktemp("unbroken"), train_set, f"data.valid={valid_set}", *settings.split()).train()
+def unbroken(once, train_set, two_clips):
+    settings = f"""data.valid={two_clips} train.max_steps=8 train.validate_interval=4 checkpoint.interval=2
+        checkpoint.metric=loss model.dropout=0.1"""
+    return once("run_folder-unbroken", lambda folder: UserRun(folder, train_set, *settings.split()).train())
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_a_finished_run_without_checkpoints_cannot_go_on(finished):
 
 
 def test_a_finished_run_does_not_take_new_data_for_its_own(tmp_path):
-    run = Run(tmp_path / "run", data := tone_corpus(tmp_path / "data", 6), "train.max_steps=1").train()
+    run = UserRun(tmp_path / "run", data := tone_corpus(tmp_path / "data", 6), "train.max_steps=1").train()
     write_rows(data, [*read_rows(data), read_rows(data)[0] | {"id": "added"}])
     run.attempt().refused("no longer the same run", "added")
     run.attempt("seed=1").refused("seed was 0")
@@ -90,7 +90,7 @@ def test_a_start_from_nothing_keeps_the_earlier_log(finished, unbroken):
 def test_a_run_shares_its_folder_with_other_files(tmp_path, train_set):
     for name in ("notes.txt", "train.log"):
         (tmp_path / name).write_text("mine")
-    run = Run(tmp_path, train_set, "checkpoint.keep_nbest_models=1", "train.report=true").train("train.max_steps=1")
+    run = UserRun(tmp_path, train_set, "checkpoint.keep_nbest_models=1", "train.report=true").train("train.max_steps=1")
     for path in (run.checkpoint(1) / "model/notes.txt", tmp_path / "report.html"):
         path.write_text("mine")
     run.train("train.max_steps=2")
@@ -110,7 +110,7 @@ def test_a_run_shares_its_folder_with_other_files(tmp_path, train_set):
 
 @pytest.mark.parametrize("own_folder", [True, False])
 def test_a_command_that_names_a_checkpoint_gets_further_each_time(tmp_path, unbroken, own_folder):
-    source = unbroken.again(tmp_path / "source", "model.family=tests.support.faulty:Faulty").train()
+    source = unbroken.again(shutil.copytree(unbroken.folder, tmp_path / "source"))
     run, start = source if own_folder else source.again(tmp_path / "fork"), source.checkpoint(2)
     for step in (3, 5):
         run.train(f"resume={start}", f"train.max_minutes={step}", fault=f"SIGTERM:{step}")
@@ -141,10 +141,9 @@ def test_damaged_logs_do_not_stop_a_resume(tmp_path, unbroken, damage):
     assert (tmp_path / "report.html").exists()
 
 
-def test_a_validation_that_was_broken_off_reaches_its_checkpoint(tmp_path, train_set, valid_set):
-    settings = (f"data.valid={valid_set}", "train.max_steps=4", "train.validate_interval=4", "checkpoint.interval=2")
-    unbroken = Run(tmp_path / "unbroken", train_set, *settings).train()
-    run = Run(tmp_path / "run", train_set, *settings).train(fault="SIGTERM:valid")
+def test_a_validation_that_was_broken_off_reaches_its_checkpoint(tmp_path, unbroken):
+    unbroken = unbroken.again(tmp_path / "unbroken", "train.max_steps=4").train()
+    run = unbroken.again(tmp_path / "run").train(fault="SIGTERM:valid")
     assert run.result() == {"state": "stopped", "step": 4, "cause": "SIGTERM"}
     assert_identical(run.train(), unbroken)
     assert "[4]" in command("average", run.folder, tmp_path / "best", "--best", 1).succeeded().out
@@ -242,5 +241,5 @@ def test_another_programs_folder_that_resembles_a_run_is_left_alone(tmp_path, tr
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("lr: 1")
     before = contents(tmp_path)
-    Run(tmp_path, train_set).attempt().refused(names[1], "of ours")
+    UserRun(tmp_path, train_set).attempt().refused(names[1], "of ours")
     assert contents(tmp_path) == before

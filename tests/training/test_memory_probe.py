@@ -52,13 +52,13 @@ def check_estimate(classes, settings):
     assert 0.8 < expected / memory.peak < 1.3, (expected, memory.peak)
 
 
-@pytest.mark.parametrize(("classes", "settings"), [(30, []), (20_000, []), (30, ["activation_checkpointing=true"])])
+@pytest.mark.parametrize(("classes", "settings"), [(30, []), (8_000, []), (30, ["activation_checkpointing=true"])])
 def test_the_estimate_covers_a_heads_loss_and_recomputation(classes, settings):
     Job(check_estimate, classes, settings).wait().succeeded()
 
 
 def check_sharded_gradients(setting):
-    engine = new_engine(30, ["model=conformer_small", "model.width=32", "model.layers=48", setting])
+    engine = new_engine(30, ["model=conformer", "model.width=32", "model.layers=32", setting])
     assert 0.5 < engine.gradient_bytes() / (4 * sum(shape.numel() for shape in engine.shapes.values())) < 0.7
     close_process_group()
 

@@ -8,7 +8,7 @@ from asr_train.config.job import Command, training_job
 from asr_train.training.config import TrainConfig
 from asr_train.training.progress import Intervals
 from tests.support.corpora import read_rows, tone_corpus, write_rows
-from tests.support.harness import Run
+from tests.support.harness import Run, UserRun
 
 
 def test_any_length_gets_enough_points_and_a_bounded_cost():
@@ -31,7 +31,7 @@ def test_patience_still_counts_epochs():
 
 def test_a_large_validation_set_is_sampled_alike_for_every_seed(tmp_path, train_set):
     settings = (f"data.valid={train_set}", "data.max_valid_hours=0.002", "train.max_steps=1")
-    runs = [Run(tmp_path / str(seed), train_set, *settings, f"seed={seed}").train() for seed in (0, 1)]
+    runs = [UserRun(tmp_path / str(seed), train_set, *settings, f"seed={seed}").train() for seed in (0, 1)]
     (first,), (second,) = (run.rows("valid") for run in runs)
     assert 3 < first["utterances"] < 14
     assert first["plain_characters"] == second["plain_characters"]
@@ -72,8 +72,8 @@ def test_a_validation_loss_that_has_turned(tmp_path, valid_set, trained):
 
 
 @pytest.mark.parametrize(("family", "validated"), [("whisper", [0, 1]), ("wav2vec2", [1]), ("speech_llm", [1])])
-def test_only_a_start_that_can_transcribe_is_validated(tmp_path, new_run, valid_set, family, validated):
-    run = new_run(tmp_path, family, f"data.valid={valid_set}", "train.max_steps=1").train("train.validate_first=auto")
+def test_only_a_start_that_can_transcribe_is_validated(tmp_path, new_run, two_clips, family, validated):
+    run = new_run(tmp_path, family, f"data.valid={two_clips}", "train.max_steps=1").train("train.validate_first=auto")
     assert run.column("step", "valid") == validated
     assert "from scratch" not in run.last.err
 
@@ -96,12 +96,13 @@ def test_a_start_with_a_new_head_is_not_validated(tmp_path, train_set, valid_set
     assert run.train("init_from.excludes=[ctc]", "train.validate_first=auto").column("step", "valid") == [1]
 
 
-def test_a_new_limit_that_moves_the_rate_and_a_choice_without_validation_are_named(tmp_path, train_set):
-    run = Run(tmp_path, train_set, "schedule.warmup_steps=auto", "checkpoint.final=best")
-    assert "checkpoint.final has no effect" in run.train("train.max_steps=4").last.err
+def test_a_new_limit_that_moves_the_rate_is_named(tmp_path, train_set):
+    run = UserRun(tmp_path, train_set, "schedule.warmup_steps=auto").train("train.max_steps=4")
     assert "warm-up ends at step 3" in run.train("train.max_steps=12").last.err
 
 
 def test_no_more_is_held_out_than_is_validated_on(tmp_path, train_set):
-    run = Run(tmp_path, train_set, "data.valid_share=0.6", "data.max_valid_hours=0.001", "train.max_epoch=1").train()
+    run = UserRun(
+        tmp_path, train_set, "data.valid_share=0.6", "data.max_valid_hours=0.001", "train.max_epoch=1"
+    ).train()
     assert sum(run.column("utterances")) + run.column("utterances", "valid")[0] >= 23

@@ -15,7 +15,7 @@ from asr_train.models.families.conformer import Conformer
 from asr_train.models.store.loading import open_model
 from tests.support.batches import TOKENIZER, batch_of, distance, plain_loss, plain_optimizer, supervised_gradient
 from tests.support.corpora import add_clip, read_rows, speak, tone_corpus, write_rows
-from tests.support.harness import SMALL, Job, Run, compose_config
+from tests.support.harness import SMALL, Job, Run, UserRun, compose_config
 
 HYBRID = ("model.dropout=0", "model.decoder_layers=1", "model.ctc_weight=0.3")
 
@@ -34,8 +34,8 @@ def test_any_split_gives_the_same_losses_and_norms(tmp_path, train_set):
 
 
 def test_the_same_product_gives_the_same_dropout(tmp_path, train_set):
-    one = Run(tmp_path / "one", train_set).train("train.max_steps=5", "train.accum_grad=2")
-    two = Run(tmp_path / "two", train_set).train("train.max_steps=5", processes=2)
+    one = UserRun(tmp_path / "one", train_set, "model.dropout=0.1").train("train.max_steps=5", "train.accum_grad=2")
+    two = one.again(tmp_path / "two").train("train.max_steps=5", processes=2)
     assert two.column("grad_norm") == pytest.approx(one.column("grad_norm"), rel=1e-4)
 
 

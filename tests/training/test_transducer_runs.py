@@ -61,8 +61,8 @@ def test_its_vocabulary_grows_and_keeps_the_blank(tmp_path, streaming):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ("model=conformer_small model.transducer.width=8", "leave the transducer untrained"),
-        ("model=conformer_small model.transducer.prune_range=3", "need a transducer"),
+        ("model=conformer model.transducer.width=8", "leave the transducer untrained"),
+        ("model=conformer model.transducer.prune_range=3", "need a transducer"),
         ("model.chunks.left_ms=400", "model.streaming=true"),
         ("model=transducer_tiny model.ctc_weight=0 model.consistency_weight=0.1", "acts on CTC"),
         ("model.streaming=true model.chunks.shortest_ms=2000", "longest_ms"),
