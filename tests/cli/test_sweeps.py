@@ -80,8 +80,8 @@ def test_a_sweep_outlives_a_failure_resumes_and_ranks(tmp_path, train_set, valid
     assert all(str(run.folder) in (tmp_path / "sweep/report.html").read_text() for run in runs.values())
     before = contents(runs["1e-2"].folder)
     shutil.rmtree(runs["1e-5"].folder)
-    shutil.copytree(runs["1e-2"].folder, runs["1e-5"].folder)  # a finished run, but of other settings
-    again = Job(main, [*arguments[:-1], "optim.lr=1e-5,1e-2"]).wait()
+    runs["1e-5"].train("seed=1", "train.max_steps=1")  # a finished run, but not the one that the sweep means
+    again = Job(main, [*arguments[:-1], "optim.lr=1e-5,1e-2", "seed=0"]).wait()
     _, *rows, _ = (line.split() for line in again.out.splitlines())
     assert (again.status, rows[0][:3], rows[1]) == (2, ["1", "1e-2", "finished"], ["1e-5", "refused"])
     assert contents(runs["1e-2"].folder) == before
