@@ -17,7 +17,7 @@ from asr_train.models.store.metadata import METADATA, ModelMetadata, read_metada
 logger = logging.getLogger(__name__)
 
 
-def starting_state(config: RunConfig, corpora: list[Corpus], _: None = None) -> dict[str, Any]:  # BRIDGE
+def starting_state(config: RunConfig, corpora: list[Corpus]) -> dict[str, Any]:
     """The state that a new run's model is built with.
 
     A model that needs a language gets the one in the names of the clips that have none, if they agree.
