@@ -96,7 +96,7 @@ settings:
     model.specaugment.frequency_width: The widest band, in bins, or 0 for none. wav2vec2 hides projected features, and a `pretrained` model that reads the waveform has the bands taken out of its audio
     model.specaugment.time_masks_per_second: How many spans of time are hidden
     model.specaugment.time_width: The longest span, or 0 for none. It counts in frames of 10 ms, or in wav2vec2's own, and is at most a fifth of the clip
-    model.specaugment.time_warp: Varies the tempo. The clip is cut about every 0.5 s, and each cut moves by up to this many frames. A `pretrained` model that reads the waveform refuses both warps
+    model.specaugment.time_warp: Varies the tempo. The clip is cut about twice a second, and each cut moves by up to this many frames. A `pretrained` model that reads the waveform refuses both warps
     model.specaugment.frequency_warp: Imitates other speakers. The spectrum is cut in three, and each cut moves by up to this many bins
 
 - title: Text
@@ -152,7 +152,7 @@ settings:
     loss_scale.hysteresis: With 2, the first overflow after a doubling is tolerated, and each later one halves the scale
     loss_scale.minimum: The scale never falls below this
     activation_checkpointing: Recompute each block in the backward pass, to save memory
-    compile: Compile each kind of block, for any shape. Subsampling, validation and sampling are not compiled
+    compile: Compile each kind of block, for any shape. It may be compiled again for a micro-batch of one row. Subsampling, validation and sampling are not compiled
     compile_backend: The back end of `torch.compile`
     tf32: Allow TF32 matrix products on a GPU
     deterministic: Use deterministic kernels, which a GPU needs for bit-identical resumes. CTC then runs on the host
