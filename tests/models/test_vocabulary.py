@@ -88,9 +88,12 @@ def test_a_pretrained_head_grows_and_still_exports(tmp_path, new_run, hub, train
 
 
 @pytest.fixture(scope="module")
-def with_bytes(tmp_path_factory, train_set):
-    """Its tokenizer has no piece for `é`, and spells it as two bytes."""
-    folder = tmp_path_factory.mktemp("bytes")
+def with_bytes(once, train_set):
+    return once("vocabulary-bytes", lambda folder: train_with_bytes(folder, train_set))
+
+
+def train_with_bytes(folder, train_set):
+    """A run and its data. Its tokenizer has no piece for `é`, and spells it as two bytes."""
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(["b c d"]),
         model_prefix=folder / "pieces",
