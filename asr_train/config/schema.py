@@ -66,9 +66,3 @@ class RunConfig(EngineConfig):
 def run_config(values: dict[str, Any]) -> RunConfig:
     config = build(RunConfig, values)
     return replace(config, model=model_config(config.model), objective=objective_config(config.objective))
-
-
-def check_run(config: RunConfig) -> None:  # BRIDGE
-    from asr_train.config import checks
-
-    checks.check_run(config)

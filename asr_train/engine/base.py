@@ -122,7 +122,7 @@ class Engine(ABC):
         # the gradient norm, on which all ranks then agree to skip.
         self._backward(loss * (self.ranks.count + 0 * loss.detach()))
 
-    def update(self, lr: float, step: int = 1) -> Update:  # BRIDGE: drop step
+    def update(self, lr: float) -> Update:
         """Unscales, clips and steps, unless the gradient is not finite. Clears the gradient either way."""
         self.optimizer.set_rate(lr)
         scaler = self.scaler

@@ -4,7 +4,6 @@ torch leaves matrix products to MKL, which is only half as fast there as oneDNN.
 gives a linear layer to oneDNN if the input is in oneDNN's layout.
 """
 
-from contextlib import nullcontext as onednn_products  # noqa: F401  # BRIDGE
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -39,15 +38,49 @@ def _linear(layer: Any, inputs: Tensor) -> Tensor:
     weight = layer.weight
     if not _suits_onednn(inputs, weight):
         return F.linear(inputs, weight, layer.bias)
-    frames = inputs.flatten(0, -2)
-    count = len(frames)
-    # oneDNN compiles and keeps code for each new shape, and nearly every batch has a new count of frames.
-    padding = rounded(count) - count
+    outputs = _OneDnnLinear.apply(inputs.flatten(0, -2), weight, layer.bias)
+    return outputs.unflatten(0, inputs.shape[:-1])
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    """[frames, in] -> [frames, out]. Autograd alone would keep the input twice, and the output too."""
+
+    @staticmethod
+    def forward(context: Any, frames: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        _, trains_weight, trains_bias = context.needs_input_grad
+        context.is_trained = trains_weight or trains_bias
+        context.has_bias = bias is not None
+        context.save_for_backward(weight, frames if context.is_trained else None)
+        outputs = torch.ops.aten.mkldnn_linear(_for_onednn(frames), weight, bias)
+        return _from_onednn(outputs, len(frames))
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        weight, frames = context.saved_tensors
+        incoming = _for_onednn(gradients[0])
+        for_frames = for_weight = for_bias = None
+        if context.needs_input_grad[0]:
+            shape = len(incoming), weight.shape[1]
+            padded = torch.ops.aten.mkldnn_linear_backward_input(shape, incoming, weight)
+            for_frames = _from_onednn(padded, len(gradients[0]))
+        if context.is_trained:
+            for_weight, for_bias = torch.ops.aten.mkldnn_linear_backward_weights(
+                incoming, _for_onednn(frames), weight, context.has_bias
+            )
+        return for_frames, for_weight, for_bias
+
+
+def _for_onednn(frames: Tensor) -> Tensor:
+    """The frames in oneDNN's layout, padded to one of a few counts, since it compiles code for each new shape."""
+    padding = rounded(len(frames)) - len(frames)
     if padding:
         frames = F.pad(frames, (0, 0, 0, padding))
-    # ZeRO-3 replaces F.linear with a function that knows no other layout.
-    outputs = torch.ops.aten.mkldnn_linear(frames.to_mkldnn(), weight, layer.bias).to_dense()
-    return outputs[:count].unflatten(0, inputs.shape[:-1])
+    return frames.to_mkldnn()
+
+
+def _from_onednn(padded: Tensor, count: int) -> Tensor:
+    """The first `count` frames. A slice would be a view, which the caller may not change in place."""
+    return padded.to_dense().resize_(count, padded.shape[1])
 
 
 def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:

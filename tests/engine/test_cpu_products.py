@@ -66,6 +66,18 @@ def test_outputs_and_gradients_of_any_size_and_layout_are_those_in_float64(seed)
         torch.testing.assert_close(found, [each.float() for each in expected], atol=1e-3, rtol=1e-4)
 
 
+def test_it_keeps_no_more_for_the_backward_pass_than_torch_does():
+    def kept_values(layer):
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.numel()), lambda _: None):
+            layer(torch.randn(3, 337, 256, requires_grad=True))
+        return sum(kept)
+
+    for is_trained in (True, False):
+        fast = fast_layer(256, 256).requires_grad_(is_trained)
+        assert kept_values(fast) == kept_values(nn.Linear(256, 256).requires_grad_(is_trained))
+
+
 def test_batches_of_many_lengths_need_few_kernels():
     layer = fast_layer(64, 128)
     shapes = onednn_shapes(lambda: [layer(torch.randn(frames, 64)) for frames in range(1025, 2048, 13)])
