@@ -67,6 +67,8 @@ class _OneDnnLinear(torch.autograd.Function):
             for_weight, for_bias = torch.ops.aten.mkldnn_linear_backward_weights(
                 incoming, _for_onednn(frames), weight, context.has_bias
             )
+        if not context.has_bias:
+            for_bias = None
         return for_frames, for_weight, for_bias
 
 

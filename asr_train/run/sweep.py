@@ -11,7 +11,8 @@ from typing import NamedTuple
 from asr_train.config.compose import MOST_CHOICES, compose_command, hydras_choices, key_of
 from asr_train.config.job import Command, training_job
 from asr_train.config.override_quoting import quoted
-from asr_train.config.schema import RunConfig, check_run
+from asr_train.config.checks import check_run
+from asr_train.config.schema import RunConfig
 from asr_train.core.errors import UserError
 from asr_train.core.seeds import derive_seed
 from asr_train.run.folder import require_unused_names

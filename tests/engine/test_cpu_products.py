@@ -95,7 +95,7 @@ def test_autocast_and_wrong_arguments_are_left_to_torch():
 
 
 def test_a_run_uses_onednn_where_it_gains_and_no_other_model_does(tmp_path, train_set):
-    settings = f"data.train={train_set}", "train.max_steps=1", "data.step_seconds=20", f"output_dir={tmp_path}"
+    settings = f"data.train={train_set}", "train.max_steps=2", "data.step_seconds=20", f"output_dir={tmp_path}"
     assert bool(onednn_shapes(lambda: train(*settings, "device=cpu", "train.report=false"))) == gains_from_onednn()
     assert not onednn_shapes(lambda: nn.Linear(256, 256)(torch.ones(256, 256)))
 
