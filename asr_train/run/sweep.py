@@ -8,10 +8,10 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from asr_train.config.checks import check_run
 from asr_train.config.compose import MOST_CHOICES, compose_command, hydras_choices, key_of
 from asr_train.config.job import Command, training_job
 from asr_train.config.override_quoting import quoted
-from asr_train.config.checks import check_run
 from asr_train.config.schema import RunConfig
 from asr_train.core.errors import UserError
 from asr_train.core.seeds import derive_seed
