@@ -31,7 +31,7 @@ from asr_train.data.sampling.sampler import Position
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.memory import peak_bytes
 from asr_train.engine.ranks import Ranks
-from asr_train.run.prepare import prepare
+from asr_train.run.build import build_run
 
 BATCH_SECONDS, PARQUET_ROWS = 200, 2000
 
@@ -80,7 +80,7 @@ def ours(manifest: Path, task: str) -> dict[str, Any]:
     ).config
     ranks = Ranks(cpu=True)
     before, started = psutil.Process().memory_info().rss, time.perf_counter()
-    sampler = prepare(config, EngineSetup(config, "fp32", 0, 1), None, ranks).sampler
+    sampler = build_run(config, EngineSetup(config, "fp32", 0, 1), None, ranks).sampler
     middle = len(sampler.plan(3)) // 2 if task == "restore" else 0
     with loading(sampler.requests(Position(0, 3 if middle else 0, middle), Topology())) as steps:
         next(steps)

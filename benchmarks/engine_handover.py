@@ -13,8 +13,8 @@ from typing import Any
 from ranks import start_ranks
 
 from asr_train.cli.main import train_main
-from asr_train.objectives.supervised import Supervised
-from asr_train.storage.jsonl import read_rows
+from asr_train.objectives.contract import Supervised
+from asr_train.storage.files import read_rows
 
 LEGS = ((2, "deepspeed=zero3", 20), (2, "fsdp=full", 40), (3, "fsdp=none", 65), (1, "fsdp=none", 80))
 TOLERANCE = 1e-3

@@ -14,7 +14,7 @@ from re import MULTILINE, findall
 
 import torch
 
-from asr_train.data.loading.parallel import usable_cores
+from asr_train.data.loading.workers import usable_cores
 from asr_train.engine.machine import unusable_gpu
 
 CHECKOUT = Path(__file__).parents[1]

@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 
 from asr_train.core.seeds import scramble
-from asr_train.data.sampling.node_shares import Owners
+from asr_train.data.sampling.partition import Owners
 
 CLIPS, CLIPS_IN_A_BLOCK, WINDOW = 28_000_000, 35, 8_000
 NODES = [node for node in range(8) for _ in range(8)]

@@ -24,7 +24,7 @@ import torch
 
 from asr_train.audio.augment import AugmentConfig
 from asr_train.audio.reading import load
-from asr_train.cli.allocator import keep_freed_memory
+from asr_train.cli.process import keep_freed_memory
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import whole_corpus

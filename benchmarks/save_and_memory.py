@@ -14,7 +14,7 @@ import torch
 from ranks import start_ranks
 
 from asr_train.checkpoint.writer import CheckpointWriter, RunRecord
-from asr_train.cli.allocator import keep_freed_memory, return_freed_memory
+from asr_train.cli.process import keep_freed_memory, return_freed_memory
 from asr_train.config.job import Command, training_job
 from asr_train.core.batch import FILLER, Batch, Row
 from asr_train.engine.base import EngineSetup
@@ -26,7 +26,7 @@ from asr_train.engine.states import OptimizerTensors, WeightTensors
 from asr_train.models.deferred import deferring
 from asr_train.models.families.conformer import Conformer
 from asr_train.models.store.metadata import ModelMetadata
-from asr_train.objectives.supervised import Supervised
+from asr_train.objectives.contract import Supervised
 from asr_train.text.tokenizers import CharacterTokenizer
 from asr_train.training.progress import ValidationScores
 from asr_train.training.step import accumulate, prepare_step

@@ -14,7 +14,7 @@ from asr_train.config.job import Command, training_job
 from asr_train.data.sampling.requests import Topology
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.ranks import Ranks
-from asr_train.run.prepare import prepare
+from asr_train.run.build import build_run
 
 HUNDRED_HOURS = 28_539  # clips
 
@@ -23,7 +23,7 @@ def count_shapes(manifest: Path, ranks: int, seconds_a_rank: int = 400) -> str:
     """Of rank 0, with the default speed perturbation."""
     settings = [f"data.train={manifest}", f"data.step_seconds={ranks * seconds_a_rank}", "resume=never"]
     config = training_job(Command(settings)).config
-    sampler = prepare(config, EngineSetup(config, "fp32", 1.0, 1), None, Ranks(cpu=True)).sampler
+    sampler = build_run(config, EngineSetup(config, "fp32", 1.0, 1), None, Ranks(cpu=True)).sampler
     shapes = []
     for number in range(len(sampler.plan(0))):
         clips = sampler.request(0, number, number, Topology(0, ranks)).micro_batches[0].clips

@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor
 from transformers.loss.loss_tdt import tdt_loss
 
-from asr_train.cli.allocator import keep_freed_memory
+from asr_train.cli.process import keep_freed_memory
 from asr_train.core.batch import Batch
 from asr_train.models.families.general.transducer_head import RecurrentTransducer
 from asr_train.models.heads.transducer.durations import losses

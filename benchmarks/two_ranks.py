@@ -13,14 +13,14 @@ import numpy as np
 from ranks import start_ranks
 from turns import PLAIN
 
-from asr_train.cli.allocator import keep_freed_memory
+from asr_train.cli.process import keep_freed_memory
 from asr_train.config.job import Command, training_job
 from asr_train.data.loading.loader import loading
 from asr_train.data.sampling.requests import Topology
 from asr_train.engine.base import Engine, EngineSetup
 from asr_train.engine.choose import create_engine
 from asr_train.engine.ranks import Ranks, close_process_group
-from asr_train.run.prepare import prepare
+from asr_train.run.build import build_run
 from asr_train.training.monitoring.profiling import manual_garbage_collection
 from asr_train.training.step import accumulate, prepare_step
 
@@ -33,9 +33,9 @@ def measure(manifest: Path, folder: str) -> None:
     ranks, setup = Ranks(cpu=True), EngineSetup(config, "fp32", config.train.grad_clip, 1)
     single = copy.copy(ranks)
     single.rank, single.count = 0, 1
-    run = prepare(config, setup, None, ranks)
+    run = build_run(config, setup, None, ranks)
     alone = create_engine(run.model, setup, single)
-    together = create_engine(prepare(config, setup, None, ranks).model, setup, ranks)
+    together = create_engine(build_run(config, setup, None, ranks).model, setup, ranks)
 
     def step(engine: Engine, number: int, topology: Topology, takes_part: bool = True) -> float:
         """Milliseconds, from reading the audio to the update."""

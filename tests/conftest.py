@@ -13,7 +13,7 @@ import torch
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.corpora import corpus_with_pauses, tone_corpus  # noqa: E402
-from tests.support.harness import CHECKOUT, STREAMING, Run  # noqa: E402
+from tests.support.harness import CHECKOUT, STREAMING, PlainRun  # noqa: E402
 from tests.support.sharing import made_once  # noqa: E402
 
 
@@ -67,7 +67,7 @@ def trained(once, train_set, valid_set):
     """A plain CTC run that has learnt the tones well enough for its transcripts to mean something."""
 
     def train(folder):
-        run = Run(folder, train_set, f"data.valid={valid_set}", "model.family=conformer")
+        run = PlainRun(folder, train_set, f"data.valid={valid_set}", "model.family=conformer")
         return run.train(
             "train.max_steps=240", "train.validate_interval=80", "optim.lr=0.01", "checkpoint.avg_nbest_model=1"
         )
@@ -80,7 +80,7 @@ def knows_pauses(once, trained):
     """That model has never heard a pause, and writes letters in one. This one has."""
 
     def train(folder):
-        run = Run(folder / "run", corpus_with_pauses(folder, 16), "model.family=conformer", "data.step_seconds=12")
+        run = PlainRun(folder / "run", corpus_with_pauses(folder, 16), "model.family=conformer", "data.step_seconds=12")
         return run.train(f"init_from.path={trained.folder}", "train.max_steps=80", "optim.lr=0.005")
 
     return once("knows_pauses", train)
@@ -92,7 +92,7 @@ def hybrid(once, train_set, valid_set):
 
     def train(folder):
         heads = ("model.family=conformer", "model.decoder_layers=1", "model.ctc_weight=0.5")
-        run = Run(folder, train_set, f"data.valid={valid_set}", *heads, "train.validate_interval=300")
+        run = PlainRun(folder, train_set, f"data.valid={valid_set}", *heads, "train.validate_interval=300")
         return run.train("train.max_steps=300", "optim.lr=0.01")
 
     return once("hybrid", train)
@@ -105,7 +105,7 @@ def streaming(once, valid_set):
     def train(folder):
         data = f"[{tone_corpus(folder / 'short', 300)},{corpus_with_pauses(folder, 30)}]"
         model = ("model.family=conformer", *STREAMING, "model.deep_subsampling=true")
-        run = Run(folder / "run", data, f"data.valid={valid_set}", *model)
+        run = PlainRun(folder / "run", data, f"data.valid={valid_set}", *model)
         gentle = ("model.specaugment.time_width=0", "model.dropout=0", "data.step_seconds=8")
         updates = ("optim=muon", "optim.lr=0.01", "optim.weight_decay=0.1", "schedule=linear")
         return run.train("train.max_steps=300", "train.validate_interval=300", *gentle, *updates)
@@ -134,7 +134,7 @@ def general_run(recogniser, train_set):
     def general_run(folder, name, *settings, data=train_set):
         language = "fas" if name == "mms" else "en"
         model = ("model=pretrained", f"model.pretrained={recogniser(name)}", f"model.language={language}")
-        return Run(folder, data, "optim.lr=1e-4").with_model(*model, "model.dropout=0", *settings)
+        return PlainRun(folder, data, "optim.lr=1e-4").with_model(*model, "model.dropout=0", *settings)
 
     return general_run
 
@@ -145,6 +145,6 @@ def new_run(hub, train_set):
 
     def new_run(folder, family, *settings, data=train_set):
         model = FAMILIES[family].format(hub=hub, checkout=CHECKOUT).split()
-        return Run(folder, data, "optim.lr=1e-3").with_model(*model, *settings)
+        return PlainRun(folder, data, "optim.lr=1e-3").with_model(*model, *settings)
 
     return new_run

@@ -1,11 +1,11 @@
 """The usual test run is what users get, and its faults strike."""
 
-from tests.support.harness import UserRun, assert_identical, compose_config
+from tests.support.harness import Run, assert_identical, compose_config
 
 
 def test_the_usual_run_differs_from_the_default_only_in_size(tmp_path, train_set):
     default = compose_config([])
-    usual = compose_config(UserRun(tmp_path, train_set).settings)
+    usual = compose_config(Run(tmp_path, train_set).settings)
     assert (usual.model.family, usual.optim.name) == (default.model.family, default.optim.name) == ("conformer", "muon")
     assert usual.model.deep_subsampling
     assert default.model.deep_subsampling
@@ -15,7 +15,7 @@ def test_the_usual_run_differs_from_the_default_only_in_size(tmp_path, train_set
 
 
 def test_a_fault_strikes_the_built_in_family(tmp_path, train_set):
-    unbroken = UserRun(tmp_path / "unbroken", train_set, "train.max_steps=4").train()
+    unbroken = Run(tmp_path / "unbroken", train_set, "train.max_steps=4").train()
     run = unbroken.again(tmp_path / "run").train(fault="SIGTERM:2")
     assert run.steps() == [2]
     assert_identical(run.train(), unbroken)

@@ -18,10 +18,9 @@ from asr_train.config.compose import as_overrides
 from asr_train.config.job import Command, Job, training_job
 from asr_train.core.errors import UserError
 from asr_train.core.logs import logging_to_screen
-from asr_train.core.orphans import stop_without_the_launcher
-from asr_train.core.signals import STOP_SIGNALS, catching
+from asr_train.core.signals import STOP_SIGNALS, catching, stop_without_the_launcher
 from asr_train.core.terminal import RELAYED_TO_SCREEN, shows_progress
-from asr_train.data.loading.parallel import MOST_PROCESSES
+from asr_train.data.loading.workers import MOST_PROCESSES
 from asr_train.engine.launch import launched_processes, processes_to_launch
 from asr_train.run import train as running
 from asr_train.run.launcher import run_processes

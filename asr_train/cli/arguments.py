@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from asr_train.data.loading.parallel import MOST_PROCESSES
+from asr_train.data.loading.workers import MOST_PROCESSES
 from asr_train.export.formats import FORMATS
 from asr_train.inference.methods import METHODS
 from asr_train.text.normalise import NAMED

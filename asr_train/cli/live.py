@@ -14,8 +14,8 @@ from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.inference.stream import Stream
 from asr_train.inference.transcript import Transcript
+from asr_train.storage.files import finite
 from asr_train.storage.id_lines import id_line
-from asr_train.storage.jsonl import finite
 
 STANDARD_INPUT = "-"
 _BYTES_A_READ = 3200

@@ -20,9 +20,8 @@ import psutil
 from asr_train.cli.arguments import command_parser, resume_parser, train_parser
 from asr_train.core.errors import UserError
 from asr_train.core.logs import logging_to_screen
-from asr_train.core.orphans import stop_without_the_launcher
-from asr_train.core.signals import Signalled
-from asr_train.data.loading.parallel import usable_cores
+from asr_train.core.signals import Signalled, stop_without_the_launcher
+from asr_train.data.loading.workers import usable_cores
 
 logger = logging.getLogger(__name__)
 

@@ -12,11 +12,10 @@ from asr_train.core.errors import UserError, suggest
 from asr_train.core.schema import flatten
 from asr_train.data.config import DataConfig
 from asr_train.data.formats import FORMATS
-from asr_train.data.formats.patterns import data_files
-from asr_train.data.formats.source import no_such_data
 from asr_train.inference.methods import METHODS
 from asr_train.models.encoder_with_heads import HeadsConfig
 from asr_train.models.encoders.conformer.config import ConformerConfig
+from asr_train.storage.patterns import data_files, no_such_data
 from asr_train.storage.stores import is_url
 
 # FunASR's settings, and what to write here instead.

@@ -13,8 +13,8 @@ from asr_train.config.stored import latest_config, read_config
 from asr_train.core.errors import UserError, some
 from asr_train.models import hub
 from asr_train.models.contract import ModelConfig
-from asr_train.models.families import BUILT_IN, GENERAL, family_for, model_class
-from asr_train.models.sources import locate
+from asr_train.models.families import BUILT_IN, GENERAL, family_for, find_family
+from asr_train.models.hub import locate
 from asr_train.storage.run_files import saved_steps
 
 
@@ -124,7 +124,7 @@ def _family_on_the_hub(name: str, revision: Any) -> str:
 
 
 def _keys_that_it_lacks(family: str, keys: list[str]) -> list[str]:
-    known = [f"model.{each.name}" for each in fields(model_class(family).config_class)]
+    known = [f"model.{each.name}" for each in fields(find_family(family).config_class)]
     return [key for key in keys if is_under(key, ["model"]) and not is_under(key, known)]
 
 

@@ -14,8 +14,8 @@ from asr_train.config.schema import RunConfig
 from asr_train.core.errors import UserError
 from asr_train.core.schema import build
 from asr_train.data.config import DataConfig
-from asr_train.data.formats.patterns import exists
 from asr_train.storage.files import is_blanked, read_json
+from asr_train.storage.patterns import exists
 from asr_train.storage.run_files import CHECKPOINTS, COMMAND, CONFIG, saved_steps
 from asr_train.storage.stores import is_url
 from asr_train.storage.writing import replace_text, write_json

@@ -13,7 +13,6 @@ from torch.nn.utils.rnn import pad_sequence
 from asr_train.core.seeds import derive_seed
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
 from asr_train.core.windows import (
-    TimedTokens,  # noqa: F401  # MOVED
     WindowTranscript,
 )
 

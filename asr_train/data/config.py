@@ -8,7 +8,7 @@ from asr_train.audio.augment import AugmentConfig
 from asr_train.core.errors import UserError
 from asr_train.core.schema import Count, Fraction, NonNegative, Positive, Share, Size, Whole, up_to
 from asr_train.data.formats.source import Durations, ReadOptions, Use
-from asr_train.data.loading.parallel import MOST_PROCESSES, loader_workers
+from asr_train.data.loading.workers import MOST_PROCESSES, loader_workers
 from asr_train.storage.retries import RETRY_SECONDS
 from asr_train.storage.stores import require_readable
 

@@ -19,7 +19,7 @@ from asr_train.core.utterance import ANNOTATIONS, SAMPLE_RATE, AudioRef, Utteran
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
 from asr_train.data.formats.native import PACK_INDEX, as_row
-from asr_train.data.loading.parallel import map_chunks
+from asr_train.data.loading.workers import map_chunks
 from asr_train.data.sampling.plan import Pool, shuffled_by_shard
 from asr_train.storage.outputs import Kind
 from asr_train.storage.prefetch import in_one_pass

@@ -19,10 +19,9 @@ from asr_train.data.index.table import Index
 from asr_train.data.loading.workers import map_chunks
 from asr_train.storage.files import locked, read_json
 from asr_train.storage.writing import new_folder, write_json
-from asr_train.text.learning import train_tokenizer
 from asr_train.text.loading import load_tokenizer
 from asr_train.text.normalise import Normaliser
-from asr_train.text.tokenizers import Tokenizer, TokenizerConfig
+from asr_train.text.tokenizers import Tokenizer, TokenizerConfig, train_tokenizer
 
 if TYPE_CHECKING:  # it imports torch, which the data commands do not need
     from asr_train.core.batch import Featuriser

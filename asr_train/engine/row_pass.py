@@ -15,11 +15,10 @@ from asr_train.core.errors import counted
 from asr_train.core.terminal import shows_progress
 from asr_train.data.corpus import Corpus
 from asr_train.data.loading.evaluation import Batching
-from asr_train.data.retries import RetryPolicy
 from asr_train.data.sampling.requests import Topology
 from asr_train.engine.ranks import Ranks
-from asr_train.storage.files import locked
-from asr_train.storage.jsonl import JsonRow, read_rows
+from asr_train.storage.files import JsonRow, locked, read_rows
+from asr_train.storage.retries import RetryPolicy
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from asr_train.audio.levels import cut_at_pauses, part_of
 from asr_train.audio.reading import AudioError
-from asr_train.audio.segmentation import cut_at_pauses, part_of
 from asr_train.core.batch import Batch
 from asr_train.core.problems import Problem
 from asr_train.core.utterance import SAMPLE_RATE

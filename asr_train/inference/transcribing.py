@@ -12,7 +12,7 @@ import torch
 from tqdm import tqdm
 
 from asr_train.audio import reading
-from asr_train.audio.segmentation import ReadSamples, part_of
+from asr_train.audio.levels import ReadSamples, part_of
 from asr_train.checkpoint.layout import find_model_and_say_which
 from asr_train.core.batch import Row
 from asr_train.core.errors import UserError
@@ -24,7 +24,7 @@ from asr_train.data.formats.hotwords import read_hotwords
 from asr_train.data.index.building import SHORTEST_SAMPLES
 from asr_train.data.loading.evaluation import DEFAULT_BATCH_SECONDS, Batching, clip_batches
 from asr_train.data.loading.loader import read_part
-from asr_train.data.loading.parallel import MOST_PROCESSES, loader_workers
+from asr_train.data.loading.workers import MOST_PROCESSES, loader_workers
 from asr_train.data.sampling.requests import Topology
 from asr_train.engine.frozen import for_inference
 from asr_train.engine.machine import require_working_gpu, unusable_gpu
@@ -37,7 +37,7 @@ from asr_train.inference.transcriber import Transcriber
 from asr_train.inference.transcript import Transcript
 from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.deferred import deferring
-from asr_train.models.sources import forget_branches
+from asr_train.models.hub import forget_branches
 from asr_train.models.store.loading import open_model
 from asr_train.models.store.metadata import ModelMetadata
 

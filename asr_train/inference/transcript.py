@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from asr_train.inference.subtitles import segments_of
 from asr_train.search.hypothesis import Segment, Word
-from asr_train.storage.jsonl import finite
+from asr_train.storage.files import finite
 from asr_train.text.scripts import join
 
 Timed = TypeVar("Timed", Word, Segment)

@@ -20,7 +20,6 @@ from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
 from asr_train.data.loading.evaluation import Batching, corpus_batches
-from asr_train.data.retries import RetryPolicy
 from asr_train.data.sampling.sampler import Sampler
 from asr_train.data.targets import TextEncoder
 from asr_train.engine.frozen import for_inference
@@ -33,8 +32,8 @@ from asr_train.longform.sampler import BREAK, WindowSampler
 from asr_train.models.contract import Forward, Recogniser
 from asr_train.search.hypothesis import Hypothesis, Word
 from asr_train.search.word_times import word_ends
-from asr_train.storage.files import cache_folder
-from asr_train.storage.jsonl import JsonRow
+from asr_train.storage.files import JsonRow, cache_folder
+from asr_train.storage.retries import RetryPolicy
 from asr_train.storage.run_files import LABELS
 from asr_train.storage.writing import new_file
 

@@ -22,7 +22,7 @@ from asr_train.data.loading.evaluation import Advance, LongClip
 from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.heads.base import Head
 from asr_train.models.outputs import Encoded
-from asr_train.search.guards import before_the_loop
+from asr_train.search.generation import before_the_loop
 from asr_train.search.hypothesis import Hypothesis, Segment, Word
 from asr_train.text.scripts import join
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from asr_train.core.batch import Batch, Featuriser
 from asr_train.core.prefixes import plain_name
-from asr_train.data.window_plan import WindowRules
+from asr_train.core.windows import WindowRules
 from asr_train.models.encoders.base import StreamingEncoder
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.own_methods import OwnCtc, OwnDecoder

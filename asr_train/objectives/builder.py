@@ -12,17 +12,17 @@ from asr_train.core.user_code import import_named
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
 from asr_train.data.index.measured import Measurements
-from asr_train.data.retries import RetryPolicy
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.ranks import Ranks
 from asr_train.inference.config import DecodingConfig
 from asr_train.models.contract import Recogniser
-from asr_train.models.sources import locate
+from asr_train.models.hub import locate
 from asr_train.models.store.loading import open_model
 from asr_train.models.store.metadata import ModelMetadata
 from asr_train.models.store.weights import weight_values, weights_hash
 from asr_train.objectives.config import ObjectiveConfig
 from asr_train.objectives.contract import Objective, Supervised
+from asr_train.storage.retries import RetryPolicy
 from asr_train.text.normalise import Normaliser
 from asr_train.text.tokenizers import Tokenizer
 

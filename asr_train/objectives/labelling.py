@@ -28,8 +28,7 @@ from asr_train.inference.transcriber import Transcriber
 from asr_train.inference.transcript import Transcript
 from asr_train.models.contract import Forward
 from asr_train.objectives.builder import RunContext
-from asr_train.storage.files import cache_folder
-from asr_train.storage.jsonl import JsonRow, finite, read_rows
+from asr_train.storage.files import JsonRow, cache_folder, finite, read_rows
 from asr_train.storage.run_files import LABELS
 from asr_train.storage.writing import new_file
 

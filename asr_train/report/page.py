@@ -17,8 +17,7 @@ from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
 from asr_train.report import charts
 from asr_train.report.run_log import MOST_EVENTS, RunLog
 from asr_train.storage.outputs import Kind
-from asr_train.text.scripts import word_spans
-from asr_train.text.sounds import romanised
+from asr_train.text.scripts import romanised, word_spans
 from asr_train.training import outcome
 
 PAGE = Kind("a report", rb"<!doctype html>\n.*?: training report</title>", is_marked=True)

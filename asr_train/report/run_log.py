@@ -12,8 +12,7 @@ import yaml
 from asr_train.core.errors import UserError
 from asr_train.core.schema import flatten
 from asr_train.scoring.ranking import ranking_score
-from asr_train.storage.files import is_blanked, read_json
-from asr_train.storage.jsonl import JsonRow, read_rows
+from asr_train.storage.files import JsonRow, is_blanked, read_json, read_rows
 from asr_train.storage.run_files import CONFIG, DIAGNOSIS, EVENTS, FINAL, METRICS
 from asr_train.training.result import read_result
 

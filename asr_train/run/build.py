@@ -23,21 +23,19 @@ from asr_train.core.schema import flatten
 from asr_train.core.seeds import derive_seed
 from asr_train.data import corpus as corpora
 from asr_train.data.corpus import Corpus
-from asr_train.data.formats.source import no_such_data
 from asr_train.data.index.measured import Measurements
-from asr_train.data.retries import RetryPolicy
 from asr_train.data.sampling.sampler import Sampler
 from asr_train.data.targets import TextEncoder
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.ranks import Ranks
-from asr_train.export.obstacles import describe_exports
+from asr_train.export.formats import describe_exports
 from asr_train.inference.config import DecodingConfig
 from asr_train.inference.transcriber import Transcriber
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.deferred import deferring
 from asr_train.models.families import create_model
+from asr_train.models.hub import forget_branches
 from asr_train.models.language import model_language
-from asr_train.models.sources import forget_branches
 from asr_train.models.store.card import training_record
 from asr_train.models.store.metadata import ModelMetadata, read_metadata
 from asr_train.models.store.restoring import is_gone, restore
@@ -48,6 +46,8 @@ from asr_train.run.model_state import learn_from_targets, starting_state
 from asr_train.run.prepare_tokenizer import fresh_tokenizer, require_tokenizer
 from asr_train.scoring.verdict import ENOUGH_UTTERANCES
 from asr_train.storage.files import cache_folder
+from asr_train.storage.patterns import no_such_data
+from asr_train.storage.retries import RetryPolicy
 from asr_train.storage.run_files import CONFIG, MEASURED
 from asr_train.text.tokenizers import Tokenizer
 

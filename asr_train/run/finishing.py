@@ -15,7 +15,7 @@ from asr_train.models.store.card import scores_record
 from asr_train.models.store.folder import read_verified
 from asr_train.models.store.metadata import UnknownVersion, read_metadata
 from asr_train.run.live_report import LiveReport
-from asr_train.storage.jsonl import read_rows
+from asr_train.storage.files import read_rows
 from asr_train.storage.run_files import FINAL, METRICS, saved_steps
 from asr_train.storage.writing import holds_anything, set_aside
 from asr_train.text.loading import load_tokenizer

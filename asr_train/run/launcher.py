@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from asr_train.core.orphans import LAUNCHER
+from asr_train.core.signals import LAUNCHER
 from asr_train.engine.launch import rank_environments
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import Any
 from asr_train.checkpoint.init_from import find_source
 from asr_train.config.schema import RunConfig
 from asr_train.data.corpus import Corpus
-from asr_train.data.formats.commonvoice import locale_in_name
+from asr_train.data.formats.clip_tables import locale_in_name
 from asr_train.data.targets import TextEncoder
 from asr_train.models.contract import Recogniser
 from asr_train.models.families import find_family

@@ -18,10 +18,10 @@ from asr_train.config.job import LIMITS, Job
 from asr_train.config.schema import RunConfig
 from asr_train.config.stored import as_yaml, write_run_files
 from asr_train.core.schema import flatten
-from asr_train.data.listing import manifest_lines
 from asr_train.data.loading.evaluation import Batching
 from asr_train.data.loading.loader import loading
-from asr_train.data.loading.parallel import usable_cores
+from asr_train.data.loading.workers import usable_cores
+from asr_train.data.packing import manifest_lines
 from asr_train.data.sampling.requests import StepBatch, StepRequest, Topology
 from asr_train.data.sampling.sampler import Position
 from asr_train.engine.base import Engine

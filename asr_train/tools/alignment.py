@@ -13,8 +13,8 @@ from asr_train.core.errors import UserError, counted
 from asr_train.core.utterance import SAMPLE_RATE, Utterance
 from asr_train.data.formats.native import as_row
 from asr_train.data.formats.source import ReadOptions
-from asr_train.data.listing import MANIFEST
 from asr_train.data.loading.loader import read_part
+from asr_train.data.packing import MANIFEST
 from asr_train.inference.transcribing import DecodingOptions, ModelChoice, open_for_decoding, require_word_times
 from asr_train.inference.transcript import Transcript
 from asr_train.longform.pauses import quiet_spans

@@ -19,16 +19,15 @@ from asr_train.data.corpus import (
     warn_of,
     whole_corpus,
 )
-from asr_train.data.formats.patterns import data_files
 from asr_train.data.formats.source import ReadOptions
 from asr_train.data.index.cache import open_index
 from asr_train.data.index.inspection import histogram, listen
 from asr_train.data.index.table import Index
-from asr_train.data.listing import manifest_lines
-from asr_train.data.packing import pack_corpus
+from asr_train.data.packing import manifest_lines, pack_corpus
 from asr_train.data.targets import TextEncoder, target_problems
 from asr_train.storage.files import cache_folder
 from asr_train.storage.outputs import Outputs
+from asr_train.storage.patterns import data_files
 
 _SHOWN_PER_REASON = 20
 _LONGEST_BAR = 40

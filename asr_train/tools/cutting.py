@@ -11,8 +11,7 @@ from asr_train.core.errors import UserError
 from asr_train.longform.pauses import Boundary, boundaries
 from asr_train.search.hypothesis import Word
 from asr_train.text.punctuation import belongs_to_the_word_before, ends_clause, ends_sentence
-from asr_train.text.scripts import join, word_spans
-from asr_train.text.sounds import romanised
+from asr_train.text.scripts import join, romanised, word_spans
 from asr_train.tools.matching import Joint, Side, matched_runs
 
 # Starting or ending a stretch without a match costs this on each side, and less at a pause or a sentence's end.

@@ -33,7 +33,7 @@ from asr_train.scoring.hotwords import score_hotwords
 from asr_train.storage.id_lines import TRANSCRIPTS, id_line
 from asr_train.storage.outputs import OutputFile, Outputs
 from asr_train.storage.writing import writing
-from asr_train.text.ngram import ARPA
+from asr_train.text.arpa import ARPA
 from asr_train.text.normalise import NAMED, Normaliser, name_of
 from asr_train.tools.corpora import open_corpus, require_data, require_unread
 

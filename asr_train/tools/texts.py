@@ -13,7 +13,7 @@ from asr_train.data.formats.transcripts import Transcripts, paired, read_transcr
 from asr_train.scoring import results
 from asr_train.scoring.hotwords import score_hotwords
 from asr_train.storage.outputs import Outputs
-from asr_train.text.ngram import ARPA, arpa_lines
+from asr_train.text.arpa import ARPA, arpa_lines
 from asr_train.text.normalise import NAMED, Normaliser
 from asr_train.text.scripts import words_of
 

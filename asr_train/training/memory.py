@@ -15,13 +15,13 @@ from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError, some
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.loading.loader import loading
-from asr_train.data.retries import RetryPolicy
 from asr_train.data.sampling.requests import Topology
 from asr_train.data.sampling.sampler import Sampler
 from asr_train.engine.base import Engine
 from asr_train.engine.memory import free_bytes, is_out_of_memory, release
 from asr_train.engine.on_demand import around_calls
 from asr_train.objectives.contract import Objective
+from asr_train.storage.retries import RetryPolicy
 from asr_train.training.step import Losses
 
 logger = logging.getLogger(__name__)

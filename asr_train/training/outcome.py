@@ -6,7 +6,7 @@ from asr_train.core.terminal import aligned, quoted, rounded
 from asr_train.scoring import verdict
 from asr_train.scoring.error_rates import Pair
 from asr_train.scoring.results import extent, score, telling_rates, title
-from asr_train.storage.jsonl import finite
+from asr_train.storage.files import finite
 from asr_train.training.progress import Progress
 from asr_train.training.selection import Choice
 from asr_train.training.validation import ValidationHistory

@@ -18,9 +18,8 @@ from asr_train.inference.transcriber import Transcriber
 from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.outputs import Encoded
 from asr_train.objectives.contract import Objective
-from asr_train.scoring.diagnosis import confusions, worst
-from asr_train.scoring.error_rates import Pair, align, totals
-from asr_train.storage.jsonl import finite
+from asr_train.scoring.error_rates import Pair, align, confusions, totals, worst
+from asr_train.storage.files import finite
 from asr_train.training.step import Losses, by_corpus
 from asr_train.training.stopping import StopRequest
 

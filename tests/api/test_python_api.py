@@ -20,7 +20,7 @@ import torch
 from asr_train import api
 from asr_train.config.compose import as_overrides
 from tests.support.corpora import read_rows, speak, write_rows
-from tests.support.harness import CHECKOUT, Job, Run, UserRun, assert_identical, command, compose_config
+from tests.support.harness import CHECKOUT, Job, PlainRun, Run, assert_identical, command, compose_config
 
 
 def process_state():
@@ -84,7 +84,7 @@ def several_runs(first, second, pretrained, valid_set):
 
 
 def test_several_runs_in_one_process_equal_the_commands_and_leave_it_as_it_was(tmp_path, new_run, train_set, valid_set):
-    first = UserRun(tmp_path / "first", train_set, f"data.valid={valid_set}", "train.validate_interval=4")
+    first = Run(tmp_path / "first", train_set, f"data.valid={valid_set}", "train.validate_interval=4")
     second, pretrained = first.again(tmp_path / "second"), new_run(tmp_path / "whisper", "whisper")
     outcome = Job(several_runs, first.settings, second.settings, pretrained.settings, valid_set).wait().succeeded()
     assert outcome.out == ""
@@ -111,12 +111,12 @@ def interrupted(run, processes):
 
 @pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_keyboard_interrupt_saves_and_is_then_raised(tmp_path, train_set, processes):
-    Job(interrupted, Run(tmp_path, train_set), processes, env={"FAULT": "slow:*"}).wait().succeeded()
+    Job(interrupted, PlainRun(tmp_path, train_set), processes, env={"FAULT": "slow:*"}).wait().succeeded()
 
 
 @pytest.mark.slow
 def test_several_processes_and_sharding_go_through_processes_of_their_own(tmp_path, train_set, capsys):
-    run = UserRun(tmp_path / "run", train_set)
+    run = Run(tmp_path / "run", train_set)
     assert api.train(*run.settings, "train.max_steps=4", processes=2) == (True, 4, run.folder / "final")
     assert "DDP, on 2 x CPU" in capsys.readouterr().err
     assert_identical(run, run.again(tmp_path / "command").train("train.max_steps=4", processes=2))
@@ -132,7 +132,7 @@ def train_on_two_ranks(run):
 
 @pytest.mark.slow
 def test_the_ranks_save_and_stop_if_their_caller_is_killed(tmp_path, train_set):
-    run = Run(tmp_path, train_set)
+    run = PlainRun(tmp_path, train_set)
     job = Job(train_on_two_ranks, run, env={"FAULT": "slow:*"})
     run.wait_for_step(2)
     started = psutil.Process(job.ranks[0].pid).children(recursive=True)
@@ -156,7 +156,7 @@ def is_alive(process):
 def test_a_notebook_shows_a_bar_and_its_interrupt_saves(tmp_path, train_set, valid_set):
     from jupyter_client import KernelManager
 
-    run, manager = Run(tmp_path / "run", train_set), KernelManager(transport="ipc", ip=str(tmp_path / "kernel"))
+    run, manager = PlainRun(tmp_path / "run", train_set), KernelManager(transport="ipc", ip=str(tmp_path / "kernel"))
     manager.kernel_spec.argv[0] = sys.executable
     manager.start_kernel(cwd=str(CHECKOUT), env=os.environ | {"FAULT": "slow:*"})
     client = manager.blocking_client()

@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from asr_train.checkpoint.layout import ranked, retained
 from asr_train.cli.main import train_main
 from tests.support.corpora import read_rows, speak, tone_corpus, write_rows
-from tests.support.harness import CHECKOUT, Run, UserRun, assert_identical, command, tensors, train_with_small_files
+from tests.support.harness import CHECKOUT, PlainRun, Run, assert_identical, command, tensors, train_with_small_files
 
 
 def test_average_takes_the_best_the_last_or_a_list(tmp_path, trained):
@@ -43,9 +43,9 @@ def test_killed_twice_in_the_second_epoch_equals_an_unbroken_run(tmp_path, train
     settings = f"""data.valid={valid_set} train.max_epoch=3 checkpoint.interval=2 train.log_interval=3
         schedule=cosine data.augment.gain_db=6 data.augment.noise_dir={tmp_path}/noise model.layer_drop=0.2
         data.augment.reverb_dir={tmp_path}/rooms train.accum_grad=2 model.dropout=0.1""".split()
-    unbroken = UserRun(tmp_path / "unbroken", train_set, *settings).train()
+    unbroken = Run(tmp_path / "unbroken", train_set, *settings).train()
     first_epoch, second_epoch = unbroken.column("step", "valid")[:2]
-    run = UserRun(tmp_path / "run", train_set, *settings)
+    run = Run(tmp_path / "run", train_set, *settings)
     for step, workers in ((first_epoch + 3, 2), (second_epoch, 0)):
         assert run.attempt(f"data.num_workers={workers}", fault=f"SIGKILL:{step}").status == -signal.SIGKILL
         assert first_epoch < run.steps()[-1] < step
@@ -54,7 +54,7 @@ def test_killed_twice_in_the_second_epoch_equals_an_unbroken_run(tmp_path, train
 
 @pytest.mark.slow
 def test_three_ranks_resume_bit_for_bit(tmp_path, train_set):
-    unbroken = UserRun(tmp_path / "unbroken", train_set, "model.dropout=0.1").train("train.max_steps=6", processes=3)
+    unbroken = Run(tmp_path / "unbroken", train_set, "model.dropout=0.1").train("train.max_steps=6", processes=3)
     run = unbroken.again(tmp_path / "run").train("train.max_steps=3", processes=3)
     assert_identical(run.train("train.max_steps=6", processes=3), unbroken)
 
@@ -66,9 +66,9 @@ def train_and_list_opened_audio(arguments):
 
 def test_a_resume_late_in_an_epoch_reads_no_earlier_audio(tmp_path):
     data = tone_corpus(tmp_path / "data", 70)
-    whole = UserRun(tmp_path / "whole", data).train("train.max_epoch=1", fault=f"{tmp_path}/seen:*")
+    whole = Run(tmp_path / "whole", data).train("train.max_epoch=1", fault=f"{tmp_path}/seen:*")
     stop = int(0.9 * whole.steps()[-1])
-    run = UserRun(tmp_path / "run", data).train(f"train.max_steps={stop}")
+    run = Run(tmp_path / "run", data).train(f"train.max_steps={stop}")
     run.train("train.max_epoch=1", entry=train_and_list_opened_audio)
     opened = [Path(line).stem for line in run.last.out.splitlines() if line.endswith(".wav")]
     assert opened == [key for part in read_rows(tmp_path / "seen") if part["step"] > stop for key in part["ids"]]
@@ -78,8 +78,8 @@ def test_a_resume_late_in_an_epoch_reads_no_earlier_audio(tmp_path):
 def test_a_run_passes_through_every_engine_and_process_count(tmp_path, valid_set):
     data = tone_corpus(tmp_path / "data", 60)
     settings = ("model.dropout=0", f"data.valid={valid_set}", "optim.lr=1e-3", "train.validate_interval=2")
-    unbroken = UserRun(tmp_path / "unbroken", data, *settings).train("train.max_epoch=1")
-    run, fault = UserRun(tmp_path / "run", data, *settings), f"{tmp_path}/seen:*"
+    unbroken = Run(tmp_path / "unbroken", data, *settings).train("train.max_epoch=1")
+    run, fault = Run(tmp_path / "run", data, *settings), f"{tmp_path}/seen:*"
     legs = [(2, "deepspeed=zero3"), (3, "fsdp=full"), (3, "fsdp=none"), (2, "deepspeed=zero2"), (1, "deepspeed=zero1")]
     for leg, (processes, engine) in enumerate([*legs, (2, "deepspeed=none")]):
         run.train(engine, f"train.max_steps={2 * leg + 2}", processes=processes, fault=fault)
@@ -101,7 +101,7 @@ def distance_of(ours, theirs):
 
 @pytest.mark.slow
 def test_the_loss_scale_passes_between_engines(tmp_path, train_set):
-    run = Run(tmp_path, train_set, "use_fp16=true", "loss_scale.initial_power=30")
+    run = PlainRun(tmp_path, train_set, "use_fp16=true", "loss_scale.initial_power=30")
     for steps, engine in ((3, "deepspeed=zero2"), (5, "fsdp=full"), (7, "deepspeed=zero3")):
         run.train(f"train.max_steps={steps}", engine)
     assert run.column("loss_scale") == [2**power for power in (30, 30, 29, 28, 27, 26, 25)]
@@ -109,7 +109,7 @@ def test_the_loss_scale_passes_between_engines(tmp_path, train_set):
 
 def test_changed_data_or_model_is_refused_and_moved_data_is_not(tmp_path):
     data = tone_corpus(tmp_path / "data", 10)
-    run = Run(tmp_path / "run", data).train("train.max_steps=2")
+    run = PlainRun(tmp_path / "run", data).train("train.max_steps=2")
     run.attempt("model.layers=3", "seed=1").refused("model.layers was 2 and is 3", "seed was 0 and is 1")
     run.attempt("resume=never").refused("already holds a run")
     rows = read_rows(data)
@@ -123,9 +123,9 @@ def test_changed_data_or_model_is_refused_and_moved_data_is_not(tmp_path):
 
 
 def test_resume_from_a_named_checkpoint(tmp_path, train_set):
-    run = UserRun(tmp_path / "run", train_set, "checkpoint.interval=2", "train.max_steps=6").train()
+    run = Run(tmp_path / "run", train_set, "checkpoint.interval=2", "train.max_steps=6").train()
     rows, weights = run.rows(), run.final()
-    fork = UserRun(tmp_path / "fork", train_set, "train.max_steps=6").train(f"resume={run.checkpoint(2)}")
+    fork = Run(tmp_path / "fork", train_set, "train.max_steps=6").train(f"resume={run.checkpoint(2)}")
     assert fork.rows() == rows[2:]
     fork.attempt(f"resume={run.checkpoint(4)}").refused("checkpoints of its own")
     run.train(f"resume={run.checkpoint(2)}")
@@ -139,8 +139,8 @@ def test_resume_from_a_named_checkpoint(tmp_path, train_set):
 def test_an_excluded_encoder_comes_back_from_its_source_or_not_at_all(tmp_path, trained, train_set, processes, engine):
     source = shutil.copytree(trained.folder / "final", tmp_path / "source")
     settings = (f"init_from.path={source}", "model.freeze=[encoder]", "checkpoint.excludes=[module.encoder]", engine)
-    unbroken = Run(tmp_path / "unbroken", train_set, *settings).train("train.max_steps=4", processes=processes)
-    run = Run(tmp_path / "run", train_set, *settings).train("train.max_steps=2", processes=processes)
+    unbroken = PlainRun(tmp_path / "unbroken", train_set, *settings).train("train.max_steps=4", processes=processes)
+    run = PlainRun(tmp_path / "run", train_set, *settings).train("train.max_steps=2", processes=processes)
     assert set(run.weights()) == set(run.final()) == {"ctc.weight", "ctc.bias"}
     assert_identical(run.train("train.max_steps=4", processes=processes), unbroken)
     if processes > 1:
@@ -154,7 +154,7 @@ def test_an_excluded_encoder_comes_back_from_its_source_or_not_at_all(tmp_path, 
 
 
 def test_weights_that_could_not_come_back_are_not_excluded(tmp_path, train_set):
-    run = Run(tmp_path, train_set, "checkpoint.excludes=[encoder]")
+    run = PlainRun(tmp_path, train_set, "checkpoint.excludes=[encoder]")
     run.attempt().refused("model.freeze")
     run.attempt("model.freeze=[encoder]").refused("init_from.path")
     run.attempt("model.freeze=[encode]").refused("Did you mean 'encoder'")
@@ -162,8 +162,8 @@ def test_weights_that_could_not_come_back_are_not_excluded(tmp_path, train_set):
 
 def test_a_layer_excluded_at_the_start_keeps_what_it_learned(tmp_path, trained, train_set):
     settings = (f"init_from.path={trained.folder}", "init_from.excludes=[ctc]", "optim.lr=1e-4")
-    unbroken = Run(tmp_path / "unbroken", train_set, *settings).train("train.max_steps=4")
-    run = Run(tmp_path / "run", train_set, *settings).train("train.max_steps=2")
+    unbroken = PlainRun(tmp_path / "unbroken", train_set, *settings).train("train.max_steps=4")
+    run = PlainRun(tmp_path / "run", train_set, *settings).train("train.max_steps=2")
     log, source = (run.folder / "train.log").read_text(), trained.final()
     assert all(name in log for name in source)
     assert "init_from, excluded: 2 weights" in run.last.err
@@ -173,7 +173,7 @@ def test_a_layer_excluded_at_the_start_keeps_what_it_learned(tmp_path, trained, 
 
 
 def test_init_from_refuses_a_mismatch_that_was_not_excluded(tmp_path, trained, train_set):
-    run = Run(tmp_path, train_set, f"init_from.path={trained.folder}", "train.max_steps=1")
+    run = PlainRun(tmp_path, train_set, f"init_from.path={trained.folder}", "train.max_steps=1")
     run.attempt("model.layers=3", "model.kernel=7").refused("missing from the source", "2 of another shape")
     run.attempt("model.layers=1").refused("not in the model (encoder.layers.1")
     run.attempt("tokenizer=bpe", "tokenizer.grow=false").refused("another tokenizer", "init_from.excludes=[ctc")
@@ -183,8 +183,8 @@ def test_init_from_refuses_a_mismatch_that_was_not_excluded(tmp_path, trained, t
 def test_saving_every_5_validating_every_2_and_keeping_1(tmp_path, train_set, valid_set):
     settings = f"""data.valid={valid_set} checkpoint.interval=5 train.validate_interval=2 train.max_steps=16
         checkpoint.keep_nbest_models=1 checkpoint.avg_nbest_model=3 checkpoint.metric=loss optim.lr=0.3""".split()
-    unbroken = Run(tmp_path / "unbroken", train_set, *settings).train()
-    run = Run(tmp_path / "run", train_set, *settings).train(fault="SIGTERM:7").train()
+    unbroken = PlainRun(tmp_path / "unbroken", train_set, *settings).train()
+    run = PlainRun(tmp_path / "run", train_set, *settings).train(fault="SIGTERM:7").train()
     assert_identical(run, unbroken)
     scores = {row["step"]: row["loss"] for row in run.rows("valid")}
     assert run.steps() == sorted({min(scores, key=scores.get), 16})
@@ -193,7 +193,9 @@ def test_saving_every_5_validating_every_2_and_keeping_1(tmp_path, train_set, va
 
 
 def test_nan_scores_rank_nothing(tmp_path, train_set, valid_set):
-    run = Run(tmp_path, train_set, f"data.valid={valid_set}", "checkpoint.metric=loss", "train.validate_interval=1")
+    run = PlainRun(
+        tmp_path, train_set, f"data.valid={valid_set}", "checkpoint.metric=loss", "train.validate_interval=1"
+    )
     run.train("train.max_steps=3", fault="nan:valid")
     assert run.column("loss", "valid") == [None] * 3
     torch.testing.assert_close(run.final(), run.weights(3), rtol=0, atol=0)
@@ -216,7 +218,7 @@ def test_retention_keeps_the_best_and_the_newest_whatever_the_scores():
 def test_averaging_takes_integer_and_boolean_buffers_from_the_newest(tmp_path, train_set, valid_set):
     settings = f"""model.family=tests.support.faulty:WithBuffers model.decoder_layers=1 model.ctc_weight=0.5
         data.valid={valid_set} train.validate_interval=1 train.max_steps=3 checkpoint.final=average""".split()
-    run = Run(tmp_path, train_set, *settings).train()
+    run = PlainRun(tmp_path, train_set, *settings).train()
     final, parts = run.final(), [run.weights(step) for step in (1, 2, 3)]
     assert (final.pop("calls").item(), final.pop("odd").item()) == (3, True)
     torch.testing.assert_close(final, {name: torch.stack([part[name] for part in parts]).mean(0) for name in final})
@@ -227,8 +229,8 @@ def test_averaging_takes_integer_and_boolean_buffers_from_the_newest(tmp_path, t
 def test_early_stopping_remembers_its_patience(tmp_path, train_set, valid_set):
     settings = f"""data.valid={valid_set} train.validate_interval=2 train.early_stopping_patience=3 optim.lr=1e-12
         train.max_steps=100""".split()
-    unbroken = UserRun(tmp_path / "unbroken", train_set, *settings).train()
-    run = UserRun(tmp_path / "run", train_set, *settings).train(fault="SIGTERM:5").train()
+    unbroken = Run(tmp_path / "unbroken", train_set, *settings).train()
+    run = Run(tmp_path / "run", train_set, *settings).train(fault="SIGTERM:5").train()
     assert run.steps()[-1] == 8
     assert_identical(run, unbroken)
     assert run.train().steps()[-1] == 8
@@ -245,8 +247,8 @@ def train_and_die_in_a_save(arguments):
 
 def test_a_save_that_fails_leaves_the_checkpoint_before_it(tmp_path, train_set):
     settings = ("checkpoint.interval=2", "checkpoint.keep_nbest_models=1", "train.max_steps=6")
-    unbroken = UserRun(tmp_path / "unbroken", train_set, *settings).train()
-    run = UserRun(tmp_path / "run", train_set, *settings).train("train.max_steps=2")
+    unbroken = Run(tmp_path / "unbroken", train_set, *settings).train()
+    run = Run(tmp_path / "run", train_set, *settings).train("train.max_steps=2")
     run.attempt(entry=partial(train_with_small_files, 50_000)).refused("Cannot write the checkpoint", "step-000000004")
     assert run.attempt(entry=train_and_die_in_a_save).status == -signal.SIGKILL
     assert run.steps() == [2]
@@ -256,8 +258,8 @@ def test_a_save_that_fails_leaves_the_checkpoint_before_it(tmp_path, train_set):
 
 def test_damaged_checkpoints_are_named_and_passed_over(tmp_path, train_set):
     settings = ("checkpoint.interval=1", "train.max_steps=6")
-    unbroken = UserRun(tmp_path / "unbroken", train_set, *settings).train()
-    run = UserRun(tmp_path / "run", train_set, *settings).train("train.max_steps=5")
+    unbroken = Run(tmp_path / "unbroken", train_set, *settings).train()
+    run = Run(tmp_path / "run", train_set, *settings).train("train.max_steps=5")
     (run.checkpoint(5) / "meta.json").write_text("{")
     (run.checkpoint(4) / "state.json").unlink()
     flipped = run.checkpoint(3) / "optimizer" / "optimizer.safetensors"
@@ -267,7 +269,7 @@ def test_damaged_checkpoints_are_named_and_passed_over(tmp_path, train_set):
 
 
 def test_an_unknown_version_is_refused_and_left_alone(tmp_path, train_set):
-    run = UserRun(tmp_path, train_set, "checkpoint.interval=1").train("train.max_steps=2")
+    run = Run(tmp_path, train_set, "checkpoint.interval=1").train("train.max_steps=2")
     for path in (run.checkpoint(2) / "meta.json", run.folder / "final" / "model.json"):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     run.attempt("train.max_steps=3").refused("format version 99")
@@ -282,7 +284,7 @@ def test_the_version_1_fixture_still_opens_and_trains_on(tmp_path):
     data, checkpoint = fixture / "data" / "train.jsonl", fixture / "run" / "checkpoints" / "step-000000150"
     for model in (checkpoint, fixture / "run"):
         assert command("transcribe", model, data).succeeded().out == expected["transcripts"]
-    run = Run(fixture / "run", data, *expected["settings"]).train("train.max_steps=153", "deepspeed=none")
+    run = PlainRun(fixture / "run", data, *expected["settings"]).train("train.max_steps=153", "deepspeed=none")
     assert run.column("loss") == pytest.approx(expected["losses"], rel=1e-3)
 
 
@@ -290,7 +292,7 @@ def test_a_run_of_the_first_readers_goes_on_once_with_data_that_read_differently
     fixture = shutil.copytree(CHECKOUT / "tests" / "fixtures" / "version-1", tmp_path / "fixture")
     data = fixture / "data" / "train.jsonl"
     rows = read_rows(data)
-    run = Run(fixture / "run", data, *json.loads((fixture / "expected.json").read_text())["settings"])
+    run = PlainRun(fixture / "run", data, *json.loads((fixture / "expected.json").read_text())["settings"])
     write_rows(data, rows[:2])
     assert "or has changed: data.train[0]" in run.train("train.max_steps=152", "deepspeed=none").last.err
     assert run.column("step") == [151, 152]

@@ -14,7 +14,7 @@ import pytest
 from asr_train.cli.main import main, train_main
 from asr_train.core.signals import STOP_SIGNALS
 from asr_train.engine.launch import free_port
-from tests.support.harness import CHECKOUT, Job, Run, UserRun, assert_identical, finish, program
+from tests.support.harness import CHECKOUT, Job, PlainRun, Run, assert_identical, finish, program
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def settings(valid_set):
 
 @pytest.fixture(scope="module")
 def unbroken(once, train_set, settings):
-    return once("endings-unbroken", lambda folder: UserRun(folder, train_set, *settings).train())
+    return once("endings-unbroken", lambda folder: Run(folder, train_set, *settings).train())
 
 
 def launched(run, processes, fault="slow:*"):
@@ -90,7 +90,7 @@ def test_a_disowned_run_outlives_its_terminal(tmp_path, unbroken):
     [("--processes 2 2>&1 | grep -m 1 'step 1/'", "stopped", 1000), (">&- 2>&-", "finished", 2)],
 )
 def test_in_a_shell(tmp_path, train_set, ending, state, steps):
-    run = Run(tmp_path, train_set, f"train.max_steps={steps}")
+    run = PlainRun(tmp_path, train_set, f"train.max_steps={steps}")
     script = f'set -o pipefail; asr-train train "$@" {ending}'
     finish(program("bash", "-c", script, "bash", *run.settings, env={"FAULT": "slow:*"})).succeeded()
     assert (run.result()["state"], run.steps()[-1]) == (state, run.column("step")[-1])
@@ -99,7 +99,7 @@ def test_in_a_shell(tmp_path, train_set, ending, state, steps):
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL])
 def test_a_signal_to_our_launcher_alone(tmp_path, train_set, number):
-    run = Run(tmp_path, train_set, "train.max_steps=1000", "data.num_workers=1")
+    run = PlainRun(tmp_path, train_set, "train.max_steps=1000", "data.num_workers=1")
     job = launched(run, 2)
     run.wait_for_step(2)
     started = psutil.Process(job.ranks[0].pid).children(recursive=True)
@@ -112,7 +112,7 @@ def test_a_signal_to_our_launcher_alone(tmp_path, train_set, number):
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [["--num_processes=1"], ["--multi_gpu", "--num_processes=2"]])
 def test_accelerates_launcher_leaves_no_orphan(tmp_path, train_set, ranks):
-    run = Run(tmp_path, train_set, "train.max_steps=1000")
+    run = PlainRun(tmp_path, train_set, "train.max_steps=1000")
     address = ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
     command = [
         sys.executable,
@@ -141,7 +141,7 @@ def test_the_status_and_cause_do_not_depend_on_the_number_of_processes(
 ):
     monkeypatch.setenv("FAULT_COMMAND", "kill -KILL $PPID")
     for processes in (1, 2):
-        run = Run(tmp_path / str(processes), train_set, setting)
+        run = PlainRun(tmp_path / str(processes), train_set, setting)
         outcome = launched(run, processes, fault.replace("LAST", str(processes - 1))).wait()
         assert (128 - outcome.status if outcome.status < 0 else outcome.status) == status
         if "raise" in fault:
@@ -161,7 +161,7 @@ def train_and_signal_while_indexing(arguments):
 
 
 def test_a_signal_during_the_start_is_a_stop(tmp_path, train_set):
-    run = Run(tmp_path, train_set, "data.reindex=true")
+    run = PlainRun(tmp_path, train_set, "data.reindex=true")
     assert run.attempt(entry=train_and_signal_while_indexing).status == 128 + signal.SIGTERM
     assert run.result() == {"state": "stopped", "step": 0, "cause": "SIGTERM"}
 

@@ -13,7 +13,7 @@ import pytest
 
 from asr_train.cli.main import train_main
 from asr_train.engine.launch import free_port
-from tests.support.harness import CHECKOUT, Job, Run, UserRun, assert_identical, finish, program
+from tests.support.harness import CHECKOUT, Job, PlainRun, Run, assert_identical, finish, program
 
 LOOPBACK = ("--main_process_ip", "127.0.0.1", "--main_process_port")
 
@@ -21,7 +21,7 @@ LOOPBACK = ("--main_process_ip", "127.0.0.1", "--main_process_port")
 @pytest.mark.slow
 def test_two_nodes_equal_one_node_with_two_ranks(tmp_path, train_set, valid_set):
     settings = (f"data.valid={valid_set}", "train.max_steps=4")
-    nodes, port = UserRun(tmp_path / "nodes", train_set, *settings), free_port()
+    nodes, port = Run(tmp_path / "nodes", train_set, *settings), free_port()
     launcher = ("accelerate", "launch", "--config_file", "egs/cluster/several_nodes.yaml", *LOOPBACK, port)
     sizes = ("--num_machines", 2, "--num_processes", 2)
     started = [program(*launcher, *sizes, "--machine_rank", node, "train.py", *nodes.settings) for node in (0, 1)]
@@ -29,7 +29,7 @@ def test_two_nodes_equal_one_node_with_two_ranks(tmp_path, train_set, valid_set)
     assert "DDP, on 2 x CPU" in first.err
     assert "step 1/4" in first.err
     assert "step 1/4" not in second.err
-    assert_identical(nodes, UserRun(tmp_path / "ranks", train_set, *settings).train(processes=2))
+    assert_identical(nodes, Run(tmp_path / "ranks", train_set, *settings).train(processes=2))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the launcher's terminal is found through /proc")
@@ -38,7 +38,9 @@ def test_the_bar_shows_on_a_terminal_through_the_launcher(tmp_path, train_set):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
     launcher = (sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1", str(CHECKOUT / "train.py"))
-    subprocess.run([*launcher, *Run(tmp_path, train_set, "train.max_steps=2").settings], stderr=terminal, check=True)
+    subprocess.run(
+        [*launcher, *PlainRun(tmp_path, train_set, "train.max_steps=2").settings], stderr=terminal, check=True
+    )
     os.write(terminal, b"the end")
     shown = b""
     while b"the end" not in shown:
@@ -52,7 +54,7 @@ def test_the_bar_shows_on_a_terminal_through_the_launcher(tmp_path, train_set):
 @pytest.mark.slow
 def test_a_launcher_that_starts_fewer_processes_than_asked_is_caught(tmp_path, train_set):
     launcher = ("accelerate", "launch", "--cpu", "--num_processes", 2, "train.py")
-    outcome = finish(program(*launcher, *Run(tmp_path, train_set).settings))
+    outcome = finish(program(*launcher, *PlainRun(tmp_path, train_set).settings))
     assert outcome.status != 0
     assert "2 processes were asked for, but the launcher started 1" in outcome.err
 
@@ -67,13 +69,13 @@ def test_a_launcher_that_starts_fewer_processes_than_asked_is_caught(tmp_path, t
     ],
 )
 def test_launcher_settings_may_not_contradict_the_config(tmp_path, train_set, variable, value, words):
-    Job(train_main, Run(tmp_path, train_set).settings, env={variable: value}).wait().refused(words)
+    Job(train_main, PlainRun(tmp_path, train_set).settings, env={variable: value}).wait().refused(words)
 
 
 @pytest.mark.slow
 def test_the_slurm_script_saves_and_requeues(tmp_path, train_set):
     """Slurm's two commands are stood in for; the script, the launcher and the trainer are real."""
-    tools, run = tmp_path / "bin", Run(tmp_path / "run", train_set, "train.max_steps=1000")
+    tools, run = tmp_path / "bin", PlainRun(tmp_path / "run", train_set, "train.max_steps=1000")
     tools.mkdir()
     (tools / "srun").write_text('#!/bin/bash\nwhile [[ $1 == --* ]]; do shift; done\nexec "$@"\n')
     (tools / "scontrol").write_text('#!/bin/sh\n[ "$1" = show ] && echo 127.0.0.1 || echo "scontrol $*"\n')

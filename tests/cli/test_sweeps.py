@@ -10,7 +10,7 @@ from asr_train.cli.main import main
 from asr_train.config.job import Command
 from asr_train.core.errors import UserError
 from asr_train.run.sweep import swept_runs
-from tests.support.harness import Job, Run, assert_identical, contents
+from tests.support.harness import Job, PlainRun, assert_identical, contents
 
 
 def swept(train_set, *arguments):
@@ -64,7 +64,7 @@ def test_mistakes_are_found_before_any_run(train_set, arguments, words):
 
 @pytest.mark.slow
 def test_a_sweep_outlives_a_failure_resumes_and_ranks(tmp_path, train_set, valid_set):
-    single = Run(tmp_path / "single", train_set, f"data.valid={valid_set}", "train.max_steps=30", "optim.lr=1e-2")
+    single = PlainRun(tmp_path / "single", train_set, f"data.valid={valid_set}", "train.max_steps=30", "optim.lr=1e-2")
     arguments = ["train", "-m", *single.settings[:-1], f"output_dir={tmp_path}/sweep", "optim.lr=1e6,1e-5,1e-2"]
     runs = {rate: single.again(tmp_path / f"sweep/optim.lr={rate}") for rate in ("1e-2", "1e-5", "1e6")}
     job = Job(main, arguments, env={"FAULT": "slow:*"})

@@ -11,7 +11,7 @@ import yaml
 from asr_train.cli.main import main
 from asr_train.core.schema import flatten
 from tests.support.corpora import tone_corpus
-from tests.support.harness import Job, Run, assert_identical, command
+from tests.support.harness import Job, PlainRun, assert_identical, command
 
 OWN_SETTINGS = ("model.family=conformer", "optim=muon", "optim.lr=0.004", "optim.lr_scales={encoder.layers:0.5}")
 
@@ -34,7 +34,7 @@ def project(tmp_path_factory):
     """A run of 4 steps whose paths are all relative to this folder."""
     folder = tmp_path_factory.mktemp("project")
     tone_corpus(folder / "data", 12)
-    settings = Run(
+    settings = PlainRun(
         "exp/first", "data/train.jsonl", *OWN_SETTINGS, "data.valid_share=0.2", "train.validate_interval=4"
     ).settings
     typed_in(folder, "train", *settings, "train.max_steps=4").succeeded()
@@ -56,7 +56,7 @@ def edit(path, change):
 def test_resume_needs_only_the_folder_from_any_directory(tmp_path, project, run):
     outcome = typed_in(tmp_path, "resume", "run", "train.max_steps=8").succeeded()
     assert outcome.out == f"Model: {run}/final\n"
-    assert_identical(Run(run, None), Run(project / "exp/unbroken", None))
+    assert_identical(PlainRun(run, None), PlainRun(project / "exp/unbroken", None))
 
 
 @pytest.mark.parametrize("recorded", [None, "/nowhere"])
@@ -68,7 +68,10 @@ def test_resume_follows_a_project_that_was_copied_or_moved(tmp_path, project, re
     moved = copy.rename(tmp_path / "moved")
     typed_in(moved / "data", "resume", "../exp/first", "train.max_steps=8").succeeded()
     torch.testing.assert_close(
-        Run(moved / "exp/first", None).weights(8), Run(project / "exp/unbroken", None).weights(8), rtol=0, atol=0
+        PlainRun(moved / "exp/first", None).weights(8),
+        PlainRun(project / "exp/unbroken", None).weights(8),
+        rtol=0,
+        atol=0,
     )
 
 
@@ -102,12 +105,12 @@ def test_paths_given_to_resume_start_where_they_are_typed(tmp_path, project, run
 def test_a_command_that_forgets_settings_goes_on_with_the_runs_own(tmp_path, project, run):
     outcome = typed_in(tmp_path, "train", "output_dir=run", "train.max_steps=8").succeeded()
     assert "optim.lr=0.004" in outcome.err
-    assert_identical(Run(run, None), Run(project / "exp/unbroken", None))
+    assert_identical(PlainRun(run, None), PlainRun(project / "exp/unbroken", None))
 
 
 def test_a_runs_config_starts_the_same_run_elsewhere(tmp_path, project):
     typed_in(tmp_path, "train", "--from-config", project / "exp/unbroken/config.yaml", "output_dir=again").succeeded()
-    assert_identical(Run(tmp_path / "again", None), Run(project / "exp/unbroken", None))
+    assert_identical(PlainRun(tmp_path / "again", None), PlainRun(project / "exp/unbroken", None))
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from asr_train.audio.reading import load
 from asr_train.data.formats.source import ReadOptions
 from asr_train.data.index import cache
 from tests.support.corpora import add_clip, read_rows, speak, tone_corpus, write_rows
-from tests.support.harness import Job, Run, UserRun, assert_identical, command, counts
+from tests.support.harness import Job, PlainRun, Run, assert_identical, command, counts
 from tests.support.listing import listed, read
 
 UNUSABLE = {
@@ -80,35 +80,33 @@ def test_bad_audio_is_skipped_by_name_with_ranks_in_step(tmp_path):
     data = with_bad_audio(tmp_path / "data", 24)
     soundfile.write(data.parent / "nan.wav", np.full(9000, np.nan), 16000, "FLOAT")  # found only when decoded
     add_clip(data, "nan", "a", None)
-    run = UserRun(tmp_path / "run", data).train("train.max_epoch=1", "data.max_skipped_share=0.3", processes=2)
+    run = Run(tmp_path / "run", data).train("train.max_epoch=1", "data.max_skipped_share=0.3", processes=2)
     assert {row["id"]: row["reason"] for row in read_rows(run.folder / "skipped.jsonl")} == UNUSABLE | {
         "nan": "unreadable audio"
     }
     assert sum(run.column("utterances")) == 24
     assert "5 skipped" in run.last.err
-    UserRun(tmp_path / "strict", data).attempt("data.max_skipped_share=0.1").refused(
-        "5 of 30", "data.max_skipped_share"
-    )
+    Run(tmp_path / "strict", data).attempt("data.max_skipped_share=0.1").refused("5 of 30", "data.max_skipped_share")
     write_rows(data, read_rows(data)[-8:][:2] + read_rows(data)[-1:])
-    UserRun(tmp_path / "late", data).attempt().refused("1 of this epoch's 3", "nan")
+    Run(tmp_path / "late", data).attempt().refused("1 of this epoch's 3", "nan")
 
 
 def test_clips_of_a_tenth_of_a_second_train(tmp_path):
     data = write_rows(tmp_path / "train.jsonl", [])
     for letter in "abcd":
         add_clip(data, letter, letter, speak(letter)[1100:2700])
-    run = UserRun(tmp_path / "run", data).train("train.max_steps=2")
+    run = Run(tmp_path / "run", data).train("train.max_steps=2")
     assert (run.column("utterances"), run.column("skipped_steps")) == ([4, 4], [0, 0])
 
 
 def test_filters_say_what_they_drop_and_never_shrink_validation(tmp_path):
     data = tone_corpus(tmp_path / "data", 4)
     add_clip(data, "long", "ab", speak("ab", seconds_a_letter=12.5))
-    run = UserRun(tmp_path / "run", data, f"data.valid={data}").train("data.max_seconds=20", "train.max_epoch=1")
+    run = Run(tmp_path / "run", data, f"data.valid={data}").train("data.max_seconds=20", "train.max_epoch=1")
     assert "1 dropped by data.max_seconds=20: long" in run.last.err
     assert "scored despite shared audio" in run.last.err
     assert (sum(run.column("utterances")), run.column("utterances", "valid")) == (4, [5])
-    UserRun(tmp_path / "none", data).attempt("data.min_tokens=99").refused(
+    Run(tmp_path / "none", data).attempt("data.min_tokens=99").refused(
         "No utterance", "5 dropped by data.min_tokens=99"
     )
 
@@ -128,7 +126,9 @@ def test_validation_and_evaluate_agree_and_keep_bad_clips_in_the_denominator(tmp
         assert (result["wer"], result["utterances"], result["missing"]) == (pytest.approx(expected), 12, 5)
     settings = (f"data.valid={data}", f"init_from.path={trained.folder}", "optim.lr=1e-12", "train.max_steps=1")
     (row,) = (
-        Run(tmp_path / "run", write_rows(data.with_name("clean"), rows[:6]), *settings).train(processes=2).rows("valid")
+        PlainRun(tmp_path / "run", write_rows(data.with_name("clean"), rows[:6]), *settings)
+        .train(processes=2)
+        .rows("valid")
     )
     assert counts(row) == counts(result)
 
@@ -142,9 +142,9 @@ def test_a_model_learns_and_transcribes_a_file_at_another_rate(tmp_path, trained
 
 def test_normalisation_is_stored_with_the_model(tmp_path):
     data = tone_corpus(tmp_path / "data", 6)
-    clean = UserRun(tmp_path / "clean", data).train("train.max_steps=2")
+    clean = Run(tmp_path / "clean", data).train("train.max_steps=2")
     loud = write_rows(data.with_name("loud"), [row | {"text": f"“{row['text'].upper()} !”"} for row in read_rows(data)])
-    run = UserRun(tmp_path / "run", loud, "text.case=lower", "text.remove_punctuation=true")
+    run = Run(tmp_path / "run", loud, "text.case=lower", "text.remove_punctuation=true")
     assert run.train("train.max_steps=2").rows() == clean.rows()
     ours, theirs = (
         json.loads(command("evaluate", *each, "--json").out) for each in ((run.folder, loud), (clean.folder, data))
@@ -160,7 +160,7 @@ def test_several_corpora_and_validation_sets(tmp_path, train_set, valid_set):
         "checkpoint.valid_set=hard",
         "checkpoint.metric=loss",
     )
-    run = UserRun(tmp_path / "run", f"[{train_set},{{path:{small},weight:3}}]", *settings)
+    run = Run(tmp_path / "run", f"[{train_set},{{path:{small},weight:3}}]", *settings)
     run.train("train.max_epoch=2", fault=f"{tmp_path}/seen:*")
     seconds = {row["id"]: row["duration"] for data in (train_set, small) for row in listed(data)}
     seen = [key for part in read_rows(tmp_path / "seen") for key in part["ids"]]
@@ -176,7 +176,7 @@ def test_several_corpora_and_validation_sets(tmp_path, train_set, valid_set):
 
 
 def test_a_held_out_share_is_of_whole_speakers(tmp_path, train_set):
-    run = UserRun(tmp_path / "run", train_set, "data.valid_share=0.3").train(
+    run = Run(tmp_path / "run", train_set, "data.valid_share=0.3").train(
         "train.max_epoch=1", fault=f"{tmp_path}/seen:*"
     )
     seen = [key for part in read_rows(tmp_path / "seen") for key in part["ids"]]
@@ -214,7 +214,7 @@ def test_loader_workers_do_not_grow(tmp_path):
     data = tone_corpus(tmp_path / "data", 4)
     rows = read_rows(data)
     write_rows(data, [rows[number % 4] | {"id": str(number)} for number in range(30_000)])
-    run = UserRun(tmp_path / "run", data, "data.num_workers=4", "data.step_seconds=12", "train.max_steps=100000")
+    run = Run(tmp_path / "run", data, "data.num_workers=4", "data.step_seconds=12", "train.max_steps=100000")
     job, private = run.start(), []
     for step in (40, 140):
         run.wait_for_step(step)
@@ -256,8 +256,8 @@ def test_packed_shards_hold_the_same_samples_for_every_reader(tmp_path):
 def test_training_from_shards_resumes_exactly(tmp_path, train_set):
     command("pack", train_set, tmp_path / "shards", "--shard-size", 3).succeeded()
     settings = ("data.shard_window=2", "data.sort_pool=6", "train.max_epoch=2", "model.dropout=0", "optim.lr=1e-3")
-    unbroken = UserRun(tmp_path / "unbroken", tmp_path / "shards", *settings).train()
-    run = UserRun(tmp_path / "run", tmp_path / "shards", *settings).train(fault="SIGTERM:3")
-    wider = UserRun(shutil.copytree(run.folder, tmp_path / "wider"), tmp_path / "shards", *settings).train(processes=3)
+    unbroken = Run(tmp_path / "unbroken", tmp_path / "shards", *settings).train()
+    run = Run(tmp_path / "run", tmp_path / "shards", *settings).train(fault="SIGTERM:3")
+    wider = Run(shutil.copytree(run.folder, tmp_path / "wider"), tmp_path / "shards", *settings).train(processes=3)
     assert wider.column("loss") == pytest.approx(unbroken.column("loss"), rel=1e-4)
     assert_identical(run.train(f"data.train={(tmp_path / 'shards').rename(tmp_path / 'moved')}"), unbroken)

@@ -20,7 +20,7 @@ from asr_train.data.formats import arrow_tables
 from asr_train.storage import block_cache
 from tests.support.corpora import write_rows
 from tests.support.formats import dataset, parquet
-from tests.support.harness import UserRun, assert_identical, command, finish, program
+from tests.support.harness import Run, assert_identical, command, finish, program
 from tests.support.listing import listed, read
 
 
@@ -64,7 +64,7 @@ def test_training_resumes_exactly_with_workers_and_leaves_no_copy(tmp_path, larg
     command("check", path)
     assert not list(tmp_path.rglob("*.block"))
     block_cache.leave()
-    whole = UserRun(tmp_path / "whole", path, "train.max_steps=12").train()
+    whole = Run(tmp_path / "whole", path, "train.max_steps=12").train()
     resumed = whole.again(tmp_path / "resumed").train("train.max_steps=5")
     assert_identical(resumed.train("data.num_workers=2"), whole)
     assert list(tmp_path.rglob("*.block"))  # forked ranks run no exit handlers
@@ -96,7 +96,7 @@ def test_each_use_takes_its_split_of_a_saved_data_set(tmp_path, rows, trained):
     assert texts_of(listed(data, "--split", "test")) == texts(data / "test") == texts_of(rows[9:])
     for _ in range(2):
         said = (
-            UserRun(tmp_path / "run", data, f"data.valid={data}", "resume=never")
+            Run(tmp_path / "run", data, f"data.valid={data}", "resume=never")
             .attempt("train.max_steps=1")
             .succeeded()
             .err
@@ -105,7 +105,7 @@ def test_each_use_takes_its_split_of_a_saved_data_set(tmp_path, rows, trained):
         shutil.rmtree(tmp_path / "run")
     assert json.loads(command("evaluate", trained.folder, data, "--json").succeeded().out)["utterances"] == 3
     both = f"[{{path:{data},split:train}},{{path:{data},split:test}}]"
-    assert "set/test: 3 utterances" in UserRun(tmp_path / "run", both).train("train.max_steps=1").last.err
+    assert "set/test: 3 utterances" in Run(tmp_path / "run", both).train("train.max_steps=1").last.err
 
 
 CARD = """---

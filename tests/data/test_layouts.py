@@ -11,7 +11,7 @@ import soundfile
 from asr_train.audio.reading import load
 from tests.support.corpora import read_rows, speak, write_rows
 from tests.support.formats import WRITERS, cut_set
-from tests.support.harness import UserRun, command
+from tests.support.harness import Run, command
 from tests.support.listing import listed, read
 
 
@@ -65,7 +65,7 @@ def test_nemo_tars_by_folder_by_pattern_and_with_a_manifest_for_each(tmp_path, r
     manifest.unlink()
     pattern = tmp_path / "sharded_manifests/manifest__OP_0..2_CL_.json"
     assert read(tmp_path) == read(pattern) == read(tmp_path / "audio__OP_0..2_CL_.tar") == expected
-    assert "12 utterances" in UserRun(tmp_path / "run", pattern).train("train.max_steps=1").last.err
+    assert "12 utterances" in Run(tmp_path / "run", pattern).train("train.max_steps=1").last.err
 
     later = {"audio_filepath": entries[0]["audio_filepath"].replace(".", "-sub1."), "offset": 0.1, "duration": 0.1}
     write_rows(manifest, [entries[0] | later, entries[1] | {"_skipme": "low quality"}])
@@ -105,7 +105,7 @@ def test_a_model_says_so_if_it_cannot_learn_a_translation(tmp_path, rows, new_ru
     fields = {"source_lang": "en", "target_lang": "de"}
     data = write_rows(tmp_path / "m.json", [{"audio_filepath": row["audio"], "text": "a", **fields} for row in rows])
     new_run(tmp_path / "whisper", "whisper", data=data).attempt().refused("no task 'translate into de'")
-    assert "This model takes none" in UserRun(tmp_path / "conformer", data).train("train.max_steps=1").last.err
+    assert "This model takes none" in Run(tmp_path / "conformer", data).train("train.max_steps=1").last.err
 
 
 def test_channels_in_kaldi_and_speechbrain_and_a_channel_that_is_a_name(tmp_path):
@@ -134,9 +134,7 @@ def test_columns_can_be_named_in_tables_and_in_json(tmp_path, rows):
     lines = write_rows(
         tmp_path / "m.jsonl", [{"audio": row["audio"], "text": "1", "said": {"words": "ab"}} for row in rows]
     )
-    UserRun(tmp_path / "run", lines, "data.columns={text:said.words}").train("train.max_steps=1").train(
-        "train.max_steps=2"
-    )
+    Run(tmp_path / "run", lines, "data.columns={text:said.words}").train("train.max_steps=1").train("train.max_steps=2")
     assert {each.text for each in read(lines, columns={"text": "said.words"})} == {"ab"}
     command("list", lines, "--columns", "txet=text").refused("Did you mean 'text'")
     command("list", lines, "--split", "train").refused("'split' does not apply")

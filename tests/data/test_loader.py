@@ -13,7 +13,7 @@ from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.data.loading.loader import loading
 from asr_train.data.sampling.requests import ClipRequest, MicroBatchSpec, StepRequest
 from tests.support.corpora import read_rows
-from tests.support.harness import Job, UserRun, assert_identical
+from tests.support.harness import Job, Run, assert_identical
 
 
 def clips_of(manifest):
@@ -74,7 +74,7 @@ def test_inputs_from_a_worker_hold_no_file_descriptors(from_a_worker):
 
 
 def test_keeping_audio_in_memory_changes_nothing(tmp_path, train_set):
-    plain = UserRun(tmp_path / "plain", train_set, "train.max_steps=24", "data.augment.gain_db=6").train()
+    plain = Run(tmp_path / "plain", train_set, "train.max_steps=24", "data.augment.gain_db=6").train()
     assert_identical(plain.again(tmp_path / "kept").train("data.keep_audio_mb=1.5"), plain)
 
 

@@ -15,7 +15,7 @@ from asr_train.core.errors import UserError
 from asr_train.data.formats import text_files
 from tests.support.corpora import speak, write_rows
 from tests.support.formats import BINARY, WRITERS
-from tests.support.harness import UserRun, command
+from tests.support.harness import Run, command
 from tests.support.listing import listed, read
 from tests.support.marks import exhaustive_but
 
@@ -32,7 +32,7 @@ def expected(rows):
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory, rows):
     folder = tmp_path_factory.mktemp("reference")
-    return UserRun(folder / "run", write_rows(folder / "train.jsonl", rows)).train("train.max_epoch=2")
+    return Run(folder / "run", write_rows(folder / "train.jsonl", rows)).train("train.max_epoch=2")
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -47,15 +47,13 @@ def test_one_corpus_in_every_format_gives_the_same_texts_and_samples(tmp_path, r
 @pytest.mark.parametrize("name", exhaustive_but(WRITERS, "kaldi", "wenet_shards", "shar", "parquet", "saved_dataset"))
 @pytest.mark.slow
 def test_one_corpus_in_every_format_gives_the_same_run(tmp_path, rows, reference, name):
-    assert (
-        UserRun(tmp_path / "run", WRITERS[name](tmp_path, rows)).train("train.max_epoch=2").rows() == reference.rows()
-    )
+    assert Run(tmp_path / "run", WRITERS[name](tmp_path, rows)).train("train.max_epoch=2").rows() == reference.rows()
 
 
 def test_packed_and_listed_data_give_the_same_run(tmp_path, rows, reference):
     command("pack", write_rows(tmp_path / "train.jsonl", rows), tmp_path / "shards", "--shard-size", 5).succeeded()
     for number, data in enumerate((tmp_path / "shards", write_rows(tmp_path / "listed", listed(tmp_path / "shards")))):
-        assert UserRun(tmp_path / f"run{number}", data).train("train.max_epoch=2").rows() == reference.rows()
+        assert Run(tmp_path / f"run{number}", data).train("train.max_epoch=2").rows() == reference.rows()
 
 
 @pytest.mark.parametrize("line_end", ["\r\n", "\r", " \n\n"])
@@ -167,9 +165,7 @@ def test_commands_run_only_when_allowed(tmp_path, rows):
     assert not (tmp_path / "ran").exists()
     (row,) = listed(tmp_path, "--allow-commands")
     assert (row["duration"], row["text"]) == (soundfile.info(rows[0]["audio"]).duration, "")
-    UserRun(tmp_path / "run", tmp_path).train("data.allow_commands=true", "train.max_steps=1").attempt().refused(
-        "allow"
-    )
+    Run(tmp_path / "run", tmp_path).train("data.allow_commands=true", "train.max_steps=1").attempt().refused("allow")
 
 
 def test_a_kaldi_transcript_without_audio_is_refused(tmp_path, rows):

@@ -17,12 +17,12 @@ from asr_train.cli.main import main, train_main
 from asr_train.core.errors import UserError
 from asr_train.data.loading.workers import Workers
 from tests.support.corpora import read_rows, speak, tone_corpus, write_rows
-from tests.support.harness import Job, Run, UserRun, assert_identical, command
+from tests.support.harness import Job, PlainRun, Run, assert_identical, command
 
 ON_TWO_RANKS = ["train.accum_grad=1", "data.augment.noise_probability=1"]
 
 
-def project_in(folder, kind=UserRun):
+def project_in(folder, kind=Run):
     """Each manifest lies outside the folder of its audio."""
     for name, count in (("train", 24), ("valid", 7)):
         rows = read_rows(tone_corpus(folder / name, count, len(name) + count, name))
@@ -98,7 +98,7 @@ def test_all_ranks_save_and_stop_if_it_does_not(run, unbroken_ranks, tmp_path, n
 @pytest.mark.slow
 def test_samples_that_a_step_reuses_survive_a_stop_without_data(trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run = project_in(tmp_path, Run)  # which fits `trained`
+    run = project_in(tmp_path, PlainRun)  # which fits `trained`
     run.settings.append("train.accum_grad=2")
     run.settings += [f"init_from.path={trained.folder}", "objective=grpo", "objective.group=2", "train.max_steps=3"]
     reference = run.again(tmp_path / "reference").train()

@@ -24,7 +24,7 @@ from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.data import formats
 from asr_train.data.formats import text_files
 from asr_train.data.formats.source import Format
-from asr_train.data.sampling.node_shares import NOBODY, Owners
+from asr_train.data.sampling.partition import NOBODY, Owners
 from asr_train.data.sampling.requests import Topology
 from asr_train.storage import block_cache, pieces, stores
 from asr_train.storage.paths import as_path, walk
@@ -33,7 +33,7 @@ from asr_train.storage.store_view import StoreView
 from benchmarks.relay import SECRET
 from tests.support.corpora import read_rows, tone_corpus, write_rows
 from tests.support.formats import WRITERS, dataset, nemo_tarred, parquet, shar
-from tests.support.harness import Job, UserRun, assert_identical, command, finish, program
+from tests.support.harness import Job, Run, assert_identical, command, finish, program
 from tests.support.listing import listed, read
 from tests.support.marks import exhaustive_but
 from tests.support.stores import S3, web_server
@@ -179,7 +179,7 @@ def test_a_relative_path_stays_in_its_bucket(s3, rows):
 )
 def test_secrets_and_other_schemes_are_refused(tmp_path, url, message):
     manifest = write_rows(tmp_path / "m.jsonl", [{"audio": url}])
-    training = UserRun(tmp_path / "run", f"'{url}'").attempt()
+    training = Run(tmp_path / "run", f"'{url}'").attempt()
     for outcome in (command("list", url), command("list", manifest, "--allow-remote"), training):
         assert SECRET not in outcome.refused(message).err
     assert not (tmp_path / "run").exists()
@@ -338,7 +338,7 @@ LAYOUTS = {"packed": packed, "shar": shar, "parquet": parquet, "single_files": s
 def test_a_run_from_a_store_has_the_weights_of_one_from_disk(tmp_path, folder, s3, rows, name):
     data = LAYOUTS[name](folder, rows)
     url = s3.upload(folder) + str(data).removeprefix(str(folder))
-    from_disk = UserRun(tmp_path / "disk", data, f"data.valid={data}", "train.max_epoch=3").train()
+    from_disk = Run(tmp_path / "disk", data, f"data.valid={data}", "train.max_epoch=3").train()
     run = from_disk.again(tmp_path / "store", f"data.train={url}", f"data.valid={url}").train(fault="SIGTERM:4")
     run.train("data.num_workers=2")
     assert run.rows("train") == from_disk.rows("train")
@@ -359,7 +359,7 @@ def many_files(folder, s3):
 @pytest.mark.parametrize("workers", exhaustive_but([0, 2], 2))
 def test_an_outage_in_mid_run_changes_nothing(tmp_path, s3, many_files, monkeypatch, workers):
     monkeypatch.setenv("ASR_TRAIN_AUDIO_CACHE_GB", "0.0004")
-    from_disk = UserRun(tmp_path / "disk", many_files[0], "train.max_epoch=3").train()
+    from_disk = Run(tmp_path / "disk", many_files[0], "train.max_epoch=3").train()
     run, s3.delay = from_disk.again(tmp_path / "store", f"data.train={many_files[1]}"), 0.02
     job = run.start(f"data.num_workers={workers}")
     run.wait_for_step(3)
@@ -377,7 +377,7 @@ def test_an_outage_in_mid_run_changes_nothing(tmp_path, s3, many_files, monkeypa
 @pytest.mark.slow
 def test_a_store_that_does_not_answer_cannot_keep_a_stopped_run_alive(tmp_path, s3, many_files, monkeypatch):
     monkeypatch.setenv("ASR_TRAIN_AUDIO_CACHE_GB", "0.0004")
-    run = UserRun(tmp_path / "run", many_files[1], f"data.valid={many_files[1]}", "train.max_epoch=1000")
+    run = Run(tmp_path / "run", many_files[1], f"data.valid={many_files[1]}", "train.max_epoch=1000")
     job = run.start()
     run.wait_for_step(3)
     s3.delay = 100
@@ -399,7 +399,7 @@ def test_indexing_waits_for_the_store(s3, many_files):
 
 @pytest.mark.slow
 def test_a_resumed_run_fetches_only_what_is_left(tmp_path, s3, many_files):
-    run = UserRun(tmp_path / "run", many_files[1], "train.accum_grad=1").train("train.max_steps=8")
+    run = Run(tmp_path / "run", many_files[1], "train.accum_grad=1").train("train.max_steps=8")
     before = {path for path, _ in s3.fetched(".wav")}
     assert len(before) == sum(run.column("utterances")) < 60
     shutil.rmtree(tmp_path / "blocks")
@@ -416,7 +416,7 @@ def test_stated_lengths_are_checked_as_clips_are_read(tmp_path, s3, many_files):
     rows[2]["duration"] += 0.5
     s3.put(url, write_rows(manifest, rows).read_bytes())
     s3.remove(url.replace("train.jsonl", rows[3]["audio"]))
-    run = UserRun(tmp_path / "run", url, "train.max_epoch=1", "data.retry_seconds=0.25")
+    run = Run(tmp_path / "run", url, "train.max_epoch=1", "data.retry_seconds=0.25")
     run.attempt().refused(rows[3]["id"], "may never have been there", "data.skip_missing=true")
     skipped = read_rows(run.train("data.skip_missing=true").folder / "skipped.jsonl")
     assert {row["id"]: row["reason"] for row in skipped} == {
@@ -447,7 +447,7 @@ def test_two_nodes_fetch_the_corpus_about_once_between_them(tmp_path, folder, s3
         ]
         pq.write_table(pa.Table.from_pylist(table), folder / "parquet", row_group_size=10)
     settings = ("train.max_epoch=1", "train.accum_grad=1", "data.step_seconds=30", "model.dropout=0")
-    alone = UserRun(tmp_path / "alone", folder / name, *settings).train()
+    alone = Run(tmp_path / "alone", folder / name, *settings).train()
     run = alone.again(tmp_path / "nodes", f"data.train={s3.upload(folder)}/{name}")
     Job(as_a_node, run.settings, tmp_path / "nodes-caches", processes=2).wait().succeeded()
     assert run.column("loss") == pytest.approx(alone.column("loss"), rel=1e-4)
@@ -462,7 +462,7 @@ def test_a_cache_that_is_too_small_is_warned_of(tmp_path, folder, s3, train_set,
     monkeypatch.setenv("ASR_TRAIN_AUDIO_CACHE_GB", "0.0002")
     rows = [row | {"audio": str(train_set.parent / row["audio"])} for row in read_rows(train_set)]
     shar(folder, rows)
-    said = UserRun(tmp_path / "run", s3.upload(folder), "data.step_seconds=1").train("train.max_epoch=3").last.err
+    said = Run(tmp_path / "run", s3.upload(folder), "data.step_seconds=1").train("train.max_epoch=3").last.err
     assert len(re.findall("fetched again and again", said)) == 1
 
 

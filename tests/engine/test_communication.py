@@ -13,7 +13,7 @@ from asr_train.engine.ranks import Ranks, close_process_group
 from asr_train.engine.states import OptimizerTensors
 from asr_train.models.families.conformer import Conformer
 from tests.support.batches import TOKENIZER, batch_of, supervised_gradient
-from tests.support.harness import Job, UserRun, assert_identical, compose_config
+from tests.support.harness import Job, Run, assert_identical, compose_config
 
 
 def new_engine(*settings):
@@ -49,9 +49,9 @@ def test_ddp_has_fixed_buckets_and_reduces_the_first_during_the_backward_pass():
 
 def test_several_buckets_resume_bit_for_bit_on_three_ranks(tmp_path, train_set):
     settings = ("model.width=128", "model.feed_forward=512", "train.max_steps=4")  # 3 MB
-    run = UserRun(tmp_path / "run", train_set, *settings).train(processes=3, fault="SIGTERM:2")
+    run = Run(tmp_path / "run", train_set, *settings).train(processes=3, fault="SIGTERM:2")
     assert run.steps() == [2]
-    assert_identical(run.train(processes=3), UserRun(tmp_path / "whole", train_set, *settings).train(processes=3))
+    assert_identical(run.train(processes=3), Run(tmp_path / "whole", train_set, *settings).train(processes=3))
 
 
 class Traffic(TorchDispatchMode):
@@ -97,6 +97,6 @@ def test_muon_and_saves_send_each_tensor_to_one_rank(engine):
 def test_muon_on_gpus_follows_the_cpu(tmp_path, train_set, engine):
     """Only the last step is logged, so nothing else makes the streams wait for each other."""
     settings = ("tf32=false", "train.max_steps=6", "train.log_interval=6")
-    expected = UserRun(tmp_path / "cpu", train_set, *settings).train()
+    expected = Run(tmp_path / "cpu", train_set, *settings).train()
     run = expected.again(tmp_path / "gpu", engine, "device=cuda").train(processes=min(3, torch.cuda.device_count()))
     assert run.column("loss") == pytest.approx(expected.column("loss"), rel=2e-3)

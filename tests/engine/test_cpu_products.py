@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from asr_train.api import train
 from asr_train.engine.cpu_products import gains_from_onednn, use_onednn
-from tests.support.harness import UserRun
+from tests.support.harness import Run
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 
@@ -103,7 +103,7 @@ def test_a_run_uses_onednn_where_it_gains_and_no_other_model_does(tmp_path, trai
 @pytest.mark.slow
 def test_the_sharding_engines_agree_on_layers_that_are_large_enough_for_onednn(tmp_path, train_set):
     wide = "model.width=256", "model.feed_forward=256", "model.layers=1", "data.step_seconds=12", "train.max_steps=2"
-    plain = UserRun(tmp_path / "plain", train_set, *wide).train()
+    plain = Run(tmp_path / "plain", train_set, *wide).train()
     for engine in ("deepspeed=zero3", "fsdp=full"):
         sharded = plain.again(tmp_path / engine, engine, "activation_checkpointing=true").train(processes=2)
         for key in ("loss", "grad_norm"):

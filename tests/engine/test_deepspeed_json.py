@@ -7,7 +7,7 @@ import pytest
 from asr_train.core.errors import UserError
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.deepspeed_json import deepspeed_json
-from tests.support.harness import Run, compose_config
+from tests.support.harness import PlainRun, compose_config
 
 
 def json_for(folder, theirs, *settings):
@@ -54,7 +54,7 @@ def test_a_contradiction_with_the_users_json_names_both_values(tmp_path, theirs,
 
 
 def test_deepspeed_trains_with_a_users_json(tmp_path, train_set):
-    run = Run(tmp_path / "run", train_set, f"deepspeed.config={tmp_path}/ds.json", "train.max_steps=1")
+    run = PlainRun(tmp_path / "run", train_set, f"deepspeed.config={tmp_path}/ds.json", "train.max_steps=1")
     (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 1, "overlap_com": true}}')
     run.attempt().refused("overlap_com")
     (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 1}, "gradient_clipping": "auto"}')

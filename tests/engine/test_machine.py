@@ -9,7 +9,7 @@ import torch
 
 from asr_train.cli.main import main
 from tests.support.devices import PRETEND, call_on, needs_cuda_build, train_on
-from tests.support.harness import Job, UserRun, finish, program
+from tests.support.harness import Job, Run, finish, program
 
 
 def with_an_old_driver(arguments):
@@ -20,7 +20,7 @@ def with_an_old_driver(arguments):
 
 
 def test_a_gpu_that_torch_cannot_use_stops_training_and_is_named_in_decoding(tmp_path, train_set, trained):
-    settings = ["train", *UserRun(tmp_path, train_set, "train.max_steps=1").settings]
+    settings = ["train", *Run(tmp_path, train_set, "train.max_steps=1").settings]
     Job(with_an_old_driver, [*settings, "device=auto"]).wait().refused("Update the driver", "device=cpu")
     assert "on 1 x CPU" in Job(with_an_old_driver, settings).wait().succeeded().err
     decoded = Job(with_an_old_driver, ["transcribe", trained.folder, train_set]).wait().succeeded()
@@ -29,7 +29,7 @@ def test_a_gpu_that_torch_cannot_use_stops_training_and_is_named_in_decoding(tmp
 
 @needs_cuda_build
 def test_fp32_on_a_gpu_with_bf16_is_kept_and_pointed_out(tmp_path, train_set):
-    run = UserRun(tmp_path, train_set, "train.max_steps=1", "data.num_workers=0")
+    run = Run(tmp_path, train_set, "train.max_steps=1", "data.num_workers=0")
     said = train_on(PRETEND, run).succeeded().err
     assert "With the precision bf16" in said
     assert "Precision: fp32" in said
@@ -38,7 +38,7 @@ def test_fp32_on_a_gpu_with_bf16_is_kept_and_pointed_out(tmp_path, train_set):
 
 @pytest.mark.parametrize(("accumulation", "warns"), [(1, False), (8, True)])
 def test_micro_batches_without_a_clip_are_pointed_out(tmp_path, train_set, accumulation, warns):
-    run = UserRun(tmp_path, train_set, "train.max_steps=1", f"train.accum_grad={accumulation}").train()
+    run = Run(tmp_path, train_set, "train.max_steps=1", f"train.accum_grad={accumulation}").train()
     assert ("of those are empty. data.step_seconds=" in run.last.err) == warns
 
 
@@ -51,7 +51,7 @@ def on_a_node_named_localhost(arguments):
 def test_a_node_that_the_others_could_not_reach_names_the_remedy(tmp_path, train_set):
     """It is refused before it connects to anything."""
     node = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 1, "RANK": 1, "LOCAL_RANK": 0, "MASTER_ADDR": "127.0.0.2"}
-    outcome = Job(on_a_node_named_localhost, UserRun(tmp_path, train_set).settings, env=node).wait(30)
+    outcome = Job(on_a_node_named_localhost, Run(tmp_path, train_set).settings, env=node).wait(30)
     outcome.refused("GLOO_SOCKET_IFNAME")
 
 
@@ -93,6 +93,6 @@ def train_where_nothing_can_be_pinned(arguments):
 
 @needs_cuda_build
 def test_a_host_that_pins_no_memory_still_saves(tmp_path, train_set):
-    run = UserRun(tmp_path, train_set, "train.max_steps=1", "data.num_workers=0")
+    run = Run(tmp_path, train_set, "train.max_steps=1", "data.num_workers=0")
     assert "cannot be pinned" in call_on(PRETEND, train_where_nothing_can_be_pinned, run.settings).succeeded().err
     assert run.steps() == [1]

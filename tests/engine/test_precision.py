@@ -6,14 +6,14 @@ import pytest
 
 from asr_train.engine.config import LossScaleConfig
 from asr_train.engine.precision import LossScaler
-from tests.support.harness import UserRun
+from tests.support.harness import Run
 
 
 def test_half_precision_really_acts_and_logs_the_true_norm(tmp_path, train_set):
     settings = ("train.max_steps=2", "train.grad_clip=0.1")
-    full = UserRun(tmp_path / "fp32", train_set, *settings).train()
+    full = Run(tmp_path / "fp32", train_set, *settings).train()
     for precision, extra, scale in (("bf16", [], None), ("fp16", ["loss_scale.initial_power=8"], 256)):
-        run = UserRun(tmp_path / precision, train_set, *settings).train(f"use_{precision}=true", *extra)
+        run = Run(tmp_path / precision, train_set, *settings).train(f"use_{precision}=true", *extra)
         assert run.column("loss_scale") == [scale] * 2
         assert run.column("grad_norm") == pytest.approx(full.column("grad_norm"), rel=0.05)
         assert run.column("loss") != full.column("loss")
@@ -22,7 +22,7 @@ def test_half_precision_really_acts_and_logs_the_true_norm(tmp_path, train_set):
 
 
 def test_fp16_recovers_from_a_scale_of_2_to_the_32(tmp_path, train_set):
-    run = UserRun(tmp_path, train_set, "use_fp16=true", "loss_scale.initial_power=32").train("train.max_steps=9")
+    run = Run(tmp_path, train_set, "use_fp16=true", "loss_scale.initial_power=32").train("train.max_steps=9")
     run.train("train.max_steps=30")
     scales, norms = run.column("loss_scale"), run.column("grad_norm")
     assert scales[:12] == [2**32, *(2**power for power in range(32, 21, -1))]

@@ -7,7 +7,7 @@ from asr_train.cli.main import train_main
 from asr_train.engine import memory
 from asr_train.engine.base import Engine
 from tests.support.corpora import tone_corpus
-from tests.support.harness import SMALL, Run, UserRun, assert_identical
+from tests.support.harness import SMALL, PlainRun, Run, assert_identical
 
 HYBRID = (
     " ".join(each for each in SMALL if each.startswith("model.")) + " model.family=conformer model.decoder_layers=1"
@@ -46,7 +46,7 @@ def three_clips(tmp_path_factory):
 def test_it_changes_no_result(tmp_path, new_run, hybrid, train_set, three_clips, processes, family, settings, device):
     if device == "cuda" and (processes := min(processes, torch.cuda.device_count())) < 2:
         pytest.skip("it needs two GPUs")
-    run = new_run(tmp_path / "sharded", family) if family else Run(tmp_path / "sharded", train_set)
+    run = new_run(tmp_path / "sharded", family) if family else PlainRun(tmp_path / "sharded", train_set)
     run.settings += [f"data.valid={three_clips}", "train.max_steps=2", *settings.format(hybrid=hybrid.folder).split()]
     run.settings += [f"device={device}", f"deterministic={device == 'cuda'}"]
     run.train("shard_inference=true", f"data.cache_dir={tmp_path}/cache", processes=processes)
@@ -96,7 +96,7 @@ def train_and_count_whole_blocks(arguments):
 
 @pytest.mark.parametrize("engine", ["fsdp=full", pytest.param("deepspeed=zero3", marks=pytest.mark.slow)])
 def test_one_block_is_whole_at_a_time(tmp_path, train_set, three_clips, engine):
-    run = UserRun(
+    run = Run(
         tmp_path, train_set, f"data.valid={three_clips}", "train.max_steps=1", "train.validate_first=true", engine
     )
     if "deepspeed" in engine:  # it keeps small weights whole, and here all are small

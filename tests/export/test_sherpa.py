@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.export.test_export import transcripts
 from tests.support.corpora import read_rows
-from tests.support.harness import Run, command, finish, program
+from tests.support.harness import PlainRun, command, finish, program
 
 pytest.importorskip("sherpa_onnx")
 pytestmark = pytest.mark.slow
@@ -82,7 +82,7 @@ def test_in_8_bits_it_is_smaller_and_still_transcribes(tmp_path, streaming, vali
     ],
 )
 def test_a_ctc_model_gives_our_transcripts(tmp_path, train_set, valid_set, settings):
-    run = Run(tmp_path / "run", train_set, "model.family=conformer", *settings.split()).train(
+    run = PlainRun(tmp_path / "run", train_set, "model.family=conformer", *settings.split()).train(
         "train.max_steps=80", "optim.lr=0.01"
     )
     exported(run.folder, tmp_path / "out")

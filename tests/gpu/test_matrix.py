@@ -23,7 +23,7 @@ from tests.support.harness import (
     SMALL,
     SMALL_DEFAULT,
     STREAMING,
-    Run,
+    PlainRun,
     assert_identical,
     command,
     counts,
@@ -130,7 +130,7 @@ def assert_same_transcripts(printed, expected):
 @pytest.fixture(scope="session")
 def run_of(hub, hybrid, train_set, two_clips):
     def run_of(case, folder, *settings):
-        run = Run(folder, train_set, f"data.valid={two_clips}", *COMMON.split())
+        run = PlainRun(folder, train_set, f"data.valid={two_clips}", *COMMON.split())
         own = CASES[case][0].format(hub=hub, hybrid=hybrid.folder, checkout=CHECKOUT).split()
         # A cache of its own, or the device would be spared a teacher's labelling.
         return run.with_model(*own, *settings, f"data.cache_dir={folder}-cache")

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.devices import CPU, DEVICES, PRETEND, call_on, needs_cuda_build, planned_shapes
-from tests.support.harness import CHECKOUT, Run
+from tests.support.harness import CHECKOUT, PlainRun
 
 
 def refusals():
@@ -100,7 +100,7 @@ def test_reads_and_distinct_shapes_are_recorded():
 
 @needs_cuda_build
 def test_a_runs_shapes_include_the_backward_pass_and_the_features(tmp_path, train_set):
-    shapes = planned_shapes(Run(tmp_path, train_set), "train.max_steps=1")
+    shapes = planned_shapes(PlainRun(tmp_path, train_set), "train.max_steps=1")
     assert {"convolution", "convolution_backward", "_fft_r2c"} <= shapes.keys()
 
 

@@ -11,7 +11,7 @@ from asr_train.audio.rounded_shapes import rounded
 from asr_train.cli.main import train_main
 from asr_train.training.monitoring.reporter import Reporter
 from tests.support.devices import CPU, CUDA, call_on, needs_cuda_build, planned_shapes
-from tests.support.harness import UserRun
+from tests.support.harness import Run
 
 STEPS = 40
 
@@ -43,7 +43,7 @@ def test_sizes_are_rounded_up_to_eight_an_octave():
 @needs_cuda_build
 @pytest.mark.parametrize("family", [None, "whisper", pytest.param("wav2vec2", marks=pytest.mark.slow)])
 def test_planned_operators_meet_few_shapes(tmp_path, new_run, many_lengths, family):
-    run = new_run(tmp_path, family, data=many_lengths) if family else UserRun(tmp_path, many_lengths, "model.layers=1")
+    run = new_run(tmp_path, family, data=many_lengths) if family else Run(tmp_path, many_lengths, "model.layers=1")
     settings = ("data.step_seconds=7", "data.augment.speeds=[1]", "data.num_workers=0", f"train.max_steps={STEPS}")
     shapes = planned_shapes(run, *settings)
     assert "attention_with_cudnn" not in shapes
@@ -74,7 +74,7 @@ def test_each_kind_of_block_compiles_once_and_validation_never(
     tmp_path, new_run, many_lengths, valid_set, device, family, backend, kinds
 ):
     plain = tmp_path / "plain"
-    run = new_run(plain, family, data=many_lengths) if family else UserRun(plain, many_lengths)
+    run = new_run(plain, family, data=many_lengths) if family else Run(plain, many_lengths)
     run.settings += [f"data.valid={valid_set}", "train.validate_interval=4", "train.max_steps=8", "tf32=false"]
     run.settings += ["data.step_seconds=7", "data.augment.speeds=[1]", "data.num_workers=0", f"device={device}"]
     run.settings.append("data.max_seconds=1.45")  # a batch that fills Whisper's window has no mask

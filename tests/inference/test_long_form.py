@@ -10,8 +10,8 @@ import soundfile
 
 from asr_train.audio.reading import load
 from asr_train.core.utterance import AudioRef
-from asr_train.search.attention_times import attended_words, monotonic_edges
-from asr_train.search.guards import before_the_loop, loop_period
+from asr_train.search.generation import before_the_loop, loop_period
+from asr_train.search.word_times import attended_words, monotonic_edges
 from tests.support.batches import create
 from tests.support.corpora import speak
 from tests.support.harness import command

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from asr_train.cli.main import train_main
 from tests.support.corpora import add_clip, read_rows, speak, tone_corpus, write_rows
-from tests.support.harness import CHECKOUT, Run, assert_identical, command, counts, tensors
+from tests.support.harness import CHECKOUT, PlainRun, assert_identical, command, counts, tensors
 from tests.support.marks import exhaustive_but
 from tests.support.tiny_models import FAMILIES
 
@@ -157,7 +157,9 @@ def test_init_from_a_funasr_checkpoint_with_other_names(tmp_path, trained, train
         for name, weight in weights.items()
     }
     torch.save({"state_dict": theirs, "epoch": 3, "saved_ckpts": {"model.pt.ep1": 0.5}}, tmp_path / "model.pt")
-    run = Run(tmp_path / "run", train_set, f"init_from.path={tmp_path}/model.pt", "train.max_steps=1", "optim.lr=1e-12")
+    run = PlainRun(
+        tmp_path / "run", train_set, f"init_from.path={tmp_path}/model.pt", "train.max_steps=1", "optim.lr=1e-12"
+    )
     run.attempt().refused("68 not in the model", "audio_encoder.layers")
     run.train("init_from.rename={audio_encoder:encoder,ctc.ctc_lo:ctc}")
     torch.testing.assert_close(run.final(), weights)
@@ -172,7 +174,7 @@ def test_no_route_to_a_model_folder_imports_the_class_it_names(tmp_path, new_run
     (folder / "model.json").write_text(json.dumps(metadata))
     outcomes = [
         command("check", train_set, "--model", folder),
-        Run(tmp_path / "init", train_set).attempt(f"init_from.path={folder}"),
+        PlainRun(tmp_path / "init", train_set).attempt(f"init_from.path={folder}"),
         new_run(tmp_path / "encoder", "speech_llm").attempt(f"model.encoder={folder}"),
     ]
     assert [outcome.refused("would import and run").out for outcome in outcomes] == [""] * 3  # `this` prints

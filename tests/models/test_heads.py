@@ -16,7 +16,7 @@ from asr_train.inference.transcriber import Transcriber, plain_forward
 from asr_train.models.heads.ctc import CtcHead
 from asr_train.objectives.policy import policies
 from tests.support.batches import batch_for, create, new_batch, new_model
-from tests.support.harness import CHECKOUT, Run, UserRun, command
+from tests.support.harness import CHECKOUT, PlainRun, Run, command
 from tests.support.second_head import WithReversedCtc
 
 WITHOUT_DECODER = ("model.decoder_layers=0", "model.ctc_weight=1")
@@ -96,7 +96,7 @@ def test_a_further_head_brings_its_own_loss_fit_and_cost(tmp_path, hub, train_se
     assert (model.training_cost(samples, tokens) - plain.training_cost(samples, tokens)).tolist() == [125, 325]
 
     family = "model.family=tests.support.second_head:WithReversedCtc"
-    run = Run(tmp_path, train_set, family, f"data.valid={valid_set}", "data.max_skipped_share=1").train(
+    run = PlainRun(tmp_path, train_set, family, f"data.valid={valid_set}", "data.max_skipped_share=1").train(
         "train.max_steps=3"
     )
     for row in run.rows():
@@ -121,9 +121,7 @@ def test_wav2vec2_masks_as_often_a_second_as_its_settings_say(hub):
 def test_the_example_encoder_learns_and_gets_every_head_and_method(tmp_path, monkeypatch, train_set, valid_set):
     folder = CHECKOUT / "egs/custom_model"
     monkeypatch.syspath_prepend(folder)
-    run = UserRun(
-        tmp_path / "run", train_set, f"data.valid={valid_set}", "train.validate_interval=200", "optim.lr=0.01"
-    )
+    run = Run(tmp_path / "run", train_set, f"data.valid={valid_set}", "train.validate_interval=200", "optim.lr=0.01")
     run.settings = [each for each in run.settings if not each.startswith(("model.", "+exp"))]
     sizes = ("model.width=32", "model.layers=2", "model.feed_forward=32", "model.specaugment.frequency_width=2")
     heads = (

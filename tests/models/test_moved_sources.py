@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import save_file
 
 from asr_train import api
-from tests.support.harness import Run, assert_identical, command, tensors
+from tests.support.harness import PlainRun, assert_identical, command, tensors
 
 
 def with_other_weights(folder, copy):
@@ -71,7 +71,7 @@ def test_a_source_whose_own_run_has_gone_on_must_be_named(tmp_path, trained, gon
     source = tmp_path / "source"
     source.symlink_to(trained.folder)
     settings = [f"{key}={source}", *settings.format(trained.folder).split(), "train.max_steps=4"]
-    unbroken = Run(tmp_path / "unbroken", train_set, *settings).train()
+    unbroken = PlainRun(tmp_path / "unbroken", train_set, *settings).train()
     run = unbroken.again(tmp_path / "run").train("train.max_steps=2")
     source.unlink()
     source.symlink_to(gone_on.folder)

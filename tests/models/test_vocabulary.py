@@ -11,7 +11,7 @@ import transformers
 
 from asr_train.text.loading import load_tokenizer
 from tests.support.corpora import read_rows, write_rows
-from tests.support.harness import CHECKOUT, Run, UserRun, command, finish, program
+from tests.support.harness import CHECKOUT, PlainRun, Run, command, finish, program
 
 UNTRAINED = ("optim.lr=1e-30", "train.max_steps=1")  # a step too small to change any weight
 
@@ -39,9 +39,9 @@ def test_new_characters_leave_every_transcript_as_it_was(tmp_path, hybrid, train
 
 
 def test_a_default_models_transducer_grows_with_its_ctc_head(tmp_path, train_set):
-    first = UserRun(tmp_path / "first", train_set).train("train.max_steps=1")
+    first = Run(tmp_path / "first", train_set).train("train.max_steps=1")
     data = respelt(tmp_path, train_set, {"a": "é"})
-    grown = UserRun(tmp_path / "grown", data, f"init_from.path={first.folder}").train(*UNTRAINED).final()
+    grown = Run(tmp_path / "grown", data, f"init_from.path={first.folder}").train(*UNTRAINED).final()
     longer = {name: weight for name, weight in first.final().items() if weight.shape != grown[name].shape}
     assert {name.partition(".")[0] for name in longer} == {"ctc", "transducer"}
     for name, weight in longer.items():  # the new row comes before the blank's
@@ -50,26 +50,28 @@ def test_a_default_models_transducer_grows_with_its_ctc_head(tmp_path, train_set
 
 def test_the_new_characters_are_learnt_and_a_resume_keeps_them(tmp_path, trained, train_set):
     data = respelt(tmp_path, train_set, {"a": "é"})
-    run = Run(tmp_path / "run", data, f"init_from.path={trained.folder}", "optim.lr=0.01", "train.max_steps=80")
+    run = PlainRun(tmp_path / "run", data, f"init_from.path={trained.folder}", "optim.lr=0.01", "train.max_steps=80")
     assert "é" in heard(run.train(fault="SIGTERM:9").train().folder, data)
 
 
 def test_another_tokenizer_keeps_the_rows_of_the_pieces_that_it_shares(tmp_path, trained, train_set, valid_set):
-    pieces = Run(tmp_path / "bpe", train_set, f"init_from.path={trained.folder}", "tokenizer=bpe", *UNTRAINED)
+    pieces = PlainRun(tmp_path / "bpe", train_set, f"init_from.path={trained.folder}", "tokenizer=bpe", *UNTRAINED)
     pieces.train("tokenizer.vocab_size=12")
     assert heard(pieces.folder, valid_set) == heard(trained.folder, valid_set)
-    grown = Run(tmp_path / "grown", respelt(tmp_path, train_set, {"d": "ü"}), f"init_from.path={pieces.folder}")
+    grown = PlainRun(tmp_path / "grown", respelt(tmp_path, train_set, {"d": "ü"}), f"init_from.path={pieces.folder}")
     assert heard(grown.train(*UNTRAINED).folder, valid_set) == heard(trained.folder, valid_set)
     tokenizer = load_tokenizer(grown.folder / "final")
     assert (len(tokenizer), tokenizer.decode(tokenizer.encode("aü d"))) == (13, "aü d")
-    back = Run(tmp_path / "char", train_set, f"init_from.path={grown.folder}", "tokenizer=char").train(*UNTRAINED)
+    back = PlainRun(tmp_path / "char", train_set, f"init_from.path={grown.folder}", "tokenizer=char").train(*UNTRAINED)
     torch.testing.assert_close(back.final(), trained.final(), rtol=0, atol=1e-20)
     assert "8 dropped" in back.last.err
 
 
 @pytest.mark.parametrize("setting", ["tokenizer.grow=false", "model.freeze=[ctc]"])
 def test_a_vocabulary_can_be_held_fixed(tmp_path, trained, train_set, setting):
-    run = Run(tmp_path / "run", respelt(tmp_path, train_set, {"a": "é"}), f"init_from.path={trained.folder}", setting)
+    run = PlainRun(
+        tmp_path / "run", respelt(tmp_path, train_set, {"a": "é"}), f"init_from.path={trained.folder}", setting
+    )
     run.attempt().refused("'é'", "unusable")
     run.attempt("tokenizer=bpe").refused("another tokenizer")
 
@@ -104,7 +106,7 @@ def train_with_bytes(folder, train_set):
     )
     data = respelt(folder, train_set, {"a": "é"})
     settings = (f"tokenizer.path={folder}/pieces.model", "model.family=conformer", "optim.lr=0.01")
-    return Run(folder / "run", data, *settings, "train.max_steps=160").train(), data
+    return PlainRun(folder / "run", data, *settings, "train.max_steps=160").train(), data
 
 
 def test_timed_words_are_decoded(with_bytes):
@@ -127,12 +129,12 @@ def test_an_onnx_export_decodes_bytes(tmp_path, with_bytes):
 
 
 def test_the_same_tokenizer_setting_keeps_one_that_fell_short_of_its_size(tmp_path, train_set, valid_set):
-    first = UserRun(tmp_path / "first", train_set, "tokenizer=bpe", *UNTRAINED).train()
+    first = Run(tmp_path / "first", train_set, "tokenizer=bpe", *UNTRAINED).train()
     second = first.again(tmp_path / "second", f"init_from.path={first.folder}", f"data.train={valid_set}").train()
     assert load_tokenizer(second.folder / "final").pieces() == load_tokenizer(first.folder / "final").pieces()
 
 
 def test_a_start_of_another_shape_names_the_settings_that_make_it_fit(tmp_path, trained, train_set):
-    run = Run(tmp_path, train_set, f"init_from.path={trained.folder}", "model.width=48", "model.kernel=7")
+    run = PlainRun(tmp_path, train_set, f"init_from.path={trained.folder}", "model.width=48", "model.kernel=7")
     settings = re.search(r"\(it has (.*?)\)", run.attempt().refused("model.width=32").err)[1]
     run.train(*settings.split(), *UNTRAINED)

@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 from tests.support.corpora import read_rows, tone_corpus, write_rows
-from tests.support.harness import CHECKOUT, Run, UserRun, assert_identical, command, tensors
+from tests.support.harness import CHECKOUT, PlainRun, Run, assert_identical, command, tensors
 
 QUIET = ("model.dropout=0", "model.specaugment.frequency_masks=0", "model.specaugment.time_width=0")
 
@@ -40,7 +40,7 @@ def assert_alike(run, reference, rel=2e-3):
 def test_a_killed_run_resumes_bit_for_bit(tmp_path, train_set, valid_set, hybrid, objective):
     settings = OBJECTIVES[objective].format(teacher=hybrid.folder).split()
     settings += [*HYBRID, f"init_from.path={hybrid.folder}", f"data.valid={valid_set}", "train.validate_first=true"]
-    unbroken = Run(tmp_path / "unbroken", train_set, *settings, "train.accum_grad=auto").train("train.max_steps=6")
+    unbroken = PlainRun(tmp_path / "unbroken", train_set, *settings, "train.accum_grad=auto").train("train.max_steps=6")
     run = unbroken.again(tmp_path / "run", "train.max_steps=6", "checkpoint.interval=1")
     assert run.attempt(fault="SIGKILL:4").status == -9
     assert run.steps()[-1] == 3  # between GRPO's two updates on one set of samples
@@ -70,7 +70,7 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path, train_set, valid_set, hybrid
 @pytest.mark.slow
 def test_any_split_and_engine_gives_the_same_run(tmp_path, new_run, hub, train_set, hybrid, objective, family):
     if family in ("ctc", "decoder"):
-        alone = Run(tmp_path / "alone", train_set, *HYBRID, f"init_from.path={hybrid.folder}", "model.dropout=0")
+        alone = PlainRun(tmp_path / "alone", train_set, *HYBRID, f"init_from.path={hybrid.folder}", "model.dropout=0")
         alone.settings += ["optim.lr=1e-4", *[f"objective.head={family}"] * (objective != "distill")]
         teacher = hybrid.folder
     else:
@@ -100,7 +100,7 @@ def test_the_reference_computes_in_the_training_precision(tmp_path, new_run, set
 
 def test_a_student_equal_to_its_teacher_has_no_divergence(tmp_path, train_set, hybrid):
     settings = ("objective=distill", f"objective.teacher={hybrid.folder}", f"init_from.path={hybrid.folder}")
-    first, second = Run(tmp_path, train_set, *HYBRID, *QUIET, *settings).train("train.max_steps=2").rows()
+    first, second = PlainRun(tmp_path, train_set, *HYBRID, *QUIET, *settings).train("train.max_steps=2").rows()
     for key in ("loss_distill_ctc", "loss_distill_attention"):
         assert abs(first[key]) < 1e-6 < second[key]
 
@@ -112,7 +112,7 @@ def test_a_teacher_labels_audio_once(tmp_path, trained):
     least = sorted(each["confidence"] for each in heard)[4] - 1e-4
     teacher = shutil.copytree(trained.folder / "final", tmp_path / "teacher")
     settings = ("objective=distill", f"objective.teacher={teacher}", f"objective.min_confidence={least}")
-    run = Run(tmp_path / "run", data, *settings, "model.subsampling=2", "objective.weight=0.9", "optim.lr=0.01")
+    run = PlainRun(tmp_path / "run", data, *settings, "model.subsampling=2", "objective.weight=0.9", "optim.lr=0.01")
     run.train("train.max_steps=2", "fsdp=full", processes=2)
     assert "39 teacher's transcripts to make" in run.last.err
     assert "frame rates" in run.last.err
@@ -153,7 +153,7 @@ def test_a_resumed_run_finds_its_transcripts_whatever_their_files_are_called(tmp
         "train.max_steps=3",
         "checkpoint.interval=1",
     )
-    unbroken = UserRun(tmp_path / "unbroken", f"[{manifests[0]},{manifests[1]}]", *settings).train()
+    unbroken = Run(tmp_path / "unbroken", f"[{manifests[0]},{manifests[1]}]", *settings).train()
     stores = sorted(unbroken.folder.glob("model_labelled/" + "?" * 16 + ".jsonl"))
     for store, name in zip(stores, "ba", strict=True):
         store.rename(store.with_stem(name))
@@ -173,7 +173,7 @@ def test_whisper_teaches_a_conformer_and_an_interrupted_labelling_goes_on(tmp_pa
         "data.max_skipped_share=0.9",
         "train.max_steps=2",
     )
-    unbroken = Run(
+    unbroken = PlainRun(
         tmp_path / "unbroken", data, *settings, "model.subsampling=2", f"data.cache_dir={tmp_path}/cache"
     ).train()
     assert unbroken.column("loss_ctc") == [0, 0]
@@ -188,7 +188,7 @@ def test_whisper_teaches_a_conformer_and_an_interrupted_labelling_goes_on(tmp_pa
 def test_a_folder_of_audio_beside_labelled_data_is_distilled_from_logits(tmp_path, train_set, trained):
     tone_corpus(tmp_path / "audio", 8, seed=7, name="bare").unlink()
     settings = ("objective=distill", f"objective.teacher={trained.folder}", f"tokenizer.path={trained.folder}")
-    run = Run(tmp_path / "run", f"[{train_set},{tmp_path}/audio]", *settings, "data.valid_share=0.2")
+    run = PlainRun(tmp_path / "run", f"[{train_set},{tmp_path}/audio]", *settings, "data.valid_share=0.2")
     assert "audio: 8 teacher's transcripts to make" in run.train("train.max_epoch=1").last.err
     assert run.column("set", "valid") == ["train"]
     assert sum(run.column("utterances")) + run.column("utterances", "valid")[0] == 32
@@ -203,7 +203,7 @@ def test_pairs_from_a_manifest_are_learnt_and_survive_packing(tmp_path, train_se
         row["id"]: row["rejected"].strip() for row in read_rows(data)
     }
     settings = ("objective=dpo", "objective.pairs=manifest", f"init_from.path={trained.folder}", "optim.lr=1e-3")
-    run = Run(tmp_path / "run", tmp_path / "packed", *settings, f"objective.reference={trained.folder}")
+    run = PlainRun(tmp_path / "run", tmp_path / "packed", *settings, f"objective.reference={trained.folder}")
     losses = run.train("train.max_steps=14", "fsdp=full", processes=2).column("loss")
     assert max(losses[-4:]) < losses[0] == pytest.approx(math.log(2), abs=1e-5)
 
@@ -214,7 +214,7 @@ def test_pairs_from_a_manifest_are_learnt_and_survive_packing(tmp_path, train_se
         3: {"rejected": "a", "text": "a"},
     }
     bad = rewritten(data, tmp_path / "bad.jsonl", lambda number, row: faults.get(number, {}))
-    refused = Run(tmp_path / "bad", bad, *settings).attempt()
+    refused = PlainRun(tmp_path / "bad", bad, *settings).attempt()
     refused.refused("missing in 1 (train0-0-000)", "outside the vocabulary", "too long", "the same as")
 
 
@@ -229,7 +229,7 @@ def test_grpo_follows_a_reward_of_ones_own(tmp_path, train_set, valid_set, train
         "objective.reward=tests.objectives.test_runs:shorter_is_better",
         f"init_from.path={start}",
     )
-    run = Run(tmp_path / "run", train_set, *settings, f"data.valid={valid_set}", "train.validate_first=true")
+    run = PlainRun(tmp_path / "run", train_set, *settings, f"data.valid={valid_set}", "train.validate_first=true")
     rewards = run.train("train.max_steps=40", "objective.temperature=2", "train.report=true").column("reward", "valid")
     assert rewards[-1] > rewards[0] + 1
     assert "Validation reward" in (run.folder / "report.html").read_text()
@@ -268,5 +268,5 @@ def test_the_example_reward_weighs_domain_terms():
     ],
 )
 def test_what_cannot_work_is_refused_at_the_start(tmp_path, train_set, hub, settings, words):
-    Run(tmp_path, train_set, *settings.format(hub=hub).split()).attempt().refused(words)
+    PlainRun(tmp_path, train_set, *settings.format(hub=hub).split()).attempt().refused(words)
     assert not (tmp_path / "metrics.jsonl").exists()

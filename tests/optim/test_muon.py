@@ -10,7 +10,7 @@ from asr_train.engine.ranks import Ranks
 from asr_train.models.families.conformer import Conformer
 from asr_train.optim.muon import orthogonalised
 from tests.support.batches import TOKENIZER, batch_of, plain_loss, supervised_gradient
-from tests.support.harness import SMALL, Job, UserRun, assert_identical, compose_config, tensors
+from tests.support.harness import SMALL, Job, Run, assert_identical, compose_config, tensors
 from tests.support.rounding import assert_within_rounding
 
 SETTINGS = ("optim=muon", "optim.lr=1e-3", "optim.weight_decay=2", "model.dropout=0", "model.deep_subsampling=true")
@@ -68,7 +68,7 @@ def test_steps_match_torchs_muon_with_adamw():
 
 @pytest.mark.slow
 def test_it_passes_through_every_engine_and_resumes_bit_for_bit(tmp_path, train_set):
-    alone = UserRun(tmp_path / "alone", train_set, "optim.lr=1e-3", "optim.weight_decay=2").train("train.max_steps=14")
+    alone = Run(tmp_path / "alone", train_set, "optim.lr=1e-3", "optim.weight_decay=2").train("train.max_steps=14")
     assert_identical(alone.again(tmp_path / "resumed").train("train.max_steps=5").train("train.max_steps=14"), alone)
     run = alone.again(tmp_path / "run")
     (tmp_path / "all.json").write_text('{"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}')
@@ -89,13 +89,13 @@ def test_it_passes_through_every_engine_and_resumes_bit_for_bit(tmp_path, train_
 @pytest.mark.slow
 def test_half_weights_follow_their_masters(tmp_path, train_set, settings):
     only_matrices = "model.freeze=[ctc,encoder.subsampling.stages]"
-    plain = UserRun(tmp_path / "plain", train_set, "optim.lr=0.01", only_matrices, "train.max_steps=4").train()
+    plain = Run(tmp_path / "plain", train_set, "optim.lr=0.01", only_matrices, "train.max_steps=4").train()
     half = plain.again(tmp_path / "half").train("use_bf16=true", settings)
     assert half.column("loss") == pytest.approx(plain.column("loss"), rel=0.03)
 
 
 def test_muon_stores_no_second_moment_and_can_hand_over_to_adamw(tmp_path, train_set):
-    run = UserRun(tmp_path, train_set, "optim.lr=1e-3", "optim.weight_decay=0", "schedule=constant")
+    run = Run(tmp_path, train_set, "optim.lr=1e-3", "optim.weight_decay=0", "schedule=constant")
     stored = tensors(run.train("train.max_steps=20").checkpoint() / "optimizer")
     matrix = "encoder.layers.0.convolution.gate.weight"
     assert {f"{matrix}.exp_avg", "ctc.weight.exp_avg", "ctc.weight.exp_avg_sq"} <= stored.keys()

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from asr_train.cli.main import train_main
 from asr_train.report.run_log import MOST_POINTS, read_run
 from tests.support.corpora import read_rows, write_rows
-from tests.support.harness import Run, UserRun, command
+from tests.support.harness import PlainRun, Run, command
 
 MARKUP = "<img/src=x/onerror=document.title='ran'><b>$x_1$"
 
@@ -26,8 +26,8 @@ def runs(tmp_path_factory, train_set, valid_set):
         "train.max_steps=6",
         "train.report=true",
     )
-    first = UserRun(folder / "first", train_set, *settings).train(fault="SIGTERM:4").train()
-    unfinished = UserRun(folder / "<b>second", train_set, *settings, "optim.lr=0.02", "use_fp16=true").train(
+    first = Run(folder / "first", train_set, *settings).train(fault="SIGTERM:4").train()
+    unfinished = Run(folder / "<b>second", train_set, *settings, "optim.lr=0.02", "use_fp16=true").train(
         fault="SIGTERM:5"
     )
     with (unfinished.folder / "metrics.jsonl").open("a") as file:
@@ -106,7 +106,7 @@ def train_with_mlflow(arguments):
 
 
 def test_rank_0_alone_logs_to_a_tracker(tmp_path, train_set):
-    run = Run(tmp_path, train_set, "train.max_steps=3").train(
+    run = PlainRun(tmp_path, train_set, "train.max_steps=3").train(
         "train.trackers=[mlflow]", processes=2, entry=train_with_mlflow
     )
     (logged,) = tmp_path.glob("store/**/metrics/train/loss")
@@ -115,7 +115,7 @@ def test_rank_0_alone_logs_to_a_tracker(tmp_path, train_set):
 
 
 def test_tensorboard_shows_an_unbroken_run_and_its_folder_may_be_deleted(tmp_path, train_set):
-    run = Run(tmp_path, train_set, "train.tensorboard=true", "train.max_steps=6", "checkpoint.interval=2")
+    run = PlainRun(tmp_path, train_set, "train.tensorboard=true", "train.max_steps=6", "checkpoint.interval=2")
     run.attempt(fault="SIGKILL:4")
     events = EventAccumulator(str(run.train().folder / "tensorboard")).Reload().Scalars("train/loss")
     assert [each.step for each in events] == run.column("step")
@@ -125,7 +125,9 @@ def test_tensorboard_shows_an_unbroken_run_and_its_folder_may_be_deleted(tmp_pat
 
 
 def test_the_page_is_current_during_a_run_and_after_a_stop(page, tmp_path, train_set):
-    run = Run(tmp_path / "run", train_set, "data.valid_share=0.2", "train.validate_interval=2", "train.report=true")
+    run = PlainRun(
+        tmp_path / "run", train_set, "data.valid_share=0.2", "train.validate_interval=2", "train.report=true"
+    )
     run.train(fault="shell:3", shell=f"cp {run.folder}/report.html {tmp_path}/then.html; kill -TERM $PPID")
     for file, state in ((tmp_path / "then.html", "running, step 2"), (run.folder / "report.html", "stopped, step 3")):
         page.goto(file.as_uri())
@@ -137,7 +139,7 @@ def test_the_page_is_current_during_a_run_and_after_a_stop(page, tmp_path, train
 def test_the_verdict_is_at_the_top(page, tmp_path, trained, runs, train_set):
     start = (f"init_from.path={trained.folder}", f"data.valid={runs[0].parent}/valid.jsonl", "optim.lr=0.3")
     result = (
-        Run(tmp_path, train_set, *start, "train.max_steps=4", "train.report=true")
+        PlainRun(tmp_path, train_set, *start, "train.max_steps=4", "train.report=true")
         .train("train.validate_first=auto")
         .result()
     )

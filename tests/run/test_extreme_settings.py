@@ -21,7 +21,7 @@ from asr_train.core.errors import UserError
 from asr_train.core.schema import flatten, kinds_at
 from asr_train.run import train as running
 from tests.support.corpora import tone_corpus
-from tests.support.harness import Job, Run, UserRun, command, compose_config
+from tests.support.harness import Job, PlainRun, Run, command, compose_config
 from tests.support.marks import exhaustive_but
 from tests.support.tiny_models import FAMILIES
 
@@ -166,9 +166,9 @@ def test_settings(tmp_path, trained, new_run, general_run, case):
     data = tone_corpus(tmp_path / "data", 2)
     command("ngram", data, tmp_path / "lm").succeeded()
     if model == "default":
-        run = UserRun(tmp_path / "run", data)
-    elif model == "plain":
         run = Run(tmp_path / "run", data)
+    elif model == "plain":
+        run = PlainRun(tmp_path / "run", data)
     elif model in FAMILIES:
         run = new_run(tmp_path / "run", model, data=data)
     else:

@@ -8,7 +8,7 @@ import torch
 
 from asr_train.cli.main import train_main
 from tests.support.corpora import read_rows, write_rows
-from tests.support.harness import Run, UserRun, assert_identical, command, counts
+from tests.support.harness import PlainRun, Run, assert_identical, command, counts
 
 
 def evaluated(model, data, *options):
@@ -19,7 +19,7 @@ def evaluated(model, data, *options):
 def learning(once, train_set, valid_set):
     """It ends soon after its output has stopped being blank, so its earlier checkpoints spoil an average."""
     settings = (f"data.valid={valid_set}", "model.family=conformer", "optim.lr=0.01", "train.validate_interval=20")
-    return once("learning", lambda folder: Run(folder, train_set, *settings, "train.max_steps=100").train())
+    return once("learning", lambda folder: PlainRun(folder, train_set, *settings, "train.max_steps=100").train())
 
 
 def test_an_average_that_is_worse_is_not_handed_over(tmp_path, learning, valid_set):
@@ -57,7 +57,9 @@ def improved(tmp_path_factory, learning, train_set, valid_set):
         "train.validate_first=auto",
     )
     start = f"init_from.path={learning.checkpoint(40)}"
-    return Run(folder / "run", train_set, start, *settings, "train.max_steps=90", "train.validate_interval=30").train()
+    return PlainRun(
+        folder / "run", train_set, start, *settings, "train.max_steps=90", "train.validate_interval=30"
+    ).train()
 
 
 def test_evaluate_and_score_confirm_the_verdict(tmp_path, improved, learning, valid_set):
@@ -93,7 +95,7 @@ def test_interruptions_change_neither_the_choice_nor_the_verdict(tmp_path, impro
 
 
 def test_a_run_that_only_harms_says_so(tmp_path, trained, train_set):
-    run = Run(tmp_path, train_set, f"init_from.path={trained.folder}", f"data.valid={train_set}", "optim.lr=1")
+    run = PlainRun(tmp_path, train_set, f"init_from.path={trained.folder}", f"data.valid={train_set}", "optim.lr=1")
     assert "Keep the starting model" in run.train("train.max_steps=3", "train.validate_first=auto").last.err
     assert run.result()["verdict"] == "worse"
 
@@ -132,7 +134,7 @@ def train_and_mix_with_the_start(arguments):
 def test_a_resumed_run_can_hand_over_a_mix_with_its_start(tmp_path, trained, train_set, valid_set):
     start = shutil.copytree(trained.folder / "final", tmp_path / "start")
     settings = ("model.family=conformer", f"init_from.path={start}", f"data.valid={valid_set}", "optim.lr=0.1")
-    run = Run(tmp_path / "run", train_set, *settings, "train.max_steps=4")
+    run = PlainRun(tmp_path / "run", train_set, *settings, "train.max_steps=4")
     run.train("train.max_minutes=1e-9", entry=train_and_mix_with_the_start)
     other = f"init_from.path={trained.checkpoint(80)}"
     run.attempt(other, entry=train_and_mix_with_the_start).refused("not the ones that the run began with")
@@ -166,7 +168,7 @@ def test_an_unfinished_run_says_which_checkpoint_is_used(tmp_path, learning, val
 
 
 def test_evaluate_confirms_the_result_on_the_utterances_that_were_held_out(tmp_path, train_set):
-    run = UserRun(tmp_path / "run", train_set, "data.valid_share=0.3", "train.max_steps=4").train()
+    run = Run(tmp_path / "run", train_set, "data.valid_share=0.3", "train.max_steps=4").train()
     scored = json.loads(
         command("evaluate", run.folder, run.folder / "measured/valid-1.jsonl", "--json").succeeded().out
     )

@@ -8,14 +8,14 @@ import pytest
 import transformers
 
 from asr_train.cli.main import train_main
-from tests.support.harness import UserRun, assert_identical, contents, train_with_small_files
+from tests.support.harness import Run, assert_identical, contents, train_with_small_files
 
 LARGER = ("model.width=128", "model.feed_forward=512")  # so that the weights outweigh the other files
 
 
 @pytest.fixture
 def run(tmp_path, train_set, valid_set):
-    return UserRun(tmp_path / "new/run", train_set, f"data.valid={valid_set}", "train.max_epoch=3", *LARGER)
+    return Run(tmp_path / "new/run", train_set, f"data.valid={valid_set}", "train.max_epoch=3", *LARGER)
 
 
 def megabytes(folder):
@@ -96,7 +96,7 @@ def train_and_state_the_time_soon(arguments):
 )
 def test_stating_the_time_changes_no_result(tmp_path, train_set, two_clips, engine, processes):
     settings = (f"data.valid={two_clips}", "train.max_steps=4", "model.dropout=0.1", engine)
-    silent = UserRun(tmp_path / "silent", train_set, *settings).train(processes=processes)
+    silent = Run(tmp_path / "silent", train_set, *settings).train(processes=processes)
     run = silent.again(tmp_path / "run", "train.estimate_time=true")
     run.train(processes=processes, entry=train_and_state_the_time_soon)
     assert re.search(r"Disk: about .*step 3/4.*Time: about .* a validation.*step 4/4", run.last.err, re.DOTALL)

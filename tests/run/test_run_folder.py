@@ -12,14 +12,14 @@ from safetensors.torch import load_file, save_file
 from asr_train import api
 from asr_train.cli.main import train_main
 from tests.support.corpora import read_rows, tone_corpus, write_rows
-from tests.support.harness import CHECKOUT, UserRun, assert_identical, command, contents, tensors
+from tests.support.harness import CHECKOUT, Run, assert_identical, command, contents, tensors
 
 
 @pytest.fixture(scope="module")
 def unbroken(once, train_set, two_clips):
     settings = f"""data.valid={two_clips} train.max_steps=8 train.validate_interval=4 checkpoint.interval=2
         checkpoint.metric=loss model.dropout=0.1"""
-    return once("run_folder-unbroken", lambda folder: UserRun(folder, train_set, *settings.split()).train())
+    return once("run_folder-unbroken", lambda folder: Run(folder, train_set, *settings.split()).train())
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_a_finished_run_without_checkpoints_cannot_go_on(finished):
 
 
 def test_a_finished_run_does_not_take_new_data_for_its_own(tmp_path):
-    run = UserRun(tmp_path / "run", data := tone_corpus(tmp_path / "data", 6), "train.max_steps=1").train()
+    run = Run(tmp_path / "run", data := tone_corpus(tmp_path / "data", 6), "train.max_steps=1").train()
     write_rows(data, [*read_rows(data), read_rows(data)[0] | {"id": "added"}])
     run.attempt().refused("no longer the same run", "added")
     run.attempt("seed=1").refused("seed was 0")
@@ -90,7 +90,7 @@ def test_a_start_from_nothing_keeps_the_earlier_log(finished, unbroken):
 def test_a_run_shares_its_folder_with_other_files(tmp_path, train_set):
     for name in ("notes.txt", "train.log"):
         (tmp_path / name).write_text("mine")
-    run = UserRun(tmp_path, train_set, "checkpoint.keep_nbest_models=1", "train.report=true").train("train.max_steps=1")
+    run = Run(tmp_path, train_set, "checkpoint.keep_nbest_models=1", "train.report=true").train("train.max_steps=1")
     for path in (run.checkpoint(1) / "model/notes.txt", tmp_path / "report.html"):
         path.write_text("mine")
     run.train("train.max_steps=2")
@@ -241,5 +241,5 @@ def test_another_programs_folder_that_resembles_a_run_is_left_alone(tmp_path, tr
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("lr: 1")
     before = contents(tmp_path)
-    UserRun(tmp_path, train_set).attempt().refused(names[1], "of ours")
+    Run(tmp_path, train_set).attempt().refused(names[1], "of ours")
     assert contents(tmp_path) == before

@@ -18,9 +18,8 @@ from asr_train.search.hypothesis import SearchOptions
 from asr_train.search.ngram import NgramScorer
 from asr_train.search.sampling import Sampling
 from asr_train.search.word_times import Clock, timed_words
-from asr_train.text.learning import train_tokenizer
-from asr_train.text.ngram import arpa_lines
-from asr_train.text.tokenizers import CharacterTokenizer, TokenizerConfig
+from asr_train.text.arpa import arpa_lines
+from asr_train.text.tokenizers import CharacterTokenizer, TokenizerConfig, train_tokenizer
 
 
 def test_ctc_samples_follow_the_sequence_likelihood():

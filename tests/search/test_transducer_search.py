@@ -15,7 +15,7 @@ from asr_train.models.outputs import Encoded
 from asr_train.search.hypothesis import SearchOptions
 from asr_train.search.ngram import ngram_scorer
 from asr_train.search.word_times import Clock, emitted_words
-from asr_train.text.ngram import arpa_lines
+from asr_train.text.arpa import arpa_lines
 from asr_train.text.scripts import join, words_of
 from asr_train.text.tokenizers import CharacterTokenizer
 from tests.models.test_transducer_loss import all_logits, clips, new_head

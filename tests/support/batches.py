@@ -9,7 +9,7 @@ from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.models.contract import Origin
 from asr_train.models.encoders.conformer.config import ConformerConfig
 from asr_train.models.families import find_family, model_config
-from asr_train.objectives.supervised import Supervised
+from asr_train.objectives.contract import Supervised
 from asr_train.text.tokenizers import CharacterTokenizer
 from asr_train.training.step import accumulate, prepare_step
 from tests.support.corpora import speak

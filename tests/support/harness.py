@@ -128,7 +128,7 @@ def _rank(function, arguments, variables, logs):
     function(*arguments)
 
 
-class Run:
+class PlainRun:
     """A run folder, and the settings that all of its commands share."""
 
     base = SMALL
@@ -193,7 +193,7 @@ class Run:
             time.sleep(0.02)
 
 
-class UserRun(Run):
+class Run(PlainRun):
     """A shrunken run of what users get: deep subsampling, a transducer beside CTC, Muon and deferred weights."""
 
     base = SMALL_DEFAULT

@@ -12,7 +12,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from asr_train.core.errors import UserError
 from asr_train.text.normalise import NAMED
-from tests.support.harness import Run, UserRun, compose_config
+from tests.support.harness import PlainRun, Run, compose_config
 
 for module in (
     "asr_train.cli.train_command",
@@ -39,8 +39,8 @@ if not torch.cuda.is_available():
     import_deepspeed(torch.device("cpu")).get_accelerator().is_fp16_supported = lambda: True
 
 # The first use of each of these takes a good part of a small run's time. Hydra's is for each choice of config files.
-_PLAIN = Run("run", "data")
-for run in (_PLAIN, UserRun("run", "data")):
+_PLAIN = PlainRun("run", "data")
+for run in (_PLAIN, Run("run", "data")):
     for choices in ([], ["fsdp=full"], ["deepspeed=zero2"], ["deepspeed=zero3"]):
         compose_config([*run.settings, *choices])
 for family in ("whisper", "wav2vec2", "speech_llm", "pretrained"):

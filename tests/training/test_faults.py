@@ -12,7 +12,7 @@ import torch
 from asr_train.checkpoint.layout import damage
 from asr_train.cli.main import train_main
 from tests.support.corpora import read_rows, tone_corpus, write_rows
-from tests.support.harness import Run, UserRun, assert_identical, command, tensors
+from tests.support.harness import PlainRun, Run, assert_identical, command, tensors
 
 
 @pytest.fixture(scope="module")
@@ -23,11 +23,11 @@ def settings(two_clips):
 
 @pytest.fixture(scope="module")
 def unbroken(once, train_set, settings):
-    return once("faults-unbroken", lambda folder: UserRun(folder, train_set, *settings).train(processes=2))
+    return once("faults-unbroken", lambda folder: Run(folder, train_set, *settings).train(processes=2))
 
 
 def test_signals_save_at_the_next_step_and_change_nothing(tmp_path, train_set, settings, unbroken):
-    run = UserRun(tmp_path, train_set, *settings, "data.num_workers=1")
+    run = Run(tmp_path, train_set, *settings, "data.num_workers=1")
     for fault, step in (("SIGTERM:1:1", 1), ("SIGINT:3", 3), ("SIGUSR1:valid:0", 4), ("SIGTERM:valid", 4)):
         run.train(processes=2, fault=fault)
         assert run.steps()[-1] == step
@@ -38,14 +38,14 @@ def test_signals_save_at_the_next_step_and_change_nothing(tmp_path, train_set, s
 
 
 def test_a_time_limit_saves_and_stops(tmp_path, train_set, settings, unbroken):
-    run = UserRun(tmp_path, train_set, *settings).train("train.max_minutes=0.0001", processes=2)
+    run = Run(tmp_path, train_set, *settings).train("train.max_minutes=0.0001", processes=2)
     assert run.steps() == [1]
     assert "train.max_minutes" in run.last.err
     assert_identical(run.train(processes=2), unbroken)
 
 
 def test_a_rank_that_raises_ends_the_job_with_its_cause(tmp_path, train_set, settings, unbroken):
-    run = UserRun(tmp_path, train_set, *settings)
+    run = Run(tmp_path, train_set, *settings)
     outcome = run.start(processes=2, fault="raise:6:1").wait(60)
     assert outcome.statuses == [1, 1]
     assert "Stopping after a failure. Rank 1: ZeroDivisionError: the first cause" in outcome.err
@@ -55,7 +55,7 @@ def test_a_rank_that_raises_ends_the_job_with_its_cause(tmp_path, train_set, set
 
 
 def test_a_rank_that_dies_ends_the_job(tmp_path, train_set):
-    assert UserRun(tmp_path, train_set).start(processes=2, fault="SIGKILL:2:1").wait(60).statuses == [
+    assert Run(tmp_path, train_set).start(processes=2, fault="SIGKILL:2:1").wait(60).statuses == [
         1,
         -signal.SIGKILL,
     ]
@@ -67,7 +67,7 @@ def test_a_rank_that_dies_ends_the_job(tmp_path, train_set):
 )
 @pytest.mark.slow
 def test_a_hang_is_caught_and_its_stack_dumped(tmp_path, train_set, valid_set, settings, fault, limit, activity):
-    run = UserRun(tmp_path, train_set, *settings, f"data.valid={valid_set}", f"train.{limit}_timeout_seconds=6")
+    run = Run(tmp_path, train_set, *settings, f"data.valid={valid_set}", f"train.{limit}_timeout_seconds=6")
     outcome = run.start(processes=2, fault=fault).wait(60)
     assert outcome.statuses == [1, 1]
     assert f"during {activity} within train.{limit}_timeout_seconds=6" in outcome.err
@@ -76,12 +76,12 @@ def test_a_hang_is_caught_and_its_stack_dumped(tmp_path, train_set, valid_set, s
 
 @pytest.mark.slow
 def test_a_validation_may_last_longer_than_the_timeout(tmp_path, train_set):
-    run = Run(tmp_path, train_set, f"data.valid={train_set}", "train.step_timeout_seconds=4", "train.accum_grad=3")
+    run = PlainRun(tmp_path, train_set, f"data.valid={train_set}", "train.step_timeout_seconds=4", "train.accum_grad=3")
     assert run.train("train.max_steps=2", fault="slow:valid").column("utterances", "valid") == [24]
 
 
 def test_two_jobs_cannot_write_one_folder(tmp_path, train_set):
-    run = UserRun(tmp_path, train_set, "train.max_steps=1000")
+    run = Run(tmp_path, train_set, "train.max_steps=1000")
     first = run.start(fault="slow:*")
     run.wait_for_step(1)
     second = run.attempt(processes=2)
@@ -96,7 +96,7 @@ def test_unequal_shards_a_slow_rank_and_one_validation_clip(tmp_path, valid_set)
     (tmp_path / "data.list").write_text("few-shards/shard-000000.tar\nmany-shards/shard-000000.tar\n")
     clip = read_rows(valid_set)[0]
     one = write_rows(tmp_path / "one.jsonl", [clip | {"audio": str(valid_set.parent / clip["audio"])}])
-    run = UserRun(tmp_path / "run", tmp_path / "data.list", f"data.valid={one}", "train.max_epoch=1")
+    run = Run(tmp_path / "run", tmp_path / "data.list", f"data.valid={one}", "train.max_epoch=1")
     run.train(processes=2, fault="slow:*:1")
     assert sum(run.column("utterances")) == 33
     assert (run.column("utterances", "valid"), run.column("words", "valid")) == ([1], [len(clip["text"].split())])
@@ -105,7 +105,7 @@ def test_unequal_shards_a_slow_rank_and_one_validation_clip(tmp_path, valid_set)
 @pytest.fixture(scope="module")
 def with_layer_drop(once, train_set):
     settings = ("model.layer_drop=0.5", "train.max_steps=5", "optim.lr=1e-3")
-    return once("layer_drop", lambda folder: Run(folder, train_set, *settings).train("train.accum_grad=4"))
+    return once("layer_drop", lambda folder: PlainRun(folder, train_set, *settings).train("train.accum_grad=4"))
 
 
 @pytest.mark.parametrize("engine", ["seed=0", "fsdp=full", *(f"deepspeed=zero{stage}" for stage in range(4))])
@@ -127,14 +127,16 @@ def train_with_a_skewed_clock(arguments):
 
 
 def test_timed_saves_agree_despite_skewed_clocks(tmp_path, train_set):
-    run = Run(tmp_path, train_set, "checkpoint.minutes=0.008", "train.max_steps=8", "checkpoint.keep_nbest_models=9")
+    run = PlainRun(
+        tmp_path, train_set, "checkpoint.minutes=0.008", "train.max_steps=8", "checkpoint.keep_nbest_models=9"
+    )
     run.train(processes=2, fault="slow:*", entry=train_with_a_skewed_clock)
     assert len(run.steps()) >= 3
     assert all(damage(run.checkpoint(step)) is None for step in run.steps())
 
 
 def test_a_save_every_step_keeping_one(tmp_path, train_set):
-    run = UserRun(tmp_path, train_set, "checkpoint.interval=1", "checkpoint.keep_nbest_models=1", "train.max_steps=8")
+    run = Run(tmp_path, train_set, "checkpoint.interval=1", "checkpoint.keep_nbest_models=1", "train.max_steps=8")
     run.train(processes=2)
     assert [path.name for path in (run.folder / "checkpoints").iterdir()] == ["step-000000008"]
     assert damage(run.checkpoint()) is None
@@ -142,10 +144,10 @@ def test_a_save_every_step_keeping_one(tmp_path, train_set):
 
 def test_out_of_memory(tmp_path, train_set):
     settings = ("train.max_steps=4", "checkpoint.interval=2", "data.step_seconds=6")
-    roomy = UserRun(tmp_path / "roomy", train_set, *settings).train()
-    alone = UserRun(tmp_path / "alone", train_set, *settings).train(fault="oom:3")
+    roomy = Run(tmp_path / "roomy", train_set, *settings).train()
+    alone = Run(tmp_path / "alone", train_set, *settings).train(fault="oom:3")
     assert "Out of memory in step 3" in alone.last.err
-    several = UserRun(tmp_path / "several", train_set, *settings)
+    several = Run(tmp_path / "several", train_set, *settings)
     outcome = several.start(processes=2, fault="oom:3:1").wait(60)
     assert outcome.statuses == [1, 2]
     assert "Raise train.accum_grad" in outcome.err
@@ -166,7 +168,7 @@ def train_with_little_memory(arguments):
 @pytest.fixture(scope="module")
 def roomy(once, train_set):
     settings = ("train.max_steps=2", "data.step_seconds=20", "train.accum_grad=auto")
-    return once("roomy", lambda folder: UserRun(folder, train_set, *settings).train())
+    return once("roomy", lambda folder: Run(folder, train_set, *settings).train())
 
 
 @pytest.mark.parametrize("engine", ["seed=0", "fsdp=full", "deepspeed=zero3", "deepspeed=zero2_offload"])
@@ -190,7 +192,7 @@ def train_and_list_collections(arguments):
 
 
 def test_garbage_is_collected_at_the_same_steps_and_traces_are_written(tmp_path, train_set):
-    run = Run(tmp_path, train_set, "train.gc_interval=4", "train.max_steps=10", "train.profile_steps=[10]")
+    run = PlainRun(tmp_path, train_set, "train.gc_interval=4", "train.max_steps=10", "train.profile_steps=[10]")
     run.train(processes=2, entry=train_and_list_collections)
     assert sorted(run.last.out.split()[:-2]) == ["4", "4", "8", "8"]
     for rank in (0, 1):
@@ -203,8 +205,8 @@ def test_garbage_is_collected_at_the_same_steps_and_traces_are_written(tmp_path,
 def test_a_deterministic_gpu_run_resumes_bit_for_bit(tmp_path, train_set, settings, precision):
     on_gpu = (*settings, "device=cuda", "deterministic=true", f"precision={precision}", "train.accum_grad=auto")
     processes = min(2, torch.cuda.device_count())
-    whole = UserRun(tmp_path / "whole", train_set, *on_gpu).train(processes=processes)
-    run = UserRun(tmp_path / "run", train_set, *on_gpu).train(processes=processes, fault="SIGTERM:3")
+    whole = Run(tmp_path / "whole", train_set, *on_gpu).train(processes=processes)
+    run = Run(tmp_path / "run", train_set, *on_gpu).train(processes=processes, fault="SIGTERM:3")
     assert_identical(run.train(processes=processes), whole)
 
 
@@ -215,7 +217,7 @@ def train_with_spawned_workers(arguments):
 
 @pytest.mark.slow
 def test_spawned_workers_as_on_macos_give_the_same_run(tmp_path, train_set):
-    run = Run(tmp_path / "run", train_set, "train.max_steps=3", "data.num_workers=1")
+    run = PlainRun(tmp_path / "run", train_set, "train.max_steps=3", "data.num_workers=1")
     assert_identical(
-        run.train(entry=train_with_spawned_workers), Run(tmp_path / "plain", train_set).train("train.max_steps=3")
+        run.train(entry=train_with_spawned_workers), PlainRun(tmp_path / "plain", train_set).train("train.max_steps=3")
     )

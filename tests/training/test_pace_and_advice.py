@@ -8,7 +8,7 @@ from asr_train.config.job import Command, training_job
 from asr_train.training.config import TrainConfig
 from asr_train.training.progress import Intervals
 from tests.support.corpora import read_rows, tone_corpus, write_rows
-from tests.support.harness import Run, UserRun
+from tests.support.harness import PlainRun, Run
 
 
 def test_any_length_gets_enough_points_and_a_bounded_cost():
@@ -31,7 +31,7 @@ def test_patience_still_counts_epochs():
 
 def test_a_large_validation_set_is_sampled_alike_for_every_seed(tmp_path, train_set):
     settings = (f"data.valid={train_set}", "data.max_valid_hours=0.002", "train.max_steps=1")
-    runs = [UserRun(tmp_path / str(seed), train_set, *settings, f"seed={seed}").train() for seed in (0, 1)]
+    runs = [Run(tmp_path / str(seed), train_set, *settings, f"seed={seed}").train() for seed in (0, 1)]
     (first,), (second,) = (run.rows("valid") for run in runs)
     assert 3 < first["utterances"] < 14
     assert first["plain_characters"] == second["plain_characters"]
@@ -48,26 +48,26 @@ def warnings_of(run):
 
 
 def test_blank_output_is_named_once_and_shown(tmp_path, train_set, valid_set):
-    run = Run(tmp_path, train_set, f"data.valid={valid_set}", "train.max_steps=32", "train.validate_interval=4")
+    run = PlainRun(tmp_path, train_set, f"data.valid={valid_set}", "train.max_steps=32", "train.validate_interval=4")
     run.train(fault="SIGTERM:25").train()
     assert warnings_of(run) == {"writes next to nothing": 1, "too little to start from scratch": 1}
     assert 'heard: ""' in run.last.err
 
 
 def test_a_run_that_goes_well_gets_no_advice(tmp_path, train_set, valid_set, trained):
-    run = Run(tmp_path, train_set, f"init_from.path={trained.folder}", f"data.valid={valid_set}", "optim.lr=1e-4")
+    run = PlainRun(tmp_path, train_set, f"init_from.path={trained.folder}", f"data.valid={valid_set}", "optim.lr=1e-4")
     assert warnings_of(run.train("train.max_epoch=3", "train.validate_first=auto")) == {}
 
 
 def test_divergence(tmp_path, train_set, trained):
-    run = Run(tmp_path, train_set, f"init_from.path={trained.folder}", "optim.lr=1", "train.max_steps=12")
+    run = PlainRun(tmp_path, train_set, f"init_from.path={trained.folder}", "optim.lr=1", "train.max_steps=12")
     assert warnings_of(run.train()) == {"is diverging": 1}
 
 
 def test_a_validation_loss_that_has_turned(tmp_path, valid_set, trained):
     data = tone_corpus(tmp_path, 12)
     write_rows(data, [row | {"text": row["text"].translate({97: "b", 98: "a"})} for row in read_rows(data)])
-    run = Run(tmp_path / "run", data, f"init_from.path={trained.folder}", f"data.valid={valid_set}")
+    run = PlainRun(tmp_path / "run", data, f"init_from.path={trained.folder}", f"data.valid={valid_set}")
     assert warnings_of(run.train("train.max_epoch=8", "train.validate_first=auto")) == {"has turned": 1}
 
 
@@ -85,24 +85,24 @@ def test_whisper_trains_for_a_few_epochs_unless_it_is_given_a_limit(tmp_path, li
 
 
 def test_a_run_that_fails_says_why_and_its_report_agrees(tmp_path, train_set, valid_set):
-    run = Run(tmp_path, train_set, f"data.valid={valid_set}", "optim.lr=1e6", "train.report=true")
+    run = PlainRun(tmp_path, train_set, f"data.valid={valid_set}", "optim.lr=1e6", "train.report=true")
     run.attempt("train.max_steps=40").refused("not finite")
     assert warnings_of(run).keys() == {"is diverging", "too little to start from scratch"}
     assert "failed" in (tmp_path / "report.html").read_text()
 
 
 def test_a_start_with_a_new_head_is_not_validated(tmp_path, train_set, valid_set, trained):
-    run = Run(tmp_path, train_set, f"init_from.path={trained.folder}", f"data.valid={valid_set}", "train.max_steps=1")
+    run = PlainRun(
+        tmp_path, train_set, f"init_from.path={trained.folder}", f"data.valid={valid_set}", "train.max_steps=1"
+    )
     assert run.train("init_from.excludes=[ctc]", "train.validate_first=auto").column("step", "valid") == [1]
 
 
 def test_a_new_limit_that_moves_the_rate_is_named(tmp_path, train_set):
-    run = UserRun(tmp_path, train_set, "schedule.warmup_steps=auto").train("train.max_steps=4")
+    run = Run(tmp_path, train_set, "schedule.warmup_steps=auto").train("train.max_steps=4")
     assert "warm-up ends at step 3" in run.train("train.max_steps=12").last.err
 
 
 def test_no_more_is_held_out_than_is_validated_on(tmp_path, train_set):
-    run = UserRun(
-        tmp_path, train_set, "data.valid_share=0.6", "data.max_valid_hours=0.001", "train.max_epoch=1"
-    ).train()
+    run = Run(tmp_path, train_set, "data.valid_share=0.6", "data.max_valid_hours=0.001", "train.max_epoch=1").train()
     assert sum(run.column("utterances")) + run.column("utterances", "valid")[0] >= 23

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.corpora import add_clip, speak, tone_corpus
-from tests.support.harness import STREAMING, Run, assert_identical, command, counts
+from tests.support.harness import STREAMING, PlainRun, assert_identical, command, counts
 from tests.support.marks import exhaustive_but
 
 ENGINES = [
@@ -21,7 +21,7 @@ ENGINES = [
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory, train_set, valid_set):
     settings = (*STREAMING, "model.dropout=0", "optim.lr=1e-3", "train.max_steps=6", "decoding.chunk_ms=160")
-    return Run(tmp_path_factory.mktemp("reference"), train_set, f"data.valid={valid_set}", *settings).train()
+    return PlainRun(tmp_path_factory.mktemp("reference"), train_set, f"data.valid={valid_set}", *settings).train()
 
 
 @pytest.mark.slow
@@ -36,7 +36,9 @@ def test_any_split_and_engine_gives_the_same_losses_and_scores(tmp_path, referen
 
 
 def test_it_resumes_bit_for_bit_within_its_warm_up(tmp_path, train_set):
-    unbroken = Run(tmp_path / "unbroken", train_set, *STREAMING, "train.max_steps=10", "checkpoint.interval=2").train()
+    unbroken = PlainRun(
+        tmp_path / "unbroken", train_set, *STREAMING, "train.max_steps=10", "checkpoint.interval=2"
+    ).train()
     run = unbroken.again(tmp_path / "run")
     assert run.attempt(fault="SIGKILL:5").status == -signal.SIGKILL
     assert_identical(run.train(), unbroken)
@@ -51,7 +53,7 @@ def test_its_vocabulary_grows_and_keeps_the_blank(tmp_path, streaming):
     add_clip(data, "new", "ab e", speak("ab a"))
     model = ("model.family=conformer", *STREAMING, "model.deep_subsampling=true")
     settings = (*model, f"init_from.path={streaming.folder}", "optim.lr=1e-9")
-    grown, before = Run(tmp_path / "run", data, *settings).train("train.max_steps=1"), streaming.final()
+    grown, before = PlainRun(tmp_path / "run", data, *settings).train("train.max_steps=1"), streaming.final()
     for name in ("embedding.weight", "output.bias", "simple_encoder.weight", "simple_predictor.weight"):
         torch.testing.assert_close(
             grown.final()[f"transducer.{name}"][[0, 1, 2, 3, 4, 6]], before[f"transducer.{name}"]

@@ -20,7 +20,7 @@ from asr_train.models.families.conformer import Conformer
 from asr_train.objectives.contract import Supervised
 from asr_train.training.step import _share_of_loss
 from tests.support.batches import TOKENIZER, batch_of, new_batch, new_model
-from tests.support.harness import Job, Run
+from tests.support.harness import Job, PlainRun
 
 
 class CtcWithoutValues(TorchDispatchMode):
@@ -63,7 +63,7 @@ def count_calls(arguments):
 @pytest.mark.parametrize(("settings", "collectives"), [("train.accum_grad=3", 3), ("train.barrier=false", 2)])
 def test_a_step_has_one_collective_beside_its_gradients_and_barrier(tmp_path, train_set, settings, collectives):
     """This model's gradients fill a single bucket, and the one value read back is their norm."""
-    run = Run(tmp_path, train_set, "train.max_steps=6", "train.log_interval=100", settings)
+    run = PlainRun(tmp_path, train_set, "train.max_steps=6", "train.log_interval=100", settings)
     run.train(processes=2, entry=count_calls)
     printed = [json.loads(each) for each in re.findall(r"\[\[.*?\]\]", run.last.out)]
     assert printed == [[[collectives, 1]] * 3] * 2

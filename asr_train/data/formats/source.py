@@ -16,7 +16,6 @@ from asr_train.data.formats.audio_paths import AudioPaths
 from asr_train.data.formats.text_files import Record
 from asr_train.storage import paths
 from asr_train.storage.paths import DataPath
-from asr_train.storage.patterns import no_such_data  # noqa: F401  # MOVED
 from asr_train.storage.store_view import StoreView
 
 _LISTS_OF_ROWS = ("data", "audios", "utterances", "items", "records", "rows", "samples", "examples")

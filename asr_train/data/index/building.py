@@ -23,7 +23,7 @@ from asr_train.core.terminal import shows_progress
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
 from asr_train.data.formats.source import Durations
 from asr_train.data.index.table import COLUMNS, META, PROBLEMS, RECORDS, Index, encode_record, fingerprint_of
-from asr_train.data.loading.parallel import map_chunks
+from asr_train.data.loading.workers import map_chunks
 from asr_train.storage import containers
 from asr_train.storage.files import file_stamp
 from asr_train.storage.pieces import block_id

@@ -12,7 +12,7 @@ from asr_train.audio.reading import AudioError, read
 from asr_train.core.problems import Problem, Reason
 from asr_train.core.utterance import SAMPLE_RATE, Utterance
 from asr_train.data.index.table import Index
-from asr_train.data.loading.parallel import map_chunks
+from asr_train.data.loading.workers import map_chunks
 from asr_train.storage import containers
 from asr_train.storage.prefetch import in_one_pass
 from asr_train.storage.retries import RetryPolicy

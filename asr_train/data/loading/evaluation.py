@@ -14,10 +14,10 @@ from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.corpus import Corpus
 from asr_train.data.index.table import Index
 from asr_train.data.loading.loader import loading, read_part
-from asr_train.data.retries import RetryPolicy
 from asr_train.data.sampling.partition import batches_by_cost
 from asr_train.data.sampling.requests import ClipRequest, MicroBatchSpec, StepRequest, Topology
 from asr_train.data.targets import ClipRules, TextEncoder
+from asr_train.storage.retries import RetryPolicy
 
 Advance = Callable[[int], object]  # is told of each number of samples that are done
 

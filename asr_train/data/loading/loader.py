@@ -20,10 +20,10 @@ from asr_train.core.batch import Batch, Featuriser, Row
 from asr_train.core.problems import Problem
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef
 from asr_train.data.loading.workers import Workers
-from asr_train.data.retries import RetryPolicy
 from asr_train.data.sampling.requests import ClipRequest, MicroBatchSpec, StepBatch, StepRequest
 from asr_train.storage.pieces import Piece, block_id, piece_of
 from asr_train.storage.prefetch import prefetched
+from asr_train.storage.retries import RetryPolicy
 
 
 class _Reader:

@@ -36,9 +36,6 @@ def find_family(name: str) -> Family:
     raise UserError(f"model.family={name}: {module} has no subclass of Recogniser named {member}.")
 
 
-model_class = find_family  # MOVED
-
-
 def create_model(config: ModelConfig, tokenizer: Tokenizer, origin: Origin) -> Recogniser:
     """Builds a model. A user's own is never deferred, since it may read or change any weight while it is built."""
     with deferring(is_deferring() and config.family in BUILT_IN):

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from asr_train.audio.levels import quiet_frames
-from asr_train.core.batch import Batch, TimedTokens
+from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
-from asr_train.core.windows import WindowProbe, WindowReader
+from asr_train.core.windows import TimedTokens, WindowProbe, WindowReader
 from asr_train.models import hub
 from asr_train.models.families.whisper.cross_attention import (
     CachedMemory,

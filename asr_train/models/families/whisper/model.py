@@ -16,15 +16,13 @@ from asr_train.audio.specaugment import SpecAugmentConfig, spec_augment
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError, some
 from asr_train.core.schema import Range, Share, Whole
-from asr_train.data.breaks import WHOLE_SEGMENT
-from asr_train.data.window_plan import WindowRules
+from asr_train.core.windows import WHOLE_SEGMENT, WindowRules
 from asr_train.models import hub
 from asr_train.models.contract import Family, Origin, StockExport
 from asr_train.models.families.pretrained import Pretrained, PretrainedConfig, PretrainedState
 from asr_train.models.families.whisper.decoder import WhisperDecoder, attention_mask
 from asr_train.models.families.whisper.prefix import Prefixes, is_multilingual
-from asr_train.models.families.whisper.targets import Targets
-from asr_train.models.families.whisper.timestamps import Timestamps
+from asr_train.models.families.whisper.targets import Targets, Timestamps
 from asr_train.models.heads.base import Head
 from asr_train.models.outputs import Encoded
 from asr_train.storage.writing import write_json

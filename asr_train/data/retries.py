@@ -1,1 +1,0 @@
-from asr_train.storage.retries import RetryPolicy  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from asr_train.models.heads.base import FrameSynchronous  # noqa: F401  # MOVED

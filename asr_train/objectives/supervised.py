@@ -1,1 +1,0 @@
-from asr_train.objectives.contract import Supervised  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from asr_train.run.build import build_run as prepare  # noqa: F401  # MOVED
