@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from asr_train.core.errors import UserError
 from asr_train.storage.run_files import owning_run
-from asr_train.storage.writing import holds_anything, new_file, resolved, set_aside, writing
+from asr_train.storage.writing import copy_aside, holds_anything, new_file, resolved, writing
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class OutputFile(NamedTuple):
         with new_file(self.path) as staged:
             yield staged
             if self._would_be_lost(staged):
-                aside = set_aside(target)
+                aside = copy_aside(target, "earlier")  # not renamed: it may be mounted, and hands on its mode
                 logger.warning("The earlier %s differs and may hold your work, so it is now %s.", self.path, aside)
 
     def is_replaceable(self) -> bool:

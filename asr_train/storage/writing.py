@@ -153,6 +153,7 @@ def copy_aside(path: Path, label: str) -> Path:
     target = _unused_name(path, label)
     with new_file(target) as staged:
         shutil.copyfile(path, staged)
+        _set_mode(staged, path.stat().st_mode & 0o777)
     return target
 
 

@@ -108,10 +108,10 @@ def test_a_file_is_written_again_through_its_link_and_only_a_page_is_replaced(pr
     command(*aimed(template, "out")).succeeded()
     assert target.read_bytes() != first
     assert (project / "out").is_symlink()
+    assert {stat.S_IMODE(path.stat().st_mode) for path in project.glob("target*")} == {0o640}
     kept = [path.read_bytes() for path in project.glob("target.*")]
     if first.startswith(b"<!doctype html>"):
         assert not kept
-        assert stat.S_IMODE(target.stat().st_mode) == 0o640
     else:
         assert kept == [first]
 
