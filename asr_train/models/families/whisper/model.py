@@ -54,7 +54,7 @@ class WhisperConfig(PretrainedConfig):
     split_seconds: Annotated[float, Range(f"a number, {WHOLE_SEGMENT:g} or more", WHOLE_SEGMENT)] | None = 7.0
     prompt_share: Share = 0.3
     no_speech_share: Share = 0.03
-    decodable_targets: bool = True
+    decodable_targets: bool = True  # whether targets start as decoding does, and none of their tokens is suppressed
 
 
 @dataclass(frozen=True)
