@@ -2,14 +2,18 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
+
+import torch
 
 from asr_train.core.errors import UserError, suggest
 from asr_train.core.logs import logging_to_screen
 from asr_train.data.formats.source import ReadOptions
 from asr_train.export.formats import ExportOptions
 from asr_train.inference.transcribing import DecodingOptions, ModelChoice
+from asr_train.models.hub import forget_branches
 from asr_train.tools import alignment, corpora, decoding, models
 from asr_train.tools.audit import AuditResult
 from asr_train.tools.audit import audit as audit_corpus
@@ -54,7 +58,7 @@ def check(
     if unknown:
         raise UserError(f"check has no option '{unknown[0]}'. {suggest(unknown[0], _READING)}")
     read_options = ReadOptions(**with_paths_as_text(reading))
-    with logging_to_screen():
+    with logging_to_screen(), _opening_a_model():
         result = corpora.check(paths, read_options, quick, optional_path(model), trust_code, path_list(weights_from))
     return _as_printed(result.as_json())
 
@@ -112,8 +116,16 @@ def export(
 ) -> models.ExportResult:
     """Writes a model into the new folder `out`, for use without this package."""
     options = ExportOptions(adapter, chunk_ms, int8, optional_path(check_on))
-    with logging_to_screen():
+    with logging_to_screen(), _opening_a_model():
         return models.export(model_name(model), os.fspath(out), format, options, trust_code, path_list(weights_from))
+
+
+@contextmanager
+def _opening_a_model() -> Iterator[None]:
+    """Looks the Hub's branches up anew, and keeps a model's initial weights from moving the caller's generator."""
+    forget_branches()
+    with torch.random.fork_rng(devices=()):
+        yield
 
 
 class _Options(NamedTuple):

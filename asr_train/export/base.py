@@ -19,7 +19,7 @@ from asr_train.core.batch import FILLER, Batch, Row
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.export.formats import ExportOptions
-from asr_train.inference.methods import heads_used
+from asr_train.inference.methods import METHODS, heads_used
 from asr_train.inference.transcriber import Transcriber
 from asr_train.models.contract import Recogniser
 from asr_train.scoring.error_rates import Pair, count_errors
@@ -72,7 +72,8 @@ class Exporter(ABC):
 def decoding_head(model: Recogniser, decoding: Mapping[str, Any]) -> str:
     """Names the head to export: the first, unless the stored method passes over a transducer, as after DPO or GRPO."""
     heads = model.named_heads()
-    if "transducer" in heads and heads_used(decoding.get("method", "greedy"), heads) == ("ctc",):
+    method = decoding.get("method", "greedy")
+    if "transducer" in heads and method in METHODS and heads_used(method, heads) == ("ctc",):
         return "ctc"
     return next(iter(heads), "")
 

@@ -75,6 +75,7 @@ def several_runs(first, second, pretrained, valid_set):
         assert api.train(*first, "train.max_steps=8").step == 8
         assert api.evaluate(result.model, valid_set, trust_code=True)["utterances"] == 7
         api.load(result.model, trust_code=True).transcribe([speak("ab")])
+        assert api.check(valid_set, model=result.model)["utterances"] == 7
         with pytest.raises(api.UserError, match="no longer the same run"):
             api.train(*first, "seed=5")
         assert process_state() == before
