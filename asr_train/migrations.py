@@ -92,6 +92,24 @@ def may_read_data_differently(meta: Values, stored_config: Values) -> bool:
     return meta.get("format_version") == 1 or kept_the_first_readers
 
 
+def resume_warning(identity: Values, step: int) -> str | None:
+    """A warning for a run that cannot go on from this step as its release would have. None if it can.
+
+    `identity` is that of the checkpoint's meta.json, before its migration.
+    """
+    model = identity.get("model")
+    if not isinstance(model, dict) or model.get("family") != "wav2vec2":
+        return None
+    thaw_step = model.get("thaw_step")
+    if not isinstance(thaw_step, int) or thaw_step <= step:
+        return None
+    return (
+        f"This run has model.thaw_step={thaw_step}, a setting that is gone, so its encoder is trained from step "
+        f"{step + 1} on. To keep it frozen for longer, start a new run from this checkpoint with init_from.path, "
+        "and name the encoder in model.freeze."
+    )
+
+
 def _with_todays_model_and_text(stored: Values) -> Values:
     values = dict(stored)
     if isinstance(values.get("model"), dict):
@@ -122,7 +140,8 @@ def _wav2vec2(stored: Values) -> Values:
     """Drops `thaw_step`, and folds `mask_frame_rate` into the number of time masks, so that the masks stay.
 
     A run that has passed its thaw step goes on as it would have. One that has not trains its encoder from the next
-    step on. Time warps, which are off by default, now span the same seconds as those of other models.
+    step on, and gets `resume_warning`. Time warps, which are off by default, now span the same seconds as those of
+    other models.
     """
     if "thaw_step" not in stored:  # both releases had it
         return stored

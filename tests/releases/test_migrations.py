@@ -55,6 +55,13 @@ def test_wav2vec2_keeps_its_number_of_time_masks(stored, masks_in_ten_seconds):
     assert migrated == {"family": "wav2vec2", "specaugment": {"time_masks_per_second": masks_in_ten_seconds / 10}}
 
 
+def test_only_a_run_that_has_not_reached_its_thaw_step_is_warned():
+    identity = {"model": {"family": "wav2vec2", "thaw_step": 5}}
+    assert "trained from step 5 on" in migrations.resume_warning(identity, 4)
+    assert migrations.resume_warning(identity, 5) is None
+    assert migrations.resume_warning(migrations.checkpoint_identity(identity), 4) is None
+
+
 @pytest.mark.parametrize(
     ("case", "class_name"), [("whisper", "PretrainedTokenizer"), ("pretrained_tdt_grown", "RecogniserTokenizer")]
 )
