@@ -12,9 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from asr_train.core.seeds import derive_seed
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
-from asr_train.core.windows import (
-    WindowTranscript,
-)
+from asr_train.core.windows import WindowTranscript
 
 T = TypeVar("T")
 
