@@ -58,6 +58,14 @@ def require_same_run(checkpoint: Path, identity: dict[str, Any], apart_from: Col
         raise _another_run(checkpoint, [f"{key} was {before[key]!r} and is {now.get(key)!r}" for key in changed])
 
 
+def warn_of_lost_settings(checkpoint: Path) -> None:
+    """Warns if the run would still depend on a setting that no longer exists."""
+    meta = read_json(checkpoint / layout.META)
+    warning = migrations.resume_warning(meta["identity"], meta["step"])
+    if warning:
+        logger.warning("%s", warning)
+
+
 def require_same_data(checkpoint: Path, fingerprint: dict[str, Any], under: str, ids: Sequence[str] = ()) -> None:
     """Refuses data that differ from the checkpoint's, in the fingerprint's keys that start with `under`.
 

@@ -12,7 +12,7 @@ from asr_train import longform
 from asr_train.audio.augment import Augmenter
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.init_from import initialise, report
-from asr_train.checkpoint.resume import recorded_identity, require_same_data, require_same_run
+from asr_train.checkpoint.resume import recorded_identity, require_same_data, require_same_run, warn_of_lost_settings
 from asr_train.checkpoint.start import StartingPoint
 from asr_train.config.schema import RunConfig
 from asr_train.config.settings import OF_THE_UPDATES, is_under
@@ -132,6 +132,7 @@ def _resumed_run(
     data = reopen_data(config, checkpoint, ranks)
     _check_data(config, data, ranks)
     _log_changed_settings(config, checkpoint)
+    warn_of_lost_settings(checkpoint)
     context = replace(
         _context(config, setup, ranks, data, stored.state, while_waiting),
         resumed_from=layout.run_of(checkpoint),

@@ -300,6 +300,15 @@ def test_a_run_of_the_first_readers_goes_on_once_with_data_that_read_differently
     run.attempt("train.max_steps=153").refused("no longer the same run")
 
 
+def test_a_resume_warns_of_a_stored_setting_that_no_longer_acts(tmp_path, new_run):
+    run = new_run(tmp_path, "wav2vec2").train("train.max_steps=1")
+    path = run.checkpoint() / "meta.json"
+    meta = json.loads(path.read_text())
+    meta["identity"]["model"] |= {"thaw_step": 99, "mask_frame_rate": None}
+    path.write_text(json.dumps(meta))
+    assert run.train("train.max_steps=2").last.err.count("model.thaw_step=99") == 1
+
+
 def test_averaging_reads_no_optimizer_state(tmp_path, trained):
     run = shutil.copytree(trained.folder, tmp_path / "run", ignore=shutil.ignore_patterns("optimizer"))
     command("average", run, tmp_path / "out", "--best", 2).succeeded()
