@@ -33,7 +33,8 @@ def swept(train_set, *arguments):
     ],
 )
 def test_hydras_syntax(tmp_path, train_set, argument, read, values):
-    runs = swept(train_set, argument, "data.augment.speeds=[0.9,1.0]", f"output_dir={tmp_path}")
+    lists = ("data.augment.speeds=[0.9,1.0]", "train.trackers=[wandb]")  # which are not swept
+    runs = swept(train_set, argument, *lists, f"output_dir={tmp_path}")
     assert [read(run.config) for run in runs] == values
     assert {run.folder.parent for run in runs} == {tmp_path}
     assert len({run.folder for run in runs}) == len(values)

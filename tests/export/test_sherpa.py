@@ -12,6 +12,7 @@ from tests.support.corpora import read_rows
 from tests.support.harness import PlainRun, command, finish, program
 
 pytest.importorskip("sherpa_onnx")
+onnx = pytest.importorskip("onnx")
 pytestmark = pytest.mark.slow
 
 
@@ -60,15 +61,15 @@ def test_the_head_that_the_model_decodes_with_is_exported(tmp_path, streaming, v
     said = exported(folder, out, "--check-on", valid_set).err
     assert "its CTC head is exported" in said and "language model is not exported" in said
     assert [path.name for path in out.glob("*.onnx")] == ["model.onnx"]
-    assert b"transducer." not in (out / "model.onnx").read_bytes()
+    weights = [each.name for each in onnx.load(out / "model.onnx").graph.initializer]
+    assert "model.ctc.bias" in weights
+    assert not [name for name in weights if "transducer" in name]
     assert "--format sherpa" not in command("export", folder, tmp_path / "onnx", "--format", "onnx").succeeded().err
     assert in_sherpa(out, valid_set) == transcripts(folder, valid_set, "--method", "ctc_greedy", "--lm", "none")
 
 
 @pytest.mark.xdist_group("sherpa")
 def test_in_8_bits_it_is_smaller_and_still_transcribes(tmp_path, streaming, valid_set):
-    import onnx
-
     exported(streaming.folder, tmp_path / "out", "--int8", "--check-on", valid_set)
     assert "MatMulInteger" in {node.op_type for node in onnx.load(tmp_path / "out/encoder.onnx").graph.node}
     assert in_sherpa(tmp_path / "out", valid_set) == transcripts(streaming.folder, valid_set, "--chunk-ms", 320)
