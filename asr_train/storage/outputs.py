@@ -1,7 +1,7 @@
 """Where a command may write what the user names.
 
 An existing file is replaced only if it bears our mark. One that just looks like its kind may hold the user's work, so
-it is set aside. Any other is refused.
+it is set aside or, among the command's data, must already hold the result. Any other is refused.
 """
 
 import filecmp
@@ -33,6 +33,7 @@ class OutputFile(NamedTuple):
 
     path: Path
     kind: Kind
+    is_among_data: bool = False  # whether it exists in a folder that the command reads, and so must not change
 
     def write(self, lines: Iterable[str]) -> None:
         with self.staged() as staged, staged.open("a", encoding="utf-8", errors="backslashreplace") as file:
@@ -48,6 +49,8 @@ class OutputFile(NamedTuple):
         target = resolved(self.path)
         with new_file(self.path) as staged:
             yield staged
+            if self.is_among_data and not filecmp.cmp(staged, target, shallow=False):
+                raise _among_the_data(self.path)
             if self._would_be_lost(staged):
                 aside = copy_aside(target, "earlier")  # not renamed: it may be mounted, and hands on its mode
                 logger.warning("The earlier %s differs and may hold your work, so it is now %s.", self.path, aside)
@@ -88,7 +91,7 @@ class Outputs:
             if not target.parent.is_dir():
                 raise UserError(f"Cannot write {name}: its folder does not exist. Create it.")
             if target.exists():
-                self._require_ours(name, output)
+                output = self._existing(name, output)
                 _require_writable(name, target)
             _require_writable(name, target.parent)
         return output
@@ -111,16 +114,14 @@ class Outputs:
         if both:
             raise UserError(f"{both.pop()} is read by this command, so it cannot be its output. Choose another name.")
 
-    def _require_ours(self, name: str, existing: OutputFile) -> None:
-        looks_like_ours = existing.looks_like_ours()
-        if looks_like_ours and existing.kind.is_marked:
-            return
-        if any(resolved(existing.path).is_relative_to(each) for each in self.data):
-            raise UserError(f"{name} lies among this command's data, and may be read. Move it or choose another name.")
-        if not looks_like_ours:
-            raise UserError(
-                f"{name} exists and is not {existing.kind.words} of ours. Remove it or choose another name."
-            )
+    def _existing(self, name: str, output: OutputFile) -> OutputFile:
+        """Refuses an existing file that is not of its kind, and notes whether it lies among the data."""
+        is_among_data = any(resolved(output.path).is_relative_to(each) for each in self.data)
+        if output.looks_like_ours():
+            return output._replace(is_among_data=is_among_data and not output.kind.is_marked)
+        if is_among_data:
+            raise _among_the_data(name)
+        raise UserError(f"{name} exists and is not {output.kind.words} of ours. Remove it or choose another name.")
 
     def _take(self, name: str) -> Path:
         if not name:
@@ -135,6 +136,10 @@ class Outputs:
             raise UserError(f"{name} is named for two outputs. Choose another name for one.")
         self.taken.add(target)
         return target
+
+
+def _among_the_data(name: object) -> UserError:
+    return UserError(f"{name} lies among this command's data, and may be read. Move it or choose another name.")
 
 
 def _require_writable(name: str, place: Path) -> None:

@@ -145,7 +145,13 @@ def test_a_table_in_a_data_folder_is_an_input(project):
         "".join(f"{row['id']} ../{row['audio']}\n" for row in read_rows(project / "valid.jsonl"))
     )
     shutil.copy(project / "ref.txt", project / "kaldi/text")
-    command("evaluate", "run", "kaldi", "--hypotheses", "kaldi/text").refused("among this command's data")
+    command("evaluate", "run", "kaldi", "--hypotheses", "kaldi/wav.scp").refused("among this command's data")
+    command("evaluate", "run", "kaldi", "--hypotheses", "kaldi/text").refused("is read by this command")
+    for _ in range(2):
+        command("evaluate", "run", "kaldi", "--hypotheses", "kaldi/hyp").succeeded()
+    (project / "kaldi/hyp").write_text("a\tmine\n")
+    command("evaluate", "run", "kaldi", "--hypotheses", "kaldi/hyp").refused("among this command's data")
+    assert (project / "kaldi/hyp").read_text() == "a\tmine\n"
     command("evaluate", "run", "kaldi/wav.scp", "--hypotheses", "kaldi/text").refused("is read by this command")
 
 
