@@ -19,6 +19,17 @@ from tests.support.batches import batch_of, supervised_gradient
 from tests.support.harness import Job, compose_config
 
 
+def memory_of(values):
+    """The bytes of each storage. One of oneDNN's tensors shows none, so an object that lives with it stands in."""
+    found = {}
+    for each in tree_leaves(values):
+        if isinstance(each, torch.Tensor) and each.is_mkldnn:
+            found[vars(each).setdefault("owner", torch.UntypedStorage())] = each.numel() * each.element_size()
+        elif isinstance(each, torch.Tensor):
+            found[each.untyped_storage()] = each.untyped_storage().nbytes()
+    return found
+
+
 class PeakMemory(TorchDispatchMode):
     """Of the storages that operators make while it is active."""
 
@@ -28,9 +39,8 @@ class PeakMemory(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, arguments, keywords=None):
         result = operator(*arguments, **keywords or {})
-        given = {each.untyped_storage() for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)}
-        made = {each.untyped_storage() for each in tree_leaves(result) if isinstance(each, torch.Tensor)} - given
-        self.live.update({storage: storage.nbytes() for storage in made})
+        given = memory_of(arguments)
+        self.live.update({owner: size for owner, size in memory_of(result).items() if owner not in given})
         self.peak = max(self.peak, sum(self.live.values()))
         return result
 
