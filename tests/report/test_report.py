@@ -50,7 +50,9 @@ def test_a_finished_run_has_a_page_with_playable_audio_and_text_kept_as_text(pag
     assert [url for url in requests if not url.startswith("data:")] == [page.url]
     assert page.locator("img, b, i, script").count() == 0
     assert MARKUP in page.locator(".alignment").first.inner_text()
-    assert page.locator("figure svg").count() == 8
+    validations = [row for row in read_rows(runs[0] / "metrics.jsonl") if row["split"] == "valid"]
+    has_plain_charts = any(row["plain_cer"] != row["cer"] for row in validations)
+    assert page.locator("figure svg").count() == (10 if has_plain_charts else 8)
     assert "resume" in page.locator("#events").text_content()
     assert page.locator(".confusions tr").count() > 4
     marked = page.locator(".alignment .deleted").first
