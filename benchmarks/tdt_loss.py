@@ -16,7 +16,7 @@ from transformers.loss.loss_tdt import tdt_loss
 
 from asr_train.cli.process import keep_freed_memory
 from asr_train.core.batch import Batch
-from asr_train.models.families.general.transducer_head import RecurrentTransducer
+from asr_train.models.families.general.transducer import RecurrentTransducer
 from asr_train.models.heads.transducer.durations import losses
 from asr_train.models.outputs import Encoded
 

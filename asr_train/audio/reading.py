@@ -18,8 +18,7 @@ import numpy as np
 import soundfile
 import soxr
 
-from asr_train.core.problems import Problem, Reason
-from asr_train.core.utterance import SAMPLE_RATE, AudioRef
+from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Problem, Reason
 from asr_train.storage import containers, pieces
 from asr_train.storage.retries import TransientError
 

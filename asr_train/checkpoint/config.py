@@ -5,7 +5,7 @@ from typing import Literal
 
 from asr_train.core.errors import UserError
 from asr_train.core.schema import Count, Positive
-from asr_train.scoring.ranking import Metric
+from asr_train.scoring.verdict import Metric
 
 
 @dataclass(frozen=True)

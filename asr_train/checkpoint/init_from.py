@@ -17,8 +17,8 @@ from asr_train.core.prefixes import has_prefix, matching
 from asr_train.core.schema import flatten
 from asr_train.models.contract import Recogniser
 from asr_train.models.deferred import assign, value_of
+from asr_train.models.store.loading import read_weights
 from asr_train.models.store.metadata import METADATA, Excluded, ModelMetadata, read_metadata
-from asr_train.models.store.restoring import read_weights
 from asr_train.models.store.weights import LazyTensors, rename_weights, tensor_hash
 from asr_train.models.vocabulary import VocabularyChange
 from asr_train.text.loading import load_tokenizer

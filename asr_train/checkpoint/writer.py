@@ -13,8 +13,7 @@ from typing import Any
 
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.config import CheckpointConfig
-from asr_train.checkpoint.snapshot import Snapshot
-from asr_train.checkpoint.states import Stateful, TensorState
+from asr_train.checkpoint.states import Snapshot, Stateful, TensorState
 from asr_train.core.errors import UserError
 from asr_train.engine.ranks import Ranks
 from asr_train.models.contract import Recogniser

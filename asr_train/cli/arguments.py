@@ -115,7 +115,7 @@ def command_parser() -> argparse.ArgumentParser:
     sub.add_argument("--skip-unusable", action="store_true", help="leave out unusable utterances instead of stopping")
 
     summary = "print ID<TAB>text for each utterance"
-    sub = command("transcribe", "decode_commands:transcribe", summary, _running_a_model, _json)
+    sub = command("transcribe", "model_commands:transcribe", summary, _running_a_model, _json)
     sub.add_argument("data", nargs="+", metavar="INPUT", help=f"an audio file, {_DATA}, or - for a raw stream")
     sub.add_argument(
         "--sample-rate", type=positive(int, 384_000), metavar="HZ", help="the rate of a raw stream (default: 16000)"
@@ -126,7 +126,7 @@ def command_parser() -> argparse.ArgumentParser:
         "--output-dir", metavar="FOLDER", help="where the subtitles go (default for one input: print them)"
     )
 
-    sub = command("evaluate", "decode_commands:evaluate", "transcribe and score", _running_a_model, _json, _scoring)
+    sub = command("evaluate", "model_commands:evaluate", "transcribe and score", _running_a_model, _json, _scoring)
     sub.add_argument("data", nargs="+", metavar="DATA", help=_DATA)
     sub.add_argument(
         "--normaliser", choices=list(NAMED), help="how both texts are normalised (default: the model's own)"
@@ -138,7 +138,7 @@ def command_parser() -> argparse.ArgumentParser:
     sub.add_argument("--save-decoding", action="store_true", help="make these decoding settings the model's defaults")
 
     summary = "cut long recordings by their transcripts, and print what is left out"
-    sub = command("align", "decode_commands:align", summary, _running_a_model, _json)
+    sub = command("align", "model_commands:align", summary, _running_a_model, _json)
     sub.add_argument("data", metavar="DATA", help=f"recordings with a text file beside each, or {_DATA}")
     sub.add_argument("out", metavar="OUT", help="the manifest to write")
     sub.add_argument(
@@ -153,7 +153,7 @@ def command_parser() -> argparse.ArgumentParser:
     )
 
     summary = "rank transcripts by how likely they are to be wrong"
-    sub = command("audit", "decode_commands:audit", summary, _running_a_model)
+    sub = command("audit", "model_commands:audit", summary, _running_a_model)
     sub.add_argument("data", metavar="DATA", help=_DATA)
     sub.add_argument("--page", metavar="FILE", help="write an HTML page to listen to the worst")
     sub.add_argument("--clean", metavar="FILE", help="write the manifest without those above --max-score")

@@ -51,7 +51,7 @@ def _run(options: argparse.Namespace) -> None:
 
 
 def _import_command(module: str) -> ModuleType:
-    if module in ("train_command", "decode_commands") and "LOCAL_RANK" not in os.environ:
+    if module in ("train_command", "model_commands") and "LOCAL_RANK" not in os.environ:
         _let_threads_sleep_on_busy_cores()
     # Searching torch's million new objects for garbage, again and again, would take a fifth of the start.
     gc.disable()

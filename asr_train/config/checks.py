@@ -15,7 +15,7 @@ from asr_train.data.formats import FORMATS
 from asr_train.inference.methods import METHODS
 from asr_train.models.encoder_with_heads import HeadsConfig
 from asr_train.models.encoders.conformer.config import ConformerConfig
-from asr_train.storage.patterns import data_files, no_such_data
+from asr_train.storage.paths import data_files, no_such_data
 from asr_train.storage.stores import is_url
 
 # FunASR's settings, and what to write here instead.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from asr_train.config.schema import RunConfig
-from asr_train.storage.patterns import exists
+from asr_train.storage.paths import exists
 
 Settings = dict[str, Any]
 

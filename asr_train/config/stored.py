@@ -15,7 +15,7 @@ from asr_train.core.errors import UserError
 from asr_train.core.schema import build
 from asr_train.data.config import DataConfig
 from asr_train.storage.files import is_blanked, read_json
-from asr_train.storage.patterns import exists
+from asr_train.storage.paths import exists
 from asr_train.storage.run_files import CHECKPOINTS, COMMAND, CONFIG, saved_steps
 from asr_train.storage.stores import is_url
 from asr_train.storage.writing import replace_text, write_json

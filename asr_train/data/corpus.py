@@ -11,9 +11,8 @@ from typing import Literal
 import numpy as np
 
 from asr_train.core.errors import UserError, duration, some
-from asr_train.core.problems import HOW_TO_CUT, Problem, Reason
 from asr_train.core.seeds import scramble
-from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.core.utterance import HOW_TO_CUT, SAMPLE_RATE, Problem, Reason
 from asr_train.data.config import DataConfig
 from asr_train.data.index.cache import open_index
 from asr_train.data.index.measured import Measurements

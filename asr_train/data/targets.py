@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 import numpy as np
 from tqdm import tqdm
 
-from asr_train.core.problems import HOW_TO_CUT, Problem, Reason
 from asr_train.core.seeds import derive_seed
 from asr_train.core.terminal import shows_progress
-from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.core.utterance import HOW_TO_CUT, SAMPLE_RATE, Problem, Reason
 from asr_train.data.index.table import Index
 from asr_train.data.loading.workers import map_chunks
 from asr_train.storage.files import locked, read_json

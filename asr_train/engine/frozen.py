@@ -14,10 +14,9 @@ from asr_train.engine.base import EngineSetup
 from asr_train.engine.cpu_products import gains_from_onednn, use_onednn
 from asr_train.engine.exchange import equal_span, piece_of
 from asr_train.engine.memory import shards_inference
-from asr_train.engine.on_demand import Gathering, around_calls
 from asr_train.engine.precision import DTYPES
 from asr_train.engine.process import unplanned_attention
-from asr_train.engine.ranks import Ranks
+from asr_train.engine.ranks import Gathering, Ranks, around_calls
 from asr_train.engine.wrapper import (
     AutocastWrapper,
     Slot,

@@ -11,8 +11,7 @@ import torch
 from asr_train.audio.levels import cut_at_pauses, part_of
 from asr_train.audio.reading import AudioError
 from asr_train.core.batch import Batch
-from asr_train.core.problems import Problem
-from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.core.utterance import SAMPLE_RATE, Problem
 from asr_train.data.corpus import Corpus
 from asr_train.data.index.cache import reindexing_after_an_outage
 from asr_train.data.loading.evaluation import Advance, Batching, EvaluationBatch, LongClip, corpus_batches

@@ -7,8 +7,7 @@ from itertools import accumulate, pairwise
 from asr_train.scoring.results import display_width
 from asr_train.search.hypothesis import Segment, Word
 from asr_train.storage.outputs import Kind
-from asr_train.text.punctuation import belongs_to_the_word_before, ends_clause, ends_sentence
-from asr_train.text.scripts import join, word_spans
+from asr_train.text.scripts import belongs_to_the_word_before, ends_clause, ends_sentence, join, word_spans
 
 KINDS = {
     "srt": Kind("subtitles", rb"1\n\d\d+:\d\d:\d\d,\d{3} --> "),

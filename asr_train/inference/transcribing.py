@@ -16,9 +16,8 @@ from asr_train.audio.levels import ReadSamples, part_of
 from asr_train.checkpoint.layout import find_model_and_say_which
 from asr_train.core.batch import Row
 from asr_train.core.errors import UserError
-from asr_train.core.problems import Problem
 from asr_train.core.terminal import shows_progress
-from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
+from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Problem, Utterance
 from asr_train.data.corpus import Corpus, warn_of
 from asr_train.data.formats.hotwords import read_hotwords
 from asr_train.data.index.building import SHORTEST_SAMPLES

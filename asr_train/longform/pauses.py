@@ -9,7 +9,7 @@ import numpy as np
 from asr_train.audio.levels import FRAME, FRAME_SECONDS, ReadSamples, quiet_frames, runs
 from asr_train.core.windows import WHOLE_SEGMENT
 from asr_train.search.hypothesis import Word
-from asr_train.text.punctuation import belongs_to_the_word_before, ends_clause, is_only_marks
+from asr_train.text.scripts import belongs_to_the_word_before, ends_clause, is_only_marks
 
 _BLOCK = 1500 * FRAME  # samples that are judged by their own levels, and all that is in memory
 

@@ -8,8 +8,7 @@ from functools import lru_cache, partial
 import numpy as np
 
 from asr_train.core.batch import Row
-from asr_train.core.problems import Problem
-from asr_train.core.utterance import SAMPLE_RATE, Utterance
+from asr_train.core.utterance import SAMPLE_RATE, Problem, Utterance
 from asr_train.core.windows import TimedTokens, WindowRules, WindowTranscript
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus

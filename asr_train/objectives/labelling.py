@@ -13,9 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from asr_train.core.errors import UserError
-from asr_train.core.problems import Problem, Reason
 from asr_train.core.seeds import derive_seed
-from asr_train.core.utterance import Utterance
+from asr_train.core.utterance import Problem, Reason, Utterance
 from asr_train.data.corpus import Corpus, untranscribed
 from asr_train.data.formats.native import as_row
 from asr_train.data.formats.source import ReadOptions

@@ -18,8 +18,7 @@ from asr_train.data.corpus import Corpus
 from asr_train.data.targets import TextEncoder
 from asr_train.engine.frozen import freeze, sharded_stand_ins, standing_in
 from asr_train.engine.memory import shards_inference
-from asr_train.engine.on_demand import Gathering, around_calls
-from asr_train.engine.ranks import Ranks
+from asr_train.engine.ranks import Gathering, Ranks, around_calls
 from asr_train.engine.wrapper import Slot, slots
 from asr_train.inference.methods import heads_used, method_for
 from asr_train.models.contract import Forward, Recogniser

@@ -11,7 +11,7 @@ import yaml
 
 from asr_train.core.errors import UserError
 from asr_train.core.schema import flatten
-from asr_train.scoring.ranking import ranking_score
+from asr_train.scoring.verdict import ranking_score
 from asr_train.storage.files import JsonRow, is_blanked, read_json, read_rows
 from asr_train.storage.run_files import CONFIG, DIAGNOSIS, EVENTS, FINAL, METRICS
 from asr_train.training.result import read_result

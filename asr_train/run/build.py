@@ -37,16 +37,15 @@ from asr_train.models.families import create_model
 from asr_train.models.hub import forget_branches
 from asr_train.models.language import model_language
 from asr_train.models.store.card import training_record
+from asr_train.models.store.loading import is_gone, restore
 from asr_train.models.store.metadata import ModelMetadata, read_metadata
-from asr_train.models.store.restoring import is_gone, restore
 from asr_train.objectives.builder import ObjectiveBuilder, RunContext, objective_builder
 from asr_train.objectives.contract import Objective
 from asr_train.objectives.labelling import FINGERPRINT_KEY
-from asr_train.run.model_state import learn_from_targets, starting_state
-from asr_train.run.prepare_tokenizer import fresh_tokenizer, require_tokenizer
+from asr_train.run.model_state import fresh_tokenizer, learn_from_targets, require_tokenizer, starting_state
 from asr_train.scoring.verdict import ENOUGH_UTTERANCES
 from asr_train.storage.files import cache_folder
-from asr_train.storage.patterns import no_such_data
+from asr_train.storage.paths import no_such_data
 from asr_train.storage.retries import RetryPolicy
 from asr_train.storage.run_files import CONFIG, MEASURED
 from asr_train.text.tokenizers import Tokenizer

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from asr_train.scoring.error_rates import Pair, align
-from asr_train.scoring.statistics import interval
+from asr_train.scoring.error_rates import Pair, align, interval
 from asr_train.text.normalise import NAMED, Normaliser
 from asr_train.text.scripts import mixed_units
 

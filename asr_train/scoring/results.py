@@ -8,8 +8,17 @@ from unicodedata import combining, east_asian_width
 import numpy as np
 
 from asr_train.core.errors import counted
-from asr_train.scoring.error_rates import PLAIN, UNITS, Pair, align, count_all, percentage, totals
-from asr_train.scoring.statistics import interval, paired_p_value
+from asr_train.scoring.error_rates import (
+    PLAIN,
+    UNITS,
+    Pair,
+    align,
+    count_all,
+    interval,
+    paired_p_value,
+    percentage,
+    totals,
+)
 from asr_train.storage.id_lines import written_id
 from asr_train.storage.outputs import Kind
 

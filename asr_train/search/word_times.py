@@ -16,8 +16,7 @@ from torchaudio.functional import TokenSpan, forced_align, merge_tokens
 from asr_train.audio.levels import FRAME_SECONDS, runs
 from asr_train.core.seeds import uniforms
 from asr_train.search.hypothesis import Emission, Word
-from asr_train.text.punctuation import is_only_marks, opens
-from asr_train.text.scripts import is_a_word
+from asr_train.text.scripts import is_a_word, is_only_marks, opens
 from asr_train.text.tokenizers import Tokenizer
 
 _WIDE_STOPS = set("。？！，、；：")  # no space follows these, but a quote that does opens the next word

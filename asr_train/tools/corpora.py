@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asr_train.core.errors import UserError, counted, duration, some
-from asr_train.core.problems import Problem, Reason
+from asr_train.core.utterance import Problem, Reason
 from asr_train.data.corpus import (
     Corpus,
     by_reason,
@@ -27,7 +27,7 @@ from asr_train.data.packing import manifest_lines, pack_corpus
 from asr_train.data.targets import TextEncoder, target_problems
 from asr_train.storage.files import cache_folder
 from asr_train.storage.outputs import Outputs
-from asr_train.storage.patterns import data_files
+from asr_train.storage.paths import data_files
 
 _SHOWN_PER_REASON = 20
 _LONGEST_BAR = 40

@@ -10,8 +10,7 @@ import numpy as np
 from asr_train.core.errors import UserError
 from asr_train.longform.pauses import Boundary, boundaries
 from asr_train.search.hypothesis import Word
-from asr_train.text.punctuation import belongs_to_the_word_before, ends_clause, ends_sentence
-from asr_train.text.scripts import join, romanised, word_spans
+from asr_train.text.scripts import belongs_to_the_word_before, ends_clause, ends_sentence, join, romanised, word_spans
 from asr_train.tools.matching import Joint, Side, matched_runs
 
 # Starting or ending a stretch without a match costs this on each side, and less at a pause or a sentence's end.

@@ -17,7 +17,7 @@ from asr_train.engine.base import Engine
 from asr_train.engine.memory import peak_bytes
 from asr_train.objectives.contract import Objective
 from asr_train.optim.schedule import Schedule
-from asr_train.scoring.ranking import ranking_score
+from asr_train.scoring.verdict import ranking_score
 from asr_train.training.config import TrainConfig
 from asr_train.training.memory import accumulate_within_memory
 from asr_train.training.monitoring.advice import BLANK_STEPS, Advice

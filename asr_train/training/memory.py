@@ -19,7 +19,7 @@ from asr_train.data.sampling.requests import Topology
 from asr_train.data.sampling.sampler import Sampler
 from asr_train.engine.base import Engine
 from asr_train.engine.memory import free_bytes, is_out_of_memory, release
-from asr_train.engine.on_demand import around_calls
+from asr_train.engine.ranks import around_calls
 from asr_train.objectives.contract import Objective
 from asr_train.storage.retries import RetryPolicy
 from asr_train.training.step import Losses

@@ -8,7 +8,7 @@ from torch import nn
 from asr_train.checkpoint.averaging import WeightedSum, best_whole_steps
 from asr_train.checkpoint.layout import ranked
 from asr_train.engine.exchange import piece_of
-from asr_train.scoring.ranking import is_about_as_good, ranking_score
+from asr_train.scoring.verdict import is_about_as_good, ranking_score
 from asr_train.training.loop import Trainer
 from asr_train.training.validation import Validation
 

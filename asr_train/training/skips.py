@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from asr_train.core.errors import UserError, some
-from asr_train.core.problems import Reason
+from asr_train.core.utterance import Reason
 from asr_train.data.index.cache import invalidate
 from asr_train.data.sampling.requests import StepBatch
 from asr_train.data.sampling.sampler import Sampler

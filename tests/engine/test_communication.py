@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from asr_train.checkpoint.snapshot import Snapshot
+from asr_train.checkpoint.states import Snapshot
 from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import create_engine
 from asr_train.engine.ranks import Ranks, close_process_group

@@ -5,8 +5,7 @@ import math
 import pytest
 
 from asr_train.scoring.error_rates import Pair, totals
-from asr_train.scoring.ranking import ranking_score
-from asr_train.scoring.verdict import examples, judge
+from asr_train.scoring.verdict import examples, judge, ranking_score
 
 
 def score(said, heard, loss, copies=1):

@@ -9,9 +9,8 @@ import jiwer
 import numpy as np
 import pytest
 
-from asr_train.scoring.error_rates import EDITS, Pair, align, totals
+from asr_train.scoring.error_rates import EDITS, Pair, align, interval, paired_p_value, totals
 from asr_train.scoring.results import alignment_lines
-from asr_train.scoring.statistics import interval, paired_p_value
 from asr_train.text.normalise import NAMED
 from tests.support.corpora import write_rows
 from tests.support.harness import command, finish, program

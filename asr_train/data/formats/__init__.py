@@ -21,8 +21,7 @@ from asr_train.data.formats import (
     unread,
 )
 from asr_train.data.formats.source import DataSource, Format, ReadDependencies, ReadOptions
-from asr_train.storage.paths import DataPath, may_be_folder
-from asr_train.storage.patterns import data_files
+from asr_train.storage.paths import DataPath, data_files, may_be_folder
 
 # In the order in which they are tried: a format comes before any whose test it would also pass.
 READERS: dict[str, Format] = {

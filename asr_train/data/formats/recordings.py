@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from asr_train.core.errors import UserError, some
 from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.data.formats import timed_text, unread
-from asr_train.data.formats.cues import Cue, without_overlaps
 from asr_train.data.formats.source import DataSource, Format, has_audio_suffix
+from asr_train.data.formats.timed_text import Cue, without_overlaps
 from asr_train.storage.paths import DataPath
 
 PARSERS: dict[str, Callable[[DataPath], list[Cue]]] = {  # by suffix, which is also the format's name

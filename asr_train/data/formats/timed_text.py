@@ -1,8 +1,12 @@
-"""Parses the files that hold a recording's transcript. Each kind is a function from a path to cues."""
+"""Parses a recording's transcript into cues, and mends overlaps and speakers' names in them.
+
+Each kind of file is a function from a path to cues.
+"""
 
 import html
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from itertools import combinations, pairwise
 from typing import NamedTuple
 
@@ -15,10 +19,105 @@ from pysubs2.formats.webvtt import WebVTTFormat
 
 from asr_train.core.errors import UserError
 from asr_train.data.formats import text_files
-from asr_train.data.formats.cues import SLIGHT_OVERLAP, Cue, without_speakers
 from asr_train.data.formats.text_files import Record, line_error
 from asr_train.storage.paths import DataPath, local_copy
-from asr_train.text.scripts import join
+from asr_train.text.scripts import ends_sentence, join
+
+SLIGHT_OVERLAP = 0.5  # seconds
+_TURN = re.compile(r"^(?:>>+|[-–—](?!\d))\s*")
+_NAME = r"[^\W\d][\w.'-]{0,20}(?:,? [\w.'-]{1,20}){0,3}"
+_LABEL = re.compile(
+    rf"(?:\[(?P<bracketed>[^\[\]]{{1,40}})\]|(?P<name>{_NAME})(?: \([^()]{{1,30}}\))?)(?::\s+|:$|：)(?![“„«「『\"])"
+)
+
+
+class Cue(NamedTuple):
+    start: float
+    end: float | None  # None: the end of the recording
+    text: str
+    speaker: str | None = None
+    language: str | None = None
+    channel: int | None = None
+    recording: str | None = None  # its stem, in a file that names it
+
+
+class Spoken(NamedTuple):
+    """A cue's lines without the names in them, and those names."""
+
+    lines: list[str]
+    speakers: set[str]
+
+
+def without_overlaps(cues: Iterable[Cue]) -> list[Cue]:
+    """The cues in order of time. A slight overlap is shared out. Cues that overlap more become one."""
+    found: list[Cue] = []
+    for cue in sorted(cues, key=lambda cue: (cue.recording or "", cue.channel or 0, cue.start)):
+        if found:
+            found += _separated(found.pop(), cue)
+        else:
+            found.append(cue)
+    return found
+
+
+def _separated(first: Cue, second: Cue) -> list[Cue]:
+    is_same_audio = first.recording == second.recording and first.channel == second.channel
+    if not is_same_audio or first.end is None or second.end is None or second.start >= first.end:
+        return [first, second]
+    shorter = min(first.end - first.start, second.end - second.start)
+    if first.end - second.start <= min(SLIGHT_OVERLAP, shorter / 2):
+        middle = round((first.end + second.start) / 2, 3)
+        return [first._replace(end=middle), second._replace(start=middle)]
+    joined = first._replace(end=max(first.end, second.end))
+    if first.speaker != second.speaker:
+        joined = joined._replace(speaker=None)
+    if first.speaker != second.speaker or first.text != second.text:  # otherwise it is only shown twice
+        joined = joined._replace(text=join([first.text, second.text]))
+    return [joined]
+
+
+def without_speakers(cues: list[list[str]]) -> list[Spoken]:
+    """Takes the names, and the dashes that mark a turn, off the lines of each cue of a transcript.
+
+    Only the whole transcript tells a name before a colon from spoken words before one.
+    """
+    labels = [[_label(line, before) for before, line in pairwise(["", *lines])] for lines in cues]
+    counts = Counter(label["name"] for of_cue in labels for label in of_cue if label)
+    is_labelled = [any(of_cue) for of_cue in labels if of_cue]
+    names_its_speakers = bool(is_labelled) and (is_labelled[0] or sum(is_labelled) >= len(is_labelled) / 4)
+    names_each = len(is_labelled) > 2 and all(is_labelled)
+
+    def is_a_speaker(label: re.Match[str]) -> bool:
+        name = label["name"]
+        rest = label.string[label.end() :]
+        if label["bracketed"] or (name.isupper() and rest != rest.upper()):
+            return True
+        return names_each or (names_its_speakers and counts[name] > 1)
+
+    found = []
+    for lines, of_cue in zip(cues, labels, strict=True):
+        spoken = Spoken([], set())
+        for line, label in zip(lines, of_cue, strict=True):
+            text = _TURN.sub("", line)
+            if label and is_a_speaker(label):
+                spoken.speakers.add(label["bracketed"] or label["name"])
+                text = text[label.end() :]
+            if text:
+                spoken.lines.append(text)
+        found.append(spoken)
+    return found
+
+
+def _label(line: str, before: str) -> re.Match[str] | None:
+    """What could be a name: it starts a turn, and neither its first nor its last word is in lower case."""
+    label = _LABEL.match(_TURN.sub("", line))
+    if not label or label["bracketed"]:
+        return label
+    starts_a_turn = not before or _TURN.match(line) or ends_sentence(before) or _LABEL.match(before)
+    words = label["name"].split()
+    if starts_a_turn and not (words[0][0].islower() or words[-1][0].islower()):
+        return label
+    return None
+
 
 MAX_BYTES = 1 << 26
 JSON_LISTS = ("segments", "transcription", "chunks")

@@ -16,8 +16,7 @@ from asr_train.data.formats.splits import warn_of_misuse
 from asr_train.data.formats.text_files import MAX_TITLE_LINES
 from asr_train.scoring.error_rates import Pair
 from asr_train.storage.id_lines import read_id
-from asr_train.storage.paths import DataPath
-from asr_train.storage.patterns import data_files
+from asr_train.storage.paths import DataPath, data_files
 from asr_train.text.normalise import Normaliser
 
 logger = logging.getLogger(__name__)

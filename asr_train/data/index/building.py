@@ -17,10 +17,9 @@ from tqdm import tqdm
 
 from asr_train.audio import reading
 from asr_train.core.errors import UserError
-from asr_train.core.problems import Problem, Reason
 from asr_train.core.seeds import derive_seed
 from asr_train.core.terminal import shows_progress
-from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
+from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Problem, Reason, Utterance
 from asr_train.data.formats.source import Durations
 from asr_train.data.index.table import COLUMNS, META, PROBLEMS, RECORDS, Index, encode_record, fingerprint_of
 from asr_train.data.loading.workers import map_chunks

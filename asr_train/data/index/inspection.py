@@ -9,8 +9,7 @@ from tqdm import tqdm
 
 from asr_train.audio.levels import SILENT_PEAK
 from asr_train.audio.reading import AudioError, read
-from asr_train.core.problems import Problem, Reason
-from asr_train.core.utterance import SAMPLE_RATE, Utterance
+from asr_train.core.utterance import SAMPLE_RATE, Problem, Reason, Utterance
 from asr_train.data.index.table import Index
 from asr_train.data.loading.workers import map_chunks
 from asr_train.storage import containers

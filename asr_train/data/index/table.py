@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from asr_train.core.problems import Problem, Reason
 from asr_train.core.seeds import scramble
-from asr_train.core.utterance import AudioRef, Utterance
+from asr_train.core.utterance import AudioRef, Problem, Reason, Utterance
 from asr_train.storage.files import read_json
 
 COLUMNS = {

@@ -9,8 +9,7 @@ import torch
 
 from asr_train.audio.levels import ReadSamples
 from asr_train.core.batch import Batch, Row
-from asr_train.core.problems import Problem
-from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.core.utterance import SAMPLE_RATE, Problem
 from asr_train.data.corpus import Corpus
 from asr_train.data.index.table import Index
 from asr_train.data.loading.loader import loading, read_part

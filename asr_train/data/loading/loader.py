@@ -17,8 +17,7 @@ from asr_train.audio import reading
 from asr_train.audio.augment import Augmenter
 from asr_train.audio.reading import load_measured
 from asr_train.core.batch import Batch, Featuriser, Row
-from asr_train.core.problems import Problem
-from asr_train.core.utterance import SAMPLE_RATE, AudioRef
+from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Problem
 from asr_train.data.loading.workers import Workers
 from asr_train.data.sampling.requests import ClipRequest, MicroBatchSpec, StepBatch, StepRequest
 from asr_train.storage.pieces import Piece, block_id, piece_of

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from asr_train.core.batch import Batch, Row
-from asr_train.core.problems import Problem
-from asr_train.core.utterance import AudioRef
+from asr_train.core.utterance import AudioRef, Problem
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from itertools import count, product
 import numpy as np
 
 from asr_train.core.batch import Row
-from asr_train.core.problems import Problem
 from asr_train.core.seeds import derive_seed
+from asr_train.core.utterance import Problem
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
 from asr_train.data.sampling.partition import Owners, partition

@@ -1,16 +1,26 @@
-"""Opens a model for use: one of our model folders, or a Hugging Face model as it is."""
+"""Opens a model with all of its weights: one of our model folders, or a Hugging Face model as it is.
 
-from collections.abc import Sequence
+Weights that a folder leaves out come from their sources, checked by hash. A source is where the model recorded it, or
+where the user says that it is now.
+"""
+
+import logging
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-from asr_train.core.errors import UserError
+from torch import Tensor
+
+from asr_train.core.errors import UntrustedCode, UserError, counted, some
 from asr_train.models import hub
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.families import family_for, find_family, model_config
-from asr_train.models.store.metadata import METADATA, ModelMetadata, read_metadata
-from asr_train.models.store.restoring import restore
+from asr_train.models.store.folder import build_model, load_weights, read_verified
+from asr_train.models.store.metadata import METADATA, Excluded, ModelMetadata, read_metadata
+from asr_train.models.store.weights import checked_by_hash, rename_weights, weight_values
+from asr_train.storage.run_files import FINAL
 from asr_train.text.tokenizers import CharacterTokenizer
 
 
@@ -66,3 +76,123 @@ def _from_hub(name: str, changes: dict[str, Any], language: str | None) -> tuple
 
 def _takes_no_language(name: str) -> UserError:
     return UserError(f"{name} takes no language. Leave that option out.")
+
+
+logger = logging.getLogger(__name__)
+
+_WEIGHTS_FROM = "--weights-from PATH (in Python, weights_from=PATH)"
+
+
+def restore(
+    folder: Path, metadata: ModelMetadata, trust_code: bool, moved: Sequence[str] = (), remedy: str = _WEIGHTS_FROM
+) -> tuple[Recogniser, ModelMetadata]:
+    """Builds a folder's model with its weights. The metadata that it returns record the sources' present places.
+
+    `moved` has the places of all of `recorded_sources`, or of those that are gone, in that order. `remedy` says how
+    the user names one.
+    """
+    model, weights, metadata = _with_left_out(folder, metadata, trust_code, moved, remedy)
+    if model is None:
+        model = build_model(folder, metadata, trust_code)
+    load_weights(model, weights, folder)
+    return model, metadata
+
+
+def read_weights(path: Path) -> Mapping[str, Tensor]:
+    """Reads a model folder's weights with those that it leaves out, or a file, or another folder of safetensors."""
+    if not (path / METADATA).is_file():
+        return read_verified(path)
+    _, weights, _ = _with_left_out(path, read_metadata(path), False, (), "a symbolic link at the old one")
+    return weights
+
+
+def recorded_sources(metadata: ModelMetadata) -> list[str]:
+    """The places that a model takes weights from: its pretrained parts, and then its init_from.path."""
+    sources: list[str] = []
+    if metadata.left_in_sources:
+        sources += metadata.sources.values()
+    if metadata.excluded:
+        sources.append(metadata.excluded.source)
+    return sources
+
+
+def is_gone(source: str) -> bool:
+    """Whether a recorded source is a path that no longer exists. Paths are recorded as absolute ones."""
+    return Path(source).is_absolute() and not Path(source).exists()
+
+
+def _with_left_out(
+    folder: Path, metadata: ModelMetadata, trust_code: bool, moved: Sequence[str], remedy: str
+) -> tuple[Recogniser | None, Mapping[str, Tensor], ModelMetadata]:
+    """Gathers all weights. The model is returned too if it had to be built to open its pretrained sources."""
+    weights: list[Any] = [read_verified(folder)]
+    recorded = recorded_sources(metadata)
+    places = _present_places(folder, recorded, moved)
+    model = None
+    try:
+        gone = [place for place in places if is_gone(place)]
+        if gone:
+            raise UserError(f"{gone[0]} is gone.")
+        if metadata.excluded:
+            excluded = replace(metadata.excluded, source=str(_model_in(Path(places[-1]).absolute())))
+            metadata = replace(metadata, excluded=excluded)
+            weights.append(_excluded_weights(excluded, folder))
+        if metadata.left_in_sources:
+            parts = dict(zip(metadata.sources, places, strict=False))
+            model, metadata = _build_from_parts(folder, metadata, parts, trust_code)
+            weights.append(checked_by_hash(weight_values(model), metadata.left_in_sources, " or ".join(parts.values())))
+    except UntrustedCode:
+        raise
+    except UserError as error:
+        raise UserError(
+            f"{folder} leaves out {some(metadata.left_out, 2)}, which came from {' and '.join(recorded)}. {error} "
+            f"Put the source back, or name its new place with {remedy}. "
+            "A run that has trained on keeps its former final/ as final.earlier."
+        ) from error
+    for before, now in zip(recorded, places, strict=True):
+        if before != now:
+            logger.info("The weights that came from %s are in %s.", before, now)
+    return model, ChainMap(*weights), metadata
+
+
+def _present_places(folder: Path, recorded: list[str], moved: Sequence[str]) -> list[str]:
+    if not moved:
+        return recorded
+    if len(moved) == len(recorded):
+        return list(moved)
+    sources = counted(len(recorded), "source")
+    if len(moved) > len(recorded):
+        raise UserError(f"{folder} takes weights from {sources}, so {moved[-1]} is not needed.")
+    gone = [source for source in recorded if is_gone(source)]
+    if len(moved) != len(gone):
+        raise UserError(
+            f"{folder} takes weights from {sources}: {', '.join(recorded)}. Name a place for each, in that order."
+        )
+    new_places = dict(zip(gone, moved, strict=True))
+    return [new_places.get(source, source) for source in recorded]
+
+
+def _build_from_parts(
+    folder: Path, metadata: ModelMetadata, parts: dict[str, str], trust_code: bool
+) -> tuple[Recogniser, ModelMetadata]:
+    """Builds the model from the pretrained parts in these places. A part that has moved has no recorded commit."""
+    commits = {
+        name: commit for name, commit in metadata.revisions.items() if parts.get(name) == metadata.sources.get(name)
+    }
+    model = build_model(folder, replace(metadata, sources=parts, revisions=commits), trust_code)
+    return model, replace(metadata, sources=model.sources, revisions=commits | model.revisions)
+
+
+def _model_in(path: Path) -> Path:
+    """The model folder that a run folder or a checkpoint stands for."""
+    for folder in (path / FINAL, path / "model"):
+        if (folder / METADATA).is_file():
+            return folder
+    return path
+
+
+def _excluded_weights(excluded: Excluded, folder: Path) -> Mapping[str, Tensor]:
+    source = Path(excluded.source)
+    if not source.exists() or source.resolve() == folder.resolve():
+        raise UserError(f"{source} is gone.")
+    return checked_by_hash(rename_weights(read_weights(source), excluded.rename), excluded.hashes, str(source))

@@ -13,8 +13,8 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from asr_train.core.problems import Problem
 from asr_train.core.schema import flatten
+from asr_train.core.utterance import Problem
 from asr_train.storage.files import JsonRow, finite, read_rows
 from asr_train.storage.run_files import DIAGNOSIS, EVENTS, METRICS, SKIPPED, TENSORBOARD
 from asr_train.storage.writing import copy_aside, new_file, replace_text

@@ -7,9 +7,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from asr_train.core.problems import Problem
 from asr_train.core.terminal import quoted, rounded, shows_progress
-from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.core.utterance import SAMPLE_RATE, Problem
 from asr_train.engine.base import Update
 from asr_train.scoring.error_rates import Pair
 from asr_train.scoring.results import telling_rates, title

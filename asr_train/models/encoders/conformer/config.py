@@ -1,4 +1,4 @@
-"""The Conformer's settings. The defaults are `conformer_small`, and the other files in conf/model change them."""
+"""The Conformer's settings. The defaults are `model=conformer`, and the other files in conf/model change them."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
