@@ -12,8 +12,15 @@ _SIZES_AN_OCTAVE = 8
 
 def rounded(size: int) -> int:
     """The next of the few sizes, which is at most an eighth more."""
-    unit = max(1, (1 << size.bit_length()) // (2 * _SIZES_AN_OCTAVE))
-    return size + -size % unit
+    return size + -size % _spacing(size)
+
+
+def rounded_down(size: int) -> int:
+    return size - size % _spacing(size)
+
+
+def _spacing(size: int) -> int:
+    return max(1, (1 << size.bit_length()) // (2 * _SIZES_AN_OCTAVE))
 
 
 def with_rounded_shape(maps: Tensor) -> Tensor:

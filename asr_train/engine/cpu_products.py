@@ -1,7 +1,7 @@
 """Faster float32 linear layers on AMD's CPUs with AVX-512.
 
-torch leaves matrix products to MKL, which is only half as fast there as oneDNN. It has no setting to choose, but it
-gives a linear layer to oneDNN if the input is in oneDNN's layout.
+torch leaves matrix products to MKL, which is only half as fast there as oneDNN. It has no setting to choose. But it
+gives convolutions to oneDNN, and a linear layer is a convolution with a kernel of 1.
 """
 
 from functools import cache, partial
@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asr_train.audio.rounded_shapes import rounded
+from asr_train.audio.rounded_shapes import rounded, rounded_down
 
 _FEWEST_MULTIPLICATIONS = 1 << 22  # below this, a call of oneDNN costs more than it saves
 _SHORTEST_SIDE = 32
@@ -43,46 +43,51 @@ def _linear(layer: Any, inputs: Tensor) -> Tensor:
 
 
 class _OneDnnLinear(torch.autograd.Function):
-    """[frames, in] -> [frames, out]. Autograd alone would keep the input twice, and the output too."""
+    """[frames, in] -> [frames, out]. A convolution's own backward pass would be no faster than MKL.
+
+    oneDNN compiles and keeps code for each new shape, so it is given only a few different counts of frames.
+    """
 
     @staticmethod
     def forward(context: Any, frames: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        _, trains_weight, trains_bias = context.needs_input_grad
-        context.is_trained = trains_weight or trains_bias
-        context.has_bias = bias is not None
-        context.save_for_backward(weight, frames if context.is_trained else None)
-        outputs = torch.ops.aten.mkldnn_linear(_for_onednn(frames), weight, bias)
-        return _from_onednn(outputs, len(frames))
+        trains_weight = context.needs_input_grad[1]
+        context.save_for_backward(weight, frames if trains_weight else None)
+        return _product(frames, weight, bias)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (incoming,) = gradients
         weight, frames = context.saved_tensors
-        incoming = _for_onednn(gradients[0])
+        needs_frames, needs_weight, needs_bias = context.needs_input_grad
         for_frames = for_weight = for_bias = None
-        if context.needs_input_grad[0]:
-            shape = len(incoming), weight.shape[1]
-            padded = torch.ops.aten.mkldnn_linear_backward_input(shape, incoming, weight)
-            for_frames = _from_onednn(padded, len(gradients[0]))
-        if context.is_trained:
-            for_weight, for_bias = torch.ops.aten.mkldnn_linear_backward_weights(
-                incoming, _for_onednn(frames), weight, context.has_bias
-            )
-        if not context.has_bias:
-            for_bias = None
+        if needs_frames:
+            for_frames = _product(incoming, weight.T.contiguous(), None)
+        if needs_weight:
+            for_weight = _weight_gradient(incoming, frames, weight)
+        if needs_bias:
+            for_bias = incoming.sum(0)
         return for_frames, for_weight, for_bias
 
 
-def _for_onednn(frames: Tensor) -> Tensor:
-    """The frames in oneDNN's layout, padded to one of a few counts, since it compiles code for each new shape."""
-    padding = rounded(len(frames)) - len(frames)
+def _product(frames: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """[frames, in] and [out, in] -> [frames, out]"""
+    count, width = frames.shape
+    padding = rounded(count) - count
     if padding:
-        frames = F.pad(frames, (0, 0, 0, padding))
-    return frames.to_mkldnn()
+        frames = torch.cat([frames, frames.new_zeros(padding, width)])
+    maps = frames.contiguous().view(1, -1, 1, width).permute(0, 3, 1, 2)  # channels last, which oneDNN reads in place
+    outputs = torch.mkldnn_convolution(maps, weight[:, :, None, None], bias, (0, 0), (1, 1), (1, 1), 1)
+    # Detached, it is no view, so the caller may change it in place.
+    return outputs[0, :, :count, 0].T.detach()
 
 
-def _from_onednn(padded: Tensor, count: int) -> Tensor:
-    """The first `count` frames. A slice would be a view, which the caller may not change in place."""
-    return padded.to_dense().resize_(count, padded.shape[1])
+def _weight_gradient(incoming: Tensor, frames: Tensor, weight: Tensor) -> Tensor:
+    """[frames, out] and [frames, in] -> [out, in]. The last few frames are left to MKL, which needs no padding."""
+    most = rounded_down(len(frames))
+    gradient, _ = torch.ops.aten.mkldnn_linear_backward_weights(
+        incoming[:most].to_mkldnn(), frames[:most].to_mkldnn(), weight, False
+    )
+    return gradient.addmm_(incoming[most:].T, frames[most:])
 
 
 def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:

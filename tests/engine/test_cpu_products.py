@@ -15,10 +15,10 @@ from tests.support.harness import Run
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 
 
-def onednn_shapes(work):
+def onednn_shapes(work, operator="aten::mkldnn_linear_backward_weights"):
     with torch.profiler.profile(record_shapes=True) as profile:
         work()
-    return [str(event.input_shapes) for event in profile.events() if event.name == "aten::mkldnn_linear"]
+    return [str(event.input_shapes) for event in profile.events() if event.name == operator]
 
 
 def fast_layer(*arguments):
@@ -80,8 +80,13 @@ def test_it_keeps_no_more_for_the_backward_pass_than_torch_does():
 
 def test_batches_of_many_lengths_need_few_kernels():
     layer = fast_layer(64, 128)
-    shapes = onednn_shapes(lambda: [layer(torch.randn(frames, 64)) for frames in range(1025, 2048, 13)])
-    assert len(set(shapes)) == 8
+
+    def work():
+        for frames in range(1025, 2048, 13):
+            layer(torch.randn(frames, 64)).square().sum().backward()
+
+    assert len(set(onednn_shapes(work, "aten::mkldnn_convolution"))) == 8
+    assert len(set(onednn_shapes(work))) == 8
 
 
 def test_autocast_and_wrong_arguments_are_left_to_torch():
@@ -97,7 +102,7 @@ def test_autocast_and_wrong_arguments_are_left_to_torch():
 def test_a_run_uses_onednn_where_it_gains_and_no_other_model_does(tmp_path, train_set):
     settings = f"data.train={train_set}", "train.max_steps=2", "data.step_seconds=20", f"output_dir={tmp_path}"
     assert bool(onednn_shapes(lambda: train(*settings, "device=cpu", "train.report=false"))) == gains_from_onednn()
-    assert not onednn_shapes(lambda: nn.Linear(256, 256)(torch.ones(256, 256)))
+    assert not onednn_shapes(lambda: nn.Linear(256, 256)(torch.ones(256, 256)).sum().backward())
 
 
 @pytest.mark.slow

@@ -48,8 +48,8 @@ class Subsampling(nn.Module):
             frames = (frames + stride - 1) // stride
             maps = stage(maps).contiguous(memory_format=torch.channels_last)
             if number + 1 < len(self.stages):  # only the next convolution could carry padding into a real frame
-                maps = maps * length_mask(frames, maps.shape[2])[:, None, :, None].to(maps.dtype)
-            maps = maps.relu()
+                maps.mul_(length_mask(frames, maps.shape[2])[:, None, :, None].to(maps.dtype))
+            maps.relu_()
         return self.output(maps.permute(0, 2, 3, 1).flatten(2))
 
 
