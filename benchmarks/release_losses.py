@@ -2,9 +2,6 @@
 
 Each family and objective is trained for 20 steps without dropout by the code of COMMIT, on made-up tones. The checkout
 then trains from that run's config.yaml. The status is 1 if any loss differs by more than 1e-5.
-
-In fp32 on a CPU, releases computed the plain subsampling with a fused kernel, which rounds differently from torch's
-convolutions. Training can magnify that beyond 1e-5. `--unfused` has the release take its other path, the one of GPUs.
 """
 
 import argparse
@@ -75,20 +72,10 @@ def cases_of(commit: str) -> dict[str, str]:
     return OF_EVERY_RELEASE | OF_LATER_RELEASES
 
 
-def switch_off_the_fused_kernel(code: Path) -> None:
-    choice = "fused = self._can_fuse(features)"
-    files = [path for path in code.glob("asr_train/**/*.py") if choice in path.read_text()]
-    if not files:
-        sys.exit("This release has no fused kernel to switch off. Leave out --unfused.")
-    files[0].write_text(files[0].read_text().replace(choice, "fused = False"))
-
-
-def train_with_the_release(commit: str, unfused: bool, project: Path, scratch: Path) -> None:
+def train_with_the_release(commit: str, project: Path, scratch: Path) -> None:
     """Makes the project's data, pretrained models and runs."""
     cases = cases_of(commit)
     code = unpack_commit(commit, scratch / "code")
-    if unfused:
-        switch_off_the_fused_kernel(code)
     freeze.write_data(project / "data")
     freeze.write_long_clip(project / "data")
     freeze.write_pretrained_models(project / "hub", list(cases.values()))
@@ -143,9 +130,8 @@ def main() -> int:
     parser.add_argument("commit", help="of the release")
     parser.add_argument("--keep", type=Path, help="a folder for the release's runs, which a later call uses again")
     parser.add_argument("--cases", nargs="+", metavar="CASE", help="the cases to compare; by default all")
-    parser.add_argument("--unfused", action="store_true", help="switch off the release's fused subsampling kernel")
     arguments = parser.parse_args()
-    release = f"{arguments.commit} unfused" if arguments.unfused else arguments.commit
+    release = arguments.commit
     known = list(cases_of(arguments.commit))
     cases = arguments.cases or known
     if not set(cases) <= set(known):
@@ -155,7 +141,7 @@ def main() -> int:
         project = (arguments.keep or scratch / "project").resolve()
         mark = project / "commit"  # says that all runs are there, and whose they are
         if not any(project.glob("*")):
-            train_with_the_release(arguments.commit, arguments.unfused, project, scratch)
+            train_with_the_release(arguments.commit, project, scratch)
             mark.write_text(release)
         elif not mark.is_file() or mark.read_text() != release:
             parser.error(f"{project} holds something else than all runs of {release}. Name an empty folder.")

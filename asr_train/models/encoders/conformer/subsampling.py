@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from asr_train.core.batch import length_mask
 from asr_train.models.encoders.conformer.config import ConformerConfig
+from asr_train.models.encoders.conformer.fused_subsampling import can_fuse, two_convolutions
 from asr_train.models.layers import HiddenConvolution
 
 # The strides in time of each stage, by `model.subsampling`.
@@ -44,12 +45,21 @@ class Subsampling(nn.Module):
     def forward(self, features: Tensor, frames: Tensor) -> Tensor:
         """[rows, frames, bins] -> [rows, frames / subsampling, width]"""
         maps = features[..., None].permute(0, 3, 1, 2)  # channels last, which is the faster layout
+        first, second, *_ = (each for each in self.stages.modules() if isinstance(each, nn.Conv2d))
+        fuses = can_fuse(features, first, second)
         for number, (stage, stride) in enumerate(zip(self.stages, self.time_strides, strict=True)):
+            frames_before = frames
             frames = (frames + stride - 1) // stride
-            maps = stage(maps).contiguous(memory_format=torch.channels_last)
+            if fuses and number == 0:
+                continue
+            if fuses and number == 1:
+                maps = two_convolutions(features, frames_before, first, second)
+            else:
+                maps = stage(maps)
+            maps = maps.contiguous(memory_format=torch.channels_last)
             if number + 1 < len(self.stages):  # only the next convolution could carry padding into a real frame
-                maps.mul_(length_mask(frames, maps.shape[2])[:, None, :, None].to(maps.dtype))
-            maps.relu_()
+                maps = maps * length_mask(frames, maps.shape[2])[:, None, :, None].to(maps.dtype)
+            maps = maps.relu()
         return self.output(maps.permute(0, 2, 3, 1).flatten(2))
 
 
