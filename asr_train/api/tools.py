@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -57,7 +58,7 @@ def check(
     unknown = [key for key in reading if key not in _READING]
     if unknown:
         raise UserError(f"check has no option '{unknown[0]}'. {suggest(unknown[0], _READING)}")
-    read_options = ReadOptions(**with_paths_as_text(reading))
+    read_options = _read_options(with_paths_as_text(reading))
     with logging_to_screen(), _opening_a_model():
         result = corpora.check(paths, read_options, quick, optional_path(model), trust_code, path_list(weights_from))
     return _as_printed(result.as_json())
@@ -76,7 +77,7 @@ def align(
     limits = Limits(max_seconds, min_confidence)
     given = _split_options(model, options)
     with logging_to_screen():
-        return alignment.align(given.model, os.fspath(data), os.fspath(out), given.reading, given.decoding, limits)
+        return alignment.align(given.model, _one_corpus(data), os.fspath(out), given.reading, given.decoding, limits)
 
 
 def audit(
@@ -93,7 +94,7 @@ def audit(
     with logging_to_screen():
         return audit_corpus(
             given.model,
-            os.fspath(data),
+            _one_corpus(data),
             given.reading,
             given.decoding,
             max_score,
@@ -147,9 +148,26 @@ def _split_options(model: PathLike, keywords: dict[str, Any]) -> _Options:
         device=remaining.pop("device", "auto"),
         **take("trust_code", "precision", "language"),
     )
-    reading = ReadOptions(**take(*_READING))
+    reading = _read_options(take(*_READING))
     batching = take("batch_seconds", "workers")
     return _Options(choice, reading, DecodingOptions(remaining, **batching))
+
+
+def _read_options(keywords: dict[str, Any]) -> ReadOptions:
+    """Checks what the command line's parser checks of these options."""
+    channel = keywords.get("channel")
+    if channel is not None and not (isinstance(channel, Integral) and int(channel) >= 0):
+        raise UserError(f"channel is {channel!r}, but must be a whole number, counted from 0.")
+    columns = keywords.get("columns")
+    if columns is not None and not isinstance(columns, Mapping):
+        raise UserError(f"columns is {columns!r}, but must be a mapping such as {{'text': 'raw_text'}}.")
+    return ReadOptions(**keywords)
+
+
+def _one_corpus(data: PathLike) -> str:
+    if not isinstance(data, str | os.PathLike):
+        raise UserError(f"The data must be one path, and not a {type(data).__name__}. Make a call for each corpus.")
+    return os.fspath(data)
 
 
 def model_name(model: PathLike | None) -> str:
