@@ -67,10 +67,18 @@ def _let_threads_sleep_on_busy_cores() -> None:
     threads = min(psutil.cpu_count(logical=False) or 1, usable_cores())
     if os.environ.get("OMP_NUM_THREADS", "").isdigit():
         threads = int(os.environ["OMP_NUM_THREADS"])
-    if threads > 1 and "torch" not in sys.modules:  # which reads the policy as it is imported
-        idle_cores = sum(1 - load / 100 for load in psutil.cpu_percent(0.1, percpu=True))
-        if idle_cores < threads - 0.5:
-            os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    is_too_late = "torch" in sys.modules  # which reads the policy as it is imported
+    if threads > 1 and not is_too_late and _idle_cores() < threads - 0.5:
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def _idle_cores() -> float:
+    """Measures the idle share of the cores that this process may use, which under a scheduler are only a few."""
+    loads = psutil.cpu_percent(0.1, percpu=True)
+    if hasattr(os, "sched_getaffinity"):
+        own = os.sched_getaffinity(0)
+        loads = [load for core, load in enumerate(loads) if core in own]
+    return sum(1 - load / 100 for load in loads)
 
 
 def guarded(command: Callable[[], Any]) -> None:

@@ -211,7 +211,7 @@ class _CheckedOutputs(NamedTuple):
 def check_evaluation(
     model: str, data: Sequence[str], decoding: DecodingOptions, written: EvaluationOutputs
 ) -> _CheckedOutputs:
-    """Refuses data that are missing and outputs that cannot be written, without opening the model."""
+    """Refuses a model or data that are missing, and outputs that cannot be written, without opening the model."""
     if not data:
         raise UserError("There are no data to evaluate on. Name a manifest or a folder.")
     require_data(data)
@@ -222,8 +222,9 @@ def check_evaluation(
     alignments = None
     if written.alignments is not None:
         alignments = outputs.file(written.alignments, results.ALIGNMENTS)
+    folder = Path(find_model(model))
     if written.save_decoding:
-        _require_own_folder(Path(find_model(model)))
+        _require_own_folder(folder)
     return _CheckedOutputs(outputs, hypotheses, alignments)
 
 

@@ -9,9 +9,10 @@ import sys
 import sysconfig
 import termios
 
+import psutil
 import pytest
 
-from asr_train.cli.main import train_main
+from asr_train.cli.main import _idle_cores, main, train_main
 from asr_train.engine.launch import free_port
 from tests.support.harness import CHECKOUT, Job, PlainRun, Run, assert_identical, finish, program
 
@@ -113,3 +114,15 @@ def test_an_installed_package_trains_from_another_folder(tmp_path, train_set, so
     outcome = finish(program(sys.executable, *arguments, cwd=tmp_path, env={"PYTHONPATH": str(site)})).succeeded()
     assert outcome.out == "Model: exp/installed/final\n"
     assert any((tmp_path / "exp" / "installed" / "tensorboard").iterdir())
+
+
+def test_idle_cores_that_the_process_may_not_use_do_not_count(monkeypatch):
+    monkeypatch.setattr(psutil, "cpu_percent", lambda *_, **__: [0, 100, 50, 0])
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {1, 2}, raising=False)
+    assert _idle_cores() == 0.5
+
+
+def test_a_missing_model_is_refused_once_and_not_by_each_rank(tmp_path, valid_set):
+    outcome = Job(main, ["evaluate", str(tmp_path), str(valid_set), "--processes", "2"]).wait()
+    assert outcome.status == 2
+    assert outcome.err.count("holds no model") == 1
