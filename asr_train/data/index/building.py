@@ -73,7 +73,8 @@ def build_index(
         in_stores.add(bool(utterance.audio.remote))
         return utterance
 
-    chunks = map_chunks(_measure, _rows(map(noting_labels, utterances), durations), _CHUNK_ROWS)
+    with_gaps = _with_gaps(map(noting_labels, utterances))
+    chunks = map_chunks(partial(_measure, durations), with_gaps, _CHUNK_ROWS)
     if not _write_chunks(chunks, folder, name):
         raise UserError(f"{name} holds no utterances.")
     write_json(folder / META, {})
@@ -136,10 +137,11 @@ def _note(file: TextIO, problems: Iterable[tuple[int, Problem]]) -> None:
     file.writelines(json.dumps([row, *problem]) + "\n" for row, problem in problems)
 
 
-def _rows(utterances: Iterable[Utterance], durations: Durations) -> Iterator[_Row]:
+def _with_gaps(utterances: Iterable[Utterance]) -> Iterator[tuple[Utterance, int]]:
+    """Each utterance with its gap. One process feeds all workers, so it does only this, and sends plain tuples."""
     before = AudioRef("")
     for utterance in utterances:
-        yield _Row(utterance, _gap(before, utterance.audio), _stated_samples(utterance, durations))
+        yield utterance, _gap(before, utterance.audio)
         before = utterance.audio
 
 
@@ -172,7 +174,8 @@ def _audio_to_measure(row: _Row) -> AudioRef | None:
 
 
 @containers.in_order()
-def _measure(rows: list[_Row]) -> _Chunk:
+def _measure(durations: Durations, with_gaps: list[tuple[Utterance, int]]) -> _Chunk:
+    rows = [_Row(utterance, gap, _stated_samples(utterance, durations)) for utterance, gap in with_gaps]
     records = []
     values = []
     problems = []
