@@ -115,12 +115,6 @@ class Sampler:
             even += np.mean(loads)
         return busiest / even
 
-    def typical(self, topology: Topology) -> StepRequest:
-        """The first epoch's step with the median number of clips, as step 0."""
-        starts, ends = self.plan(0).bounds.T
-        by_size = np.argsort(ends - starts, kind="stable")
-        return self.request(0, int(by_size[len(by_size) // 2]), 0, topology)
-
     def heaviest(self, epoch: int, topology: Topology) -> StepRequest:
         """Two micro-batches of the epoch: the costliest with its padding, and the one with the costliest clip."""
         plan = self.plan(epoch)
