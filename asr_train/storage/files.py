@@ -4,6 +4,7 @@ import fcntl
 import json
 import math
 import os
+import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,9 @@ from asr_train.core.errors import UserError
 JsonRow = dict[str, Any]
 
 MOVING_THE_CACHE = "ASR_TRAIN_CACHE or data.cache_dir moves the cache."
+
+# By process and file, so that a forked process starts afresh. A lock on a file keeps out only other processes.
+_thread_locks: dict[tuple[int, str], threading.Lock] = {}
 
 
 def read_json(path: Path) -> Any:
@@ -101,13 +105,19 @@ def cache_folder(setting: str | None = None) -> Path:
 
 @contextmanager
 def locked(path: Path, wait: bool = True) -> Iterator[None]:
-    """Holds a lock on a file. Raises BlockingIOError if another has it and `wait` is false.
+    """Holds a lock on a file. Raises BlockingIOError if another process or thread has it and `wait` is false.
 
     A POSIX lock works on NFS and, unlike flock, is not inherited by loader workers that outlive a killed trainer.
     """
     flags = fcntl.LOCK_EX
     if not wait:
         flags |= fcntl.LOCK_NB
-    with path.open("a") as file:
-        fcntl.lockf(file, flags)
-        yield
+    thread_lock = _thread_locks.setdefault((os.getpid(), os.path.realpath(path)), threading.Lock())
+    if not thread_lock.acquire(blocking=wait):
+        raise BlockingIOError(f"{path} is locked")
+    try:
+        with path.open("a") as file:
+            fcntl.lockf(file, flags)
+            yield
+    finally:
+        thread_lock.release()

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 
 import jiwer
 import numpy as np
@@ -261,3 +262,12 @@ def test_training_from_shards_resumes_exactly(tmp_path, train_set):
     wider = Run(shutil.copytree(run.folder, tmp_path / "wider"), tmp_path / "shards", *settings).train(processes=3)
     assert wider.column("loss") == pytest.approx(unbroken.column("loss"), rel=1e-4)
     assert_identical(run.train(f"data.train={(tmp_path / 'shards').rename(tmp_path / 'moved')}"), unbroken)
+
+
+def test_threads_that_open_new_data_together_share_one_index(tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.zeros(16_000), 16_000)
+    manifest = tmp_path / "rows.jsonl"
+    manifest.write_text("".join(json.dumps({"id": f"u{n}", "audio": "a.wav", "text": "a"}) + "\n" for n in range(300)))
+    with ThreadPoolExecutor(4) as pool:
+        opening = [pool.submit(cache.open_index, str(manifest), ReadOptions(), tmp_path) for _ in range(4)]
+    assert len({each.result().folder for each in opening}) == 1
