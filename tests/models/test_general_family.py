@@ -63,7 +63,6 @@ def test_a_new_vocabulary_is_learnt_resumed_and_exported(tmp_path, general_run, 
     settings = (
         "model.new_head=true",
         "schedule.warmup_steps=1",
-        "checkpoint.avg_nbest_model=1",
         *NEW_HEADS[name].split(),
     )
     unbroken = general_run(tmp_path / "unbroken", name, *settings, data=with_a_new_letter).train("train.max_steps=2")
@@ -201,7 +200,7 @@ def test_the_table_in_the_docs_is_the_generated_one():
 
 @pytest.mark.slow
 def test_a_grown_head_keeps_its_rate_when_it_is_resumed(tmp_path, general_run, with_a_new_letter):
-    settings = ("schedule.warmup_steps=1", "checkpoint.avg_nbest_model=1")
+    settings = ("schedule.warmup_steps=1",)
     unbroken = general_run(tmp_path / "unbroken", "parakeet_ctc", *settings, data=with_a_new_letter)
     run = unbroken.again(tmp_path / "run").train("train.max_steps=1").train("train.max_steps=2")
     assert_identical(run, unbroken.train("train.max_steps=2"))
