@@ -29,17 +29,21 @@ def gains_from_onednn() -> bool:
 def use_onednn(model: nn.Module) -> None:
     """Has oneDNN compute the model's plain linear layers. No other model in the process changes."""
     for module in model.modules():
-        if type(module).forward is nn.Linear.forward:
+        is_replaced = "forward" in vars(module)
+        if type(module).forward is nn.Linear.forward and not is_replaced:
             module.forward = partial(_linear, module)
 
 
-def _linear(layer: Any, inputs: Tensor) -> Tensor:
-    """[..., in] -> [..., out]"""
+def _linear(layer: Any, input: Tensor) -> Tensor:
+    """[..., in] -> [..., out]. The argument has torch's name, which a caller may use."""
     weight = layer.weight
-    if not _suits_onednn(inputs, weight):
-        return F.linear(inputs, weight, layer.bias)
-    outputs = _OneDnnLinear.apply(inputs.flatten(0, -2), weight, layer.bias)
-    return outputs.unflatten(0, inputs.shape[:-1])
+    bias = layer.bias
+    if not _suits_onednn(input, weight):
+        return F.linear(input, weight, bias)
+    if bias is not None:
+        bias = bias.contiguous()  # oneDNN would misread its strides
+    outputs = _OneDnnLinear.apply(input.flatten(0, -2), weight, bias)
+    return outputs.unflatten(0, input.shape[:-1])
 
 
 class _OneDnnLinear(torch.autograd.Function):
@@ -60,9 +64,14 @@ class _OneDnnLinear(torch.autograd.Function):
         weight, frames = context.saved_tensors
         needs_frames, needs_weight, needs_bias = context.needs_input_grad
         for_frames = for_weight = for_bias = None
-        if needs_frames:
+        is_differentiated = torch.is_grad_enabled()  # as for a gradient penalty, which oneDNN's results would miss
+        if needs_frames and is_differentiated:
+            for_frames = incoming @ weight
+        elif needs_frames:
             for_frames = _product(incoming, weight.T.contiguous(), None)
-        if needs_weight:
+        if needs_weight and is_differentiated:
+            for_weight = incoming.T @ frames
+        elif needs_weight:
             for_weight = _weight_gradient(incoming, frames, weight)
         if needs_bias:
             for_bias = incoming.sum(0)
@@ -93,6 +102,8 @@ def _weight_gradient(incoming: Tensor, frames: Tensor, weight: Tensor) -> Tensor
 def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
     """Whether the product is a large one in float32. What is small, or wrong, is left to torch."""
     if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+        return False
+    if inputs.is_nested or inputs.layout != torch.strided:  # torch's TransformerEncoder nests its input in evaluation
         return False
     if inputs.dtype != torch.float32 or weight.dtype != torch.float32:
         return False

@@ -63,7 +63,48 @@ def test_outputs_and_gradients_of_any_size_and_layout_are_those_in_float64(seed)
 
         expected = outputs_and_gradients(reference, reference, inputs.double())
         found = outputs_and_gradients(forward, layer, inputs)
+        assert found[0].is_contiguous()
         torch.testing.assert_close(found, [each.float() for each in expected], atol=1e-3, rtol=1e-4)
+
+
+def with_a_gradient_penalty(layer):
+    inputs = torch.randn(301, 256, requires_grad=True)
+    total = layer(inputs).tanh().sum()
+    gradients = torch.autograd.grad(total, [inputs, *layer.parameters()], create_graph=True)
+    penalty = sum(gradient.square().mean() for gradient in gradients)
+    return torch.autograd.grad(penalty, [inputs, *layer.parameters()])
+
+
+def on_nested_rows(layer):
+    return layer(torch.nested.nested_tensor([torch.randn(301, 256), torch.randn(200, 256)])).unbind()
+
+
+def by_keyword(layer):
+    return layer(input=torch.randn(301, 256))
+
+
+def with_weights_that_are_views(layer):
+    flat = torch.randn(70_000) / 16
+    layer.weight.data = flat[1 : 1 + 256 * 256].view(256, 256)
+    layer.bias.data = flat[-512::2]
+    return outputs_and_gradients(layer, layer, torch.randn(301, 256))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("use", [with_a_gradient_penalty, on_nested_rows, by_keyword, with_weights_that_are_views])
+def test_a_users_model_may_use_the_layer_as_it_would_torchs(use):
+    results = []
+    for new_layer in (fast_layer, nn.Linear):
+        torch.manual_seed(0)
+        results.append(use(new_layer(256, 256)))
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)
+
+
+def test_a_layer_keeps_a_forward_that_its_model_gave_it():
+    layer = nn.Linear(256, 256)
+    layer.forward = torch.zeros_like
+    use_onednn(layer)
+    assert not layer(torch.ones(256, 256)).any()
 
 
 def test_it_keeps_no_more_for_the_backward_pass_than_torch_does():
