@@ -1,9 +1,10 @@
 """A run changes settings that belong to the whole process. This module puts them back when the run ends."""
 
 import os
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -33,15 +34,34 @@ def restoring_process_state() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-@contextmanager
-def unplanned_attention() -> Iterator[None]:
+class _WithoutCudnnAttention:
+    """Turns the process's switch off for as long as any thread is inside it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.users = 0
+        self.was_enabled = True
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.users:
+                self.was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+                torch.backends.cuda.enable_cudnn_sdp(False)
+            self.users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.users -= 1
+            if not self.users:
+                torch.backends.cuda.enable_cudnn_sdp(self.was_enabled)
+
+
+_WITHOUT_CUDNN_ATTENTION = _WithoutCudnnAttention()
+
+
+def unplanned_attention() -> AbstractContextManager[None]:
     """Newer GPUs prefer cuDNN's attention, which builds a plan for each new shape. In speech, most shapes are new."""
-    before = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(before)
+    return _WITHOUT_CUDNN_ATTENTION
 
 
 @contextmanager

@@ -1,11 +1,14 @@
-"""Half precision and the loss scale."""
+"""Half precision, the loss scale, and the choice of kernels."""
 
 import math
+from contextlib import ExitStack
 
 import pytest
+import torch
 
 from asr_train.engine.config import LossScaleConfig
 from asr_train.engine.precision import LossScaler
+from asr_train.engine.process import unplanned_attention
 from tests.support.harness import Run
 
 
@@ -38,3 +41,13 @@ def test_the_loss_scale_follows_its_settings():
         seen.append(scaler.state.scale)
     assert seen == [8, 4, 4, 4, 8, 8, 8, 4]
     assert not scaler.can_fall
+
+
+def test_cudnns_attention_stays_off_until_the_last_of_two_overlapping_calls_ends():
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+    first = ExitStack()
+    first.enter_context(unplanned_attention())
+    with unplanned_attention():
+        first.close()
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert torch.backends.cuda.cudnn_sdp_enabled()
