@@ -201,7 +201,9 @@ def missing_command_record(config: Values) -> Values:
         return {}
     family = model.get("family")
     arguments: list[str] = []
-    if family in ("whisper", "wav2vec2", "speech_llm"):
+    if family == "whisper":
+        arguments = ["model=whisper", "+exp=an4_whisper", "+exp=an4_teacher", "+exp=commonvoice_lora"]
+    elif family in ("wav2vec2", "speech_llm"):
         arguments = [f"model={family}"]
     elif family == "conformer" and not model.get("deep_subsampling"):
         arguments = _RETUNED_BY_WIDTH.get(str(model.get("width")), [])

@@ -12,11 +12,15 @@ from asr_train.core.errors import UserError, suggest
 from asr_train.core.schema import flatten
 from asr_train.data.config import DataConfig
 from asr_train.data.formats import FORMATS
-from asr_train.inference.methods import METHODS
+from asr_train.inference.config import DecodingConfig
+from asr_train.inference.methods import METHODS, methods_with
 from asr_train.models.encoder_with_heads import HeadsConfig
 from asr_train.models.encoders.conformer.config import ConformerConfig
+from asr_train.objectives.config import PolicyConfig
 from asr_train.storage.paths import data_files, no_such_data
 from asr_train.storage.stores import is_url
+
+_Idle = tuple[list[str], str]  # keys without effect, and what they need
 
 # FunASR's settings, and what to write here instead.
 _FUNASR_TRAINER = {
@@ -120,31 +124,60 @@ def _refuse_foreign_keys(values: dict[str, Any], groups: Collection[str]) -> Non
         raise UserError(f"Unknown key '{key}'. {suggest(meant, known)}")
 
 
-def _idle_settings(config: RunConfig) -> Iterator[tuple[list[str], str]]:
+def _idle_settings(config: RunConfig) -> Iterator[_Idle]:
     """The keys that do not act in this config, with what they need."""
-    augment = config.data.augment
-    if not augment.noise_dir:
-        names = ("noise_probability", "noise_min_snr_db", "noise_max_snr_db")
-        yield [f"data.augment.{name}" for name in names], "data.augment.noise_dir"
-    if not augment.reverb_dir:
-        yield ["data.augment.reverb_probability"], "data.augment.reverb_dir"
+    yield from _idle_in_data(config.data)
+    if not (config.data.valid or config.data.valid_share):
+        keys = ["checkpoint.metric", "checkpoint.avg_nbest_model", "data.max_valid_hours"]
+        if config.checkpoint.final in ("average", "best"):
+            keys.append("checkpoint.final")
+        if config.train.validate_interval not in ("auto", None):
+            keys.append("train.validate_interval")
+        yield keys, "data.valid or data.valid_share"
     if not config.train.trackers:
         yield ["train.tracker_project"], "train.trackers"
-    if config.checkpoint.final in ("average", "best") and not (config.data.valid or config.data.valid_share):
-        yield ["checkpoint.final"], "data.valid or data.valid_share"
+    if isinstance(config.objective, PolicyConfig) and not config.objective.reference:
+        yield ["objective.trust_code"], "objective.reference"
+    yield from _idle_in_decoding(config.decoding)
+    yield from _idle_with_the_model(config)
 
-    if not config.decoding.lm:
+
+def _idle_in_data(data: DataConfig) -> Iterator[_Idle]:
+    if not data.augment.noise_dir:
+        names = ("noise_probability", "noise_min_snr_db", "noise_max_snr_db")
+        yield [f"data.augment.{name}" for name in names], "data.augment.noise_dir"
+    if not data.augment.reverb_dir:
+        yield ["data.augment.reverb_probability"], "data.augment.reverb_dir"
+    if len(data.corpora("train")) < 2:
+        yield ["data.temperature"], "data.train as a list of several corpora"
+
+
+def _idle_in_decoding(decoding: DecodingConfig) -> Iterator[_Idle]:
+    if not decoding.lm:
         yield ["decoding.lm_weight", "decoding.word_bonus"], "decoding.lm"
-    for name in ("beam", "ctc_weight", "length_penalty"):
-        if name not in METHODS[config.decoding.method].settings:
-            methods = [method for method in METHODS if name in METHODS[method].settings]
-            yield [f"decoding.{name}"], f"decoding.method={' or '.join(methods)}"
+    if not decoding.hotwords:
+        yield ["decoding.hotword_weight"], "decoding.hotwords"
+    for name in ("beam", "ctc_weight", "length_penalty", "hotword_weight"):
+        if name not in METHODS[decoding.method].settings:
+            yield [f"decoding.{name}"], f"decoding.method={' or '.join(methods_with(name))}"
 
+
+def _idle_with_the_model(config: RunConfig) -> Iterator[_Idle]:
     model = config.model
     if isinstance(model, HeadsConfig) and not model.decoder_layers:
         yield ["model.label_smoothing"], "model.decoder_layers above 0"
-    if isinstance(model, ConformerConfig) and model.experts == 1:
-        yield ["model.balance_weight"], "model.experts above 1"
+    if isinstance(model, ConformerConfig):
+        if model.experts == 1:
+            yield ["model.balance_weight"], "model.experts above 1"
+        if not model.streaming:
+            yield ["decoding.endpoint_ms"], "model.streaming=true"
+        if not config.init_from.path:
+            yield ["tokenizer.grow"], "init_from.path"
+    if model.family == "whisper":
+        if not model.timestamp_share:
+            yield ["model.split_seconds"], "model.timestamp_share above 0"
+        if model.task != "transcribe":
+            yield ["model.split_seconds"], "model.task=transcribe"
 
 
 def _require_corpora(data: DataConfig) -> None:

@@ -187,9 +187,9 @@ def _over_run(composed: Composed, source: Path, command: Command, branch: Branch
     has_finished = Path(str(composed.values["output_dir"]), FINAL).exists()
     if has_finished and any(named.get(key) and not stored.get(key) for key in LIMITS):
         dropped.update(LIMITS)  # the limit that it has reached would leave the new kind of limit without effect
-    if any(key_of(bundle) == "model" for bundle in composed.bundles.keys() - record.bundles.keys()):
-        # `model=NAME` describes a whole model.
-        dropped.update(key for key in stored if is_under(key, ["model"]) and key != "model.family")
+    if _names_a_new_model(composed, record):
+        # `model=NAME` describes a whole model, so what no file or argument sets has its default.
+        dropped.update(key for key in stored if is_under(key, ["model"]) and key not in composed.values)
     kept = inheritance.inherited(stored, named, dropped)
     _require_trust(kept, composed, source, command.trust_code)
     config = checked_config(nested(inheritance.merged(composed.values, kept, named)), command.config_dir)
@@ -202,6 +202,13 @@ def _over_run(composed: Composed, source: Path, command: Command, branch: Branch
     unnamed = {bundle: values for bundle, values in record.bundles.items() if key_of(bundle) not in composed.typed}
     base = composed.base.name if "exp" in composed.typed else record.base
     return Job(config, CommandRecord(str(Path.cwd()), unnamed | composed.bundles, branch, base), differing, changed)
+
+
+def _names_a_new_model(composed: Composed, record: CommandRecord) -> bool:
+    """Whether the command has a `model=NAME` that the run is known not to have used."""
+    if record.base is None:  # the record does not tell what the run began with
+        return False
+    return any(key_of(bundle) == "model" for bundle in composed.bundles.keys() - record.bundles.keys())
 
 
 def _require_trust(kept: Settings, composed: Composed, source: Path, trust_code: bool) -> None:

@@ -158,6 +158,14 @@ def test_the_warm_up_is_that_of_a_deepspeed_json_unless_it_is_set(tmp_path):
         ("data.augment.reverb_probability=1", "data.augment.reverb_dir=rooms"),
         ("train.tracker_project=mine", "train.trackers=[mlflow]"),
         ("checkpoint.final=best", "data.valid_share=0.1"),
+        ("checkpoint.metric=loss", "data.valid=dev.jsonl"),
+        ("checkpoint.avg_nbest_model=2", "data.valid=dev.jsonl"),
+        ("train.validate_interval=5", "data.valid=dev.jsonl"),
+        ("data.max_valid_hours=1", "data.valid=dev.jsonl"),
+        ("data.temperature=2", "data.train=[a.jsonl,b.jsonl]"),
+        ("tokenizer.grow=false", "init_from.path=absent"),
+        ("decoding.hotword_weight=2", "decoding.hotwords=[ab]"),
+        ("decoding.endpoint_ms=500", "model.streaming=true"),
         ("decoding.lm_weight=1", "decoding.lm=words.arpa"),
         ("decoding.length_penalty=2", "decoding.method=attention_beam"),
         ("model.label_smoothing=0", "model.decoder_layers=1"),
@@ -171,6 +179,19 @@ def test_a_setting_that_does_not_apply_is_an_error(tmp_path, idle, needed):
     in_a_file = yaml.safe_dump(nested({key: yaml.safe_load(value)}))
     command("train", *own_experiment(tmp_path, in_a_file), "--cfg", "job").refused(*words)
     assert new_run(idle, needed)[key] == yaml.safe_load(value)
+
+
+@pytest.mark.parametrize(
+    ("others", "idle"),
+    [
+        ("model=whisper model.timestamp_share=0", "model.split_seconds=9"),
+        ("model=whisper model.task=translate", "model.split_seconds=9"),
+        ("objective=dpo", "objective.trust_code=true"),
+        ("decoding.method=greedy decoding.hotwords=[ab] model=whisper", "decoding.hotword_weight=2"),
+    ],
+)
+def test_a_setting_that_does_not_apply_to_a_family_or_objective_is_an_error(others, idle):
+    command("train", *others.split(), idle, "--cfg", "job").refused(f"{idle.partition('=')[0]} has no effect without")
 
 
 class Runs:
@@ -331,3 +352,29 @@ def test_a_run_follows_ones_own_file_to_another_shipped_experiment(tmp_path):
     write_run_files(tmp_path, job.config, job.record)
     assert resolved("resume", tmp_path, *first)["optim.lr"] == 2e-3
     assert resolved("resume", tmp_path, *own_experiment(tmp_path, "defaults: [tiny]"))["optim.lr"] == 3e-3
+
+
+@pytest.mark.parametrize(
+    ("began", "model"),
+    [
+        ("seed=0", "model=transducer_small"),
+        ("model=transducer_tiny", "model=conformer_tiny model.transducer.width=64 model.ctc_weight=0.2"),
+        ("+exp=an4", "+exp=an4 model=conformer"),
+    ],
+)
+def test_a_run_resumes_under_another_name_for_its_model(tmp_path, began, model):
+    job = training_job(Command([began, f"output_dir={tmp_path}"]))
+    write_run_files(tmp_path, job.config, job.record)
+    assert resolved("resume", tmp_path, *model.split()) == resolved("resume", tmp_path)
+
+
+def test_a_whisper_without_command_json_keeps_its_settings_under_an_experiment_or_ones_own_model_file(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text(command("train", "+exp=an4_whisper", "--cfg", "job").out)
+    edit(path, lambda values: (values["model"].pop("join_share"), values["train"].pop("default_epochs")))
+    stored = resolved("resume", tmp_path)
+    assert (stored["model.join_share"], stored["train.default_epochs"]) == (0, 50)
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/mine.yaml").write_text("family: whisper\npretrained: openai/whisper-tiny\nlanguage: en")
+    for arguments in (["+exp=an4_whisper"], ["--config-dir", tmp_path, "model=mine"]):
+        assert resolved("resume", tmp_path, *arguments) == stored
