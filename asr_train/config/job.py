@@ -10,7 +10,7 @@ from asr_train.checkpoint import layout
 from asr_train.config import inheritance
 from asr_train.config.checks import checked_config, refuse_settings_without_effect
 from asr_train.config.compose import Composed, is_shipped, key_of
-from asr_train.config.model_choice import compose_with_model, require_an_experiment_for_the_family
+from asr_train.config.model_choice import compose_with_model, require_files_for_the_family
 from asr_train.config.override_quoting import require_text_as_written
 from asr_train.config.schema import RunConfig, run_config
 from asr_train.config.settings import (
@@ -73,7 +73,7 @@ def training_job(command: Command) -> Job:
     source = _named_checkpoints_config(composed) or _own_config(composed, run)
     if source:
         return _over_run(composed, source, command, branch)
-    require_an_experiment_for_the_family(composed)
+    require_files_for_the_family(composed)
     config = checked_config(nested(composed.values), command.config_dir)
     refuse_settings_without_effect(config, own_keys)
     return Job(config, CommandRecord(str(Path.cwd()), composed.bundles, base=composed.base.name))

@@ -1,11 +1,11 @@
 """Chooses the model's config file where a command leaves that open. conf/config.yaml states the rules."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from asr_train.config.compose import Composed, DefaultModel, chooses_a_model, compose_command, key_of
+from asr_train.config.compose import Composed, DefaultModel, chooses_a_model, compose_command, is_shipped, key_of
 from asr_train.config.inheritance import require_trust
 from asr_train.config.resolvers import stored_model_section
 from asr_train.config.settings import as_settings, is_under
@@ -35,19 +35,28 @@ def compose_with_model(
     return composed
 
 
-def require_an_experiment_for_the_family(composed: Composed) -> None:
-    """Refuses an experiment that is for another model. The schema would name a key that the user has never written."""
+def require_files_for_the_family(composed: Composed) -> None:
+    """Refuses a config file that is for another model. The schema would name a key that the user has never written."""
     family = _family(composed)
-    if family not in BUILT_IN:
-        return
-    experiment = composed.base
-    inherited = experiment.keys.intersection(composed.values) - composed.named
-    foreign = _keys_that_it_lacks(family, sorted(inherited))
-    if foreign:
-        raise UserError(
-            f"{experiment.name} is for another kind of model: it sets {some(foreign)}, which a {family} model lacks. "
-            "Leave out the experiment, or the choice of model."
-        )
+    derived = composed.values.keys() - composed.chosen
+    for name, keys in _shipped_keys_by_file(composed):
+        inherited = derived.union(keys).intersection(composed.values) - composed.named
+        foreign = _keys_that_it_lacks(family, sorted(inherited))
+        if foreign:
+            raise UserError(
+                f"{name} is for another kind of model: it sets {some(foreign)}, which a {family} model lacks. "
+                f"Leave out {name}, or choose a model that it is for."
+            )
+
+
+def _shipped_keys_by_file(composed: Composed) -> Iterator[tuple[str, Collection[str]]]:
+    """The command's model file and experiment, in that order, each with the keys that it has from shipped files."""
+    for bundle, values in composed.bundles.items():
+        if key_of(bundle) == "model":
+            yield bundle, values if is_shipped(bundle) else ()
+    for bundle in composed.bundles:
+        if key_of(bundle) == "exp":
+            yield composed.base.name or bundle, composed.base.keys
 
 
 def _default_model(composed: Composed, from_config: str | None, trust_code: bool) -> DefaultModel | None:

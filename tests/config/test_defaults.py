@@ -307,6 +307,15 @@ def test_an_experiment_that_shapes_a_conformer_is_named_when_another_family_is_c
     command("train", "model=whisper", "model.layers=2", "--cfg", "job").refused("Unknown key 'model.layers'")
 
 
+def test_a_file_that_shapes_a_conformer_is_named_when_a_class_of_ones_own_is_chosen(tmp_path):
+    own_class = "model.family=egs.custom_model.conv_ctc:ConvCtc"
+    own = own_experiment(tmp_path, "defaults: [{override /model: conformer_tiny}]")
+    for arguments in (["+exp=tiny"], ["model=conformer_tiny"], own):
+        command("train", *arguments, own_class, "--cfg", "job").refused(f"Leave out {arguments[-1]}")
+    misspelt = own_experiment(tmp_path, "model: {widht: 8}")
+    command("train", *misspelt, own_class, "--cfg", "job").refused("Did you mean 'model.width'")
+
+
 def first_release_run(folder):
     """The config.yaml of a run from before deep subsampling and command.json."""
     plain = "model=conformer", "optim=adamw", "schedule=inverse_sqrt", "train.max_epoch=5"
