@@ -39,7 +39,10 @@ class TransducerConfig:
 
     def require_share_of_the_loss(self, ctc_weight: float) -> None:
         if self.width and ctc_weight == 1:
-            raise UserError("model.ctc_weight=1 would leave the transducer untrained. Lower it; 0.2 is usual.")
+            raise UserError(
+                "model.ctc_weight=1 would leave the transducer untrained. Lower it; 0.2 is usual. "
+                "For CTC alone, set model.transducer.width=0."
+            )
 
 
 class TransducerHead(nn.Module, Transducer):
