@@ -176,7 +176,7 @@ settings:
 - title: Every model
   keys:
     model.family: Set by `model=`, or `module:Class` for [a model of your own](../egs/custom_model/README.md)
-    model.freeze: Prefixes of weights not to train. A pretrained model's names are transformers' own after `network.`
+    model.freeze: '[Prefixes](checkpoints.md#prefixes-and-exclusion) of weights not to train'
 
 - title: Conformer
   for: [conformer]

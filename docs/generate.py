@@ -224,7 +224,8 @@ def argument_row(action: argparse.Action) -> tuple[str, str]:
     if action.nargs in ("?", "*"):
         written = f"[{written}]"
     meaning = (action.help or "").replace("<", "&lt;")
-    if not re.match(r"\w+_", meaning):  # a name such as ctc_beam keeps its case
+    begins_with_name = re.match(r"\w+_", meaning) or meaning.partition(" ")[0] in (action.choices or ())
+    if not begins_with_name:  # a name such as ctc_beam or hf keeps its case
         meaning = meaning[:1].upper() + meaning[1:]
     return f"`{written}`", meaning
 
