@@ -54,6 +54,11 @@ def require_same_run(checkpoint: Path, identity: dict[str, Any], apart_from: Col
     before = flatten({section: recorded.get(section) for section in identity})
     now = flatten(identity)
     changed = [key for key in before if key not in apart_from and now.get(key) != before[key]]
+    if "model.family" in changed:  # then nearly every model setting differs
+        raise UserError(
+            f"{layout.run_of(checkpoint)} holds a run whose model.family was {before['model.family']!r}, "
+            f"and it is now {now['model.family']!r}. For a new run, choose another output_dir."
+        )
     if changed:
         raise _another_run(checkpoint, [f"{key} was {before[key]!r} and is {now.get(key)!r}" for key in changed])
 

@@ -115,6 +115,8 @@ def _refuse_foreign_keys(values: dict[str, Any], groups: Collection[str]) -> Non
             continue
         if section == "exp":
             raise UserError("The experiment's file must begin with the line: # @package _global_")
+        if "batch_size" in key and key not in _FUNASR_KEYS:
+            raise UserError(f"Unknown key '{key}'. A step's size is data.step_seconds, in seconds of audio.")
         ours = _FUNASR_KEYS.get(key) or _FUNASR_KEYS.get(section)
         if ours:
             raise UserError(f"Unknown key '{key}': that is FunASR's name. Here, use {ours}.")
@@ -134,6 +136,8 @@ def _idle_settings(config: RunConfig) -> Iterator[_Idle]:
         if config.train.validate_interval not in ("auto", None):
             keys.append("train.validate_interval")
         yield keys, "data.valid or data.valid_share"
+    if config.train.max_steps or config.train.max_epoch:
+        yield ["train.default_epochs"], "train.max_steps=null and train.max_epoch=null"
     if not config.train.trackers:
         yield ["train.tracker_project"], "train.trackers"
     if isinstance(config.objective, PolicyConfig) and not config.objective.reference:

@@ -345,6 +345,8 @@ def _for_hydra(override: str, groups: dict[str, set[str]], family: str) -> str:
         raise UserError(f"{key}: Hydra's own settings have no effect here. output_dir names the run folder.")
     if key not in groups:
         return f"++{key}={_value_for_hydra(as_typed(key, value, family))}"
+    if key == "model" and "/" in value and value not in groups[key]:
+        raise UserError(f"model={value}: there is no such option. Write model=pretrained model.pretrained={value}.")
     if value not in groups[key]:
         raise UserError(f"{key}={value}: there is no such option. {suggest(value, groups[key])}")
     if key == "exp":

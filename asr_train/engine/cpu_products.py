@@ -105,6 +105,8 @@ def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
         return False
     if inputs.is_nested or inputs.layout != torch.strided:  # torch's TransformerEncoder nests its input in evaluation
         return False
+    if any(torch.func.debug_unwrap(each) is not each for each in (inputs, weight)):  # under vmap or the like
+        return False
     if inputs.dtype != torch.float32 or weight.dtype != torch.float32:
         return False
     if inputs.ndim < 2 or weight.shape[1:] != inputs.shape[-1:] or not weight.is_contiguous():

@@ -60,14 +60,14 @@ def exporter_for(name: str, options: ExportOptions) -> Exporter:
 
 
 def require_possible(exporter: Exporter, model: Recogniser, head: str) -> None:
-    """Refuses a model that this exporter cannot write, and names a format that can."""
+    """Refuses a model that this exporter cannot write, and names the formats that can."""
     obstacle = exporter.obstacle(model, head)
     if not obstacle:
         return
     message = f"{exporter.flags} cannot export this model: {obstacle}."
     possible = [flags for flags, other in _obstacles(model, head).items() if not other]
     if possible:
-        message += f" Use {possible[0]}."
+        message += f" Use {' or '.join(possible)}."
     raise UserError(message)
 
 

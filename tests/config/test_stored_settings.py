@@ -241,6 +241,7 @@ def test_resume_refuses_what_is_no_run(tmp_path, run):
     command("resume", tmp_path).refused("no config.yaml")
     command("resume", run / "checkpoints/step-000000004").refused("is a checkpoint")
     command("resume", run / "final").refused("is a model folder")
+    typed_in(tmp_path, "resume", run, "model=wav2vec2").refused("model.family was 'conformer'", "another output_dir")
     command("resume", run, "output_dir=other").refused("own folder")
     typed_in(tmp_path, "resume", run, "model.width=64").refused("model.width was 32 and is 64")
     typed_in(tmp_path, "resume", run, "model=conformer_small").refused("model.width was 32 and is 128")

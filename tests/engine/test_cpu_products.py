@@ -119,6 +119,12 @@ def test_it_keeps_no_more_for_the_backward_pass_than_torch_does():
         assert kept_values(fast) == kept_values(nn.Linear(256, 256).requires_grad_(is_trained))
 
 
+def test_a_layer_still_works_under_vmap():
+    layer = fast_layer(256, 256)
+    inputs = torch.randn(2, 300, 256)
+    torch.testing.assert_close(torch.vmap(layer)(inputs), inputs @ layer.weight.T + layer.bias, atol=1e-4, rtol=0)
+
+
 def test_batches_of_many_lengths_need_few_kernels():
     layer = fast_layer(64, 128)
 
