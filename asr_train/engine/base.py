@@ -16,13 +16,13 @@ from asr_train.core import private_apis
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
 from asr_train.engine.config import DtypeName, EngineConfig
-from asr_train.engine.cpu_products import gains_from_onednn, use_onednn
 from asr_train.engine.exchange import Exchange, piece_of
 from asr_train.engine.memory import shards_inference
 from asr_train.engine.precision import DTYPE_NAMES, DTYPES, LossScaler
 from asr_train.engine.ranks import Gathering, Ranks, around_calls
 from asr_train.engine.wrapper import AutocastWrapper, adapt_blocks, round_convolutions, widen_on_use
 from asr_train.models.contract import Recogniser
+from asr_train.models.cpu_products import gains_from_onednn, use_onednn
 from asr_train.optim.base import create_optimizer
 
 T = TypeVar("T")

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from asr_train.core import private_apis
 from asr_train.core.batch import Batch
 from asr_train.engine.base import EngineSetup
-from asr_train.engine.cpu_products import gains_from_onednn, use_onednn
 from asr_train.engine.exchange import equal_span, piece_of
 from asr_train.engine.memory import shards_inference
 from asr_train.engine.precision import DTYPES
@@ -27,6 +26,7 @@ from asr_train.engine.wrapper import (
     widen_on_use,
 )
 from asr_train.models.contract import Forward, Recogniser
+from asr_train.models.cpu_products import gains_from_onednn, use_onednn
 from asr_train.models.deferred import Fetch, fetcher, place
 
 

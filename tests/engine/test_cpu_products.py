@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from asr_train.api import train
-from asr_train.engine.cpu_products import gains_from_onednn, use_onednn
+from asr_train.models.cpu_products import gains_from_onednn, use_onednn
 from tests.support.harness import Run
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")

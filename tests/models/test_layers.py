@@ -32,7 +32,7 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
 
 
 @pytest.mark.parametrize("rate", [2, 4, 8])
-@pytest.mark.parametrize(("frames", "bins", "channels"), [([37, 20, 1], 13, 3), ([900, 451, 2], 80, 16), ([8], 4, 1)])
+@pytest.mark.parametrize(("frames", "bins", "channels"), [([37, 20, 1], 13, 3), ([900, 451, 2], 80, 32), ([8], 4, 1)])
 def test_the_plain_subsampling_equals_plain_convolutions_of_each_clip(rate, frames, bins, channels):
     torch.manual_seed(0)
     ours = Subsampling(ConformerConfig(mel_bins=bins, subsampling=rate, subsampling_channels=channels, width=8))

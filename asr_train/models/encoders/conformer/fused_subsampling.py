@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asr_train.core.batch import length_mask
+from asr_train.models.cpu_products import linear_gradients
 
 _VALUES_IN_CACHE = 1 << 18
 
@@ -63,17 +64,19 @@ class _TwoConvolutions(torch.autograd.Function):
         patches, opening, kernel = context.saved_tensors
         channels = len(kernel)
         for_outputs = gradients[0].permute(0, 2, 3, 1).contiguous()  # [rows, frames, bins, channels]
-        flat_kernel = kernel.permute(0, 2, 3, 1).flatten(1)
+        flat_kernel = kernel.permute(0, 2, 3, 1).flatten(1).contiguous()  # [channels, 9 * channels]
         for_opening = torch.zeros_like(opening)
-        for_kernel = kernel.new_zeros(9 * channels, channels)
+        for_kernel = torch.zeros_like(flat_kernel)
         for part, incoming in zip(patches.split(context.rows), for_outputs.split(context.rows), strict=True):
             maps = _first_maps(part, opening)
             windows = maps.unfold(1, 3, context.stride).unfold(2, 3, 2).permute(0, 1, 2, 4, 5, 3)
-            for_kernel.addmm_(windows.reshape(-1, 9 * channels).T, incoming.flatten(0, 2))
-            for_maps = _summed_into_maps(incoming @ flat_kernel, maps, context.stride)
+            flat_windows = windows.reshape(-1, 9 * channels)
+            for_windows, for_flat_kernel = linear_gradients(incoming.flatten(0, 2), flat_windows, flat_kernel)
+            for_kernel += for_flat_kernel
+            for_maps = _summed_into_maps(for_windows.unflatten(0, incoming.shape[:3]), maps, context.stride)
             for_maps = torch.ops.aten.threshold_backward(for_maps, maps, 0)
             for_opening.addmm_(part.flatten(0, 2).T, for_maps.flatten(0, 2))
-        for_kernel = for_kernel.view(3, 3, channels, channels).permute(3, 2, 0, 1).contiguous()
+        for_kernel = for_kernel.view(channels, 3, 3, channels).permute(0, 3, 1, 2).contiguous()
         for_bias = for_outputs.flatten(0, 2).sum(0)
         return None, for_opening, for_kernel, for_bias, None
 

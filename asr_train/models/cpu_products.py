@@ -78,6 +78,13 @@ class _OneDnnLinear(torch.autograd.Function):
         return for_frames, for_weight, for_bias
 
 
+def linear_gradients(incoming: Tensor, frames: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of [frames, in] and of the weight [out, in], from that of the output [frames, out]."""
+    if gains_from_onednn() and _suits_onednn(frames, weight):
+        return _product(incoming, weight.T.contiguous(), None), _weight_gradient(incoming, frames, weight)
+    return incoming @ weight, (frames.T @ incoming).T
+
+
 def _product(frames: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """[frames, in] and [out, in] -> [frames, out]"""
     count, width = frames.shape
