@@ -85,7 +85,7 @@ def measure(settings: list[str], threads: int, rounds: int) -> None:
         with loading(*arguments) as loaded:
             yield in_turns(list(islice(loaded, steps + 1)))
 
-    with patch.object(trainer, "loading", ready), patch.object(train, "create_engine", noting_engine):
+    with patch("asr_train.run.trainer.loading", ready), patch.object(train, "create_engine", noting_engine):
         train_main([*settings, f"train.max_steps={steps + 1}", "train.report=false", "train.estimate_time=false"])
     rate, parts = matmul_rate(engines[0].ranks.device), range(WARM_UP, steps, STEPS_A_ROUND)
     if os.environ.get("RANK", "0") == "0":
