@@ -11,7 +11,7 @@ import numpy as np
 
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import AudioRef, Utterance
-from asr_train.data.formats.roles import Columns, how_to_name, named_by_user, utterance_of
+from asr_train.data.formats.roles import Columns, named_by_user, only_column, utterance_of
 from asr_train.data.formats.source import DataSource, Format, stem_of
 from asr_train.data.formats.text_files import MAX_LINE_CHARACTERS, Record, column_name
 from asr_train.storage.paths import DataPath, local_copy, map_reads
@@ -121,12 +121,7 @@ def _audio_column(source: DataSource, schema: Any, holders: dict[str, str]) -> s
         return "audio"
     kinds = {column_name(name): each.get("_type") for name, each in _features(schema).items()}
     found = [name for name in holders if kinds.get(name) in (None, "Audio")]
-    if len(found) > 1:
-        places = " or in ".join(found)
-        raise UserError(f"In {source.path}, the audio could be in {places}. Choose with {how_to_name('audio')}.")
-    if found:
-        return found[0]
-    return ""
+    return only_column(source, "audio", found)
 
 
 def _features(schema: Any) -> dict[str, dict[str, Any]]:

@@ -69,7 +69,7 @@ class Columns:
             if role in chosen:
                 continue
             if role in _GROUPS:
-                chosen[role] = _only_column(source, role, free)
+                chosen[role] = _column_by_usual_name(source, role, free)
             else:
                 chosen[role] = first_among(NAMES[role], free)
         if not chosen["audio"] and not source.options.text_only:
@@ -216,18 +216,25 @@ def first_among(usual: Collection[str], names: Collection[str]) -> str:
     return next((name for name in candidates if name in names), "")
 
 
-def _only_column(source: DataSource, role: str, names: Collection[str]) -> str:
+def _column_by_usual_name(source: DataSource, role: str, names: Collection[str]) -> str:
     """The one column with a usual name for the audio or the text, if any. Outer keys go before inner ones."""
     if role == "audio" and "audio.path" in names:
         return "audio.path"
     outer = [[name for name in names if name in group.split()] for group in _GROUPS[role]]
     inner = [[name for name in names if name.rpartition(".")[2] in group.split()] for group in _GROUPS[role]]
     for found in outer + inner:
-        if len(found) > 1:
-            places = " or in ".join(found)
-            raise UserError(f"In {source.path}, the {role} could be in {places}. Choose with {how_to_name(role)}.")
         if found:
-            return found[0]
+            return only_column(source, role, found)
+    return ""
+
+
+def only_column(source: DataSource, role: str, candidates: list[str]) -> str:
+    """The one column that may have a role, or "" if none may. Several are refused."""
+    if len(candidates) > 1:
+        places = " or in ".join(candidates)
+        raise UserError(f"In {source.path}, the {role} could be in {places}. Choose with {how_to_name(role)}.")
+    if candidates:
+        return candidates[0]
     return ""
 
 
