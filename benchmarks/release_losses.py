@@ -131,7 +131,6 @@ def main() -> int:
     parser.add_argument("--keep", type=Path, help="a folder for the release's runs, which a later call uses again")
     parser.add_argument("--cases", nargs="+", metavar="CASE", help="the cases to compare; by default all")
     arguments = parser.parse_args()
-    release = arguments.commit
     known = list(cases_of(arguments.commit))
     cases = arguments.cases or known
     if not set(cases) <= set(known):
@@ -142,9 +141,9 @@ def main() -> int:
         mark = project / "commit"  # says that all runs are there, and whose they are
         if not any(project.glob("*")):
             train_with_the_release(arguments.commit, project, scratch)
-            mark.write_text(release)
-        elif not mark.is_file() or mark.read_text() != release:
-            parser.error(f"{project} holds something else than all runs of {release}. Name an empty folder.")
+            mark.write_text(arguments.commit)
+        elif not mark.is_file() or mark.read_text() != arguments.commit:
+            parser.error(f"{project} holds something else than all runs of {arguments.commit}. Name an empty folder.")
         failed = compare(cases, project, scratch)
     print(f"{len(failed)} of {len(cases)} cases differ by more than {TOLERANCE:g}.", *failed)
     return 1 if failed else 0
