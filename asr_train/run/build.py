@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from asr_train import longform
-from asr_train.audio.augment import Augmenter
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.init_from import initialise, report
 from asr_train.checkpoint.resume import recorded_identity, require_same_data, require_same_run, warn_of_lost_settings
@@ -17,11 +16,10 @@ from asr_train.checkpoint.start import StartingPoint
 from asr_train.config.schema import RunConfig
 from asr_train.config.settings import OF_THE_UPDATES, is_under
 from asr_train.config.stored import read_config
-from asr_train.core.errors import UserError, counted, duration, some
+from asr_train.core.errors import UserError
 from asr_train.core.prefixes import matching
 from asr_train.core.schema import flatten
 from asr_train.core.seeds import derive_seed
-from asr_train.data import corpus as corpora
 from asr_train.data.corpus import Corpus
 from asr_train.data.index.measured import Measurements
 from asr_train.data.sampling.sampler import Sampler
@@ -42,9 +40,8 @@ from asr_train.models.store.metadata import ModelMetadata, read_metadata
 from asr_train.objectives.builder import ObjectiveBuilder, RunContext, objective_builder
 from asr_train.objectives.contract import Objective
 from asr_train.objectives.labelling import FINGERPRINT_KEY
+from asr_train.run.data import RunData, check_data, log_summary, open_data, reopen_data, usable, warn_of_too_little_data
 from asr_train.run.model_state import fresh_tokenizer, learn_from_targets, require_tokenizer, starting_state
-from asr_train.scoring.verdict import ENOUGH_UTTERANCES
-from asr_train.storage.files import cache_folder
 from asr_train.storage.paths import no_such_data
 from asr_train.storage.retries import RetryPolicy
 from asr_train.storage.run_files import CONFIG, MEASURED
@@ -52,27 +49,9 @@ from asr_train.text.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_HOURS_FROM_SCRATCH = 10
 _AFTER_AN_OUTAGE = (
     "Restore it, and the same command goes on. If it is gone for good, add data.skip_missing=true to go on without it"
 )
-
-
-@dataclass(frozen=True)
-class RunData:
-    """A run's data as it was given, before any row is labelled or filtered."""
-
-    train: list[Corpus]
-    valid: list[Corpus]
-    augmenter: Augmenter
-    measured: Measurements
-
-    @property
-    def fingerprint(self) -> dict[str, Any]:
-        recordings = {"data.augment": {"recordings": str(self.augmenter.fingerprint)}}
-        train = corpora.fingerprints("data.train", self.train)
-        valid = corpora.fingerprints("data.valid", self.valid)
-        return recordings | train | valid
 
 
 @dataclass(frozen=True)
@@ -108,18 +87,18 @@ def build_run(
 def _new_run(config: RunConfig, setup: EngineSetup, ranks: Ranks, while_waiting: Callable[[], None]) -> Run:
     if config.init_from.path and not Path(config.init_from.path).exists():
         raise UserError(f"init_from.path: {no_such_data(config.init_from.path)}")
-    data = _open_data(config, Measurements(Path(config.output_dir, MEASURED), resuming=False), ranks)
-    _check_data(config, data, ranks)
+    data = open_data(config, Measurements(Path(config.output_dir, MEASURED), resuming=False), ranks)
+    check_data(config, data, ranks)
     state = starting_state(config, data.train + data.valid)
     context = _context(config, setup, ranks, data, state, while_waiting)
     builder = objective_builder(config.objective, context)
     train = builder.label(data.train)
     tokenizer = fresh_tokenizer(config, train, builder.needs_unchanged, context.language)
     model, metadata = _new_model(config, tokenizer, Origin(state=state))
-    train = _usable(config, builder.corpora_for(model, train), data.valid, model)
+    train = usable(config, builder.corpora_for(model, train), data.valid, model)
     metadata = learn_from_targets(config, model, metadata, train, TextEncoder.of(config.text, model))
     run = _with_objective(config, builder, model, metadata, data, train)
-    _warn_of_too_little_data(config, model, train, data.valid)
+    warn_of_too_little_data(config, model, train, data.valid)
     return run
 
 
@@ -129,7 +108,7 @@ def _resumed_run(
     stored = read_metadata(checkpoint / layout.MODEL)
     require_same_run(checkpoint, config.identity(), apart_from=_movable_settings(config, stored))
     data = reopen_data(config, checkpoint, ranks)
-    _check_data(config, data, ranks)
+    check_data(config, data, ranks)
     _log_changed_settings(config, checkpoint)
     warn_of_lost_settings(checkpoint)
     context = replace(
@@ -141,7 +120,7 @@ def _resumed_run(
     builder = objective_builder(config.objective, context)
     train = builder.label(data.train)
     model, metadata = _resumed_model(config, checkpoint, stored)
-    train = _usable(config, builder.corpora_for(model, train), data.valid, model)
+    train = usable(config, builder.corpora_for(model, train), data.valid, model)
     require_same_data(checkpoint, builder.fingerprint, FINGERPRINT_KEY)
     return _with_objective(config, builder, model, metadata, data, train)
 
@@ -169,7 +148,7 @@ def _with_objective(
         repeats=objective.repeats,
         single_clips=not objective.takes_windows,
     )
-    _log_summary(sampler, data.valid, model)
+    log_summary(sampler, data.valid, model)
     transcriber = None
     if data.valid or config.decoding != DecodingConfig():
         transcriber = Transcriber(model, config.decoding)
@@ -216,55 +195,6 @@ def _context(
         measured=data.measured,
         retry_policy=RetryPolicy(config.data.retry_seconds, _AFTER_AN_OUTAGE, skip_missing, gone, while_waiting),
     )
-
-
-def reopen_data(config: RunConfig, checkpoint: Path, ranks: Ranks) -> RunData:
-    """Opens a resumed run's data, and checks it against the checkpoint. Some of its audio may be missing."""
-    measured = Measurements(layout.run_of(checkpoint) / MEASURED, resuming=True)
-    data = _open_data(config, measured, ranks)
-    require_same_data(checkpoint, data.fingerprint, "data", measured.changed)
-    return data
-
-
-def _open_data(config: RunConfig, measured: Measurements, ranks: Ranks) -> RunData:
-    cache = cache_folder(config.data.cache_dir)
-    with ranks.main_first():
-        train, valid = corpora.open_corpora(config.data, cache, config.data.reindex and ranks.is_main, measured)
-    return RunData(train, valid, measured.augmenter(config.data.augment), measured)
-
-
-def _check_data(config: RunConfig, data: RunData, ranks: Ranks) -> None:
-    fingerprint = data.fingerprint
-    if any(other != fingerprint for other in ranks.gather(fingerprint)):
-        raise UserError("The ranks see different data. Every machine needs the same manifests and audio.")
-    for corpus in data.valid:
-        corpora.require_transcripts(corpus)
-    ranking_set = config.checkpoint.valid_set
-    if ranking_set is not None and ranking_set not in [corpus.name for corpus in data.valid]:
-        raise UserError(f"checkpoint.valid_set: {ranking_set} has no transcripts. Choose another.")
-    measured = data.measured
-    most = config.data.max_skipped_share
-    if config.data.skip_missing and measured.absent_share > most:
-        raise UserError(
-            f"{measured.absent_share:.0%} of a corpus's audio cannot be read now: {some([*measured.absent], 1)}. "
-            f"That is more than data.max_skipped_share={most:g}. Restore it, or raise the setting."
-        )
-    measured.warn(config.data.skip_missing)
-
-
-def _usable(config: RunConfig, train: list[Corpus], valid: list[Corpus], model: Recogniser) -> list[Corpus]:
-    """The training sets without the rows that the model cannot learn from. Flaws in validation sets are warned of."""
-    text_encoder = TextEncoder.of(config.text, model)
-    for corpus in train + valid:
-        model.check_labels(corpus.index.meta["languages"], corpus.index.meta["tasks"], training=True)
-    train = [corpora.select_for_training(corpus, config.data, text_encoder, model) for corpus in train]
-    for corpus in train:
-        corpora.require_enough(corpus, config.data)
-    for corpus in valid:
-        problems = [problem for _, problem in corpora.problems_of(corpus, text_encoder, model)]
-        problems += [each for other in train for each in corpora.shared_between(other, corpus, speakers=False)]
-        corpora.warn_of(f"{corpus.name} (validation)", problems, "scored despite ")
-    return train
 
 
 def _new_model(config: RunConfig, tokenizer: Tokenizer, origin: Origin) -> tuple[Recogniser, ModelMetadata]:
@@ -366,38 +296,3 @@ def _log_changed_settings(config: RunConfig, checkpoint: Path) -> None:
         if key != "resume" and before.get(key, value) != value:
             level = logging.WARNING if is_under(key, OF_THE_UPDATES) else logging.INFO
             logger.log(level, "%s was %s, and is %s from here on.", key, before[key], value)
-
-
-def _warn_of_too_little_data(config: RunConfig, model: Recogniser, train: list[Corpus], valid: list[Corpus]) -> None:
-    ranking = next((corpus for corpus in valid if config.checkpoint.valid_set in (None, corpus.name)), None)
-    if ranking is not None and len(ranking) < ENOUGH_UTTERANCES:
-        logger.warning(
-            "With %s to validate on, the choice of final/ and its scores rest largely on chance. %s gives more.",
-            counted(len(ranking), "utterance"),
-            "A higher data.valid_share" if ranking.is_held_out else "A larger data.valid",
-        )
-    seconds = sum(corpus.seconds for corpus in train)
-    if not (config.init_from.path or model.pretrained) and seconds < 3600 * _HOURS_FROM_SCRATCH:
-        logger.warning(
-            "%s of speech is too little to start from scratch, unless it has only a few different words, such as "
-            "digits or commands. To fine-tune a pretrained model instead, add model=whisper model.language=LANGUAGE.",
-            duration(seconds),
-        )
-
-
-def _log_summary(sampler: Sampler, valid: list[Corpus], model: Recogniser) -> None:
-    for corpus, share in zip(sampler.corpora, sampler.shares, strict=True):
-        notes = f", {len(corpus.skipped)} skipped, {len(corpus.filtered)} filtered out"
-        if len(sampler.corpora) > 1:
-            notes += f", {share:.1%} of each epoch"
-        logger.info("Training data %s: %d utterances, %s%s", corpus.name, len(corpus), duration(corpus.seconds), notes)
-    for corpus in valid:
-        logger.info(
-            "Validation data, %s: %s, %s", corpus.title, counted(len(corpus), "utterance"), duration(corpus.seconds)
-        )
-    if not valid:
-        logger.warning("There is no data.valid or data.valid_share, so nothing is validated or ranked.")
-    trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    frozen = sum(weight.numel() for weight in model.parameters() if not weight.requires_grad)
-    sizes = f"{trainable:,} trainable and {frozen:,} frozen parameters, {len(model.tokenizer):,} tokens"
-    logger.info("Model %s: %s", type(model).__name__, sizes)

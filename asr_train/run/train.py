@@ -30,7 +30,8 @@ from asr_train.engine.precision import choose_precision
 from asr_train.engine.process import configured_kernels, restoring_process_state
 from asr_train.engine.ranks import Ranks
 from asr_train.engine.trackers import check_trackers
-from asr_train.run.build import Run, build_run, reopen_data
+from asr_train.run.build import Run, build_run
+from asr_train.run.data import reopen_data
 from asr_train.run.dry_run import Forecast, in_a_scratch_folder, rehearse
 from asr_train.run.finishing import finished_step, stands_finished, write_results
 from asr_train.run.folder import begin, lock

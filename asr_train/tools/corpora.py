@@ -14,12 +14,12 @@ from asr_train.data.corpus import (
     Corpus,
     by_reason,
     long_recordings,
-    shared_between,
     untranscribed,
     warn_of,
     whole_corpus,
 )
 from asr_train.data.formats.source import ReadOptions
+from asr_train.data.holdout import shared_between
 from asr_train.data.index.cache import open_index
 from asr_train.data.index.inspection import histogram, listen
 from asr_train.data.index.table import Index

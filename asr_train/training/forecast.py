@@ -13,7 +13,7 @@ from asr_train.checkpoint import layout
 from asr_train.checkpoint.writer import CheckpointWriter
 from asr_train.core.errors import UserError
 from asr_train.core.terminal import rough_time, size
-from asr_train.data.corpus import sample_of
+from asr_train.data.holdout import sample_of
 from asr_train.storage.run_files import CHECKPOINTS, saved_steps
 from asr_train.training.loop import Trainer
 from asr_train.training.progress import Intervals
