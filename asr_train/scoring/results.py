@@ -21,10 +21,29 @@ from asr_train.scoring.error_rates import (
 )
 from asr_train.storage.id_lines import written_id
 from asr_train.storage.outputs import Kind
+from asr_train.text.normalise import NAMED
 
 Result = dict[str, Any]
 SIGNIFICANT = 0.05  # the p-value below which a difference is not taken for chance
 ALIGNMENTS = Kind("a file of alignments", rb"[^\n]*\nref:[^\n]*\nhyp:")
+_NEARLY_ALL = 0.95
+
+
+def main_rate(pairs: Sequence[Pair], metric: str = "auto") -> str:
+    """Names the one rate that ranks and judges models on these references. The hypotheses have no say in it.
+
+    It is `metric` if that is a rate. Otherwise it ignores case and punctuation, and counts words in scripts with
+    spaces, characters in those without, and each in its own script where the references mix them.
+    """
+    if metric.removeprefix(PLAIN) in UNITS:
+        return metric
+    references = [NAMED["basic"](pair.reference, pair.language) for pair in pairs]
+    lengths = {rate: sum(len(split(text)) for text in references) for rate, split in UNITS.items()}
+    if lengths["wer"] >= _NEARLY_ALL * lengths["mer"]:
+        return PLAIN + "wer"
+    if lengths["mer"] >= _NEARLY_ALL * lengths["cer"]:
+        return PLAIN + "cer"
+    return PLAIN + "mer"
 
 
 def score(pairs: Sequence[Pair], normaliser: str, groups: Sequence[str] = ("speaker", "corpus")) -> Result:
