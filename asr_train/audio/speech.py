@@ -1,0 +1,170 @@
+"""Finds speech with Silero VAD, whose network comes with its package. All audio is mono, at 16 kHz."""
+
+import os
+from collections.abc import Iterator
+from functools import cache
+from importlib.metadata import distribution
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from asr_train.audio.levels import ReadSamples, runs
+from asr_train.core.utterance import SAMPLE_RATE
+
+FRAME = 512  # samples that the network judges at a time
+_CONTEXT = 64  # samples before a frame, which it reads too
+
+# The network misses quiet speech, so each frame is scaled by the peak of the last second.
+_LEVEL_FRAMES = 32
+_PEAK = 0.5
+_LEAST_PEAK = 1e-6
+
+# Speech is judged by the mean probability of a few frames, since a clatter can get a high one for a frame or two.
+_MEAN_FRAMES = 4
+_SPEECH = 0.4
+_CLEAR_SPEECH = 0.7  # for a glance, in which the network has had no time to get used to the noise
+_GLANCE_FRAMES = 7
+_GLANCE_LEAD = 2  # frames before the loudest
+
+# The network often takes the start of a beep for a vowel. No voice has nearly all its power in two spectral lines.
+_TONE_LINES = 2
+_LINE_BINS = np.arange(-2, 3)
+_TONE_SHARE = 0.99
+_WINDOW = np.hanning(_CONTEXT + FRAME).astype(np.float32)
+
+_FIRST_BLOCK = 32 * FRAME
+_BLOCK = 1024 * FRAME  # all that is in memory of a long recording
+_MARGIN = SAMPLE_RATE // 2  # around speech, for soft first and last sounds
+
+
+def has_speech(samples: np.ndarray) -> bool:
+    """Whether anyone speaks in a clip. A glance at its loudest part settles that for most clips of speech."""
+    if _is_clear_at_a_glance(samples):
+        return True
+    tracker = SpeechTracker()
+    for start in range(0, len(samples), _FIRST_BLOCK):
+        if tracker.accept(samples[start : start + _FIRST_BLOCK]).any():
+            return True
+    return bool(tracker.finish().any())
+
+
+def speech_spans(read: ReadSamples, total: int, min_pause: float = 1.0) -> np.ndarray:
+    """[spans, 2]: the samples at which each stretch of speech starts and ends, with up to half a second of margin.
+
+    Only a pause of `min_pause` seconds or more parts two stretches.
+    """
+    spans = runs(np.concatenate(list(_judged_blocks(read, total)))) * FRAME
+    if not len(spans):
+        return spans
+    pause = round(min_pause * SAMPLE_RATE)
+    is_a_pause = spans[1:, 0] - spans[:-1, 1] >= pause
+    margin = min(_MARGIN, pause // 2)
+    starts = spans[np.r_[True, is_a_pause], 0] - margin
+    ends = spans[np.r_[is_a_pause, True], 1] + margin
+    # A frame is judged together with those before it, so speech is noticed that much late, and let go as late.
+    spans = np.stack([starts, ends], 1) - _MEAN_FRAMES * FRAME // 2
+    return np.asarray(spans.clip(0, total))
+
+
+class SpeechTracker:
+    """Judges one recording as it arrives. The answers do not depend on how it is cut into pieces."""
+
+    def __init__(self) -> None:
+        self._unread = np.zeros(_CONTEXT, np.float32)
+        self._peaks = np.zeros(_LEVEL_FRAMES - 1, np.float32)
+        self._probabilities = np.zeros(_MEAN_FRAMES - 1, np.float32)
+        self._state = _first_state()
+
+    def accept(self, samples: np.ndarray) -> np.ndarray:
+        """Takes any number of samples. Returns, for each `FRAME` that they complete, whether it is speech."""
+        unread = np.concatenate([self._unread, samples], dtype=np.float32)
+        count = (len(unread) - _CONTEXT) // FRAME
+        self._unread = unread[count * FRAME :]
+        if not count:
+            return np.zeros(0, bool)
+        frames = _frames(unread)
+        peaks = np.concatenate([self._peaks, np.abs(frames).max(1)])
+        self._peaks = peaks[count:]
+        frames *= _gain(sliding_window_view(peaks, _LEVEL_FRAMES).max(1, keepdims=True))
+        new, self._state = _probabilities(frames, self._state)
+        probabilities = np.concatenate([self._probabilities, new])
+        self._probabilities = probabilities[count:]
+        return _means(probabilities) > _SPEECH
+
+    def finish(self) -> np.ndarray:
+        """Judges the rest, and a little silence after it, in which a last short word may yet be noticed."""
+        return self.accept(np.zeros(_MEAN_FRAMES * FRAME, np.float32))
+
+
+def model_file() -> Path:
+    """The network. Its package is not imported: that would import torch, and set it to one thread."""
+    return Path(str(distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")))
+
+
+def _judged_blocks(read: ReadSamples, total: int) -> Iterator[np.ndarray]:
+    tracker = SpeechTracker()
+    for start in range(0, total, _BLOCK):
+        yield tracker.accept(read(start, min(_BLOCK, total - start)))
+    yield tracker.finish()
+
+
+def _is_clear_at_a_glance(samples: np.ndarray) -> bool:
+    count = (len(samples) - _CONTEXT) // FRAME
+    if count < _GLANCE_FRAMES:
+        return False
+    whole = samples[: count * FRAME].reshape(count, FRAME)
+    loudest = int(np.einsum("ij,ij->i", whole, whole).argmax())
+    start = min(max(loudest - _GLANCE_LEAD, 0), count - _GLANCE_FRAMES) * FRAME
+    frames = _frames(samples[start : start + _CONTEXT + _GLANCE_FRAMES * FRAME])
+    frames *= _gain(np.abs(frames).max())
+    probabilities, _ = _probabilities(frames, _first_state())
+    return bool(_means(probabilities).max() > _CLEAR_SPEECH)
+
+
+def _frames(samples: np.ndarray) -> np.ndarray:
+    """[frames, context + frame], each with a mean of 0."""
+    frames = sliding_window_view(samples, _CONTEXT + FRAME)[::FRAME]
+    return np.asarray(frames - frames.mean(1, keepdims=True), np.float32)
+
+
+def _gain(peaks: np.ndarray) -> np.ndarray:
+    return _PEAK / np.maximum(peaks, _LEAST_PEAK)
+
+
+def _means(probabilities: np.ndarray) -> np.ndarray:
+    return np.convolve(probabilities, np.full(_MEAN_FRAMES, 1 / _MEAN_FRAMES), "valid")
+
+
+def _first_state() -> dict[str, np.ndarray]:
+    zeros = np.zeros((1, 1, 128), np.float32)
+    return {"h": zeros, "c": zeros}
+
+
+def _probabilities(frames: np.ndarray, state: dict[str, np.ndarray]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Each frame's probability of speech, and the network's state after the last."""
+    probabilities, hidden, cell = _network(os.getpid()).run(["speech_probs", "hn", "cn"], {"input": frames, **state})
+    return probabilities.ravel() * ~_are_tones(frames), {"h": hidden, "c": cell}
+
+
+def _are_tones(frames: np.ndarray) -> np.ndarray:
+    power = np.abs(np.fft.rfft(frames * _WINDOW)) ** 2
+    total = power.sum(1)
+    rows = np.arange(len(power))[:, None]
+    for _ in range(_TONE_LINES):
+        line = power.argmax(1)[:, None] + _LINE_BINS
+        power[rows, np.minimum(np.abs(line), power.shape[1] - 1)] = 0
+    return np.asarray(power.sum(1) < (1 - _TONE_SHARE) * total)
+
+
+@cache
+def _network(process: int) -> Any:
+    """The network's session, which threads may share. A forked process makes its own, as a lock may have been held."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or its import starts a thread that reports to Microsoft
+    import onnxruntime  # only now, since most commands never need it
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.inter_op_num_threads = 1
+    return onnxruntime.InferenceSession(str(model_file()), options, providers=["CPUExecutionProvider"])
