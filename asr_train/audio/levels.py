@@ -12,6 +12,9 @@ ReadSamples = Callable[[int, int], np.ndarray]  # takes the first sample and the
 SILENT_PEAK = 1e-3  # -60 dB of full scale
 FRAME_SECONDS = 0.02
 FRAME = round(FRAME_SECONDS * SAMPLE_RATE)
+_QUIET_PEAK = 0.01  # -40 dB of full scale
+_USUAL_PEAK = 0.25
+_MOST_GAIN = 1000.0
 _DIGITAL_SILENCE = -80  # dB
 _STEADY_RANGE = 3.3  # dB
 _SHORTEST_STEADY = 50  # frames; one vowel can be steady for less
@@ -21,6 +24,21 @@ _PAUSE_HOP = 160
 
 def is_silent(samples: np.ndarray) -> bool:
     return bool(np.abs(samples).max(initial=0) < SILENT_PEAK)
+
+
+def audible(samples: np.ndarray) -> np.ndarray:
+    """The samples as they are, or raised to a usual level if they are so quiet that models miss words."""
+    gain = gain_for(max(samples.max(initial=0), -samples.min(initial=0)))
+    if gain == 1:
+        return samples
+    return samples * gain
+
+
+def gain_for(peak: float) -> float:
+    """The factor by which audio with this peak is raised."""
+    if 0 < peak <= _QUIET_PEAK:
+        return min(_USUAL_PEAK / float(peak), _MOST_GAIN)
+    return 1.0
 
 
 def decibels(samples: np.ndarray) -> np.ndarray:

@@ -39,6 +39,7 @@ def whisper(folder, timed=False, multilingual=True, seconds=2):
         **sizes,
         **special,
     )
+    config.speech_detector = False  # the tests speak in tones
     model = transformers.WhisperForConditionalGeneration(config)
     model.generation_config = transformers.GenerationConfig(
         is_multilingual=multilingual,
@@ -101,6 +102,7 @@ def ctc(kind, **settings):
         config = transformers.AutoConfig.for_model(
             kind,
             vocab_size=9,
+            speech_detector=False,
             num_conv_pos_embedding_groups=2,
             initializer_range=0.3,
             **SIZES,

@@ -61,6 +61,7 @@ def save(folder, auto_class, config, processor, **generation):
         ] -= 20
     if generation:
         model.generation_config.update(**generation)
+    model.config.speech_detector = False  # the tests speak in tones
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
 
