@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from asr_train.audio.levels import ReadSamples, runs
+from asr_train.audio.levels import ReadSamples, part_of, runs
 from asr_train.core.utterance import SAMPLE_RATE
 
 FRAME = 512  # samples that the network judges at a time
@@ -38,6 +38,12 @@ _FIRST_BLOCK = 32 * FRAME
 _BLOCK = 1024 * FRAME  # all that is in memory of a long recording
 _MARGIN = SAMPLE_RATE // 2  # around speech, for soft first and last sounds
 
+LONG_PAUSE = 3.0  # seconds without speech, which no model is given
+_TILE = 4 * SAMPLE_RATE
+_ALWAYS_SEARCHED = 30 * SAMPLE_RATE  # a longer clip is searched for long pauses frame by frame
+
+_MODEL_NAME = "silero_vad_16k_sequence.onnx"
+
 
 def has_speech(samples: np.ndarray) -> bool:
     """Whether anyone speaks in a clip. A glance at its loudest part settles that for most clips of speech."""
@@ -48,6 +54,34 @@ def has_speech(samples: np.ndarray) -> bool:
         if tracker.accept(samples[start : start + _FIRST_BLOCK]).any():
             return True
     return bool(tracker.finish().any())
+
+
+def speech_parts(samples: np.ndarray) -> list[tuple[int, int]]:
+    """The parts of a clip that a model should be given, as first and last samples: none, all of it, or its speech."""
+    whole = [(0, len(samples))]
+    if len(samples) < 2 * _TILE:
+        return whole if has_speech(samples) else []
+    # A glance at every few seconds costs a tenth of judging all frames, and finds any pause that is twice as long.
+    tiles = (samples[start : start + _TILE] for start in range(0, len(samples) - _TILE + 1, _TILE))
+    if len(samples) <= _ALWAYS_SEARCHED and all(map(has_speech, tiles)):
+        return whole
+    return parts_between_long_pauses(partial(part_of, samples), len(samples))
+
+
+def parts_between_long_pauses(read: ReadSamples, total: int) -> list[tuple[int, int]]:
+    """The parts of a recording that a model should be given. A short pause at either end stays with its part."""
+    spans = speech_spans(read, total, LONG_PAUSE)
+    short = LONG_PAUSE * SAMPLE_RATE - _MARGIN
+    if len(spans) and spans[0, 0] < short:
+        spans[0, 0] = 0
+    if len(spans) and total - spans[-1, 1] < short:
+        spans[-1, 1] = total
+    return [(start, end) for start, end in spans.tolist()]
+
+
+def speech_seconds(samples: np.ndarray) -> float:
+    """For how long someone speaks in a clip."""
+    return int(SpeechTracker().accept(samples).sum()) * FRAME / SAMPLE_RATE
 
 
 def speech_spans(read: ReadSamples, total: int, min_pause: float = 1.0) -> np.ndarray:
@@ -100,7 +134,10 @@ class SpeechTracker:
 
 def model_file() -> Path:
     """The network. Its package is not imported: that would import torch, and set it to one thread."""
-    return Path(str(distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")))
+    exported = Path(__file__).with_name(_MODEL_NAME)  # an export has copies of both files
+    if exported.is_file():
+        return exported
+    return Path(str(distribution("silero-vad").locate_file(f"silero_vad/data/{_MODEL_NAME}")))
 
 
 def _judged_blocks(read: ReadSamples, total: int) -> Iterator[np.ndarray]:
