@@ -30,9 +30,12 @@ class Corpus:
     skipped: list[Problem] = field(default_factory=list)
     filtered: list[Problem] = field(default_factory=list)
     is_held_out: bool = False  # from the training corpus of the same name
+    trained_on: int = 0  # of a validation set: the number of its rows whose audio is in training too
 
     @property
     def title(self) -> str:
+        if self.trained_on:
+            return f"{self.name} (not held out: {self.trained_on} of its {len(self)} clips are trained on)"
         if self.is_held_out:
             return f"the held-out part of {self.name}"
         return self.name

@@ -21,6 +21,7 @@ from asr_train.core.seeds import derive_seed
 from asr_train.core.terminal import shows_progress
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Problem, Reason, Utterance
 from asr_train.data.formats.source import Durations
+from asr_train.data.index.provenance import provenance
 from asr_train.data.index.table import COLUMNS, META, PROBLEMS, RECORDS, Index, encode_record, fingerprint_of
 from asr_train.data.loading.workers import map_chunks
 from asr_train.storage import containers
@@ -183,11 +184,12 @@ def _measure(durations: Durations, with_gaps: list[tuple[Utterance, int]]) -> _C
         audio = utterance.audio
         stamp = file_stamp(audio.path)  # first, so that a later change shows
         content = 0
+        file_hash = 0
         if samples:
             utterance = utterance._replace(audio=audio._replace(is_unmeasured=True))
         else:
             try:
-                samples, content = RetryPolicy().through_disk_faults(partial(_measure_clip, audio))
+                samples, content, file_hash = RetryPolicy().through_disk_faults(partial(_measure_clip, audio))
             except reading.AudioError as error:
                 problems.append((number, error.as_problem(utterance.id)))
         problems += [(number, problem) for problem in _problems_of_row(utterance, samples / SAMPLE_RATE)]
@@ -206,6 +208,7 @@ def _measure(durations: Durations, with_gaps: list[tuple[Utterance, int]]) -> _C
             zlib.crc32(ascii(kind).encode()),
             gap,
             block_id(audio),
+            *provenance(utterance, samples, file_hash),
         )
         values.append(columns)
     return _Chunk(b"".join(records), np.array(values, np.int64), problems)
@@ -236,8 +239,8 @@ def _label_hash(utterance: Utterance) -> int:
     return derive_seed(*labels)
 
 
-def _measure_clip(audio: AudioRef) -> tuple[int, int]:
-    """A clip's samples at 16 kHz, and a hash of its audio."""
+def _measure_clip(audio: AudioRef) -> tuple[int, int, int]:
+    """A clip's samples at 16 kHz, a hash of its audio, and one of its whole recording."""
     recording, file_hash = _inspect_file(audio.whole())
     first, frames = recording.span(audio)
     samples = round(frames * SAMPLE_RATE / round(recording.rate * audio.speed))
@@ -251,7 +254,7 @@ def _measure_clip(audio: AudioRef) -> tuple[int, int]:
     content: list[object] = [file_hash, first, frames, channel]
     if audio.is_changed:
         content += [audio.speed, audio.gain]
-    return samples, derive_seed(*content)
+    return samples, derive_seed(*content), file_hash
 
 
 @lru_cache(maxsize=256)  # many segments share a recording

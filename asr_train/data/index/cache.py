@@ -29,7 +29,7 @@ from asr_train.storage.writing import WriteError, new_folder, replace_text, writ
 
 logger = logging.getLogger(__name__)
 
-INDEX_VERSION = 8
+INDEX_VERSION = 9
 MOST_FILES_CHECKED = 10_000
 _MOST_FETCHED_AGAIN = 100  # unusable clips, at each start
 _CURRENT = "current"

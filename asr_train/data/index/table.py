@@ -25,6 +25,12 @@ COLUMNS = {
     "kind": np.uint32,  # of the language, the task and whether a model wrote the text, which one window cannot mix
     "gap": np.int32,  # samples since the end of the row before, or -1 if it is not an earlier segment of this audio
     "block": np.int64,  # see `pieces.block_id`
+    "place": np.int64,  # a hash of where the clip's recording lies
+    "recording": np.int64,  # a hash of the whole recording, wherever it lies; `place` if it was not read
+    "start_ms": np.int32,  # with the next, the clip's span in the recording as that is stored
+    "stop_ms": np.int32,
+    "sentence": np.int64,  # a hash of the transcript without case and punctuation
+    "words": np.uint32,  # in the transcript; characters, in a script without spaces
 }
 RECORDS = "records.jsonl"
 PROBLEMS = "problems.jsonl"
