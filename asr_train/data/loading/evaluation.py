@@ -53,11 +53,13 @@ def corpus_batches(
     batching: Batching,
     text_encoder: TextEncoder | None = None,
     needed: np.ndarray | None = None,
+    language: str | None = None,
 ) -> Iterator[EvaluationBatch]:
     """This rank's batches. Every utterance with audio goes to exactly one rank, and all get equally many batches.
 
     With `text_encoder`, the rows that the model could be trained on get their tokens, and the others a weight of 0.
     With `needed`, a mask over the index, a batch that holds no needed row comes empty and the others are unchanged.
+    A `language` takes the place of each row's own.
     """
     index = corpus.index
     usable = np.flatnonzero(corpus.chosen & (index.samples > 0))
@@ -79,6 +81,8 @@ def corpus_batches(
             tokens = []
             if text_encoder and trainable[place]:
                 tokens = text_encoder.encode(utterance.text, utterance.language)
+            if language:
+                utterance = utterance._replace(language=language)
             yield Row(utterance, int(index.samples[place]), tokens, float(trainable[place]), place=place)
 
     def request(places: np.ndarray) -> StepRequest:
