@@ -19,7 +19,7 @@ from asr_train.engine.ranks import Ranks
 from asr_train.models.contract import Recogniser
 from asr_train.models.store.card import write_card
 from asr_train.models.store.folder import write_description
-from asr_train.models.store.metadata import ModelMetadata
+from asr_train.models.store.metadata import ModelMetadata, record_paths
 from asr_train.models.store.weights import stream_safetensors
 from asr_train.storage.files import read_json
 from asr_train.storage.run_files import CHECKPOINTS, CONFIG, saved_steps
@@ -65,6 +65,7 @@ class CheckpointWriter:
             # Written now and copied later: a tokenizer that is in use cannot be saved from another thread.
             write_description(self.description, run.model, run.metadata)
             write_card(self.description, run.metadata)
+            record_paths(run.folder, run.metadata)
             for leftover in (run.folder / CHECKPOINTS).glob(".step-*"):
                 shutil.rmtree(leftover, ignore_errors=True)
         # The token is part of the folder's name, so ranks left over from an earlier job cannot write into it.

@@ -19,6 +19,7 @@ from asr_train.models.deferred import absent_weights, deferred_network, is_defer
 from asr_train.models.store.metadata import METADATA
 from asr_train.models.store.weights import read_safetensors
 from asr_train.storage.files import read_json
+from asr_train.storage.local_paths import is_label
 from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 
 logger = logging.getLogger(__name__)
@@ -69,6 +70,11 @@ def locate(name: str, revision: str | None = None, recorded: str | None = None, 
 
     `recorded` is the commit that those stood for when a run or model was made.
     """
+    if is_label(name):
+        raise UserError(
+            "The starting model came from a local folder, and does not say where that was. "
+            "Name that model with model.pretrained=PATH, or a speech LLM's encoder with model.encoder=PATH."
+        )
     if Path(name).exists():
         if revision:
             raise UserError(f"The revision {revision} is for a Hugging Face name, but {name} is a folder. Remove it.")

@@ -15,8 +15,10 @@ from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
 from asr_train.models.families import BUILT_IN
 from asr_train.models.store.metadata import ModelMetadata
+from asr_train.models.store.privacy import is_hub_name, is_place
 from asr_train.scoring.error_rates import PLAIN, UNITS
 from asr_train.scoring.results import extent, telling_rates, title
+from asr_train.storage.local_paths import is_label
 from asr_train.storage.writing import replace_text
 
 CARD = "README.md"
@@ -74,7 +76,7 @@ def training_record(
         languages = {each or language for each in corpus.index.meta["languages"]}
         described.append(
             {
-                "name": entry.name,  # the corpus's own name may come from a path
+                "name": _public_name(entry.name),  # the corpus's own name may come from a path
                 "utterances": len(corpus),
                 "seconds": round(corpus.seconds, 1),
                 "languages": sorted(filter(None, languages)),
@@ -90,6 +92,13 @@ def training_record(
         "data": described,
         "settings": {"model.family": family} | public,
     }
+
+
+def _public_name(name: str | None) -> str | None:
+    """The name that the user gave a corpus, unless that is its path or URL."""
+    if is_place(name):
+        return None
+    return name
 
 
 def scores_record(result: dict[str, Any], decoding: dict[str, Any]) -> dict[str, Any]:
@@ -136,7 +145,7 @@ def _is_public(key: str, value: Any) -> bool:
 
 
 def write_card(folder: Path, metadata: ModelMetadata, library: str = _OURS) -> None:
-    bases = list(dict.fromkeys(name for name in metadata.sources.values() if _is_hub_name(name)))
+    bases = list(dict.fromkeys(name for name in metadata.sources.values() if is_hub_name(name)))
     header = yaml.safe_dump(_front_matter(metadata, bases, library), sort_keys=False, allow_unicode=True)
     sections = [
         f"---\n{header}---",
@@ -153,11 +162,6 @@ def write_card(folder: Path, metadata: ModelMetadata, library: str = _OURS) -> N
         sections += _data(metadata.training)
         sections += _settings(metadata.training)
     replace_text(folder / CARD, "\n\n".join(sections) + "\n")
-
-
-def _is_hub_name(source: str) -> bool:
-    """Whether a source is on the Hub. A folder is recorded by its absolute path."""
-    return re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) is not None
 
 
 def _front_matter(metadata: ModelMetadata, bases: list[str], library: str) -> dict[str, Any]:
@@ -211,9 +215,10 @@ def _origin(metadata: ModelMetadata, bases: list[str]) -> str:
 
 def _needs(metadata: ModelMetadata) -> list[str]:
     needs = []
-    if metadata.excluded or (metadata.left_in_sources and not all(map(_is_hub_name, metadata.sources.values()))):
+    if metadata.excluded or (metadata.left_in_sources and not all(map(is_hub_name, metadata.sources.values()))):
         needs.append("Its frozen weights are not included. Name the model that they came from with `--weights-from`.")
-    if Path(metadata.decoding.get("lm") or "").is_absolute():
+    lm = metadata.decoding.get("lm") or ""
+    if is_label(lm) or Path(lm).is_absolute():
         needs.append(
             "It decodes with a language model that is not included. Name one with `--lm`, or pass `--lm none`."
         )

@@ -12,6 +12,7 @@ from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.deferred import assign
 from asr_train.models.families import BUILT_IN, create_model, model_config
 from asr_train.models.store.metadata import ModelMetadata, write_metadata
+from asr_train.models.store.privacy import clean_configs
 from asr_train.models.store.weights import is_intact, read_safetensors, read_torch_file, safetensors_files
 from asr_train.storage.files import checksum, read_json
 from asr_train.storage.writing import writing
@@ -25,6 +26,7 @@ def write_description(folder: Path, model: Recogniser, metadata: ModelMetadata) 
         write_metadata(folder, metadata)
         model.tokenizer.save(folder)
         model.save_settings(folder)
+        clean_configs(folder)
 
 
 def build_model(folder: Path, metadata: ModelMetadata, trust_code: bool = False) -> Recogniser:

@@ -20,6 +20,7 @@ from asr_train.models.families import family_for, find_family, model_config
 from asr_train.models.store.folder import build_model, load_weights, read_verified
 from asr_train.models.store.metadata import METADATA, Excluded, ModelMetadata, read_metadata
 from asr_train.models.store.weights import checked_by_hash, rename_weights, weight_values
+from asr_train.storage.local_paths import is_label
 from asr_train.storage.run_files import FINAL
 from asr_train.text.tokenizers import CharacterTokenizer
 
@@ -117,8 +118,8 @@ def recorded_sources(metadata: ModelMetadata) -> list[str]:
 
 
 def is_gone(source: str) -> bool:
-    """Whether a recorded source is a path that no longer exists. Paths are recorded as absolute ones."""
-    return Path(source).is_absolute() and not Path(source).exists()
+    """Whether a recorded source is a path that no longer exists, or the label of one that is not on record here."""
+    return is_label(source) or (Path(source).is_absolute() and not Path(source).exists())
 
 
 def _with_left_out(
@@ -127,7 +128,12 @@ def _with_left_out(
     """Gathers all weights. The model is returned too if it had to be built to open its pretrained sources."""
     weights: list[Any] = [read_verified(folder)]
     recorded = recorded_sources(metadata)
-    places = _present_places(folder, recorded, moved)
+    places = _present_places(folder, metadata, moved)
+    if any(map(is_label, places)):
+        raise UserError(
+            f"{folder} leaves out {some(metadata.left_out, 2)}, which came from a local folder. A model does not say "
+            f"where that was. Get the model that it was trained from, and name it with {remedy}."
+        )
     model = None
     try:
         gone = [place for place in places if is_gone(place)]
@@ -155,7 +161,20 @@ def _with_left_out(
     return model, ChainMap(*weights), metadata
 
 
-def _present_places(folder: Path, recorded: list[str], moved: Sequence[str]) -> list[str]:
+def _described(metadata: ModelMetadata) -> list[str]:
+    """The recorded sources for a message. One whose path is not known here is named by its part."""
+    parts = {source: part for part, source in metadata.sources.items()}
+    described = []
+    for source in recorded_sources(metadata):
+        if is_label(source):
+            described.append(f"that of its {parts.get(source, 'init_from.path')}")
+        else:
+            described.append(source)
+    return described
+
+
+def _present_places(folder: Path, metadata: ModelMetadata, moved: Sequence[str]) -> list[str]:
+    recorded = recorded_sources(metadata)
     if not moved:
         return recorded
     if len(moved) == len(recorded):
@@ -166,7 +185,8 @@ def _present_places(folder: Path, recorded: list[str], moved: Sequence[str]) -> 
     gone = [source for source in recorded if is_gone(source)]
     if len(moved) != len(gone):
         raise UserError(
-            f"{folder} takes weights from {sources}: {', '.join(recorded)}. Name a place for each, in that order."
+            f"{folder} takes weights from {sources}: {', '.join(_described(metadata))}. "
+            "Name a place for each, in that order."
         )
     new_places = dict(zip(gone, moved, strict=True))
     return [new_places.get(source, source) for source in recorded]
