@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal, Self
 
+from asr_train.text.invisible import JOINERS, without_invisible
 from asr_train.text.scripts import NEEDLESS_SPACE
 
 _APOSTROPHE_OUTSIDE_A_WORD = re.compile(r"(?<!\w)'|'(?!\w)")
@@ -25,11 +26,12 @@ class Normaliser:
     language: str | None = "auto"
 
     def __call__(self, text: str, language: str | None = None) -> str:
-        text = unicodedata.normalize(self.unicode, text)
+        text = unicodedata.normalize(self.unicode, without_invisible(text))
         if self.case != "keep":
             if self.language and _HAS_TWO_IS.fullmatch(language or self.language):
                 text = text.translate(_TWO_IS[self.case])
             text = text.lower() if self.case == "lower" else text.upper()
+            text = unicodedata.normalize(self.unicode, text)  # a letter may compose with its accent in one case only
         if self.remove_punctuation:
             text = _APOSTROPHE_OUTSIDE_A_WORD.sub(" ", text.translate(_punctuation()))
             text = NEEDLESS_SPACE.sub("", text)
@@ -46,7 +48,7 @@ class EnglishNormaliser(Normaliser):
     """Whisper's normaliser, which also unifies numbers, contractions and spellings, and drops fillers and asides."""
 
     def __call__(self, text: str, language: str | None = None) -> str:
-        return " ".join(_whispers_normaliser()(text).split())
+        return " ".join(_whispers_normaliser()(super().__call__(text)).split())
 
 
 @cache
@@ -73,6 +75,15 @@ NAMED = {
     "basic": Normaliser("NFKC", "lower", True),
     "english": EnglishNormaliser(),
 }
+
+
+# Joiners and the Arabic tatweel only shape letters, and U+02BC is an apostrophe that Unicode counts as a letter.
+_TYPOGRAPHY = str.maketrans("\u02bc", "'", JOINERS + "\u0640")
+
+
+def plain_text(text: str, language: str | None = None) -> str:
+    """The text as the plain rates count it: without case, punctuation, and what only shapes its letters."""
+    return NAMED["basic"](without_invisible(text).translate(_TYPOGRAPHY), language)
 
 
 def name_of(normaliser: Normaliser) -> str:
