@@ -1,6 +1,7 @@
 """The commands as Python functions. Each keyword is the command's flag of that name."""
 
 import json
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,10 +16,13 @@ from asr_train.data.formats.source import ReadOptions
 from asr_train.export.formats import ExportOptions
 from asr_train.inference.transcribing import DecodingOptions, ModelChoice
 from asr_train.models.hub import forget_branches
+from asr_train.scoring.results import incompleteness
 from asr_train.tools import alignment, corpora, decoding, models
 from asr_train.tools.audit import AuditResult
 from asr_train.tools.audit import audit as audit_corpus
 from asr_train.tools.cutting import Limits
+
+logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -28,6 +32,8 @@ _READING = ("format", "audio_root", "channel", "allow_commands", "allow_remote",
 
 def evaluate(model: PathLike, data: Paths, *, normaliser: str | None = None, **options: Any) -> dict[str, Any]:
     """Transcribes and scores data, and returns what `asr-train evaluate --json` prints.
+
+    Audio that cannot be read is not scored: `complete` is then false, and `missing_ids` names it.
 
     The options are these, here and for `align` and `audit`:
     - of the model: device, precision, trust_code, weights_from, language
@@ -39,6 +45,8 @@ def evaluate(model: PathLike, data: Paths, *, normaliser: str | None = None, **o
         result = decoding.evaluate(
             given.model, path_list(data), given.reading, given.decoding, decoding.EvaluationOutputs(), normaliser
         )
+        if not result["complete"]:
+            logger.warning("%s", incompleteness(result))
     return _as_printed(result)
 
 

@@ -78,7 +78,8 @@ def _make_subtitles(options: Namespace) -> int:
     return int(not result.is_complete)
 
 
-def evaluate(options: Namespace) -> None:
+def evaluate(options: Namespace) -> int:
+    """Prints the scores. The exit status is 1 if some audio could not be read."""
     settings = _decoding_options(options)
     outputs = decoding.EvaluationOutputs(options.hypotheses, options.alignments, options.save_decoding)
     processes = processes_to_launch(options.processes or 1, options.device)
@@ -101,11 +102,12 @@ def evaluate(options: Namespace) -> None:
     if ranks:
         close_process_group()
         if not ranks.is_main:
-            return
+            return 0  # a launcher would stop the main rank, which has yet to print, on any other status
     if options.json:
         print_json(result)
     else:
         print(results.describe(result, options.by_speaker))
+    return int(not result["complete"])
 
 
 def align(options: Namespace) -> int:

@@ -8,7 +8,8 @@ from asr_train.data.formats.source import ReadOptions
 from asr_train.tools import texts
 
 
-def score(options: Namespace) -> None:
+def score(options: Namespace) -> int:
+    """Prints the scores. The exit status is 1 if some utterance has no hypothesis."""
     hypotheses = [options.hypotheses]
     if options.other:
         hypotheses.append(options.other)
@@ -24,6 +25,7 @@ def score(options: Namespace) -> None:
         print_json(result.as_json())
     else:
         print(result.describe(options.by_speaker))
+    return int(not result.is_complete)
 
 
 def ngram(options: Namespace) -> None:

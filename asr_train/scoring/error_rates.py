@@ -1,8 +1,6 @@
-"""Aligns hypotheses with their references, and gives error rates with their intervals and significance.
+"""Aligns hypotheses with their references, and gives error rates with their intervals and significance."""
 
-Whole utterances are resampled, because the errors within an utterance are correlated.
-"""
-
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import zip_longest
@@ -11,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
-from asr_train.text.normalise import NAMED
+from asr_train.text.normalise import plain_text
 from asr_train.text.scripts import mixed_units
 
 # How each error rate splits a text. The mixed rate uses characters in scripts without spaces, and words elsewhere.
@@ -21,6 +19,7 @@ UNITS: dict[str, Callable[[str], Sequence[str]]] = {
     "mer": mixed_units,
 }
 PLAIN = "plain_"  # before a rate's name: without case and punctuation
+RATES = (*UNITS, *(PLAIN + rate for rate in UNITS))
 EDITS = ("substitutions", "deletions", "insertions")
 
 
@@ -29,23 +28,29 @@ class Pair(NamedTuple):
 
     id: str
     reference: str
-    hypothesis: str | None  # None if it is missing, which is scored as empty
+    hypothesis: str | None  # None if it is missing: the pair then counts towards no rate
     speaker: str | None = None
     corpus: str | None = None
     language: str | None = None
 
     def plain(self) -> "Pair":
         """Returns the pair without case and punctuation."""
-        basic = NAMED["basic"]
-        return self._replace(
-            reference=basic(self.reference, self.language), hypothesis=basic(self.hypothesis or "", self.language)
-        )
+        reference = plain_text(self.reference, self.language)
+        hypothesis = self.hypothesis and plain_text(self.hypothesis, self.language)
+        return self._replace(reference=reference, hypothesis=hypothesis)
+
+    def units(self, rate: str) -> tuple[Sequence[str], Sequence[str]]:
+        """Returns what a rate counts in the reference and in the hypothesis, which is nothing if that is missing."""
+        if self.hypothesis is None:
+            return [], []
+        if rate.startswith(PLAIN):
+            return self.plain().units(rate.removeprefix(PLAIN))
+        return UNITS[rate](self.reference), UNITS[rate](self.hypothesis)
 
 
 def align(pair: Pair, rate: str = "mer") -> list[tuple[str | None, str | None]]:
     """Returns (reference unit, hypothesis unit) tuples. One side is None at an insertion or a deletion."""
-    reference = UNITS[rate](pair.reference)
-    hypothesis = UNITS[rate](pair.hypothesis or "")
+    reference, hypothesis = pair.units(rate)
     aligned: list[tuple[str | None, str | None]] = []
     for block in Levenshtein.opcodes(reference, hypothesis):
         aligned += zip_longest(
@@ -58,11 +63,17 @@ def count_errors(pairs: Iterable[Pair], rate: str) -> np.ndarray:
     """Returns [utterances, 4]: substitutions, deletions, insertions, and the length of the reference."""
     rows = []
     for pair in pairs:
-        reference = UNITS[rate](pair.reference)
-        hypothesis = UNITS[rate](pair.hypothesis or "")
+        reference, hypothesis = pair.units(rate)
         edits = Counter(edit.tag for edit in Levenshtein.editops(reference, hypothesis))
         rows.append((edits["replace"], edits["delete"], edits["insert"], len(reference)))
     return np.array(rows, np.int64).reshape(-1, 4)
+
+
+def errors_by_unit(pair: Pair, rate: str) -> np.ndarray:
+    """Returns [units of the reference]: the errors at each. An insertion goes to the next unit, or to the last."""
+    reference, hypothesis = pair.units(rate)
+    places = [min(edit.src_pos, len(reference) - 1) for edit in Levenshtein.editops(reference, hypothesis)]
+    return np.bincount(np.array(places, np.int64), minlength=len(reference))
 
 
 def count_all(pairs: Sequence[Pair]) -> dict[str, np.ndarray]:
@@ -115,20 +126,34 @@ RESAMPLES = 2000
 _MOST_CELLS = 2_000_000
 
 
-def interval(errors: np.ndarray, lengths: np.ndarray) -> list[float] | None:
-    """Returns the 95% percentile bootstrap interval of 100 * sum(errors) / sum(lengths). Both are [utterances]."""
-    if len(errors) < 2 or not lengths.any():
+def interval(errors: np.ndarray, lengths: np.ndarray, least: float = 0.0) -> list[float] | None:
+    """Returns the 95% bootstrap interval of 100 * sum(errors) / sum(lengths). Both are [segments].
+
+    `least` is the lowest value that is possible.
+    """
+    segments = int(np.count_nonzero(lengths))
+    if segments < 2:
         return None
-    # Utterances with the same counts are interchangeable. Resampling groups of them keeps large test sets fast.
+    # Segments with the same counts are interchangeable. Resampling groups of them keeps large test sets fast.
     kinds, sizes = np.unique(np.stack([errors, lengths], 1), axis=0, return_counts=True)
     draw = np.random.default_rng(0)
     parts = [draw.multinomial(len(errors), sizes / len(errors), count) @ kinds for count in _portions(len(kinds))]
     wrong, total = np.concatenate(parts).T
-    return np.percentile(100 * wrong[total > 0] / total[total > 0], [2.5, 97.5]).tolist()
+    bounds = np.percentile(100 * wrong[total > 0] / total[total > 0], [2.5, 97.5])
+    estimate = 100 * errors.sum() / lengths.sum()
+    return np.maximum(estimate + _widening(segments) * (bounds - estimate), least).tolist()
+
+
+def _widening(segments: int) -> float:
+    """The factor by which percentiles are too close, as they take the spread of a few segments for the true one."""
+    freedom = segments - 1
+    # The ratio of Student's 97.5% quantile to the normal one, to within 2%.
+    student_over_normal = 1 + 1.21 / freedom + 1.44 / freedom**2 + 1.3 / freedom**3 + 1.53 / freedom**4
+    return student_over_normal * math.sqrt(segments / freedom)
 
 
 def paired_p_value(differences: np.ndarray) -> float:
-    """Makes a two-sided permutation test. `differences` is [utterances]: one system's errors minus the other's."""
+    """Makes a two-sided permutation test. `differences` is [segments]: one system's errors minus the other's."""
     sizes, counts = np.unique(np.abs(differences[differences != 0]), return_counts=True)
     resamples = 10 * RESAMPLES
     positives = np.random.default_rng(0).binomial(counts, 0.5, (resamples, len(counts)))

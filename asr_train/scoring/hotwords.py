@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from asr_train.scoring.error_rates import Pair, align, interval
-from asr_train.text.normalise import NAMED, Normaliser
+from asr_train.scoring.segments import segment_counts
+from asr_train.text.normalise import Normaliser, plain_text
 from asr_train.text.scripts import mixed_units
 
 Phrase = tuple[str, ...]
@@ -22,24 +23,25 @@ def score_hotwords(pairs: Sequence[Pair], phrases: Sequence[str], normaliser: No
 
     @cache
     def listed_in(language: str | None) -> tuple[set[Phrase], set[int]]:
-        texts = [NAMED["basic"](normaliser(phrase, language), language) for phrase in phrases]
+        texts = [plain_text(normaliser(phrase, language), language) for phrase in phrases]
         listed = {tuple(mixed_units(text)) for text in texts} - {()}
         return listed, set(map(len, listed))
 
     occurrences = 0
     misses = 0
     false_alarms = 0
-    errors = np.zeros(len(pairs), np.int64)  # outside the phrases
-    units = np.zeros(len(pairs), np.int64)  # of the reference, outside the phrases
-    for place, pair in enumerate(map(Pair.plain, pairs)):
+    by_unit = []
+    for pair in map(Pair.plain, pairs):
+        reference, hypothesis = pair.units("mer")
         listed, lengths = listed_in(pair.language)
-        wanted, in_reference = _find(mixed_units(pair.reference), listed, lengths)
-        found, in_hypothesis = _find(mixed_units(pair.hypothesis or ""), listed, lengths)
+        wanted, in_reference = _find(reference, listed, lengths)
+        found, in_hypothesis = _find(hypothesis, listed, lengths)
         occurrences += wanted.total()
         misses += (wanted - found).total()
         false_alarms += (found - wanted).total()
-        errors[place] = _other_errors(pair, in_reference, in_hypothesis)
-        units[place] = in_reference.count(False)
+        by_unit.append(_outside_the_phrases(pair, in_reference, in_hypothesis))
+    counts = np.array([each.sum(0) for each in by_unit]).reshape(-1, 2)
+    errors, units = segment_counts(counts, counts[:, 1], by_unit.__getitem__).T
     recall = None
     if occurrences:
         recall = 100 * (1 - misses / occurrences)
@@ -56,7 +58,9 @@ def score_hotwords(pairs: Sequence[Pair], phrases: Sequence[str], normaliser: No
     }
 
 
-def _find(units: list[str], listed: Collection[Phrase], lengths: Collection[int]) -> tuple[Counter[Phrase], list[bool]]:
+def _find(
+    units: Sequence[str], listed: Collection[Phrase], lengths: Collection[int]
+) -> tuple[Counter[Phrase], list[bool]]:
     """Returns how often each phrase occurs, and for each unit whether it is part of one."""
     found = Counter[Phrase]()
     is_listed = [False] * len(units)
@@ -69,17 +73,20 @@ def _find(units: list[str], listed: Collection[Phrase], lengths: Collection[int]
     return found, is_listed
 
 
-def _other_errors(pair: Pair, in_reference: list[bool], in_hypothesis: list[bool]) -> int:
-    """Counts the errors outside the phrases. An inserted unit of a listed phrase is a false alarm instead."""
+def _outside_the_phrases(pair: Pair, in_reference: list[bool], in_hypothesis: list[bool]) -> np.ndarray:
+    """Returns [aligned units outside the phrases, 2]: whether each is an error, and whether the reference has it.
+
+    An inserted unit of a listed phrase is a false alarm instead.
+    """
     reference_flags = iter(in_reference)
     hypothesis_flags = iter(in_hypothesis)
-    errors = 0
+    rows = []
     for reference, hypothesis in align(pair):
         is_listed = False
         if hypothesis is not None:
             is_listed = next(hypothesis_flags)
         if reference is not None:
             is_listed = next(reference_flags)
-        if reference != hypothesis and not is_listed:
-            errors += 1
-    return errors
+        if not is_listed:
+            rows.append((reference != hypothesis, reference is not None))
+    return np.array(rows, np.int64).reshape(-1, 2)

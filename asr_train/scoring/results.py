@@ -1,7 +1,9 @@
 """Scores one system or compares two, and formats the result as JSON or text."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Any
 from unicodedata import combining, east_asian_width
 
@@ -14,14 +16,15 @@ from asr_train.scoring.error_rates import (
     Pair,
     align,
     count_all,
+    errors_by_unit,
     interval,
     paired_p_value,
-    percentage,
     totals,
 )
+from asr_train.scoring.segments import Groups, segment_counts
 from asr_train.storage.id_lines import written_id
 from asr_train.storage.outputs import Kind
-from asr_train.text.normalise import NAMED
+from asr_train.text.normalise import plain_text
 
 Result = dict[str, Any]
 SIGNIFICANT = 0.05  # the p-value below which a difference is not taken for chance
@@ -37,7 +40,7 @@ def main_rate(pairs: Sequence[Pair], metric: str = "auto") -> str:
     """
     if metric.removeprefix(PLAIN) in UNITS:
         return metric
-    references = [NAMED["basic"](pair.reference, pair.language) for pair in pairs]
+    references = [plain_text(pair.reference, pair.language) for pair in pairs]
     lengths = {rate: sum(len(split(text)) for text in references) for rate, split in UNITS.items()}
     if lengths["wer"] >= _NEARLY_ALL * lengths["mer"]:
         return PLAIN + "wer"
@@ -46,17 +49,25 @@ def main_rate(pairs: Sequence[Pair], metric: str = "auto") -> str:
     return PLAIN + "mer"
 
 
-def score(pairs: Sequence[Pair], normaliser: str, groups: Sequence[str] = ("speaker", "corpus")) -> Result:
+def score(
+    pairs: Sequence[Pair], normaliser: str, groups: Sequence[str] = ("speaker", "corpus"), metric: str = "auto"
+) -> Result:
     """Gives all rates with their intervals, for the whole and for each member of `groups`, which are pairs' fields."""
     counts = count_all(pairs)
+    chosen_rate = main_rate(pairs, metric)
 
     def score_part(places: list[int]) -> Result:
+        part = [pairs[place] for place in places]
         tables = {rate: table[places] for rate, table in counts.items()}
-        intervals = {f"{rate}_interval": interval(table[:, :3].sum(1), table[:, 3]) for rate, table in tables.items()}
-        return totals([pairs[place] for place in places], tables) | intervals
+        scores = {"main_rate": chosen_rate} | totals(part, tables)
+        for rate in tables:
+            errors, lengths = segments_of([part], [tables], rate).T
+            scores[f"{rate}_interval"] = interval(errors, lengths)
+        return scores
 
     result = score_part(list(range(len(pairs))))
     result["normaliser"] = normaliser
+    result["complete"] = not result["missing"]
     result["missing_ids"] = [pair.id for pair in pairs if pair.hypothesis is None]
     for group in groups:
         members = defaultdict(list)
@@ -68,47 +79,97 @@ def score(pairs: Sequence[Pair], normaliser: str, groups: Sequence[str] = ("spea
     return result
 
 
-def compare(first: Sequence[Pair], second: Sequence[Pair]) -> Result:
-    """Gives, for each rate, the second system's minus the first's, in points. Both cover the same utterances."""
+def compare(first: Sequence[Pair], second: Sequence[Pair], groups: Groups | None = None) -> Result:
+    """Gives, for each rate, the second system's minus the first's, in points, on the utterances that both have.
+
+    Both list the same utterances. `groups` names each one's speaker, or whatever else makes their errors alike.
+    """
+    shared = [
+        one.hypothesis is not None and other.hypothesis is not None for one, other in zip(first, second, strict=True)
+    ]
+    systems = [list(compress(first, shared)), list(compress(second, shared))]
+    if groups is not None:
+        groups = list(compress(groups, shared))
+    counts = [count_all(system) for system in systems]
     result = {}
-    others = count_all(second)
-    for rate, one in count_all(first).items():
-        other = others[rate]
-        differences = other[:, :3].sum(1) - one[:, :3].sum(1)
+    for rate in counts[0]:
+        first_errors, second_errors, lengths = segments_of(systems, counts, rate, groups).T
+        differences = second_errors - first_errors
+        difference = None
+        if lengths.any():
+            difference = 100 * int(differences.sum()) / int(lengths.sum())
         result[rate] = {
-            "difference": percentage(np.c_[other[:, :3] - one[:, :3], one[:, 3]]),
-            "interval": interval(differences, one[:, 3]),
+            "difference": difference,
+            "interval": interval(differences, lengths, least=-math.inf),
             "p_value": paired_p_value(differences),
         }
     return result
 
 
+def segments_of(
+    systems: Sequence[Sequence[Pair]], counts: Sequence[dict[str, np.ndarray]], rate: str, groups: Groups | None = None
+) -> np.ndarray:
+    """Returns [segments, systems + 1]: each system's errors and the length. `counts` has each one's `count_all`."""
+
+    def by_unit(place: int) -> np.ndarray:
+        errors = [errors_by_unit(system[place], rate) for system in systems]
+        return np.column_stack([*errors, np.ones_like(errors[0])])
+
+    by_utterance = np.column_stack([*(tables[rate][:, :3].sum(1) for tables in counts), counts[0][rate][:, 3]])
+    return segment_counts(by_utterance, counts[0][PLAIN + "mer"][:, 3], by_unit, groups)
+
+
 def describe(result: Result, by_speaker: bool = False) -> str:
-    lines = [_rates(result)]
-    if any(rate.startswith(PLAIN) for rate in telling_rates(result)):
-        lines.append(f"Without case and punctuation: {_rates(result, PLAIN)}")
+    lines = _rate_lines(result)
     edits = "{errors} errors in {words} words: {substitutions} substituted, {deletions} deleted, {insertions} inserted"
     lines.append(edits.format(**result))
     if "hotwords" in result:
         lines.append(_hotwords(result["hotwords"]))
-    utterances = f"{result['utterances']} utterances"
-    if result["missing"]:
-        utterances += f", {result['missing']} of them missing and scored as empty"
-    lines.append(f"{utterances}; normaliser: {result['normaliser']}")
+    lines.append(f"{_utterances(result)}; normaliser: {result['normaliser']}")
     lines += _group_lines(result, "corpus")
     if by_speaker:
         lines += _group_lines(result, "speaker")
+    if result["missing"]:
+        lines.append(incompleteness(result))
     return "\n".join(lines)
+
+
+def _rate_lines(result: Result) -> list[str]:
+    """Gives the rates in one line, or in two if case and punctuation matter. The main rate begins the first."""
+    rates = telling_rates(result)
+    plain = [rate for rate in rates if rate.startswith(PLAIN)]
+    literal = [rate for rate in rates if rate not in plain]
+    if not plain:
+        return [_rates(result, literal)]
+    without = f"Without case and punctuation: {_rates(result, plain).replace('plain ', '')}"
+    if rates[0] in plain:
+        return [without, f"With them: {_rates(result, literal)}"]
+    return [_rates(result, literal), without]
 
 
 def _group_lines(result: Result, group: str) -> list[str]:
     parts = result[f"by_{group}"]
-    return [f"  {group} {name} ({part['utterances']} utterances): {_rates(part)}" for name, part in parts.items()]
+    rates = brief_rates(result, *parts.values())
+    return [f"  {group} {name} ({_utterances(part)}): {_rates(part, rates)}" for name, part in parts.items()]
 
 
-def describe_comparison(comparison: Result) -> str:
+def incompleteness(result: Result) -> str:
+    """Says in a sentence of how much a score is, if it is not of all that was given. Otherwise it is empty."""
+    if not result["missing"]:
+        return ""
+    return f"The score is incomplete: it is of {_utterances(result)}. The others count towards no rate."
+
+
+def _utterances(result: Result) -> str:
+    given = counted(result["utterances"], "utterance")
+    if result.get("missing"):
+        return f"{result['utterances'] - result['missing']:,} of {given}"
+    return given
+
+
+def describe_comparison(comparison: Result, main: str) -> str:
     lines = ["Second less first:"]
-    for rate in telling_rates(comparison):
+    for rate in telling_rates(comparison | {"main_rate": main}):
         test = comparison[rate]
         if test["difference"] is None:
             continue
@@ -127,21 +188,33 @@ def describe_test(test: Result) -> str:
 
 
 def extent(result: Result) -> str:
-    return f"{counted(result['words'], 'word')} in {counted(result['utterances'], 'utterance')}"
+    return f"{counted(result['words'], 'word')} in {_utterances(result)}"
 
 
 def telling_rates(*results: Result) -> list[str]:
-    """Names the rates worth showing: WER and CER, and the mixed and the plain rates where they are not the same."""
+    """Names the rates worth showing: WER and CER, and the mixed and the plain rates where they are not the same.
+
+    The results' main rate comes first, under its literal name if case and punctuation change nothing.
+    """
 
     def differ(rate: str, other: str) -> bool:
         return any(result.get(rate, result[other]) != result[other] for result in results)
 
-    literal = ["wer", "cer"]
-    if differ("mer", "wer"):
-        literal.append("mer")
-    if any(differ(PLAIN + rate, rate) for rate in literal):
-        return literal + [PLAIN + rate for rate in literal]
-    return literal
+    main = [result["main_rate"] for result in results if "main_rate" in result]
+    rates = ["wer", "cer"]
+    if differ("mer", "wer") or any(rate.endswith("mer") for rate in main):
+        rates.append("mer")
+    if any(differ(PLAIN + rate, rate) for rate in rates):
+        rates += [PLAIN + rate for rate in rates]
+    else:
+        main = [rate.removeprefix(PLAIN) for rate in main]
+    return list(dict.fromkeys(main + rates))
+
+
+def brief_rates(*results: Result) -> list[str]:
+    """Names the main rate, and the telling ones of its kind, plain or literal."""
+    rates = telling_rates(*results)
+    return [rate for rate in rates if rate.startswith(PLAIN) == rates[0].startswith(PLAIN)]
 
 
 def title(rate: str) -> str:
@@ -153,6 +226,8 @@ def title(rate: str) -> str:
 def alignment_lines(pairs: Sequence[Pair]) -> Iterator[str]:
     """Yields four lines for each pair: its ID, its two texts in columns, and a letter under each error."""
     for pair in pairs:
+        if pair.hypothesis is None:
+            continue
         columns = []
         for reference, hypothesis in align(pair):
             cells = [reference or "*", hypothesis or "*", _edit_letter(reference, hypothesis)]
@@ -181,13 +256,13 @@ def display_width(text: str) -> int:
     return len(visible) + len(wide)
 
 
-def _rates(result: Result, kind: str = "") -> str:
-    if result[f"{kind}wer"] is None:
+def _rates(result: Result, rates: list[str]) -> str:
+    if result["missing"] == result["utterances"]:
+        return "no error rate, since nothing was transcribed"
+    shown = [rate for rate in rates if result[rate] is not None]
+    if not shown:
         return "no error rate, since the references are empty"
-    shown = [rate for rate in telling_rates(result) if rate in UNITS]
-    return ", ".join(
-        f"{rate.upper()} {result[kind + rate]:.2f}%{_span(result[f'{kind}{rate}_interval'])}" for rate in shown
-    )
+    return ", ".join(f"{title(rate)} {result[rate]:.2f}%{_span(result[f'{rate}_interval'])}" for rate in shown)
 
 
 def _hotwords(found: Result) -> str:

@@ -50,11 +50,16 @@ class TranscribedCorpus(NamedTuple):
     def is_complete(self) -> bool:
         return len(self.transcripts) == len(self.corpus)
 
+    @property
+    def seconds(self) -> float:
+        """The length of the audio that was transcribed."""
+        return sum(int(self.corpus.index.samples[row]) for row in self.transcripts) / SAMPLE_RATE
+
     def lines(self) -> Iterator[str]:
-        """Yields ID<TAB>text for each utterance."""
+        """Yields ID<TAB>text for each transcript. An empty line for an unread clip would be scored as deletions."""
         for row, utterance in enumerate(self.corpus.index):
-            transcript = self.transcripts.get(row)
-            yield id_line(utterance.id, transcript.text if transcript else "")
+            if row in self.transcripts:
+                yield id_line(utterance.id, self.transcripts[row].text)
 
     def json_rows(self, nbest: int | None = None) -> Iterator[dict[str, Any]]:
         for row, utterance in enumerate(self.corpus.index):
@@ -263,9 +268,10 @@ def evaluate(
             transcripts = {row: each for part in ranks.gather(transcripts) for row, each in part.items()}
         transcribed.append(TranscribedCorpus(corpus, transcripts))
         pairs += transcribed[-1].pairs(normalise)
-    speed = sum(corpus.seconds for corpus in corpora) / (time.perf_counter() - started)
+    speed = sum(each.seconds for each in transcribed) / (time.perf_counter() - started)
 
-    result = results.score(pairs, name_of(normalise), groups)
+    metric = opened.metadata.training.get("settings", {}).get("checkpoint.metric", "auto")
+    result = results.score(pairs, name_of(normalise), groups, metric)
     result["decoding"] = asdict(transcriber.config)
     result["audio_seconds_per_second"] = round(speed, 1)
     if transcriber.config.hotwords:

@@ -41,10 +41,14 @@ class ScoreResult(NamedTuple):
     scores: list[results.Result]  # of each system
     comparison: results.Result | None  # of two systems
 
+    @property
+    def is_complete(self) -> bool:
+        return all(each["complete"] for each in self.scores)
+
     def as_json(self) -> dict[str, Any]:
         if not self.comparison:
             return self.scores[0]
-        p_value = self.comparison["wer"]["p_value"]
+        p_value = self.comparison[self.scores[0]["main_rate"]]["p_value"]
         return self.scores[0] | {"second": self.scores[1], "comparison": self.comparison, "p_value": p_value}
 
     def describe(self, by_speaker: bool = False) -> str:
@@ -52,7 +56,9 @@ class ScoreResult(NamedTuple):
         if not self.comparison:
             return texts[0]
         parts = [f"{path}\n{text}" for path, text in zip(self.paths, texts, strict=True)]
-        parts.append(results.describe_comparison(self.comparison))
+        parts.append(results.describe_comparison(self.comparison, self.scores[0]["main_rate"]))
+        if not self.is_complete:
+            parts[-1] += "\nThis is of the utterances that both have."
         return "\n\n".join(parts)
 
 
@@ -87,7 +93,7 @@ def score(
         result["extra_ids"] = extra
         if hotwords is not None:
             result["hotwords"] = score_hotwords(pairs, read_hotwords(hotwords), options.normalise)
-        _warn_of_ids(path, result["missing_ids"], "missing, scored as empty")
+        _warn_of_ids(path, result["missing_ids"], "missing, and not scored")
         _warn_of_ids(path, extra, "not in the reference")
         all_pairs.append(pairs)
         scores.append(result)

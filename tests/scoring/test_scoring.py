@@ -4,14 +4,15 @@ import json
 import math
 import random
 import sys
+import unicodedata
 
 import jiwer
 import numpy as np
 import pytest
 
 from asr_train.scoring.error_rates import EDITS, Pair, align, interval, paired_p_value, totals
-from asr_train.scoring.results import alignment_lines
-from asr_train.text.normalise import NAMED
+from asr_train.scoring.results import alignment_lines, main_rate, score
+from asr_train.text.normalise import NAMED, plain_text
 from tests.support.corpora import write_rows
 from tests.support.harness import command, finish, program
 
@@ -49,6 +50,65 @@ def test_no_normaliser_hides_a_vowel_sign_or_an_accent(name, said, heard):
     assert totals([Pair("", NAMED[name](said), NAMED[name](heard))])["errors"] == 1
 
 
+TEXTS = [
+    "Don't close the gate, Zoë!",
+    "Tiếng Việt có dấu",
+    "שלום עולם",
+    "ភាសាខ្មែរ ស្រួល",
+    "我们 走吧。",
+    "한국어 좋아요",
+    "کتاب\u200cها را می\u200cخوانم",
+    "ශ්\u200dරී ලංකා",
+]
+INVISIBLE = "\u00ad\u034f\u061c\u200b\u200e\u200f\u202a\u202b\u202c\u2060\u2066\u2069\ufe0f\ufeff\U000e0101\x7f"
+
+
+def sprinkled(text, characters, draw):
+    return "".join(each + "".join(draw.choices(characters, k=draw.randint(0, 2))) for each in " " + text)
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_what_cannot_be_seen_changes_no_text(text):
+    draw = random.Random(0)
+    for _ in range(20):
+        other = sprinkled(unicodedata.normalize("NFD", text), INVISIBLE, draw)
+        for normalise in NAMED.values():
+            assert normalise(other) == normalise(text)
+        assert plain_text(sprinkled(other, "\u200c\u200d", draw)) == plain_text(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        ("کتاب\u200c\u200cها", "کتاب\u200cها"),
+        ("کار\u200cها \u200cمی\u200c روم", "کارها می روم"),  # none of these letters would have joined
+        ("ශ්\u200dරී", "ශ්\u200dරී"),
+        ("क्\u200cष र\u200d्य", "क्\u200cष र\u200d्य"),
+        ("അവന്\u200d", "അവൻ"),
+        ("Auf\u200clage", "Auflage"),
+    ],
+)
+def test_joiners_stay_only_where_they_are_spelling(text, kept):
+    assert NAMED["none"](text) == NAMED["basic"](text).replace("auf", "Auf") == kept
+
+
+@pytest.mark.parametrize(
+    ("references", "metric", "rate"),
+    [
+        (["Close the gate."] * 20 + ["He wrote 北京."], "auto", "plain_wer"),
+        (["한국어 좋아요"], "loss", "plain_wer"),
+        (["我们走吧。", "ฉันชอบ มากที่สุด"], "auto", "plain_cer"),
+        (["我用 iPhone 打 call"], "auto", "plain_mer"),
+        (["我们走吧。"], "wer", "wer"),
+        ([""], "auto", "plain_wer"),
+    ],
+)
+def test_the_main_rate_follows_the_references_alone(references, metric, rate):
+    for hypothesis in (None, "", "我们走吧", "a b"):
+        pairs = [Pair("", reference, hypothesis) for reference in references]
+        assert main_rate(pairs, metric) == score(pairs, "none", metric=metric)["main_rate"] == rate
+
+
 def test_the_interval_covers_95_percent_when_errors_come_in_clusters():
     draw, covered = np.random.default_rng(0), 0
     for _ in range(400):
@@ -76,13 +136,15 @@ def test_score_reports_missing_and_extra_hypotheses(tmp_path, reference):
     (tmp_path / "hyp").write_bytes(
         b"\xef\xbb\xbfu0\r\n\r\nother id\tx\r\n" + b"".join(b"u%d  one two three\r\n" % n for n in range(2, 12))
     )
-    outcome = command("score", reference, tmp_path / "hyp", "--json", "--normaliser", "basic").succeeded()
+    outcome = command("score", reference, tmp_path / "hyp", "--json", "--normaliser", "basic")
+    assert outcome.status == 1
     result = json.loads(outcome.out)
-    assert (result["deletions"], result["errors"], result["words"], result["normaliser"]) == (6, 6, 36, "basic")
+    assert (result["deletions"], result["errors"], result["words"], result["normaliser"]) == (3, 3, 33, "basic")
     assert (result["missing_ids"], result["extra_ids"]) == (["u1"], ["other id"])
-    assert result["wer_interval"][0] < result["by_speaker"]["s0"]["wer"] == result["wer"] < result["wer_interval"][1]
+    assert result["wer_interval"][0] < result["wer"] < result["wer_interval"][1]
+    assert [result["by_speaker"][name]["wer"] for name in ("s0", "s1")] == [100 / 6, 0]
     assert "1 missing" in outcome.err
-    assert "26 errors" in command("score", reference, tmp_path / "hyp").out
+    assert "23 errors" in command("score", reference, tmp_path / "hyp").out
 
 
 def test_score_compares_two_systems(tmp_path, reference):
@@ -163,9 +225,9 @@ def test_plain_rates_are_shown_only_where_they_differ(tmp_path):
     [
         ("turn left now\nstop the car\nstop it\n", "burn left now\nstop the car\n\n"),
         ("a1 turn left now\na2 stop the car\na3 stop it", "a3\na2 stop the car\na1 burn left now"),
-        ("1 turn left now\n2 stop the car\n3 stop it", "2 stop the car\n1 burn left now"),
-        ("a-1|turn left now\na-2|stop the car\na-3|stop it", 'a-1,burn left now\na-2,"stop the car"'),
-        ("x\tturn left now\ny\tstop the car\nz\tstop it", "y stop the car\nx burn left now"),
+        ("1 turn left now\n2 stop the car\n3 stop it", "2 stop the car\n1 burn left now\n3"),
+        ("a-1|turn left now\na-2|stop the car\na-3|stop it", 'a-1,burn left now\na-2,"stop the car"\na-3,'),
+        ("x\tturn left now\ny\tstop the car\nz\tstop it", "y stop the car\nx burn left now\nz"),
         ("turn left now (s-1)\nstop the car (s-2)\nstop it (s-3)", "stop the car (s-2)\n(s-3)\nburn left now (s-1)"),
     ],
 )
@@ -184,7 +246,7 @@ def test_score_asks_where_a_first_word_may_be_an_id(tmp_path):
 @pytest.mark.parametrize(
     ("said", "heard", "expected"),
     [
-        ("101 a b\n102 c d\n103 e f", "103 e f\n101 a b\n104 g", (2, 6)),
+        ("101 a b\n102 c d\n103 e f", "103 e f\n101 a b\n104 g\n102", (2, 6)),
         ("我买了A4纸\n他有3个mp3", "我买了A4纸\n他有3个mp4", (1, 2)),
         ("turn left\nturn right", "\n\n", (4, 4)),
         ("B12 is a vitamin\nmp3 players are old", "B12 is a vitamin\nmp3 players", None),

@@ -45,9 +45,9 @@ class Advice:
         if loss is not None and not math.isfinite(loss):
             self._give("divergence", f"The run is diverging: at step {step}, the validation loss is {loss}. {_SLOWER}")
             return
-        reference_length = sum(len(pair.reference) for pair in scored.pairs)
+        reference_length = sum(len(pair.reference) for pair in scored.pairs if pair.hypothesis is not None)
         written_length = sum(len(pair.hypothesis or "") for pair in scored.pairs)
-        if is_warm and written_length < 0.02 * reference_length and not scored.row["missing"]:
+        if is_warm and written_length < 0.02 * reference_length:
             self._give(
                 "blank",
                 f"The model writes next to nothing at step {step}. A new model does that for its first few hundred "

@@ -166,10 +166,10 @@ def _rates(row: dict[str, Any]) -> str:
     if "reward" in row:
         parts.append(f"reward {row['reward']:.4f}")
     if row["missing"]:
-        parts.append(f"{row['missing']} unreadable and scored as empty")
+        parts.append(f"incomplete: without {row['missing']} of {row['utterances']} utterances, which cannot be read")
     return ", ".join(parts)
 
 
 def _sample(pairs: list[Pair]) -> Pair:
     """The utterance that best fills most of a line. It is the same in each validation, and so shows the progress."""
-    return min(pairs, key=lambda pair: abs(len(pair.reference) - 50))
+    return min(pairs, key=lambda pair: (pair.hypothesis is None, abs(len(pair.reference) - 50)))
