@@ -22,7 +22,9 @@ from asr_train.training.result import read_result
 
 logger = logging.getLogger(__name__)
 
-_CER_OF_CHANCE = 80  # random letters get a few right, and must not outrank a model that is learning but still blank
+# Random letters get a few right, and must not outrank a model that is learning but still blank.
+_CER_OF_CHANCE = 80
+_WER_OF_CHANCE = 100
 
 
 def sweep(command: Command, options: Namespace) -> int:
@@ -45,7 +47,7 @@ def sweep(command: Command, options: Namespace) -> int:
                 logger.info("The sweep was stopped by %s. The same command goes on.", caught[0].name)
                 break
     if not options.dry_run:
-        _show(runs, {run.folder for run, status in zip(runs, statuses, strict=False) if status})
+        _show(runs, {run.folder: status for run, status in zip(runs, statuses, strict=False) if status})
     return max(statuses)
 
 
@@ -65,15 +67,17 @@ def _arguments(command: Command, options: Namespace) -> list[str]:
     return arguments
 
 
-def _show(runs: list[SweptRun], failed: set[Path]) -> None:
-    """Prints the runs, best first, and writes a report on them all."""
+def _show(runs: list[SweptRun], failed: dict[Path, int]) -> None:
+    """Prints the runs, best first, and writes a report on them all. `failed` has the statuses other than 0."""
     results = {run.folder: read_result(run.folder) for run in runs}
-    for folder in failed:
+    for folder, status in failed.items():
+        if status == 1 and results[folder].get("final", {}).get("missing"):
+            results[folder]["state"] = "incomplete"
         # A run that refuses its command keeps the result of an earlier one, which had other settings.
-        if results[folder].get("state") != "failed":
+        elif results[folder].get("state") != "failed":
             results[folder] = {"state": "refused"}
     finals = {folder: result["final"] for folder, result in results.items() if "final" in result}
-    metric = _common_metric(runs)
+    metric = _common_metric(runs, list(finals.values()))
     runs = sorted(runs, key=lambda run: _sort_key(finals.get(run.folder), metric))
     if len({(final["utterances"], final["plain_characters"]) for final in finals.values()}) > 1:
         logger.warning("The runs were validated on different text, so their order says little.")
@@ -83,31 +87,34 @@ def _show(runs: list[SweptRun], failed: set[Path]) -> None:
     print("\n".join(_table(runs, results, list(finals.values()))))
     if finals:
         rates = sorted(_sort_key(final, metric)[0] for final in finals.values())
-        tie = ", with a tie decided by the loss" if rates.count(rates[0]) > 1 else ""
+        tie = ", with a tie decided by the plain CER and the loss" if rates.count(rates[0]) > 1 else ""
         print(f"Best by {metric}{tie}: {runs[0].folder}")
 
 
-def _common_metric(runs: list[SweptRun]) -> str:
-    metrics = {run.config.checkpoint.metric for run in runs}
-    if len(metrics) == 1 and "auto" not in metrics:
-        return metrics.pop()
-    return "plain_cer"  # `auto` uses the loss too, and those of different tokenizers or models cannot be compared
+def _common_metric(runs: list[SweptRun], finals: list[dict[str, Any]]) -> str:
+    """Names what ranks the runs: the loss if all of them ask for it, else the main rate that they share."""
+    if all(run.config.checkpoint.metric == "loss" for run in runs):
+        return "loss"
+    rates = {final.get("main_rate") for final in finals}
+    if len(rates) == 1 and None not in rates:
+        return str(rates.pop())
+    return "plain_cer"  # which means something in every script
 
 
 def _sort_key(final: dict[str, Any] | None, metric: str) -> tuple[float, ...]:
-    """Gives the rate and then the loss, which decides between runs whose output is no better than chance."""
+    """Gives the metric, and then the plain CER and the loss, which decide between runs no better than chance."""
     if final is None:
-        return (math.inf, math.inf, math.inf)  # after even a validated run without scores
-    rate = _or_worst(final[metric])
-    if metric == "plain_cer":
-        rate = min(rate, _CER_OF_CHANCE)
-    return rate, _or_worst(final["loss"])
+        return (math.inf,) * 4  # after even a validated run without scores
+    return tuple(_capped(final, key) for key in (metric, "plain_cer", "loss"))
 
 
-def _or_worst(score: float | None) -> float:
+def _capped(final: dict[str, Any], key: str) -> float:
+    score: float | None = final[key]
     if score is None:
         return math.inf
-    return score
+    if key == "loss":
+        return score
+    return min(score, _WER_OF_CHANCE if key.endswith("wer") else _CER_OF_CHANCE)
 
 
 def _table(runs: list[SweptRun], results: dict[Path, dict[str, Any]], finals: list[dict[str, Any]]) -> list[str]:
@@ -130,8 +137,8 @@ def _table(runs: list[SweptRun], results: dict[Path, dict[str, Any]], finals: li
 
 
 def _write_report(folders: list[Path], path: Path) -> None:
-    from asr_train.report.page import PAGE, render  # slow to import
+    from asr_train.report.page import PAGE, write_shareable  # slow to import
 
     if folders:
-        OutputFile(path, PAGE).write([render([read_run(str(folder)) for folder in folders])])
+        write_shareable(OutputFile(path, PAGE), [read_run(str(folder)) for folder in folders])
         logger.info("Report: %s", path)

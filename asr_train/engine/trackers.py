@@ -6,6 +6,7 @@ from typing import Any
 from accelerate import tracking
 
 from asr_train.core.errors import UserError, suggest
+from asr_train.storage.shareable import shareable_settings
 
 
 def check_trackers(names: list[str]) -> None:
@@ -17,7 +18,7 @@ def check_trackers(names: list[str]) -> None:
 
 
 def start_trackers(names: list[str], project: str, folder: Path, settings: dict[str, Any]) -> list[Any]:
-    """Each has `log(values, step)` and `finish()`."""
+    """Each has `log(values, step)` and `finish()`. A tracker may send the settings away, so it gets no paths."""
     trackers = []
     for name in names:
         kind = tracking.LOGGER_TYPE_TO_CLASS[name]
@@ -26,6 +27,6 @@ def start_trackers(names: list[str], project: str, folder: Path, settings: dict[
         else:
             tracker = kind(project)
         tracker.start()
-        tracker.store_init_configuration({key: str(value) for key, value in settings.items()})
+        tracker.store_init_configuration({key: str(value) for key, value in shareable_settings(settings).items()})
         trackers.append(tracker)
     return trackers

@@ -10,8 +10,9 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from asr_train.report.run_log import MOST_EVENTS, RunLog
-from asr_train.scoring.error_rates import PLAIN
+from asr_train.report.run_log import MOST_EVENTS, RunLog, labels_of
+from asr_train.scoring.error_rates import RATES
+from asr_train.scoring.results import telling_rates
 from asr_train.storage.outputs import Kind
 
 PICTURE = Kind("a picture of curves", rb"\x89PNG.{8}IHDR\0\0\x05\x96.*?Matplotlib")  # 1430 pixels wide
@@ -20,8 +21,10 @@ TITLES = {
     "valid_loss": "Validation loss",
     "wer": "Validation WER (%)",
     "cer": "Validation CER (%)",
+    "mer": "Validation MER (%)",
     "plain_wer": "WER without case, punctuation (%)",
     "plain_cer": "CER without case, punctuation (%)",
+    "plain_mer": "MER without case, punctuation (%)",
     "reward": "Reward of the samples",
     "valid_reward": "Validation reward",
     "kl": "KL divergence from the reference",
@@ -34,7 +37,7 @@ TITLES = {
     "speed": "Audio seconds per second",
     "wait": "Time lost waiting for data (%)",
 }
-_LOGARITHMIC = ("loss", "valid_loss", "wer", "cer", "plain_wer", "plain_cer", "grad_norm", "loss_scale")
+_LOGARITHMIC = ("loss", "valid_loss", *RATES, "grad_norm", "loss_scale")
 _DASHES = ("-", "--", ":", "-.")
 # SVG text is left for the browser to render in its own fonts. Mathtext is off, because a name may contain `$`.
 _STYLE: Any = {
@@ -71,15 +74,16 @@ def save_png(runs: Sequence[RunLog], path: Path) -> None:
         for place, quantity in enumerate(quantities, 1):
             _draw(figure.add_subplot(rows, 3, place, title=TITLES[quantity]), quantity, runs)
         keys = [matplotlib.lines.Line2D([], [], color=colour(place)) for place in range(len(runs))]
-        figure.legend(keys, [run.name for run in runs], loc="outside lower center", ncols=4, frameon=False)
+        figure.legend(keys, labels_of(runs), loc="outside lower center", ncols=4, frameon=False)
         figure.savefig(path, format="png", dpi=110)
 
 
 def _present(runs: Sequence[RunLog]) -> list[str]:
-    """Names the quantities that have a curve, with the plain rates only if they are not the literal ones."""
+    """Names the quantities that have a curve. Of the rates there are only the telling ones, with the main one first."""
     present = {quantity for run in runs for quantity, _ in run.curves}
-    shows_plain = any(run.plain_rates_differ for run in runs)
-    return [quantity for quantity in TITLES if quantity in present and (shows_plain or not quantity.startswith(PLAIN))]
+    rates = telling_rates(*(row for run in runs for row in run.telling_rows))
+    ordered = dict.fromkeys([rates[0], *TITLES])
+    return [quantity for quantity in ordered if quantity in present and (quantity in rates or quantity not in RATES)]
 
 
 def _draw(axes: Axes, quantity: str, runs: Sequence[RunLog]) -> None:

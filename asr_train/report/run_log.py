@@ -2,7 +2,9 @@
 
 import logging
 import math
+import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,8 @@ import yaml
 
 from asr_train.core.errors import UserError
 from asr_train.core.schema import flatten
+from asr_train.scoring.error_rates import RATES
+from asr_train.scoring.results import telling_rates
 from asr_train.scoring.verdict import ranking_score
 from asr_train.storage.files import JsonRow, is_blanked, read_json, read_rows
 from asr_train.storage.run_files import CONFIG, DIAGNOSIS, EVENTS, FINAL, METRICS
@@ -66,10 +70,15 @@ class RunLog:
     curves: dict[tuple[str, str], Curve] = field(default_factory=lambda: defaultdict(Curve))  # by quantity and set
     last: JsonRow = field(default_factory=dict)
     best: dict[str, JsonRow] = field(default_factory=dict)  # by set
-    plain_rates_differ: bool = False
+    _by_telling_rates: dict[tuple[str, ...], JsonRow] = field(default_factory=dict)
     totals: dict[str, float] = field(
         default_factory=lambda: dict.fromkeys(("seconds", "data_wait_seconds", "audio_seconds"), 0.0)
     )
+
+    @property
+    def telling_rows(self) -> list[JsonRow]:
+        """A few validations, whose `telling_rates` are those of all."""
+        return list(self._by_telling_rates.values())
 
     def title_of(self, valid_set: str) -> str:
         if self.settings.get("data.valid_share"):
@@ -94,17 +103,9 @@ class RunLog:
 
     def _add_validation(self, row: JsonRow) -> None:
         name = row["set"]
-        values = {
-            "valid_loss": row["loss"],
-            "wer": row["wer"],
-            "cer": row["cer"],
-            "plain_wer": row.get("plain_wer"),
-            "plain_cer": row.get("plain_cer"),
-            "valid_reward": row.get("reward"),
-        }
-        self._extend_curves(name, row["step"], values)
-        if row.get("plain_cer", row["cer"]) != row["cer"]:
-            self.plain_rates_differ = True
+        values = {"valid_loss": row["loss"], "valid_reward": row.get("reward")}
+        self._extend_curves(name, row["step"], values | {rate: row.get(rate) for rate in RATES})
+        self._by_telling_rates[tuple(telling_rates(row))] = row
         if row["step"] == 0:  # the starting weights are not ranked
             return
         score = ranking_score(row, self.settings.get("checkpoint.metric", "wer"))
@@ -116,6 +117,22 @@ class RunLog:
         for quantity, value in values.items():
             if value is not None:
                 self.curves[quantity, valid_set].add(step, value)
+
+
+def labels_of(runs: Sequence[RunLog]) -> list[str]:
+    """What a page calls each run: its folder's own name, with a number if that does not tell it from the others."""
+    names = [_folder_name(run) for run in runs]
+    if len(set(names)) == len(names):
+        return names
+    return [f"{name} ({number})" for number, name in enumerate(names, 1)]
+
+
+def _folder_name(run: RunLog) -> str:
+    name = Path(run.name).resolve().name
+    from_a_sweep = re.fullmatch(r".*=.*-([0-9a-f]{8})", name)  # of values that are no safe names, such as paths
+    if from_a_sweep:
+        return f"run {from_a_sweep[1]}"
+    return name
 
 
 def read_run(name: str) -> RunLog:

@@ -48,12 +48,12 @@ class LiveReport:
     def _write(self, result: dict[str, Any] | None = None) -> bool:
         if not self.is_wanted:
             return False
-        from asr_train.report.page import PAGE, render  # slow to import
+        from asr_train.report.page import PAGE, write_shareable  # slow to import
 
         started = time.monotonic()
         try:
             log = read_run(str(self.folder))
-            OutputFile(self.folder / REPORT, PAGE).write([render([replace(log, result=result or log.result)])])
+            write_shareable(OutputFile(self.folder / REPORT, PAGE), [replace(log, result=result or log.result)])
         except UserError as error:
             logger.warning("The run is not harmed, but its report cannot be written: %s", error)
             self.is_wanted = False

@@ -78,7 +78,7 @@ def test_a_sweep_outlives_a_failure_resumes_and_ranks(tmp_path, train_set, valid
     assert [row[:3] for row in rows[:2]] == [["1", "1e-2", "finished"], ["2", "1e-5", "finished"]]
     assert (outcome.status, rows[2][:2], best[-1]) == (2, ["1e6", "failed"], str(runs["1e-2"].folder))
     assert_identical(runs["1e-2"], single.train())
-    assert all(str(run.folder) in (tmp_path / "sweep/report.html").read_text() for run in runs.values())
+    assert all(run.folder.name in (tmp_path / "sweep/report.html").read_text() for run in runs.values())
     before = contents(runs["1e-2"].folder)
     shutil.rmtree(runs["1e-5"].folder)
     runs["1e-5"].train("seed=1", "train.max_steps=1")  # a finished run, but not the one that the sweep means

@@ -2,17 +2,21 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import sync_playwright
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from asr_train.audio.reading import AUDIO_SUFFIXES
 from asr_train.cli.main import train_main
-from asr_train.report.run_log import MOST_POINTS, read_run
+from asr_train.report.run_log import MOST_POINTS, labels_of, read_run
+from asr_train.storage.shareable import shareable_settings
 from tests.support.corpora import read_rows, write_rows
 from tests.support.harness import PlainRun, Run, command
 
 MARKUP = "<img/src=x/onerror=document.title='ran'><b>$x_1$"
+PLAY = "async audio => { await audio.play(); return audio.duration }"
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +51,8 @@ def test_a_finished_run_has_a_page_with_playable_audio_and_text_kept_as_text(pag
     requests = []
     page.on("request", lambda request: requests.append(request.url))
     page.goto((runs[0] / "report.html").as_uri())
-    assert [url for url in requests if not url.startswith("data:")] == [page.url]
-    assert page.locator("img, b, i, script").count() == 0
+    assert all(url.startswith(("data:", f"{runs[0].as_uri()}/report")) for url in requests)
+    assert page.locator("img, b, i, script:not([src])").count() == 0
     assert MARKUP in page.locator(".alignment").first.inner_text()
     validations = [row for row in read_rows(runs[0] / "metrics.jsonl") if row["split"] == "valid"]
     has_plain_charts = any(row["plain_cer"] != row["cer"] for row in validations)
@@ -58,10 +62,58 @@ def test_a_finished_run_has_a_page_with_playable_audio_and_text_kept_as_text(pag
     marked = page.locator(".alignment .deleted").first
     assert marked.evaluate("unit => getComputedStyle(unit).backgroundColor") != "rgba(0, 0, 0, 0)"
     page.locator("h1").click()  # browsers play only after a gesture
-    play = "async audio => { await audio.play(); return audio.duration }"
-    assert 0.2 < page.locator("audio").first.evaluate(play) < 2
+    assert 0.2 < page.locator("audio").first.evaluate(PLAY) < 2
     page.set_viewport_size({"width": 380, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_the_page_alone_shows_no_speech_and_one_that_is_named_plays_its_own(tmp_path, page, runs):
+    shutil.copy(runs[0] / "report.html", tmp_path)
+    page.goto((tmp_path / "report.html").as_uri())
+    assert page.locator("figure svg").count() >= 8
+    assert page.locator("audio, .alignment, .confusions").count() == 0
+    assert "report-private lies beside it" in page.locator("#errors").inner_text()
+    command("report", runs[0], "--out", tmp_path / "whole.html").succeeded()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["report.html", "whole.html"]
+    page.goto((tmp_path / "whole.html").as_uri())
+    assert MARKUP in page.locator(".alignment").first.inner_text()
+    assert page.locator("img, b, i, script").count() == 0
+    page.locator("h1").click()
+    assert 0.2 < page.locator("audio").first.evaluate(PLAY) < 2
+
+
+def test_only_the_clips_that_the_page_plays_are_kept(tmp_path, runs):
+    folder = shutil.copytree(runs[0], tmp_path / "run") / "report-private"
+    clips = list(folder.glob("clip-*"))
+    assert clips
+    assert all(clip.name in (folder / "errors.js").read_text() for clip in clips)
+    assert not {clip.suffix for clip in clips} & AUDIO_SUFFIXES  # or they would join a corpus around the run
+    (folder / "clip-mine.mpga").write_text("The user's own")
+    command("report", folder.parent, "--no-audio").succeeded()
+    assert sorted(path.name for path in folder.iterdir()) == ["clip-mine.mpga", "errors.js"]
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"),
+    [
+        ("/home/ann/calls/train.jsonl", "…/train.jsonl"),
+        ("../ann/calls/", "…/calls"),
+        ("C:\\Users\\ann\\lm.arpa", "…/lm.arpa"),
+        ("https://ann:secret@host.example/a/train.jsonl?signature=x/y", "…/train.jsonl"),
+        ("https://ann:secret@host.example", "…/"),
+        ([{"path": "/home/ann/a.csv", "weight": 2}], [{"path": "…/a.csv", "weight": 2}]),
+        ("muon", "muon"),
+    ],
+)
+def test_settings_are_shown_without_paths(value, shown):
+    settings = {"data.train": value, "output_dir": "exp", "decoding.hotwords": ["Ann Lee", "Bob"]}
+    assert shareable_settings(settings) == {"data.train": shown, "decoding.hotwords": "2 phrases"}
+
+
+def test_a_sweeps_folders_give_no_path_away(runs):
+    names = ["/a/data.train=_home_ann_a.csv-0123abcd", "/a/optim.lr=1e-3", "/b/optim.lr=1e-3"]
+    logs = [replace(read_run(str(runs[0])), name=name) for name in names]
+    assert labels_of(logs) == ["run 0123abcd (1)", "optim.lr=1e-3 (2)", "optim.lr=1e-3 (3)"]
 
 
 def test_runs_are_overlaid_with_the_settings_that_differ(tmp_path, page, runs):
@@ -113,6 +165,8 @@ def test_rank_0_alone_logs_to_a_tracker(tmp_path, train_set):
     )
     (logged,) = tmp_path.glob("store/**/metrics/train/loss")
     assert [float(line.split()[1]) for line in logged.read_text().splitlines()] == run.column("loss")
+    (data,) = tmp_path.glob("store/**/params/data.train")
+    assert data.read_text() == f"…/{train_set.name}"
     run.attempt("train.trackers=[wand]").refused("Did you mean 'wandb'")
 
 
@@ -147,6 +201,6 @@ def test_the_verdict_is_at_the_top(page, tmp_path, trained, runs, train_set):
     )
     page.goto((tmp_path / "report.html").as_uri())
     assert page.locator("h1 + #outcome .verdict").inner_text() == f"{result['summary']} {result['advice']}"
-    assert f"{result['final']['cer']:.2f}" in page.locator(".chosen").inner_text()
+    assert f"{result['final']['plain_wer']:.2f}" in page.locator(".chosen").inner_text()
     assert page.locator("#outcome dl").count() == 3
-    assert page.locator("img, b, i, script").count() == 0
+    assert page.locator("img, b, i, script:not([src])").count() == 0

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -60,7 +59,7 @@ class _Board:
     def __init__(self, folder: Path, first_step: int) -> None:
         """Earlier files' values from `first_step` on are hidden, since those steps are redone."""
         folder.mkdir(exist_ok=True)
-        name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{os.getpid()}"
+        name = f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
         self.records = RecordWriter((folder / name).open("xb"))
         self._write(file_version="brain.Event:2")
         self._write(step=first_step, session_log={"status": "START"})
