@@ -34,7 +34,7 @@ def segment_counts(
     for place in np.flatnonzero(is_cut).tolist():
         units = errors_by_unit(place)
         units_a_word = max(1, round(len(units) / words[place]))
-        starts = _starts(units[:, :-1].any(1), int(pieces[place]), units_a_word)
+        starts = _starts(units[:, :-1].sum(1) > 0, int(pieces[place]), units_a_word)
         parts.append(np.add.reduceat(units, starts))
     return np.concatenate(parts)
 
