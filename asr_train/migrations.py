@@ -7,6 +7,10 @@ shape pass through, so that whoever checks them can name the mistake.
 import re
 from typing import Any
 
+import numpy as np
+
+from asr_train.core.seeds import scramble
+
 Values = dict[str, Any]
 
 # Settings that the first release lacked, with the values that describe what it did.
@@ -90,6 +94,33 @@ def may_read_data_differently(meta: Values, stored_config: Values) -> bool:
     data = stored_config.get("data")
     kept_the_first_readers = isinstance(data, dict) and data.get("reader_version") == 1
     return meta.get("format_version") == 1 or kept_the_first_readers
+
+
+def divided_each_corpus_alone(identity: Values) -> bool:
+    """Whether a release wrote the checkpoint with this `identity`. They kept no record of the rows held out.
+
+    Such a run trains on all rows but `rows_held_out`, even on those that are in data.valid.
+    """
+    return "data" not in identity.get("fingerprint", {})
+
+
+def rows_held_out(identity: Values, ids: np.ndarray, speakers: np.ndarray, seconds: float) -> np.ndarray:
+    """A mask of the rows that the releases held out of a corpus, if they had a transcript.
+
+    `ids` and `speakers` are the columns of its index, and `seconds` is its length.
+    """
+    share = identity["data"]["valid_share"]
+    hours = identity["data"].get("max_valid_hours")
+    if hours and share * seconds > 3600 * hours:
+        share = 3600 * hours / seconds
+    groups = np.where(speakers != 0, speakers, ids)
+    if (groups == groups[0]).all():
+        groups = ids
+    _, group_of_row, sizes = np.unique(scramble(0, groups), return_inverse=True, return_counts=True)
+    if not share or len(sizes) < 2:
+        return np.zeros(len(ids), bool)
+    last = np.abs(sizes.cumsum()[:-1] - share * len(ids)).argmin()
+    return np.asarray(group_of_row <= last)
 
 
 def resume_warning(identity: Values, step: int) -> str | None:

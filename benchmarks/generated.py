@@ -15,7 +15,8 @@ BYTES = {piece: n for n, piece in enumerate([*sorted(pre_tokenizers.ByteLevel.al
 def write_clips(path: Path, count: int, letters_a_second: int, shrink: float) -> Path:
     """Of LibriSpeech's lengths: three in four from 12 to 17 s, and the others from 2 to 12 s."""
     draw, audio = np.random.default_rng(0), path.with_suffix(".wav")
-    soundfile.write(audio, draw.normal(0, 0.1, 17 * 16_000), 16_000)
+    noise = draw.normal(0, 0.1, 17 * 16_000)
+    soundfile.write(audio, np.roll(noise, count), 16_000)  # so that a validation set is not the training audio
     lengths = np.where(draw.random(count) < 0.75, draw.uniform(12, 17, count), draw.uniform(2, 12, count)) * shrink
     with path.open("w") as file:
         for number, seconds in enumerate(lengths.round(2).tolist()):

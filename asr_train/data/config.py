@@ -35,7 +35,7 @@ Corpora = str | CorpusConfig | list[str | CorpusConfig] | None
 class DataConfig:
     train: Corpora = None
     valid: Corpora = None
-    valid_share: Fraction = 0.0
+    valid_share: Fraction | Literal["auto"] = 0.0
     max_valid_hours: Positive | None = 6.0
     temperature: Positive = 1.0
     step_seconds: Positive = 60.0
@@ -67,7 +67,7 @@ class DataConfig:
         for corpus in self._entries("train") + self._entries("valid"):
             for path in (corpus.path, corpus.audio_root, self.audio_root):
                 require_readable(path)  # before a secret in it could be saved
-        if self.valid and self.valid_share:
+        if self.valid and self.valid_share not in (0, "auto"):
             raise UserError("data.valid and data.valid_share both give a validation set. Set data.valid_share=0.")
         if self.temperature != 1 and any(corpus.weight for corpus in self.corpora("train").values()):
             raise UserError("data.temperature and the weights in data.train both set the mix. Use one of them.")

@@ -1,92 +1,203 @@
-"""Divides a run's data into what it trains on and what it validates on."""
+"""Divides a run's data into what it trains on and what it validates on, so that the two share no audio."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
-from asr_train.core.errors import UserError, duration
+from asr_train.core.errors import UserError, counted
 from asr_train.core.seeds import scramble
-from asr_train.core.utterance import SAMPLE_RATE, Problem, Reason
+from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.config import DataConfig
-from asr_train.data.corpus import Corpus, untranscribed, whole_corpus
-from asr_train.data.index.cache import open_index
-from asr_train.data.index.measured import Measurements
-from asr_train.data.index.table import Index
+from asr_train.data.corpus import Corpus, untranscribed
+from asr_train.data.division import Division
+from asr_train.data.overlap import shared_between as shared_between
+from asr_train.data.overlap import shares, shares_audio
+from asr_train.data.quotas import can_spare, count_speakers, quota_for_share, quotas_for_a_verdict
+from asr_train.data.splitter import Clips, Quota, hold_out
+from asr_train.scoring.verdict import ENOUGH_UTTERANCES
 
 logger = logging.getLogger(__name__)
 
+_SENTENCE_WORDS = 4  # anyone may say something shorter
+_STOCK_READINGS = 10  # a sentence that is read more often is a command or a greeting, which the model is meant to learn
+_SHARE_FOR_SENTENCES = 0.05  # the most of a corpus that is given up for reading a held-out sentence
 
-def open_corpora(
-    config: DataConfig, cache: Path, rebuild: bool, measured: Measurements | None = None
+
+def divide(train: list[Corpus], valid: list[Corpus], config: DataConfig) -> Division:
+    """Divides a new run's corpora, and logs what it did."""
+    if valid:
+        return _apart(train, valid, config.max_valid_hours)
+    if not config.valid_share:
+        return Division.of(train, [])
+    candidates = [_scorable(corpus) for corpus in train]
+    if config.valid_share == "auto":
+        candidates = [_only(corpus, can_spare(corpus)) for corpus in candidates]
+        quotas = quotas_for_a_verdict(candidates, config.max_valid_hours)
+        return Division.of(*_split(train, candidates, quotas))
+    if not any(candidates):
+        raise UserError("data.valid_share finds no utterance that has a transcript. Name a set in data.valid.")
+    quotas = [quota_for_share(corpus, config.valid_share, config.max_valid_hours) for corpus in candidates]
+    return Division.of(*_split(train, candidates, quotas, remedy="Set data.valid_share=0, or add data."))
+
+
+def _apart(train: list[Corpus], valid: list[Corpus], hours: float | None) -> Division:
+    """Takes the validation sets' audio out of training.
+
+    A corpus that would lose most of its audio keeps it, and the validation sets lose it. If one of them would then be
+    left with too little, a part of what they share is held out.
+    """
+    scored = [_only(corpus, ~untranscribed(corpus.index)) for corpus in valid]
+    shared = [_only(corpus, shares_audio(corpus, scored)) for corpus in train]
+    if not any(shared):
+        return Division.of(train, valid)
+    kept = []
+    candidates = []
+    for corpus, part in zip(train, shared, strict=True):
+        is_covered = part.seconds > corpus.seconds / 2
+        kept.append(_only(corpus, ~part.chosen | is_covered))
+        candidates.append(_scorable(_only(part, is_covered)))
+        if is_covered:
+            logger.warning("data.valid has most or all of %s, which data.train names too.", corpus.name)
+        elif part:
+            message = "The audio of %s of %s is also in data.valid, and is not trained on, such as %s."
+            logger.warning(message, counted(len(part), "utterance"), corpus.name, corpus.index[part.rows[0]].id)
+    if any(_would_lose_too_much(corpus, kept) for corpus in scored):
+        remedy = "Name other speech in data.valid, or set data.valid=null data.valid_share=0."
+        kept, _ = _split(kept, candidates, quotas_for_a_verdict(candidates, hours), remedy)
+    return Division.of(kept, [_without_trained_rows(corpus, kept) for corpus in valid])
+
+
+def _would_lose_too_much(valid: Corpus, train: list[Corpus]) -> bool:
+    own = _only(valid, ~shares_audio(valid, train))
+    return len(own) < min(len(valid) / 2, ENOUGH_UTTERANCES)
+
+
+def _without_trained_rows(valid: Corpus, train: list[Corpus]) -> Corpus:
+    own = _only(valid, ~shares_audio(valid, train))
+    if not _scorable(own) and len(own) < len(valid):
+        raise UserError(f"All of {valid.name} is trained on, so it cannot be validated on. Take it out of data.valid.")
+    if len(own) < len(valid):
+        message = "Of the %s of %s, only the %d that are not trained on are validated on."
+        logger.info(message, counted(len(valid), "utterance"), valid.name, len(own))
+    return own
+
+
+def _split(
+    corpora: list[Corpus], candidates: list[Corpus], quotas: list[Quota], remedy: str | None = None
 ) -> tuple[list[Corpus], list[Corpus]]:
-    """The training and the validation sets, before any row is skipped or filtered."""
-    train = _open_split(config, "train", cache, rebuild, measured)
-    valid = _open_split(config, "valid", cache, rebuild, measured)
-    if config.valid_share:
-        train, valid = _hold_out(train, config)
-    return train, [_bounded(corpus, config.max_valid_hours) for corpus in valid]
-
-
-def _open_split(
-    config: DataConfig, split: Literal["train", "valid"], cache: Path, rebuild: bool, measured: Measurements | None
-) -> list[Corpus]:
-    corpora = []
-    for place, (name, entry) in enumerate(config.corpora(split).items()):
-        index = open_index(entry.path, config.read_options(entry, split), cache, rebuild)
-        if measured:
-            index = measured.apply(f"{split}-{place}", index)
-        corpora.append(whole_corpus(name, index, entry.weight))
-    return corpora
-
-
-def _hold_out(corpora: list[Corpus], config: DataConfig) -> tuple[list[Corpus], list[Corpus]]:
-    """Divides each corpus into a part to train on and a part to validate on."""
-    train = []
-    valid = []
-    for corpus in corpora:
-        held = _held_out(corpus, _share_to_hold(corpus, config)) & ~untranscribed(corpus.index)
-        train.append(replace(corpus, chosen=~held))
-        if not held.any():
+    """Each corpus's part to train on, and its part to validate on. With a `remedy`, holding out nothing is an error."""
+    taken = _taken(corpora, candidates, quotas)
+    held = [_only(corpus, mask) for corpus, mask in zip(candidates, taken, strict=True)]
+    if remedy and not any(held):
+        held = _shortest_clip(candidates)
+    train = [_only(corpus, ~mask & ~shares_audio(corpus, held)) for corpus, mask in zip(corpora, taken, strict=True)]
+    for corpus, part in zip(corpora, train, strict=True):
+        if part:
             continue
-        valid.append(Corpus(corpus.name, corpus.index, held, is_held_out=True))
-        if corpus.index.fetches_whole_groups:
-            logger.warning(
-                "Each validation fetches whole row groups or tar files for the few clips that are held out of %s. "
-                "A set of its own in data.valid is much faster.",
-                corpus.name,
-            )
-    if not valid:
-        raise UserError("data.valid_share holds out no utterance that has a transcript. Name a set in data.valid.")
-    return train, valid
+        if remedy:
+            raise UserError(f"Nothing can be held out of {corpus.name}: all of it is one piece of audio. {remedy}")
+        return corpora, [_only(each, False) for each in corpora]
+    train = _without_held_sentences(train, held)
+    for corpus, trained, validated in zip(corpora, train, held, strict=True):
+        _log_split(corpus, trained, validated, train)
+    return train, held
 
 
-def _share_to_hold(corpus: Corpus, config: DataConfig) -> float:
-    """The share to hold out: no more than is validated on, since the rest would be lost to training."""
-    hours = config.max_valid_hours
-    if not hours or config.valid_share * corpus.seconds <= 3600 * hours:
-        return config.valid_share
-    share = 3600 * hours / corpus.seconds
-    logger.warning("Only %.2g of %s is held out (data.max_valid_hours=%g).", share, corpus.name, hours)
-    return share
-
-
-def _bounded(corpus: Corpus, hours: float | None) -> Corpus:
-    if not hours or corpus.seconds <= 3600 * hours:
-        return corpus
-    part = sample_of(corpus, 3600 * hours)
-    logger.warning(
-        "Since %s has %s, only %d of its %d utterances are validated on (data.max_valid_hours=%g).",
-        corpus.title,
-        duration(corpus.seconds),
-        len(part),
-        len(corpus),
-        hours,
+def _taken(corpora: list[Corpus], candidates: list[Corpus], quotas: list[Quota]) -> list[np.ndarray]:
+    """For each corpus, a mask of the rows that the splitter takes. Unusable audio stays, to be reported as skipped."""
+    rows = [np.flatnonzero(corpus.chosen & (corpus.index.samples > 0)) for corpus in corpora]
+    sizes = [len(each) for each in rows]
+    columns = {
+        name: np.concatenate([corpus.index.columns[name][each] for corpus, each in zip(corpora, rows, strict=True)])
+        for name in Clips._fields[2:]
+    }
+    clips = Clips(
+        corpus=np.repeat(np.arange(len(corpora)), sizes),
+        is_candidate=np.concatenate([corpus.chosen[each] for corpus, each in zip(candidates, rows, strict=True)]),
+        **columns,
     )
-    return part
+    masks = [np.zeros_like(corpus.chosen) for corpus in corpora]
+    if sum(sizes):
+        for mask, each, held in zip(masks, rows, np.split(hold_out(clips, quotas), np.cumsum(sizes)[:-1]), strict=True):
+            mask[each] = held
+    return masks
+
+
+def _shortest_clip(candidates: list[Corpus]) -> list[Corpus]:
+    """The corpora with nothing but the shortest clip of the largest, for when every clip is more than was asked for."""
+    largest = max(candidates, key=len)
+    held = [_only(corpus, False) for corpus in candidates]
+    for corpus, part in zip(candidates, held, strict=True):
+        if corpus is largest and corpus:
+            columns = corpus.index.columns
+            order = np.lexsort([columns[name][corpus.rows] for name in ("start_ms", "recording", "samples")])
+            part.chosen[corpus.rows[order[0]]] = True
+    return held
+
+
+def _without_held_sentences(train: list[Corpus], held: list[Corpus]) -> list[Corpus]:
+    """Takes other readings of the held-out sentences out of each corpus that can spare them.
+
+    They do not make a group of their speakers, as that would soon join every speaker of a read corpus.
+    """
+    repeats = [_reading_sentences_of(corpus, held) for corpus in train]
+    read = np.concatenate([corpus.index.columns["sentence"][corpus.chosen] for corpus in repeats])
+    sentences, readings = np.unique(read, return_counts=True)
+    rare = sentences[readings < _STOCK_READINGS]
+    parts = []
+    for corpus, repeated in zip(train, repeats, strict=True):
+        rows = repeated.rows[np.isin(corpus.index.columns["sentence"][repeated.rows], rare)]
+        chosen = corpus.chosen.copy()
+        if len(rows) <= _SHARE_FOR_SENTENCES * len(corpus.index):
+            chosen[rows] = False
+        parts.append(replace(corpus, chosen=chosen))
+    return parts
+
+
+def _reading_sentences_of(corpus: Corpus, others: Sequence[Corpus]) -> Corpus:
+    return _only(corpus, shares("sentence", corpus, others) & (corpus.index.columns["words"] >= _SENTENCE_WORDS))
+
+
+def _log_split(corpus: Corpus, trained: Corpus, held: Corpus, train: list[Corpus]) -> None:
+    sentences = []
+    if held:
+        amount = f"{len(held):,} of its {counted(len(corpus), 'utterance')}, {held.seconds / corpus.seconds:.1%}"
+        sentences = [f"Held out of {corpus.name}: {amount} of its audio.", *_describe_sharing(held, train)]
+    unused = len(corpus) - len(trained) - len(held)
+    if unused:
+        cause = "for sharing audio, a speaker or a sentence with what is held out"
+        sentences.append(f"{corpus.name} also loses {counted(unused, 'utterance')} {cause}.")
+    if sentences:
+        logger.info("%s", " ".join(sentences))
+    if held and corpus.index.fetches_whole_groups:
+        logger.warning(
+            "Each validation fetches whole row groups or tar files for the few clips that are held out of %s. "
+            "A set of its own in data.valid is much faster.",
+            corpus.name,
+        )
+
+
+def _describe_sharing(held: Corpus, train: list[Corpus]) -> list[str]:
+    """Sentences that say what the held-out clips share with training. It is counted, whatever the splitter meant."""
+    counts = {column: int(shares(column, held, train).sum()) for column in ("speaker", "recording")}
+    shared = [column for column, count in counts.items() if count]
+    speakers = count_speakers(held)
+    if shared:
+        wholes = " and ".join(f"{column}s" for column in shared)
+        which = " and ".join(f"{counts[column]:,} share a {column}" for column in shared)
+        sentences = [f"Whole {wholes} would be too much or too little, so {which} with training, but none its audio."]
+    elif speakers:
+        sentences = [f"They are of {counted(speakers, 'speaker')}, and share no speaker or recording with training."]
+    else:
+        sentences = ["They share no recording with training."]
+    if not speakers:
+        sentences.append("No speakers are named, so their voices may be in training.")
+    repeated = len(_reading_sentences_of(held, train))
+    if repeated:
+        sentences.append(f"The text of {repeated:,} is also in training.")
+    return sentences
 
 
 def sample_of(corpus: Corpus, seconds: float) -> Corpus:
@@ -99,46 +210,9 @@ def sample_of(corpus: Corpus, seconds: float) -> Corpus:
     return replace(corpus, chosen=chosen)
 
 
-def _held_out(corpus: Corpus, share: float) -> np.ndarray:
-    """A mask of the rows to hold out: whole speakers, where known. A hash of their names chooses, not the seed."""
-    columns = corpus.index.columns
-    groups = np.where(columns["speaker"] != 0, columns["speaker"], columns["id"])
-    if (groups == groups[0]).all():
-        groups = columns["id"]
-    keys, group_of_row, sizes = np.unique(scramble(0, groups), return_inverse=True, return_counts=True)
-    if len(keys) < 2:
-        raise UserError(f"data.valid_share cannot split {corpus.name}, which has one utterance. Set it to 0.")
-    last = int(np.abs(sizes.cumsum()[:-1] - share * len(groups)).argmin())
-    return np.asarray(group_of_row <= last)
+def _only(corpus: Corpus, mask: np.ndarray | bool) -> Corpus:
+    return replace(corpus, chosen=corpus.chosen & mask)
 
 
-def shared_between(first: Corpus, second: Corpus, speakers: bool = True) -> Iterator[Problem]:
-    """The rows of `second` whose audio `first` has too, and one row for each speaker that they share."""
-    ours = first.index.columns
-    theirs = second.index.columns
-    if _has_unread_audio(first.index) or _has_unread_audio(second.index):
-        # That has no hash, so the same ID with the same text is taken for the same audio.
-        rows = _rows_among(theirs["id"] ^ theirs["label"], second, ours["id"] ^ ours["label"], first)
-    else:
-        rows = _rows_among(theirs["content"], second, ours["content"], first)
-    for row in rows.tolist():
-        yield Problem(second.index[row].id, Reason.SHARED_AUDIO, f"its audio is also in {first.name}", unusable=False)
-    if not speakers:
-        return
-    rows = _rows_among(theirs["speaker"], second, ours["speaker"], first)
-    _, first_of_each = np.unique(theirs["speaker"][rows], return_index=True)
-    for row in np.sort(rows[first_of_each]).tolist():
-        utterance = second.index[row]
-        detail = f"speaker {utterance.speaker} is also in {first.name}"
-        yield Problem(utterance.id, Reason.SHARED_SPEAKER, detail, unusable=False)
-
-
-def _rows_among(hashes: np.ndarray, corpus: Corpus, other_hashes: np.ndarray, other: Corpus) -> np.ndarray:
-    """The chosen rows of a corpus whose hash is not 0, and is that of a chosen row of the other too."""
-    known = np.sort(other_hashes[other.chosen])
-    nearest = known[known.searchsorted(hashes).clip(max=len(known) - 1)]
-    return np.flatnonzero((nearest == hashes) & corpus.chosen & (hashes != 0))
-
-
-def _has_unread_audio(index: Index) -> bool:
-    return bool(index.samples[index.columns["content"] == 0].any())
+def _scorable(corpus: Corpus) -> Corpus:
+    return _only(corpus, (corpus.index.samples > 0) & ~untranscribed(corpus.index))

@@ -1,19 +1,28 @@
 """Opens and checks a run's data."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from asr_train import migrations
 from asr_train.audio.augment import Augmenter
 from asr_train.checkpoint import layout
-from asr_train.checkpoint.resume import require_same_data
+from asr_train.checkpoint.resume import recorded_identity, require_same_data
 from asr_train.config.schema import RunConfig
 from asr_train.core.errors import UserError, counted, duration, some
 from asr_train.data import corpus as corpora
+from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
-from asr_train.data.holdout import open_corpora, shared_between
+from asr_train.data.division import Division
+from asr_train.data.holdout import divide, sample_of
+from asr_train.data.index.cache import open_index
 from asr_train.data.index.measured import Measurements
+from asr_train.data.overlap import shares_audio
+from asr_train.data.packing import manifest_lines
+from asr_train.data.quotas import FEWEST_UTTERANCES, FEWEST_WORDS
 from asr_train.data.sampling.sampler import Sampler
 from asr_train.data.targets import TextEncoder
 from asr_train.engine.ranks import Ranks
@@ -21,43 +30,108 @@ from asr_train.models.contract import Recogniser
 from asr_train.scoring.verdict import ENOUGH_UTTERANCES
 from asr_train.storage.files import cache_folder
 from asr_train.storage.run_files import MEASURED
+from asr_train.storage.writing import replace_text
 
 logger = logging.getLogger(__name__)
 
-
 _HOURS_FROM_SCRATCH = 10
+_DIVISION = "division.npz"
 
 
 @dataclass(frozen=True)
 class RunData:
-    """A run's data as it was given, before any row is labelled or filtered."""
+    """A run's data as it was divided, before any row is labelled or filtered."""
 
     train: list[Corpus]
     valid: list[Corpus]
     augmenter: Augmenter
     measured: Measurements
+    division: Division
+    fingerprint: dict[str, Any]
 
-    @property
-    def fingerprint(self) -> dict[str, Any]:
-        recordings = {"data.augment": {"recordings": str(self.augmenter.fingerprint)}}
-        train = corpora.fingerprints("data.train", self.train)
-        valid = corpora.fingerprints("data.valid", self.valid)
-        return recordings | train | valid
+    def save(self, folder: Path) -> None:
+        """Stores what a resumed run needs, and for `evaluate` each validation set that is a part of a corpus."""
+        self.measured.save(folder)
+        self.division.save(folder / _DIVISION)
+        for number, corpus in enumerate(self.valid, 1):
+            if len(corpus) < len(corpus.index):
+                replace_text(folder / f"valid-{number}.jsonl", "".join(manifest_lines(corpus)))
+
+
+def open_data(config: RunConfig, measured: Measurements, ranks: Ranks) -> RunData:
+    """Opens and divides a new run's data."""
+    train, valid = _open_corpora(config.data, measured, ranks)
+    return _divided(config.data, train, valid, divide(train, valid, config.data), measured)
 
 
 def reopen_data(config: RunConfig, checkpoint: Path, ranks: Ranks) -> RunData:
     """Opens a resumed run's data, and checks it against the checkpoint. Some of its audio may be missing."""
     measured = Measurements(layout.run_of(checkpoint) / MEASURED, resuming=True)
-    data = open_data(config, measured, ranks)
+    train, valid = _open_corpora(config.data, measured, ranks)
+    identity = recorded_identity(checkpoint)
+    if migrations.divided_each_corpus_alone(identity):
+        division = _migrated_division(identity, train, valid)
+    else:
+        division = Division.load(measured.folder / _DIVISION, train, valid) or divide(train, valid, config.data)
+    data = _divided(config.data, train, valid, division, measured)
     require_same_data(checkpoint, data.fingerprint, "data", measured.changed)
     return data
 
 
-def open_data(config: RunConfig, measured: Measurements, ranks: Ranks) -> RunData:
-    cache = cache_folder(config.data.cache_dir)
+def _open_corpora(config: DataConfig, measured: Measurements, ranks: Ranks) -> tuple[list[Corpus], list[Corpus]]:
+    """The whole corpora of data.train and data.valid."""
+    cache = cache_folder(config.cache_dir)
+    opened: dict[str, list[Corpus]] = {"train": [], "valid": []}
     with ranks.main_first():
-        train, valid = open_corpora(config.data, cache, config.data.reindex and ranks.is_main, measured)
-    return RunData(train, valid, measured.augmenter(config.data.augment), measured)
+        for split in ("train", "valid"):
+            for place, (name, entry) in enumerate(config.corpora(split).items()):
+                options = config.read_options(entry, split)
+                index = open_index(entry.path, options, cache, config.reindex and ranks.is_main)
+                index = measured.apply(f"{split}-{place}", index)
+                opened[split].append(corpora.whole_corpus(name, index, entry.weight))
+    return opened["train"], opened["valid"]
+
+
+def _migrated_division(identity: dict[str, Any], train: list[Corpus], valid: list[Corpus]) -> Division:
+    held = []
+    for corpus in train:
+        columns = corpus.index.columns
+        mask = migrations.rows_held_out(identity, columns["id"], columns["speaker"], corpus.seconds)
+        for row in np.flatnonzero(mask & corpora.untranscribed(corpus.index)).tolist():
+            mask[row] = corpus.index[row].text is not None
+        held.append(mask)
+    return Division([~mask for mask in held], [corpus.chosen for corpus in valid] or held)
+
+
+def _divided(
+    config: DataConfig, train: list[Corpus], valid: list[Corpus], division: Division, measured: Measurements
+) -> RunData:
+    train, valid = division.apply(train, valid)
+    valid = [_bounded(corpus, config.max_valid_hours) for corpus in valid]
+    augmenter = measured.augmenter(config.augment)
+    fingerprint = {
+        "data": {"held-out rows": division.fingerprint},
+        "data.augment": {"recordings": str(augmenter.fingerprint)},
+        **corpora.fingerprints("data.train", train),
+        **corpora.fingerprints("data.valid", valid),
+    }
+    valid = [replace(corpus, trained_on=int(shares_audio(corpus, train).sum())) for corpus in valid]
+    return RunData(train, valid, augmenter, measured, division, fingerprint)
+
+
+def _bounded(corpus: Corpus, hours: float | None) -> Corpus:
+    if not hours or corpus.seconds <= 3600 * hours:
+        return corpus
+    part = sample_of(corpus, 3600 * hours)
+    logger.warning(
+        "Since %s has %s, only %d of its %d utterances are validated on (data.max_valid_hours=%g).",
+        corpus.title,
+        duration(corpus.seconds),
+        len(part),
+        len(corpus),
+        hours,
+    )
+    return part
 
 
 def check_data(config: RunConfig, data: RunData, ranks: Ranks) -> None:
@@ -66,9 +140,7 @@ def check_data(config: RunConfig, data: RunData, ranks: Ranks) -> None:
         raise UserError("The ranks see different data. Every machine needs the same manifests and audio.")
     for corpus in data.valid:
         corpora.require_transcripts(corpus)
-    ranking_set = config.checkpoint.valid_set
-    if ranking_set is not None and ranking_set not in [corpus.name for corpus in data.valid]:
-        raise UserError(f"checkpoint.valid_set: {ranking_set} has no transcripts. Choose another.")
+    _require_validation_sets(config, data.valid)
     measured = data.measured
     most = config.data.max_skipped_share
     if config.data.skip_missing and measured.absent_share > most:
@@ -77,6 +149,23 @@ def check_data(config: RunConfig, data: RunData, ranks: Ranks) -> None:
             f"That is more than data.max_skipped_share={most:g}. Restore it, or raise the setting."
         )
     measured.warn(config.data.skip_missing)
+
+
+def _require_validation_sets(config: RunConfig, valid: list[Corpus]) -> None:
+    """Refuses the settings that count on a held-out part which the data could not spare."""
+    ranking_set = config.checkpoint.valid_set
+    if ranking_set is not None and ranking_set not in [corpus.name for corpus in valid]:
+        raise UserError(
+            f"checkpoint.valid_set: nothing of {ranking_set} is held out, as it has too few transcripts. "
+            "Choose another, or raise data.valid_share."
+        )
+    if valid:
+        return
+    remedy = "Set data.valid or data.valid_share=0.2."
+    if config.train.early_stopping_patience:
+        raise UserError(f"train.early_stopping_patience needs validation data, and none can be spared. {remedy}")
+    if config.train.validate_first is True:
+        raise UserError(f"train.validate_first needs validation data, and none can be spared. {remedy}")
 
 
 def usable(config: RunConfig, train: list[Corpus], valid: list[Corpus], model: Recogniser) -> list[Corpus]:
@@ -89,18 +178,26 @@ def usable(config: RunConfig, train: list[Corpus], valid: list[Corpus], model: R
         corpora.require_enough(corpus, config.data)
     for corpus in valid:
         problems = [problem for _, problem in corpora.problems_of(corpus, text_encoder, model)]
-        problems += [each for other in train for each in shared_between(other, corpus, speakers=False)]
         corpora.warn_of(f"{corpus.name} (validation)", problems, "scored despite ")
     return train
 
 
 def warn_of_too_little_data(config: RunConfig, model: Recogniser, train: list[Corpus], valid: list[Corpus]) -> None:
     ranking = next((corpus for corpus in valid if config.checkpoint.valid_set in (None, corpus.name)), None)
-    if ranking is not None and len(ranking) < ENOUGH_UTTERANCES:
+    if ranking is None and config.data.valid_share == "auto":
+        logger.warning(
+            "There will be no verdict, as the data cannot spare enough to validate on. That takes a corpus of %d "
+            "transcribed clips or %s words, or a set in data.valid.",
+            FEWEST_UTTERANCES,
+            f"{FEWEST_WORDS:,}",
+        )
+    elif ranking is None:
+        logger.warning("There is no data.valid or data.valid_share, so nothing is validated or ranked.")
+    elif len(ranking) < ENOUGH_UTTERANCES:
         logger.warning(
             "With %s to validate on, the choice of final/ and its scores rest largely on chance. %s gives more.",
             counted(len(ranking), "utterance"),
-            "A higher data.valid_share" if ranking.is_held_out else "A larger data.valid",
+            "A larger data.valid" if config.data.valid else "A higher data.valid_share",
         )
     seconds = sum(corpus.seconds for corpus in train)
     if not (config.init_from.path or model.pretrained) and seconds < 3600 * _HOURS_FROM_SCRATCH:
@@ -121,8 +218,6 @@ def log_summary(sampler: Sampler, valid: list[Corpus], model: Recogniser) -> Non
         logger.info(
             "Validation data, %s: %s, %s", corpus.title, counted(len(corpus), "utterance"), duration(corpus.seconds)
         )
-    if not valid:
-        logger.warning("There is no data.valid or data.valid_share, so nothing is validated or ranked.")
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     frozen = sum(weight.numel() for weight in model.parameters() if not weight.requires_grad)
     sizes = f"{trainable:,} trainable and {frozen:,} frozen parameters, {len(model.tokenizer):,} tokens"

@@ -103,9 +103,10 @@ def test_clips_of_a_tenth_of_a_second_train(tmp_path):
 def test_filters_say_what_they_drop_and_never_shrink_validation(tmp_path):
     data = tone_corpus(tmp_path / "data", 4)
     add_clip(data, "long", "ab", speak("ab", seconds_a_letter=12.5))
-    run = Run(tmp_path / "run", data, f"data.valid={data}").train("data.max_seconds=20", "train.max_epoch=1")
+    valid = tone_corpus(tmp_path / "valid", 4, seed=1, name="valid")
+    add_clip(valid, "longer", "ba", speak("ba", seconds_a_letter=13))
+    run = Run(tmp_path / "run", data, f"data.valid={valid}").train("data.max_seconds=20", "train.max_epoch=1")
     assert "1 dropped by data.max_seconds=20: long" in run.last.err
-    assert "scored despite shared audio" in run.last.err
     assert (sum(run.column("utterances")), run.column("utterances", "valid")) == (4, [5])
     Run(tmp_path / "none", data).attempt("data.min_tokens=99").refused(
         "No utterance", "5 dropped by data.min_tokens=99"
@@ -126,11 +127,8 @@ def test_validation_and_evaluate_agree_and_keep_bad_clips_in_the_denominator(tmp
         )
         assert (result["wer"], result["utterances"], result["missing"]) == (pytest.approx(expected), 12, 5)
     settings = (f"data.valid={data}", f"init_from.path={trained.folder}", "optim.lr=1e-12", "train.max_steps=1")
-    (row,) = (
-        PlainRun(tmp_path / "run", write_rows(data.with_name("clean"), rows[:6]), *settings)
-        .train(processes=2)
-        .rows("valid")
-    )
+    other = tone_corpus(tmp_path / "other", 6, seed=2, name="other")
+    (row,) = PlainRun(tmp_path / "run", other, *settings).train(processes=2).rows("valid")
     assert counts(row) == counts(result)
 
 
@@ -182,6 +180,13 @@ def test_a_held_out_share_is_of_whole_speakers(tmp_path, train_set):
     )
     seen = [key for part in read_rows(tmp_path / "seen") for key in part["ids"]]
     assert (len(seen), len({key.partition("-")[0] for key in seen}), run.column("utterances", "valid")) == (16, 4, [8])
+
+
+def test_auto_says_when_there_will_be_no_verdict(tmp_path, train_set):
+    run = Run(tmp_path, train_set, "data.valid_share=auto", "train.max_steps=1")
+    run.attempt("train.early_stopping_patience=2").refused("none can be spared", "data.valid")
+    assert "There will be no verdict" in run.train().last.err
+    assert "24 utterances" in run.last.err
 
 
 def open_and_report(data, folder):

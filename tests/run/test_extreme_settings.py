@@ -173,7 +173,8 @@ def test_settings(tmp_path, trained, new_run, general_run, case):
         run = new_run(tmp_path / "run", model, data=data)
     else:
         run = general_run(tmp_path / "run", model, data=data)
-    settings = [*run.settings, f"data.valid={data}", "train.max_steps=2", "train.max_epoch=2"]
+    valid = tone_corpus(tmp_path / "valid", 2, seed=1, name="valid")
+    settings = [*run.settings, f"data.valid={valid}", "train.max_steps=2", "train.max_epoch=2"]
     settings += own.format(data=data.parent, trained=trained.folder, lm=tmp_path / "lm").split()
     outcome = Job(try_each, settings, prefixes.split()).wait(3000 if DRAWN > 2 else 600).succeeded()
     assert not [line for line in outcome.out.splitlines() if re.match(r"[\w.]+=", line)], outcome.out

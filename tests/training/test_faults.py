@@ -75,8 +75,9 @@ def test_a_hang_is_caught_and_its_stack_dumped(tmp_path, train_set, valid_set, s
 
 
 @pytest.mark.slow
-def test_a_validation_may_last_longer_than_the_timeout(tmp_path, train_set):
-    run = PlainRun(tmp_path, train_set, f"data.valid={train_set}", "train.step_timeout_seconds=4", "train.accum_grad=3")
+def test_a_validation_may_last_longer_than_the_timeout(tmp_path, train_set, valid_set):
+    settings = (f"data.valid={train_set}", "train.step_timeout_seconds=4", "train.accum_grad=3")
+    run = PlainRun(tmp_path, valid_set, *settings)
     assert run.train("train.max_steps=2", fault="slow:valid").column("utterances", "valid") == [24]
 
 

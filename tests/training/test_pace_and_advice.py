@@ -29,9 +29,9 @@ def test_patience_still_counts_epochs():
     assert Intervals.of(TrainConfig(early_stopping_patience=3), 70_000, 7, 1).validate_interval is None
 
 
-def test_a_large_validation_set_is_sampled_alike_for_every_seed(tmp_path, train_set):
+def test_a_large_validation_set_is_sampled_alike_for_every_seed(tmp_path, train_set, valid_set):
     settings = (f"data.valid={train_set}", "data.max_valid_hours=0.002", "train.max_steps=1")
-    runs = [Run(tmp_path / str(seed), train_set, *settings, f"seed={seed}").train() for seed in (0, 1)]
+    runs = [Run(tmp_path / str(seed), valid_set, *settings, f"seed={seed}").train() for seed in (0, 1)]
     (first,), (second,) = (run.rows("valid") for run in runs)
     assert 3 < first["utterances"] < 14
     assert first["plain_characters"] == second["plain_characters"]
