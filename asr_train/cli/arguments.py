@@ -266,8 +266,13 @@ def _decoding(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--chunk-ms", type=_chunk, metavar="N", help="decode as a stream in such chunks, or `none`")
     group.add_argument("--endpoint-ms", type=int, metavar="N", help="the pause that ends a stream's segment")
     group.add_argument(
+        "--speech-detector",
+        action=argparse.BooleanOptionalAction,
+        help="write text only where there is speech (default: yes, unless the model was trained on other sounds)",
+    )
+    group.add_argument(
         "--language",
-        help="of the speech, for a model that takes one, where the data name none (default: the model's, or detect it)",
+        help="of the speech, or `auto` to detect it (default: that of the row, else that of the model, else detected)",
     )
     group.add_argument(
         "--batch-seconds",

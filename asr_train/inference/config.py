@@ -19,7 +19,7 @@ _NEEDS = {
     "endpoint_ms": ("chunk_ms", "chunk size"),
 }
 # The settings that no method has to list. `DecodingConfig` and the transcriber say which of them go together.
-_GENERAL = ("method", "lm", "hotwords", "chunk_ms", "lm_weight", "word_bonus", "endpoint_ms")
+_GENERAL = ("method", "lm", "hotwords", "chunk_ms", "lm_weight", "word_bonus", "endpoint_ms", "speech_detector")
 _MOST_PATHS = 1000
 
 
@@ -37,6 +37,7 @@ class DecodingConfig:
     hotword_weight: Annotated[float, Range("a number from 0 to 20", 0, 20)] = 1.0
     chunk_ms: Annotated[int, up_to(60_000)] | None = None
     endpoint_ms: Count = 1200  # without a token, after which a stream's segment ends
+    speech_detector: bool | None = None  # None is on, unless a run finds that its clips are not speech
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
@@ -58,6 +59,11 @@ class DecodingConfig:
                 raise UserError(
                     f"The hotword '{phrase[:20]}' has {len(phrase)} characters, and may have 1 to {MOST_CHARACTERS}."
                 )
+
+    @property
+    def detects_speech(self) -> bool:
+        """Whether only speech gets text."""
+        return self.speech_detector is not False
 
     @property
     def most_hypotheses(self) -> int:

@@ -27,7 +27,7 @@ SCORERS = (
     hotword_scorer,
 )
 # The settings that no scorer is built from, so that a change of them need not load a language model again.
-_NOT_FOR_SCORERS = ("beam", "ctc_weight", "length_penalty", "chunk_ms", "endpoint_ms")
+_NOT_FOR_SCORERS = ("beam", "ctc_weight", "length_penalty", "chunk_ms", "endpoint_ms", "speech_detector")
 
 # Is shown each batch with its encoding, so that a loss can be computed without encoding the batch again.
 Observer = Callable[[Recogniser, Encoded, Batch], None]
@@ -129,7 +129,9 @@ class Transcriber:
         if self.timing_head:
             words = self.timing_head.word_times(encoded, batch, best, self.model.tokenizer)
         return [
-            Transcript(self._texts(hypotheses), words[row], confidences[row], has_failed=failed[row])
+            Transcript(
+                self._texts(hypotheses), words[row], confidences[row], has_failed=failed[row] or best[row].has_failed
+            )
             for row, hypotheses in enumerate(found)
         ]
 

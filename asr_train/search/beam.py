@@ -4,15 +4,18 @@
 A beam may be given its frames in any number of parts, so it serves streams too.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from asr_train.search.hypothesis import Emission, Hypothesis, SearchOptions
 from asr_train.search.scorer import UNSCORED, Scored, combined
+
+if TYPE_CHECKING:  # exports run this search without torch
+    from torch import Tensor
 
 Choices = list[tuple[float, int]]  # log-probabilities with their classes or durations, best first
 

@@ -29,6 +29,7 @@ class Hypothesis(NamedTuple):
     score: float  # a natural log; comparable only within one method
     log_probability: float = math.nan  # before any length penalty; only a token-by-token search knows it
     emissions: Sequence[Emission] = ()  # of its tokens; only a frame-synchronous search knows them
+    has_failed: bool = False  # it looped or reached its token limit, so the audio should be decoded again in parts
 
 
 class Word(NamedTuple):
@@ -36,6 +37,11 @@ class Word(NamedTuple):
     start: float  # seconds from the start of the utterance
     end: float
     confidence: float
+    # Only of a phrase in a script without spaces, such as Thai: its tokens, with times that count from its start.
+    parts: tuple["Word", ...] = ()
+
+    def as_json(self) -> dict[str, str | float]:
+        return {"word": self.word, "start": self.start, "end": self.end, "confidence": self.confidence}
 
 
 class Segment(NamedTuple):
