@@ -5,7 +5,7 @@ import re
 import pytest
 from huggingface_hub import ModelCard
 
-from asr_train.models.store.card import write_card
+from asr_train.models.store.card import scores_record, write_card
 from asr_train.models.store.metadata import ModelMetadata
 from tests.support.corpora import read_rows, write_rows
 from tests.support.harness import command
@@ -73,3 +73,24 @@ def test_an_export_claims_no_scores_of_a_search_that_it_lacks(tmp_path, new_run,
     assert not exported.data.eval_results
     assert "`ctc_beam`" in own.text
     assert "`ctc_beam`" in exported.text
+
+
+ROW = {"wer": 5.0, "cer": 1.0, "mer": 5.0, "utterances": 3, "words": 20}
+RESULT = {"final": ROW | {f"plain_{rate}": ROW[rate] for rate in ("wer", "cer", "mer")}}
+GREEDY = {"method": "greedy", "lm": False, "hotwords": [], "chunk_ms": None}
+
+
+@pytest.mark.parametrize(
+    ("result", "steps", "words", "is_scored"),
+    [
+        ({}, [0], "Nothing that was trained beat the starting model", True),
+        ({"start_share": 0.25}, [0, 7], "at step 7. They are mixed with 25% of the starting model's", True),
+        ({"held_out": False}, [7], "have not been scored", False),
+    ],
+)
+def test_a_card_says_what_the_run_handed_over(tmp_path, result, steps, words, is_scored):
+    training = {"loads_weights": True} | scores_record(RESULT | result, GREEDY)
+    write_card(tmp_path, ModelMetadata({}, averaged_steps=steps, training=training))
+    card = ModelCard.load(tmp_path / "README.md")
+    assert words in card.text
+    assert bool(card.data.eval_results) == is_scored

@@ -16,7 +16,7 @@ from asr_train.data.corpus import Corpus
 from asr_train.models.families import BUILT_IN
 from asr_train.models.store.metadata import ModelMetadata
 from asr_train.models.store.privacy import is_hub_name, is_place
-from asr_train.scoring.error_rates import PLAIN, UNITS
+from asr_train.scoring.error_rates import RATES
 from asr_train.scoring.results import extent, telling_rates, title
 from asr_train.storage.local_paths import is_label
 from asr_train.storage.writing import replace_text
@@ -64,7 +64,7 @@ _TEXT_SETTINGS = (
     "schedule.warmup_steps",
     "checkpoint.metric",
 )
-_SCORES = [*UNITS, *(PLAIN + rate for rate in UNITS), "utterances", "words"]
+_SCORES = [*RATES, "main_rate", "utterances", "missing", "words"]
 
 
 def training_record(
@@ -102,24 +102,31 @@ def _public_name(name: str | None) -> str | None:
 
 
 def scores_record(result: dict[str, Any], decoding: dict[str, Any]) -> dict[str, Any]:
-    """What a model records of its scores. `result` is that of its run."""
+    """What a model records of its run's result. It has no scores if the run was validated on what it trained on."""
+    record = {}
+    if result.get("start_share"):
+        record["start_share"] = result["start_share"]
     scores: dict[str, Any] = {}
     for when in ("start", "final"):
         if when in result:
-            scores[when] = {key: result[when][key] for key in _SCORES}
-    if not scores:
-        return {}
-    method = decoding["method"]
+            scores[when] = {key: result[when][key] for key in _SCORES if key in result[when]}
+    if not scores or not result.get("held_out", True):
+        return record
+    scores["decoding"] = describe_decoding(decoding)
+    if "summary" in result:
+        scores["summary"] = result["summary"]
+    return record | {"scores": scores}
+
+
+def describe_decoding(decoding: dict[str, Any]) -> str:
+    method: str = decoding["method"]
     if decoding["lm"]:
         method += " with a language model"
     if decoding["hotwords"]:
         method += " with hotwords"
     if decoding["chunk_ms"]:
         method += f" in chunks of {decoding['chunk_ms']} ms"
-    scores["decoding"] = method
-    if "summary" in result:
-        scores["summary"] = result["summary"]
-    return {"scores": scores}
+    return method
 
 
 def _unused_settings(settings: dict[str, Any]) -> tuple[str, ...]:
@@ -205,11 +212,16 @@ def _origin(metadata: ModelMetadata, bases: list[str]) -> str:
     if metadata.training["loads_weights"] or len(bases) < len(set(metadata.sources.values())):
         starts.append("weights from a local folder")
     text = f"It was trained with asr_train, starting from {' and '.join(starts) or 'random weights'}."
-    steps = metadata.averaged_steps
+    if metadata.averaged_steps == [0]:
+        return text + " Nothing that was trained beat the starting model, so these are its weights."
+    steps = [step for step in metadata.averaged_steps if step]
     if len(steps) == 1:
         text += f" These are the weights at step {steps[0]}."
     elif steps:
         text += f" These are the average of the weights at steps {', '.join(map(str, steps))}."
+    share = metadata.training.get("start_share")
+    if share and 0 in metadata.averaged_steps:
+        text += f" They are mixed with {share:.0%} of the starting model's, so that it keeps what it knew."
     return text
 
 

@@ -62,7 +62,8 @@ def _from_folder(
 
 
 def _from_hub(name: str, changes: dict[str, Any], language: str | None) -> tuple[Recogniser, ModelMetadata]:
-    family_name = family_for(hub.read_config(hub.locate(name)))
+    published = hub.read_config(hub.locate(name))
+    family_name = family_for(published)
     family = find_family(family_name)
     settings = {"family": family_name, "pretrained": name} | family.published_settings()
     if any(each.name == "language" for each in fields(family.config_class)):
@@ -72,7 +73,8 @@ def _from_hub(name: str, changes: dict[str, Any], language: str | None) -> tuple
     config = model_config(settings | changes)
     tokenizer = family.own_tokenizer(config) or CharacterTokenizer(" ")
     model = family.create(config, tokenizer, Origin())
-    return model, ModelMetadata(asdict(config), state=model.stored_state())
+    decoding = {"speech_detector": getattr(published, "speech_detector", None)}  # false if it writes for other sounds
+    return model, ModelMetadata(asdict(config), decoding=decoding, state=model.stored_state())
 
 
 def _takes_no_language(name: str) -> UserError:
