@@ -26,7 +26,7 @@ from asr_train.inference import subtitles
 from asr_train.inference.config import DecodingConfig
 from asr_train.inference.transcribing import DecodingOptions, ModelChoice, open_for_decoding, require_word_times
 from asr_train.inference.transcript import Transcript
-from asr_train.models.store.metadata import METADATA, read_metadata, write_metadata
+from asr_train.models.store.metadata import METADATA, write_decoding
 from asr_train.scoring import results
 from asr_train.scoring.error_rates import Pair
 from asr_train.scoring.hotwords import score_hotwords
@@ -301,5 +301,6 @@ def _save_decoding(folder: Path, config: DecodingConfig) -> None:
         with OutputFile(folder / _SAVED_LM, ARPA).staged() as staged:
             shutil.copyfile(config.lm, staged)
         config = replace(config, lm=_SAVED_LM)
-    write_metadata(folder, replace(read_metadata(folder), decoding=asdict(config)))
+        logger.info("%s now holds a copy of the language model, from which its text can be read.", folder)
+    write_decoding(folder, asdict(config))
     logger.info("These are now the decoding settings of %s.", folder)
