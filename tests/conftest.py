@@ -6,6 +6,7 @@ from pathlib import Path
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo")
 # On AMX, torch's bf16 convolutions are wrong for 8 input channels and a kernel of 8, which our tiny wav2vec2 has.
 os.environ.update(ONEDNN_MAX_CPU_ISA="AVX512_CORE_BF16")
+os.environ.update(ORT_DISABLE_TELEMETRY="1")  # for the runtimes that tests import before asr_train
 
 import pytest
 import torch
