@@ -1,6 +1,7 @@
 """Weighted sums of a run's weights, such as the average of its best checkpoints, and model folders made from them."""
 
 import logging
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -14,7 +15,7 @@ from asr_train.checkpoint import layout
 from asr_train.core.errors import UserError
 from asr_train.models.store.card import write_card
 from asr_train.models.store.metadata import ModelMetadata, write_metadata
-from asr_train.models.store.weights import read_safetensors, stream_safetensors
+from asr_train.models.store.weights import LazyTensors, read_safetensors, stream_safetensors
 from asr_train.storage.run_files import saved_steps
 from asr_train.storage.writing import new_folder
 
@@ -38,6 +39,21 @@ class WeightedSum:
     @staticmethod
     def average_of(run: Path, steps: Sequence[int]) -> "WeightedSum":
         return WeightedSum([checkpoint_source(run, step) for step in steps])
+
+    @staticmethod
+    def of_the_start(weights: Mapping[str, Tensor]) -> "WeightedSum":
+        return WeightedSum([WeightSource(0, lambda: weights)])
+
+    def mixed_with(self, start: "WeightedSum", share: float) -> "WeightedSum":
+        """These weights, moved back towards the start by that share of the way."""
+        (source,) = start.sources
+        total = sum(each.share for each in self.sources)
+        read = partial(_with_trained_first_factors, source.read(), self)
+        return WeightedSum([*self.sources, WeightSource(0, read, total * share / (1 - share))])
+
+    @property
+    def start_share(self) -> float:
+        return dict(self.shares).get(0, 0.0)
 
     @property
     def steps(self) -> list[int]:
@@ -66,6 +82,18 @@ class WeightedSum:
     @cached_property
     def _tensors(self) -> list[Mapping[str, Tensor]]:
         return [source.read() for source in self.sources]
+
+
+def _with_trained_first_factors(start: Mapping[str, Tensor], trained: WeightedSum) -> Mapping[str, Tensor]:
+    """The start, with the trained first factor of each adapter whose second factor is 0.
+
+    Such an adapter has no effect either way. A mix then scales the product of the factors, as it does any other change.
+    """
+    factors = {}
+    for name in start:
+        if ".lora_A." in name and name in trained and not start[name.replace(".lora_A.", ".lora_B.")].any():
+            factors[name] = partial(trained.value, name)
+    return ChainMap(LazyTensors(factors), start)  # type: ignore[arg-type]
 
 
 def checkpoint_source(run: Path, step: int, share: float = 1.0) -> WeightSource:

@@ -20,7 +20,7 @@ class StartingPoint:
 
     The model is built again from the run's seed and sources, so it takes no memory until it is asked for. The first
     copy fixes the hash, the checkpoints record it, and every later copy must have it. So whatever
-    needs the start only after training should ask for its `hash` while the run is built.
+    needs the start only after training should `record` it before the first save.
     """
 
     def __init__(self, build: Callable[[], Recogniser], setting: str | None, fingerprint: dict[str, Any]) -> None:
@@ -31,9 +31,13 @@ class StartingPoint:
 
     @property
     def hash(self) -> str:
+        self.record()
+        return str(self._hash)
+
+    def record(self) -> None:
+        """Fixes the hash, if no copy has yet."""
         if self._hash is None:
             self.model()
-        return str(self._hash)
 
     @property
     def fingerprint(self) -> dict[str, Any]:

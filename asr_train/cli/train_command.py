@@ -24,7 +24,9 @@ from asr_train.core.signals import Signalled, catching, heeded_signals
 from asr_train.engine.launch import launched_processes, launched_rank, processes_to_launch, wants_cpu
 from asr_train.engine.ranks import close_process_group
 from asr_train.run import train as running
+from asr_train.scoring.results import incompleteness
 from asr_train.training.monitoring.watchdog import PeerFailed
+from asr_train.training.result import read_result
 from asr_train.training.stopping import StopRequest
 
 logger = logging.getLogger(__name__)
@@ -32,15 +34,14 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def train(options: Namespace) -> int | None:
+def train(options: Namespace) -> int:
     command = Command(options.overrides, options.config_dir, options.from_config, options.trust_code)
     if options.multirun:
         return sweep(command, options)
-    _start(training_job(command), options, Path.cwd())
-    return None
+    return _start(training_job(command), options, Path.cwd())
 
 
-def resume(options: Namespace) -> None:
+def resume(options: Namespace) -> int:
     typed_in = Path.cwd()
     run = Path(options.run_folder)
     config_dir = None
@@ -48,13 +49,13 @@ def resume(options: Namespace) -> None:
         config_dir = str(typed_in / options.config_dir)
     command = Command(options.overrides, config_dir, None, options.trust_code)
     with chdir(working_directory_of(run)):
-        _start(resuming_job(run, command, typed_in), options, typed_in)
+        return _start(resuming_job(run, command, typed_in), options, typed_in)
 
 
-def _start(job: Job, options: Namespace, typed_in: Path) -> None:
+def _start(job: Job, options: Namespace, typed_in: Path) -> int:
     if options.cfg:
         print(as_yaml(job.config), end="")
-        return
+        return 0
     if "processes" in options:
         check_run(job.config)  # once, and not in each rank
         with chdir(typed_in):
@@ -72,6 +73,17 @@ def _start(job: Job, options: Namespace, typed_in: Path) -> None:
             if model and launched_rank() == 0:
                 shown = model if Path.cwd() == typed_in else model.absolute()
                 print(f"Model: {shown}", flush=True)
+                return _status_of(read_result(model.parent))
+    return 0
+
+
+def _status_of(result: dict[str, Any]) -> int:
+    """The exit status of a finished run, which is 1 if its scores leave out some of its validation data."""
+    for scores in [result, *result.get("other_sets", {}).values()]:
+        if scores.get("final", {}).get("missing"):
+            logger.warning("%s: %s", scores["final"]["set"], incompleteness(scores["final"]))
+            return 1
+    return 0
 
 
 def run_job(

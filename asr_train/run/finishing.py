@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from asr_train.checkpoint import layout
-from asr_train.checkpoint.averaging import write_model
+from asr_train.checkpoint.averaging import WeightedSum, write_model
 from asr_train.checkpoint.states import restore_states
 from asr_train.config.job import Job
 from asr_train.config.settings import OF_THE_MACHINE, is_under
@@ -123,8 +123,19 @@ def _write_final(trainer: Trainer, choice: Choice, result: dict[str, Any]) -> No
     record = metadata.training | scores_record(result, trainer.history.decoding)
     weights = choice.chosen.weights
     write_model(trainer.folder, weights, replace(metadata, training=record), final)
-    what = "the weights of step" if len(weights.steps) == 1 else "the average of steps"
-    logger.info("Finished at step %d. final/ has %s %s.", result["step"], what, ", ".join(map(str, weights.steps)))
+    logger.info("Finished at step %d. final/ has %s.", result["step"], _in_words(weights))
+
+
+def _in_words(weights: WeightedSum) -> str:
+    trained = [str(step) for step in weights.steps if step]
+    if not trained:
+        return "the starting weights"
+    words = f"the weights of step {trained[0]}"
+    if len(trained) > 1:
+        words = f"the average of steps {', '.join(trained)}"
+    if weights.start_share:
+        words += f", mixed with {weights.start_share:.0%} of the start so that it keeps what it knew"
+    return words
 
 
 def _cannot(what: str, folder: Path) -> UserError:

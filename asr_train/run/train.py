@@ -14,6 +14,7 @@ import torch
 from asr_train import longform
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.resume import require_same_run
+from asr_train.checkpoint.start import StartingPoint
 from asr_train.config.checks import check_run
 from asr_train.config.job import Job
 from asr_train.config.schema import RunConfig
@@ -72,6 +73,7 @@ class _Session(NamedTuple):
     steps: Iterator[StepBatch]
     disk: DiskEstimator
     report: LiveReport
+    start: StartingPoint
 
 
 def train(job: Job, caller: Caller) -> TrainingResult:
@@ -143,7 +145,7 @@ def _session(job: Job, caller: Caller, setup: EngineSetup, ranks: Ranks, stack: 
             mute_shared_warnings(ranks.rank, False)
             caller.forward_signals(stop)
             is_training = True
-            yield _Session(trainer, steps, disk, report)
+            yield _Session(trainer, steps, disk, report, run.start)
     except PeerFailed:
         raise
     except Exception as error:
@@ -243,7 +245,7 @@ def _why_stopped(stop: StopRequest, ranks: Ranks) -> tuple[str | None, Exception
 
 
 def _train_and_finalise(session: _Session) -> TrainingResult:
-    trainer, steps, disk, report = session
+    trainer, steps, disk, report, start = session
     ranks = trainer.engine.ranks
     folder = trainer.folder
     stop = trainer.stop
@@ -259,7 +261,7 @@ def _train_and_finalise(session: _Session) -> TrainingResult:
     trainer.reporter.bar.close()
     trainer.writer.free_buffers()
     if complete and not has_result and not ranks.any(stop.error is not None):
-        choice = choose_final(trainer)
+        choice = choose_final(trainer, start)
         complete = choice is not None
     reason, error = _why_stopped(stop, ranks)
     trainer.expect_average()

@@ -73,6 +73,8 @@ def create_trainer(
     schedule = Schedule(config.schedule, config.optim.lr, intervals.total_steps)
 
     progress = Progress(validation_due=_validates_first(config, run))
+    if progress.validation_due and not checkpoint:
+        run.start.record()  # it is a candidate for final/
     scores = ValidationScores()
     history = ValidationHistory(asdict(config.decoding) | {"lm": bool(config.decoding.lm)})
     advice = Advice()
@@ -108,7 +110,14 @@ def create_trainer(
     names = [corpus.name for corpus in run.sampler.corpora]
     reporter = stack.enter_context(closing(Reporter(metrics, names, step, intervals.total_steps, report.refresh)))
     validator = Validator(
-        engine, run.objective, valid, run.sampler.text_encoder, run.transcriber, batching, config.checkpoint.valid_set
+        engine,
+        run.objective,
+        valid,
+        run.sampler.text_encoder,
+        run.transcriber,
+        batching,
+        config.checkpoint.valid_set,
+        config.checkpoint.metric,
     )
     skips = SkipTracker(
         progress, ranks, run.sampler, reporter, config.data.max_skipped_share, config.train.max_nonfinite_steps

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,10 @@ def ranking_score(row: Mapping[str, Any], metric: str) -> float | None:
     """
     if metric != "auto":
         return finite(row[metric])
+    if row["missing"] == row["utterances"]:
+        return None
     errors = min(row["plain_cer"] or 0.0, 100) * row["plain_characters"] / 100
+    errors *= row["utterances"] / (row["utterances"] - row["missing"])  # or a lost clip would count as a gain
     score = math.sqrt(errors)
     if row["loss"] is not None:
         score += math.log(max(row["loss"], 0) + _LOSS_FLOOR)
@@ -42,41 +45,85 @@ def is_about_as_good(score: float, best: float, metric: str) -> bool:
 ENOUGH_UNITS = 1000
 ENOUGH_UTTERANCES = 30
 _ADVICE = {
-    "worse": "Keep the starting model, or try a lower optim.lr or more data.",
+    "worse": "Look for wrong labels with `asr-train audit`, or try a lower optim.lr.",
     "too_few_words": f"It takes about {ENOUGH_UNITS:,} words in {ENOUGH_UTTERANCES} utterances to validate on.",
     "no_gain": "Try more data, or more steps.",
 }
 
 
-def judge(before: Sequence[Pair], after: Sequence[Pair]) -> Result:
-    """Gives the verdict. Case and punctuation do not count towards it, but a gain in them alone is mentioned."""
+class Scored(NamedTuple):
+    """One model's validation on the set that ranks."""
+
+    row: Mapping[str, Any]
+    pairs: Sequence[Pair]
+
+    @property
+    def error_rate(self) -> float:
+        """The run's one rate. It stops at 100, so that output which is all wrong is not worse than none."""
+        rate = self.row[self.row["main_rate"]]
+        if rate is None:
+            return 100.0
+        return min(float(rate), 100.0)
+
+    @property
+    def loss(self) -> float:
+        loss = finite(self.row["loss"])
+        if loss is None:
+            return math.inf
+        return float(loss)
+
+
+def beats(model: Scored, start: Scored, metric: str) -> bool:
+    """Whether a trained model is to be preferred to its start.
+
+    It must make fewer errors. A lower loss only settles a tie, since it also falls when a model merely takes on the
+    habits of the labels. A model that has clearly learnt their case and punctuation may make a few errors more.
+    """
+    if metric == "loss":
+        return model.loss < start.loss
+    if model.error_rate < start.error_rate:
+        return True
+    if model.error_rate == start.error_rate:
+        return model.loss < start.loss
+    comparison = compare(start.pairs, model.pairs)
+    rate = model.row["main_rate"]
+    return _has_moved(comparison[rate.removeprefix(PLAIN)], -1) and not _has_moved(comparison[rate], 1)
+
+
+def judge(before: Sequence[Pair], after: Sequence[Pair], rate: str, choices: int = 1) -> Result:
+    """Gives the verdict, which rests on `rate` alone.
+
+    `choices` is the number of models among which these same clips chose. The best of many looks good by chance, so a
+    gain must be that much less likely (Bonferroni's rule, for one side of a two-sided test).
+    """
     comparison = compare(before, after)
-    word_rate = "wer" if comparison["mer"] == comparison["wer"] else "mer"
-    tests = _plain_tests(comparison, [word_rate, "cer"])
-    fell = " and ".join(name for name, test in tests.items() if _has_moved(test, -1))
-    rose = " and ".join(name for name, test in tests.items() if _has_moved(test, 1))
-    units, size = _size(after, word_rate)
-    if fell and rose:
-        verdict = "mixed"
-        sentence = f"The result is mixed: {fell} fell, but {rose} rose."
-    elif fell:
+    test = comparison[rate]
+    name = title(rate)
+    scored = [pair for pair in after if pair.hypothesis is not None]
+    units, size = _size(scored, rate)
+    if _has_moved(test, -1, SIGNIFICANT / max(choices / 2, 1)):
         verdict = "better"
-        sentence = f"Training helped: {fell} fell by more than chance would explain."
-    elif rose:
+        sentence = f"Training helped: {name} fell by more than chance would explain."
+    elif _has_moved(test, 1):
         verdict = "worse"
-        sentence = f"Training made the model worse: {rose} rose by more than chance would explain."
-    elif units < ENOUGH_UNITS or len(after) < ENOUGH_UTTERANCES:
+        sentence = f"Training made the model worse: {name} rose by more than chance would explain."
+    elif units < ENOUGH_UNITS or len(scored) < ENOUGH_UTTERANCES:
         shown = "No gain is shown, and"
-        if all((test["difference"] or 0) > 0 for test in tests.values()):
-            shown = "The model makes more errors than at the start, but"
+        if (test["difference"] or 0) > 0:
+            shown = "The trained model makes more errors than its start, but"
         verdict = "too_few_words"
-        sentence = f"{shown} there are too few words to tell: {size} in {counted(len(after), 'utterance')}."
+        sentence = f"{shown} there are too few words to tell: {size} in {counted(len(scored), 'utterance')}."
     else:
         verdict = "no_gain"
-        sentence = "Training brought no gain: the difference may be chance."
-    if not fell and _has_moved(comparison[word_rate], -1):
-        sentence += f" The {title(word_rate)} with case and punctuation did fall."
-    changes = [f"{name} {describe_test(test)}" for name, test in tests.items() if test["difference"] is not None]
+        sentence = "Training brought no gain that can be told from chance."
+    literal = rate.removeprefix(PLAIN)
+    if verdict != "better" and _has_moved(test, -1):
+        sentence += f" These clips also chose among {choices} models, and the best of so many may look this good."
+    elif verdict != "better" and _has_moved(comparison[literal], -1):
+        sentence += f" The {title(literal)} with case and punctuation did fall."
+    changes = []
+    if test["difference"] is not None:
+        changes.append(f"{name} {describe_test(test)}")
     return {
         "verdict": verdict,
         "summary": sentence,
@@ -86,20 +133,11 @@ def judge(before: Sequence[Pair], after: Sequence[Pair]) -> Result:
     }
 
 
-def _plain_tests(comparison: Result, rates: list[str]) -> dict[str, Result]:
-    """Returns the tests of these rates without case and punctuation, titled as plain only if that changes them."""
-    prefix = PLAIN
-    if all(comparison[PLAIN + rate] == comparison[rate] for rate in rates):
-        prefix = ""
-    return {title(prefix + rate): comparison[PLAIN + rate] for rate in rates}
-
-
-def _size(pairs: Sequence[Pair], word_rate: str) -> tuple[int, str]:
-    """Counts the references' units, and says the count in words."""
-    if word_rate == "wer":
-        units = int(count_errors(pairs, "mer")[:, 3].sum())
-        return units, counted(units, "word")
+def _size(pairs: Sequence[Pair], rate: str) -> tuple[int, str]:
+    """Counts the references' units, and says the count in words. A character of a script without spaces is one."""
     units = int(count_errors(map(Pair.plain, pairs), "mer")[:, 3].sum())
+    if rate.endswith("wer"):
+        return units, counted(units, "word")
     return units, f"{units:,} words and characters"
 
 
@@ -119,5 +157,5 @@ def _character_errors(pairs: Sequence[Pair]) -> np.ndarray:
     return np.asarray(count_errors(map(Pair.plain, pairs), "cer")[:, :3].sum(1))
 
 
-def _has_moved(test: Result, sign: int) -> bool:
-    return bool(test["p_value"] < SIGNIFICANT and sign * (test["difference"] or 0) > 0)
+def _has_moved(test: Result, sign: int, significant: float = SIGNIFICANT) -> bool:
+    return bool(test["p_value"] < significant and sign * (test["difference"] or 0) > 0)

@@ -190,7 +190,7 @@ class Trainer:
             improved = scores.record(step, ranking_score(validation.ranking.row, self.saving.metric))
             progress.validations_since_best = 0 if improved else progress.validations_since_best + 1
             self.history.note(step, validation, ranked(scores.by_step, scores.by_step))
-        else:  # the starting weights are not the run's result, so they are not ranked
+        else:  # the starting weights have no checkpoint to rank, and are weighed at the end
             self.history.note_start(validation)
         if self.engine.ranks.is_main:
             is_warm = step > max(self.schedule.config.warmup(self.intervals.total_steps), BLANK_STEPS) or self.finished

@@ -1,5 +1,6 @@
 """What a finished run has achieved: its part of result.json, and that part as a table and as text."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from asr_train.core.terminal import aligned, quoted, rounded
@@ -8,17 +9,17 @@ from asr_train.scoring.error_rates import Pair
 from asr_train.scoring.results import extent, score, telling_rates, title
 from asr_train.storage.files import finite
 from asr_train.training.progress import Progress
-from asr_train.training.selection import Choice
+from asr_train.training.selection import START, Choice
 from asr_train.training.validation import ValidationHistory
 
 Outcome = dict[str, Any]
 
 
 def outcome_of(choice: Choice, history: ValidationHistory, progress: Progress) -> Outcome:
-    steps = choice.chosen.weights.steps
+    weights = choice.chosen.weights
     validation = choice.chosen.validation
     if validation is None:
-        return {"chosen": steps}
+        return {"chosen": weights.steps}
     ranking = validation.ranking
     at_the_end = {"split": "valid", "step": progress.position.step, "epoch": progress.epoch_of_last_step}
     sets = {each.row["set"]: {"final": at_the_end | each.row} for each in validation.sets}
@@ -26,22 +27,32 @@ def outcome_of(choice: Choice, history: ValidationHistory, progress: Progress) -
         sets[name]["start"] = {"split": "valid", "step": 0, "epoch": 0} | row
     own = sets.pop(ranking.row["set"])
     own["final"] |= _intervals(ranking.pairs)
-    outcome: Outcome = {"chosen": steps, "chosen_as": choice.name, "validated_on": ranking.title, **own}
+    outcome: Outcome = {"chosen": weights.steps, "chosen_as": choice.name, "start_share": weights.start_share}
+    outcome |= {"validated_on": ranking.title, **own}
     outcome["candidates"] = {
-        name: {"steps": each.weights.steps, **each.validation.ranking.row}
+        name: {"steps": each.weights.steps, "start_share": each.weights.start_share, **each.scored.row}
         for name, each in choice.candidates.items()
-        if each.validation
     }
     if history.start:
-        before = history.pairs_at_the_start(ranking.pairs)
-        outcome["start"] |= _intervals(before)
-        outcome |= verdict.judge(before, ranking.pairs)
-        outcome["examples"] = verdict.examples(before, ranking.pairs)
-        if history.start["decoding"] != history.decoding:
-            outcome["summary"] += " The start was decoded with other settings."
+        before = history.scored_at_the_start(validation)
+        outcome["start"] |= {**before.row, **_intervals(before.pairs)}
+        outcome |= _verdict(choice, before, history)
     if sets:
         outcome["other_sets"] = sets
     return finite(outcome)
+
+
+def _verdict(choice: Choice, before: verdict.Scored, history: ValidationHistory) -> Outcome:
+    after = choice.candidates[choice.judged].scored
+    found = verdict.judge(before.pairs, after.pairs, after.row["main_rate"], choice.choices)
+    found["examples"] = []
+    if choice.name == START:
+        found["summary"] += " Nothing that was trained beats the starting model, so final/ holds its weights."
+    else:
+        found["examples"] = verdict.examples(before.pairs, after.pairs)
+    if history.start["decoding"] != history.decoding:
+        found["summary"] += " The start was decoded with other settings."
+    return found
 
 
 def table(outcome: Outcome) -> list[list[str]]:
@@ -49,8 +60,8 @@ def table(outcome: Outcome) -> list[list[str]]:
     rows = {}
     if "start" in outcome:
         rows["start"] = outcome["start"]
-    chosen = _describe(outcome["chosen"])
-    candidates = {_describe(each["steps"]): each for each in outcome["candidates"].values()}
+    chosen = _describe(outcome["chosen"], outcome.get("start_share", 0))
+    candidates = {_describe(each["steps"], each.get("start_share", 0)): each for each in outcome["candidates"].values()}
     rows |= {label: row for label, row in reversed(candidates.items()) if label != chosen}
     rows[f"final/: {chosen}"] = outcome["final"]
     for name, scores in outcome.get("other_sets", {}).items():
@@ -79,11 +90,18 @@ def as_text(outcome: Outcome) -> str:
     return "\n".join(lines).rstrip()
 
 
-def _intervals(pairs: list[Pair]) -> Outcome:
+def _intervals(pairs: Sequence[Pair]) -> Outcome:
     return {key: value for key, value in score(pairs, "", groups=()).items() if key.endswith("_interval")}
 
 
-def _describe(steps: list[int]) -> str:
-    if len(steps) == 1:
-        return f"step {steps[0]}"
-    return f"average of {len(steps)} checkpoints"
+def _describe(steps: list[int], start_share: float) -> str:
+    """Names a candidate in a few words."""
+    trained = [step for step in steps if step]
+    if not trained:
+        return "the start"
+    name = f"step {trained[0]}"
+    if len(trained) > 1:
+        name = f"average of {len(trained)} checkpoints"
+    if start_share:
+        name += f" with {start_share:.0%} of the start"
+    return name

@@ -1,5 +1,6 @@
 """Chooses a run's final model by validating candidates, each of which is a weighted sum of the run's weights."""
 
+import logging
 from functools import partial
 from typing import NamedTuple
 
@@ -7,55 +8,146 @@ from torch import nn
 
 from asr_train.checkpoint.averaging import WeightedSum, best_whole_steps
 from asr_train.checkpoint.layout import ranked
+from asr_train.checkpoint.start import StartingPoint
+from asr_train.core.errors import UserError
 from asr_train.engine.exchange import piece_of
-from asr_train.scoring.verdict import is_about_as_good, ranking_score
+from asr_train.scoring.verdict import Scored, beats, is_about_as_good, ranking_score
 from asr_train.training.loop import Trainer
 from asr_train.training.validation import Validation
+
+logger = logging.getLogger(__name__)
+
+START = "start"
+MIX = "mix"
+# The start's shares in the mixes that are tried. The more of it a mix has, the less the model has forgotten.
+_START_SHARES = (0.5, 0.25)
+_GAIN_TO_KEEP = 0.85  # of the trained weights' gain over the start
 
 
 class Candidate(NamedTuple):
     weights: WeightedSum
     validation: Validation | None  # None in a run without validation data
 
+    @property
+    def scored(self) -> Scored:
+        assert self.validation
+        return Scored(self.validation.ranking.row, self.validation.ranking.pairs)
+
 
 class Choice(NamedTuple):
     name: str
     candidates: dict[str, Candidate]
+    judged: str  # the candidate that the verdict is on: the chosen one, or the best that the start has beaten
+    choices: int  # how many different models the validation set has chosen among
 
     @property
     def chosen(self) -> Candidate:
         return self.candidates[self.name]
 
 
-def choose_final(trainer: Trainer) -> Choice | None:
+class _Stopped(Exception):
+    """The run was told to stop during a validation."""
+
+
+class _Judge:
+    """Validates sums of weights, each once: a checkpoint alone may have been validated in training."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.known = {_average(trainer, [step]).shares: each for step, each in trainer.history.by_step.items()}
+
+    def __call__(self, weights: WeightedSum) -> Candidate:
+        if weights.shares not in self.known:
+            _load(self.trainer, weights)
+            validation = self.trainer.validation()
+            if validation is None:
+                raise _Stopped
+            self.known[weights.shares] = validation
+        return Candidate(weights, self.known[weights.shares])
+
+    @property
+    def choices(self) -> int:
+        """The number of trained models that the run has validated, which does not depend on interruptions."""
+        sums = [shares for shares in self.known if len(shares) > 1]
+        return len(self.trainer.scores.by_step) + len(sums)
+
+
+def choose_final(trainer: Trainer, start: StartingPoint) -> Choice | None:
     """Validates the candidates and chooses one, or gives None if the run is told to stop.
 
     All ranks must call it, after the last save: it changes the engine's weights.
     """
     sums = candidate_weights(trainer)
     if not trainer.validator.corpora:
-        return Choice("last", {"last": Candidate(sums["average"], None)})
-    # A checkpoint alone may have been validated in training, and two candidates may be the same.
-    known = {_average(trainer, [step]).shares: each for step, each in trainer.history.by_step.items()}
-    candidates = {}
-    scores = {}
-    for name, weights in sums.items():
-        validation = known.get(weights.shares)
-        if validation is None:
-            _load(trainer, weights)
-            validation = trainer.validation()
-        if validation is None:
-            return None
-        known[weights.shares] = validation
-        candidates[name] = Candidate(weights, validation)
-        scores[name] = ranking_score(validation.ranking.row, trainer.saving.metric)
-    if trainer.saving.final != "auto":
-        return Choice(trainer.saving.final, candidates)
-    return Choice(_winner(scores, trainer.saving.metric), candidates)
+        return Choice("last", {"last": Candidate(sums["average"], None)}, "last", 1)
+    judge = _Judge(trainer)
+    try:
+        candidates = {name: judge(weights) for name, weights in sums.items()}
+        asked_for = trainer.saving.final
+        if asked_for != "auto":
+            return Choice(asked_for, candidates, asked_for, 1 if asked_for == "last" else judge.choices)
+        trained = _winner(candidates, trainer.saving.metric)
+        if not trainer.history.start:
+            return Choice(trained, candidates, trained, judge.choices)
+        return _against_the_start(judge, start, candidates, trained)
+    except _Stopped:
+        return None
+
+
+def _against_the_start(judge: _Judge, start: StartingPoint, candidates: dict[str, Candidate], trained: str) -> Choice:
+    """Chooses among the best trained weights, a mix of those with the start, and the start itself."""
+    trainer = judge.trainer
+    history = trainer.history
+    metric = trainer.saving.metric
+    best = candidates[trained]
+    start_alone = _start_alone(trainer, start)
+    if start_alone is None:
+        return Choice(trained, candidates, trained, judge.choices)
+    if history.start["decoding"] != history.decoding:  # the settings were changed on a resume
+        validation = judge(start_alone).validation
+        assert validation
+        history.note_start(validation)
+    assert best.validation
+    before = history.scored_at_the_start(best.validation)
+    is_better = beats(best.scored, before, metric)
+    for share in _START_SHARES:
+        mix = judge(best.weights.mixed_with(start_alone, share))
+        candidates = candidates | {MIX: mix}
+        if beats(mix.scored, before, metric) and _keeps_the_gain(mix.scored, best.scored, before, metric):
+            return Choice(MIX, candidates, MIX, judge.choices)
+        if not is_better:  # less of the start will not help either
+            return Choice(START, candidates | {START: judge(start_alone)}, trained, judge.choices)
+    return Choice(trained, candidates, trained, judge.choices)
+
+
+def _start_alone(trainer: Trainer, start: StartingPoint) -> WeightedSum | None:
+    """The starting weights. A run that did not record them may go on without their source, and then gets None."""
+    trainer.expect_average()
+    is_recorded = bool(start.fingerprint)
+    try:
+        weights = start.weights()
+    except UserError as error:
+        if is_recorded:
+            raise
+        logger.warning("The start is no candidate for final/. %s", error)
+        weights = None
+    if trainer.engine.ranks.any(weights is None):
+        return None
+    assert weights is not None
+    return WeightedSum.of_the_start(weights)
+
+
+def _keeps_the_gain(mix: Scored, trained: Scored, start: Scored, metric: str) -> bool:
+    """Whether a mix has nearly all that training has gained. A gain that is not in the errors shows in the loss."""
+    if not beats(trained, start, metric):
+        return True
+    if metric != "loss" and trained.error_rate < start.error_rate:
+        return start.error_rate - mix.error_rate >= _GAIN_TO_KEEP * (start.error_rate - trained.error_rate)
+    return start.loss - mix.loss >= _GAIN_TO_KEEP * (start.loss - trained.loss)
 
 
 def candidate_weights(trainer: Trainer) -> dict[str, WeightedSum]:
-    """The weights that may become final/, by name. Without scores, each is the newest checkpoint."""
+    """The trained weights that may become final/, by name. Without scores, each is the newest checkpoint."""
     trainer.expect_average()
     averaged = trainer.engine.ranks.on_main(partial(_steps_to_average, trainer))
     best = ranked(averaged, trainer.scores.by_step)[:1] or averaged
@@ -77,8 +169,9 @@ def _average(trainer: Trainer, steps: list[int]) -> WeightedSum:
     return WeightedSum.average_of(trainer.folder, steps)
 
 
-def _winner(scores: dict[str, float | None], metric: str) -> str:
+def _winner(candidates: dict[str, Candidate], metric: str) -> str:
     """The name of the best candidate. An average is the likelier to hold up on other speech, so it wins a near tie."""
+    scores = {name: ranking_score(each.scored.row, metric) for name, each in candidates.items()}
     scored = {name: score for name, score in scores.items() if score is not None}
     if not scored:
         return "average"

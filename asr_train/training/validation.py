@@ -19,6 +19,8 @@ from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.outputs import Encoded
 from asr_train.objectives.contract import Objective
 from asr_train.scoring.error_rates import Pair, align, confusions, totals, worst
+from asr_train.scoring.results import main_rate
+from asr_train.scoring.verdict import Scored
 from asr_train.storage.files import finite
 from asr_train.training.step import Losses, by_corpus
 from asr_train.training.stopping import StopRequest
@@ -37,6 +39,10 @@ class ScoredSet(NamedTuple):
 class Validation(NamedTuple):
     sets: list[ScoredSet]
     ranking: ScoredSet  # the one among them that ranks checkpoints
+
+    @property
+    def ranking_place(self) -> int:
+        return next(place for place, each in enumerate(self.sets) if each is self.ranking)
 
 
 @dataclass
@@ -58,8 +64,12 @@ class ValidationHistory:
         self.by_step = {best: self.by_step[best] for best in ranked_steps[:1] if best in self.by_step}
         self.by_step[step] = validation
 
-    def pairs_at_the_start(self, later: list[Pair]) -> list[Pair]:
-        return [pair._replace(hypothesis=text) for pair, text in zip(later, self.start["heard"], strict=True)]
+    def scored_at_the_start(self, later: Validation) -> Scored:
+        """The start's validation on the set that ranks, given a later one."""
+        ranking = later.ranking
+        pairs = [pair._replace(hypothesis=text) for pair, text in zip(ranking.pairs, self.start["heard"], strict=True)]
+        stored = self.start["rows"][later.ranking_place]
+        return Scored(stored | totals(pairs) | {"main_rate": ranking.row["main_rate"]}, pairs)
 
     def state_dict(self) -> dict[str, Any]:
         return finite(self.start)
@@ -77,6 +87,7 @@ class Validator:
     transcriber: Transcriber | None
     batching: Batching
     ranking_set: str | None = None  # by default the first
+    metric: str = "auto"
 
     def run(self, interrupted: Callable[[], bool], stop: StopRequest) -> Validation | None:
         """Validates on every set. The result is None if `interrupted`, which all ranks call after each batch, says so.
@@ -121,7 +132,7 @@ class Validator:
                     return None
                 if batch is None:
                     break
-                warn_of(f"{corpus.name} (validation)", batch.unreadable, "scored as empty for ")
+                warn_of(f"{corpus.name} (validation)", batch.unreadable, "not scored for ")
                 transcripts |= {row: each.text for row, each in batch.transcripts.items()}
         total = _total([each for each in ranks.gather(_total(losses)) if each])
         return {row: text for part in ranks.gather(transcripts) for row, text in part.items()}, total
@@ -136,7 +147,10 @@ class Validator:
         ]
         diagnosis = {"confusions": confusions(pairs, 2 * _MOST_SHOWN), "worst": shown}
         loss: dict[str, Any] = total.as_row() if total else {"loss": None}
-        row = {"set": corpus.name, **loss, **totals(pairs), **self.objective.judge(pairs)}
+        row = {"set": corpus.name, "main_rate": main_rate(pairs, self.metric), **loss, **totals(pairs)}
+        transcribed = [pair for pair in pairs if pair.hypothesis is not None]
+        if transcribed:
+            row |= self.objective.judge(transcribed)
         return ScoredSet(corpus.title, row, pairs, diagnosis)
 
 

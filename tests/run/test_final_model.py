@@ -6,9 +6,13 @@ import shutil
 import pytest
 import torch
 
+from asr_train.checkpoint.averaging import WeightedSum, WeightSource
 from asr_train.cli.main import train_main
+from asr_train.scoring.error_rates import Pair
+from asr_train.scoring.verdict import Scored
+from asr_train.training.selection import _keeps_the_gain
 from tests.support.corpora import read_rows, write_rows
-from tests.support.harness import PlainRun, Run, assert_identical, command, counts
+from tests.support.harness import PlainRun, Run, assert_identical, command, counts, tensors
 
 
 def evaluated(model, data, *options):
@@ -94,12 +98,6 @@ def test_interruptions_change_neither_the_choice_nor_the_verdict(tmp_path, impro
     assert (run.folder / "final/README.md").read_text() == (improved.folder / "final/README.md").read_text()
 
 
-def test_a_run_that_only_harms_says_so(tmp_path, trained, train_set):
-    run = PlainRun(tmp_path, train_set, f"init_from.path={trained.folder}", f"data.valid={train_set}", "optim.lr=1")
-    assert "Keep the starting model" in run.train("train.max_steps=3", "train.validate_first=auto").last.err
-    assert run.result()["verdict"] == "worse"
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "engine", ["fsdp=full", "fsdp=keep_params shard_inference=true", "deepspeed=zero2", "deepspeed=zero3"]
@@ -112,38 +110,54 @@ def test_every_engine_scores_the_very_average_that_it_hands_over(tmp_path, learn
     assert alone["candidates"]["average"]["loss"] == pytest.approx(result["final"]["loss"], rel=1e-5)
 
 
-def train_and_mix_with_the_start(arguments):
-    """Makes three parts of the start and one of the last step the only candidate."""
-    from asr_train.checkpoint.averaging import WeightedSum, WeightSource, checkpoint_source
-    from asr_train.run import train
+def train_and_take_any_mix_that_gains(arguments):
     from asr_train.training import selection
 
-    create_trainer = train.create_trainer
-
-    def creating(job, run, *rest):
-        assert run.start.hash
-        trainer, disk = create_trainer(job, run, *rest)
-        mix = WeightedSum([checkpoint_source(trainer.folder, 4), WeightSource(0, run.start.weights, share=3)])
-        selection.candidate_weights = lambda trainer: {"average": mix}
-        return trainer, disk
-
-    train.create_trainer = creating
+    selection._GAIN_TO_KEEP = 0
     train_main(arguments)
 
 
-def test_a_resumed_run_can_hand_over_a_mix_with_its_start(tmp_path, trained, train_set, valid_set):
-    start = shutil.copytree(trained.folder / "final", tmp_path / "start")
-    settings = ("model.family=conformer", f"init_from.path={start}", f"data.valid={valid_set}", "optim.lr=0.1")
-    run = PlainRun(tmp_path / "run", train_set, *settings, "train.max_steps=4")
-    run.train("train.max_minutes=1e-9", entry=train_and_mix_with_the_start)
-    other = f"init_from.path={trained.checkpoint(80)}"
-    run.attempt(other, entry=train_and_mix_with_the_start).refused("not the ones that the run began with")
-    run.train("train.max_minutes=null", entry=train_and_mix_with_the_start)
-    last = run.weights(4)
-    expected = {name: 0.75 * weight + 0.25 * last[name] for name, weight in trained.final().items()}
+def test_a_resumed_run_hands_over_a_mix_with_its_start(tmp_path, learning, train_set, valid_set):
+    start = shutil.copytree(learning.checkpoint(60) / "model", tmp_path / "start")
+    settings = (f"init_from.path={start}", f"data.valid={valid_set}", "train.validate_first=auto", "optim.lr=0.01")
+    run = PlainRun(tmp_path / "run", train_set, "model.family=conformer", *settings, "checkpoint.avg_nbest_model=1")
+    run.train("train.max_steps=30", "train.validate_interval=30", "train.max_minutes=1e-9")
+    run.attempt(f"init_from.path={learning.checkpoint(80)}").refused("not the ones that the run began with")
+    result = run.train(f"init_from.path={start}", entry=train_and_take_any_mix_that_gains).result()
+    assert (result["chosen_as"], result["chosen"]) == ("mix", [0, 30])
+    share = result["start_share"]
+    last = run.weights(30)
+    expected = {name: share * weight + (1 - share) * last[name] for name, weight in tensors(start).items()}
     torch.testing.assert_close(run.final(), expected)
-    assert run.result()["chosen"] == [0, 4]
-    assert counts(evaluated(run.folder, valid_set)) == counts(run.result()["final"]) != counts(run.rows("valid")[-1])
+    assert counts(evaluated(run.folder, valid_set)) == counts(result["final"])
+    assert result["final"]["loss"] != result["candidates"]["last"]["loss"]
+    assert f"mixed with {share:.0%} of the start" in run.last.err
+
+
+@pytest.mark.parametrize(
+    ("trained", "mix", "expected"),
+    [
+        ((20, 1.0), (22, 3.0), True),
+        ((20, 1.0), (25, 1.0), False),
+        ((40, 1.0), (40, 1.1), True),  # the gain is in the loss alone
+        ((40, 1.0), (40, 1.5), False),
+        ((50, 1.0), (39, 3.0), True),  # there is no gain to keep
+    ],
+)
+def test_a_mix_must_keep_most_of_the_gain(trained, mix, expected):
+    def scored(rate, loss):
+        return Scored({"main_rate": "wer", "wer": rate, "loss": loss}, [Pair("", "a", "a")])
+
+    assert _keeps_the_gain(scored(*mix), scored(*trained), scored(40, 2.0), "auto") is expected
+
+
+def test_a_mix_scales_the_product_of_an_adapters_factors():
+    first, second = torch.randn(2, 3, 3, generator=torch.Generator().manual_seed(0))
+    start = {"q.lora_A.weight": torch.ones(3, 3), "q.lora_B.weight": torch.zeros(3, 3), "bias": torch.ones(3)}
+    trained = {"q.lora_A.weight": first, "q.lora_B.weight": second, "bias": torch.zeros(3)}
+    mix = WeightedSum([WeightSource(4, lambda: trained)]).mixed_with(WeightedSum.of_the_start(start), 0.25)
+    torch.testing.assert_close(mix.value("q.lora_B.weight") @ mix.value("q.lora_A.weight"), 0.75 * second @ first)
+    torch.testing.assert_close(mix.value("bias"), torch.full((3,), 0.25))
 
 
 def test_dropping_optimizer_states_changes_no_result(tmp_path, learning, valid_set):

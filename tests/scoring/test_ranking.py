@@ -2,10 +2,11 @@
 
 import math
 
+import numpy as np
 import pytest
 
 from asr_train.scoring.error_rates import Pair, totals
-from asr_train.scoring.verdict import examples, judge, ranking_score
+from asr_train.scoring.verdict import Scored, beats, examples, judge, ranking_score
 
 
 def score(said, heard, loss, copies=1):
@@ -38,19 +39,56 @@ SAID = "Open the old door, now."
 @pytest.mark.parametrize(
     ("before", "after", "copies", "verdict", "words"),
     [
-        ("open a door", SAID, 20, "better", "helped: plain WER and plain CER fell"),
-        (SAID, "open a door", 20, "worse", "Keep the starting model"),
+        ("open a door", SAID, 20, "better", "helped: plain WER fell"),
+        (SAID, "open a door", 20, "worse", "asr-train audit"),
         ("open a door", SAID, 3, "too_few_words", "15 words in 3 utterance"),
-        (SAID, "open a door", 3, "too_few_words", "makes more errors than at the start, but"),
+        (SAID, "open a door", 3, "too_few_words", "makes more errors than its start, but"),
         (SAID, SAID, 300, "no_gain", "no gain"),
         ("open the old door now", SAID, 300, "no_gain", "with case and punctuation did fall"),
-        ("", "op en th e ol d dor no w", 20, "mixed", "CER fell, but plain WER rose"),
+        ("", "op en th e ol d dor no w", 20, "worse", "plain WER rose"),  # though the CER fell
+        ("open the xxx door now", "open the olt door now", 300, "no_gain", "no gain"),  # here too
     ],
 )
 def test_verdicts(before, after, copies, verdict, words):
-    found = judge(*([Pair("", SAID, heard)] * copies for heard in (before, after)))
+    found = judge(*([Pair("", SAID, heard)] * copies for heard in (before, after)), "plain_wer")
     assert found["verdict"] == verdict
     assert words in found["summary"] + found["advice"]
+
+
+def test_the_best_of_many_equal_models_is_seldom_called_better():
+    random = np.random.default_rng(0)
+
+    def model():
+        return [Pair("", "a b c d", "a b c d"[2 * wrong :]) for wrong in random.binomial(4, 0.3, 60)]
+
+    called_better = {1: 0, 12: 0}
+    for _ in range(30):
+        start = model()
+        best = max((model() for _ in range(12)), key=lambda pairs: sum(len(pair.hypothesis) for pair in pairs))
+        for choices in called_better:
+            called_better[choices] += judge(start, best, "plain_wer", choices)["verdict"] == "better"
+    assert called_better[12] <= 2 < called_better[1]
+
+
+def scored(heard, loss, copies=40):
+    pairs = [Pair("", SAID, each) for each in heard] * copies
+    return Scored(totals(pairs) | {"loss": loss, "main_rate": "plain_wer"}, pairs)
+
+
+@pytest.mark.parametrize(
+    ("model", "start", "expected"),
+    [
+        (scored([SAID], 3.0), scored(["open the door"], 0.1), True),
+        (scored(["open the door"], 0.1), scored([SAID], 3.0), False),  # a loss does not outweigh errors
+        (scored([SAID], 0.1), scored([SAID], 0.2), True),
+        (scored([SAID], 0.2), scored([SAID], 0.2), False),
+        (scored(["x " * 20], 2.0), scored([""], 3.0), True),  # both are all wrong
+        (scored([SAID], math.nan), scored([SAID], 3.0), False),
+        (scored([SAID] * 39 + ["Open the door, now."], 1, 1), scored(["open the old door now"], 1), True),
+    ],
+)
+def test_what_beats_the_start(model, start, expected):
+    assert beats(model, start, "auto") is expected
 
 
 def test_the_examples_do_not_flatter():
