@@ -19,10 +19,10 @@ from asr_train.core.batch import Row
 from asr_train.data.corpus import whole_corpus
 from asr_train.data.index.cache import index_of_files
 from asr_train.inference import transcribing
+from asr_train.inference.aligning import align_recording
+from asr_train.inference.cutting import Cuts, Limits
 from asr_train.inference.transcript import Transcript
 from asr_train.text.scripts import join, words_of
-from asr_train.tools.alignment import align_recording
-from asr_train.tools.cutting import Cuts, Limits
 
 DRAWS = 5  # of the damage
 Sentences = list[dict[str, Any]]

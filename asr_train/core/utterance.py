@@ -75,7 +75,7 @@ ANNOTATIONS = {
 }
 
 
-HOW_TO_CUT = "`asr-train align` cuts long recordings by their transcripts"
+HOW_TO_CUT = "`asr-train align` cuts long recordings with a model that understands them"
 
 
 class Reason(StrEnum):
@@ -86,18 +86,19 @@ class Reason(StrEnum):
     EMPTY_AUDIO = "empty audio"
     AUDIO_TOO_SHORT = "audio too short"
     AUDIO_TOO_LONG = "audio too long"
-    LONG_RECORDING = "longer than the 30 s that Whisper takes"
     AUDIO_CHANGED = "audio changed since it was indexed"
     SILENT_AUDIO = "silent audio"
     CLIPPED_AUDIO = "clipped audio"
     FALSE_DURATION = "false duration"
-    DUPLICATE_ID = "duplicate ID"
+    LISTED_TWICE = "listed twice"
     NO_TRANSCRIPT = "no transcript"
     EMPTY_TRANSCRIPT = "empty transcript"
     IMPLAUSIBLE_TRANSCRIPT = "implausibly long transcript"
     DOUBLED_QUOTES = "doubled quotes"
     OUTSIDE_VOCABULARY = "characters outside the vocabulary"
     DOES_NOT_FIT = "target or audio too long for the model"
+    NOT_ALIGNED = "a long clip that could not be aligned"
+    PARTLY_ALIGNED = "parts of a long clip that could not be aligned"
     SHARED_AUDIO = "shared audio"
     SHARED_SPEAKER = "shared speaker"
     FILTERED = "dropped by"
@@ -124,6 +125,7 @@ class Problem(NamedTuple):
     detail: str = ""
     unusable: bool = True
     setting: str = ""  # with Reason.FILTERED: the `key=value` that dropped the utterance
+    seconds: float = 0.0  # of audio that training loses by it, where that is known
 
     @property
     def cause(self) -> str:

@@ -2,21 +2,22 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, compress
 
 import numpy as np
 
-from asr_train.core.errors import UserError, some
+from asr_train.core.errors import UserError, duration, some
 from asr_train.core.utterance import HOW_TO_CUT, SAMPLE_RATE, Problem, Reason
 from asr_train.data.config import DataConfig
 from asr_train.data.index.table import Index
+from asr_train.data.index.wordless import is_wordless, may_hold_speech
+from asr_train.data.naming import distinct_names, numbered, repeat_numbers
 from asr_train.data.targets import ClipRules, TextEncoder, target_problems
+from asr_train.text.normalise import Normaliser
 
 logger = logging.getLogger(__name__)
-
-LONG_SAMPLES = 30 * SAMPLE_RATE
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,20 @@ def whole_corpus(name: str, index: Index, weight: float | None = None) -> Corpus
 
 
 def untranscribed(index: Index) -> np.ndarray:
-    """A mask of the rows that have no transcript."""
-    mask = np.zeros(len(index), bool)
-    mask[[row for row, problem in index.problems() if problem.reason is Reason.NO_TRANSCRIPT]] = True
-    return mask
+    """A mask of the rows that have no transcript. Speech whose text has no words is among them."""
+    return index.columns["untranscribed"].copy()
+
+
+def keep_apart(corpora: Sequence[Corpus]) -> None:
+    """Puts its corpus's name before each ID that several of the corpora have, so that one output can hold them all."""
+    if len(corpora) < 2:
+        return
+    ids = [[utterance.id for utterance in corpus.index] for corpus in corpora]
+    counts = Counter(chain.from_iterable(ids))
+    names = distinct_names([corpus.name for corpus in corpora])
+    names = list(map(numbered, names, repeat_numbers(names, set(names).__contains__)))
+    for corpus, name, own_ids in zip(corpora, names, ids, strict=True):
+        corpus.index.prefixes = {row: f"{name}/" for row, key in enumerate(own_ids) if counts[key] > 1}
 
 
 def problems_of(corpus: Corpus, text_encoder: TextEncoder, rules: ClipRules) -> list[tuple[int, Problem]]:
@@ -74,22 +85,39 @@ def problems_of(corpus: Corpus, text_encoder: TextEncoder, rules: ClipRules) -> 
 
 def select_for_training(corpus: Corpus, config: DataConfig, text_encoder: TextEncoder, rules: ClipRules) -> Corpus:
     """Drops what the filters name, then skips what cannot be trained on. Says what went, and why."""
-    index = corpus.index
-    chosen = corpus.chosen.copy()
-    filtered = []
-    for setting, dropped in _filters(index, config, text_encoder.targets(index)["tokens"]):
-        rows = np.flatnonzero(dropped & chosen & (index.samples > 0))
-        filtered += [Problem(index[row].id, Reason.FILTERED, setting=setting) for row in rows.tolist()]
-        chosen[rows] = False
-    problems = problems_of(replace(corpus, chosen=chosen), text_encoder, rules)
+    corpus = filter_rows(corpus, config, text_encoder)
+    problems = problems_of(corpus, text_encoder, rules)
     first_problems = {row: problem for row, problem in reversed(problems) if problem.unusable}
+    chosen = corpus.chosen.copy()
     chosen[list(first_problems)] = False
-    skipped = [first_problems[row] for row in sorted(first_problems)]
-    filtered = corpus.filtered + filtered
-    warn_of(corpus.name, filtered, "")
+    skipped = [_with_seconds(first_problems[row], corpus.index, row) for row in sorted(first_problems)]
+    skipped = corpus.skipped + skipped
+    warn_of(corpus.name, corpus.filtered, "")
     warn_of(corpus.name, skipped, "skipped for ")
     warn_of(corpus.name, [problem for row, problem in problems if chosen[row]], "kept despite ")
-    return replace(corpus, chosen=chosen, skipped=skipped, filtered=filtered)
+    return replace(corpus, chosen=chosen, skipped=skipped)
+
+
+def filter_rows(corpus: Corpus, config: DataConfig, text_encoder: TextEncoder) -> Corpus:
+    """The corpus without the rows that the settings' limits on seconds and tokens drop."""
+    index = corpus.index
+    chosen = corpus.chosen.copy()
+    filtered = list(corpus.filtered)
+    for setting, dropped in _filters(index, config, text_encoder.targets(index)["tokens"]):
+        rows = np.flatnonzero(dropped & chosen & (index.samples > 0))
+        for row in rows.tolist():
+            filtered.append(_with_seconds(Problem(index[row].id, Reason.FILTERED, setting=setting), index, row))
+        chosen[rows] = False
+    return replace(corpus, chosen=chosen, filtered=filtered)
+
+
+def _with_seconds(problem: Problem, index: Index, row: int) -> Problem:
+    """The problem with its row's length. For audio that cannot be read, that is what the manifest states, if any."""
+    seconds = int(index.samples[row]) / SAMPLE_RATE
+    if not seconds:
+        utterance = index[row]
+        seconds = utterance.audio.duration or utterance.stated_duration or 0.0
+    return problem._replace(seconds=seconds)
 
 
 def _filters(index: Index, config: DataConfig, tokens: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
@@ -104,27 +132,59 @@ def _filters(index: Index, config: DataConfig, tokens: np.ndarray) -> Iterator[t
 
 
 def require_enough(corpus: Corpus, config: DataConfig) -> None:
-    """Refuses a corpus of which nothing is left, or too much was skipped."""
-    total = len(corpus) + len(corpus.skipped)
-    if len(corpus) and len(corpus.skipped) <= config.max_skipped_share * total:
+    """Refuses a corpus of which nothing is left, or of whose clips or hours too many were skipped."""
+    lost = [each for each in corpus.skipped if each.reason is not Reason.LISTED_TWICE]
+    clips = sum(each.reason is not Reason.PARTLY_ALIGNED for each in lost)
+    seconds = sum(each.seconds for each in lost)
+    all_clips = len(corpus) + clips
+    all_seconds = corpus.seconds + seconds
+    most = config.max_skipped_share
+    if len(corpus) and clips <= most * all_clips and seconds <= most * all_seconds:
         return
     left_out = corpus.skipped + corpus.filtered
     causes = "; ".join(f"{count} {reason}" for reason, count in Counter(each.cause for each in left_out).items())
-    if any(each.reason is Reason.DOES_NOT_FIT for each in left_out) and corpus.index.samples.max() > LONG_SAMPLES:
+    if any(HOW_TO_CUT in each.detail for each in left_out):
         causes += f"; {HOW_TO_CUT}"
     if not len(corpus):
         raise UserError(f"No utterance of {corpus.name} is left to train on ({causes}). Mend the data or the limits.")
     raise UserError(
-        f"{len(corpus.skipped)} of {total} utterances in {corpus.name} are unusable ({causes}), which is more than "
-        f"data.max_skipped_share={config.max_skipped_share:g}. Mend them (`asr-train check` lists them) or raise it."
+        f"{clips} of {all_clips} utterances in {corpus.name}, and {seconds / all_seconds:.0%} of its "
+        f"{duration(all_seconds)}, are unusable ({causes}), which is more than data.max_skipped_share={most:g}. "
+        "Mend them (`asr-train check` lists them) or raise it."
     )
 
 
-def long_recordings(index: Index) -> Iterator[tuple[int, Problem]]:
-    """The rows with a transcript that should be cut before any model is trained on them."""
-    for row in np.flatnonzero((index.samples > LONG_SAMPLES) & ~untranscribed(index)).tolist():
-        detail = f"{index.samples[row] / SAMPLE_RATE:.0f} s; {HOW_TO_CUT}"
-        yield row, Problem(index[row].id, Reason.LONG_RECORDING, detail, unusable=False)
+def transcribed_part(corpus: Corpus, normaliser: Normaliser | None = None) -> Corpus:
+    """The rows that can be scored. Those without a transcript are `skipped`, and a warning names them.
+
+    Speech whose transcript only the normaliser empties, such as [inaudible], is `filtered`.
+    """
+    index = corpus.index
+    chosen = corpus.chosen & ~untranscribed(index)
+    skipped = []
+    for row, problem in index.problems():
+        if problem.reason is Reason.NO_TRANSCRIPT and corpus.chosen[row]:
+            skipped.append(_with_seconds(problem, index, row))
+    filtered = []
+    if normaliser:
+        for row in _emptied_speech(index, chosen, normaliser):
+            problem = Problem(index[row].id, Reason.NO_TRANSCRIPT, f"nothing is left of {index[row].text!r}")
+            filtered.append(_with_seconds(problem, index, row))
+            chosen[row] = False
+    if not chosen.any():
+        missing = some([problem.id for problem in skipped + filtered])
+        raise UserError(f"{corpus.name} cannot be scored: there is no transcript for {missing}. Add them.")
+    warn_of(corpus.title, skipped + filtered, "not scored for ")
+    return replace(corpus, chosen=chosen, skipped=corpus.skipped + skipped, filtered=corpus.filtered + filtered)
+
+
+def _emptied_speech(index: Index, chosen: np.ndarray, normaliser: Normaliser) -> list[int]:
+    rows = []
+    for row, utterance in compress(enumerate(index), chosen):
+        is_emptied = not is_wordless(utterance.text) and not normaliser(utterance.text or "", utterance.language)
+        if is_emptied and may_hold_speech(utterance.audio, int(index.samples[row])):
+            rows.append(row)
+    return rows
 
 
 def require_transcripts(corpus: Corpus) -> None:
@@ -146,7 +206,11 @@ def warn_of(name: str, problems: Iterable[Problem], action: str) -> None:
         examples = [problem.id for problem in group]
         if group[0].detail:
             examples[0] += f" ({group[0].detail})"
-        logger.warning("%s: %d %s%s: %s", name, len(group), action, reason, some(examples, 3))
+        listed = some(examples, 3)
+        seconds = sum(problem.seconds for problem in group)
+        if seconds:
+            listed += f"; {duration(seconds)} in all"
+        logger.warning("%s: %d %s%s: %s", name, len(group), action, reason, listed)
 
 
 def fingerprints(key: str, group: list[Corpus]) -> dict[str, object]:

@@ -2,8 +2,8 @@
 
 import logging
 import zipfile
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Generator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,30 +14,28 @@ import numpy as np
 from asr_train.audio.levels import part_of
 from asr_train.checkpoint.start import StartingPoint
 from asr_train.core.batch import Batch, Row
-from asr_train.core.errors import UserError, counted
-from asr_train.core.seeds import derive_seed
+from asr_train.core.errors import counted
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
 from asr_train.data.loading.evaluation import Batching, corpus_batches
 from asr_train.data.sampling.sampler import Sampler
 from asr_train.data.targets import TextEncoder
-from asr_train.engine.frozen import for_inference
-from asr_train.engine.memory import is_out_of_memory
-from asr_train.engine.precision import DTYPES
 from asr_train.engine.ranks import Ranks
-from asr_train.engine.row_pass import RowPass
+from asr_train.longform.aligner import Aligner, Purpose
 from asr_train.longform.pauses import quiet_spans, segment_breaks
 from asr_train.longform.sampler import BREAK, WindowSampler
 from asr_train.models.contract import Forward, Recogniser
 from asr_train.search.hypothesis import Hypothesis, Word
 from asr_train.search.word_times import word_ends
-from asr_train.storage.files import JsonRow, cache_folder
+from asr_train.storage.files import JsonRow
 from asr_train.storage.retries import RetryPolicy
 from asr_train.storage.run_files import LABELS
 from asr_train.storage.writing import new_file
 
 logger = logging.getLogger(__name__)
+
+_PURPOSE = Purpose("model.split_seconds", "word alignment", "Set model.split_seconds=null")
 
 
 class BreakSettings(NamedTuple):
@@ -74,7 +72,7 @@ def find_breaks(sampler: Sampler, start: StartingPoint, ranks: Ranks, settings: 
     """Finds where long utterances are split, and stores that in the sampler. A sampler of clips needs nothing."""
     if not isinstance(sampler, WindowSampler):
         return
-    aligner = None
+    aligner = Aligner(_PURPOSE, start, ranks, settings.data, settings.precision, settings.retry_policy)
     for number, needed in enumerate(sampler.split_within(settings.max_steps)):
         if not needed.any():
             continue
@@ -86,10 +84,9 @@ def find_breaks(sampler: Sampler, start: StartingPoint, ranks: Ranks, settings: 
         if alignment and len(alignment.timed) != len(needed):  # the data are now read as other rows
             alignment = None
         if alignment is None or not alignment.timed[needed].all():  # a higher train.max_steps needs more rows
-            if aligner is None:
-                model = _starting_model(start, alignment)
-                aligner = _Aligner(model, start.hash, sampler.text_encoder, ranks, settings)
-            alignment = aligner.align(corpus, needed)
+            if alignment:
+                aligner.recorded_hash = str(alignment.weights)
+            alignment = _align(aligner, corpus, needed, sampler.text_encoder, ranks)
         ranks.on_main(partial(alignment.save, settings.folder / name))
         sampler.breaks[number] = alignment.breaks
         _log(corpus, alignment)
@@ -106,80 +103,43 @@ def _log(corpus: Corpus, alignment: _Alignment) -> None:
     )
 
 
-def _starting_model(start: StartingPoint, earlier: _Alignment | None) -> Recogniser:
-    """A copy of the starting model, whose weights must be those that made an `earlier` alignment."""
-    try:
-        return start.model(str(earlier.weights) if earlier else None)
-    except UserError as error:
-        raise UserError(f"model.split_seconds needs the model that the run began with. {error}") from error
+def _align(aligner: Aligner, corpus: Corpus, needed: np.ndarray, text_encoder: TextEncoder, ranks: Ranks) -> _Alignment:
+    work = partial(_batches, corpus, text_encoder)
+    breaks = []
+    for row, result in aligner.run(replace(corpus, chosen=needed), text_encoder.key, work).items():
+        breaks += [(row, token, end, start) for token, end, start in result["breaks"]]
+    return _Alignment(ranks.from_main(np.array(breaks, BREAK)), needed, np.array(aligner.start.hash))
 
 
-class _Aligner:
-    """Finds breaks with a frozen model. Its results are cached for other runs."""
-
-    def __init__(
-        self, model: Recogniser, weights: str, text_encoder: TextEncoder, ranks: Ranks, settings: BreakSettings
-    ) -> None:
-        self.model = model
-        self.weights = weights
-        self.text_encoder = text_encoder
-        self.precision = settings.precision
-        self.cache = cache_folder(settings.data.cache_dir)
-        workers = settings.data.workers(ranks.device.type == "cuda")
-        self.row_pass = RowPass(ranks, workers, settings.retry_policy)
-        with _explaining_memory():
-            self.forward: Forward = for_inference(model, DTYPES[settings.precision], ranks.device)
-
-    def align(self, corpus: Corpus, needed: np.ndarray) -> _Alignment:
-        fingerprint = corpus.index.meta["fingerprint"]
-        model = self.model
-        key = derive_seed(fingerprint, self.text_encoder.key, self.weights, model.config, model.default_language)
-        store = self.cache / f"breaks-{key:016x}-{self.precision}.jsonl"
-        batches = partial(self._batches, corpus)
-        with _explaining_memory():
-            results = self.row_pass.run(replace(corpus, chosen=needed), "word alignment", [store], batches)
-        breaks = []
-        for row in sorted(results):
-            if needed[row]:
-                breaks += [(row, token, end, start) for token, end, start in results[row]["breaks"]]
-        return _Alignment(self.row_pass.ranks.from_main(np.array(breaks, BREAK)), needed, np.array(self.weights))
-
-    def _batches(
-        self, corpus: Corpus, batching: Batching, needed: np.ndarray
-    ) -> Generator[dict[int, JsonRow], None, None]:
-        for loaded in corpus_batches(corpus, self.model, batching, needed=needed):
-            yield self._results(loaded.batch) if loaded.batch else {}
-
-    def _results(self, batch: Batch) -> dict[int, JsonRow]:
-        texts = [self.text_encoder.encode_following(row.utterance.text, row.utterance.language) for row in batch.rows]
-        times = self.forward(partial(_word_times, texts), batch)
+def _batches(
+    corpus: Corpus,
+    text_encoder: TextEncoder,
+    model: Recogniser,
+    forward: Forward,
+    batching: Batching,
+    needed: np.ndarray,
+) -> Generator[dict[int, JsonRow], None, None]:
+    for loaded in corpus_batches(corpus, model, batching, needed=needed):
         results = {}
-        for row, samples, tokens, words in zip(batch.rows, batch.waveforms.numpy(), texts, times, strict=True):
-            results[row.place] = {"breaks": self._breaks(row, samples, tokens, words)}
-        return results
+        batch = loaded.batch
+        if batch:
+            texts = [text_encoder.encode_following(row.utterance.text, row.utterance.language) for row in batch.rows]
+            times = forward(partial(_word_times, texts), batch)
+            for row, samples, tokens, words in zip(batch.rows, batch.waveforms.numpy(), texts, times, strict=True):
+                results[row.place] = {"breaks": _breaks(row, samples, word_ends(tokens, model.tokenizer), words)}
+        yield results
 
-    def _breaks(self, row: Row, samples: np.ndarray, tokens: list[int], words: list[Word]) -> list[list[float]]:
-        if (row.utterance.task or "").lower() == "translate":  # its words are not in the order of the speech
-            return []
-        quiet = quiet_spans(partial(part_of, samples), row.samples)
-        ends = word_ends(tokens, self.model.tokenizer)
-        breaks = segment_breaks(words, quiet, row.samples / SAMPLE_RATE)
-        return [[ends[count - 1], round(end, 3), round(start, 3)] for count, end, start in breaks]
+
+def _breaks(row: Row, samples: np.ndarray, ends: list[int], words: list[Word]) -> list[list[float]]:
+    """An utterance's breaks. `ends` has the token at which each of its words ends."""
+    if (row.utterance.task or "").lower() == "translate":  # its words are not in the order of the speech
+        return []
+    quiet = quiet_spans(partial(part_of, samples), row.samples)
+    breaks = segment_breaks(words, quiet, row.samples / SAMPLE_RATE)
+    return [[ends[count - 1], round(end, 3), round(start, 3)] for count, end, start in breaks]
 
 
 def _word_times(texts: list[list[int]], model: Recogniser, batch: Batch) -> list[list[Word]]:
     (head,) = model.named_heads().values()
     references = [Hypothesis(tokens, 0.0, 0.0) for tokens in texts]
     return head.word_times(model.encode_batch(batch), batch, references, model.tokenizer)
-
-
-@contextmanager
-def _explaining_memory() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise UserError(
-            "Out of memory while a whole copy of the model timed the long utterances. Set model.split_seconds=null."
-        ) from error

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 import numpy as np
 
 from asr_train.core.batch import Row
-from asr_train.core.utterance import SAMPLE_RATE, Problem, Utterance
+from asr_train.core.utterance import SAMPLE_RATE, Utterance
 from asr_train.core.windows import TimedTokens, WindowRules, WindowTranscript
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
@@ -100,17 +100,15 @@ class WindowSampler(Sampler):
             arrays.append(CorpusArrays(pool, passages, columns, token_counts[number]))
         return arrays
 
-    def _clip(self, plan: Plan, draw: np.void, seed: int) -> ClipRequest | Problem:
+    def _clip(self, plan: Plan, draw: np.void, seed: int) -> ClipRequest:
         assert isinstance(plan, WindowPlan)
         first = int(draw["first"])
         count = int(draw["count"])
         samples = int(draw["samples"])
         head = plan.parts[first]
-        if count == 1 and head["count"] == 1:
-            problem = self._misfit(head)
-            if problem:
-                return problem
         parts = [self._part(part) for part in plan.parts[first : first + count]]
+        if count == 1 and not draw["tail"]:
+            samples = parts[0].row.samples  # which may be played at another speed than was drawn
         tail = self._part(plan.parts[first + count]) if draw["tail"] else None
         window = WindowTranscript(timed=bool(draw["timed"]))
         if draw["prompted"]:
@@ -126,6 +124,8 @@ class WindowSampler(Sampler):
         first = int(part["row"])
         samples = int(part["samples"])
         speed = self.settings.speeds[part["speed"]]
+        if part["count"] == 1:
+            speed, samples = self._as_played(part)
         utterances = [self.corpora[corpus].index[row] for row in range(first, first + int(part["count"]))]
         whole = utterances[0]
         segments = []

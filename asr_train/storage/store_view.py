@@ -2,7 +2,8 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache, partial
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 WHOLE_TREE = "/**"  # after a folder's URL, stands for all files below it
 _MOST_LOOKUPS = 32  # in one folder, before it is listed instead
+_REQUESTS_AT_ONCE = 32
 _LARGEST_KEPT_READ = 1 << 18  # each format's test reads the start of a file again
 
 
@@ -27,6 +29,7 @@ class StoreView:
         self._listings: dict[str, dict[str, Entry]] = {}
         self._trees: dict[str, dict[str, Entry]] = {}
         self._lookups: Counter[str] = Counter()
+        self._unlistable: set[str] = set()
         self._kept_read = lru_cache(maxsize=32)(stores.read)
         self._forget_once = cache(stores.forget_listings)
 
@@ -75,6 +78,30 @@ class StoreView:
             return derive_seed(sorted(self.listing(path).items()))
         return entry.stamp
 
+    def stamps(self, urls: Collection[str]) -> dict[str, int | None]:
+        """The stamps of many files, with 0 for a missing one, and None for one of which the store will not tell.
+
+        A folder that holds many of them is listed, and the others are asked for side by side.
+        """
+        folders = Counter(url.rpartition("/")[0] for url in urls if stores.has_folders(url))
+        self._lookups.update(folders)
+        crowded = [folder for folder in folders if self._lookups[folder] > _MOST_LOOKUPS]
+        to_list = [folder for folder in crowded if folder not in self._listings and folder not in self._unlistable]
+        empty: dict[str, Entry] = {}
+        for folder, listing in self._ask_all(to_list, stores.listing, empty).items():
+            if listing is None:
+                self._unlistable.add(folder)
+            else:
+                self._listings[folder] = listing
+        missing = Entry(is_folder=False)
+        entries: dict[str, Entry | None] = {}
+        for url in urls:
+            folder, _, name = url.rpartition("/")
+            if folder in self._listings:
+                entries[url] = self._listings[folder].get(name, missing)
+        entries |= self._ask_all(set(urls) - entries.keys(), stores.entry, missing)
+        return {url: None if entry is None else entry.stamp for url, entry in entries.items()}
+
     def require(self, url: str, request: Callable[[], T]) -> T:
         """The result of a request about something that was seen to exist."""
         result = self._ask(url, request)
@@ -97,6 +124,28 @@ class StoreView:
                 raise TransientError(f"{url}: {error.strerror}", url) from None
 
         return RetryPolicy(remedy="Check its address and the network", subject="the store").until_available(attempt)
+
+    def _ask_all(self, urls: Collection[str], request: Callable[[str], T], missing: T) -> dict[str, T | None]:
+        """The results of a request about each URL, with None where it is refused."""
+        results: dict[str, T | None] = {}
+
+        def ask(url: str) -> None:
+            try:
+                results[url] = request(url)
+            except FileNotFoundError:
+                results[url] = missing
+            except OSError as error:
+                if error.errno == stores.UNREACHABLE:
+                    raise
+                results[url] = None
+
+        def ask_the_rest() -> None:
+            with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+                list(pool.map(ask, [url for url in urls if url not in results]))
+
+        if urls:
+            self._ask(min(urls), ask_the_rest)
+        return results
 
     def _is_known_file(self, url: str) -> bool:
         folder, _, name = url.rpartition("/")

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from functools import partial
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
@@ -10,18 +9,16 @@ from tqdm import tqdm
 from asr_train.audio.reading import AudioError
 from asr_train.core.batch import Row
 from asr_train.core.errors import UserError, counted
-from asr_train.core.utterance import SAMPLE_RATE, Utterance
+from asr_train.core.utterance import Utterance
 from asr_train.data.formats.native import as_row
 from asr_train.data.formats.source import ReadOptions
-from asr_train.data.loading.loader import read_part
 from asr_train.data.packing import MANIFEST
+from asr_train.inference.aligning import align_recording, cut_utterance
+from asr_train.inference.cutting import Cut, LeftOut, Limits
 from asr_train.inference.transcribing import DecodingOptions, ModelChoice, open_for_decoding, require_word_times
-from asr_train.inference.transcript import Transcript
-from asr_train.longform.pauses import quiet_spans
 from asr_train.storage.outputs import Outputs
 from asr_train.text.scripts import words_of
 from asr_train.tools.corpora import open_transcribed
-from asr_train.tools.cutting import Cut, Cuts, LeftOut, Limits, cut_recording
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +75,10 @@ def align(
     for place, transcript in sorted(transcripts.items()):
         utterance = corpus.index[place]
         utterance = utterance._replace(language=utterance.language or model.language)
-        cuts = align_recording(Row(utterance, int(corpus.index.samples[place])), transcript, limits)
+        try:
+            cuts = align_recording(Row(utterance, int(corpus.index.samples[place])), transcript, limits)
+        except AudioError as error:
+            raise UserError(f"{utterance.id}: {error}") from error
         rows += [_manifest_row(utterance, number, cut) for number, cut in enumerate(cuts.kept, 1)]
         left_out += [_omission(utterance, each) for each in cuts.left_out]
         words += len(words_of(utterance.text or ""))
@@ -103,18 +103,9 @@ def align(
     return AlignmentResult(rows, left_out, aligned == len(corpus.index), summary)
 
 
-def align_recording(row: Row, transcript: Transcript, limits: Limits) -> Cuts:
-    try:
-        quiet = quiet_spans(partial(read_part, row), row.samples)
-    except AudioError as error:
-        raise UserError(f"{row.utterance.id}: {error}") from error
-    return cut_recording(row.utterance.text or "", transcript.words or [], quiet, row.samples / SAMPLE_RATE, limits)
-
-
 def _manifest_row(utterance: Utterance, number: int, cut: Cut) -> dict[str, Any]:
-    audio = utterance.audio._replace(start=round(utterance.audio.start + cut.start, 3))
-    part = utterance._replace(id=f"{utterance.id}-{number:04d}", audio=audio, text=cut.text, rejected=None)
-    return as_row(part, round(cut.end - cut.start, 3)) | {"confidence": cut.confidence}
+    part = cut_utterance(utterance, number, cut)
+    return as_row(part, part.audio.duration) | {"confidence": cut.confidence}
 
 
 def _omission(utterance: Utterance, stretch: LeftOut) -> Omission:

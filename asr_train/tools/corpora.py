@@ -13,7 +13,6 @@ from asr_train.core.utterance import Problem, Reason
 from asr_train.data.corpus import (
     Corpus,
     by_reason,
-    long_recordings,
     untranscribed,
     warn_of,
     whole_corpus,
@@ -147,10 +146,18 @@ def check(
 def _target_finder(name: str, trust_code: bool, weights_from: Sequence[str]) -> Callable[[Index], RowProblems]:
     """Returns a function that finds the transcripts on which this model cannot be trained."""
     from asr_train.checkpoint.layout import find_model  # these need torch
+    from asr_train.inference.aligning import rows_to_cut, times_words
     from asr_train.models.store.loading import open_model
 
     model, metadata = open_model(find_model(name), trust_code, moved=weights_from)
-    return lambda index: list(target_problems(index, TextEncoder.of(metadata.text, model), model))
+    text_encoder = TextEncoder.of(metadata.text, model)
+
+    def find(index: Index) -> RowProblems:
+        cut = set(rows_to_cut(index, text_encoder, model)) if times_words(model) else set()
+        problems = target_problems(index, text_encoder, model)
+        return [(row, each) for row, each in problems if not (row in cut and each.reason is Reason.DOES_NOT_FIT)]
+
+    return find
 
 
 def _check_corpus(corpus: Corpus, finders: Sequence[Callable[[Index], RowProblems]]) -> CheckedSet:
@@ -158,8 +165,6 @@ def _check_corpus(corpus: Corpus, finders: Sequence[Callable[[Index], RowProblem
     found = list(index.problems())
     for find in finders:
         found += find(index)
-    refused = {row for row, problem in found if problem.reason is Reason.DOES_NOT_FIT}
-    found += [(row, problem) for row, problem in long_recordings(index) if row not in refused]
     usable = without_rows(corpus, [row for row, problem in found if problem.unusable])
     speakers = np.unique(index.columns["speaker"][usable.chosen])  # 0 stands for none
     return CheckedSet(

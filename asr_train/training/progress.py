@@ -45,6 +45,7 @@ class Progress:
     skipped_steps: int = 0
     skipped_utterances: int = 0
     skipped_in_epoch: int = 0
+    skipped_seconds_in_epoch: float = 0.0
     nonfinite_steps_in_a_row: int = 0
     validation_due: bool = False  # true in a checkpoint made when a validation was interrupted
     validations_since_best: int = 0

@@ -59,6 +59,7 @@ class SkipTracker:
             self._count_skipped(loaded)
         if loaded.ends_epoch:
             state.skipped_in_epoch = 0
+            state.skipped_seconds_in_epoch = 0.0
 
     def _count_skipped(self, loaded: StepBatch) -> None:
         state = self.state
@@ -67,13 +68,16 @@ class SkipTracker:
         problems = [problem for problem in problems if problem.unusable]
         state.skipped_utterances += len(problems)
         state.skipped_in_epoch += len(problems)
+        state.skipped_seconds_in_epoch += sum(problem.seconds for problem in problems)
         if any(problem.reason is Reason.AUDIO_CHANGED for problem in problems):
             for corpus in self.sampler.corpora:
                 invalidate(corpus.index)
-        if state.skipped_in_epoch > self.max_skipped_share * sum(self.sampler.quotas):
+        clips = sum(self.sampler.quotas)
+        of_hours = state.skipped_seconds_in_epoch / sum(corpus.seconds for corpus in self.sampler.corpora)
+        if problems and max(state.skipped_in_epoch / clips, min(of_hours, 1)) > self.max_skipped_share:
             raise UserError(
-                f"{state.skipped_in_epoch} of this epoch's {sum(self.sampler.quotas)} utterances were skipped, "
-                f"more than data.max_skipped_share={self.max_skipped_share:g}; the last is {problems[-1].id} "
+                f"{state.skipped_in_epoch} of this epoch's {clips} utterances and {of_hours:.0%} of its hours were "
+                f"skipped, more than data.max_skipped_share={self.max_skipped_share:g}; the last is {problems[-1].id} "
                 f"({problems[-1].reason}). skipped.jsonl names them. Mend them, or raise the setting."
             )
 

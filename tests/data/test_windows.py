@@ -40,10 +40,10 @@ class Rules:
 
 @pytest.fixture(scope="module")
 def manifest(tmp_path_factory):
-    """Utterance N has the letter N as its text and (N + 1) / 100 as every sample. Half lie in one recording."""
+    """Utterance N has the letter N as its text and (N + 2) / 100 as every sample. Half lie in one recording."""
     folder, draw, rows, recording = tmp_path_factory.mktemp("windows"), random.Random(0), [], []
     for number, letter in enumerate(LETTERS):
-        samples = np.full(160 * draw.randint(20, 120), (number + 1) / 100)
+        samples = np.full(160 * draw.randint(20, 120), (number + 2) / 100)
         row = {"id": str(number), "text": letter * draw.randint(1, 6), "language": "de" if number % 20 > 15 else "en"}
         if number < COUNT // 2:
             start = sum(map(len, recording)) / 16000
@@ -94,7 +94,7 @@ def test_each_utterance_comes_once_and_is_heard_when_its_times_say(manifest, see
         assert len(row.tokens) + 2 * len(row.window.segments) <= 30
         for start, end, tokens in whole:
             inside = audio[round(16000 * start) + 400 : round(16000 * end) - 400]
-            assert inside.numpy() == pytest.approx((tokens[0] + 1) / 100, abs=2e-3)
+            assert inside.numpy() == pytest.approx((tokens[0] + 2) / 100, abs=2e-3)
         transcribed = sum(each.end - each.start for each in whole)
         if len(whole) < len(row.window.segments):
             assert (row.window.timed, row.samples) == (True, WINDOW)

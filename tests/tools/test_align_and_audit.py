@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import soundfile
 
+from asr_train.inference.cutting import Limits, cut_recording
 from asr_train.search.hypothesis import Word
 from asr_train.tools.audit import mismatch, usual_limit
-from asr_train.tools.cutting import Limits, cut_recording
 from tests.support.corpora import pause, read_rows, speak, tone_corpus, write_rows
 from tests.support.harness import command
 

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 from asr_train.core.errors import UserError, some
 from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.data.formats import UnknownFormat, arrow_tables, read_utterances, text_files
+from asr_train.data.formats.roles import has_role
 from asr_train.data.formats.source import DataSource, ReadDependencies, ReadOptions
 from asr_train.data.formats.splits import warn_of_misuse
 from asr_train.data.formats.text_files import MAX_TITLE_LINES
+from asr_train.data.naming import numbered, repeat_numbers
 from asr_train.scoring.error_rates import Pair
 from asr_train.storage.id_lines import read_id
 from asr_train.storage.paths import DataPath, data_files
@@ -199,6 +201,14 @@ def _by_id(utterances: Iterable[Utterance], path: DataPath) -> dict[str, Utteran
     return found
 
 
+def _numbered(utterances: Iterable[Utterance]) -> Iterator[Utterance]:
+    """A manifest's utterances under the IDs that its index gives them, and so every command that reads its audio."""
+    rows = list(utterances)
+    ids = [each.id for each in rows]
+    for utterance, number in zip(rows, repeat_numbers(ids, set(ids).__contains__), strict=True):
+        yield utterance._replace(id=numbered(utterance.id, number))
+
+
 def _open(path: str, reading: ReadOptions | None) -> dict[str, Utterance] | TextLines:
     options = replace(reading or ReadOptions(), text_only=True)
     (first, *others) = data_files(path)
@@ -208,7 +218,11 @@ def _open(path: str, reading: ReadOptions | None) -> dict[str, Utterance] | Text
     if _is_as_we_write(source):
         return TextLines(source.path)
     if source.json_keys >= {"id", "text"} or source.has_columns("id", "text"):
-        return _by_id(map(_without_audio, source.records("id", "text")), source.path)
+        records = list(source.records("id", "text"))
+        utterances: Iterable[Utterance] = map(_without_audio, records)
+        if records and has_role("audio", records[0].values):
+            utterances = _numbered(utterances)
+        return _by_id(utterances, source.path)
     try:
         return _from_manifest(path, options, first)
     except UnknownFormat:
@@ -219,7 +233,7 @@ def _open(path: str, reading: ReadOptions | None) -> dict[str, Utterance] | Text
 
 def _from_manifest(path: str, options: ReadOptions, first: DataPath) -> dict[str, Utterance]:
     dependencies = ReadDependencies()
-    found = _by_id(read_utterances(path, options, dependencies), first)
+    found = _by_id(_numbered(read_utterances(path, options, dependencies)), first)
     warn_of_misuse(path, dependencies.only_split, options.use)
     return found
 
@@ -243,7 +257,10 @@ def paired(
     normaliser: Normaliser,
     corpus: str | None = None,
 ) -> list[Pair]:
-    """Each reference with the hypothesis of the same key, both normalised. One without any is scored as missing."""
+    """Each reference with the hypothesis of the same key, both normalised.
+
+    One without any is missing, and counts towards no rate.
+    """
     pairs = []
     for key, each in references.items():
         language = each.language or normaliser.language

@@ -1,6 +1,5 @@
 """Builds an index: measures every clip, and notes what is wrong with it."""
 
-import json
 import logging
 import os
 import re
@@ -9,8 +8,9 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -22,13 +22,26 @@ from asr_train.core.terminal import shows_progress
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Problem, Reason, Utterance
 from asr_train.data.formats.source import Durations
 from asr_train.data.index.provenance import provenance
-from asr_train.data.index.table import COLUMNS, META, PROBLEMS, RECORDS, Index, encode_record, fingerprint_of
+from asr_train.data.index.stamps import LOCAL_STAMPS, REMOTE_STAMPS, stamps_line
+from asr_train.data.index.table import (
+    COLUMNS,
+    META,
+    PROBLEMS,
+    RECORDS,
+    Index,
+    encode_problem,
+    encode_record,
+    fingerprint_of,
+)
+from asr_train.data.index.wordless import is_wordless, may_hold_speech
 from asr_train.data.loading.workers import map_chunks
+from asr_train.data.naming import repeat_numbers
 from asr_train.storage import containers
 from asr_train.storage.files import file_stamp
 from asr_train.storage.pieces import block_id
 from asr_train.storage.prefetch import in_one_pass
 from asr_train.storage.retries import RetryPolicy
+from asr_train.storage.store_view import StoreView
 from asr_train.storage.writing import write_json
 
 logger = logging.getLogger(__name__)
@@ -43,6 +56,12 @@ _CHUNK_ROWS = 512
 _REPORT_SECONDS = 30
 
 
+class Measured(NamedTuple):
+    samples: int  # at 16 kHz
+    content: int = 0  # a hash of the clip's audio, if that was read
+    file_hash: int = 0  # and of its whole recording
+
+
 class _Row(NamedTuple):
     utterance: Utterance
     gap: int  # as in the index's column
@@ -55,10 +74,11 @@ class _Chunk(NamedTuple):
     records: bytes
     values: np.ndarray  # [rows, columns]; the first column has each record's length
     problems: list[tuple[int, Problem]]  # each with its row within the chunk
+    stamps: bytes  # a line of those of the local files that were read
 
 
 def build_index(
-    utterances: Iterable[Utterance], folder: Path, name: str, durations: Durations = "measured"
+    utterances: Iterable[Utterance], folder: Path, name: str, view: StoreView, durations: Durations = "measured"
 ) -> dict[str, Any]:
     """Writes the index's files into `folder`, and returns its metadata."""
     _inspect_file.cache_clear()
@@ -74,14 +94,13 @@ def build_index(
         in_stores.add(bool(utterance.audio.remote))
         return utterance
 
-    with_gaps = _with_gaps(map(noting_labels, utterances))
-    chunks = map_chunks(partial(_measure, durations), with_gaps, _CHUNK_ROWS)
+    stamped = _noting_remote_stamps(map(noting_labels, utterances), durations, view, folder)
+    chunks = map_chunks(partial(_measure, durations), _with_gaps(stamped), _CHUNK_ROWS)
     if not _write_chunks(chunks, folder, name):
         raise UserError(f"{name} holds no utterances.")
     write_json(folder / META, {})
     index = Index(folder)
-    with (folder / PROBLEMS).open("a") as problems:
-        _note(problems, ((row, Problem(index[row].id, Reason.DUPLICATE_ID)) for row in _repeats(index.columns["id"])))
+    _number_shared_ids(index)
     return {
         "fingerprint": fingerprint_of(index.columns),
         "languages": sorted(languages, key=str),
@@ -110,6 +129,7 @@ def _write_chunks(chunks: Iterable[_Chunk], folder: Path, name: str) -> int:
     with ExitStack() as stack:
         records = stack.enter_context((folder / RECORDS).open("wb"))
         problems = stack.enter_context((folder / PROBLEMS).open("w"))
+        stamps = stack.enter_context((folder / LOCAL_STAMPS).open("wb"))
         files = [stack.enter_context((folder / f"{column}.bin").open("wb")) for column in COLUMNS]
         bar = stack.enter_context(
             tqdm(desc=f"Indexing {Path(name).name}", unit=" utterances", disable=not shows_progress(), delay=1)
@@ -119,7 +139,8 @@ def _write_chunks(chunks: Iterable[_Chunk], folder: Path, name: str) -> int:
             written += records.write(chunk.records)
             for file, kind, column in zip(files, COLUMNS.values(), chunk.values.T, strict=True):
                 file.write(column.astype(kind).tobytes())
-            _note(problems, ((count + row, problem) for row, problem in chunk.problems))
+            problems.writelines(encode_problem(count + row, problem) for row, problem in chunk.problems)
+            stamps.write(chunk.stamps)
             count += len(chunk.values)
             bar.update(len(chunk.values))
             if bar.disable and time.monotonic() > reported + _REPORT_SECONDS:
@@ -128,25 +149,52 @@ def _write_chunks(chunks: Iterable[_Chunk], folder: Path, name: str) -> int:
     return count
 
 
-def _repeats(hashes: np.ndarray) -> list[int]:
-    """The rows that repeat an earlier one."""
-    order = np.argsort(hashes, kind="stable")
-    return sorted(order[1:][np.diff(hashes[order]) == 0].tolist())
+def _number_shared_ids(index: Index) -> None:
+    """Numbers the rows that repeat an ID, and notes those that repeat its audio and labels too."""
+    columns = index.columns
+    hashes, group_of_row, counts = np.unique(columns["id"], return_inverse=True, return_counts=True)
+    rows = np.flatnonzero(counts[group_of_row] > 1).tolist()
+    if not rows:
+        return
+
+    def is_given(name: str) -> bool:
+        wanted = derive_seed(name)
+        return bool(hashes[min(int(hashes.searchsorted(wanted)), len(hashes) - 1)] == wanted)
+
+    numbers = np.memmap(index.folder / "repeat.bin", COLUMNS["repeat"], "r+")
+    numbers[rows] = list(repeat_numbers((index.as_given(row).id for row in rows), is_given))
+    numbers.flush()
+    seen = set()
+    with (index.folder / PROBLEMS).open("a") as problems:
+        for row in rows:
+            audio = int(columns["content"][row]) or index[row].audio
+            clip = (int(columns["id"][row]), audio, int(columns["label"][row]))
+            if clip in seen:
+                problems.write(encode_problem(row, Problem(index[row].id, Reason.LISTED_TWICE)))
+            seen.add(clip)
 
 
-def _note(file: TextIO, problems: Iterable[tuple[int, Problem]]) -> None:
-    file.writelines(json.dumps([row, *problem]) + "\n" for row, problem in problems)
+def _noting_remote_stamps(
+    utterances: Iterator[Utterance], durations: Durations, view: StoreView, folder: Path
+) -> Iterator[Utterance]:
+    """Passes the utterances on, once it has written the stamps of the remote files that will be read for them."""
+    with (folder / REMOTE_STAMPS).open("wb") as file:
+        while chunk := list(islice(utterances, _CHUNK_ROWS)):
+            remote = [each for each in chunk if each.audio.remote]
+            urls = {each.audio.path for each in remote if _is_read(each, _stated_samples(each, durations))}
+            file.write(stamps_line(view.stamps(urls)))
+            yield from chunk
 
 
 def _with_gaps(utterances: Iterable[Utterance]) -> Iterator[tuple[Utterance, int]]:
     """Each utterance with its gap. One process feeds all workers, so it does only this, and sends plain tuples."""
     before = AudioRef("")
     for utterance in utterances:
-        yield utterance, _gap(before, utterance.audio)
+        yield utterance, gap_between(before, utterance.audio)
         before = utterance.audio
 
 
-def _gap(before: AudioRef, audio: AudioRef) -> int:
+def gap_between(before: AudioRef, audio: AudioRef) -> int:
     """The samples between two segments, or -1 unless the first is an earlier segment of the same audio."""
     if not before.duration or not audio.duration:
         return -1
@@ -168,10 +216,15 @@ def _stated_samples(utterance: Utterance, durations: Durations) -> int:
     return 0
 
 
-def _audio_to_measure(row: _Row) -> AudioRef | None:
-    if row.stated_samples:
-        return None
-    return row.utterance.audio
+def _audio_to_read(row: _Row) -> AudioRef | None:
+    if _is_read(row.utterance, row.stated_samples):
+        return row.utterance.audio
+    return None
+
+
+def _is_read(utterance: Utterance, stated_samples: int) -> bool:
+    """Whether indexing reads the row's audio."""
+    return not stated_samples or is_wordless(utterance.text)
 
 
 @containers.in_order()
@@ -180,38 +233,52 @@ def _measure(durations: Durations, with_gaps: list[tuple[Utterance, int]]) -> _C
     records = []
     values = []
     problems = []
-    for number, (utterance, gap, samples) in enumerate(in_one_pass(rows, _audio_to_measure)):
+    stamps: dict[str, int] = {}
+    for number, (utterance, gap, samples) in enumerate(in_one_pass(rows, _audio_to_read)):
         audio = utterance.audio
-        stamp = file_stamp(audio.path)  # first, so that a later change shows
-        content = 0
-        file_hash = 0
+        if _is_read(utterance, samples) and not (audio.remote or audio.command or audio.path in stamps):
+            stamps[audio.path] = file_stamp(audio.path)  # first, so that a later change shows
+        measured = Measured(samples)
         if samples:
             utterance = utterance._replace(audio=audio._replace(is_unmeasured=True))
         else:
             try:
-                samples, content, file_hash = RetryPolicy().through_disk_faults(partial(_measure_clip, audio))
+                measured = RetryPolicy().through_disk_faults(partial(_measure_clip, audio))
             except reading.AudioError as error:
                 problems.append((number, error.as_problem(utterance.id)))
-        problems += [(number, problem) for problem in _problems_of_row(utterance, samples / SAMPLE_RATE)]
+        is_untranscribed = utterance.text is None
+        if measured.samples and is_wordless(utterance.text):
+            is_untranscribed = may_hold_speech(audio, measured.samples)
+            if not is_untranscribed:
+                detail = "no speech is heard in it, so it stands for silence"
+                problems.append((number, Problem(utterance.id, Reason.EMPTY_TRANSCRIPT, detail, unusable=False)))
+        problems += [(number, problem) for problem in _problems_of_row(utterance, measured.samples / SAMPLE_RATE)]
         record = encode_record(utterance)
         records.append(record)
-        kind = (utterance.language, utterance.task, utterance.model_labelled)
-        columns = (  # in the order of COLUMNS
-            len(record),
-            samples,
-            _shard_of(audio),
-            derive_seed(utterance.id),
-            derive_seed(utterance.speaker) if utterance.speaker else 0,
-            content,
-            _label_hash(utterance),
-            stamp,
-            zlib.crc32(ascii(kind).encode()),
-            gap,
-            block_id(audio),
-            *provenance(utterance, samples, file_hash),
-        )
-        values.append(columns)
-    return _Chunk(b"".join(records), np.array(values, np.int64), problems)
+        values.append(row_values(utterance, len(record), measured, gap, is_untranscribed))
+    return _Chunk(b"".join(records), np.array(values, np.int64), problems, stamps_line(stamps))
+
+
+def row_values(
+    utterance: Utterance, record_bytes: int, measured: Measured, gap: int, is_untranscribed: bool
+) -> tuple[int, ...]:
+    """One row's values, in the order of COLUMNS."""
+    kind = (utterance.language, utterance.task, utterance.model_labelled)
+    return (
+        record_bytes,
+        measured.samples,
+        _shard_of(utterance.audio),
+        derive_seed(utterance.id),
+        derive_seed(utterance.speaker) if utterance.speaker else 0,
+        measured.content,
+        _label_hash(utterance),
+        zlib.crc32(ascii(kind).encode()),
+        gap,
+        block_id(utterance.audio),
+        is_untranscribed,
+        0,  # repeats are numbered once all IDs are known
+        *provenance(utterance, measured.samples, measured.file_hash),
+    )
 
 
 def _shard_of(audio: AudioRef) -> int:
@@ -239,8 +306,7 @@ def _label_hash(utterance: Utterance) -> int:
     return derive_seed(*labels)
 
 
-def _measure_clip(audio: AudioRef) -> tuple[int, int, int]:
-    """A clip's samples at 16 kHz, a hash of its audio, and one of its whole recording."""
+def _measure_clip(audio: AudioRef) -> Measured:
     recording, file_hash = _inspect_file(audio.whole())
     first, frames = recording.span(audio)
     samples = round(frames * SAMPLE_RATE / round(recording.rate * audio.speed))
@@ -254,7 +320,7 @@ def _measure_clip(audio: AudioRef) -> tuple[int, int, int]:
     content: list[object] = [file_hash, first, frames, channel]
     if audio.is_changed:
         content += [audio.speed, audio.gain]
-    return samples, derive_seed(*content), file_hash
+    return Measured(samples, derive_seed(*content), file_hash)
 
 
 @lru_cache(maxsize=256)  # many segments share a recording
@@ -273,11 +339,7 @@ def _inspect_file(ref: AudioRef) -> tuple[reading.Recording, int]:
 def _problems_of_row(utterance: Utterance, seconds: float) -> Iterable[Problem]:
     text = utterance.text
     stated = utterance.stated_duration
-    if text is None:
-        yield Problem(utterance.id, Reason.NO_TRANSCRIPT)
-    elif not text:
-        yield Problem(utterance.id, Reason.EMPTY_TRANSCRIPT, unusable=False)
-    elif seconds and len(text) > MOST_CHARACTERS_PER_SECOND * max(seconds, 0.5):
+    if text and seconds and len(text) > MOST_CHARACTERS_PER_SECOND * max(seconds, 0.5):
         detail = f"{len(text)} characters in {seconds:.2f} s"
         yield Problem(utterance.id, Reason.IMPLAUSIBLE_TRANSCRIPT, detail, unusable=False)
     if text and text[0] == '"' and _REQUOTED.fullmatch(text):

@@ -1,13 +1,13 @@
 """Keeps indexes outside the corpus, which may be read-only, and rebuilds one when its files change."""
 
 import logging
+import os
 import shutil
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,9 @@ from asr_train.data.formats import read_utterances
 from asr_train.data.formats.source import ReadDependencies, ReadOptions
 from asr_train.data.formats.splits import warn_of_misuse
 from asr_train.data.index.building import any_is_usable, build_index
+from asr_train.data.index.stamps import has_audio_changed
 from asr_train.data.index.table import META, Index, is_in_use
+from asr_train.data.naming import distinct_names
 from asr_train.storage import block_cache
 from asr_train.storage.files import MOVING_THE_CACHE, file_stamp, locked
 from asr_train.storage.paths import as_path
@@ -29,8 +31,7 @@ from asr_train.storage.writing import WriteError, new_folder, replace_text, writ
 
 logger = logging.getLogger(__name__)
 
-INDEX_VERSION = 9
-MOST_FILES_CHECKED = 10_000
+INDEX_VERSION = 10
 _MOST_FETCHED_AGAIN = 100  # unusable clips, at each start
 _CURRENT = "current"
 _VERSION_PREFIX = "version-"
@@ -61,11 +62,13 @@ def _current_or_new(path: str, options: ReadOptions, cache: Path, rebuild: bool)
     shared = home / _CURRENT
     own = home / f"{_CURRENT}-{options.use}-{options.durations}"
     home.mkdir(exist_ok=True)
+    before_the_wait = {pointer: file_stamp(str(pointer)) for pointer in (shared, own)}
     with locked(home / "lock"):
         if not rebuild:
-            index = _current(shared, view) or _current(own, view)
-            if index:
-                return index
+            for pointer, stamp in before_the_wait.items():
+                index = _current(pointer, view, was_just_checked=file_stamp(str(pointer)) != stamp)
+                if index:
+                    return index
         logger.debug("Indexing %s", path)
         shared.unlink(missing_ok=True)
         own.unlink(missing_ok=True)
@@ -73,7 +76,7 @@ def _current_or_new(path: str, options: ReadOptions, cache: Path, rebuild: bool)
         folder = home / f"{_VERSION_PREFIX}{uuid.uuid4().hex[:12]}"
         dependencies = ReadDependencies(view=view)
         with new_folder(folder) as staged:
-            meta = build_index(read_utterances(path, options, dependencies), staged, path, options.durations)
+            meta = build_index(read_utterances(path, options, dependencies), staged, path, view, options.durations)
             write_json(staged / META, meta | _as_meta(dependencies))
         depends_on_use = dependencies.chose_by_use or meta["is_remote"]
         replace_text(own if depends_on_use else shared, folder.name)
@@ -102,25 +105,26 @@ def _as_meta(dependencies: ReadDependencies) -> dict[str, object]:
 
 @contextmanager
 def index_of_files(paths: Sequence[str], channel: int | None = None) -> Iterator[Index]:
-    """Yields a temporary index of audio files, each under its stem."""
-    utterances = (Utterance(Path(each).stem, AudioRef(str(Path(each).absolute()), channel=channel)) for each in paths)
+    """Yields a temporary index of audio files, each under its stem, or under more of its path if others have that."""
+    clips = [AudioRef(str(Path(each).absolute()), channel=channel) for each in paths]
+    utterances = map(Utterance, distinct_names(paths), clips)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, _VERSION_PREFIX)
         folder.mkdir()
-        write_json(folder / META, build_index(utterances, folder, paths[0]) | {"files": {}})
+        write_json(folder / META, build_index(utterances, folder, paths[0], StoreView()) | {"files": {}})
         yield Index(folder)
 
 
 def invalidate(index: Index) -> None:
     """Has the next command build the index again."""
     with suppress(OSError):
-        for pointer in index.folder.parent.glob(f"{_CURRENT}*"):
+        for pointer in index.home.glob(f"{_CURRENT}*"):
             pointer.unlink()
 
 
 @contextmanager
 def reindexing_after_an_outage(indexes: Iterable[Index]) -> Iterator[None]:
-    """Invalidates the indexes after an outage. Of a large corpus only a sample is checked, which may miss a loss."""
+    """Invalidates the indexes after an outage. Audio can be lost without a change to its stamp."""
     try:
         yield
     except Outage:
@@ -129,11 +133,11 @@ def reindexing_after_an_outage(indexes: Iterable[Index]) -> Iterator[None]:
         raise
 
 
-def _current(pointer: Path, view: StoreView) -> Index | None:
+def _current(pointer: Path, view: StoreView, was_just_checked: bool) -> Index | None:
     """The index that a pointer names, or None if its data have changed.
 
-    Every manifest is checked, every clip that was unusable and, in a large corpus, an even sample of the others.
-    Remote audio has no stamps. A change in it is noticed when it is read.
+    Every manifest and every audio file that was read is checked. The check touches the pointer, so that the
+    processes that have waited for it, such as the other ranks of a run, need not go over the audio again.
     """
     try:
         index = Index(pointer.with_name(pointer.read_text()))
@@ -143,14 +147,17 @@ def _current(pointer: Path, view: StoreView) -> Index | None:
         return None
     if any(view.stamp(file) != stamp for file, stamp in index.meta["files"].items()):
         return None
-    sample = range(0, len(index), 1 + len(index) // MOST_FILES_CHECKED)
-    unusable = np.flatnonzero(index.samples == 0).tolist()
-    if any(file_stamp(index[row].audio.path) != index.columns["stamp"][row] for row in chain(sample, unusable)):
+    if was_just_checked:
+        return index
+    if has_audio_changed(index.folder, view):
         return None
+    unusable = np.flatnonzero(index.samples == 0).tolist()
     if index.meta["is_remote"]:
         unusable = unusable[:_MOST_FETCHED_AGAIN]
     if any_is_usable(index[row].audio for row in unusable):
         return None
+    with suppress(OSError):
+        os.utime(pointer)
     return index
 
 

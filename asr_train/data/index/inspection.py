@@ -7,15 +7,16 @@ from itertools import pairwise
 import numpy as np
 from tqdm import tqdm
 
-from asr_train.audio.levels import SILENT_PEAK
 from asr_train.audio.reading import AudioError, read
 from asr_train.core.utterance import SAMPLE_RATE, Problem, Reason, Utterance
 from asr_train.data.index.table import Index
+from asr_train.data.index.wordless import is_wordless, may_hold_speech
 from asr_train.data.loading.workers import map_chunks
 from asr_train.storage import containers
 from asr_train.storage.prefetch import in_one_pass
 from asr_train.storage.retries import RetryPolicy
 
+FAINT_PEAK = 1e-3  # -60 dB of full scale
 CLIPPED_LEVEL = 0.999
 CLIPPED_SHARE = 0.001
 HISTOGRAM_EDGES = (0, 0.5, 1, 2, 4, 6, 8, 10, 15, 20, 30, 60)
@@ -33,18 +34,20 @@ def _listen(clips: list[tuple[int, Utterance]]) -> list[tuple[int, Problem]]:
     problems = []
     for row, utterance in in_one_pass(clips, lambda each: each[1].audio):
         try:
-            samples, _ = RetryPolicy().through_disk_faults(partial(read, utterance.audio))
+            samples, rate = RetryPolicy().through_disk_faults(partial(read, utterance.audio))
         except AudioError as error:
             problems.append((row, error.as_problem(utterance.id)))
             continue
-        problem = _problem_of_level(utterance.id, np.abs(samples))
+        problem = _problem_of_level(utterance, np.abs(samples), rate)
         if problem:
             problems.append((row, problem))
     return problems
 
 
-def _problem_of_level(key: str, levels: np.ndarray) -> Problem | None:
-    if levels.max() < SILENT_PEAK:
+def _problem_of_level(utterance: Utterance, levels: np.ndarray, rate: int) -> Problem | None:
+    key = utterance.id
+    is_doubtful = levels.max() < FAINT_PEAK and not is_wordless(utterance.text)
+    if is_doubtful and not may_hold_speech(utterance.audio, len(levels) * SAMPLE_RATE // rate):
         return Problem(key, Reason.SILENT_AUDIO, f"its peak is {levels.max():.1g}", unusable=False)
     share = (levels >= CLIPPED_LEVEL).mean()
     if share > CLIPPED_SHARE:

@@ -11,13 +11,14 @@ import numpy as np
 from asr_train.audio.augment import AugmentConfig, Augmenter
 from asr_train.audio.reading import Recording
 from asr_train.core.errors import UserError, some
-from asr_train.data.index.table import Index
+from asr_train.data.index.table import OF_THE_AUDIO, Index
 from asr_train.storage.files import read_json
 from asr_train.storage.writing import new_file, write_json, writing
 
 logger = logging.getLogger(__name__)
 
-_COLUMNS = ("id", "label", "samples", "content")
+_COLUMNS = ("id", "label", *OF_THE_AUDIO)
+_NEEDED = ("id", "label", "samples", "content")  # of those; the index serves for any other that is not stored
 _AUGMENTATION = "augmentation.json"
 _MOST_NAMED = 20
 
@@ -31,7 +32,7 @@ class Measurements:
         self.resuming = resuming
         self.absent: dict[str, str] = {}  # by path: the ID or name of audio that was usable then, and is not now
         self.changed: list[str] = []  # the IDs of some utterances that differ in any other way
-        self.absent_share = 0.0  # the highest of any training corpus's clips
+        self.absent_share = 0.0  # the highest of any training corpus's clips or hours
         self._indexes: dict[str, Index] = {}
         self._stored: set[str] = set()  # the corpora whose stored columns still describe them
         self._recordings: dict[str, dict[str, Recording]] = {}
@@ -52,18 +53,23 @@ class Measurements:
         other_audio = was_usable & is_usable & (then["content"] != now["content"])
         differs = other_audio | (then["label"] != now["label"])
         self._note_changed(index, differs)
-        if not differs.any():
+        if not differs.any() and then.keys() >= set(_COLUMNS):
             self._stored.add(name)
         lost = was_usable & ~is_usable
         late = is_usable & ~was_usable & self.resuming
         for row in np.flatnonzero(lost).tolist():
             self.absent[index[row].audio.path] = index[row].id
         if name.startswith("train"):
-            self.absent_share = max(self.absent_share, lost.sum() / max(was_usable.sum(), 1))
+            of_clips = lost.sum() / max(was_usable.sum(), 1)
+            of_hours = then["samples"][lost].sum() / max(then["samples"].sum(), 1)
+            self.absent_share = max(self.absent_share, of_clips, of_hours)
         if late.any():
             logger.info("%d clips that were unusable when the run began stay out of it.", late.sum())
-        if (lost | late).any():
-            index.restore(np.flatnonzero(lost | late), then)
+        to_restore = lost | late
+        if self.resuming and "untranscribed" in then:  # on another machine, a doubtful sound may be judged otherwise
+            to_restore |= (then["untranscribed"] != now["untranscribed"]) & ~differs
+        if to_restore.any():
+            index.restore(np.flatnonzero(to_restore), then)
         return index
 
     def augmenter(self, config: AugmentConfig) -> Augmenter:
@@ -107,5 +113,5 @@ class Measurements:
     def _earlier(path: Path) -> dict[str, np.ndarray] | None:
         """The stored columns, or None if the file is absent or damaged. The data must then be wholly as they were."""
         with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as stored:
-            return {column: stored[column] for column in _COLUMNS}
+            return {column: stored[column] for column in {*_NEEDED, *stored.files}}
         return None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from asr_train.audio.levels import ReadSamples
+from asr_train.audio.levels import ReadSamples, audible
 from asr_train.core.batch import Batch, Row
 from asr_train.core.utterance import SAMPLE_RATE, Problem
 from asr_train.data.corpus import Corpus
@@ -128,7 +128,7 @@ def clip_batches(rows: Sequence[Row], readers: Sequence[ReadSamples], rules: Cli
             if row.samples > rules.longest_clip:
                 long_clips.append(LongClip(row, readers[place]))
             else:
-                waveforms.append(torch.from_numpy(readers[place](0, row.samples)))
+                waveforms.append(torch.from_numpy(audible(readers[place](0, row.samples))))
                 short_rows.append(row)
         batch = Batch.of(waveforms, short_rows) if short_rows else None
         yield EvaluationBatch(batch, long_clips, [])

@@ -15,6 +15,7 @@ import torch
 
 from asr_train.audio import reading
 from asr_train.audio.augment import Augmenter
+from asr_train.audio.levels import audible
 from asr_train.audio.reading import load_measured
 from asr_train.core.batch import Batch, Featuriser, Row
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Problem
@@ -38,7 +39,7 @@ class _Reader:
         Such a clip is skipped, as is one that does not decode.
         """
         batches = []
-        skipped = list(request.skipped)
+        skipped: list[Problem] = []
         for spec in request.micro_batches:
             results = iter(self._read_pieces(spec, gone))
             waveforms = []
@@ -82,7 +83,8 @@ class _Reader:
         audio: list[np.ndarray | None] = []
         for piece, result in zip(clip.pieces, results, strict=True):
             if isinstance(result, Problem):
-                skipped += [result._replace(id=key) for key in piece.row.ids]
+                seconds = piece.row.samples / SAMPLE_RATE / max(len(piece.row.ids), 1)
+                skipped += [result._replace(id=key, seconds=seconds) for key in piece.row.ids]
                 audio.append(None)
             else:
                 self._keep(piece, result)
@@ -97,7 +99,7 @@ class _Reader:
         if _key(clip) in self.cache:
             return self.cache[_key(clip)]
         try:
-            return read_row(clip.row, clip.speed)
+            return audible(read_row(clip.row, clip.speed))
         except reading.AudioError as error:
             return _lasting_problem(error, gone, clip.row.utterance.id)
 

@@ -11,7 +11,7 @@ import os
 import signal
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from itertools import chain, cycle, islice
@@ -45,7 +45,7 @@ def loader_workers(on_gpu: bool) -> int:
     return min(max(spare, 1), 8)
 
 
-def map_chunks(work: Callable[[list[T]], R], items: Iterable[T], size: int) -> Iterator[R]:
+def map_chunks(work: Callable[[list[T]], R], items: Iterable[T], size: int) -> Generator[R, None, None]:
     """The results of `work` for each chunk of a long stream, from several processes and in bounded memory."""
     stream = iter(items)
     chunks = iter(lambda: list(islice(stream, size)), [])

@@ -1,7 +1,7 @@
 """What the loader is asked for, and what it delivers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -62,7 +62,6 @@ class StepRequest:
     """One rank's part of a step, before any audio is read."""
 
     micro_batches: list[MicroBatchSpec]
-    skipped: list[Problem] = field(default_factory=list)  # clips of the plan that the model cannot take
     step: int = 0
     ends_epoch: bool = False
     blocks: frozenset[int] = frozenset()  # the remote ones to fetch whole, as this node will read most of their clips
@@ -77,7 +76,7 @@ class StepBatch:
     """One rank's part of a step, with its audio."""
 
     batches: list[Batch]
-    skipped: list[Problem]  # those of the request, and the clips that could not be read
+    skipped: list[Problem]  # the clips that could not be read
     step: int
     ends_epoch: bool
 

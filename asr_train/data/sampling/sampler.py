@@ -9,13 +9,12 @@ import numpy as np
 
 from asr_train.core.batch import Row
 from asr_train.core.seeds import derive_seed
-from asr_train.core.utterance import Problem
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
 from asr_train.data.sampling.partition import Owners, partition
 from asr_train.data.sampling.plan import Plan, PlanSettings, Pool, mixing_shares, plan_epoch, quotas
 from asr_train.data.sampling.requests import ClipRequest, MicroBatchSpec, StepRequest, Topology
-from asr_train.data.targets import ClipRules, TextEncoder, misfit
+from asr_train.data.targets import ClipRules, TextEncoder
 from asr_train.storage.pieces import block_id
 
 
@@ -86,16 +85,13 @@ class Sampler:
         draws, seeds = plan.step(number)
         parts = self._partition(epoch, draws, topology)
         specs = []
-        skipped: list[Problem] = []
         for part in range(topology.rank, len(parts), topology.processes):
             pairs = zip(draws[parts[part]], seeds[parts[part]].tolist(), strict=True)
-            found = [self._clip(plan, draw, seed) for draw, seed in pairs]
-            skipped += [each for each in found if isinstance(each, Problem)]
-            clips = [each for each in found if isinstance(each, ClipRequest)]
+            clips = [self._clip(plan, draw, seed) for draw, seed in pairs]
             simultaneous = parts[part - topology.rank :][: topology.processes]
             dropout_seed = derive_seed(self.settings.seed, "micro-batch", step, part)
             specs.append(MicroBatchSpec(clips, dropout_seed, most_rows=max(map(len, simultaneous))))
-        request = StepRequest(specs, skipped, step, ends_epoch=number + 1 == len(plan))
+        request = StepRequest(specs, step, ends_epoch=number + 1 == len(plan))
         blocks = np.array([block_id(ref) for ref in request.audio if ref.remote], np.int64)
         if topology.nodes:
             blocks = blocks[self._owners_in(epoch, topology).of(blocks) == topology.nodes[topology.rank]]
@@ -158,22 +154,20 @@ class Sampler:
     def _blocks(self, draws: np.ndarray) -> np.ndarray:
         return _by_corpus(draws, [corpus.index.columns["block"] for corpus in self.corpora])
 
-    def _clip(self, plan: Plan, draw: np.void, seed: int) -> ClipRequest | Problem:
-        problem = self._misfit(draw)
-        if problem:
-            return problem
-        corpus, speed, row, samples = draw.item()
-        utterance = self.corpora[corpus].index[row]
+    def _clip(self, plan: Plan, draw: np.void, seed: int) -> ClipRequest:
+        corpus = int(draw["corpus"])
+        speed, samples = self._as_played(draw)
+        utterance = self.corpora[corpus].index[int(draw["row"])]
         tokens = self.text_encoder.encode(utterance.text, utterance.language)
-        return ClipRequest(Row(utterance, samples, tokens, seed=seed, corpus=corpus), self.settings.speeds[speed])
+        return ClipRequest(Row(utterance, samples, tokens, seed=seed, corpus=corpus), speed)
 
-    def _misfit(self, draw: np.void) -> Problem | None:
-        """Why the model cannot take an utterance at this speed."""
+    def _as_played(self, draw: np.void) -> tuple[float, int]:
+        """An utterance's speed and samples: as drawn, or its own if the model cannot take it at that speed."""
         corpus, speed, row, samples, *_ = draw.item()
         target = self.targets[corpus][row : row + 1]
         if self.rules.fits(np.array([samples]), target["tokens"], target["repeats"])[0]:
-            return None
-        return misfit(self.corpora[corpus].index[row].id, target["tokens"][0], samples, self.settings.speeds[speed])
+            return self.settings.speeds[speed], samples
+        return 1.0, int(self.corpora[corpus].index.samples[row])
 
     def _costs(self, draws: np.ndarray) -> np.ndarray:
         tokens = _by_corpus(draws, [targets["tokens"] for targets in self.targets])
