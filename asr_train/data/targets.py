@@ -1,6 +1,7 @@
 """Transcripts as tokens: the tokenizer that is learnt from a corpus, and each row's token counts. Both are cached."""
 
 import operator
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -26,7 +27,8 @@ if TYPE_CHECKING:  # it imports torch, which the data commands do not need
     from asr_train.core.batch import Featuriser
 
 # `repeats` counts tokens that equal the one before: CTC needs a frame between those.
-TARGET = np.dtype([("tokens", np.int32), ("repeats", np.int32), ("unknown", np.bool_)])
+# `misspelt` is set if the tokens decode to another text than the transcript.
+TARGET = np.dtype([("tokens", np.int32), ("repeats", np.int32), ("misspelt", np.bool_)])
 Counts = tuple[int, int, bool]  # one row of it
 
 
@@ -81,7 +83,7 @@ class TextEncoder:
 
     def _counted(self, index: Index) -> Path:
         """The folder with the index's token counts, which are made if they are missing."""
-        folder = index.folder / f"targets-{self.key:016x}"
+        folder = index.folder / f"checked-targets-{self.key:016x}"
         with locked(folder.with_suffix(".lock")):
             if not folder.exists():
                 rows = tqdm(index, "Tokenizing", disable=not shows_progress(), delay=1)
@@ -98,14 +100,10 @@ class TextEncoder:
 def target_problems(index: Index, text_encoder: TextEncoder, rules: ClipRules) -> Iterator[tuple[int, Problem]]:
     """The rows that the tokenizer cannot spell, and those that the model cannot be trained on."""
     targets = text_encoder.targets(index)
-    for row in np.flatnonzero(targets["unknown"]).tolist():
+    for row in np.flatnonzero(targets["misspelt"]).tolist():
         utterance = index[row]
         text = text_encoder.normaliser(utterance.text or "", utterance.language)
-        unknown = sorted(text_encoder.tokenizer.unknown(text))
-        detail = " ".join(map(repr, unknown))
-        if not text_encoder.tokenizer.unknown("".join(unknown).swapcase()):
-            detail += "; text.case=upper or lower would mend this"
-        yield row, Problem(utterance.id, Reason.OUTSIDE_VOCABULARY, detail)
+        yield row, Problem(utterance.id, Reason.OUTSIDE_VOCABULARY, _why_misspelt(text, text_encoder.tokenizer))
     fits = rules.fits(index.samples.astype(np.int64), targets["tokens"], targets["repeats"])
     for row in np.flatnonzero(~fits & (index.samples > 0)).tolist():
         problem = misfit(index[row].id, targets["tokens"][row], index.samples[row])
@@ -114,11 +112,24 @@ def target_problems(index: Index, text_encoder: TextEncoder, rules: ClipRules) -
         yield row, problem
 
 
+def _why_misspelt(text: str, tokenizer: Tokenizer) -> str:
+    unknown = sorted(tokenizer.unknown(text))
+    if not unknown:
+        return f"its tokens spell {tokenizer.decode(tokenizer.encode(text))!r}"
+    detail = " ".join(map(repr, unknown))
+    if not tokenizer.unknown("".join(unknown).swapcase()):
+        return f"{detail}; text.case=upper or lower would mend this"
+    if tokenizer.spells(unicodedata.normalize("NFKC", text)):
+        return f"{detail}; text.unicode=NFKC would mend this"
+    return detail
+
+
 def unknown_characters(index: Index, chosen: np.ndarray, text_encoder: TextEncoder) -> set[str]:
     """The characters in the chosen rows that the tokenizer cannot spell."""
-    rows = (index[row] for row in np.flatnonzero(text_encoder.targets(index)["unknown"] & chosen).tolist())
+    rows = (index[row] for row in np.flatnonzero(text_encoder.targets(index)["misspelt"] & chosen).tolist())
     texts = (text_encoder.normaliser(row.text or "", row.language) for row in rows)
-    return {character for text in texts for character in text_encoder.tokenizer.unknown(text)}
+    characters = {character for text in texts for character in text}
+    return {character for character in characters if text_encoder.tokenizer.unknown(character)}
 
 
 def misfit(key: str, tokens: int, samples: int, speed: float = 1.0) -> Problem:
@@ -152,7 +163,7 @@ def _measured(text_encoder: TextEncoder, text: str | None, language: str | None)
     normal = text_encoder.normaliser(text or "", language)
     tokens = text_encoder.tokenizer.encode(normal)
     repeats = sum(map(operator.eq, tokens, tokens[1:]))
-    return (len(tokens), repeats, bool(text_encoder.tokenizer.unknown(normal))), tokens
+    return (len(tokens), repeats, text_encoder.tokenizer.decode(tokens) != normal), tokens
 
 
 def _count(text_encoder: TextEncoder, texts: list[tuple[str | None, str | None]]) -> tuple[bytes, set[int | None]]:

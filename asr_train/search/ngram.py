@@ -68,11 +68,12 @@ class NgramScorer(Scorer):
         self.weight = settings.lm_weight * _LN_10
         self.word_bonus = settings.word_bonus
         self.pieces = tokenizer.pieces()
-        self.space = None  # its token, unless spaces are parts of other tokens
-        if tokenizer.encode("") != tokenizer.encode(" "):
-            self.space = self.pieces.index(" ")
+        self.tokens_by_piece = {piece: token for token, piece in enumerate(self.pieces)}
 
         self.words = ["<unk>", *_spellable_words(path, tokenizer)]
+        self.space = None  # its token, unless each word's first token stands for the space too
+        if not tokenizer.begins_word[tokenizer.encode(self.words[1])[0]]:
+            self.space = self.tokens_by_piece.get(" ")
         self.known_words = len(self.words)  # those after them are hotwords that the language model lacks
         self.hotwords = None
         worths: dict[str, float] = {}
@@ -126,15 +127,28 @@ class NgramScorer(Scorer):
         return Spelling(self.tokenizer.encode(text), node.depth)
 
     def _add_to_the_tree(self, word: int, score: float) -> None:
-        node = self.root
-        for token in self.tokenizer.encode(self.words[word]):
-            node = node.children.setdefault(token, _Node(node.depth + 1))
-            node.look_ahead = max(node.look_ahead, score)
-        node.words.append(word)
+        for spelling in self._spellings(self.words[word]):
+            node = self.root
+            for token in spelling:
+                node = node.children.setdefault(token, _Node(node.depth + 1))
+                node.look_ahead = max(node.look_ahead, score)
+            node.words.append(word)
+
+    def _spellings(self, word: str) -> list[list[int]]:
+        """The tokens of a word at the start of a transcript, and within one if they differ."""
+        first = self.tokenizer.encode(word)
+        within = first
+        if takes_no_space(word[0]) and word in self.tokens_by_piece:
+            within = [self.tokens_by_piece[word]]
+        elif self.space is not None:
+            within = self.tokenizer.encode(f" {word}")
+        if within == first or within[0] == self.space:
+            return [first]
+        return [first, within]
 
     def _lacks_a_space(self, last: int, token: int) -> bool:
         """Whether a word that begins with this token would run into the word before."""
-        if self.space in (None, last):
+        if self.space in (None, last) or self.tokenizer.begins_word[token]:
             return False
         return not (takes_no_space(self.pieces[last][-1:]) or takes_no_space(self.pieces[token][:1]))
 
@@ -172,7 +186,7 @@ def _spellable_words(path: Path, tokenizer: Tokenizer) -> list[str]:
     words = arpa.vocabulary(line for _, line in lines(path))
     if not words:
         raise UserError(f"{path} is not a language model in ARPA's text format. `asr-train ngram` makes one.")
-    foreign = [word for word in words if tokenizer.unknown(word) or not tokenizer.encode(word)]
+    foreign = [word for word in words if not tokenizer.spells(word)]
     if len(foreign) == len(words):
         raise UserError(f"The model can spell no word of {path}, such as {some(foreign)}. Check their letter case.")
     if foreign:

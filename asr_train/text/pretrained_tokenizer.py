@@ -4,12 +4,13 @@ import copy
 import json
 import tempfile
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from asr_train.core.errors import import_extra
 from asr_train.core.seeds import derive_seed
+from asr_train.text.literal import LiteralEncoder
 from asr_train.text.scripts import takes_no_space
 from asr_train.text.tokenizers import PRETRAINED_FOLDER, RECOGNISER_FOLDER, SentencePieceTokenizer, Tokenizer
 
@@ -31,15 +32,21 @@ class PretrainedTokenizer(Tokenizer):
         else:
             library = import_extra("transformers", "pretrained")
             self.inner = library.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
+            # The clean-up removes spaces before punctuation, which belong to the text in French, for example.
+            self.inner.clean_up_tokenization_spaces = False
 
     def __len__(self) -> int:
         return len(self.inner)
 
     def plain(self, text: str) -> list[int]:
-        """Encodes without special tokens. Text that looks like a special token is encoded as ordinary text."""
-        if self.leading_space or self._backend:
-            return list(self.inner.encode(text, add_special_tokens=False, split_special_tokens=True))
-        return list(self.inner.encode(text, add_special_tokens=False))  # Mistral's, which never finds special tokens
+        """Encodes the text as it stands: no token is added, and the name of a special token is ordinary text."""
+        if self._backend:
+            return self.literal.encode(text)
+        options = {}
+        if self.leading_space:  # Mistral's refuses the option, and never finds special tokens
+            options["split_special_tokens"] = True
+        tokens = self.inner.encode(text, add_special_tokens=False, **options)
+        return [token for token in tokens if self.is_text(token)]
 
     def encode(self, text: str) -> list[int]:
         tokens = self.encode_following(text)
@@ -53,7 +60,7 @@ class PretrainedTokenizer(Tokenizer):
         starts_without_space = self.starts_naturally and takes_no_space(text[0])
         if self.leading_space and not starts_without_space:
             text = f" {text}"
-        return [token for token in self.plain(text) if not self._is_unknown(token)]
+        return self.plain(text)
 
     def with_natural_starts(self) -> Self:
         """A copy that starts no transcript with a lone space, and no Chinese or Japanese text with any space."""
@@ -63,21 +70,17 @@ class PretrainedTokenizer(Tokenizer):
 
     def decode(self, tokens: Sequence[int]) -> str:
         if self.leading_space:
-            # The clean-up removes spaces before punctuation, which belong to the text in French, for example.
-            text = self.inner.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            text = self.inner.decode(list(tokens), skip_special_tokens=True)
         else:
             # Parakeet's class would merge repeated tokens, as if they were CTC's frames.
             text = (self._backend or self.inner).decode(list(tokens), skip_special_tokens=True)
         return " ".join(text.split())
 
     def pieces(self) -> list[str]:
-        pieces = self.inner.convert_ids_to_tokens(range(len(self)))
-        return [(piece or "").replace("Ġ", " ").replace("▁", " ") for piece in pieces]
-
-    def unknown(self, text: str) -> set[str]:
-        if not any(map(self._is_unknown, self.plain(text))):
-            return set()
-        return {character for character in set(text) if any(map(self._is_unknown, self.plain(character)))}
+        """Each token's text. A byte that is only a part of a character is a lone surrogate."""
+        if self.is_byte_level:
+            return [text_of_bytes(name) for name in self._names()]
+        return [name.replace("▁", " ") for name in self._names()]
 
     def is_text(self, token: int) -> bool:
         return token not in self._special
@@ -89,19 +92,27 @@ class PretrainedTokenizer(Tokenizer):
         """A copy with these in its vocabulary proper. As added tokens, each would be followed by a word's start."""
         if not self._backend:
             return self
-        description = json.loads(self._backend.to_str())
+        description = self.description()
         model = description["model"]
         if model.get("type") not in ("BPE", "Unigram"):
             return self
-        if self._backend.normalizer:
-            characters = [self._backend.normalizer.normalize_str(each) for each in characters]
-        new = sorted(self.unknown("".join(characters)))
-        pieces = [*self.inner.convert_ids_to_tokens(range(len(self))), *new]
+        names = self._names()
+        pieces = [*names, *sorted(self.unknown("".join(characters)).difference(names))]
         if model["type"] == "BPE":
             model["vocab"] = {piece: token for token, piece in enumerate(pieces)}
         else:
             lowest = min(score for _, score in model["vocab"])
             model["vocab"] += [[piece, lowest] for piece in pieces[len(model["vocab"]) :]]
+        return self.rebuilt(description)
+
+    def description(self) -> dict[str, Any]:
+        """The contents of its tokenizer.json. Empty if it has none."""
+        if not self._backend:
+            return {}
+        return json.loads(self._backend.to_str())
+
+    def rebuilt(self, description: dict[str, Any]) -> "PretrainedTokenizer":
+        """A copy with another tokenizer.json."""
         with tempfile.TemporaryDirectory() as folder:
             self.inner.save_pretrained(folder)
             Path(folder, "tokenizer.json").write_text(json.dumps(description))
@@ -118,7 +129,17 @@ class PretrainedTokenizer(Tokenizer):
     def fingerprint(self) -> int:
         # The two ways to start a transcript give other tokens. Stored runs hold hashes of these very labels.
         label = "PretrainedTokenizer" if self.leading_space else "RecogniserTokenizer"
-        return derive_seed(label, json.dumps(self.pieces()))
+        names = [name.replace("Ġ", " ").replace("▁", " ") for name in self._names()]
+        return derive_seed(label, json.dumps(names))
+
+    @property
+    def is_byte_level(self) -> bool:
+        """Whether its tokens stand for bytes, so that it can spell any text."""
+        return bool(self._backend) and type(self._backend.decoder).__name__ == "ByteLevel"
+
+    @cached_property
+    def literal(self) -> LiteralEncoder:
+        return LiteralEncoder(self._backend)
 
     @property
     def _backend(self) -> Any:
@@ -132,8 +153,30 @@ class PretrainedTokenizer(Tokenizer):
             special.update(token for token, each in self.inner.added_tokens_decoder.items() if each.special)
         return special
 
-    def _is_unknown(self, token: int) -> bool:
-        return bool(token == self.inner.unk_token_id)
+    def _names(self) -> list[str]:
+        """Each token as its vocabulary writes it."""
+        return [name or "" for name in self.inner.convert_ids_to_tokens(range(len(self)))]
+
+
+@cache
+def byte_names() -> dict[int, str]:
+    """The character that stands for each byte in a byte-level vocabulary."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    return bytes_to_unicode()
+
+
+@cache
+def _bytes_by_name() -> dict[str, int]:
+    return {name: byte for byte, name in byte_names().items()}
+
+
+def text_of_bytes(name: str) -> str:
+    """The text of a token of a byte-level vocabulary."""
+    try:
+        return bytes(map(_bytes_by_name().__getitem__, name)).decode(errors="surrogateescape")
+    except KeyError:  # an added token, which is written as it is
+        return name
 
 
 def as_stock(tokenizer: Tokenizer, blank: str) -> Any:

@@ -4,8 +4,6 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from anyascii import anyascii
-
 _CHINESE_AND_JAPANESE = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
 # Most of these put spaces between phrases, so their spaces are left as they are.
 _OTHERS = (
@@ -65,6 +63,8 @@ def romanised(text: str) -> str:
 
     Simplified and traditional Chinese become the same syllables.
     """
+    from anyascii import anyascii  # exports copy this file, and do without that package
+
     spoken = (each for each in unicodedata.normalize("NFKC", text) if unicodedata.category(each)[0] in "LMN")
     return _NO_SOUND.sub("", anyascii("".join(spoken)).lower())
 

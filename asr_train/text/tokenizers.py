@@ -55,11 +55,17 @@ class Tokenizer(ABC):
         """Each token's text, with a space where a word begins."""
 
     @abstractmethod
+    def save(self, folder: Path) -> None: ...
+
+    def spells(self, text: str) -> bool:
+        """Whether the text's tokens decode to it again."""
+        return self.decode(self.encode(text)) == " ".join(text.split())
+
     def unknown(self, text: str) -> set[str]:
         """The characters of `text` that no token can express."""
-
-    @abstractmethod
-    def save(self, folder: Path) -> None: ...
+        if self.spells(text):
+            return set()
+        return {character for character in set(text) if not self.spells(character)}
 
     def encode_following(self, text: str) -> list[int]:
         """Encodes a text that comes after another in one target."""
@@ -134,6 +140,13 @@ class SentencePieceTokenizer(Tokenizer):
     def __init__(self, serialised: bytes) -> None:
         self.serialised = serialised
         self.model = sentencepiece.SentencePieceProcessor(model_proto=serialised)
+        description = self._description()
+        if _forget_origin(description):
+            self.serialised = description.SerializeToString()
+        # A normalisation that decoding does not undo would have the model learn another text than it is given.
+        if description.normalizer_spec.precompiled_charsmap and not description.denormalizer_spec.precompiled_charsmap:
+            description.normalizer_spec.precompiled_charsmap = b""
+            self.model = sentencepiece.SentencePieceProcessor(model_proto=description.SerializeToString())
         self.unknown_token = self.model.unk_id()
 
     def __len__(self) -> int:
@@ -148,20 +161,14 @@ class SentencePieceTokenizer(Tokenizer):
     def pieces(self) -> list[str]:
         return [self.model.id_to_piece(token).replace("▁", " ") for token in range(len(self))]
 
-    def unknown(self, text: str) -> set[str]:
-        if self.unknown_token not in self.model.encode(text):
-            return set()
-        return {character for character in set(text) if self.unknown_token in self.model.encode(character)}
-
     def save(self, folder: Path) -> None:
         (folder / SENTENCEPIECE_FILE).write_bytes(self.serialised)
 
     def extended(self, characters: Sequence[str]) -> Tokenizer:
         description = self._description()
         lowest = min(piece.score for piece in description.pieces)
-        # Its own normalisation may turn a character into others, and those are what it needs.
-        unknown = self.unknown("".join(self.model.normalize(each) for each in characters))
-        for character in sorted(unknown):
+        taken = {"\0", *(piece.piece for piece in description.pieces)}  # it takes no piece with a null in it
+        for character in sorted(self.unknown("".join(characters)) - taken):
             description.pieces.add(piece=character, score=lowest - 1)
         return SentencePieceTokenizer(description.SerializeToString())
 
@@ -186,6 +193,25 @@ class SentencePieceTokenizer(Tokenizer):
     @property
     def fingerprint(self) -> int:
         return derive_seed(self.serialised.hex())
+
+
+def _forget_origin(description: Any) -> bool:
+    """Clears the paths and the sample sentences that a SentencePiece model may hold. Returns whether it held any."""
+    before = description.SerializeToString()
+    description.DiscardUnknownFields()  # later versions of SentencePiece no longer know the field of the samples
+    if hasattr(description, "self_test_data"):
+        description.ClearField("self_test_data")
+    paths = {
+        "trainer_spec": ("input", "model_prefix", "seed_sentencepieces_file"),
+        "normalizer_spec": ("normalization_rule_tsv",),
+        "denormalizer_spec": ("normalization_rule_tsv",),
+    }
+    for section, keys in paths.items():
+        settings = getattr(description, section)
+        for key in keys:
+            if getattr(settings, key, None):
+                settings.ClearField(key)
+    return bool(description.SerializeToString() != before)
 
 
 def train_tokenizer(config: TokenizerConfig, texts: Iterable[str], count: int) -> Tokenizer:

@@ -5,13 +5,15 @@ import string
 
 import pytest
 import torch
+import transformers
 from flashlight.lib.text.decoder.kenlm import KenLM
 from flashlight.lib.text.dictionary import Dictionary
 
 from asr_train.inference.config import DecodingConfig
 from asr_train.search.ngram import NgramScorer
 from asr_train.text.arpa import arpa_lines
-from asr_train.text.tokenizers import CharacterTokenizer
+from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
+from asr_train.text.tokenizers import CharacterTokenizer, TokenizerConfig, train_tokenizer
 from tests.search.test_search import with_ngram
 from tests.support.harness import command
 
@@ -60,3 +62,29 @@ def test_arpa_files_as_other_tools_write_them(tmp_path, respell):
 def test_an4s_own_language_model_is_read(real_data):
     config = DecodingConfig("ctc_beam", lm=str(real_data / "an4/etc/an4.lm"))
     assert "RUBOUT" in NgramScorer(config, CharacterTokenizer(f" {string.ascii_uppercase}")).words
+
+
+def spelt_with_ngram(folder, tokenizer, words, pieces):
+    """What a search with a model of these words writes, if the frames say these pieces beyond doubt."""
+    (folder / "lm").write_text("".join(arpa_lines([words], 2)))
+    blank = len(tokenizer)
+    frames = [each for piece in pieces for each in (tokenizer.pieces().index(piece), blank)]
+    scores = (50.0 * torch.nn.functional.one_hot(torch.tensor(frames), blank + 1)).log_softmax(1)
+    hypotheses = with_ngram(scores, tokenizer, DecodingConfig("ctc_beam", lm=str(folder / "lm")))
+    return tokenizer.decode(hypotheses[0].tokens), hypotheses[0].score
+
+
+def test_a_chinese_word_needs_no_space_before_it(tmp_path):
+    tokenizer = train_tokenizer(TokenizerConfig("bpe", 5), ["你好吗"], 1)
+    text, score = spelt_with_ngram(tmp_path, tokenizer, list("你好吗"), list(" 你好吗"))
+    assert text == "你好吗"
+    assert score > -20
+
+
+def test_a_word_may_start_with_a_token_that_holds_its_space(tmp_path):
+    vocabulary = {piece: token for token, piece in enumerate(["a", "b", "Ġ", "Ġb", "<|endoftext|>"])}
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[("Ġ", "b")]).save_pretrained(tmp_path)
+    tokenizer = PretrainedTokenizer(str(tmp_path), leading_space=False)
+    text, score = spelt_with_ngram(tmp_path, tokenizer, ["a", "b"], ["a", " b"])
+    assert text == "a b"
+    assert score > -20

@@ -26,7 +26,10 @@ def from_stock(theirs: Any, classes: int, source: str) -> CharacterTokenizer:
     if any(len(piece) > 1 for piece in set(pieces) - special):
         raise UserError(f"The head of {source} is not over characters. Set model.new_head=true.")
     spelling = dict.fromkeys(special, "") | {theirs.word_delimiter_token: " "}
-    return CharacterTokenizer([spelling.get(piece, piece) for piece in pieces])
+    characters = [spelling.get(piece, piece) for piece in pieces]
+    if theirs.do_lower_case:  # its vocabulary is in capitals, but it writes none
+        characters = [character.lower()[:1] for character in characters]
+    return CharacterTokenizer(characters)
 
 
 def obstacle(tokenizer: Tokenizer) -> str | None:
