@@ -42,6 +42,7 @@ from asr_train.objectives.contract import Objective
 from asr_train.objectives.labelling import FINGERPRINT_KEY
 from asr_train.run.data import RunData, check_data, log_summary, open_data, reopen_data, usable, warn_of_too_little_data
 from asr_train.run.model_state import fresh_tokenizer, learn_from_targets, require_tokenizer, starting_state
+from asr_train.run.speech_check import decoding_for
 from asr_train.storage.paths import no_such_data
 from asr_train.storage.retries import RetryPolicy
 from asr_train.storage.run_files import CONFIG, MEASURED
@@ -149,13 +150,14 @@ def _with_objective(
         single_clips=not objective.takes_windows,
     )
     log_summary(sampler, data.valid, model)
+    decoding_config = decoding_for(config.decoding, train, context.ranks)
     transcriber = None
     if data.valid or config.decoding != DecodingConfig():
-        transcriber = Transcriber(model, config.decoding)
+        transcriber = Transcriber(model, decoding_config)
     revisions = model.revisions | builder.revisions
     if any(other != revisions for other in context.ranks.gather(revisions)):
         raise UserError("The ranks found different commits of a pretrained model. Name one, as NAME@COMMIT.")
-    decoding = asdict(config.decoding)
+    decoding = asdict(decoding_config)
     if config.decoding.lm:
         decoding["lm"] = str(Path(config.decoding.lm).absolute())
     record = training_record(flatten(asdict(config)), config.data, train, model.default_language)

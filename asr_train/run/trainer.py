@@ -21,7 +21,6 @@ from asr_train.core.schema import flatten
 from asr_train.data.loading.evaluation import Batching
 from asr_train.data.loading.loader import loading
 from asr_train.data.loading.workers import usable_cores
-from asr_train.data.packing import manifest_lines
 from asr_train.data.sampling.requests import StepBatch, StepRequest, Topology
 from asr_train.data.sampling.sampler import Position
 from asr_train.engine.base import Engine
@@ -34,7 +33,7 @@ from asr_train.run.finishing import set_aside_outdated
 from asr_train.run.live_report import LiveReport
 from asr_train.storage import block_cache
 from asr_train.storage.run_files import MEASURED, METRICS, saved_steps
-from asr_train.storage.writing import copy_aside, replace_text, set_aside
+from asr_train.storage.writing import copy_aside, set_aside
 from asr_train.training.forecast import DiskEstimator
 from asr_train.training.loop import Trainer
 from asr_train.training.memory import choose_accumulation
@@ -286,10 +285,7 @@ def _start_run_files(job: Job, run: Run, progress: Progress) -> MetricsWriter:
     config = job.config
     folder = Path(job.config.output_dir)
     write_run_files(folder, config, job.record)
-    run.data.measured.save(folder / MEASURED)
-    for number, corpus in enumerate(run.data.valid, 1):
-        if len(corpus) < len(corpus.index):  # no manifest of the user's has just these, for `evaluate`
-            replace_text(folder / MEASURED / f"valid-{number}.jsonl", "".join(manifest_lines(corpus)))
+    run.data.save(folder / MEASURED)
     left_out = (problem for corpus in run.sampler.corpora for problem in corpus.skipped + corpus.filtered)
     trackers = start_trackers(config.train.trackers, config.train.tracker_project, folder, flatten(asdict(config)))
     return MetricsWriter(folder, progress, left_out, config.train.tensorboard, trackers)

@@ -6,7 +6,7 @@ from typing import Any
 from asr_train.core.terminal import aligned, quoted, rounded
 from asr_train.scoring import verdict
 from asr_train.scoring.error_rates import Pair
-from asr_train.scoring.results import extent, score, telling_rates, title
+from asr_train.scoring.results import extent, incompleteness, score, telling_rates, title
 from asr_train.storage.files import finite
 from asr_train.training.progress import Progress
 from asr_train.training.selection import START, Choice
@@ -28,7 +28,7 @@ def outcome_of(choice: Choice, history: ValidationHistory, progress: Progress) -
     own = sets.pop(ranking.row["set"])
     own["final"] |= _intervals(ranking.pairs)
     outcome: Outcome = {"chosen": weights.steps, "chosen_as": choice.name, "start_share": weights.start_share}
-    outcome |= {"validated_on": ranking.title, **own}
+    outcome |= {"validated_on": ranking.title, "held_out": ranking.is_held_out, **own}
     outcome["candidates"] = {
         name: {"steps": each.weights.steps, "start_share": each.weights.start_share, **each.scored.row}
         for name, each in choice.candidates.items()
@@ -36,7 +36,8 @@ def outcome_of(choice: Choice, history: ValidationHistory, progress: Progress) -
     if history.start:
         before = history.scored_at_the_start(validation)
         outcome["start"] |= {**before.row, **_intervals(before.pairs)}
-        outcome |= _verdict(choice, before, history)
+        if ranking.is_held_out:
+            outcome |= _verdict(choice, before, history)
     if sets:
         outcome["other_sets"] = sets
     return finite(outcome)
@@ -83,6 +84,7 @@ def as_text(outcome: Outcome) -> str:
     for example in outcome.get("examples", ()):
         lines.append("")
         lines += [f"  {key + ':':6} {quoted(example[key])}" for key in ("said", "start", "final")]
+    lines += filter(None, [incompleteness(outcome["final"])])
     if "verdict" in outcome:
         lines.append("")
         lines += [f"Change in {each}" for each in outcome["changes"]]

@@ -34,6 +34,7 @@ class ScoredSet(NamedTuple):
     row: dict[str, Any]  # for metrics.jsonl
     pairs: list[Pair]
     diagnosis: dict[str, Any]  # for the report
+    is_held_out: bool  # whether none of its audio is trained on
 
 
 class Validation(NamedTuple):
@@ -151,7 +152,7 @@ class Validator:
         transcribed = [pair for pair in pairs if pair.hypothesis is not None]
         if transcribed:
             row |= self.objective.judge(transcribed)
-        return ScoredSet(corpus.title, row, pairs, diagnosis)
+        return ScoredSet(corpus.title, row, pairs, diagnosis, not corpus.trained_on)
 
 
 def _batch_losses(model: Recogniser, encoded: Encoded, batch: Batch) -> Losses:
