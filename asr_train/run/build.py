@@ -40,6 +40,7 @@ from asr_train.models.store.metadata import ModelMetadata, read_metadata
 from asr_train.objectives.builder import ObjectiveBuilder, RunContext, objective_builder
 from asr_train.objectives.contract import Objective
 from asr_train.objectives.labelling import FINGERPRINT_KEY
+from asr_train.run.cuts import cut_long_clips
 from asr_train.run.data import RunData, check_data, log_summary, open_data, reopen_data, usable, warn_of_too_little_data
 from asr_train.run.model_state import fresh_tokenizer, learn_from_targets, require_tokenizer, starting_state
 from asr_train.run.speech_check import decoding_for
@@ -96,7 +97,9 @@ def _new_run(config: RunConfig, setup: EngineSetup, ranks: Ranks, while_waiting:
     train = builder.label(data.train)
     tokenizer = fresh_tokenizer(config, train, builder.needs_unchanged, context.language)
     model, metadata = _new_model(config, tokenizer, Origin(state=state))
-    train = usable(config, builder.corpora_for(model, train), data.valid, model)
+    train = builder.corpora_for(model, train)
+    train = cut_long_clips(train, model, _starting_point(config, model, metadata, context.fingerprint), config, context)
+    train = usable(config, train, data.valid, model)
     metadata = learn_from_targets(config, model, metadata, train, TextEncoder.of(config.text, model))
     run = _with_objective(config, builder, model, metadata, data, train)
     warn_of_too_little_data(config, model, train, data.valid)
@@ -121,7 +124,9 @@ def _resumed_run(
     builder = objective_builder(config.objective, context)
     train = builder.label(data.train)
     model, metadata = _resumed_model(config, checkpoint, stored)
-    train = usable(config, builder.corpora_for(model, train), data.valid, model)
+    train = builder.corpora_for(model, train)
+    train = cut_long_clips(train, model, _starting_point(config, model, metadata, context.fingerprint), config, context)
+    train = usable(config, train, data.valid, model)
     require_same_data(checkpoint, builder.fingerprint, FINGERPRINT_KEY)
     return _with_objective(config, builder, model, metadata, data, train)
 

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 # Freed memory lies in pieces, and later epochs' batches differ a little.
 _HEADROOM = 1.5
-_SHORTER_CLIPS = "Lower data.max_seconds, or set activation_checkpointing=true"
+_SHORTER_CLIPS = "Cut long clips with `asr-train align`, lower data.max_seconds, or set activation_checkpointing=true"
 
 
 def accumulate_within_memory(
