@@ -100,6 +100,8 @@ def align(
         f"{out} has {counted(len(rows), 'cut')} of {counted(aligned, 'recording')}: {kept_time} of "
         f"{tqdm.format_interval(corpus.seconds)}, with {min(kept_words / words, 1):.1%} of the transcripts' words."
     )
+    if aligned < len(corpus.index):
+        summary += f" The result is incomplete: {counted(len(corpus.index) - aligned, 'recording')} gave no cut."
     return AlignmentResult(rows, left_out, aligned == len(corpus.index), summary)
 
 
