@@ -18,10 +18,10 @@ from asr_train.data.corpus import (
     whole_corpus,
 )
 from asr_train.data.formats.source import ReadOptions
-from asr_train.data.holdout import shared_between
 from asr_train.data.index.cache import open_index
 from asr_train.data.index.inspection import histogram, listen
 from asr_train.data.index.table import Index
+from asr_train.data.overlap import shared_between
 from asr_train.data.packing import manifest_lines, pack_corpus
 from asr_train.data.targets import TextEncoder, target_problems
 from asr_train.storage.files import cache_folder

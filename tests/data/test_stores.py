@@ -385,7 +385,7 @@ def test_a_store_that_does_not_answer_cannot_keep_a_stopped_run_alive(tmp_path, 
     os.kill(job.ranks[0].pid, signal.SIGTERM)
     said = job.wait(30).err
     assert "Stopped by SIGTERM" in said
-    assert "its audio is also in" in said  # though it was not read for the index
+    assert "data.valid has most or all of" in said  # though it was not read for the index
 
 
 def test_indexing_waits_for_the_store(s3, many_files):

@@ -54,6 +54,8 @@ def warn_of_misuse(path: str, only_split: str, use: Use | None) -> None:
     name = only_split.lower()
     if not use or name not in USUAL_NAMES:
         return
+    if use == "valid" and name in _NAMES_BY_USE["train"]:  # a run holds out a part of what it also trains on
+        return
     is_training = use == "train"
     if is_training != (name in _NAMES_BY_USE["train"]):
         logger.warning(
