@@ -78,6 +78,17 @@ def checkpoint_state(stored: Values) -> Values:
     return stored
 
 
+def validation_row(stored: Values, metric: str) -> Values:
+    """Migrates a validation's scores, which named no main rate. Those of the first release have no plain rates."""
+    if "main_rate" in stored:
+        return stored
+    rate = metric
+    if metric in ("auto", "loss"):
+        plain = "plain_" if "plain_wer" in stored else ""
+        rate = plain + ("wer" if stored[plain + "mer"] == stored[plain + "wer"] else "mer")
+    return stored | {"main_rate": rate}
+
+
 def checksum_in_checkpoint(meta: Any, file: str) -> int | None:
     """The CRC-32 of a file in a checkpoint's meta.json. In checkpoint format 1, files of weights hold none."""
     try:
