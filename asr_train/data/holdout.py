@@ -14,7 +14,7 @@ from asr_train.data.corpus import Corpus, untranscribed
 from asr_train.data.division import Division
 from asr_train.data.overlap import shared_between as shared_between
 from asr_train.data.overlap import shares, shares_audio
-from asr_train.data.quotas import can_spare, count_speakers, quota_for_share, quotas_for_a_verdict
+from asr_train.data.quotas import can_spare, quota_for_share, quotas_for_a_verdict
 from asr_train.data.splitter import Clips, Quota, hold_out
 from asr_train.scoring.verdict import ENOUGH_UTTERANCES
 
@@ -183,7 +183,7 @@ def _describe_sharing(held: Corpus, train: list[Corpus]) -> list[str]:
     """Sentences that say what the held-out clips share with training. It is counted, whatever the splitter meant."""
     counts = {column: int(shares(column, held, train).sum()) for column in ("speaker", "recording")}
     shared = [column for column, count in counts.items() if count]
-    speakers = count_speakers(held)
+    speakers = int(np.count_nonzero(np.unique(held.index.columns["speaker"][held.chosen])))
     if shared:
         wholes = " and ".join(f"{column}s" for column in shared)
         which = " and ".join(f"{counts[column]:,} share a {column}" for column in shared)

@@ -12,7 +12,7 @@ from asr_train.scoring.verdict import ENOUGH_UNITS, ENOUGH_UTTERANCES
 _SPARE = 0.2  # the most that a corpus gives for a verdict
 _FULL = 0.15  # a corpus that has given this much need give no more
 _SEVERAL_SPEAKERS = 3
-_SECONDS_FOR_SPEAKERS = 2 * 3600  # no more is aimed at for the sake of several speakers
+_SECONDS_FOR_SPEAKERS = 3 * 3600  # no more is held out for the sake of whole speakers
 _USEFUL_SHARE = 0.02  # large corpora give this much, up to the next
 _USEFUL_WORDS = 10_000
 
@@ -47,14 +47,11 @@ def _quota_for_a_verdict(corpus: Corpus, useful: float, hours: float | None) -> 
     words = min(ENOUGH_UNITS / max(_count_words(corpus), 1), _FULL)
     clips = min(ENOUGH_UTTERANCES / len(corpus), _FULL)
     low = max(words, clips, useful)
-    affordable = _SECONDS_FOR_SPEAKERS / corpus.seconds
-    speakers = count_speakers(corpus)
-    if speakers * _SPARE >= 1:  # or not even one could be held out whole
-        low = max(low, min(_SEVERAL_SPEAKERS / speakers, affordable, _FULL))
-    most = min(_SPARE, 2 * max(low, affordable), _limit(corpus, hours))
+    affordable = max(2 * low, _SECONDS_FOR_SPEAKERS / corpus.seconds)
+    most = min(_SPARE, affordable, _limit(corpus, hours))
     low = min(low, most)
     high = min(1.5 * low, most)
-    return Quota((low + high) / 2, low, high, low / 2, most, words, clips)
+    return Quota((low + high) / 2, low, high, low / 2, most, words, clips, _SEVERAL_SPEAKERS)
 
 
 def _limit(corpus: Corpus, hours: float | None) -> float:
@@ -62,10 +59,6 @@ def _limit(corpus: Corpus, hours: float | None) -> float:
     if not hours or not corpus:
         return 1.0
     return min(3600 * hours / corpus.seconds, 1.0)
-
-
-def count_speakers(corpus: Corpus) -> int:
-    return int(np.count_nonzero(np.unique(corpus.index.columns["speaker"][corpus.chosen])))
 
 
 def _count_words(corpus: Corpus) -> int:

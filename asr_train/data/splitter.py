@@ -40,8 +40,9 @@ class Quota(NamedTuple):
     high: float
     least: float  # from here to `most`, keeping groups whole matters more than the share
     most: float
-    words: float = 0.0  # with the next, shares that are to be reached too, if they fit in `most`
+    words: float = 0.0  # this share, the next, and that many groups are to be reached too, if they fit in `most`
     clips: float = 0.0
+    groups: int = 0
 
     @classmethod
     def about(cls, share: float, limit: float = 1.0) -> "Quota":
@@ -86,6 +87,10 @@ def _amounts(clips: Clips, corpora: int) -> np.ndarray:
 def _reached(totals: np.ndarray) -> float:
     """The share of a corpus that these totals give to validate on."""
     return float(max(totals[_CLIPS], totals[_AUDIO])) + _ROUNDING
+
+
+def _lacks_text(totals: np.ndarray, quota: Quota) -> bool:
+    return bool(totals[_WORDS] + _ROUNDING < quota.words or totals[_CLIPS] + _ROUNDING < quota.clips)
 
 
 def _cost(totals: np.ndarray) -> np.ndarray:
@@ -138,20 +143,22 @@ class _Choice:
     def _fill(self, number: int, share: float, ceilings: np.ndarray) -> None:
         quota = self.quotas[number]
         totals = self.totals[number]
-        groups = self._fitting_groups(number, ceilings)
-        while _reached(totals) < share or totals[_WORDS] < quota.words or totals[_CLIPS] + _ROUNDING < quota.clips:
+        offered = self.group[(self.corpus == number) & (self.amounts[:, _CLIPS] > 0)]
+        count = np.count_nonzero(self.taken[offered])
+        groups = self._fitting(offered, ceilings)
+        while _reached(totals) < share or count < quota.groups or _lacks_text(totals, quota):
             group = next(groups, None)
             if group is None:
                 return
             parts = self._parts_of(group)
             self.totals[self.corpus[parts]] += self.amounts[parts]
             self.taken[group] = True
+            count += 1
 
-    def _fitting_groups(self, number: int, ceilings: np.ndarray) -> Iterator[int]:
-        """The free groups with candidates of this corpus, each if it takes no corpus over its ceiling by then."""
+    def _fitting(self, offered: np.ndarray, ceilings: np.ndarray) -> Iterator[int]:
+        """Those of the offered groups that are free, and that take no corpus over its ceiling when their turn comes."""
         is_open = ~self.taken
         is_open[self.group[_cost(self.totals[self.corpus] + self.amounts) > ceilings[self.corpus]]] = False
-        offered = self.group[(self.corpus == number) & (self.amounts[:, _CLIPS] > 0)]
         for group in offered[is_open[offered]]:
             parts = self._parts_of(group)
             corpora = self.corpus[parts]
