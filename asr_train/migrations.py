@@ -31,7 +31,13 @@ _FIRST_WHISPER: Values = {
     "decodable_targets": False,
 }
 # The same for the decoding settings that a checkpoint's first scores were made with.
-_FIRST_DECODING: Values = {"hotwords": [], "hotword_weight": 1.0, "chunk_ms": None, "endpoint_ms": 1200}
+_FIRST_DECODING: Values = {
+    "hotwords": [],
+    "hotword_weight": 1.0,
+    "chunk_ms": None,
+    "endpoint_ms": 1200,
+    "speech_detector": None,
+}
 
 # By family: what model format 1 stored as settings, though a run finds it out.
 _STATE_KEYS = {"whisper": ("allowed_tokens",), "pretrained": ("clip_by_clip", "unused_weights", "new_rows")}
@@ -60,6 +66,10 @@ def model_metadata(stored: Values) -> Values:
     if stored.get("format_version") == 1 and isinstance(stored.get("model"), dict):
         metadata["format_version"] = 2
         metadata["state"] = _state_among_settings(stored["model"])
+        # Nothing says whether it was trained on speech or on other sounds, unless it began as a published model.
+        decoding = stored.get("decoding", {})
+        if not stored.get("revisions") and isinstance(decoding, dict):
+            metadata["decoding"] = {"speech_detector": False} | decoding
     return metadata
 
 

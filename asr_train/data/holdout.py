@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 _SENTENCE_WORDS = 4  # anyone may say something shorter
 _STOCK_READINGS = 10  # a sentence that is read more often is a command or a greeting, which the model is meant to learn
 _SHARE_FOR_SENTENCES = 0.05  # the most of a corpus that is given up for reading a held-out sentence
+_WASTEFUL = 3  # clips that are fetched for each one that is validated on
 
 
 def divide(train: list[Corpus], valid: list[Corpus], config: DataConfig) -> Division:
@@ -109,8 +110,9 @@ def _taken(corpora: list[Corpus], candidates: list[Corpus], quotas: list[Quota])
     """For each corpus, a mask of the rows that the splitter takes. Unusable audio stays, to be reported as skipped."""
     rows = [np.flatnonzero(corpus.chosen & (corpus.index.samples > 0)) for corpus in corpora]
     sizes = [len(each) for each in rows]
+    tables = [corpus.index.columns | {"speaker": _speakers_or_blocks(corpus)} for corpus in corpora]
     columns = {
-        name: np.concatenate([corpus.index.columns[name][each] for corpus, each in zip(corpora, rows, strict=True)])
+        name: np.concatenate([table[name][each] for table, each in zip(tables, rows, strict=True)])
         for name in Clips._fields[2:]
     }
     clips = Clips(
@@ -123,6 +125,14 @@ def _taken(corpora: list[Corpus], candidates: list[Corpus], quotas: list[Quota])
         for mask, each, held in zip(masks, rows, np.split(hold_out(clips, quotas), np.cumsum(sizes)[:-1]), strict=True):
             mask[each] = held
     return masks
+
+
+def _speakers_or_blocks(corpus: Corpus) -> np.ndarray:
+    """Each row's speaker. Unread clips without one go by their row group or tar file, so that few are fetched."""
+    columns = corpus.index.columns
+    if not corpus.index.fetches_whole_groups:
+        return columns["speaker"]
+    return np.where((columns["speaker"] == 0) & (columns["content"] == 0), columns["block"], columns["speaker"])
 
 
 def _shortest_clip(candidates: list[Corpus]) -> list[Corpus]:
@@ -171,7 +181,8 @@ def _log_split(corpus: Corpus, trained: Corpus, held: Corpus, train: list[Corpus
         sentences.append(f"{corpus.name} also loses {counted(unused, 'utterance')} {cause}.")
     if sentences:
         logger.info("%s", " ".join(sentences))
-    if held and corpus.index.fetches_whole_groups:
+    blocks = corpus.index.columns["block"]
+    if corpus.index.fetches_whole_groups and np.isin(blocks, blocks[held.chosen]).sum() > _WASTEFUL * len(held):
         logger.warning(
             "Each validation fetches whole row groups or tar files for the few clips that are held out of %s. "
             "A set of its own in data.valid is much faster.",

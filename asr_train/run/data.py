@@ -13,6 +13,7 @@ from asr_train.checkpoint import layout
 from asr_train.checkpoint.resume import recorded_identity, require_same_data
 from asr_train.config.schema import RunConfig
 from asr_train.core.errors import UserError, counted, duration, some
+from asr_train.core.utterance import Reason
 from asr_train.data import corpus as corpora
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
@@ -115,6 +116,7 @@ def _divided(
         **corpora.fingerprints("data.train", train),
         **corpora.fingerprints("data.valid", valid),
     }
+    valid = [corpora.transcribed_part(corpus) for corpus in valid]
     valid = [replace(corpus, trained_on=int(shares_audio(corpus, train).sum())) for corpus in valid]
     return RunData(train, valid, augmenter, measured, division, fingerprint)
 
@@ -138,8 +140,6 @@ def check_data(config: RunConfig, data: RunData, ranks: Ranks) -> None:
     fingerprint = data.fingerprint
     if any(other != fingerprint for other in ranks.gather(fingerprint)):
         raise UserError("The ranks see different data. Every machine needs the same manifests and audio.")
-    for corpus in data.valid:
-        corpora.require_transcripts(corpus)
     _require_validation_sets(config, data.valid)
     measured = data.measured
     most = config.data.max_skipped_share
@@ -177,7 +177,10 @@ def usable(config: RunConfig, train: list[Corpus], valid: list[Corpus], model: R
     for corpus in train:
         corpora.require_enough(corpus, config.data)
     for corpus in valid:
-        problems = [problem for _, problem in corpora.problems_of(corpus, text_encoder, model)]
+        found = corpora.problems_of(corpus, text_encoder, model)
+        problems = [
+            problem for _, problem in found if problem.reason is not Reason.DOES_NOT_FIT
+        ]  # any length is scored
         corpora.warn_of(f"{corpus.name} (validation)", problems, "scored despite ")
     return train
 

@@ -61,7 +61,7 @@ def test_check_names_every_flaw(tmp_path, trained):
         ("wordy", "implausibly long transcript"),
         ("wordy", "target or audio too long for the model"),
         ("foreign", "characters outside the vocabulary"),
-        (clean[0]["id"], "duplicate ID"),
+        (clean[0]["id"] + "#2", "listed twice"),
         ("false", "false duration"),
         ("untold", "no transcript"),
         ("untold", "silent audio"),

@@ -146,6 +146,14 @@ def test_a_corpus_that_is_also_the_validation_set_is_split_and_others_stay_whole
     assert not speakers_of(valid) & speakers_of(train)
 
 
+def test_remote_clips_without_speakers_are_held_out_in_whole_row_groups(indexed):
+    corpus = indexed("remote", clips(2000))
+    corpus.index.meta |= {"is_remote": True, "is_read_in_groups": True}
+    corpus.index.columns["block"] = -1 - np.arange(2000) // 50
+    (held,) = divide([corpus], [], DataConfig(valid_share="auto")).valid
+    assert held.sum() == 50 * len(set(corpus.index.columns["block"][held])) >= 150
+
+
 def test_the_smallest_corpora(indexed):
     assert [len(part) for part in divided([indexed("two", clips(2))], valid_share=0.01)] == [1, 1]
     assert [len(part) for part in divided([indexed("two", clips(2))], valid_share=0.99)] == [1, 1]
