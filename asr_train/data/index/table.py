@@ -97,6 +97,7 @@ class Index:
         self.targets: dict[int, np.ndarray] = {}  # kept open for `TextEncoder`, by its key
         self.prefixes: dict[int, str] = {}  # by row: what tells its ID from one in another corpus of this command
         self._restored: dict[int, bool] = {}  # by row: whether its audio counts as usable, against what was found
+        self._languages: np.ndarray | None = None  # see `assume_languages`
 
     def __del__(self) -> None:
         if hasattr(self, "_records"):
@@ -106,7 +107,10 @@ class Index:
         return len(self.samples)
 
     def __getitem__(self, row: int) -> Utterance:
-        return self._as_used(row, self.as_given(row))
+        utterance = self._as_used(row, self.as_given(row))
+        if self._languages is not None and self._languages[row]:
+            return utterance._replace(language=self._languages[row].decode())
+        return utterance
 
     def as_given(self, row: int) -> Utterance:
         """The utterance with the ID and text that the data gave it."""
@@ -149,6 +153,17 @@ class Index:
             if given.text is not None:
                 detail = "it holds speech, but its text has no words"
             yield row, Problem(self._as_used(row, given).id, Reason.NO_TRANSCRIPT, detail)
+
+    def assume_languages(self, codes: np.ndarray) -> None:
+        """Gives rows these languages, as [rows] of bytes that may be empty, when they are looked up in this process.
+
+        Iteration still gives the rows as they were read, since what is cached of them is shared with other runs.
+        """
+        self._languages = codes
+        names, numbers = np.unique(codes, return_inverse=True)
+        self.columns["kind"] = self.columns["kind"] ^ numbers.astype(np.uint32)
+        found = [name.decode() for name in names.tolist() if name]
+        self.meta["languages"] = sorted({*self.meta["languages"], *found}, key=str)
 
     def restore(self, rows: np.ndarray, earlier: Mapping[str, np.ndarray]) -> None:
         """Gives these rows what was measured of their audio earlier, in this process only."""
