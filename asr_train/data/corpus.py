@@ -134,6 +134,7 @@ def _filters(index: Index, config: DataConfig, tokens: np.ndarray) -> Iterator[t
 def require_enough(corpus: Corpus, config: DataConfig) -> None:
     """Refuses a corpus of which nothing is left, or of whose clips or hours too many were skipped."""
     lost = [each for each in corpus.skipped if each.reason is not Reason.LISTED_TWICE]
+    lost += [each for each in corpus.filtered if each.reason is Reason.UNREADABLE_FOR_TEACHER]
     clips = sum(each.reason is not Reason.PARTLY_ALIGNED for each in lost)
     seconds = sum(each.seconds for each in lost)
     all_clips = len(corpus) + clips

@@ -39,7 +39,7 @@ from asr_train.text.scripts import romanised
 
 logger = logging.getLogger(__name__)
 
-_PURPOSE = Purpose("Cutting the long clips", "long clip's alignment", HOW_TO_CUT)
+_PURPOSE = Purpose("Cutting the long clips", "alignment", HOW_TO_CUT)
 _MOST_LOST = 0.2  # of a clip that the model could also take whole
 
 

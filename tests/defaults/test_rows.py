@@ -82,10 +82,21 @@ def test_speech_without_text_is_not_scored_as_insertions(tmp_path, speech, train
     add_clip(data, "speech", "", None)
     outcome = command("evaluate", trained.folder, data, "--json")
     result = json.loads(outcome.out)
-    assert (result["utterances"], result["insertions"]) == (4, alone["insertions"])
+    assert (result["missing"], result["insertions"]) == (1, alone["insertions"])
     assert outcome.status == 1
     run = PlainRun(tmp_path / "run", tone_corpus(tmp_path / "train", 4), f"data.valid={data}")
     assert run.train("train.max_steps=1").column("utterances", "valid")[-1] == 4
+
+
+def test_score_does_not_count_insertions_against_speech_without_text(tmp_path, speech):
+    data = tone_corpus(tmp_path, 1)
+    add_clip(data, "speech", "", None)
+    heard = write_rows(tmp_path / "heard.jsonl", [{"id": row["id"], "text": "a b"} for row in read_rows(data)])
+    outcome = command("score", data, heard)
+    assert outcome.status
+    assert "speech" in outcome.err
+    speech.unlink()  # without the audio, the empty text is taken at its word
+    command("score", data, heard).succeeded()
 
 
 def test_the_guard_counts_hours(tmp_path):

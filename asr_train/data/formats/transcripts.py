@@ -1,9 +1,10 @@
-"""Texts by ID, from lines of text, a table with those columns, or any manifest. No audio is looked at."""
+"""Texts by ID, from lines of text, a table with those columns, or any manifest."""
 
 import csv
 import logging
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from asr_train.data.formats.roles import has_role
 from asr_train.data.formats.source import DataSource, ReadDependencies, ReadOptions
 from asr_train.data.formats.splits import warn_of_misuse
 from asr_train.data.formats.text_files import MAX_TITLE_LINES
+from asr_train.data.index.wordless import is_heard_speech, is_wordless
 from asr_train.data.naming import numbered, repeat_numbers
 from asr_train.scoring.error_rates import Pair
 from asr_train.storage.id_lines import read_id
@@ -166,7 +168,10 @@ def read_transcripts(
     """
     files = []
     for path in paths:
-        files.append(_open(path, reading))
+        file = _open(path, reading)
+        if reading and reading.use == "test" and not isinstance(file, TextLines):
+            file |= _untranscribed_speech(file, path, reading)
+        files.append(file)
         if belong_together:
             reading = None
     lines = [each for each in files if isinstance(each, TextLines) and ids is None]
@@ -199,6 +204,18 @@ def _by_id(utterances: Iterable[Utterance], path: DataPath) -> dict[str, Utteran
         if found.setdefault(utterance.id, utterance) is not utterance:
             raise UserError(f"{path} has the ID '{utterance.id}' twice, so it cannot be scored. Remove one.")
     return found
+
+
+def _untranscribed_speech(found: Mapping[str, Utterance], path: str, reading: ReadOptions) -> dict[str, Utterance]:
+    """The references without words whose audio is at hand and holds speech, each with None for its text."""
+    wordless = {key for key, each in found.items() if is_wordless(each.text)}
+    speech = {}
+    if wordless:
+        with suppress(UserError):  # the file need not name any audio
+            for utterance in _numbered(read_utterances(path, reading)):
+                if utterance.id in wordless and is_heard_speech(utterance.audio):
+                    speech[utterance.id] = found[utterance.id]._replace(text=None)
+    return speech
 
 
 def _numbered(utterances: Iterable[Utterance]) -> Iterator[Utterance]:

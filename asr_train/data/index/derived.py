@@ -22,12 +22,13 @@ class _Derived(Index):
 
     def __init__(self, source: Index, name: str, fingerprint: dict[str, str]) -> None:
         self._source = source
-        self.columns = source.columns
+        self.columns = dict(source.columns)
         self.samples = source.samples
         self.meta = source.meta | {"fingerprint": fingerprint}
         self.home = source.home
         self.folder = source.folder / name
         self.targets = {}
+        self._languages = None
 
     def problems(self) -> Iterator[tuple[int, Problem]]:
         return self._source.problems()
@@ -49,7 +50,7 @@ class IndexWithTexts(_Derived):
         self._ends = np.load(self.folder / _ENDS, "r")
         self._records = (self.folder / _TEXTS).open("rb", buffering=0)
 
-    def __getitem__(self, row: int) -> Utterance:
+    def _row(self, row: int) -> Utterance:
         return self._source[row]._replace(text=json.loads(line_at(self._records, self._ends, row)))
 
     def __iter__(self) -> Iterator[Utterance]:
@@ -75,7 +76,7 @@ class IndexWithParts(_Derived):
         self.samples = columns["samples"]
         self._parts = [encode_record(part) for _, part in parts]
 
-    def __getitem__(self, row: int) -> Utterance:
+    def _row(self, row: int) -> Utterance:
         if row < len(self._source):
             return self._source[row]
         return decode_record(self._parts[row - len(self._source)])

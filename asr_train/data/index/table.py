@@ -107,10 +107,13 @@ class Index:
         return len(self.samples)
 
     def __getitem__(self, row: int) -> Utterance:
-        utterance = self._as_used(row, self.as_given(row))
+        utterance = self._row(row)
         if self._languages is not None and self._languages[row]:
             return utterance._replace(language=self._languages[row].decode())
         return utterance
+
+    def _row(self, row: int) -> Utterance:
+        return self._as_used(row, self.as_given(row))
 
     def as_given(self, row: int) -> Utterance:
         """The utterance with the ID and text that the data gave it."""

@@ -18,6 +18,16 @@ def is_wordless(text: str | None) -> bool:
     return all(unicodedata.category(character).startswith(("P", "Z", "Cc", "Cf")) for character in text)
 
 
+def is_heard_speech(audio: AudioRef) -> bool:
+    """Whether a clip that was not indexed can be read here, and holds speech."""
+    try:
+        recording = reading.measure(audio)
+        _, frames = recording.span(audio)
+    except reading.AudioError:
+        return False
+    return may_hold_speech(audio, int(frames * SAMPLE_RATE / (recording.rate * audio.speed)))
+
+
 def may_hold_speech(audio: AudioRef, samples: int) -> bool:
     """Whether speech is heard in a clip of this length. One that cannot be decoded is not known to be without."""
     for start in range(0, samples, _BLOCK):
