@@ -1,4 +1,4 @@
-"""Measures how loud audio is from moment to moment, and cuts long audio at its quietest moments."""
+"""Measures how loud audio is, raises it if it is very quiet, and cuts long audio at its quietest moments."""
 
 from collections.abc import Callable, Iterator
 
@@ -16,14 +16,8 @@ _QUIET_PEAK = 0.01  # -40 dB of full scale
 _USUAL_PEAK = 0.25
 _MOST_GAIN = 1000.0
 _DIGITAL_SILENCE = -80  # dB
-_STEADY_RANGE = 3.3  # dB
-_SHORTEST_STEADY = 50  # frames; one vowel can be steady for less
 _PAUSE_WINDOW = 3200  # samples; 0.2 s is longer than the closure of a stop consonant
 _PAUSE_HOP = 160
-
-
-def is_silent(samples: np.ndarray) -> bool:
-    return bool(np.abs(samples).max(initial=0) < SILENT_PEAK)
 
 
 def audible(samples: np.ndarray) -> np.ndarray:
@@ -49,21 +43,11 @@ def decibels(samples: np.ndarray) -> np.ndarray:
 
 
 def quiet_frames(samples: np.ndarray) -> np.ndarray:
-    """[frames]: true where there seems to be no speech, judged by the loudest and the softest of these samples."""
-    levels = decibels(samples)
+    """[frames]: true in the gaps between words, judged by the loudest and the softest of these samples."""
+    levels = decibels(audible(samples))
     floor, speech = np.percentile(levels, [5, 95])
     floor = max(floor, speech - 50)  # digital silence is far below the noise of a room
     return np.asarray((levels < floor + 0.3 * (speech - floor)) | (levels < _DIGITAL_SILENCE))
-
-
-def is_steady(samples: np.ndarray) -> bool:
-    """Whether the sound is as even as a fan or a tap: no fifth of a second stands out, as even one word would."""
-    levels = decibels(samples)
-    levels = levels[levels > _DIGITAL_SILENCE]
-    if len(levels) < _SHORTEST_STEADY:
-        return False
-    loudest = np.median(sliding_window_view(levels, 10), 1).max()
-    return bool(loudest - np.percentile(levels, 10) < _STEADY_RANGE)
 
 
 def runs(mask: np.ndarray) -> np.ndarray:

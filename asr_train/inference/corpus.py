@@ -3,13 +3,15 @@
 from collections.abc import Generator
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from asr_train.audio.levels import cut_at_pauses, part_of
+from asr_train.audio.levels import ReadSamples, audible, cut_at_pauses, part_of
 from asr_train.audio.reading import AudioError
+from asr_train.audio.speech import parts_between_long_pauses, speech_parts
 from asr_train.core.batch import Batch
 from asr_train.core.utterance import SAMPLE_RATE, Problem
 from asr_train.data.corpus import Corpus
@@ -28,6 +30,13 @@ _Part = tuple[float, Transcript]  # of a long clip, with its start in seconds
 class Transcribed(NamedTuple):
     transcripts: dict[int, Transcript]  # by each row's `place`
     unreadable: list[Problem]
+
+
+class _Spoken(NamedTuple):
+    """A clip with the parts of it that the model is given, each as its first and last sample."""
+
+    clip: LongClip
+    parts: list[tuple[int, int]]
 
 
 def _ignore(samples: int) -> None:
@@ -64,21 +73,22 @@ def transcribe_batch(
     observer: Observer | None = None,
     advance: Advance = _ignore,
 ) -> Transcribed:
-    """Transcribes a batch, and then its long clips, together with any short clip that the search has failed on."""
-    transcripts = {}
+    """Transcribes a batch, and then its long clips. Audio without speech gets no text.
+
+    A short clip joins the long ones if it has a long pause, or if the search has failed on it.
+    """
+    transcripts: dict[int, Transcript] = {}
     unreadable = list(loaded.unreadable)
-    long_clips = list(loaded.long_clips)
-    batch = loaded.batch
-    if batch:
-        found = forward(partial(transcriber.of_batch, observer=observer), batch)
-        for row, waveform, transcript in zip(batch.rows, batch.waveforms, found, strict=True):
-            if transcript.has_failed:
-                long_clips.append(LongClip(row, partial(part_of, waveform.numpy())))
-            else:
-                transcripts[row.place] = transcript
-                advance(row.samples)
-    results = _long_clips(long_clips, transcriber, forward, advance)
-    for clip, result in zip(long_clips, results, strict=True):
+    in_parts: list[_Spoken] = []
+    if loaded.batch:
+        transcripts, in_parts = _short_clips(loaded.batch, transcriber, forward, observer)
+        advance(sum(row.samples for row in loaded.batch.rows if row.place in transcripts))
+    for clip in loaded.long_clips:
+        try:
+            in_parts.append(_Spoken(clip, _parts_of_long_clip(clip, transcriber)))
+        except AudioError as error:
+            unreadable.append(error.as_problem(clip.row.utterance.id))
+    for (clip, _), result in zip(in_parts, _in_parts(in_parts, transcriber, forward, advance), strict=True):
         if isinstance(result, AudioError):
             unreadable.append(result.as_problem(clip.row.utterance.id))
         else:
@@ -86,23 +96,96 @@ def transcribe_batch(
     return Transcribed(transcripts, unreadable)
 
 
-def _long_clips(
-    clips: list[LongClip], transcriber: Transcriber, forward: Forward, advance: Advance
+def _short_clips(
+    batch: Batch, transcriber: Transcriber, forward: Forward, observer: Observer | None
+) -> tuple[dict[int, Transcript], list[_Spoken]]:
+    """The transcripts of the clips that the model takes whole, by their `place`; and the other clips."""
+    clips = []
+    for row, waveform in zip(batch.rows, batch.waveforms.numpy(), strict=True):
+        parts = [(0, row.samples)]
+        if transcriber.config.detects_speech:
+            parts = speech_parts(waveform[: row.samples])
+        clips.append(_Spoken(LongClip(row, partial(part_of, waveform)), parts))
+    whole = [number for number, (clip, parts) in enumerate(clips) if parts == [(0, clip.row.samples)]]
+    found = _of_rows(batch, whole, transcriber, forward, observer)
+    transcripts = {}
+    others = []
+    for number, each in enumerate(clips):
+        if not each.parts:
+            transcripts[each.clip.row.place] = in_a_row([], transcriber.timing_head is not None, with_segments=False)
+        elif number in found and not found[number].has_failed:
+            transcripts[each.clip.row.place] = found[number]
+        else:
+            others.append(each)
+    return transcripts, others
+
+
+def _of_rows(
+    batch: Batch, wanted: list[int], transcriber: Transcriber, forward: Forward, observer: Observer | None
+) -> dict[int, Transcript]:
+    """The transcripts of some rows, by their number in the batch. An observer is shown the other rows too."""
+    if observer or len(wanted) == len(batch.rows):
+        found = forward(partial(transcriber.of_batch, observer=observer), batch)
+        return {number: found[number] for number in wanted}
+    if not wanted:
+        return {}
+    return dict(zip(wanted, forward(transcriber.of_batch, batch.select(wanted)), strict=True))
+
+
+def _parts_of_long_clip(clip: LongClip, transcriber: Transcriber) -> list[tuple[int, int]]:
+    if transcriber.config.detects_speech and not transcriber.streams:
+        return parts_between_long_pauses(clip.read, clip.row.samples)
+    return [(0, clip.row.samples)]
+
+
+def _in_parts(
+    clips: list[_Spoken], transcriber: Transcriber, forward: Forward, advance: Advance
 ) -> list[Transcript | AudioError]:
-    """Transcribes clips part by part: in the model's own windows, as a stream, or cut at pauses."""
-    with_words = transcriber.timing_head is not None
-    results: list[Transcript | AudioError] = []
+    """Transcribes each part as a clip of its own, and joins each clip's transcripts at their times."""
+    if transcriber.streams:  # a stream hears everything, and finds the speech itself
+        clips = [_Spoken(clip, [(0, clip.row.samples)]) for clip, _ in clips]
+    pieces = [_piece(clip, start, end) for clip, parts in clips for start, end in parts]
+    advance(sum(clip.row.samples for clip, _ in clips) - sum(piece.row.samples for piece in pieces))
+    found = iter(_long_clips(pieces, len(clips), transcriber, forward, advance))
+    return [_joined(parts, list(islice(found, len(parts))), transcriber) for _, parts in clips]
+
+
+def _piece(clip: LongClip, start: int, end: int) -> LongClip:
+    return LongClip(replace(clip.row, samples=end - start), partial(_read_from, clip.read, start))
+
+
+def _read_from(read: ReadSamples, offset: int, start: int, count: int) -> np.ndarray:
+    return read(offset + start, count)
+
+
+def _joined(
+    parts: list[tuple[int, int]], results: list[list[_Part] | AudioError], transcriber: Transcriber
+) -> Transcript | AudioError:
+    timed: list[_Part] = []
+    for (offset, _), result in zip(parts, results, strict=True):
+        if isinstance(result, AudioError):
+            return result
+        timed += [(offset / SAMPLE_RATE + start, transcript) for start, transcript in result]
+    return in_a_row(timed, transcriber.timing_head is not None, with_segments=transcriber.long_form is not None)
+
+
+def _long_clips(
+    clips: list[LongClip], most_rows: int, transcriber: Transcriber, forward: Forward, advance: Advance
+) -> list[list[_Part] | AudioError]:
+    """Transcribes clips bit by bit: in the model's own windows, as a stream, or cut at pauses."""
+    results: list[list[_Part] | AudioError] = []
     if transcriber.long_form:
-        for stretches in transcriber.long_form.transcribe(clips, forward, advance):
+        detects_speech = transcriber.config.detects_speech
+        for stretches in transcriber.long_form.transcribe(clips, most_rows, detects_speech, forward, advance):
             if isinstance(stretches, AudioError):
                 results.append(stretches)
             else:
-                results.append(in_a_row([_as_part(each) for each in stretches], with_words, with_segments=True))
+                results.append([_as_part(each) for each in stretches])
         return results
     parts_of = _as_a_stream if transcriber.streams else _between_pauses
     for clip in clips:
         try:
-            results.append(in_a_row(parts_of(clip, transcriber, forward, advance), with_words, with_segments=False))
+            results.append(parts_of(clip, transcriber, forward, advance))
         except AudioError as error:
             results.append(error)
     return results
@@ -129,7 +212,7 @@ def _between_pauses(clip: LongClip, transcriber: Transcriber, forward: Forward, 
     parts = []
     done = 0
     for samples in cut_at_pauses(clip.read, clip.row.samples, transcriber.model.longest_clip):
-        batch = Batch.of([torch.from_numpy(samples)], [replace(clip.row, samples=len(samples))])
+        batch = Batch.of([torch.from_numpy(audible(samples))], [replace(clip.row, samples=len(samples))])
         (transcript,) = forward(transcriber.of_batch, batch)
         parts.append((done / SAMPLE_RATE, transcript))
         done += len(samples)

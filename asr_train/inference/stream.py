@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from statistics import fmean
 
 import numpy as np
 
+from asr_train.audio.listener import Listener
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.inference.transcriber import Transcriber
 from asr_train.inference.transcript import Transcript
@@ -14,6 +16,9 @@ from asr_train.search.hypothesis import Emission, Segment
 from asr_train.search.word_times import Clock, emitted_words, word_ends
 
 LONGEST_SEGMENT_MS = 30_000
+# A word is kept if there is speech this near to its tokens, in seconds. A model writes later than it hears.
+_SPEECH_BEFORE = 1.0
+_SPEECH_AFTER = 0.5
 
 
 class Stream:
@@ -24,13 +29,16 @@ class Stream:
         self._forward = forward
         self._tokenizer = transcriber.model.tokenizer
         self._endpoint_ms = transcriber.config.endpoint_ms
+        self._listener = Listener() if transcriber.config.detects_speech else None
         self._samples = 0
         self._segment_start = 0  # a frame
-        self._carried: list[Emission] = []  # a word that was not finished when the segment before had to end
+        self._carried: list[Emission] = []  # words that were not settled when the segment before ended
 
     def accept(self, samples: np.ndarray) -> list[Transcript]:
         """Takes any number of samples at 16 kHz. Returns the segments that have ended."""
         self._samples += len(samples)
+        if self._listener:
+            samples = self._listener.accept(samples)
         self._session.feed(samples)
         return self._decode()
 
@@ -38,10 +46,12 @@ class Stream:
     def partial(self) -> Transcript:
         """The segment that has not ended. A beam search may still change its words."""
         best = self._session.best()
-        return self._transcript([*self._carried, *best.emissions], best.score)
+        return self._transcript(self._spoken([*self._carried, *best.emissions]), best.score)
 
     def finish(self) -> list[Transcript]:
         """Decodes the rest of the audio, and returns the last segments."""
+        if self._listener:
+            self._listener.finish()
         self._session.finish()
         segments = self._decode()
         last = self.partial
@@ -64,16 +74,39 @@ class Stream:
         session = self._session
         best = session.best()
         emissions = [*self._carried, *best.emissions]
-        if emissions and (session.frames - 1 - emissions[-1].frame) * session.frame_ms >= self._endpoint_ms:
-            kept = len(emissions)
+        spoken = self._spoken(emissions)
+        if spoken and (session.frames - 1 - spoken[-1].frame) * session.frame_ms >= self._endpoint_ms:
+            kept = emissions.index(spoken[-1]) + 1  # the detector may yet find speech in a word that has just begun
         elif (session.frames - self._segment_start) * session.frame_ms >= LONGEST_SEGMENT_MS:
             kept = self._before_the_last_word(emissions)
         else:
             return None
         session.commit()
+        segment = self._transcript(self._spoken(emissions[:kept]), best.score)
         self._carried = emissions[kept:]
         self._segment_start = session.frames
-        return self._transcript(emissions[:kept], best.score)
+        if self._listener:
+            first = min((emission.frame for emission in self._carried), default=session.frames)
+            self._listener.forget_before(self._seconds(first) - _SPEECH_BEFORE)
+        return segment
+
+    def _spoken(self, emissions: list[Emission]) -> list[Emission]:
+        """The emissions without the words that were written where nobody spoke."""
+        if not (self._listener and emissions):
+            return emissions
+        # The listener may be ahead of the model, by as much as the caller gave at once. That must change nothing.
+        decoded = self._seconds(self._session.frames)
+        ends = word_ends([emission.token for emission in emissions], self._tokenizer)
+        spoken = []
+        for first, last in pairwise([0, *ends]):
+            start = self._seconds(emissions[first].frame) - _SPEECH_BEFORE
+            end = self._seconds(emissions[last - 1].frame) + _SPEECH_AFTER
+            if self._listener.heard_speech(start, min(end, decoded)):
+                spoken += emissions[first:last]
+        return spoken
+
+    def _seconds(self, frames: int) -> float:
+        return frames * self._session.frame_ms / 1000
 
     def _before_the_last_word(self, emissions: Sequence[Emission]) -> int:
         """How many tokens stay in a segment that is cut. Its last word may go on, so it is carried, but only once."""

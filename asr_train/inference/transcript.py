@@ -47,6 +47,8 @@ def in_a_row(parts: Sequence[tuple[float, Transcript]], with_words: bool, with_s
     segments = None
     if with_segments:
         segments = [segment for start, part in parts for segment in _shifted(part.segments or (), start)]
+    if len(parts) == 1:
+        return Transcript(parts[0][1].nbest, words, confidence, segments)
     return Transcript([(text, score)], words, confidence, segments)
 
 

@@ -1,7 +1,4 @@
-"""Decodes long recordings a window at a time. Each window starts where the timestamps of the one before ended.
-
-Such a model also invents text where nobody speaks, in short clips too. That text is found and dropped here.
-"""
+"""Decodes long recordings a window at a time. Each window starts where the timestamps of the one before ended."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from asr_train.audio.levels import FRAME_SECONDS, decibels, is_silent, is_steady, quietest
+from asr_train.audio.levels import audible, quietest
 from asr_train.audio.reading import AudioError
+from asr_train.audio.speech import has_speech, speech_seconds
 from asr_train.core.batch import Batch, Row
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.core.windows import TimedTokens, WindowReader, WindowTranscript
@@ -30,14 +28,7 @@ Search = Callable[[Encoded, Batch], list[list[Hypothesis]]]
 
 _MOST_HALVINGS = 2  # of a window that loops
 _LEAST_PROGRESS = SAMPLE_RATE
-_AS_LOUD_AS_SPEECH = 15  # dB below the speech before it
-_MISSED_SPEECH = 0.5  # seconds that are as loud as speech, after the last segment
-
-_LIKELY_NO_SPEECH = 0.6
-_PERHAPS_NO_SPEECH = 0.1
-_DOUBTFUL = -1.0  # log-probability for each token
-_FEW_TOKENS = 8  # as in "Thank you.", of which a model can be very sure
-_FEW_WORDS = 3 * SAMPLE_RATE  # Whisper takes a clip this short for silence, since most of its window is
+_MISSED_SPEECH = 0.5  # seconds after the last segment; less may be the end of its last word
 
 
 class Stretch(NamedTuple):
@@ -65,10 +56,11 @@ class _WindowResult:
 class _Cursor:
     """How far one recording has been read, and what was found in it."""
 
-    def __init__(self, clip: LongClip, longest: int) -> None:
+    def __init__(self, clip: LongClip, longest: int, detects_speech: bool) -> None:
         self.row = clip.row
         self.read = clip.read
         self.longest = longest
+        self.detects_speech = detects_speech
         self.done = 0  # samples
         self.stretches: list[Stretch] = []
         self.error: AudioError | None = None
@@ -76,7 +68,7 @@ class _Cursor:
         self.halvings = 0
 
     def next_window(self) -> np.ndarray | None:
-        """The next window that is not silent. None at the end, or once the audio could not be read."""
+        """The next window worth decoding. None at the end, or once the audio could not be read."""
         while self.error is None and self.row.samples - self.done >= SHORTEST_SAMPLES:
             self.stops = [stop for stop in self.stops if stop - self.done >= SHORTEST_SAMPLES]
             if not self.stops:
@@ -87,8 +79,8 @@ class _Cursor:
             except AudioError as error:
                 self.error = error
                 return None
-            if not is_silent(samples):
-                return samples
+            if samples.any() and (not self.detects_speech or has_speech(samples)):
+                return audible(samples)
             self.done = end
         return None
 
@@ -130,18 +122,14 @@ class WindowDecoder:
     def screen(
         self, encoded: Encoded, batch: Batch, found: Sequence[list[Hypothesis]]
     ) -> tuple[list[list[Hypothesis]], list[bool]]:
-        """Each row's hypotheses, emptied if they were invented; and whether it loops, and so needs `transcribe`."""
-        invented = self._are_invented(encoded, batch, [hypotheses[0] for hypotheses in found])
-        kept = list(found)
-        for place in np.flatnonzero(invented):
-            kept[place] = [Hypothesis([], 0.0, 0.0)]
-        return kept, [self.reader.has_failed(hypotheses[0].tokens) for hypotheses in kept]
+        """Each row's hypotheses; and whether it loops, and so needs `transcribe`."""
+        return list(found), [self.reader.has_failed(hypotheses[0].tokens) for hypotheses in found]
 
     def transcribe(
-        self, clips: Sequence[LongClip], forward: Forward, advance: Advance
+        self, clips: Sequence[LongClip], most_rows: int, detects_speech: bool, forward: Forward, advance: Advance
     ) -> list[list[Stretch] | AudioError]:
-        """Each clip's stretches of speech. A batch holds the next window of every clip that has not ended."""
-        cursors = [_Cursor(clip, self.model.longest_clip) for clip in clips]
+        """Each clip's stretches of speech. A batch holds the next window of up to `most_rows` clips."""
+        cursors = [_Cursor(clip, self.model.longest_clip, detects_speech) for clip in clips]
         reported = 0
         while True:
             windows = {}
@@ -149,6 +137,8 @@ class WindowDecoder:
                 samples = cursor.next_window()
                 if samples is not None:
                     windows[cursor] = samples
+                if len(windows) == most_rows:
+                    break
             done = sum(cursor.done for cursor in cursors)
             advance(done - reported)
             reported = done
@@ -157,15 +147,16 @@ class WindowDecoder:
             audio = list(windows.values())
             rows = [cursor.row_for(samples) for cursor, samples in windows.items()]
             batch = Batch.of([torch.from_numpy(samples) for samples in audio], rows)
-            results = forward(partial(self._decode, audio), batch)
+            results = forward(partial(self._decode, audio, detects_speech), batch)
             for cursor, result, samples in zip(windows, results, audio, strict=True):
                 cursor.take(result, samples)
 
-    def _decode(self, audio: list[np.ndarray], model: Recogniser, batch: Batch) -> list[_WindowResult]:
+    def _decode(
+        self, audio: list[np.ndarray], detects_speech: bool, model: Recogniser, batch: Batch
+    ) -> list[_WindowResult]:
         encoded = model.encode_batch(batch, for_search=True)
         best = [hypotheses[0] for hypotheses in self.search(encoded, batch)]
-        invented = self._are_invented(encoded, batch, best)
-        results = list(map(self._result, best, audio, invented))
+        results = list(map(partial(self._result, detects_speech), best, audio))
         knows_languages = self.model.default_language or all(row.utterance.language for row in batch.rows)
         if not knows_languages:
             for result, probe in zip(results, self.reader.probe_windows(encoded, batch), strict=True):
@@ -178,16 +169,14 @@ class WindowDecoder:
                 result.words = words
         return results
 
-    def _result(self, hypothesis: Hypothesis, samples: np.ndarray, is_invented: bool) -> _WindowResult:
-        if is_invented:
-            return _WindowResult(hypothesis, [], [], len(samples), has_failed=False)
+    def _result(self, detects_speech: bool, hypothesis: Hypothesis, samples: np.ndarray) -> _WindowResult:
         has_failed = self.reader.has_failed(hypothesis.tokens)
         timed = self.reader.segments(hypothesis.tokens)
         if has_failed:
             kept = _until_the_loop(timed, samples)
             reached = len(samples)
         else:
-            kept, reached = _finished(timed, samples)
+            kept, reached = _finished(timed, samples, detects_speech)
         seconds = len(samples) / SAMPLE_RATE
         segments = []
         for start, end, tokens in kept:
@@ -197,36 +186,12 @@ class WindowDecoder:
         all_tokens = [token for segment in kept for token in segment.tokens]
         return _WindowResult(hypothesis, all_tokens, segments, reached, has_failed)
 
-    def _are_invented(self, encoded: Encoded, batch: Batch, best: Sequence[Hypothesis]) -> list[bool]:
-        """Whether each row's text was written for audio without speech.
-
-        The model's probability of no speech is not enough: it is high for much clear speech, and low for much noise.
-        """
-        audio = [batch.waveforms[place, : row.samples].cpu().numpy() for place, row in enumerate(batch.rows)]
-        invented = [is_silent(samples) for samples in audio]
-        limits = list(map(self._no_speech_limit, best, audio))
-        if min(limits) < 1:
-            for place, probe in enumerate(self.reader.probe_windows(encoded, batch)):
-                if probe.no_speech > limits[place]:
-                    invented[place] = True
-        return invented
-
-    def _no_speech_limit(self, hypothesis: Hypothesis, samples: np.ndarray) -> float:
-        """The probability of no speech above which this text is dropped."""
-        is_doubtful = _mean_log_probability(hypothesis) < _DOUBTFUL
-        is_suspect = is_doubtful or len(hypothesis.tokens) <= _FEW_TOKENS or self.reader.has_failed(hypothesis.tokens)
-        if is_suspect and is_steady(samples):
-            return _PERHAPS_NO_SPEECH
-        if is_doubtful and len(samples) > _FEW_WORDS:
-            return _LIKELY_NO_SPEECH
-        return 1.0
-
 
 def _mean_log_probability(hypothesis: Hypothesis) -> float:
     return hypothesis.log_probability / (len(hypothesis.tokens) + 1)  # the end token counts too
 
 
-def _finished(segments: list[TimedTokens], samples: np.ndarray) -> tuple[list[TimedTokens], int]:
+def _finished(segments: list[TimedTokens], samples: np.ndarray, detects_speech: bool) -> tuple[list[TimedTokens], int]:
     """The segments to keep, and the sample from which the next window goes on."""
     segments = [each for each in segments if each.start * SAMPLE_RATE < len(samples) or each.end is None]
     whole = [each for each in segments if each.end is not None]
@@ -236,15 +201,15 @@ def _finished(segments: list[TimedTokens], samples: np.ndarray) -> tuple[list[Ti
     if reached >= len(samples):
         return whole, len(samples)
     # A model that ends without starting another segment says that the rest is silence, and is often wrong.
-    if len(whole) == len(segments) and not _has_speech_after(samples, reached):
+    if len(whole) == len(segments) and not _may_hold_words(samples[reached:], detects_speech):
         return whole, len(samples)
     return whole, min(max(reached, _LEAST_PROGRESS), len(samples))
 
 
-def _has_speech_after(samples: np.ndarray, reached: int) -> bool:
-    speech_level = np.percentile(decibels(samples[:reached]), 90)
-    is_loud = decibels(samples[reached:]) > speech_level - _AS_LOUD_AS_SPEECH
-    return bool(is_loud.sum() * FRAME_SECONDS > _MISSED_SPEECH)
+def _may_hold_words(rest: np.ndarray, detects_speech: bool) -> bool:
+    if detects_speech:
+        return speech_seconds(rest) > _MISSED_SPEECH
+    return len(rest) / SAMPLE_RATE > _MISSED_SPEECH
 
 
 def _until_the_loop(segments: list[TimedTokens], samples: np.ndarray) -> list[TimedTokens]:

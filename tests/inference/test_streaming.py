@@ -192,7 +192,9 @@ class SpeltSession(StreamSession):
 def test_any_family_that_opens_a_session_is_streamed_and_cut_at_its_pauses(hub):
     model = new_model(hub, "wav2vec2")
     model.open_stream = lambda head, options, chunk_ms: SpeltSession()
-    stream = streams.Stream(Transcriber(model, DecodingConfig(chunk_ms=100, endpoint_ms=300)), plain_forward(model))
+    stream = streams.Stream(
+        Transcriber(model, DecodingConfig(chunk_ms=100, endpoint_ms=300, speech_detector=False)), plain_forward(model)
+    )
     tokens = [*model.tokenizer.encode("ab"), -1, -1, -1, *model.tokenizer.encode("cd")]
     found = stream.accept(np.float32(tokens).repeat(1600)) + stream.finish()
     assert [each.segments for each in found] == [[(0.0, 0.2, "ab")], [(0.5, 0.7, "cd")]]
