@@ -9,7 +9,6 @@ from asr_train.core.utterance import SAMPLE_RATE
 
 ReadSamples = Callable[[int, int], np.ndarray]  # takes the first sample and the number of samples
 
-SILENT_PEAK = 1e-3  # -60 dB of full scale
 FRAME_SECONDS = 0.02
 FRAME = round(FRAME_SECONDS * SAMPLE_RATE)
 _QUIET_PEAK = 0.01  # -40 dB of full scale

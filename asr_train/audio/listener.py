@@ -8,6 +8,8 @@ from asr_train.audio.levels import gain_for
 from asr_train.audio.speech import FRAME, SpeechTracker
 from asr_train.core.utterance import SAMPLE_RATE
 
+_SURE_FRAMES = 16
+
 
 class Listener:
     """Its results do not depend on how the recording is cut into pieces."""
@@ -18,13 +20,13 @@ class Listener:
         self._frames = 0  # that have been judged
         self._unjudged = np.zeros(0, np.float32)
         self._peak = 0.0
-        self._has_heard_speech = False
+        self._speech_frames = 0
         self._gain = 1.0  # of the frame that has not ended
 
     def accept(self, samples: np.ndarray) -> np.ndarray:
         """Takes any number of samples, and returns them at the level that the model should hear.
 
-        They are raised only after the first speech, since the silence before loud speech is as quiet.
+        They are raised only after half a second of speech, since the breath before loud speech is as quiet.
         """
         is_speech = self._tracker.accept(samples)
         waiting = len(self._unjudged)
@@ -35,7 +37,7 @@ class Listener:
         for peak, has_speech in zip(np.abs(audio[:judged]).reshape(-1, FRAME).max(1), is_speech, strict=True):
             self._note(has_speech)
             self._peak = max(self._peak, float(peak))
-            if self._has_heard_speech:
+            if self._speech_frames >= _SURE_FRAMES:
                 self._gain = gain_for(self._peak)
             gains.append(self._gain)
         if max(gains) == 1:
@@ -58,5 +60,5 @@ class Listener:
     def _note(self, has_speech: bool) -> None:
         self._frames += 1
         if has_speech:
-            self._has_heard_speech = True
+            self._speech_frames += 1
             self._speech.append(self._frames * FRAME / SAMPLE_RATE)

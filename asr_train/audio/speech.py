@@ -23,10 +23,15 @@ _LEAST_PEAK = 1e-6
 
 # Speech is judged by the mean probability of a few frames, since a clatter can get a high one for a frame or two.
 _MEAN_FRAMES = 4
-_SPEECH = 0.4
+_SPEECH = 0.5
 _CLEAR_SPEECH = 0.7  # for a glance, in which the network has had no time to get used to the noise
 _GLANCE_FRAMES = 7
 _GLANCE_LEAD = 2  # frames before the loudest
+
+# After some seconds of noise, the network misses far and whispered speech. So a round without speech ends with a new
+# state, which has heard only the round's last frames. One that has heard nothing would take clatter for speech.
+_ROUND_FRAMES = 32
+_WARM_UP_FRAMES = 16
 
 # The network often takes the start of a beep for a vowel. No voice has nearly all its power in two spectral lines.
 _TONE_LINES = 2
@@ -34,9 +39,9 @@ _LINE_BINS = np.arange(-2, 3)
 _TONE_SHARE = 0.99
 _WINDOW = np.hanning(_CONTEXT + FRAME).astype(np.float32)
 
-_FIRST_BLOCK = 32 * FRAME
+_ROUND = _ROUND_FRAMES * FRAME
 _BLOCK = 1024 * FRAME  # all that is in memory of a long recording
-_MARGIN = SAMPLE_RATE // 2  # around speech, for soft first and last sounds
+_MARGIN = 12_000  # around speech, for soft first and last sounds
 
 LONG_PAUSE = 3.0  # seconds without speech, which no model is given
 _TILE = 4 * SAMPLE_RATE
@@ -50,8 +55,8 @@ def has_speech(samples: np.ndarray) -> bool:
     if _is_clear_at_a_glance(samples):
         return True
     tracker = SpeechTracker()
-    for start in range(0, len(samples), _FIRST_BLOCK):
-        if tracker.accept(samples[start : start + _FIRST_BLOCK]).any():
+    for start in range(0, len(samples), _ROUND):
+        if tracker.accept(samples[start : start + _ROUND]).any():
             return True
     return bool(tracker.finish().any())
 
@@ -85,7 +90,7 @@ def speech_seconds(samples: np.ndarray) -> float:
 
 
 def speech_spans(read: ReadSamples, total: int, min_pause: float = 1.0) -> np.ndarray:
-    """[spans, 2]: the samples at which each stretch of speech starts and ends, with up to half a second of margin.
+    """[spans, 2]: the samples at which each stretch of speech starts and ends, with up to 0.75 s of margin.
 
     Only a pause of `min_pause` seconds or more parts two stretches.
     """
@@ -110,6 +115,8 @@ class SpeechTracker:
         self._peaks = np.zeros(_LEVEL_FRAMES - 1, np.float32)
         self._probabilities = np.zeros(_MEAN_FRAMES - 1, np.float32)
         self._state = _first_state()
+        self._round = np.zeros((0, _CONTEXT + FRAME), np.float32)  # its frames so far
+        self._round_has_speech = False
 
     def accept(self, samples: np.ndarray) -> np.ndarray:
         """Takes any number of samples. Returns, for each `FRAME` that they complete, whether it is speech."""
@@ -122,14 +129,30 @@ class SpeechTracker:
         peaks = np.concatenate([self._peaks, np.abs(frames).max(1)])
         self._peaks = peaks[count:]
         frames *= _gain(sliding_window_view(peaks, _LEVEL_FRAMES).max(1, keepdims=True))
-        new, self._state = _probabilities(frames, self._state)
-        probabilities = np.concatenate([self._probabilities, new])
-        self._probabilities = probabilities[count:]
-        return _means(probabilities) > _SPEECH
+        round_ends = range(_ROUND_FRAMES - len(self._round), count, _ROUND_FRAMES)
+        return np.concatenate([self._judge(each) for each in np.split(frames, round_ends) if len(each)])
 
     def finish(self) -> np.ndarray:
         """Judges the rest, and a little silence after it, in which a last short word may yet be noticed."""
         return self.accept(np.zeros(_MEAN_FRAMES * FRAME, np.float32))
+
+    def _judge(self, frames: np.ndarray) -> np.ndarray:
+        """Whether each of these frames, which lie in one round, is speech."""
+        if len(self._round) == _ROUND_FRAMES:
+            self._start_round()
+        new, self._state = _probabilities(frames, self._state)
+        probabilities = np.concatenate([self._probabilities, new])
+        self._probabilities = probabilities[len(frames) :]
+        is_speech = _means(probabilities) > _SPEECH
+        self._round = np.concatenate([self._round, frames])
+        self._round_has_speech |= bool(is_speech.any())
+        return is_speech
+
+    def _start_round(self) -> None:
+        if not self._round_has_speech:
+            _, self._state = _probabilities(self._round[-_WARM_UP_FRAMES:], _first_state())
+        self._round = self._round[:0]
+        self._round_has_speech = False
 
 
 def model_file() -> Path:

@@ -29,7 +29,7 @@ class Transcript(NamedTuple):
         if nbest:
             entry["nbest"] = ranked[:nbest]
         if self.words is not None:
-            entry["words"] = [finite(word._asdict()) for word in self.words]
+            entry["words"] = [finite(word.as_json()) for word in self.words]
         segments = segments_of(self.words, self.segments)
         if segments is not None:
             entry["segments"] = [segment._asdict() for segment in segments]

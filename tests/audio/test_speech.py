@@ -78,7 +78,7 @@ def test_a_long_pause_is_cut_out_and_a_much_quieter_speaker_after_it_is_kept(rea
     second = second[RATE : 4 * RATE] / 100
     for noise in noises:
         samples = np.concatenate([first, np.resize(noise, pause * RATE) / 100, second])
-        expected = [[0, 3.5], [pause + 2.5, pause + 6]]
+        expected = [[0, 3.75], [pause + 2.25, pause + 6]]
         assert np.array(speech_parts(samples)) / RATE == pytest.approx(np.array(expected), abs=0.4)
 
 

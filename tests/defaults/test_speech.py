@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 import soundfile
-import soxr
 
 from asr_train.api import load
 from tests.support.corpora import read_rows, speak, write_rows
@@ -39,17 +38,15 @@ def digits(once, real_data):
         paths = sorted(real_data.glob("fsdd/recordings/[167]_jackson_[12]?.wav"))
         rows = [{"id": path.stem, "audio": str(path), "text": path.name[0]} for path in paths]
         run = PlainRun(folder / "run", write_rows(folder / "train.jsonl", rows), "model.family=conformer", *STREAMING)
-        return run.train("train.max_steps=200", "optim.lr=0.01")
+        return run.train("train.max_steps=100", "optim.lr=0.01")
 
     return load(once("digits", train).folder)
 
 
-def streamed(model, samples, piece):
-    stream = model.stream()
-    for start in range(0, len(samples), piece):
-        stream.accept(samples[start : start + piece])
-    stream.finish()
-    return stream.segments
+def streamed(model, samples, rate=RATE):
+    stream = model.stream(sample_rate=rate)
+    stream.accept(samples)
+    return stream.finish()
 
 
 def test_whisper_writes_nothing_for_noise_hiss_and_tones(whisper, noises):
@@ -58,19 +55,10 @@ def test_whisper_writes_nothing_for_noise_hiss_and_tones(whisper, noises):
     assert whisper.transcribe([*noises, hiss, tone]) == [""] * 5
 
 
-def test_a_model_of_ours_writes_nothing_for_noise_in_a_file_or_a_stream(digits, noises):
-    assert [streamed(digits, noise, 1600) for noise in noises] == [[]] * 3
+def test_a_model_of_ours_writes_nothing_for_noise_in_a_file_or_a_stream(digits, noises, real_data):
+    assert [streamed(digits, noise) for noise in noises] == [""] * 3
     assert digits.transcribe(noises) == [""] * 3
-
-
-def test_a_stream_has_text_only_near_its_speech_however_it_is_cut(digits, noises, real_data):
-
-    word = soxr.resample(soundfile.read(real_data / "fsdd/recordings/7_jackson_10.wav", dtype="float32")[0], 8000, RATE)
-    samples = np.concatenate([word, noises[1], word])
-    segments = streamed(digits, samples, 777)
-    assert {segment.start > 5 for segment in segments} == {False, True}
-    assert all(segment.end < 2 or segment.start > 9.5 for segment in segments)
-    assert streamed(digits, samples, len(samples)) == segments
+    assert streamed(digits, *soundfile.read(real_data / "fsdd/recordings/6_jackson_10.wav"))
 
 
 def test_speech_that_peaks_at_minus_61_db_is_transcribed(tmp_path, whisper, sentence):
@@ -81,13 +69,13 @@ def test_speech_that_peaks_at_minus_61_db_is_transcribed(tmp_path, whisper, sent
 
 
 def test_noise_between_sentences_gets_no_text_and_the_times_stay(tmp_path, sentence, noises):
-    sentence = sentence[: 5 * RATE]
+    sentence = np.pad(sentence, (0, 5 * RATE))[: 5 * RATE]
     path = tmp_path / "long.wav"
     soundfile.write(path, np.concatenate([sentence, np.tile(noises[0], 6), sentence, noises[0]]), RATE)
     found = json.loads(command("transcribe", "openai/whisper-tiny", path, "--json").succeeded().out)
     for spans in (found["segments"], found["words"]):
         first = [each for each in spans if each["end"] < 5.7]
-        second = [each for each in spans if each["start"] > 64.3 and each["end"] < 70.7]
+        second = [each for each in spans if each["start"] > 64 and each["end"] < 70.7]
         assert first and second and first + second == spans
     assert first[1]["word"] == second[1]["word"]
     assert second[1]["start"] - first[1]["start"] == pytest.approx(65, abs=0.2)

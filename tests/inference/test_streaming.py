@@ -4,7 +4,7 @@ import json
 import random
 import subprocess
 import sys
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 
 import numpy as np
 import pytest
@@ -198,6 +198,34 @@ def test_any_family_that_opens_a_session_is_streamed_and_cut_at_its_pauses(hub):
     tokens = [*model.tokenizer.encode("ab"), -1, -1, -1, *model.tokenizer.encode("cd")]
     found = stream.accept(np.float32(tokens).repeat(1600)) + stream.finish()
     assert [each.segments for each in found] == [[(0.0, 0.2, "ab")], [(0.5, 0.7, "cd")]]
+
+
+class BabblingSession(SpeltSession):
+    """Writes a word every half second, whatever it hears."""
+
+    def __init__(self, word):
+        super().__init__()
+        self.tokens = cycle([*word, -1, -1, -1])
+        self.left_over = 0
+
+    def feed(self, samples):
+        frames, self.left_over = divmod(self.left_over + len(samples), 1600)
+        self.unread += islice(self.tokens, frames)
+
+
+def test_a_stream_keeps_only_the_words_near_speech_however_it_is_cut(hub, real_data):
+    model = new_model(hub, "wav2vec2")
+    model.open_stream = lambda head, options, chunk_ms: BabblingSession(model.tokenizer.encode("a b")[:2])
+    speech = soundfile.read(sorted(real_data.glob("librispeech/**/*.flac"))[0], dtype="float32")[0][16000:48000]
+    noise = soundfile.read(real_data / "noise/exercise_bike.flac", dtype="float32")[0]
+    samples = np.concatenate([speech, *[noise] * 4, speech])
+    results = []
+    for seed in range(3):
+        stream = streams.Stream(Transcriber(model, DecodingConfig(chunk_ms=100)), plain_forward(model))
+        results.append([each for piece in in_pieces(samples, seed) for each in stream.accept(piece)] + stream.finish())
+    assert results[0] == results[1] == results[2]
+    first, second = (each.segments[0] for each in results[0])
+    assert (first.start, first.end, second.start, second.end) == pytest.approx((0, 3.1, 42, 43.6), abs=0.65)
 
 
 @pytest.mark.slow
