@@ -69,7 +69,7 @@ def clip_of(manifest: Path, row: Record, gain: int) -> np.ndarray:
     return samples
 
 
-def compared(model: str, clips: list[np.ndarray], once: bool, detector_first: bool) -> Record:
+def compared(model: str, clips: list[np.ndarray], once: bool, warm_up: bool, detector_first: bool) -> Record:
     """The texts and the time with and without the detector, and the detector's own time."""
     opened(model, True)
     levelled = [audible(clip) for clip in clips]
@@ -84,7 +84,10 @@ def compared(model: str, clips: list[np.ndarray], once: bool, detector_first: bo
             texts_off[place] = opened(model, False).transcribe(clips[place])
         time_off = time_on - detector_time
     else:
-        # The order alternates, since the second call finds warm caches.
+        if warm_up:
+            opened(model, True).transcribe(clips)
+            opened(model, False).transcribe(clips)
+        # The order alternates, since a later call finds warmer caches.
         results = {each: timed(model, each, clips) for each in (detector_first, not detector_first)}
         texts_on, time_on = results[True]
         texts_off, time_off = results[False]
@@ -135,11 +138,11 @@ def measured(options: argparse.Namespace, manifest: Path, gain: int, done: list[
         rows = rows[:: max(len(rows) // options.limit, 1)][: options.limit]
     for number, start in enumerate(range(0, len(rows), CLIPS_A_CALL)):
         own = rows[start : start + CLIPS_A_CALL]
-        key = [options.model, options.once, gain, *(str(manifest.parent / row["audio"]) for row in own)]
+        key = [options.model, options.once, options.warm_up, gain, *(str(manifest.parent / row["audio"]) for row in own)]
         record = next((each for each in done if each["key"] == key), None)
         if record is None:
             clips = [clip_of(manifest, row, gain) for row in own]
-            record = compared(options.model, clips, options.once, detector_first=number % 2 == 0)
+            record = compared(options.model, clips, options.once, options.warm_up, detector_first=number % 2 == 0)
             record |= {"key": key, "references": [row["text"] for row in own]}
             with options.progress.open("a") as file:
                 print(json.dumps(record), file=file)
@@ -154,6 +157,7 @@ def main() -> None:
     parser.add_argument("--progress", type=Path, required=True, help="keeps what has been measured")
     parser.add_argument("--limit", type=int, help="clips of each set, spread over it")
     parser.add_argument("--once", action="store_true", help="decode a clip once if the detector leaves it whole")
+    parser.add_argument("--warm-up", action="store_true", help="decode all clips untimed first, for steadier times")
     options = parser.parse_args()
 
     sounds = dict(other_sounds(options.noise))
