@@ -138,7 +138,13 @@ def measured(options: argparse.Namespace, manifest: Path, gain: int, done: list[
         rows = rows[:: max(len(rows) // options.limit, 1)][: options.limit]
     for number, start in enumerate(range(0, len(rows), CLIPS_A_CALL)):
         own = rows[start : start + CLIPS_A_CALL]
-        key = [options.model, options.once, options.warm_up, gain, *(str(manifest.parent / row["audio"]) for row in own)]
+        key = [
+            options.model,
+            options.once,
+            options.warm_up,
+            gain,
+            *(str(manifest.parent / row["audio"]) for row in own),
+        ]
         record = next((each for each in done if each["key"] == key), None)
         if record is None:
             clips = [clip_of(manifest, row, gain) for row in own]

@@ -25,8 +25,8 @@ _LEAST_PEAK = 1e-6
 _MEAN_FRAMES = 4
 _SPEECH = 0.5
 _CLEAR_SPEECH = 0.7  # for a glance, in which the network has had no time to get used to the noise
-_GLANCE_FRAMES = 7
-_GLANCE_LEAD = 2  # frames before the loudest
+_GLANCE_FRAMES = 10
+_GLANCE_LEAD = 1  # frames before the loudest
 
 # After some seconds of noise, the network misses far and whispered speech. So a round without speech ends with a new
 # state, which has heard only the round's last frames. One that has heard nothing would take clatter for speech.
@@ -66,7 +66,7 @@ def speech_parts(samples: np.ndarray) -> list[tuple[int, int]]:
     whole = [(0, len(samples))]
     if len(samples) < 2 * _TILE:
         return whole if has_speech(samples) else []
-    # A glance at every few seconds costs a tenth of judging all frames, and finds any pause that is twice as long.
+    # A glance at every few seconds costs far less than judging all frames, and finds any pause that is twice as long.
     tiles = (samples[start : start + _TILE] for start in range(0, len(samples) - _TILE + 1, _TILE))
     if len(samples) <= _ALWAYS_SEARCHED and all(map(has_speech, tiles)):
         return whole
@@ -179,8 +179,11 @@ def _is_clear_at_a_glance(samples: np.ndarray) -> bool:
     start = min(max(loudest - _GLANCE_LEAD, 0), count - _GLANCE_FRAMES) * FRAME
     frames = _frames(samples[start : start + _CONTEXT + _GLANCE_FRAMES * FRAME])
     frames *= _gain(np.abs(frames).max())
-    probabilities, _ = _probabilities(frames, _first_state())
-    return bool(_means(probabilities).max() > _CLEAR_SPEECH)
+    first, state = _probabilities(frames[:_MEAN_FRAMES], _first_state())
+    if first.mean() > _CLEAR_SPEECH:
+        return True
+    rest, _ = _probabilities(frames[_MEAN_FRAMES:], state)
+    return bool(_means(np.concatenate([first, rest])).max() > _CLEAR_SPEECH)
 
 
 def _frames(samples: np.ndarray) -> np.ndarray:
