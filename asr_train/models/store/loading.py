@@ -44,8 +44,6 @@ def open_model(
         raise UserError(f"{name} holds all of its weights, so {moved[0]} is not needed. Leave it out.")
     else:
         model, metadata = _from_hub(name, changes, language)
-    if "language" in changes and not model.takes_language:
-        raise _takes_no_language(name)
     return model.eval(), metadata
 
 
@@ -53,8 +51,6 @@ def _from_folder(
     folder: Path, trust_code: bool, changes: dict[str, Any], language: str | None, moved: Sequence[str]
 ) -> tuple[Recogniser, ModelMetadata]:
     metadata = read_metadata(folder)
-    if "language" in changes and "language" not in metadata.model:
-        raise _takes_no_language(str(folder))
     settings = dict(metadata.model)
     if "language" in settings and not metadata.language:
         settings["language"] = language
@@ -68,17 +64,11 @@ def _from_hub(name: str, changes: dict[str, Any], language: str | None) -> tuple
     settings = {"family": family_name, "pretrained": name} | family.published_settings()
     if any(each.name == "language" for each in fields(family.config_class)):
         settings["language"] = language
-    elif "language" in changes:
-        raise _takes_no_language(name)
     config = model_config(settings | changes)
     tokenizer = family.own_tokenizer(config) or CharacterTokenizer(" ")
     model = family.create(config, tokenizer, Origin())
     decoding = {"speech_detector": getattr(published, "speech_detector", None)}  # false if it writes for other sounds
     return model, ModelMetadata(asdict(config), decoding=decoding, state=model.stored_state())
-
-
-def _takes_no_language(name: str) -> UserError:
-    return UserError(f"{name} takes no language. Leave that option out.")
 
 
 logger = logging.getLogger(__name__)
