@@ -51,6 +51,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--language", default="en")
     parser.add_argument("--lr", type=float, default=5e-5)
+    parser.add_argument("--seed", type=int, default=42)
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--save", action="store_true")
     options = parser.parse_args()
@@ -62,6 +63,7 @@ def main() -> None:
         num_train_epochs=options.epochs,
         learning_rate=options.lr,
         warmup_steps=10,
+        seed=options.seed,
         bf16=options.bf16,
         use_cpu=options.device == "cpu",
         dataloader_num_workers=0 if options.device == "cpu" else 4,
