@@ -52,7 +52,7 @@ settings:
   keys:
     data.train: The training data, as a path, a URL or [a list of corpora](data.md#several-corpora)
     data.valid: The validation data, in the same form. Each corpus is scored separately
-    data.valid_share: Hold out this share of each corpus in place of `data.valid`. Known speakers are held out whole, the split is the same for every seed, and untranscribed audio is never held out
+    data.valid_share: Hold out about this share of each corpus in place of `data.valid`, in whole speakers and recordings where the corpus allows. `auto`, the default for a fine-tune, holds out enough for a verdict
     data.max_valid_hours: A larger validation set is cut to a sample of this size, which is the same for every seed. It also bounds `data.valid_share`
     data.format: One of the [formats](data.md#formats). By default it is detected from the content
     data.columns: The [columns](data.md#columns) that play each role, as in `{text:raw_text,speaker:who}`. An empty name says that none does
@@ -69,9 +69,9 @@ settings:
     data.max_seconds: Leave longer utterances out of training
     data.min_tokens: Leave utterances with fewer tokens out of training
     data.max_tokens: Leave utterances with more tokens out of training
-    data.max_skipped_share: Stop with an error if more than this share of a corpus, or of an epoch, is skipped
+    data.max_skipped_share: The share of a corpus's clips, or of its hours, that may be skipped before the run stops
     data.retry_seconds: How long to [wait for audio](faults.md#outages) that cannot be reached. The pauses between tries grow from 0.25 s to 8 s
-    data.skip_missing: Go on without audio that does not come back. A validation clip is then scored as empty, and missing noise is left out
+    data.skip_missing: Go on without audio that does not come back. A validation clip is then left out of the scores, and missing noise is left out
 
 - title: Steps and mixing
   keys:
@@ -105,6 +105,7 @@ settings:
     text.case: The letter case of the transcripts
     text.remove_punctuation: Remove Unicode's punctuation, except an apostrophe inside a word
     text.language: Whose rules change the case of an utterance without a language, such as `tr`. `auto` is `model.language`, and null applies none
+    text.style: "`auto`: the starting model supplies the case and punctuation that labels lack, unless `text.case` or `text.remove_punctuation` is set. `given`: labels are trained on as they are"
     tokenizer.kind: The units to learn from the training text. By default they are the starting model's, or else characters
     tokenizer.vocab_size: The most pieces that `bpe` or `unigram` learns, from at most 2 million sentences. Characters that those cannot spell are added
     tokenizer.path: "An existing tokenizer: a SentencePiece model, a JSON list of characters, or a model, checkpoint or run folder"
@@ -120,7 +121,7 @@ settings:
     checkpoint.avg_nbest_model: How many of the best checkpoints are averaged
     checkpoint.metric: What [ranks checkpoints](results.md#how-final-is-chosen). A missing or NaN score is not ranked, and the newer of two equals wins
     checkpoint.valid_set: The name of the validation set that ranks. By default it is the first
-    checkpoint.final: Which candidate becomes `final/`. `auto` goes by their scores
+    checkpoint.final: Which candidate becomes `final/`. `auto` goes by their scores, and also tries the start and mixes with it. `last` is exactly the last weights
     checkpoint.excludes: Prefixes of [frozen weights to leave out](checkpoints.md#prefixes-and-exclusion) of what is saved
     checkpoint.check_space: Refuse a run that may not fit on its disk. Turn it off for a disk that reports too little
 
@@ -137,6 +138,7 @@ settings:
     decoding.hotword_weight: Their bonus for each letter, which is tripled for a Chinese or Japanese character. No token earns more than three times this
     decoding.chunk_ms: Decode [as a stream](streaming.md#decoding-a-stream) in such chunks, in validation too. It must be a multiple of the model's frame, which is usually 40 ms. The validation loss stays that of whole clips
     decoding.endpoint_ms: A stream's segment ends after so long without a token. A few hundred milliseconds can split a word
+    decoding.speech_detector: Whether only speech gets text. With null it is on, unless the run finds that a corpus's transcribed clips are other sounds than speech
 
 - title: Devices and precision
   keys:

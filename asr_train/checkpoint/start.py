@@ -49,7 +49,7 @@ class StartingPoint:
     def model(self, recorded_hash: str | None = None) -> Recogniser:
         """Builds a new copy, with deferred weights. `recorded_hash` is one that the caller has stored with its work."""
         try:
-            with deferring(), torch.random.fork_rng(devices=()), _without_logging():
+            with deferring(), torch.random.fork_rng(devices=()), without_logging():
                 model = self._build()
         except UserError as error:
             raise UserError(f"Checkpoints do not hold the starting weights: {error} {self._remedy()}") from error
@@ -72,7 +72,7 @@ class StartingPoint:
 
 
 @contextmanager
-def _without_logging() -> Iterator[None]:
+def without_logging() -> Iterator[None]:
     """Silences what building the model logs, which was logged for the run's own copy."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)

@@ -180,7 +180,7 @@ def _idle_with_the_model(config: RunConfig) -> Iterator[_Idle]:
     if model.family == "whisper":
         if not model.timestamp_share:
             yield ["model.split_seconds"], "model.timestamp_share above 0"
-        if model.task != "transcribe":
+        if model.task == "translate":
             yield ["model.split_seconds"], "model.task=transcribe"
 
 

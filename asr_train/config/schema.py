@@ -11,7 +11,7 @@ from asr_train.inference.config import DecodingConfig
 from asr_train.models.families import model_config
 from asr_train.objectives.config import MODEL_KEYS, objective_config
 from asr_train.optim.schedule import ScheduleConfig
-from asr_train.text.normalise import Normaliser
+from asr_train.text.config import TextConfig
 from asr_train.text.tokenizers import TokenizerConfig
 from asr_train.training.config import TrainConfig
 
@@ -38,7 +38,7 @@ class RunConfig(EngineConfig):
     init_from: InitConfig = field(default_factory=InitConfig)
     model: Any = field(default_factory=dict)  # its dataclass depends on model.family
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
-    text: Normaliser = field(default_factory=Normaliser)
+    text: TextConfig = field(default_factory=TextConfig)
     data: DataConfig = field(default_factory=DataConfig)
     objective: Any = field(default_factory=dict)  # and this one's on objective.name
     decoding: DecodingConfig = field(default_factory=DecodingConfig)

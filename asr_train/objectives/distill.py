@@ -147,7 +147,7 @@ class DistillBuilder(ObjectiveBuilder):
         if self.config.min_confidence and all(one is other for one, other in zip(self.given, labelled, strict=True)):
             raise UserError("objective.min_confidence has nothing to filter: all rows have transcripts. Remove it.")
         for corpus in labelled:
-            self.teacher.check_labels(corpus.index.meta["languages"], corpus.index.meta["tasks"], training=True)
+            self.teacher.check_labels(corpus.index.meta["languages"], corpus.index.meta["tasks"], training=False)
         logger.info("Distilling from the teacher's logits for: %s", ", ".join(self.shared_terms))
         return labelled
 

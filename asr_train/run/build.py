@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from asr_train import longform
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.init_from import initialise, report
 from asr_train.checkpoint.resume import recorded_identity, require_same_data, require_same_run, warn_of_lost_settings
-from asr_train.checkpoint.start import StartingPoint
+from asr_train.checkpoint.start import StartingPoint, without_logging
 from asr_train.config.schema import RunConfig
 from asr_train.config.settings import OF_THE_UPDATES, is_under
 from asr_train.config.stored import read_config
@@ -38,12 +39,20 @@ from asr_train.models.store.card import training_record
 from asr_train.models.store.loading import is_gone, restore
 from asr_train.models.store.metadata import ModelMetadata, read_metadata
 from asr_train.objectives.builder import ObjectiveBuilder, RunContext, objective_builder
+from asr_train.objectives.config import PolicyConfig
 from asr_train.objectives.contract import Objective
 from asr_train.objectives.labelling import FINGERPRINT_KEY
 from asr_train.run.cuts import cut_long_clips
 from asr_train.run.data import RunData, check_data, log_summary, open_data, reopen_data, usable, warn_of_too_little_data
-from asr_train.run.model_state import fresh_tokenizer, learn_from_targets, require_tokenizer, starting_state
+from asr_train.run.model_state import (
+    _starting_tokenizer,
+    fresh_tokenizer,
+    learn_from_targets,
+    require_tokenizer,
+    starting_state,
+)
 from asr_train.run.speech_check import decoding_for
+from asr_train.run.styling import Restyled, restyle, restyled_as_before
 from asr_train.storage.paths import no_such_data
 from asr_train.storage.retries import RetryPolicy
 from asr_train.storage.run_files import CONFIG, MEASURED
@@ -65,6 +74,7 @@ class Run:
     start: StartingPoint
     objective: Objective
     data: RunData
+    valid: list[Corpus]  # the validation sets, with labels in the style that is trained on
     sampler: Sampler
     transcriber: Transcriber | None
     retry_policy: RetryPolicy
@@ -94,14 +104,15 @@ def _new_run(config: RunConfig, setup: EngineSetup, ranks: Ranks, while_waiting:
     state = starting_state(config, data.train + data.valid)
     context = _context(config, setup, ranks, data, state, while_waiting)
     builder = objective_builder(config.objective, context)
-    train = builder.label(data.train)
+    labels = restyle(data.train, data.valid, partial(_style_model, config, state), context)
+    train = builder.label(labels.train)
     tokenizer = fresh_tokenizer(config, train, builder.needs_unchanged, context.language)
     model, metadata = _new_model(config, tokenizer, Origin(state=state))
     train = builder.corpora_for(model, train)
     train = cut_long_clips(train, model, _starting_point(config, model, metadata, context.fingerprint), config, context)
-    train = usable(config, train, data.valid, model)
+    train = usable(config, train, labels.valid, model)
     metadata = learn_from_targets(config, model, metadata, train, TextEncoder.of(config.text, model))
-    run = _with_objective(config, builder, model, metadata, data, train)
+    run = _with_objective(config, builder, model, metadata, data, labels, train)
     warn_of_too_little_data(config, model, train, data.valid)
     return run
 
@@ -122,13 +133,14 @@ def _resumed_run(
         fingerprint=recorded_identity(checkpoint).get("fingerprint", {}),
     )
     builder = objective_builder(config.objective, context)
-    train = builder.label(data.train)
+    labels = restyled_as_before(data.train, data.valid, context)
+    train = builder.label(labels.train)
     model, metadata = _resumed_model(config, checkpoint, stored)
     train = builder.corpora_for(model, train)
     train = cut_long_clips(train, model, _starting_point(config, model, metadata, context.fingerprint), config, context)
-    train = usable(config, train, data.valid, model)
+    train = usable(config, train, labels.valid, model)
     require_same_data(checkpoint, builder.fingerprint, FINGERPRINT_KEY)
-    return _with_objective(config, builder, model, metadata, data, train)
+    return _with_objective(config, builder, model, metadata, data, labels, train)
 
 
 def _with_objective(
@@ -137,6 +149,7 @@ def _with_objective(
     model: Recogniser,
     metadata: ModelMetadata,
     data: RunData,
+    labels: Restyled,
     train: list[Corpus],
 ) -> Run:
     """Completes a run, new or resumed, whose model is built. `train` has the rows that it learns from."""
@@ -173,10 +186,11 @@ def _with_objective(
         start=start,
         objective=objective,
         data=data,
+        valid=labels.valid,
         sampler=sampler,
         transcriber=transcriber,
         retry_policy=context.retry_policy,
-        fingerprint=data.fingerprint | builder.fingerprint,
+        fingerprint=data.fingerprint | labels.fingerprint | builder.fingerprint,
     )
 
 
@@ -195,7 +209,7 @@ def _context(
         setup=setup,
         ranks=ranks,
         data=config.data,
-        text=config.text,
+        text=config.text.normaliser,
         decoding=config.decoding,
         language=model_language(config.model, state),
         loads_weights=bool(config.init_from.path),
@@ -208,8 +222,24 @@ def _new_model(config: RunConfig, tokenizer: Tokenizer, origin: Origin) -> tuple
     torch.manual_seed(derive_seed(config.seed, "weights"))
     model = create_model(config.model, tokenizer, origin)
     _freeze(config, model)
-    metadata = ModelMetadata(asdict(config.model), config.text)
+    metadata = ModelMetadata(asdict(config.model), config.text.normaliser)
     return model, initialise(model, metadata, config.init_from, config.checkpoint.excludes)
+
+
+def _style_model(config: RunConfig, state: dict[str, Any]) -> Recogniser | None:
+    """The model whose style the labels take: the start with its own vocabulary, if that can transcribe as it is."""
+    has_pairs = isinstance(config.objective, PolicyConfig)  # its references are set against transcripts as they are
+    has_new_parts = config.tokenizer.kind or config.tokenizer.path or config.init_from.excludes
+    if has_pairs or has_new_parts or not config.text.follows_the_model:
+        return None
+    with without_logging():
+        tokenizer, _ = _starting_tokenizer(config)
+        if tokenizer is None:
+            return None
+        model, _ = _new_model(config, tokenizer, Origin(state=state))
+    if model.named_heads() and (config.init_from.path or model.is_wholly_pretrained):
+        return model.eval()
+    return None
 
 
 def _starting_point(

@@ -109,14 +109,15 @@ def create_trainer(
     names = [corpus.name for corpus in run.sampler.corpora]
     reporter = stack.enter_context(closing(Reporter(metrics, names, step, intervals.total_steps, report.refresh)))
     validator = Validator(
-        engine,
-        run.objective,
-        valid,
-        run.sampler.text_encoder,
-        run.transcriber,
-        batching,
-        config.checkpoint.valid_set,
-        config.checkpoint.metric,
+        engine=engine,
+        objective=run.objective,
+        corpora=run.valid,
+        given={corpus.name: corpus.index for corpus in valid},
+        text_encoder=run.sampler.text_encoder,
+        transcriber=run.transcriber,
+        batching=batching,
+        ranking_set=config.checkpoint.valid_set,
+        metric=config.checkpoint.metric,
     )
     skips = SkipTracker(
         progress, ranks, run.sampler, reporter, config.data.max_skipped_share, config.train.max_nonfinite_steps

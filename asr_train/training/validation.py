@@ -1,6 +1,6 @@
 """Loss and error rates on the validation sets, with each utterance counted once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import torch
 from asr_train.core.batch import Batch
 from asr_train.data.corpus import Corpus, warn_of
 from asr_train.data.formats.transcripts import paired
+from asr_train.data.index.table import Index
 from asr_train.data.loading.evaluation import Batching
 from asr_train.data.targets import TextEncoder
 from asr_train.engine.base import Engine
@@ -84,6 +85,7 @@ class Validator:
     engine: Engine
     objective: Objective
     corpora: Sequence[Corpus]
+    given: Mapping[str, Index]  # by the corpus's name: its labels as they were given, which the error rates are of
     text_encoder: TextEncoder
     transcriber: Transcriber | None
     batching: Batching
@@ -139,7 +141,7 @@ class Validator:
         return {row: text for part in ranks.gather(transcripts) for row, text in part.items()}, total
 
     def _score(self, corpus: Corpus, transcripts: dict[int, str], total: Losses | None) -> ScoredSet:
-        references = {row: corpus.index[row] for row in corpus.rows.tolist()}
+        references = {row: self.given[corpus.name][row] for row in corpus.rows.tolist()}
         pairs = paired(references, transcripts, self.text_encoder.normaliser)
         audio = [each.audio for each in references.values()]
         shown = [

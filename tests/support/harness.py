@@ -42,6 +42,7 @@ _SHRUNKEN = [
     "train.report=false",
     "train.validate_interval=null",
     "train.validate_first=false",
+    "text.style=given",
     "train.estimate_time=false",
     "device=cpu",
 ]

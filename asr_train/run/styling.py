@@ -1,0 +1,248 @@
+"""Writes the labels of a fine-tune in its starting model's style, so that the model does not unlearn that style."""
+
+import json
+import logging
+import shutil
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from asr_train.core.errors import UserError
+from asr_train.core.seeds import derive_seed
+from asr_train.core.terminal import quoted
+from asr_train.core.utterance import Utterance
+from asr_train.data.corpus import Corpus, untranscribed
+from asr_train.data.holdout import sample_of
+from asr_train.data.index.derived import IndexWithTexts
+from asr_train.data.loading.evaluation import Batching
+from asr_train.engine.frozen import for_inference
+from asr_train.engine.precision import DTYPES
+from asr_train.engine.row_pass import RowPass
+from asr_train.inference.config import DecodingConfig
+from asr_train.inference.corpus import transcribe_corpus
+from asr_train.inference.transcriber import Transcriber
+from asr_train.models.contract import Forward, Recogniser
+from asr_train.models.store.weights import weight_values, weights_hash
+from asr_train.objectives.builder import RunContext
+from asr_train.storage.files import JsonRow, cache_folder, checksum, read_rows
+from asr_train.storage.run_files import LABELS
+from asr_train.storage.writing import new_file
+from asr_train.text.style import Restyler, Style, agreement
+
+logger = logging.getLogger(__name__)
+
+_FINGERPRINT_KEY = "restyled"
+_SAMPLE_SECONDS = 120  # of audio, whose transcripts show the model's style
+_SAMPLE_ROWS = 5000  # whose labels show a corpus's
+_LEAST_AGREEMENT = 0.2  # with fewer of the words right, a model's punctuation is that of other sentences
+
+
+class Restyled(NamedTuple):
+    train: list[Corpus]
+    valid: list[Corpus]  # for their loss. Error rates are of the labels as they were given.
+    checksums: dict[str, str]  # of the files of restyled labels, by name
+
+    @property
+    def fingerprint(self) -> dict[str, dict[str, str]]:
+        if self.checksums:
+            return {_FINGERPRINT_KEY: self.checksums}
+        return {}
+
+
+class _Transcribed(NamedTuple):
+    label: str
+    transcript: str
+    language: str | None
+
+
+def restyle(
+    train: list[Corpus], valid: list[Corpus], open_start: Callable[[], Recogniser | None], run: RunContext
+) -> Restyled:
+    """Restyles a new run's labels, and stores them in its folder. `open_start` gives None if there is no such model."""
+    start = _Start(open_start, run)
+    checksums = {}
+    restyler = None
+    for place, corpus in enumerate(train):
+        planned = _plan(corpus, start)
+        if planned:
+            restyler, transcripts = planned
+            name = f"train-{place}"
+            checksums[name] = run.ranks.on_main(partial(_store, corpus, restyler, transcripts, run, name))
+            run.ranks.on_main(partial(_say_what_was_done, corpus, restyler, _file(run.folder, name)))
+    for place, corpus in enumerate(valid):
+        # Their loss needs only the model's habits, and transcribing them would cost a validation's time.
+        if restyler and _label_style(corpus) in map(_label_style, train):
+            name = f"valid-{place}"
+            checksums[name] = run.ranks.on_main(partial(_store, corpus, restyler, {}, run, name))
+    return _applied(train, valid, checksums, run.folder)
+
+
+def restyled_as_before(train: list[Corpus], valid: list[Corpus], run: RunContext) -> Restyled:
+    """Gives a resumed run the labels that it began with. It needs no model for that."""
+    checksums = run.fingerprint.get(_FINGERPRINT_KEY, {})
+    run.ranks.on_main(partial(_fetch, checksums, run))
+    return _applied(train, valid, checksums, run.folder)
+
+
+@dataclass
+class _Start:
+    """The starting model, which is opened only if some labels lack a style."""
+
+    open: Callable[[], Recogniser | None]
+    run: RunContext
+
+    @cached_property
+    def model(self) -> Recogniser | None:
+        return self.open()
+
+    @cached_property
+    def _decoder(self) -> tuple[int, Transcriber, Forward]:
+        """The hash of all that decides its transcripts, and what makes them."""
+        model = self.model
+        assert model
+        weights = weights_hash(weight_values(model))
+        key = derive_seed(weights, asdict(model.config), model.stored_state(), self.run.setup.precision)
+        forward = for_inference(model, DTYPES[self.run.setup.precision], self.run.ranks.device)
+        return key, Transcriber(model, DecodingConfig()), forward
+
+    def transcripts(self, corpus: Corpus, part: Corpus) -> dict[int, str]:
+        """Its transcripts of a part of the corpus, by row, on rank 0. Other runs find them in the cache."""
+        run = self.run
+        key = derive_seed(
+            self._decoder[0], corpus.index.meta["fingerprint"], np.packbits(corpus.chosen).tobytes().hex()
+        )
+        store = cache_folder(run.data.cache_dir) / f"transcripts-{key:016x}.jsonl"
+        row_pass = RowPass(run.ranks, run.data.workers(run.ranks.device.type == "cuda"), run.retry_policy)
+        found = row_pass.run(part, "starting model's transcript", [store], partial(self._transcribe, part))
+        return {row: each["text"] for row, each in found.items() if part.chosen[row]}
+
+    def _transcribe(
+        self, corpus: Corpus, batching: Batching, needed: np.ndarray
+    ) -> Generator[dict[int, JsonRow], None, None]:
+        _, transcriber, forward = self._decoder
+        with closing(transcribe_corpus(corpus, transcriber, forward, batching, needed)) as batches:
+            for batch in batches:
+                yield {row: {"text": transcript.text} for row, transcript in batch.transcripts.items()}
+
+
+def _plan(corpus: Corpus, start: _Start) -> tuple[Restyler, dict[int, str]] | None:
+    """The restyler of a corpus, and the transcripts that it goes by, which only rank 0 gets. None if none is needed."""
+    ranks = start.run.ranks
+    labelled = replace(corpus, chosen=corpus.chosen & ~untranscribed(corpus.index) & (corpus.index.samples > 0))
+    style = _label_style(labelled)
+    if not labelled or (style.is_punctuated and not style.has_one_case) or start.model is None:
+        return None
+    sampled = start.transcripts(labelled, sample_of(labelled, _SAMPLE_SECONDS))
+    sample = ranks.from_main(_with_labels(corpus, sampled, start.run))
+    model_style = Style.of(each.transcript for each in sample)
+    if agreement(sample) < _LEAST_AGREEMENT:  # as in a language that it does not know
+        restyler = Restyler.between(style, model_style._replace(is_punctuated=False))
+        if restyler and style.case == "upper":
+            return restyler, {}
+        return None
+    restyler = Restyler.between(style, model_style)
+    if restyler is None:
+        return None
+    if not restyler.needs_transcripts:
+        return restyler, {}
+    transcripts = start.transcripts(labelled, labelled)
+    habits = ((each.transcript, each.language) for each in _with_labels(corpus, transcripts, start.run))
+    return restyler.taught_by(habits), transcripts
+
+
+def _label_style(corpus: Corpus) -> Style:
+    rows = corpus.rows
+    spread = rows[:: max(len(rows) // _SAMPLE_ROWS, 1)]
+    return Style.of(corpus.index[row].text or "" for row in spread.tolist())
+
+
+def _with_labels(corpus: Corpus, transcripts: dict[int, str], run: RunContext) -> list[_Transcribed]:
+    found = []
+    for row in sorted(transcripts):
+        utterance = corpus.index[row]
+        found.append(_Transcribed(utterance.text or "", transcripts[row], utterance.language or run.language))
+    return found
+
+
+def _file(folder: Path, name: str) -> Path:
+    return folder / LABELS / f"{name}.restyled.jsonl"
+
+
+def _checksum(file: Path) -> str:
+    return f"{checksum(file):08x}"
+
+
+def _store(corpus: Corpus, restyler: Restyler, transcripts: dict[int, str], run: RunContext, name: str) -> str:
+    """Writes each label that changes beside the given one, and returns the file's checksum."""
+    file = _file(run.folder, name)
+    file.parent.mkdir(exist_ok=True)
+    with new_file(file) as staged, staged.open("w", encoding="utf-8", errors="backslashreplace") as lines:
+        for row, utterance in enumerate(corpus.index):
+            if not (corpus.chosen[row] and utterance.text):
+                continue
+            text = restyler(utterance.text, transcripts.get(row, ""), utterance.language or run.language)
+            if text != utterance.text:
+                line = {"row": row, "id": utterance.id, "given": utterance.text, "text": text}
+                lines.write(json.dumps(line, ensure_ascii=False) + "\n")
+    return _checksum(file)
+
+
+def _say_what_was_done(corpus: Corpus, restyler: Restyler, file: Path) -> None:
+    supplied = []
+    if restyler.case:
+        supplied.append("case")
+    if restyler.adds_punctuation:
+        supplied.append("punctuation")
+    with file.open(encoding="utf-8") as lines:
+        first = lines.readline()
+    if first:
+        example = json.loads(first)
+        logger.info(
+            "The labels of %s get the starting model's %s, so %s becomes %s. Their words stay. text.style=given "
+            "trains on them as they are.",
+            corpus.name,
+            " and ".join(supplied),
+            quoted(example["given"]),
+            quoted(example["text"]),
+        )
+
+
+def _fetch(checksums: dict[str, str], run: RunContext) -> None:
+    """Checks a resumed run's files, and copies those of another run into this one's folder."""
+    assert run.resumed_from
+    for name, expected in checksums.items():
+        own = _file(run.folder, name)
+        source = _file(run.resumed_from, name)
+        if own.is_file() and _checksum(own) == expected:
+            continue
+        if not (source.is_file() and _checksum(source) == expected):
+            raise UserError(
+                f"{source} is missing or has changed, and it holds the labels that the run trains on. Put it back, "
+                f"or start from the run's weights in another output_dir with init_from.path={run.resumed_from}."
+            )
+        own.parent.mkdir(exist_ok=True)
+        with new_file(own) as staged:
+            shutil.copyfile(source, staged)
+
+
+def _applied(train: list[Corpus], valid: list[Corpus], checksums: dict[str, str], folder: Path) -> Restyled:
+    def applied(corpus: Corpus, name: str) -> Corpus:
+        if name not in checksums:
+            return corpus
+        texts = _texts(iter(corpus.index), _file(folder, name))
+        return replace(corpus, index=IndexWithTexts(corpus.index, texts, checksums[name]))
+
+    train = [applied(corpus, f"train-{place}") for place, corpus in enumerate(train)]
+    valid = [applied(corpus, f"valid-{place}") for place, corpus in enumerate(valid)]
+    return Restyled(train, valid, checksums)
+
+
+def _texts(utterances: Iterator[Utterance], file: Path) -> Iterator[str | None]:
+    changed = {each["row"]: each["text"] for each in read_rows(file)}
+    for row, utterance in enumerate(utterances):
+        yield changed.get(row, utterance.text)
