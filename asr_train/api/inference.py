@@ -40,7 +40,8 @@ class LoadedModel:
     def transcribe(self, audio: Any, sample_rate: int = SAMPLE_RATE, language: str | None = None) -> str | list[str]:
         """Returns the text of a file, or of mono floating-point samples in [-1, 1] at `sample_rate`, of any length.
 
-        A list of such clips is transcribed in batches, and gives a list of texts in the same order.
+        A list of such clips is transcribed in batches, and gives a list of texts in the same order. `language` is that
+        of the speech, or "auto" to detect it; by default it is the one given to `load`, or else the model's own.
         """
         _require_rate(sample_rate)
         if isinstance(audio, Iterator):
@@ -77,7 +78,10 @@ def load(
     weights_from: Paths = (),
     **decoding: Any,
 ) -> LoadedModel:
-    """Opens what the commands take as MODEL. Keywords such as `method` and `beam` replace its decoding settings."""
+    """Opens what the commands take as MODEL. Keywords such as `method` and `beam` replace its decoding settings.
+
+    `language` serves the calls that name none.
+    """
     opened = open_for_decoding(ModelChoice(model_name(model), trust_code, path_list(weights_from), device, precision))
     return LoadedModel(opened, opened.transcriber(with_paths_as_text(decoding)))
 

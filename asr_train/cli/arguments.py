@@ -202,7 +202,10 @@ def command_parser() -> argparse.ArgumentParser:
     sub = command("report", "text_commands:report", "write one HTML page about one or several runs")
     sub.add_argument("runs", nargs="+", metavar="RUN", help="a run's output_dir")
     sub.add_argument(
-        "--out", metavar="FILE", help="the page to write (default: report.html, in the run folder if there is one run)"
+        "--out",
+        metavar="FILE",
+        help="a page that holds the transcripts and recordings too (default: report.html, which shows them from "
+        "report-private/ beside it; in the run folder if there is one run)",
     )
     sub.add_argument("--png", metavar="FILE", help="also save the curves as a picture")
     sub.add_argument("--no-audio", action="store_true", help="leave the recordings out of the page")

@@ -1,5 +1,6 @@
 """Transcribes batches with a model and the options of one call."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,11 +10,16 @@ import torch
 from asr_train import longform
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
+from asr_train.data.loading.evaluation import LongClip
 from asr_train.inference.config import DecodingConfig
+from asr_train.inference.languages import LanguageDetector, detect_rows
 from asr_train.inference.methods import METHODS, biased_method, heads_used
+from asr_train.inference.scripts import search_in_script
 from asr_train.inference.transcript import Transcript
 from asr_train.models.contract import Forward, Recogniser
+from asr_train.models.detection import Scores, preference_for
 from asr_train.models.heads.base import Head
+from asr_train.models.language import AUTO
 from asr_train.models.outputs import Encoded
 from asr_train.models.streaming import StreamSession
 from asr_train.search.hotwords import hotword_scorer
@@ -36,7 +42,7 @@ Observer = Callable[[Recogniser, Encoded, Batch], None]
 class Transcriber:
     """A model with decoding options. It changes neither the model nor itself, so threads may share both.
 
-    The language comes with each row of a batch.
+    The language comes with each row of a batch. Whoever loads the rows gives them the call's `language`.
     """
 
     def __init__(
@@ -46,6 +52,7 @@ class Transcriber:
         confidence: bool = False,
         word_times: bool = False,
         *,
+        language: str | None = None,
         scorers: Sequence[Scorer] | None = None,
     ) -> None:
         """Confidences and word times cost more work, so they come only if asked for, and if a head gives them.
@@ -54,6 +61,12 @@ class Transcriber:
         """
         self.model = model
         self.config = config
+        self.language = language
+        if language:
+            model.require_language(language)
+        self.language_bonus: Scores = {}  # the log-prior of each language that may be detected
+        if model.languages and language != AUTO:
+            self.language_bonus = preference_for(model.languages.preferred)
         self.wants_confidence = confidence
         self.wants_word_times = word_times
         heads = model.named_heads()
@@ -84,6 +97,13 @@ class Transcriber:
         self.timing_head = self._timing_head(heads) if word_times else None
 
     @property
+    def named_language(self) -> str | None:
+        """The call's language, unless that is to be detected."""
+        if self.language == AUTO:
+            return None
+        return self.language
+
+    @property
     def long_form(self) -> longform.WindowDecoder | None:
         """What decodes long audio a window at a time, if the searching head can do that."""
         return longform.window_decoder(self.model, self.head, self.search, self.timing_head)
@@ -100,12 +120,30 @@ class Transcriber:
         scorers = None
         if _have_equal_scorers(config, self.config):
             scorers = self.options.scorers
-        return Transcriber(self.model, config, confidence, word_times, scorers=scorers)
+        return Transcriber(self.model, config, confidence, word_times, language=self.language, scorers=scorers)
 
-    def open_stream(self) -> StreamSession:
-        """A session for one recording. The config must have a chunk size."""
+    def with_language(self, language: str | None, model: Recogniser) -> "Transcriber":
+        """A transcriber with the same options for a call that names this language, with the model for that."""
+        scorers = None
+        if model is self.model:
+            scorers = self.options.scorers
+        details = (self.wants_confidence, self.wants_word_times)
+        return Transcriber(model, self.config, *details, language=language, scorers=scorers)
+
+    def detector(self, forward: Forward) -> LanguageDetector:
+        return LanguageDetector(self.model, forward, self.language_bonus)
+
+    def among(self, clips: Sequence[LongClip], forward: Forward) -> "Transcriber":
+        """A copy whose detection of languages leans to those of these clips, which stand for a corpus."""
+        other = copy.copy(self)
+        other.language_bonus = self.detector(forward).bonus_of_corpus(clips)
+        return other
+
+    def open_stream(self, language: str | None = None) -> StreamSession:
+        """A session for one recording, whose row has this language. The config must have a chunk size."""
         assert self.config.chunk_ms
-        session = self.model.open_stream(self.head, self.options, self.config.chunk_ms)
+        options = self.options._replace(banned=self.model.foreign_tokens(self.language or language))
+        session = self.model.open_stream(self.head, options, self.config.chunk_ms)
         if session is None:
             raise UserError(
                 "This model cannot decode in chunks or streams. That needs a Conformer that was trained with "
@@ -115,7 +153,7 @@ class Transcriber:
 
     def of_batch(self, model: Recogniser, batch: Batch, observer: Observer | None = None) -> list[Transcript]:
         """Transcribes each row. It is called through a `Forward`."""
-        encoded = self._encode(model, batch, observer)
+        encoded, batch = self._encode(model, batch, observer)
         found = self.search(encoded, batch)
         failed = [False] * len(found)
         long_form = self.long_form
@@ -137,23 +175,27 @@ class Transcriber:
 
     def search(self, encoded: Encoded, batch: Batch) -> list[list[Hypothesis]]:
         """Finds each row's hypotheses, best first."""
-        found = self.head.search(encoded, batch, self.options)
+        found = search_in_script(self.model, self.head, encoded, batch, self.options)
         if self.rescoring_head is None:
             return found
         candidates = [[hypothesis.tokens for hypothesis in hypotheses] for hypotheses in found]
         second_scores = self.rescoring_head.log_likelihoods(encoded, batch, candidates)
         return [self._rescored(hypotheses, scores) for hypotheses, scores in zip(found, second_scores, strict=True)]
 
-    def _encode(self, model: Recogniser, batch: Batch, observer: Observer | None) -> Encoded:
-        for_loss = None
-        if observer:
-            for_loss = model.encode_batch(batch)
-            observer(model, for_loss, batch)
+    def _encode(self, model: Recogniser, batch: Batch, observer: Observer | None) -> tuple[Encoded, Batch]:
+        """The encoding for the search, and the batch with the languages that were detected."""
         if self.streams:
-            return self.open_stream().encode_clips(batch)
-        if for_loss is not None and model.shares_encoding:
-            return for_loss
-        return model.encode_batch(batch, for_search=True)
+            encoded = self.open_stream().encode_clips(batch)
+        else:
+            is_for_loss = observer is not None and model.shares_encoding
+            encoded = model.encode_batch(batch, for_search=not is_for_loss)
+        encoded, batch = detect_rows(model, encoded, batch, self.language_bonus)
+        if observer:
+            for_loss = encoded
+            if self.streams or not model.shares_encoding:
+                for_loss = model.encode_batch(batch)
+            observer(model, for_loss, batch)
+        return encoded, batch
 
     def _rescored(self, hypotheses: Sequence[Hypothesis], second_scores: Sequence[float]) -> list[Hypothesis]:
         """Ranks hypotheses by the weighted sum of both heads' scores."""

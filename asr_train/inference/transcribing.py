@@ -1,9 +1,9 @@
 """Opens a model once, and transcribes corpora and clips with it. Each call brings its own decoding options."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Problem, Utterance
 from asr_train.data.corpus import Corpus, warn_of
 from asr_train.data.formats.hotwords import read_hotwords
 from asr_train.data.index.building import SHORTEST_SAMPLES
-from asr_train.data.loading.evaluation import DEFAULT_BATCH_SECONDS, Batching, clip_batches
+from asr_train.data.loading.evaluation import DEFAULT_BATCH_SECONDS, Batching, LongClip, clip_batches
 from asr_train.data.loading.loader import read_part
 from asr_train.data.loading.workers import MOST_PROCESSES, loader_workers
 from asr_train.data.sampling.requests import Topology
@@ -31,6 +31,7 @@ from asr_train.engine.precision import named_precision
 from asr_train.engine.ranks import Ranks
 from asr_train.inference.config import USUAL_CHUNK_MS, DecodingConfig, stored_decoding
 from asr_train.inference.corpus import transcribe_batch, transcribe_corpus
+from asr_train.inference.languages import must_detect
 from asr_train.inference.methods import biased_method
 from asr_train.inference.transcriber import Transcriber
 from asr_train.inference.transcript import Transcript
@@ -54,14 +55,14 @@ class ModelChoice:
     weights_from: Sequence[str] = ()  # where the sources of its frozen weights are now
     device: str | torch.device = "cpu"
     precision: str = "fp32"
-    language: str | None = None  # of the utterances that name none
+    language: str | None = None
 
 
 @dataclass(frozen=True)
 class DecodingOptions:
     """How one call decodes."""
 
-    settings: Mapping[str, Any] = field(default_factory=dict)  # replace the model's stored decoding settings
+    settings: Mapping[str, Any] = field(default_factory=dict)  # `language`, and changes of the model's own
     batch_seconds: float = DEFAULT_BATCH_SECONDS
     workers: int | None = None  # processes that read the audio; by default, some beside a GPU
 
@@ -87,10 +88,15 @@ class OpenModel:
     folder: Path
     forward: Forward
     device: torch.device
+    # Opens it with other settings, for a model that has weights for each language.
+    reopen: Callable[..., "OpenModel"]
 
     def transcriber(self, settings: Mapping[str, Any], detailed: bool = False) -> Transcriber:
         """Makes the transcriber for one call's settings. A `detailed` one also gives confidences and word times."""
-        return Transcriber(self.model, self._config(settings), confidence=detailed, word_times=detailed)
+        changes = dict(settings)
+        language = _checked(changes.pop("language", None))
+        model = self._for_language(language).model
+        return Transcriber(model, self._config(changes), confidence=detailed, word_times=detailed, language=language)
 
     def stream_transcriber(self, settings: Mapping[str, Any]) -> Transcriber:
         """Makes a transcriber that decodes in chunks: those asked for, else the stored ones, else the usual ones."""
@@ -121,23 +127,31 @@ class OpenModel:
             def advance(samples: int) -> None:
                 bar.update(min(samples / SAMPLE_RATE, seconds - bar.n))
 
-            for batch in transcribe_corpus(corpus, transcriber, self.forward, batching, advance=advance):
-                transcripts |= batch.transcripts
-                unreadable += batch.unreadable
-        warn_of(corpus.name, unreadable, "left empty for ")
+            for language, part in self._parts_by_weights(corpus, transcriber.language):
+                own, forward = self._in_language(transcriber, language)
+                for batch in transcribe_corpus(part, own, forward, batching, advance=advance):
+                    transcripts |= batch.transcripts
+                    unreadable += batch.unreadable
+        warn_of(corpus.name, unreadable, "not transcribed for ")
         return transcripts
 
     def transcribe_clips(
         self, clips: Sequence[str | np.ndarray], transcriber: Transcriber, language: str | None = None
     ) -> list[Transcript]:
-        """Returns a transcript for each clip, which is a file's path or mono samples at 16 kHz."""
+        """Returns a transcript for each clip, which is a file's path or mono samples at 16 kHz.
+
+        A `language` replaces the transcriber's. The clips are taken for one corpus.
+        """
+        transcriber, forward = self._in_language(transcriber, _checked(language) or transcriber.language)
         transcripts: dict[int, Transcript] = {}
         try:
-            opened = [_open_clip(clip, place, language) for place, clip in enumerate(clips)]
+            opened = [_open_clip(clip, place, transcriber.language) for place, clip in enumerate(clips)]
             rows = [row for row, _ in opened]
             readers = [read for _, read in opened]
-            for loaded in clip_batches(rows, readers, self.model):
-                batch = transcribe_batch(loaded, transcriber, self.forward)
+            if must_detect(transcriber.model, transcriber.language):
+                transcriber = transcriber.among(list(map(LongClip, rows, readers)), forward)
+            for loaded in clip_batches(rows, readers, transcriber.model):
+                batch = transcribe_batch(loaded, transcriber, forward)
                 if batch.unreadable:
                     problem = batch.unreadable[0]
                     raise UserError(f"{problem.cause}: {problem.detail}")
@@ -145,6 +159,32 @@ class OpenModel:
         except reading.AudioError as error:
             raise UserError(str(error)) from error
         return [transcripts[place] for place in range(len(clips))]
+
+    def _for_language(self, language: str | None) -> "OpenModel":
+        """This model, or the same with the weights for another language."""
+        if language and self.model.settings_for_language(language):
+            return self.reopen(**self.model.settings_for_language(language))
+        return self
+
+    def _in_language(self, transcriber: Transcriber, language: str | None) -> tuple[Transcriber, Forward]:
+        opened = self._for_language(language)
+        if opened.model is not transcriber.model or language != transcriber.language:
+            transcriber = transcriber.with_language(language, opened.model)
+        return transcriber, opened.forward
+
+    def _parts_by_weights(self, corpus: Corpus, language: str | None) -> Iterator[tuple[str | None, Corpus]]:
+        """The corpus with the call's language, but apart from it the rows of each language that needs other weights."""
+        others = [each for each in corpus.index.meta["languages"] if each and self.model.settings_for_language(each)]
+        if language or not others:
+            yield language, corpus
+            return
+        labels = np.array([utterance.language for utterance in corpus.index], object)
+        rest = corpus.chosen.copy()
+        for other in others:
+            yield other, replace(corpus, chosen=corpus.chosen & (labels == other))
+            rest &= labels != other
+        if rest.any():
+            yield None, replace(corpus, chosen=rest)
 
     def _config(self, settings: Mapping[str, Any]) -> DecodingConfig:
         changes = _with_hotwords_listed(settings)
@@ -158,16 +198,19 @@ class OpenModel:
         return stored_decoding(self.metadata.decoding, self.folder, changes)
 
 
-def open_for_decoding(choice: ModelChoice) -> OpenModel:
+def open_for_decoding(choice: ModelChoice, **changes: Any) -> OpenModel:
+    """Opens a model on its device. `changes` replaces some of its settings."""
     device = choose_device(choice.device)
     forget_branches()
     name = find_model_and_say_which(choice.name)
     precision = named_precision(choice.precision, device)
-    changes = {"language": choice.language} if choice.language else {}
+    if choice.language:
+        changes["language"] = choice.language
     # A model draws initial weights before the stored ones replace them.
     with torch.random.fork_rng(devices=()), deferring():
         model, metadata = open_model(name, choice.trust_code, changes, moved=choice.weights_from)
-    return OpenModel(model, metadata, Path(name), for_inference(model, precision, device), device)
+    reopen = lru_cache(maxsize=1)(partial(open_for_decoding, choice))
+    return OpenModel(model, metadata, Path(name), for_inference(model, precision, device), device, reopen)
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -192,6 +235,12 @@ def choose_device(name: str | torch.device) -> torch.device:
 def require_word_times(transcriber: Transcriber, purpose: str) -> None:
     if not transcriber.timing_head:
         raise UserError(f"This model gives no times, which are needed for {purpose}. Use Whisper, CTC or a transducer.")
+
+
+def _checked(language: Any) -> str | None:
+    if language is None or isinstance(language, str):
+        return language or None
+    raise UserError(f"language is {language!r}, but must be a code or a name, such as 'en', or 'auto'.")
 
 
 def _with_hotwords_listed(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, runtime_checkable
 
@@ -16,8 +17,9 @@ from asr_train.core.windows import WindowRules
 from asr_train.models.encoders.base import StreamingEncoder
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.own_methods import OwnCtc, OwnDecoder
-from asr_train.models.language import model_language
+from asr_train.models.language import AUTO, LanguageRule, LanguageState, model_language
 from asr_train.models.outputs import Encoded, Term
+from asr_train.models.script_rule import ScriptRule
 from asr_train.models.streaming import StreamSession
 from asr_train.search.generation import Generation
 from asr_train.search.hypothesis import SearchOptions
@@ -109,6 +111,8 @@ class Recogniser(nn.Module, ABC):
     longest_clip = 120 * 16_000  # longer audio is transcribed in segments
     standardises_audio = False  # whether it starts from each waveform with a mean of 0 and a variance of 1
     shares_encoding = True  # whether a search may use what was encoded for the losses
+    languages: LanguageRule | None = None  # only if it can be told a language; otherwise that restricts its script
+    language_state = LanguageState()
 
     def __init__(self, config: Any, tokenizer: Tokenizer) -> None:
         super().__init__()
@@ -141,12 +145,43 @@ class Recogniser(nn.Module, ABC):
     @property
     def default_language(self) -> str | None:
         """The language of the utterances that name none, if the model has one."""
-        return model_language(self.config, self.stored_state())
+        return model_language(self.config, vars(self.language_state))
 
     @property
-    def takes_language(self) -> bool:
-        """Whether the setting `language` changes what it writes."""
-        return "language" in vars(self.config)
+    def language_is_prior(self) -> bool:
+        """Whether its own language yields to speech that is clearly in another."""
+        return self.languages is None or self.languages.preferred is not None
+
+    @cached_property
+    def script_rule(self) -> ScriptRule:
+        return ScriptRule(self.tokenizer, self.language_state.scripts)
+
+    def set_language_state(self, state: LanguageState) -> None:
+        self.language_state = state
+        vars(self).pop("script_rule", None)
+        if self.languages:
+            self.languages.adopt(self.default_language, state)
+
+    def require_language(self, language: str) -> None:
+        """Refuses a call's language, unless the model can go by it."""
+        if self.languages:
+            self.languages.require(language)
+        elif language != AUTO:
+            self.script_rule.require(language)
+
+    def foreign_tokens(self, language: str | None) -> tuple[int, ...]:
+        """The tokens that it must not write for speech in this language."""
+        if self.languages or not language or language == AUTO:
+            return ()
+        return self.script_rule.foreign_tokens(language)
+
+    def settings_for_language(self, language: str) -> dict[str, Any]:
+        """The settings with which it must be opened again for this language, if that needs other weights."""
+        return {}
+
+    def language_scores(self, batch: Batch, encoded: Encoded) -> list[dict[str, float]]:
+        """For each row, the log-probability of each language. Only a model whose `languages` detect has them."""
+        raise NotImplementedError
 
     @property
     def is_wholly_pretrained(self) -> bool:
@@ -182,6 +217,14 @@ class Recogniser(nn.Module, ABC):
             return Encoded(*self.ctc_scores(batch))
         return Encoded(batch.waveforms, batch.lengths)
 
+    def encode_briefly(self, batch: Batch) -> Encoded:
+        """The cheapest encoding that still tells the language."""
+        return self.encode_batch(batch, for_search=True)
+
+    def with_prompts(self, encoded: Encoded, batch: Batch) -> Encoded:
+        """The encoding of the same audio, for rows that have since been given their languages."""
+        return encoded
+
     def open_stream(self, head: Head, options: SearchOptions, chunk_ms: int) -> StreamSession | None:
         """A session that decodes live audio with this head. None if the model cannot stream."""
         return None
@@ -204,6 +247,8 @@ class Recogniser(nn.Module, ABC):
 
     def check_labels(self, languages: Collection[str | None], tasks: Collection[str | None], training: bool) -> None:
         """Refuses a data set's languages or tasks, before any of it is used. None stands for rows without one."""
+        if self.languages:
+            self.languages.check(languages, training)
         others = sorted({task for task in tasks if task and task.lower() != "transcribe"})
         if training and others:
             logger.warning(
@@ -224,7 +269,7 @@ class Recogniser(nn.Module, ABC):
 
     def stored_state(self) -> dict[str, Any]:
         """The `state` of model.json: what its run has found out. It comes back as `Origin.state`."""
-        return {}
+        return self.language_state.as_stored()
 
     def head_weights(self, head: str) -> list[str]:
         """Prefixes of the weights that only this head uses, in a model that has several."""

@@ -36,6 +36,12 @@ class Encoded(NamedTuple):
         """[rows, frames], on the device: true at real frames."""
         return length_mask(batch.on_device(self.lengths), self.states.shape[1])
 
+    def select(self, places: Sequence[int]) -> "Encoded":
+        """The encoding of these rows, for a search."""
+        lengths = self.lengths[list(places)]
+        prompts = [self.prompts[place] for place in places if self.prompts]
+        return Encoded(self.states[list(places)], lengths, prompts=prompts)
+
     def first_rows(self, count: int) -> "Encoded":
         if count == len(self.lengths):
             return self

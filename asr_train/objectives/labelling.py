@@ -14,7 +14,7 @@ import numpy as np
 
 from asr_train.core.errors import UserError
 from asr_train.core.seeds import derive_seed
-from asr_train.core.utterance import Problem, Reason, Utterance
+from asr_train.core.utterance import SAMPLE_RATE, Problem, Reason, Utterance
 from asr_train.data.corpus import Corpus, untranscribed
 from asr_train.data.formats.native import as_row
 from asr_train.data.formats.source import ReadOptions
@@ -143,7 +143,7 @@ class Labeller:
                     new_id += ID_SUFFIX
                 problem = self._problem(new_id, labels.get(row))
                 if problem:
-                    left_out.append(problem)
+                    left_out.append(problem._replace(seconds=int(corpus.index.samples[row]) / SAMPLE_RATE))
                 else:
                     labelled = utterance._replace(id=new_id, text=labels[row]["text"], model_labelled=True)
                     file.write(_manifest_line(labelled))

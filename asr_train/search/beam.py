@@ -64,6 +64,7 @@ class Beam:
     def __init__(self, blank: int, options: SearchOptions, context: int = 1) -> None:
         """`context` is how many of the last tokens the model's next scores depend on."""
         self.blank = blank
+        self.banned = options.banned
         self.size = options.beam or 1
         self.scorer = combined(options.scorers)
         self.has_lexicon = self.scorer is not None and self.scorer.has_lexicon

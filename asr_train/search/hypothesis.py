@@ -13,6 +13,7 @@ class SearchOptions(NamedTuple):
     beam: int | None = None  # None is greedy, which for CTC differs from a beam of 1: it sums over no alignments
     length_penalty: float = 0.0  # a token-by-token search divides scores by the length to this power
     scorers: Sequence[Scorer] = ()
+    banned: Sequence[int] = ()  # tokens that are never written; the head takes them out of its scores
 
 
 class Emission(NamedTuple):

@@ -75,6 +75,8 @@ def audit(
         limit = usual_limit([entry.score for entry in ranked])
     doubted = [row for row in rows if entries[row].score > limit]
     summary = f"{len(doubted):,} of {counted(len(ranked), 'transcript')} score above {limit:g}."
+    if len(ranked) < len(corpus.index):
+        summary += f" The result is incomplete: it is of {len(ranked):,} of {counted(len(corpus.index), 'utterance')}."
     if ranked[len(ranked) // 2].score > _UNRELATED:
         logger.warning("Most transcripts are unlike what was heard. Either they are wrong, or the model is no judge.")
     if page_file:

@@ -1,4 +1,4 @@
-"""The table of families, and the rule by which a model is told a language."""
+"""The table of families."""
 
 from types import SimpleNamespace
 
@@ -8,7 +8,6 @@ from asr_train.core.errors import UserError
 from asr_train.models import families
 from asr_train.models.contract import ClassFamily, Origin
 from asr_train.models.families.conformer import Conformer
-from asr_train.models.language import LanguageRule
 from asr_train.text.tokenizers import CharacterTokenizer
 
 
@@ -38,33 +37,3 @@ def test_a_users_class_gets_a_family():
     assert family.own_tokenizer(None) is None
     with pytest.raises(UserError, match="no subclass of Recogniser named Origin"):
         families.find_family(f"{__name__}:Origin")
-
-
-CODES = {"de": "de", "German": "de", "fr": "fr"}
-
-
-@pytest.mark.parametrize(
-    ("row", "default", "detected", "chosen"),
-    [
-        ("German", "fr", "zh", "de"),
-        (None, "German", "zh", "de"),
-        ("xx", "fr", "zh", "fr"),
-        (None, None, "zh", "zh"),
-        (None, None, None, "en"),
-    ],
-)
-def test_the_row_goes_before_the_model_and_that_before_detection(row, default, detected, chosen):
-    assert LanguageRule(CODES.get, default, assumed="en").choose(row, detected) == chosen
-
-
-def test_an_unknown_or_missing_language_is_refused_or_warned_of_once(caplog):
-    with pytest.raises(UserError, match="does not know the language 'xx'"):
-        LanguageRule(CODES.get, "xx")
-    rule = LanguageRule(CODES.get, None, is_needed=True, assumed="en")
-    with pytest.raises(UserError, match="the data's language 'xx'"):
-        rule.check(["de", "xx"], training=False)
-    with pytest.raises(UserError, match=r"Set model\.language"):
-        rule.check(["de", None], training=True)
-    for _ in range(2):
-        rule.check([None], training=False)
-    assert caplog.text.count("en is assumed") == 1

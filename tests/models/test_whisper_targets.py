@@ -148,7 +148,7 @@ def test_an_unknown_language_is_mapped_or_refused(hub, caplog):
     def languages(*given, **settings):
         model = create("whisper", hub / "whisper_timed", **settings)
         model.check_labels(given, [None], training=True)
-        return [model.prefixes.codes[model.prefixes.language_token(each)] for each in given]
+        return [model.languages.choose(each) for each in given]
 
     assert languages("ug", "zh-CN", "cmn", None, language="de") == ["de", "zh", "zh", "de"]
     assert "does not know 'ug', so de stands in" in caplog.text

@@ -8,6 +8,7 @@ from asr_train.core.schema import build
 from asr_train.core.user_code import import_named
 from asr_train.models.contract import ClassFamily, Family, ModelConfig, Origin, Recogniser
 from asr_train.models.deferred import deferring, is_deferring
+from asr_train.models.language import LanguageState
 from asr_train.text.tokenizers import Tokenizer
 
 GENERAL = "pretrained"  # takes the Hugging Face models that have no family of their own
@@ -39,7 +40,11 @@ def find_family(name: str) -> Family:
 def create_model(config: ModelConfig, tokenizer: Tokenizer, origin: Origin) -> Recogniser:
     """Builds a model. A user's own is never deferred, since it may read or change any weight while it is built."""
     with deferring(is_deferring() and config.family in BUILT_IN):
-        return find_family(config.family).create(config, tokenizer, origin)
+        model = find_family(config.family).create(config, tokenizer, origin)
+    if model.language_state == LanguageState():  # a family that goes by it while it builds has read it already
+        state, _ = LanguageState.split_from(origin.state)
+        model.set_language_state(state)
+    return model
 
 
 def model_config(values: Any) -> ModelConfig:

@@ -11,6 +11,7 @@ from asr_train.core.schema import Factor, Fraction, build, up_to
 from asr_train.models import hub
 from asr_train.models.composed import ComposedModel
 from asr_train.models.contract import ModelConfig, Origin
+from asr_train.models.language import LanguageState
 from asr_train.text.tokenizers import Tokenizer
 
 
@@ -39,8 +40,6 @@ class PretrainedConfig(ModelConfig):
 class PretrainedState:
     """What a run finds out about its model. It is stored in model.json, and nobody sets it."""
 
-    language: str | None = None  # serves if the setting of that name is unset
-
 
 class Pretrained(ComposedModel):
     """A model with parts from transformers."""
@@ -49,11 +48,12 @@ class Pretrained(ComposedModel):
 
     def __init__(self, config: Any, tokenizer: Tokenizer, origin: Origin) -> None:
         super().__init__(config, tokenizer)
-        self.state = build(self.state_class, dict(origin.state), "state")
+        self.language_state, rest = LanguageState.split_from(origin.state)
+        self.state = build(self.state_class, rest, "state")
         self.settings: dict[str, list[Any]] = {}  # by part: objects with `save_pretrained`
 
     def stored_state(self) -> dict[str, Any]:
-        return asdict(self.state)
+        return super().stored_state() | asdict(self.state)
 
     def save_settings(self, folder: Path) -> None:
         for part, settings in self.settings.items():

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from asr_train.core.batch import Batch
 from asr_train.models.heads.base import ActionScores, FrameSynchronous, Groups, Policy, flattened
 from asr_train.models.outputs import Encoded, Predictions, Term
+from asr_train.search.banning import without_tokens
 from asr_train.search.beam import CtcBeam, GreedyCtcBeam
 from asr_train.search.hypothesis import Hypothesis, SearchOptions, Word
 from asr_train.search.sampling import Sampling
@@ -62,7 +63,7 @@ class Ctc(FrameSynchronous):
 
     def advance(self, beams: Sequence[CtcBeam], encoded: Encoded) -> None:
         for beam, scores in zip(beams, self.scores_by_clip(encoded), strict=True):
-            beam.read(scores)
+            beam.read(without_tokens(scores, beam.banned, self.blank))
 
     def log_likelihoods(self, encoded: Encoded, batch: Batch, candidates: Groups) -> list[list[float]]:
         clips = zip(self.scores_by_clip(encoded), candidates, strict=True)

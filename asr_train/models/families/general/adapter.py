@@ -153,10 +153,6 @@ class Adapter(Pretrained):
         return []
 
     @property
-    def takes_language(self) -> bool:
-        return False
-
-    @property
     def tracing_obstacle(self) -> str:
         return "its features are computed by transformers, outside any graph"
 

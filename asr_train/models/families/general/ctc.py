@@ -1,6 +1,5 @@
 """Models with a CTC head: Parakeet, Granite, w2v-BERT, MMS and the other relatives of wav2vec2."""
 
-import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,12 +16,11 @@ from asr_train.models.families.general.features import ClipInputs
 from asr_train.models.families.general.framewise import Framewise
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.own_methods import OwnCtc
-from asr_train.models.language import LanguageRule
+from asr_train.models.language import AUTO
 from asr_train.models.store.weights import read_safetensors
+from asr_train.text.languages import language_code
 from asr_train.text.pretrained_tokenizer import PretrainedTokenizer, as_stock
 from asr_train.text.tokenizers import Tokenizer
-
-logger = logging.getLogger(__name__)
 
 
 class PretrainedCtc(Framewise):
@@ -51,20 +49,37 @@ class PretrainedCtc(Framewise):
             return self.network.get_encoder()
         return self.network.base_model
 
-    @property
-    def takes_language(self) -> bool:
+    def require_language(self, language: str) -> None:
         adapter = self.state.adapter
-        return bool(adapter) and (not self.is_stored or self.config.language == adapter)  # it has only one left
+        if adapter and language == AUTO:
+            raise UserError("MMS cannot detect the language. Name it, such as eng.")
+        if not adapter:
+            super().require_language(language)
+        elif not (self._is_own_language(language) or self.settings_for_language(language)):
+            raise UserError(
+                f"This model does not know the language '{language}': it has only the adapter {adapter} left. "
+                "Choose the published MMS, or name no language."
+            )
+
+    def settings_for_language(self, language: str) -> dict[str, Any]:
+        has_other_adapters = self.state.adapter and not self.is_stored
+        if has_other_adapters and language != AUTO and not self._is_own_language(language):
+            return {"language": language}
+        return {}
+
+    def _is_own_language(self, language: str) -> bool:
+        own = [each for each in (self.state.adapter, self.default_language) if each]
+        if "-" in language and language_code(language) and len(language.partition("-")[0]) == 3:
+            return language in own  # it names one of a language's several adapters
+        return language in own or language_code(language) in set(filter(None, map(language_code, own)))
 
     def check_labels(self, languages: Collection[str | None], tasks: Collection[str | None], training: bool) -> None:
         super().check_labels(languages, tasks, training)
-        others = sorted(each for each in languages if each and not each.lower().startswith("en"))
-        if others and self.has_default_adapter:
-            logger.warning(
-                "Some utterances are in '%s', but the adapter is MMS's default, %s. Choose one with model.language "
-                "or --language.",
-                others[0],
-                self.state.adapter,
+        others = sorted(each for each in languages if each and not self._is_own_language(each))
+        if training and others and self.has_default_adapter:
+            raise UserError(
+                f"Some utterances are in '{others[0]}', and a run trains one of MMS's adapters. "
+                "Choose it with model.language."
             )
 
     def learn_state(self, target_tokens: Callable[[], set[int | None]], start: Mapping[str, Any]) -> None:
@@ -104,7 +119,7 @@ class PretrainedCtc(Framewise):
         return network
 
     def _choose_adapter(self, part: hub.Part) -> None:
-        wanted = self.config.adapter or self.state.adapter or self.config.language
+        wanted = self.config.adapter or self.state.adapter or self.default_language
         adapter = _adapter_for(part, wanted)
         self.has_default_adapter = bool(adapter) and not wanted
         self.state = replace(self.state, adapter=adapter or self.config.adapter)
@@ -149,17 +164,19 @@ def _adapter_for(part: hub.Part, language: str | None) -> str | None:
     if not theirs.target_lang:
         return None
 
-    def as_known(wanted: str) -> str:
-        if wanted not in theirs.vocab:
-            raise UserError(
-                f"{part.source} has no adapter for '{wanted}'. Their names begin with a code of three letters. "
-                f"{suggest(wanted, theirs.vocab)} Name it with model.language, --language or, for a teacher, "
-                "objective.language. To start a new language from another one's, set model.adapter."
-            )
-        return wanted
-
-    # The adapter is loaded once, so no row has a say.
-    return LanguageRule(as_known, language, assumed=theirs.target_lang).choose(None)
+    if language in (None, AUTO):
+        return str(theirs.target_lang)
+    if language in theirs.vocab:
+        return language
+    code = language_code(str(language))
+    matching = sorted(adapter for adapter in theirs.vocab if code and language_code(adapter) == code)
+    if len(matching) != 1:
+        raise UserError(
+            f"{part.source} has no adapter for '{language}'. Their names begin with a code of three letters. "
+            f"{suggest(str(language), matching or theirs.vocab)} Name it with model.language, --language or, for a "
+            "teacher, objective.language. To start a new language from another one's, set model.adapter."
+        )
+    return str(matching[0])
 
 
 def _load_adapter(network: Any, part: hub.Part, language: str) -> None:

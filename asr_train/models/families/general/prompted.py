@@ -2,8 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Collection
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +21,12 @@ from asr_train.models.families.general.features import SHORTEST, ClipFeaturiser
 from asr_train.models.families.general.quirks import Quirks, quirks_of
 from asr_train.models.heads.autoregressive import Autoregressive
 from asr_train.models.heads.base import Head
-from asr_train.models.language import LanguageRule
+from asr_train.models.language import AUTO, LanguageRule
 from asr_train.models.outputs import Encoded
 from asr_train.search.generation import Generation
 from asr_train.search.hypothesis import Hypothesis, SearchOptions
 from asr_train.storage.files import read_json
+from asr_train.text.languages import language_code
 from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 
 IGNORED = -100  # as a label
@@ -38,8 +39,7 @@ _ASSUMED = "en"  # by a model that must be told some language
 class Prompter:
     """Words the request that asks a model's own processor for a clip's features and its prompt."""
 
-    def __init__(self, processor: Any, quirks: Quirks, language: str | None = None) -> None:
-        """`language` is the model's own."""
+    def __init__(self, processor: Any, quirks: Quirks) -> None:
         self.processor = processor
         self.quirks = quirks
         self.has_request = hasattr(processor, _REQUEST)
@@ -59,7 +59,14 @@ class Prompter:
         self._known: dict[str, str | None] = {}
         self.languages: LanguageRule | None = None
         if self.language_argument:
-            self.languages = LanguageRule(self._as_known, language, is_needed=self.needs_language, assumed=assumed)
+            self.languages = LanguageRule(self._as_known, detects=bool(self.detectable), assumed=assumed)
+
+    @property
+    def detectable(self) -> dict[str, str]:
+        """By code, the name of each language that the model may write before its answer."""
+        if not self.quirks.language_after:
+            return {}
+        return getattr(inspect.getmodule(type(self.processor)), "LANGUAGE_CODE_TO_NAME", {})
 
     def request(self, language: str | None = None, prompt: str | None = None) -> Request:
         options = dict(self.options)
@@ -73,7 +80,9 @@ class Prompter:
     def _as_known(self, language: str) -> str | None:
         """The language in a form that the processor accepts, such as zh for zh-CN."""
         if language not in self._known:
-            forms = (language, re.split("[-_]", language)[0].lower())
+            forms = [language, re.split("[-_]", language)[0].lower()]
+            if language_code(language) in self.detectable:  # so that it is spelt as a detected one is
+                forms.insert(0, str(language_code(language)))
             self._known[language] = next(filter(self._accepts, forms), None)
         return self._known[language]
 
@@ -141,26 +150,39 @@ class Prompted(Adapter):
     tokenizer: PretrainedTokenizer
     head: Answering
 
-    @property
-    def takes_language(self) -> bool:
-        return self.prompter.languages is not None
-
     def named_heads(self) -> dict[str, Head]:
         return {"decoder": self.head}
 
     def fits(self, samples: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
         return (samples <= self.longest_clip) & super().fits(samples, tokens, repeats)
 
-    def check_labels(self, languages: Collection[str | None], tasks: Collection[str | None], training: bool) -> None:
-        super().check_labels(languages, tasks, training)
-        if self.prompter.languages:
-            self.prompter.languages.check(languages, training)
+    def language_scores(self, batch: Batch, encoded: Encoded) -> list[dict[str, float]]:
+        """Lets the model begin its answer unprompted. The first token of a language's name stands for the language."""
+        unprompted = [replace(row, utterance=row.utterance._replace(language=AUTO)) for row in batch.rows]
+        if tuple(unprompted) != batch.rows:
+            batch = replace(batch, rows=tuple(unprompted))
+            encoded = self.with_prompts(encoded, batch)
+        names = self.prompter.detectable
+        preambles = [self.tokenizer.plain(f"{self.prompter.quirks.language_after} {name}") for name in names.values()]
+        shared = [tokens[0] for tokens in takewhile(_are_equal, zip(*preambles, strict=False))]
+        generation = self.head.start_sampling(encoded, batch)
+        logits = generation.logits
+        for token in shared:
+            logits = generation.advance(batch.padded([[token]] * len(batch.rows), 0)[:, 0], None)
+        scores = logits[:, [tokens[len(shared)] for tokens in preambles]].log_softmax(1)
+        return [dict(zip(names, row, strict=True)) for row in scores.tolist()]
+
+    def with_prompts(self, encoded: Encoded, batch: Batch) -> Encoded:
+        return encoded._replace(prompts=self.clips_of(batch))
 
     def _create_prompter(self, part: hub.Part) -> Prompter:
         self.processor.tokenizer = self.tokenizer.inner  # which may have grown
-        if not self.default_language:
-            self.state = replace(self.state, language=_language_of_export(part))
-        self.prompter = Prompter(self.processor, quirks_of(part.config), self.default_language)
+        self.prompter = Prompter(self.processor, quirks_of(part.config))
+        self.languages = self.prompter.languages
+        state = self.language_state
+        if not (self.config.language or state.language):
+            state = replace(state, language=_language_of_export(part))
+        self.set_language_state(state)
         return self.prompter
 
     def _set_ends(self) -> None:
@@ -181,6 +203,10 @@ class Prompted(Adapter):
 
     def _save_processor(self, folder: Path) -> None:
         self.processor.save_pretrained(folder)
+
+
+def _are_equal(tokens: tuple[int, ...]) -> bool:
+    return len(set(tokens)) == 1
 
 
 def _language_of_export(part: hub.Part) -> str | None:

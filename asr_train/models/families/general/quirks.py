@@ -11,7 +11,8 @@ class Quirks:
     refusal: str | None = None
     requires: tuple[str, str] | None = None  # a module, and our extra that installs it
     options: dict[str, Any] = field(default_factory=dict)  # for its processor's request
-    # Unless it is told the language, it first writes that, and then this token. So training needs the language.
+    # Unless it is told the language, it first writes this text, the language's name, and then the token below.
+    language_after: str | None = None
     answer_after: str | None = None
 
 
@@ -19,7 +20,7 @@ _SEAMLESS = Quirks("it is told its language inside `generate`, and not by its pr
 _NO_RECOGNISER = Quirks("it does not recognise speech")
 
 _QUIRKS = {
-    "qwen3_asr": Quirks(answer_after="<asr_text>"),
+    "qwen3_asr": Quirks(language_after="language", answer_after="<asr_text>"),
     "voxtral": Quirks(
         requires=("mistral_common", "voxtral"),
         options={"model_id": "voxtral", "sampling_rate": SAMPLE_RATE, "format": "wav"},

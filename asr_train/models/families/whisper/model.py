@@ -19,9 +19,10 @@ from asr_train.core.schema import Range, Share, Whole
 from asr_train.core.windows import WHOLE_SEGMENT, WindowRules
 from asr_train.models import hub
 from asr_train.models.contract import Family, Origin, StockExport
+from asr_train.models.detection import PREFERENCE
 from asr_train.models.families.pretrained import Pretrained, PretrainedConfig, PretrainedState
 from asr_train.models.families.whisper.decoder import WhisperDecoder, attention_mask
-from asr_train.models.families.whisper.prefix import Prefixes, is_multilingual
+from asr_train.models.families.whisper.prefix import Prefixes, is_multilingual, stated_language
 from asr_train.models.families.whisper.targets import Targets, Timestamps
 from asr_train.models.heads.base import Head
 from asr_train.models.outputs import Encoded
@@ -42,7 +43,7 @@ class WhisperConfig(PretrainedConfig):
     family: str = "whisper"
     pretrained: str = "openai/whisper-tiny"
     language: str | None = None
-    task: Literal["transcribe", "translate"] = "transcribe"
+    task: Literal["transcribe", "translate"] | None = None  # by default that of the pretrained model
     window: Literal["real", "full"] = "real"
     decoding_window: Literal["real", "full"] = "full"
     freeze_encoder: bool = False
@@ -92,7 +93,14 @@ class Whisper(Pretrained):
         generation = part.read("GenerationConfig")
         if "no_timestamps_token_id" not in vars(generation):
             raise UserError(f"{part.source} has no Whisper tokens in generation_config.json. Copy its base model's.")
-        self.prefixes = Prefixes(generation, self.default_language, config.task, config.language_map or {})
+        self.prefixes = Prefixes(generation, config.task, config.language_map or {})
+        self.languages = self.prefixes.languages
+        if not (config.language or self.language_state.language):
+            stated = stated_language(generation)
+            self.language_state = replace(
+                self.language_state, language=stated.language, language_is_prior=stated.language_is_prior
+            )
+        self.set_language_state(self.language_state)
         self.whisper: Any = part.network("AutoModelForSpeechSeq2Seq")
         self._adopt("whisper", part, extractor, generation)
         self.filters = torch.from_numpy(extractor.mel_filters).float()  # not a buffer, which an engine might cast
@@ -129,7 +137,7 @@ class Whisper(Pretrained):
             logger.warning("This Whisper model has no timestamp tokens, so it is trained on single clips alone.")
             return None
         split_seconds = None
-        if config.timestamp_share and config.task == "transcribe":
+        if config.timestamp_share and self.prefixes.default_task == "transcribe":
             split_seconds = config.split_seconds
         tokens = self.decoder.most_positions - self.prefixes.length
         return WindowRules(self.longest_clip, tokens, *shares, split_seconds)
@@ -199,6 +207,14 @@ class Whisper(Pretrained):
             return self._encode(batch, self.config.decoding_window)
         return self._encode(batch, self.config.window)
 
+    def encode_briefly(self, batch: Batch) -> Encoded:
+        return self._encode(batch, "real")
+
+    def language_scores(self, batch: Batch, encoded: Encoded) -> list[dict[str, float]]:
+        assert self.decoder
+        starts = batch.padded([[self.prefixes.start]] * len(batch.rows), 0)
+        return self.prefixes.language_scores(self.decoder.logits(encoded, batch, starts)[:, 0])
+
     def output_frames(self, samples: Any) -> Any:
         return (-(-samples // SAMPLES_A_FRAME)).clip(max=self.most_frames)
 
@@ -224,9 +240,14 @@ class Whisper(Pretrained):
     def _save_processor(self, folder: Path) -> None:
         _, extractor, generation = self.settings["whisper"]
         if self.prefixes.multilingual:
+            preferred = self.prefixes.languages.preferred
             code = self.prefixes.languages.choose(None)
-            generation.language = code and f"<|{code}|>"
-            generation.task = self.config.task
+            generation.language = None
+            if code and not preferred:
+                generation.language = f"<|{code}|>"
+            generation.preferred_language = preferred
+            generation.language_preference = PREFERENCE
+            generation.task = self.prefixes.default_task
             generation.forced_decoder_ids = None
         self.whisper.generation_config = generation
         tokenizer = self.tokenizer.inner

@@ -1,24 +1,55 @@
 """The tokens before a Whisper transcript: start, language, task and "no timestamps"."""
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError, suggest
 from asr_train.core.utterance import Utterance
-from asr_train.models.language import LanguageRule
+from asr_train.models.language import LanguageRule, LanguageState
 
 # The usual codes of languages that Whisper has under others.
 _OTHER_CODES = {"nb": "no", "jv": "jw", "fil": "tl", "iw": "he", "cmn": "zh"}
+# The language token is taught only while its probability, among the languages, is below these. Training it further
+# would teach the model that all speech is in the data's language.
+_ENOUGH = 0.5
+_ENOUGH_IF_PREFERRED = 0.001  # the starting model has been found to detect that language
 
 
 def is_multilingual(generation: Any) -> bool:
     return bool(vars(generation).get("is_multilingual"))
 
 
+def stated_language(generation: Any) -> LanguageState:
+    """The language that a generation config names. Our exports may name one that they only prefer."""
+    stated = vars(generation)
+    if stated.get("preferred_language"):
+        return LanguageState(stated["preferred_language"], language_is_prior=True)
+    language = stated.get("language") or _forced(generation, "lang_to_id")
+    if not (is_multilingual(generation) and isinstance(language, str)):
+        return LanguageState()
+    return LanguageState(_key(language))
+
+
+def stated_task(generation: Any) -> str:
+    return vars(generation).get("task") or _forced(generation, "task_to_id") or "transcribe"
+
+
+def _forced(generation: Any, table: str) -> str | None:
+    """The name in this table of the generation config whose token is among the `forced_decoder_ids`."""
+    forced = [token for _, token in vars(generation).get("forced_decoder_ids") or ()]
+    tokens = vars(generation).get(table) or {}
+    return next((name for name, token in tokens.items() if token in forced), None)
+
+
 class Prefixes:
     """Builds the prefix of each row, from the model's generation config."""
 
-    def __init__(self, generation: Any, language: str | None, task: str, language_map: Mapping[str, str]) -> None:
+    def __init__(self, generation: Any, task: str | None, language_map: Mapping[str, str]) -> None:
         self.start = generation.decoder_start_token_id
         self.no_timestamps = generation.no_timestamps_token_id
         self.multilingual = is_multilingual(generation)
@@ -33,16 +64,12 @@ class Prefixes:
         self.codes = {token: code for code, token in self.tokens.items()}
         self._codes_by_name = _codes_by_name(self.tokens)
         self._codes_by_name |= {_key(name): self._mapped_code(target) for name, target in language_map.items()}
-        self.languages = LanguageRule(self._code, language, names=self._codes_by_name, is_needed=self.multilingual)
-        self.default_task = task
+        self.languages = LanguageRule(self._code, self._codes_by_name, detects=self.multilingual)
+        self.default_task = task or stated_task(generation)
         self.task_token(None)
 
     def language_token(self, language: str | None) -> int | None:
-        """The token for a row in this language. None if its language must be detected."""
-        code = self.languages.choose(language)
-        if code is None:
-            return None
-        return self.tokens[code]
+        return self.tokens.get(self.languages.choose(language) or "")
 
     def task_token(self, task: str | None) -> int:
         name = (task or self.default_task).lower()
@@ -53,12 +80,40 @@ class Prefixes:
     def of(self, utterance: Utterance, detected: int | None = None, timed: bool = False) -> list[int]:
         tokens = [self.start]
         if self.multilingual:
-            code = self.languages.choose(utterance.language, self.codes.get(detected or -1))
+            code = self.languages.choose(utterance.language) or self.codes.get(detected or -1)
             tokens.append(self.tokens[code or "en"])  # a filler has no language
             tokens.append(self.task_token(utterance.task))
         if not timed:
             tokens.append(self.no_timestamps)
         return tokens
+
+    def language_scores(self, first_logits: Tensor) -> list[dict[str, float]]:
+        """Each language's log-probability, from [rows, classes] of logits after the start token."""
+        return [
+            dict(zip(self.codes.values(), row, strict=True)) for row in self._among_languages(first_logits).tolist()
+        ]
+
+    def language_discounts(self, first_logits: Tensor, first_targets: Sequence[int], batch: Batch) -> Tensor:
+        """[rows]: the part of the first target's cross-entropy that is not to be trained away.
+
+        With it taken off, a row whose language is likely enough teaches only that a language token comes first.
+        """
+        places = {token: place for place, token in enumerate(self.codes)}
+        limits = []
+        for token in first_targets:
+            if token not in places:  # the row has no speech
+                limits.append(0.0)
+            elif self.codes[token] == self.languages.preferred:
+                limits.append(-math.log(_ENOUGH_IF_PREFERRED))
+            else:
+                limits.append(-math.log(_ENOUGH))
+        chosen = batch.padded([[places.get(token, 0)] for token in first_targets], 0)
+        losses = -self._among_languages(first_logits).gather(1, chosen)[:, 0]
+        return losses.clamp(max=batch.on_device(torch.tensor(limits)))
+
+    def _among_languages(self, first_logits: Tensor) -> Tensor:
+        tokens = torch.tensor(list(self.codes)).to(first_logits.device, non_blocking=True)
+        return first_logits.index_select(1, tokens).float().log_softmax(1)
 
     def _code(self, language: str) -> str | None:
         """Whisper's code for a code, a locale or an English name: zh, zh-CN, Chinese."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from asr_train.core.batch import Batch
 from asr_train.models.heads.base import FrameSynchronous, Groups, flattened
 from asr_train.models.outputs import Encoded
+from asr_train.search.banning import without_tokens
 from asr_train.search.beam import Choices, Path, TransducerBeam
 from asr_train.search.hypothesis import Hypothesis, SearchOptions, Word
 from asr_train.search.word_times import emitted_words
@@ -97,10 +98,11 @@ class Transducer(FrameSynchronous):
 
     def _choices(self, logits: Tensor, beam: TransducerBeam) -> tuple[Iterator[Choices], Iterator[Choices]]:
         """For each row of the joiner's logits, the classes and the durations that are worth trying."""
+        classes = beam.choices(without_tokens(logits[:, : self.classes].log_softmax(1), beam.banned, self.blank))
         if not self.durations:
-            return beam.choices(logits.log_softmax(1)), repeat([(0.0, 0)])
+            return classes, repeat([(0.0, 0)])
         durations = []
         for scores in logits[:, self.classes :].log_softmax(1).tolist():
             ranked = sorted(zip(scores, self.durations, strict=True), key=lambda choice: -choice[0])
             durations.append(ranked[: beam.durations_to_try])
-        return beam.choices(logits[:, : self.classes].log_softmax(1)), iter(durations)
+        return classes, iter(durations)
