@@ -18,6 +18,7 @@ from asr_train.data.corpus import Corpus
 from asr_train.data.index.cache import reindexing_after_an_outage
 from asr_train.data.loading.evaluation import Advance, Batching, EvaluationBatch, LongClip, corpus_batches
 from asr_train.data.targets import TextEncoder
+from asr_train.inference.languages import Part, sample_of_corpus, with_language
 from asr_train.inference.stream import Stream
 from asr_train.inference.transcriber import Observer, Transcriber
 from asr_train.inference.transcript import Transcript, in_a_row
@@ -33,10 +34,10 @@ class Transcribed(NamedTuple):
 
 
 class _Spoken(NamedTuple):
-    """A clip with the parts of it that the model is given, each as its first and last sample."""
+    """A clip with the parts of it that the model is given."""
 
     clip: LongClip
-    parts: list[tuple[int, int]]
+    parts: list[Part]
 
 
 def _ignore(samples: int) -> None:
@@ -60,9 +61,11 @@ def transcribe_corpus(
     """
     model = transcriber.model
     meta = corpus.index.meta
-    model.check_labels(meta["languages"], meta["tasks"], training=False)
+    language = transcriber.language
+    model.check_labels([language] if language else meta["languages"], meta["tasks"], training=False)
     with reindexing_after_an_outage([corpus.index]):
-        for loaded in corpus_batches(corpus, model, batching, text_encoder, needed):
+        transcriber = transcriber.among(sample_of_corpus(corpus, model, language, batching.retry_policy), forward)
+        for loaded in corpus_batches(corpus, model, batching, text_encoder, needed, language):
             yield transcribe_batch(loaded, transcriber, forward, observer, advance)
 
 
@@ -75,7 +78,7 @@ def transcribe_batch(
 ) -> Transcribed:
     """Transcribes a batch, and then its long clips. Audio without speech gets no text.
 
-    A short clip joins the long ones if it has a long pause, or if the search has failed on it.
+    A short clip joins the long ones if it has a long pause or a change of language, or if the search has failed on it.
     """
     transcripts: dict[int, Transcript] = {}
     unreadable = list(loaded.unreadable)
@@ -85,7 +88,8 @@ def transcribe_batch(
         advance(sum(row.samples for row in loaded.batch.rows if row.place in transcripts))
     for clip in loaded.long_clips:
         try:
-            in_parts.append(_Spoken(clip, _parts_of_long_clip(clip, transcriber)))
+            parts = transcriber.detector(forward).parts(clip, _spans_of_long_clip(clip, transcriber))
+            in_parts.append(_Spoken(clip, parts))
         except AudioError as error:
             unreadable.append(error.as_problem(clip.row.utterance.id))
     for (clip, _), result in zip(in_parts, _in_parts(in_parts, transcriber, forward, advance), strict=True):
@@ -100,23 +104,27 @@ def _short_clips(
     batch: Batch, transcriber: Transcriber, forward: Forward, observer: Observer | None
 ) -> tuple[dict[int, Transcript], list[_Spoken]]:
     """The transcripts of the clips that the model takes whole, by their `place`; and the other clips."""
+    detector = transcriber.detector(forward)
     clips = []
-    for row, waveform in zip(batch.rows, batch.waveforms.numpy(), strict=True):
-        parts = [(0, row.samples)]
+    whole = []
+    for number, (row, waveform) in enumerate(zip(batch.rows, batch.waveforms.numpy(), strict=True)):
+        clip = LongClip(row, partial(part_of, waveform))
+        spans = [(0, row.samples)]
         if transcriber.config.detects_speech:
-            parts = speech_parts(waveform[: row.samples])
-        clips.append(_Spoken(LongClip(row, partial(part_of, waveform)), parts))
-    whole = [number for number, (clip, parts) in enumerate(clips) if parts == [(0, clip.row.samples)]]
+            spans = speech_parts(waveform[: row.samples])
+        if spans == [(0, row.samples)] and not detector.changes_language(clip):
+            whole.append(number)
+        clips.append((clip, spans))
     found = _of_rows(batch, whole, transcriber, forward, observer)
     transcripts = {}
     others = []
-    for number, each in enumerate(clips):
-        if not each.parts:
-            transcripts[each.clip.row.place] = in_a_row([], transcriber.timing_head is not None, with_segments=False)
+    for number, (clip, spans) in enumerate(clips):
+        if not spans:
+            transcripts[clip.row.place] = in_a_row([], transcriber.timing_head is not None, with_segments=False)
         elif number in found and not found[number].has_failed:
-            transcripts[each.clip.row.place] = found[number]
+            transcripts[clip.row.place] = found[number]
         else:
-            others.append(each)
+            others.append(_Spoken(clip, detector.parts(clip, spans)))
     return transcripts, others
 
 
@@ -132,7 +140,7 @@ def _of_rows(
     return dict(zip(wanted, forward(transcriber.of_batch, batch.select(wanted)), strict=True))
 
 
-def _parts_of_long_clip(clip: LongClip, transcriber: Transcriber) -> list[tuple[int, int]]:
+def _spans_of_long_clip(clip: LongClip, transcriber: Transcriber) -> list[tuple[int, int]]:
     if transcriber.config.detects_speech and not transcriber.streams:
         return parts_between_long_pauses(clip.read, clip.row.samples)
     return [(0, clip.row.samples)]
@@ -143,15 +151,16 @@ def _in_parts(
 ) -> list[Transcript | AudioError]:
     """Transcribes each part as a clip of its own, and joins each clip's transcripts at their times."""
     if transcriber.streams:  # a stream hears everything, and finds the speech itself
-        clips = [_Spoken(clip, [(0, clip.row.samples)]) for clip, _ in clips]
-    pieces = [_piece(clip, start, end) for clip, parts in clips for start, end in parts]
+        clips = [_Spoken(clip, [Part(0, clip.row.samples, clip.row.utterance.language)]) for clip, _ in clips]
+    pieces = [_piece(clip, part) for clip, parts in clips for part in parts]
     advance(sum(clip.row.samples for clip, _ in clips) - sum(piece.row.samples for piece in pieces))
     found = iter(_long_clips(pieces, len(clips), transcriber, forward, advance))
     return [_joined(parts, list(islice(found, len(parts))), transcriber) for _, parts in clips]
 
 
-def _piece(clip: LongClip, start: int, end: int) -> LongClip:
-    return LongClip(replace(clip.row, samples=end - start), partial(_read_from, clip.read, start))
+def _piece(clip: LongClip, part: Part) -> LongClip:
+    row = replace(with_language(clip.row, part.language), samples=part.end - part.start)
+    return LongClip(row, partial(_read_from, clip.read, part.start))
 
 
 def _read_from(read: ReadSamples, offset: int, start: int, count: int) -> np.ndarray:
@@ -159,13 +168,13 @@ def _read_from(read: ReadSamples, offset: int, start: int, count: int) -> np.nda
 
 
 def _joined(
-    parts: list[tuple[int, int]], results: list[list[_Part] | AudioError], transcriber: Transcriber
+    parts: list[Part], results: list[list[_Part] | AudioError], transcriber: Transcriber
 ) -> Transcript | AudioError:
     timed: list[_Part] = []
-    for (offset, _), result in zip(parts, results, strict=True):
+    for part, result in zip(parts, results, strict=True):
         if isinstance(result, AudioError):
             return result
-        timed += [(offset / SAMPLE_RATE + start, transcript) for start, transcript in result]
+        timed += [(part.start / SAMPLE_RATE + start, transcript) for start, transcript in result]
     return in_a_row(timed, transcriber.timing_head is not None, with_segments=transcriber.long_form is not None)
 
 
@@ -197,7 +206,7 @@ def _as_part(stretch: Stretch) -> _Part:
 
 
 def _as_a_stream(clip: LongClip, transcriber: Transcriber, forward: Forward, advance: Advance) -> list[_Part]:
-    stream = Stream(transcriber, forward)
+    stream = Stream(transcriber, forward, clip.row.utterance.language)
     longest = transcriber.model.longest_clip
     segments = []
     for start in range(0, clip.row.samples, longest):

@@ -24,8 +24,9 @@ _SPEECH_AFTER = 0.5
 class Stream:
     """One live recording. An endpoint fixes a segment's text, but the model goes on with all that it remembers."""
 
-    def __init__(self, transcriber: Transcriber, forward: Forward) -> None:
-        self._session = transcriber.open_stream()
+    def __init__(self, transcriber: Transcriber, forward: Forward, language: str | None = None) -> None:
+        """`language` is that of the recording's row, if it has one."""
+        self._session = transcriber.open_stream(language)
         self._forward = forward
         self._tokenizer = transcriber.model.tokenizer
         self._endpoint_ms = transcriber.config.endpoint_ms

@@ -49,7 +49,6 @@ class _WindowResult:
     segments: list[Segment]
     samples: int  # that those account for
     has_failed: bool
-    language: str | None = None
     words: list[Word] | None = None
 
 
@@ -100,8 +99,6 @@ class _Cursor:
             confidence = math.exp(_mean_log_probability(result.hypothesis))
             stretch = Stretch(start, text, result.hypothesis.score, confidence, result.segments, result.words)
             self.stretches.append(stretch)
-            if not self.row.utterance.language:  # the first speech decides
-                self.row = replace(self.row, utterance=self.row.utterance._replace(language=result.language))
         self.done += result.samples
 
 
@@ -157,10 +154,6 @@ class WindowDecoder:
         encoded = model.encode_batch(batch, for_search=True)
         best = [hypotheses[0] for hypotheses in self.search(encoded, batch)]
         results = list(map(partial(self._result, detects_speech), best, audio))
-        knows_languages = self.model.default_language or all(row.utterance.language for row in batch.rows)
-        if not knows_languages:
-            for result, probe in zip(results, self.reader.probe_windows(encoded, batch), strict=True):
-                result.language = probe.language
         if self.timing_head:
             rows = tuple(replace(row, samples=result.samples) for row, result in zip(batch.rows, results, strict=True))
             texts = [Hypothesis(result.tokens, 0.0) for result in results]
