@@ -12,7 +12,6 @@ from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus, untranscribed
 from asr_train.data.division import Division
-from asr_train.data.overlap import shared_between as shared_between
 from asr_train.data.overlap import shares, shares_audio
 from asr_train.data.quotas import can_spare, quota_for_share, quotas_for_a_verdict
 from asr_train.data.splitter import Clips, Quota, hold_out

@@ -99,7 +99,7 @@ def _migrated_division(identity: dict[str, Any], train: list[Corpus], valid: lis
         columns = corpus.index.columns
         mask = migrations.rows_held_out(identity, columns["id"], columns["speaker"], corpus.seconds)
         for row in np.flatnonzero(mask & corpora.untranscribed(corpus.index)).tolist():
-            mask[row] = corpus.index[row].text is not None
+            mask[row] = corpus.index.as_given(row).text is not None
         held.append(mask)
     return Division([~mask for mask in held], [corpus.chosen for corpus in valid] or held)
 

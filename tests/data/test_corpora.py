@@ -180,6 +180,19 @@ def test_a_held_out_share_is_of_whole_speakers(tmp_path, train_set):
     assert (len(seen), len({key.partition("-")[0] for key in seen}), run.column("utterances", "valid")) == (16, 4, [8])
 
 
+def test_a_run_keeps_its_held_out_set_while_some_of_that_audio_is_away(tmp_path):
+    data = tone_corpus(tmp_path / "data", 24)
+    write_rows(data, [row | {"speaker": None} for row in read_rows(data)])
+    run = Run(tmp_path / "run", data, "data.valid_share=0.3").train("train.max_steps=1")
+    stored = run.folder / "measured/valid-1.jsonl"
+    held_out = [row["id"] for row in read_rows(stored)]
+    for key in held_out[:3]:
+        (data.parent / f"{key}.wav").unlink()
+    assert run.attempt("train.max_steps=2", "data.skip_missing=true").status == 1  # its score is incomplete
+    assert run.steps()[-1] == 2
+    assert [row["id"] for row in read_rows(stored)] == held_out
+
+
 def test_auto_says_when_there_will_be_no_verdict(tmp_path, train_set):
     run = Run(tmp_path, train_set, "data.valid_share=auto", "train.max_steps=1")
     run.attempt("train.early_stopping_patience=2").refused("none can be spared", "data.valid")

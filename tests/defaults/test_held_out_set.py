@@ -120,3 +120,10 @@ def test_validation_clips_are_taken_out_of_training(tmp_path, clips):
 def test_one_clip_cannot_be_on_both_sides(tmp_path, clips):
     data = write_rows(tmp_path / "one.jsonl", clips[:1])
     PlainRun(tmp_path / "run", data, f"data.valid={data}", "train.max_steps=1").attempt().refused("data.valid")
+
+
+def test_a_fine_tune_holds_out_enough_for_a_verdict_by_default(tmp_path, clips, trained):
+    data = write_rows(tmp_path / "all.jsonl", spoken_by(clips, [f"s{number % 20}" for number in range(200)]))
+    run = one_step(tmp_path, data, f"init_from.path={trained.folder}", "train.validate_first=auto")
+    assert 30 <= len(held_out(run)) <= 40
+    assert "verdict" in run.result()

@@ -113,6 +113,30 @@ def test_an_interrupted_run_resumes_to_the_releases_losses(project, release, cas
     assert averaged_steps(run) == averaged_by_the_release
 
 
+@pytest.mark.parametrize("release", ["76b645f"])
+def test_a_run_that_validated_on_its_training_clips_goes_on_and_says_so(project, release):
+    record = RECORDS[release, "small_v2"]
+    run = project / "exp/small_v2"
+    interrupt(run, record["checkpoint_step"])
+    (path,) = run.glob("checkpoints/step-*/meta.json")
+    meta = json.loads(path.read_text())
+    fingerprint = meta["identity"]["fingerprint"]
+    fingerprint["data.valid[0]"] = fingerprint["data.train[0]"]
+    path.write_text(json.dumps(meta))
+    resume = ["resume", "exp/small_v2", "data.valid=data/train.jsonl"]
+    outcome = asr_train(project, resume)
+    steps = [row for row in metrics_after(run, record["checkpoint_step"]) if row["split"] == "train"]
+    assert_holds(steps, [row for row in record["metrics"] if row["split"] == "train"])
+    title = "train (not held out: 8 of its 8 clips are trained on)"
+    assert f"validation on {title}" in outcome.err
+    longer = [*resume, f"train.max_steps={record['steps'] + 1}"]  # now from a checkpoint of today's
+    asr_train(project, longer, ["report", run])
+    result = json.loads((run / "result.json").read_text())
+    assert (result["validated_on"], result["held_out"]) == (title, False)
+    assert f"{title}, step" in (run / "report.html").read_text()
+    assert "WER" not in (run / "final/README.md").read_text()
+
+
 @pytest.mark.parametrize(("release", "case"), EXTENDED)
 def test_a_finished_run_is_extended_to_the_releases_losses(project, release, case):
     record = RECORDS[release, case]
