@@ -50,7 +50,7 @@ _WAV2VEC2_RATE = 50.0  # the real one, of every published wav2vec2, HuBERT and W
 
 def run_config(stored: Values) -> Values:
     """Migrates a run's config.yaml."""
-    config = _with_todays_model_and_text(stored)
+    config = _with_labels_as_given(_with_todays_model_and_text(stored))
     for name, first in _FIRST_SECTIONS.items():
         section = config.get(name, {})
         if isinstance(section, dict):
@@ -75,7 +75,7 @@ def model_metadata(stored: Values) -> Values:
 
 def checkpoint_identity(stored: Values) -> Values:
     """Migrates the `identity` in a checkpoint's meta.json, which holds a part of the run's config."""
-    return _with_todays_model_and_text(stored)
+    return _with_labels_as_given(_with_todays_model_and_text(stored))
 
 
 def checkpoint_state(stored: Values) -> Values:
@@ -169,6 +169,14 @@ def _with_todays_model_and_text(stored: Values) -> Values:
     if isinstance(values.get("text"), dict):
         values["text"] = _FIRST_SECTIONS["text"] | values["text"]
     return values
+
+
+def _with_labels_as_given(values: Values) -> Values:
+    """Adds `text.style`, which is a setting of runs and not of models."""
+    text = values.get("text", {})
+    if not isinstance(text, dict):
+        return values
+    return values | {"text": {"style": "given"} | text}
 
 
 def _model_section(stored: Values) -> Values:

@@ -67,4 +67,6 @@ def test_only_a_run_that_has_not_reached_its_thaw_step_is_warned():
 )
 def test_a_tokenizer_has_the_fingerprint_that_the_release_gave_it(runs, case, class_name):
     tokenizer = load_tokenizer(runs["76b645f"] / case / "final")
-    assert tokenizer.fingerprint == derive_seed(class_name, json.dumps(tokenizer.pieces()))
+    tokens = tokenizer.inner.convert_ids_to_tokens(range(len(tokenizer)))
+    names = [token.replace("Ġ", " ").replace("▁", " ") for token in tokens]
+    assert tokenizer.fingerprint == derive_seed(class_name, json.dumps(names))

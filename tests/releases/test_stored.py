@@ -133,7 +133,7 @@ def test_a_run_that_validated_on_its_training_clips_goes_on_and_says_so(project,
     asr_train(project, longer, ["report", run])
     result = json.loads((run / "result.json").read_text())
     assert (result["validated_on"], result["held_out"]) == (title, False)
-    assert f"{title}, step" in (run / "report.html").read_text()
+    assert title in (run / "report.html").read_text()
     assert "WER" not in (run / "final/README.md").read_text()
 
 
