@@ -6,21 +6,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from anyascii import anyascii
 from torch import Tensor, nn
 
 from asr_train.models import hub
 from asr_train.models.deferred import value_of
-from asr_train.text.tokenizers import Tokenizer
+from asr_train.text.tokenizers import Tokenizer, other_case
 
 _MARGIN = 4.0  # by which a new token's logit starts below that of the tokens it is made from
+_LIKENESS = 0.9  # of its row to theirs. At 1, it would tie with them in a layer without a bias
 
 
 @dataclass(frozen=True)
 class VocabularyChange:
     """The change of a model's weights from one tokenizer to another.
 
-    A token that both have keeps its row. A new one gets a mean of old rows, and a lower bias. A mean is never above
-    the highest of its parts, so the model writes no new token until it has been trained.
+    A token that both have keeps its row. A new one gets a lower bias, and the mean of the old rows that spell it: as it
+    is, in the other case, or else by its sound in Latin letters. So the model hears a new script from the first step.
+    A mean is never above the highest of its parts, so it writes no new token until it has been trained.
     """
 
     old: Tokenizer
@@ -49,33 +52,54 @@ class VocabularyChange:
             set_weight(network, name, replacements[weight])
 
     def _token_rows(self, weight: Tensor) -> Tensor:
-        old_pieces = self.old.pieces()
+        old_pieces = list(self.old.pieces())
+        new_pieces = self.new.pieces()
+        for token, (old, new) in enumerate(zip(old_pieces, new_pieces, strict=False)):
+            if new != old and new == other_case(old):  # the same token, rewritten
+                old_pieces[token] = new
         old_tokens = {piece: token for token, piece in enumerate(old_pieces)}
         overall_mean = weight[: len(self.old)].mean(0)
         rows = []
-        for token, piece in enumerate(self.new.pieces()):
+        for token, piece in enumerate(new_pieces):
             if old_pieces[token : token + 1] == [piece]:  # a pretrained head may have several rows without text
                 rows.append(weight[token])
             elif piece in old_tokens:
                 rows.append(weight[old_tokens[piece]])
             else:
-                rows.append(self._new_row(piece, weight, overall_mean))
+                rows.append(_new_row(_related(piece, old_tokens), weight, overall_mean))
         return torch.stack(rows)
 
-    def _new_row(self, piece: str, weight: Tensor, overall_mean: Tensor) -> Tensor:
-        related = self._spelling(piece) or self._spelling(piece.swapcase())
-        row = overall_mean
-        if related:
-            row = weight[related].mean(0)
-        is_bias = weight.ndim == 1
-        if is_bias:
-            return row - _MARGIN
-        return row
 
-    def _spelling(self, piece: str) -> list[int]:
-        if self.old.unknown(piece):
+def _new_row(related: list[int], weight: Tensor, overall_mean: Tensor) -> Tensor:
+    row = overall_mean
+    if related:
+        row = overall_mean.lerp(weight[related].mean(0), _LIKENESS)
+    is_bias = weight.ndim == 1
+    if is_bias:
+        return row - _MARGIN
+    return row
+
+
+def _related(piece: str, tokens: Mapping[str, int]) -> list[int]:
+    """The tokens that are most like a piece. Empty if none are."""
+    sound = anyascii(piece)
+    for text in (piece, piece.swapcase(), sound.lower(), sound.upper()):
+        spelling = _spelling(text, tokens)
+        if spelling:
+            return spelling
+    return []
+
+
+def _spelling(text: str, tokens: Mapping[str, int]) -> list[int]:
+    """The text as the longest pieces that it goes on with, in turn. Empty if they cannot spell it."""
+    spelling = []
+    while text:
+        length = next((length for length in range(len(text), 0, -1) if text[:length] in tokens), 0)
+        if not length:
             return []
-        return self.old.encode(piece)
+        spelling.append(tokens[text[:length]])
+        text = text[length:]
+    return spelling
 
 
 def set_weight(network: nn.Module, name: str, weight: nn.Parameter) -> None:

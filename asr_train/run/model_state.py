@@ -3,14 +3,18 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.init_from import find_source
 from asr_train.config.schema import RunConfig
 from asr_train.core.errors import UserError, some
 from asr_train.core.prefixes import has_prefix
+from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.corpus import Corpus
 from asr_train.data.formats.clip_tables import locale_in_name
 from asr_train.data.targets import TextEncoder, learn_tokenizer, unknown_characters
@@ -21,11 +25,15 @@ from asr_train.models.store.metadata import METADATA, ModelMetadata, read_metada
 from asr_train.models.store.weights import read_safetensors
 from asr_train.storage.files import cache_folder
 from asr_train.storage.run_files import CHECKPOINTS
+from asr_train.text import growth
 from asr_train.text.loading import load_tokenizer
 from asr_train.text.normalise import Normaliser
-from asr_train.text.tokenizers import CharacterTokenizer, Tokenizer
+from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
+from asr_train.text.tokenizers import CharacterTokenizer, Tokenizer, other_case
 
 logger = logging.getLogger(__name__)
+
+_SAMPLE_ROWS = 5_000  # of each corpus, from which the case and the longer tokens are chosen
 
 
 def starting_state(config: RunConfig, corpora: list[Corpus]) -> dict[str, Any]:
@@ -95,14 +103,34 @@ def fresh_tokenizer(
 
 
 def _grown(start: Tokenizer, train: list[Corpus], normaliser: Normaliser) -> Tokenizer:
-    """The tokenizer, with the characters of the transcripts that it lacks."""
-    encoder = TextEncoder(normaliser, start)
+    """The tokenizer, changed so that it spells the transcripts, and in no more tokens than a model can write."""
+    samples = [_sample(corpus, normaliser) for corpus in train]
+    if isinstance(start, PretrainedTokenizer) and start.leading_space:  # Whisper's, which lacks no character
+        return growth.with_scripts(start, samples)
+    sample = list(chain(*samples))
+    tokenizer = growth.in_the_case_of(start, sample)
+    encoder = TextEncoder(normaliser, tokenizer)
     missing: set[str] = set()
     for corpus in train:
         missing.update(unknown_characters(corpus.index, corpus.chosen, encoder))
     if missing:
-        return start.extended(sorted(missing))
-    return start
+        tokenizer = tokenizer.extended(sorted(missing))
+    if isinstance(tokenizer, PretrainedTokenizer):
+        return growth.with_merges(tokenizer, missing, sample)
+    return tokenizer
+
+
+def _sample(corpus: Corpus, normaliser: Normaliser) -> list[growth.Speech]:
+    """Transcripts from all over a corpus, with the lengths of their audio."""
+    index = corpus.index
+    rows = np.flatnonzero(corpus.chosen & (index.samples > 0))
+    sample = []
+    for row in rows[:: 1 + len(rows) // _SAMPLE_ROWS].tolist():
+        utterance = index[row]
+        text = normaliser(utterance.text or "", utterance.language)
+        if text:
+            sample.append(growth.Speech(text, int(index.samples[row]) / SAMPLE_RATE, utterance.language))
+    return sample
 
 
 def _replacement(config: RunConfig, train: list[Corpus], start: Tokenizer, normaliser: Normaliser) -> Tokenizer | None:
@@ -147,9 +175,16 @@ def _starting_tokenizer(config: RunConfig) -> tuple[Tokenizer | None, object]:
     source = _source_of_vocabulary(config)
     if source and (not own or _vocabulary_weights(config)):
         inherited = load_tokenizer(source)
-        if not own or inherited.pieces()[: len(own)] == own.pieces():  # a pretrained head that has grown
+        if not own or _has_grown_from(inherited, own):
             return inherited, source
     return own, "the pretrained model"
+
+
+def _has_grown_from(tokenizer: Tokenizer, own: Tokenizer) -> bool:
+    """Whether it is a pretrained model's own, which may have gained tokens, swapped its case or given up a few."""
+    pairs = zip(tokenizer.pieces(), own.pieces(), strict=False)
+    same = sum(piece.lower() == other.lower() for piece, other in pairs)
+    return len(tokenizer) >= len(own) and same >= 0.9 * len(own)
 
 
 def _source_of_vocabulary(config: RunConfig) -> Path | None:
@@ -220,7 +255,14 @@ def _say_whose(source: object) -> None:
 
 
 def _say_what_changed(old: Tokenizer, new: Tokenizer, source: object) -> None:
+    if new is old:
+        return
     before = set(old.pieces())
+    pairs = zip(old.pieces(), new.pieces(), strict=False)
+    swapped = {piece for piece, now in pairs if now != piece and now == other_case(piece)}
+    if swapped:
+        logger.info("Vocabulary: %d tokens are now written in the transcripts' case.", len(swapped))
+        before = (before - swapped) | set(map(other_case, swapped))
     after = set(new.pieces())
     added = sorted(after - before)
     dropped = sorted(before - after)
@@ -229,21 +271,3 @@ def _say_what_changed(old: Tokenizer, new: Tokenizer, source: object) -> None:
     for what, pieces in (("added", added), ("dropped", dropped)):
         if pieces:
             logger.info("Vocabulary: %d %s: %s", len(pieces), what, some(list(map(repr, pieces)), 40))
-    case = _only_case(before)
-    if case and any(len(piece) == 1 and piece.swapcase() in before for piece in added):
-        logger.warning(
-            "The starting model writes only %s case, and the transcripts do not. It must now learn the other letters. "
-            "If case does not matter to you, text.case=%s in a new run keeps more of what it knows.",
-            case,
-            case,
-        )
-
-
-def _only_case(pieces: set[str]) -> str | None:
-    """The case of the letters among these pieces, if they all have the same."""
-    letters = "".join(piece for piece in pieces if len(piece) == 1 and piece.lower() != piece.upper())
-    if letters.isupper():
-        return "upper"
-    if letters.islower():
-        return "lower"
-    return None

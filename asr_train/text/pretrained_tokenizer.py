@@ -12,7 +12,13 @@ from asr_train.core.errors import import_extra
 from asr_train.core.seeds import derive_seed
 from asr_train.text.literal import LiteralEncoder
 from asr_train.text.scripts import takes_no_space
-from asr_train.text.tokenizers import PRETRAINED_FOLDER, RECOGNISER_FOLDER, SentencePieceTokenizer, Tokenizer
+from asr_train.text.tokenizers import (
+    PRETRAINED_FOLDER,
+    RECOGNISER_FOLDER,
+    SentencePieceTokenizer,
+    Tokenizer,
+    other_case,
+)
 
 
 class PretrainedTokenizer(Tokenizer):
@@ -103,6 +109,17 @@ class PretrainedTokenizer(Tokenizer):
         else:
             lowest = min(score for _, score in model["vocab"])
             model["vocab"] += [[piece, lowest] for piece in pieces[len(model["vocab"]) :]]
+        return self.rebuilt(description)
+
+    def in_other_case(self) -> Tokenizer:
+        description = self.description()
+        model = description.get("model", {})
+        if model.get("type") != "BPE" or "<0x00>" in model["vocab"] or self.is_byte_level:
+            return self
+        added = self.inner.get_added_vocab()
+        swapped = {other_case(name): token for name, token in model["vocab"].items() if name not in added}
+        model["vocab"] = swapped | {name: token for name, token in model["vocab"].items() if name in added}
+        model["merges"] = [[other_case(first), other_case(second)] for first, second in model["merges"]]
         return self.rebuilt(description)
 
     def description(self) -> dict[str, Any]:

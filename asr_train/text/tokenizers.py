@@ -75,6 +75,10 @@ class Tokenizer(ABC):
         """A copy with a token for each of these after its own, if it can take more."""
         return self
 
+    def in_other_case(self) -> "Tokenizer":
+        """A copy whose tokens have capitals for small letters and the reverse, if it can be rewritten."""
+        return self
+
     @property
     def learnt_as(self) -> tuple[str | None, int | None]:
         """Its kind, and the size that it reached."""
@@ -123,6 +127,9 @@ class CharacterTokenizer(Tokenizer):
 
     def extended(self, characters: Sequence[str]) -> Tokenizer:
         return CharacterTokenizer([*self.characters, *characters])
+
+    def in_other_case(self) -> Tokenizer:
+        return CharacterTokenizer([other_case(character) for character in self.characters])
 
     @property
     def learnt_as(self) -> tuple[str | None, int | None]:
@@ -193,6 +200,12 @@ class SentencePieceTokenizer(Tokenizer):
     @property
     def fingerprint(self) -> int:
         return derive_seed(self.serialised.hex())
+
+
+def other_case(text: str) -> str:
+    """The text with its case swapped, apart from letters such as ß, which would not come back from that."""
+    swappable = (each for each in text if len(each.swapcase()) == 1 and each.swapcase().swapcase() == each)
+    return text.translate({ord(each): each.swapcase() for each in swappable})
 
 
 def _forget_origin(description: Any) -> bool:

@@ -85,12 +85,14 @@ def test_wav2vec2_keeps_its_feature_extractor_and_takes_rates_by_group(tmp_path,
 
 def test_whisper_skips_what_does_not_fit_and_still_scores_it(tmp_path, new_run):
     data = tone_corpus(tmp_path / "data", 3)
-    add_clip(data, "fits", "a" * 20, speak("a"))  # with its prefix, the model's 24 positions
-    add_clip(data, "wordy", "a" * 21, speak("a"))
-    add_clip(data, "long", "a", speak("a", seconds_a_letter=2.5))
-    settings = (f"data.valid={data}", "data.max_skipped_share=0.5", "model.freeze_encoder=true")
+    valid = tone_corpus(tmp_path / "valid", 3, seed=1, name="valid")
+    for seed, manifest in enumerate([data, valid]):
+        add_clip(manifest, "fits", "a" * 20, speak("a", 10 + seed))  # with its prefix, the model's 24 positions
+        add_clip(manifest, "wordy", "a" * 21, speak("a", 20 + seed))
+        add_clip(manifest, "long", "a", speak("a", 30 + seed, seconds_a_letter=2.5))
+    settings = (f"data.valid={valid}", "data.max_skipped_share=0.6", "model.freeze_encoder=true")
     run = new_run(tmp_path / "run", "whisper", *settings, data=data).train("train.max_epoch=1")
-    assert [row["id"] for row in read_rows(run.folder / "skipped.jsonl")] == ["wordy", "long"]
+    assert {row["id"] for row in read_rows(run.folder / "skipped.jsonl")} == {"wordy", "long"}
     assert (run.column("utterances", "valid"), run.column("missing", "valid")) == ([6], [0])
     assert not any(".encoder." in name for name in tensors(run.checkpoint() / "optimizer"))
 

@@ -100,7 +100,8 @@ def test_lora_is_all_that_is_stored_and_peft_loads_it(tmp_path, general_run, cap
 def test_it_teaches_one_of_its_kind_and_scores_before_and_after(tmp_path, general_run, recogniser, name):
     data = tone_corpus(tmp_path / "data", 2)
     teaching = ("objective=distill", f"objective.teacher={recogniser(name)}", "train.validate_first=auto")
-    run = general_run(tmp_path / "run", name, *teaching, f"data.valid={data}", data=data).train("train.max_steps=1")
+    other = tone_corpus(tmp_path / "other", 2, seed=1, name="other")
+    run = general_run(tmp_path / "run", name, *teaching, f"data.valid={data}", data=other).train("train.max_steps=1")
     assert ("teacher's transcripts" if name == "parakeet_tdt" else "teacher's logits") in run.last.err
     language = ["--language=en"] * (name == "canary")
     before = json.loads(command("evaluate", recogniser(name), data, "--json", *language).succeeded().out)

@@ -32,7 +32,6 @@ def test_new_characters_leave_every_transcript_as_it_was(tmp_path, hybrid, train
     run = hybrid.again(tmp_path / "run", f"data.train={data}", f"init_from.path={hybrid.folder}", *tokenizer.split())
     run.train(*UNTRAINED)
     assert "2 added: 'B', 'é'" in run.last.err
-    assert "text.case=lower" in run.last.err
     assert not read_rows(run.folder / "skipped.jsonl")
     for method in ("greedy", "ctc_beam", "attention_beam", "rescoring"):
         assert heard(run.folder, valid_set, "--method", method) == heard(hybrid.folder, valid_set, "--method", method)
