@@ -31,6 +31,7 @@ from asr_train.inference.transcriber import Transcriber
 from asr_train.longform import Aligner, Purpose
 from asr_train.models.contract import Forward, Recogniser
 from asr_train.objectives.builder import RunContext
+from asr_train.run.speech_check import decoding_for
 from asr_train.storage.files import JsonRow, read_json
 from asr_train.storage.retries import RetryPolicy
 from asr_train.storage.run_files import LABELS
@@ -114,8 +115,10 @@ class _Cutter:
         if missing.any():
             to_align = replace(corpus, chosen=missing)
             self.aligner.recorded_hash = stored["weights"]
-            work = partial(_cut_batches, to_align, self.limits, self.run.retry_policy)
-            results = ranks.from_main(self.aligner.run(to_align, self.limits, work))
+            greedy = DecodingConfig(speech_detector=self.run.decoding.speech_detector)
+            decoding = decoding_for(greedy, [to_align], ranks)
+            work = partial(_cut_batches, to_align, decoding, self.limits, self.run.retry_policy)
+            results = ranks.from_main(self.aligner.run(to_align, (decoding, self.limits), work))
             stored["weights"] = self.aligner.start.hash
             for row in to_align.rows.tolist():
                 unreadable = {"clip": _CutClip([], _seconds(corpus, row))}
@@ -144,6 +147,7 @@ def _write(path: Path, stored: JsonRow) -> None:
 
 def _cut_batches(
     corpus: Corpus,
+    decoding: DecodingConfig,
     limits: Limits,
     retry_policy: RetryPolicy,
     model: Recogniser,
@@ -151,7 +155,7 @@ def _cut_batches(
     batching: Batching,
     needed: np.ndarray,
 ) -> Generator[dict[int, JsonRow], None, None]:
-    transcriber = Transcriber(model, DecodingConfig(), word_times=True)
+    transcriber = Transcriber(model, decoding, word_times=True)
     with closing(transcribe_corpus(corpus, transcriber, forward, batching, needed)) as batches:
         for batch in batches:
             results = {}

@@ -130,8 +130,9 @@ def test_whisper_trains_on_its_long_clips(tmp_path, real_data):
     add_clip(data, "long", " ".join(row["text"] for row in rows[:4]).lower(), samples)
     given = 10 + len(samples) / 16000
     assert given > 50
-    run = PlainRun(tmp_path / "run", data).with_model(*TINY, "model.split_seconds=null")
-    run.train("train.max_steps=1", "checkpoint.final=last")
+    run = PlainRun(tmp_path / "run", data)
+    run.settings = [each for each in run.settings if not each.startswith("model.")]
+    run.train(*TINY, "model.split_seconds=null", "train.max_steps=1", "checkpoint.final=last")
     line = next(line for line in run.last.err.splitlines() if "Training data" in line)
     assert float(line.partition("(")[2].partition(" s)")[0]) > 0.9 * given
 
