@@ -88,8 +88,8 @@ class _Listener:
         self.start = start
         self.run = run
 
-    def scores(self, corpus: Corpus, rows: Sequence[int] | np.ndarray, quick: bool = False) -> dict[int, Scores]:
-        """By row, for those that can be read. A transcript that is not in Latin letters narrows the choice."""
+    def scores(self, corpus: Corpus, rows: np.ndarray, quick: bool = False, by_ear: bool = False) -> dict[int, Scores]:
+        """By row, for those that can be read. The transcript's script narrows the choice, unless it is `by_ear`."""
         run = self.run
         model, _ = self._frozen
         chosen = np.zeros(len(corpus.index), bool)
@@ -100,7 +100,8 @@ class _Listener:
         workers = run.data.workers(run.ranks.device.type == "cuda") if quick else 0
         row_pass = RowPass(run.ranks, workers, run.retry_policy)
         results = row_pass.run(corpus, "language detection", [store], partial(self._batches, corpus, quick))
-        own = {row: results[row]["scores"] for row in sorted(results) if chosen[row]}
+        kind = "by_ear" if by_ear else "by_script"
+        own = {row: results[row][kind] for row in sorted(results) if chosen[row]}
         return run.ranks.from_main(own)
 
     @cached_property
@@ -117,18 +118,22 @@ class _Listener:
             if loaded.batch:
                 found = forward(partial(scores_of, quick), loaded.batch)
                 for row, scores in zip(loaded.batch.rows, found, strict=True):
-                    results[row.place] = {"scores": _plausible(scores, row.utterance)}
+                    results[row.place] = {"by_ear": _best(scores), "by_script": _best(_fitting(scores, row.utterance))}
             yield results
 
 
-def _plausible(scores: Scores, utterance: Utterance) -> dict[str, float]:
-    """The likeliest languages, of those that are written as the transcript is. Any may be written in Latin letters."""
-    written = scripts_of_text(utterance.text or "") - {LATIN}
-    is_mostly_latin = 2 * sum(map(str.isascii, utterance.text or "")) > len(utterance.text or "")
-    fitting = [language for language in scores if written & scripts_of_language(language)]
-    if is_mostly_latin or not fitting:
-        fitting = list(scores)
-    best = sorted(fitting, key=lambda language: -scores[language])[:_SCORES_KEPT]
+def _fitting(scores: Scores, utterance: Utterance) -> Scores:
+    """The scores of the languages that are written as the transcript is. Any may be written in Latin letters."""
+    text = utterance.text or ""
+    is_mostly_latin = 2 * sum(map(str.isascii, text)) > len(text)
+    if is_mostly_latin:
+        return scores
+    written = scripts_of_text(text) - {LATIN}
+    return {language: score for language, score in scores.items() if written & scripts_of_language(language)} or scores
+
+
+def _best(scores: Scores) -> dict[str, float]:
+    best = sorted(scores, key=lambda language: -scores[language])[:_SCORES_KEPT]
     return {language: round(max(scores[language], _UNLIKELY), 3) for language in best}
 
 
@@ -237,7 +242,7 @@ def _find_whether_prior(train: list[Corpus], model: Recogniser, rule: LanguageRu
         by_language = _rows_by_language(corpus, model.longest_clip)
         rows = [row for label, rows in by_language.items() if rule.choose(label) == own for row in rows]
         if rows:
-            sample += listener.scores(corpus, evenly_spaced(np.sort(rows), _CLIPS_TO_CHECK)).values()
+            sample += listener.scores(corpus, evenly_spaced(np.sort(rows), _CLIPS_TO_CHECK), by_ear=True).values()
     alone = sum(likeliest(scores, {}) == own for scores in sample)
     preferred = sum(likeliest(scores, preference_for(own)) == own for scores in sample)
     is_prior = alone >= _DETECTED_ALONE * len(sample) and preferred >= _DETECTED_IF_PREFERRED * len(sample)
