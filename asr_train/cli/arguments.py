@@ -192,10 +192,14 @@ def command_parser() -> argparse.ArgumentParser:
     runtimes = ", ".join(f"{name} for {entry.runtime}" for name, entry in FORMATS.items())
     sub.add_argument("--format", choices=list(FORMATS), required=True, help=runtimes)
     sub.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone instead of merging it")
-    group = sub.add_argument_group("for sherpa-onnx")
+    group = sub.add_argument_group("decoding", "By default as the model folder says.")
+    group.add_argument("--method", choices=list(METHODS), help="another search, and with it perhaps another head")
+    group.add_argument("--lm", choices=["none"], help="leave out the model's n-gram")
+    group.add_argument("--hotwords", choices=["none"], help="leave out the model's hotwords")
     group.add_argument(
-        "--chunk-ms", type=_chunk, metavar="N", help="the chunk size of a streaming transducer; `none` for offline"
+        "--chunk-ms", type=_chunk, metavar="N", help="sherpa-onnx's chunk size for a stream; `none` for whole clips"
     )
+    group = sub.add_argument_group("for sherpa-onnx")
     group.add_argument("--int8", action="store_true", help="store the matrices in 8 bits")
     group.add_argument("--check-on", metavar="DATA", help="speech to check it on (default: the run's own)")
 
