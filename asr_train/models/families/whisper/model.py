@@ -22,6 +22,7 @@ from asr_train.models.contract import Family, Origin, StockExport
 from asr_train.models.detection import PREFERENCE
 from asr_train.models.families.pretrained import Pretrained, PretrainedConfig, PretrainedState
 from asr_train.models.families.whisper.decoder import WhisperDecoder, attention_mask
+from asr_train.models.families.whisper.new_tokens import EMBEDDINGS, start_new_tokens, train_new_tokens
 from asr_train.models.families.whisper.prefix import Prefixes, is_multilingual, stated_language
 from asr_train.models.families.whisper.targets import Targets, Timestamps
 from asr_train.models.heads.base import Head
@@ -61,6 +62,7 @@ class WhisperConfig(PretrainedConfig):
 @dataclass(frozen=True)
 class WhisperState(PretrainedState):
     allowed_tokens: list[Whole] = field(default_factory=list)  # which the targets hold, so decoding must not suppress
+    new_tokens: list[Whole] = field(default_factory=list)  # of a script, in the places of the pretrained model's
 
 
 def log_mel(waveforms: Tensor, filters: Tensor, frames: int) -> Tensor:
@@ -78,6 +80,7 @@ def log_mel(waveforms: Tensor, filters: Tensor, frames: int) -> Tensor:
 
 
 class Whisper(Pretrained):
+    vocabulary_weights = tuple(f"whisper.{name}" for name in EMBEDDINGS)
     state_class = WhisperState
     config: WhisperConfig
     state: WhisperState
@@ -102,6 +105,8 @@ class Whisper(Pretrained):
             )
         self.set_language_state(self.language_state)
         self.whisper: Any = part.network("AutoModelForSpeechSeq2Seq")
+        if part.has_weights:
+            self.state = replace(self.state, new_tokens=start_new_tokens(self.whisper, part, tokenizer))
         self._adopt("whisper", part, extractor, generation)
         self.filters = torch.from_numpy(extractor.mel_filters).float()  # not a buffer, which an engine might cast
         self.width = part.config.d_model
@@ -127,6 +132,7 @@ class Whisper(Pretrained):
             network.encoder.embed_positions.requires_grad_(False)
         if self.config.freeze_embeddings:  # trained, those of the timestamps drift, and segments grow long
             network.decoder.embed_tokens.requires_grad_(False)
+        train_new_tokens(self.whisper, self.state.new_tokens)
 
     def window_rules(self) -> WindowRules | None:
         config = self.config
@@ -234,7 +240,13 @@ class Whisper(Pretrained):
         source = self.sources["whisper"]
         revision = self.revisions.get("whisper")
         return StockExport(
-            self.whisper, "AutoModelForSpeechSeq2Seq", source, self._save_processor, predict, revision=revision
+            self.whisper,
+            "AutoModelForSpeechSeq2Seq",
+            source,
+            self._save_processor,
+            predict,
+            new_vocabulary=bool(self.state.new_tokens),
+            revision=revision,
         )
 
     def _save_processor(self, folder: Path) -> None:
@@ -296,6 +308,9 @@ class WhisperFamily(Family):
 
     def own_tokenizer(self, config: WhisperConfig) -> Tokenizer:
         return _open_part(config, Origin()).tokenizer(leading_space=True)
+
+    def vocabulary_weights(self, config: WhisperConfig) -> tuple[str, ...]:
+        return Whisper.vocabulary_weights
 
     def needs_language(self, config: WhisperConfig) -> bool:
         return is_multilingual(_open_part(config, Origin()).read("GenerationConfig"))
