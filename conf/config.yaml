@@ -20,6 +20,8 @@ defaults:
 data:
   # A fine-tune without data.valid holds out enough for a verdict.
   valid_share: ${asr.if:${data.valid},0.0,${asr.if:${init_from.path},auto,${asr.if:${oc.select:model.pretrained,null},auto,0.0}}}
+checkpoint:
+  avg_nbest_model: ${asr.at_most:5,${checkpoint.keep_nbest_models}}
 schedule:
   # That of your own DeepSpeed JSON, if it states one.
   warmup_steps: ${asr.deepspeed_warmup:${deepspeed.config},auto}

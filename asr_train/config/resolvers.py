@@ -40,6 +40,12 @@ def _case(value: Any, cases: Mapping[str, Any], otherwise: Any) -> Any:
     return cases.get(str(value), otherwise)
 
 
+def _at_most(most: int, value: Any) -> int:
+    if type(value) is int and 0 < value < most:
+        return value
+    return most
+
+
 def _rate_for_width(width: Any) -> float:
     """Muon's peak rate: 1 / width, to one digit."""
     if type(width) is not int or width <= 0:
@@ -71,6 +77,7 @@ def _deepspeed_warmup(path: Any, otherwise: Any) -> Any:
 RESOLVERS: dict[str, Any] = {
     "asr.if": _if,
     "asr.case": _case,
+    "asr.at_most": _at_most,
     "asr.rate_for_width": _rate_for_width,
     "asr.features_of": _features_of,
     "asr.deepspeed_warmup": _deepspeed_warmup,

@@ -37,8 +37,10 @@ def choose_precision(config: EngineConfig, device: torch.device) -> DtypeName:
             name = "bf16" if native_bf16 else "fp16"
         elif private_apis.cpu_has_bf16_units():
             name = "bf16"
-    elif device.type == "cpu" and name != "fp32":
-        logger.warning("%s is really used, but on most CPUs it is several times slower than fp32.", name)
+    elif device.type == "cpu":
+        is_native = name == "fp32" or (name == "bf16" and private_apis.cpu_has_bf16_units())
+        if not is_native:
+            logger.warning("%s is really used, but this CPU is likely to be several times slower in it.", name)
     elif name == "bf16" and not native_bf16:
         raise UserError("This GPU has no bf16. Choose the precision fp16 or auto.")
     elif name == "fp32" and native_bf16:

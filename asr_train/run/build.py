@@ -39,11 +39,11 @@ from asr_train.models.store.card import training_record
 from asr_train.models.store.loading import is_gone, restore
 from asr_train.models.store.metadata import ModelMetadata, read_metadata
 from asr_train.objectives.builder import ObjectiveBuilder, RunContext, objective_builder
-from asr_train.objectives.config import PolicyConfig
 from asr_train.objectives.contract import Objective
 from asr_train.objectives.labelling import FINGERPRINT_KEY
 from asr_train.run.cuts import cut_long_clips
 from asr_train.run.data import RunData, check_data, log_summary, open_data, reopen_data, usable, warn_of_too_little_data
+from asr_train.run.languages import find_languages, restore_languages
 from asr_train.run.model_state import (
     _starting_tokenizer,
     fresh_tokenizer,
@@ -52,6 +52,7 @@ from asr_train.run.model_state import (
     starting_state,
 )
 from asr_train.run.speech_check import decoding_for
+from asr_train.run.starting_model import StartingModel
 from asr_train.run.styling import Restyled, restyle, restyled_as_before
 from asr_train.storage.paths import no_such_data
 from asr_train.storage.retries import RetryPolicy
@@ -104,12 +105,14 @@ def _new_run(config: RunConfig, setup: EngineSetup, ranks: Ranks, while_waiting:
     state = starting_state(config, data.train + data.valid)
     context = _context(config, setup, ranks, data, state, while_waiting)
     builder = objective_builder(config.objective, context)
-    labels = restyle(data.train, data.valid, partial(_style_model, config, state), context)
+    labels = restyle(data.train, data.valid, StartingModel(partial(_whole_start, config, state), context), config)
     train = builder.label(labels.train)
     tokenizer = fresh_tokenizer(config, train, builder.needs_unchanged, context.language)
     model, metadata = _new_model(config, tokenizer, Origin(state=state))
     train = builder.corpora_for(model, train)
-    train = cut_long_clips(train, model, _starting_point(config, model, metadata, context.fingerprint), config, context)
+    start = _starting_point(config, model, metadata, context.fingerprint)
+    train = cut_long_clips(train, model, start, config, context)
+    find_languages(train, model, start, context)
     train = usable(config, train, labels.valid, model)
     metadata = learn_from_targets(config, model, metadata, train, TextEncoder.of(config.text, model))
     run = _with_objective(config, builder, model, metadata, data, labels, train)
@@ -137,7 +140,9 @@ def _resumed_run(
     train = builder.label(labels.train)
     model, metadata = _resumed_model(config, checkpoint, stored)
     train = builder.corpora_for(model, train)
-    train = cut_long_clips(train, model, _starting_point(config, model, metadata, context.fingerprint), config, context)
+    start = _starting_point(config, model, metadata, context.fingerprint)
+    train = cut_long_clips(train, model, start, config, context)
+    restore_languages(train, model, start, context)
     train = usable(config, train, labels.valid, model)
     require_same_data(checkpoint, builder.fingerprint, FINGERPRINT_KEY)
     return _with_objective(config, builder, model, metadata, data, labels, train)
@@ -226,11 +231,9 @@ def _new_model(config: RunConfig, tokenizer: Tokenizer, origin: Origin) -> tuple
     return model, initialise(model, metadata, config.init_from, config.checkpoint.excludes)
 
 
-def _style_model(config: RunConfig, state: dict[str, Any]) -> Recogniser | None:
-    """The model whose style the labels take: the start with its own vocabulary, if that can transcribe as it is."""
-    has_pairs = isinstance(config.objective, PolicyConfig)  # its references are set against transcripts as they are
-    has_new_parts = config.tokenizer.kind or config.tokenizer.path or config.init_from.excludes
-    if has_pairs or has_new_parts or not config.text.follows_the_model:
+def _whole_start(config: RunConfig, state: dict[str, Any]) -> Recogniser | None:
+    """The start with the vocabulary that it came with, if it can transcribe as it is."""
+    if config.tokenizer.kind or config.tokenizer.path or config.init_from.excludes:
         return None
     with without_logging():
         tokenizer, _ = _starting_tokenizer(config)

@@ -3,33 +3,23 @@
 import json
 import logging
 import shutil
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
+from asr_train.config.schema import RunConfig
 from asr_train.core.errors import UserError
-from asr_train.core.seeds import derive_seed
 from asr_train.core.terminal import quoted
 from asr_train.core.utterance import Utterance
 from asr_train.data.corpus import Corpus, untranscribed
 from asr_train.data.holdout import sample_of
 from asr_train.data.index.derived import IndexWithTexts
-from asr_train.data.loading.evaluation import Batching
-from asr_train.engine.frozen import for_inference
-from asr_train.engine.precision import DTYPES
-from asr_train.engine.row_pass import RowPass
-from asr_train.inference.config import DecodingConfig
-from asr_train.inference.corpus import transcribe_corpus
-from asr_train.inference.transcriber import Transcriber
-from asr_train.models.contract import Forward, Recogniser
-from asr_train.models.store.weights import weight_values, weights_hash
 from asr_train.objectives.builder import RunContext
-from asr_train.storage.files import JsonRow, cache_folder, checksum, read_rows
+from asr_train.objectives.config import PolicyConfig
+from asr_train.run.starting_model import StartingModel
+from asr_train.storage.files import checksum, read_rows
 from asr_train.storage.run_files import LABELS
 from asr_train.storage.writing import new_file
 from asr_train.text.style import Restyler, Style, agreement
@@ -60,11 +50,12 @@ class _Transcribed(NamedTuple):
     language: str | None
 
 
-def restyle(
-    train: list[Corpus], valid: list[Corpus], open_start: Callable[[], Recogniser | None], run: RunContext
-) -> Restyled:
-    """Restyles a new run's labels, and stores them in its folder. `open_start` gives None if there is no such model."""
-    start = _Start(open_start, run)
+def restyle(train: list[Corpus], valid: list[Corpus], start: StartingModel, config: RunConfig) -> Restyled:
+    """Restyles a new run's labels, and stores them in its folder."""
+    has_pairs = isinstance(config.objective, PolicyConfig)  # which are compared with the labels as they are
+    if has_pairs or not config.text.follows_the_model:
+        return Restyled(train, valid, {})
+    run = start.run
     checksums = {}
     restyler = None
     for place, corpus in enumerate(train):
@@ -89,48 +80,7 @@ def restyled_as_before(train: list[Corpus], valid: list[Corpus], run: RunContext
     return _applied(train, valid, checksums, run.folder)
 
 
-@dataclass
-class _Start:
-    """The starting model, which is opened only if some labels lack a style."""
-
-    open: Callable[[], Recogniser | None]
-    run: RunContext
-
-    @cached_property
-    def model(self) -> Recogniser | None:
-        return self.open()
-
-    @cached_property
-    def _decoder(self) -> tuple[int, Transcriber, Forward]:
-        """The hash of all that decides its transcripts, and what makes them."""
-        model = self.model
-        assert model
-        weights = weights_hash(weight_values(model))
-        key = derive_seed(weights, asdict(model.config), model.stored_state(), self.run.setup.precision)
-        forward = for_inference(model, DTYPES[self.run.setup.precision], self.run.ranks.device)
-        return key, Transcriber(model, DecodingConfig()), forward
-
-    def transcripts(self, corpus: Corpus, part: Corpus) -> dict[int, str]:
-        """Its transcripts of a part of the corpus, by row, on rank 0. Other runs find them in the cache."""
-        run = self.run
-        key = derive_seed(
-            self._decoder[0], corpus.index.meta["fingerprint"], np.packbits(corpus.chosen).tobytes().hex()
-        )
-        store = cache_folder(run.data.cache_dir) / f"transcripts-{key:016x}.jsonl"
-        row_pass = RowPass(run.ranks, run.data.workers(run.ranks.device.type == "cuda"), run.retry_policy)
-        found = row_pass.run(part, "starting model's transcript", [store], partial(self._transcribe, part))
-        return {row: each["text"] for row, each in found.items() if part.chosen[row]}
-
-    def _transcribe(
-        self, corpus: Corpus, batching: Batching, needed: np.ndarray
-    ) -> Generator[dict[int, JsonRow], None, None]:
-        _, transcriber, forward = self._decoder
-        with closing(transcribe_corpus(corpus, transcriber, forward, batching, needed)) as batches:
-            for batch in batches:
-                yield {row: {"text": transcript.text} for row, transcript in batch.transcripts.items()}
-
-
-def _plan(corpus: Corpus, start: _Start) -> tuple[Restyler, dict[int, str]] | None:
+def _plan(corpus: Corpus, start: StartingModel) -> tuple[Restyler, dict[int, str]] | None:
     """The restyler of a corpus, and the transcripts that it goes by, which only rank 0 gets. None if none is needed."""
     ranks = start.run.ranks
     labelled = replace(corpus, chosen=corpus.chosen & ~untranscribed(corpus.index) & (corpus.index.samples > 0))

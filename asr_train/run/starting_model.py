@@ -1,0 +1,69 @@
+"""The model that a fine-tune starts from, as something that transcribes the run's data before training."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from asr_train.core.seeds import derive_seed
+from asr_train.data.corpus import Corpus
+from asr_train.data.loading.evaluation import Batching
+from asr_train.engine.frozen import for_inference
+from asr_train.engine.precision import DTYPES
+from asr_train.engine.row_pass import RowPass
+from asr_train.inference.config import DecodingConfig
+from asr_train.inference.corpus import transcribe_corpus
+from asr_train.inference.transcriber import Transcriber
+from asr_train.models.contract import Forward, Recogniser
+from asr_train.models.store.weights import weight_values, weights_hash
+from asr_train.objectives.builder import RunContext
+from asr_train.storage.files import JsonRow, cache_folder
+
+
+class Decoder(NamedTuple):
+    key: int  # a hash of all that decides its transcripts
+    transcriber: Transcriber
+    forward: Forward
+
+
+@dataclass
+class StartingModel:
+    """It has the vocabulary that it came with, and is opened only when it is needed."""
+
+    open: Callable[[], Recogniser | None]  # gives None if the run starts from nothing that can transcribe
+    run: RunContext
+
+    @cached_property
+    def model(self) -> Recogniser | None:
+        return self.open()
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        model = self.model
+        assert model
+        precision = self.run.setup.precision
+        key = derive_seed(weights_hash(weight_values(model)), asdict(model.config), model.stored_state(), precision)
+        forward = for_inference(model, DTYPES[precision], self.run.ranks.device)
+        # The labels show that these clips have something to write, whatever the detector would say.
+        return Decoder(key, Transcriber(model, DecodingConfig(speech_detector=False)), forward)
+
+    def transcripts(self, corpus: Corpus, part: Corpus) -> dict[int, str]:
+        """Its transcripts of a part of the corpus, by row, on rank 0. Other runs find them in the cache."""
+        run = self.run
+        rows = np.packbits(corpus.chosen).tobytes().hex()
+        key = derive_seed(self.decoder.key, corpus.index.meta["fingerprint"], rows)
+        store = cache_folder(run.data.cache_dir) / f"transcripts-{key:016x}.jsonl"
+        row_pass = RowPass(run.ranks, run.data.workers(run.ranks.device.type == "cuda"), run.retry_policy)
+        found = row_pass.run(part, "starting model's transcript", [store], partial(self._transcribe, part))
+        return {row: each["text"] for row, each in found.items() if part.chosen[row]}
+
+    def _transcribe(
+        self, corpus: Corpus, batching: Batching, needed: np.ndarray
+    ) -> Generator[dict[int, JsonRow], None, None]:
+        _, transcriber, forward = self.decoder
+        with closing(transcribe_corpus(corpus, transcriber, forward, batching, needed)) as batches:
+            for batch in batches:
+                yield {row: {"text": transcript.text} for row, transcript in batch.transcripts.items()}
