@@ -11,20 +11,29 @@ import subprocess
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
-from typing import BinaryIO, NamedTuple, TypeVar
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 import soundfile
 import soxr
 
+from asr_train.audio.channels import block_frames, mixed
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Problem, Reason
 from asr_train.storage import containers, pieces
 from asr_train.storage.retries import TransientError
 
+if TYPE_CHECKING:
+    from asr_train.audio.tracks import Track
+
 T = TypeVar("T")
+ReadFrames = Callable[[int, int | None], np.ndarray]  # gives [frames, channels], from a frame to another or to the end
 
 DURATION_TOLERANCE = 0.1  # seconds by which a manifest may be off
+LOUDEST = 8.0  # of floating-point samples; filters and gains may overshoot 1
+_INTEGER_SCALES = (2**15, 2**23, 2**31)
+_PROBES = 16  # places at which a file of floats is read to learn its scale
+_PROBED_FRAMES = 4096
 _ROUNDING_SAMPLES = SAMPLE_RATE // 100  # by which resampling may miss the planned length
 _USUAL = ".wav .flac .mp3 .ogg .oga .opus .m4a .aac .wma .sph .aiff .mp4 .webm .mkv .mov .m4v"
 _RARER = (
@@ -33,11 +42,6 @@ _RARER = (
 )
 USUAL_SUFFIXES = frozenset(_USUAL.split())
 AUDIO_SUFFIXES = USUAL_SUFFIXES.union(_RARER.split())
-# FFmpeg also knows playlist formats, which would make it open other files and URLs.
-_CONTAINERS = (
-    "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dts,eac3,flac,flv,gsm,matroska,mov,mp3,mpeg,mpegts,mxf,nistsphere,ogg,rm,"
-    "shn,tta,voc,w64,wav,wv"
-)
 _ONE_COMMAND_AT_A_TIME = threading.Lock()  # or threads that read one recording's segments would each run it
 _DISK_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EMFILE, errno.ENFILE)
 
@@ -70,8 +74,7 @@ class Recording(NamedTuple):
 
     def span(self, ref: AudioRef) -> tuple[int, int]:
         """The first frame and the number of frames that `ref` selects."""
-        if ref.channel is not None and ref.channel >= self.channels:
-            raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place} has no channel {ref.channel}; they count from 0")
+        _require_channel(ref, self.channels)
         ref = ref.as_stored()
         first = round(ref.start * self.rate)
         count = self.frames - first
@@ -85,11 +88,12 @@ class Recording(NamedTuple):
 
 def measure(ref: AudioRef) -> Recording:
     """The whole recording that `ref` lies in, with the length that really decodes."""
-    with opened(ref) as file:
+    with opened(ref) as file, _decoding(ref):
         sound = _open_with_soundfile(file)
         if sound is None:
-            return _measure_with_pyav(file, ref)
-        with sound, _decoding(ref):
+            with _open_with_pyav(file, ref) as track:
+                return Recording(track.frames(), track.rate, track.channels)
+        with sound:
             return Recording(_true_frames(sound), sound.samplerate, sound.channels)
 
 
@@ -208,23 +212,45 @@ def _run(command: str) -> bytes:
 
 
 def _read_as_stored(ref: AudioRef) -> tuple[np.ndarray, int]:
-    with opened(ref) as file:
+    with opened(ref) as file, _decoding(ref):
         sound = _open_with_soundfile(file)
         if sound is None:
-            samples, rate = _read_with_pyav(file, ref)
+            with _open_with_pyav(file, ref) as track:
+                rate = track.rate
+                mono = _one_channel(track.read, ref, rate, track.channels)
         else:
-            with sound, _decoding(ref):
+            with sound:
                 rate = sound.samplerate
-                samples = _read_with_soundfile(sound, ref)
-    frames, channels = samples.shape
-    Recording(frames, rate, channels).span(ref.whole()._replace(channel=ref.channel))  # raises if either is lacking
-    if ref.channel is None and channels > 1:
-        mono = samples.mean(axis=1)
-    else:
-        mono = np.ascontiguousarray(samples[:, ref.channel or 0])
-    if not np.isfinite(mono).all():
+                Recording(sound.frames, rate, sound.channels).span(ref)  # raises if the segment is not there
+                mono = _one_channel(partial(_read_with_soundfile, sound), ref, rate, sound.channels)
+    if not len(mono):
+        raise AudioError(Reason.EMPTY_AUDIO, f"{ref.place} holds nothing from {ref.start:g} s on")
+    peak = np.abs(mono).max()
+    if not np.isfinite(peak):
         raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place} holds samples that are NaN or infinite")
+    if peak > LOUDEST and _level(mono) > LOUDEST:
+        advice = "Scale them to lie from -1 to 1"
+        raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place} holds samples of up to {peak:g}. {advice}")
     return mono, rate
+
+
+def _one_channel(read_frames: ReadFrames, ref: AudioRef, rate: int, channels: int) -> np.ndarray:
+    """The segment's chosen channel, or the mix of all. That is made of whole blocks, as the recording's own is."""
+    _require_channel(ref, channels)
+    first = round(ref.start * rate)
+    end = None if ref.duration is None else first + round(ref.duration * rate)
+    if ref.channel is not None or channels == 1:
+        return np.ascontiguousarray(read_frames(first, end)[:, ref.channel or 0])
+    block = block_frames(rate)
+    lead = first % block
+    if end is None:
+        return mixed(read_frames(first - lead, None), rate)[lead:]
+    return mixed(read_frames(first - lead, end + -end % block), rate)[lead : lead + end - first]
+
+
+def _require_channel(ref: AudioRef, channels: int) -> None:
+    if ref.channel is not None and ref.channel >= channels:
+        raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place} has no channel {ref.channel}; they count from 0")
 
 
 @contextmanager
@@ -235,15 +261,52 @@ def _decoding(ref: AudioRef) -> Iterator[None]:
         raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place}: {error.error_string}") from error
 
 
-def _read_with_soundfile(sound: soundfile.SoundFile, ref: AudioRef) -> np.ndarray:
-    """The segment as [frames, channels]."""
-    first, count = Recording(sound.frames, sound.samplerate, sound.channels).span(ref)
+@contextmanager
+def _open_with_pyav(file: BinaryIO, ref: AudioRef) -> Iterator["Track"]:
+    from asr_train.audio import tracks  # PyAV is slow to import, and most corpora never need it
+
+    try:
+        with tracks.open_track(file) as track:
+            yield track
+    except tracks.BadTrack as error:
+        raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place} {error}") from error
+
+
+def _read_with_soundfile(sound: soundfile.SoundFile, first: int, end: int | None) -> np.ndarray:
+    count = min(end or sound.frames, sound.frames) - first
+    scale = _full_scale(sound)
     lead = 0
     if sound.format == "MP3":  # a frame draws on those before it, so the first ones after a seek decode wrongly
         lead = min(first, sound.samplerate)
     if first > lead:
         _skip(sound, first - lead)
-    return sound.read(lead + count, dtype="float32", always_2d=True)[lead:]
+    samples = sound.read(lead + count, dtype="float32", always_2d=True)[lead:]
+    if scale == 1:
+        return samples
+    return samples / np.float32(scale)
+
+
+def _full_scale(sound: soundfile.SoundFile) -> int:
+    """1, or the range of the integers whose values a file of floats holds. It is judged alike for every segment."""
+    if sound.subtype not in ("FLOAT", "DOUBLE"):
+        return 1
+    probes = []
+    for first in range(0, sound.frames, max(sound.frames // _PROBES, _PROBED_FRAMES)):
+        sound.seek(first)
+        probes.append(sound.read(_PROBED_FRAMES, dtype="float32"))
+    sound.seek(0)
+    samples = np.concatenate(probes)
+    if not LOUDEST < np.abs(samples).max(initial=0) < np.inf:
+        return 1
+    level = _level(samples)
+    if level <= LOUDEST:
+        return 1
+    return next((scale for scale in _INTEGER_SCALES if level <= scale), 1)
+
+
+def _level(samples: np.ndarray) -> float:
+    """The peak, but for a click or a bang, which a recorder of floats keeps far above full scale."""
+    return float(np.percentile(np.abs(samples), 99))
 
 
 def _open_with_soundfile(file: BinaryIO) -> soundfile.SoundFile | None:
@@ -294,60 +357,3 @@ def _true_frames(sound: soundfile.SoundFile) -> int:
     while count := len(sound.read(1 << 20, dtype="float32")):
         frames += count
     return frames
-
-
-def _measure_with_pyav(file: BinaryIO, ref: AudioRef) -> Recording:
-    recording = Recording(0, 0, 0)
-    for part, rate in _decode_with_pyav(file, ref.whole()):
-        recording = Recording(recording.frames + len(part), rate, part.shape[1])
-    return recording
-
-
-def _read_with_pyav(file: BinaryIO, ref: AudioRef) -> tuple[np.ndarray, int]:
-    """The segment as [frames, channels], and its rate."""
-    parts, rates = zip(*_decode_with_pyav(file, ref), strict=True)
-    return np.concatenate(parts), rates[0]
-
-
-def _decode_with_pyav(file: BinaryIO, ref: AudioRef) -> Iterator[tuple[np.ndarray, int]]:
-    """The segment in at least one part of [frames, channels], each with its rate."""
-    import av
-
-    file.seek(0)
-    try:
-        with av.open(file, mode="r", container_options={"format_whitelist": _CONTAINERS}) as container:
-            if not container.streams.audio:
-                raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place} has no audio stream")
-            stream = container.streams.audio[0]
-            if not (stream.codec_context and stream.rate):
-                advice = "Convert it to FLAC, with sph2pipe if it is a SPHERE file"
-                raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place} has a codec that cannot be decoded. {advice}")
-            rate = stream.rate
-            tick = stream.time_base or 1
-            origin = stream.start_time or 0
-            first = round(ref.start * rate)
-            end = np.inf if ref.duration is None else first + round(ref.duration * rate)
-            # Only MP4 seeks to an exact sample. A second's lead lets the decoder settle.
-            seeks = ref.start > 1 and "mp4" in container.format.name
-            if seeks:
-                container.seek(origin + int((ref.start - 1) / tick), stream=stream)
-            to_float = av.AudioResampler(format="fltp")
-            yield np.zeros((0, stream.channels), np.float32), rate
-            place = 0
-            for frame in container.decode(stream):
-                if seeks:
-                    place = round(((frame.pts or 0) - origin) * tick * rate)
-                    seeks = False
-                for converted in to_float.resample(frame):
-                    part = np.asarray(converted.to_ndarray(), np.float32).T
-                    if place + len(part) > first:
-                        start = max(first - place, 0)
-                        stop = int(min(max(end - place, 0), len(part)))
-                        yield part[start:stop], rate
-                    place += len(part)
-                if place >= end:
-                    break
-    except (av.FFmpegError, ValueError, OSError) as error:
-        raise AudioError(
-            Reason.UNREADABLE_AUDIO, f"{ref.place} is damaged, or is not audio in a known format"
-        ) from error

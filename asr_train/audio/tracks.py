@@ -1,0 +1,132 @@
+"""Decodes a file's default audio track with PyAV, on the clock that a player shows."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import Any, BinaryIO
+
+import av
+import numpy as np
+
+from asr_train.audio.timeline import JITTER, Packet, placed
+
+# FFmpeg also knows playlist formats, which would make it open other files and URLs.
+_CONTAINERS = (
+    "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dts,eac3,flac,flv,gsm,matroska,mov,mp3,mpeg,mpegts,mxf,nistsphere,ogg,rm,"
+    "shn,tta,voc,w64,wav,wv"
+)
+_COUNTING_FROM_ZERO = {"mov", "matroska"}  # the clock of the others starts with their first track
+_BROADCASTS = {"mpeg", "mpegts", "ogg"}  # whose clocks jump where programmes were joined
+
+# In seconds.
+_LONGEST_GAP = 1200.0
+_LONGEST_BROADCAST_GAP = 60.0
+_LONGEST_CODEC_DELAY = 0.5
+_LATEST_START = 30.0  # a file in which every track starts later was cut from a longer stream
+
+
+class BadTrack(Exception):
+    """A file has no audio that can be decoded. The message follows the file's name."""
+
+
+@contextmanager
+def open_track(file: BinaryIO) -> Iterator["Track"]:
+    """Yields the default audio track, or else the first. Any fault in opening or decoding it raises `BadTrack`."""
+    file.seek(0)
+    try:
+        with av.open(file, mode="r", container_options={"format_whitelist": _CONTAINERS}) as container:
+            streams = container.streams.audio
+            if not streams:
+                raise BadTrack("has no audio stream")
+            stream = next((each for each in streams if each.disposition & av.stream.Disposition.default), streams[0])
+            if not (stream.codec_context and stream.rate):
+                advice = "Convert it to FLAC, with sph2pipe if it is a SPHERE file"
+                raise BadTrack(f"has a codec that cannot be decoded. {advice}")
+            yield Track(container, stream)
+    except (av.FFmpegError, ValueError, OSError) as error:
+        raise BadTrack("is damaged, or is not audio in a known format") from error
+
+
+class Track:
+    """An audio track, with silence before a late start and in its gaps. It can be measured or read once."""
+
+    def __init__(self, container: Any, stream: Any) -> None:
+        self.rate: int = stream.rate
+        self.channels: int = stream.channels
+        self._container = container
+        self._stream = stream
+        self._tick = float(stream.time_base or 1)
+        self._format = container.format.name.partition(",")[0]
+        self._longest_gap = _LONGEST_BROADCAST_GAP if self._format in _BROADCASTS else _LONGEST_GAP
+        decoded = container.decode(stream)
+        head = list(islice(decoded, 1))
+        self._decoded = chain(head, decoded)
+        self._origin = 0.0  # the timestamp of the clock's zero, in seconds
+        if head:
+            self.channels = head[0].layout.nb_channels
+            first = (head[0].pts or 0) * self._tick
+            self._origin = first - self._lead(first)
+
+    def frames(self) -> int:
+        return max((start + len(samples) for start, samples in self._parts(0)), default=0)
+
+    def read(self, first: int, end: int | None) -> np.ndarray:
+        """[frames, channels]: from frame `first` to `end`, or to the track's end."""
+        parts = []
+        length = 0
+        for start, samples in self._parts(first):
+            length = start + len(samples) - first
+            if length > 0:
+                parts.append((max(start - first, 0), samples[max(first - start, 0) :]))
+            if end is not None and length >= end - first:
+                length = end - first
+                break
+        whole = np.zeros((max(length, 0), self.channels), np.float32)
+        for start, samples in parts:
+            room = whole[start : start + len(samples)]
+            room[:] = samples[: len(room)]
+        return whole
+
+    def _lead(self, first: float) -> float:
+        """The seconds of silence before the first samples, which have this timestamp. A codec's delay makes none."""
+        if self._container.start_time is None:
+            return 0.0
+        zero = self._container.start_time / 1e6
+        if self._format in _COUNTING_FROM_ZERO and _LONGEST_CODEC_DELAY <= zero <= _LATEST_START:
+            zero = 0.0
+        lead = first - max(zero, 0.0)
+        covers = av.stream.Disposition.attached_pic
+        has_film = any(not each.disposition & covers for each in self._container.streams.video)
+        shortest = JITTER if has_film else _LONGEST_CODEC_DELAY
+        if shortest < lead <= self._longest_gap:
+            return lead
+        return 0.0
+
+    def _parts(self, first: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Samples with their first frame, from no later than frame `first` on."""
+        if first <= self.rate or not self._seeks_exactly():
+            return placed(self._packets(self._decoded), self.rate, self._longest_gap, 0)
+        seconds = self._origin + first / self.rate - 1  # a second's lead lets the decoder settle
+        self._container.seek(int(seconds / self._tick), stream=self._stream)
+        packets = self._packets(self._container.decode(self._stream))
+        head = list(islice(packets, 1))
+        start = (head[0].start or 0) if head else 0
+        return placed(chain(head, packets), self.rate, self._longest_gap, start)
+
+    def _seeks_exactly(self) -> bool:
+        """Whether a timestamp tells a packet's place: only in MP4, and not after a jump that is too long to follow."""
+        if self._format != "mov":
+            return False
+        stream = self._stream
+        audio = stream.frames * stream.codec_context.frame_size / self.rate  # 0 if that is not known
+        return not audio or (stream.duration or 0) * self._tick - audio <= self._longest_gap
+
+    def _packets(self, decoded: Iterable[Any]) -> Iterator[Packet]:
+        to_float = av.AudioResampler(format="fltp")
+        for frame in decoded:
+            start = None
+            if frame.pts is not None:
+                start = round((frame.pts * self._tick - self._origin) * self.rate)
+            for converted in to_float.resample(frame):
+                yield Packet(start, np.asarray(converted.to_ndarray(), np.float32).T)
+                start = None
