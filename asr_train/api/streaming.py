@@ -5,14 +5,13 @@ from typing import Any
 import numpy as np
 import soxr
 
+from asr_train.api.samples import mono_samples, single_channel  # noqa: F401
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.inference import stream
 from asr_train.inference.transcript import Transcript
 from asr_train.search.hypothesis import Segment
 from asr_train.text.scripts import join
-
-_LOUDEST = 8.0  # filters and gains may overshoot 1
 
 
 class Stream:
@@ -28,9 +27,7 @@ class Stream:
         """Takes any number of mono floating-point samples in [-1, 1]. Returns the segments that they have ended."""
         if self._is_finished:
             raise UserError("This stream is finished. Start another with `model.stream()`.")
-        samples = mono_samples(samples)
-        if np.abs(samples).max(initial=0) > _LOUDEST:
-            raise UserError("Samples must be from -1 to 1. If these are 16-bit values, divide them by 32768.")
+        samples = single_channel(samples)
         return self._keep(self._inner.accept(self._resampler.resample_chunk(samples)))
 
     @property
@@ -57,11 +54,3 @@ class Stream:
         segments = [segment for transcript in ended for segment in transcript.segments or ()]
         self.segments += segments
         return segments
-
-
-def mono_samples(audio: Any) -> np.ndarray:
-    """A caller's samples as float32, once they are known to be one channel of finite numbers."""
-    samples = np.asarray(audio)
-    if samples.ndim != 1 or samples.dtype.kind != "f" or not np.isfinite(samples).all():
-        raise UserError("Samples must be one channel of floating-point numbers from -1 to 1.")
-    return samples.astype(np.float32)

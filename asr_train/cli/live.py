@@ -10,6 +10,7 @@ from contextlib import suppress
 import numpy as np
 import soxr
 
+from asr_train.audio.raw import raw_samples
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.inference.stream import Stream
@@ -18,8 +19,6 @@ from asr_train.storage.files import finite
 from asr_train.storage.id_lines import id_line
 
 STANDARD_INPUT = "-"
-_BYTES_A_READ = 3200
-_FILE_SIGNATURES = (b"RIFF", b"RF64", b"fLaC", b"OggS", b"ID3", b"NIST", b"FORM", b"\x1a\x45\xdf\xa3")
 _OPTIONS_FOR_FILES = (
     "nbest",
     "output_format",
@@ -59,16 +58,7 @@ def print_live(stream: Stream, sample_rate: int | None, as_json: bool) -> None:
 def _read_samples(rate: int) -> Iterator[np.ndarray]:
     """Reads 16-bit samples at this rate, and yields them at the model's."""
     resampler = soxr.ResampleStream(rate, SAMPLE_RATE, 1)
-    data = sys.stdin.buffer.read(_BYTES_A_READ)
-    if data.startswith(_FILE_SIGNATURES) or data[4:8] == b"ftyp":
-        raise UserError(
-            "Standard input holds an audio file, and must hold bare 16-bit samples of one channel. "
-            "Name the file instead, or convert it: ffmpeg -i FILE -f s16le -ac 1 -ar 16000 -"
-        )
-    while data:
-        integers = np.frombuffer(data, "<i2", len(data) // 2)
-        yield resampler.resample_chunk(integers.astype(np.float32) / 32768)
-        data = sys.stdin.buffer.read(_BYTES_A_READ)
+    yield from map(resampler.resample_chunk, raw_samples(sys.stdin.buffer))
     yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
@@ -109,5 +99,5 @@ class _Printer:
         if is_final and segment.segments:
             entry |= segment.segments[0]._asdict()
             entry |= finite({"confidence": segment.confidence})
-            entry["words"] = [finite(word._asdict()) for word in segment.words or ()]
+            entry["words"] = [finite(word.as_json()) for word in segment.words or ()]
         print(json.dumps(entry, ensure_ascii=False), flush=True)
