@@ -4,10 +4,11 @@ import html
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
+from asr_train.inference.cue_words import CueWord, cue_words, text_of
 from asr_train.scoring.results import display_width
 from asr_train.search.hypothesis import Segment, Word
 from asr_train.storage.outputs import Kind
-from asr_train.text.scripts import belongs_to_the_word_before, ends_clause, ends_sentence, join, word_spans
+from asr_train.text.scripts import belongs_to_the_word_before, ends_clause, ends_sentence, mixed_units
 
 KINDS = {
     "srt": Kind("subtitles", rb"1\n\d\d+:\d\d:\d\d,\d{3} --> "),
@@ -26,7 +27,7 @@ def segments_of(words: Sequence[Word] | None, segments: list[Segment] | None) ->
     """Returns the model's own segments, or else its words in groups. None if there are no times."""
     if segments is not None or words is None:
         return segments
-    return [Segment(group[0].start, group[-1].end, _text(group)) for group in _groups(words, ())]
+    return [Segment(group[0].start, group[-1].end, text_of(group)) for group in _groups(words, ())]
 
 
 def subtitles(words: Sequence[Word], segments: Sequence[Segment], kind: str, seconds: float) -> Iterator[str]:
@@ -39,15 +40,15 @@ def subtitles(words: Sequence[Word], segments: Sequence[Segment], kind: str, sec
         start = group[0].start
         wanted_end = max(group[-1].end + _LINGERING, start + SHORTEST_CUE)
         end = max(min(wanted_end, limit), start + 0.001)
-        text = "\n".join(_escaped(line, kind) for line in _lines(_text(group)))
+        text = "\n".join(_escaped(line, kind) for line in _lines(group))
         if kind == "srt":
             yield f"{number}\n"
         yield f"{_clock(start, kind)} --> {_clock(end, kind)}\n{text}\n\n"
 
 
-def _groups(all_words: Sequence[Word], segments: Sequence[Segment]) -> list[list[Word]]:
+def _groups(all_words: Sequence[Word], segments: Sequence[Segment]) -> list[list[CueWord]]:
     """Cuts the words at long pauses, and then at the best place within any group that is too long."""
-    words = [word for word in all_words if word.word]
+    words = cue_words(all_words)
     if not words:
         return []
     fitness = _cut_fitness(words, segments)
@@ -69,20 +70,22 @@ def _groups(all_words: Sequence[Word], segments: Sequence[Segment]) -> list[list
     return groups
 
 
-def _cut_fitness(words: list[Word], segments: Sequence[Segment]) -> list[float]:
+def _cut_fitness(words: list[CueWord], segments: Sequence[Segment]) -> list[float]:
     """Rates the place before each word as the end of a cue."""
     segment_ends = set(accumulate(_letters(segment.text) for segment in segments))
     fitness = [0.0]
     letters_before = 0
     for before, word in pairwise(words):
-        letters_before += _letters(before.word)
-        if belongs_to_the_word_before(word.word):
+        letters_before += len(before.text)
+        if belongs_to_the_word_before(word.text):
             fitness.append(_NEVER)
             continue
         bonus = 0.0
-        if ends_sentence(before.word):
+        if ends_sentence(before.text):
             bonus = 1.0
-        elif ends_clause(before.word):
+        elif ends_clause(before.text):
+            bonus = 0.5
+        elif word.follows_space and len(mixed_units(before.text)) > 1:  # there a space ends a phrase
             bonus = 0.5
         if letters_before in segment_ends:
             bonus += 0.4
@@ -91,7 +94,7 @@ def _cut_fitness(words: list[Word], segments: Sequence[Segment]) -> list[float]:
     return fitness
 
 
-def _best_cut(words: list[Word], fitness: list[float], first: int, last: int) -> int | None:
+def _best_cut(words: list[CueWord], fitness: list[float], first: int, last: int) -> int | None:
     """Returns the place at which to cut these words, or None if they make one cue."""
     last = min(last, first + _WORDS_SEARCHED)
     if last - first < 2 or _fits_one_cue(words[first:last]):
@@ -100,10 +103,10 @@ def _best_cut(words: list[Word], fitness: list[float], first: int, last: int) ->
     return max(range(first + 1, last), key=lambda cut: fitness[cut] + 0.4 * _balance(cut - first, last - cut))
 
 
-def _fits_one_cue(words: list[Word]) -> bool:
+def _fits_one_cue(words: list[CueWord]) -> bool:
     if words[-1].end - words[0].start > LONGEST_CUE:
         return False
-    return all(display_width(line) <= LINE_WIDTH for line in _lines(_text(words)))
+    return all(display_width(line) <= LINE_WIDTH for line in _lines(words))
 
 
 def _balance(left: int, right: int) -> float:
@@ -112,11 +115,12 @@ def _balance(left: int, right: int) -> float:
     return 2 * shorter / (left + right) - 1 - 3 / shorter**2
 
 
-def _lines(text: str) -> list[str]:
+def _lines(words: list[CueWord]) -> list[str]:
     """Breaks a wide text into two lines of about equal width, after a clause if one ends near the middle."""
+    text = text_of(words)
     if display_width(text) <= LINE_WIDTH:
         return [text]
-    splits = [[text[:start].rstrip(), text[start:]] for start, _ in word_spans(text)[1:]]
+    splits = [[text_of(words[:place]), text_of(words[place:])] for place in range(1, len(words))]
     allowed = [lines for lines in splits if not belongs_to_the_word_before(lines[1])]
     return min(allowed, key=_badness, default=[text])
 
@@ -127,10 +131,6 @@ def _badness(lines: list[str]) -> tuple[bool, int]:
     if ends_clause(lines[0]):
         return is_too_wide, widest - 8
     return is_too_wide, widest
-
-
-def _text(words: Sequence[Word]) -> str:
-    return join(word.word for word in words)
 
 
 def _letters(text: str) -> int:

@@ -4,7 +4,8 @@ A transducer's times come from its search, CTC's from a forced alignment, and a 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from torchaudio.functional import TokenSpan, forced_align, merge_tokens
 from asr_train.audio.levels import FRAME_SECONDS, runs
 from asr_train.core.seeds import uniforms
 from asr_train.search.hypothesis import Emission, Word
-from asr_train.text.scripts import is_a_word, is_only_marks, opens
+from asr_train.text.scripts import is_a_word, is_only_marks, mixed_units, opens
 from asr_train.text.tokenizers import Tokenizer
 
 _WIDE_STOPS = set("。？！，、；：")  # no space follows these, but a quote that does opens the next word
@@ -24,6 +25,8 @@ _WIDE_STOPS = set("。？！，、；：")  # no space follows these, but a quot
 _SHORTEST_PAUSE = 8  # the closure of a stop consonant is shorter
 _LONGEST_SYLLABLE = 25
 _LONGEST_LETTER = 5
+
+Trim = Callable[[Word], Word]  # narrows a word's times
 
 
 class Clock(NamedTuple):
@@ -41,7 +44,7 @@ class Clock(NamedTuple):
 def emitted_words(emissions: Sequence[Emission], tokenizer: Tokenizer, clock: Clock) -> list[Word]:
     """Times each word from the frame in which its first token was written to that of its last."""
     spans = [TokenSpan(token, frame, frame + frames, score) for token, frame, score, frames in emissions]
-    return [_as_word(each, tokenizer, clock) for each in _by_word(spans, tokenizer)]
+    return _words(spans, tokenizer, clock)
 
 
 def timed_words(scores: Tensor, tokens: list[int], blank: int, tokenizer: Tokenizer, clock: Clock) -> list[Word]:
@@ -56,12 +59,61 @@ def timed_words(scores: Tensor, tokens: list[int], blank: int, tokenizer: Tokeni
         # Repeated frames make paths tie exactly, and between two equal moves forced_align takes a third, worse one.
         scores = scores + 1e-9 * torch.from_numpy(uniforms(0, scores.numel())).view(scores.shape)
     paths, path_scores = forced_align(scores[None].contiguous(), torch.tensor([tokens]), blank=blank)
-    groups = _by_word(merge_tokens(paths[0], path_scores[0], blank), tokenizer)
-    return [_as_word(spans, tokenizer, clock) for spans in groups]
+    return _words(merge_tokens(paths[0], path_scores[0], blank), tokenizer, clock)
+
+
+def _unchanged(word: Word) -> Word:
+    return word
+
+
+def _words(spans: list[TokenSpan], tokenizer: Tokenizer, clock: Clock, trim: Trim = _unchanged) -> list[Word]:
+    """The words that these tokens spell, each with the time in which it is spoken."""
+    return _with_marks_attached([_word(group, tokenizer, clock, trim) for group in _by_word(spans, tokenizer)])
+
+
+def _word(spans: list[TokenSpan], tokenizer: Tokenizer, clock: Clock, trim: Trim) -> Word:
+    """A word without the time of its marks, which a model may write at any point of the pause beside it."""
+    whole = _as_word(spans, tokenizer, clock)
+    parts = [whole]
+    if len(spans) > 1:
+        parts = [_as_word(group, tokenizer, clock) for group, _ in _whole_characters(spans, tokenizer)]
+    spoken = [part for part in parts if not is_only_marks(part.word)]
+    if not spoken:
+        return whole
+    is_phrase = len(mixed_units(whole.word)) > 1
+    if not is_phrase or "".join(part.word for part in parts) != whole.word:
+        return trim(whole._replace(start=spoken[0].start, end=spoken[-1].end))
+    # A phrase of a script without spaces may last for many seconds, and have pauses in it.
+    parts = _with_marks_attached(list(map(trim, parts)))
+    start = parts[0].start
+    from_start = tuple(part._replace(start=part.start - start, end=part.end - start) for part in parts)
+    return whole._replace(start=start, end=parts[-1].end, parts=from_start)
+
+
+def _with_marks_attached(words: list[Word]) -> list[Word]:
+    """Moves each word that is only marks to the end of the word before it, or if it opens, to the next one's start."""
+    spoken = [word for word in words if not is_only_marks(word.word)]
+    if not spoken:
+        return words
+    attached = []
+    passed = 0  # of the spoken words
+    has_opened = False
+    for word in words:
+        if not is_only_marks(word.word):
+            attached.append(word)
+            passed += 1
+            has_opened = False
+            continue
+        has_opened |= not passed or (bool(word.word) and opens(word.word))
+        moment = spoken[passed - 1].end
+        if has_opened and passed < len(spoken):
+            moment = spoken[passed].start
+        attached.append(word._replace(start=moment, end=moment))
+    return attached
 
 
 def _as_word(spans: list[TokenSpan], tokenizer: Tokenizer, clock: Clock) -> Word:
-    """The word that these tokens spell. Its confidence is their geometric mean probability."""
+    """What these tokens spell, from the first to the last. Its confidence is their geometric mean probability."""
     text = tokenizer.decode([span.token for span in spans])
     start, end = clock.span(spans[0].start, spans[-1].end)
     confidence = math.exp(sum(span.score for span in spans) / len(spans))
@@ -120,7 +172,7 @@ def attended_words(
     weights = np.zeros(len(quiet))  # [frames]: the attention of the token that each belongs to
     for row, span in enumerate(spans, 1):
         weights[span.start : span.end] = attention[:, row, span.start : span.end].mean(0)
-    return [_trimmed(_spoken(group, tokenizer), pauses, weights) for group in _by_word(spans, tokenizer)]
+    return _words(spans, tokenizer, Clock(FRAME_SECONDS), partial(_trimmed, pauses=pauses, weights=weights))
 
 
 def monotonic_edges(affinity: np.ndarray) -> np.ndarray:
@@ -141,15 +193,6 @@ def monotonic_edges(affinity: np.ndarray) -> np.ndarray:
     for row in reversed(range(rows)):
         edges.append(int(starts[row, edges[-1]]))
     return np.array(edges[::-1])
-
-
-def _spoken(spans: list[TokenSpan], tokenizer: Tokenizer) -> Word:
-    """The word without the time of its last marks, at which the decoder attends to the pause and to what follows."""
-    word = _as_word(spans, tokenizer, Clock(FRAME_SECONDS))
-    for span in reversed(spans):
-        if not is_only_marks(tokenizer.decode([span.token])):
-            return word._replace(end=round(span.end * FRAME_SECONDS, 3))
-    return word
 
 
 def _trimmed(word: Word, pauses: np.ndarray, weights: np.ndarray) -> Word:

@@ -3,7 +3,7 @@
 import html
 import json
 import random
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 import pysubs2
@@ -11,6 +11,7 @@ import pytest
 import soundfile
 
 from asr_train.inference.subtitles import subtitles
+from asr_train.scoring.results import display_width
 from asr_train.search.hypothesis import Word
 from tests.support.corpora import pause, speak
 from tests.support.harness import command
@@ -77,3 +78,27 @@ def test_subtitles_mirror_the_folders_of_their_recordings(tmp_path, knows_pauses
         "transcribe", knows_pauses.folder, tmp_path / "in", "--output-format", "vtt", "--output-dir", out
     ).succeeded()
     assert sorted(out.rglob("*.vtt")) == [out / "one/1.5.vtt", out / "two/1.5.vtt"]
+
+
+SENTENCES = {
+    "thai": "วัน นี้ อากาศ ดี มาก พวก เรา จึง ไป เที่ยว ทะเล กับ เพื่อน",
+    "lao": "ຂ້ອຍ ມັກ ກິນ ເຂົ້າ ກັບ ປາ ແລະ ດື່ມ ນ້ຳ",
+    "khmer": "ខ្ញុំ ស្រឡាញ់ ប្រទេស កម្ពុជា និង ភាសា ខ្មែរ",
+    "burmese": "ကျွန်တော် ကျောင်း ကို သွား မယ် မြန်မာ",
+    "chinese": "我们 今天 下午 需要 讨论 经济 问题",
+    "japanese": "今日 は コンピューター を か\u3099 で 勉強 葛\U000e0100",
+    "tai tham, which has no dictionary": "ᨠᩥ ᨡᩣ ᨣᩦ ᨾᩩ",
+}
+
+
+@pytest.mark.parametrize("language", SENTENCES)
+def test_a_script_without_spaces_is_cut_between_words(language):
+    words = SENTENCES[language].split() * 9
+    text = "".join(words)
+    cues = cues_of([Word(text, 0, 30, 1)], "srt")
+    lines = [line for cue in cues for line in cue.plaintext.split("\n")]
+    assert "".join(lines) == text
+    assert max(map(display_width, lines)) <= 42
+    assert max(cue.duration for cue in cues) <= 7301
+    cuts = set(accumulate(map(len, lines)))
+    assert cuts <= set(accumulate(map(len, words)))
