@@ -5,10 +5,7 @@ The work itself is done in `asr_train.longform`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from asr_train.core.batch import Batch
+from typing import NamedTuple
 
 WHOLE_SEGMENT = 5.0  # seconds; a segment of up to this length is never split
 
@@ -43,13 +40,6 @@ class WindowTranscript(NamedTuple):
     samples: int = 0  # of those
 
 
-class WindowProbe(NamedTuple):
-    """A model's judgement of a window, before it writes anything."""
-
-    no_speech: float  # a probability
-    language: str
-
-
 class WindowReader(ABC):
     """A head whose timestamps say how far it got. Its searches write them for rows whose `window` is timed."""
 
@@ -59,10 +49,6 @@ class WindowReader(ABC):
     def segments(self, tokens: Sequence[int]) -> list[TimedTokens]:
         """The segments of a hypothesis with timestamps."""
 
-    @abstractmethod
     def has_failed(self, tokens: Sequence[int]) -> bool:
-        """Whether a hypothesis loops, or never ends."""
-
-    @abstractmethod
-    def probe_windows(self, encoded: Any, batch: "Batch") -> list[WindowProbe]:
-        """A judgement of each row, from the encoder's output."""
+        """A hypothesis now says this itself."""
+        return False

@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 
 from asr_train.search.hypothesis import Hypothesis
+from asr_train.search.loops import before_the_loop, loop_period  # noqa: F401
 from asr_train.search.scorer import UNSCORED, Scored, Scorer, combined
 
 Rule = Callable[[Tensor, list[list[int]]], None]  # changes [hypotheses, classes] of logits, given each one's tokens
-
-_FEWEST_REPEATS = 3
-_SHORTEST_LOOP = 24  # tokens
-_LONGEST_PERIOD = 64  # tokens
+MustStop = Callable[[int, list[int], float], bool]  # takes a hypothesis's row, tokens and log-probability
 
 
 class Generation(NamedTuple):
@@ -42,13 +40,21 @@ class _Prefix(NamedTuple):
 _Candidate = tuple[float, float, int, int, Scored]
 
 
+def _never(row: int, tokens: list[int], log_probability: float) -> bool:
+    return False
+
+
 def beam_search(
-    generation: Generation, beam: int, length_penalty: float = 0.0, scorers: Sequence[Scorer] = ()
+    generation: Generation,
+    beam: int,
+    length_penalty: float = 0.0,
+    scorers: Sequence[Scorer] = (),
+    must_stop: MustStop = _never,
 ) -> list[list[Hypothesis]]:
     """Finds each row's hypotheses, best first. A beam of 1 is greedy search.
 
     A hypothesis that ends keeps its place in the beam, so the beam narrows until all have ended. Its row then leaves
-    the batch.
+    the batch. One that is stopped before its end token, by its limit or by `must_stop`, `has_failed`.
     """
     scorer = combined(scorers)
     ended: list[list[Hypothesis]] = [[] for _ in generation.limits]
@@ -61,10 +67,12 @@ def beam_search(
             candidates.sort(key=lambda candidate: -candidate[0])
             for _, log_probability, parent, token, scored in candidates[: beam - len(ended[row])]:
                 before = prefixes[parent].tokens
-                tokens = before if token == generation.end else [*before, token]
-                if token == generation.end or len(tokens) >= generation.limits[row]:
+                has_ended = token == generation.end
+                tokens = before if has_ended else [*before, token]
+                if has_ended or len(tokens) >= generation.limits[row] or must_stop(row, tokens, log_probability):
                     total = log_probability + (scorer.finish(scored) if scorer else 0.0)
-                    ended[row].append(Hypothesis(tokens, total / (len(before) + 1) ** length_penalty, log_probability))
+                    score = total / (len(before) + 1) ** length_penalty
+                    ended[row].append(Hypothesis(tokens, score, log_probability, has_failed=not has_ended))
                 else:
                     longer.append(_Prefix(row, tokens, log_probability, scored))
                     parents.append(parent)
@@ -146,35 +154,3 @@ def with_rules(generation: Generation, rules: Sequence[Rule]) -> Generation:
         return apply_rules(generation.advance(tokens, parents))
 
     return generation._replace(logits=apply_rules(generation.logits), advance=advance_by_the_rules)
-
-
-def ending_loops(end: int) -> Rule:
-    """A rule by which a hypothesis that loops can only end. Tokens above `end`, such as timestamps, do not count."""
-
-    def rule(logits: Tensor, histories: list[list[int]]) -> None:
-        for place, tokens in enumerate(histories):
-            if loop_period([token for token in tokens if token < end]):
-                logits[place] = -torch.inf
-                logits[place, end] = 0
-
-    return rule
-
-
-def loop_period(tokens: Sequence[int]) -> int:
-    """The length of the phrase that the tokens end by repeating again and again, or 0."""
-    if len(tokens) < _SHORTEST_LOOP:
-        return 0
-    for period in range(1, min(len(tokens) // _FEWEST_REPEATS, _LONGEST_PERIOD) + 1):
-        length = max(_FEWEST_REPEATS * period, _SHORTEST_LOOP)
-        if tokens[-1] == tokens[-1 - period] and tokens[period - length :] == tokens[-length:-period]:
-            return period
-    return 0
-
-
-def before_the_loop(tokens: Sequence[int]) -> int:
-    """How many of the tokens remain if a phrase that loops at their end is kept once."""
-    count = len(tokens)
-    period = loop_period(tokens)
-    while period and count > period and tokens[count - 1] == tokens[count - 1 - period]:
-        count -= 1
-    return count

@@ -14,6 +14,7 @@ from asr_train.models.heads.autoregressive import Autoregressive, HypothesesByRo
 from asr_train.models.layers import Cache, Dropout, FeedForward, SelfAttention, attend, rotary_angles, split_heads
 from asr_train.models.outputs import Encoded, Predictions, Term
 from asr_train.search.generation import Generation
+from asr_train.search.loops import token_limit
 
 
 class DecoderShape(NamedTuple):
@@ -132,7 +133,7 @@ class AttentionHead(nn.Module, Autoregressive):
             return self(tokens[:, None], encoded.states, mask, cache)[:, 0].float()
 
         first = advance(batch.padded([[self.end]] * len(batch.rows), 0)[:, 0], None)
-        return Generation(first, advance, self.end, encoded.lengths.tolist())
+        return Generation(first, advance, self.end, [token_limit(row.samples) for row in batch.rows])
 
 
 def _select(cache: Cache, rows: Tensor | slice) -> None:

@@ -11,16 +11,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from asr_train.core.batch import Batch
-from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models.heads.base import ActionScores, Groups, Head, Policy, flattened
 from asr_train.models.outputs import Encoded
+from asr_train.search.banning import generation_without
 from asr_train.search.generation import Generation, beam_search, sequence_scores
+from asr_train.search.guard import guarded_search
 from asr_train.search.hypothesis import Hypothesis, SearchOptions
+from asr_train.search.loops import token_limit
 from asr_train.search.sampling import Sampling
 
 # So that a decoder which loops is cut short, a policy may write twice the row's own tokens and this many more.
 SPARE_TOKENS = 16
-MOST_TOKENS_A_SECOND = 25  # likewise, in decoding
 
 
 class Autoregressive(Head):
@@ -43,9 +44,13 @@ class Autoregressive(Head):
         `owners` has each target's row in the batch.
         """
 
+    def is_text(self, token: int) -> bool:
+        """Whether a token that it writes is a part of the text, unlike a timestamp."""
+        return True
+
     def search(self, encoded: Encoded, batch: Batch, options: SearchOptions) -> list[list[Hypothesis]]:
-        generation = self.start_generation(encoded, batch)
-        return beam_search(generation, options.beam or 1, options.length_penalty, options.scorers)
+        generation = generation_without(self.start_generation(encoded, batch), options.banned)
+        return guarded_search(generation, options, [row.samples for row in batch.rows], self.is_text)
 
     def log_likelihoods(self, encoded: Encoded, batch: Batch, candidates: Groups) -> list[list[float]]:
         return sequence_scores(self.start_generation(encoded, batch), candidates)
@@ -100,7 +105,7 @@ class AutoregressivePolicy(Policy):
 
 def token_limits(batch: Batch, room: Sequence[int]) -> list[int]:
     """How many tokens each row may get, if its decoder has `room` for so many."""
-    wanted = (8 + MOST_TOKENS_A_SECOND * row.samples // SAMPLE_RATE for row in batch.rows)
+    wanted = (token_limit(row.samples) for row in batch.rows)
     return list(map(min, room, wanted))
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from asr_train.audio.levels import quiet_frames
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
-from asr_train.core.windows import TimedTokens, WindowProbe, WindowReader
+from asr_train.core.windows import TimedTokens, WindowReader
 from asr_train.models import hub
 from asr_train.models.families.whisper.cross_attention import (
     CachedMemory,
@@ -25,7 +25,7 @@ from asr_train.models.families.whisper.targets import Targets
 from asr_train.models.heads.autoregressive import Autoregressive, token_sums
 from asr_train.models.hub import cache_argument
 from asr_train.models.outputs import Encoded, Predictions, Term
-from asr_train.search.generation import Generation, ending_loops, loop_period, with_rules
+from asr_train.search.generation import Generation, with_rules
 from asr_train.search.hypothesis import Hypothesis, Word
 from asr_train.search.word_times import attended_words
 from asr_train.text.tokenizers import Tokenizer
@@ -57,6 +57,9 @@ class WhisperDecoder(Autoregressive, WindowReader):
         self.timestamps = targets.timestamps
         self.reads_windows = reads_windows
         self.end = network.config.eos_token_id
+        self.first_added = self.timestamps.first  # tokens that were added to the vocabulary follow any timestamps
+        if self.timestamps.after <= network.config.vocab_size:
+            self.first_added = self.timestamps.after
         self.most_positions = network.config.max_target_positions
         self.alignment_heads = alignment_heads(network.config, getattr(generation_config, "alignment_heads", None))
         accept_memories(network.model.decoder.layers)
@@ -77,10 +80,14 @@ class WhisperDecoder(Autoregressive, WindowReader):
             states = states.take_along_dim(batch.padded(scored, 0)[:, :, None], 1)
         logits = self.network.proj_out(states)
         if any(map(any, may_be_split)):  # there the text competes only with other text
-            is_time = torch.arange(logits.shape[2], device=logits.device) >= self.timestamps.first
+            classes = torch.arange(logits.shape[2], device=logits.device)
+            is_time = (classes >= self.timestamps.first) & (classes < self.timestamps.after)
             logits = logits.masked_fill(batch.padded(may_be_split, False).bool()[:, :, None] & is_time, -1e4)
         lengths = torch.tensor([len(each) for each in outputs])
-        return {"attention": Term(token_sums(logits, list(outputs), batch), 1.0, Predictions(logits, lengths))}
+        sums = token_sums(logits, list(outputs), batch)
+        if self.prefixes.multilingual:
+            sums = sums - self.prefixes.language_discounts(logits[:, 0], [each[0] for each in outputs], batch)
+        return {"attention": Term(sums, 1.0, Predictions(logits, lengths))}
 
     def logits(self, encoded: Encoded, batch: Batch, inputs: Tensor) -> Tensor:
         """[rows, positions] of tokens -> [rows, positions, classes]"""
@@ -119,10 +126,9 @@ class WhisperDecoder(Autoregressive, WindowReader):
 
         plain.logits[:, [*always, *at_first]] = -torch.inf
         generation = plain._replace(advance=advance)
-        if not self.reads_windows:
-            return generation
-        rules = [self.timestamps.rule] if _is_timed(batch) else []
-        return with_rules(generation, [*rules, ending_loops(self.end)])
+        if self.reads_windows and _is_timed(batch):
+            return with_rules(generation, [self.timestamps.rule])
+        return generation
 
     def start_sampling(self, encoded: Encoded, batch: Batch) -> Generation:
         memory = CachedMemory(encoded.states, attention_mask(encoded, batch))
@@ -137,35 +143,21 @@ class WhisperDecoder(Autoregressive, WindowReader):
                 cache.reorder_cache(parents)
             return logits_after(tokens[:, None])
 
-        if self.prompt:
-            prefixes = self._prefixes(batch, self._first_logits(encoded, batch), _is_timed(batch))
-            logits = logits_after(batch.padded([[*self.prompt, *prefix] for prefix in prefixes], 0))
-        else:
-            logits = logits_after(self._starts(batch))
-            prefixes = self._prefixes(batch, logits, _is_timed(batch))
-            if len(prefixes[0]) > 1:  # an English model with timestamps has nothing after its start token
-                logits = logits_after(batch.padded(prefixes, 0)[:, 1:])
+        prefixes = [[*self.prompt, *self.prefixes.of(row.utterance, _is_timed(batch))] for row in batch.rows]
+        logits = logits_after(batch.padded(prefixes, 0))
         return Generation(logits, advance, self.end, [self._most_tokens] * len(batch.rows))
 
     def segments(self, tokens: Sequence[int]) -> list[TimedTokens]:
         return self.timestamps.segments(tokens)
 
-    def has_failed(self, tokens: Sequence[int]) -> bool:
-        is_endless = len(tokens) >= self._most_tokens
-        return is_endless or bool(loop_period([token for token in tokens if token < self.end]))
-
-    def probe_windows(self, encoded: Encoded, batch: Batch) -> list[WindowProbe]:
-        logits = self.logits(encoded, batch, self._starts(batch))[:, 0].float()
-        no_speech = logits.softmax(1)[:, self.timestamps.no_speech]
-        prefixes = self._prefixes(batch, logits)
-        languages = [self.prefixes.codes.get(prefix[1], "en") for prefix in prefixes]
-        return list(map(WindowProbe, no_speech.tolist(), languages))
+    def is_text(self, token: int) -> bool:
+        return token < self.end or token >= self.first_added
 
     def word_times(
         self, encoded: Encoded, batch: Batch, best: Sequence[Hypothesis], tokenizer: Tokenizer
     ) -> list[list[Word]]:
-        texts = [[token for token in each.tokens if token < self.end] for each in best]
-        prefixes = self._prefixes(batch, self._first_logits(encoded, batch))
+        texts = [list(filter(self.is_text, each.tokens)) for each in best]
+        prefixes = [self.prefixes.of(row.utterance) for row in batch.rows]
         inputs = [[*prefix, *text] for prefix, text in zip(prefixes, texts, strict=True)]
         memory = RecordingMemory(encoded.states, attention_mask(encoded, batch), self.alignment_heads)
         states = self._decode(batch.padded(inputs, self.end), memory)
@@ -174,7 +166,8 @@ class WhisperDecoder(Autoregressive, WindowReader):
         for place, (row, text) in enumerate(zip(batch.rows, texts, strict=True)):
             last = first + len(text)
             quiet = quiet_frames(batch.waveforms[place, : row.samples].cpu().numpy())
-            logits = self.network.proj_out(states[place, first : last + 1]).float()[:-1, : self.end]
+            logits = self.network.proj_out(states[place, first : last + 1]).float()[:-1]
+            logits[:, self.end : self.first_added] = -torch.inf
             scores = logits.log_softmax(1)[range(len(text)), text].tolist()
             weights = memory.weights(place, slice(first - 1, last + 1), len(quiet))
             found.append(attended_words(weights, text, scores, quiet, tokenizer))
@@ -183,25 +176,6 @@ class WhisperDecoder(Autoregressive, WindowReader):
     @property
     def _most_tokens(self) -> int:
         return self.most_positions - self.prefixes.length - len(self.prompt)
-
-    def _first_logits(self, encoded: Encoded, batch: Batch) -> Tensor | None:
-        """The logits after the start token, or None if no language has to be detected from them."""
-        is_known = all(self.prefixes.language_token(row.utterance.language) for row in batch.rows)
-        if is_known:
-            return None
-        return self.logits(encoded, batch, self._starts(batch))[:, 0]
-
-    def _starts(self, batch: Batch) -> Tensor:
-        return batch.padded([[self.prefixes.start]] * len(batch.rows), 0)
-
-    def _prefixes(self, batch: Batch, first_logits: Tensor | None, timed: bool = False) -> list[list[int]]:
-        """Each row's tokens before its text. A row that names no language gets the likeliest in `first_logits`."""
-        languages = sorted(self.prefixes.codes)
-        best = [0] * len(batch.rows)
-        if first_logits is not None:
-            best = first_logits[:, languages].argmax(1).tolist()
-        pairs = zip(batch.rows, best, strict=True)
-        return [self.prefixes.of(row.utterance, languages[each], timed) for row, each in pairs]
 
     def _decode(self, tokens: Tensor, memory: Tensor | Memory, mask: Tensor | None = None, cache: Any = None) -> Tensor:
         """[rows, positions] of the tokens that follow those in the cache -> [rows, positions, width]"""

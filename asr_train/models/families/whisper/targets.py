@@ -30,12 +30,20 @@ class Timestamps:
         return self.no_timestamps + 1
 
     @property
+    def after(self) -> int:
+        """The token after the last timestamp. Tokens that were added to the vocabulary start here, and are text."""
+        return self.first + self.steps + 1
+
+    @property
     def no_speech(self) -> int:
         return self.no_timestamps - 1
 
     @property
     def start_of_earlier(self) -> int:
         return self.no_timestamps - 2
+
+    def is_time(self, token: int) -> bool:
+        return self.first <= token < self.after
 
     def token(self, seconds: float) -> int:
         return self.first + min(round(seconds / STEP_SECONDS), self.steps)
@@ -52,7 +60,7 @@ class Timestamps:
         for token in tokens:
             seconds = round((token - self.first) * STEP_SECONDS, 2)
             is_open = found and found[-1].end is None
-            if token < self.first:
+            if not self.is_time(token):
                 found[-1] = found[-1]._replace(tokens=[*found[-1].tokens, token])
             elif is_open:
                 found[-1] = found[-1]._replace(end=seconds)
@@ -66,22 +74,28 @@ class Timestamps:
         Each is a time, some text and a later time, and none starts before the last one's end.
         """
         first = self.first
+        after = self.after
         logits[:, self.end + 1 : first] = -torch.inf
         for scores, tokens in zip(logits, written, strict=True):
-            times = [token for token in tokens if token >= first]
+            times = [token for token in tokens if first <= token < after]
             if not tokens:
                 scores[:first] = -torch.inf
-                scores[first + _LATEST_FIRST + 1 :] = -torch.inf
-            elif tokens[-1] < first:  # within a segment
+                scores[min(first + _LATEST_FIRST + 1, after) :] = -torch.inf
+            elif not self.is_time(tokens[-1]):  # within a segment
                 scores[first : times[-1] + 1] = -torch.inf
             elif len(times) % 2:  # at its start
-                scores[first:] = -torch.inf
+                scores[first:after] = -torch.inf
             else:
                 scores[: self.end] = -torch.inf
                 scores[first : times[-1]] = -torch.inf
+                scores[after:] = -torch.inf
         # The probability of a time is spread over many tokens, which together may outweigh the likeliest word.
-        time_is_likelier = logits[:, first:].logsumexp(1) > logits[:, :first].amax(1)
-        logits[:, :first].masked_fill_(time_is_likelier[:, None], -torch.inf)
+        likeliest_word = logits[:, :first].amax(1)
+        if logits.shape[1] > after:
+            likeliest_word = likeliest_word.maximum(logits[:, after:].amax(1))
+        time_is_likelier = (logits[:, first:after].logsumexp(1) > likeliest_word)[:, None]
+        logits[:, :first].masked_fill_(time_is_likelier, -torch.inf)
+        logits[:, after:].masked_fill_(time_is_likelier, -torch.inf)
 
 
 class Target(NamedTuple):
