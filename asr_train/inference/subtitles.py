@@ -80,12 +80,11 @@ def _cut_fitness(words: list[CueWord], segments: Sequence[Segment]) -> list[floa
         if belongs_to_the_word_before(word.text):
             fitness.append(_NEVER)
             continue
+        ends_phrase = word.follows_space and len(mixed_units(before.text)) > 1  # a space in Thai, say
         bonus = 0.0
         if ends_sentence(before.text):
             bonus = 1.0
-        elif ends_clause(before.text):
-            bonus = 0.5
-        elif word.follows_space and len(mixed_units(before.text)) > 1:  # there a space ends a phrase
+        elif ends_clause(before.text) or ends_phrase:
             bonus = 0.5
         if letters_before in segment_ends:
             bonus += 0.4

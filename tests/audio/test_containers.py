@@ -55,7 +55,9 @@ def test_a_lone_track_may_start_late_too(tmp_path, suffix):
 
 @pytest.mark.parametrize("suffix", CODECS)
 def test_a_stream_that_was_joined_after_hours_starts_at_once(tmp_path, suffix):
-    path = write_container(tmp_path / f"a.{suffix}", [tone(3)], CODECS[suffix], RATE, restamp=lambda time: time + 30_000)
+    path = write_container(
+        tmp_path / f"a.{suffix}", [tone(3)], CODECS[suffix], RATE, restamp=lambda time: time + 30_000
+    )
     assert sounds(read_in_every_way(path)) == pytest.approx([0, 3], abs=0.06)
 
 

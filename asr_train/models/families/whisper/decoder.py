@@ -143,7 +143,8 @@ class WhisperDecoder(Autoregressive, WindowReader):
                 cache.reorder_cache(parents)
             return logits_after(tokens[:, None])
 
-        prefixes = [[*self.prompt, *self.prefixes.of(row.utterance, _is_timed(batch))] for row in batch.rows]
+        timed = _is_timed(batch)
+        prefixes = [[*self.prompt, *self.prefixes.of(row.utterance, timed=timed)] for row in batch.rows]
         logits = logits_after(batch.padded(prefixes, 0))
         return Generation(logits, advance, self.end, [self._most_tokens] * len(batch.rows))
 
