@@ -236,9 +236,9 @@ settings:
 - title: Whisper
   for: [whisper]
   keys:
-    model.language: The language of utterances without their own, as `zh`, `zh-CN` or `Chinese`. Training needs one, which the names of Common Voice clips can give. Decoding detects a missing one
-    model.language_map: Treat languages that Whisper lacks as ones that it has, as in `{ug:uz,gsw:de}`. Otherwise `model.language` stands in, with a warning. `nb`, `jv`, `fil`, `iw` and `cmn` need no entry
-    model.task: The task of utterances without their own. Whisper translates only into English
+    model.language: The [language](pretrained.md#languages) of utterances without their own, as `zh`, `zh-CN` or `Chinese`, and the one that the result prefers. By default the starting model detects it. `auto` stores none
+    model.language_map: Treat languages that Whisper lacks as ones that it has, as in `{ug:uz,gsw:de}`. Otherwise `model.language` stands in, or the one that the starting model takes it for. `nb`, `jv`, `fil`, `iw` and `cmn` need no entry
+    model.task: The task of utterances without their own. By default it is that of the pretrained model. Whisper translates only into English
     model.window: Train on a clip's real length and 0.5 s of silence, or on the full 30 s. The [recipe](../egs/an4_whisper/README.md) compares them
     model.decoding_window: "`full` decodes as stock transformers does. `real` is several times faster on short clips, but only a model that was fine-tuned on real lengths copes with it"
     model.freeze_encoder: Train only the decoder
@@ -259,7 +259,7 @@ settings:
 - title: Any other recogniser
   for: [pretrained]
   keys:
-    model.language: The [language](pretrained.md#languages) of utterances without their own, or with one that the model does not know
+    model.language: The [language](pretrained.md#languages) of utterances without their own, and the one that the result prefers. By default the starting model detects it, if it can. `auto` stores none
     model.adapter: One of MMS's adapters. By default it is that of `model.language`
     model.new_head: For CTC and transducers, [replace the vocabulary](pretrained.md#vocabulary) by one that is learnt from the data
     model.new_lr_scale: LoRA, and a CTC or transducer output layer that is new or has grown, learn at this multiple of `optim.lr`. An entry in `optim.lr_scales` replaces it
