@@ -19,6 +19,7 @@ from asr_train.data.index.cache import reindexing_after_an_outage
 from asr_train.data.loading.evaluation import Advance, Batching, EvaluationBatch, LongClip, corpus_batches
 from asr_train.data.targets import TextEncoder
 from asr_train.inference.languages import Part, sample_of_corpus, with_language
+from asr_train.inference.retrying import transcribe_with_retries
 from asr_train.inference.stream import Stream
 from asr_train.inference.transcriber import Observer, Transcriber
 from asr_train.inference.transcript import Transcript, in_a_row
@@ -133,11 +134,11 @@ def _of_rows(
 ) -> dict[int, Transcript]:
     """The transcripts of some rows, by their number in the batch. An observer is shown the other rows too."""
     if observer or len(wanted) == len(batch.rows):
-        found = forward(partial(transcriber.of_batch, observer=observer), batch)
+        found = transcribe_with_retries(batch, transcriber, forward, observer)
         return {number: found[number] for number in wanted}
     if not wanted:
         return {}
-    return dict(zip(wanted, forward(transcriber.of_batch, batch.select(wanted)), strict=True))
+    return dict(zip(wanted, transcribe_with_retries(batch.select(wanted), transcriber, forward), strict=True))
 
 
 def _spans_of_long_clip(clip: LongClip, transcriber: Transcriber) -> list[tuple[int, int]]:
@@ -222,7 +223,7 @@ def _between_pauses(clip: LongClip, transcriber: Transcriber, forward: Forward, 
     done = 0
     for samples in cut_at_pauses(clip.read, clip.row.samples, transcriber.model.longest_clip):
         batch = Batch.of([torch.from_numpy(audible(samples))], [replace(clip.row, samples=len(samples))])
-        (transcript,) = forward(transcriber.of_batch, batch)
+        (transcript,) = transcribe_with_retries(batch, transcriber, forward)
         parts.append((done / SAMPLE_RATE, transcript))
         done += len(samples)
         advance(len(samples))

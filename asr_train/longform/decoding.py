@@ -20,7 +20,6 @@ from asr_train.data.loading.evaluation import Advance, LongClip
 from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.heads.base import Head
 from asr_train.models.outputs import Encoded
-from asr_train.search.generation import before_the_loop
 from asr_train.search.hypothesis import Hypothesis, Segment, Word
 from asr_train.text.scripts import join
 
@@ -48,7 +47,6 @@ class _WindowResult:
     tokens: list[int]  # the text that is kept, without timestamps
     segments: list[Segment]
     samples: int  # that those account for
-    has_failed: bool
     words: list[Word] | None = None
 
 
@@ -88,7 +86,7 @@ class _Cursor:
 
     def take(self, result: _WindowResult, samples: np.ndarray) -> None:
         """Moves past a window. One that loops is cut at a pause and tried again: both halves seldom loop."""
-        if result.has_failed and self.halvings <= _MOST_HALVINGS and len(samples) > _LEAST_PROGRESS:
+        if result.hypothesis.has_failed and self.halvings <= _MOST_HALVINGS and len(samples) > _LEAST_PROGRESS:
             middle = quietest(samples, len(samples) // 3, 2 * len(samples) // 3)
             self.stops += [self.done + len(samples), self.done + middle]
             self.halvings += 1
@@ -120,7 +118,7 @@ class WindowDecoder:
         self, encoded: Encoded, batch: Batch, found: Sequence[list[Hypothesis]]
     ) -> tuple[list[list[Hypothesis]], list[bool]]:
         """Each row's hypotheses; and whether it loops, and so needs `transcribe`."""
-        return list(found), [self.reader.has_failed(hypotheses[0].tokens) for hypotheses in found]
+        return list(found), [hypotheses[0].has_failed for hypotheses in found]
 
     def transcribe(
         self, clips: Sequence[LongClip], most_rows: int, detects_speech: bool, forward: Forward, advance: Advance
@@ -163,10 +161,9 @@ class WindowDecoder:
         return results
 
     def _result(self, detects_speech: bool, hypothesis: Hypothesis, samples: np.ndarray) -> _WindowResult:
-        has_failed = self.reader.has_failed(hypothesis.tokens)
         timed = self.reader.segments(hypothesis.tokens)
-        if has_failed:
-            kept = _until_the_loop(timed, samples)
+        if hypothesis.has_failed:  # what it wrote before its loop is the last resort
+            kept = [each for each in timed if each.start * SAMPLE_RATE < len(samples)]
             reached = len(samples)
         else:
             kept, reached = _finished(timed, samples, detects_speech)
@@ -177,7 +174,7 @@ class WindowDecoder:
             if text:
                 segments.append(Segment(start, min(end or seconds, seconds), text))
         all_tokens = [token for segment in kept for token in segment.tokens]
-        return _WindowResult(hypothesis, all_tokens, segments, reached, has_failed)
+        return _WindowResult(hypothesis, all_tokens, segments, reached)
 
 
 def _mean_log_probability(hypothesis: Hypothesis) -> float:
@@ -203,14 +200,3 @@ def _may_hold_words(rest: np.ndarray, detects_speech: bool) -> bool:
     if detects_speech:
         return speech_seconds(rest) > _MISSED_SPEECH
     return len(rest) / SAMPLE_RATE > _MISSED_SPEECH
-
-
-def _until_the_loop(segments: list[TimedTokens], samples: np.ndarray) -> list[TimedTokens]:
-    """The segments up to the first time that the looping phrase is said. This is the last resort."""
-    kept = []
-    left = before_the_loop([token for segment in segments for token in segment.tokens])
-    for segment in segments:
-        if left > 0 and segment.start * SAMPLE_RATE < len(samples):
-            kept.append(segment._replace(tokens=segment.tokens[:left]))
-        left -= len(segment.tokens)
-    return kept

@@ -10,7 +10,6 @@ import soundfile
 
 from asr_train.audio.reading import load
 from asr_train.core.utterance import AudioRef
-from asr_train.search.generation import before_the_loop, loop_period
 from asr_train.search.word_times import attended_words, monotonic_edges
 from tests.support.batches import create
 from tests.support.corpora import speak
@@ -20,12 +19,6 @@ from tests.support.harness import command
 def heard_in(model, *paths, options=("--language", "en")):
     printed = command("transcribe", model, *paths, "--json", *options).succeeded().out
     return [json.loads(line) for line in printed.splitlines()]
-
-
-def test_a_loop_is_told_from_a_repetition():
-    assert loop_period([9, *[1, 2] * 8]) == loop_period([*range(20)] * 2) == loop_period([]) == 0
-    assert (loop_period([9, *[1, 2] * 12]), loop_period([*range(20)] * 3)) == (2, 20)
-    assert (before_the_loop([9, *[1, 2] * 12]), before_the_loop([9, 1, 1])) == (3, 3)
 
 
 @pytest.mark.parametrize("seed", range(10))
