@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from asr_train import migrations
 from asr_train.core.errors import UserError
 from asr_train.core.schema import flatten
 from asr_train.scoring.error_rates import RATES
@@ -76,14 +77,17 @@ class RunLog:
     )
 
     @property
+    def metric(self) -> str:
+        return str(self.settings.get("checkpoint.metric", "wer"))
+
+    @property
     def telling_rows(self) -> list[JsonRow]:
         """A few validations, whose `telling_rates` are those of all."""
         return list(self._by_telling_rates.values())
 
     def title_of(self, valid_set: str) -> str:
-        if self.settings.get("data.valid_share"):
-            return f"the held-out part of {valid_set}"
-        return valid_set
+        title: str = self.diagnosis.get(valid_set, {}).get("title", valid_set)
+        return title
 
     def add(self, row: JsonRow) -> None:
         if row["split"] == "train":
@@ -102,13 +106,14 @@ class RunLog:
         self._extend_curves("", row["step"], values)
 
     def _add_validation(self, row: JsonRow) -> None:
+        row = migrations.validation_row(row, self.metric)
         name = row["set"]
         values = {"valid_loss": row["loss"], "valid_reward": row.get("reward")}
         self._extend_curves(name, row["step"], values | {rate: row.get(rate) for rate in RATES})
         self._by_telling_rates[tuple(telling_rates(row))] = row
         if row["step"] == 0:  # the starting weights are not ranked
             return
-        score = ranking_score(row, self.settings.get("checkpoint.metric", "wer"))
+        score = ranking_score(row, self.metric)
         best_score = self.best.get(name, {}).get("score", math.inf)
         if score is not None and score <= best_score:
             self.best[name] = row | {"score": score}

@@ -110,7 +110,8 @@ class Reporter:
             return
         rows = [{"split": "valid", "step": step, "epoch": epoch} | each.row for each in validation.sets]
         self.metrics.log(*rows)
-        self.metrics.diagnose({each.row["set"]: {"step": step, **each.diagnosis} for each in validation.sets})
+        diagnoses = {each.row["set"]: {"step": step, "title": each.title, **each.diagnosis} for each in validation.sets}
+        self.metrics.diagnose(diagnoses)
         for each in validation.sets:
             logger.info("step %d, validation on %s: %s", step, each.title, _rates(each.row))
         sample = _sample(validation.ranking.pairs)
