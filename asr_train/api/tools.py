@@ -14,13 +14,13 @@ from asr_train.core.errors import UserError, suggest
 from asr_train.core.logs import logging_to_screen
 from asr_train.data.formats.source import ReadOptions
 from asr_train.export.formats import ExportOptions
+from asr_train.inference.cutting import Limits
 from asr_train.inference.transcribing import DecodingOptions, ModelChoice
 from asr_train.models.hub import forget_branches
 from asr_train.scoring.results import incompleteness
 from asr_train.tools import alignment, corpora, decoding, models
 from asr_train.tools.audit import AuditResult
 from asr_train.tools.audit import audit as audit_corpus
-from asr_train.tools.cutting import Limits
 
 logger = logging.getLogger(__name__)
 

@@ -15,12 +15,12 @@ from asr_train.engine.launch import processes_to_launch, wants_cpu
 from asr_train.engine.ranks import Ranks, close_process_group
 from asr_train.export.formats import ExportOptions
 from asr_train.inference.config import DecodingConfig
+from asr_train.inference.cutting import Limits
 from asr_train.inference.stream import Stream
 from asr_train.inference.transcribing import DecodingOptions, ModelChoice, choose_device, open_for_decoding
 from asr_train.scoring import results
 from asr_train.tools import alignment, decoding, models
 from asr_train.tools.audit import audit as audit_corpus
-from asr_train.tools.cutting import Limits
 
 logger = logging.getLogger(__name__)
 

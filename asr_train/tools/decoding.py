@@ -17,7 +17,7 @@ from asr_train.audio.reading import AUDIO_SUFFIXES
 from asr_train.checkpoint.layout import META, find_model
 from asr_train.core.errors import UserError, suggest
 from asr_train.core.utterance import SAMPLE_RATE, Utterance
-from asr_train.data.corpus import Corpus, require_transcripts, whole_corpus
+from asr_train.data.corpus import Corpus, keep_apart, transcribed_part, whole_corpus
 from asr_train.data.formats.source import ReadOptions
 from asr_train.data.formats.transcripts import paired
 from asr_train.data.index.cache import index_of_files
@@ -69,9 +69,11 @@ class TranscribedCorpus(NamedTuple):
                 yield {"id": utterance.id, "text": None}
 
     def pairs(self, normaliser: Normaliser) -> list[Pair]:
-        references = dict(enumerate(self.corpus.index))
+        """Returns the pairs to score. An utterance that lacks its audio or its reference is among them as missing."""
+        corpus = self.corpus
+        references = {row: each for row, each in enumerate(corpus.index) if corpus.chosen[row] or each.text is None}
         hypotheses = {row: transcript.text for row, transcript in self.transcripts.items()}
-        return paired(references, hypotheses, normaliser, self.corpus.name)
+        return paired(references, hypotheses, normaliser, corpus.name)
 
 
 def transcribe(
@@ -110,6 +112,7 @@ def _open_inputs(data: Sequence[str], reading: ReadOptions) -> Iterator[list[Cor
                 corpora.append(whole_corpus(name, index))
             else:
                 corpora += [open_corpus(path, reading) for path in paths]
+        keep_apart(corpora)
         yield corpora
 
 
@@ -165,6 +168,10 @@ def _subtitle_files(
     recordings: list[Utterance], data: Sequence[str], folder: str, kind: str, outputs: Outputs
 ) -> dict[Utterance, OutputFile]:
     names = [_subtitle_name(recording, data) for recording in recordings]
+    counts = Counter(names)
+    for place, recording in enumerate(recordings):
+        if counts[names[place]] > 1:
+            names[place] = _id_as_name(recording.id)
     repeated = [name for name, count in Counter(names).items() if count > 1]
     if repeated:
         raise UserError(f"Two recordings are named '{repeated[0]}', so their subtitles would be one file. Rename one.")
@@ -189,7 +196,15 @@ def _subtitle_name(recording: Utterance, data: Sequence[str]) -> str:
                 inner = Path(audio.path).relative_to(folder)
                 if ".." not in inner.parts:
                     return str(inner.with_suffix(""))
-    return "".join(map(_safe_in_a_name, recording.id))
+    return _id_as_name(recording.id)
+
+
+def _id_as_name(utterance_id: str) -> str:
+    """Makes a file's name of an ID. Its slashes become folders, unless those could lead out of the output's."""
+    parts = utterance_id.split("/")
+    if {"", ".", ".."}.intersection(parts):
+        parts = [utterance_id]
+    return "/".join("".join(map(_safe_in_a_name, part)) for part in parts)
 
 
 def _safe_in_a_name(character: str) -> str:
@@ -254,10 +269,10 @@ def evaluate(
     transcriber = opened.transcriber(decoding.settings)
     corpora = [open_corpus(path, replace(reading, use="test")) for path in dict.fromkeys(data)]
     require_unread(files.outputs, corpora)
-    for corpus in corpora:
-        require_transcripts(corpus)
+    keep_apart(corpora)
     normalise = NAMED[normaliser] if normaliser else opened.metadata.text
     normalise = normalise.assuming(opened.metadata.text.language).assuming(opened.model.default_language)
+    corpora = [transcribed_part(corpus, normalise) for corpus in corpora]
 
     started = time.perf_counter()
     transcribed = []

@@ -10,6 +10,7 @@ from asr_train.core.utterance import Utterance
 from asr_train.data.formats.hotwords import read_hotwords
 from asr_train.data.formats.source import ReadOptions
 from asr_train.data.formats.transcripts import Transcripts, paired, read_transcripts
+from asr_train.data.index.wordless import is_wordless
 from asr_train.scoring import results
 from asr_train.scoring.hotwords import score_hotwords
 from asr_train.storage.outputs import Outputs
@@ -78,6 +79,7 @@ def score(
     files = read_transcripts(paths, options.ids, belong_together=True, reading=replace(options.reading, use="test"))
     references, *systems = _matched(paths, files)
     _require_references(reference, references)
+    scored = _with_words_left(reference, references, options.normalise)
     all_pairs = []
     scores = []
     for path, system in zip(hypotheses, systems, strict=True):
@@ -88,7 +90,7 @@ def score(
                 f"No ID of {path} ({some(extra, 3)}) is in {reference} ({some(list(references), 3)}). "
                 "Spell them alike in both."
             )
-        pairs = paired(references, texts, options.normalise)
+        pairs = paired(scored, texts, options.normalise)
         result = results.score(pairs, options.normaliser, groups)
         result["extra_ids"] = extra
         if hotwords is not None:
@@ -111,6 +113,13 @@ def _require_references(path: str, references: dict[str, Utterance]) -> None:
     untranscribed = [key for key, each in references.items() if each.text is None]
     if untranscribed:
         raise UserError(f"{path} has no transcript for {some(untranscribed)}. Add them.")
+
+
+def _with_words_left(path: str, references: dict[str, Utterance], normalise: Normaliser) -> dict[str, Utterance]:
+    """Leaves out, as `evaluate` does, the speech whose reference the normaliser empties, such as [inaudible]."""
+    kept = {key: each for key, each in references.items() if is_wordless(each.text) or normalise(each.text or "")}
+    _warn_of_ids(path, [key for key in references if key not in kept], "not scored, as the normaliser leaves no word")
+    return kept
 
 
 def _warn_of_ids(path: str, ids: list[str], what: str) -> None:

@@ -215,6 +215,14 @@ def test_the_english_normaliser_is_whispers(tmp_path):
     assert rates(tmp_path, said, heard, "--normaliser=basic")["wer"] > 50
 
 
+def test_speech_that_the_normaliser_empties_is_not_scored_but_silence_is(tmp_path):
+    result = rates(
+        tmp_path, "u1 go home\nu2 [inaudible]\nu3", "u1 go home\nu2 the gate\nu3 you", "--normaliser=english"
+    )
+    assert (result["utterances"], result["insertions"], result["complete"]) == (2, 1, True)
+    assert "no error rate" in scored(tmp_path, "u1 [inaudible]", "u1 go", "--normaliser=english").succeeded().out
+
+
 def test_plain_rates_are_shown_only_where_they_differ(tmp_path):
     assert "Without case and punctuation: WER 0.00%" in scored(tmp_path, "u1 Angst, ja", "u1 angst ja").out
     assert "Without" not in scored(tmp_path, "u1 angst ja", "u1 angst").out
