@@ -10,12 +10,12 @@ from asr_train.core.utterance import Utterance
 from asr_train.data.formats.hotwords import read_hotwords
 from asr_train.data.formats.source import ReadOptions
 from asr_train.data.formats.transcripts import Transcripts, paired, read_transcripts
-from asr_train.data.index.wordless import is_wordless
 from asr_train.scoring import results
+from asr_train.scoring.error_rates import Pair
 from asr_train.scoring.hotwords import score_hotwords
 from asr_train.storage.outputs import Outputs
 from asr_train.text.arpa import ARPA, arpa_lines
-from asr_train.text.normalise import NAMED, Normaliser
+from asr_train.text.normalise import NAMED, Normaliser, plain_text
 from asr_train.text.scripts import words_of
 
 logger = logging.getLogger(__name__)
@@ -79,7 +79,6 @@ def score(
     files = read_transcripts(paths, options.ids, belong_together=True, reading=replace(options.reading, use="test"))
     references, *systems = _matched(paths, files)
     _require_references(reference, references)
-    scored = _with_words_left(reference, references, options.normalise)
     all_pairs = []
     scores = []
     for path, system in zip(hypotheses, systems, strict=True):
@@ -90,7 +89,7 @@ def score(
                 f"No ID of {path} ({some(extra, 3)}) is in {reference} ({some(list(references), 3)}). "
                 "Spell them alike in both."
             )
-        pairs = paired(scored, texts, options.normalise)
+        pairs = _with_words_left(paired(references, texts, options.normalise), references, path)
         result = results.score(pairs, options.normaliser, groups)
         result["extra_ids"] = extra
         if hotwords is not None:
@@ -115,10 +114,16 @@ def _require_references(path: str, references: dict[str, Utterance]) -> None:
         raise UserError(f"{path} has no transcript for {some(untranscribed)}. Add them.")
 
 
-def _with_words_left(path: str, references: dict[str, Utterance], normalise: Normaliser) -> dict[str, Utterance]:
+def _with_words_left(pairs: list[Pair], references: dict[str, Utterance], path: str) -> list[Pair]:
     """Leaves out, as `evaluate` does, the speech whose reference the normaliser empties, such as [inaudible]."""
-    kept = {key: each for key, each in references.items() if is_wordless(each.text) or normalise(each.text or "")}
-    _warn_of_ids(path, [key for key in references if key not in kept], "not scored, as the normaliser leaves no word")
+    kept = []
+    emptied = []
+    for pair, given in zip(pairs, references.values(), strict=True):
+        if not pair.reference and plain_text(given.text or ""):
+            emptied.append(pair.id)
+        else:
+            kept.append(pair)
+    _warn_of_ids(path, emptied, "not scored, as the normaliser leaves nothing of the reference")
     return kept
 
 
