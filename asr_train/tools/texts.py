@@ -89,12 +89,13 @@ def score(
                 f"No ID of {path} ({some(extra, 3)}) is in {reference} ({some(list(references), 3)}). "
                 "Spell them alike in both."
             )
-        pairs = _with_words_left(paired(references, texts, options.normalise), references, path)
+        scorable = {key: text for key, text in texts.items() if key in references and references[key].text is not None}
+        pairs = _with_words_left(paired(references, scorable, options.normalise), references, path)
         result = results.score(pairs, options.normaliser, groups)
         result["extra_ids"] = extra
         if hotwords is not None:
             result["hotwords"] = score_hotwords(pairs, read_hotwords(hotwords), options.normalise)
-        _warn_of_ids(path, result["missing_ids"], "missing, and not scored")
+        _warn_of_ids(path, [key for key in result["missing_ids"] if key not in texts], "missing, and not scored")
         _warn_of_ids(path, extra, "not in the reference")
         all_pairs.append(pairs)
         scores.append(result)
@@ -110,8 +111,9 @@ def _require_references(path: str, references: dict[str, Utterance]) -> None:
     if not references:
         raise UserError(f"{path} holds no utterances.")
     untranscribed = [key for key, each in references.items() if each.text is None]
-    if untranscribed:
+    if len(untranscribed) == len(references):
         raise UserError(f"{path} has no transcript for {some(untranscribed)}. Add them.")
+    _warn_of_ids(path, untranscribed, "without a transcript, and not scored")
 
 
 def _with_words_left(pairs: list[Pair], references: dict[str, Utterance], path: str) -> list[Pair]:
@@ -165,7 +167,8 @@ def ngram(data: Sequence[str], out: str, options: TextOptions, order: int = 3) -
         if not file.has_ids and options.ids is None:
             logger.info("Each line of %s is taken as a whole sentence. If it begins with an ID, pass --ids.", path)
         for utterance in file.by_id.values():
-            if utterance.text or file.has_ids:  # an empty line is no sentence, but an empty transcript is one
+            # An empty line is no sentence, and neither is untranscribed speech. The empty transcript of silence is one.
+            if utterance.text or (file.has_ids and utterance.text is not None):
                 words = words_of(normalise(utterance.text or "", utterance.language))
                 sentences.append([word for word in words if word not in _ARPA_MARKERS])
     if not any(sentences):

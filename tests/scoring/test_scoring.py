@@ -223,6 +223,13 @@ def test_speech_that_the_normaliser_empties_is_not_scored_but_silence_is(tmp_pat
     assert "no error rate" in scored(tmp_path, "u1 [inaudible]", "u1 go", "--normaliser=english").succeeded().out
 
 
+def test_a_reference_without_a_transcript_makes_a_score_incomplete(tmp_path):
+    rows = [{"id": "u1", "audio": "1.wav", "text": "go home"}, {"id": "u2", "audio": "2.wav"}]
+    outcome = scored(tmp_path, "\n".join(map(json.dumps, rows)), "u1 go home\nu2 the gate", "--json")
+    result = json.loads(outcome.out)
+    assert (outcome.status, result["errors"], result["missing_ids"]) == (1, 0, ["u2"])
+
+
 def test_plain_rates_are_shown_only_where_they_differ(tmp_path):
     assert "Without case and punctuation: WER 0.00%" in scored(tmp_path, "u1 Angst, ja", "u1 angst ja").out
     assert "Without" not in scored(tmp_path, "u1 angst ja", "u1 angst").out
