@@ -196,7 +196,7 @@ def test_the_verdict_is_at_the_top(page, tmp_path, trained, runs, train_set):
     start = (f"init_from.path={trained.folder}", f"data.valid={runs[0].parent}/valid.jsonl", "optim.lr=0.3")
     result = (
         PlainRun(tmp_path, train_set, *start, "train.max_steps=4", "train.report=true")
-        .train("train.validate_first=auto")
+        .train("train.validate_first=auto", "checkpoint.final=last")
         .result()
     )
     page.goto((tmp_path / "report.html").as_uri())
