@@ -81,7 +81,7 @@ def test_a_missing_hypothesis_makes_a_score_incomplete(tmp_path):
 
 @pytest.fixture(scope="module")
 def styled(tmp_path_factory, trained, train_set, valid_set):
-    """A run with a report, validated on references with a style that the model lacks, and a word that it cannot know."""
+    """A run with a report, whose validation set has a style that the model lacks, and a word that it cannot know."""
     folder = tmp_path_factory.mktemp("styled")
     data = folder / "confidential"
     data.mkdir()
