@@ -36,7 +36,7 @@ def evaluate(model: PathLike, data: Paths, *, normaliser: str | None = None, **o
     Audio that cannot be read is not scored: `complete` is then false, and `missing_ids` names it.
 
     The options are these, here and for `align` and `audit`:
-    - of the model: device, precision, trust_code, weights_from, language
+    - of the model: device, precision, trust_code, weights_from
     - of decoding: batch_seconds, workers, and settings such as method, beam, lm and hotwords
     - of reading: format, audio_root, channel, allow_commands, allow_remote, subset, split, columns
     """
@@ -154,7 +154,7 @@ def _split_options(model: PathLike, keywords: dict[str, Any]) -> _Options:
         model_name(model),
         weights_from=path_list(remaining.pop("weights_from", ())),
         device=remaining.pop("device", "auto"),
-        **take("trust_code", "precision", "language"),
+        **take("trust_code", "precision"),
     )
     reading = _read_options(take(*_READING))
     batching = take("batch_seconds", "workers")

@@ -147,13 +147,12 @@ def _model_choice(options: Namespace, ranks: Ranks | None = None) -> ModelChoice
     device = ranks.device if ranks else choose_device(options.device)
     if device.type == "cpu":
         keep_freed_memory()
-    return ModelChoice(
-        options.model, options.trust_code, options.weights_from, device, options.precision, options.language
-    )
+    return ModelChoice(options.model, options.trust_code, options.weights_from, device, options.precision)
 
 
 def _decoding_options(options: Namespace) -> DecodingOptions:
     flags = {field.name: getattr(options, field.name) for field in fields(DecodingConfig)}
+    flags["language"] = options.language
     given = {name: value for name, value in flags.items() if value is not None}
     return DecodingOptions(given, options.batch_seconds, options.workers)
 

@@ -271,7 +271,8 @@ def evaluate(
     require_unread(files.outputs, corpora)
     keep_apart(corpora)
     normalise = NAMED[normaliser] if normaliser else opened.metadata.text
-    normalise = normalise.assuming(opened.metadata.text.language).assuming(opened.model.default_language)
+    language = transcriber.named_language or opened.model.default_language
+    normalise = normalise.assuming(opened.metadata.text.language).assuming(language)
     corpora = [transcribed_part(corpus, normalise) for corpus in corpora]
 
     started = time.perf_counter()
