@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import compress
 from typing import Any
-from unicodedata import combining, east_asian_width
+from unicodedata import category, east_asian_width
 
 import numpy as np
 
@@ -251,7 +251,7 @@ def _edit_letter(reference: str | None, hypothesis: str | None) -> str:
 
 def display_width(text: str) -> int:
     """Counts the columns that a text takes on a screen: two for a Chinese character, and none for an accent."""
-    visible = [each for each in text if not combining(each)]
+    visible = [each for each in text if category(each) not in ("Mn", "Me", "Cf")]
     wide = [each for each in visible if east_asian_width(each) in "WF"]
     return len(visible) + len(wide)
 
