@@ -188,12 +188,6 @@ def _emptied_speech(index: Index, chosen: np.ndarray, normaliser: Normaliser) ->
     return rows
 
 
-def require_transcripts(corpus: Corpus) -> None:
-    missing = [corpus.index[row].id for row in np.flatnonzero(untranscribed(corpus.index) & corpus.chosen).tolist()]
-    if missing:
-        raise UserError(f"{corpus.name} cannot be scored: there is no transcript for {some(missing)}. Add them.")
-
-
 def by_reason(problems: Iterable[Problem]) -> dict[str, list[Problem]]:
     groups = defaultdict(list)
     for problem in problems:

@@ -74,7 +74,7 @@ def align(
     aligned = 0
     for place, transcript in sorted(transcripts.items()):
         utterance = corpus.index[place]
-        utterance = utterance._replace(language=utterance.language or model.language)
+        utterance = utterance._replace(language=transcriber.named_language or utterance.language)
         try:
             cuts = align_recording(Row(utterance, int(corpus.index.samples[place])), transcript, limits)
         except AudioError as error:
