@@ -6,9 +6,9 @@ import subprocess
 import sys
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import soundfile
@@ -18,9 +18,10 @@ from torch import Tensor
 from asr_train.core.batch import FILLER, Batch, Row
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.export.formats import ExportOptions
-from asr_train.inference.methods import METHODS, heads_used
-from asr_train.inference.transcriber import Transcriber
+from asr_train.data.loading.evaluation import EvaluationBatch
+from asr_train.export.formats import ExportOptions, searching_head
+from asr_train.inference.corpus import transcribe_batch
+from asr_train.inference.transcriber import Transcriber, plain_forward
 from asr_train.models.contract import Recogniser
 from asr_train.scoring.error_rates import Pair, count_errors
 from asr_train.text.tokenizers import Tokenizer
@@ -35,16 +36,23 @@ _SPARE_CHARACTERS = 10
 
 
 class ExportRequest(NamedTuple):
-    model: Recogniser
-    head: str  # the name of the head that it decodes with
-    decoding: Mapping[str, Any]  # its stored decoding settings
+    transcriber: Transcriber  # the model, with the decoding that the export must have
     options: ExportOptions
     read_speech: Callable[[], list[np.ndarray]]  # gives a few clips to check the export on, or none
+
+    @property
+    def model(self) -> Recogniser:
+        return self.transcriber.model
+
+    @property
+    def head(self) -> str:
+        """The name of the head that it decodes with."""
+        return searching_head(self.model, self.transcriber.config.method)
 
 
 class Written(NamedTuple):
     difference: float  # the largest from the original on test signals, before any rounding to 8 bits
-    keeps_scores: bool = True  # whether the scores on the model's card hold for the export too
+    keeps_scores: bool = True  # whether it computes and searches as the model does, so that the card's scores hold
 
 
 class Exporter(ABC):
@@ -53,7 +61,8 @@ class Exporter(ABC):
     library: ClassVar[str]  # as the export's model card names it
     compared: ClassVar[str] = "log-probabilities"  # what `Written.difference` is measured on
 
-    def __init__(self, flags: str) -> None:
+    def __init__(self, name: str, flags: str) -> None:
+        self.name = name  # of its format, and of its example program
         self.flags = flags  # that choose it, for messages
 
     def concerns(self, model: Recogniser) -> bool:
@@ -66,16 +75,10 @@ class Exporter(ABC):
 
     @abstractmethod
     def write(self, request: ExportRequest, folder: Path) -> Written:
-        """Writes a model without an obstacle into an empty folder, and checks the result in its runtime."""
+        """Writes a model without an obstacle into a folder, and checks the result in its runtime.
 
-
-def decoding_head(model: Recogniser, decoding: Mapping[str, Any]) -> str:
-    """Names the head to export: the first, unless the stored method passes over a transducer, as after DPO or GRPO."""
-    heads = model.named_heads()
-    method = decoding.get("method", "greedy")
-    if "transducer" in heads and method in METHODS and heads_used(method, heads) == ("ctc",):
-        return "ctc"
-    return next(iter(heads), "")
+        The folder already holds the example program, and the decoding settings for it.
+        """
 
 
 def require_close(ours: Tensor, theirs: Tensor, tolerance: float = TOLERANCE) -> float:
@@ -90,13 +93,10 @@ def require_close(ours: Tensor, theirs: Tensor, tolerance: float = TOLERANCE) ->
     return difference
 
 
-def require_same_text(tokenizer: Tokenizer, blank: int, decode_frames: Callable[[list[int]], str]) -> None:
-    """Checks an export's spelling of every token. `decode_frames` is its way from each frame's best class to text."""
+def require_same_text(tokenizer: Tokenizer, blank: int, spell: Callable[[list[int]], str]) -> None:
+    """Checks an export's spelling of every token."""
     tokens = [token for token in range(len(tokenizer)) if token != blank and tokenizer.is_text(token)]
-    frames = []
-    for token in tokens:
-        frames += [token, token, blank]
-    if decode_frames(frames).split() != tokenizer.decode(tokens).split():
+    if spell(tokens).split() != tokenizer.decode(tokens).split():
         raise UserError("The export spells its tokens otherwise than the model's tokenizer does, so it was not kept.")
 
 
@@ -106,9 +106,9 @@ def require_same_transcripts(
     """Checks that `program`, an export's transcribe.py with its options, gives about the model's transcripts."""
     pairs = []
     for clip, theirs in zip(clips, _run_example(program, runtime, clips), strict=True):
-        batch = Batch.of([torch.from_numpy(clip)], [Row(FILLER.utterance, len(clip))])
-        ours = transcriber.of_batch(transcriber.model, batch)[0].text
-        pairs.append(Pair("", ours, theirs))
+        batch = Batch.of([torch.from_numpy(clip)], [Row(FILLER.utterance, len(clip), place=0)])
+        ours = transcribe_batch(EvaluationBatch(batch, [], []), transcriber, plain_forward(transcriber.model))
+        pairs.append(Pair("", ours.transcripts[0].text, theirs))
     counts = count_errors(pairs, "cer")
     errors = int(counts[:, :3].sum())
     characters = int(counts[:, 3].sum())

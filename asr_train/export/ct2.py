@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from asr_train.export.base import require_close
-from asr_train.export.examples import copy_example
-from asr_train.export.whisper import StockWhisper, WhisperExporter
+from asr_train.export.base import ExportRequest, require_close
+from asr_train.export.whisper import StockWhisper, WhisperExporter, prompt_of
 from asr_train.storage.writing import write_json
 
 
@@ -17,7 +16,7 @@ class Ct2Exporter(WhisperExporter):
     runtime_module = "faster_whisper"
     extra = "ct2"
 
-    def convert(self, stock: StockWhisper, folder: Path) -> float:
+    def convert(self, stock: StockWhisper, request: ExportRequest, folder: Path) -> float:
         from ctranslate2.converters import TransformersConverter
 
         converter = TransformersConverter(str(stock.folder), copy_files=["tokenizer.json", "preprocessor_config.json"])
@@ -25,9 +24,16 @@ class Ct2Exporter(WhisperExporter):
         for file in Path(converted).iterdir():
             shutil.move(file, folder)
         suppressed = stock.network.generation_config.suppress_tokens or []
-        options = {"language": stock.language, "task": stock.task, "suppress_tokens": suppressed}
+        options = {
+            "language": stock.language,
+            "task": stock.task,
+            "suppress_tokens": suppressed,
+            "beam_size": request.transcriber.options.beam or 1,
+            "length_penalty": request.transcriber.config.length_penalty,
+            "hotwords": prompt_of(request) or None,
+            "vad_filter": request.transcriber.config.detects_speech,
+        }
         write_json(folder / "transcribe_options.json", options)
-        copy_example("ct2", folder)
         return _compare(stock, folder)
 
 

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from asr_train.core.errors import UserError
-from asr_train.export.base import require_close
-from asr_train.export.examples import copy_example
-from asr_train.export.whisper import StockWhisper, WhisperExporter
+from asr_train.export.base import ExportRequest, require_close
+from asr_train.export.whisper import StockWhisper, WhisperExporter, prompt_of
 from asr_train.storage.files import read_json
 from asr_train.storage.writing import write_json
 
@@ -45,14 +44,15 @@ class GgmlExporter(WhisperExporter):
     runtime_module = "pywhispercpp"
     extra = "ggml"
 
-    def convert(self, stock: StockWhisper, folder: Path) -> float:
+    def convert(self, stock: StockWhisper, request: ExportRequest, folder: Path) -> float:
         with (folder / FILE).open("wb") as file:
             _write_header(file, stock)
             for name, weight in stock.network.model.state_dict().items():
                 _write_tensor(file, name, weight)
         options = {"language": stock.language or "", "translate": stock.task == "translate"}
+        if prompt_of(request):
+            options |= {"initial_prompt": prompt_of(request), "carry_initial_prompt": True}
         write_json(folder / "transcribe_options.json", options)
-        copy_example("ggml", folder)
         return _compare(stock, folder / FILE)
 
 

@@ -1,6 +1,7 @@
 """Writes a model as a folder that stock transformers loads, and checks it with transformers."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,14 @@ from safetensors.torch import save_file
 from asr_train.audio.probe import probe
 from asr_train.core.errors import import_extra
 from asr_train.export.base import Exporter, ExportRequest, Written, require_close, require_same_text
-from asr_train.export.examples import copy_example
+from asr_train.export.configs import fit_configs
 from asr_train.models import hub
 from asr_train.models.contract import EXPORT_RECIPE, Origin, Recogniser, StockExport
+from asr_train.models.families.general.adapter import Adapter
+from asr_train.models.families.general.features import SHORTEST
 from asr_train.models.heads.ctc import Ctc
+from asr_train.models.store.privacy import is_hub_name
+from asr_train.storage import local_paths
 from asr_train.storage.writing import write_json
 
 
@@ -38,15 +43,21 @@ class TransformersExporter(Exporter):
         other_inputs, expected = stock.predict(batch)
         with hub.quietly():
             stock.save_processor(folder)
-            copy_example("hf", folder)
-            write_json(folder / EXPORT_RECIPE, {"auto_class": stock.auto_class, **stock.request._asdict()})
+            write_json(folder / EXPORT_RECIPE, self._recipe(model, stock))
+            fit_configs(stock.network)
+            _record_speech_detector(stock.network.config, request.transcriber.config.detects_speech)
             network = self._save_and_reload(stock, folder).eval()
             processor = library.AutoProcessor.from_pretrained(folder)
             head = model.named_heads().get("ctc")
             if isinstance(head, Ctc):
-                require_same_text(model.tokenizer, head.blank, processor.decode)
+                require_same_text(model.tokenizer, head.blank, partial(_spell_frames, processor, head.blank))
             inputs = stock.request.inputs(processor, batch.waveforms[0].numpy()) | other_inputs
-            return Written(require_close(expected, network(**inputs).logits.log_softmax(-1)))
+            difference = require_close(expected, network(**inputs).logits.log_softmax(-1))
+        return Written(difference, keeps_scores=request.transcriber.config.method != "attention_beam")
+
+    def _recipe(self, model: Recogniser, stock: StockExport) -> dict[str, Any]:
+        shortest = SHORTEST if isinstance(model, Adapter) else 0
+        return {"auto_class": stock.auto_class, "shortest_samples": shortest, **stock.request._asdict()}
 
     def _save_and_reload(self, stock: StockExport, folder: Path) -> Any:
         _merge_lora(stock.network)
@@ -74,9 +85,18 @@ class AdapterExporter(TransformersExporter):
             return "an adapter cannot change its base model's vocabulary"
         return stock.adapter_obstacle or of_the_whole
 
+    def _recipe(self, model: Recogniser, stock: StockExport) -> dict[str, Any]:
+        base = stock.source
+        if not is_hub_name(base):
+            local_paths.remember_in_the_cache(base)
+            base = local_paths.label_for(base)
+        return super()._recipe(model, stock) | {"base": base}
+
     def _save_and_reload(self, stock: StockExport, folder: Path) -> Any:
+        if (folder / "generation_config.json").exists():
+            stock.network.generation_config.save_pretrained(folder)  # as it has been fitted
         config = stock.network.peft_config["default"]
-        config.base_model_name_or_path = stock.source
+        config.base_model_name_or_path = stock.source if is_hub_name(stock.source) else None
         config.inference_mode = True
         config.modules_to_save = stock.trained_whole
         config.revision = stock.revision
@@ -89,6 +109,18 @@ class AdapterExporter(TransformersExporter):
         peft = import_extra("peft", "pretrained")
         base = hub.Part("base", stock.source, Origin(), stock.revision).network(stock.auto_class)
         return peft.PeftModel.from_pretrained(base, folder)
+
+
+def _record_speech_detector(config: Any, detects_speech: bool) -> None:
+    """Notes a model that takes none, for when the export is opened here again."""
+    vars(config).pop("speech_detector", None)
+    if not detects_speech:
+        config.speech_detector = False
+
+
+def _spell_frames(processor: Any, blank: int, tokens: list[int]) -> str:
+    """The text that a CTC processor gives for these tokens, each of which lasts two frames."""
+    return str(processor.decode([each for token in tokens for each in (token, token, blank)]))
 
 
 def _merge_lora(network: Any) -> None:

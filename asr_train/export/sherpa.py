@@ -1,21 +1,22 @@
 """Writes a folder for unmodified sherpa-onnx, and checks it there."""
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from asr_train.audio.features import HOP, SHERPA_OFFSET
 from asr_train.audio.probe import probe
 from asr_train.core.batch import Batch
-from asr_train.core.errors import UserError, import_extra
+from asr_train.core.errors import import_extra
 from asr_train.export import sherpa_graphs as graphs
-from asr_train.export.base import Exporter, ExportRequest, Written, require_close, require_same_transcripts
-from asr_train.export.examples import copy_example
-from asr_train.export.onnx import traced
+from asr_train.export.base import Exporter, ExportRequest, Written, require_same_transcripts
+from asr_train.export.copying import PROGRAM
+from asr_train.export.decoding import write_decoding
+from asr_train.export.tracing import GraphWriter, Inputs
 from asr_train.inference.config import USUAL_CHUNK_MS, DecodingConfig
 from asr_train.inference.transcriber import Transcriber
 from asr_train.models.contract import Recogniser
@@ -23,6 +24,7 @@ from asr_train.models.encoders.front_end import TAIL
 from asr_train.models.heads.ctc import Ctc
 from asr_train.models.heads.transducer.base import Transducer
 from asr_train.models.heads.transducer.head import TransducerHead
+from asr_train.search.hotwords import Hotwords
 from asr_train.storage.writing import write_json
 from asr_train.text.scripts import is_a_word
 from asr_train.text.tokenizers import SentencePieceTokenizer, Tokenizer
@@ -30,8 +32,6 @@ from asr_train.text.tokenizers import SentencePieceTokenizer, Tokenizer
 logger = logging.getLogger(__name__)
 
 _KALDI_BINS = 80
-
-Inputs = Callable[[Batch], dict[str, Tensor]]  # makes a graph's inputs, by name, from test signals
 
 
 class SherpaExporter(Exporter):
@@ -52,58 +52,44 @@ class SherpaExporter(Exporter):
     def write(self, request: ExportRequest, folder: Path) -> Written:
         model = request.model
         chunk_ms = _choose_chunk(request)
-        if request.decoding.get("hotwords"):
-            logger.warning("The model's stored hotwords are not exported. Give them to sherpa-onnx in a file.")
         clips = request.read_speech()
-        for library in ("onnxscript", "onnxruntime", "sherpa_onnx"):
-            import_extra(library, "sherpa")
+        import_extra("sherpa_onnx", "sherpa")
 
-        writer = _GraphWriter(request, folder)
+        writer = _SherpaGraphs(request, folder)
         recipe = writer.streaming_encoder(chunk_ms) if chunk_ms else writer.offline_encoder()
         if isinstance(writer.head, TransducerHead):
-            writer.predictor_and_joiner()
+            writer.write_predictor_and_joiner(writer.head, writer.classes)
             recipe["options"]["modeling_unit"] = _write_hotword_units(model.tokenizer, folder)
-        recipe["beam"] = 1  # the default of transcribe.py
-        if request.decoding.get("method") == "transducer_beam":
-            recipe["beam"] = request.decoding["beam"]
+        recipe["beam"] = request.transcriber.options.beam or 1
         _write_tokens(model.tokenizer, writer.classes[1:].tolist(), folder)
         write_json(folder / "recogniser.json", recipe)
-        copy_example("sherpa", folder)
 
         if not clips:
-            logger.warning(
-                "No speech is at hand, so sherpa-onnx is tried only on test signals. Name some with --check-on."
-            )
+            logger.info("No speech is at hand, so sherpa-onnx is tried only on test signals. --check-on names some.")
             clips = [probe(seconds).waveforms[0].numpy() for seconds in (1.7, 3.1)]
-        method = "ctc_greedy" if request.head == "ctc" else "greedy"
-        transcriber = Transcriber(model, DecodingConfig(method, chunk_ms=chunk_ms))
-        program = [str(folder / "transcribe.py"), "--beam", "1"]  # greedy too
-        require_same_transcripts(transcriber, program, "sherpa-onnx", clips, request.options.int8)
-        decodes_otherwise = request.options.int8 or chunk_ms or _leaves_out_a_transducer(request)
-        return Written(max(writer.differences), keeps_scores=not decodes_otherwise)
+        _check_greedy_search(request, chunk_ms, clips, folder)
+        _write_hotwords(request.transcriber, folder)
+        is_as_scored = chunk_ms == request.transcriber.config.chunk_ms and not request.options.int8
+        return Written(writer.difference, keeps_scores=is_as_scored and recipe["beam"] == 1)
 
 
-def _leaves_out_a_transducer(request: ExportRequest) -> bool:
-    return request.head != "transducer" and "transducer" in request.model.named_heads()
+def _check_greedy_search(request: ExportRequest, chunk_ms: int | None, clips: list[np.ndarray], folder: Path) -> None:
+    """Compares transcripts by the search that is the same on both sides, and for all audio, with speech or not."""
+    method = "ctc_greedy" if request.head == "ctc" else "greedy"
+    transcriber = Transcriber(request.model, DecodingConfig(method, chunk_ms=chunk_ms, speech_detector=False))
+    write_decoding(transcriber, folder)
+    program = [str(folder / PROGRAM), "--beam", "1"]
+    require_same_transcripts(transcriber, program, "sherpa-onnx", clips, request.options.int8)
+    write_decoding(request.transcriber, folder)
 
 
 def _choose_chunk(request: ExportRequest) -> int | None:
     """Returns the export's chunk size in milliseconds, or None for an offline model."""
-    asked = request.options.chunk_ms
-    if _leaves_out_a_transducer(request):
-        cause = f"The model decodes with {request.decoding['method']}"
-        remedy = "For its transducer, first run `evaluate` with --method transducer_beam --save-decoding."
-        if isinstance(asked, int):
-            raise UserError(f"{cause}, and --chunk-ms needs a transducer. {remedy}")
-        logger.warning("%s, so its CTC head is exported, which cannot stream there. %s", cause, remedy)
+    chunk_ms = request.transcriber.config.chunk_ms
     can_stream = request.head == "transducer" and request.model.streaming_encoder is not None
-    if isinstance(asked, int):
-        if not can_stream:
-            raise UserError("--chunk-ms needs a transducer that was trained with model.streaming=true. Leave it out.")
-        return asked
-    if asked == "none" or not can_stream:
-        return None
-    chunk_ms: int = request.decoding.get("chunk_ms") or USUAL_CHUNK_MS
+    if request.options.chunk_ms or not can_stream:
+        return chunk_ms
+    chunk_ms = chunk_ms or USUAL_CHUNK_MS  # as for a stream of ours
     logger.info("The export streams in chunks of %d ms. --chunk-ms sets another size, or `none`.", chunk_ms)
     return chunk_ms
 
@@ -157,20 +143,18 @@ def _offline_loader(model: Recogniser, head: Ctc | Transducer) -> _Loader:
     return _Loader("from_fire_red_asr_ctc", {}, metadata)
 
 
-class _GraphWriter:
+class _SherpaGraphs(GraphWriter):
     """Writes the ONNX files. The methods for the encoder return how transcribe.py must load them."""
 
     def __init__(self, request: ExportRequest, folder: Path) -> None:
+        super().__init__(folder, "sherpa", request.options.int8)
         self.model = request.model
         self.head_name = request.head
         head: Any = self.model.named_heads()[request.head]
         self.head = head
-        self.int8 = request.options.int8
-        self.folder = folder
         tokenizer = self.model.tokenizer
         tokens = [token for token in range(len(tokenizer)) if tokenizer.is_text(token) and token != head.blank]
         self.classes = torch.tensor([head.blank, *tokens])
-        self.differences: list[float] = []
 
     def offline_encoder(self) -> dict[str, Any]:
         loader = _offline_loader(self.model, self.head)
@@ -218,24 +202,6 @@ class _GraphWriter:
             "least_silence": TAIL * HOP,
         }
 
-    def predictor_and_joiner(self) -> None:
-        classes = len(self.classes)
-        config = self.head.config
-        generator = torch.Generator().manual_seed(0)
-
-        def contexts(batch: Batch) -> dict[str, Tensor]:
-            return {"contexts": torch.randint(-1, classes, (len(batch.rows), config.context), generator=generator)}
-
-        def states(batch: Batch) -> dict[str, Tensor]:
-            return {
-                "encoder_out": torch.randn(len(batch.rows), config.width, generator=generator),
-                "predictor_out": torch.randn(len(batch.rows), config.width, generator=generator),
-            }
-
-        metadata = {"vocab_size": classes, "context_size": config.context}
-        self._write("decoder", graphs.Predictor, contexts, [(0,)], ["output"], metadata)
-        self._write("joiner", graphs.Joiner, states, [(0,), (0,)], ["logits"], {})
-
     def _features(self, batch: Batch) -> Tensor:
         """Computes the features as sherpa-onnx does."""
         front_end = graphs.front_end_of(self.model)
@@ -254,45 +220,11 @@ class _GraphWriter:
         outputs: list[str],
         metadata: dict[str, Any],
     ) -> None:
-        """Traces a graph at one size, writes it, and compares it with the original at other sizes."""
-        import onnxruntime
-
-        graph = graph_class(self.model, self.head_name, self.classes).eval()
-        path = self.folder / f"{name}.onnx"
-        trials = [inputs(probe(0.4)), inputs(probe(0.9, 3.1, 1.7))]
-        expected = [graph(*trial.values()) for trial in trials]  # which also fills the caches of constants
-        program = traced(graph, inputs(probe(1.0, 0.7)), free, outputs)
-        program.model.metadata_props.update({key: str(value) for key, value in metadata.items()})
-        program.save(path)
-        session = onnxruntime.InferenceSession(path)
-        for trial, ours in zip(trials, expected, strict=True):
-            if isinstance(ours, Tensor):
-                ours = [ours]
-            theirs = session.run(None, {key: value.numpy() for key, value in trial.items()})
-            for our_output, their_output in zip(ours, theirs, strict=True):
-                self.differences.append(require_close(our_output, torch.from_numpy(their_output)))
-        if self.int8:
-            _quantise(path)
+        self.write(name, graph_class(self.model, self.head_name, self.classes), inputs, free, outputs, metadata)
 
 
 def _first_waveform(batch: Batch) -> dict[str, Tensor]:
     return {"waveforms": batch.waveforms[:1]}
-
-
-def _quantise(path: Path) -> None:
-    import onnx
-    from onnxruntime.quantization import quantize_dynamic
-
-    model = onnx.load(path)
-    del model.graph.value_info[:]  # the quantiser transposes weights, and would then find these shapes wrong
-    path.with_suffix(".onnx.data").unlink(missing_ok=True)
-    disabled = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # it advises on the root logger
-    try:
-        # Without the reduced range, sums overflow on x86 processors that lack VNNI.
-        quantize_dynamic(model, path, ["MatMul"], per_channel=True, reduce_range=True)
-    finally:
-        logging.disable(disabled)
 
 
 def _symbol(piece: str) -> str:
@@ -304,6 +236,17 @@ def _write_tokens(tokenizer: Tokenizer, tokens: list[int], folder: Path) -> None
     symbols = ["<blk>"] + [_symbol(pieces[token]) for token in tokens]
     lines = [f"{symbol} {number}\n" for number, symbol in enumerate(symbols)]
     (folder / "tokens.txt").write_text("".join(lines), encoding="utf-8")
+
+
+def _write_hotwords(transcriber: Transcriber, folder: Path) -> None:
+    """Writes the model's hotwords as it spells them. Each gets our bonus, shared out among its tokens."""
+    for scorer in transcriber.options.scorers:
+        assert isinstance(scorer, Hotwords)
+        lines = []
+        for phrase in scorer.spellings:
+            bonus = scorer.worth(phrase) / len(scorer.tokenizer.encode(phrase))
+            lines.append(f"{phrase} :{bonus:.3f}\n")
+        (folder / "hotwords.txt").write_text("".join(lines), encoding="utf-8")
 
 
 def _write_hotword_units(tokenizer: Tokenizer, folder: Path) -> str:

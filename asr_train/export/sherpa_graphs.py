@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from asr_train.audio.features import HOP, SHERPA_OFFSET, WINDOW
-from asr_train.export.onnx import TracedBatch
+from asr_train.export.tracing import TracedBatch
 from asr_train.models.encoders.base import StreamingEncoder
 from asr_train.models.encoders.front_end import FilterbankFrontEnd, Filterbanks
 from asr_train.models.heads.transducer.head import TransducerHead
@@ -98,14 +98,3 @@ class OneChunk(Graph):
         states, caches = encoder.step(features + SHERPA_OFFSET, caches)
         next_hidden = torch.cat([cache.flatten(1) for cache in caches], 1)[None]
         return self.head.from_encoder(states), next_hidden, 0 * cell
-
-
-class Predictor(Graph):
-    def forward(self, contexts: Tensor) -> Tensor:
-        tokens = self.classes[contexts.clamp_min(0)]  # before the first token, the context is -1 and then the blank
-        return self.head.from_predictor(self.head.predict(tokens))
-
-
-class Joiner(Graph):
-    def forward(self, encoder_out: Tensor, predictor_out: Tensor) -> Tensor:
-        return self.head.join(encoder_out, predictor_out).index_select(1, self.classes)

@@ -16,6 +16,7 @@ from asr_train.export.base import Exporter, ExportRequest, Written
 from asr_train.export.hugging_face import TransformersExporter
 from asr_train.models import hub
 from asr_train.models.contract import Recogniser
+from asr_train.models.families.whisper.model import Whisper
 
 _OPENAI_VOCABULARY_SIZES = range(51_864, 51_867)
 _OPENAI_WINDOW_FRAMES = 1500
@@ -35,7 +36,7 @@ class StockWhisper(NamedTuple):
 
     @property
     def language(self) -> str | None:
-        """The code of the model's own language, if it has one."""
+        """The code of the language that the model is always told, if there is one."""
         if not self.is_multilingual:
             return "en"
         token: str | None = getattr(self.network.generation_config, "language", None)
@@ -78,22 +79,30 @@ class WhisperExporter(Exporter):
             return f"it takes Whisper, and this is a {type(model).__name__}"
         if config.vocab_size not in _OPENAI_VOCABULARY_SIZES or config.max_source_positions != _OPENAI_WINDOW_FRAMES:
             return "it takes only OpenAI's vocabularies and window"
-        return TransformersExporter(self.flags).obstacle(model, head)
+        if isinstance(model, Whisper) and model.prefixes.no_timestamps + _OPENAI_WINDOW_FRAMES + 2 != config.vocab_size:
+            return "it would take the model's added tokens for timestamps"
+        return TransformersExporter(self.name, self.flags).obstacle(model, head)
 
     def write(self, request: ExportRequest, folder: Path) -> Written:
         import_extra(self.runtime_module, self.extra)
         # A large model may not fit among the temporary files, so the disk of the export holds it.
         with tempfile.TemporaryDirectory(dir=folder) as scratch, hub.quietly():
-            TransformersExporter(self.flags).write(request, Path(scratch))
+            TransformersExporter(self.name, self.flags).write(request, Path(scratch))
             stock = request.model.transformers_export()
             assert stock is not None
             extractor = hub.transformers().AutoFeatureExtractor.from_pretrained(scratch)
             signal = probe(2.0).waveforms[0].numpy()
-            return Written(self.convert(StockWhisper(Path(scratch), stock.network, extractor, signal), folder))
+            difference = self.convert(StockWhisper(Path(scratch), stock.network, extractor, signal), request, folder)
+        return Written(difference, keeps_scores=request.transcriber.config.method == "greedy")
 
     @abstractmethod
-    def convert(self, stock: StockWhisper, folder: Path) -> float:
+    def convert(self, stock: StockWhisper, request: ExportRequest, folder: Path) -> float:
         """Writes the runtime's files, and returns their largest difference from the original."""
+
+
+def prompt_of(request: ExportRequest) -> str:
+    """The model's hotwords, as the text that Whisper is given before the audio."""
+    return ", ".join(request.transcriber.config.hotwords)
 
 
 def _whisper_config(model: Recogniser) -> Any:

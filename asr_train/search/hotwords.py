@@ -7,9 +7,9 @@ is only begun gets its bonus as an advance, which keeps it in the beam, and lose
 import logging
 import unicodedata
 from collections.abc import Sequence
-from functools import lru_cache
 
 from asr_train.core.errors import UserError, counted, some
+from asr_train.search.phrases import PhraseScorer
 from asr_train.search.scorer import Scored, Scorer, ScorerSettings
 from asr_train.text.scripts import is_a_word, mixed_units
 from asr_train.text.tokenizers import Tokenizer
@@ -27,33 +27,21 @@ def hotword_scorer(settings: ScorerSettings, tokenizer: Tokenizer, head: str) ->
     return None
 
 
-class Hotwords(Scorer):
-    """Its state is the longest end of the text that a phrase begins with."""
-
-    tokens_to_try = 32
+class Hotwords(PhraseScorer):
+    """The phrases in the forms that a tokenizer can write, with their bonuses."""
 
     def __init__(self, phrases: Sequence[str], weight: float, tokenizer: Tokenizer) -> None:
         self.weight = weight
         self.tokenizer = tokenizer
-        self.pieces = [_folded(piece) for piece in tokenizer.pieces()]
         self.spellings = _spellings(phrases, tokenizer)
-        self.worths = {_pattern(spelling): self.worth(spelling) for spelling in self.spellings}
-        self.advances = {" ": 0.0}  # for each beginning of a phrase
-        for pattern, worth in self.worths.items():
+        worths = {_pattern(spelling): self.worth(spelling) for spelling in self.spellings}
+        advances = {" ": 0.0}
+        for pattern, worth in worths.items():
             rate = worth / _letters(pattern)
             for end in range(len(pattern)):
                 begun = pattern[:end]
-                self.advances[begun] = max(self.advances.get(begun, 0.0), rate * _letters(begun))
-        self._cached_match = lru_cache(maxsize=1 << 16)(self._match)
-
-    def start(self) -> Scored:
-        return Scored(" ", 0.0, 0.0)
-
-    def extend(self, scored: Scored, token: int) -> Sequence[Scored]:
-        return (self._after(scored, self.pieces[token]),)
-
-    def finish(self, scored: Scored) -> float:
-        return self._after(scored, " ").earned
+                advances[begun] = max(advances.get(begun, 0.0), rate * _letters(begun))
+        super().__init__([_folded(piece) for piece in tokenizer.pieces()], worths, advances)
 
     def after_word(self, scored: Scored, word: str) -> Scored:
         return self._after(scored, _pattern(word))
@@ -62,23 +50,6 @@ class Hotwords(Scorer):
         """The bonus for a phrase. It is capped for each token, or a token would be written into any pause."""
         most = _MOST_LETTERS_A_TOKEN * len(self.tokenizer.encode(phrase))
         return self.weight * min(_letters(_folded(phrase)), most)
-
-    def _after(self, scored: Scored, text: str) -> Scored:
-        begun, gain, advance = self._cached_match(scored.state, text)
-        earned = scored.earned + gain
-        return Scored(begun, earned, earned + advance)
-
-    def _match(self, begun: str, text: str) -> tuple[str, float, float]:
-        """The state after more text, the worth of the phrases that this completes, and the new state's advance."""
-        gain = 0.0
-        for character in text:
-            if character == " " and begun.endswith(" "):
-                continue
-            longer = begun + character
-            suffixes = [longer[start:] for start in range(len(longer) + 1)]
-            gain += sum(self.worths.get(suffix, 0.0) for suffix in suffixes)
-            begun = next(suffix for suffix in suffixes if suffix in self.advances)
-        return begun, gain, self.advances[begun]
 
 
 def _letters(text: str) -> int:

@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -22,11 +22,16 @@ from asr_train.data.config import DataConfig
 from asr_train.data.formats import read_utterances
 from asr_train.data.formats.source import ReadOptions
 from asr_train.data.index.building import SHORTEST_SAMPLES
-from asr_train.export.base import ExportRequest, decoding_head
+from asr_train.export.base import ExportRequest
+from asr_train.export.copying import copy_example
+from asr_train.export.decoding import write_decoding
 from asr_train.export.formats import ExportOptions, exporter_for, require_possible
-from asr_train.models.store.card import write_card
+from asr_train.inference.config import stored_decoding
+from asr_train.inference.transcriber import Transcriber
+from asr_train.models.store.card import describe_decoding, write_card
 from asr_train.models.store.loading import open_model
 from asr_train.models.store.metadata import read_metadata
+from asr_train.models.store.privacy import clean_configs
 from asr_train.storage.outputs import Outputs
 from asr_train.storage.run_files import CONFIG, FINAL, saved_steps
 from asr_train.storage.stores import is_url
@@ -85,21 +90,26 @@ def export(
     trust_code: bool = False,
     weights_from: Sequence[str] = (),
 ) -> ExportResult:
-    """Writes a model into a new folder for another runtime. The folder is kept only if it passes its checks there."""
+    """Writes a model into a new folder for another runtime, with a program that decodes as the model does.
+
+    A format that would lose some of that decoding is refused. The folder is kept only if it passes its checks.
+    """
     exporter = exporter_for(format, options)
     target = Outputs(other_inputs=[model, options.check_on]).folder(out)
     name = layout.find_model_and_say_which(model)
     opened, metadata = open_model(name, trust_code, moved=weights_from)
-    head = decoding_head(opened, metadata.decoding)
-    require_possible(exporter, opened, head)
-    if metadata.decoding.get("lm"):
-        logger.warning("The model's stored language model is not exported, so the export's transcripts will differ.")
+    config = stored_decoding(metadata.decoding, Path(name), options.decoding_changes)
+    require_possible(exporter, opened, config)
     read_speech = partial(_test_speech, options.check_on, Path(name))
-    request = ExportRequest(opened, head, metadata.decoding, options, read_speech)
+    request = ExportRequest(Transcriber(opened, config), options, read_speech)
     with new_folder(target) as folder, redirect_stdout(sys.stderr):  # libraries print there
+        copy_example(exporter.name, folder)
+        write_decoding(request.transcriber, folder)
         written = exporter.write(request, folder)
+        clean_configs(folder)
         training = dict(metadata.training)
-        if not written.keeps_scores:
+        scored_with = training.get("scores", {}).get("decoding")
+        if not (written.keeps_scores and scored_with == describe_decoding(asdict(config))):
             training.pop("scores", None)
         write_card(folder, replace(metadata, training=training, sources=opened.sources), exporter.library)
     closeness = f"its {exporter.compared} are within {written.difference:.1e} of the original's"

@@ -11,11 +11,11 @@ from tests.support.corpora import read_rows, write_rows
 from tests.support.harness import command
 
 
-def test_a_card_has_base_data_settings_and_scores_and_nothing_private(tmp_path, new_run, hub, train_set):
+def test_a_card_has_base_data_settings_and_scores_and_nothing_private(tmp_path, new_run, hub, train_set, valid_set):
     rows = [row | {"audio": str(train_set.parent / row["audio"]), "language": "de"} for row in read_rows(train_set)]
     data = write_rows(tmp_path / "secret.jsonl", [row | {"text": f"hush {row['text']}"} for row in rows])
     corpora = f"data.train=[{data},{{path:{train_set},name:'<b>|x'}}]"
-    settings = (corpora, f"data.valid={data}", "train.max_steps=2", "model.lora.rank=2", f"data.cache_dir={tmp_path}/c")
+    settings = (corpora, f"data.valid={valid_set}", "train.max_steps=2", "model.lora.rank=2", f"data.cache_dir={tmp_path}/c")
     run = new_run(tmp_path / "run", "whisper", *settings).train("train.validate_first=auto")
     command("export", run.folder, tmp_path / "hf", "--format", "hf").succeeded()
     command("export", run.folder, tmp_path / "peft", "--format", "hf", "--adapter").succeeded()
@@ -64,15 +64,16 @@ def test_what_an_export_refuses_is_said_before_the_first_step(tmp_path, new_run,
     assert re.search(f"Not --format {options}[^:]*: {re.escape(cause)}", run.last.err.partition("step 1/1")[0])
 
 
-def test_an_export_claims_no_scores_of_a_search_that_it_lacks(tmp_path, new_run, valid_set):
+def test_an_export_claims_the_scores_only_of_the_search_that_it_has(tmp_path, new_run, valid_set):
     settings = (f"data.valid={valid_set}", "train.max_steps=1", "decoding.method=ctc_beam")
     run = new_run(tmp_path / "run", "wav2vec2", *settings).train()
-    command("export", run.folder, tmp_path / "hf", "--format", "hf").succeeded()
-    own, exported = (ModelCard.load(tmp_path / folder / "README.md") for folder in ("run/final", "hf"))
-    assert own.data.eval_results
-    assert not exported.data.eval_results
-    assert "`ctc_beam`" in own.text
-    assert "`ctc_beam`" in exported.text
+    assert "--format sherpa --method ctc_greedy" in run.last.err
+    command("export", run.folder, tmp_path / "same", "--format", "hf").succeeded()
+    command("export", run.folder, tmp_path / "other", "--format", "hf", "--method", "greedy").succeeded()
+    same, other = (ModelCard.load(tmp_path / folder / "README.md") for folder in ("same", "other"))
+    assert same.data.eval_results
+    assert "`ctc_beam`" in same.text
+    assert not other.data.eval_results
 
 
 ROW = {"wer": 5.0, "cer": 1.0, "mer": 5.0, "utterances": 3, "words": 20}

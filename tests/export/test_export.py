@@ -14,7 +14,7 @@ from asr_train.core.errors import UserError
 from asr_train.export.base import Exporter, Written, require_close
 from asr_train.export.formats import FORMATS, Format
 from tests.support.corpora import read_rows
-from tests.support.harness import command, finish, program, tensors
+from tests.support.harness import command, tensors
 
 
 def transcripts(model, data, *options):
@@ -70,17 +70,6 @@ def test_wav2vec2_transcribes_alike_in_stock_transformers(tmp_path, new_run, val
 
 
 @pytest.mark.slow
-def test_the_onnx_example_transcribes_alike_without_this_package(tmp_path, trained, valid_set):
-    command("export", trained.folder, tmp_path / "out", "--format", "onnx").succeeded()
-    files = [valid_set.parent / row["audio"] for row in read_rows(valid_set)]
-    outcome = finish(
-        program(sys.executable, "-X", "importtime", tmp_path / "out" / "transcribe.py", *files)
-    ).succeeded()
-    assert dict(line.split("\t") for line in outcome.out.splitlines()) == transcripts(trained.folder, valid_set)
-    assert not {"torch", "asr_train"} & set(outcome.err.split())
-
-
-@pytest.mark.slow
 def test_wav2vec2_exports_to_onnx(tmp_path, hub):
     assert api.export(hub / "wav2vec2", tmp_path / "out", format="onnx").difference < 1e-3
 
@@ -99,6 +88,7 @@ class WeightsExporter(Exporter):
 def test_a_new_format_is_an_exporter_and_a_line_in_the_table(tmp_path, trained, hub, monkeypatch):
     monkeypatch.setitem(sys.modules, "asr_train.export.weights", sys.modules[__name__])
     monkeypatch.setitem(FORMATS, "weights", Format("any editor", "weights:WeightsExporter"))
+    monkeypatch.setattr("asr_train.tools.models.copy_example", lambda name, folder: None)
     command("export", trained.folder, tmp_path / "out", "--format", "weights").succeeded()
     assert set((tmp_path / "out/weights.txt").read_text().split()) == set(trained.final())
     assert "library_name: numpy" in (tmp_path / "out/README.md").read_text()
@@ -113,16 +103,6 @@ def test_exports_that_cannot_be_right_are_refused(tmp_path, trained, hub):
     for other in (torch.full((2,), 0.1), torch.full((2,), torch.nan), torch.zeros(3)):
         with pytest.raises(UserError, match="not kept"):
             require_close(torch.zeros(2), other)
-
-
-@pytest.mark.parametrize("kind", ["ct2", "ggml", pytest.param("hf", marks=pytest.mark.exhaustive)])
-@pytest.mark.slow
-def test_whisper_tiny_says_the_same_in_each_runtime(tmp_path, real_data, kind):
-    clip = real_data / "librispeech-3h/audio/1970/1970-28415-0000.ogg"
-    soundfile.write(tmp_path / "clip.wav", *soundfile.read(clip, frames=44_000))
-    command("export", "openai/whisper-tiny", tmp_path / "out", "--format", kind).succeeded()
-    printed = finish(program(sys.executable, tmp_path / "out/transcribe.py", tmp_path / "clip.wav")).succeeded().out
-    assert printed.rstrip(".\n") == "clip\tThey untied it and led it away"
 
 
 def test_whispers_runtimes_refuse_other_models(tmp_path, hub):

@@ -7,6 +7,7 @@ import sys
 import pytest
 from safetensors.torch import load_file, save_file
 
+from tests.defaults.test_exports import with_decoding
 from tests.export.test_export import transcripts
 from tests.support.corpora import read_rows
 from tests.support.harness import PlainRun, command, finish, program
@@ -57,15 +58,28 @@ def test_the_head_that_the_model_decodes_with_is_exported(tmp_path, streaming, v
     folder, out = shutil.copytree(streaming.folder / "final", tmp_path / "model"), tmp_path / "out"
     command("ngram", valid_set, lm := tmp_path / "lm.arpa").succeeded()
     command("evaluate", folder, valid_set, "--method", "ctc_beam", "--lm", lm, "--save-decoding").succeeded()
-    command("export", folder, out, "--format", "sherpa", "--chunk-ms", 320).refused("decodes with ctc_beam")
-    said = exported(folder, out, "--check-on", valid_set).err
-    assert "its CTC head is exported" in said and "language model is not exported" in said
+    remedy = ("--method", "ctc_greedy", "--lm", "none")
+    command("export", folder, out, "--format", "sherpa").refused("ctc_beam and a language model", " ".join(remedy))
+    command("export", folder, out, "--format", "sherpa", *remedy, "--chunk-ms", 320).refused("--chunk-ms none")
+    exported(folder, out, "--check-on", valid_set, *remedy)
     assert [path.name for path in out.glob("*.onnx")] == ["model.onnx"]
     weights = [each.name for each in onnx.load(out / "model.onnx").graph.initializer]
     assert "model.ctc.bias" in weights
     assert not [name for name in weights if "transducer" in name]
-    assert "--format sherpa" not in command("export", folder, tmp_path / "onnx", "--format", "onnx").succeeded().err
     assert in_sherpa(out, valid_set) == transcripts(folder, valid_set, "--method", "ctc_greedy", "--lm", "none")
+
+
+@pytest.mark.xdist_group("sherpa")
+def test_stored_hotwords_and_a_stored_chunk_size_go_along(tmp_path, streaming, valid_set):
+    heard = transcripts(streaming.folder, valid_set, "--chunk-ms", 160)
+    key, word = next((key, word) for key, text in heard.items() for word in text.split()[1:] if len(word) == 3)
+    wanted = word[:2] + {"a": "b"}.get(word[2], "a")
+    stored = {"hotwords": [wanted.upper()], "hotword_weight": 8.0, "chunk_ms": 160}
+    model = with_decoding(streaming.folder / "final", tmp_path / "model", **stored)
+    command("export", model, tmp_path / "out", "--format", "onnx").refused("--chunk-ms none", "Use --format sherpa")
+    assert "chunks of 160 ms" in exported(model, tmp_path / "out", "--check-on", valid_set).err
+    assert wanted in transcripts(model, valid_set)[key]
+    assert wanted in in_sherpa(tmp_path / "out", valid_set)[key]
 
 
 @pytest.mark.xdist_group("sherpa")
@@ -100,6 +114,6 @@ def test_what_it_cannot_run_is_refused(tmp_path, hub, trained):
     out = (tmp_path / "out", "--format", "sherpa")
     command("export", trained.folder, *out).refused("80 bins")
     command("export", hub / "whisper", *out).refused("CTC models and transducers")
-    command("export", hub / "wav2vec2", *out, "--chunk-ms", 320).refused("model.streaming=true")
+    command("export", hub / "wav2vec2", *out, "--chunk-ms", 320).refused("a chunk size")
     command("export", trained.folder, tmp_path / "out", "--format", "onnx", "--int8").refused("--format sherpa")
     assert not (tmp_path / "out").exists()

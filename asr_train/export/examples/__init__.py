@@ -1,8 +1,5 @@
-"""The programs that exports carry as transcribe.py. Each stands alone."""
+"""The programs that exports carry as transcribe.py, and the code that they share.
 
-import shutil
-from pathlib import Path
-
-
-def copy_example(name: str, folder: Path) -> None:
-    shutil.copyfile(Path(__file__).with_name(f"for_{name}.py"), folder / "transcribe.py")
+An export gets a copy of every module of ours that its program imports. So those may import only what the program's
+docstring says to install.
+"""

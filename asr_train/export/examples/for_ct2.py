@@ -1,24 +1,77 @@
-"""Transcribes audio files with the model in this folder: python transcribe.py FILE...
+"""Transcribes audio files with the model in this folder: python transcribe.py [--language CODE] FILE...
 
-It needs only: pip install faster-whisper
+It needs only: pip install faster-whisper soundfile soxr
 """
 
-import json
 import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from faster_whisper import WhisperModel
+import numpy as np
+import soundfile
+from faster_whisper import WhisperModel, decode_audio
+
+from asr_train.export.examples.decoders import Answer, LoopGuard, WhisperRequest, add_language_option
+from asr_train.export.examples.files import blocks_of, parser_for, print_transcripts, read_decoding
+
+FOLDER = Path(__file__).parent
 
 
-def main(paths: list[str]) -> None:
-    folder = Path(__file__).parent
-    # By default faster-whisper suppresses a list of its own, which has signs that this model may have learnt to write.
-    model = WhisperModel(str(folder))
-    options = json.loads((folder / "transcribe_options.json").read_bytes())
-    for path in paths:
-        segments, _ = model.transcribe(path, **options)
-        text = "".join(segment.text for segment in segments)
-        print(f"{Path(path).stem}\t{' '.join(text.split())}")
+class Recogniser:
+    """Calls faster-whisper's parts. Its own `transcribe` pads the features otherwise than Whisper was trained."""
+
+    def __init__(self, folder: Path, decoding: dict[str, Any], language: str | None) -> None:
+        self.model = WhisperModel(str(folder))
+        self.decoding = decoding
+        self.language = language
+
+    def decode(self, samples: np.ndarray) -> str:
+        request = WhisperRequest(self.decoding, self.language)
+        guard = LoopGuard(partial(self._answer, request), self.model.hf_tokenizer.decode, request.whisper["classes"])
+        return guard.decode(samples)
+
+    def _answer(self, request: WhisperRequest, samples: np.ndarray) -> Answer:
+        extractor = self.model.feature_extractor
+        features = extractor(np.pad(samples, (0, extractor.n_samples - len(samples))), padding=0)
+        encoded = self.model.encode(features[:, : 2 * request.frames(samples)])
+        prompt = request.tokens(partial(self._languages, encoded))
+        (result,) = self.model.model.generate(
+            encoded,
+            [prompt],
+            beam_size=self.decoding["beam"] or 1,
+            length_penalty=self.decoding["length_penalty"],
+            max_length=self.model.max_length,
+            return_scores=True,
+        )
+        tokens = result.sequences_ids[0]
+        room = min(self.model.max_length // 2, self.model.max_length - len(prompt))  # as CTranslate2 has it
+        log_probability = result.scores[0] * len(tokens) ** self.decoding["length_penalty"]
+        text = [token for token in tokens if token < request.whisper["end"]]
+        return Answer(text, len(tokens) < room, log_probability)
+
+    def _languages(self, encoded: Any) -> dict[str, float]:
+        return {token.strip("<|>"): share for token, share in self.model.model.detect_language(encoded)[0]}
+
+
+def blocks_of_any_file(path: Path) -> Iterator[np.ndarray]:
+    """Also reads what only faster-whisper can, such as MP4."""
+    try:
+        soundfile.info(path)
+    except soundfile.SoundFileError:
+        yield decode_audio(str(path))
+    else:
+        yield from blocks_of(path)
+
+
+def main(arguments: Sequence[object]) -> None:
+    parser = parser_for(__doc__)
+    add_language_option(parser)
+    options = parser.parse_args(list(map(str, arguments)))
+    decoding = read_decoding(FOLDER)
+    recogniser = Recogniser(FOLDER, decoding, options.language)
+    print_transcripts(options.files, recogniser.decode, decoding, blocks_of_any_file)
 
 
 if __name__ == "__main__":

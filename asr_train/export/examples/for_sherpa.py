@@ -1,18 +1,20 @@
 """Transcribes audio files with the model in this folder: python transcribe.py [--beam N] [--hotwords FILE] FILE...
 
-It needs only: pip install sherpa-onnx soundfile soxr
+It needs only: pip install sherpa-onnx onnxruntime soundfile soxr
 """
 
-import argparse
 import json
+import sys
 import tempfile
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import sherpa_onnx
-import soundfile
-import soxr
+
+from asr_train.export.examples.files import parser_for, print_transcripts, read_decoding
 
 FOLDER = Path(__file__).parent
 RATE = 16000
@@ -65,25 +67,22 @@ def transcribe(recogniser: Any, samples: np.ndarray) -> str:
     return str(recogniser.get_result(stream))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--hotwords", metavar="FILE", help="one phrase a line")
-    parser.add_argument("--hotwords-score", type=float, default=1.5, help="the bonus for each token")
+def main(arguments: Sequence[object]) -> None:
+    decoding = read_decoding(FOLDER)
+    parser = parser_for(__doc__)
+    parser.add_argument("--hotwords", metavar="FILE", help="one phrase a line, in the place of the model's own")
+    parser.add_argument("--hotwords-score", type=float, default=1.5, help="the bonus for each token of those")
     parser.add_argument("--beam", type=int, default=RECIPE["beam"], help="1 is greedy search; hotwords then get 4")
-    options = parser.parse_args()
+    options = parser.parse_args(list(map(str, arguments)))
     with tempfile.TemporaryDirectory() as scratch:
         hotwords = None
         if options.hotwords:
             hotwords = in_the_models_case(Path(options.hotwords), Path(scratch, "hotwords"))
+        elif (FOLDER / "hotwords.txt").exists():
+            hotwords = str(FOLDER / "hotwords.txt")
         recogniser = load(hotwords, options.hotwords_score, options.beam)
-    for path in options.files:
-        samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
-        mono = samples.mean(axis=1)
-        if rate != RATE:
-            mono = soxr.resample(mono, rate, RATE)
-        print(f"{path.stem}\t{' '.join(transcribe(recogniser, mono).split())}")
+    print_transcripts(options.files, partial(transcribe, recogniser), decoding)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -30,10 +30,10 @@ _BY_SCRIPT = "```bash\npython FOLDER/transcribe.py clip.wav\n```"
 _USES = {
     _OURS: "```bash\nasr-train transcribe FOLDER clip.wav\n```",
     "transformers": (
-        "```python\nfrom transformers import pipeline\n\n"
-        'print(pipeline("automatic-speech-recognition", "FOLDER")("clip.wav"))\n```'
+        f"{_BY_SCRIPT}\n\ntransformers' `pipeline` takes the folder too, but without that program's speech detector, "
+        "loop guard and decoding settings."
     ),
-    "peft": "Load the base model with transformers, and add these weights with `PeftModel.from_pretrained`.",
+    "peft": f"{_BY_SCRIPT}\n\nOr load the base model, and add these weights with `PeftModel.from_pretrained`.",
 }
 # The settings under these keys are recorded if they are numbers.
 _NUMERIC_SETTINGS = (
@@ -178,7 +178,7 @@ def _front_matter(metadata: ModelMetadata, bases: list[str], library: str) -> di
         "language": _language_codes(metadata),
         "base_model": bases,
         "tags": [_OURS],
-        "model-index": _model_index(metadata.training.get("scores", {}), library),
+        "model-index": _model_index(metadata.training.get("scores", {})),
     }
     return {key: value for key, value in fields.items() if value}
 
@@ -190,9 +190,9 @@ def _language_codes(metadata: ModelMetadata) -> list[str]:
     return sorted({match[1] for match in matches if match})
 
 
-def _model_index(scores: dict[str, Any], library: str) -> list[dict[str, Any]]:
+def _model_index(scores: dict[str, Any]) -> list[dict[str, Any]]:
     final = scores.get("final")
-    if not (final and _has_those_scores(scores, library)):
+    if not final:
         return []
     rates = [rate for rate in telling_rates(final) if final[rate] is not None]
     if not rates:
@@ -237,18 +237,11 @@ def _needs(metadata: ModelMetadata) -> list[str]:
     return needs
 
 
-def _has_those_scores(scores: dict[str, Any], library: str) -> bool:
-    """Whether the scores hold for this library. Only a greedy search is the same in another runtime."""
-    return library == _OURS or scores["decoding"] == "greedy"
-
-
 def _scores(record: dict[str, Any], library: str) -> list[str]:
     scores = record.get("scores")
     if not scores:
         what = "These weights have" if library == _OURS else "This export has"
         return ["## Scores", f"{what} not been scored."]
-    if not _has_those_scores(scores, library):
-        return ["## Scores", f"This export has not been scored. The model's scores came from `{scores['decoding']}`."]
     labels = {"start": "Before training", "final": "This model"}
     rows = {label: scores[key] for key, label in labels.items() if key in scores}
     rates = telling_rates(*rows.values())

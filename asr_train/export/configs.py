@@ -1,0 +1,34 @@
+"""Makes a network's configs fit its weights. A distilled or trimmed model often keeps those of a larger one."""
+
+from typing import Any
+
+from asr_train.models import hub
+from asr_train.models.families.whisper.cross_attention import alignment_heads
+
+_LISTS_OF_TOKENS = ("suppress_tokens", "begin_suppress_tokens")
+_MAPS_TO_TOKENS = ("lang_to_id", "task_to_id")
+
+
+def fit_configs(network: Any) -> None:
+    config = network.config
+    for each in hub.with_sub_configs(config):
+        vars(each).pop("auto_map", None)  # the code that it names is not exported
+    if config.model_type == "whisper":
+        _fit_whisper(config, network.generation_config)
+
+
+def _fit_whisper(config: Any, generation: Any) -> None:
+    by_layer = alignment_heads(config, getattr(generation, "alignment_heads", None))
+    generation.alignment_heads = [[layer, head] for layer, heads in by_layer.items() for head in heads]
+    generation.max_length = min(generation.max_length or config.max_target_positions, config.max_target_positions)
+    config.num_hidden_layers = config.encoder_layers
+    vars(config).pop("alignment_heads", None)
+    for settings in (config, generation):
+        for key in _LISTS_OF_TOKENS:
+            tokens = vars(settings).get(key)
+            if tokens:
+                setattr(settings, key, [token for token in tokens if token < config.vocab_size])
+    for key in _MAPS_TO_TOKENS:
+        tokens = getattr(generation, key, None)
+        if tokens:
+            setattr(generation, key, {name: token for name, token in tokens.items() if token < config.vocab_size})

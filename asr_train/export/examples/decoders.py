@@ -1,0 +1,90 @@
+"""What the example programs share for models that write token by token: the choice of language, and the loop guard."""
+
+import argparse
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from asr_train.audio.levels import quietest
+from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.search.loops import before_the_loop, is_guessing, loop_period, shortest_loop
+from asr_train.text.scripts import join
+
+_SHORTEST_RETRY = SAMPLE_RATE  # samples
+_SAMPLES_A_FRAME = 320  # of Whisper's encoder
+
+
+class Answer(NamedTuple):
+    """What a model wrote for a clip."""
+
+    tokens: list[int]  # of text
+    has_ended: bool  # by itself, and not at a limit
+    log_probability: float
+
+
+class LoopGuard(NamedTuple):
+    """Decodes a clip. If the model loops or never ends, each half of the clip is decoded in its place."""
+
+    answer: Callable[[np.ndarray], Answer]
+    spell: Callable[[list[int]], str]
+    classes: int
+
+    def decode(self, samples: np.ndarray) -> str:
+        tokens, has_ended, log_probability = self.answer(samples)
+        is_a_guess = is_guessing(log_probability, len(tokens))
+        shortest = shortest_loop(self.classes)
+        loop_end = next((count for count in range(len(tokens) + 1) if loop_period(tokens[:count], shortest)), None)
+        has_failed = loop_end or not has_ended
+        if has_failed and not is_a_guess and len(samples) > _SHORTEST_RETRY:
+            middle = quietest(samples, len(samples) // 3, 2 * len(samples) // 3)
+            return join(map(self.decode, (samples[:middle], samples[middle:])))
+        if has_failed:
+            tokens = tokens[: before_the_loop(tokens[:loop_end])]
+        return " ".join(self.spell(tokens).split())
+
+
+def add_language_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--language", metavar="CODE", help="such as de, or `auto` (default: as the model decides)")
+
+
+class WhisperRequest:
+    """How Whisper is asked for one clip's text. Its language is chosen once, and holds for any part of the clip."""
+
+    def __init__(self, decoding: dict[str, Any], named: str | None) -> None:
+        """`named` is the user's language."""
+        self.whisper = decoding["head"]
+        self.languages: dict[str, int] = self.whisper["languages"]  # each one's token
+        self.preferred = None
+        self.language = named
+        if named == "auto":
+            self.language = None
+        elif named is None and self.whisper["language_is_prior"]:
+            self.preferred = self.whisper["language"]
+        elif named is None:
+            self.language = self.whisper["language"]
+        if not self.whisper["is_multilingual"]:
+            self.language = self.language or "en"
+        if self.language and self.language not in self.languages:
+            raise SystemExit(f"This model does not know '{self.language}'. It knows {', '.join(self.languages)}.")
+
+    def choose_language(self, detect: Callable[[], Mapping[str, float]]) -> str:
+        """`detect` gives each language's probability, and is called only if the language is open."""
+        if not self.language:
+            found = {code: float(np.log(max(share, 1e-30))) for code, share in detect().items()}
+            self.language = max(self.languages, key=found.__getitem__)
+        return self.language
+
+    def tokens(self, detect: Callable[[], Mapping[str, float]]) -> list[int]:
+        """All that comes before the text: any hotwords, the start, the language and the task."""
+        tokens = [*self.whisper["prompt"], self.whisper["start"]]
+        if self.whisper["is_multilingual"]:
+            tokens += [self.languages[self.choose_language(detect)], self.whisper["task_token"]]
+        return [*tokens, self.whisper["no_timestamps"]]
+
+    def frames(self, samples: np.ndarray) -> int:
+        """How many frames the encoder reads: its whole window, unless the model was made to read only the clip."""
+        most: int = self.whisper["most_frames"]
+        if self.whisper["silent_frames"] is None:
+            return most
+        return int(min(-(-len(samples) // _SAMPLES_A_FRAME) + self.whisper["silent_frames"], most))
