@@ -1,10 +1,12 @@
 """Writes decoding.json, which tells an export's program how its model decodes."""
 
 import json
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from asr_train.inference.transcriber import Transcriber
+from asr_train.models.contract import Recogniser
 from asr_train.models.families.general.framewise import Framewise
 from asr_train.models.families.general.prompted import Prompted
 from asr_train.models.families.whisper.decoder import WhisperDecoder
@@ -12,6 +14,7 @@ from asr_train.models.families.whisper.model import SILENT_FRAMES, Whisper
 from asr_train.models.heads.ctc import Ctc
 from asr_train.models.heads.transducer.base import Transducer
 from asr_train.search.phrases import PhraseScorer
+from asr_train.text.languages import language_code, scripts_of_text
 
 
 def write_decoding(transcriber: Transcriber, folder: Path) -> None:
@@ -25,11 +28,41 @@ def write_decoding(transcriber: Transcriber, folder: Path) -> None:
         "length_penalty": transcriber.options.length_penalty,
         "detects_speech": transcriber.config.detects_speech,
         "longest_samples": transcriber.model.longest_clip,
+        "language": _language(transcriber.model),
         "head": _head(transcriber),
+        "script": _script(transcriber.model),
         "phrases": phrases,
     }
     # In ASCII, since a piece may be a part of a character.
     (folder / "decoding.json").write_text(json.dumps(decoding, indent=1) + "\n")
+
+
+def _language(model: Recogniser) -> dict[str, Any] | None:
+    """The rule of a model that is told its language."""
+    rule = model.languages
+    if not rule:
+        return None
+    detectable: list[str] = []
+    if isinstance(model, Whisper) and rule.detects:
+        detectable = list(model.prefixes.tokens)
+    elif isinstance(model, Prompted):
+        detectable = list(model.prompter.detectable)
+    own = rule.known(model.default_language)
+    return {"own": own, "is_prior": bool(rule.preferred), "assumed": rule.assumed, "detectable": detectable}
+
+
+def _script(model: Recogniser) -> dict[str, Any] | None:
+    """The tokens by which any other model is held to the script of its language."""
+    language = model.default_language
+    if model.languages or not language:
+        return None
+    foreign = model.script_rule.foreign_tokens(language)
+    borrowed = sorted(set(model.script_rule.foreign_tokens(language, loan_words=False)).difference(foreign))
+    without_letters = []
+    if borrowed:
+        without_letters = [token for token, piece in enumerate(model.tokenizer.pieces()) if not scripts_of_text(piece)]
+    code = language_code(language) or language
+    return {"language": code, "foreign": foreign, "borrowed": borrowed, "without_letters": without_letters}
 
 
 def _head(transcriber: Transcriber) -> dict[str, Any]:
@@ -63,8 +96,6 @@ def _whisper(model: Whisper, head: WhisperDecoder) -> dict[str, Any]:
     return {
         "name": "whisper",
         "is_multilingual": prefixes.multilingual,
-        "language": model.default_language and prefixes.languages.as_known(model.default_language),
-        "language_is_prior": False,
         "task": prefixes.default_task,
         "prompt": list(head.prompt),
         "start": prefixes.start,
@@ -83,6 +114,9 @@ def _whisper(model: Whisper, head: WhisperDecoder) -> dict[str, Any]:
 
 def _prompted(model: Prompted) -> dict[str, Any]:
     head = model.head
+    names = model.prompter.detectable
+    preambles = [model.tokenizer.plain(f"{model.prompter.quirks.language_after} {name}") for name in names.values()]
+    shared = [tokens[0] for tokens in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*preambles, strict=False))]
     return {
         "name": "prompted",
         "language_argument": model.prompter.language_argument,
@@ -90,4 +124,6 @@ def _prompted(model: Prompted) -> dict[str, Any]:
         "answer_after": head.answer_after,
         "classes": len(model.tokenizer),
         "most_positions": getattr(head, "most_positions", None),
+        "before_language": shared,
+        "languages": {code: tokens[len(shared)] for code, tokens in zip(names, preambles, strict=True)},
     }

@@ -46,6 +46,8 @@ class SherpaExporter(Exporter):
         module = model.named_heads().get(head)
         if not isinstance(module, Ctc | Transducer):
             return f"it takes CTC models and transducers, and a {type(model).__name__} is neither"
+        if not model.tracing_obstacle and model.foreign_tokens(model.default_language):
+            return "it cannot hold the model to the script of its language"
         return model.tracing_obstacle or _tokenizer_obstacle(model.tokenizer) or _feature_obstacle(model, module)
 
     @torch.no_grad()

@@ -15,7 +15,13 @@ def test_a_card_has_base_data_settings_and_scores_and_nothing_private(tmp_path, 
     rows = [row | {"audio": str(train_set.parent / row["audio"]), "language": "de"} for row in read_rows(train_set)]
     data = write_rows(tmp_path / "secret.jsonl", [row | {"text": f"hush {row['text']}"} for row in rows])
     corpora = f"data.train=[{data},{{path:{train_set},name:'<b>|x'}}]"
-    settings = (corpora, f"data.valid={valid_set}", "train.max_steps=2", "model.lora.rank=2", f"data.cache_dir={tmp_path}/c")
+    settings = (
+        corpora,
+        f"data.valid={valid_set}",
+        "train.max_steps=2",
+        "model.lora.rank=2",
+        f"data.cache_dir={tmp_path}/c",
+    )
     run = new_run(tmp_path / "run", "whisper", *settings).train("train.validate_first=auto")
     command("export", run.folder, tmp_path / "hf", "--format", "hf").succeeded()
     command("export", run.folder, tmp_path / "peft", "--format", "hf", "--adapter").succeeded()

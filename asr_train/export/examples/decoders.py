@@ -1,13 +1,13 @@
-"""What the example programs share for models that write token by token: the choice of language, and the loop guard."""
+"""What the example programs share for models that write token by token: the loop guard, and Whisper's prompt."""
 
-import argparse
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from asr_train.audio.levels import quietest
 from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.export.examples.languages import AUTO, Detect, LanguageChoice
 from asr_train.search.loops import before_the_loop, is_guessing, loop_period, shortest_loop
 from asr_train.text.scripts import join
 
@@ -44,42 +44,21 @@ class LoopGuard(NamedTuple):
         return " ".join(self.spell(tokens).split())
 
 
-def add_language_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--language", metavar="CODE", help="such as de, or `auto` (default: as the model decides)")
-
-
 class WhisperRequest:
-    """How Whisper is asked for one clip's text. Its language is chosen once, and holds for any part of the clip."""
+    """How Whisper is asked for one clip's text."""
 
     def __init__(self, decoding: dict[str, Any], named: str | None) -> None:
         """`named` is the user's language."""
         self.whisper = decoding["head"]
-        self.languages: dict[str, int] = self.whisper["languages"]  # each one's token
-        self.preferred = None
-        self.language = named
-        if named == "auto":
-            self.language = None
-        elif named is None and self.whisper["language_is_prior"]:
-            self.preferred = self.whisper["language"]
-        elif named is None:
-            self.language = self.whisper["language"]
-        if not self.whisper["is_multilingual"]:
-            self.language = self.language or "en"
-        if self.language and self.language not in self.languages:
-            raise SystemExit(f"This model does not know '{self.language}'. It knows {', '.join(self.languages)}.")
+        self.language = LanguageChoice(decoding, named)
+        if not self.whisper["is_multilingual"] and named not in (None, "en", AUTO):
+            raise SystemExit("This model knows only English. Leave out --language.")
 
-    def choose_language(self, detect: Callable[[], Mapping[str, float]]) -> str:
-        """`detect` gives each language's probability, and is called only if the language is open."""
-        if not self.language:
-            found = {code: float(np.log(max(share, 1e-30))) for code, share in detect().items()}
-            self.language = max(self.languages, key=found.__getitem__)
-        return self.language
-
-    def tokens(self, detect: Callable[[], Mapping[str, float]]) -> list[int]:
+    def tokens(self, detect: Detect) -> list[int]:
         """All that comes before the text: any hotwords, the start, the language and the task."""
         tokens = [*self.whisper["prompt"], self.whisper["start"]]
         if self.whisper["is_multilingual"]:
-            tokens += [self.languages[self.choose_language(detect)], self.whisper["task_token"]]
+            tokens += [self.whisper["languages"][self.language.choose(detect)], self.whisper["task_token"]]
         return [*tokens, self.whisper["no_timestamps"]]
 
     def frames(self, samples: np.ndarray) -> int:

@@ -13,8 +13,9 @@ import numpy as np
 import soundfile
 from faster_whisper import WhisperModel, decode_audio
 
-from asr_train.export.examples.decoders import Answer, LoopGuard, WhisperRequest, add_language_option
+from asr_train.export.examples.decoders import Answer, LoopGuard, WhisperRequest
 from asr_train.export.examples.files import blocks_of, parser_for, print_transcripts, read_decoding
+from asr_train.export.examples.languages import add_language_option
 
 FOLDER = Path(__file__).parent
 
@@ -52,7 +53,8 @@ class Recogniser:
         return Answer(text, len(tokens) < room, log_probability)
 
     def _languages(self, encoded: Any) -> dict[str, float]:
-        return {token.strip("<|>"): share for token, share in self.model.model.detect_language(encoded)[0]}
+        (shares,) = self.model.model.detect_language(encoded)
+        return {token.strip("<|>"): float(np.log(share + 1e-30)) for token, share in shares}
 
 
 def blocks_of_any_file(path: Path) -> Iterator[np.ndarray]:

@@ -14,8 +14,9 @@ from typing import Any
 import _pywhispercpp as whisper_cpp
 import numpy as np
 
-from asr_train.export.examples.decoders import Answer, LoopGuard, WhisperRequest, add_language_option
+from asr_train.export.examples.decoders import Answer, LoopGuard, WhisperRequest
 from asr_train.export.examples.files import parser_for, print_transcripts, read_decoding
+from asr_train.export.examples.languages import add_language_option
 
 FOLDER = Path(__file__).parent
 THREADS = int(os.environ.get("OMP_NUM_THREADS") or min(4, os.cpu_count() or 1))
@@ -45,7 +46,7 @@ class Recogniser:
         padded = np.pad(samples, (0, max(SHORTEST - len(samples), 0)))
         settings = self._settings(request)
         settings.audio_ctx = request.frames(samples)
-        settings.language = request.choose_language(partial(self._languages, padded))
+        settings.language = request.language.choose(partial(self._languages, padded)) or "en"
         whisper_cpp.whisper_full(self.context, settings, padded, len(padded))
         tokens = []
         for segment in range(whisper_cpp.whisper_full_n_segments(self.context)):
@@ -75,7 +76,7 @@ class Recogniser:
         shares = np.zeros(whisper_cpp.whisper_lang_max_id() + 1, np.float32)
         whisper_cpp.whisper_pcm_to_mel(self.context, samples, len(samples), THREADS)
         whisper_cpp.whisper_lang_auto_detect(self.context, 0, THREADS, shares)
-        return {whisper_cpp.whisper_lang_str(number): share for number, share in enumerate(shares.tolist())}
+        return {whisper_cpp.whisper_lang_str(number): score for number, score in enumerate(np.log(shares + 1e-30))}
 
     def _spell(self, tokens: list[int]) -> str:
         pieces = [whisper_cpp.whisper_token_to_bytes(self.context, token) for token in tokens]

@@ -17,9 +17,11 @@ import torch
 import transformers
 from torch import Tensor
 
-from asr_train.export.examples.decoders import Answer, LoopGuard, WhisperRequest, add_language_option
+from asr_train.export.examples.decoders import Answer, LoopGuard, WhisperRequest
 from asr_train.export.examples.files import parser_for, print_transcripts, read_decoding
 from asr_train.export.examples.frames import FrameSearch
+from asr_train.export.examples.languages import LanguageChoice, ScriptRule, add_language_option
+from asr_train.search.banning import without_tokens
 from asr_train.search.loops import guessing_limit, is_guessing, loop_period, shortest_loop, token_limit
 from asr_train.storage.local_paths import is_label, recall
 
@@ -56,13 +58,12 @@ class Recogniser:
     def decode(self, samples: np.ndarray) -> str:
         raise NotImplementedError
 
-    def inputs(self, samples: np.ndarray) -> Any:
+    def inputs(self, samples: np.ndarray, language: str | None = None) -> Any:
         options = dict(self.recipe["options"])
         argument = self.head.get("language_argument")
-        if argument and self.language == "auto":
-            options.pop(argument, None)
-        elif argument and self.language:
-            options[argument] = self.language
+        options.pop(argument, None)
+        if argument and language:
+            options[argument] = language
         samples = np.pad(samples, (0, max(self.recipe["shortest_samples"] - len(samples), 0)))
         return getattr(self.processor, self.recipe["method"])(audio=samples, **options)
 
@@ -74,7 +75,7 @@ class Framewise(Recogniser):
     """A CTC model or a transducer."""
 
     def decode(self, samples: np.ndarray) -> str:
-        search = FrameSearch(self.decoding)
+        search = FrameSearch(self.decoding, self.language)
         inputs = self.inputs(samples)
         if self.head["name"] == "transducer":
             states = self.model.get_audio_features(**inputs).pooler_output[0, : self._frames(samples)]
@@ -101,18 +102,22 @@ class Framewise(Recogniser):
 
 
 class Watcher(transformers.LogitsProcessor):
-    """Follows a greedy search, and stops it where it loops or merely guesses."""
+    """Bans tokens, follows the log-probability of a greedy search, and stops it where it loops or merely guesses."""
 
-    def __init__(self, prompt_length: int, samples: int) -> None:
+    def __init__(self, prompt_length: int, samples: int, banned: Sequence[int], end: int) -> None:
         self.prompt_length = prompt_length
         self.samples = samples
+        self.banned = banned
+        self.end = end
         self.log_probability = 0.0
         self.shortest_loop = 0
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        self.log_probability += float(scores.log_softmax(1).max())
+        free = scores.log_softmax(1)
+        allowed = without_tokens(free, self.banned, self.end)
+        self.log_probability += float(free[0, allowed[0].argmax()])
         self.shortest_loop = shortest_loop(scores.shape[1])
-        return scores
+        return allowed
 
     def must_stop(self, input_ids: Tensor, scores: Any, **options: Any) -> Tensor:
         tokens = input_ids[0, self.prompt_length :].tolist()
@@ -124,14 +129,21 @@ class Prompted(Recogniser):
     """A model that writes token by token, after a prompt from its processor."""
 
     def decode(self, samples: np.ndarray) -> str:
-        return LoopGuard(self._answer, self._spell_answer, self.head["classes"]).decode(samples)
+        language = None
+        if self.decoding["language"]:
+            language = LanguageChoice(self.decoding, self.language).choose(partial(self._detect, samples))
+        return LoopGuard(partial(self._answer, language), self._spell_answer, self.head["classes"]).decode(samples)
 
-    def search(self, generate: Callable[..., Tensor], prompt_length: int, limit: int, samples: int) -> Answer:
+    def search(
+        self, generate: Callable[..., Tensor], prompt_length: int, limit: int, samples: int, banned: Sequence[int] = ()
+    ) -> Answer:
         """Searches as the model does, whatever its generation config suggests."""
-        watcher = Watcher(prompt_length, samples)
-        options = {"num_beams": 1, "logits_processor": [watcher], "stopping_criteria": [watcher.must_stop]}
-        if (self.decoding["beam"] or 1) > 1:
-            options = {"num_beams": self.decoding["beam"], "length_penalty": self.decoding["length_penalty"]}
+        watcher = Watcher(prompt_length, samples, banned, self.head["ends"][0])
+        options: dict[str, Any] = {"num_beams": self.decoding["beam"] or 1, "logits_processor": [watcher]}
+        if options["num_beams"] == 1:
+            options["stopping_criteria"] = [watcher.must_stop]
+        else:
+            options["length_penalty"] = self.decoding["length_penalty"]
         self.model.generation_config.max_length = None
         written = generate(
             do_sample=False, repetition_penalty=1.0, no_repeat_ngram_size=0, max_new_tokens=limit, **options
@@ -140,13 +152,21 @@ class Prompted(Recogniser):
         text = [token for token in tokens if token not in self.head["ends"]]
         return Answer(text, len(text) < len(tokens), watcher.log_probability)
 
-    def _answer(self, samples: np.ndarray) -> Answer:
-        inputs = self.inputs(samples)
+    def _answer(self, language: str | None, samples: np.ndarray) -> Answer:
+        inputs = self.inputs(samples, language)
         prompt = inputs.get("input_ids", inputs.get("decoder_input_ids", [[0]]))[0]
         limit = token_limit(len(samples))
         if self.head["most_positions"]:
             limit = min(limit, self.head["most_positions"] - len(prompt))
-        return self.search(partial(self.model.generate, **inputs), len(prompt), limit, len(samples))
+        search = partial(self.search, partial(self.model.generate, **inputs), len(prompt), limit, len(samples))
+        return ScriptRule(self.decoding, self.language).search(search)
+
+    def _detect(self, samples: np.ndarray) -> dict[str, float]:
+        """Lets the model begin its answer, which names the language."""
+        inputs = self.inputs(samples)
+        tokens = torch.cat([inputs["input_ids"], torch.tensor([self.head["before_language"]], dtype=torch.long)], 1)
+        logits = self.model(**{**inputs, "input_ids": tokens, "attention_mask": torch.ones_like(tokens)}).logits
+        return {code: float(logits[0, -1, token]) for code, token in self.head["languages"].items()}
 
     def _spell_answer(self, tokens: list[int]) -> str:
         """The text after any preamble."""
@@ -180,8 +200,8 @@ class Whisper(Prompted):
 
     def _languages(self, encoded: Any) -> dict[str, float]:
         start = torch.tensor([[self.head["start"]]])
-        shares = self.model(encoder_outputs=encoded, decoder_input_ids=start).logits[0, 0].softmax(0)
-        return {code: float(shares[token]) for code, token in self.head["languages"].items()}
+        logits = self.model(encoder_outputs=encoded, decoder_input_ids=start).logits[0, 0]
+        return {code: float(logits[token]) for code, token in self.head["languages"].items()}
 
 
 KINDS = {"ctc": Framewise, "transducer": Framewise, "prompted": Prompted, "whisper": Whisper}

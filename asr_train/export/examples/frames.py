@@ -1,13 +1,15 @@
 """The model's own search of CTC and transducers, for scores that another runtime computes."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import groupby, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from asr_train.export.examples.languages import ScriptRule
 from asr_train.search.beam import Choices, CtcBeam, TransducerBeam
-from asr_train.search.hypothesis import SearchOptions
+from asr_train.search.hypothesis import Hypothesis, SearchOptions
 from asr_train.search.phrases import PhraseScorer
 
 # Takes a path's last tokens, and its state before the last one. Gives the predictor's [width] of output, and its state.
@@ -33,9 +35,10 @@ class _Scores(np.ndarray):
 class FrameSearch:
     """Searches as the export's decoding settings say."""
 
-    def __init__(self, decoding: dict[str, Any]) -> None:
+    def __init__(self, decoding: dict[str, Any], language: str | None = None) -> None:
         self.head = decoding["head"]
         self.blank = self.head["blank"]
+        self.script = ScriptRule(decoding, language)
         scorers = []
         if decoding["phrases"]:
             scorers.append(PhraseScorer(**decoding["phrases"]))
@@ -43,31 +46,59 @@ class FrameSearch:
 
     def ctc_tokens(self, logits: np.ndarray) -> list[int]:
         """The best tokens for [frames, classes]."""
-        if not self.options.beam:
-            return [token for token, _ in groupby(logits.argmax(1).tolist()) if token != self.blank]
-        beam = CtcBeam(self.blank, self.options)
-        beam.read(_log_softmax(logits))
-        return beam.hypotheses()[0].tokens
+        return self.script.search(partial(self._search_ctc, _log_softmax(logits))).tokens
 
     def transducer_tokens(self, frames: Any, predict: Predict, join: Join) -> list[int]:
         """The best tokens for the encoder's [frames, width]."""
+        return self.script.search(partial(self._search_transducer, frames, predict, join)).tokens
+
+    def _search_ctc(self, free: np.ndarray, banned: Sequence[int]) -> Hypothesis:
+        scores, gains = _without_tokens(free, banned, self.blank)
+        if not self.options.beam:
+            classes = scores.argmax(1)
+            tokens = [token for token, _ in groupby(classes.tolist()) if token != self.blank]
+            return Hypothesis(tokens, 0.0, float(free[np.arange(len(free)), classes].sum()))
+        beam = CtcBeam(self.blank, self.options)
+        beam.read(scores)
+        best = beam.hypotheses()[0]
+        return best._replace(log_probability=best.score - sum(gains[each.frame] for each in best.emissions))
+
+    def _search_transducer(self, frames: Any, predict: Predict, join: Join, banned: Sequence[int]) -> Hypothesis:
         head = self.head
         beam = TransducerBeam(self.blank, self.options, head["context"], head["most_tokens_a_frame"], len(frames))
+        gains = {}  # by the frame and the token before
         while beam.frame < len(frames):
             paths = beam.due()
             for path in paths:
                 if path.predictor_out is None:
                     path.predictor_out, path.predictor_state = predict(path.context, path.predictor_state)
             logits = join(frames[beam.frame], [path.predictor_out for path in paths])
-            classes = beam.choices(_log_softmax(logits[:, : head["classes"]]))
-            beam.step(classes, self._durations(logits[:, head["classes"] :], beam.durations_to_try))
-        return beam.hypotheses()[0].tokens
+            scores, of_paths = _without_tokens(_log_softmax(logits[:, : head["classes"]]), banned, self.blank)
+            gains |= {(beam.frame, path.context[-1]): gain for path, gain in zip(paths, of_paths, strict=True)}
+            beam.step(beam.choices(scores), self._durations(logits[:, head["classes"] :], beam.durations_to_try))
+        best = beam.hypotheses()[0]
+        steps = zip([each.frame for each in best.emissions], [self.blank, *best.tokens], strict=False)
+        return best._replace(log_probability=best.score - sum(gains[step] for step in steps))
 
     def _durations(self, logits: np.ndarray, count: int) -> Iterator[Choices]:
         if not self.head["durations"]:
             return repeat([(0.0, 0)])
         rows = (zip(scores, self.head["durations"], strict=True) for scores in _log_softmax(logits).tolist())
         return (sorted(row, key=lambda choice: -choice[0])[:count] for row in rows)
+
+
+def _without_tokens(scores: Any, banned: Sequence[int], blank: int) -> tuple[Any, list[float]]:
+    """Gives the share of the banned tokens to the others, but not to the blank. Also returns each row's gain."""
+    if not banned:
+        return scores, [0.0] * len(scores)
+    tokens = scores.copy()
+    tokens[:, blank] = -np.inf
+    total = np.logaddexp.reduce(tokens, 1)
+    tokens[:, banned] = -np.inf
+    gains = np.nan_to_num(total - np.logaddexp.reduce(tokens, 1), posinf=0.0)
+    tokens += gains[:, None]
+    tokens[:, blank] = scores[:, blank]
+    return tokens, gains.tolist()
 
 
 def _log_softmax(logits: np.ndarray) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 from asr_train import migrations
 from asr_train.core.errors import UserError
 from asr_train.core.schema import build
+from asr_train.models.language import AUTO
 from asr_train.models.store.privacy import with_paths_replaced
 from asr_train.storage import local_paths
 from asr_train.storage.files import read_json
@@ -47,7 +48,10 @@ class ModelMetadata:
     @property
     def language(self) -> str | None:
         """The model's own language, whether it was set or found."""
-        return self.model.get("language") or self.state.get("language")
+        language = self.model.get("language") or self.state.get("language")
+        if language == AUTO:
+            return None
+        return language
 
     @property
     def left_out(self) -> list[str]:
