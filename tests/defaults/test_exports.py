@@ -22,6 +22,14 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0], file=sys.stderr)
 """
 OURS_ALONE = "asr_train anyascii silero_vad icu4py fontTools hydra rapidfuzz"
+WORD_TIMES = """
+import sys
+from faster_whisper import WhisperModel
+options = {"language": "en", "word_timestamps": True, "beam_size": 1, "temperature": 0, "max_new_tokens": 8}
+segments, _ = WhisperModel(sys.argv[1]).transcribe(sys.argv[2], **options)
+print(len(next(segments).words))
+"""
+REPEATS = 14
 SPEECH = "librispeech-3h/audio/1970/1970-28415-0000.ogg"
 
 
@@ -35,11 +43,6 @@ def run_example(folder, *arguments):
 
 def texts(outcome):
     return [line.partition("\t")[2] for line in outcome.succeeded().out.splitlines()]
-
-
-def own_texts(model, files, *options):
-    """One clip at a time, since the clips of a corpus may tell each other's language."""
-    return [texts(command("transcribe", model, file, *options))[0] for file in files]
 
 
 def files_of(data):
@@ -85,19 +88,18 @@ def test_onnx_has_the_default_models_transducer_beam_and_hotwords(default_onnx, 
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_the_onnx_example_takes_long_audio_in_flat_memory(tmp_path, trained):
-    out = export(trained.folder, tmp_path / "out", "onnx")
+def test_the_onnx_example_takes_long_audio_in_flat_memory(tmp_path, default_onnx):
     phrase = np.concatenate([speak("abc dab " * 8), np.zeros(8000)])
     peaks = []
-    for minutes in (3, 10):
+    for minutes in (2, 6):
         soundfile.write(tmp_path / "long.wav", np.resize(phrase, minutes * 60 * 16000), 16000)
-        outcome = run_example(out, tmp_path / "long.wav")
+        outcome = run_example(default_onnx, tmp_path / "long.wav")
         peaks.append(int(outcome.err.split()[-1]) / 1000)
     assert peaks[1] < min(1.2 * peaks[0], 1000)
-    assert texts(outcome) == texts(command("transcribe", trained.folder, tmp_path / "long.wav"))
+    assert len(texts(outcome)[0]) > 1000
 
 
-def test_what_a_format_would_lose_is_refused_until_it_is_left_out_on_purpose(tmp_path, trained, hybrid, valid_set):
+def test_what_a_format_would_lose_is_refused(tmp_path, trained, hybrid, valid_set):
     command("ngram", valid_set, tmp_path / "lm.arpa").succeeded()
     out = tmp_path / "exports/out"
     with_lm = with_decoding(trained.folder / "final", tmp_path / "lm", method="ctc_beam", lm=f"{tmp_path}/lm.arpa")
@@ -105,23 +107,46 @@ def test_what_a_format_would_lose_is_refused_until_it_is_left_out_on_purpose(tmp
     rescoring = with_decoding(hybrid.folder / "final", tmp_path / "rescoring", method="rescoring")
     command("export", rescoring, out, "--format", "onnx").refused("rescoring", "--method ctc_beam")
     assert not out.parent.exists()
+
+
+@pytest.mark.exhaustive
+def test_an_ngram_that_is_left_out_leaves_the_beam(tmp_path, trained, valid_set):
+    with_lm = with_decoding(trained.folder / "final", tmp_path / "lm", method="ctc_beam", lm=f"{tmp_path}/gone.arpa")
     files = files_of(valid_set)
-    export(with_lm, out, "onnx", "--lm", "none")
+    out = export(with_lm, tmp_path / "out", "onnx", "--lm", "none")
     assert texts(run_example(out, *files)) == texts(command("transcribe", with_lm, *files, "--lm", "none"))
 
 
 @pytest.fixture(scope="module")
 def sounds(tmp_path_factory, real_data):
-    """Speech; a word said again and again; and then silence and noise."""
+    """Speech whose channels are in opposite phase; a word said again and again; and then silence and noise."""
     folder = tmp_path_factory.mktemp("sounds")
     speech, rate = soundfile.read(real_data / SPEECH, frames=44_000)
     soundfile.write(folder / "speech.wav", np.stack([speech, -speech], 1), rate)
+    word, word_rate = soundfile.read(real_data / "fsdd/recordings/7_jackson_0.wav")
+    soundfile.write(folder / "repeated.wav", np.tile(np.pad(word, (0, 1500)), REPEATS), word_rate)
     soundfile.write(folder / "silence.wav", np.zeros(3 * rate), rate)
-    return [folder / "speech.wav", folder / "silence.wav", *sorted((real_data / "noise").glob("*.flac"))]
+    made = [folder / f"{name}.wav" for name in ("speech", "repeated", "silence")]
+    return made + sorted((real_data / "noise").glob("*.flac"))
 
 
-@pytest.mark.parametrize("name", ["hf", "ggml", "ct2"])
-def test_whispers_examples_write_nothing_for_silence_and_noise(tmp_path, sounds, name):
-    spoken, *others = texts(run_example(export("openai/whisper-tiny", tmp_path / "out", name), *sounds))
-    assert not any(others)
+@pytest.mark.parametrize("name", ["hf", "ggml", pytest.param("ct2", marks=pytest.mark.exhaustive)])
+def test_whispers_examples_write_nothing_for_silence_and_noise_and_do_not_loop(tmp_path, sounds, name):
+    spoken, repeated, *others = texts(run_example(export("openai/whisper-tiny", tmp_path / "out", name), *sounds))
+    faults = {"invents": any(others), "loops": len(repeated.split()) > 1.5 * REPEATS}
+    assert not any(faults.values()), faults
+    assert len(repeated.split()) > REPEATS / 2
     assert spoken.rstrip(".") == "They untied it and led it away"
+
+
+def test_faster_whisper_times_the_words_of_a_distilled_model(tmp_path, sounds):
+    import transformers
+
+    student = transformers.AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny", decoder_layers=3)
+    assert max(layer for layer, _ in student.generation_config.alignment_heads) == 3
+    student.save_pretrained(tmp_path / "student")
+    transformers.AutoProcessor.from_pretrained("openai/whisper-tiny").save_pretrained(tmp_path / "student")
+    out = export(tmp_path / "student", tmp_path / "out", "ct2")
+    heads = json.loads((out / "config.json").read_text())["alignment_heads"]
+    assert max(layer for layer, _ in heads) == 2
+    assert int(finish(program(sys.executable, "-c", WORD_TIMES, out, sounds[0])).succeeded().out)

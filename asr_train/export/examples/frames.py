@@ -66,7 +66,7 @@ class FrameSearch:
     def _search_transducer(self, frames: Any, predict: Predict, join: Join, banned: Sequence[int]) -> Hypothesis:
         head = self.head
         beam = TransducerBeam(self.blank, self.options, head["context"], head["most_tokens_a_frame"], len(frames))
-        gains = {}  # by the frame and the token before
+        gains: dict[tuple[int, int], float] = {}  # by the frame and the token before
         while beam.frame < len(frames):
             paths = beam.due()
             for path in paths:
