@@ -11,7 +11,7 @@ from asr_train.core.errors import UntrustedCode, UserError, some
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.deferred import assign
 from asr_train.models.families import BUILT_IN, create_model, model_config
-from asr_train.models.store.metadata import ModelMetadata, write_metadata
+from asr_train.models.store.metadata import METADATA, ModelMetadata, read_metadata, write_metadata
 from asr_train.models.store.privacy import clean_configs
 from asr_train.models.store.weights import is_intact, read_safetensors, read_torch_file, safetensors_files
 from asr_train.storage.files import checksum, read_json
@@ -27,6 +27,13 @@ def write_description(folder: Path, model: Recogniser, metadata: ModelMetadata) 
         model.tokenizer.save(folder)
         model.save_settings(folder)
         clean_configs(folder)
+
+
+def remove_paths(folder: Path) -> None:
+    """Removes local paths from the parts of a description that was copied from a folder which may hold some."""
+    clean_configs(folder)
+    for nested in folder.glob(f"*/{METADATA}"):
+        write_metadata(nested.parent, read_metadata(nested.parent))
 
 
 def build_model(folder: Path, metadata: ModelMetadata, trust_code: bool = False) -> Recogniser:
