@@ -94,7 +94,7 @@ def styled(tmp_path_factory, trained, train_set, valid_set):
     return run.train("train.validate_first=true")
 
 
-def test_each_corpus_and_the_report_show_the_rate_that_ranks(styled, valid_set):
+def test_each_corpus_shows_the_rate_that_ranks(styled, valid_set):
     valid = styled.folder.with_name("valid.jsonl")
     final = styled.result()["final"]
     assert final["plain_wer"] < 50 < final["wer"]
