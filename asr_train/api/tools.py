@@ -120,11 +120,14 @@ def export(
     chunk_ms: int | Literal["none"] | None = None,
     int8: bool = False,
     check_on: PathLike | None = None,
+    method: str | None = None,
+    lm: Literal["none"] | None = None,
+    hotwords: Literal["none"] | None = None,
     trust_code: bool = False,
     weights_from: Paths = (),
 ) -> models.ExportResult:
     """Writes a model into the new folder `out`, for use without this package."""
-    options = ExportOptions(adapter, chunk_ms, int8, optional_path(check_on))
+    options = ExportOptions(adapter, chunk_ms, int8, optional_path(check_on), method, lm, hotwords)
     with logging_to_screen(), _opening_a_model():
         return models.export(model_name(model), os.fspath(out), format, options, trust_code, path_list(weights_from))
 

@@ -163,6 +163,8 @@ def average(options: Namespace) -> None:
 
 
 def export(options: Namespace) -> None:
-    chosen = ExportOptions(options.adapter, options.chunk_ms, options.int8, options.check_on)
+    chosen = ExportOptions(
+        options.adapter, options.chunk_ms, options.int8, options.check_on, options.method, options.lm, options.hotwords
+    )
     result = models.export(options.model, options.out, options.format, chosen, options.trust_code, options.weights_from)
     print(result.summary)
