@@ -184,7 +184,7 @@ def _with_objective(
     if config.decoding.lm:
         decoding["lm"] = str(Path(config.decoding.lm).absolute())
     record = training_record(flatten(asdict(config)), config.data, train, model.default_language)
-    logger.info("%s", describe_exports(model))
+    logger.info("%s", describe_exports(model, decoding_config))
     return Run(
         model=model,
         metadata=replace(metadata, decoding=decoding, revisions=revisions, training=record),
