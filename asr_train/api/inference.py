@@ -10,7 +10,8 @@ import numpy as np
 import soxr
 from torch import Tensor
 
-from asr_train.api.streaming import Stream, mono_samples
+from asr_train.api.samples import mono_samples
+from asr_train.api.streaming import Stream
 from asr_train.api.tools import PathLike, Paths, model_name, path_list, with_paths_as_text
 from asr_train.core.errors import UserError
 from asr_train.core.schema import build
@@ -38,7 +39,7 @@ class LoadedModel:
     ) -> list[str]: ...
 
     def transcribe(self, audio: Any, sample_rate: int = SAMPLE_RATE, language: str | None = None) -> str | list[str]:
-        """Returns the text of a file, or of mono floating-point samples in [-1, 1] at `sample_rate`, of any length.
+        """Returns the text of a file, or of floating-point samples in [-1, 1] as [frames] or [frames, channels].
 
         A list of such clips is transcribed in batches, and gives a list of texts in the same order. `language` is that
         of the speech, or "auto" to detect it; by default it is the one given to `load`, or else the model's own.
@@ -100,5 +101,5 @@ def _is_one_clip(audio: Any) -> bool:
 def _as_clip(audio: Any, sample_rate: int) -> str | np.ndarray:
     if isinstance(audio, str | os.PathLike):
         return os.fspath(audio)
-    samples: np.ndarray = soxr.resample(mono_samples(audio), sample_rate, SAMPLE_RATE)
+    samples: np.ndarray = soxr.resample(mono_samples(audio, sample_rate), sample_rate, SAMPLE_RATE)
     return samples

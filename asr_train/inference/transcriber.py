@@ -155,10 +155,6 @@ class Transcriber:
         """Transcribes each row. It is called through a `Forward`."""
         encoded, batch = self._encode(model, batch, observer)
         found = self.search(encoded, batch)
-        failed = [False] * len(found)
-        long_form = self.long_form
-        if long_form:
-            found, failed = long_form.screen(encoded, batch, found)
         best = [hypotheses[0] for hypotheses in found]
         confidences = [0.0] * len(found)
         if self.wants_confidence:
@@ -167,9 +163,7 @@ class Transcriber:
         if self.timing_head:
             words = self.timing_head.word_times(encoded, batch, best, self.model.tokenizer)
         return [
-            Transcript(
-                self._texts(hypotheses), words[row], confidences[row], has_failed=failed[row] or best[row].has_failed
-            )
+            Transcript(self._texts(hypotheses), words[row], confidences[row], has_failed=best[row].has_failed)
             for row, hypotheses in enumerate(found)
         ]
 

@@ -115,4 +115,4 @@ def test_word_times_and_confidences():
         Clock(1.2 / len(path)),
     )
     expected = [("ac", 0.1, 0.4), ("c", 0.6, 0.7), ("ba", 0.7, 0.9), ("好", 0.9, 1.0), ("好", 1.1, 1.2)]
-    assert words == [(*word, 0.8) for word in expected]
+    assert [word[:4] for word in words] == [(*word, 0.8) for word in expected]

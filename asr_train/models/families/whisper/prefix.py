@@ -68,19 +68,16 @@ class Prefixes:
         self.default_task = task or stated_task(generation)
         self.task_token(None)
 
-    def language_token(self, language: str | None) -> int | None:
-        return self.tokens.get(self.languages.choose(language) or "")
-
     def task_token(self, task: str | None) -> int:
         name = (task or self.default_task).lower()
         if name not in self.tasks:
             raise UserError(f"This Whisper model has no task '{name}'. {suggest(name, self.tasks)}")
         return self.tasks[name]
 
-    def of(self, utterance: Utterance, detected: int | None = None, timed: bool = False) -> list[int]:
+    def of(self, utterance: Utterance, timed: bool = False) -> list[int]:
         tokens = [self.start]
         if self.multilingual:
-            code = self.languages.choose(utterance.language) or self.codes.get(detected or -1)
+            code = self.languages.choose(utterance.language)
             tokens.append(self.tokens[code or "en"])  # a filler has no language
             tokens.append(self.task_token(utterance.task))
         if not timed:
