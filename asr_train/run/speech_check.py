@@ -22,13 +22,20 @@ _MAJORITY = 5  # clips that settle what a corpus holds
 _LONGEST = 60 * SAMPLE_RATE  # that is read of a clip
 
 
-def decoding_for(config: DecodingConfig, train: list[Corpus], ranks: Ranks) -> DecodingConfig:
-    """The decoding of the run's model. Unless the user has decided, it has no detector if that would mute a corpus."""
+def decoding_for(
+    config: DecodingConfig, train: list[Corpus], ranks: Ranks, stored: bool | None = None
+) -> DecodingConfig:
+    """The decoding of the run's model. Unless the user has decided, it has no detector if that would mute a corpus.
+
+    A resumed run keeps the decision that it has `stored`.
+    """
     if config.speech_detector is not None:
         return config
+    if stored is not None:
+        return replace(config, speech_detector=stored)
     name = ranks.on_main(lambda: next((corpus.name for corpus in train if _is_not_speech(corpus)), None))
     if name is None:
-        return config
+        return replace(config, speech_detector=True)
     logger.info("The transcribed clips of %s are not speech, so this model decodes without the speech detector.", name)
     return replace(config, speech_detector=False)
 
