@@ -25,7 +25,7 @@ from asr_train.text.scripts import join
 
 Search = Callable[[Encoded, Batch], list[list[Hypothesis]]]
 
-_MOST_HALVINGS = 2  # of a window that loops
+_MOST_HALVINGS = 2  # of a window that loops; a part that is still long is halved all the same
 _LEAST_PROGRESS = SAMPLE_RATE
 _MISSED_SPEECH = 0.5  # seconds after the last segment; less may be the end of its last word
 
@@ -86,7 +86,8 @@ class _Cursor:
 
     def take(self, result: _WindowResult, samples: np.ndarray) -> None:
         """Moves past a window. One that loops is cut at a pause and tried again: both halves seldom loop."""
-        if result.hypothesis.has_failed and self.halvings <= _MOST_HALVINGS and len(samples) > _LEAST_PROGRESS:
+        may_cut = self.halvings <= _MOST_HALVINGS or len(samples) > self.longest // 8
+        if result.hypothesis.has_failed and may_cut and len(samples) > _LEAST_PROGRESS:
             middle = quietest(samples, len(samples) // 3, 2 * len(samples) // 3)
             self.stops += [self.done + len(samples), self.done + middle]
             self.halvings += 1
@@ -113,12 +114,6 @@ class WindowDecoder:
     reader: WindowReader
     search: Search
     timing_head: Head | None  # if the times of words are wanted
-
-    def screen(
-        self, encoded: Encoded, batch: Batch, found: Sequence[list[Hypothesis]]
-    ) -> tuple[list[list[Hypothesis]], list[bool]]:
-        """Each row's hypotheses; and whether it loops, and so needs `transcribe`."""
-        return list(found), [hypotheses[0].has_failed for hypotheses in found]
 
     def transcribe(
         self, clips: Sequence[LongClip], most_rows: int, detects_speech: bool, forward: Forward, advance: Advance
