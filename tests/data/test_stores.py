@@ -399,7 +399,8 @@ def test_indexing_waits_for_the_store(s3, many_files):
 
 @pytest.mark.slow
 def test_a_resumed_run_fetches_only_what_is_left(tmp_path, s3, many_files):
-    run = Run(tmp_path / "run", many_files[1], "train.accum_grad=1").train("train.max_steps=8")
+    run = Run(tmp_path / "run", many_files[1], "train.accum_grad=1", "decoding.speech_detector=false")
+    run.train("train.max_steps=8")  # without that setting, it would also listen to the first clips
     before = {path for path, _ in s3.fetched(".wav")}
     assert len(before) == sum(run.column("utterances")) < 60
     shutil.rmtree(tmp_path / "blocks")
