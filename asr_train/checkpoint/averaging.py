@@ -14,6 +14,7 @@ from torch import Tensor
 from asr_train.checkpoint import layout
 from asr_train.core.errors import UserError
 from asr_train.models.store.card import write_card
+from asr_train.models.store.folder import remove_paths
 from asr_train.models.store.metadata import ModelMetadata, write_metadata
 from asr_train.models.store.weights import LazyTensors, read_safetensors, stream_safetensors
 from asr_train.storage.run_files import saved_steps
@@ -129,6 +130,7 @@ def write_model(run: Path, weights: WeightedSum, metadata: ModelMetadata, out: P
     metadata = replace(metadata, averaged_steps=weights.steps)
     with new_folder(out) as folder:
         layout.copy_description(template, folder)
+        remove_paths(folder)
         write_metadata(folder, metadata)
         write_card(folder, metadata)
         stream_safetensors(folder / "model.safetensors", read_safetensors(template), weights.value)
