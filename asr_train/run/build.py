@@ -173,7 +173,7 @@ def _with_objective(
         single_clips=not objective.takes_windows,
     )
     log_summary(sampler, data.valid, model)
-    decoding_config = decoding_for(config.decoding, train, context.ranks)
+    decoding_config = decoding_for(config.decoding, train, context.ranks, metadata.decoding.get("speech_detector"))
     transcriber = None
     if data.valid or config.decoding != DecodingConfig():
         transcriber = Transcriber(model, decoding_config)
