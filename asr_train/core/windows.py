@@ -48,7 +48,3 @@ class WindowReader(ABC):
     @abstractmethod
     def segments(self, tokens: Sequence[int]) -> list[TimedTokens]:
         """The segments of a hypothesis with timestamps."""
-
-    def has_failed(self, tokens: Sequence[int]) -> bool:
-        """A hypothesis now says this itself."""
-        return False

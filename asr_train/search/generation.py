@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from asr_train.search.hypothesis import Hypothesis
-from asr_train.search.loops import before_the_loop, loop_period  # noqa: F401
 from asr_train.search.scorer import UNSCORED, Scored, Scorer, combined
 
 Rule = Callable[[Tensor, list[list[int]]], None]  # changes [hypotheses, classes] of logits, given each one's tokens
