@@ -29,12 +29,14 @@ def ours(name: str, language: str) -> Runtime:
     from asr_train.data.index.cache import index_of_files
     from asr_train.inference import transcribing
 
-    model = transcribing.open_for_decoding(transcribing.ModelChoice(name, language=language))
+    model = transcribing.open_for_decoding(transcribing.ModelChoice(name))
 
     def transcribe(paths: list[Path]) -> list[list[Timed]]:
         with index_of_files([str(path) for path in paths]) as index:
             batching = model.batching(transcribing.DecodingOptions())
-            found = model.transcribe_corpus(whole_corpus("recordings", index), model.transcriber({}), batching)
+            found = model.transcribe_corpus(
+                whole_corpus("recordings", index), model.transcriber({"language": language}), batching
+            )
         return [[(each.text, each.start, each.end) for each in found[row].segments or ()] for row in range(len(paths))]
 
     return transcribe

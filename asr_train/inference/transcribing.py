@@ -55,7 +55,6 @@ class ModelChoice:
     weights_from: Sequence[str] = ()  # where the sources of its frozen weights are now
     device: str | torch.device = "cpu"
     precision: str = "fp32"
-    language: str | None = None
 
 
 @dataclass(frozen=True)
@@ -204,8 +203,6 @@ def open_for_decoding(choice: ModelChoice, **changes: Any) -> OpenModel:
     forget_branches()
     name = find_model_and_say_which(choice.name)
     precision = named_precision(choice.precision, device)
-    if choice.language:
-        changes["language"] = choice.language
     # A model draws initial weights before the stored ones replace them.
     with torch.random.fork_rng(devices=()), deferring():
         model, metadata = open_model(name, choice.trust_code, changes, moved=choice.weights_from)

@@ -37,13 +37,13 @@ from asr_train.text.languages import LATIN, language_code, scripts_of_language, 
 logger = logging.getLogger(__name__)
 
 _ROWS_READ = 20_000  # of each corpus, for their languages and scripts
-_CLIPS_TO_CHECK = 12  # whether the starting model detects a language
+_CLIPS_TO_CHECK = 20  # whether the starting model detects a language
 _CLIPS_TO_FIND = 32  # the languages of a corpus
 _SCORES_KEPT = 10  # for each clip
 _UNLIKELY = -30.0
 _SURE = np.log(0.7)
-_DETECTED_ALONE = 0.5  # the least share of a language's clips in which it must be detected,
-_DETECTED_IF_PREFERRED = 0.8  # and the same with the preference for it
+_DETECTED_ALONE = 0.4  # the least share of a language's clips in which it must be detected,
+_DETECTED_IF_PREFERRED = 0.7  # and the same with the preference for it
 
 _Rows = dict[str | None, list[int]]  # of one corpus, by language
 
