@@ -106,10 +106,10 @@ def target_problems(index: Index, text_encoder: TextEncoder, rules: ClipRules) -
         yield row, Problem(utterance.id, Reason.OUTSIDE_VOCABULARY, _why_misspelt(text, text_encoder.tokenizer))
     fits = rules.fits(index.samples.astype(np.int64), targets["tokens"], targets["repeats"])
     for row in np.flatnonzero(~fits & (index.samples > 0)).tolist():
-        problem = misfit(index[row].id, targets["tokens"][row], index.samples[row])
+        detail = f"{targets['tokens'][row]} tokens in {index.samples[row] / SAMPLE_RATE:.2f} s"
         if index.samples[row] > rules.longest_clip:
-            problem = problem._replace(detail=f"{problem.detail}; {HOW_TO_CUT}")
-        yield row, problem
+            detail += f"; {HOW_TO_CUT}"
+        yield row, Problem(index[row].id, Reason.DOES_NOT_FIT, detail)
 
 
 def _why_misspelt(text: str, tokenizer: Tokenizer) -> str:
@@ -130,13 +130,6 @@ def unknown_characters(index: Index, chosen: np.ndarray, text_encoder: TextEncod
     texts = (text_encoder.normaliser(row.text or "", row.language) for row in rows)
     characters = {character for text in texts for character in text}
     return {character for character in characters if text_encoder.tokenizer.unknown(character)}
-
-
-def misfit(key: str, tokens: int, samples: int, speed: float = 1.0) -> Problem:
-    detail = f"{tokens} tokens in {samples / SAMPLE_RATE:.2f} s"
-    if speed != 1:
-        detail += f" at speed {speed:g}"
-    return Problem(key, Reason.DOES_NOT_FIT, detail)
 
 
 def learn_tokenizer(

@@ -110,7 +110,7 @@ def test_whisper_takes_its_language_from_the_names_of_common_voice_clips(tmp_pat
     assert stored["state"]["language"] == "zh-CN"
     assert stored["model"]["language"] is None
     write_rows(data, [*rows[:-1], rows[-1] | {"id": "common_voice_de_1"}])
-    run.again(tmp_path / "mixed").attempt().refused("Set model.language")
+    assert "the starting model finds" in run.again(tmp_path / "mixed").train("train.max_steps=1").last.err
     write_rows(data, rows)  # a model that has no languages is not given one
     run.again(tmp_path / "english", f"model.pretrained={hub}/whisper_english").train("train.max_steps=1")
 
@@ -118,7 +118,6 @@ def test_whisper_takes_its_language_from_the_names_of_common_voice_clips(tmp_pat
 @pytest.mark.parametrize(
     ("family", "setting", "message"),
     [
-        ("whisper", "model.language=null", "Set model.language"),
         ("whisper", "model.pretrained={hub}/hubert", "is a hubert model"),
         ("whisper", "tokenizer=bpe", "its own tokenizer"),
         ("speech_llm", "model.lora.targets=[qproj]", "Did you mean 'q_proj'"),

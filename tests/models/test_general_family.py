@@ -17,7 +17,7 @@ from asr_train.text.loading import load_tokenizer
 from tests.models.test_architectures import assert_stock_agrees, ours
 from tests.support import architecture_table
 from tests.support.batches import new_batch
-from tests.support.corpora import add_clip, pause, read_rows, speak, tone_corpus, write_rows
+from tests.support.corpora import add_clip, pause, speak, tone_corpus
 from tests.support.harness import CHECKOUT, assert_identical, command
 from tests.support.marks import exhaustive_but
 
@@ -142,8 +142,10 @@ def test_an_architecture_whose_own_loss_is_another_is_refused(recogniser, monkey
 def test_what_cannot_be_done_is_refused(tmp_path, hub, recogniser, general_run, valid_set):
     command("transcribe", hub / "llama", valid_set).refused("llama model", "transformers has no")
     command("transcribe", recogniser("headless"), valid_set).refused("model.new_head=true")
-    command("transcribe", recogniser("parakeet_ctc"), valid_set, "--language=en").refused("takes no language")
-    command("transcribe", recogniser("mms"), valid_set, "--language=fa").refused("no adapter for 'fa'", "fas")
+    command("transcribe", recogniser("parakeet_ctc"), valid_set, "--language=klingon").refused(
+        "does not know the language"
+    )
+    command("transcribe", recogniser("mms"), valid_set, "--language=de").refused("no adapter for")
     command("transcribe", recogniser("canary"), valid_set, "--language=zh").refused("does not know the language 'zh'")
     command("export", recogniser("parakeet_tdt"), tmp_path / "out", "--format", "sherpa").refused("Use --format hf")
     command("train", "--cfg", "job", "model=pretrained").refused("needs a name")
@@ -159,7 +161,7 @@ def test_what_cannot_be_done_is_refused(tmp_path, hub, recogniser, general_run, 
     ):
         with pytest.raises(UserError, match=words):
             ours(recogniser, name, **settings)
-    general_run(tmp_path / "run", "qwen3_asr", "model.language=null").attempt().refused("model.language")
+    general_run(tmp_path / "run", "canary", "model.language=null").attempt().refused("model.language")
 
 
 def test_a_rows_language_and_prompt_reach_the_model_and_a_prompt_stays_text(recogniser):
@@ -216,11 +218,9 @@ def test_mistrals_tokenizer_is_stored_as_it_is(tmp_path, recogniser):
 def test_mms_never_changes_its_language_in_silence(tmp_path, general_run, recogniser, valid_set):
     run = general_run(tmp_path / "run", "mms").train("train.max_steps=1")
     command("transcribe", run.folder, valid_set, "--language=fas").succeeded()
-    command("transcribe", run.folder, valid_set, "--language=eng").refused("takes no language")
+    command("transcribe", run.folder, valid_set, "--language=eng").refused("only the adapter fas")
     further = run.again(tmp_path / "further", f"init_from.path={run.folder}", "model.language=null")
     further.attempt("train.max_steps=1").refused("model.language=fas")
-    rows = [row | {"audio": str(valid_set.parent / row["audio"]), "language": "fa"} for row in read_rows(valid_set)]
-    assert "MMS's default, eng" in command("transcribe", recogniser("mms"), write_rows(tmp_path / "fa.jsonl", rows)).err
 
 
 def test_a_mistake_in_naming_the_model_points_to_the_remedy(hub, trained):
