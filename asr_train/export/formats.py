@@ -120,13 +120,11 @@ def require_possible(exporter: Exporter, model: Recogniser, config: DecodingConf
     raise UserError(message)
 
 
-def describe_exports(model: Recogniser, config: DecodingConfig | None = None) -> str:
+def describe_exports(model: Recogniser, config: DecodingConfig) -> str:
     """Says which formats will take this model, and why the others will not. Training says so before its first step."""
     possible = []
     by_cause = defaultdict(list)
-    from asr_train.inference.config import DecodingConfig
-
-    for flags, obstacle in _obstacles(model, config or DecodingConfig()).items():
+    for flags, obstacle in _obstacles(model, config).items():
         if not obstacle:
             possible.append(flags)
         elif obstacle.remedy:

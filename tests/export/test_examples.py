@@ -84,17 +84,21 @@ def test_parakeet_keeps_its_beam_hotwords_and_script(
     rows = [row | {"audio": str(train_set.parent / row["audio"]), "language": "en"} for row in read_rows(train_set)]
     russian = [row | {"text": row["text"].translate(str.maketrans("abcd", "абцд")), "language": "ru"} for row in rows]
     data = write_rows(tmp_path / "data.jsonl", rows[:12] + russian[12:])
-    run = general_run(tmp_path / "run", name, "model.new_head=true", "tokenizer=char", "model.language=ru", data=data)
+    run = general_run(tmp_path / "run", name, "model.new_head=true", "tokenizer=char", data=data)
     model = with_decoding(
-        run.train("train.max_steps=1").folder / "final", tmp_path / "model", method=method, hotwords=["dab"]
+        run.train("train.max_steps=1").folder / "final",
+        tmp_path / "model",
+        method=method,
+        hotwords=["цаб"],
+        hotword_weight=8.0,
     )
     files = files_of(two_clips)
     out = export(model, tmp_path / "out", "hf")
     found = []
-    for options in ((), ("--language", "ru"), ("--language", "auto")):
+    for options in ((), ("--language", "en"), ("--language", "auto")):
         found.append(in_the_export(out, *files, *options))
         assert found[-1] == one_by_one(model, files, *options)
-    assert found[0] != found[2]
+    assert found[1] != found[2]
 
 
 def test_an_adapter_finds_its_local_base_or_asks_for_it(tmp_path, new_run, hub, two_clips, in_the_export, monkeypatch):

@@ -61,7 +61,7 @@ class FrameSearch:
         beam = CtcBeam(self.blank, self.options)
         beam.read(scores)
         best = beam.hypotheses()[0]
-        return best._replace(log_probability=best.score - sum(gains[each.frame] for each in best.emissions))
+        return self._with_own_log_probability(best, sum(gains[each.frame] for each in best.emissions))
 
     def _search_transducer(self, frames: Any, predict: Predict, join: Join, banned: Sequence[int]) -> Hypothesis:
         head = self.head
@@ -78,7 +78,16 @@ class FrameSearch:
             beam.step(beam.choices(scores), self._durations(logits[:, head["classes"] :], beam.durations_to_try))
         best = beam.hypotheses()[0]
         steps = zip([each.frame for each in best.emissions], [self.blank, *best.tokens], strict=False)
-        return best._replace(log_probability=best.score - sum(gains[step] for step in steps))
+        return self._with_own_log_probability(best, sum(gains[step] for step in steps))
+
+    def _with_own_log_probability(self, best: Hypothesis, gain: float) -> Hypothesis:
+        """Takes off what a ban and the hotwords have added. That leaves the sum over the alignments in the beam."""
+        for scorer in self.options.scorers:
+            scored = scorer.start()
+            for token in best.tokens:
+                (scored,) = scorer.extend(scored, token)
+            gain += scorer.finish(scored)
+        return best._replace(log_probability=best.score - gain)
 
     def _durations(self, logits: np.ndarray, count: int) -> Iterator[Choices]:
         if not self.head["durations"]:
