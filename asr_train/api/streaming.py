@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import soxr
 
-from asr_train.api.samples import mono_samples, single_channel  # noqa: F401
+from asr_train.api.samples import single_channel
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.inference import stream

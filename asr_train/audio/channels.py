@@ -3,6 +3,7 @@
 import numpy as np
 
 _BLOCK_SECONDS = 0.5
+_FEWEST_FRAMES = 100  # fewer may oppose each other by chance
 _CANCELLED = 4.0  # times the power of the plain mean; microphones that merely stand apart seldom lose so much
 _AS_LOUD = 0.25  # of the loudest channel's power
 
@@ -20,7 +21,9 @@ def mixed(samples: np.ndarray, rate: int) -> np.ndarray:
     size = block_frames(rate)
     for start in range(0, len(samples), size):
         block = np.ascontiguousarray(samples[start : start + size].T)  # [channels, frames]
-        mono[start : start + size] = (block * _polarities(block)[:, None]).mean(axis=0)
+        if block.shape[1] >= _FEWEST_FRAMES:
+            block = block * _polarities(block)[:, None]
+        mono[start : start + size] = block.mean(axis=0)
     return mono
 
 
