@@ -139,7 +139,8 @@ def test_what_is_really_gone_is_named_and_can_be_given_up(run, unbroken, tmp_pat
     for path in (clip["audio"], valid["audio"], "noise/a.wav"):
         Path(path).unlink()
     run.attempt("data.retry_seconds=0.5").refused(clip["id"], valid["id"], "noise/a.wav", "data.skip_missing=true")
-    run.train("data.skip_missing=true", "data.retry_seconds=1000", "train.max_steps=16")
+    outcome = run.attempt("data.skip_missing=true", "data.retry_seconds=1000", "train.max_steps=16")
+    assert outcome.status == 1, outcome.err  # its validation lacks a clip
     skipped = read_rows(run.folder / "skipped.jsonl")
     assert {row["id"] for row in skipped if "augmented" not in row["detail"]} == {clip["id"]}
     assert any("noise/a.wav" in row["detail"] for row in skipped)

@@ -336,10 +336,15 @@ LAYOUTS = {"packed": packed, "shar": shar, "parquet": parquet, "single_files": s
 @pytest.mark.slow
 @pytest.mark.parametrize("name", exhaustive_but(LAYOUTS, "packed", "shar", "parquet"))
 def test_a_run_from_a_store_has_the_weights_of_one_from_disk(tmp_path, folder, s3, rows, name):
-    data = LAYOUTS[name](folder, rows)
-    url = s3.upload(folder) + str(data).removeprefix(str(folder))
-    from_disk = Run(tmp_path / "disk", data, f"data.valid={data}", "train.max_epoch=3").train()
-    run = from_disk.again(tmp_path / "store", f"data.train={url}", f"data.valid={url}").train(fault="SIGTERM:4")
+    def stored(place, some_rows):
+        data = LAYOUTS[name](place, some_rows)
+        return data, s3.upload(place) + str(data).removeprefix(str(place))
+
+    (tmp_path / "valid").mkdir()
+    data, url = stored(folder, rows[:8])
+    valid, valid_url = stored(tmp_path / "valid", rows[8:])
+    from_disk = Run(tmp_path / "disk", data, f"data.valid={valid}", "train.max_epoch=3").train()
+    run = from_disk.again(tmp_path / "store", f"data.train={url}", f"data.valid={valid_url}").train(fault="SIGTERM:4")
     run.train("data.num_workers=2")
     assert run.rows("train") == from_disk.rows("train")
     assert run.column("loss", "valid") == from_disk.column("loss", "valid")
