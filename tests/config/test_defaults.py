@@ -94,7 +94,7 @@ def test_a_setting_moves_no_other_unless_a_file_shows_it_as_derived(arguments):
             moved = {name for name in before.keys() | after.keys() if before.get(name) != after.get(name)} - {key}
             assert moved <= derived_from(key), f"{key}={other}"
             moved_others |= moved
-    assert ("optim.lr" in moved_others) == ("whisper" not in arguments and "pretrained" not in arguments)
+    assert ("optim.lr" in moved_others) == ("pretrained" not in arguments)
 
 
 def test_a_new_run_has_the_composed_values_and_otherwise_the_schemas():
@@ -117,7 +117,9 @@ def test_a_new_run_has_the_composed_values_and_otherwise_the_schemas():
         ("init_from.path=absent.safetensors", FINE_TUNING),
         ("model=wav2vec2", ("adamw", 5e-5, 0.01, "inverse_sqrt")),
         ("model.family=wav2vec2", ("adamw", 5e-5, 0.01, "inverse_sqrt")),
-        ("model=whisper optim=muon", ("muon", 1e-5, 0.01, "inverse_sqrt")),
+        ("model=whisper optim=muon", ("muon", 5e-5, 0.01, "linear")),
+        ("model=whisper model.pretrained=./mine", ("adamw", 1e-5, 0.01, "linear")),
+        ("model=whisper model.lora.rank=4", ("adamw", 5e-4, 0.01, "linear")),
         ("model.family=egs.custom_model.conv_ctc:ConvCtc", FINE_TUNING),
     ],
 )
@@ -263,7 +265,7 @@ def test_a_copied_config_changes_its_method_only_with_its_model(runs):
     copied = "--from-config", runs.default / "config.yaml"
     assert new_run(*copied, "objective=grpo")["decoding.method"] == "transducer_beam"
     assert new_run(*copied, "model=conformer_small")["decoding.method"] == "greedy"
-    assert updates(new_run(*copied, "model=whisper")) == ("adamw", 1e-5, 0.1, "inverse_sqrt")
+    assert updates(new_run(*copied, "model=whisper")) == ("adamw", 5e-5, 0.1, "linear")
 
 
 def test_a_run_that_decodes_with_a_head_that_it_freezes_is_warned(runs):
