@@ -109,7 +109,7 @@ settings:
     tokenizer.kind: The units to learn from the training text. By default they are the starting model's, or else characters
     tokenizer.vocab_size: The most pieces that `bpe` or `unigram` learns, from at most 2 million sentences. Characters that those cannot spell are added
     tokenizer.path: "An existing tokenizer: a SentencePiece model, a JSON list of characters, or a model, checkpoint or run folder"
-    tokenizer.grow: Let a starting model's [vocabulary grow](models.md#a-vocabulary-that-grows). With false, utterances with other characters are skipped
+    tokenizer.grow: Let a starting model's [vocabulary](pretrained.md#vocabulary) follow the transcripts' characters, case and script. With false, utterances that it cannot spell are skipped
 
 - title: Checkpoints
   keys:
@@ -242,7 +242,7 @@ settings:
     model.window: Train on a clip's real length and 0.5 s of silence, or on the full 30 s. The [recipe](../egs/an4_whisper/README.md) compares them
     model.decoding_window: "`full` decodes as stock transformers does. `real` is several times faster on short clips, but only a model that was fine-tuned on real lengths copes with it"
     model.freeze_encoder: Train only the decoder
-    model.freeze_embeddings: Do not train the token embeddings, which keeps the timestamps as they were
+    model.freeze_embeddings: Do not train the token embeddings, which keeps the timestamps as they were. Those of a new script are still trained
     model.join_share: The share of the audio that is [joined into windows](long_recordings.md#fine-tuning-whisper) of up to 30 s. Neighbours up to 1.5 s apart keep the audio between them, except in shards. Corpora, languages and tasks are never mixed
     model.timestamp_share: The share of examples with timestamps. With 0, the model decodes long audio in chunks as other families do, without the guards
     model.split_seconds: Longer utterances are written as several timed segments of at least 2 s, split at their pauses. Null keeps each whole, and translations are never split

@@ -45,11 +45,11 @@ from asr_train.run.cuts import cut_long_clips
 from asr_train.run.data import RunData, check_data, log_summary, open_data, reopen_data, usable, warn_of_too_little_data
 from asr_train.run.languages import find_languages, restore_languages
 from asr_train.run.model_state import (
-    _starting_tokenizer,
     fresh_tokenizer,
     learn_from_targets,
     require_tokenizer,
     starting_state,
+    starting_tokenizer,
 )
 from asr_train.run.speech_check import decoding_for
 from asr_train.run.starting_model import StartingModel
@@ -236,7 +236,7 @@ def _whole_start(config: RunConfig, state: dict[str, Any]) -> Recogniser | None:
     if config.tokenizer.kind or config.tokenizer.path or config.init_from.excludes:
         return None
     with without_logging():
-        tokenizer, _ = _starting_tokenizer(config)
+        tokenizer, _ = starting_tokenizer(config)
         if tokenizer is None:
             return None
         model, _ = _new_model(config, tokenizer, Origin(state=state))

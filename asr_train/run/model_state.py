@@ -86,7 +86,7 @@ def fresh_tokenizer(
     `must_stay` says whether the objective needs a starting model's tokenizer as it is.
     """
     normaliser = config.text.assuming(language)
-    start, source = _starting_tokenizer(config)
+    start, source = starting_tokenizer(config)
     if start is None:
         return _named(config) or _learnt(config, train, normaliser)
     may_change = config.tokenizer.grow and _trains_its_output_layers(config) and not must_stay(start)
@@ -162,7 +162,7 @@ def require_tokenizer(config: RunConfig, tokenizer: Tokenizer, source: object) -
         )
 
 
-def _starting_tokenizer(config: RunConfig) -> tuple[Tokenizer | None, object]:
+def starting_tokenizer(config: RunConfig) -> tuple[Tokenizer | None, object]:
     """The tokenizer of the output layers that the run starts with, if they are trained ones, and its source."""
     family = find_family(config.model.family)
     asked = config.tokenizer
