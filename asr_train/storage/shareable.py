@@ -3,18 +3,18 @@
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import urlsplit
 
 from asr_train.core.errors import counted
 
-_URL = re.compile(r"[a-z][a-z0-9+.-]*://[^\[\]]*", re.IGNORECASE)
+_URL = re.compile(r".*?://[^/?#]*(?P<path>[^?#]*)")
 _ABSOLUTE = re.compile(r"[/\\~]|\.\.?[/\\]|[a-z]:[/\\]|[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 
 
 def last_name(text: str) -> str:
     """Cuts a path or URL down to its last name, as in `…/train.jsonl`. Any other text stays as it is."""
-    if _URL.fullmatch(text):
-        text = urlsplit(text).path or "/"  # the rest may hold a password or a signature
+    url = _URL.match(text)
+    if url:
+        text = url["path"] or "/"  # the rest may hold a password or a signature
     if not re.search(r"[/\\]", text):
         return text
     return "…/" + re.split(r"[/\\]", text.rstrip("/\\"))[-1]

@@ -101,6 +101,7 @@ def test_only_the_clips_that_the_page_plays_are_kept(tmp_path, runs):
         ("C:\\Users\\ann\\lm.arpa", "…/lm.arpa"),
         ("https://ann:secret@host.example/a/train.jsonl?signature=x/y", "…/train.jsonl"),
         ("https://ann:secret@host.example", "…/"),
+        ("http://[::1]:80/a/b.csv?signature=x", "…/b.csv"),
         ([{"path": "/home/ann/a.csv", "weight": 2}], [{"path": "…/a.csv", "weight": 2}]),
         ("muon", "muon"),
     ],
