@@ -9,6 +9,7 @@ from asr_train.core.errors import UserError, suggest
 from asr_train.core.schema import Count, NonNegative, Range, Share, build, up_to
 from asr_train.data.formats.hotwords import MOST_CHARACTERS, MOST_PHRASES
 from asr_train.inference.methods import METHODS, methods_with
+from asr_train.storage.local_paths import is_label
 
 USUAL_CHUNK_MS = 320  # for a stream, if no size is given or stored
 # The settings that act only together with another: that one's key, and its name in a message.
@@ -75,7 +76,7 @@ class DecodingConfig:
 def stored_decoding(stored: Mapping[str, Any], folder: Path, changes: Mapping[str, Any]) -> DecodingConfig:
     """A model folder's settings with some changed. A method that cannot use its language model goes without."""
     values = dict(stored)
-    if values.get("lm"):
+    if values.get("lm") and not is_label(values["lm"]):
         values["lm"] = str(folder / values["lm"])
     method = METHODS.get(changes.get("method", ""))
     if method and "lm" not in method.settings:
@@ -88,6 +89,10 @@ def stored_decoding(stored: Mapping[str, Any], folder: Path, changes: Mapping[st
         else:
             values[key] = None
     config = build(DecodingConfig, values)
+    if config.lm and is_label(config.lm):
+        raise UserError(
+            "This model decodes with a language model that it does not hold. Name that with --lm, or pass --lm none."
+        )
     for key in changes:
         _require_an_effect(key, config)
     return config

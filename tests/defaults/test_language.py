@@ -10,7 +10,7 @@ import pytest
 import soundfile
 import soxr
 
-from asr_train.api import UserError, audit, evaluate, load
+from asr_train.api import UserError, evaluate, load
 from tests.support.corpora import read_rows, speak, write_rows
 from tests.support.harness import PlainRun, command
 
@@ -151,7 +151,8 @@ def test_a_doubtful_clip_is_in_the_language_of_its_corpus(tmp_path, whisper, eng
     stray = german[STRAY]
     assert whisper.transcribe(stray["audio"]) != whisper.transcribe(stray["audio"], language="de")
     data = write_rows(tmp_path / "de.jsonl", [*german[GERMAN : GERMAN + 7], stray, english[0]])
-    heard = {entry.id: entry.heard for entry in audit(TINY, data, batch_seconds=60).ranked}
+    entries = map(json.loads, command("audit", TINY, data, "--batch-seconds=60").succeeded().out.splitlines())
+    heard = {entry["id"]: entry["heard"] for entry in entries}
     assert heard[stray["id"]] == whisper.transcribe(stray["audio"], language="de")
     assert heard[english[0]["id"]] == whisper.transcribe(english[0]["audio"], language="en")
 
