@@ -137,6 +137,8 @@ def test_every_audio_format(real_data):
             theirs, their_rate = np.frombuffer(path.read_bytes().partition(b"data")[2][4:], ">i4") / 2**31, 44100
         else:
             theirs, their_rate = decode_with_ffmpeg(path, rate)
+        if np.abs(theirs).max() > 8:  # floats that hold 16-bit values
+            theirs = theirs / 32768
         assert len(ours) / rate == pytest.approx(len(theirs) / their_rate, abs=0.03), path
         if path.suffix.lower() in (".wav", ".sph"):
             np.testing.assert_allclose(ours, theirs, atol=1e-6, err_msg=str(path))
