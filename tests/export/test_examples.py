@@ -89,8 +89,8 @@ def test_parakeet_keeps_its_beam_hotwords_and_script(
         run.train("train.max_steps=1").folder / "final",
         tmp_path / "model",
         method=method,
-        hotwords=["цаб"],
-        hotword_weight=8.0,
+        hotwords=["ц"],
+        hotword_weight=20.0,
     )
     files = files_of(two_clips)
     out = export(model, tmp_path / "out", "hf")
