@@ -8,7 +8,7 @@ import numpy as np
 
 Scores = Mapping[str, float]  # by language, in nats
 
-PREFERENCE = 2.0  # added to the language that a model prefers
+PREFERENCE = 1.0  # added to the language that a model prefers, on top of what its fine-tune has done for that
 
 _RARE_SHARE = 0.03  # what a corpus is taken to have of a language that its sample lacks
 _UNSEEN_CLIPS = 4  # are added to a sample, so that a small one says little

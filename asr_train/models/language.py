@@ -97,6 +97,10 @@ class LanguageRule:
             return self.known(self.default)
         return None
 
+    def is_detected_already(self, language: str) -> bool:
+        """Whether the run's start was found to detect this language, as the model spells it, in the training data."""
+        return self.state.language_is_prior and language == self.known(self.default or self.state.language)
+
     def must_detect(self, row: str | None) -> bool:
         """Whether decoding detects the language of a row that has this one."""
         if not self.detects:

@@ -62,9 +62,9 @@ def find_languages(train: list[Corpus], model: Recogniser, start: StartingPoint,
         if not model.default_language:
             for number, corpus in enumerate(train):
                 _label(corpus, listener, run, number, stored=None)
-    if rule and (rule.detects or rule.assumed) and not named:
+    if rule and (rule.detects or rule.assumed) and named in (None, AUTO):
         _find_own_language(train, model, rule)
-    if rule and rule.detects and model.default_language:
+    if rule and rule.detects and rule.known(model.default_language or model.language_state.language):
         _find_whether_prior(train, model, rule, listener)
     if rule is None:
         model.set_language_state(replace(model.language_state, scripts=_scripts(train, model.default_language)))
@@ -236,7 +236,7 @@ def _find_own_language(train: list[Corpus], model: Recogniser, rule: LanguageRul
 
 def _find_whether_prior(train: list[Corpus], model: Recogniser, rule: LanguageRule, listener: _Listener) -> None:
     """Leaves other languages open, if the starting model can tell that the data are in the model's own."""
-    own = rule.known(model.default_language)
+    own = rule.known(model.default_language or model.language_state.language)
     sample: list[Scores] = []
     for corpus in train:
         by_language = _rows_by_language(corpus, model.longest_clip)
@@ -247,6 +247,8 @@ def _find_whether_prior(train: list[Corpus], model: Recogniser, rule: LanguageRu
     preferred = sum(likeliest(scores, preference_for(own)) == own for scores in sample)
     is_prior = alone >= _DETECTED_ALONE * len(sample) and preferred >= _DETECTED_IF_PREFERRED * len(sample)
     model.set_language_state(replace(model.language_state, language_is_prior=is_prior))
+    if not model.default_language:  # with model.language=auto, the answer matters only to the loss
+        return
     if is_prior:
         logger.info("The model's language is %s. It will still detect speech that is clearly in another.", own)
     else:

@@ -62,20 +62,23 @@ def english(real_data):
     ]
 
 
-def fine_tune(folder, rows, *settings):
-    run = PlainRun(folder / "run", write_rows(folder / "train.jsonl", rows), "optim.lr=3e-5", "data.step_seconds=10")
+def fine_tune(folder, rows, steps, *settings):
+    """Returns the model folder."""
+    data = (f"data.train={write_rows(folder / 'train.jsonl', rows)}", "data.step_seconds=10", "data.valid_share=0")
     clips_only = ("model.join_share=0", "model.split_seconds=null")
-    return run.with_model("model=whisper", *clips_only, "checkpoint.final=last", *settings)
+    updates = ("optim.lr=1e-5", "schedule.warmup_steps=1", f"train.max_steps={steps}", "checkpoint.final=last")
+    command("train", "model=whisper", *data, *clips_only, *updates, *settings, f"output_dir={folder}/run").succeeded()
+    return folder / "run/final"
 
 
 @pytest.mark.slow
 def test_a_fine_tune_in_english_still_writes_german(tmp_path, english, german):
-    run = fine_tune(tmp_path, english[:4], "model.language=en").train("train.max_steps=4")
+    model = fine_tune(tmp_path, english[:3], 3, "model.language=en")
     clip = german[GERMAN]["audio"]
-    (told,) = printed(run.folder, clip, "--language=de")
-    assert printed(run.folder, clip) == [told]
-    assert printed(run.folder, clip, "--language=auto") == [told]
-    command("export", run.folder, tmp_path / "hf", "--format=hf").succeeded()
+    (told,) = printed(model, clip, "--language=de")
+    assert printed(model, clip) == [told]
+    assert printed(model, clip, "--language=auto") == [told]
+    command("export", model, tmp_path / "hf", "--format=hf").succeeded()
     assert printed(tmp_path / "hf", clip) == [told]
 
 
@@ -87,8 +90,7 @@ def test_the_start_detects_the_language_of_training_data_and_one_that_it_cannot_
     rows = [{"id": row["id"], "audio": str(real_data / "amharic" / row["audio"]), "text": row["text"]} for row in rows]
     for name, data, expected in (("de", german[GERMAN : GERMAN + 3], True), ("am", rows, False)):
         (tmp_path / name).mkdir()
-        run = fine_tune(tmp_path / name, data).train("train.max_steps=1")
-        state = json.loads((run.folder / "final/model.json").read_text())["state"]
+        state = json.loads((fine_tune(tmp_path / name, data, 1) / "model.json").read_text())["state"]
         assert (state["language"], state.get("language_is_prior", False)) == (name, expected)
 
 

@@ -3,12 +3,15 @@
 import itertools
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
 from asr_train.models.detection import bonus_from, likeliest, likeliest_sequence, preference_for
+from asr_train.models.families.whisper.prefix import Prefixes
 from asr_train.models.language import LanguageRule, LanguageState
 from asr_train.models.script_rule import ScriptRule
 from asr_train.search.banning import without_tokens
@@ -63,6 +66,22 @@ def test_an_unknown_or_missing_language_is_refused_or_warned_of_once(caplog):
 def test_a_language_goes_by_any_of_its_names():
     assert set(map(language_code, ["zh", "zho", "cmn", "zh-CN", "zh_Hant", "Chinese", "<|zh|>"])) == {"zh"}
     assert set(map(language_code, ["klingon", "xx", "", "auto", "und", "no such thing"])) == {None}
+
+
+@pytest.mark.parametrize(
+    ("share", "is_prior", "is_taught"), [(0.2, False, True), (0.8, False, False), (0.2, True, False)]
+)
+def test_whispers_language_token_is_taught_only_as_far_as_detection_needs(share, is_prior, is_taught):
+    tokens = {"lang_to_id": {"<|en|>": 0, "<|de|>": 1}, "task_to_id": {"transcribe": 2}}
+    generation = SimpleNamespace(is_multilingual=True, decoder_start_token_id=3, no_timestamps_token_id=4, **tokens)
+    prefixes = Prefixes(generation, None, {})
+    prefixes.languages.adopt("en", LanguageState(language_is_prior=is_prior))
+    logits = torch.tensor([[share, 1 - share, 1e-6]]).log().requires_grad_()
+    plain = torch.nn.functional.cross_entropy(logits, torch.tensor([0]))
+    loss = plain - prefixes.language_discounts(logits, [0], Batch.of([], [])).sum()
+    loss.backward()
+    assert loss == plain
+    assert logits.grad[0, 1].item() == pytest.approx((1 - share) * is_taught, abs=1e-5)
 
 
 def clip(**margins):

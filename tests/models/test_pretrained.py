@@ -40,11 +40,7 @@ def test_whisper_has_stock_losses_and_transcripts_with_a_language_for_each_row(h
         spelt = f"<|{language}|><|{task}|><|notimestamps|>{text}<|endoftext|>"
         labels = torch.tensor([model.tokenizer.inner.encode(spelt, add_special_tokens=False)])
         features = stock_features(hub / "whisper", text)
-        output = stock(**features, labels=labels)
-        tokens = sorted(stock.generation_config.lang_to_id.values())
-        share = output.logits[0, 0, tokens].softmax(0)[tokens.index(labels[0, 0])]
-        forgiven = -share.clamp_min(0.5).log()  # a language needs only half of the probability
-        assert_equal_but_for_rounding((sums[row] + forgiven) / counts[row], output.loss)
+        assert_equal_but_for_rounding(sums[row] / counts[row], stock(**features, labels=labels).loss)
         assert written[row] == stock.generate(**features, language=language, task=task)[0].tolist()
     batch = batch_for(model, ["ab"])
     (scores,) = model.language_scores(batch, model.encode_batch(batch))

@@ -73,11 +73,7 @@ def test_timestamps_prompts_and_silence_have_the_losses_of_their_spelt_out_seque
         labels[0] = labels[0] if window.segments else inner.convert_tokens_to_ids("<|nospeech|>")
         logits = stock_logits(hub, prompt + rest)[len(prompt) :]
         assert counts[row] == len(labels)
-        loss = F.cross_entropy(logits, torch.tensor(labels), reduction="sum")
-        if window.segments:  # a language needs only half of the languages' probability
-            languages = inner.convert_tokens_to_ids(["<|en|>", "<|zh|>", "<|de|>"])
-            loss += logits[0, languages].softmax(0)[0].clamp_min(0.5).log()
-        assert_equal_but_for_rounding(sums[row], loss)
+        assert_equal_but_for_rounding(sums[row], F.cross_entropy(logits, torch.tensor(labels), reduction="sum"))
 
 
 def test_a_timestamp_within_a_long_segment_is_not_taught_to_be_wrong(hub, monkeypatch):

@@ -17,7 +17,7 @@ _OTHER_CODES = {"nb": "no", "jv": "jw", "fil": "tl", "iw": "he", "cmn": "zh"}
 # The language token is taught only while its probability, among the languages, is below these. Training it further
 # would teach the model that all speech is in the data's language.
 _ENOUGH = 0.5
-_ENOUGH_IF_PREFERRED = 0.001  # the starting model has been found to detect that language
+_ENOUGH_IF_DETECTED = 0.001  # the starting model has been found to detect that language
 
 
 def is_multilingual(generation: Any) -> bool:
@@ -91,22 +91,23 @@ class Prefixes:
         ]
 
     def language_discounts(self, first_logits: Tensor, first_targets: Sequence[int], batch: Batch) -> Tensor:
-        """[rows]: the part of the first target's cross-entropy that is not to be trained away.
+        """[rows] of zeros, with the gradient of that part of the first target's loss which is not to be trained away.
 
-        With it taken off, a row whose language is likely enough teaches only that a language token comes first.
+        With them taken off, a row whose language is likely enough teaches only that a language token comes first.
         """
         places = {token: place for place, token in enumerate(self.codes)}
         limits = []
         for token in first_targets:
             if token not in places:  # the row has no speech
                 limits.append(0.0)
-            elif self.codes[token] == self.languages.preferred:
-                limits.append(-math.log(_ENOUGH_IF_PREFERRED))
+            elif self.languages.is_detected_already(self.codes[token]):
+                limits.append(-math.log(_ENOUGH_IF_DETECTED))
             else:
                 limits.append(-math.log(_ENOUGH))
         chosen = batch.padded([[places.get(token, 0)] for token in first_targets], 0)
         losses = -self._among_languages(first_logits).gather(1, chosen)[:, 0]
-        return losses.clamp(max=batch.on_device(torch.tensor(limits)))
+        spared = losses.clamp(max=batch.on_device(torch.tensor(limits)))
+        return spared - spared.detach()
 
     def _among_languages(self, first_logits: Tensor) -> Tensor:
         tokens = torch.tensor(list(self.codes)).to(first_logits.device, non_blocking=True)
