@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from rapidfuzz.distance import Levenshtein
@@ -30,16 +30,21 @@ CLIPS_A_CALL = 16
 Record = dict[str, Any]
 
 
+class Model(NamedTuple):
+    name: str
+    precision: str
+
+
 @cache
-def opened(model: str, with_detector: bool) -> api.LoadedModel:
-    loaded = api.load(model, speech_detector=with_detector)
+def opened(model: Model, with_detector: bool) -> api.LoadedModel:
+    loaded = api.load(model.name, precision=model.precision, speech_detector=with_detector)
     warm_up = np.random.default_rng(0).normal(0, 0.1, SAMPLE_RATE).astype(np.float32)
     has_speech(warm_up)
     loaded.transcribe(warm_up)
     return loaded
 
 
-def timed(model: str, with_detector: bool, clips: list[np.ndarray]) -> tuple[list[str], float]:
+def timed(model: Model, with_detector: bool, clips: list[np.ndarray]) -> tuple[list[str], float]:
     loaded = opened(model, with_detector)
     started = time.process_time()
     texts = loaded.transcribe(clips)
@@ -69,7 +74,7 @@ def clip_of(manifest: Path, row: Record, gain: int) -> np.ndarray:
     return samples
 
 
-def compared(model: str, clips: list[np.ndarray], once: bool, warm_up: bool, detector_first: bool) -> Record:
+def compared(model: Model, clips: list[np.ndarray], once: bool, warm_up: bool, detector_first: bool) -> Record:
     """The texts and the time with and without the detector, and the detector's own time."""
     opened(model, True)
     levelled = [audible(clip) for clip in clips]
@@ -139,7 +144,7 @@ def measured(options: argparse.Namespace, manifest: Path, gain: int, done: list[
     for number, start in enumerate(range(0, len(rows), CLIPS_A_CALL)):
         own = rows[start : start + CLIPS_A_CALL]
         key = [
-            options.model,
+            *options.model,
             options.once,
             options.warm_up,
             gain,
@@ -164,12 +169,14 @@ def main() -> None:
     parser.add_argument("--limit", type=int, help="clips of each set, spread over it")
     parser.add_argument("--once", action="store_true", help="decode a clip once if the detector leaves it whole")
     parser.add_argument("--warm-up", action="store_true", help="decode all clips untimed first, for steadier times")
+    parser.add_argument("--precision", default="fp32")
     options = parser.parse_args()
+    options.model = Model(options.model, options.precision)
 
     sounds = dict(other_sounds(options.noise))
     texts = opened(options.model, True).transcribe(list(sounds.values()))
     invented = {name: text for name, text in zip(sounds, texts, strict=True) if text}
-    print(f"{options.model} writes for {len(invented)} of {len(sounds)} sounds without speech.", invented or "")
+    print(f"{options.model.name} writes for {len(invented)} of {len(sounds)} sounds without speech.", invented or "")
     if options.once:
         print("A clip that the detector leaves whole is the same input both ways, and was decoded once. The time")
         print("without the detector is the time with it, less the detector's own.")
