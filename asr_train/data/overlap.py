@@ -18,14 +18,16 @@ def shares_audio(corpus: Corpus, others: Sequence[Corpus]) -> np.ndarray:
         for column in ("recording", "place"):
             shared[_overlapping_rows(corpus, other, column)] = True
         is_unread = _has_unread_audio(corpus.index) or _has_unread_audio(other.index)
-        shared |= _is_among(_names(corpus.index, is_unread), _names(other.index, is_unread)[other.chosen])
-    return shared & corpus.chosen
+        shared[corpus.chosen] |= _is_among(_names(corpus, is_unread), _names(other, is_unread))
+    return shared
 
 
 def shares(column: str, corpus: Corpus, others: Sequence[Corpus]) -> np.ndarray:
     """A mask of the chosen rows whose hash in this column is known, and is that of a chosen row of the others."""
     theirs = np.concatenate([other.index.columns[column][other.chosen] for other in others])
-    return np.asarray(_is_among(corpus.index.columns[column], theirs) & corpus.chosen)
+    shared = np.zeros_like(corpus.chosen)
+    shared[corpus.chosen] = _is_among(corpus.index.columns[column][corpus.chosen], theirs)
+    return shared
 
 
 def shared_between(first: Corpus, second: Corpus) -> Iterator[Problem]:
@@ -43,6 +45,8 @@ def shared_between(first: Corpus, second: Corpus) -> Iterator[Problem]:
 def _overlapping_rows(corpus: Corpus, other: Corpus, column: str) -> np.ndarray:
     """The rows whose span overlaps that of a chosen row of the other with the same hash in this column."""
     rows = np.flatnonzero(shares(column, corpus, [other]))
+    if not len(rows):
+        return rows
     recordings = np.unique(corpus.index.columns[column][rows])
     other_rows = np.flatnonzero(_is_among(other.index.columns[column], recordings) & other.chosen)
     starts, stops = _spans(corpus.index, rows, column, recordings)
@@ -60,13 +64,13 @@ def _spans(index: Index, rows: np.ndarray, column: str, recordings: np.ndarray) 
     return starts, stops
 
 
-def _names(index: Index, is_unread: bool) -> np.ndarray:
-    """Hashes by which a clip is known whatever its bytes, so also in another encoding. 0 if too little is known."""
-    columns = index.columns
+def _names(corpus: Corpus, is_unread: bool) -> np.ndarray:
+    """Hashes by which the chosen clips are known in any encoding. 0 if too little is known of one."""
+    columns = {name: corpus.index.columns[name][corpus.chosen] for name in ("id", "label", "speaker", "samples")}
     names = columns["id"] ^ columns["label"] ^ columns["speaker"]
     if is_unread:  # then there is nothing better to go by
         return np.asarray(names)
-    return np.where(columns["speaker"] != 0, names ^ index.samples, 0)
+    return np.where(columns["speaker"] != 0, names ^ columns["samples"], 0)
 
 
 def _has_unread_audio(index: Index) -> bool:
@@ -75,8 +79,15 @@ def _has_unread_audio(index: Index) -> bool:
 
 def _is_among(hashes: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Whether each hash is known, that is not 0, and is one of the others."""
-    known = np.sort(others)
-    if not len(known):
-        return np.zeros(len(hashes), bool)
-    nearest = known[known.searchsorted(hashes).clip(max=len(known) - 1)]
-    return np.asarray((nearest == hashes) & (hashes != 0))
+    known = np.sort(others[_may_be_among(others, hashes)])
+    found = _may_be_among(hashes, known) & (hashes != 0)
+    nearest = known[known.searchsorted(hashes[found]).clip(max=len(known) - 1)]
+    found[found] = nearest == hashes[found]
+    return found
+
+
+def _may_be_among(hashes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """A quick test by the last 20 bits. One side is usually small, so it leaves little to sort."""
+    sieve = np.zeros(1 << 20, bool)
+    sieve[others & (len(sieve) - 1)] = True
+    return np.asarray(sieve[hashes & (len(sieve) - 1)])

@@ -178,9 +178,8 @@ def usable(config: RunConfig, train: list[Corpus], valid: list[Corpus], model: R
         corpora.require_enough(corpus, config.data)
     for corpus in valid:
         found = corpora.problems_of(corpus, text_encoder, model)
-        problems = [
-            problem for _, problem in found if problem.reason is not Reason.DOES_NOT_FIT
-        ]  # any length is scored
+        # A clip of any length is scored.
+        problems = [problem for _, problem in found if problem.reason is not Reason.DOES_NOT_FIT]
         corpora.warn_of(f"{corpus.name} (validation)", problems, "scored despite ")
     return train
 
