@@ -52,6 +52,7 @@ settings:
   keys:
     data.train: The training data, as a path, a URL or [a list of corpora](data.md#several-corpora)
     data.valid: The validation data, in the same form. Each corpus is scored separately
+    data.keep: Speech, with or without transcripts, that a fine-tune must stay good at, in the same form. It is replayed in training, and a part is scored before and after
     data.valid_share: Hold out about this share of each corpus in place of `data.valid`, in whole speakers and recordings where the corpus allows. `auto`, the default for a fine-tune, holds out enough for a verdict
     data.max_valid_hours: A larger validation set is cut to a sample of this size, which is the same for every seed. It also bounds `data.valid_share`
     data.format: One of the [formats](data.md#formats). By default it is detected from the content

@@ -187,7 +187,7 @@ def _idle_with_the_model(config: RunConfig) -> Iterator[_Idle]:
 def _require_corpora(data: DataConfig) -> None:
     if not data.train:
         raise UserError("data.train is not set. Name the training data: data.train=PATH.")
-    for split in ("train", "valid"):
+    for split in ("train", "valid", "keep"):
         for corpus in data.corpora(split).values():
             try:
                 data_files(corpus.path)

@@ -42,6 +42,7 @@ OF_THE_UPDATES = ("optim", "schedule", "train.grad_clip")  # a resumed run may c
 _PATH_KEYS = (
     "data.train",
     "data.valid",
+    "data.keep",
     "data.audio_root",
     "data.augment.noise_dir",
     "data.augment.reverb_dir",

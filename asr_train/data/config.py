@@ -29,12 +29,14 @@ class CorpusConfig:
 _DEEPEST_NAME = 5  # parts of a path
 
 Corpora = str | CorpusConfig | list[str | CorpusConfig] | None
+Role = Literal["train", "valid", "keep"]
 
 
 @dataclass(frozen=True)
 class DataConfig:
     train: Corpora = None
     valid: Corpora = None
+    keep: Corpora = None
     valid_share: Fraction | Literal["auto"] = 0.0
     max_valid_hours: Positive | None = 6.0
     temperature: Positive = 1.0
@@ -64,7 +66,7 @@ class DataConfig:
     augment: AugmentConfig = field(default_factory=AugmentConfig)
 
     def __post_init__(self) -> None:
-        for corpus in self._entries("train") + self._entries("valid"):
+        for corpus in self._entries("train") + self._entries("valid") + self._entries("keep"):
             for path in (corpus.path, corpus.audio_root, self.audio_root):
                 require_readable(path)  # before a secret in it could be saved
         if self.valid and self.valid_share not in (0, "auto"):
@@ -73,6 +75,8 @@ class DataConfig:
             raise UserError("data.temperature and the weights in data.train both set the mix. Use one of them.")
         if any(corpus.weight for corpus in self.corpora("valid").values()):
             raise UserError("data.valid has a weight, but validation sets are scored whole and apart. Remove it.")
+        if any(corpus.weight for corpus in self.corpora("keep").values()):
+            raise UserError("data.keep has a weight, but its share of an epoch is fixed. Remove it.")
         if self.max_seconds and self.min_seconds > self.max_seconds:
             raise UserError("data.min_seconds is above data.max_seconds. Swap them.")
 
@@ -81,7 +85,7 @@ class DataConfig:
             return loader_workers(on_gpu)
         return self.num_workers
 
-    def corpora(self, split: Literal["train", "valid"]) -> dict[str, CorpusConfig]:
+    def corpora(self, split: Role) -> dict[str, CorpusConfig]:
         """The corpora by name. The default name is the file's, with enough of its path to make it unique."""
         entries = self._entries(split)
         for depth in range(1, _DEEPEST_NAME + 1):
@@ -108,8 +112,8 @@ class DataConfig:
             durations=self.durations if use == "train" else "measured",
         )
 
-    def _entries(self, split: Literal["train", "valid"]) -> list[CorpusConfig]:
-        given = self.train if split == "train" else self.valid
+    def _entries(self, split: Role) -> list[CorpusConfig]:
+        given: Corpora = getattr(self, split)
         if not given:
             return []
         if not isinstance(given, list):

@@ -32,11 +32,15 @@ class Corpus:
     filtered: list[Problem] = field(default_factory=list)
     is_held_out: bool = False  # from the training corpus of the same name
     trained_on: int = 0  # of a validation set: the number of its rows whose audio is in training too
+    is_kept: bool = False  # a part of data.keep, which is replayed, or is scored without ranking
+    is_model_labelled: bool = False  # of such a part: whether some of its transcripts are the starting model's
 
     @property
     def title(self) -> str:
         if self.trained_on:
             return f"{self.name} (not held out: {self.trained_on} of its {len(self)} clips are trained on)"
+        if self.is_held_out and self.is_model_labelled:
+            return f"the held-out part of {self.name} (against the start's transcripts)"
         if self.is_held_out:
             return f"the held-out part of {self.name}"
         return self.name

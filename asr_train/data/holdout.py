@@ -13,7 +13,8 @@ from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus, untranscribed
 from asr_train.data.division import Division
 from asr_train.data.overlap import shares, shares_audio
-from asr_train.data.quotas import can_spare, quota_for_share, quotas_for_a_verdict
+from asr_train.data.quotas import can_spare, quota_for_share, quotas_for_a_verdict, words_by_row
+from asr_train.data.sampling.replay import REPLAYED
 from asr_train.data.splitter import Clips, Quota, hold_out
 from asr_train.scoring.verdict import ENOUGH_UTTERANCES
 
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 _SENTENCE_WORDS = 4  # anyone may say something shorter
 _STOCK_READINGS = 10  # a sentence that is read more often is a command or a greeting, which the model is meant to learn
 _SHARE_FOR_SENTENCES = 0.05  # the most of a corpus that is given up for reading a held-out sentence
+_FRESH_EPOCHS = 8  # data.keep gives no more than is replayed in so many epochs, since it may have to be transcribed
 _WASTEFUL = 3  # clips that are fetched for each one that is validated on
 
 
@@ -40,6 +42,41 @@ def divide(train: list[Corpus], valid: list[Corpus], config: DataConfig) -> Divi
         raise UserError("data.valid_share finds no utterance that has a transcript. Name a set in data.valid.")
     quotas = [quota_for_share(corpus, config.valid_share, config.max_valid_hours) for corpus in candidates]
     return Division.of(*_split(train, candidates, quotas, remedy="Set data.valid_share=0, or add data."))
+
+
+def divide_kept(kept: list[Corpus], train: list[Corpus], valid: list[Corpus], hours: float | None) -> Division:
+    """Divides data.keep into what is replayed and what is scored, given the run's other sets as they were divided."""
+    if not kept:
+        return Division([], [])
+    kept = [_clear_of(corpus, train, valid) for corpus in kept]
+    # A run that has no set to rank by never validates.
+    candidates = [_only(corpus, (corpus.index.samples > 0) & bool(valid)) for corpus in kept]
+    replayed, scored = _split(kept, candidates, quotas_for_a_verdict(candidates, hours))
+    most = _FRESH_EPOCHS * REPLAYED * sum(corpus.seconds for corpus in train) / len(kept)
+    samples = [sample_of(corpus, most) for corpus in replayed]
+    for corpus, sample, part in zip(replayed, samples, scored, strict=True):
+        if len(sample) < len(corpus):
+            logger.info("Of %s, %s are enough to replay.", corpus.name, counted(len(sample), "utterance"))
+        if not part:
+            cause = "none of it can be spared" if valid else "the run has nothing else to validate on"
+            logger.warning("%s is replayed but not scored, as %s.", corpus.name, cause)
+    return Division.of(samples, scored)
+
+
+def _clear_of(kept: Corpus, train: list[Corpus], valid: list[Corpus]) -> Corpus:
+    """A kept corpus without the other sets' audio, and without the held-out speakers unless it is mostly theirs."""
+    own = _only(kept, ~shares_audio(kept, train + valid))
+    if not own:
+        raise UserError(f"All of {kept.name} is in data.train or data.valid already. Name other speech in data.keep.")
+    held = [corpus for corpus in valid if corpus.is_held_out]
+    if held:
+        apart = _only(own, ~shares("speaker", own, held) & ~shares("recording", own, held))
+        if len(apart) >= len(own) / 2:
+            own = apart
+    if len(own) < len(kept):
+        cause = "for sharing audio with the other data, or a speaker with what is held out"
+        logger.info("%s loses %s %s.", kept.name, counted(len(kept) - len(own), "utterance"), cause)
+    return own
 
 
 def _apart(train: list[Corpus], valid: list[Corpus], hours: float | None) -> Division:
@@ -109,7 +146,10 @@ def _taken(corpora: list[Corpus], candidates: list[Corpus], quotas: list[Quota])
     """For each corpus, a mask of the rows that the splitter takes. Unusable audio stays, to be reported as skipped."""
     rows = [np.flatnonzero(corpus.chosen & (corpus.index.samples > 0)) for corpus in corpora]
     sizes = [len(each) for each in rows]
-    tables = [corpus.index.columns | {"speaker": _speakers_or_blocks(corpus)} for corpus in corpora]
+    tables = [
+        corpus.index.columns | {"speaker": _speakers_or_blocks(corpus), "words": words_by_row(corpus.index)}
+        for corpus in corpora
+    ]
     columns = {
         name: np.concatenate([table[name][each] for table, each in zip(tables, rows, strict=True)])
         for name in Clips._fields[2:]

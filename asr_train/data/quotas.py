@@ -5,7 +5,9 @@ Each function takes corpora in which only the rows that could be validated on ar
 
 import numpy as np
 
+from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.corpus import Corpus
+from asr_train.data.index.table import Index
 from asr_train.data.splitter import Quota
 from asr_train.scoring.verdict import ENOUGH_UNITS, ENOUGH_UTTERANCES
 
@@ -15,6 +17,7 @@ _SEVERAL_SPEAKERS = 3
 _SECONDS_FOR_SPEAKERS = 3 * 3600  # no more is held out for the sake of whole speakers
 _USEFUL_SHARE = 0.02  # large corpora give this much, up to the next
 _USEFUL_WORDS = 10_000
+_SAMPLES_A_WORD = SAMPLE_RATE // 2
 
 # In a fifth of a corpus with fewer utterances and fewer words, not even a large change would show.
 FEWEST_UTTERANCES = 75
@@ -61,5 +64,10 @@ def _limit(corpus: Corpus, hours: float | None) -> float:
     return min(3600 * hours / corpus.seconds, 1.0)
 
 
+def words_by_row(index: Index) -> np.ndarray:
+    """The words in each row. Without a transcript, its length gives an estimate."""
+    return np.where(index.columns["untranscribed"], index.samples // _SAMPLES_A_WORD, index.columns["words"])
+
+
 def _count_words(corpus: Corpus) -> int:
-    return int(corpus.index.columns["words"].sum(where=corpus.chosen, dtype=np.int64))
+    return int(words_by_row(corpus.index).sum(where=corpus.chosen, dtype=np.int64))

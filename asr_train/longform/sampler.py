@@ -93,7 +93,8 @@ class WindowSampler(Sampler):
         firsts = [np.flatnonzero(passages.counts).astype(np.int32) for passages in self.passages]
         seconds = [corpus.seconds for corpus in self.corpora]
         arrays = []
-        for number, quota in enumerate(quotas([len(rows) for rows in firsts], seconds, self.shares)):
+        counts = [len(rows) for rows in firsts]
+        for number, quota in enumerate(quotas(counts, seconds, self.shares, self.epoch_seconds)):
             passages = self.passages[number]
             columns = self.corpora[number].index.columns
             pool = Pool(firsts[number], passages.samples, columns["shard"], quota)

@@ -72,7 +72,7 @@ class Labeller:
                 left_out = self._write_manifest(corpus, wanted, labels, manifest)
             index = self._open(manifest, corpus, cache)
         run.measured.apply(manifest.stem, index)
-        return Corpus(corpus.name, index, np.ones(len(index), bool), corpus.weight, filtered=ranks.from_main(left_out))
+        return replace(corpus, index=index, chosen=np.ones(len(index), bool), filtered=ranks.from_main(left_out))
 
     def _resumed_store(self, corpus: Corpus, place: int) -> Path | None:
         """The store with a resumed run's transcripts of a corpus, which is known by its rows and not by its name.

@@ -43,6 +43,7 @@ from asr_train.objectives.contract import Objective
 from asr_train.objectives.labelling import FINGERPRINT_KEY
 from asr_train.run.cuts import cut_long_clips
 from asr_train.run.data import RunData, check_data, log_summary, open_data, reopen_data, usable, warn_of_too_little_data
+from asr_train.run.keeping import with_kept_speech
 from asr_train.run.languages import find_languages, restore_languages
 from asr_train.run.model_state import (
     fresh_tokenizer,
@@ -105,7 +106,7 @@ def _new_run(config: RunConfig, setup: EngineSetup, ranks: Ranks, while_waiting:
     state = starting_state(config, data.train + data.valid)
     context = _context(config, setup, ranks, data, state, while_waiting)
     builder = objective_builder(config.objective, context)
-    labels = restyle(data.train, data.valid, StartingModel(partial(_whole_start, config, state), context), config)
+    data, labels = _labelled_by_the_start(config, data, StartingModel(partial(_whole_start, config, state), context))
     train = builder.label(labels.train)
     tokenizer = fresh_tokenizer(config, train, builder.needs_unchanged, context.language)
     model, metadata = _new_model(config, tokenizer, Origin(state=state))
@@ -118,6 +119,12 @@ def _new_run(config: RunConfig, setup: EngineSetup, ranks: Ranks, while_waiting:
     run = _with_objective(config, builder, model, metadata, data, labels, train)
     warn_of_too_little_data(config, model, train, data.valid)
     return run
+
+
+def _labelled_by_the_start(config: RunConfig, data: RunData, start: StartingModel) -> tuple[RunData, Restyled]:
+    """The data with data.keep, and their restyled labels. The starting model is freed when this returns."""
+    data = with_kept_speech(data, start)
+    return data, restyle(data.train, data.valid, start, config)
 
 
 def _resumed_run(
@@ -136,6 +143,7 @@ def _resumed_run(
         fingerprint=recorded_identity(checkpoint).get("fingerprint", {}),
     )
     builder = objective_builder(config.objective, context)
+    data = with_kept_speech(data, StartingModel(lambda: None, context))
     labels = restyled_as_before(data.train, data.valid, context)
     train = builder.label(labels.train)
     model, metadata = _resumed_model(config, checkpoint, stored)

@@ -15,10 +15,10 @@ from asr_train.config.schema import RunConfig
 from asr_train.core.errors import UserError, counted, duration, some
 from asr_train.core.utterance import Reason
 from asr_train.data import corpus as corpora
-from asr_train.data.config import DataConfig
+from asr_train.data.config import DataConfig, Role
 from asr_train.data.corpus import Corpus
 from asr_train.data.division import Division
-from asr_train.data.holdout import divide, sample_of
+from asr_train.data.holdout import divide, divide_kept, sample_of
 from asr_train.data.index.cache import open_index
 from asr_train.data.index.measured import Measurements
 from asr_train.data.overlap import shares_audio
@@ -37,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 _HOURS_FROM_SCRATCH = 10
 _DIVISION = "division.npz"
+_KEPT_DIVISION = "division-keep.npz"
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,19 @@ class RunData:
     valid: list[Corpus]
     augmenter: Augmenter
     measured: Measurements
+    kept: list[
+        tuple[Corpus, Corpus]
+    ]  # data.keep's parts to replay and to score, until they are labelled and join those
     division: Division
+    kept_division: Division
     fingerprint: dict[str, Any]
 
     def save(self, folder: Path) -> None:
         """Stores what a resumed run needs, and for `evaluate` each validation set that is a part of a corpus."""
         self.measured.save(folder)
         self.division.save(folder / _DIVISION)
+        if self.kept_division.train:
+            self.kept_division.save(folder / _KEPT_DIVISION)
         for number, corpus in enumerate(self.valid, 1):
             if len(corpus) < len(corpus.index):
                 replace_text(folder / f"valid-{number}.jsonl", "".join(manifest_lines(corpus)))
@@ -61,36 +68,37 @@ class RunData:
 
 def open_data(config: RunConfig, measured: Measurements, ranks: Ranks) -> RunData:
     """Opens and divides a new run's data."""
-    train, valid = _open_corpora(config.data, measured, ranks)
-    return _divided(config.data, train, valid, divide(train, valid, config.data), measured)
+    train = _open_corpora(config.data, "train", measured, ranks)
+    valid = _open_corpora(config.data, "valid", measured, ranks)
+    return _divided(config.data, train, valid, divide(train, valid, config.data), measured, ranks)
 
 
 def reopen_data(config: RunConfig, checkpoint: Path, ranks: Ranks) -> RunData:
     """Opens a resumed run's data, and checks it against the checkpoint. Some of its audio may be missing."""
     measured = Measurements(layout.run_of(checkpoint) / MEASURED, resuming=True)
-    train, valid = _open_corpora(config.data, measured, ranks)
+    train = _open_corpora(config.data, "train", measured, ranks)
+    valid = _open_corpora(config.data, "valid", measured, ranks)
     identity = recorded_identity(checkpoint)
     if migrations.divided_each_corpus_alone(identity):
         division = _migrated_division(identity, train, valid)
     else:
         division = Division.load(measured.folder / _DIVISION, train, valid) or divide(train, valid, config.data)
-    data = _divided(config.data, train, valid, division, measured)
+    data = _divided(config.data, train, valid, division, measured, ranks)
     require_same_data(checkpoint, data.fingerprint, "data", measured.changed)
     return data
 
 
-def _open_corpora(config: DataConfig, measured: Measurements, ranks: Ranks) -> tuple[list[Corpus], list[Corpus]]:
-    """The whole corpora of data.train and data.valid."""
+def _open_corpora(config: DataConfig, role: Role, measured: Measurements, ranks: Ranks) -> list[Corpus]:
+    """The whole corpora of data.train, data.valid or data.keep."""
     cache = cache_folder(config.cache_dir)
-    opened: dict[str, list[Corpus]] = {"train": [], "valid": []}
+    opened = []
     with ranks.main_first():
-        for split in ("train", "valid"):
-            for place, (name, entry) in enumerate(config.corpora(split).items()):
-                options = config.read_options(entry, split)
-                index = open_index(entry.path, options, cache, config.reindex and ranks.is_main)
-                index = measured.apply(f"{split}-{place}", index)
-                opened[split].append(corpora.whole_corpus(name, index, entry.weight))
-    return opened["train"], opened["valid"]
+        for place, (name, entry) in enumerate(config.corpora(role).items()):
+            options = config.read_options(entry, "valid" if role == "valid" else "train")
+            index = open_index(entry.path, options, cache, config.reindex and ranks.is_main)
+            index = measured.apply(f"{role}-{place}", index)
+            opened.append(corpora.whole_corpus(name, index, entry.weight))
+    return opened
 
 
 def _migrated_division(identity: dict[str, Any], train: list[Corpus], valid: list[Corpus]) -> Division:
@@ -105,20 +113,44 @@ def _migrated_division(identity: dict[str, Any], train: list[Corpus], valid: lis
 
 
 def _divided(
-    config: DataConfig, train: list[Corpus], valid: list[Corpus], division: Division, measured: Measurements
+    config: DataConfig,
+    train: list[Corpus],
+    valid: list[Corpus],
+    division: Division,
+    measured: Measurements,
+    ranks: Ranks,
 ) -> RunData:
     train, valid = division.apply(train, valid)
     valid = [_bounded(corpus, config.max_valid_hours) for corpus in valid]
+    kept, kept_division = _open_kept(config, train, valid, measured, ranks)
     augmenter = measured.augmenter(config.augment)
     fingerprint = {
         "data": {"held-out rows": division.fingerprint},
         "data.augment": {"recordings": str(augmenter.fingerprint)},
         **corpora.fingerprints("data.train", train),
         **corpora.fingerprints("data.valid", valid),
+        **corpora.fingerprints("data.keep", [replayed for replayed, _ in kept]),
     }
     valid = [corpora.transcribed_part(corpus) for corpus in valid]
     valid = [replace(corpus, trained_on=int(shares_audio(corpus, train).sum())) for corpus in valid]
-    return RunData(train, valid, augmenter, measured, division, fingerprint)
+    return RunData(train, valid, augmenter, measured, kept, division, kept_division, fingerprint)
+
+
+def _open_kept(
+    config: DataConfig, train: list[Corpus], valid: list[Corpus], measured: Measurements, ranks: Ranks
+) -> tuple[list[tuple[Corpus, Corpus]], Division]:
+    """Each corpus of data.keep as its part to replay and its part to score, which may be empty."""
+    opened = _open_corpora(config, "keep", measured, ranks)
+    whole = [replace(corpus, name=f"keep/{corpus.name}", is_kept=True) for corpus in opened]
+    division = None
+    if measured.resuming:
+        division = Division.load(measured.folder / _KEPT_DIVISION, whole, [])
+    division = division or divide_kept(whole, train, valid, config.max_valid_hours)
+    parts = [
+        (replace(corpus, chosen=replayed), replace(corpus, chosen=scored, is_held_out=True))
+        for corpus, replayed, scored in zip(whole, division.train, division.valid, strict=True)
+    ]
+    return parts, division
 
 
 def _bounded(corpus: Corpus, hours: float | None) -> Corpus:

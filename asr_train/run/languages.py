@@ -60,10 +60,10 @@ def find_languages(train: list[Corpus], model: Recogniser, start: StartingPoint,
     if rule and rule.detects:
         _find_stand_ins(train, model, listener)
         if not model.default_language:
-            for number, corpus in enumerate(train):
+            for number, corpus in enumerate(_own(train)):
                 _label(corpus, listener, run, number, stored=None)
     if rule and (rule.detects or rule.assumed) and named in (None, AUTO):
-        _find_own_language(train, model, rule)
+        _find_own_language(_own(train), model, rule)
     if rule and rule.detects and rule.known(model.default_language or model.language_state.language):
         _find_whether_prior(train, model, rule, listener)
     if rule is None:
@@ -75,10 +75,20 @@ def restore_languages(train: list[Corpus], model: Recogniser, start: StartingPoi
     if not (model.languages and model.languages.detects and run.resumed_from):
         return
     listener = _Listener(start, run)
-    for number, corpus in enumerate(train):
+    for number, corpus in enumerate(_own(train)):
         stored = run.ranks.on_main(partial(_read_labels, _labels_file(run.resumed_from, number), len(corpus.index)))
         if stored is not None or not model.default_language:
             _label(corpus, listener, run, number, stored)
+
+
+def detect_languages(corpus: Corpus, start: StartingPoint, run: RunContext) -> np.ndarray | None:
+    """[rows of the index]: the code of each chosen row's language, or nothing if it names its own."""
+    return _detect(corpus, _Listener(start, run))
+
+
+def _own(train: list[Corpus]) -> list[Corpus]:
+    """The corpora without those of data.keep, which have their languages already and do not decide the model's."""
+    return [corpus for corpus in train if not corpus.is_kept]
 
 
 class _Listener:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from asr_train.config.schema import RunConfig
-from asr_train.core.errors import UserError
 from asr_train.core.terminal import quoted
 from asr_train.core.utterance import Utterance
 from asr_train.data.corpus import Corpus, untranscribed
@@ -18,10 +16,10 @@ from asr_train.data.holdout import sample_of
 from asr_train.data.index.derived import IndexWithTexts
 from asr_train.objectives.builder import RunContext
 from asr_train.objectives.config import PolicyConfig
+from asr_train.run.label_files import fetch_labels, write_labels
 from asr_train.run.starting_model import StartingModel
-from asr_train.storage.files import checksum, read_rows
+from asr_train.storage.files import JsonRow, read_rows
 from asr_train.storage.run_files import LABELS
-from asr_train.storage.writing import new_file
 from asr_train.text.style import Restyler, Style, agreement
 
 logger = logging.getLogger(__name__)
@@ -76,7 +74,8 @@ def restyle(train: list[Corpus], valid: list[Corpus], start: StartingModel, conf
 def restyled_as_before(train: list[Corpus], valid: list[Corpus], run: RunContext) -> Restyled:
     """Gives a resumed run the labels that it began with. It needs no model for that."""
     checksums = run.fingerprint.get(_FINGERPRINT_KEY, {})
-    run.ranks.on_main(partial(_fetch, checksums, run))
+    for name, expected in checksums.items():
+        run.ranks.on_main(partial(fetch_labels, run, _file_name(name), expected))
     return _applied(train, valid, checksums, run.folder)
 
 
@@ -119,27 +118,26 @@ def _with_labels(corpus: Corpus, transcripts: dict[int, str], run: RunContext) -
     return found
 
 
+def _file_name(name: str) -> str:
+    return f"{name}.restyled.jsonl"
+
+
 def _file(folder: Path, name: str) -> Path:
-    return folder / LABELS / f"{name}.restyled.jsonl"
-
-
-def _checksum(file: Path) -> str:
-    return f"{checksum(file):08x}"
+    return folder / LABELS / _file_name(name)
 
 
 def _store(corpus: Corpus, restyler: Restyler, transcripts: dict[int, str], run: RunContext, name: str) -> str:
     """Writes each label that changes beside the given one, and returns the file's checksum."""
-    file = _file(run.folder, name)
-    file.parent.mkdir(exist_ok=True)
-    with new_file(file) as staged, staged.open("w", encoding="utf-8", errors="backslashreplace") as lines:
+
+    def changes() -> Iterator[JsonRow]:
         for row, utterance in enumerate(corpus.index):
             if not (corpus.chosen[row] and utterance.text):
                 continue
             text = restyler(utterance.text, transcripts.get(row, ""), utterance.language or run.language)
             if text != utterance.text:
-                line = {"row": row, "id": utterance.id, "given": utterance.text, "text": text}
-                lines.write(json.dumps(line, ensure_ascii=False) + "\n")
-    return _checksum(file)
+                yield {"row": row, "id": utterance.id, "given": utterance.text, "text": text}
+
+    return write_labels(run, _file_name(name), changes())
 
 
 def _say_what_was_done(corpus: Corpus, restyler: Restyler, file: Path) -> None:
@@ -160,24 +158,6 @@ def _say_what_was_done(corpus: Corpus, restyler: Restyler, file: Path) -> None:
             quoted(example["given"]),
             quoted(example["text"]),
         )
-
-
-def _fetch(checksums: dict[str, str], run: RunContext) -> None:
-    """Checks a resumed run's files, and copies those of another run into this one's folder."""
-    assert run.resumed_from
-    for name, expected in checksums.items():
-        own = _file(run.folder, name)
-        source = _file(run.resumed_from, name)
-        if own.is_file() and _checksum(own) == expected:
-            continue
-        if not (source.is_file() and _checksum(source) == expected):
-            raise UserError(
-                f"{source} is missing or has changed, and it holds the labels that the run trains on. Put it back, "
-                f"or start from the run's weights in another output_dir with init_from.path={run.resumed_from}."
-            )
-        own.parent.mkdir(exist_ok=True)
-        with new_file(own) as staged:
-            shutil.copyfile(source, staged)
 
 
 def _applied(train: list[Corpus], valid: list[Corpus], checksums: dict[str, str], folder: Path) -> Restyled:

@@ -63,9 +63,11 @@ def mixing_shares(seconds: Sequence[float], weights: Sequence[float | None], tem
     return np.asarray(sizes / sizes.sum())
 
 
-def quotas(counts: Sequence[int], seconds: Sequence[float], shares: np.ndarray) -> list[int]:
-    """Utterances per epoch from each corpus, such that an epoch holds as much audio as all corpora together."""
-    passes = shares * sum(seconds) / np.array(seconds)
+def quotas(
+    counts: Sequence[int], seconds: Sequence[float], shares: np.ndarray, epoch_seconds: float | None = None
+) -> list[int]:
+    """Utterances per epoch from each corpus. By default an epoch holds as much audio as all corpora together."""
+    passes = shares * (epoch_seconds or sum(seconds)) / np.array(seconds)
     return [max(1, round(count * float(each))) for count, each in zip(counts, passes, strict=True)]
 
 

@@ -12,7 +12,8 @@ from asr_train.core.seeds import derive_seed
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
 from asr_train.data.sampling.partition import Owners, partition
-from asr_train.data.sampling.plan import Plan, PlanSettings, Pool, mixing_shares, plan_epoch, quotas
+from asr_train.data.sampling.plan import Plan, PlanSettings, Pool, plan_epoch, quotas
+from asr_train.data.sampling.replay import epoch_mix
 from asr_train.data.sampling.requests import ClipRequest, MicroBatchSpec, StepRequest, Topology
 from asr_train.data.targets import ClipRules, TextEncoder
 from asr_train.storage.pieces import block_id
@@ -52,8 +53,8 @@ class Sampler:
             seed, config.step_seconds, config.augment.speeds, config.sort_pool, config.shard_window, repeats
         )
         seconds = [corpus.seconds for corpus in corpora]
-        self.shares = mixing_shares(seconds, [corpus.weight for corpus in corpora], config.temperature)
-        self.quotas = quotas([len(corpus) for corpus in corpora], seconds, self.shares)
+        self.shares, self.epoch_seconds = epoch_mix(corpora, config.temperature)
+        self.quotas = quotas([len(corpus) for corpus in corpora], seconds, self.shares, self.epoch_seconds)
         self.targets = [text_encoder.targets(corpus.index) for corpus in corpora]
         pools = [
             Pool(corpus.rows.astype(np.int32), corpus.index.samples, corpus.index.columns["shard"], quota)

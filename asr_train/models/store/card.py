@@ -72,7 +72,8 @@ def training_record(
 ) -> dict[str, Any]:
     """What a model records of its data and settings. `settings` is the run's config, by dotted key."""
     described = []
-    for entry, corpus in zip(data.corpora("train").values(), corpora, strict=True):
+    entries = [*data.corpora("train").values(), *data.corpora("keep").values()]
+    for entry, corpus in zip(entries, corpora, strict=True):
         languages = {each or language for each in corpus.index.meta["languages"]}
         described.append(
             {
