@@ -70,7 +70,17 @@ def open_data(config: RunConfig, measured: Measurements, ranks: Ranks) -> RunDat
     """Opens and divides a new run's data."""
     train = _open_corpora(config.data, "train", measured, ranks)
     valid = _open_corpora(config.data, "valid", measured, ranks)
-    return _divided(config.data, train, valid, divide(train, valid, config.data), measured, ranks)
+    division = divide(train, valid, config.data)
+    for corpus in division.apply(train, valid)[1]:
+        _require_transcripts(corpus)
+    return _divided(config.data, train, valid, division, measured, ranks)
+
+
+def _require_transcripts(corpus: Corpus) -> None:
+    rows = np.flatnonzero(corpora.untranscribed(corpus.index) & corpus.chosen)
+    if len(rows):
+        missing = some([corpus.index[row].id for row in rows.tolist()])
+        raise UserError(f"{corpus.name} cannot be scored: there is no transcript for {missing}. Add or remove them.")
 
 
 def reopen_data(config: RunConfig, checkpoint: Path, ranks: Ranks) -> RunData:

@@ -193,6 +193,13 @@ def test_a_run_keeps_its_held_out_set_while_some_of_that_audio_is_away(tmp_path)
     assert [row["id"] for row in read_rows(stored)] == held_out
 
 
+def test_a_validation_set_needs_all_its_transcripts_unless_it_is_divided(tmp_path, train_set):
+    data = tone_corpus(tmp_path / "data", 12, seed=1, name="other")
+    add_clip(data, "untold", None, speak("abc"))
+    Run(tmp_path / "run", train_set, f"data.valid={data}").attempt().refused("no transcript for untold")
+    Run(tmp_path / "same", data, f"data.valid={data}").train("train.max_steps=1")
+
+
 def test_auto_says_when_there_will_be_no_verdict(tmp_path, train_set):
     run = Run(tmp_path, train_set, "data.valid_share=auto", "train.max_steps=1")
     run.attempt("train.early_stopping_patience=2").refused("none can be spared", "data.valid")
