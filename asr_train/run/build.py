@@ -106,7 +106,7 @@ def _new_run(config: RunConfig, setup: EngineSetup, ranks: Ranks, while_waiting:
     state = starting_state(config, data.train + data.valid)
     context = _context(config, setup, ranks, data, state, while_waiting)
     builder = objective_builder(config.objective, context)
-    data, labels = _labelled_by_the_start(config, data, StartingModel(partial(_whole_start, config, state), context))
+    data, labels = _labelled_by_the_start(config, data, state, context)
     train = builder.label(labels.train)
     tokenizer = fresh_tokenizer(config, train, builder.needs_unchanged, context.language)
     model, metadata = _new_model(config, tokenizer, Origin(state=state))
@@ -121,8 +121,11 @@ def _new_run(config: RunConfig, setup: EngineSetup, ranks: Ranks, while_waiting:
     return run
 
 
-def _labelled_by_the_start(config: RunConfig, data: RunData, start: StartingModel) -> tuple[RunData, Restyled]:
+def _labelled_by_the_start(
+    config: RunConfig, data: RunData, state: dict[str, Any], context: RunContext
+) -> tuple[RunData, Restyled]:
     """The data with data.keep, and their restyled labels. The starting model is freed when this returns."""
+    start = StartingModel(partial(_whole_start, config, state), context, data.train)
     data = with_kept_speech(data, start)
     return data, restyle(data.train, data.valid, start, config)
 
@@ -143,7 +146,7 @@ def _resumed_run(
         fingerprint=recorded_identity(checkpoint).get("fingerprint", {}),
     )
     builder = objective_builder(config.objective, context)
-    data = with_kept_speech(data, StartingModel(lambda: None, context))
+    data = with_kept_speech(data, StartingModel(lambda: None, context, data.train))
     labels = restyled_as_before(data.train, data.valid, context)
     train = builder.label(labels.train)
     model, metadata = _resumed_model(config, checkpoint, stored)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from asr_train.checkpoint.start import without_logging
 from asr_train.core.seeds import derive_seed
 from asr_train.data.corpus import Corpus
 from asr_train.data.loading.evaluation import Batching
@@ -20,6 +21,7 @@ from asr_train.inference.transcriber import Transcriber
 from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.store.weights import weight_values, weights_hash
 from asr_train.objectives.builder import RunContext
+from asr_train.run.speech_check import decoding_for
 from asr_train.storage.files import JsonRow, cache_folder
 
 
@@ -35,6 +37,7 @@ class StartingModel:
 
     open: Callable[[], Recogniser | None]  # gives None if the run starts from nothing that can transcribe
     run: RunContext
+    train: list[Corpus]  # which shows whether the model is for speech
 
     @cached_property
     def model(self) -> Recogniser | None:
@@ -45,10 +48,13 @@ class StartingModel:
         model = self.model
         assert model
         precision = self.run.setup.precision
-        key = derive_seed(weights_hash(weight_values(model)), asdict(model.config), model.stored_state(), precision)
+        greedy = DecodingConfig(speech_detector=self.run.decoding.speech_detector)
+        with without_logging():  # the run says the same of its own model
+            decoding = decoding_for(greedy, self.train, self.run.ranks)
+        weights = weights_hash(weight_values(model))
+        key = derive_seed(weights, asdict(model.config), model.stored_state(), asdict(decoding), precision)
         forward = for_inference(model, DTYPES[precision], self.run.ranks.device)
-        # The labels show that these clips have something to write, whatever the detector would say.
-        return Decoder(key, Transcriber(model, DecodingConfig(speech_detector=False)), forward)
+        return Decoder(key, Transcriber(model, decoding), forward)
 
     def transcripts(self, corpus: Corpus, part: Corpus) -> dict[int, str]:
         """Its transcripts of a part of the corpus, by row, on rank 0. Other runs find them in the cache."""

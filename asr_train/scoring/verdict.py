@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -131,6 +131,27 @@ def judge(before: Sequence[Pair], after: Sequence[Pair], rate: str, choices: int
         "changes": changes,
         "comparison": comparison,
     }
+
+
+class KeptChange(NamedTuple):
+    """What training has done on speech that the model was to stay good at."""
+
+    is_loss: bool
+    sentence: str
+
+    @classmethod
+    def of(cls, name: str, before: Sequence[Pair], after: Sequence[Pair], rate: str, is_model_labelled: bool) -> Self:
+        """With references that the start has written, every change would count as an error, so none is a loss."""
+        test = compare(before, after)[rate]
+        if test["difference"] is None:
+            return cls(False, f"{name} could not be scored.")
+        change = f"{title(rate)} {describe_test(test)}"
+        if is_model_labelled:
+            moved = f"{test['difference']:.1f} points of {title(rate)}"
+            return cls(False, f"On {name} it has moved by {moved}; only transcripts could tell if for the worse.")
+        if _has_moved(test, 1):
+            return cls(True, f"It got worse on {name}: {change}.")
+        return cls(False, f"No loss is shown on {name}: {change}.")
 
 
 def _size(pairs: Sequence[Pair], rate: str) -> tuple[int, str]:

@@ -14,6 +14,8 @@ from asr_train.training.validation import ValidationHistory
 
 Outcome = dict[str, Any]
 
+_NOT_MEASURED = "What the model may have forgotten was not measured. data.keep names speech that it must stay good at."
+
 
 def outcome_of(choice: Choice, history: ValidationHistory, progress: Progress) -> Outcome:
     weights = choice.chosen.weights
@@ -28,7 +30,7 @@ def outcome_of(choice: Choice, history: ValidationHistory, progress: Progress) -
     own = sets.pop(ranking.row["set"])
     own["final"] |= _intervals(ranking.pairs)
     outcome: Outcome = {"chosen": weights.steps, "chosen_as": choice.name, "start_share": weights.start_share}
-    outcome |= {"validated_on": ranking.title, "held_out": ranking.is_held_out, **own}
+    outcome |= {"validated_on": ranking.title, "held_out": not ranking.corpus.trained_on, **own}
     outcome["candidates"] = {
         name: {"steps": each.weights.steps, "start_share": each.weights.start_share, **each.scored.row}
         for name, each in choice.candidates.items()
@@ -36,7 +38,7 @@ def outcome_of(choice: Choice, history: ValidationHistory, progress: Progress) -
     if history.start:
         before = history.scored_at_the_start(validation)
         outcome["start"] |= {**before.row, **_intervals(before.pairs)}
-        if ranking.is_held_out:
+        if outcome["held_out"]:
             outcome |= _verdict(choice, before, history)
     if sets:
         outcome["other_sets"] = sets
@@ -47,10 +49,14 @@ def _verdict(choice: Choice, before: verdict.Scored, history: ValidationHistory)
     after = choice.candidates[choice.judged].scored
     found = verdict.judge(before.pairs, after.pairs, after.row["main_rate"], choice.choices)
     found["examples"] = []
+    found["kept"] = []
     if choice.name == START:
         found["summary"] += " Nothing that was trained beats the starting model, so final/ holds its weights."
     else:
         found["examples"] = verdict.examples(before.pairs, after.pairs)
+        assert choice.chosen.validation
+        changes = history.changes_on_kept_sets(choice.chosen.validation)
+        found["kept"] = [change.sentence for change in changes] or [_NOT_MEASURED]
     if history.start["decoding"] != history.decoding:
         found["summary"] += " The start was decoded with other settings."
     return found
@@ -88,7 +94,7 @@ def as_text(outcome: Outcome) -> str:
     if "verdict" in outcome:
         lines.append("")
         lines += [f"Change in {each}" for each in outcome["changes"]]
-        lines += [outcome["summary"], outcome["advice"]]
+        lines += [outcome["summary"], *outcome.get("kept", ()), outcome["advice"]]
     return "\n".join(lines).rstrip()
 
 

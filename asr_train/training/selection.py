@@ -13,7 +13,7 @@ from asr_train.core.errors import UserError
 from asr_train.engine.exchange import piece_of
 from asr_train.scoring.verdict import Scored, beats, is_about_as_good, ranking_score
 from asr_train.training.loop import Trainer
-from asr_train.training.validation import Validation
+from asr_train.training.validation import Validation, ValidationHistory
 
 logger = logging.getLogger(__name__)
 
@@ -109,15 +109,27 @@ def _against_the_start(judge: _Judge, start: StartingPoint, candidates: dict[str
         history.note_start(validation)
     assert best.validation
     before = history.scored_at_the_start(best.validation)
-    is_better = beats(best.scored, before, metric)
+    mixes = []
     for share in _START_SHARES:
         mix = judge(best.weights.mixed_with(start_alone, share))
         candidates = candidates | {MIX: mix}
-        if beats(mix.scored, before, metric) and _keeps_the_gain(mix.scored, best.scored, before, metric):
-            return Choice(MIX, candidates, MIX, judge.choices)
-        if not is_better:  # less of the start will not help either
+        if beats(mix.scored, before, metric):
+            mixes.append(mix)
+            if _keeps_the_gain(mix.scored, best.scored, before, metric):
+                break
+        elif not beats(best.scored, before, metric):  # less of the start will not help either
             return Choice(START, candidates | {START: judge(start_alone)}, trained, judge.choices)
-    return Choice(trained, candidates, trained, judge.choices)
+    else:
+        if not (mixes and _has_forgotten(best, history)):
+            return Choice(trained, candidates, trained, judge.choices)
+    # A gain is given up as far as data.keep needs that, but not all of it.
+    mix = next((each for each in reversed(mixes) if not _has_forgotten(each, history)), mixes[0])
+    return Choice(MIX, candidates | {MIX: mix}, MIX, judge.choices)
+
+
+def _has_forgotten(candidate: Candidate, history: ValidationHistory) -> bool:
+    assert candidate.validation
+    return any(change.is_loss for change in history.changes_on_kept_sets(candidate.validation))
 
 
 def _start_alone(trainer: Trainer, start: StartingPoint) -> WeightedSum | None:

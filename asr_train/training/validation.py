@@ -21,7 +21,7 @@ from asr_train.models.outputs import Encoded
 from asr_train.objectives.contract import Objective
 from asr_train.scoring.error_rates import Pair, align, confusions, totals, worst
 from asr_train.scoring.results import main_rate
-from asr_train.scoring.verdict import Scored
+from asr_train.scoring.verdict import KeptChange, Scored
 from asr_train.storage.files import finite
 from asr_train.training.step import Losses, by_corpus
 from asr_train.training.stopping import StopRequest
@@ -35,7 +35,7 @@ class ScoredSet(NamedTuple):
     row: dict[str, Any]  # for metrics.jsonl
     pairs: list[Pair]
     diagnosis: dict[str, Any]  # for the report
-    is_held_out: bool  # whether none of its audio is trained on
+    corpus: Corpus
 
 
 class Validation(NamedTuple):
@@ -45,6 +45,11 @@ class Validation(NamedTuple):
     @property
     def ranking_place(self) -> int:
         return next(place for place, each in enumerate(self.sets) if each is self.ranking)
+
+    @property
+    def kept(self) -> list[ScoredSet]:
+        """The sets of data.keep."""
+        return [each for each in self.sets if each.corpus.is_kept]
 
 
 @dataclass
@@ -61,6 +66,7 @@ class ValidationHistory:
     def note_start(self, validation: Validation) -> None:
         hypotheses = [pair.hypothesis for pair in validation.ranking.pairs]
         self.start = {"rows": [each.row for each in validation.sets], "heard": hypotheses, "decoding": self.decoding}
+        self.start["kept"] = [[pair.hypothesis for pair in each.pairs] for each in validation.kept]
 
     def note(self, step: int, validation: Validation, ranked_steps: list[int]) -> None:
         self.by_step = {best: self.by_step[best] for best in ranked_steps[:1] if best in self.by_step}
@@ -69,15 +75,28 @@ class ValidationHistory:
     def scored_at_the_start(self, later: Validation) -> Scored:
         """The start's validation on the set that ranks, given a later one."""
         ranking = later.ranking
-        pairs = [pair._replace(hypothesis=text) for pair, text in zip(ranking.pairs, self.start["heard"], strict=True)]
+        pairs = _with_hypotheses(ranking.pairs, self.start["heard"])
         stored = self.start["rows"][later.ranking_place]
         return Scored(stored | totals(pairs) | {"main_rate": ranking.row["main_rate"]}, pairs)
+
+    def changes_on_kept_sets(self, later: Validation) -> list[KeptChange]:
+        """What has become of each set of data.keep since the start."""
+        changes = []
+        for each, hypotheses in zip(later.kept, self.start.get("kept", ()), strict=True):
+            before = _with_hypotheses(each.pairs, hypotheses)
+            rate = each.row["main_rate"]
+            changes.append(KeptChange.of(each.row["set"], before, each.pairs, rate, each.corpus.is_model_labelled))
+        return changes
 
     def state_dict(self) -> dict[str, Any]:
         return finite(self.start)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.start = state
+
+
+def _with_hypotheses(pairs: Sequence[Pair], hypotheses: Sequence[str | None]) -> list[Pair]:
+    return [pair._replace(hypothesis=text) for pair, text in zip(pairs, hypotheses, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -154,7 +173,7 @@ class Validator:
         transcribed = [pair for pair in pairs if pair.hypothesis is not None]
         if transcribed:
             row |= self.objective.judge(transcribed)
-        return ScoredSet(corpus.title, row, pairs, diagnosis, not corpus.trained_on)
+        return ScoredSet(corpus.title, row, pairs, diagnosis, corpus)
 
 
 def _batch_losses(model: Recogniser, encoded: Encoded, batch: Batch) -> Losses:

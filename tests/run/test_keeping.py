@@ -39,6 +39,28 @@ def test_it_is_a_fifth_of_each_epoch_and_its_held_out_part_never_ranks(tmp_path,
     assert run.result()["validated_on"] == "valid"
 
 
+def test_a_gain_is_given_up_for_it_and_the_verdict_has_both_sides(tmp_path, trained, kept):
+    """The domain has two tones' letters swapped, so that whatever is learnt of it is wrong elsewhere."""
+
+    def swapped(name, count, seed):
+        manifest = tone_corpus(tmp_path / name, count, seed=seed, name=name)
+        table = str.maketrans("ab", "ba")
+        return write_rows(manifest, [row | {"text": row["text"].translate(table)} for row in read_rows(manifest)])
+
+    old = tone_corpus(tmp_path / "old", 200, seed=6, name="old")
+    settings = (f"init_from.path={trained.folder}", f"data.valid={swapped('valid', 12, 5)}", "optim.lr=5e-3")
+    free = PlainRun(tmp_path / "free", swapped("train", 60, 4), *settings, "train.validate_first=auto")
+    free.settings += ["train.max_steps=60", "train.validate_interval=60"]
+    assert "was not measured" in free.train().result()["kept"][0]
+    run = free.again(tmp_path / "kept", f"data.keep={old}").train()
+    result = run.result()
+    assert result["start_share"] > free.result()["start_share"]
+    (sentence,) = result["kept"]
+    scores = result["other_sets"]["keep/old"]
+    assert f"keep/old: plain WER {scores['final']['plain_wer'] - scores['start']['plain_wer']:+.2f} points" in sentence
+    assert sentence in run.last.err
+
+
 def test_the_start_transcribes_it_and_a_resume_needs_only_the_run(tmp_path, fine_tune, kept, trained):
     unbroken = fine_tune.again(tmp_path / "unbroken", f"data.keep={kept[1]}", "train.max_steps=10").train()
     heard = command("transcribe", trained.folder, kept[1]).succeeded().out
@@ -46,6 +68,7 @@ def test_the_start_transcribes_it_and_a_resume_needs_only_the_run(tmp_path, fine
     assert len(stored) > 35
     assert {f"{row['id']}\t{row['text']}" for row in stored} <= set(heard.splitlines())
     assert unbroken.rows("valid")[1]["cer"] == 0
+    assert all("only transcripts could tell" in sentence for sentence in unbroken.result()["kept"])
     assert "keep/audio (against the start's transcripts)" in unbroken.last.err
     run = unbroken.again(tmp_path / "run").train(fault="SIGTERM:4")
     wider = run.again(shutil.copytree(run.folder, tmp_path / "wider"))

@@ -48,7 +48,7 @@ def test_error_rates_are_of_the_given_labels(restyled, valid_set):
 def test_given_labels_are_trained_on_as_they_are(tmp_path, restyled):
     run = restyled.again(tmp_path, "text.style=given").train()
     assert "becomes" not in run.last.err
-    assert run.column("loss")[0] > 2 * restyled.column("loss")[0]
+    assert run.result()["final"]["cer"] < 50 < restyled.result()["final"]["cer"]  # it writes capitals
 
 
 def test_a_resumed_run_needs_its_labels_and_not_its_start(tmp_path, restyled, trained):
