@@ -102,7 +102,7 @@ class Framewise(Recogniser):
 
 
 class Watcher(transformers.LogitsProcessor):
-    """Bans tokens, follows the log-probability of a greedy search, and stops it where it loops or merely guesses."""
+    """Bans tokens, and stops a search that loops, or a greedy one that merely guesses."""
 
     def __init__(self, prompt_length: int, samples: int, banned: Sequence[int], end: int) -> None:
         self.prompt_length = prompt_length
@@ -115,14 +115,18 @@ class Watcher(transformers.LogitsProcessor):
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         free = scores.log_softmax(1)
         allowed = without_tokens(free, self.banned, self.end)
-        self.log_probability += float(free[0, allowed[0].argmax()])
+        if len(scores) == 1:  # a beam does not tell which hypothesis each row continues
+            self.log_probability += float(free[0, allowed[0].argmax()])
         self.shortest_loop = shortest_loop(scores.shape[1])
         return allowed
 
     def must_stop(self, input_ids: Tensor, scores: Any, **options: Any) -> Tensor:
-        tokens = input_ids[0, self.prompt_length :].tolist()
-        is_a_guess = len(tokens) >= guessing_limit(self.samples) and is_guessing(self.log_probability, len(tokens))
-        return torch.tensor([is_a_guess or loop_period(tokens, self.shortest_loop) > 0])
+        hypotheses = input_ids[:, self.prompt_length :].tolist()
+        count = len(hypotheses[0])
+        is_greedy = len(hypotheses) == 1
+        if is_greedy and count >= guessing_limit(self.samples) and is_guessing(self.log_probability, count):
+            return torch.tensor([True])
+        return torch.tensor([loop_period(tokens, self.shortest_loop) > 0 for tokens in hypotheses])
 
 
 class Prompted(Recogniser):
@@ -139,10 +143,9 @@ class Prompted(Recogniser):
     ) -> Answer:
         """Searches as the model does, whatever its generation config suggests."""
         watcher = Watcher(prompt_length, samples, banned, self.head["ends"][0])
-        options: dict[str, Any] = {"num_beams": self.decoding["beam"] or 1, "logits_processor": [watcher]}
-        if options["num_beams"] == 1:
-            options["stopping_criteria"] = [watcher.must_stop]
-        else:
+        options: dict[str, Any] = {"logits_processor": [watcher], "stopping_criteria": [watcher.must_stop]}
+        options["num_beams"] = self.decoding["beam"] or 1
+        if options["num_beams"] > 1:
             options["length_penalty"] = self.decoding["length_penalty"]
         self.model.generation_config.max_length = None
         written = generate(
