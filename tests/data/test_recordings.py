@@ -173,12 +173,12 @@ def test_flaws_are_named(folder, name, text, message):
     command("list", folder).refused(message, name)
 
 
-def test_a_folder_says_what_is_missing_or_ambiguous_and_points_to_align(folder):
+def test_a_folder_says_what_is_missing_or_ambiguous(folder):
     (folder / "talk.txt").write_text("one line\n\nand another\n")
     soundfile.write(folder / "bare.flac", np.ones(8000), 8000)
     (folder / "lost.srt").write_text(FILES["talk.srt"])
     checked = command("check", folder, "--quick")
-    for words in ("missing audio (3)", "no transcript (1)", "40 s; `asr-train align`"):
+    for words in ("missing audio (3)", "no transcript (1)", "1 usable utterance"):
         assert words in checked.out
     assert [each.text for each in read(folder, transcripts_beside=False)] == [None, None]
     (folder / "talk.srt").write_text(FILES["talk.srt"])
