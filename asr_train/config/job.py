@@ -168,6 +168,8 @@ def _over_file(composed: Composed, path: Path, trust_code: bool) -> Composed:
     stored = as_seen_from_here(as_settings(read_config(path)), origin)
     if "model" in composed.typed:
         dropped.add("decoding.method")  # it names the heads of the file's model
+        if composed.values.get("model.family") != stored.get("model.family"):
+            dropped.add("optim.lr")  # one family's rate may destroy another's weights
     kept = inheritance.inherited(stored, named, dropped)
     _require_trust(kept, composed, path, trust_code)
     require_text_as_written(path, str(kept.get("model.family", ModelConfig.family)), is_whole_config=True)

@@ -29,6 +29,11 @@ def cpu_has_bf16_units() -> bool:
     return bool(torch.cpu._is_amx_tile_supported())
 
 
+def cpu_has_bf16_instructions() -> bool:
+    """Whether bf16 is computed as such, which need not be faster than fp32 without the units for it."""
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
 def is_cpu_out_of_memory(error: BaseException) -> bool:
     """The CPU's allocator raises a plain RuntimeError, so only its wording tells."""
     return isinstance(error, RuntimeError) and "can't allocate memory" in str(error)

@@ -38,7 +38,7 @@ def choose_precision(config: EngineConfig, device: torch.device) -> DtypeName:
         elif private_apis.cpu_has_bf16_units():
             name = "bf16"
     elif device.type == "cpu":
-        is_native = name == "fp32" or (name == "bf16" and private_apis.cpu_has_bf16_units())
+        is_native = name == "fp32" or (name == "bf16" and private_apis.cpu_has_bf16_instructions())
         if not is_native:
             logger.warning("%s is really used, but this CPU is likely to be several times slower in it.", name)
     elif name == "bf16" and not native_bf16:

@@ -42,11 +42,10 @@ def own_experiment(folder, text):
 
 def derived_from(key):
     """The keys that a shipped file shows as derived from this one, also by way of others."""
-    expressions = {}
+    expressions = []
     for file in SHIPPED.rglob("*.yaml"):
-        values = flatten(yaml.safe_load(file.read_text()))
-        expressions |= {name: value for name, value in values.items() if "${" in str(value)}
-    found = {name for name, text in expressions.items() if re.search(rf"[{{:]{re.escape(key)}[,}}]", text)}
+        expressions += flatten(yaml.safe_load(file.read_text())).items()
+    found = {name for name, text in expressions if re.search(rf"\$.*[{{:]{re.escape(key)}[,}}]", str(text))}
     return found.union(*map(derived_from, found))
 
 

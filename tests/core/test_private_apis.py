@@ -39,6 +39,10 @@ def test_lerp_all():
 
 
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="the CPU's flags are read from /proc")
+def test_cpu_has_bf16_instructions():
+    assert private_apis.cpu_has_bf16_instructions() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())
+
+
 def test_cpu_has_bf16_units():
     assert private_apis.cpu_has_bf16_units() == ("amx_tile" in Path("/proc/cpuinfo").read_text())
 
