@@ -222,7 +222,9 @@ def usable(config: RunConfig, train: list[Corpus], valid: list[Corpus], model: R
         found = corpora.problems_of(corpus, text_encoder, model)
         # A clip of any length is scored.
         problems = [problem for _, problem in found if problem.reason is not Reason.DOES_NOT_FIT]
-        corpora.warn_of(f"{corpus.name} (validation)", problems, "scored despite ")
+        name = f"{corpus.name} (validation)"
+        corpora.warn_of(name, [each for each in problems if each.reason.leaves_no_audio], "not scored for ")
+        corpora.warn_of(name, [each for each in problems if not each.reason.leaves_no_audio], "scored despite ")
     return train
 
 

@@ -126,7 +126,10 @@ def test_validation_and_evaluate_agree_and_leave_bad_clips_out(tmp_path, trained
         assert (result["wer"], result["utterances"], result["missing"]) == (pytest.approx(expected), 12, 5)
     settings = (f"data.valid={data}", f"init_from.path={trained.folder}", "optim.lr=1e-12", "train.max_steps=1")
     other = tone_corpus(tmp_path / "other", 6, seed=2, name="other")
-    (row,) = PlainRun(tmp_path / "run", other, *settings).train(processes=2).rows("valid")
+    run = PlainRun(tmp_path / "run", other, *settings)
+    assert run.attempt(processes=2).status == 1  # its score is incomplete
+    assert "scored despite missing" not in run.last.err
+    (row,) = run.rows("valid")
     assert counts(row) == counts(result)
 
 
