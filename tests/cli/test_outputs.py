@@ -211,6 +211,7 @@ def test_mount_points_are_written_to(project):
 
 def on_a_full_disk(arguments):
     sys.stderr = sys.stdout = open(os.devnull, "w")  # noqa: PTH123, SIM115
+    sys.dont_write_bytecode = True  # a late import would leave a truncated .pyc, and break every later one
     soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20, hard))
     outcome = command(*arguments)
