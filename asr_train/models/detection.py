@@ -15,7 +15,7 @@ _UNSEEN_CLIPS = 4  # are added to a sample, so that a small one says little
 _ROUNDS = 3
 _SWITCH = 1.5  # the cost of a change of language within a recording
 _WITHIN_A_RECORDING = 0.5  # the weight of what its other stretches say, which share a voice and so its errors
-_CLEARLY_LIKELIER = 4.0  # nats a token
+_CLEARLY_LIKELIER = 2.4  # nats a token; with Parakeet v3, accented English reaches 2.2, and Russian starts at 2.6
 
 
 def likeliest(scores: Scores, bonus: Scores) -> str:
