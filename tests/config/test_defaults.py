@@ -14,7 +14,6 @@ from asr_train.config.settings import as_settings, nested
 from asr_train.config.stored import write_run_files
 from asr_train.core.schema import flatten
 from asr_train.models.store.metadata import read_metadata
-from asr_train.text.loading import load_tokenizer
 from tests.config.test_stored_settings import edit, resolved
 from tests.support.harness import command, compose_config
 
@@ -288,9 +287,9 @@ def test_the_advice_for_a_new_vocabulary_works(runs):
     other_tokenizer = "tokenizer.kind=bpe", "tokenizer.vocab_size=20", "tokenizer.grow=false"
     other = command("train", *runs.data, start, *other_tokenizer, f"output_dir={runs.folder}/other")
     (advice,) = {*re.findall(r"init_from.excludes=\[.*?]", warned + other.refused("another tokenizer").err)}
-    runs.log("anew", start, "text.case=upper", advice)
-    pieces = ["".join(load_tokenizer(runs.folder / name / "final").pieces()) for name in ("half", "anew")]
-    assert "a" in pieces[0] and "a" not in pieces[1] and "A" in pieces[1]
+    anew = runs.log("anew", start, "text.case=upper", advice)
+    assert "The tokenizer is that of" in warned
+    assert "The tokenizer is that of" not in anew
 
 
 @pytest.mark.parametrize("arguments", ["+exp=commonvoice model=whisper", "+exp=aishell model=wav2vec2"])

@@ -43,6 +43,7 @@ def test_cpu_has_bf16_instructions():
     assert private_apis.cpu_has_bf16_instructions() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())
 
 
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="the CPU's flags are read from /proc")
 def test_cpu_has_bf16_units():
     assert private_apis.cpu_has_bf16_units() == ("amx_tile" in Path("/proc/cpuinfo").read_text())
 

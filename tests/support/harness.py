@@ -260,5 +260,6 @@ def compose_config(overrides, config_dir=None):
 
 def train_with_small_files(most_bytes, arguments):
     """As on a full disk."""
+    sys.dont_write_bytecode = True  # or a module that is imported now would leave half a file
     resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
     train_main(arguments)
