@@ -263,10 +263,10 @@ def _decoding(ref: AudioRef) -> Iterator[None]:
 
 @contextmanager
 def _open_with_pyav(file: BinaryIO, ref: AudioRef) -> Iterator["Track"]:
-    from asr_train.audio import tracks  # PyAV is slow to import, and most corpora never need it
+    from asr_train.audio import open_tracks, tracks  # PyAV is slow to import, and most corpora never need it
 
     try:
-        with tracks.open_track(file) as track:
+        with open_tracks.open_track(file, ref) as track:
             yield track
     except tracks.BadTrack as error:
         raise AudioError(Reason.UNREADABLE_AUDIO, f"{ref.place} {error}") from error

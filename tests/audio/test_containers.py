@@ -1,5 +1,7 @@
 """A container's track, start and gaps, and the mix of its channels, in measuring, whole reads and seeks."""
 
+from time import process_time
+
 import av
 import numpy as np
 import pytest
@@ -172,3 +174,34 @@ def test_a_click_does_not_set_the_scale_and_an_unknown_scale_is_refused(tmp_path
     write_container(tmp_path / "a.mka", [tone(1) * 32767], "pcm_f32le", RATE)
     with pytest.raises(reading.AudioError, match="from -1 to 1"):
         reading.read(AudioRef(str(tmp_path / "a.mka")))
+
+
+def test_a_track_that_cannot_seek_is_decoded_once_for_segments_in_a_row(tmp_path):
+    noise = np.random.default_rng(0).normal(0, 0.1, (2, 240 * 8000))
+    ref = AudioRef(str(write_container(tmp_path / "a.mka", [noise], "flac", 8000, restamp=lambda t: t + 9 * (t > 50))))
+    began = process_time()
+    whole, _ = reading.read(ref)
+    once = process_time() - began
+    began = process_time()
+    for start in np.arange(0.1, 248, 3.1):
+        part, _ = reading.read(ref._replace(start=start, duration=4))
+        assert np.array_equal(part, whole[round(start * 8000) :][:32_000])
+    assert process_time() - began < 15 * once  # from the start each time, it takes 40 times as long
+
+
+def test_an_open_track_gives_earlier_segments_other_channels_and_a_new_file(tmp_path):
+    draw = np.random.default_rng(0)
+    path = tmp_path / "a.mka"
+    for _ in range(2):
+        write_container(path, [draw.normal(0, 0.1, (2, 20 * 8000))], "flac", 8000)
+        first, _ = reading.read(AudioRef(str(path), 15, 1))
+        wholes = {channel: reading.read(AudioRef(str(path), channel=channel))[0] for channel in (None, 1)}
+        assert np.array_equal(first, wholes[None][120_000:128_000])
+        for start in draw.integers(0, 100, 60).cumsum() % 190:
+            channel = (None, 1)[start % 2]
+            tenths = draw.integers(1, 60)
+            part, _ = reading.read(AudioRef(str(path), start / 10, tenths / 10, channel))
+            assert np.array_equal(part, wholes[channel][800 * start :][: 800 * tenths])
+        reading.read(AudioRef(str(path), 0, 1))
+        assert reading.measure(AudioRef(str(path), 2, 1)).frames == 160_000
+        reading.read(AudioRef(str(path), 0, 1))
