@@ -279,6 +279,10 @@ class Recogniser(nn.Module, ABC):
         """The factor on the learning rate of a weight that `optim.lr_scales` does not cover."""
         return 1.0
 
+    def decays(self, weight: str) -> bool:
+        """Whether weight decay applies to this matrix. It never does to biases and norms."""
+        return True
+
     def default_excludes(self) -> list[str]:
         """Frozen, pretrained weights that checkpoints leave out without being asked."""
         return []

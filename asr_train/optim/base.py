@@ -42,7 +42,7 @@ class Optimizer(ABC):
         self.shapes = {name: weight.shape for name, weight in trained.items()}
         self.groups: dict[str, Group] = {  # by weight
             name: {
-                "weight_decay": config.weight_decay if weight.ndim > 1 else 0.0,  # never for biases and norms
+                "weight_decay": config.weight_decay if weight.ndim > 1 and model.decays(name) else 0.0,
                 "lr_scale": most_specific(name, config.lr_scales, model.lr_scale(name)),
             }
             for name, weight in trained.items()

@@ -38,7 +38,7 @@ def test_only_the_new_embeddings_are_trained_and_the_model_resumes_and_exports(
 ):
     rows = read_rows(real_data / "amharic/train.jsonl")[:6]
     data = write_rows(tmp_path / "data.jsonl", [row | {"audio": f"{real_data}/amharic/{row['audio']}"} for row in rows])
-    settings = ("data.valid_share=0", "optim.weight_decay=0", "checkpoint.final=last", "train.max_steps=2")
+    settings = ("data.valid_share=0", "optim.weight_decay=0.1", "checkpoint.final=last", "train.max_steps=2")
     model = (
         "model=whisper",
         f"model.pretrained={small_whisper}",
@@ -64,3 +64,17 @@ def test_only_the_new_embeddings_are_trained_and_the_model_resumes_and_exports(
     assert transformers.AutoProcessor.from_pretrained(tmp_path / "out").decode(tokens).strip() == rows[0]["text"]
     if lora:
         command("export", run.folder, tmp_path / "adapter", "--format", "hf", "--adapter").refused("vocabulary")
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("engine", ["fsdp=none", "fsdp=full", "deepspeed=zero3"])
+def test_two_ranks_train_only_the_new_embeddings(tmp_path, small_whisper, real_data, engine):
+    rows = read_rows(real_data / "amharic/train.jsonl")[:6]
+    data = write_rows(tmp_path / "data.jsonl", [row | {"audio": f"{real_data}/amharic/{row['audio']}"} for row in rows])
+    run = PlainRun(tmp_path / "run", data, "data.valid_share=0", "checkpoint.final=last", "train.max_steps=2")
+    run = run.with_model("model=whisper", f"model.pretrained={small_whisper}", "model.split_seconds=null")
+    run.train(engine, processes=2)
+    new = json.loads((run.folder / "final/model.json").read_text())["state"]["new_tokens"]
+    before = transformers.WhisperForConditionalGeneration.from_pretrained(small_whisper).proj_out.weight
+    assert (run.final()[EMBEDDING] != before).any(1).nonzero().flatten().tolist() == new

@@ -22,7 +22,7 @@ from asr_train.models.contract import Family, Origin, StockExport
 from asr_train.models.detection import PREFERENCE
 from asr_train.models.families.pretrained import Pretrained, PretrainedConfig, PretrainedState
 from asr_train.models.families.whisper.decoder import WhisperDecoder, attention_mask
-from asr_train.models.families.whisper.new_tokens import EMBEDDINGS, start_new_tokens, train_new_tokens
+from asr_train.models.families.whisper.new_tokens import EMBEDDINGS, has_fixed_rows, start_new_tokens, train_new_tokens
 from asr_train.models.families.whisper.prefix import Prefixes, is_multilingual, stated_language
 from asr_train.models.families.whisper.targets import Targets, Timestamps
 from asr_train.models.heads.base import Head
@@ -133,6 +133,9 @@ class Whisper(Pretrained):
         if self.config.freeze_embeddings:  # trained, those of the timestamps drift, and segments grow long
             network.decoder.embed_tokens.requires_grad_(False)
         train_new_tokens(self.whisper, self.state.new_tokens)
+
+    def decays(self, weight: str) -> bool:
+        return not (weight in self.vocabulary_weights and has_fixed_rows(self.whisper))
 
     def window_rules(self) -> WindowRules | None:
         config = self.config

@@ -42,6 +42,11 @@ def train_new_tokens(network: Any, tokens: Sequence[int]) -> None:
             layer.forward = partial(_with_other_rows_fixed, layer, function)
 
 
+def has_fixed_rows(network: Any) -> bool:
+    """Whether only some of the embeddings are trained. Weight decay would shrink the others too."""
+    return hasattr(network.proj_out, "is_new")
+
+
 def _with_other_rows_fixed(layer: Any, function: Any, inputs: Tensor) -> Tensor:
     weight = layer.weight
     if torch.is_grad_enabled():
