@@ -59,7 +59,8 @@ def find_languages(train: list[Corpus], model: Recogniser, start: StartingPoint,
     listener = _Listener(start, run)
     if rule and rule.detects:
         _find_stand_ins(train, model, listener)
-        if not model.default_language:
+        run.ranks.on_main(partial(_forget_labels, run.folder))
+        if rule.must_detect(None):
             for number, corpus in enumerate(_own(train)):
                 _label(corpus, listener, run, number, stored=None)
     if rule and (rule.detects or rule.assumed) and named in (None, AUTO):
@@ -74,6 +75,8 @@ def restore_languages(train: list[Corpus], model: Recogniser, start: StartingPoi
     """Gives a resumed run's rows the languages that were detected when it began."""
     if not (model.languages and model.languages.detects and run.resumed_from):
         return
+    if run.resumed_from.resolve() != run.folder.resolve():
+        run.ranks.on_main(partial(_forget_labels, run.folder))
     listener = _Listener(start, run)
     for number, corpus in enumerate(_own(train)):
         stored = run.ranks.on_main(partial(_read_labels, _labels_file(run.resumed_from, number), len(corpus.index)))
@@ -285,6 +288,12 @@ def _scripts(train: list[Corpus], default: str | None) -> dict[str, list[str]]:
 
 def _labels_file(run_folder: Path, number: int) -> Path:
     return run_folder / LABELS / f"languages-{number}.npz"
+
+
+def _forget_labels(run_folder: Path) -> None:
+    """Removes what an earlier start in this folder detected, which a resume would take for this run's."""
+    for path in (run_folder / LABELS).glob("languages-*.npz"):
+        path.unlink()
 
 
 def _write_labels(path: Path, labels: np.ndarray) -> None:

@@ -102,6 +102,10 @@ def test_detected_languages_are_kept_for_a_resume(tmp_path, hub, train_set):
     resumed = run("resumed").train("train.max_steps=1").train("train.max_steps=2")
     assert "to make" not in resumed.last.err
     assert resumed.column("loss") == run("straight").train("train.max_steps=2").column("loss")
+    shutil.rmtree(resumed.folder / "checkpoints")
+    shutil.rmtree(resumed.folder / "final")
+    anew = run("resumed").train("train.max_steps=1", "model.language=de")
+    assert "finds that" not in anew.train("train.max_steps=2", "model.language=de").last.err
 
 
 @pytest.mark.parametrize("name", ["conformer", "whisper", "wav2vec2", "parakeet_tdt", "moonshine", "qwen3_asr", "mms"])
