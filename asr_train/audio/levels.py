@@ -21,10 +21,14 @@ _PAUSE_HOP = 160
 
 def audible(samples: np.ndarray) -> np.ndarray:
     """The samples as they are, or raised to a usual level if they are so quiet that models miss words."""
-    gain = gain_for(max(samples.max(initial=0), -samples.min(initial=0)))
+    if not len(samples):
+        return samples
+    # An offset, such as a cheap microphone has, is no sound.
+    offset = samples.mean()
+    gain = gain_for(max(samples.max() - offset, offset - samples.min()))
     if gain == 1:
         return samples
-    return samples * gain
+    return np.asarray((samples - offset) * gain)
 
 
 def gain_for(peak: float) -> float:

@@ -22,6 +22,7 @@ class Listener:
         self._peak = 0.0
         self._speech_frames = 0
         self._gain = 1.0  # of the frame that has not ended
+        self._offset = 0.0  # the mean of the judged samples, which must not be raised with them
 
     def accept(self, samples: np.ndarray) -> np.ndarray:
         """Takes any number of samples, and returns them at the level that the model should hear.
@@ -34,16 +35,20 @@ class Listener:
         judged = len(is_speech) * FRAME
         self._unjudged = audio[judged:]
         gains = [self._gain]
-        for peak, has_speech in zip(np.abs(audio[:judged]).reshape(-1, FRAME).max(1), is_speech, strict=True):
+        offsets = [self._offset]
+        for frame, has_speech in zip(audio[:judged].reshape(-1, FRAME), is_speech, strict=True):
             self._note(has_speech)
-            self._peak = max(self._peak, float(peak))
+            mean = float(frame.mean())
+            self._offset += (mean - self._offset) / self._frames
+            self._peak = max(self._peak, float(np.abs(frame - mean).max()))
             if self._speech_frames >= _SURE_FRAMES:
                 self._gain = gain_for(self._peak)
             gains.append(self._gain)
+            offsets.append(self._offset)
         if max(gains) == 1:
             return samples
-        for_samples = np.repeat(np.array(gains, np.float32), FRAME)[waiting : len(audio)]
-        return np.where(for_samples > 1, (samples * for_samples).clip(-1, 1), samples)
+        gain, offset = np.repeat(np.array([gains, offsets], np.float32), FRAME, 1)[:, waiting : len(audio)]
+        return np.where(gain > 1, ((samples - offset) * gain).clip(-1, 1), samples)
 
     def finish(self) -> None:
         for has_speech in self._tracker.finish():

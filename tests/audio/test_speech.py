@@ -111,6 +111,12 @@ def test_only_very_quiet_audio_is_raised():
     assert not audible(clip * 0).any()
 
 
+def test_an_offset_does_not_keep_quiet_speech_from_being_raised(sentences):
+    quiet = sentences[0] / 300
+    assert audible(quiet + 0.02) == pytest.approx(audible(quiet), abs=1e-4)
+    assert Listener().accept(quiet + 0.02)[-RATE:] == pytest.approx(Listener().accept(quiet)[-RATE:], abs=1e-3)
+
+
 def test_threads_and_forked_processes_agree(sentences, noises):
     clips = [*sentences, *noises]
     expected = list(map(speech_parts, clips))
