@@ -104,7 +104,7 @@ def stream_safetensors(path: Path, like: Mapping[str, Tensor], compute: Callable
     with path.open("wb") as file:
         file.seek(len(header()))
         for name in names:
-            data = _bytes_of(compute(name))
+            data = _bytes_of(compute(name).to(layouts[name][0]))
             file.write(data)
             crc = zlib.crc32(data, crc)
         file.seek(0)
