@@ -86,45 +86,50 @@ def choose_final(trainer: Trainer, start: StartingPoint) -> Choice | None:
         asked_for = trainer.saving.final
         if asked_for != "auto":
             return Choice(asked_for, candidates, asked_for, 1 if asked_for == "last" else judge.choices)
+        start_alone = None
+        if trainer.history.start:
+            start_alone = _start_alone(trainer, start)
+        if start_alone:
+            return _against_the_start(judge, start_alone, candidates)
         trained = _winner(candidates, trainer.saving.metric)
-        if not trainer.history.start:
-            return Choice(trained, candidates, trained, judge.choices)
-        return _against_the_start(judge, start, candidates, trained)
+        return Choice(trained, candidates, trained, judge.choices)
     except _Stopped:
         return None
 
 
-def _against_the_start(judge: _Judge, start: StartingPoint, candidates: dict[str, Candidate], trained: str) -> Choice:
+def _against_the_start(judge: _Judge, start: WeightedSum, candidates: dict[str, Candidate]) -> Choice:
     """Chooses among the best trained weights, a mix of those with the start, and the start itself."""
-    trainer = judge.trainer
-    history = trainer.history
-    metric = trainer.saving.metric
-    best = candidates[trained]
-    start_alone = _start_alone(trainer, start)
-    if start_alone is None:
-        return Choice(trained, candidates, trained, judge.choices)
+    history = judge.trainer.history
+    metric = judge.trainer.saving.metric
     if history.start["decoding"] != history.decoding:  # the settings were changed on a resume
-        validation = judge(start_alone).validation
+        validation = judge(start).validation
         assert validation
         history.note_start(validation)
-    assert best.validation
-    before = history.scored_at_the_start(best.validation)
-    mixes = []
+    assert candidates["last"].validation
+    before = history.scored_at_the_start(candidates["last"].validation)
+
+    # Checkpoints are ranked by another score, so the first of all may lose to the start where another wins.
+    gaining = {name: each for name, each in candidates.items() if beats(each.scored, before, metric)}
+    trained = _winner(gaining or candidates, metric)
+    best = candidates[trained]
+    options = []  # what beats the start, from the most of the start to the least
     for share in _START_SHARES:
-        mix = judge(best.weights.mixed_with(start_alone, share))
+        mix = judge(best.weights.mixed_with(start, share))
         candidates = candidates | {MIX: mix}
         if beats(mix.scored, before, metric):
-            mixes.append(mix)
+            options.append(mix)
             if _keeps_the_gain(mix.scored, best.scored, before, metric):
                 break
-        elif not beats(best.scored, before, metric):  # less of the start will not help either
-            return Choice(START, candidates | {START: judge(start_alone)}, trained, judge.choices)
+        elif not gaining:  # less of the start will not help either
+            return Choice(START, candidates | {START: judge(start)}, trained, judge.choices)
     else:
-        if not (mixes and _has_forgotten(best, history)):
-            return Choice(trained, candidates, trained, judge.choices)
+        options.append(best)
+
     # A gain is given up as far as data.keep needs that, but not all of it.
-    mix = next((each for each in reversed(mixes) if not _has_forgotten(each, history)), mixes[0])
-    return Choice(MIX, candidates | {MIX: mix}, MIX, judge.choices)
+    chosen = next((each for each in reversed(options) if not _has_forgotten(each, history)), options[0])
+    if chosen is best:
+        return Choice(trained, candidates, trained, judge.choices)
+    return Choice(MIX, candidates | {MIX: chosen}, MIX, judge.choices)
 
 
 def _has_forgotten(candidate: Candidate, history: ValidationHistory) -> bool:

@@ -2,15 +2,19 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from asr_train.checkpoint.averaging import WeightedSum, WeightSource
+from asr_train.checkpoint.config import CheckpointConfig
 from asr_train.cli.main import train_main
-from asr_train.scoring.error_rates import Pair
+from asr_train.data.corpus import Corpus
+from asr_train.scoring.error_rates import Pair, totals
 from asr_train.scoring.verdict import Scored
-from asr_train.training.selection import _keeps_the_gain
+from asr_train.training.selection import Candidate, _against_the_start, _keeps_the_gain
+from asr_train.training.validation import ScoredSet, Validation, ValidationHistory
 from tests.support.corpora import read_rows, write_rows
 from tests.support.harness import PlainRun, Run, assert_identical, command, counts, tensors
 
@@ -149,6 +153,58 @@ def test_a_mix_must_keep_most_of_the_gain(trained, mix, expected):
         return Scored({"main_rate": "wer", "wer": rate, "loss": loss}, [Pair("", "a", "a")])
 
     assert _keeps_the_gain(scored(*mix), scored(*trained), scored(40, 2.0), "auto") is expected
+
+
+@pytest.mark.parametrize(
+    ("letters", "more"), [("бцда", ""), ("bcda", "model.freeze=[encoder] precision=bf16 frozen_dtype=bf16")]
+)
+def test_the_start_is_handed_over_whole_also_after_more_training(
+    tmp_path, trained, train_set, valid_set, letters, more
+):
+    """The first run's vocabulary grows, and the checkpoints of the second have another dtype than its start."""
+    rows = [row | {"audio": str(train_set.parent / row["audio"])} for row in read_rows(train_set)]
+    wrong = str.maketrans("abcd", letters)
+    data = write_rows(tmp_path / "wrong.jsonl", [row | {"text": row["text"].translate(wrong)} for row in rows])
+    settings = (f"init_from.path={trained.folder}", f"data.valid={valid_set}", "train.validate_first=true")
+    run = PlainRun(tmp_path / "run", data, *settings, "optim.lr=0.1", *more.split())
+    for steps in (3, 5):
+        result = run.train(f"train.max_steps={steps}").result()
+        assert (result["chosen_as"], result["chosen"]) == ("start", [0])
+        assert counts(result["final"]) == counts(result["start"])
+        assert counts(evaluated(run.folder, valid_set, "--trust-code")) == counts(result["start"])
+
+
+@pytest.mark.parametrize(
+    ("errors", "chosen"),
+    [
+        ({"average": 11, "best": 9, 0.5: 12, 0.25: 12}, "best"),  # although the average ranks first
+        ({"average": 11, "best": 11, 0.5: 12}, "start"),
+        ({"average": 11, "best": 11, 0.5: 9}, 0.5),
+        ({"average": 2, "best": 2, 0.5: 6, 0.25: 3}, 0.25),
+        ({"average": 2, "best": 2, 0.5: 6, 0.25: 4}, "average"),
+    ],
+)
+def test_the_start_is_chosen_only_if_nothing_beats_it(errors, chosen):
+    """The start makes 10 errors in 100 words. `errors` has those of the candidates, and of the mixes by their share."""
+
+    def candidate(weights, count, loss=1.0):
+        pairs = [Pair(str(place), "a", "b" if place < count else "a") for place in range(100)]
+        scored = ScoredSet("", {"main_rate": "wer", "loss": loss, **totals(pairs)}, pairs, {}, Corpus("", None, None))
+        return Candidate(weights, Validation([scored], scored))
+
+    def judge(weights):
+        return candidate(weights, (errors | {1: 10})[round(weights.start_share, 2)])
+
+    start = WeightedSum.of_the_start({})
+    history = ValidationHistory({})
+    history.note_start(judge(start).validation)
+    judge.trainer = SimpleNamespace(history=history, saving=CheckpointConfig())
+    judge.choices = 1
+    trained = WeightedSum([WeightSource(1, dict)])
+    candidates = {"average": candidate(trained, errors["average"], loss=0.5)}
+    candidates |= dict.fromkeys(("best", "last"), candidate(trained, errors["best"]))
+    choice = _against_the_start(judge, start, candidates)
+    assert chosen == (choice.chosen.weights.start_share if choice.name == "mix" else choice.name)
 
 
 def test_a_mix_scales_the_product_of_an_adapters_factors():
