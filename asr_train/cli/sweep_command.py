@@ -18,7 +18,7 @@ from asr_train.run.sweep import SweptRun, common_folder, swept_runs
 from asr_train.scoring.results import telling_rates, title
 from asr_train.storage.outputs import OutputFile
 from asr_train.storage.run_files import METRICS, REPORT
-from asr_train.training.result import read_result
+from asr_train.training.result import incomplete_scores, read_result
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def _show(runs: list[SweptRun], failed: dict[Path, int]) -> None:
     """Prints the runs, best first, and writes a report on them all. `failed` has the statuses other than 0."""
     results = {run.folder: read_result(run.folder) for run in runs}
     for folder, status in failed.items():
-        if status == 1 and results[folder].get("final", {}).get("missing"):
+        if status == 1 and incomplete_scores(results[folder]):
             results[folder]["state"] = "incomplete"
         # A run that refuses its command keeps the result of an earlier one, which had other settings.
         elif results[folder].get("state") != "failed":

@@ -26,7 +26,7 @@ from asr_train.engine.ranks import close_process_group
 from asr_train.run import train as running
 from asr_train.scoring.results import incompleteness
 from asr_train.training.monitoring.watchdog import PeerFailed
-from asr_train.training.result import read_result
+from asr_train.training.result import incomplete_scores, read_result
 from asr_train.training.stopping import StopRequest
 
 logger = logging.getLogger(__name__)
@@ -79,11 +79,10 @@ def _start(job: Job, options: Namespace, typed_in: Path) -> int:
 
 def _status_of(result: dict[str, Any]) -> int:
     """The exit status of a finished run, which is 1 if its scores leave out some of its validation data."""
-    for scores in [result, *result.get("other_sets", {}).values()]:
-        if scores.get("final", {}).get("missing"):
-            logger.warning("%s: %s", scores["final"]["set"], incompleteness(scores["final"]))
-            return 1
-    return 0
+    incomplete = incomplete_scores(result)
+    for scores in incomplete:
+        logger.warning("%s: %s", scores["set"], incompleteness(scores))
+    return int(bool(incomplete))
 
 
 def run_job(

@@ -21,6 +21,12 @@ def read_result(run: Path) -> dict[str, Any]:
     return {}
 
 
+def incomplete_scores(result: dict[str, Any]) -> list[dict[str, Any]]:
+    """The final scores of those validation sets of which some clips were not scored."""
+    sets = [result, *result.get("other_sets", {}).values()]
+    return [each["final"] for each in sets if each.get("final", {}).get("missing")]
+
+
 def record_state(run: Path, state: State, step: int | None = None, cause: str | None = None) -> None:
     """Writes the state, by default with the newest checkpoint's step. A finished run stays so while it has final/."""
     if (run / FINAL).exists() and read_result(run).get("state", "finished") == "finished":

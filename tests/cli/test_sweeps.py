@@ -10,6 +10,7 @@ from asr_train.cli.main import main
 from asr_train.config.job import Command
 from asr_train.core.errors import UserError
 from asr_train.run.sweep import swept_runs
+from tests.support.corpora import read_rows, write_rows
 from tests.support.harness import Job, PlainRun, assert_identical, contents
 
 
@@ -86,3 +87,13 @@ def test_a_sweep_outlives_a_failure_resumes_and_ranks(tmp_path, train_set, valid
     _, *rows, _ = (line.split() for line in again.out.splitlines())
     assert (again.status, rows[0][:3], rows[1]) == (2, ["1", "1e-2", "finished"], ["1e-5", "refused"])
     assert contents(runs["1e-2"].folder) == before
+
+
+def test_a_run_is_incomplete_if_any_of_its_validation_sets_is(tmp_path, train_set, valid_set):
+    rows = [row | {"audio": str(valid_set.parent / row["audio"])} for row in read_rows(valid_set)]
+    part = write_rows(tmp_path / "part.jsonl", [rows[0] | {"audio": str(tmp_path / "gone.wav")}, *rows[1:]])
+    run = PlainRun(tmp_path / "sweep", train_set, f"data.valid=[{valid_set},{part}]", "train.max_steps=1")
+    outcome = Job(main, ["train", "-m", *run.settings, "checkpoint.valid_set=valid,part"]).wait()
+    _, *table, _ = (line.split() for line in outcome.out.splitlines())
+    assert outcome.status == 1
+    assert sorted(row[1:3] for row in table) == [["part", "incomplete"], ["valid", "incomplete"]]
