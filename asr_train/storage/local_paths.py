@@ -1,14 +1,17 @@
 """Labels that stand for local paths in files that people share.
 
-A label is a digest of its path. The path itself is kept in a record that stays behind: a folder with a file for each
-label, in the run folder and in the user's cache.
+A label is a digest of its path under the user's secret key, since a plain one would confirm a guess at the path. The
+path itself is kept in a record that stays behind: a folder with a file for each label, in the run folder and in the
+user's cache.
 """
 
-import hashlib
+import hmac
 import os
 import re
+import secrets
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from asr_train.core.errors import UserError
@@ -16,6 +19,9 @@ from asr_train.storage.files import cache_folder
 
 RECORD = "local_paths"
 _PREFIX = "local:"
+_KEY = "local_paths.key"
+_KEY_BYTES = 32
+_END = b"\0"  # after a recorded path, so that a write that was cut short shows
 
 
 def is_label(text: str) -> bool:
@@ -25,7 +31,21 @@ def is_label(text: str) -> bool:
 def label_for(path: str) -> str:
     if is_label(path):
         return path
-    return _PREFIX + hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+    return _PREFIX + hmac.new(_key(), os.fsencode(path), "sha256").hexdigest()[:16]
+
+
+@cache
+def _key() -> bytes:
+    """The key in the user's cache. Labels are looked up and never checked, so one that is lost does no harm."""
+    new = secrets.token_bytes(_KEY_BYTES)
+    with suppress(OSError, UserError):
+        file = cache_folder() / _KEY
+        with open(file, "a+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
+            if stream.tell() < _KEY_BYTES:
+                stream.write(new)  # of several processes that append at once, all then read the first one's
+            stream.seek(0)
+            return stream.read(_KEY_BYTES)
+    return new
 
 
 def remember(path: str, folder: Path) -> None:
@@ -35,7 +55,7 @@ def remember(path: str, folder: Path) -> None:
         return
     file = _file_of(label, folder)
     file.parent.mkdir(exist_ok=True)
-    file.write_bytes(os.fsencode(path))
+    file.write_bytes(os.fsencode(path) + _END)
 
 
 def remember_in_the_cache(path: str) -> None:
@@ -62,7 +82,7 @@ def _file_of(label: str, folder: Path) -> Path:
 
 def _recorded(label: str, folder: Path) -> str | None:
     with suppress(OSError):
-        path = os.fsdecode(_file_of(label, folder).read_bytes())
-        if label_for(path) == label:  # it is not, after a write that was cut short
-            return path
+        content = _file_of(label, folder).read_bytes()
+        if content.endswith(_END):
+            return os.fsdecode(content.removesuffix(_END))
     return None

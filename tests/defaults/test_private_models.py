@@ -126,3 +126,13 @@ def test_a_model_opens_and_resumes_in_its_run_and_asks_for_its_base_elsewhere(ho
     assert FOLDER not in command("transcribe", copy, clip).refused("--weights-from").err.replace(str(copy), "")
     assert command("transcribe", copy, clip, "--weights-from", base).succeeded().out == expected
     assert_identical(run.train("train.max_steps=2"), unbroken.train("train.max_steps=2"))
+
+
+def test_a_label_confirms_no_guess_at_its_path(home, hub, new_run, monkeypatch):
+    """Another user who tries the right path gets another label."""
+    labels = []
+    for user, name in (("ann", "first"), ("ann", "second"), ("bob", "third")):
+        monkeypatch.setenv("ASR_TRAIN_CACHE", str(home / user))
+        run = new_run(home / name, "whisper", "model.lora.rank=2").train("train.max_steps=1")
+        labels.append(json.loads((run.folder / "final/model.json").read_text())["model"]["pretrained"])
+    assert labels[0] == labels[1] != labels[2]
