@@ -87,7 +87,8 @@ def _present(runs: Sequence[RunLog]) -> list[str]:
 
 
 def _draw(axes: Axes, quantity: str, runs: Sequence[RunLog]) -> None:
-    sets = sorted({name for run in runs for kind, name in run.curves if kind == quantity})
+    labels = {name: run.shown(name) for run in runs for kind, name in run.curves if kind == quantity}
+    sets = sorted(labels)
     values: list[float] = []
     for place, run in enumerate(runs):
         for number, name in enumerate(sets):
@@ -101,7 +102,7 @@ def _draw(axes: Axes, quantity: str, runs: Sequence[RunLog]) -> None:
             _mark_events(axes, run, colour(place))
     if len(sets) > 1:
         keys = [matplotlib.lines.Line2D([], [], color="grey", linestyle=_dash(number)) for number in range(len(sets))]
-        axes.legend(keys, sets, frameon=False)
+        axes.legend(keys, [labels[name] for name in sets], frameon=False)
     if quantity in _LOGARITHMIC and 0 < 30 * min(values) < max(values):
         axes.set_yscale("log")
         axes.yaxis.set_minor_formatter("")

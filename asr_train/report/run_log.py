@@ -19,6 +19,7 @@ from asr_train.scoring.results import telling_rates
 from asr_train.scoring.verdict import ranking_score
 from asr_train.storage.files import JsonRow, is_blanked, read_json, read_rows
 from asr_train.storage.run_files import CONFIG, DIAGNOSIS, EVENTS, FINAL, METRICS
+from asr_train.storage.shareable import distinct, shareable_name
 from asr_train.training.result import read_result
 
 logger = logging.getLogger(__name__)
@@ -86,8 +87,17 @@ class RunLog:
         return list(self._by_telling_rates.values())
 
     def title_of(self, valid_set: str) -> str:
-        title: str = self.diagnosis.get(valid_set, {}).get("title", valid_set)
-        return title
+        return self.shown(self.diagnosis.get(valid_set, {}).get("title", valid_set))
+
+    def shown(self, text: str) -> str:
+        """The text with the paths cut from the names of the validation sets in it."""
+        sets = dict.fromkeys(name for _, name in self.curves if name)
+        names = [name for name in sets if shareable_name(name) != name]
+        if not names:
+            return text
+        cut = dict(zip(names, distinct(list(map(shareable_name, names))), strict=True))
+        pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+        return re.sub(pattern, lambda match: cut[match[0]], text)
 
     def add(self, row: JsonRow) -> None:
         if row["split"] == "train":
@@ -126,10 +136,7 @@ class RunLog:
 
 def labels_of(runs: Sequence[RunLog]) -> list[str]:
     """What a page calls each run: its folder's own name, with a number if that does not tell it from the others."""
-    names = [_folder_name(run) for run in runs]
-    if len(set(names)) == len(names):
-        return names
-    return [f"{name} ({number})" for number, name in enumerate(names, 1)]
+    return distinct([_folder_name(run) for run in runs])
 
 
 def _folder_name(run: RunLog) -> str:

@@ -27,6 +27,23 @@ def shareable_id(utterance_id: str) -> str:
     return utterance_id
 
 
+def shareable_name(corpus: str) -> str:
+    """A corpus's name, which may be much of its path, cut to the last two parts, as in `…/de/dev`."""
+    if _ABSOLUTE.match(corpus):
+        return last_name(corpus)
+    parts = corpus.split("/")
+    if len(parts) <= 2:
+        return corpus
+    return "/".join(["…", *parts[-2:]])
+
+
+def distinct(names: list[str]) -> list[str]:
+    """The names, each with its number if that is needed to tell them apart."""
+    if len(set(names)) == len(names):
+        return names
+    return [f"{name} ({number})" for number, name in enumerate(names, 1)]
+
+
 def shareable_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A run's settings by dotted key, with paths cut to their last names, and hotwords only counted."""
     shown = {key: _without_paths(value) for key, value in settings.items() if key != "output_dir"}

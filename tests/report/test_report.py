@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from html import escape
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -12,7 +13,7 @@ from asr_train.audio.reading import AUDIO_SUFFIXES
 from asr_train.cli.main import train_main
 from asr_train.report.run_log import MOST_POINTS, labels_of, read_run
 from asr_train.storage.shareable import shareable_settings
-from tests.support.corpora import read_rows, write_rows
+from tests.support.corpora import read_rows, tone_corpus, write_rows
 from tests.support.harness import PlainRun, Run, command
 
 MARKUP = "<img/src=x/onerror=document.title='ran'><b>$x_1$"
@@ -205,3 +206,21 @@ def test_the_verdict_is_at_the_top(page, tmp_path, trained, runs, train_set):
     assert f"{result['final']['plain_wer']:.2f}" in page.locator(".chosen").inner_text()
     assert page.locator("#outcome dl").count() == 3
     assert page.locator("img, b, i, script:not([src])").count() == 0
+
+
+def test_the_page_says_what_was_kept_and_cuts_the_paths_in_the_sets_names(tmp_path, trained, train_set, valid_set):
+    ann, bob = (shutil.copytree(valid_set.parent, tmp_path / name / "calls") for name in ("ann-lee", "bob-roe"))
+    kept = tone_corpus(tmp_path / "kept", 40, seed=3, name="old")
+    data = (
+        f"data.valid=[{ann / valid_set.name},{bob / valid_set.name}]",
+        f"data.keep=[{{path:{kept},name:{tmp_path}/cy-doe/of/old}}]",
+    )
+    settings = ("train.max_steps=1", "train.validate_first=auto", "checkpoint.final=last", "train.report=true")
+    run = PlainRun(tmp_path / "run", train_set, f"init_from.path={trained.folder}", *data, *settings).train()
+    text = (run.folder / "report.html").read_text()
+    assert run.result()["validated_on"] == "ann-lee/calls/valid"
+    assert not [name for name in ("ann-lee", "bob-roe", "cy-doe", str(tmp_path)) if name in text]
+    assert "Validation on …/calls/valid (1), with" in text
+    assert "final/ on …/calls/valid (2)" in text
+    (sentence,) = run.result()["kept"]
+    assert f"…/of/old (3): {escape(sentence.partition(': ')[2])}" in text
