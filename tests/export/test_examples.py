@@ -7,19 +7,22 @@ import shutil
 import sys
 from dataclasses import fields
 
+import numpy as np
 import pytest
+import soundfile
 
 from asr_train.export import copying
 from asr_train.export.formats import EXTRAS, FORMATS
 from asr_train.inference.config import DecodingConfig
 from tests.defaults.test_exports import export, files_of, texts, with_decoding
+from tests.support.containers import write_container
 from tests.support.corpora import read_rows, write_rows
 from tests.support.harness import CHECKOUT, command
 
 LIBRARIES = {
     "hf": {"torch", "transformers"},
     "onnx": set(),
-    "ct2": {"faster_whisper"},
+    "ct2": {"faster_whisper", "av"},  # which comes with it
     "ggml": {"_pywhispercpp"},
     "sherpa": {"sherpa_onnx"},
 }
@@ -125,3 +128,26 @@ def test_a_config_is_fitted_to_the_weights(tmp_path, hub):
     generation = json.loads((out / "generation_config.json").read_text())
     assert (generation["alignment_heads"], generation["max_length"]) == ([[1, 0], [1, 1]], 24)
     assert "auto_map" not in (out / "config.json").read_text()
+
+
+def test_faster_whispers_example_reads_an_mp4_and_goes_on_after_what_it_cannot_read(tmp_path, capsys):
+    from asr_train.export.examples.files import print_transcripts
+    from asr_train.export.examples.for_ct2 import blocks_of_any_file
+
+    (tmp_path / "garbage.mp4").write_text("garbage")
+    write_container(tmp_path / "mute.mp4", [], "aac", video_from=0)
+    soundfile.write(tmp_path / "empty.wav", [], 16000)
+    names = ("garbage.mp4", "mute.mp4", "gone.mp4", "empty.wav", "ann", "ann/001.mp4", "bob/001.mp4")
+    files = [tmp_path / name for name in names]
+    for seconds, file in enumerate(files[-2:], 1):
+        file.parent.mkdir()
+        write_container(file, [0.3 * np.sin(np.arange(48000 * seconds) / 10)], "aac", rate=48000)
+    decoding = {"detects_speech": False, "longest_samples": 480_000}
+    with pytest.raises(SystemExit, match="1"):
+        print_transcripts(files, lambda samples: str(round(len(samples) / 16000)), decoding, blocks_of_any_file)
+    printed = capsys.readouterr()
+    assert printed.out == "ann/001\t1\nbob/001\t2\n"
+    assert printed.err.count("Cannot read") == 5
+    with pytest.raises(SystemExit, match="1"):
+        print_transcripts(files[-1:], str, decoding)
+    assert "convert it to WAV or FLAC" in capsys.readouterr().err

@@ -17,6 +17,7 @@ from asr_train.audio.channels import mixed
 from asr_train.audio.levels import ReadSamples, audible, cut_at_pauses
 from asr_train.audio.speech import parts_between_long_pauses, speech_parts
 from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.data.naming import distinct_names
 from asr_train.text.scripts import join
 
 DECODING = "decoding.json"  # in an export: how its model decodes
@@ -59,18 +60,31 @@ def print_transcripts(
 ) -> None:
     """Prints a line for each file. The status is 1 if one could not be read."""
     is_complete = True
-    for path in paths:
+    for path, name in zip(paths, distinct_names(list(map(str, paths))), strict=True):
         with tempfile.TemporaryFile() as scratch:  # so that memory does not grow with the recording
             try:
-                total = sum(scratch.write(block.astype(np.float32).tobytes()) for block in read_blocks(path)) // 4
-            except (OSError, soundfile.SoundFileError) as error:
+                total = _store(path, read_blocks, scratch)
+            except OSError as error:
                 print(f"Cannot read {path}: {error}", file=sys.stderr)
                 is_complete = False
                 continue
             text = transcribe(partial(_read_from_file, scratch), total, decode, decoding)
-        print(f"{path.stem}\t{text}", flush=True)
+        print(f"{name}\t{text}", flush=True)
     if not is_complete:
         raise SystemExit(1)
+
+
+def _store(path: Path, read_blocks: ReadBlocks, scratch: IO[bytes]) -> int:
+    """Writes a file's samples into `scratch`, and returns their number."""
+    if not path.exists() or path.is_dir():
+        raise OSError("there is no such file. Name each audio file, and not a folder.")
+    try:
+        total = sum(scratch.write(block.astype(np.float32).tobytes()) for block in read_blocks(path)) // 4
+    except soundfile.SoundFileError as error:
+        raise OSError(f"{error} If it is audio, convert it to WAV or FLAC.") from error
+    if total < _SHORTEST:
+        raise OSError("it holds next to no audio.")
+    return total
 
 
 def transcribe(read: ReadSamples, total: int, decode: Decode, decoding: dict[str, Any]) -> str:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import av
 import numpy as np
 import soundfile
 from faster_whisper import WhisperModel, decode_audio
@@ -62,9 +63,18 @@ def blocks_of_any_file(path: Path) -> Iterator[np.ndarray]:
     try:
         soundfile.info(path)
     except soundfile.SoundFileError:
-        yield decode_audio(str(path))
+        yield _decoded_whole(path)
     else:
         yield from blocks_of(path)
+
+
+def _decoded_whole(path: Path) -> np.ndarray:
+    try:
+        return np.asarray(decode_audio(str(path)))
+    except IndexError as error:
+        raise OSError("it has no audio track") from error
+    except av.FFmpegError as error:
+        raise OSError(error.strerror) from error
 
 
 def main(arguments: Sequence[object]) -> None:
