@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Literal, NamedTuple, Self, TypeVar
 
@@ -20,6 +20,9 @@ _NEARLY_ALL = 0.9
 # Quotes and brackets are left out: one half of a pair may have no word to go with, and normalisers drop asides.
 _OPENING_MARKS = "¿¡"
 _ELLIPSIS = re.compile(r"\.{2,}|…")  # which a model writes where it has failed to follow
+_TURKISH = "tr"  # stands for all languages that have a dotted and a dotless i
+_OWN_IS = re.compile("[ıİ]")  # the forms that only those have
+_ANY_I = re.compile("[iIıİ]")
 
 
 class Style(NamedTuple):
@@ -27,15 +30,21 @@ class Style(NamedTuple):
 
     case: Case
     is_punctuated: bool
+    has_two_is: bool = False  # as Turkish has, in which I is the capital of ı
 
     @classmethod
     def of(cls, texts: Iterable[str]) -> Self:
         cases: Counter[Case] = Counter()
         punctuated = 0
+        with_any_i = 0
+        with_own_is = 0
         for text in filter(None, texts):
             cases[_case_of(text)] += 1
             punctuated += _is_punctuated(text)
-        return cls(_usual_case(cases), punctuated > (1 - _NEARLY_ALL) * cases.total())
+            with_any_i += bool(_ANY_I.search(text))
+            with_own_is += bool(_OWN_IS.search(text))
+        is_punctuated = punctuated > (1 - _NEARLY_ALL) * cases.total()
+        return cls(_usual_case(cases), is_punctuated, has_two_is=2 * with_own_is > with_any_i)
 
     @property
     def has_one_case(self) -> bool:
@@ -55,6 +64,7 @@ class Restyler:
 
     case: Case | None  # the model's, if the labels are to have it
     adds_punctuation: bool
+    has_two_is: bool = False  # whether the labels mostly have; it serves for those that name no language
     spellings: dict[str, str] = field(default_factory=dict)  # how the model writes words within a sentence
     full_stops: dict[str | None, str] = field(default_factory=dict)  # by language: its usual mark at the end
 
@@ -66,7 +76,7 @@ class Restyler:
             case = model.case
         adds_punctuation = model.is_punctuated and not labels.is_punctuated
         if case or adds_punctuation:
-            return cls(case, adds_punctuation)
+            return cls(case, adds_punctuation, labels.has_two_is)
         return None
 
     @property
@@ -79,11 +89,12 @@ class Restyler:
         endings: dict[str | None, Counter[str]] = defaultdict(Counter)
         for text, language in transcripts:
             words = _words(text)
+            rules = language or _case_rules(text, "", self.has_two_is)
             for word in _within_sentences(words):
-                spellings[_plain(word.letters, language)][word.letters] += 1
+                spellings[_plain(word.letters, rules)][word.letters] += 1
             if words and ends_sentence(_marks(words[-1])):
                 endings[language][_marks(words[-1])] += 1
-        return type(self)(self.case, self.adds_punctuation, _commonest(spellings), _commonest(endings))
+        return replace(self, spellings=_commonest(spellings), full_stops=_commonest(endings))
 
     def __call__(self, label: str, transcript: str = "", language: str | None = None) -> str:
         """Restyles one label, given the model's transcript of the same audio."""
@@ -91,14 +102,15 @@ class Restyler:
         if not words:
             return label
         written = _words(transcript)
-        blocks = _aligned_blocks(words, written, language)
+        rules = language or _case_rules(label, transcript, self.has_two_is)
+        blocks = _aligned_blocks(words, written, rules)
         restyled = words
         if self.adds_punctuation and not _is_punctuated(label):
             restyled = self._punctuated(restyled, written, blocks, language)
         if self.case and _case_of(label) != "mixed":
-            restyled = self._cased(restyled, written, blocks, language)
+            restyled = self._cased(restyled, written, blocks, rules)
         result = _rewritten(label, words, restyled)
-        if _plain(result, language) != _plain(label, language):  # as when ß would become SS
+        if _plain(result, rules) != _plain(label, rules):  # as when ß would become SS
             return label
         return result
 
@@ -157,10 +169,23 @@ def agreement(pairs: Iterable[tuple[str, str, str | None]]) -> float:
     matched = 0
     total = 0
     for label, transcript, language in pairs:
-        words = _words(label)
-        matched += sum(block.is_match for block in _aligned_blocks(words, _words(transcript), language))
-        total += len(words)
+        matched += _shared_words(label, transcript, language or _case_rules(label, transcript))
+        total += len(_words(label))
     return matched / max(total, 1)
+
+
+def _case_rules(label: str, transcript: str, usually_two_is: bool = False) -> str | None:
+    """The language by whose rules a label that names none changes its case. They differ only for the letter i."""
+    has_two_is = usually_two_is or bool(_OWN_IS.search(label + transcript))
+    if not has_two_is:
+        return None
+    if _shared_words(label, transcript, None) > _shared_words(label, transcript, _TURKISH):
+        return None
+    return _TURKISH
+
+
+def _shared_words(label: str, transcript: str, language: str | None) -> int:
+    return sum(block.is_match for block in _aligned_blocks(_words(label), _words(transcript), language))
 
 
 class _Block(NamedTuple):

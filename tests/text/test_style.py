@@ -95,3 +95,23 @@ def test_restyling_never_changes_the_words(language):
         assert NAMED["basic"](result, language) == NAMED["basic"](label, language)
         changed += result != label
     assert changed > 80
+
+
+@pytest.mark.parametrize(
+    ("label", "transcript", "expected"),
+    [
+        ("IŞIK İYİ", "", "Işık iyi"),
+        ("KAPI AÇIK", "", "Kapı açık"),  # as the other labels show
+        ("KAPI AÇIK", "Kapı açık.", "Kapı açık."),
+        ("THIS IS IT", "This is it.", "This is it."),
+    ],
+)
+def test_labels_that_name_no_language_keep_their_two_is_apart(label, transcript, expected):
+    labels = Style.of(["İYİ GÜNLER", "BİR İKİ", "KAPI AÇIK", "EVET"])
+    assert Restyler.between(labels, WHISPER)(label, transcript) == expected
+
+
+def test_a_few_turkish_labels_leave_the_others_alone():
+    restyler = Restyler.between(Style.of(["THIS IS IT", "IT IS", "IŞIK İYİ"]), Style("lower", False))
+    assert [restyler(label) for label in ("THIS IS IT", "IŞIK İYİ")] == ["this is it", "ışık iyi"]
+    assert agreement([("IŞIK İYİ", "Işık iyi.", None)]) == 1
