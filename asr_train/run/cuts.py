@@ -27,11 +27,10 @@ from asr_train.inference.aligning import align_recording, cut_utterance, fits_wh
 from asr_train.inference.config import DecodingConfig
 from asr_train.inference.corpus import transcribe_corpus
 from asr_train.inference.cutting import Cut, Cuts, Limits
-from asr_train.inference.transcriber import Transcriber
 from asr_train.longform import Aligner, Purpose
 from asr_train.models.contract import Forward, Recogniser
 from asr_train.objectives.builder import RunContext
-from asr_train.run.speech_check import decoding_for
+from asr_train.run.starting_model import greedy_decoding, transcriber_for
 from asr_train.storage.files import JsonRow, read_json
 from asr_train.storage.retries import RetryPolicy
 from asr_train.storage.run_files import LABELS
@@ -115,8 +114,7 @@ class _Cutter:
         if missing.any():
             to_align = replace(corpus, chosen=missing)
             self.aligner.recorded_hash = stored["weights"]
-            greedy = DecodingConfig(speech_detector=self.run.decoding.speech_detector)
-            decoding = decoding_for(greedy, [to_align], ranks)
+            decoding = greedy_decoding([to_align], self.run)
             work = partial(_cut_batches, to_align, decoding, self.limits, self.run.retry_policy)
             results = ranks.from_main(self.aligner.run(to_align, (decoding, self.limits), work))
             stored["weights"] = self.aligner.start.hash
@@ -155,7 +153,7 @@ def _cut_batches(
     batching: Batching,
     needed: np.ndarray,
 ) -> Generator[dict[int, JsonRow], None, None]:
-    transcriber = Transcriber(model, decoding, word_times=True)
+    transcriber = transcriber_for(corpus, model, decoding, word_times=True)
     with closing(transcribe_corpus(corpus, transcriber, forward, batching, needed)) as batches:
         for batch in batches:
             results = {}

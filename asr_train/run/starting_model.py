@@ -19,6 +19,7 @@ from asr_train.inference.config import DecodingConfig
 from asr_train.inference.corpus import transcribe_corpus
 from asr_train.inference.transcriber import Transcriber
 from asr_train.models.contract import Forward, Recogniser
+from asr_train.models.language import AUTO
 from asr_train.models.store.weights import weight_values, weights_hash
 from asr_train.objectives.builder import RunContext
 from asr_train.run.speech_check import decoding_for
@@ -27,8 +28,30 @@ from asr_train.storage.files import JsonRow, cache_folder
 
 class Decoder(NamedTuple):
     key: int  # a hash of all that decides its transcripts
-    transcriber: Transcriber
+    decoding: DecodingConfig
     forward: Forward
+
+
+def greedy_decoding(corpora: list[Corpus], run: RunContext) -> DecodingConfig:
+    """How a starting model decodes. The corpora show whether it is for speech."""
+    with without_logging():  # the run says the same of its own model
+        return decoding_for(DecodingConfig(speech_detector=run.decoding.speech_detector), corpora, run.ranks)
+
+
+def transcriber_for(
+    corpus: Corpus, start: Recogniser, decoding: DecodingConfig, word_times: bool = False
+) -> Transcriber:
+    """A transcriber with a frozen copy of the start, which detects the language if the run is to teach it a new one.
+
+    Such a language has no stand-in yet, and the model would refuse it.
+    """
+    rule = start.languages
+    language = None
+    if rule and rule.detects and not rule.known(rule.default):
+        rule.adopt(None, rule.state)
+        if not all(map(rule.known, filter(None, corpus.index.meta["languages"]))):
+            language = AUTO
+    return Transcriber(start, decoding, word_times=word_times, language=language)
 
 
 @dataclass
@@ -48,13 +71,11 @@ class StartingModel:
         model = self.model
         assert model
         precision = self.run.setup.precision
-        greedy = DecodingConfig(speech_detector=self.run.decoding.speech_detector)
-        with without_logging():  # the run says the same of its own model
-            decoding = decoding_for(greedy, self.train, self.run.ranks)
+        decoding = greedy_decoding(self.train, self.run)
         weights = weights_hash(weight_values(model))
         key = derive_seed(weights, asdict(model.config), model.stored_state(), asdict(decoding), precision)
         forward = for_inference(model, DTYPES[precision], self.run.ranks.device)
-        return Decoder(key, Transcriber(model, decoding), forward)
+        return Decoder(key, decoding, forward)
 
     def transcripts(self, corpus: Corpus, part: Corpus) -> dict[int, str]:
         """Its transcripts of a part of the corpus, by row, on rank 0. Other runs find them in the cache."""
@@ -69,7 +90,9 @@ class StartingModel:
     def _transcribe(
         self, corpus: Corpus, batching: Batching, needed: np.ndarray
     ) -> Generator[dict[int, JsonRow], None, None]:
-        _, transcriber, forward = self.decoder
+        assert self.model
+        _, decoding, forward = self.decoder
+        transcriber = transcriber_for(corpus, self.model, decoding)
         with closing(transcribe_corpus(corpus, transcriber, forward, batching, needed)) as batches:
             for batch in batches:
                 yield {row: {"text": transcript.text} for row, transcript in batch.transcripts.items()}

@@ -55,20 +55,33 @@ def restyle(train: list[Corpus], valid: list[Corpus], start: StartingModel, conf
         return Restyled(train, valid, {})
     run = start.run
     checksums = {}
-    restyler = None
+    restylers = {}  # by the corpus's name
     for place, corpus in enumerate(train):
         planned = _plan(corpus, start)
         if planned:
             restyler, transcripts = planned
+            restylers[corpus.name] = restyler
             name = f"train-{place}"
             checksums[name] = run.ranks.on_main(partial(_store, corpus, restyler, transcripts, run, name))
             run.ranks.on_main(partial(_say_what_was_done, corpus, restyler, _file(run.folder, name)))
+    if not restylers:
+        return Restyled(train, valid, {})
     for place, corpus in enumerate(valid):
-        # Their loss needs only the model's habits, and transcribing them would cost a validation's time.
-        if restyler and _label_style(corpus) in map(_label_style, train):
+        like = _written_like(corpus, train)
+        if like in restylers:
             name = f"valid-{place}"
-            checksums[name] = run.ranks.on_main(partial(_store, corpus, restyler, {}, run, name))
+            # Their loss needs only the model's habits, and transcribing them would cost a validation's time.
+            checksums[name] = run.ranks.on_main(partial(_store, corpus, restylers[like], {}, run, name))
     return _applied(train, valid, checksums, run.folder)
+
+
+def _written_like(valid: Corpus, train: list[Corpus]) -> str | None:
+    """The name of the training corpus that a validation set is a part of, or else of the first that has its style."""
+    for corpus in train:
+        if corpus.index.folder == valid.index.folder:
+            return corpus.name
+    style = _label_style(valid)
+    return next((corpus.name for corpus in train if _label_style(corpus) == style), None)
 
 
 def restyled_as_before(train: list[Corpus], valid: list[Corpus], run: RunContext) -> Restyled:

@@ -30,6 +30,9 @@ class _Derived(Index):
         self.targets = {}
         self._languages = None
 
+    def as_given(self, row: int) -> Utterance:
+        return self._source.as_given(row)
+
     def problems(self) -> Iterator[tuple[int, Problem]]:
         return self._source.problems()
 
@@ -79,6 +82,11 @@ class IndexWithParts(_Derived):
     def _row(self, row: int) -> Utterance:
         if row < len(self._source):
             return self._source[row]
+        return self.as_given(row)
+
+    def as_given(self, row: int) -> Utterance:
+        if row < len(self._source):
+            return self._source.as_given(row)
         return decode_record(self._parts[row - len(self._source)])
 
     def __iter__(self) -> Iterator[Utterance]:
