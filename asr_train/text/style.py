@@ -30,7 +30,7 @@ class Style(NamedTuple):
 
     case: Case
     is_punctuated: bool
-    has_two_is: bool = False  # as Turkish has, in which I is the capital of ı
+    has_two_is: bool = False  # a dotted and a dotless one, each with its own capital, as in Turkish
 
     @classmethod
     def of(cls, texts: Iterable[str]) -> Self:
