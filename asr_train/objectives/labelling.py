@@ -7,7 +7,6 @@ from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -120,7 +119,7 @@ class Labeller:
 
     def _stored_row(self, corpus: Corpus, row: int, transcript: Transcript) -> JsonRow:
         return {
-            "id": corpus.index[row].id,
+            "id": corpus.index.as_given(row).id,
             "text": transcript.text,
             "confidence": finite(transcript.confidence) or 0.0,
             "model_labelled": True,
@@ -133,7 +132,9 @@ class Labeller:
         """Writes the labelled corpus, and returns the wanted rows that got no transcript."""
         left_out = []
         with new_file(manifest) as staged, staged.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            for row, utterance in compress(enumerate(corpus.index), corpus.chosen):
+            for row in corpus.rows.tolist():
+                # Under the IDs as they were given, the new index finds the rows that are listed twice again.
+                utterance = corpus.index[row]._replace(id=corpus.index.as_given(row).id)
                 if utterance.text is not None or not wanted[row]:
                     file.write(_manifest_line(utterance))
                 if not wanted[row]:
@@ -171,7 +172,7 @@ def _wanted_rows(corpus: Corpus, transcribed_too: bool) -> np.ndarray:
 
 def _has_rows_of(store: Path, index: Index) -> bool:
     ids = {each["row"]: each["id"] for each in read_rows(store)}
-    return bool(ids) and all(row < len(index) and index[row].id == each for row, each in ids.items())
+    return bool(ids) and all(row < len(index) and index.as_given(row).id == each for row, each in ids.items())
 
 
 def _manifest_line(utterance: Utterance) -> str:
