@@ -7,9 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from asr_train.audio.levels import quietest
+from asr_train.audio.levels import part_of, quietest
+from asr_train.audio.speech import has_speech
 from asr_train.core.batch import Batch, Row
 from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.data.loading.evaluation import LongClip
+from asr_train.inference.languages import with_language
 from asr_train.inference.transcriber import Observer, Transcriber
 from asr_train.inference.transcript import Transcript, in_a_row
 from asr_train.models.contract import Forward
@@ -46,20 +49,33 @@ def _retried(
     found = [each._replace(has_failed=False) for each in found]  # nothing more can be done for the others
     if not failed:
         return found
-    parts = [part for place in failed for part in _cut_in_two(clips[place])]
+    parts = [part for place in failed for part in _cut_in_two(_in_its_language(clips[place], transcriber, forward))]
+    with_words = transcriber.timing_head is not None
+    of_parts = [in_a_row([], with_words, with_segments=False)] * len(parts)
+    spoken = list(range(len(parts)))
+    if transcriber.config.detects_speech:  # a loop often starts where the speech has ended
+        spoken = [number for number in spoken if has_speech(parts[number].samples.numpy())]
     size = max(budget // _cost(parts, transcriber), 1)
-    of_parts: list[Transcript] = []
-    for first in range(0, len(parts), size):
-        rows, audio = zip(*parts[first : first + size], strict=True)
-        of_parts += forward(transcriber.of_batch, Batch.of(list(audio), list(rows)))
+    for first in range(0, len(spoken), size):
+        numbers = spoken[first : first + size]
+        batch = Batch.of([parts[number].samples for number in numbers], [parts[number].row for number in numbers])
+        for number, transcript in zip(numbers, forward(transcriber.of_batch, batch), strict=True):
+            of_parts[number] = transcript
     of_parts = _retried(parts, of_parts, transcriber, forward, budget)
 
-    with_words = transcriber.timing_head is not None
     for number, place in enumerate(failed):
         cut = parts[2 * number].row.samples / SAMPLE_RATE
         halves = [(0.0, of_parts[2 * number]), (cut, of_parts[2 * number + 1])]
         found[place] = in_a_row(halves, with_words, with_segments=False)
     return found
+
+
+def _in_its_language(clip: _Clip, transcriber: Transcriber, forward: Forward) -> _Clip:
+    """The clip with the language of its longest part, if that must be detected. A short half could be misjudged."""
+    whole = LongClip(clip.row, partial(part_of, clip.samples.numpy()))
+    parts = transcriber.detector(forward).parts(whole, [(0, clip.row.samples)])
+    longest = max(parts, key=lambda part: part.end - part.start)
+    return clip._replace(row=with_language(clip.row, longest.language))
 
 
 def _cut_in_two(clip: _Clip) -> list[_Clip]:

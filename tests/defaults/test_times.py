@@ -175,7 +175,7 @@ def whisper_without_timestamps(folder, most_positions):
 @pytest.mark.slow
 def test_speech_beyond_a_decoder_s_last_position_is_transcribed(tmp_path, real_data):
     said = read_aloud(real_data, tmp_path / "a.wav", 3)
-    transcript = heard(whisper_without_timestamps(tmp_path / "model", 32), tmp_path / "a.wav", "--language", "en")
+    transcript = heard(whisper_without_timestamps(tmp_path / "model", 32), tmp_path / "a.wav")
     assert jiwer.wer(said, plain(transcript["text"])) < 0.25
     starts = [each["start"] for each in transcript["words"]]
     assert starts == sorted(starts)

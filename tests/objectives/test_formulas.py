@@ -20,6 +20,7 @@ from asr_train.objectives.grpo import Grpo, find_reward
 from asr_train.objectives.policy import StartingWeights, SupervisedTerm, policies
 from asr_train.search.generation import sequence_scores
 from asr_train.search.sampling import Sampling
+from asr_train.text.invisible import without_invisible
 from asr_train.text.normalise import Normaliser
 from tests.support.batches import CLIPS, ctc_scores, decoder_of, new_batch, new_model, start_sampling
 from tests.support.rounding import assert_equal_but_for_rounding
@@ -148,7 +149,8 @@ def test_grpo(hub, family, head):
     rows = []
     for place, group in enumerate(groups):
         said, clip = CLIPS[place][0].replace(" ", ""), batch.select([place])
-        heard = [model.tokenizer.decode(objective.policy.tokens(each)).replace(" ", "") for each in group.samples]
+        texts = [model.tokenizer.decode(objective.policy.tokens(each)) for each in group.samples]
+        heard = ["".join(without_invisible(text).split()) for text in texts]  # random bytes spell control characters
         rewards = np.array([-jiwer.cer(said, each) for each in heard])
         advantages = (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4)
         for sample, reward, advantage in zip(group.samples, rewards, advantages, strict=True):
