@@ -153,7 +153,7 @@ class Restyler:
         cased = []
         for place, word in enumerate(words):
             letters = NAMED["lower"](word.letters, language)
-            spelling = self.spellings.get(_plain(letters, language), "")
+            spelling = self._usual_spelling(_plain(letters, language))
             if matches.get(place) in inner:
                 spelling = matches[place].letters
             letters = _with_capitals_of(spelling, letters)
@@ -162,6 +162,13 @@ class Restyler:
             cased.append(word._replace(letters=letters))
             starts_sentence = ends_sentence(word.closing)
         return cased
+
+    def _usual_spelling(self, word: str) -> str:
+        """How the model writes a word within a sentence, if it has. A possessive may go by its stem."""
+        stem = word.removesuffix("'s")
+        if word not in self.spellings and stem in self.spellings:
+            return self.spellings[stem] + "'s"
+        return self.spellings.get(word, "")
 
 
 def agreement(pairs: Iterable[tuple[str, str, str | None]]) -> float:

@@ -21,6 +21,7 @@ def restyled(label, transcript, language="en", model=WHISPER):
         ("IF SO WHY NOT ASK TOM", "If so, why not ask Tom?", "en", "If so, why not ask Tom?"),
         ("stop it is late", "Stop! It is late.", "en", "Stop! It is late."),
         ("THEN I SAW ANNA", "Ten eyes, so on a", "en", "Then I saw Anna."),  # by its habits, where it hears nothing
+        ("IT IS ANNA'S", "", "en", "It is Anna's."),
         ("WELL WE KNOW THAT", "We know.", "en", "Well we know that."),  # a sentence starts and ends with the label
         ("IT COSTS TWENTY FIVE YOU SEE", "It costs 25, you see.", "en", "It costs twenty five, you see."),
         ("AND SO WE WENT", "and so, we went", "en", "and so, we went"),  # a part of a sentence
