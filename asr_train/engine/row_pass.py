@@ -2,6 +2,7 @@
 
 import json
 import logging
+import time
 from collections.abc import Callable, Generator
 from contextlib import closing
 from itertools import islice
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 _BATCH_SECONDS = 120  # fixed, so that the batches, and with them the results, depend on no setting
 _BATCHES_A_ROUND = 8  # after each round the results are on the disk
+_REPORT_SECONDS = 60
 
 # Is given a mask of the rows that are needed. Yields the results of each of this rank's batches, by row.
 Batches = Callable[[Batching, np.ndarray], Generator[dict[int, JsonRow], None, None]]
@@ -55,6 +57,7 @@ class RowPass(NamedTuple):
         bar = tqdm(
             desc="Labelling", total=todo, unit=" utterances", disable=not (ranks.is_main and shows_progress()), delay=1
         )
+        reported = time.monotonic()
         with bar, closing(batches(batching, missing)) as found:
             while todo:
                 chunk = list(islice(found, _BATCHES_A_ROUND))
@@ -68,7 +71,8 @@ class RowPass(NamedTuple):
                         _append(store, made)
                 bar.update(len(made))
                 todo -= len(made)
-                if bar.disable and made and todo:
+                if bar.disable and todo and time.monotonic() > reported + _REPORT_SECONDS:
+                    reported = time.monotonic()
                     logger.info("%s: %s still to make", corpus.name, counted(todo, what))
         return results
 

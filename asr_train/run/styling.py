@@ -99,6 +99,7 @@ def _plan(corpus: Corpus, start: StartingModel) -> tuple[Restyler, dict[int, str
     style = _label_style(labelled)
     if not labelled or (style.is_punctuated and not style.has_one_case) or start.model is None:
         return None
+    logger.info("The labels of %s lack case or punctuation, which the starting model may supply.", corpus.name)
     sampled = start.transcripts(labelled, sample_of(labelled, _SAMPLE_SECONDS))
     sample = ranks.from_main(_with_labels(corpus, sampled, start.run))
     model_style = Style.of(each.transcript for each in sample)
