@@ -40,6 +40,27 @@ def test_a_validation_set_is_restyled_as_the_corpus_that_it_is_like(tmp_path, tr
     assert restyled == ["train-1.restyled.jsonl", "valid-1.restyled.jsonl"]
 
 
+def test_a_row_that_is_listed_twice_is_skipped_under_a_teacher(tmp_path, trained):
+    data = tone_corpus(tmp_path / "data", 4)
+    rows = read_rows(data)
+    del rows[1]["text"]
+    write_rows(data, [*rows, rows[0], rows[1]])
+    teacher = ("objective=distill", f"objective.teacher={trained.folder}", "objective.targets=transcripts")
+    run = PlainRun(tmp_path / "run", data, *teacher).train("train.max_epoch=1")
+    assert sum(run.column("utterances")) == 4 + 3
+    assert "listed twice" in run.last.err
+
+
+def test_kept_speech_has_its_languages_under_a_teacher(tmp_path, new_run, hub):
+    kept = tone_corpus(tmp_path / "kept", 3, seed=3, name="old")
+    teacher = ("objective=distill", f"objective.teacher={hub}/whisper", "objective.targets=transcripts")
+    run = new_run(tmp_path / "run", "whisper", *teacher, f"data.keep={kept}", data=tone_corpus(tmp_path / "data", 4))
+    run.train("data.max_skipped_share=1", "train.max_steps=1")
+    detected = {row["language"] for row in read_rows(run.folder / "model_labelled/keep-0.languages.jsonl")}
+    rows = [row for file in run.folder.glob("model_labelled/*.manifest.jsonl") for row in read_rows(file)]
+    assert {row.get("language") for row in rows if row["id"].startswith("old")} == detected
+
+
 @pytest.mark.slow
 def test_all_of_it_resumes_elsewhere_with_moved_data_and_no_cache(tmp_path, knows_pauses):
     def corpora(folder):
