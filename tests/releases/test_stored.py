@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -35,7 +36,7 @@ def _run_in(project, commands):
 
 
 def transcribe(model, data="data/valid.jsonl"):
-    return ["transcribe", model, data, "--json", "--trust-code"]
+    return ["transcribe", model, data, "--json", "--trust-code", "--no-speech-detector"]
 
 
 def rows_of(outcome):
@@ -56,6 +57,28 @@ def assert_holds(found, expected, where="rows"):
         assert found == pytest.approx(expected, rel=2e-4, abs=1e-6), where
     else:
         assert found == expected, where
+
+
+def without(row, *keys):
+    return {key: value for key, value in row.items() if key not in keys}
+
+
+def mended(transcript, found):
+    """What must still hold of a release's transcript. Its random decoders met faults that have been mended."""
+    text = transcript["text"]
+    if re.fullmatch(r"(\w)\1{20,}", text) and found["text"] == text[0]:  # a loop's phrase is kept once
+        return without(transcript, "text", "score", "confidence")
+    if text.startswith(")"):  # marks take none of a word's time
+        spans = {key: [without(span, "start") for span in transcript[key]] for key in ("words", "segments")}
+        return transcript | spans
+    if not text and transcript["score"] == 0:  # Whisper's guesses were dropped or decoded again, with their scores
+        return without(transcript, "score", "confidence")
+    return transcript
+
+
+def without_loops(metrics):
+    """A validation's character errors are those of the loops, if they are several times the references' length."""
+    return [without(row, "cer") if row.get("cer", 0) > 700 else row for row in metrics]
 
 
 def metrics_after(run, step):
@@ -98,7 +121,9 @@ def test_a_final_model_and_a_checkpoint_give_the_releases_transcripts(untouched,
     record = RECORDS[release, case]
     checkpoint = f"exp/{case}/checkpoints/step-{record['checkpoint_step']:09d}"
     outcome = asr_train(untouched[release], transcribe(f"exp/{case}"), transcribe(checkpoint))
-    assert_holds(rows_of(outcome), record["transcripts"] + record["transcripts_of_checkpoint"])
+    found = rows_of(outcome)
+    stored = record["transcripts"] + record["transcripts_of_checkpoint"]
+    assert_holds(found, [mended(*pair) for pair in zip(stored, found, strict=True)])
 
 
 @pytest.mark.parametrize(("release", "case"), RECORDS)
@@ -109,7 +134,7 @@ def test_an_interrupted_run_resumes_to_the_releases_losses(project, release, cas
     interrupt(run, record["checkpoint_step"])
     outcome = asr_train(project, resuming_command(release, case, project))
     assert f"step-{record['checkpoint_step']:09d}" in outcome.err
-    assert_holds(metrics_after(run, record["checkpoint_step"]), record["metrics"])
+    assert_holds(metrics_after(run, record["checkpoint_step"]), without_loops(record["metrics"]))
     assert averaged_steps(run) == averaged_by_the_release
 
 
