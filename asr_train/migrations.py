@@ -68,7 +68,8 @@ def model_metadata(stored: Values) -> Values:
         metadata["state"] = _state_among_settings(stored["model"])
         # Nothing says whether it was trained on speech or on other sounds, unless it began as a published model.
         decoding = stored.get("decoding", {})
-        if not stored.get("revisions") and isinstance(decoding, dict):
+        is_published = stored.get("revisions") or stored["model"].get("family") == "whisper"
+        if not is_published and isinstance(decoding, dict):
             metadata["decoding"] = {"speech_detector": False} | decoding
     return metadata
 

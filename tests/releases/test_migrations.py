@@ -70,3 +70,8 @@ def test_a_tokenizer_has_the_fingerprint_that_the_release_gave_it(runs, case, cl
     tokens = tokenizer.inner.convert_ids_to_tokens(range(len(tokenizer)))
     names = [token.replace("Ġ", " ").replace("▁", " ") for token in tokens]
     assert tokenizer.fingerprint == derive_seed(class_name, json.dumps(names))
+
+
+@pytest.mark.parametrize(("case", "detector"), [("whisper", None), ("ctc", False)])
+def test_a_whisper_is_for_speech_wherever_its_start_lay(runs, case, detector):
+    assert read_metadata(runs["76b645f"] / case / "final").decoding.get("speech_detector") is detector
