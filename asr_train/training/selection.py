@@ -18,10 +18,9 @@ from asr_train.training.validation import Validation, ValidationHistory
 logger = logging.getLogger(__name__)
 
 START = "start"
-MIX = "mix"
-# The start's shares in the mixes that are tried. The more of it a mix has, the less the model has forgotten.
-_START_SHARES = (0.5, 0.25)
-_GAIN_TO_KEEP = 0.85  # of the trained weights' gain over the start
+# The mixes that are tried, with the start's share. The more of it a mix has, the less the model has forgotten.
+_MIXES = {"mix_50": 0.5, "mix_25": 0.25}
+_GAIN_TO_KEEP = 0.7  # of the trained weights' gain over the start
 
 
 class Candidate(NamedTuple):
@@ -113,23 +112,21 @@ def _against_the_start(judge: _Judge, start: WeightedSum, candidates: dict[str, 
     trained = _winner(gaining or candidates, metric)
     best = candidates[trained]
     options = []  # what beats the start, from the most of the start to the least
-    for share in _START_SHARES:
+    for name, share in _MIXES.items():
         mix = judge(best.weights.mixed_with(start, share))
-        candidates = candidates | {MIX: mix}
+        candidates = candidates | {name: mix}
         if beats(mix.scored, before, metric):
-            options.append(mix)
+            options.append(name)
             if _keeps_the_gain(mix.scored, best.scored, before, metric):
                 break
         elif not gaining:  # less of the start will not help either
             return Choice(START, candidates | {START: judge(start)}, trained, judge.choices)
     else:
-        options.append(best)
+        options.append(trained)
 
     # A gain is given up as far as data.keep needs that, but not all of it.
-    chosen = next((each for each in reversed(options) if not _has_forgotten(each, history)), options[0])
-    if chosen is best:
-        return Choice(trained, candidates, trained, judge.choices)
-    return Choice(MIX, candidates | {MIX: chosen}, MIX, judge.choices)
+    chosen = next((name for name in reversed(options) if not _has_forgotten(candidates[name], history)), options[0])
+    return Choice(chosen, candidates, chosen, judge.choices)
 
 
 def _has_forgotten(candidate: Candidate, history: ValidationHistory) -> bool:
@@ -190,12 +187,12 @@ def _winner(candidates: dict[str, Candidate], metric: str) -> str:
     """The name of the best candidate. An average is the likelier to hold up on other speech, so it wins a near tie."""
     scores = {name: ranking_score(each.scored.row, metric) for name, each in candidates.items()}
     scored = {name: score for name, score in scores.items() if score is not None}
-    if not scored:
-        return "average"
-    best = min(scored, key=scored.__getitem__)
-    if "average" in scored and is_about_as_good(scored["average"], scored[best], metric):
-        return "average"
-    return best
+    winner = min(scored, key=scored.__getitem__, default=next(iter(candidates)))
+    if "average" in scored and is_about_as_good(scored["average"], scored[winner], metric):
+        winner = "average"
+    if winner == "average" and len(candidates[winner].weights.steps) == 1:
+        return "best"
+    return winner
 
 
 def _load(trainer: Trainer, weights: WeightedSum) -> None:

@@ -128,7 +128,7 @@ def test_a_resumed_run_hands_over_a_mix_with_its_start(tmp_path, learning, train
     run.train("train.max_steps=30", "train.validate_interval=30", "train.max_minutes=1e-9")
     run.attempt(f"init_from.path={learning.checkpoint(80)}").refused("not the ones that the run began with")
     result = run.train(f"init_from.path={start}", entry=train_and_take_any_mix_that_gains).result()
-    assert (result["chosen_as"], result["chosen"]) == ("mix", [0, 30])
+    assert (result["chosen_as"], result["chosen"]) == (f"mix_{100 * result['start_share']:.0f}", [0, 30])
     share = result["start_share"]
     last = run.weights(30)
     expected = {name: share * weight + (1 - share) * last[name] for name, weight in tensors(start).items()}
@@ -142,7 +142,7 @@ def test_a_resumed_run_hands_over_a_mix_with_its_start(tmp_path, learning, train
     ("trained", "mix", "expected"),
     [
         ((20, 1.0), (22, 3.0), True),
-        ((20, 1.0), (25, 1.0), False),
+        ((20, 1.0), (27, 1.0), False),
         ((40, 1.0), (40, 1.1), True),  # the gain is in the loss alone
         ((40, 1.0), (40, 1.5), False),
         ((50, 1.0), (39, 3.0), True),  # there is no gain to keep
@@ -179,9 +179,9 @@ def test_the_start_is_handed_over_whole_also_after_more_training(
     [
         ({"average": 11, "best": 9, 0.5: 12, 0.25: 12}, "best"),  # although the average ranks first
         ({"average": 11, "best": 11, 0.5: 12}, "start"),
-        ({"average": 11, "best": 11, 0.5: 9}, 0.5),
-        ({"average": 2, "best": 2, 0.5: 6, 0.25: 3}, 0.25),
-        ({"average": 2, "best": 2, 0.5: 6, 0.25: 4}, "average"),
+        ({"average": 11, "best": 11, 0.5: 9}, "mix_50"),
+        ({"average": 2, "best": 2, 0.5: 6, 0.25: 3}, "mix_25"),
+        ({"average": 2, "best": 2, 0.5: 6, 0.25: 5}, "average"),
     ],
 )
 def test_the_start_is_chosen_only_if_nothing_beats_it(errors, chosen):
@@ -200,11 +200,12 @@ def test_the_start_is_chosen_only_if_nothing_beats_it(errors, chosen):
     history.note_start(judge(start).validation)
     judge.trainer = SimpleNamespace(history=history, saving=CheckpointConfig())
     judge.choices = 1
-    trained = WeightedSum([WeightSource(1, dict)])
+    trained = WeightedSum([WeightSource(1, dict), WeightSource(2, dict)])
     candidates = {"average": candidate(trained, errors["average"], loss=0.5)}
     candidates |= dict.fromkeys(("best", "last"), candidate(trained, errors["best"]))
     choice = _against_the_start(judge, start, candidates)
-    assert chosen == (choice.chosen.weights.start_share if choice.name == "mix" else choice.name)
+    assert choice.name == chosen
+    assert len([name for name in choice.candidates if name.startswith("mix")]) == len(errors) - 2
 
 
 def test_a_mix_scales_the_product_of_an_adapters_factors():
