@@ -194,7 +194,8 @@ def extent(result: Result) -> str:
 def telling_rates(*results: Result) -> list[str]:
     """Names the rates worth showing: WER and CER, and the mixed and the plain rates where they are not the same.
 
-    The results' main rate comes first, under its literal name if case and punctuation change nothing.
+    The results' main rate comes first, under its literal name if case and punctuation change nothing. If they
+    do, but a validation's references have neither, its literal rates only count the model's style and are left out.
     """
 
     def differ(rate: str, other: str) -> bool:
@@ -204,10 +205,13 @@ def telling_rates(*results: Result) -> list[str]:
     rates = ["wer", "cer"]
     if differ("mer", "wer") or any(rate.endswith("mer") for rate in main):
         rates.append("mer")
-    if any(differ(PLAIN + rate, rate) for rate in rates):
-        rates += [PLAIN + rate for rate in rates]
-    else:
+    plain = [PLAIN + rate for rate in rates]
+    if not any(map(differ, plain, rates)):
         main = [rate.removeprefix(PLAIN) for rate in main]
+    elif all(result.get("plain_references") for result in results):
+        rates = plain
+    else:
+        rates += plain
     return list(dict.fromkeys(main + rates))
 
 

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from asr_train.core.errors import counted
-from asr_train.scoring.error_rates import PLAIN, Pair, count_errors
-from asr_train.scoring.results import SIGNIFICANT, Result, compare, describe_test, title
+from asr_train.scoring.error_rates import PLAIN, Pair, count_errors, totals
+from asr_train.scoring.results import SIGNIFICANT, Result, compare, describe_test, telling_rates, title
 from asr_train.storage.files import finite
 
 Metric = Literal["auto", "wer", "cer", "mer", "plain_wer", "plain_cer", "plain_mer", "loss"]
@@ -46,7 +46,7 @@ ENOUGH_UNITS = 1000
 ENOUGH_UTTERANCES = 30
 _ADVICE = {
     "worse": "Look for wrong labels with `asr-train audit`, or try a lower optim.lr.",
-    "too_few_words": f"It takes about {ENOUGH_UNITS:,} words in {ENOUGH_UTTERANCES} utterances to validate on.",
+    "too_few_words": f"A verdict needs about {ENOUGH_UNITS:,} words in {ENOUGH_UTTERANCES} utterances.",
     "no_gain": "Try more data, or more steps.",
 }
 
@@ -98,7 +98,7 @@ def judge(before: Sequence[Pair], after: Sequence[Pair], rate: str, choices: int
     """
     comparison = compare(before, after)
     test = comparison[rate]
-    name = title(rate)
+    name = _title(rate, before, after)
     scored = [pair for pair in after if pair.hypothesis is not None]
     units, size = _size(scored, rate)
     if _has_moved(test, -1, SIGNIFICANT / max(choices / 2, 1)):
@@ -145,13 +145,19 @@ class KeptChange(NamedTuple):
         test = compare(before, after)[rate]
         if test["difference"] is None:
             return cls(False, f"{name} could not be scored.")
-        change = f"{title(rate)} {describe_test(test)}"
+        shown = _title(rate, before, after)
+        change = f"{shown} {describe_test(test)}"
         if is_model_labelled:
-            moved = f"{test['difference']:.1f} points of {title(rate)}"
+            moved = f"{test['difference']:.1f} points of {shown}"
             return cls(False, f"On {name} it has moved by {moved}; only transcripts could tell if for the worse.")
         if _has_moved(test, 1):
             return cls(True, f"It got worse on {name}: {change}.")
         return cls(False, f"No loss is shown on {name}: {change}.")
+
+
+def _title(rate: str, *systems: Sequence[Pair]) -> str:
+    """What a table of these systems' scores calls the rate."""
+    return title(telling_rates(*(totals(pairs) | {"main_rate": rate} for pairs in systems))[0])
 
 
 def _size(pairs: Sequence[Pair], rate: str) -> tuple[int, str]:

@@ -23,6 +23,7 @@ from asr_train.scoring.error_rates import Pair, align, confusions, totals, worst
 from asr_train.scoring.results import main_rate
 from asr_train.scoring.verdict import KeptChange, Scored
 from asr_train.storage.files import finite
+from asr_train.text.style import Style
 from asr_train.training.step import Losses, by_corpus
 from asr_train.training.stopping import StopRequest
 
@@ -170,6 +171,8 @@ class Validator:
         diagnosis = {"confusions": confusions(pairs, 2 * _MOST_SHOWN), "worst": shown}
         loss: dict[str, Any] = total.as_row() if total else {"loss": None}
         row = {"set": corpus.name, "main_rate": main_rate(pairs, self.metric), **loss, **totals(pairs)}
+        style = Style.of(pair.reference for pair in pairs)
+        row["plain_references"] = style.case != "mixed" and not style.is_punctuated
         transcribed = [pair for pair in pairs if pair.hypothesis is not None]
         if transcribed:
             row |= self.objective.judge(transcribed)

@@ -156,3 +156,13 @@ def test_invisible_characters_change_no_score(tmp_path, text, normaliser):
     for pair in ((text, visible), (visible, text)):
         result = compared(tmp_path, *pair, normaliser=normaliser)
         assert {result[prefix + rate] for prefix in ("", "plain_") for rate in ("wer", "cer", "mer")} == {0}
+
+
+def test_a_run_shows_no_literal_rate_against_references_without_style(tmp_path, trained, train_set, valid_set):
+    valid = write_rows(tmp_path / "valid.jsonl", [row | {"text": row["text"].upper()} for row in rows_of(valid_set)])
+    settings = (f"data.valid={valid}", f"init_from.path={trained.folder}", "optim.lr=1e-6", "train.max_steps=1")
+    run = PlainRun(tmp_path / "run", train_set, *settings, "train.validate_first=true", "train.report=true").train()
+    assert run.result()["final"]["plain_wer"] < 50 < run.result()["final"]["wer"]
+    for text in (run.last.err, *((run.folder / name).read_text() for name in ("report.html", "final/README.md"))):
+        assert "plain WER" in text
+        assert not re.search(r"(?<!plain )[WC]ER(?! without)", text)

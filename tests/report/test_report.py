@@ -55,9 +55,7 @@ def test_a_finished_run_has_a_page_with_playable_audio_and_text_kept_as_text(pag
     assert all(url.startswith(("data:", f"{runs[0].as_uri()}/report")) for url in requests)
     assert page.locator("img, b, i, script:not([src])").count() == 0
     assert MARKUP in page.locator(".alignment").first.inner_text()
-    validations = [row for row in read_rows(runs[0] / "metrics.jsonl") if row["split"] == "valid"]
-    has_plain_charts = any(row["plain_cer"] != row["cer"] for row in validations)
-    assert page.locator("figure svg").count() == (10 if has_plain_charts else 8)
+    assert page.locator("figure svg").count() == 8  # two rates, since the references have no case or punctuation
     assert "resume" in page.locator("#events").text_content()
     assert page.locator(".confusions tr").count() > 4
     marked = page.locator(".alignment .deleted").first
@@ -202,7 +200,8 @@ def test_the_verdict_is_at_the_top(page, tmp_path, trained, runs, train_set):
         .result()
     )
     page.goto((tmp_path / "report.html").as_uri())
-    assert page.locator("h1 + #outcome .verdict").inner_text() == f"{result['summary']} {result['advice']}"
+    sentences = [result["summary"], *result["kept"], result["advice"]]
+    assert page.locator("h1 + #outcome .verdict").inner_text() == " ".join(sentences)
     assert f"{result['final']['plain_wer']:.2f}" in page.locator(".chosen").inner_text()
     assert page.locator("#outcome dl").count() == 3
     assert page.locator("img, b, i, script:not([src])").count() == 0

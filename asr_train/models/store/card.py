@@ -64,7 +64,7 @@ _TEXT_SETTINGS = (
     "schedule.warmup_steps",
     "checkpoint.metric",
 )
-_SCORES = [*RATES, "main_rate", "utterances", "missing", "words"]
+_SCORES = [*RATES, "main_rate", "plain_references", "utterances", "missing", "words"]
 
 
 def training_record(
