@@ -111,6 +111,8 @@ def write_results(trainer: Trainer, choice: Choice | None, has_final: bool, repo
         logger.info("The run had already finished, at step %d. %s stays as it is.", step, folder / FINAL)
     if "final" in result:
         logger.info("%s", outcome.as_text(result))
+    else:
+        logger.info("Nothing was validated, so it is not known how good final/ is. `asr-train evaluate` can tell.")
     report.write_last(result)
     record_finish(folder, result)
 

@@ -4,6 +4,7 @@ model:
   pretrained: facebook/wav2vec2-base-960h
 optim:
   name: adamw
-  lr: 5e-5 # the rate for training from scratch would destroy pretrained weights
+  # The rate for training from scratch would destroy pretrained weights, but adapters need it.
+  lr: ${asr.if:${oc.select:model.lora.rank,0},1e-3,5e-5}
 schedule:
   name: inverse_sqrt
