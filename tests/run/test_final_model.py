@@ -15,7 +15,7 @@ from asr_train.scoring.error_rates import Pair, totals
 from asr_train.scoring.verdict import Scored
 from asr_train.training.selection import Candidate, _against_the_start, _keeps_the_gain
 from asr_train.training.validation import ScoredSet, Validation, ValidationHistory
-from tests.support.corpora import read_rows, write_rows
+from tests.support.corpora import read_rows, tone_corpus, write_rows
 from tests.support.harness import PlainRun, Run, assert_identical, command, counts, tensors
 
 
@@ -56,8 +56,8 @@ def test_the_choice_can_be_fixed(tmp_path, learning, setting, chosen):
 def improved(tmp_path_factory, learning, train_set, valid_set):
     """Its validation text has capitals and punctuation, and there is a second set."""
     folder = tmp_path_factory.mktemp("improved")
-    rows = [row | {"audio": str(train_set.parent / row["audio"])} for row in read_rows(train_set)]
-    data = write_rows(folder / "main.jsonl", [row | {"text": row["text"].capitalize() + "."} for row in rows])
+    data = tone_corpus(folder, 24, seed=7, name="main")
+    write_rows(data, [row | {"text": row["text"].capitalize() + "."} for row in read_rows(data)])
     settings = (
         f"data.valid=[{valid_set},{data}]",
         "checkpoint.valid_set=main",
@@ -74,7 +74,8 @@ def test_evaluate_and_score_confirm_the_verdict(tmp_path, improved, learning, va
     result, data = improved.result(), improved.folder.parent / "main.jsonl"
     for when, model in (("start", learning.checkpoint(40)), ("final", improved.folder)):
         found = evaluated(model, data, "--trust-code", "--hypotheses", tmp_path / when)
-        assert {key: found[key] for key in found if "er" in key and key in result[when]}.items() <= result[when].items()
+        shared = [key for key in found if "er" in key and key in result[when]]
+        assert {key: found[key] for key in shared} == {key: result[when][key] for key in shared}
         assert counts(evaluated(model, valid_set, "--trust-code")) == counts(result["other_sets"]["valid"][when])
     scored = json.loads(command("score", data, tmp_path / "start", tmp_path / "final", "--json").out)
     assert scored["comparison"] == result["comparison"]

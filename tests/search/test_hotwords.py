@@ -134,7 +134,8 @@ def test_recall_false_alarms_and_the_other_errors():
         Pair("1", "Call Ann Lee, now.", "call ann lee no"),
         Pair("2", "ann and bo met bo", "ann and bo met go"),
         Pair("3", "go home", "go bo home too"),
-        Pair("4", "我在北京", None),
+        Pair("4", "我在北京", ""),
+        Pair("5", "ann lee is missing", None),
     ]
     found = score_hotwords(pairs, ["ANN LEE", "Bo", "北京", "unheard"], NAMED["none"])
     assert [found[key] for key in ("occurrences", "misses", "recall", "false_alarms")] == [4, 2, 50, 1]
