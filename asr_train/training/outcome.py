@@ -51,6 +51,8 @@ def _verdict(choice: Choice, before: verdict.Scored, history: ValidationHistory)
     found["examples"] = []
     found["kept"] = []
     if choice.name == START:
+        if found["verdict"] == "better":  # only the loss can overrule fewer errors
+            found["summary"] += " But checkpoint.metric is the loss."
         found["summary"] += " Nothing that was trained beats the starting model, so final/ holds its weights."
     else:
         found["examples"] = verdict.examples(before.pairs, after.pairs)

@@ -57,7 +57,7 @@ def test_a_gain_is_given_up_for_it_and_the_verdict_has_both_sides(tmp_path, trai
     assert result["start_share"] > free.result()["start_share"]
     (sentence,) = result["kept"]
     scores = result["other_sets"]["keep/old"]
-    assert f"keep/old: plain WER {scores['final']['plain_wer'] - scores['start']['plain_wer']:+.2f} points" in sentence
+    assert f"keep/old: WER {scores['final']['plain_wer'] - scores['start']['plain_wer']:+.2f} points" in sentence
     assert sentence in run.last.err
 
 

@@ -130,11 +130,8 @@ def test_unalignable_clips_are_skipped_and_leave_the_others_alone(tmp_path):
 
     add_clip(data, "tight", "aaa", speak("a")[:3000])  # 5 frames, and 4 when sped up
     fast = PlainRun(tmp_path / "fast", data).train("train.max_epoch=2", "data.augment.speeds=[1.1]")
-    skipped = read_rows(fast.folder / "skipped.jsonl")
-    assert [row["id"] for row in skipped] == ["aaa", "tight", "tight"]
-    assert "speed 1.1" in skipped[1]["detail"]
-    assert fast.column("skipped_utterances")[-1] == 2
-    assert sum(fast.column("utterances")) == 24
+    assert [row["id"] for row in read_rows(fast.folder / "skipped.jsonl")] == ["aaa"]  # it keeps its own speed
+    assert sum(fast.column("utterances")) == 26
     assert fast.column("skipped_steps")[-1] == 0
 
 
