@@ -36,7 +36,7 @@ def foreseen(printed: str, label: str) -> float:
 def confirm(run: Path, valid: Path, result: dict[str, Any]) -> None:
     """Scores the start and final/ anew, with the commands that a user would take."""
     files = [run.with_name(f"{run.name}-{when}.txt") for when in ("start", "final")]
-    language = json.loads((run / "final/model.json").read_text())["model"]["language"]
+    language = json.loads((run / "final/model.json").read_text())["state"].get("language")
     spoken = ["--language", language] if language else []  # or the published model would guess it
     for model, file in zip((WHISPER, run), files, strict=True):
         asr_train("evaluate", model, valid, *spoken, "--hypotheses", file)
