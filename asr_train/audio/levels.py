@@ -23,9 +23,13 @@ def audible(samples: np.ndarray) -> np.ndarray:
     """The samples as they are, or raised to a usual level if they are so quiet that models miss words."""
     if not len(samples):
         return samples
+    lowest = samples.min()
+    highest = samples.max()
+    if lowest == highest:  # the mean's rounding error would be raised
+        return samples
     # An offset, such as a cheap microphone has, is no sound.
     offset = samples.mean()
-    gain = gain_for(max(samples.max() - offset, offset - samples.min()))
+    gain = gain_for(max(highest - offset, offset - lowest))
     if gain == 1:
         return samples
     return np.asarray((samples - offset) * gain)

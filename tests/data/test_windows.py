@@ -38,6 +38,12 @@ class Rules:
         return samples
 
 
+@pytest.fixture(autouse=True)
+def constant_levels_stay(monkeypatch):
+    """These clips are told apart by their constant levels, which would be taken for the offsets of quiet audio."""
+    monkeypatch.setattr("asr_train.audio.levels._QUIET_PEAK", 0)
+
+
 @pytest.fixture(scope="module")
 def manifest(tmp_path_factory):
     """Utterance N has the letter N as its text and (N + 2) / 100 as every sample. Half lie in one recording."""

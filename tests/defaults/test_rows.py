@@ -85,7 +85,7 @@ def test_speech_without_text_is_not_scored_as_insertions(tmp_path, speech, train
     assert (result["missing"], result["insertions"]) == (1, alone["insertions"])
     assert outcome.status == 1
     run = PlainRun(tmp_path / "run", tone_corpus(tmp_path / "train", 4), f"data.valid={data}")
-    assert run.train("train.max_steps=1").column("utterances", "valid")[-1] == 4
+    run.attempt("train.max_steps=1").refused("there is no transcript for speech")
 
 
 def test_score_does_not_count_insertions_against_speech_without_text(tmp_path, speech):

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
+from asr_train.core import private_apis
 from asr_train.engine.config import LossScaleConfig
 from asr_train.engine.precision import LossScaler
 from asr_train.engine.process import unplanned_attention
@@ -21,7 +22,8 @@ def test_half_precision_really_acts_and_logs_the_true_norm(tmp_path, train_set):
         assert run.column("grad_norm") == pytest.approx(full.column("grad_norm"), rel=0.05)
         assert run.column("loss") != full.column("loss")
         assert f"{precision} autocast" in run.last.err
-        assert "slower" in run.last.err
+        is_native = precision == "bf16" and private_apis.cpu_has_bf16_instructions()
+        assert ("slower" in run.last.err) != is_native
 
 
 def test_fp16_recovers_from_a_scale_of_2_to_the_32(tmp_path, train_set):

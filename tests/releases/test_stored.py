@@ -69,7 +69,8 @@ def mended(transcript, found):
     if re.fullmatch(r"(\w)\1{20,}", text) and found["text"] == text[0]:  # a loop's phrase is kept once
         return without(transcript, "text", "score", "confidence")
     if text.startswith(")"):  # marks take none of a word's time
-        spans = {key: [without(span, "start") for span in transcript[key]] for key in ("words", "segments")}
+        timed = transcript.keys() & {"words", "segments"}  # the first release gave Whisper no times
+        spans = {key: [without(span, "start") for span in transcript[key]] for key in timed}
         return transcript | spans
     if not text and transcript["score"] == 0:  # Whisper's guesses were dropped or decoded again, with their scores
         return without(transcript, "score", "confidence")
