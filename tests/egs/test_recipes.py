@@ -97,7 +97,7 @@ def test_the_open_vocabulary_recipe_prints_its_test_rates(tmp_path, real_data):
     recipe("librispeech_3h", tmp_path).refused("--corpus")
     small = ("model=transducer_tiny", "train.max_steps=1")
     printed = recipe("librispeech_3h", tmp_path, "--corpus", real_data / "librispeech-3h", *small).succeeded().out
-    assert all(word in printed for word in ("test: WER", "test_lm: WER", "78 utterances"))
+    assert all(word in printed for word in ("test: CER", "test_lm: CER", "78 utterances"))
 
 
 def test_the_data_benchmark_runs_in_small(tmp_path):
