@@ -81,6 +81,11 @@ def quietest(samples: np.ndarray, first: int, last: int) -> int:
     return first + _PAUSE_HOP * int(energy.argmin()) + window // 2
 
 
+def read_after(read: ReadSamples, offset: int, start: int, count: int) -> np.ndarray:
+    """Reads as if the recording began at `offset`."""
+    return read(offset + start, count)
+
+
 def part_of(samples: np.ndarray, start: int, count: int) -> np.ndarray:
     """A part of audio in memory. With its first argument bound, this is a `ReadSamples`."""
     return samples[start : start + count]

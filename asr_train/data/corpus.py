@@ -70,6 +70,11 @@ def untranscribed(index: Index) -> np.ndarray:
     return index.columns["untranscribed"].copy()
 
 
+def scorable(corpus: Corpus) -> Corpus:
+    """The rows that have both usable audio and a transcript."""
+    return replace(corpus, chosen=corpus.chosen & (corpus.index.samples > 0) & ~untranscribed(corpus.index))
+
+
 def keep_apart(corpora: Sequence[Corpus]) -> None:
     """Puts its corpus's name before each ID that several of the corpora have, so that one output can hold them all."""
     if len(corpora) < 2:

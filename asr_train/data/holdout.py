@@ -10,7 +10,7 @@ from asr_train.core.errors import UserError, counted
 from asr_train.core.seeds import scramble
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.config import DataConfig
-from asr_train.data.corpus import Corpus, untranscribed
+from asr_train.data.corpus import Corpus, scorable, untranscribed
 from asr_train.data.division import Division
 from asr_train.data.overlap import shares, shares_audio
 from asr_train.data.quotas import can_spare, quota_for_share, quotas_for_a_verdict, words_by_row
@@ -33,7 +33,7 @@ def divide(train: list[Corpus], valid: list[Corpus], config: DataConfig) -> Divi
         return _apart(train, valid, config.max_valid_hours)
     if not config.valid_share:
         return Division.of(train, [])
-    candidates = [_scorable(corpus) for corpus in train]
+    candidates = [scorable(corpus) for corpus in train]
     if config.valid_share == "auto":
         candidates = [_only(corpus, can_spare(corpus)) for corpus in candidates]
         quotas = quotas_for_a_verdict(candidates, config.max_valid_hours)
@@ -94,7 +94,7 @@ def _apart(train: list[Corpus], valid: list[Corpus], hours: float | None) -> Div
     for corpus, part in zip(train, shared, strict=True):
         is_covered = part.seconds > corpus.seconds / 2
         kept.append(_only(corpus, ~part.chosen | is_covered))
-        candidates.append(_scorable(_only(part, is_covered)))
+        candidates.append(scorable(_only(part, is_covered)))
         if is_covered:
             logger.warning("data.valid has most or all of %s, which data.train names too.", corpus.name)
         elif part:
@@ -113,7 +113,7 @@ def _would_lose_too_much(valid: Corpus, train: list[Corpus]) -> bool:
 
 def _without_trained_rows(valid: Corpus, train: list[Corpus]) -> Corpus:
     own = _only(valid, ~shares_audio(valid, train))
-    if not _scorable(own) and len(own) < len(valid):
+    if not scorable(own) and len(own) < len(valid):
         raise UserError(f"All of {valid.name} is trained on, so it cannot be validated on. Take it out of data.valid.")
     if len(own) < len(valid):
         message = "Of the %s of %s, only the %d that are not trained on are validated on."
@@ -262,7 +262,3 @@ def sample_of(corpus: Corpus, seconds: float) -> Corpus:
 
 def _only(corpus: Corpus, mask: np.ndarray | bool) -> Corpus:
     return replace(corpus, chosen=corpus.chosen & mask)
-
-
-def _scorable(corpus: Corpus) -> Corpus:
-    return _only(corpus, (corpus.index.samples > 0) & ~untranscribed(corpus.index))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from asr_train.audio.levels import ReadSamples, audible, cut_at_pauses, part_of
+from asr_train.audio.levels import audible, cut_at_pauses, part_of, read_after
 from asr_train.audio.reading import AudioError
 from asr_train.audio.speech import parts_between_long_pauses, speech_parts
 from asr_train.core.batch import Batch
@@ -161,11 +161,7 @@ def _in_parts(
 
 def _piece(clip: LongClip, part: Part) -> LongClip:
     row = replace(with_language(clip.row, part.language), samples=part.end - part.start)
-    return LongClip(row, partial(_read_from, clip.read, part.start))
-
-
-def _read_from(read: ReadSamples, offset: int, start: int, count: int) -> np.ndarray:
-    return read(offset + start, count)
+    return LongClip(row, partial(read_after, clip.read, part.start))
 
 
 def _joined(

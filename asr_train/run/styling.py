@@ -11,7 +11,7 @@ from typing import NamedTuple
 from asr_train.config.schema import RunConfig
 from asr_train.core.terminal import quoted
 from asr_train.core.utterance import Utterance
-from asr_train.data.corpus import Corpus, untranscribed
+from asr_train.data.corpus import Corpus, scorable
 from asr_train.data.holdout import sample_of
 from asr_train.data.index.derived import IndexWithTexts
 from asr_train.objectives.builder import RunContext
@@ -95,7 +95,7 @@ def restyled_as_before(train: list[Corpus], valid: list[Corpus], run: RunContext
 def _plan(corpus: Corpus, start: StartingModel) -> tuple[Restyler, dict[int, str]] | None:
     """The restyler of a corpus, and the transcripts that it goes by, which only rank 0 gets. None if none is needed."""
     ranks = start.run.ranks
-    labelled = replace(corpus, chosen=corpus.chosen & ~untranscribed(corpus.index) & (corpus.index.samples > 0))
+    labelled = scorable(corpus)
     style = _label_style(labelled)
     if not labelled or (style.is_punctuated and not style.has_one_case) or start.model is None:
         return None

@@ -14,7 +14,7 @@ import soundfile
 import soxr
 
 from asr_train.audio.channels import mixed
-from asr_train.audio.levels import ReadSamples, audible, cut_at_pauses
+from asr_train.audio.levels import ReadSamples, audible, cut_at_pauses, read_after
 from asr_train.audio.speech import parts_between_long_pauses, speech_parts
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.naming import distinct_names
@@ -98,7 +98,7 @@ def transcribe(read: ReadSamples, total: int, decode: Decode, decoding: dict[str
         parts = parts_between_long_pauses(read, total)
     texts = []
     for start, end in parts:
-        for samples in cut_at_pauses(partial(_read_after, read, start), end - start, longest):
+        for samples in cut_at_pauses(partial(read_after, read, start), end - start, longest):
             if len(samples) >= _SHORTEST:
                 texts.append(" ".join(decode(audible(samples)).split()))
     return join(texts)
@@ -107,7 +107,3 @@ def transcribe(read: ReadSamples, total: int, decode: Decode, decoding: dict[str
 def _read_from_file(file: IO[bytes], start: int, count: int) -> np.ndarray:
     file.seek(4 * start)
     return np.frombuffer(file.read(4 * count), np.float32).copy()
-
-
-def _read_after(read: ReadSamples, offset: int, start: int, count: int) -> np.ndarray:
-    return read(offset + start, count)
