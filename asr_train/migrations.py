@@ -50,7 +50,7 @@ _WAV2VEC2_RATE = 50.0  # the real one, of every published wav2vec2, HuBERT and W
 
 def run_config(stored: Values) -> Values:
     """Migrates a run's config.yaml."""
-    config = _with_labels_as_given(_with_todays_model_and_text(stored))
+    config = _with_labels_as_given(_with_todays_sections(stored))
     for name, first in _FIRST_SECTIONS.items():
         section = config.get(name, {})
         if isinstance(section, dict):
@@ -62,7 +62,7 @@ def run_config(stored: Values) -> Values:
 
 def model_metadata(stored: Values) -> Values:
     """Migrates a model folder's model.json."""
-    metadata = _with_todays_model_and_text(stored)
+    metadata = _with_todays_sections(stored)
     if stored.get("format_version") == 1 and isinstance(stored.get("model"), dict):
         metadata["format_version"] = 2
         metadata["state"] = _state_among_settings(stored["model"])
@@ -76,7 +76,7 @@ def model_metadata(stored: Values) -> Values:
 
 def checkpoint_identity(stored: Values) -> Values:
     """Migrates the `identity` in a checkpoint's meta.json, which holds a part of the run's config."""
-    return _with_labels_as_given(_with_todays_model_and_text(stored))
+    return _with_labels_as_given(_with_todays_sections(stored))
 
 
 def checkpoint_state(stored: Values) -> Values:
@@ -163,10 +163,13 @@ def resume_warning(identity: Values, step: int) -> str | None:
     )
 
 
-def _with_todays_model_and_text(stored: Values) -> Values:
+def _with_todays_sections(stored: Values) -> Values:
     values = dict(stored)
     if isinstance(values.get("model"), dict):
         values["model"] = _model_section(values["model"])
+    objective = values.get("objective")
+    if isinstance(objective, dict) and objective.get("name") == "supervised":
+        values["objective"] = {"anchor_weight": 0.0} | objective
     if isinstance(values.get("text"), dict):
         values["text"] = _FIRST_SECTIONS["text"] | values["text"]
     return values

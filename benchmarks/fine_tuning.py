@@ -2,7 +2,8 @@
 
 python benchmarks/fine_tuning.py DATA OUT [CASE ...] [--peer] [--split dev] [--set KEY=VALUE ...]
 
-Each run and each score is kept in OUT, so the same command goes on after an interruption.
+`--long` takes the OUT of long_recordings.py. `--plot` draws the first case. Each run and each score is kept in OUT, so
+the same command goes on after an interruption.
 """
 
 import argparse
@@ -15,6 +16,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import long_form
+from matplotlib.figure import Figure
 from turns import ASR_TRAIN, PEERS, peer_python, plain_manifest
 
 TINY = "openai/whisper-tiny"
@@ -34,11 +37,12 @@ class Case(NamedTuple):
     train: str
     domain: Score
     swapped_share: float = 0.0  # of the labels, which go to other clips
+    shows_forgetting: bool = False  # whether it is scored on other speech too
 
 
 ACCENTED = Score("speechocean/{}.jsonl", "english")
 CASES = {
-    "accented": Case(TINY, "speechocean/train-400.jsonl", ACCENTED),
+    "accented": Case(TINY, "speechocean/train-400.jsonl", ACCENTED, shows_forgetting=True),
     "accented-all": Case(TINY, "speechocean/train.jsonl", ACCENTED),
     "accented-base": Case("openai/whisper-base", "speechocean/train-400.jsonl", ACCENTED),
     "accented-parakeet": Case(PARAKEET, "speechocean/train-400.jsonl", ACCENTED),
@@ -110,23 +114,37 @@ def train_peer(case: Case, train: Path, folder: Path, seed: int, rate: float, py
     return Trained(folder / "hf", timed_once([*command, "--seed", seed, "--save"], folder))
 
 
-def error_rate(model: object, score: Score, data: Path, split: str, folder: Path) -> float:
+def error_rate(model: object, score: Score, options: argparse.Namespace, folder: Path) -> float:
     """Decodes each set once, whichever normalisers it is scored under."""
-    manifest = data / score.manifest.format(split)
+    manifest = options.data / score.manifest.format(options.split)
     name = "-".join([manifest.parent.name, manifest.stem, *score.options[1:]])
     hypotheses = folder / f"{name}.txt"
     if not hypotheses.exists():
         folder.mkdir(exist_ok=True)
         command = [*ASR_TRAIN, "evaluate", model, manifest, *score.options, "--hypotheses", hypotheses]
-        cpu_minutes(command, folder / "log.txt")
+        cpu_minutes([*command, "--precision", options.precision], folder / "log.txt")
     command = [*ASR_TRAIN, "score", manifest, hypotheses, "--normaliser", score.normaliser, "--json"]
     printed = subprocess.run([str(each) for each in command], stdout=subprocess.PIPE, check=True).stdout
     return float(json.loads(printed)[score.rate])
 
 
+def on_long_recordings(model: object, options: argparse.Namespace, folder: Path) -> dict[str, float]:
+    record = folder / f"long-{options.split}.json"
+    if not record.exists():
+        paths = sorted((options.long / f"en-{options.split}").glob("*.flac"))
+        words = long_form.ours(str(model), "en", by_word=True)(paths)
+        record.write_text(json.dumps(long_form.score_words(paths, words, "en")))
+    found = json.loads(record.read_text())
+    return {"long English": found["error_rate"], "its mistimed words": found["mistimed"]}
+
+
 def scores_of(model: object, case: Case, options: argparse.Namespace, folder: Path) -> dict[str, float]:
-    scores = {"domain": case.domain} | KEPT
-    return {name: error_rate(model, each, options.data, options.split, folder) for name, each in scores.items()}
+    rates = {"domain": error_rate(model, case.domain, options, folder)}
+    if case.shows_forgetting or options.forgetting:
+        rates |= {name: error_rate(model, each, options, folder) for name, each in KEPT.items()}
+        if options.long:
+            rates |= on_long_recordings(model, options, folder)
+    return rates
 
 
 def summary(runs: Sequence[Trained], case: Case, options: argparse.Namespace) -> dict[str, Any]:
@@ -151,10 +169,9 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, dict[str, Any]]
     rows[" ".join(["asr_train", *options.set])] = summary(runs, case, options)
     if options.peer and "whisper" in case.model:
         python = peer_python(options.peers)
-        for rate in PEER_RATES:
-            runs = [
-                train_peer(case, train, out / f"peer-{rate:g}-{seed}", seed, rate, python) for seed in options.seeds
-            ]
+        for rate in options.peer_rates:
+            folders = {seed: out / f"peer-{rate:g}-{seed}" for seed in options.peer_seeds}
+            runs = [train_peer(case, train, folder, seed, rate, python) for seed, folder in folders.items()]
             rows[f"Seq2SeqTrainer, {rate:g}"] = summary(runs, case, options)
     (out / f"{variant}-{options.split}.json").write_text(json.dumps(rows, indent=2))
     return rows
@@ -173,6 +190,20 @@ def print_table(name: str, rows: dict[str, dict[str, Any]]) -> None:
         print(f"| {label} | {' | '.join(cells)} |", flush=True)
 
 
+def plot(rows: dict[str, dict[str, Any]], path: Path) -> None:
+    figure = Figure(figsize=(6.4, 4), layout="constrained")
+    axes = figure.subplots()
+    for label, row in rows.items():
+        point = (row["rates"]["domain"], row["rates"]["with case and punctuation"])
+        axes.scatter(*point, s=60)
+        axes.annotate(label, point, xytext=(8, 4), textcoords="offset points")
+    axes.margins(0.2)
+    axes.set(xlabel="WER on the new domain (%)", ylabel="WER on other English, with punctuation (%)")
+    axes.set_title("Lower is better on both axes")
+    axes.grid(alpha=0.3)
+    figure.savefig(path, dpi=110)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help="a folder with general/ and the cases' corpora")
@@ -181,11 +212,20 @@ def main() -> None:
     parser.add_argument("--split", choices=["dev", "test"], default="test", help="choose among settings on dev")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="settings beside the defaults")
-    parser.add_argument("--peer", action="store_true", help="run Seq2SeqTrainer too, at three rates")
+    parser.add_argument("--precision", default="fp32", help="of the scoring")
+    parser.add_argument("--forgetting", action="store_true", help="score every case on other speech too")
+    parser.add_argument("--long", type=Path, help="long recordings, on which forgetting is scored too")
+    parser.add_argument("--plot", type=Path, help="a picture to write")
+    parser.add_argument("--peer", action="store_true", help="run Seq2SeqTrainer too")
+    parser.add_argument("--peer-rates", type=float, nargs="+", default=PEER_RATES)
+    parser.add_argument("--peer-seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--peers", type=Path, default=Path("exp/peers"), help="the peers' environment")
     options = parser.parse_args()
     for name in options.cases:
-        print_table(name, measure(name, options))
+        rows = measure(name, options)
+        print_table(name, rows)
+        if options.plot and name == options.cases[0]:
+            plot(rows, options.plot)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ Each FOLDER comes from long_recordings.py. MODEL is what that runtime opens. Eac
 import argparse
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +24,7 @@ Runtime = Callable[[list[Path]], list[list[Timed]]]  # gives each recording's se
 NEAR_SECONDS = 1.0
 
 
-def ours(name: str, language: str) -> Runtime:
+def ours(name: str, language: str, by_word: bool = False) -> Runtime:
     from asr_train.data.corpus import whole_corpus
     from asr_train.data.index.cache import index_of_files
     from asr_train.inference import transcribing
@@ -35,8 +35,10 @@ def ours(name: str, language: str) -> Runtime:
         with index_of_files([str(path) for path in paths]) as index:
             batching = model.batching(transcribing.DecodingOptions())
             found = model.transcribe_corpus(
-                whole_corpus("recordings", index), model.transcriber({"language": language}), batching
+                whole_corpus("recordings", index), model.transcriber({"language": language}, by_word), batching
             )
+        if by_word:
+            return [[(each.word, each.start, each.end) for each in found[row].words or ()] for row in range(len(paths))]
         return [[(each.text, each.start, each.end) for each in found[row].segments or ()] for row in range(len(paths))]
 
     return transcribe
@@ -88,9 +90,7 @@ def score(paths: list[Path], found: list[list[Timed]], language: str) -> dict[st
         )
         errors, units = errors + Levenshtein.distance(said, heard), units + len(said)
         true, ours = timed_units([word for each in sentences for word in each["words"]]), timed_units(segments)
-        for block in Levenshtein.opcodes([each[0] for each in true], [each[0] for each in ours]).as_matching_blocks():
-            pairs = zip(true[block.a : block.a + block.size], ours[block.b :], strict=False)
-            in_time += [word[1] < segment[2] and segment[1] < word[2] for word, segment in pairs]
+        in_time += [word[1] < segment[2] and segment[1] < word[2] for word, segment in matched(true, ours)]
         edges = np.array([0.0, *(moment for _, start, end in segments for moment in (start, end))])
         ends_found += [np.abs(edges - each["end"]).min() <= NEAR_SECONDS for each in sentences[:-1]]
     return {
@@ -99,6 +99,21 @@ def score(paths: list[Path], found: list[list[Timed]], language: str) -> dict[st
         "words_in_their_segment": round(100 * float(np.mean(in_time)), 1),
         "sentence_ends_found": round(100 * float(np.mean(ends_found)), 1),
     }
+
+
+def score_words(paths: list[Path], found: list[list[Timed]], language: str) -> dict[str, float]:
+    """The error rate, and the percentage of the right words whose middle is more than 0.2 s from the true one."""
+    misses = []
+    for path, words in zip(paths, found, strict=True):
+        true = timed_units([word for each in truth_of(path) for word in each["words"]])
+        for word, heard in matched(true, timed_units(words)):
+            misses.append(abs(word[1] + word[2] - heard[1] - heard[2]) / 2 > 0.2)
+    return {"error_rate": score(paths, found, language)["error_rate"], "mistimed": 100 * float(np.mean(misses))}
+
+
+def matched(true: list[Timed], heard: list[Timed]) -> Iterator[tuple[Timed, Timed]]:
+    for block in Levenshtein.opcodes([each[0] for each in true], [each[0] for each in heard]).as_matching_blocks():
+        yield from zip(true[block.a : block.a + block.size], heard[block.b :], strict=False)
 
 
 def timed_units(spans: list[Timed]) -> list[Timed]:

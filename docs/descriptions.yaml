@@ -15,7 +15,7 @@ settings:
   keys:
     train.max_steps: The run ends after this many steps, or at `train.max_epoch` if that comes first
     train.max_epoch: The run ends after this many epochs
-    train.default_epochs: The length of a run that has neither limit
+    train.default_epochs: The length of a run that has neither limit. `auto` [goes by the data](fine_tuning.md#the-rate-and-the-length)
     train.max_minutes: Save and stop after this long. It applies to one command. A command with no step left to make still finishes the run
     train.accum_grad: Micro-batches per rank in a step. It changes the memory, and not the gradient. `auto` [measures what fits](engines.md#memory)
     train.grad_clip: The largest 2-norm of the gradient, or 0 for no limit. Losses are means per token
@@ -39,7 +39,7 @@ settings:
 - title: Optimizer and schedule
   keys:
     optim.name: "`adamw` or [`muon`](configuration.md#the-optimizer)"
-    optim.lr: The peak learning rate
+    optim.lr: The peak learning rate. `auto` is for fine-tuning, and [goes by the model and the data](fine_tuning.md#the-rate-and-the-length)
     optim.betas: As in torch's AdamW. The first is also the decay of Muon's momentum
     optim.eps: As in torch's AdamW
     optim.weight_decay: It is not applied to biases and norms
@@ -123,6 +123,7 @@ settings:
     checkpoint.metric: What [ranks checkpoints](results.md#how-final-is-chosen). A missing or NaN score is not ranked, and the newer of two equals wins
     checkpoint.valid_set: The name of the validation set that ranks. By default it is the first
     checkpoint.final: Which candidate becomes `final/`. `auto` goes by their scores, and also tries the start and mixes with it. `last` is exactly the last weights
+    checkpoint.start_share: The starting weights' share in `final/`. `auto` [goes by the scores](results.md#how-final-is-chosen), and 0 mixes nothing in
     checkpoint.excludes: Prefixes of [frozen weights to leave out](checkpoints.md#prefixes-and-exclusion) of what is saved
     checkpoint.check_space: Refuse a run that may not fit on its disk. Turn it off for a disk that reports too little
 
@@ -230,7 +231,7 @@ settings:
     model.pretrained: A Hugging Face name or a folder. For a speech LLM it is the language model
     model.revision: A commit, tag or branch on the Hub. Wherever a model is named, `NAME@REVISION` does the same
     model.dropout: Sets every dropout in the model. By default each keeps its own
-    model.lora.rank: Above 0, freeze the model and train adapters of this rank
+    model.lora.rank: Above 0, freeze the model and train adapters of this rank. `auto` gives them to [a large model](fine_tuning.md#lora)
     model.lora.alpha: An adapter's output is scaled by alpha / rank. By default alpha is twice the rank
     model.lora.targets: The linear layers to adapt, such as `[q_proj,v_proj]`. By default they are all in the repeated blocks, and so not a transducer's predictor or joiner. WavLM's attention takes none
 
@@ -240,7 +241,7 @@ settings:
     model.language: The [language](pretrained.md#languages) of utterances without their own, as `zh`, `zh-CN` or `Chinese`, and the one that the result prefers. By default the starting model detects it. `auto` stores none
     model.language_map: Treat languages that Whisper lacks as ones that it has, as in `{ug:uz,gsw:de}`. Otherwise `model.language` stands in, or the one that the starting model takes it for. `nb`, `jv`, `fil`, `iw` and `cmn` need no entry
     model.task: The task of utterances without their own. By default it is that of the pretrained model. Whisper translates only into English
-    model.window: Train on a clip's real length and 0.5 s of silence, or on the full 30 s. The [recipe](../egs/an4_whisper/README.md) compares them
+    model.window: "What training computes of the silence that pads a clip to 30 s: [a few dozen frames that stand for all of it](models.md#whispers-window), only 0.5 s, or all"
     model.decoding_window: "`full` decodes as stock transformers does. `real` is several times faster on short clips, but only a model that was fine-tuned on real lengths copes with it"
     model.freeze_encoder: Train only the decoder
     model.freeze_embeddings: Do not train the token embeddings, which keeps the timestamps as they were. Those of a new script are still trained
@@ -282,6 +283,10 @@ settings:
   keys:
     objective.name: Set by [`objective=`](objectives.md)
     objective.trust_code: Allow a teacher or reference that is [a model of your own](../egs/custom_model/README.md)
+
+- title: Supervised training
+  keys:
+    objective.anchor_weight: The weight of the penalty that [keeps what the model knew](fine_tuning.md#keeping-what-the-model-knew). `auto` sets it for a pretrained recogniser, and 0 turns it off
 
 - title: Distillation
   for: [distill]

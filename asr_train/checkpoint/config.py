@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Count, Positive
+from asr_train.core.schema import Count, Fraction, Positive
 from asr_train.scoring.verdict import Metric
 
 
@@ -19,6 +19,7 @@ class CheckpointConfig:
     excludes: list[str] = field(default_factory=list)
     background: bool = True
     final: Literal["auto", "average", "best", "last"] = "auto"
+    start_share: Fraction | Literal["auto"] = "auto"
     keep_optimizer_states: Count | None = None  # in so many of the newest checkpoints; by default in all
     check_space: bool = True
 

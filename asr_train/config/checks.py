@@ -136,6 +136,10 @@ def _idle_settings(config: RunConfig) -> Iterator[_Idle]:
         if config.train.validate_interval not in ("auto", None):
             keys.append("train.validate_interval")
         yield keys, "data.valid or data.valid_share"
+    if config.checkpoint.final != "auto":
+        yield ["checkpoint.start_share"], "checkpoint.final=auto"
+    if not (config.init_from.path or config.model.source_keys):
+        yield ["checkpoint.start_share"], "init_from.path or a pretrained model"
     if config.train.max_steps or config.train.max_epoch:
         yield ["train.default_epochs"], "train.max_steps=null and train.max_epoch=null"
     if not config.train.trackers:

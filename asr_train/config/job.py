@@ -33,6 +33,14 @@ from asr_train.storage.run_files import CONFIG, FINAL, has_begun, saved_steps
 from asr_train.storage.writing import resolved
 
 LIMITS = ("train.max_steps", "train.max_epoch")
+# A new run replaces their `auto` with a value, which it then keeps.
+_CHOSEN_ONCE = (
+    "optim.lr",
+    "train.default_epochs",
+    "model.lora.rank",
+    "objective.anchor_weight",
+    "checkpoint.start_share",
+)
 _WHOLE_GROUPS = {"deepspeed", "fsdp"}  # choosing one of their files replaces the whole stored section
 
 
@@ -169,7 +177,7 @@ def _over_file(composed: Composed, path: Path, trust_code: bool) -> Composed:
     if "model" in composed.typed:
         dropped.add("decoding.method")  # it names the heads of the file's model
         if composed.values.get("model.family") != stored.get("model.family"):
-            dropped.add("optim.lr")  # one family's rate may destroy another's weights
+            dropped.update(_CHOSEN_ONCE)  # one family's rate may destroy another's weights
     kept = inheritance.inherited(stored, named, dropped)
     _require_trust(kept, composed, path, trust_code)
     require_text_as_written(path, str(kept.get("model.family", ModelConfig.family)), is_whole_config=True)
@@ -185,6 +193,7 @@ def _over_run(composed: Composed, source: Path, command: Command, branch: Branch
     if not stored.keys() & {"output_dir", "data.train"}:
         raise UserError(f"{source} is not the config of a run of ours. Choose another output_dir.")
     named = inheritance.named_settings(composed, record)
+    named = {key: value for key, value in named.items() if not (key in _CHOSEN_ONCE and value == "auto")}
     dropped = {"output_dir", *OF_ONE_COMMAND, *composed.typed & _WHOLE_GROUPS}
     has_finished = Path(str(composed.values["output_dir"]), FINAL).exists()
     if has_finished and any(named.get(key) and not stored.get(key) for key in LIMITS):

@@ -111,6 +111,7 @@ class Recogniser(nn.Module, ABC):
     longest_clip = 120 * 16_000  # longer audio is transcribed in segments
     standardises_audio = False  # whether it starts from each waveform with a mean of 0 and a variance of 1
     shares_encoding = True  # whether a search may use what was encoded for the losses
+    has_usual_input = True  # false if it is trained on another kind of input than its pretrained weights know
     languages: LanguageRule | None = None  # only if it can be told a language; otherwise that restricts its script
     language_state = LanguageState()
 
@@ -220,6 +221,9 @@ class Recogniser(nn.Module, ABC):
     def encode_briefly(self, batch: Batch) -> Encoded:
         """The cheapest encoding that still tells the language."""
         return self.encode_batch(batch, for_search=True)
+
+    def decode_roughly(self) -> None:
+        """Lets its searches use a cheaper encoding, which changes a few words. Its weights must not be placed yet."""
 
     def with_prompts(self, encoded: Encoded, batch: Batch) -> Encoded:
         """The encoding of the same audio, for rows that have since been given their languages."""

@@ -21,7 +21,7 @@ from asr_train.models.store.loading import open_model
 from asr_train.models.store.metadata import ModelMetadata
 from asr_train.models.store.weights import weight_values, weights_hash
 from asr_train.objectives.config import ObjectiveConfig
-from asr_train.objectives.contract import Objective, Supervised
+from asr_train.objectives.contract import Objective
 from asr_train.storage.retries import RetryPolicy
 from asr_train.text.normalise import Normaliser
 from asr_train.text.tokenizers import Tokenizer
@@ -110,11 +110,6 @@ class ObjectiveBuilder(ABC):
     def recorded_hash(self, key: str) -> str | None:
         """The hash that a resumed run's checkpoint has for the weights of the model under `key`."""
         return self.run.fingerprint.get(key, {}).get("weights")
-
-
-class SupervisedBuilder(ObjectiveBuilder):
-    def build(self, model: Recogniser, start: StartingPoint, corpora: list[Corpus]) -> Objective:
-        return Supervised()
 
 
 def objective_builder(config: ObjectiveConfig, run: RunContext) -> ObjectiveBuilder:

@@ -18,10 +18,17 @@ MODEL_KEYS = ("teacher", "reference", "trust_code")
 class ObjectiveConfig:
     name: str = "supervised"
 
-    builder: ClassVar[str] = "asr_train.objectives.builder:SupervisedBuilder"
+    builder: ClassVar[str]
 
     def check_complete(self) -> None:
         """Refuses to start a run without a setting that has no default."""
+
+
+@dataclass(frozen=True)
+class SupervisedConfig(ObjectiveConfig):
+    anchor_weight: NonNegative | Literal["auto"] = "auto"
+
+    builder = "asr_train.objectives.anchor:SupervisedBuilder"
 
 
 @dataclass(frozen=True)
@@ -88,7 +95,7 @@ class GrpoConfig(PolicyConfig):
 
 
 CONFIGS: dict[str, type[ObjectiveConfig]] = {
-    "supervised": ObjectiveConfig,
+    "supervised": SupervisedConfig,
     "distill": DistillConfig,
     "dpo": DpoConfig,
     "grpo": GrpoConfig,

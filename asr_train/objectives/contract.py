@@ -21,6 +21,10 @@ class Objective(ABC):
     repeats = 1  # how many steps in a row get the same clips
     takes_windows = False  # whether clips may come joined and timed, which only the model's own losses understand
 
+    def micro_batches(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+        """A step's micro-batches on this rank, with any that the objective adds. All ranks must get equally many."""
+        return batches
+
     def prepare(self, evaluating: Evaluating, batches: Sequence[Batch]) -> list[Any]:
         """Does the work that needs no gradient, for each of a step's micro-batches, before any loss."""
         return [None] * len(batches)
@@ -49,10 +53,10 @@ class Supervised(Objective):
 
     takes_windows = True
 
-    def counts(self, model: Recogniser, batch: Batch, prepared: None) -> dict[str, Tensor]:
+    def counts(self, model: Recogniser, batch: Batch, prepared: Any) -> dict[str, Tensor]:
         return model.counts(batch)
 
-    def losses(self, model: Recogniser, batch: Batch, prepared: None) -> dict[str, Term]:
+    def losses(self, model: Recogniser, batch: Batch, prepared: Any) -> dict[str, Term]:
         return model.losses(batch)
 
 
@@ -81,6 +85,9 @@ class WithTerm(Objective):
         self.training_mode = objective.training_mode
         self.repeats = objective.repeats
         self.takes_windows = objective.takes_windows and term.takes_windows
+
+    def micro_batches(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+        return self.objective.micro_batches(batches)
 
     def prepare(self, evaluating: Evaluating, batches: Sequence[Batch]) -> list[tuple[Any, Any]]:
         for_objective = self.objective.prepare(evaluating, batches)

@@ -2,13 +2,10 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from functools import partial
-from typing import Any
+from collections.abc import Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from asr_train.checkpoint.start import StartingPoint
 from asr_train.core.batch import Batch
@@ -16,17 +13,15 @@ from asr_train.core.errors import UserError
 from asr_train.core.prefixes import has_prefix
 from asr_train.data.corpus import Corpus
 from asr_train.data.targets import TextEncoder
-from asr_train.engine.frozen import freeze, sharded_stand_ins, standing_in
-from asr_train.engine.memory import shards_inference
-from asr_train.engine.ranks import Gathering, Ranks, around_calls
-from asr_train.engine.wrapper import Slot, slots
+from asr_train.engine.frozen import freeze
 from asr_train.inference.methods import heads_used, method_for
-from asr_train.models.contract import Forward, Recogniser
+from asr_train.models.contract import Recogniser
 from asr_train.models.heads.base import ActionScores, Groups, Policy
 from asr_train.models.outputs import Term
 from asr_train.objectives.builder import ObjectiveBuilder
 from asr_train.objectives.config import PolicyConfig
 from asr_train.objectives.contract import LossTerm, Objective
+from asr_train.objectives.starting_weights import Reference, starting_reference
 from asr_train.text.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -34,60 +29,6 @@ logger = logging.getLogger(__name__)
 # The term in which an objective that scores the given transcripts leaves their negative log-probabilities.
 TRANSCRIPT_LOSS = "transcript"
 _REFERENCE = "objective.reference"
-
-# Takes the trained model's forward, from `Engine.evaluating`, and gives the reference's.
-Reference = Callable[[Forward], Forward]
-
-
-class StartingWeights:
-    """Runs the trained model with the starting values in place of its trainable weights.
-
-    Frozen weights are not copied. With new LoRA adapters, which start at zero, this is the model with its adapters off.
-    """
-
-    def __init__(self, model: Recogniser, start: Mapping[str, Tensor], sharded_over: Ranks | None = None) -> None:
-        """An engine must not have changed the model yet. `start` has the starting weights by plain name."""
-        names = {id(weight): name for name, weight in model.weights().items() if weight.requires_grad}
-        self.names = {slot: names[id(weight)] for slot, weight in slots(model).items() if id(weight) in names}
-        self.values: dict[str, Tensor] = {}  # those that are kept whole
-
-        # A block's values stand in only during its call, since an engine may gather its weights just before that.
-        self.in_blocks: dict[nn.Module, Gathering] = {}
-        inside: set[Slot] = set()
-        for block in model.blocks():
-            own = [slot for slot in slots(block) if slot in self.names]
-            inside.update(own)
-            if own and sharded_over:
-                self.in_blocks[block] = self._sharded(own, start, sharded_over)
-            elif own:
-                self.in_blocks[block] = self._whole(own, start)
-        self.outside_blocks = self._whole([slot for slot in self.names if slot not in inside], start)
-
-    def __call__(self, forward: Forward) -> Forward:
-        def as_started(compute: Any, batch: Batch) -> Any:
-            with self.outside_blocks(), ExitStack() as stack:
-                for block, stand_ins in self.in_blocks.items():
-                    stack.enter_context(around_calls(block, stand_ins))
-                return forward(compute, batch)
-
-        return as_started
-
-    def _whole(self, own: list[Slot], start: Mapping[str, Tensor]) -> Gathering:
-        for slot in own:
-            name = self.names[slot]
-            self.values[name] = start[name].detach().clone()
-        return lambda: standing_in({slot: self._value(*slot) for slot in own})
-
-    def _sharded(self, own: list[Slot], start: Mapping[str, Tensor], ranks: Ranks) -> Gathering:
-        fetchers = {slot: partial(start.__getitem__, self.names[slot]) for slot in own}
-        return sharded_stand_ins(fetchers, torch.float32, ranks)
-
-    def _value(self, module: nn.Module, key: str) -> Tensor:
-        """A starting value, which is moved once to the device and dtype that the engine computes with."""
-        name = self.names[module, key]
-        trained = getattr(module, key)
-        self.values[name] = self.values[name].to(trained.device, trained.dtype)
-        return self.values[name]
 
 
 def policies(model: Recogniser) -> dict[str, Policy]:
@@ -210,7 +151,4 @@ class PolicyBuilder(ObjectiveBuilder):
         except UserError as error:
             raise UserError(f"The reference is the starting weights. {error}") from error
         self.fingerprint[_REFERENCE] = {"weights": start.hash}
-        trained_bytes = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
-        if shards_inference(self.run.setup.config.shard_inference, trained_bytes, self.run.ranks):
-            return StartingWeights(model, weights, self.run.ranks)
-        return StartingWeights(model, weights)
+        return starting_reference(model, weights, self.run)

@@ -20,7 +20,7 @@ class AdamW(Optimizer):
 
     def create_elementwise(self, groups: list[Group]) -> torch.optim.Optimizer:
         config = self.config
-        return self.torch_class(groups, config.lr, (config.betas[0], config.betas[1]), config.eps, fused=True)
+        return self.torch_class(groups, float(config.lr), (config.betas[0], config.betas[1]), config.eps, fused=True)
 
     def stored_state(self, stored: Mapping[str, Tensor], name: str, state: str) -> Tensor:
         """After Muon, a matrix has no second moment, and one of 0 would make the first updates far too large.

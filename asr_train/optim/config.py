@@ -1,7 +1,7 @@
 """The `optim` settings, and the table of optimizers."""
 
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Literal
 
 from asr_train.core.errors import UserError, suggest
 from asr_train.core.schema import Factor, Fraction, Positive, Range
@@ -12,7 +12,7 @@ OPTIMIZERS = {"adamw": "asr_train.optim.adamw:AdamW", "muon": "asr_train.optim.m
 @dataclass(frozen=True)
 class OptimConfig:
     name: str = "adamw"
-    lr: Factor = 1e-3
+    lr: Factor | Literal["auto"] = 1e-3
     betas: list[Fraction] = field(default_factory=lambda: [0.9, 0.98])
     eps: Positive = 1e-8
     weight_decay: Annotated[float, Range("a number from 0 to 1e6", 0, 1e6)] = 0.01

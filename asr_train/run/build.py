@@ -41,6 +41,8 @@ from asr_train.models.store.metadata import ModelMetadata, read_metadata
 from asr_train.objectives.builder import ObjectiveBuilder, RunContext, objective_builder
 from asr_train.objectives.contract import Objective
 from asr_train.objectives.labelling import FINGERPRINT_KEY
+from asr_train.run import auto_settings
+from asr_train.run.auto_settings import Task
 from asr_train.run.cuts import cut_long_clips
 from asr_train.run.data import RunData, check_data, log_summary, open_data, reopen_data, usable, warn_of_too_little_data
 from asr_train.run.keeping import with_kept_speech
@@ -71,6 +73,7 @@ _AFTER_AN_OUTAGE = (
 class Run:
     """All of a run that does not depend on its engine. The model's weights are deferred, for the engine to place."""
 
+    config: RunConfig  # with the values that were chosen for `auto`
     model: Recogniser
     metadata: ModelMetadata
     start: StartingPoint
@@ -106,7 +109,7 @@ def _new_run(config: RunConfig, setup: EngineSetup, ranks: Ranks, while_waiting:
     state = starting_state(config, data.train + data.valid)
     context = _context(config, setup, ranks, data, state, while_waiting)
     builder = objective_builder(config.objective, context)
-    data, labels = _labelled_by_the_start(config, data, state, context)
+    config, task, data, labels = _with_the_starts_help(config, data, state, context)
     train = builder.label(labels.train)
     tokenizer = fresh_tokenizer(config, train, builder.needs_unchanged, context.language)
     model, metadata = _new_model(config, tokenizer, Origin(state=state))
@@ -115,19 +118,25 @@ def _new_run(config: RunConfig, setup: EngineSetup, ranks: Ranks, while_waiting:
     train = cut_long_clips(train, model, start, config, context)
     find_languages(train, model, start, context)
     train = usable(config, train, labels.valid, model)
+    config = auto_settings.with_the_rest_chosen(config, task, model, train, validates=bool(data.valid))
+    builder.config = config.objective
     metadata = learn_from_targets(config, model, metadata, train, TextEncoder.of(config.text, model))
     run = _with_objective(config, builder, model, metadata, data, labels, train)
     warn_of_too_little_data(config, model, train, data.valid)
     return run
 
 
-def _labelled_by_the_start(
+def _with_the_starts_help(
     config: RunConfig, data: RunData, state: dict[str, Any], context: RunContext
-) -> tuple[RunData, Restyled]:
-    """The data with data.keep, and their restyled labels. The starting model is freed when this returns."""
-    start = StartingModel(partial(_whole_start, config, state), context, data.train)
+) -> tuple[RunConfig, Task, RunData, Restyled]:
+    """All that needs the starting model's transcripts. That model is freed when this returns."""
+    start = StartingModel(partial(_whole_start, auto_settings.without_open_lora(config), state), context, data.train)
+    task = Task.DOMAIN
+    if auto_settings.leaves_a_choice(config):
+        task = auto_settings.task_of(start)
+    config = auto_settings.with_lora_chosen(config, task, start)
     data = with_kept_speech(data, start)
-    return data, restyle(data.train, data.valid, start, config)
+    return config, task, data, restyle(data.train, data.valid, start, config)
 
 
 def _resumed_run(
@@ -197,6 +206,7 @@ def _with_objective(
     record = training_record(flatten(asdict(config)), config.data, train, model.default_language)
     logger.info("%s", describe_exports(model, decoding_config))
     return Run(
+        config=config,
         model=model,
         metadata=replace(metadata, decoding=decoding, revisions=revisions, training=record),
         start=start,

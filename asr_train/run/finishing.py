@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 # What final/ is made from, besides the checkpoints.
 _OF_THE_FINAL_MODEL = (
     "checkpoint.final",
+    "checkpoint.start_share",
     "checkpoint.avg_nbest_model",
     "checkpoint.keep_nbest_models",
     "decoding",

@@ -11,6 +11,7 @@ import numpy as np
 from asr_train.checkpoint.start import without_logging
 from asr_train.core.seeds import derive_seed
 from asr_train.data.corpus import Corpus
+from asr_train.data.holdout import sample_of
 from asr_train.data.loading.evaluation import Batching
 from asr_train.engine.frozen import for_inference
 from asr_train.engine.precision import DTYPES
@@ -24,12 +25,40 @@ from asr_train.models.store.weights import weight_values, weights_hash
 from asr_train.objectives.builder import RunContext
 from asr_train.run.speech_check import decoding_for
 from asr_train.storage.files import JsonRow, cache_folder
+from asr_train.text.style import agreement
+
+_SAMPLE_SECONDS = 120
+_LEAST_AGREEMENT = 0.2  # with fewer of the words right, a model does not know the language
 
 
 class Decoder(NamedTuple):
     key: int  # a hash of all that decides its transcripts
     decoding: DecodingConfig
     forward: Forward
+
+
+class Transcribed(NamedTuple):
+    label: str
+    transcript: str
+    language: str | None
+
+
+class Sample(NamedTuple):
+    """What a starting model writes for a few labelled clips."""
+
+    clips: list[Transcribed]
+
+    @property
+    def is_understood(self) -> bool:
+        return agreement(self.clips) >= _LEAST_AGREEMENT
+
+
+def with_labels(corpus: Corpus, transcripts: dict[int, str], run: RunContext) -> list[Transcribed]:
+    found = []
+    for row in sorted(transcripts):
+        utterance = corpus.index[row]
+        found.append(Transcribed(utterance.text or "", transcripts[row], utterance.language or run.language))
+    return found
 
 
 def greedy_decoding(corpora: list[Corpus], run: RunContext) -> DecodingConfig:
@@ -70,12 +99,17 @@ class StartingModel:
     def decoder(self) -> Decoder:
         model = self.model
         assert model
+        model.decode_roughly()
         precision = self.run.setup.precision
         decoding = greedy_decoding(self.train, self.run)
         weights = weights_hash(weight_values(model))
         key = derive_seed(weights, asdict(model.config), model.stored_state(), asdict(decoding), precision)
         forward = for_inference(model, DTYPES[precision], self.run.ranks.device)
         return Decoder(key, decoding, forward)
+
+    def sample(self, labelled: Corpus) -> Sample:
+        transcripts = self.transcripts(labelled, sample_of(labelled, _SAMPLE_SECONDS))
+        return Sample(self.run.ranks.from_main(with_labels(labelled, transcripts, self.run)))
 
     def transcripts(self, corpus: Corpus, part: Corpus) -> dict[int, str]:
         """Its transcripts of a part of the corpus, by row, on rank 0. Other runs find them in the cache."""

@@ -12,22 +12,19 @@ from asr_train.config.schema import RunConfig
 from asr_train.core.terminal import quoted
 from asr_train.core.utterance import Utterance
 from asr_train.data.corpus import Corpus, scorable
-from asr_train.data.holdout import sample_of
 from asr_train.data.index.derived import IndexWithTexts
 from asr_train.objectives.builder import RunContext
 from asr_train.objectives.config import PolicyConfig
 from asr_train.run.label_files import fetch_labels, write_labels
-from asr_train.run.starting_model import StartingModel
+from asr_train.run.starting_model import StartingModel, with_labels
 from asr_train.storage.files import JsonRow, read_rows
 from asr_train.storage.run_files import LABELS
-from asr_train.text.style import Restyler, Style, agreement
+from asr_train.text.style import Restyler, Style
 
 logger = logging.getLogger(__name__)
 
 _FINGERPRINT_KEY = "restyled"
-_SAMPLE_SECONDS = 120  # of audio, whose transcripts show the model's style
-_SAMPLE_ROWS = 5000  # whose labels show a corpus's
-_LEAST_AGREEMENT = 0.2  # with fewer of the words right, a model's punctuation is that of other sentences
+_SAMPLE_ROWS = 5000  # whose labels show a corpus's style
 
 
 class Restyled(NamedTuple):
@@ -40,12 +37,6 @@ class Restyled(NamedTuple):
         if self.checksums:
             return {_FINGERPRINT_KEY: self.checksums}
         return {}
-
-
-class _Transcribed(NamedTuple):
-    label: str
-    transcript: str
-    language: str | None
 
 
 def restyle(train: list[Corpus], valid: list[Corpus], start: StartingModel, config: RunConfig) -> Restyled:
@@ -94,16 +85,14 @@ def restyled_as_before(train: list[Corpus], valid: list[Corpus], run: RunContext
 
 def _plan(corpus: Corpus, start: StartingModel) -> tuple[Restyler, dict[int, str]] | None:
     """The restyler of a corpus, and the transcripts that it goes by, which only rank 0 gets. None if none is needed."""
-    ranks = start.run.ranks
     labelled = scorable(corpus)
     style = _label_style(labelled)
     if not labelled or (style.is_punctuated and not style.has_one_case) or start.model is None:
         return None
     logger.info("The labels of %s lack case or punctuation, which the starting model may supply.", corpus.name)
-    sampled = start.transcripts(labelled, sample_of(labelled, _SAMPLE_SECONDS))
-    sample = ranks.from_main(_with_labels(corpus, sampled, start.run))
-    model_style = Style.of(each.transcript for each in sample)
-    if agreement(sample) < _LEAST_AGREEMENT:  # as in a language that it does not know
+    sample = start.sample(labelled)
+    model_style = Style.of(each.transcript for each in sample.clips)
+    if not sample.is_understood:  # its punctuation is then that of other sentences
         restyler = Restyler.between(style, model_style._replace(is_punctuated=False))
         if restyler and style.case == "upper":
             return restyler, {}
@@ -114,7 +103,7 @@ def _plan(corpus: Corpus, start: StartingModel) -> tuple[Restyler, dict[int, str
     if not restyler.needs_transcripts:
         return restyler, {}
     transcripts = start.transcripts(labelled, labelled)
-    habits = ((each.transcript, each.language) for each in _with_labels(corpus, transcripts, start.run))
+    habits = ((each.transcript, each.language) for each in with_labels(corpus, transcripts, start.run))
     return restyler.taught_by(habits), transcripts
 
 
@@ -122,14 +111,6 @@ def _label_style(corpus: Corpus) -> Style:
     rows = corpus.rows
     spread = rows[:: max(len(rows) // _SAMPLE_ROWS, 1)]
     return Style.of(corpus.index[row].text or "" for row in spread.tolist())
-
-
-def _with_labels(corpus: Corpus, transcripts: dict[int, str], run: RunContext) -> list[_Transcribed]:
-    found = []
-    for row in sorted(transcripts):
-        utterance = corpus.index[row]
-        found.append(_Transcribed(utterance.text or "", transcripts[row], utterance.language or run.language))
-    return found
 
 
 def _file_name(name: str) -> str:

@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -135,6 +136,9 @@ def _session(job: Job, caller: Caller, setup: EngineSetup, ranks: Ranks, stack: 
         with _explaining_the_machines_limits(folder):
             # Without a deadline: indexing or labelling may take hours.
             run = build_run(config, setup, checkpoint, ranks, while_waiting)
+            config = run.config
+            job = replace(job, config=config)
+            setup = replace(setup, config=config)
             if not job.rehearses:
                 _find_breaks(config, run, setup, checkpoint, ranks)
             watchdog.expect("start-up", config.train.startup_timeout_seconds, "train.startup_timeout_seconds")

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from asr_train.checkpoint import layout
@@ -18,6 +19,7 @@ from asr_train.config.job import LIMITS, Job
 from asr_train.config.schema import RunConfig
 from asr_train.config.stored import as_yaml, write_run_files
 from asr_train.core.schema import flatten
+from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.loading.evaluation import Batching
 from asr_train.data.loading.loader import loading
 from asr_train.data.loading.workers import usable_cores
@@ -69,7 +71,7 @@ def create_trainer(
     valid = run.data.valid
     batching = _batching(config, run, engine)
     intervals = _intervals(config, run)
-    schedule = Schedule(config.schedule, config.optim.lr, intervals.total_steps)
+    schedule = Schedule(config.schedule, float(config.optim.lr), intervals.total_steps)
 
     progress = Progress(validation_due=_validates_first(config, run))
     if progress.validation_due and not checkpoint:
@@ -255,8 +257,18 @@ def _intervals(config: RunConfig, run: Run) -> Intervals:
         limits.append(run.sampler.steps_in(config.train.epoch_limit))
     total = int(min(limits))
     epoch_steps = len(run.sampler.plan(0))
-    valid_steps = min(sum(corpus.seconds for corpus in run.data.valid) / config.data.step_seconds, total)
+    valid_steps = min(_validated_seconds(run) / config.data.step_seconds, total)
     return Intervals.of(config.train, total, epoch_steps, valid_steps)
+
+
+def _validated_seconds(run: Run) -> float:
+    """With the padding that decoding computes."""
+    model = run.model
+    was_training = model.training
+    lengths = [corpus.index.samples[corpus.chosen].astype(np.int64) for corpus in run.data.valid]
+    samples = sum(int(model.eval().cost(each).sum()) for each in lengths)
+    model.train(was_training)
+    return samples / SAMPLE_RATE
 
 
 def _log_plan(config: RunConfig, intervals: Intervals, validates: bool) -> None:

@@ -10,6 +10,8 @@ from asr_train.core.errors import counted
 from asr_train.scoring.error_rates import PLAIN, Pair, count_errors, totals
 from asr_train.scoring.results import SIGNIFICANT, Result, compare, describe_test, telling_rates, title
 from asr_train.storage.files import finite
+from asr_train.text.languages import language_code
+from asr_train.text.normalise import NAMED
 
 Metric = Literal["auto", "wer", "cer", "mer", "plain_wer", "plain_cer", "plain_mer", "loss"]
 
@@ -90,6 +92,10 @@ def beats(model: Scored, start: Scored, metric: str) -> bool:
     return _has_moved(comparison[rate.removeprefix(PLAIN)], -1) and not _has_moved(comparison[rate], 1)
 
 
+def is_clearly_worse(model: Scored, other: Scored) -> bool:
+    return _has_moved(compare(other.pairs, model.pairs)[model.row["main_rate"]], 1)
+
+
 def judge(before: Sequence[Pair], after: Sequence[Pair], rate: str, choices: int = 1) -> Result:
     """Gives the verdict, which rests on `rate` alone.
 
@@ -101,7 +107,14 @@ def judge(before: Sequence[Pair], after: Sequence[Pair], rate: str, choices: int
     name = _title(rate, before, after)
     scored = [pair for pair in after if pair.hypothesis is not None]
     units, size = _size(scored, rate)
-    if _has_moved(test, -1, SIGNIFICANT / max(choices / 2, 1)):
+    has_fallen = _has_moved(test, -1, SIGNIFICANT / max(choices / 2, 1))
+    if has_fallen and _is_only_spelling(before, after, rate):
+        verdict = "no_gain"
+        sentence = (
+            f"The model has learnt how the labels write numbers and abbreviations, so {name} fell. "
+            "Apart from that, no gain is shown."
+        )
+    elif has_fallen:
         verdict = "better"
         sentence = f"Training helped: {name} fell by more than chance would explain."
     elif _has_moved(test, 1):
@@ -117,9 +130,9 @@ def judge(before: Sequence[Pair], after: Sequence[Pair], rate: str, choices: int
         verdict = "no_gain"
         sentence = "Training brought no gain that can be told from chance."
     literal = rate.removeprefix(PLAIN)
-    if verdict != "better" and _has_moved(test, -1):
+    if not has_fallen and _has_moved(test, -1):
         sentence += f" These clips also chose among {choices} models, and the best of so many may look this good."
-    elif verdict != "better" and _has_moved(comparison[literal], -1):
+    elif not has_fallen and _has_moved(comparison[literal], -1):
         sentence += f" The {title(literal)} with case and punctuation did fall."
     changes = []
     if test["difference"] is not None:
@@ -131,6 +144,22 @@ def judge(before: Sequence[Pair], after: Sequence[Pair], rate: str, choices: int
         "changes": changes,
         "comparison": comparison,
     }
+
+
+def _is_only_spelling(before: Sequence[Pair], after: Sequence[Pair], rate: str) -> bool:
+    """Whether a plain rate's gain is lost once "5" and "five" are the same word. Only English has rules for that."""
+    is_english = all(language_code(pair.language or "") == "en" for pair in after)
+    if not (is_english and rate.startswith(PLAIN)):
+        return False
+    unified = NAMED["english"]
+
+    def alike(pairs: Sequence[Pair]) -> list[Pair]:
+        return [
+            pair._replace(reference=unified(pair.reference), hypothesis=pair.hypothesis and unified(pair.hypothesis))
+            for pair in pairs
+        ]
+
+    return not _has_moved(compare(alike(before), alike(after))[rate], -1)
 
 
 class KeptChange(NamedTuple):

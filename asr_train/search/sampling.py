@@ -16,9 +16,12 @@ from asr_train.search.generation import Generation, advance
 class Sampling:
     temperature: float = 1.0
     top_p: float = 1.0
+    top_k: int | None = None
 
     def choose(self, logits: Tensor, draws: np.ndarray) -> Tensor:
         """Picks classes: [..., classes] of logits and [..., draws] of numbers in [0, 1) -> [..., draws]."""
+        if self.top_k and self.top_k < logits.shape[-1]:
+            logits = logits.masked_fill(logits < logits.topk(self.top_k).values[..., -1:], -torch.inf)
         shares = (logits / self.temperature).softmax(-1)
         order = None
         if self.top_p < 1:  # the fewest classes that together reach top_p

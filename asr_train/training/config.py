@@ -10,7 +10,7 @@ from asr_train.core.schema import Count, NonNegative, Positive, up_to
 class TrainConfig:
     max_steps: Count | None = None
     max_epoch: Count | None = None
-    default_epochs: Count = 50  # for a run with neither limit
+    default_epochs: Count | Literal["auto"] = 50  # for a run with neither limit
     max_minutes: Positive | None = None
     accum_grad: Annotated[int, up_to(65_536)] | Literal["auto"] = 1
     grad_clip: NonNegative = 5.0
@@ -35,4 +35,4 @@ class TrainConfig:
     def epoch_limit(self) -> int | None:
         if self.max_epoch or self.max_steps:
             return self.max_epoch
-        return self.default_epochs
+        return int(self.default_epochs)

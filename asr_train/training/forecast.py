@@ -156,8 +156,8 @@ class TimeEstimator:
         validations = self.validations
         if validations > 1:  # the final choice validates their average
             validations += 1
-        if self.validates_first:
-            validations += 1
+        if self.validates_first:  # the start, and a mix with it
+            validations += 2
         return Times(step, validation, training + validations * validation)
 
     def _validation_seconds(self) -> float | None:

@@ -21,7 +21,7 @@ def outcome_of(choice: Choice, history: ValidationHistory, progress: Progress) -
     weights = choice.chosen.weights
     validation = choice.chosen.validation
     if validation is None:
-        return {"chosen": weights.steps}
+        return {"chosen": weights.steps, "start_share": weights.start_share}
     ranking = validation.ranking
     at_the_end = {"split": "valid", "step": progress.position.step, "epoch": progress.epoch_of_last_step}
     sets = {each.row["set"]: {"final": at_the_end | each.row} for each in validation.sets}

@@ -13,6 +13,7 @@ _FEWEST_VALIDATIONS = 5
 _MOST_VALIDATIONS = 100
 _SHORTEST_INTERVAL = 10
 _LONGEST_INTERVAL = 5000
+_STEPS_A_VALIDATED_STEP = 2  # decoding costs about a third of training, so validation takes a seventh of the time
 
 
 @dataclass
@@ -128,6 +129,9 @@ class Intervals:
 
 
 def _interval(total_steps: int, epoch_steps: int, valid_steps: float) -> int | None:
+    spacing = _STEPS_A_VALIDATED_STEP * valid_steps
+    if spacing > max(epoch_steps, _SHORTEST_INTERVAL):  # validating each epoch would take too long
+        return math.ceil(total_steps / max(total_steps // spacing, 1))
     longest = min(max(total_steps // _FEWEST_VALIDATIONS, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
     if epoch_steps > longest:
         interval = max(_round_down(longest), math.ceil(valid_steps))  # no more audio is validated than trained on

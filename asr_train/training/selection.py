@@ -11,16 +11,17 @@ from asr_train.checkpoint.layout import ranked
 from asr_train.checkpoint.start import StartingPoint
 from asr_train.core.errors import UserError
 from asr_train.engine.exchange import piece_of
-from asr_train.scoring.verdict import Scored, beats, is_about_as_good, ranking_score
+from asr_train.scoring.verdict import Scored, beats, is_about_as_good, is_clearly_worse, ranking_score
 from asr_train.training.loop import Trainer
 from asr_train.training.validation import Validation, ValidationHistory
 
 logger = logging.getLogger(__name__)
 
 START = "start"
-# The mixes that are tried, with the start's share. The more of it a mix has, the less the model has forgotten.
-_MIXES = {"mix_50": 0.5, "mix_25": 0.25}
-_GAIN_TO_KEEP = 0.7  # of the trained weights' gain over the start
+# The start's shares that are tried. The more of it a mix has, the less the model has forgotten.
+START_SHARES = (0.3, 0.15)
+_GAIN_TO_KEEP = 0.9  # of the trained weights' gain over the start
+_LEAST_GAIN_TO_KEEP = 0.7  # which will do if the rest may be chance
 
 
 class Candidate(NamedTuple):
@@ -78,7 +79,7 @@ def choose_final(trainer: Trainer, start: StartingPoint) -> Choice | None:
     """
     sums = candidate_weights(trainer)
     if not trainer.validator.corpora:
-        return Choice("last", {"last": Candidate(sums["average"], None)}, "last", 1)
+        return _without_validation(trainer, start, sums["average"])
     judge = _Judge(trainer)
     try:
         candidates = {name: judge(weights) for name, weights in sums.items()}
@@ -96,6 +97,15 @@ def choose_final(trainer: Trainer, start: StartingPoint) -> Choice | None:
         return None
 
 
+def _without_validation(trainer: Trainer, start: StartingPoint, weights: WeightedSum) -> Choice:
+    share = trainer.saving.start_share
+    if trainer.saving.final == "auto" and share and share != "auto":
+        start_alone = _start_alone(trainer, start)
+        if start_alone:
+            weights = weights.mixed_with(start_alone, share)
+    return Choice("last", {"last": Candidate(weights, None)}, "last", 1)
+
+
 def _against_the_start(judge: _Judge, start: WeightedSum, candidates: dict[str, Candidate]) -> Choice:
     """Chooses among the best trained weights, a mix of those with the start, and the start itself."""
     history = judge.trainer.history
@@ -111,18 +121,23 @@ def _against_the_start(judge: _Judge, start: WeightedSum, candidates: dict[str, 
     gaining = {name: each for name, each in candidates.items() if beats(each.scored, before, metric)}
     trained = _winner(gaining or candidates, metric)
     best = candidates[trained]
+    asked_for = judge.trainer.saving.start_share
     options = []  # what beats the start, from the most of the start to the least
-    for name, share in _MIXES.items():
+    for share in START_SHARES if asked_for == "auto" else filter(None, [asked_for]):
+        name = f"mix_{100 * share:.0f}"
         mix = judge(best.weights.mixed_with(start, share))
         candidates = candidates | {name: mix}
         if beats(mix.scored, before, metric):
             options.append(name)
-            if _keeps_the_gain(mix.scored, best.scored, before, metric):
+            if asked_for != "auto" or _keeps_the_gain(mix.scored, best.scored, before, metric):
                 break
         elif not gaining:  # less of the start will not help either
-            return Choice(START, candidates | {START: judge(start)}, trained, judge.choices)
+            break
     else:
-        options.append(trained)
+        if gaining:
+            options.append(trained)
+    if not options:
+        return Choice(START, candidates | {START: judge(start)}, trained, judge.choices)
 
     # A gain is given up as far as data.keep needs that, but not all of it.
     chosen = next((name for name in reversed(options) if not _has_forgotten(candidates[name], history)), options[0])
@@ -155,9 +170,10 @@ def _keeps_the_gain(mix: Scored, trained: Scored, start: Scored, metric: str) ->
     """Whether a mix has nearly all that training has gained. A gain that is not in the errors shows in the loss."""
     if not beats(trained, start, metric):
         return True
-    if metric != "loss" and trained.error_rate < start.error_rate:
-        return start.error_rate - mix.error_rate >= _GAIN_TO_KEEP * (start.error_rate - trained.error_rate)
-    return start.loss - mix.loss >= _GAIN_TO_KEEP * (start.loss - trained.loss)
+    if metric == "loss" or trained.error_rate >= start.error_rate:
+        return start.loss - mix.loss >= _LEAST_GAIN_TO_KEEP * (start.loss - trained.loss)
+    kept = (start.error_rate - mix.error_rate) / (start.error_rate - trained.error_rate)
+    return kept >= _GAIN_TO_KEEP or (kept >= _LEAST_GAIN_TO_KEEP and not is_clearly_worse(mix, trained))
 
 
 def candidate_weights(trainer: Trainer) -> dict[str, WeightedSum]:

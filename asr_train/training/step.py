@@ -62,6 +62,7 @@ def prepare_step(
     engine: Engine, objective: Objective, batches: Sequence[Batch], corpora: int = 1, tallies: Sequence[int] = ()
 ) -> PreparedStep:
     """Does all that comes before the first gradient. `tallies` are summed in the same collective as the counts."""
+    batches = objective.micro_batches(batches)
     prepared = objective.prepare(engine.evaluating, batches)
     counted = [objective.counts(engine.model, *pair) for pair in zip(batches, prepared, strict=True)]
     own = torch.stack([by_corpus(*pair, corpora) for pair in zip(counted, batches, strict=True)]).sum(0)

@@ -2,10 +2,12 @@
 # Any recogniser of transformers. One that has a family of its own, such as Whisper, gets that family's file instead.
 model:
   family: pretrained
+  lora:
+    rank: auto
 optim:
   name: adamw
-  lr: 3e-5 # adapters and a new head get ten times this
+  lr: auto
 schedule:
-  name: inverse_sqrt
+  name: linear
 train:
-  default_epochs: 5
+  default_epochs: auto

@@ -92,7 +92,7 @@ def test_a_setting_moves_no_other_unless_a_file_shows_it_as_derived(arguments):
             moved = {name for name in before.keys() | after.keys() if before.get(name) != after.get(name)} - {key}
             assert moved <= derived_from(key), f"{key}={other}"
             moved_others |= moved
-    assert ("optim.lr" in moved_others) == ("pretrained" not in arguments)
+    assert ("optim.lr" in moved_others) == ("pretrained" not in arguments and "whisper" not in arguments)
 
 
 def test_a_new_run_has_the_composed_values_and_otherwise_the_schemas():
@@ -113,11 +113,9 @@ def test_a_new_run_has_the_composed_values_and_otherwise_the_schemas():
         ("optim=adamw", ("adamw", 1e-3, 0.01, "linear")),
         ("optim.name=adamw schedule=cosine", ("adamw", 1e-3, 0.01, "cosine")),
         ("init_from.path=absent.safetensors", FINE_TUNING),
-        ("model=wav2vec2", ("adamw", 5e-5, 0.01, "inverse_sqrt")),
-        ("model.family=wav2vec2", ("adamw", 5e-5, 0.01, "inverse_sqrt")),
-        ("model=whisper optim=muon", ("muon", 5e-5, 0.01, "linear")),
-        ("model=whisper model.pretrained=./mine", ("adamw", 1e-5, 0.01, "linear")),
-        ("model=whisper model.lora.rank=4", ("adamw", 5e-4, 0.01, "linear")),
+        ("model=wav2vec2", ("adamw", "auto", 0.01, "linear")),
+        ("model.family=wav2vec2", ("adamw", "auto", 0.01, "linear")),
+        ("model=whisper optim=muon", ("muon", "auto", 0.01, "linear")),
         ("model.family=egs.custom_model.conv_ctc:ConvCtc", FINE_TUNING),
     ],
 )
@@ -246,7 +244,7 @@ def test_a_source_of_another_family_brings_that_familys_rate_and_its_text_stays_
     source = stored_model(tmp_path, {"family": "whisper", "pretrained": "a\\${oc.env:HOME}/${seed}", "language": "de"})
     found = new_run(source)
     assert (found["model.pretrained"], found["model.language"]) == ("a\\${oc.env:HOME}/${seed}", "de")
-    assert (found["optim.lr"], found["train.default_epochs"], found["decoding.method"]) == (1e-5, 5, "greedy")
+    assert (found["optim.lr"], found["train.default_epochs"], found["decoding.method"]) == ("auto", "auto", "greedy")
 
 
 def test_a_sources_own_class_is_imported_only_if_trusted(tmp_path, monkeypatch):
@@ -263,7 +261,7 @@ def test_a_copied_config_changes_its_method_only_with_its_model(runs):
     copied = "--from-config", runs.default / "config.yaml"
     assert new_run(*copied, "objective=grpo")["decoding.method"] == "transducer_beam"
     assert new_run(*copied, "model=conformer_small")["decoding.method"] == "greedy"
-    assert updates(new_run(*copied, "model=whisper")) == ("adamw", 5e-5, 0.1, "linear")
+    assert updates(new_run(*copied, "model=whisper")) == ("adamw", "auto", 0.1, "linear")
 
 
 def test_a_run_that_decodes_with_a_head_that_it_freezes_is_warned(runs):

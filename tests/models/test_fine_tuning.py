@@ -66,7 +66,8 @@ def test_a_fully_trained_model_needs_its_source_no_more(tmp_path, new_run, hub, 
     if family == "speech_llm":
         settings = [f"model.pretrained={copy}/mixtral", f"model.encoder={copy}/wavlm", "model.lora.rank=0"]
         settings += ["model.freeze_llm=false", "model.freeze_encoder=false"]
-    run = new_run(tmp_path / "run", family, *settings, f"data.valid={valid_set}").train("train.max_steps=1")
+    settings += [f"data.valid={valid_set}", "objective.anchor_weight=0"]  # the anchor would need it for more training
+    run = new_run(tmp_path / "run", family, *settings).train("train.max_steps=1")
     shutil.rmtree(copy)
     result = json.loads(command("evaluate", run.folder, valid_set, "--json").succeeded().out)
     assert counts(run.rows("valid")[0]) == counts(result)

@@ -17,7 +17,8 @@ from asr_train.objectives.contract import Supervised, WithTerm
 from asr_train.objectives.distill import DivergenceTerm, FromTranscripts, comparable_terms
 from asr_train.objectives.dpo import Dpo
 from asr_train.objectives.grpo import Grpo, find_reward
-from asr_train.objectives.policy import StartingWeights, SupervisedTerm, policies
+from asr_train.objectives.policy import SupervisedTerm, policies
+from asr_train.objectives.starting_weights import StartingWeights
 from asr_train.search.generation import sequence_scores
 from asr_train.search.sampling import Sampling
 from asr_train.text.invisible import without_invisible

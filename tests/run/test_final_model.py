@@ -115,21 +115,14 @@ def test_every_engine_scores_the_very_average_that_it_hands_over(tmp_path, learn
     assert alone["candidates"]["average"]["loss"] == pytest.approx(result["final"]["loss"], rel=1e-5)
 
 
-def train_and_take_any_mix_that_gains(arguments):
-    from asr_train.training import selection
-
-    selection._GAIN_TO_KEEP = 0
-    train_main(arguments)
-
-
 def test_a_resumed_run_hands_over_a_mix_with_its_start(tmp_path, learning, train_set, valid_set):
     start = shutil.copytree(learning.checkpoint(60) / "model", tmp_path / "start")
     settings = (f"init_from.path={start}", f"data.valid={valid_set}", "train.validate_first=auto", "optim.lr=0.01")
     run = PlainRun(tmp_path / "run", train_set, "model.family=conformer", *settings, "checkpoint.avg_nbest_model=1")
     run.train("train.max_steps=30", "train.validate_interval=30", "train.max_minutes=1e-9")
     run.attempt(f"init_from.path={learning.checkpoint(80)}").refused("not the ones that the run began with")
-    result = run.train(f"init_from.path={start}", entry=train_and_take_any_mix_that_gains).result()
-    assert (result["chosen_as"], result["chosen"]) == (f"mix_{100 * result['start_share']:.0f}", [0, 30])
+    result = run.train(f"init_from.path={start}", "checkpoint.start_share=0.25").result()
+    assert (result["chosen_as"], result["chosen"]) == ("mix_25", [0, 30])
     share = result["start_share"]
     last = run.weights(30)
     expected = {name: share * weight + (1 - share) * last[name] for name, weight in tensors(start).items()}
@@ -143,7 +136,9 @@ def test_a_resumed_run_hands_over_a_mix_with_its_start(tmp_path, learning, train
     ("trained", "mix", "expected"),
     [
         ((20, 1.0), (22, 3.0), True),
-        ((20, 1.0), (27, 1.0), False),
+        ((20, 1.0), (25, 1.0), False),  # it keeps three quarters, and is clearly worse
+        ((36, 1.0), (37, 1.0), True),  # it keeps as much, and the rest may be chance
+        ((38, 1.0), (39, 1.0), False),
         ((40, 1.0), (40, 1.1), True),  # the gain is in the loss alone
         ((40, 1.0), (40, 1.5), False),
         ((50, 1.0), (39, 3.0), True),  # there is no gain to keep
@@ -151,7 +146,8 @@ def test_a_resumed_run_hands_over_a_mix_with_its_start(tmp_path, learning, train
 )
 def test_a_mix_must_keep_most_of_the_gain(trained, mix, expected):
     def scored(rate, loss):
-        return Scored({"main_rate": "wer", "wer": rate, "loss": loss}, [Pair("", "a", "a")])
+        pairs = [Pair(str(place), "a", "b" if place < 2 * rate else "a") for place in range(200)]
+        return Scored({"main_rate": "wer", "wer": rate, "loss": loss}, pairs)
 
     assert _keeps_the_gain(scored(*mix), scored(*trained), scored(40, 2.0), "auto") is expected
 
@@ -178,11 +174,11 @@ def test_the_start_is_handed_over_whole_also_after_more_training(
 @pytest.mark.parametrize(
     ("errors", "chosen"),
     [
-        ({"average": 11, "best": 9, 0.5: 12, 0.25: 12}, "best"),  # although the average ranks first
-        ({"average": 11, "best": 11, 0.5: 12}, "start"),
-        ({"average": 11, "best": 11, 0.5: 9}, "mix_50"),
-        ({"average": 2, "best": 2, 0.5: 6, 0.25: 3}, "mix_25"),
-        ({"average": 2, "best": 2, 0.5: 6, 0.25: 5}, "average"),
+        ({"average": 11, "best": 9, 0.3: 12, 0.15: 12}, "best"),  # although the average ranks first
+        ({"average": 11, "best": 11, 0.3: 12}, "start"),
+        ({"average": 11, "best": 11, 0.3: 9}, "mix_30"),
+        ({"average": 2, "best": 2, 0.3: 6, 0.15: 3}, "mix_15"),
+        ({"average": 2, "best": 2, 0.3: 6, 0.15: 5}, "average"),
     ],
 )
 def test_the_start_is_chosen_only_if_nothing_beats_it(errors, chosen):

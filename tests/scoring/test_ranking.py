@@ -98,3 +98,10 @@ def test_the_examples_do_not_flatter():
     )
     assert [each["id"] for each in examples(before, after)] == ["2", "0", "1"]
     assert examples(before, before) == []
+
+
+@pytest.mark.parametrize(("before", "verdict"), [("Mr. Lee has 5 cats.", "no_gain"), ("Mr. Lee has 5 hats.", "better")])
+def test_learning_to_spell_out_numbers_is_no_gain_in_words(before, verdict):
+    said = "MISTER LEE HAS FIVE CATS"
+    systems = ([Pair("", said, heard, language="en-GB")] * 300 for heard in (before, "Mister Lee has five cats."))
+    assert judge(*systems, "plain_wer")["verdict"] == verdict

@@ -10,6 +10,7 @@ from asr_train.models.contract import Origin
 from asr_train.models.encoders.conformer.config import ConformerConfig
 from asr_train.models.families import find_family, model_config
 from asr_train.objectives.contract import Supervised
+from asr_train.run.auto_settings import without_open_lora
 from asr_train.text.tokenizers import CharacterTokenizer
 from asr_train.training.step import accumulate, prepare_step
 from tests.support.corpora import speak
@@ -74,9 +75,8 @@ CLIPS = [("ab c", "ab"), ("d", "dd a"), ("ca bd", "ca bb")]
 
 
 def new_model(hub, family, *settings):
-    config = compose_config(
-        [*(FAMILIES | {"hybrid": HYBRID_SETTINGS})[family].format(hub=hub).split(), *settings]
-    ).model
+    arguments = (FAMILIES | {"hybrid": HYBRID_SETTINGS})[family].format(hub=hub).split()
+    config = without_open_lora(compose_config([*arguments, *settings])).model
     torch.manual_seed(0)
     family = find_family(config.family)
     return family.create(config, family.own_tokenizer(config) or CharacterTokenizer(" abcd"), Origin()).eval()

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from torch import nn
 
@@ -17,7 +17,7 @@ from asr_train.text.tokenizers import Tokenizer
 
 @dataclass(frozen=True)
 class LoraConfig:
-    rank: Annotated[int, up_to(4_096, least=0)] = 0  # 0: no LoRA
+    rank: Annotated[int, up_to(4_096, least=0)] | Literal["auto"] = 0  # 0: no LoRA
     alpha: Factor | None = None  # by default twice the rank
     targets: list[str] = field(default_factory=list)  # by default every linear layer in a block
 
@@ -83,6 +83,7 @@ class Pretrained(ComposedModel):
         lora = self.config.lora
         if not lora.rank:
             return
+        assert lora.rank != "auto"
         peft = import_extra("peft", "pretrained")
         linear = _linear_layers(network, adapted)
         kinds = {name.rpartition(".")[2] for name in linear}

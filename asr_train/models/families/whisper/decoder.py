@@ -21,6 +21,7 @@ from asr_train.models.families.whisper.cross_attention import (
     accept_memories,
     alignment_heads,
 )
+from asr_train.models.families.whisper.padding import attention_biases
 from asr_train.models.families.whisper.targets import Targets
 from asr_train.models.heads.autoregressive import Autoregressive, token_sums
 from asr_train.models.hub import cache_argument
@@ -33,6 +34,8 @@ from asr_train.text.tokenizers import Tokenizer
 
 def attention_mask(encoded: Encoded, batch: Batch) -> Tensor | None:
     """[rows, 1, 1, frames]: the frames to attend to. None, which allows a faster kernel, if that is all of them."""
+    if encoded.prompts:  # of a sparse window
+        return attention_biases(encoded.prompts, encoded.states.shape[1], batch)
     if encoded.lengths.min() == encoded.states.shape[1]:
         return None
     return encoded.mask(batch)[:, None, None]
@@ -96,8 +99,10 @@ class WhisperDecoder(Autoregressive, WindowReader):
     def token_logits(self, encoded: Encoded, batch: Batch, targets: list[list[int]], owners: Sequence[int]) -> Tensor:
         prefixes = [self.prefixes.of(batch.rows[owner].utterance) for owner in owners]
         inputs = batch.padded([[*prefix, *each[:-1]] for prefix, each in zip(prefixes, targets, strict=True)], self.end)
-        repeated = Encoded(batch.repeated(encoded.states, owners), encoded.lengths[list(owners)])
-        states = self._decode(inputs, repeated.states, attention_mask(repeated, batch))
+        mask = attention_mask(encoded, batch)
+        if mask is not None:
+            mask = batch.repeated(mask, owners)
+        states = self._decode(inputs, batch.repeated(encoded.states, owners), mask)
         return self.network.proj_out(states[:, self.prefixes.length - 1 :])
 
     def prompted(self, hotwords: Sequence[str], tokenizer: Tokenizer) -> Self:

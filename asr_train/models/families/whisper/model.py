@@ -23,6 +23,15 @@ from asr_train.models.detection import PREFERENCE
 from asr_train.models.families.pretrained import Pretrained, PretrainedConfig, PretrainedState
 from asr_train.models.families.whisper.decoder import WhisperDecoder, attention_mask
 from asr_train.models.families.whisper.new_tokens import EMBEDDINGS, has_fixed_rows, start_new_tokens, train_new_tokens
+from asr_train.models.families.whisper.padding import (
+    SINKS,
+    STRETCHES,
+    accept_padding,
+    attention_biases,
+    find_sinks,
+    sparse_row,
+    with_padding,
+)
 from asr_train.models.families.whisper.prefix import Prefixes, is_multilingual, stated_language
 from asr_train.models.families.whisper.targets import Targets, Timestamps
 from asr_train.models.heads.base import Head
@@ -45,7 +54,7 @@ class WhisperConfig(PretrainedConfig):
     pretrained: str = "openai/whisper-tiny"
     language: str | None = None
     task: Literal["transcribe", "translate"] | None = None  # by default that of the pretrained model
-    window: Literal["real", "full"] = "real"
+    window: Literal["sparse", "real", "full"] = "sparse"
     decoding_window: Literal["real", "full"] = "full"
     freeze_encoder: bool = False
     specaugment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
@@ -63,6 +72,7 @@ class WhisperConfig(PretrainedConfig):
 class WhisperState(PretrainedState):
     allowed_tokens: list[Whole] = field(default_factory=list)  # which the targets hold, so decoding must not suppress
     new_tokens: list[Whole] = field(default_factory=list)  # of a script, in the places of the pretrained model's
+    sinks: list[Whole] = field(default_factory=list)  # the frames of padding that a sparse window keeps
 
 
 def log_mel(waveforms: Tensor, filters: Tensor, frames: int) -> Tensor:
@@ -119,7 +129,10 @@ class Whisper(Pretrained):
         self.decoder: WhisperDecoder | None = WhisperDecoder(self.whisper, generation, targets, self.reads_windows)
         self._allow(self.state.allowed_tokens)
         self.longest_clip = self.most_frames * SAMPLES_A_FRAME
+        self.search_window: str = config.decoding_window
         self.shares_encoding = config.window == config.decoding_window
+        self.has_usual_input = config.window != "real"
+        accept_padding(self.whisper.model.encoder.layers[0])
         self._choose_what_is_trained()
 
     def _choose_what_is_trained(self) -> None:
@@ -152,11 +165,22 @@ class Whisper(Pretrained):
         return WindowRules(self.longest_clip, tokens, *shares, split_seconds)
 
     def learn_state(self, target_tokens: Callable[[], set[int | None]], start: Mapping[str, Any]) -> None:
+        if self.config.window == "sparse":
+            self._find_sinks()
+        if self.config.decodable_targets:
+            self._allow_the_targets(target_tokens(), start)
+
+    def decode_roughly(self) -> None:
+        if self.search_window == "full":
+            self._find_sinks()
+            self.search_window = "sparse"
+
+    def _find_sinks(self) -> None:
+        self.state = replace(self.state, sinks=find_sinks(self.whisper.model.encoder))
+
+    def _allow_the_targets(self, used: set[int | None], start: Mapping[str, Any]) -> None:
         """Lets decoding write every token that the targets hold."""
-        if not self.config.decodable_targets:
-            return
         end = self.whisper.config.eos_token_id
-        used = target_tokens()
         wanted = {token for token in used if token is not None}
         wanted.update(start.get("allowed_tokens", ()))
         has_empty_targets = None in used or (self.config.no_speech_share and self.has_timestamps)
@@ -200,8 +224,11 @@ class Whisper(Pretrained):
     def cost(self, samples: np.ndarray) -> np.ndarray:
         if self.reads_windows:  # one at a time
             samples = samples.clip(max=self.longest_clip)
-        if self.config.window == "real" and (self.training or self.config.decoding_window == "real"):
+        window = self.config.window if self.training else self.search_window
+        if window == "real":
             return samples + SILENT_FRAMES * SAMPLES_A_FRAME
+        if window == "sparse":
+            return samples + (SILENT_FRAMES + SINKS + STRETCHES) * SAMPLES_A_FRAME
         return -(-samples // self.longest_clip) * self.longest_clip
 
     def check_labels(self, languages: Collection[str | None], tasks: Collection[str | None], training: bool) -> None:
@@ -213,10 +240,12 @@ class Whisper(Pretrained):
         if not self.decoder:  # a speech LLM takes the frames of the clip itself, without the silence after it
             return Encoded(self._encode(batch, "real").states, self.output_frames(batch.lengths))
         if for_search:
-            return self._encode(batch, self.config.decoding_window)
+            return self._encode(batch, self.search_window)
         return self._encode(batch, self.config.window)
 
     def encode_briefly(self, batch: Batch) -> Encoded:
+        if self.state.sinks:
+            return self._encode(batch, "sparse")
         return self._encode(batch, "real")
 
     def language_scores(self, batch: Batch, encoded: Encoded) -> list[dict[str, float]]:
@@ -278,7 +307,7 @@ class Whisper(Pretrained):
     def _encode(self, batch: Batch, window: str) -> Encoded:
         encoder = self.whisper.model.encoder
         frames = (self.output_frames(batch.lengths) + SILENT_FRAMES).clip(max=self.most_frames)
-        if window == "full":
+        if window == "full" or (window == "sparse" and not self.state.sinks):
             frames = torch.full_like(frames, self.most_frames)
         # One frame more, so that the convolutions see silence beyond the longest clip as they do beyond the others.
         size = min(int(frames.max()) + 1, self.most_frames)
@@ -289,10 +318,23 @@ class Whisper(Pretrained):
         states = F.gelu(encoder.conv2(F.gelu(encoder.conv1(features.transpose(1, 2))))).transpose(1, 2)
         states = states + encoder.embed_positions(torch.arange(size, device=states.device))
         states = F.dropout(states, encoder.dropout, self.training)
+        if window == "sparse" and self.state.sinks:
+            return self._encode_sparsely(states, frames.tolist(), batch)
         visible = attention_mask(Encoded(states, frames), batch)
         for layer in encoder.layers:
             states = layer(states, visible)
         return Encoded(encoder.layer_norm(states), frames)
+
+    def _encode_sparsely(self, states: Tensor, frames: list[int], batch: Batch) -> Encoded:
+        encoder = self.whisper.model.encoder
+        rows = [sparse_row(own, self.most_frames, self.state.sinks) for own in frames]
+        states, padding = with_padding(encoder, states, frames, rows, batch)
+        biases = attention_biases(rows, states.shape[1], batch)
+        first, *others = encoder.layers
+        states = first(states, biases, padding=padding)
+        for layer in others:
+            states = layer(states, biases)
+        return Encoded(encoder.layer_norm(states), torch.tensor([len(row.places) for row in rows]), prompts=rows)
 
 
 class WhisperFamily(Family):

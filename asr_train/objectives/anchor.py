@@ -1,0 +1,181 @@
+"""Supervised training that keeps what the model knew, by holding it to its starting outputs on babble.
+
+The training data show only what must change. Babble that is made from them stands for all other speech: it has no
+sentences of the domain, so the model learns to tell the two apart instead of changing for both.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from asr_train.audio.babble import babble
+from asr_train.checkpoint.start import StartingPoint
+from asr_train.core.batch import Batch, Row, length_mask
+from asr_train.core.errors import UserError
+from asr_train.core.seeds import derive_seed, uniforms
+from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.data.corpus import Corpus
+from asr_train.engine.ranks import Ranks
+from asr_train.models.contract import Recogniser
+from asr_train.models.heads.autoregressive import Autoregressive
+from asr_train.models.language import LanguageRule
+from asr_train.models.outputs import Encoded, Predictions, Term
+from asr_train.objectives.builder import ObjectiveBuilder
+from asr_train.objectives.config import SupervisedConfig
+from asr_train.objectives.contract import Evaluating, Objective, Supervised
+from asr_train.objectives.starting_weights import Reference, starting_reference
+from asr_train.search.sampling import Sampling
+
+_TERM = "anchor"
+_SAMPLES_A_CLIP = 13 * SAMPLE_RATE  # of training audio, for each clip of babble
+_LENGTHS = (1.5 * SAMPLE_RATE, 3.5 * SAMPLE_RATE)
+_BATCHES_A_BATCH = 4  # so many micro-batches' babble is about as much audio as one of them
+_FOREIGN_SHARE = 0.4  # is played backwards, and passes for another language
+_LANGUAGES = ("en", "zh", "de", "es", "ru", "ko", "fr", "ja", "pt", "tr", "pl", "ar", "it", "hi", "nl", "id")
+# The likeliest transcripts of babble are a few stock phrases. Among all tokens, rounding would often change a sample.
+_SAMPLING = Sampling(temperature=0.8, top_k=50)
+
+
+@dataclass(frozen=True)
+class _Babble(Batch):
+    """A micro-batch of babble."""
+
+
+class _AtTheStart(NamedTuple):
+    """What the starting model makes of a batch of babble."""
+
+    rows: tuple[Row, ...]  # with what it hears as their tokens
+    term: str | None  # whose predictions these are. Without one they are the encoder's states.
+    outputs: Predictions
+
+
+class Anchored(Supervised):
+    def __init__(self, model: Recogniser, start: Reference, weight: float, ranks: Ranks) -> None:
+        self.model = model
+        self.start = start
+        self.weight = weight
+        self.ranks = ranks
+
+    def micro_batches(self, batches: Sequence[Batch]) -> list[Batch]:
+        groups = [batches[first : first + _BATCHES_A_BATCH] for first in range(0, len(batches), _BATCHES_A_BATCH)]
+        babbles = [_babble_of(group, self.model.languages) for group in groups]
+        if self.model.repeated_blocks():  # it may call them once for each row, and all ranks must do so equally often
+            most_rows = max(self.ranks.gather(max(len(each.rows) for each in babbles)))
+            babbles = [replace(each, most_rows=most_rows) for each in babbles]
+        return [*babbles, *batches]
+
+    def prepare(self, evaluating: Evaluating, batches: Sequence[Batch]) -> list[_AtTheStart | None]:
+        with evaluating() as forward:
+            as_started = self.start(forward)
+            return [as_started(_listen, batch) if isinstance(batch, _Babble) else None for batch in batches]
+
+    def counts(self, model: Recogniser, batch: Batch, prepared: _AtTheStart | None) -> dict[str, Tensor]:
+        own = model.counts(batch)
+        nothing = torch.zeros(len(batch.rows))
+        if prepared is None:
+            return own | {_TERM: nothing}
+        return dict.fromkeys(own, nothing) | {_TERM: prepared.outputs.lengths}
+
+    def losses(self, model: Recogniser, batch: Batch, prepared: _AtTheStart | None) -> dict[str, Term]:
+        if prepared is None:
+            return model.losses(batch) | {_TERM: Term(batch.waveforms.new_zeros(len(batch.rows)), self.weight)}
+        batch = replace(batch, rows=prepared.rows)
+        encoded = model.encode_batch(batch)
+        own = model.losses_from(encoded, batch)
+        # They teach nothing here, but every engine waits for a gradient of each weight.
+        idle = {name: Term(0 * term.sums, term.coefficient) for name, term in own.items()}
+        return idle | {_TERM: Term(_distances(own, encoded, prepared, batch), self.weight)}
+
+
+class SupervisedBuilder(ObjectiveBuilder):
+    config: SupervisedConfig
+
+    def build(self, model: Recogniser, start: StartingPoint, corpora: list[Corpus]) -> Objective:
+        weight = self.config.anchor_weight
+        assert weight != "auto"
+        if not weight:
+            return Supervised()
+        if start.setting is None:
+            raise UserError("objective.anchor_weight holds a model to its start, which is random here. Remove it.")
+        try:
+            reference = starting_reference(model, start.weights(), self.run)
+        except UserError as error:
+            raise UserError(f"objective.anchor_weight holds the model to its start. {error}") from error
+        return Anchored(model, reference, weight, self.run.ranks)
+
+
+def _babble_of(batches: Sequence[Batch], languages: LanguageRule | None) -> Batch:
+    """Each clip of it depends on one row alone, so a step has the same babble however it is divided."""
+    rows = []
+    waveforms = []
+    for batch in batches:
+        for row, samples in zip(batch.rows, batch.waveforms.numpy(), strict=True):
+            for made, waveform in _clips_from(row, samples[: row.samples], languages):
+                rows.append(made)
+                waveforms.append(torch.from_numpy(waveform))
+    plain = Batch.of(waveforms, rows)
+    return _Babble(plain.waveforms, plain.rows, derive_seed(batches[0].seed, _TERM), batches[0].step)
+
+
+def _clips_from(row: Row, samples: np.ndarray, languages: LanguageRule | None) -> Iterator[tuple[Row, np.ndarray]]:
+    if not row.weight:
+        return
+    (rounding,) = uniforms(derive_seed(row.seed, _TERM), 1)
+    for number in range(int(row.samples / _SAMPLES_A_CLIP + rounding)):
+        seed = derive_seed(row.seed, _TERM, number)
+        for_length, for_foreign, for_language = uniforms(seed, 3).tolist()
+        is_foreign = for_foreign < _FOREIGN_SHARE
+        waveform = babble(samples, int(np.interp(for_length, (0, 1), _LENGTHS)), is_foreign, seed)
+        utterance = row.utterance
+        if languages and languages.detects and (is_foreign or not _is_known_well(utterance.language, languages)):
+            utterance = utterance._replace(language=_other_language(for_language, languages) or utterance.language)
+        yield Row(utterance, len(waveform), seed=seed, corpus=row.corpus), waveform
+
+
+def _is_known_well(language: str | None, languages: LanguageRule) -> bool:
+    """If it is not, the start's outputs in it are what training must change."""
+    return languages.is_detected_already(languages.choose(language) or "")
+
+
+def _other_language(draw: float, languages: LanguageRule) -> str | None:
+    """One of the widely spoken languages that the model knows. The first few come the most often."""
+    known = list(filter(languages.known, _LANGUAGES))
+    if not known:
+        return None
+    return known[int(draw**2 * len(known))]
+
+
+def _listen(model: Recogniser, batch: Batch) -> _AtTheStart:
+    model.training = True  # for the same SpecAugment as the trained model has; its layers still have no dropout
+    encoded = model.encode_batch(batch)
+    model.training = False
+    head = next(iter(model.named_heads().values()))
+    policy = head.as_policy()
+    if isinstance(head, Autoregressive) and policy:
+        seeds = np.array([[row.seed] for row in batch.rows], np.uint64)
+        heard = [policy.tokens(actions) for (actions,) in policy.sample(encoded, batch, _SAMPLING, seeds)]
+        rows = [replace(row, tokens=tokens) for row, tokens in zip(batch.rows, heard, strict=True)]
+        batch = replace(batch, rows=tuple(rows))
+    for name, term in model.losses_from(encoded, batch).items():
+        if term.predictions:
+            return _AtTheStart(batch.rows, name, term.predictions)
+    return _AtTheStart(batch.rows, None, Predictions(encoded.states, encoded.lengths))
+
+
+def _distances(terms: dict[str, Term], encoded: Encoded, start: _AtTheStart, batch: Batch) -> Tensor:
+    """[rows]: KL(start ‖ model) of the predictions, or else the relative squared distance of the encoders' states."""
+    before = start.outputs.logits.float()
+    if start.term:
+        now = terms[start.term].predictions
+        assert now
+        scores = now.logits.float().log_softmax(2)
+        by_place = F.kl_div(scores, before.log_softmax(2), reduction="none", log_target=True).sum(2)
+    else:
+        by_place = (encoded.states.float() - before).square().sum(2) / before.square().sum(2).clamp_min(1e-6)
+    real = length_mask(batch.on_device(start.outputs.lengths), by_place.shape[1])
+    return by_place.where(real, 0).sum(1)

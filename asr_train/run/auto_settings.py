@@ -1,0 +1,165 @@
+"""Chooses the settings that a fine-tune leaves at `auto`, from its model and its data."""
+
+import logging
+from dataclasses import replace
+from enum import Enum
+from typing import Any
+
+from asr_train.config.schema import RunConfig
+from asr_train.data.corpus import Corpus, scorable
+from asr_train.models.contract import Recogniser
+from asr_train.models.families.pretrained import PretrainedConfig
+from asr_train.objectives.config import SupervisedConfig
+from asr_train.run.starting_model import StartingModel
+from asr_train.training.selection import START_SHARES
+
+logger = logging.getLogger(__name__)
+
+_PARAMETERS = 38e6  # a model of up to this size gets the next two rates
+_RATE = 1e-4
+_ADAPTER_RATE = 1e-3
+_EPOCHS = 3.2  # on an hour of speech
+_FEWEST_EPOCHS = 2
+_LEAST_HOURS = 0.05
+_ANCHOR_WEIGHT = 3.0
+
+_LORA_RANK = 16
+_LARGE_PARAMETERS = 500e6  # with gradients and AdamW's states they take 8 GB
+_HOURS_FOR_ALL_WEIGHTS = 100
+
+
+class Task(Enum):
+    """What there is to learn, with its factors on the rate and on the epochs."""
+
+    DOMAIN = ("speech that the model partly knows", 1, 1)
+    LANGUAGE = ("speech that is new to the model", 3, 2.5)
+    HEAD = ("a new output layer", 3, 8)
+
+    def __init__(self, words: str, rate_factor: float, epoch_factor: float) -> None:
+        self.words = words
+        self.rate_factor = rate_factor
+        self.epoch_factor = epoch_factor
+
+
+def leaves_a_choice(config: RunConfig) -> bool:
+    """Whether anything depends on the task, which takes the starting model's time to find."""
+    if isinstance(config.model, PretrainedConfig) and config.objective == SupervisedConfig():
+        return True
+    return "auto" in (config.optim.lr, config.train.default_epochs, _lora_rank(config))
+
+
+def task_of(start: StartingModel) -> Task:
+    if start.model is None:
+        return Task.HEAD
+    labelled = [scorable(corpus) for corpus in _own(start.train)]
+    largest = max(labelled, key=lambda corpus: corpus.seconds)
+    if largest and not start.sample(largest).is_understood:
+        return Task.LANGUAGE
+    return Task.DOMAIN
+
+
+def without_open_lora(config: RunConfig) -> RunConfig:
+    """A config from which the starting model can be built before anything is chosen."""
+    if _lora_rank(config) != "auto":
+        return config
+    return replace(config, model=replace(config.model, lora=type(config.model.lora)(rank=0)))
+
+
+def with_lora_chosen(config: RunConfig, task: Task, start: StartingModel) -> RunConfig:
+    """A large model gets adapters, unless it has more to learn than they hold."""
+    if _lora_rank(config) != "auto":
+        return config
+    rank = 0
+    has_little_to_learn = task is Task.DOMAIN and _hours(start.train) < _HOURS_FOR_ALL_WEIGHTS
+    if has_little_to_learn and start.model and _parameters(start.model) > _LARGE_PARAMETERS:
+        rank = _LORA_RANK
+        logger.info("The model is large, so it gets LoRA of rank %d. model.lora.rank=0 trains all weights.", rank)
+    return replace(config, model=replace(config.model, lora=replace(config.model.lora, rank=rank)))
+
+
+def with_the_rest_chosen(
+    config: RunConfig, task: Task, model: Recogniser, train: list[Corpus], validates: bool
+) -> RunConfig:
+    chosen: dict[str, Any] = {}
+    hours = _hours(train)
+    if config.optim.lr == "auto":
+        chosen["optim.lr"] = _rate(model, task)
+        config = replace(config, optim=replace(config.optim, lr=chosen["optim.lr"]))
+    if config.train.default_epochs == "auto":
+        count = epochs(hours, task)
+        config = replace(config, train=replace(config.train, default_epochs=count))
+        if not (config.train.max_steps or config.train.max_epoch):
+            chosen["train.default_epochs"] = count
+    if isinstance(config.objective, SupervisedConfig) and config.objective.anchor_weight == "auto":
+        weight = _anchor_weight(model, task)
+        config = replace(config, objective=replace(config.objective, anchor_weight=weight))
+        if weight:
+            chosen["objective.anchor_weight"] = weight
+    if not validates and _should_mix_unseen(config, task):
+        chosen["checkpoint.start_share"] = START_SHARES[0]
+        config = replace(config, checkpoint=replace(config.checkpoint, start_share=START_SHARES[0]))
+    if chosen:
+        logger.info(
+            "Chosen for %.0f M parameters, %.2g h of audio and %s: %s",
+            _parameters(model) / 1e6,
+            hours,
+            task.words,
+            " ".join(f"{key}={value:g}" for key, value in chosen.items()),
+        )
+    return config
+
+
+def peak_rate(parameters: int, task: Task, of_adapters: bool = False) -> float:
+    """The rate falls with the model's size. That of adapters falls less, since their own size hardly changes."""
+    smallness = min(_PARAMETERS / parameters, 1)
+    if of_adapters:
+        return _ADAPTER_RATE * smallness**0.25
+    return _RATE * task.rate_factor * smallness**0.5
+
+
+def epochs(hours: float, task: Task) -> int:
+    """Sixteen times the data get half the epochs."""
+    for_a_domain = max(_EPOCHS * max(hours, _LEAST_HOURS) ** -0.25, _FEWEST_EPOCHS)
+    return round(for_a_domain * task.epoch_factor)
+
+
+def _rate(model: Recogniser, task: Task) -> float:
+    adapter = next((name for name in model.weights() if ".lora_" in name), None)
+    rate = peak_rate(_parameters(model), task, of_adapters=bool(adapter))
+    if adapter:
+        rate /= model.lr_scale(adapter) or 1  # some families multiply the rate for their adapters
+    return float(f"{rate:.2g}")
+
+
+def _anchor_weight(model: Recogniser, task: Task) -> float:
+    """A model that is told no language cannot keep its outputs on the sounds of one that it must learn."""
+    if not (model.pretrained and model.is_wholly_pretrained and model.has_usual_input):
+        return 0.0
+    if task is Task.HEAD or (task is Task.LANGUAGE and not (model.languages and model.languages.detects)):
+        return 0.0
+    return _ANCHOR_WEIGHT
+
+
+def _should_mix_unseen(config: RunConfig, task: Task) -> bool:
+    """Whether final/ gets a share of the start although no validation can try that. It would spoil a new language."""
+    is_open = config.checkpoint.start_share == "auto" and config.checkpoint.final == "auto"
+    is_anchored = isinstance(config.objective, SupervisedConfig) and bool(config.objective.anchor_weight)
+    return is_open and is_anchored and task is Task.DOMAIN
+
+
+def _lora_rank(config: RunConfig) -> int | str:
+    if isinstance(config.model, PretrainedConfig):
+        return config.model.lora.rank
+    return 0
+
+
+def _parameters(model: Recogniser) -> int:
+    return sum(weight.numel() for weight in model.parameters())
+
+
+def _own(train: list[Corpus]) -> list[Corpus]:
+    return [corpus for corpus in train if not corpus.is_kept]
+
+
+def _hours(train: list[Corpus]) -> float:
+    return sum(corpus.seconds for corpus in _own(train)) / 3600
