@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +59,12 @@ class Job:
     kept: dict[str, Any] = field(default_factory=dict)  # stored settings that the command alone would not have given
     changed: list[str] = field(default_factory=list)  # the keys whose values are not the stored ones
     rehearses: str | None = None  # in a dry run, whose output_dir is a scratch folder: the real one
+
+    def with_chosen_values(self, config: RunConfig) -> "Job":
+        """The job with the config in which a run has replaced some `auto`s."""
+        before = as_settings(asdict(self.config))
+        chosen = [key for key, value in as_settings(asdict(config)).items() if value != before[key]]
+        return replace(self, config=config, record=replace(self.record, chosen=chosen or self.record.chosen))
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -170,7 +176,8 @@ def _config_of(run: Path) -> Path:
 
 def _over_file(composed: Composed, path: Path, trust_code: bool) -> Composed:
     """The command with the settings of a config file, which from then on count as named by it."""
-    origin = Path(read_record(path).working_directory or ".")
+    record = read_record(path)
+    origin = Path(record.working_directory or ".")
     named = inheritance.named_settings(composed)
     dropped = {*OF_ONE_COMMAND, *composed.typed & {"model", *_WHOLE_GROUPS}}
     stored = as_seen_from_here(as_settings(read_config(path)), origin)
@@ -179,6 +186,8 @@ def _over_file(composed: Composed, path: Path, trust_code: bool) -> Composed:
         if composed.values.get("model.family") != stored.get("model.family"):
             dropped.update(_CHOSEN_ONCE)  # one family's rate may destroy another's weights
     kept = inheritance.inherited(stored, named, dropped)
+    if any(is_under(key, ["data.train", "data.valid", "data.valid_share", "model", "init_from"]) for key in named):
+        kept |= {key: "auto" for key in record.chosen if key in kept}  # they were chosen for other data or weights
     _require_trust(kept, composed, path, trust_code)
     require_text_as_written(path, str(kept.get("model.family", ModelConfig.family)), is_whole_config=True)
     if "output_dir" in named and "model.family" in kept:  # a new run must find the pretrained weights itself
@@ -212,7 +221,9 @@ def _over_run(composed: Composed, source: Path, command: Command, branch: Branch
         branch = record.branch  # the run is still what that command has made of it
     unnamed = {bundle: values for bundle, values in record.bundles.items() if key_of(bundle) not in composed.typed}
     base = composed.base.name if "exp" in composed.typed else record.base
-    return Job(config, CommandRecord(str(Path.cwd()), unnamed | composed.bundles, branch, base), differing, changed)
+    chosen = [key for key in record.chosen if key not in changed]
+    record = CommandRecord(str(Path.cwd()), unnamed | composed.bundles, branch, base, chosen)
+    return Job(config, record, differing, changed)
 
 
 def _names_a_new_model(composed: Composed, record: CommandRecord) -> bool:

@@ -37,6 +37,7 @@ class CommandRecord:
     bundles: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each file such as `+exp=an4` has set
     branch: Branch | None = None
     base: str | None = None  # the shipped experiment that its own built on; "" for none, and None if that is not known
+    chosen: list[str] = field(default_factory=list)  # the settings whose `auto` the run has replaced with a value
 
 
 class _Loader(yaml.SafeLoader):

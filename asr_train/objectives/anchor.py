@@ -34,7 +34,6 @@ from asr_train.search.sampling import Sampling
 _TERM = "anchor"
 _SAMPLES_A_CLIP = 13 * SAMPLE_RATE  # of training audio, for each clip of babble
 _LENGTHS = (1.5 * SAMPLE_RATE, 3.5 * SAMPLE_RATE)
-_BATCHES_A_BATCH = 4  # so many micro-batches' babble is about as much audio as one of them
 _FOREIGN_SHARE = 0.4  # is played backwards, and passes for another language
 _LANGUAGES = ("en", "zh", "de", "es", "ru", "ko", "fr", "ja", "pt", "tr", "pl", "ar", "it", "hi", "nl", "id")
 # The likeliest transcripts of babble are a few stock phrases. Among all tokens, rounding would often change a sample.
@@ -62,8 +61,7 @@ class Anchored(Supervised):
         self.ranks = ranks
 
     def micro_batches(self, batches: Sequence[Batch]) -> list[Batch]:
-        groups = [batches[first : first + _BATCHES_A_BATCH] for first in range(0, len(batches), _BATCHES_A_BATCH)]
-        babbles = [_babble_of(group, self.model.languages) for group in groups]
+        babbles = [_babble_of(batch, self.model.languages) for batch in batches]
         if self.model.repeated_blocks():  # it may call them once for each row, and all ranks must do so equally often
             most_rows = max(self.ranks.gather(max(len(each.rows) for each in babbles)))
             babbles = [replace(each, most_rows=most_rows) for each in babbles]
@@ -109,17 +107,16 @@ class SupervisedBuilder(ObjectiveBuilder):
         return Anchored(model, reference, weight, self.run.ranks)
 
 
-def _babble_of(batches: Sequence[Batch], languages: LanguageRule | None) -> Batch:
+def _babble_of(batch: Batch, languages: LanguageRule | None) -> Batch:
     """Each clip of it depends on one row alone, so a step has the same babble however it is divided."""
     rows = []
     waveforms = []
-    for batch in batches:
-        for row, samples in zip(batch.rows, batch.waveforms.numpy(), strict=True):
-            for made, waveform in _clips_from(row, samples[: row.samples], languages):
-                rows.append(made)
-                waveforms.append(torch.from_numpy(waveform))
+    for row, samples in zip(batch.rows, batch.waveforms.numpy(), strict=True):
+        for made, waveform in _clips_from(row, samples[: row.samples], languages):
+            rows.append(made)
+            waveforms.append(torch.from_numpy(waveform))
     plain = Batch.of(waveforms, rows)
-    return _Babble(plain.waveforms, plain.rows, derive_seed(batches[0].seed, _TERM), batches[0].step)
+    return _Babble(plain.waveforms, plain.rows, derive_seed(batch.seed, _TERM), batch.step)
 
 
 def _clips_from(row: Row, samples: np.ndarray, languages: LanguageRule | None) -> Iterator[tuple[Row, np.ndarray]]:
@@ -133,7 +130,7 @@ def _clips_from(row: Row, samples: np.ndarray, languages: LanguageRule | None) -
         waveform = babble(samples, int(np.interp(for_length, (0, 1), _LENGTHS)), is_foreign, seed)
         utterance = row.utterance
         if languages and languages.detects and (is_foreign or not _is_known_well(utterance.language, languages)):
-            utterance = utterance._replace(language=_other_language(for_language, languages) or utterance.language)
+            utterance = utterance._replace(language=_other_language(utterance.language, for_language, languages))
         yield Row(utterance, len(waveform), seed=seed, corpus=row.corpus), waveform
 
 
@@ -142,11 +139,11 @@ def _is_known_well(language: str | None, languages: LanguageRule) -> bool:
     return languages.is_detected_already(languages.choose(language) or "")
 
 
-def _other_language(draw: float, languages: LanguageRule) -> str | None:
+def _other_language(own: str | None, draw: float, languages: LanguageRule) -> str | None:
     """One of the widely spoken languages that the model knows. The first few come the most often."""
-    known = list(filter(languages.known, _LANGUAGES))
+    known = [each for each in _LANGUAGES if languages.known(each) not in (None, languages.choose(own))]
     if not known:
-        return None
+        return own
     return known[int(draw**2 * len(known))]
 
 

@@ -5,10 +5,12 @@ from dataclasses import replace
 from enum import Enum
 from typing import Any
 
+from asr_train.config.resolvers import stored_model_section
 from asr_train.config.schema import RunConfig
+from asr_train.core.schema import build
 from asr_train.data.corpus import Corpus, scorable
 from asr_train.models.contract import Recogniser
-from asr_train.models.families.pretrained import PretrainedConfig
+from asr_train.models.families.pretrained import LoraConfig, PretrainedConfig
 from asr_train.objectives.config import SupervisedConfig
 from asr_train.run.starting_model import StartingModel
 from asr_train.training.selection import START_SHARES
@@ -59,19 +61,25 @@ def task_of(start: StartingModel) -> Task:
 
 
 def without_open_lora(config: RunConfig) -> RunConfig:
-    """A config from which the starting model can be built before anything is chosen."""
+    """A config from which the starting model can be built: with the adapters that it has, and no others."""
     if _lora_rank(config) != "auto":
         return config
-    return replace(config, model=replace(config.model, lora=type(config.model.lora)(rank=0)))
+    stored = stored_model_section(config.init_from.path).get("lora") or {}
+    return replace(config, model=replace(config.model, lora=build(LoraConfig, stored, "model.lora")))
 
 
 def with_lora_chosen(config: RunConfig, task: Task, start: StartingModel) -> RunConfig:
     """A large model gets adapters, unless it has more to learn than they hold."""
     if _lora_rank(config) != "auto":
         return config
+    as_it_comes = without_open_lora(config)
+    if _lora_rank(as_it_comes):
+        return as_it_comes
     rank = 0
+    # Whoever sets a rate or freezes a part has the model's own weights in mind.
+    is_planned = config.optim.lr != "auto" or config.model.freeze or vars(config.model).get("freeze_encoder")
     has_little_to_learn = task is Task.DOMAIN and _hours(start.train) < _HOURS_FOR_ALL_WEIGHTS
-    if has_little_to_learn and start.model and _parameters(start.model) > _LARGE_PARAMETERS:
+    if has_little_to_learn and not is_planned and start.model and _parameters(start.model) > _LARGE_PARAMETERS:
         rank = _LORA_RANK
         logger.info("The model is large, so it gets LoRA of rank %d. model.lora.rank=0 trains all weights.", rank)
     return replace(config, model=replace(config.model, lora=replace(config.model.lora, rank=rank)))

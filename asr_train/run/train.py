@@ -137,7 +137,7 @@ def _session(job: Job, caller: Caller, setup: EngineSetup, ranks: Ranks, stack: 
             # Without a deadline: indexing or labelling may take hours.
             run = build_run(config, setup, checkpoint, ranks, while_waiting)
             config = run.config
-            job = replace(job, config=config)
+            job = job.with_chosen_values(config)
             setup = replace(setup, config=config)
             if not job.rehearses:
                 _find_breaks(config, run, setup, checkpoint, ranks)

@@ -266,7 +266,7 @@ def _validated_seconds(run: Run) -> float:
     model = run.model
     was_training = model.training
     lengths = [corpus.index.samples[corpus.chosen].astype(np.int64) for corpus in run.data.valid]
-    samples = sum(int(model.eval().cost(each).sum()) for each in lengths)
+    samples = sum(int(np.maximum(model.eval().cost(each), each).sum()) for each in lengths)
     model.train(was_training)
     return samples / SAMPLE_RATE
 

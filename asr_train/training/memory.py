@@ -64,7 +64,8 @@ def choose_accumulation(
     while True:
         with loading([sampler.heaviest(0, topology)], retry_policy=retry_policy) as steps:
             batches = next(steps).batches
-        fitting = [activation_bytes(engine, objective, batch) <= budget for batch in batches]  # on all ranks alike
+        computed = objective.micro_batches(batches)
+        fitting = [activation_bytes(engine, objective, batch) <= budget for batch in computed]  # on all ranks alike
         if not engine.ranks.any(not all(fitting)):
             return topology.accumulation
         if len(batches[0].rows) == 1:

@@ -91,6 +91,8 @@ def choose_final(trainer: Trainer, start: StartingPoint) -> Choice | None:
             start_alone = _start_alone(trainer, start)
         if start_alone:
             return _against_the_start(judge, start_alone, candidates)
+        if trainer.saving.start_share not in (0, "auto"):
+            logger.warning("checkpoint.start_share has no effect, since the start was not validated.")
         trained = _winner(candidates, trainer.saving.metric)
         return Choice(trained, candidates, trained, judge.choices)
     except _Stopped:

@@ -2,8 +2,6 @@
 model:
   family: whisper
   pretrained: openai/whisper-tiny
-  # A model that is to be decoded without padding must learn that.
-  window: ${asr.case:${oc.select:model.decoding_window,full},{real:real},sparse}
   lora:
     rank: auto
 optim:

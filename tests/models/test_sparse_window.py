@@ -41,6 +41,12 @@ def test_a_clip_does_not_depend_on_its_batch(hub):
     torch.testing.assert_close(scores(model, batch), alone, atol=1e-4, rtol=1e-4)
 
 
+def test_a_model_that_is_decoded_without_padding_is_trained_without(hub):
+    model = with_sinks(create("whisper", hub / "whisper", language="en", decoding_window="real"))
+    batch = batch_for(model, ["ab"])
+    assert model.encode_batch(batch).lengths == model.encode_batch(batch, for_search=True).lengths
+
+
 def test_whisper_predicts_as_it_does_from_30_seconds(real_data):
     models = {
         window: create("whisper", "openai/whisper-tiny", language="en", window=window)

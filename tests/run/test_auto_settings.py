@@ -5,6 +5,7 @@ import torch
 import yaml
 
 from asr_train.cli.main import train_main
+from asr_train.config.job import Command, training_job
 from asr_train.run.auto_settings import Task, epochs, peak_rate
 from tests.support.corpora import read_rows, write_rows
 from tests.support.harness import assert_identical, tensors
@@ -88,3 +89,28 @@ def test_a_model_that_is_told_no_language_is_not_anchored_to_one_that_it_lacks(t
     data = write_rows(tmp_path / "new.jsonl", rows)
     run = general_run(tmp_path / "run", "parakeet_ctc", *OPEN, "train.max_steps=1", data=data).train()
     assert stored(run)["objective"]["anchor_weight"] == 0
+
+
+@pytest.mark.parametrize("setting", ["optim.lr=1e-5", "model.freeze_encoder=true"])
+def test_settings_that_are_meant_for_the_models_own_weights_bring_no_lora(tmp_path, general_run, setting):
+    run = general_run(tmp_path, "parakeet_ctc", *OPEN, setting, "train.max_steps=1")
+    assert stored(run.train(entry=train_as_if_large_and_understood))["model"]["lora"]["rank"] == 0
+
+
+def test_a_model_with_adapters_is_continued_by_the_same_arguments(tmp_path, new_run):
+    first = new_run(tmp_path / "first", "whisper", *OPEN, "train.max_steps=1")
+    first.train(entry=train_as_if_large_and_understood)
+    second = first.again(tmp_path / "second", f"init_from.path={first.folder}").train()
+    assert stored(second)["model"]["lora"] == stored(first)["model"]["lora"]
+
+
+def test_a_copied_config_chooses_again_for_other_data(tmp_path, new_run, valid_set):
+    run = new_run(tmp_path, "whisper", "optim.lr=auto", "train.max_steps=1").train().train("train.max_steps=2")
+
+    def copied(*arguments):
+        command = Command(["output_dir=elsewhere", *arguments], from_config=str(run.folder / "config.yaml"))
+        return training_job(command).config
+
+    assert copied("seed=1").optim.lr == stored(run)["optim"]["lr"]
+    other = copied(f"data.train={valid_set}")
+    assert (other.optim.lr, other.model.lora.rank, other.train.max_steps) == ("auto", "auto", 2)

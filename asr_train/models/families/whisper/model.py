@@ -130,8 +130,11 @@ class Whisper(Pretrained):
         self._allow(self.state.allowed_tokens)
         self.longest_clip = self.most_frames * SAMPLES_A_FRAME
         self.search_window: str = config.decoding_window
-        self.shares_encoding = config.window == config.decoding_window
-        self.has_usual_input = config.window != "real"
+        self.window: str = config.window
+        if config.window == "sparse" and config.decoding_window == "real":  # there is no padding to stand for
+            self.window = "real"
+        self.shares_encoding = self.window == self.search_window
+        self.has_usual_input = self.window != "real"
         accept_padding(self.whisper.model.encoder.layers[0])
         self._choose_what_is_trained()
 
@@ -165,13 +168,13 @@ class Whisper(Pretrained):
         return WindowRules(self.longest_clip, tokens, *shares, split_seconds)
 
     def learn_state(self, target_tokens: Callable[[], set[int | None]], start: Mapping[str, Any]) -> None:
-        if self.config.window == "sparse":
+        if self.window == "sparse":
             self._find_sinks()
         if self.config.decodable_targets:
             self._allow_the_targets(target_tokens(), start)
 
     def decode_roughly(self) -> None:
-        if self.search_window == "full":
+        if self.window == "sparse":
             self._find_sinks()
             self.search_window = "sparse"
 
@@ -224,7 +227,7 @@ class Whisper(Pretrained):
     def cost(self, samples: np.ndarray) -> np.ndarray:
         if self.reads_windows:  # one at a time
             samples = samples.clip(max=self.longest_clip)
-        window = self.config.window if self.training else self.search_window
+        window = self.window if self.training else self.search_window
         if window == "real":
             return samples + SILENT_FRAMES * SAMPLES_A_FRAME
         if window == "sparse":
@@ -241,7 +244,7 @@ class Whisper(Pretrained):
             return Encoded(self._encode(batch, "real").states, self.output_frames(batch.lengths))
         if for_search:
             return self._encode(batch, self.search_window)
-        return self._encode(batch, self.config.window)
+        return self._encode(batch, self.window)
 
     def encode_briefly(self, batch: Batch) -> Encoded:
         if self.state.sinks:
