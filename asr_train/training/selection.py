@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 START = "start"
 # The start's shares that are tried. The more of it a mix has, the less the model has forgotten.
 START_SHARES = (0.3, 0.15)
+_SHARE_FOR_KEPT_SPEECH = 0.5
 _GAIN_TO_KEEP = 0.9  # of the trained weights' gain over the start
 _LEAST_GAIN_TO_KEEP = 0.7  # which will do if the rest may be chance
 
@@ -126,7 +127,7 @@ def _against_the_start(judge: _Judge, start: WeightedSum, candidates: dict[str, 
     asked_for = judge.trainer.saving.start_share
     options = []  # what beats the start, from the most of the start to the least
     for share in START_SHARES if asked_for == "auto" else filter(None, [asked_for]):
-        name = f"mix_{100 * share:.0f}"
+        name = _name_of_mix(share)
         mix = judge(best.weights.mixed_with(start, share))
         candidates = candidates | {name: mix}
         if beats(mix.scored, before, metric):
@@ -142,8 +143,17 @@ def _against_the_start(judge: _Judge, start: WeightedSum, candidates: dict[str, 
         return Choice(START, candidates | {START: judge(start)}, trained, judge.choices)
 
     # A gain is given up as far as data.keep needs that, but not all of it.
+    if asked_for == "auto" and all(_has_forgotten(candidates[name], history) for name in options):
+        name = _name_of_mix(_SHARE_FOR_KEPT_SPEECH)
+        candidates = candidates | {name: judge(best.weights.mixed_with(start, _SHARE_FOR_KEPT_SPEECH))}
+        if beats(candidates[name].scored, before, metric):
+            options.insert(0, name)
     chosen = next((name for name in reversed(options) if not _has_forgotten(candidates[name], history)), options[0])
     return Choice(chosen, candidates, chosen, judge.choices)
+
+
+def _name_of_mix(share: float) -> str:
+    return f"mix_{100 * share:.0f}"
 
 
 def _has_forgotten(candidate: Candidate, history: ValidationHistory) -> bool:

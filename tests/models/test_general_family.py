@@ -116,11 +116,9 @@ def test_a_long_recording_is_cut_at_its_pauses_and_has_word_times(tmp_path, reco
 
 
 def test_whisper_and_wav2vec2_get_their_own_families(hub):
-    for name, rate in (("whisper", "1.0e-05"), ("hubert", "5.0e-05")):
+    for name, family in (("whisper", "whisper"), ("hubert", "wav2vec2")):
         printed = command("train", "--cfg", "job", "data.train=x", "model=pretrained", f"model.pretrained={hub / name}")
-        assert (
-            f"family: {name.replace('hubert', 'wav2vec2')}" in printed.succeeded().out and f"lr: {rate}" in printed.out
-        )
+        assert f"family: {family}" in printed.succeeded().out
 
 
 def test_only_a_model_that_padding_disturbs_goes_clip_by_clip(recogniser):

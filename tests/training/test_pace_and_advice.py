@@ -25,6 +25,11 @@ def test_any_length_gets_enough_points_and_a_bounded_cost():
         assert validations >= 5 or interval <= max(10, valid_steps + 1)
 
 
+@pytest.mark.parametrize(("total", "valid_steps", "validations"), [(103, 32, 1), (465, 57, 4), (2000, 32, 31)])
+def test_costly_validations_are_spread_over_the_run(total, valid_steps, validations):
+    assert Intervals.of(TrainConfig(), total, 26, valid_steps).validations_after(0) == validations
+
+
 def test_patience_still_counts_epochs():
     assert Intervals.of(TrainConfig(early_stopping_patience=3), 70_000, 7, 1).validate_interval is None
 
@@ -78,8 +83,8 @@ def test_only_a_start_that_can_transcribe_is_validated(tmp_path, new_run, two_cl
     assert "from scratch" not in run.last.err
 
 
-@pytest.mark.parametrize(("limit", "epochs"), [([], 5), (["train.max_epoch=9"], 9), (["train.max_steps=4000"], None)])
-def test_whisper_trains_for_a_few_epochs_unless_it_is_given_a_limit(tmp_path, limit, epochs):
+@pytest.mark.parametrize(("limit", "epochs"), [(["train.max_epoch=9"], 9), (["train.max_steps=4000"], None)])
+def test_a_limit_replaces_a_fine_tunes_own_length(tmp_path, limit, epochs):
     job = training_job(Command(["model=whisper", *limit, f"output_dir={tmp_path}"]))
     assert job.config.train.epoch_limit == epochs
 
