@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from asr_train.core.batch import Batch, Featuriser
@@ -223,7 +224,7 @@ class Recogniser(nn.Module, ABC):
         return self.encode_batch(batch, for_search=True)
 
     def decode_roughly(self) -> None:
-        """Lets its searches use a cheaper encoding, which changes a few words. Its weights must not be placed yet."""
+        """Lets its searches use a cheaper encoding, which changes a few words. It follows `calibrate`."""
 
     def with_prompts(self, encoded: Encoded, batch: Batch) -> Encoded:
         """The encoding of the same audio, for rows that have since been given their languages."""
@@ -263,6 +264,9 @@ class Recogniser(nn.Module, ABC):
     def window_rules(self) -> WindowRules | None:
         """The rules by which training clips are joined into windows, if it decodes long audio a window at a time."""
         return None
+
+    def calibrate(self, device: torch.device) -> None:
+        """Completes the state of a new run's model from its own weights, which are not placed yet."""
 
     def learn_state(self, target_tokens: Callable[[], set[int | None]], start: Mapping[str, Any]) -> None:
         """Completes the state of a new run's model from its data.

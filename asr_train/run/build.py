@@ -120,6 +120,7 @@ def _new_run(config: RunConfig, setup: EngineSetup, ranks: Ranks, while_waiting:
     train = usable(config, train, labels.valid, model)
     config = auto_settings.with_the_rest_chosen(config, task, model, train, validates=bool(data.valid))
     builder.config = config.objective
+    model.calibrate(ranks.device)
     metadata = learn_from_targets(config, model, metadata, train, TextEncoder.of(config.text, model))
     run = _with_objective(config, builder, model, metadata, data, labels, train)
     warn_of_too_little_data(config, model, train, data.valid)

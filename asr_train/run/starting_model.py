@@ -99,6 +99,7 @@ class StartingModel:
     def decoder(self) -> Decoder:
         model = self.model
         assert model
+        model.calibrate(self.run.ranks.device)
         model.decode_roughly()
         precision = self.run.setup.precision
         decoding = greedy_decoding(self.train, self.run)

@@ -14,7 +14,7 @@ from tests.support.corpora import read_rows
 
 
 def with_sinks(model):
-    model.learn_state(set, {})
+    model.calibrate(torch.device("cpu"))
     return model
 
 

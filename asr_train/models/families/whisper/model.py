@@ -167,22 +167,19 @@ class Whisper(Pretrained):
         tokens = self.decoder.most_positions - self.prefixes.length
         return WindowRules(self.longest_clip, tokens, *shares, split_seconds)
 
-    def learn_state(self, target_tokens: Callable[[], set[int | None]], start: Mapping[str, Any]) -> None:
+    def calibrate(self, device: torch.device) -> None:
         if self.window == "sparse":
-            self._find_sinks()
-        if self.config.decodable_targets:
-            self._allow_the_targets(target_tokens(), start)
+            self.state = replace(self.state, sinks=find_sinks(self.whisper.model.encoder, device))
 
     def decode_roughly(self) -> None:
         if self.window == "sparse":
-            self._find_sinks()
             self.search_window = "sparse"
 
-    def _find_sinks(self) -> None:
-        self.state = replace(self.state, sinks=find_sinks(self.whisper.model.encoder))
-
-    def _allow_the_targets(self, used: set[int | None], start: Mapping[str, Any]) -> None:
+    def learn_state(self, target_tokens: Callable[[], set[int | None]], start: Mapping[str, Any]) -> None:
         """Lets decoding write every token that the targets hold."""
+        if not self.config.decodable_targets:
+            return
+        used = target_tokens()
         end = self.whisper.config.eos_token_id
         wanted = {token for token in used if token is not None}
         wanted.update(start.get("allowed_tokens", ()))

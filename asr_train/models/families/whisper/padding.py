@@ -100,27 +100,27 @@ def _first_layer(layer: Any, states: Tensor, *arguments: Any, padding: Padding |
 
 
 @torch.no_grad()
-def find_sinks(encoder: Any) -> list[int]:
+def find_sinks(encoder: Any, device: torch.device) -> list[int]:
     """The places in a silent window whose states are the least like the others' in some layer.
 
-    It computes on the CPU a layer at a time, so the weights may be deferred.
+    It takes one layer at a time to the device, so the weights may be deferred.
     """
     was_training = encoder.training
     encoder.eval()
-    states = _silent_window(encoder, _call_with_values, torch.device("cpu"))
+    states = _silent_window(encoder, _call_with_values, device)
     first = states.shape[1] // 20  # the window's beginning is unusual too, but the clip lies there
     oddness = torch.zeros(states.shape[1] - first)
     for layer in encoder.layers:
         states = _call_with_values(layer, states, None)
-        distances = (states[0, first:] - states[0, first:].median(0).values).norm(dim=1)
+        distances = (states[0, first:] - states[0, first:].median(0).values).norm(dim=1).cpu()
         oddness = oddness.maximum(distances / distances.median())
     encoder.train(was_training)
     return sorted((first + oddness.argsort(descending=True, stable=True)[:SINKS]).tolist())
 
 
-def _call_with_values(module: nn.Module, *arguments: Any) -> Tensor:
-    values = {name: value_of(weight) for name, weight in module.named_parameters()}
-    return torch.func.functional_call(module, values, arguments)
+def _call_with_values(module: nn.Module, inputs: Tensor, *arguments: Any) -> Tensor:
+    values = {name: value_of(weight).to(inputs.device) for name, weight in module.named_parameters()}
+    return torch.func.functional_call(module, values, (inputs, *arguments))
 
 
 def _silent_window(encoder: Any, call: Call, device: torch.device) -> Tensor:
