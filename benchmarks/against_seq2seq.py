@@ -40,7 +40,13 @@ def main() -> None:
                 subprocess.run([python, stock, folder / "hf", options.data / "test.jsonl"], check=True)
             return
         single = [f"model.{kind}_share=0" for kind in ("join", "timestamp", "prompt", "no_speech")]
-        contenders = {"Seq2SeqTrainer": peer(*theirs), "defaults": own(), "single clips": own(*single)}
+        single += ["objective.anchor_weight=0"]
+        contenders = {
+            "Seq2SeqTrainer": peer(*theirs),
+            "defaults": own(),
+            "real window": own("model.window=real"),
+            "single clips": own(*single, "model.window=real"),
+        }
         contenders["full padding"] = own(*single, "model.window=full", "model.freeze_embeddings=false")
         timings = in_turns(contenders, options.rounds, options.threads, warm_up=1)
     print_ratios(timings, [(name, "Seq2SeqTrainer") for name in list(contenders)[1:]])

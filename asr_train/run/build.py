@@ -11,6 +11,7 @@ import torch
 
 from asr_train import longform
 from asr_train.checkpoint import layout
+from asr_train.checkpoint.config import InitConfig
 from asr_train.checkpoint.init_from import initialise, report
 from asr_train.checkpoint.resume import recorded_identity, require_same_data, require_same_run, warn_of_lost_settings
 from asr_train.checkpoint.start import StartingPoint, without_logging
@@ -37,7 +38,7 @@ from asr_train.models.hub import forget_branches
 from asr_train.models.language import model_language
 from asr_train.models.store.card import training_record
 from asr_train.models.store.loading import is_gone, restore
-from asr_train.models.store.metadata import ModelMetadata, read_metadata
+from asr_train.models.store.metadata import METADATA, ModelMetadata, read_metadata
 from asr_train.objectives.builder import ObjectiveBuilder, RunContext, objective_builder
 from asr_train.objectives.contract import Objective
 from asr_train.objectives.labelling import FINGERPRINT_KEY
@@ -273,6 +274,8 @@ def _starting_point(
     """The run's start, which is built as a new run's model is, but from the sources and commits that it recorded."""
     sources = metadata.sources if metadata.left_in_sources else {}
     origin = Origin(sources, revisions=metadata.revisions | model.revisions, state=metadata.state)
+    if _only_names_a_moved_source(config.init_from.path, sources):
+        config = replace(config, init_from=InitConfig())
 
     def build() -> Recogniser:
         copy, _ = _new_model(config, model.tokenizer, origin)
@@ -284,6 +287,13 @@ def _starting_point(
     elif config.model.source_keys:
         setting = f"model.{config.model.source_keys[0]}"
     return StartingPoint(build, setting, fingerprint)
+
+
+def _only_names_a_moved_source(init_path: str | None, sources: dict[str, str]) -> bool:
+    """A resume may give the new place of its pretrained model as init_from.path."""
+    if not init_path or Path(init_path, METADATA).exists():
+        return False
+    return Path(init_path).resolve() in [Path(each).resolve() for each in sources.values()]
 
 
 def _resumed_model(config: RunConfig, checkpoint: Path, stored: ModelMetadata) -> tuple[Recogniser, ModelMetadata]:

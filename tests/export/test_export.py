@@ -30,6 +30,7 @@ def stock_inputs(folder, data):
 @pytest.mark.parametrize("adapter", [False, True])
 def test_whisper_with_lora_transcribes_alike_in_stock_transformers(tmp_path, new_run, hub, valid_set, adapter):
     run = new_run(tmp_path / "run", "whisper", "model.lora.rank=2", "model.language=de", "optim.lr=0.1")
+    run.settings += ["model.window=real"]  # with which this random model writes no loop for our guard to cut
     command(
         "export", run.train("train.max_steps=3").folder, tmp_path / "out", "--format", "hf", *["--adapter"] * adapter
     ).succeeded()

@@ -52,7 +52,7 @@ def test_planned_operators_meet_few_shapes(tmp_path, new_run, many_lengths, fami
     for operator, calls in shapes.items():
         sizes = {call[0][0 if "fft" in operator else 2] for call in calls}
         assert all(size == rounded(size) for size in sizes) or operator == "convolution_backward", (operator, sizes)
-    assert len(shapes.get("_fft_r2c", ())) <= 6
+    assert len(shapes.get("_fft_r2c", ())) <= (14 if family == "whisper" else 6)  # babble has sizes of its own
 
 
 def train_and_count_graphs(arguments):
@@ -68,7 +68,7 @@ def train_and_count_graphs(arguments):
 @pytest.mark.parametrize("device", [CPU, pytest.param(CUDA, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("family", "backend", "kinds"),
-    [pytest.param(None, "inductor", 1, marks=pytest.mark.exhaustive), ("whisper", "aot_eager", 2)],
+    [pytest.param(None, "inductor", 1, marks=pytest.mark.exhaustive), ("whisper", "aot_eager", 3)],
 )
 def test_each_kind_of_block_compiles_once_and_validation_never(
     tmp_path, new_run, many_lengths, valid_set, device, family, backend, kinds
@@ -78,6 +78,8 @@ def test_each_kind_of_block_compiles_once_and_validation_never(
     run.settings += [f"data.valid={valid_set}", "train.validate_interval=4", "train.max_steps=8", "tf32=false"]
     run.settings += ["data.step_seconds=7", "data.augment.speeds=[1]", "data.num_workers=0", f"device={device}"]
     run.settings.append("data.max_seconds=1.45")  # a batch that fills Whisper's window has no mask
+    if family == "whisper":
+        run.settings.append("model.window=real")  # without babble. The encoder's first layer is a kind of its own
     compiled = run.again(tmp_path / "compiled", "compile=true", f"compile_backend={backend}")
     *graphs, breaks = call_on(device, train_and_count_graphs, compiled.settings, seconds=600).succeeded().result
     single_row = [count == 1 for count in compiled.column("utterances")]  # torch compiles a size of 1 apart
