@@ -24,6 +24,7 @@ def test_the_start_prepares_data_in_a_language_that_it_lacks(tmp_path, new_run, 
         language = "null"
     kept = without_text(tone_corpus(tmp_path / "kept", 2, seed=3, name="old"))
     run = new_run(tmp_path / "run", "whisper", f"model.language={language}", f"data.keep={kept}", data=data)
+    run.settings.append("model.window=full")  # from which this random model writes transcripts that are short enough
     run.train("text.style=auto", "data.max_skipped_share=1", "train.max_steps=1")
     assert "stands in for it" in run.last.err
     assert (run.folder / "model_labelled/cuts-0.json").exists()

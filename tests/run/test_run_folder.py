@@ -57,7 +57,7 @@ def test_a_finished_run_does_not_take_new_data_for_its_own(tmp_path):
     write_rows(data, [*read_rows(data), read_rows(data)[0] | {"id": "added"}])
     run.attempt().refused("no longer the same run", "added")
     run.attempt("seed=1").refused("seed was 0")
-    assert run.result() == {"state": "finished", "step": 1, "chosen": [1]}
+    assert run.result() == {"state": "finished", "step": 1, "chosen": [1], "start_share": 0}
 
 
 def test_a_result_that_is_replaced_is_set_aside(finished, unbroken):
