@@ -81,6 +81,7 @@ def test_a_run_with_breaks_is_the_same_when_resumed_extended_or_split(tmp_path, 
         add_clip(data, f"clip{seed}", "a, b, c, d, " * 3 + "a", np.concatenate(spoken))  # any word may end a segment
     add_clip(data, "no room for timestamps", "\u0d05" * 20, np.concatenate(spoken))
     settings = (f"model.pretrained={source}", "model.timestamp_share=0.7", "data.step_seconds=16", "train.max_epoch=2")
+    settings += ("objective.anchor_weight=0",)  # with the anchor, every resume needs the source
     whole = new_run(tmp_path / "whole", "whisper", *settings, "model.no_speech_share=0.2", data=data).train()
     assert len(breaks_of(whole.folder)) >= 4
     unsplit = whole.again(tmp_path / "unsplit").train("model.split_seconds=null")
