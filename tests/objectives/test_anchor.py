@@ -113,7 +113,7 @@ def test_a_stopped_run_resumes_bit_for_bit_and_needs_its_start(tmp_path, new_run
     assert max(run.column("loss_anchor")) > 0
 
 
-@pytest.mark.parametrize("name", exhaustive_but(["whisper", "parakeet_tdt", "wav2vec2"], "whisper"))
+@pytest.mark.parametrize("name", exhaustive_but(["whisper", "parakeet_tdt", "sew"], "whisper"))
 @pytest.mark.slow
 def test_any_split_and_engine_gives_the_same_run(tmp_path, new_run, general_run, name):
     settings = (LONG_STEPS, "objective.anchor_weight=3")
