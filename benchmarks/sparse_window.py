@@ -33,9 +33,8 @@ def predictions(config: WhisperConfig, clips: list[tuple[torch.Tensor, str]]) ->
     started = time.process_time()
     logits, lengths = forward(lambda model, batch: model.losses(batch), batch)["attention"].predictions
     seconds = time.process_time() - started
-    return torch.cat([row[:length] for row, length in zip(logits, lengths, strict=True)]).float().log_softmax(
-        1
-    ), seconds
+    real = torch.cat([row[:length] for row, length in zip(logits, lengths, strict=True)])
+    return real.float().log_softmax(1), seconds
 
 
 def main() -> None:

@@ -75,6 +75,11 @@ def scorable(corpus: Corpus) -> Corpus:
     return replace(corpus, chosen=corpus.chosen & (corpus.index.samples > 0) & ~untranscribed(corpus.index))
 
 
+def without_kept(corpora: Sequence[Corpus]) -> list[Corpus]:
+    """Without those of data.keep, which decide neither a model's language nor a run's settings."""
+    return [corpus for corpus in corpora if not corpus.is_kept]
+
+
 def keep_apart(corpora: Sequence[Corpus]) -> None:
     """Puts its corpus's name before each ID that several of the corpora have, so that one output can hold them all."""
     if len(corpora) < 2:

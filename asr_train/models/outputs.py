@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from asr_train.core.batch import Batch, length_mask
@@ -14,6 +15,15 @@ class Predictions(NamedTuple):
 
     logits: Tensor  # [rows, frames or tokens, classes]
     lengths: Tensor  # [rows], on the host: how many of those are real
+
+    def divergences(self, other: "Predictions", temperature: float = 1.0) -> Tensor:
+        """[rows, places]: KL(these ‖ other)."""
+        own, others = ((each.logits.float() / temperature).log_softmax(-1) for each in (self, other))
+        return F.kl_div(others, own, reduction="none", log_target=True).sum(-1)
+
+    def real_sums(self, values: Tensor, batch: Batch) -> Tensor:
+        """[rows, places] -> [rows]: the sums over the real places."""
+        return values.where(length_mask(batch.on_device(self.lengths), values.shape[1]), 0).sum(1)
 
 
 class Term(NamedTuple):

@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from asr_train.audio.babble import babble
 from asr_train.checkpoint.start import StartingPoint
-from asr_train.core.batch import Batch, Row, length_mask
+from asr_train.core.batch import Batch, Row
 from asr_train.core.errors import UserError
 from asr_train.core.seeds import derive_seed, uniforms
 from asr_train.core.utterance import SAMPLE_RATE
@@ -166,13 +165,11 @@ def _listen(model: Recogniser, batch: Batch) -> _AtTheStart:
 
 def _distances(terms: dict[str, Term], encoded: Encoded, start: _AtTheStart, batch: Batch) -> Tensor:
     """[rows]: KL(start ‖ model) of the predictions, or else the relative squared distance of the encoders' states."""
-    before = start.outputs.logits.float()
     if start.term:
         now = terms[start.term].predictions
         assert now
-        scores = now.logits.float().log_softmax(2)
-        by_place = F.kl_div(scores, before.log_softmax(2), reduction="none", log_target=True).sum(2)
+        by_place = start.outputs.divergences(now)
     else:
+        before = start.outputs.logits.float()
         by_place = (encoded.states.float() - before).square().sum(2) / before.square().sum(2).clamp_min(1e-6)
-    real = length_mask(batch.on_device(start.outputs.lengths), by_place.shape[1])
-    return by_place.where(real, 0).sum(1)
+    return start.outputs.real_sums(by_place, batch)

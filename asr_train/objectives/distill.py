@@ -6,11 +6,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from asr_train.checkpoint.start import StartingPoint
-from asr_train.core.batch import FILLER, Batch, Row, length_mask
+from asr_train.core.batch import FILLER, Batch, Row
 from asr_train.core.errors import UserError
 from asr_train.core.seeds import derive_seed
 from asr_train.core.utterance import SAMPLE_RATE
@@ -62,17 +61,11 @@ class DivergenceTerm(LossTerm):
         for name, taught in prepared.items():
             own = earlier[name]
             assert own.predictions is not None
-            student = self._log_probabilities(own.predictions)
-            teacher = self._log_probabilities(taught)
-            divergences = F.kl_div(student, teacher, reduction="none", log_target=True).sum(-1)  # [rows, places]
-            real = length_mask(batch.on_device(taught.lengths), divergences.shape[1])
-            sums = self.temperature**2 * divergences.where(real, 0).sum(1)
+            divergences = taught.divergences(own.predictions, self.temperature)
+            sums = self.temperature**2 * taught.real_sums(divergences, batch)
             terms[_PREFIX + name] = _scaled(own._replace(sums=sums), self.weight)
             terms[name] = _scaled(own, 1 - self.weight)
         return terms
-
-    def _log_probabilities(self, predictions: Predictions) -> Tensor:
-        return (predictions.logits.float() / self.temperature).log_softmax(-1)
 
 
 class FromTranscripts(Objective):

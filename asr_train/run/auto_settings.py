@@ -8,7 +8,7 @@ from typing import Any
 from asr_train.config.resolvers import stored_model_section
 from asr_train.config.schema import RunConfig
 from asr_train.core.schema import build
-from asr_train.data.corpus import Corpus, scorable
+from asr_train.data.corpus import Corpus, scorable, without_kept
 from asr_train.models.contract import Recogniser
 from asr_train.models.families.pretrained import LoraConfig, PretrainedConfig
 from asr_train.objectives.config import SupervisedConfig
@@ -53,7 +53,7 @@ def leaves_a_choice(config: RunConfig) -> bool:
 def task_of(start: StartingModel) -> Task:
     if start.model is None:
         return Task.HEAD
-    labelled = [scorable(corpus) for corpus in _own(start.train)]
+    labelled = [scorable(corpus) for corpus in without_kept(start.train)]
     largest = max(labelled, key=lambda corpus: corpus.seconds)
     if largest and not start.sample(largest).is_understood:
         return Task.LANGUAGE
@@ -165,9 +165,5 @@ def _parameters(model: Recogniser) -> int:
     return sum(weight.numel() for weight in model.parameters())
 
 
-def _own(train: list[Corpus]) -> list[Corpus]:
-    return [corpus for corpus in train if not corpus.is_kept]
-
-
 def _hours(train: list[Corpus]) -> float:
-    return sum(corpus.seconds for corpus in _own(train)) / 3600
+    return sum(corpus.seconds for corpus in without_kept(train)) / 3600

@@ -19,7 +19,7 @@ import torch
 from asr_train.checkpoint.start import StartingPoint
 from asr_train.core.seeds import derive_seed
 from asr_train.core.utterance import Utterance
-from asr_train.data.corpus import Corpus
+from asr_train.data.corpus import Corpus, without_kept
 from asr_train.data.loading.evaluation import Batching, corpus_batches
 from asr_train.engine.frozen import for_inference
 from asr_train.engine.row_pass import RowPass
@@ -61,10 +61,10 @@ def find_languages(train: list[Corpus], model: Recogniser, start: StartingPoint,
         _find_stand_ins(train, model, listener)
         run.ranks.on_main(partial(_forget_labels, run.folder))
         if rule.must_detect(None):
-            for number, corpus in enumerate(_own(train)):
+            for number, corpus in enumerate(without_kept(train)):
                 _label(corpus, listener, run, number, stored=None)
     if rule and (rule.detects or rule.assumed) and named in (None, AUTO):
-        _find_own_language(_own(train), model, rule)
+        _find_own_language(without_kept(train), model, rule)
     if rule and rule.detects and rule.known(model.default_language or model.language_state.language):
         _find_whether_prior(train, model, rule, listener)
     if rule is None:
@@ -78,7 +78,7 @@ def restore_languages(train: list[Corpus], model: Recogniser, start: StartingPoi
     if run.resumed_from.resolve() != run.folder.resolve():
         run.ranks.on_main(partial(_forget_labels, run.folder))
     listener = _Listener(start, run)
-    for number, corpus in enumerate(_own(train)):
+    for number, corpus in enumerate(without_kept(train)):
         stored = run.ranks.on_main(partial(_read_labels, _labels_file(run.resumed_from, number), len(corpus.index)))
         if stored is not None or not model.default_language:
             _label(corpus, listener, run, number, stored)
@@ -87,11 +87,6 @@ def restore_languages(train: list[Corpus], model: Recogniser, start: StartingPoi
 def detect_languages(corpus: Corpus, start: StartingPoint, run: RunContext) -> np.ndarray | None:
     """[rows of the index]: the code of each chosen row's language, or nothing if it names its own."""
     return _detect(corpus, _Listener(start, run))
-
-
-def _own(train: list[Corpus]) -> list[Corpus]:
-    """The corpora without those of data.keep, which have their languages already and do not decide the model's."""
-    return [corpus for corpus in train if not corpus.is_kept]
 
 
 class _Listener:

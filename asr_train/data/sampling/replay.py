@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from asr_train.data.corpus import Corpus
+from asr_train.data.corpus import Corpus, without_kept
 from asr_train.data.sampling.plan import mixing_shares
 
 REPLAYED = 0.25  # seconds of data.keep for each one of data.train, which makes a fifth of an epoch
@@ -13,7 +13,7 @@ _MOST_REPEATS = 3  # of a kept clip in an epoch; with more the model would learn
 
 def epoch_mix(corpora: Sequence[Corpus], temperature: float) -> tuple[np.ndarray, float]:
     """Each corpus's share of an epoch, and an epoch's seconds. The kept corpora, which come last, add equally to it."""
-    own = [corpus for corpus in corpora if not corpus.is_kept]
+    own = without_kept(corpora)
     kept = corpora[len(own) :]
     seconds = [corpus.seconds for corpus in own]
     shares = mixing_shares(seconds, [corpus.weight for corpus in own], temperature)
