@@ -201,8 +201,7 @@ def _over_run(composed: Composed, source: Path, command: Command, branch: Branch
     stored = as_seen_from_here(as_settings(read_config(source)), Path(record.working_directory or "."))
     if not stored.keys() & {"output_dir", "data.train"}:
         raise UserError(f"{source} is not the config of a run of ours. Choose another output_dir.")
-    named = inheritance.named_settings(composed, record)
-    named = {key: value for key, value in named.items() if not (key in _CHOSEN_ONCE and value == "auto")}
+    named = _without_settled_autos(inheritance.named_settings(composed, record), composed, stored, record)
     dropped = {"output_dir", *OF_ONE_COMMAND, *composed.typed & _WHOLE_GROUPS}
     has_finished = Path(str(composed.values["output_dir"]), FINAL).exists()
     if has_finished and any(named.get(key) and not stored.get(key) for key in LIMITS):
@@ -224,6 +223,20 @@ def _over_run(composed: Composed, source: Path, command: Command, branch: Branch
     chosen = [key for key in record.chosen if key not in changed]
     record = CommandRecord(str(Path.cwd()), unnamed | composed.bundles, branch, base, chosen)
     return Job(config, record, differing, changed)
+
+
+def _without_settled_autos(named: Settings, composed: Composed, stored: Settings, record: CommandRecord) -> Settings:
+    """On a resume, `auto` stands for what the run chose at its start. It cannot choose later."""
+    autos = {key for key in _CHOSEN_ONCE if named.get(key) == "auto"}
+    in_place_of_the_users = (autos & composed.typed) - set(record.chosen)
+    for key in sorted(in_place_of_the_users):
+        if stored.get(key, "auto") != "auto" and key != "checkpoint.start_share":  # that is chosen at the end
+            raise UserError(
+                f"This run was given {key}={stored[key]}, and only a new run can choose a value for `auto`. "
+                f"Give a number, leave {key} out, or choose another output_dir."
+            )
+    settled = autos - in_place_of_the_users
+    return {key: value for key, value in named.items() if key not in settled}
 
 
 def _names_a_new_model(composed: Composed, record: CommandRecord) -> bool:

@@ -114,3 +114,10 @@ def test_a_copied_config_chooses_again_for_other_data(tmp_path, new_run, valid_s
     assert copied("seed=1").optim.lr == stored(run)["optim"]["lr"]
     other = copied(f"data.train={valid_set}")
     assert (other.optim.lr, other.model.lora.rank, other.train.max_steps) == ("auto", "auto", 2)
+
+
+def test_a_resume_does_not_ignore_auto_in_place_of_a_given_value(tmp_path, new_run):
+    run = new_run(tmp_path, "whisper", "optim.lr=2e-4", "checkpoint.start_share=0.5", "train.max_steps=1").train()
+    run.attempt("optim.lr=auto").refused("optim.lr=0.0002", "only a new run")
+    resumed = training_job(Command([*run.settings, "checkpoint.start_share=auto"]))
+    assert resumed.config.checkpoint.start_share == "auto"
