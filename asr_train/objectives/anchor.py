@@ -23,7 +23,7 @@ from asr_train.engine.ranks import Ranks
 from asr_train.models.contract import Recogniser
 from asr_train.models.heads.autoregressive import Autoregressive
 from asr_train.models.language import LanguageRule
-from asr_train.models.outputs import Encoded, Predictions, Term
+from asr_train.models.outputs import Predictions, Term
 from asr_train.objectives.builder import ObjectiveBuilder
 from asr_train.objectives.config import SupervisedConfig
 from asr_train.objectives.contract import Evaluating, Objective, Supervised
@@ -48,7 +48,7 @@ class _AtTheStart(NamedTuple):
     """What the starting model makes of a batch of babble."""
 
     rows: tuple[Row, ...]  # with what it hears as their tokens
-    term: str | None  # whose predictions these are. Without one they are the encoder's states.
+    term: str  # whose predictions these are
     outputs: Predictions
 
 
@@ -82,11 +82,13 @@ class Anchored(Supervised):
         if prepared is None:
             return model.losses(batch) | {_TERM: Term(batch.waveforms.new_zeros(len(batch.rows)), self.weight)}
         batch = replace(batch, rows=prepared.rows)
-        encoded = model.encode_batch(batch)
-        own = model.losses_from(encoded, batch)
+        own = model.losses_from(model.encode_batch(batch), batch)
+        predictions = own[prepared.term].predictions
+        assert predictions
+        divergences = prepared.outputs.real_sums(prepared.outputs.divergences(predictions), batch)
         # They teach nothing here, but every engine waits for a gradient of each weight.
         idle = {name: Term(0 * term.sums, term.coefficient) for name, term in own.items()}
-        return idle | {_TERM: Term(_distances(own, encoded, prepared, batch), self.weight)}
+        return idle | {_TERM: Term(divergences, self.weight)}
 
 
 class SupervisedBuilder(ObjectiveBuilder):
@@ -160,16 +162,7 @@ def _listen(model: Recogniser, batch: Batch) -> _AtTheStart:
     for name, term in model.losses_from(encoded, batch).items():
         if term.predictions:
             return _AtTheStart(batch.rows, name, term.predictions)
-    return _AtTheStart(batch.rows, None, Predictions(encoded.states, encoded.lengths))
-
-
-def _distances(terms: dict[str, Term], encoded: Encoded, start: _AtTheStart, batch: Batch) -> Tensor:
-    """[rows]: KL(start ‖ model) of the predictions, or else the relative squared distance of the encoders' states."""
-    if start.term:
-        now = terms[start.term].predictions
-        assert now
-        by_place = start.outputs.divergences(now)
-    else:
-        before = start.outputs.logits.float()
-        by_place = (encoded.states.float() - before).square().sum(2) / before.square().sum(2).clamp_min(1e-6)
-    return start.outputs.real_sums(by_place, batch)
+    raise UserError(
+        "objective.anchor_weight compares the predictions of a decoder or of CTC, and this model has neither. "
+        "Remove it."
+    )

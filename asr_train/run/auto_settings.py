@@ -103,7 +103,7 @@ def with_the_rest_chosen(
         config = replace(config, objective=replace(config.objective, anchor_weight=weight))
         if weight:
             chosen["objective.anchor_weight"] = weight
-    if not validates and _should_mix_unseen(config, task):
+    if not validates and _should_mix_unseen(config, task, model):
         chosen["checkpoint.start_share"] = START_SHARES[0]
         config = replace(config, checkpoint=replace(config.checkpoint, start_share=START_SHARES[0]))
     if chosen:
@@ -141,18 +141,23 @@ def _rate(model: Recogniser, task: Task) -> float:
 
 def _anchor_weight(model: Recogniser, task: Task) -> float:
     """A model that is told no language cannot keep its outputs on the sounds of one that it must learn."""
-    if not (model.pretrained and model.is_wholly_pretrained and model.has_usual_input):
+    if not _has_much_to_keep(model) or "transducer" in model.named_heads():
         return 0.0
     if task is Task.HEAD or (task is Task.LANGUAGE and not (model.languages and model.languages.detects)):
         return 0.0
     return _ANCHOR_WEIGHT
 
 
-def _should_mix_unseen(config: RunConfig, task: Task) -> bool:
+def _should_mix_unseen(config: RunConfig, task: Task, model: Recogniser) -> bool:
     """Whether final/ gets a share of the start although no validation can try that. It would spoil a new language."""
     is_open = config.checkpoint.start_share == "auto" and config.checkpoint.final == "auto"
-    is_anchored = isinstance(config.objective, SupervisedConfig) and bool(config.objective.anchor_weight)
-    return is_open and is_anchored and task is Task.DOMAIN
+    is_supervised = isinstance(config.objective, SupervisedConfig)
+    return is_open and is_supervised and _has_much_to_keep(model) and task is Task.DOMAIN
+
+
+def _has_much_to_keep(model: Recogniser) -> bool:
+    """Whether it is a published recogniser that starts as it was published."""
+    return model.pretrained and model.is_wholly_pretrained and model.has_usual_input
 
 
 def _lora_rank(config: RunConfig) -> int | str:

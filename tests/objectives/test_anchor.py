@@ -88,8 +88,8 @@ def test_the_penalty_is_the_divergence_from_stock_transformers(hub):
     assert not objective.counts(model, batch, prepared)["attention"].any()
 
 
-@pytest.mark.parametrize("name", ["parakeet_tdt", "parakeet_ctc", "moonshine", "qwen3_asr"])
-def test_it_starts_at_nothing_and_holds_every_kind_of_model(tmp_path, general_run, name):
+@pytest.mark.parametrize("name", ["parakeet_ctc", "moonshine", "qwen3_asr"])
+def test_it_starts_at_nothing_and_holds_ctc_and_decoders(tmp_path, general_run, name):
     settings = (LONG_STEPS, "optim.lr=3e-3", "train.max_steps=10")
     drifts = []
     for weight in (1e-6, 30):
@@ -113,7 +113,7 @@ def test_a_stopped_run_resumes_bit_for_bit_and_needs_its_start(tmp_path, new_run
     assert max(run.column("loss_anchor")) > 0
 
 
-@pytest.mark.parametrize("name", exhaustive_but(["whisper", "parakeet_tdt", "sew"], "whisper"))
+@pytest.mark.parametrize("name", exhaustive_but(["whisper", "parakeet_ctc", "sew"], "whisper"))
 @pytest.mark.slow
 def test_any_split_and_engine_gives_the_same_run(tmp_path, new_run, general_run, name):
     settings = (LONG_STEPS, "objective.anchor_weight=3")
@@ -131,3 +131,8 @@ def test_any_split_and_engine_gives_the_same_run(tmp_path, new_run, general_run,
 
 def test_random_weights_are_no_anchor(tmp_path, train_set):
     PlainRun(tmp_path, train_set, "objective.anchor_weight=1").attempt().refused("objective.anchor_weight", "random")
+
+
+def test_a_transducer_has_no_predictions_to_hold(tmp_path, general_run):
+    run = general_run(tmp_path, "parakeet_tdt", "objective.anchor_weight=1", "train.max_steps=1")
+    run.attempt().refused("objective.anchor_weight", "decoder or of CTC")

@@ -121,3 +121,9 @@ def test_a_resume_does_not_ignore_auto_in_place_of_a_given_value(tmp_path, new_r
     run.attempt("optim.lr=auto").refused("optim.lr=0.0002", "only a new run")
     resumed = training_job(Command([*run.settings, "checkpoint.start_share=auto"]))
     assert resumed.config.checkpoint.start_share == "auto"
+
+
+def test_a_transducer_is_mixed_with_its_start_and_not_anchored(tmp_path, general_run):
+    run = general_run(tmp_path, "parakeet_tdt", *OPEN, "train.max_steps=1").train(entry=train_as_if_understood)
+    assert stored(run)["objective"]["anchor_weight"] == 0
+    assert run.result()["start_share"] == pytest.approx(0.3)
