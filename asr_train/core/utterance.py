@@ -1,7 +1,7 @@
 """An utterance's metadata, which refers to audio and never holds samples, and what can be wrong with it."""
 
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 SAMPLE_RATE = 16_000
 
@@ -58,6 +58,7 @@ class Utterance(NamedTuple):
     prompt: str | None = None
     task: str | None = None
     stated_duration: float | None = None  # what the manifest claims; it is always compared with the audio
+    other_columns: dict[str, Any] | None = None  # those of its row that have no role, as JSON's values
     # The annotations start here. A text or a flag that is appended is read from manifests under its own name, and is
     # indexed, fingerprinted, listed and packed, without a change anywhere else.
     rejected: str | None = None  # a wrong transcript, for DPO
@@ -94,7 +95,10 @@ class Reason(StrEnum):
     NO_TRANSCRIPT = "no transcript"
     EMPTY_TRANSCRIPT = "empty transcript"
     IMPLAUSIBLE_TRANSCRIPT = "implausibly long transcript"
-    DOUBLED_QUOTES = "doubled quotes"
+    NOT_SPEECH = "text that is not speech"
+    OTHER_SCRIPT = "text in another script than its language's"
+    ROMANISED = "text in Latin letters, unlike its language"
+    ALREADY_CUT = "times of a clip that is already cut"
     OUTSIDE_VOCABULARY = "characters outside the vocabulary"
     DOES_NOT_FIT = "target or audio too long for the model"
     NOT_ALIGNED = "a long clip that could not be aligned"
@@ -103,6 +107,11 @@ class Reason(StrEnum):
     SHARED_SPEAKER = "shared speaker"
     FILTERED = "dropped by"
     UNREADABLE_FOR_TEACHER = "dropped as unreadable for the teacher"
+
+    @property
+    def is_of_the_content(self) -> bool:
+        """Whether it is a judgement of the text, which a user may overrule."""
+        return self in (Reason.NOT_SPEECH, Reason.OTHER_SCRIPT, Reason.ROMANISED)
 
     @property
     def leaves_no_audio(self) -> bool:

@@ -50,6 +50,7 @@ class DataConfig:
     max_skipped_share: Share = 0.2
     retry_seconds: NonNegative = RETRY_SECONDS
     skip_missing: bool = False
+    check_text: bool = True
     sort_pool: Size = 4096
     shard_window: Size = 16
     format: str | None = None

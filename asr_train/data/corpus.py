@@ -101,6 +101,8 @@ def select_for_training(corpus: Corpus, config: DataConfig, text_encoder: TextEn
     """Drops what the filters name, then skips what cannot be trained on. Says what went, and why."""
     corpus = filter_rows(corpus, config, text_encoder)
     problems = problems_of(corpus, text_encoder, rules)
+    if not config.check_text:
+        problems = [(row, problem) for row, problem in problems if not problem.reason.is_of_the_content]
     first_problems = {row: problem for row, problem in reversed(problems) if problem.unusable}
     chosen = corpus.chosen.copy()
     chosen[list(first_problems)] = False

@@ -113,7 +113,7 @@ def _write_shard(folder: Path, jobs: list[tuple[int, list[Utterance]]]) -> list[
                 add(f"{key}.txt", utterance.text.encode())
             places.append(add(key + suffix, audio))
             extra = {name: getattr(utterance, name) for name in _FIELDS_IN_JSON}
-            add(f"{key}.json", json.dumps(extra).encode())
+            add(f"{key}.json", json.dumps(extra | (utterance.other_columns or {})).encode())
     return places
 
 

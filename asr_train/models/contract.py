@@ -256,9 +256,9 @@ class Recogniser(nn.Module, ABC):
             self.languages.check(languages, training)
         others = sorted({task for task in tasks if task and task.lower() != "transcribe"})
         if training and others:
-            logger.warning(
-                "Some utterances have the task %s. This model takes none, so it learns their text as a transcript.",
-                " or ".join(others),
+            raise UserError(
+                f"Some utterances have the task {' or '.join(others)}, and this model takes none. Remove those rows. "
+                "To train on their text as it is, set \"data.columns={task:'',target_language:''}\"."
             )
 
     def window_rules(self) -> WindowRules | None:

@@ -16,7 +16,7 @@ from asr_train.core.errors import UserError, some
 from asr_train.core.prefixes import has_prefix
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.corpus import Corpus
-from asr_train.data.formats.clip_tables import locale_in_name
+from asr_train.data.formats.layouts import locale_in_name
 from asr_train.data.targets import TextEncoder, learn_tokenizer, unknown_characters
 from asr_train.models.contract import Recogniser
 from asr_train.models.families import find_family

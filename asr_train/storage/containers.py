@@ -2,8 +2,9 @@
 
 import os
 import re
+import struct
 import tarfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache, partial
@@ -135,12 +136,41 @@ def _decode(group: RowGroup) -> tuple[np.ndarray, memoryview]:
             )
             table = reader.read_row_group(group.number, [group.column], use_threads=False)
             values = table.flatten().column(group.column)
+            if pa.types.is_nested(values.type):
+                values = pa.chunked_array([_as_wav_files(reader, group, values)], pa.large_binary())
             _, edges, data = values.cast(pa.large_binary()).combine_chunks().buffers()
         except (pa.ArrowException, LookupError, OSError) as error:
             if getattr(error, "errno", None):  # the disk's fault, and not the file's
                 raise
             raise DamagedGroup(str(error).partition("\n")[0]) from error
     return np.frombuffer(edges, np.int64, len(values) + 1), memoryview(data or b"")
+
+
+def rate_column(column: str, names: Collection[str]) -> str | None:
+    """The column that has the sample rates for one with lists of samples."""
+    candidates = (f"{column.removesuffix('.array')}.sampling_rate", "sampling_rate", "sample_rate", "sr")
+    return next((name for name in candidates if name in names), None)
+
+
+def _as_wav_files(reader: Any, group: RowGroup, lists: Any) -> list[bytes]:
+    """Each list of samples as a file. Whole numbers keep their scale, which the reader of audio then finds."""
+    column = rate_column(group.column, [field.name for outer in reader.schema_arrow for field in outer.flatten()])
+    rates = reader.read_row_group(group.number, [column], use_threads=False).flatten().column(column).to_pylist()
+    files = []
+    for samples, rate in zip(lists, rates, strict=True):
+        file = b""
+        if samples.is_valid and isinstance(rate, int | float) and 0 < rate < 2**24:  # or it is reported as unreadable
+            floats = samples.values.to_numpy(zero_copy_only=False).astype(np.float32)
+            file = _wav_header(len(floats), int(rate)) + floats.tobytes()
+        files.append(file)
+    return files
+
+
+def _wav_header(samples: int, rate: int) -> bytes:
+    """For mono floats. libsndfile's own has the time of writing in it, which would change the clip's hash."""
+    size = 4 * samples
+    form = struct.pack("<4sIHHIIHH", b"fmt ", 16, 3, 1, rate, 4 * rate, 4, 32)
+    return struct.pack("<4sI4s", b"RIFF", 36 + size, b"WAVE") + form + struct.pack("<4sI", b"data", size)
 
 
 _latest_group = lru_cache(maxsize=1)(_decode)

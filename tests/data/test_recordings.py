@@ -12,7 +12,7 @@ from praatio import textgrid
 from asr_train.core.errors import UserError
 from asr_train.data.formats import read_utterances
 from asr_train.data.formats.source import ReadOptions
-from asr_train.data.formats.timed_text import Cue, without_overlaps
+from asr_train.data.formats.timed.cues import Cue, without_overlaps
 from tests.support.harness import command
 
 SAID = [(1.0, 2.5, "It is 10:30."), (3.0, 4.25, "Tom & Jerry say 2 < 3"), (5.0, 6.0, "the answer is 42")]

@@ -7,12 +7,11 @@ from asr_train.core.errors import UserError, suggest
 from asr_train.core.utterance import Utterance
 from asr_train.data.formats import (
     arrow_tables,
-    clip_tables,
-    columns,
     dataset_folder,
     headerless,
-    json_lines,
     kaldi,
+    label_studio,
+    layouts,
     lhotse,
     native,
     recordings,
@@ -29,18 +28,20 @@ READERS: dict[str, Format] = {
     "nemo_tarred": tar_shards.NEMO_TARRED,
     "tar": tar_shards.TAR,
     "kaldi": kaldi.KALDI,
-    "nemo": json_lines.NEMO,
-    "funasr_chat": json_lines.FUNASR_CHAT,
+    "nemo": layouts.NEMO,
+    "funasr_chat": layouts.CHAT,
+    "ms_swift": layouts.CHAT,
+    "label_studio": label_studio.LABEL_STUDIO,
     "lhotse": lhotse.LHOTSE,
     "ljspeech": headerless.LJSPEECH,
-    "audio_folder": clip_tables.AUDIO_FOLDER,
+    "audio_folder": dataset_folder.AUDIO_FOLDER,
     "asr_train": native.NATIVE,
-    "wenet": json_lines.WENET,
-    "speechbrain": clip_tables.SPEECHBRAIN,
-    "funasr": json_lines.FUNASR,
-    "commonvoice": clip_tables.COMMON_VOICE,
+    "wenet": layouts.WENET,
+    "speechbrain": layouts.SPEECHBRAIN,
+    "funasr": layouts.FUNASR,
+    "commonvoice": layouts.COMMON_VOICE,
     "fairseq": headerless.FAIRSEQ,
-    "columns": columns.COLUMNS,
+    "columns": layouts.COLUMNS,
     "datasets": dataset_folder.DATASETS,
     "librispeech": headerless.LIBRISPEECH,
     "recordings": recordings.RECORDINGS,
@@ -109,11 +110,9 @@ def _recognise(source: DataSource) -> str:
         if refusal:
             raise refusal
         if source.path.suffix.lower() != ".txt" and recordings.RECORDINGS.recognises(source):
-            return "recordings"  # it may be a TextGrid in UTF-16, or JSON over many lines
+            return "recordings"  # the other tests would take its JSON or its table for a manifest
     for name, reader in READERS.items():
         if reader.recognises(source):
-            if _has_other_columns(source, reader):
-                return "columns"
             return name
     first_line = source.head.partition("\n")[0].strip()
     if not first_line:
@@ -129,19 +128,6 @@ def _recognise(source: DataSource) -> str:
         'such as {"id": "a", "audio": "a.wav", "text": "hello"}. For Kaldi, name the folder that holds wav.scp. '
         "For another table or JSON, name its columns with data.columns in training, or --columns audio=NAME,text=NAME."
     )
-
-
-def _has_other_columns(source: DataSource, reader: Format) -> bool:
-    """Whether a file only resembles the format, since its audio, times or text are in columns that it does not read."""
-    if source.path.is_dir() or not reader.text_columns:
-        return False
-    named = source.options.columns or {}
-    if not named.keys().isdisjoint(("audio", "start", "end", "duration")):
-        return True
-    present = source.json_keys or columns.first_names(source)
-    if any(name in present for name in reader.text_columns):
-        return False
-    return "text" in named or columns.has_audio_and_text(source)
 
 
 def _read_listed(source: DataSource) -> Iterator[Utterance]:

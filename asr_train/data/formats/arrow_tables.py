@@ -1,19 +1,23 @@
 """A Parquet or Arrow file, as Hugging Face's `datasets` writes them. Audio within it is read in place."""
 
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from asr_train.core.errors import UserError
+from asr_train.core.errors import UserError, some
 from asr_train.core.utterance import AudioRef, Utterance
-from asr_train.data.formats.roles import Columns, named_by_user, only_column, utterance_of
+from asr_train.data.formats.roles import Layout, named_by_user, only_column, require_named
+from asr_train.data.formats.rows import RowReader
 from asr_train.data.formats.source import DataSource, Format, stem_of
 from asr_train.data.formats.text_files import MAX_LINE_CHARACTERS, Record, column_name
+from asr_train.storage.containers import rate_column
 from asr_train.storage.paths import DataPath, local_copy, map_reads
 
 MAX_GROUP_BYTES = 1 << 31  # of the columns that are read, since a row group is decoded at once
@@ -21,6 +25,8 @@ _PARQUET = b"PAR1"
 _ARROW_FILE = b"ARROW1"
 _ARROW_STREAM = b"\xff\xff\xff\xff"
 _ARROW_HEADER_BYTES = 8  # after which an Arrow file holds a stream
+_NAMES_OF_SAMPLES = ("audio", "array", "audio_array", "speech", "samples", "waveform", "wav")
+_ANY = Layout()
 
 
 class _Part(NamedTuple):
@@ -28,9 +34,11 @@ class _Part(NamedTuple):
     audio: list[AudioRef | None]  # what the file itself holds for each row
 
 
-class _Layout(NamedTuple):
-    roles: dict[str, str]  # of the columns that are read, by the file's own names
-    clips: str | None  # the column of the audio's bytes, if there is one
+class _Wanted(NamedTuple):
+    """The columns that are read."""
+
+    cells: dict[str, str]  # our name for each of the file's own
+    clips: str | None  # that of the audio's bytes or samples, if there is one
 
 
 def is_table(path: DataPath) -> bool:
@@ -44,7 +52,7 @@ def recognises(source: DataSource) -> bool:
     return is_table(source.path)
 
 
-def read(source: DataSource) -> Iterator[Utterance]:
+def read(source: DataSource, layout: Layout = _ANY) -> Iterator[Utterance]:
     import pyarrow as pa
 
     try:
@@ -52,7 +60,7 @@ def read(source: DataSource) -> Iterator[Utterance]:
             is_parquet = file.read(4) == _PARQUET
         with ExitStack() as stack:
             kind = _Parquet if is_parquet else _Arrow
-            yield from _utterances(source, kind(source.path, stack))
+            yield from _utterances(source, kind(source.path, stack), layout)
     except (pa.ArrowException, OSError, UnicodeError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise UserError(
@@ -60,59 +68,89 @@ def read(source: DataSource) -> Iterator[Utterance]:
         ) from error
 
 
-def _utterances(source: DataSource, table: "_Parquet | _Arrow") -> Iterator[Utterance]:
-    roles, clips = _layout(source, table.schema)
+def _utterances(source: DataSource, table: "_Parquet | _Arrow", layout: Layout) -> Iterator[Utterance]:
+    cells, clips = _wanted(source, table.schema)
     text_only = source.options.text_only
-    class_names = _class_names(table.schema)
-    number = 0
-    for part in table.parts(list(roles), None if text_only else clips):
-        values = {role: _values(part.rows, name, class_names.get(name)) for name, role in roles.items()}
-        for place, audio in enumerate(part.audio):
-            number += 1
-            row = Record({role: column[place] for role, column in values.items()}, source.path, f"row {number}")
-            if len(row.text("text") or "") > MAX_LINE_CHARACTERS:
-                raise row.error(f"the text is longer than {MAX_LINE_CHARACTERS:,} characters")
-            if audio:  # its times say where it was cut from, so they select a part of it only if the user names them
-                row.values |= {role: None for role in ("start", "end") if role not in (source.options.columns or ())}
-            if text_only and (clips or "audio" not in values):
-                audio = AudioRef("")
-            if clips or audio:
-                row.values["id"] = _unique_id(source, row, number)
-            yield utterance_of(source, row, audio)
+    if clips:
+        holder = column_name(clips).removesuffix(".bytes").removesuffix(".array")
+        layout = Layout({"audio": tuple(own for own in cells.values() if own == f"{holder}.path")}, is_cut=True)
+        source = _without_named_audio(source)
+    reader = RowReader(source, layout)
+
+    def rows() -> Iterator[Record]:
+        class_names = _class_names(table.schema)
+        numbers = count(1)
+        for part in table.parts(list(cells), None if text_only else clips):
+            values = {name: _values(part.rows, own, class_names.get(own)) for own, name in cells.items()}
+            for place, audio in enumerate(part.audio):
+                row = _Row({name: each[place] for name, each in values.items()}, source.path, f"row {next(numbers)}")
+                row.audio = AudioRef("") if text_only and clips else audio
+                yield row
+
+    of_files = RowReader(source, replace(layout, is_cut=False))
+    for row in reader.of_one_split(rows):
+        assert isinstance(row, _Row)
+        utterance = _utterance(reader if row.audio else of_files, row, has_clips=bool(clips))
+        if len(utterance.text or "") > MAX_LINE_CHARACTERS:
+            raise row.error(f"the text is longer than {MAX_LINE_CHARACTERS:,} characters")
+        yield utterance
 
 
-def _unique_id(source: DataSource, row: Record, number: int) -> str:
-    """An ID for a row. Some data sets have none, and some give every reading of a sentence the same."""
-    position = f"{source.path.stem}-{number}"
-    name = row.label("id") or stem_of(row.label("audio") or "") or position
-    return source.unique(name, otherwise=f"{name}-{position}")
+class _Row(Record):
+    audio: AudioRef | None  # what the file itself holds for it
 
 
-def _layout(source: DataSource, schema: Any) -> _Layout:
+def _without_named_audio(source: DataSource) -> DataSource:
+    """The column of clips is not among the cells that are read."""
+    columns = {role: name for role, name in (source.options.columns or {}).items() if role != "audio"}
+    return DataSource(source.path, replace(source.options, columns=columns), source.dependencies)
+
+
+def _utterance(reader: RowReader, row: _Row, has_clips: bool) -> Utterance:
+    """Some data sets have no IDs, and some give every reading of a sentence the same."""
+    if not has_clips:
+        return reader.utterance(row)
+    position = f"{row.path.stem}-{str(row.line).removeprefix('row ')}"
+    written = row.label(reader.columns(row.values).by_role["audio"]) or ""
+    utterance = reader.utterance(row, row.audio, stem_of(written) or position)
+    return utterance._replace(id=reader.source.unique(utterance.id, otherwise=f"{utterance.id}-{position}"))
+
+
+def _wanted(source: DataSource, schema: Any) -> _Wanted:
     import pyarrow as pa
 
     leaves = {field.name: field.type for outer in schema for field in outer.flatten()}
     originals = {column_name(name): name for name in leaves}
     if len(originals) < len(leaves):
         raise UserError(f"{source.path} has two columns whose names differ only in letter case.")
-    binary = [name for name, own in originals.items() if leaves[own] in (pa.binary(), pa.large_binary())]
-    holders = {name.removesuffix(".bytes"): name for name in binary}
-    chosen = named_by_user(source).get("audio") or _audio_column(source, schema, holders)
-    if chosen not in holders:
-        if any(name.endswith(".array") for name in originals):
-            raise UserError(
-                f"{source.path} holds its audio as lists of numbers. Store it as audio files, "
-                'with dataset.cast_column("audio", datasets.Audio()).'
-            )
-        by_role = dict(Columns.of(source, originals).by_role)
-        clips = None
-    else:
-        by_role = dict(Columns.of(source, dict.fromkeys([*originals, chosen]), {"audio": chosen}).by_role)
-        clips = originals[holders[chosen]]
-        del by_role["audio"]
-        if f"{chosen}.path" in originals:  # for a row that has no bytes, and for its ID
-            by_role["audio"] = f"{chosen}.path"
-    return _Layout({originals[name]: role for role, name in by_role.items()}, clips)
+    holders = {}
+    cells = {}
+    for name, own in originals.items():
+        kind = leaves[own]
+        if kind in (pa.binary(), pa.large_binary()) or _holds_samples(name, kind):
+            holders[name.removesuffix(".bytes").removesuffix(".array")] = own
+        elif not (pa.types.is_nested(kind) or name.endswith("sampling_rate")):
+            cells[own] = name
+    named = named_by_user(source).get("audio")
+    chosen = named or _audio_column(source, schema, holders)
+    if named and named not in holders:
+        require_named(source, originals)
+    clips = holders.get(chosen)
+    if clips and pa.types.is_nested(leaves[clips]) and rate_column(clips, leaves) is None:
+        raise UserError(f"{source.path} has lists of samples in '{clips}', but no column sampling_rate. Add one.")
+    unread = [name for name, own in originals.items() if own not in cells and own != clips]
+    unread = [name for name in unread if not name.endswith("sampling_rate")]
+    if unread:
+        source.note(f"Columns of lists or bytes are not kept: {some(unread)}.", logging.INFO)
+    return _Wanted(cells, clips)
+
+
+def _holds_samples(name: str, kind: Any) -> bool:
+    import pyarrow as pa
+
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    is_of_numbers = is_list and (pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type))
+    return bool(is_of_numbers) and (name.endswith(".array") or name in _NAMES_OF_SAMPLES)
 
 
 def _audio_column(source: DataSource, schema: Any, holders: dict[str, str]) -> str:
@@ -136,7 +174,12 @@ def _class_names(schema: Any) -> dict[str, list[Any]]:
 
 
 def _values(rows: Any, column: str, class_names: list[Any] | None) -> list[Any]:
-    values = rows.column(column).to_pylist()
+    import pyarrow as pa
+
+    cells = rows.column(column)
+    if pa.types.is_temporal(cells.type) or pa.types.is_decimal(cells.type):  # which JSON cannot hold
+        cells = cells.cast(pa.string())
+    values = cells.to_pylist()
     if not class_names:
         return values
     by_number = dict(enumerate(class_names))
@@ -156,7 +199,8 @@ class _Parquet:
 
     def _part(self, wanted: list[str], clips: str | None, number: int) -> _Part:
         group = self.file.metadata.row_group(number)
-        chunks = {chunk.path_in_schema: chunk for chunk in map(group.column, range(group.num_columns))}
+        all_chunks = map(group.column, range(group.num_columns))
+        chunks = {chunk.path_in_schema.partition(".list.")[0]: chunk for chunk in all_chunks}
         read_chunks = [chunk for name, chunk in chunks.items() if name in wanted or name == clips]
         if sum(chunk.total_uncompressed_size for chunk in read_chunks) > MAX_GROUP_BYTES:
             raise UserError(
@@ -176,6 +220,8 @@ class _Parquet:
 
     def _has_bytes(self, group: int, chunk: Any) -> list[bool]:
         """For each row, whether it has bytes and not just a path. The footer usually tells."""
+        if ".list." in chunk.path_in_schema:
+            return [True] * int(self.file.metadata.row_group(group).num_rows)
         if chunk.statistics:
             nulls = chunk.statistics.null_count
             if nulls in (0, chunk.num_values):
@@ -203,13 +249,13 @@ class _Arrow:
         stream = self.whole
         if stream[: len(_ARROW_FILE)].to_pybytes() == _ARROW_FILE:
             stream = stream[_ARROW_HEADER_BYTES:]
-        self.batches = pa.ipc.open_stream(stream)
-        self.schema = self.batches.schema
+        self.stream = stream
+        self.schema = pa.ipc.open_stream(stream).schema
 
     def parts(self, wanted: list[str], clips: str | None) -> Iterator[_Part]:
         import pyarrow as pa
 
-        for batch in self.batches:
+        for batch in pa.ipc.open_stream(self.stream):
             batch.validate(full=True)  # offsets in a damaged file could point anywhere
             table = pa.table(batch).flatten()
             if clips and len(batch):
@@ -220,6 +266,8 @@ class _Arrow:
     def _held(self, clips: Any) -> list[AudioRef | None]:
         import pyarrow as pa
 
+        if pa.types.is_nested(clips.type):
+            raise UserError(f"{self.path} holds its audio as lists of numbers. Write it as Parquet, with to_parquet().")
         _, offsets, data = clips.buffers()
         kind = np.int64 if clips.type == pa.large_binary() else np.int32
         edges = np.frombuffer(offsets, kind, clips.offset + len(clips) + 1)[clips.offset :].tolist()

@@ -1,52 +1,109 @@
-"""A Hugging Face data set in a folder: from `save_to_disk`, or Parquet files as a repository on the Hub keeps them."""
+"""A Hugging Face data set in a folder: from `save_to_disk`, an audio folder, or files as the Hub keeps them."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
-from typing import Any
-
-import yaml
 
 from asr_train.core.errors import UserError, some, suggest
 from asr_train.core.utterance import Utterance
-from asr_train.data.formats import arrow_tables, text_files, unread
+from asr_train.data.formats import arrow_tables, layouts, tar_shards, text_files, unread
+from asr_train.data.formats.dataset_card import DEFAULT, Card, Splits
+from asr_train.data.formats.roles import Layout
+from asr_train.data.formats.rows import first_names, read_rows
 from asr_train.data.formats.source import DataSource, Format, has_audio_suffix
-from asr_train.data.formats.splits import UNNAMED, USUAL_NAMES, chosen_split
+from asr_train.data.formats.splits import UNNAMED, USUAL_NAMES, chosen_split, require_no_gap
 from asr_train.data.formats.text_files import Record
 from asr_train.storage.paths import DataPath
 
 _SUFFIXES = (".parquet", ".arrow")
+_SUFFIXES_IN_A_CARD = (*_SUFFIXES, ".csv", ".tsv", ".jsonl", ".tar")
+_METADATA_NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
+_METADATA = Layout({"id": ("id",), "audio": ("file_name", "audio_file_name")}, has_split_folders=True)
 _NUMBERED = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-(\d{5})")
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(USUAL_NAMES)})(?![a-z])", re.IGNORECASE)
-_FRONT_MATTER = re.compile(r"---\s*\n(.*?)\n---", re.DOTALL)
-_MOST_CARD_CHARACTERS = 1 << 22
-_DEFAULT = "default"
-
-Splits = dict[str, list[DataPath]]
 
 
-def recognises(source: DataSource) -> bool:
-    """Whether a table comes before any audio in the folder's tree. A folder of loose audio may hold millions."""
+def _is_audio_folder(source: DataSource) -> bool:
+    """Whether this is a folder of audio with metadata that has `file_name`, or that metadata."""
+    if source.path.is_dir():
+        return bool(_metadata_in(source.path))
+    return not set(first_names(source)).isdisjoint(_METADATA.names["audio"])
+
+
+def _read_audio_folder(source: DataSource) -> Iterator[Utterance]:
+    if source.path.is_dir():
+        found = _metadata_in(source.path)
+        if not found:
+            return _read_data_set(source)
+        if len(found) > 1:
+            raise UserError(f"{source.path} has {len(found)} metadata files. Name the one to read.")
+        source = source.at(found[0])
+    if arrow_tables.is_table(source.path):
+        return arrow_tables.read(source, _METADATA)
+    return read_rows(source, _METADATA)
+
+
+def _metadata_in(folder: DataPath) -> list[DataPath]:
+    return list(filter(_is_metadata, folder.iterdir()))
+
+
+def _is_metadata(path: DataPath) -> bool:
+    return path.name.lower() in _METADATA_NAMES
+
+
+def _is_data_set(source: DataSource) -> bool:
+    """Whether a table comes before any audio in the tree, or beside the first. Loose audio may be millions of files."""
     if not source.path.is_dir():
         return False
     for path in source.files():
-        if path.suffix.lower() in _SUFFIXES:
+        suffix = path.suffix.lower()
+        if suffix in _SUFFIXES:
             return True
+        if source.options.transcripts_beside and (_is_metadata(path) or has_audio_suffix(path)):
+            tables = [source.at(each) for each in _metadata_in(path.parent)]
+            if any(arrow_tables.is_table(each.path) or _is_audio_folder(each) for each in tables):
+                return True
         if has_audio_suffix(path):
-            return False
-    return False
+            break
+    return source.options.transcripts_beside and bool(Card(source).subsets(_files(source, _SUFFIXES_IN_A_CARD)))
 
 
-def read(source: DataSource) -> Iterator[Utterance]:
-    files = [path for path in source.files() if path.suffix.lower() in _SUFFIXES]
-    subsets = _from_card(source, files) or _from_names(source, files)
+def _files(source: DataSource, suffixes: tuple[str, ...]) -> Iterator[DataPath]:
+    return (path for path in source.files() if path.suffix.lower() in suffixes or _is_metadata(path))
+
+
+def _read_data_set(source: DataSource) -> Iterator[Utterance]:
+    card = Card(source)
+    subsets = card.subsets(_files(source, _SUFFIXES_IN_A_CARD))
+    subsets = subsets or _from_names(source, _metadata_or_all(list(_files(source, _SUFFIXES))))
+    if not subsets:
+        raise UserError(f"{source.path} holds no metadata, and no Parquet or Arrow files.")
     chosen = chosen_split(source, _chosen_subset(source, subsets))
     _require_complete(chosen)
-    for path in chosen:
-        if not arrow_tables.is_table(path):
-            raise unread.refusal(path) or UserError(f"{path} is neither Parquet nor Arrow. Fetch it again.")
-        yield from arrow_tables.read(source.at(path))
+    count = 0
+    for path in _metadata_or_all(chosen):
+        for utterance in _read_file(source.at(path)):
+            count += 1
+            yield utterance
+    card.require_whole(chosen, count)
+
+
+def _metadata_or_all(files: list[DataPath]) -> list[DataPath]:
+    return list(filter(_is_metadata, files)) or files
+
+
+def _read_file(source: DataSource) -> Iterator[Utterance]:
+    path = source.path
+    if _is_metadata(path):
+        return _read_audio_folder(source)
+    if arrow_tables.is_table(path):
+        return arrow_tables.read(source)
+    refusal = unread.refusal(path)
+    if refusal or path.suffix.lower() in _SUFFIXES:
+        raise refusal or UserError(f"{path} is neither Parquet nor Arrow. Fetch it again.")
+    if tar_shards.TAR.recognises(source):
+        return tar_shards.TAR.read(source)
+    return layouts.COLUMNS.read(source)
 
 
 def _chosen_subset(source: DataSource, subsets: dict[str, Splits]) -> Splits:
@@ -58,8 +115,8 @@ def _chosen_subset(source: DataSource, subsets: dict[str, Splits]) -> Splits:
         return subsets[named]
     if len(subsets) == 1:
         return next(iter(subsets.values()))
-    if _DEFAULT in subsets:
-        return subsets[_DEFAULT]
+    if DEFAULT in subsets:
+        return subsets[DEFAULT]
     raise UserError(
         f"{source.path} has the subsets {some(sorted(subsets), 30)}. Name one with data.subset, or --subset."
     )
@@ -77,13 +134,20 @@ def _from_names(source: DataSource, files: list[DataPath]) -> dict[str, Splits]:
         listed = saved[path.parent]
         if listed is not None and path.name not in listed:  # `datasets` caches the results of `map` beside the data
             continue
-        if folders and (listed is not None or _SPLIT_WORD.search(folders[-1])):
+        depth = max((place for place, name in enumerate(folders) if _SPLIT_WORD.search(name)), default=None)
+        if folders and listed is not None:
             split = folders.pop()
+        elif depth is not None:
+            split = folders[depth]
+            del folders[depth:]
         elif listed is not None:
             split = UNNAMED
+        elif _is_metadata(path):
+            split = UNNAMED
+            folders = []
         else:
             split = _split_in_name(path)
-        subsets["/".join(folders) or _DEFAULT][split].append(path)
+        subsets["/".join(folders) or DEFAULT][split].append(path)
     for splits in subsets.values():
         if len(splits) == 1:
             continue
@@ -115,54 +179,9 @@ def _saved_files(source: DataSource, folder: DataPath) -> set[str] | None:
     return names
 
 
-def _from_card(source: DataSource, files: list[DataPath]) -> dict[str, Splits]:
-    """The files by subset and split, as README.md gives them. Those of which no file was downloaded are left out."""
-    subsets: dict[str, Splits] = defaultdict(lambda: defaultdict(list))
-    for config in _card_configs(source.watch(source.path / "README.md")):
-        folder = source.path / (config.label("data_dir") or "")
-        name = config.label("config_name") or _DEFAULT
-        for split, pattern in _patterns(config):
-            whole = str(folder / pattern).replace("**/", "*")
-            for path in files:
-                if fnmatchcase(str(path), whole):
-                    subsets[name][split].append(path)
-        if config.flag("default") and name in subsets:
-            subsets[_DEFAULT] = subsets[name]
-    return subsets
-
-
-def _card_configs(card: DataPath) -> list[Record]:
-    if not card.is_file():
-        return []
-    with text_files.open_text(card) as file:
-        found = _FRONT_MATTER.match(file.read(_MOST_CARD_CHARACTERS))
-    if not found:
-        return []
-    try:
-        top = Record(yaml.safe_load(found[1]) or {}, card, 1)
-    except (yaml.YAMLError, RecursionError, AttributeError) as error:
-        raise UserError(f"{card} starts with YAML that cannot be read. Mend it, or name a folder within.") from error
-    return top.records("configs")
-
-
-def _patterns(config: Record) -> Iterator[tuple[str, str]]:
-    """Each split's name with a pattern of its files."""
-    for entry in _as_list(config.values.get("data_files") or []):
-        if not isinstance(entry, dict):
-            entry = {"path": entry}
-        named = config.nested(entry)
-        for path in _as_list(named.values.get("path")):
-            yield named.label("split") or UNNAMED, config.nested({"path": path}).required("path")
-
-
-def _as_list(value: Any) -> list[Any]:
-    if isinstance(value, list):
-        return value
-    return [value]
-
-
 def _require_complete(files: list[DataPath]) -> None:
     """Refuses numbered files of which some are missing, as after a download that stopped."""
+    require_no_gap([path for path in files if path.stem.isdecimal() and path.parent == files[0].parent])
     groups = defaultdict(list)
     for path in files:
         numbered = _NUMBERED.match(path.name)
@@ -176,4 +195,5 @@ def _require_complete(files: list[DataPath]) -> None:
             )
 
 
-DATASETS = Format(recognises, read)
+AUDIO_FOLDER = Format(_is_audio_folder, _read_audio_folder)
+DATASETS = Format(_is_data_set, _read_data_set)

@@ -9,7 +9,9 @@ from pathlib import Path
 from asr_train.audio.reading import AUDIO_SUFFIXES
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import AudioRef, Utterance
-from asr_train.data.formats import columns, text_files
+from asr_train.data.formats import text_files
+from asr_train.data.formats.delimited import MAX_TITLE_LINES
+from asr_train.data.formats.rows import first_names
 from asr_train.data.formats.source import DataSource, Format, has_audio_suffix
 from asr_train.storage.paths import DataPath
 
@@ -26,7 +28,7 @@ def _is_ljspeech(source: DataSource) -> bool:
     if not source.path.is_file() or source.json_keys:
         return False
     separator = _separator(source)
-    if not separator or columns.first_names(source):
+    if not separator or first_names(source):
         return False
     if separator == "|" and _is_metadata(source.path):
         return True
@@ -70,7 +72,7 @@ def _require_text_last(source: DataSource, separator: str) -> None:
 
 def _separator(source: DataSource) -> str | None:
     """The mark between cells. In a metadata.csv, a spreadsheet may have put another in place of the bar."""
-    lines = [line for _, line in islice(text_files.lines(source.path), text_files.MAX_TITLE_LINES)]
+    lines = [line for _, line in islice(text_files.lines(source.path), MAX_TITLE_LINES)]
     possible = "|\t;," if _is_metadata(source.path) else "|"
     for separator in possible:
         if any(_is_a_row(line.split(separator)) for line in lines):

@@ -9,7 +9,7 @@ from asr_train.data.formats.text_files import line_error, lines
 MOST_PHRASES = 10_000
 MOST_CHARACTERS = 100
 _WITH_A_WEIGHT = re.compile(r".*(\D:|\t)\s*[-+]?[\d.]+")
-_A_LIST = re.compile(r"[^,;，、]*([,;，、][^,;，、]*){2}")
+_A_LIST = re.compile(r"[^,;，、]*([,;，、][^,;，、]*){2}|.*(?:[;，、\t]|\D,\S|,[^\d\s])")  # but not Smith, Jo or 1,000
 
 
 def read_hotwords(path: str) -> list[str]:

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from asr_train.core.utterance import AudioRef, Utterance
-from asr_train.data.formats.roles import completed, use_usual_names
-from asr_train.data.formats.source import DataSource, Format, require_plausible_changes, segment_length
+from asr_train.data.formats.layouts import fits
+from asr_train.data.formats.roles import Layout
+from asr_train.data.formats.rows import first_names, read_rows
+from asr_train.data.formats.source import DataSource, Format, require_plausible_changes
 from asr_train.data.formats.text_files import Record
 
 PACK_INDEX = "index.jsonl"
 _AUDIO_FIELDS = {  # each key's field in an AudioRef
-    "channel": "channel",
     "shard_offset": "offset",
     "shard_size": "size",
     "shard_member": "member",
@@ -23,40 +24,20 @@ _AUDIO_FIELDS = {  # each key's field in an AudioRef
 
 
 def recognises(source: DataSource) -> bool:
-    if "audio" in source.json_keys and source.first_record:
-        return not isinstance(source.first_record.values["audio"], dict)
+    if source.first_record:
+        return fits(_LAYOUT, first_names(source))
     return (source.path / PACK_INDEX).is_file()
 
 
 def read(source: DataSource) -> Iterator[Utterance]:
     if source.path.is_dir():
         source = source.at(source.path / PACK_INDEX)
-    for record in source.json_records():
-        # Not the ID, by which stored transcripts refer to their rows.
-        use_usual_names(record, ("speaker", "language", "start", "end"))
-        written = record.required("audio")
-        start = record.number("start")
-        duration = record.number("duration")
-        if start is not None and duration is not None:
-            length: float | None = duration
-        else:
-            length = segment_length(record, start, record.number("end"))
-        utterance = Utterance(
-            record.label("id") or source.name_for(written, start),
-            _placed(source.audio(record, written, start, length), record),
-            record.text("text"),
-            record.label("speaker"),
-            record.label("language"),
-            record.label("prompt"),
-            record.label("task"),
-            duration,
-            **record.annotations(),
-        )
-        yield completed(source, record, utterance, own_times=("start", "end"))
+    return read_rows(source, _LAYOUT)
 
 
-def _placed(audio: AudioRef, record: Record) -> AudioRef:
+def _locate(source: DataSource, record: Record, written: str) -> AudioRef:
     """The audio with its place in a larger file, its speed and its gain."""
+    audio = source.audio(record, written)
     if record.values.keys().isdisjoint(_AUDIO_FIELDS):
         return audio
     offset = record.whole("shard_offset")
@@ -92,6 +73,7 @@ def as_row(utterance: Utterance, duration: float | None) -> dict[str, Any]:
         "prompt": utterance.prompt,
         "task": utterance.task,
         **utterance.annotations,
+        "channel": audio.channel,
     }
     for key, name in _AUDIO_FIELDS.items():
         value = getattr(audio, name)
@@ -104,7 +86,10 @@ def as_row(utterance: Utterance, duration: float | None) -> dict[str, Any]:
         "duration": duration,
         "text": utterance.text,
     }
-    return row | {key: value for key, value in optional.items() if value is not None}
+    row |= {key: value for key, value in optional.items() if value is not None}
+    return row | (utterance.other_columns or {})
 
 
-NATIVE = Format(recognises, read, text_columns=("text",))
+# It takes no other column for the ID, by which stored transcripts refer to their rows.
+_LAYOUT = Layout({"id": ("id",), "audio": ("audio",), "text": ("text",)}, own=_AUDIO_FIELDS, locate=_locate)
+NATIVE = Format(recognises, read)

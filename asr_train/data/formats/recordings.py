@@ -2,28 +2,25 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from asr_train.core.errors import UserError, some
 from asr_train.core.utterance import AudioRef, Utterance
-from asr_train.data.formats import timed_text, unread
+from asr_train.data.formats import unread
 from asr_train.data.formats.source import DataSource, Format, has_audio_suffix
-from asr_train.data.formats.timed_text import Cue, without_overlaps
+from asr_train.data.formats.timed import PARSERS, read_cues
+from asr_train.data.formats.timed.cues import Cue
+from asr_train.data.formats.timed.segments import JSON_LISTS, timed_header
 from asr_train.storage.paths import DataPath
+from asr_train.text.languages import language_code
+from asr_train.text.scripts import romanised
 
-PARSERS: dict[str, Callable[[DataPath], list[Cue]]] = {  # by suffix, which is also the format's name
-    "srt": timed_text.srt,
-    "vtt": timed_text.vtt,
-    "stm": timed_text.stm,
-    "textgrid": timed_text.textgrid,
-    "json": timed_text.whisper_json,
-    "txt": timed_text.plain_text,
-}
-_LANGUAGE_TAG = re.compile(r"\.[a-z]{2,3}(?:[-_][a-z0-9]{2,8})*$", re.IGNORECASE)
-_TIMED_JSON = re.compile(
-    rf'"(?:{"|".join(timed_text.JSON_LISTS)})"\s*:\s*\[|\A\{{\s*"text"\s*:\s*"[^\n]{{60000}}', re.IGNORECASE
+_LANGUAGE_TAG = re.compile(
+    r"\.(?:words|([a-z]{2})(?:[-_][a-z0-9]{2,8})*|[a-z]{3}(?:[-_][a-z0-9]{2,8})*)$", re.IGNORECASE
 )
+_UNTIMED = ("txt", "lab", "lrc")  # as a rule
+_TIMED_JSON = re.compile(rf'"(?:{"|".join(JSON_LISTS)})"\s*:\s*\[|\A\{{\s*"text"\s*:\s*"[^\n]{{60000}}', re.IGNORECASE)
 # whisper.cpp describes its model under "audio".
 _MANIFEST_KEY = re.compile(r'"(?:audio|audio_filepath|wav|source|file_name)"\s*:(?!\s*\{\s*"ctx")', re.IGNORECASE)
 _MOST_FILES_JUDGED = 100
@@ -42,7 +39,7 @@ class _RecordingFinder:
         folders = [folder]
         if self._source.root:
             folders = [self._source.root / folder.relative_to(self._source.folder)]
-        stems = [transcript.stem, _LANGUAGE_TAG.sub("", transcript.stem)]
+        stems = [transcript.stem, _LANGUAGE_TAG.sub("", transcript.stem)]  # also for talk.wav.words.json
         if name:
             stems = [name]
         if name and folder.name:  # corpora with STM files keep their audio in a sister folder
@@ -80,25 +77,25 @@ class _TranscriptReader:
 
     def read(self, source: DataSource) -> Iterator[Utterance]:
         finder = _RecordingFinder(source)
-        transcripts: Iterable[DataPath] = [source.path]
+        transcripts = [source.path]
         if source.path.is_dir():
-            transcripts = self._transcripts(source, finder)
+            transcripts = sorted(self._transcripts(source, finder), key=lambda path: _suffix(path) in _UNTIMED)
         used: dict[DataPath, DataPath] = {}  # each recording's transcript
         for path in transcripts:
-            for name, cues in self._cues_by_recording(source.watch(path)).items():
+            for name, cues in self._cues_by_recording(source.at(path)).items():
                 audio = finder.find(path, name) or path.with_name(f"{name or path.stem}.wav")  # reported as missing
                 other = used.setdefault(audio, path)
-                if other != path:
+                if other == path:
+                    yield from _utterances(source, audio, cues, _language_in_name(path, audio))
+                # Whisper writes one transcript in five formats.
+                elif _letters(cues) != _letters(self._cues_by_recording(source.at(other)).get(name, [])):
                     raise self._two_transcripts(audio, other, path)
-                yield from _utterances(source, audio, cues, is_timed=self._kind_of(path) != "txt")
         if source.path.is_dir():
-            yield from _untranscribed(source, used)
+            yield from _untranscribed(source, used, transcripts)
 
-    def _cues_by_recording(self, path: DataPath) -> dict[str | None, list[Cue]]:
-        timed_text.require_small(path)
-        parse = PARSERS[self._kind_of(path)]
+    def _cues_by_recording(self, file: DataSource) -> dict[str | None, list[Cue]]:
         by_recording = defaultdict(list)
-        for cue in without_overlaps(parse(path)):
+        for cue in read_cues(file, self._kind_of(file.path)):
             by_recording[cue.recording].append(cue)
         return by_recording or {None: []}
 
@@ -124,10 +121,12 @@ class _TranscriptReader:
         if kind == "json":
             file = source.at(path)
             return bool(_TIMED_JSON.search(file.head)) and not (_MANIFEST_KEY.search(file.head) or file.is_wrapped)
-        return kind != "txt" or finder.find(path) is not None
+        if kind in ("tsv", "csv"):
+            return finder.find(path) is not None and timed_header(source.at(path)) is not None
+        return kind not in _UNTIMED or finder.find(path) is not None
 
 
-def _utterances(source: DataSource, audio: DataPath, cues: list[Cue], is_timed: bool) -> Iterator[Utterance]:
+def _utterances(source: DataSource, audio: DataPath, cues: list[Cue], language: str | None) -> Iterator[Utterance]:
     folder = str(source.folder).rstrip("/")
     name = source.name_for(str(audio).removeprefix(f"{folder}/"))
     if not cues:
@@ -139,12 +138,16 @@ def _utterances(source: DataSource, audio: DataPath, cues: list[Cue], is_timed: 
         speaker = cue.speaker
         if speaker and not cue.recording:  # in subtitles, SPEAKER_00 or MAN is another person in each recording
             speaker = f"{name}/{speaker}"
-        key = f"{name}-{number:04d}" if is_timed else name
+        key = name
+        if len(cues) > 1 or cue.end is not None:
+            key = f"{name}-{number:04d}"
         ref = AudioRef(str(audio), float(cue.start), length, cue.channel)
-        yield Utterance(key, ref, cue.text, speaker, cue.language, stated_duration=length)
+        yield Utterance(key, ref, cue.text, speaker, cue.language or language, stated_duration=length)
 
 
-def _untranscribed(source: DataSource, used: dict[DataPath, DataPath]) -> Iterator[Utterance]:
+def _untranscribed(
+    source: DataSource, used: Collection[DataPath], transcripts: Collection[DataPath]
+) -> Iterator[Utterance]:
     """The folder's recordings that have no transcript. Files of no use are noted."""
     others = set()
     for path in source.files():
@@ -152,7 +155,7 @@ def _untranscribed(source: DataSource, used: dict[DataPath, DataPath]) -> Iterat
             others.add(path)
         elif path not in used:
             yield _whole_recording(source, path)
-    source.passed_over(sorted(others - set(used.values())), "neither audio nor a recording's transcript")
+    source.passed_over(sorted(others.difference(transcripts)), "neither audio nor a recording's transcript")
 
 
 def _is_bare_audio(source: DataSource) -> bool:
@@ -186,6 +189,18 @@ def _nothing_to_read(source: DataSource, files: list[DataPath]) -> UserError:
 
 def _whole_recording(source: DataSource, path: DataPath) -> Utterance:
     return Utterance(source.name_for(str(path.relative_to(source.folder))), AudioRef(str(path)))
+
+
+def _language_in_name(transcript: DataPath, audio: DataPath) -> str | None:
+    """The language of talk.de.srt, which the recording's own name does not have."""
+    tag = _LANGUAGE_TAG.search(transcript.stem)
+    if tag and tag[1] and transcript.stem not in (audio.stem, audio.name):
+        return language_code(tag[1])
+    return None
+
+
+def _letters(cues: list[Cue]) -> str:
+    return romanised("".join(cue.text for cue in cues))
 
 
 def _suffix(path: DataPath) -> str:

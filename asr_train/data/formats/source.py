@@ -11,7 +11,7 @@ from typing import Any, Literal
 from asr_train.audio.reading import AUDIO_SUFFIXES
 from asr_train.core.errors import UserError, counted, some
 from asr_train.core.utterance import AudioRef, Utterance
-from asr_train.data.formats import text_files
+from asr_train.data.formats import delimited, text_files
 from asr_train.data.formats.audio_paths import AudioPaths
 from asr_train.data.formats.text_files import Record
 from asr_train.storage import paths
@@ -173,19 +173,23 @@ class DataSource:
             return frozenset()
         return frozenset(self.first_record.values)
 
+    @cached_property
+    def possible_headers(self) -> list[delimited.Header]:
+        if not self.head or self.json_keys:
+            return []
+        return list(delimited.possible_headers(self.path))
+
     def has_columns(self, *names: str) -> bool:
         """Whether the file is a table whose header has these columns."""
-        return bool(self.head) and not self.json_keys and text_files.find_header(self.path, names) is not None
+        return delimited.find_header(self.possible_headers, names) is not None
 
     def records(self, *columns: str) -> Iterator[Record]:
         """The rows of JSON, or else of a table with these columns."""
         if self.json_keys:
             return self.json_records()
-        return text_files.table(self.path, columns)
+        return delimited.table(self.path, columns)
 
-    def audio(
-        self, record: Record, written: str, start: float | None = None, duration: float | None = None
-    ) -> AudioRef:
+    def audio(self, record: Record, written: str) -> AudioRef:
         """The audio that a row names by a path, a URL or a shell command."""
         if self.options.text_only:
             return AudioRef("")
@@ -196,8 +200,8 @@ class DataSource:
                     "data.allow_commands=true in training, or --allow-commands in the other commands"
                 )
             self.dependencies.note_working_directory()
-            return AudioRef(written[:-1].strip(), start or 0.0, duration, command=True)
-        return AudioRef(self.audio_paths.locate(record, written), start or 0.0, duration)
+            return AudioRef(written[:-1].strip(), command=True)
+        return AudioRef(self.audio_paths.locate(record, written))
 
     def name_for(self, written: str, start: float | None = None) -> str:
         """An ID for formats that have none: the file's stem, or its path where another file took that stem."""
@@ -217,8 +221,6 @@ class Format:
 
     recognises: Callable[[DataSource], bool]
     read: Callable[[DataSource], Iterator[Utterance]]
-    # For a table or JSON: the columns that may hold its text. A file that has it in another is read as any table is.
-    text_columns: tuple[str, ...] = ()
 
 
 def has_audio_suffix(path: DataPath) -> bool:

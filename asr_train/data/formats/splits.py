@@ -1,11 +1,13 @@
 """Chooses among the splits of a folder that holds several."""
 
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from asr_train.core.errors import UserError, some, suggest
 from asr_train.data.formats.source import DataSource, Use
+from asr_train.storage.paths import DataPath
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +46,21 @@ def chosen_split(source: DataSource, splits: Mapping[str, T]) -> T:
     source.dependencies.chose_by_use = True
     source.note(f"Of {source.path}, the split '{fitting[0]}' is read.", logging.INFO)
     return splits[fitting[0]]
+
+
+def require_no_gap(shards: Sequence[DataPath]) -> None:
+    """Refuses numbered files of which one is missing, as after a download that stopped. They count from 0 or 1."""
+    by_number = {}
+    for path in shards:
+        numbered = re.fullmatch(r"\D*(\d{1,9})\D*", path.name)
+        if numbered:
+            by_number[int(numbered[1])] = path
+    for number, path in sorted(by_number.items()):
+        if number > 1 and number - 1 not in by_number:
+            raise UserError(
+                f"{path.parent} lacks the file that comes before {path.name}. Fetch it, or name the files to read "
+                "with a pattern such as {0..9}."
+            )
 
 
 def warn_of_misuse(path: str, only_split: str, use: Use | None) -> None:

@@ -15,11 +15,14 @@ from asr_train.core.errors import UserError
 from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.data.formats import text_files
 from asr_train.data.formats.audio_paths import ROOT_SETTING
-from asr_train.data.formats.json_lines import NEMO, nemo_utterance
-from asr_train.data.formats.roles import completed, records_to_use
+from asr_train.data.formats.layouts import NEMO_ROWS
+from asr_train.data.formats.roles import Layout
+from asr_train.data.formats.rows import RowReader, flattened, rows_in
 from asr_train.data.formats.source import DataSource, Format
+from asr_train.data.formats.splits import require_no_gap
 from asr_train.storage.paths import DataPath, MemberFinder, local_copy, reading_tar, tar_member_finder
 
+_FIELDS = Layout({"id": ("id",), "audio": (), "text": ("text",)}, is_cut=True)  # those in KEY.json
 _NEMO_MANIFEST = "tarred_audio_manifest.json"
 _NEMO_SHARDED_FOLDER = "sharded_manifests"
 _NEMO_TAR = re.compile(r"audio_(\d+)\.tar")
@@ -35,15 +38,17 @@ def _is_tar(source: DataSource) -> bool:
 
 def _read_tar(source: DataSource) -> Iterator[Utterance]:
     with reading_tar(source.path), local_copy(source.path) as path, tarfile.open(path, "r:") as tar:
+        reader = RowReader(source, _FIELDS)
         by_key = defaultdict(list)
         for member in tar:
             if member.isfile():
                 by_key[member.name.rpartition(".")[0]].append(member)
         for key, members in by_key.items():
-            yield _utterance(source, tar, key.removeprefix("./"), members)
+            yield _utterance(reader, tar, key.removeprefix("./"), members)
 
 
-def _utterance(source: DataSource, tar: tarfile.TarFile, key: str, members: list[tarfile.TarInfo]) -> Utterance:
+def _utterance(reader: RowReader, tar: tarfile.TarFile, key: str, members: list[tarfile.TarInfo]) -> Utterance:
+    source = reader.source
     where = f"member '{key}'"
     parts = {"." + member.name.rpartition(".")[2].lower(): member for member in members}
     clips = [member for suffix, member in parts.items() if suffix in AUDIO_SUFFIXES]
@@ -58,27 +63,19 @@ def _utterance(source: DataSource, tar: tarfile.TarFile, key: str, members: list
             raise text_files.line_error(source.path, where, f"its {suffix} is over 1 MiB")
         file = tar.extractfile(parts[suffix])
         assert file  # as it is a regular file
+        data = file.read()
         try:
-            return file.read().decode("utf-8-sig").strip()
+            return data.decode(text_files.encoding_of(data, source.path)).removeprefix("\ufeff").strip()
         except UnicodeDecodeError as error:
             raise text_files.line_error(source.path, where, f"its {suffix} is not UTF-8 text") from error
 
     fields = text_files.parse_json(text_of(".json") or "{}", source.path, 1)
     record = text_files.Record(fields, source.path, where)
     text = text_of(".txt")
-    if text is None:
-        text = record.text("text")
-    utterance = Utterance(
-        record.label("id") or key,
-        AudioRef(str(source.path), offset=clips[0].offset_data, size=clips[0].size),
-        text,
-        record.label("speaker"),
-        record.label("language"),
-        record.label("prompt"),
-        record.label("task"),
-        **record.annotations(),
-    )
-    return completed(source, record, utterance, own_times=("start", "end"))  # they say where the clip was cut from
+    if text is not None:
+        record.values["text"] = text
+    audio = AudioRef(str(source.path), offset=clips[0].offset_data, size=clips[0].size)
+    return reader.utterance(flattened(record), audio, key)
 
 
 def _is_nemo_tarred(source: DataSource) -> bool:
@@ -86,7 +83,7 @@ def _is_nemo_tarred(source: DataSource) -> bool:
         return any(_manifests(source, folder) for folder in _buckets(source.path))
     if _NEMO_TAR.fullmatch(source.path.name):
         return bool(_manifests(source, source.folder))
-    if _is_tar(source) or not NEMO.recognises(source) or source.first_record is None:
+    if _is_tar(source) or "audio_filepath" not in source.json_keys or source.first_record is None:
         return False
     written = source.first_record.required("audio_filepath")
     is_of_a_shard = "shard_id" in source.json_keys or _NEMO_SHARDED_MANIFEST.fullmatch(source.path.name)
@@ -128,7 +125,8 @@ def _read_manifest(source: DataSource, only: Collection[int | None] | None = Non
     def finder_of(tar: DataPath) -> MemberFinder:
         return tar_member_finder(source.watch(tar))
 
-    for record in records_to_use(source):
+    reader = RowReader(source, NEMO_ROWS)
+    for record in rows_in(source, NEMO_ROWS):
         if "shard_id" in record.values:
             shard = record.whole("shard_id")
         else:
@@ -144,7 +142,7 @@ def _read_manifest(source: DataSource, only: Collection[int | None] | None = Non
         member = finder_of(tar)(name)
         if not member:
             raise record.error(f"{tar.name} has no member '{name}'")
-        yield nemo_utterance(source, record, member)
+        yield reader.utterance(record, member, source.name_for(name, record.time("offset")))
 
 
 def _buckets(folder: DataPath) -> list[DataPath]:
@@ -161,6 +159,7 @@ def _manifests(source: DataSource, folder: DataPath) -> list[DataPath]:
     manifests = []
     for place in (folder, source.watch(folder / _NEMO_SHARDED_FOLDER)):
         manifests += [path for path in place.glob("manifest_*") if _shard_number(path) is not None]
+    require_no_gap(manifests)
     return sorted(manifests, key=lambda path: _shard_number(path) or 0)
 
 

@@ -1,26 +1,29 @@
-"""Lines, JSON and tables as people save them, with errors that name the file and line."""
+"""Lines and JSON as people save them, with errors that name the file and line."""
 
-import csv
 import gzip
 import io
 import json
 import math
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterator
-from itertools import chain, islice
-from typing import Any, NamedTuple, TextIO
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO
+
+from bs4.dammit import UnicodeDammit
 
 from asr_train.core.errors import UserError
-from asr_train.core.utterance import ANNOTATIONS
 from asr_train.storage.paths import DataPath
 
 MAX_LINE_CHARACTERS = 1 << 20
 MAX_DOCUMENT_CHARACTERS = 1 << 29
 MAX_NESTING = 32
-MAX_TITLE_LINES = 20
+_SAMPLE_BYTES = 1 << 18  # which show the encoding
 
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
+_WHOLE_CHARACTERS = re.compile(rb"\A(?:..)*.[\x00-\x7f]", re.DOTALL)  # in UTF-8 and in UTF-16
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{5}|[\xc2\xc3][\x80-\xbf]|\xe2\x80")  # another script, or damaged UTF-8
+_DECIMAL_COMMA = re.compile(r"(?![1-9]\d{0,2},\d{3}\Z)\d+,\d+")  # 1,500 may be a thousand and a half
+_CLOCK = re.compile(r"(?:(\d{1,3}):)?(\d{1,4}):([0-5]\d(?:[.,]\d{1,9})?)")
 _SURROGATE_OR_NUL = re.compile("[\0\ud800-\udfff]")
 
 
@@ -54,7 +57,9 @@ class Record:
                 return value.strip()
             if type(value) is int:
                 return str(value)
-            if value is not None:
+            if type(value) is float and value.is_integer():  # pandas makes floats of a column with gaps
+                return str(int(value))
+            if value is not None and value == value:  # and writes NaN in the gaps
                 raise self.error(f"'{key}' must be text, but is {str(value)[:40]}")
         return None
 
@@ -73,6 +78,8 @@ class Record:
         value = self.values.get(key)
         if value is None or value == "":
             return None
+        if type(value) is str and _DECIMAL_COMMA.fullmatch(value.strip()):
+            value = value.replace(",", ".")
         try:
             number = float(value)
         except (TypeError, ValueError, OverflowError):
@@ -80,6 +87,17 @@ class Record:
         if isinstance(value, bool) or not 0 <= number < 2**53:
             raise self.error(f"'{key}' must be a number, 0 or more, written like 1234.5, but is {str(value)[:40]!r}")
         return number
+
+    def time(self, key: str) -> float | None:
+        """As `number`, but it may also be written as a clock shows it."""
+        value = self.values.get(key)
+        if type(value) is float and math.isnan(value):
+            return None
+        clock = type(value) is str and _CLOCK.fullmatch(value.strip())
+        if clock:
+            hours, minutes, seconds = clock.groups("0")
+            return 3600 * int(hours) + 60 * int(minutes) + float(seconds.replace(",", "."))
+        return self.number(key)
 
     def whole(self, key: str) -> int | None:
         number = self.number(key)
@@ -94,16 +112,6 @@ class Record:
         if str(value).lower() not in ("true", "false", "1", "0", "", "none"):
             raise self.error(f"'{key}' must be true or false, but is {str(value)[:40]!r}")
         return str(value).lower() in ("true", "1")
-
-    def annotations(self) -> dict[str, Any]:
-        """The optional fields of an `Utterance`, which have the same name in every format."""
-        found: dict[str, Any] = {}
-        for name, unset in ANNOTATIONS.items():
-            if unset is False:
-                found[name] = self.flag(name)
-            else:
-                found[name] = self.label(name)
-        return found
 
     def records(self, key: str) -> list["Record"]:
         entries = self.values.get(key) or []
@@ -130,24 +138,40 @@ class _Unzipped(gzip.GzipFile):
 
 
 def open_text(path: DataPath) -> TextIO:
-    """Opens UTF-8 text, which may be gzipped. Bytes that are not UTF-8 are left for `read_text` to find."""
+    """Opens text, which may be gzipped. Bytes that do not fit its encoding are left for `read_text` to find."""
     try:
-        raw = path.open("rb")
+        raw: Any = path.open("rb")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     if raw.peek(2).startswith(b"\x1f\x8b"):
-        return io.TextIOWrapper(_Unzipped(fileobj=raw), encoding="utf-8-sig", errors="surrogateescape")
-    return io.TextIOWrapper(raw, encoding="utf-8-sig", errors="surrogateescape")
+        raw = _Unzipped(fileobj=raw)
+    try:
+        sample = raw.read(_SAMPLE_BYTES)
+        raw.seek(0)
+    except (OSError, EOFError, zlib.error) as error:
+        raise line_error(path, 1, f"the file is damaged: {error}") from error
+    if len(sample) == _SAMPLE_BYTES:
+        sample = b"".join(_WHOLE_CHARACTERS.findall(sample)[:1])
+    return io.TextIOWrapper(raw, encoding=encoding_of(sample, path), errors="surrogateescape")
+
+
+def encoding_of(data: bytes, path: DataPath) -> str:
+    """What a byte-order mark says, or else UTF-8, or else Windows-1252."""
+    encoding = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"]).original_encoding or "utf-8"
+    if not encoding.startswith("utf") and _NOT_WESTERN.search(data):
+        raise UserError(f"{path} is neither UTF-8, UTF-16 nor Western European text. Save it as UTF-8.")
+    return encoding
 
 
 def read_text(path: DataPath, read: Callable[[int], str], limit: int, line: int) -> str:
     """Calls `read(limit)` and checks its text, which starts on `line`."""
     try:
         text = read(limit)
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise line_error(path, line, f"the file is damaged: {error}") from error
     if text.isascii() and "\0" not in text:
         return text
+    text = text.removeprefix("\ufeff")  # at the start of any line, since joining files leaves their marks inside
     bad = _SURROGATE_OR_NUL.search(text)
     if bad:
         raise line_error(path, line + text.count("\n", 0, bad.start()), "this is not UTF-8 text. Save it as UTF-8")
@@ -160,7 +184,7 @@ def all_lines(path: DataPath) -> Iterator[tuple[int, str]]:
         while line := read_text(path, file.readline, MAX_LINE_CHARACTERS + 1, number):
             if len(line) > MAX_LINE_CHARACTERS:
                 raise line_error(path, number, f"the line is longer than {MAX_LINE_CHARACTERS:,} characters")
-            yield number, line.removeprefix("\ufeff")  # joining files leaves their BOMs inside
+            yield number, line
             number += 1
 
 
@@ -183,13 +207,15 @@ def keyed_lines(path: DataPath) -> dict[str, tuple[int, str]]:
     return rows
 
 
-def parse_json(text: str, path: DataPath, line: int) -> Any:
+def parse_json(text: str, path: DataPath, line: int | str) -> Any:
     if text.count("{") + text.count("[") > MAX_NESTING and _is_nested_too_deep(text):
         raise line_error(path, line, f"the JSON is nested more than {MAX_NESTING} deep")
     try:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
-        raise line_error(path, line + error.lineno - 1, f"broken JSON ({error.msg}, column {error.colno})") from error
+        if isinstance(line, int):
+            line += error.lineno - 1
+        raise line_error(path, line, f"broken JSON ({error.msg}, column {error.colno})") from error
     except ValueError as error:
         raise line_error(path, line, str(error)) from error
 
@@ -231,60 +257,3 @@ def json_document(path: DataPath) -> Any:
 
 def column_name(written: str) -> str:
     return re.sub(r"[\s-]+", "_", written.strip().strip('"').strip().lower())
-
-
-class Header(NamedTuple):
-    line: int
-    separator: str
-    names: list[str]
-
-
-def possible_headers(path: DataPath) -> Iterator[Header]:
-    """Each of the first lines, split at each separator."""
-    for number, line in islice(lines(path), MAX_TITLE_LINES):
-        for separator in "\t,;|":
-            yield Header(number, separator, list(map(column_name, line.split(separator))))
-
-
-def find_header(path: DataPath, wanted: Collection[str]) -> Header | None:
-    """The first header that has all the `wanted` columns."""
-    return next((header for header in possible_headers(path) if set(wanted) <= set(header.names)), None)
-
-
-def table(path: DataPath, wanted: Collection[str], quotes_with_tabs: bool = True) -> Iterator[Record]:
-    """The rows under the header. Every cell stays text."""
-    header = find_header(path, wanted)
-    if header is None:
-        raise UserError(f"{path} has no header with the columns {', '.join(wanted)}.")
-    start, separator, names = header
-    rest = (line for _, line in islice(all_lines(path), start - 1, None))
-    first = next(rest)
-    # Stripping hid the empty columns at the left of the header.
-    indent = first.removesuffix(first.lstrip())
-    names = [""] * indent.count(separator) + names
-    repeated = sorted({name for name in names if name and names.count(name) > 1})
-    if repeated:
-        raise line_error(path, start, f"there are two columns named '{repeated[0]}'")
-    csv.field_size_limit(MAX_LINE_CHARACTERS)
-    quoted = separator != "\t" or quotes_with_tabs or first.lstrip().startswith('"')
-    reader = csv.reader(
-        chain([first], rest),
-        delimiter=separator,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=True,
-        strict=True,
-    )
-    columns = max(place for place, name in enumerate(names) if name) + 1
-    line = start
-    try:
-        for cells in reader:
-            filled = [place for place, cell in enumerate(cells) if cell.strip()]
-            is_header = line == start or separator.join(cells) == first.rstrip("\n")  # joined files repeat it
-            if filled and not is_header:
-                if filled[-1] >= len(names) or (len(cells) < columns and quoted):
-                    message = f"the row has {len(cells)} cells and the header {columns}"
-                    raise line_error(path, line, f"{message}. A cell that holds {separator!r} needs quotes")
-                yield Record(dict(zip(names, cells, strict=False)), path, line)
-            line = start + reader.line_num
-    except csv.Error as error:
-        raise line_error(path, line, f"broken quoting ({error})") from error

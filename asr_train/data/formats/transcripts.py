@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from asr_train.core.errors import UserError, some
 from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.data.formats import UnknownFormat, arrow_tables, read_utterances, text_files
+from asr_train.data.formats.delimited import MAX_TITLE_LINES
 from asr_train.data.formats.roles import has_role
 from asr_train.data.formats.source import DataSource, ReadDependencies, ReadOptions
 from asr_train.data.formats.splits import warn_of_misuse
-from asr_train.data.formats.text_files import MAX_TITLE_LINES
 from asr_train.data.index.wordless import is_heard_speech, is_wordless
 from asr_train.data.naming import numbered, repeat_numbers
 from asr_train.scoring.error_rates import Pair

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import time
 import zlib
 from collections.abc import Iterable, Iterator
@@ -21,6 +20,7 @@ from asr_train.core.seeds import derive_seed
 from asr_train.core.terminal import shows_progress
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Problem, Reason, Utterance
 from asr_train.data.formats.source import Durations
+from asr_train.data.index.content import problems_of_text
 from asr_train.data.index.provenance import provenance
 from asr_train.data.index.stamps import LOCAL_STAMPS, REMOTE_STAMPS, stamps_line
 from asr_train.data.index.table import (
@@ -51,7 +51,6 @@ MOST_CHARACTERS_PER_SECOND = 40  # fast speech has about 25
 
 _PARQUET_SHARD_BYTES = 1 << 27
 _ROUNDING_SAMPLES = 16  # times in milliseconds may make two segments overlap by this much
-_REQUOTED = re.compile(r'"[^"]*+(?:""[^"]*+)+"')
 _CHUNK_ROWS = 512
 _REPORT_SECONDS = 30
 
@@ -243,6 +242,11 @@ def _measure(durations: Durations, with_gaps: list[tuple[Utterance, int]]) -> _C
             utterance = utterance._replace(audio=audio._replace(is_unmeasured=True))
         else:
             try:
+                if audio.start and RetryPolicy().through_disk_faults(partial(_is_already_cut, audio)):
+                    detail = f"its file is as long as the part from {audio.start:g} s, so all of it is used"
+                    problems.append((number, Problem(utterance.id, Reason.ALREADY_CUT, detail, unusable=False)))
+                    audio = audio._replace(start=0.0, duration=None)
+                    utterance = utterance._replace(audio=audio)
                 measured = RetryPolicy().through_disk_faults(partial(_measure_clip, audio))
             except reading.AudioError as error:
                 problems.append((number, error.as_problem(utterance.id)))
@@ -306,6 +310,14 @@ def _label_hash(utterance: Utterance) -> int:
     return derive_seed(*labels)
 
 
+def _is_already_cut(audio: AudioRef) -> bool:
+    """Whether the times only say where a clip was cut from: the file is as long as they span, so it cannot hold it."""
+    if audio.duration is None or audio.is_changed or audio.start < 2 * reading.DURATION_TOLERANCE:
+        return False
+    recording, _ = _inspect_file(audio.whole())
+    return abs(recording.frames / recording.rate - audio.duration) < reading.DURATION_TOLERANCE / 2
+
+
 def _measure_clip(audio: AudioRef) -> Measured:
     recording, file_hash = _inspect_file(audio.whole())
     first, frames = recording.span(audio)
@@ -342,9 +354,7 @@ def _problems_of_row(utterance: Utterance, seconds: float) -> Iterable[Problem]:
     if text and seconds and len(text) > MOST_CHARACTERS_PER_SECOND * max(seconds, 0.5):
         detail = f"{len(text)} characters in {seconds:.2f} s"
         yield Problem(utterance.id, Reason.IMPLAUSIBLE_TRANSCRIPT, detail, unusable=False)
-    if text and text[0] == '"' and _REQUOTED.fullmatch(text):
-        detail = "a spreadsheet may have added them; they are read as text"
-        yield Problem(utterance.id, Reason.DOUBLED_QUOTES, detail, unusable=False)
+    yield from problems_of_text(utterance)
     if seconds and stated is not None and abs(stated - seconds) > reading.DURATION_TOLERANCE:
         detail = f"stated {stated:g} s, measured {seconds:.3f} s"
         yield Problem(utterance.id, Reason.FALSE_DURATION, detail, unusable=False)

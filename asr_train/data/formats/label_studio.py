@@ -1,0 +1,111 @@
+"""Label Studio's exports: JSON, JSON-MIN and CSV. Each region of a recording becomes a row."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+from urllib.parse import unquote
+
+from asr_train.core.utterance import AudioRef
+from asr_train.data.formats import text_files
+from asr_train.data.formats.roles import USUAL, Layout, named_by_user
+from asr_train.data.formats.rows import first_names, read_rows
+from asr_train.data.formats.source import DataSource, Format
+from asr_train.data.formats.text_files import Record
+from asr_train.text.scripts import join
+
+_LOCAL_FILE = re.compile(r".*/data/local-files/\?d=(.+)")
+_UPLOAD = re.compile(r"(?:.*/data/)?upload/\d+/((?:[0-9a-f]{8}-)?(.+))")
+
+
+def _recognises(source: DataSource) -> bool:
+    return source.json_keys >= {"data", "annotations"} or "annotation_id" in first_names(source)
+
+
+def _rows(source: DataSource, task: Record) -> Iterator[Record]:
+    if isinstance(task.values.get("data"), dict):
+        return _rows_of_a_task(task)
+    return _rows_of_a_summary(source, task)
+
+
+def _rows_of_a_task(task: Record) -> Iterator[Record]:
+    """The regions of the annotation that is marked as right, or else of the last. A prediction is no transcript."""
+    data = task.nested(task.values["data"]).values
+    annotations = [each for each in task.records("annotations") if not each.flag("was_cancelled")]
+    annotations.sort(key=lambda each: each.flag("ground_truth"))
+    regions: dict[str | None, dict[str, Any]] = {}  # a region's label and its text are two results with one ID
+    for annotation in annotations[-1:]:
+        for result in annotation.records("result"):
+            value = task.nested(result.values.get("value") or {}).values
+            regions.setdefault(result.label("id"), {}).update(value)
+    timed = [each for each in regions.values() if "start" in each]
+    whole = [each for each in regions.values() if "text" in each and "start" not in each]
+    if whole and not any("text" in each for each in timed):
+        timed = [{"text": [_joined(task, each["text"]) for each in whole]}]
+    for region in timed or [{}]:
+        yield _row(task, data, region)
+
+
+def _rows_of_a_summary(source: DataSource, task: Record) -> Iterator[Record]:
+    """JSON-MIN and CSV list the regions in one column and their texts in another, without what links them."""
+    values = {key: _decoded(task, value) for key, value in task.values.items()}
+    named = named_by_user(source).get("text")
+    column = named or next((key for key in values if key in USUAL["text"]), "text")
+    texts = values.pop(column, None) or []
+    if not isinstance(texts, list):
+        texts = [texts]
+    timed = next((key for key, value in values.items() if _are_regions(value)), None)
+    if timed is None:
+        yield _row(task, values, {"text": [_joined(task, each) for each in texts] or None}, column)
+        return
+    regions = values.pop(timed)
+    if texts and len(texts) != len(regions):
+        raise task.error(
+            f"there are {len(regions)} regions and {len(texts)} texts, and this export does not say which belong "
+            "together. Export the project as JSON"
+        )
+    for region, text in zip(regions, texts or [None] * len(regions), strict=True):
+        yield _row(task, values, region | {"text": text}, column)
+
+
+def _decoded(task: Record, cell: Any) -> Any:
+    if isinstance(cell, str) and cell.startswith(('["', "[{", '{"')):
+        return text_files.parse_json(cell, task.path, task.line)
+    return cell
+
+
+def _are_regions(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(each, dict) and "start" in each for each in value)
+
+
+def _joined(task: Record, text: Any) -> str | None:
+    """A text, which may come as the lines of a text area."""
+    if isinstance(text, dict):
+        text = text.get("text")
+    if isinstance(text, list):
+        return join(task.nested({"text": line}).text("text") or "" for line in text)
+    return task.nested({"text": text}).text("text")
+
+
+def _row(task: Record, shared: dict[str, Any], region: dict[str, Any], text_column: str = "text") -> Record:
+    """Its `channel` is left out: that is 0 for every region, unless the project shows channels apart."""
+    own = {"start": region.get("start"), "end": region.get("end"), "label": _joined(task, region.get("labels"))}
+    own[text_column] = _joined(task, region.get("text"))
+    return task.nested(shared | own)
+
+
+def _locate(source: DataSource, row: Record, written: str) -> AudioRef:
+    """The server's address of a file is no path. An upload may have been kept with or without its random prefix."""
+    local = _LOCAL_FILE.fullmatch(written)
+    if local:
+        return source.audio(row, unquote(local[1]))
+    upload = _UPLOAD.fullmatch(written)
+    if upload is None:
+        return source.audio(row, written)
+    path = written[written.index("upload/") :]
+    candidates = [source.audio(row, unquote(each)) for each in (path, upload[1], upload[2])]
+    return next((each for each in candidates if not source.audio_paths.is_surely_missing(each)), candidates[-1])
+
+
+_LAYOUT = Layout({"id": (), "text": ("text",)}, locate=_locate, rows_of=_rows)
+LABEL_STUDIO = Format(_recognises, partial(read_rows, layout=_LAYOUT))

@@ -1,0 +1,167 @@
+"""Transcripts with a segment in each line or entry, as recognisers and Audacity write them; and plain text."""
+
+import re
+from statistics import median
+
+from asr_train.core.errors import UserError, counted, some
+from asr_train.core.utterance import AudioRef
+from asr_train.data.formats import delimited, text_files
+from asr_train.data.formats.roles import Layout, has_role
+from asr_train.data.formats.rows import RowReader
+from asr_train.data.formats.source import DataSource, segment_length
+from asr_train.data.formats.text_files import Record
+from asr_train.data.formats.timed import subtitles
+from asr_train.data.formats.timed.cues import Cue, without_direction_marks, without_speakers
+
+JSON_LISTS = ("segments", "transcription", "chunks")
+
+_TIME = r"\d[\d:.,]{0,15}"
+_SEGMENT = re.compile(
+    rf"\[(?P<start>{_TIME})s? *--?> *(?P<end>{_TIME})s?\](?P<text>.*)"  # as Whisper and its ports print it
+    r"|(?P<onset>\d+[.,]\d+)[\t ]+(?P<offset>\d+[.,]\d+)(?:[\t ](?P<label>.*))?"  # Audacity's labels
+)
+_TIME_MARK = re.compile(
+    r"^(?:(?:[\[(]\d+:[\d:.,]+[\])]\s*)+|\d+:\d\d(?::\d\d)?$|\[(?:by|ar|ti|al|length|offset):.*\]$)"
+)
+_LONGEST_USUAL_SECONDS = 100
+
+_STM_FIELDS = ("recording", "channel", "speaker", "start", "end", "text")
+_STM_CHANNELS = {"a": 0, "b": 1, "0": 0, "1": 0, "2": 1}
+_STM_LABELS = re.compile(r"^<(?:[^<>\s,]*,[^<>\s]*|[oO]?|NA)>\s*")  # not <unk>, which is a word
+_STM_UNTRANSCRIBED = "ignore_time_segment_in_scoring"
+
+
+def plain_text(source: DataSource) -> list[Cue]:
+    """A cue for each line if most have two times, and else one for the whole recording."""
+    numbered = list(text_files.lines(source.path))
+    if sum(bool(_SEGMENT.fullmatch(line)) for _, line in numbered) > len(numbered) / 3:
+        return _timed_lines(source, numbered)
+    if any(subtitles.TIMING.match(line[:200]) for _, line in numbered[: delimited.MAX_TITLE_LINES]):
+        return subtitles.vtt(source)
+    lines = [_TIME_MARK.sub("", without_direction_marks(line)) for _, line in numbered]
+    lines = list(filter(None, lines))
+    if len(lines) > 1:  # one line is no dialogue
+        turns = without_speakers([[line] for line in lines])
+        lines = [line for turn in turns for line in turn.lines]
+    return [Cue(0, None, "\n".join(lines))]  # `align` likes to cut at the ends of lines
+
+
+def _timed_lines(source: DataSource, numbered: list[tuple[int, str]]) -> list[Cue]:
+    cues = []
+    others = []
+    for number, line in numbered:
+        found = _SEGMENT.fullmatch(line)
+        if found is None:
+            if not line.startswith("\\"):  # the frequencies of Audacity's label
+                others.append(str(number))
+            continue
+        times = {"start": found["start"] or found["onset"], "end": found["end"] or found["offset"]}
+        record = Record({key: each.replace(",", ".") for key, each in times.items()}, source.path, number)
+        start = record.time("start") or 0.0
+        end = record.time("end")
+        text = (found["text"] or found["label"] or "").strip()
+        if segment_length(record, start, end) == 0 and text:
+            others.append(str(number))  # it marks a point
+        elif text:
+            cues.append(Cue(start, end, text))
+    if others:
+        source.note(f"{source.path}: passed over {counted(len(others), 'line')} without a span of time: {some(others)}")
+    return _with_speakers(cues)
+
+
+def _with_speakers(cues: list[Cue]) -> list[Cue]:
+    found = []
+    for cue, spoken in zip(cues, without_speakers([[cue.text] for cue in cues]), strict=True):
+        if spoken.lines:
+            found.append(cue._replace(text=spoken.lines[0], speaker=next(iter(spoken.speakers), None)))
+    return found
+
+
+def timed_header(source: DataSource) -> list[str] | None:
+    """The columns of a table that has times and text, but names no audio."""
+    for _, _, names in source.possible_headers:
+        if has_role("start", names) and has_role("text", names) and not has_role("audio", names):
+            return names
+    return None
+
+
+def table(source: DataSource) -> list[Cue]:
+    """The rows of a table beside its recording. Whisper and whisper.cpp write milliseconds without saying so."""
+    names = timed_header(source)
+    if names is None:
+        raise UserError(f"{source.path} has no header with the columns start, end and text.")
+    reader = RowReader(source, Layout({"audio": ()}))
+    rows = [reader.utterance(row, AudioRef(""), "row") for row in delimited.table(source.path, names)]
+    if not all(row.audio.duration is not None for row in rows):
+        raise UserError(f"{source.path} has a row without an end or a duration. Add it.")
+    lengths = [row.audio.duration or 0.0 for row in rows]
+    are_whole = all(float(each).is_integer() for row in rows for each in (row.audio.start, row.audio.duration or 0))
+    unit = 1.0
+    if rows and are_whole and median(lengths) > _LONGEST_USUAL_SECONDS and {"start", "end"} <= set(names):
+        unit = 1000.0
+    cues = []
+    for row, length in zip(rows, lengths, strict=True):
+        start = row.audio.start
+        if row.text:
+            cues.append(
+                Cue(start / unit, (start + length) / unit, row.text, row.speaker, row.language, row.audio.channel)
+            )
+    return cues
+
+
+def stm(source: DataSource) -> list[Cue]:
+    """The cues of NIST's STM: a recording, channel, speaker, start, end, optional <labels> and text on each line."""
+    path = source.path
+    cues = []
+    for number, line in text_files.lines(path):
+        if line.startswith(";;"):
+            continue
+        record = Record(dict(zip(_STM_FIELDS, line.split(maxsplit=5), strict=False)), path, number)
+        start = record.number("start")
+        end = record.number("end")
+        text = _STM_LABELS.sub("", record.text("text") or "")
+        if start is None or end is None or end < start:
+            raise record.error("expected a recording, a channel, a speaker, a start, a later end and the text")
+        channel = record.required("channel").lower()
+        if channel not in _STM_CHANNELS:
+            raise record.error(f"the channel is '{channel}', but must be A, B, 1 or 2")
+        if text.lower() != _STM_UNTRANSCRIBED:
+            speaker = record.required("speaker")
+            recording = record.required("recording")
+            cues.append(Cue(start, end, " ".join(text.split()), speaker, None, _STM_CHANNELS[channel], recording))
+    return cues
+
+
+def whisper_json(source: DataSource) -> list[Cue]:
+    """The cues in the JSON of OpenAI's Whisper and its likes, of whisper.cpp, and of the transformers pipeline."""
+    document = Record(text_files.json_document(source.path), source.path, "at the top")
+    key = next((name for name in JSON_LISTS if name in document.values), None)
+    if not key:
+        raise document.error(f"there is no list named {', '.join(JSON_LISTS[:-1])} or {JSON_LISTS[-1]}")
+    language = document.label("language") or document.nested(document.values.get("result") or {}).label("language")
+    cues = []
+    for number, entry in enumerate(document.records(key), 1):
+        entry.line = f"segment {number}"
+        start, end = _json_times(entry)
+        text = entry.text("text")
+        if start is None or (end is not None and end < start) or text is None:
+            raise entry.error("expected a start, a later end and a text")
+        if text:
+            cues.append(Cue(start, end, text, entry.label("speaker"), language))
+    return cues
+
+
+def _json_times(entry: Record) -> tuple[float | None, float | None]:
+    if entry.values.get("offsets"):
+        offsets = entry.nested(entry.values["offsets"])
+        return _in_seconds(offsets.number("from")), _in_seconds(offsets.number("to"))
+    pair = entry.values.get("timestamp")
+    if isinstance(pair, list):
+        entry = entry.nested(dict(zip(("start", "end"), pair, strict=False)))
+    return entry.number("start"), entry.number("end")
+
+
+def _in_seconds(milliseconds: float | None) -> float | None:
+    if milliseconds is None:
+        return None
+    return milliseconds / 1000
