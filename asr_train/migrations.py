@@ -108,14 +108,9 @@ def checksum_in_checkpoint(meta: Any, file: str) -> int | None:
         return None
 
 
-def may_read_data_differently(meta: Values, stored_config: Values) -> bool:
-    """Whether a run began with the first release's data readers, which gave other results for some files.
-
-    `meta` is a checkpoint's meta.json, and `stored_config` the run's config.yaml before its migration.
-    """
-    data = stored_config.get("data")
-    kept_the_first_readers = isinstance(data, dict) and data.get("reader_version") == 1
-    return meta.get("format_version") == 1 or kept_the_first_readers
+def may_read_data_differently(identity: Values) -> bool:
+    """Whether a run began with the data readers of a release, which gave other results for some files."""
+    return divided_each_corpus_alone(identity)
 
 
 def divided_each_corpus_alone(identity: Values) -> bool:

@@ -189,8 +189,11 @@ def _unavailable(ref: AudioRef, error: OSError) -> Unavailable:
         if ref.is_unmeasured:
             detail += ", which may never have been there, as only its manifest was indexed"
         return Unavailable(Reason.MISSING_AUDIO, detail, ref.path)
-    is_disk_fault = error.errno in _DISK_FAULTS
-    return Unavailable(Reason.UNREADABLE_AUDIO, f"{ref.place}: {error.strerror}", ref.path, is_disk_fault)
+    # A store's refusal says nothing of the clip: a token may have expired.
+    is_disk_fault = error.errno in _DISK_FAULTS or bool(ref.remote)
+    unavailable = Unavailable(Reason.UNREADABLE_AUDIO, f"{ref.place}: {error.strerror}", ref.path, is_disk_fault)
+    unavailable.pause = getattr(error, "seconds", 0.0)
+    return unavailable
 
 
 def _is_being_written(ref: AudioRef) -> bool:

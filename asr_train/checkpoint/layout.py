@@ -186,7 +186,7 @@ def find_model(name: str) -> str:
     """As `find_model_folder`, but passes on a Hugging Face model's name or folder."""
     path = Path(name)
     is_on_the_hub = not path.parent.exists() and _HUB_NAME.fullmatch(name)
-    if is_on_the_hub or (path / "config.json").is_file():
+    if is_on_the_hub or any((path / name).is_file() for name in ("config.json", "adapter_config.json")):
         return name
     return str(find_model_folder(name))
 

@@ -3,18 +3,15 @@
 import logging
 import re
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from asr_train import migrations
 from asr_train.checkpoint import layout
 from asr_train.core.errors import UserError, some
 from asr_train.core.schema import flatten
 from asr_train.storage.files import read_json
-from asr_train.storage.run_files import CONFIG, FINAL, METRICS, saved_steps
+from asr_train.storage.run_files import FINAL, METRICS, saved_steps
 from asr_train.storage.writing import set_aside
 
 logger = logging.getLogger(__name__)
@@ -80,7 +77,7 @@ def require_same_data(checkpoint: Path, fingerprint: dict[str, Any], under: str,
     now = flatten(fingerprint)
     changed = [key for key in before if key.startswith(under) and now.get(key) != before[key]]
     of_corpora = [key for key in changed if _OF_A_CORPUS.fullmatch(key)]
-    if changed and changed == of_corpora and _may_be_read_differently(checkpoint):
+    if changed and changed == of_corpora and migrations.may_read_data_differently(recorded_identity(checkpoint)):
         logger.warning(
             "Data is now read differently than when this run began, or has changed: %s. The run goes on with it as it "
             "is now, so its result may differ from that of an unbroken run.",
@@ -91,13 +88,6 @@ def require_same_data(checkpoint: Path, fingerprint: dict[str, Any], under: str,
         if ids:
             differences.append(f"see {some(ids)}")
         raise _another_run(checkpoint, differences)
-
-
-def _may_be_read_differently(checkpoint: Path) -> bool:
-    config = {}
-    with suppress(OSError, ValueError, TypeError, yaml.YAMLError):
-        config = dict(yaml.safe_load((checkpoint / CONFIG).read_bytes()))
-    return migrations.may_read_data_differently(read_json(checkpoint / layout.META), config)
 
 
 def _another_run(checkpoint: Path, differences: Sequence[str]) -> UserError:

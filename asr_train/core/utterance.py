@@ -98,6 +98,7 @@ class Reason(StrEnum):
     NOT_SPEECH = "text that is not speech"
     OTHER_SCRIPT = "text in another script than its language's"
     ROMANISED = "text in Latin letters, unlike its language"
+    TRANSLATION = "a corpus of translations"
     ALREADY_CUT = "times of a clip that is already cut"
     OUTSIDE_VOCABULARY = "characters outside the vocabulary"
     DOES_NOT_FIT = "target or audio too long for the model"

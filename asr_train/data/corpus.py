@@ -97,12 +97,14 @@ def problems_of(corpus: Corpus, text_encoder: TextEncoder, rules: ClipRules) -> 
     return [(row, problem) for row, problem in found if corpus.chosen[row]]
 
 
+def heeded(problems: Iterable[tuple[int, Problem]], config: DataConfig) -> list[tuple[int, Problem]]:
+    return [(row, each) for row, each in problems if config.check_text or not each.reason.is_of_the_content]
+
+
 def select_for_training(corpus: Corpus, config: DataConfig, text_encoder: TextEncoder, rules: ClipRules) -> Corpus:
     """Drops what the filters name, then skips what cannot be trained on. Says what went, and why."""
     corpus = filter_rows(corpus, config, text_encoder)
-    problems = problems_of(corpus, text_encoder, rules)
-    if not config.check_text:
-        problems = [(row, problem) for row, problem in problems if not problem.reason.is_of_the_content]
+    problems = heeded(problems_of(corpus, text_encoder, rules), config)
     first_problems = {row: problem for row, problem in reversed(problems) if problem.unusable}
     chosen = corpus.chosen.copy()
     chosen[list(first_problems)] = False

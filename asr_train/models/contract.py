@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from asr_train.core.batch import Batch, Featuriser
+from asr_train.core.errors import UserError
 from asr_train.core.prefixes import plain_name
 from asr_train.core.windows import WindowRules
 from asr_train.models.encoders.base import StreamingEncoder

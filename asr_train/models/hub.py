@@ -6,6 +6,7 @@ from collections import ChainMap
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,17 +15,34 @@ import torch
 from asr_train.core import private_apis
 from asr_train.core.errors import UserError, import_extra, some
 from asr_train.core.prefixes import has_prefix, plain_name
-from asr_train.models.contract import Origin
+from asr_train.models.contract import EXPORT_RECIPE, Origin
 from asr_train.models.deferred import absent_weights, deferred_network, is_deferring
+from asr_train.models.peft_adapters import with_adapter_merged
 from asr_train.models.store.metadata import METADATA
 from asr_train.models.store.weights import read_safetensors
 from asr_train.storage.files import read_json
-from asr_train.storage.local_paths import is_label
+from asr_train.storage.local_paths import is_label, recall
 from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 
 logger = logging.getLogger(__name__)
 
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _FOR_OWN_MASKS = "masked_spec_embed"  # the vector that fills them, which `turn_off_masks` leaves without a use
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json", "tokenizer_config.json")
+_FILES_OF_READERS = {
+    "AutoFeatureExtractor": ("preprocessor_config.json", "processor_config.json"),
+    "AutoProcessor": TOKENIZER_FILES,
+    "AutoTokenizer": TOKENIZER_FILES,
+    "GenerationConfig": ("generation_config.json",),
+}
+_OF_THE_TRAINER = ("trainer_state.json", "training_args.bin")
+# Whisper's sizes share these three tokenizers, each with its features.
+_WHISPER_BY_VOCABULARY = {
+    51864: "openai/whisper-tiny.en",
+    51865: "openai/whisper-tiny",
+    51866: "openai/whisper-large-v3",
+}
 _LOADING = {
     "dtype": torch.float32,
     "trust_remote_code": False,
@@ -108,13 +126,13 @@ def _on_the_hub(name: str, revision: str | None, level: int) -> Source:
     client = import_extra("huggingface_hub", "pretrained")
     try:
         # Asked once and without retries: offline, every later request would wait through its own.
-        client.get_hf_file_metadata(client.hf_hub_url(name, "config.json", revision=revision))
+        client.get_hf_file_metadata(client.hf_hub_url(name, CONFIG, revision=revision))
         ways = [False]
     except Exception:  # each HTTP client has errors of its own, and a model that was withdrawn may be in the cache too
         ways = [True, False]
-    for offline in ways:
+    for offline, file in product(ways, (CONFIG, ADAPTER_CONFIG)):
         with suppress(OSError, ValueError):
-            config = Path(client.hf_hub_download(name, "config.json", revision=revision, local_files_only=offline))
+            config = Path(client.hf_hub_download(name, file, revision=revision, local_files_only=offline))
             source = Source(name, config.parent.name, offline)  # the cache keeps files under snapshots/COMMIT
             if offline:
                 logger.log(level, "%s is at commit %s, from the cache.", name, source.commit)
@@ -162,6 +180,7 @@ def loading(source: Source) -> Iterator[None]:
 def read_config(source: Source) -> Any:
     """The config of a model that transformers can run with its own code alone."""
     library = transformers()
+    source = base_of(source) or source
     with loading(source):
         stored, _ = library.PreTrainedConfig.get_config_dict(source.name, **source.options)
         if not stored and Path(source.name, METADATA).is_file():
@@ -177,6 +196,22 @@ def read_config(source: Source) -> Any:
             raise UserError(f"{source.name} is quantised or needs fused kernels. Choose the plain form of the model.")
         private_apis.use_default_implementations(each)
     return config
+
+
+def base_of(source: Source) -> Source | None:
+    """The model that a peft adapter is for, or None if the source is no adapter."""
+    file = source.file(ADAPTER_CONFIG)
+    if file is None:
+        return None
+    adapter = read_json(file)
+    recipe = source.file(EXPORT_RECIPE)  # our own export names a local folder only by a label
+    name = adapter.get("base_model_name_or_path") or (recipe and recall(read_json(recipe).get("base") or ""))
+    if not isinstance(name, str) or not name or is_label(name):
+        raise UserError(f"{file} does not say which model it adapts. Write that as its base_model_name_or_path.")
+    base = locate(name, None if Path(name).exists() else adapter.get("revision"), quietly=True)
+    if base.file(ADAPTER_CONFIG):
+        raise UserError(f"{source.name} adapts {name}, which is an adapter too. Merge that into its own base first.")
+    return base
 
 
 def with_sub_configs(config: Any) -> list[Any]:
@@ -210,6 +245,7 @@ class Part:
             self.source = self.place.name
             self.commit = self.place.commit
         self.config = read_config(self.place)
+        self.base = base_of(self.place)  # if it is an adapter
         self.loaded: set[str] = set()  # the names of the weights that came from the source
 
     def require_type(self, supported: Collection[str], key: str) -> None:
@@ -237,14 +273,34 @@ class Part:
                     setattr(config, key, 0.0)
 
     def tokenizer(self, leading_space: bool) -> PretrainedTokenizer:
-        with loading(self.place):
-            return PretrainedTokenizer(self.place.name, leading_space, **self.place.options)
+        place = self.place_of(TOKENIZER_FILES)
+        with loading(place):
+            return PretrainedTokenizer(place.name, leading_space, **place.options)
+
+    def place_of(self, files: Collection[str]) -> Source:
+        """The source that has one of these files. An adapter or a checkpoint of transformers' Trainer may lack all."""
+        if not self.has_weights or any(map(self.place.file, files)):
+            return self.place
+        if self.base:
+            return self.base
+        if self.place.commit or not any(map(self.place.file, _OF_THE_TRAINER)):
+            return self.place
+        run = Source(str(Path(self.place.name).parent))
+        if any(map(run.file, files)):
+            return run
+        if self.config.model_type == "whisper" and self.config.vocab_size in _WHISPER_BY_VOCABULARY:
+            return locate(_WHISPER_BY_VOCABULARY[self.config.vocab_size], quietly=True)
+        raise UserError(
+            f"{self.source} is a checkpoint without {' or '.join(sorted(files)[:3])}. Add what the model was trained "
+            f"with, by processor.save_pretrained({self.source!r})."
+        )
 
     def read(self, reader: str, **options: Any) -> Any:
         """Reads settings beside the weights, such as AutoFeatureExtractor or GenerationConfig."""
-        options |= self.place.options
-        with loading(self.place):
-            return getattr(transformers(), reader).from_pretrained(self.place.name, trust_remote_code=False, **options)
+        place = self.place_of(_FILES_OF_READERS[reader])
+        options |= place.options
+        with loading(place):
+            return getattr(transformers(), reader).from_pretrained(place.name, trust_remote_code=False, **options)
 
     def network(self, auto_class: str, new: Collection[str] = ()) -> Any:
         """Loads the network in fp32. Only the weights under the prefixes `new` may be missing from the source."""
@@ -253,7 +309,8 @@ class Part:
             raise UserError(
                 f"{self.source} is a {self.config.model_type} model, not one for {auto_class}. Choose another."
             )
-        with loading(self.place):
+        whole = self.base or self.place
+        with loading(whole):
             built = None
             if is_deferring():
                 built = self._deferred(auto)
@@ -262,7 +319,7 @@ class Part:
                     return built[0]
                 return auto.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
             if not built:
-                built = auto.from_pretrained(self.source, config=self.config, **self.place.options, **_LOADING)
+                built = auto.from_pretrained(whole.name, config=self.config, **whole.options, **_LOADING)
         network, info = built
         random = sorted(name for name in absent_weights(info) if not has_prefix(name, new))
         if random:
@@ -270,6 +327,10 @@ class Part:
         unused = sorted(name for name in info["unexpected_keys"] if not name.endswith(_FOR_OWN_MASKS))
         if unused:
             logger.info("%s has %d weights that are not needed here: %s", self.source, len(unused), some(unused, 3))
+        if self.base:
+            with loading(self.place):
+                weights = self.place.file("adapter_model.safetensors") or self.place.file("adapter_model.bin")
+                network = with_adapter_merged(network, weights, self.source)
         self.loaded = {plain_name(name) for name in network.state_dict() if not has_prefix(name, new)}
         return network
 
@@ -277,7 +338,7 @@ class Part:
         """The deferred network and its loading info. None for the rarer ways to store weights."""
         if not self.has_weights:
             return deferred_network(auto, self.config, None, **_LOADING)
-        if getattr(self.config, "transformers_weights", None) or self.place.file("adapter_config.json"):
+        if getattr(self.config, "transformers_weights", None) or self.base:
             return None
         files = self._safetensors_files()
         if not files:

@@ -29,12 +29,12 @@ from asr_train.objectives.config import SupervisedConfig
 from asr_train.objectives.contract import Evaluating, Objective, Supervised
 from asr_train.objectives.starting_weights import Reference, starting_reference
 from asr_train.search.sampling import Sampling
+from asr_train.text.languages import WIDELY_SPOKEN
 
 _TERM = "anchor"
 _SAMPLES_A_CLIP = 13 * SAMPLE_RATE  # of training audio, for each clip of babble
 _LENGTHS = (1.5 * SAMPLE_RATE, 3.5 * SAMPLE_RATE)
 _FOREIGN_SHARE = 0.4  # is played backwards, and passes for another language
-_LANGUAGES = ("en", "zh", "de", "es", "ru", "ko", "fr", "ja", "pt", "tr", "pl", "ar", "it", "hi", "nl", "id")
 # The likeliest transcripts of babble are a few stock phrases. Among all tokens, rounding would often change a sample.
 _SAMPLING = Sampling(temperature=0.8, top_k=50)
 
@@ -142,7 +142,7 @@ def _is_known_well(language: str | None, languages: LanguageRule) -> bool:
 
 def _other_language(own: str | None, draw: float, languages: LanguageRule) -> str | None:
     """One of the widely spoken languages that the model knows. The first few come the most often."""
-    known = [each for each in _LANGUAGES if languages.known(each) not in (None, languages.choose(own))]
+    known = [each for each in WIDELY_SPOKEN if languages.known(each) not in (None, languages.choose(own))]
     if not known:
         return own
     return known[int(draw**2 * len(known))]

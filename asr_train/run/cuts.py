@@ -18,7 +18,7 @@ from asr_train.config.schema import RunConfig
 from asr_train.core.batch import Row
 from asr_train.core.errors import UserError, counted, duration
 from asr_train.core.utterance import HOW_TO_CUT, SAMPLE_RATE, Problem, Reason, Utterance
-from asr_train.data.corpus import Corpus, filter_rows
+from asr_train.data.corpus import Corpus, filter_rows, heeded
 from asr_train.data.index.derived import IndexWithParts
 from asr_train.data.index.wordless import is_wordless
 from asr_train.data.loading.evaluation import Batching
@@ -75,7 +75,7 @@ class _Cutter:
         rows = [row for row in rows_to_cut(index, self.text_encoder, self.model) if corpus.chosen[row]]
         if not rows:
             return corpus
-        unusable = {row for row, problem in index.problems() if problem.unusable}
+        unusable = {row for row, problem in heeded(index.problems(), self.run.data) if problem.unusable}
         rows = [row for row in rows if row not in unusable]
         fits = fits_whole(index, self.text_encoder, self.model)
         clips = {row: self._evenly(corpus, row) for row in rows if is_wordless(index[row].text)}

@@ -17,13 +17,16 @@ import numpy as np
 import torch
 
 from asr_train.checkpoint.start import StartingPoint
+from asr_train.core.errors import UserError
 from asr_train.core.seeds import derive_seed
 from asr_train.core.utterance import Utterance
 from asr_train.data.corpus import Corpus, without_kept
+from asr_train.data.index.content import HOW_TO_KEEP
 from asr_train.data.loading.evaluation import Batching, corpus_batches
 from asr_train.engine.frozen import for_inference
 from asr_train.engine.row_pass import RowPass
 from asr_train.inference.languages import evenly_spaced, scores_of
+from asr_train.inference.translations import find_translation
 from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.detection import Scores, bonus_from, likeliest, preference_for
 from asr_train.models.language import AUTO, LanguageRule
@@ -58,6 +61,8 @@ def find_languages(train: list[Corpus], model: Recogniser, start: StartingPoint,
         rule.require(AUTO)
     listener = _Listener(start, run)
     if rule and rule.detects:
+        for corpus in without_kept(train):
+            _require_transcripts(corpus, model, listener)
         _find_stand_ins(train, model, listener)
         run.ranks.on_main(partial(_forget_labels, run.folder))
         if rule.must_detect(None):
@@ -152,6 +157,18 @@ def _rows_by_language(corpus: Corpus, longest: float = np.inf) -> _Rows:
     for row in evenly_spaced(np.flatnonzero(corpus.chosen & (samples > 0) & (samples <= longest)), _ROWS_READ).tolist():
         rows[corpus.index[row].language].append(row)
     return rows
+
+
+def _require_transcripts(corpus: Corpus, model: Recogniser, listener: _Listener) -> None:
+    if not listener.run.data.check_text or vars(model.config).get("task") == "translate":
+        return
+    found = find_translation(corpus, model.longest_clip, partial(listener.scores, corpus, by_ear=True))
+    if found is None:
+        return
+    message = f"{corpus.name} seems to hold translations, and not transcripts: {found.describe()}."
+    if not found.may_be_an_accent:
+        raise UserError(f"{message} Give it transcripts in the language of its speech; {HOW_TO_KEEP}.")
+    logger.warning("%s If that is no accent, stop the run and set model.task=translate.", message)
 
 
 def _find_stand_ins(train: list[Corpus], model: Recogniser, listener: _Listener) -> None:

@@ -27,7 +27,7 @@ from asr_train.core.errors import UserError
 from asr_train.core.utterance import AudioRef
 from asr_train.storage import block_cache, containers, pieces, stores
 from asr_train.storage.prefetch import prefetched
-from asr_train.storage.store_view import WHOLE_TREE, StoreView
+from asr_train.storage.store_view import WHOLE_TREE, AccessRefused, StoreView
 from asr_train.storage.stores import is_url, without_secrets
 
 T = TypeVar("T")
@@ -280,9 +280,13 @@ def data_files(path: str, view: StoreView | None = None) -> list[DataPath]:
     """The files or the folder that a path names. Each of them must exist."""
     view = view or StoreView()
     whole = as_path(path, view)
-    if whole.exists():
-        return [whole]
     bounds = _RANGE.findall(path)
+    try:
+        if whole.exists():
+            return [whole]
+    except AccessRefused:
+        if not bounds:  # a pattern is seldom a file's own name
+            raise
     ranges = [range(int(first), int(last) + 1) for first, last in bounds]
     widths = [len(first) for first, _ in bounds]
     count = math.prod(map(len, ranges))

@@ -1,5 +1,6 @@
 """Fills the block cache in threads, ahead of those who read from it. A failure is left for the reader to meet."""
 
+import errno
 import logging
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -12,8 +13,8 @@ from typing import Any, TypeVar
 
 from asr_train.core.utterance import AudioRef
 from asr_train.storage import block_cache
+from asr_train.storage.clients import UNREACHABLE
 from asr_train.storage.pieces import BLOCK_BYTES, Piece, piece_of
-from asr_train.storage.stores import UNREACHABLE
 
 logger = logging.getLogger(__name__)
 
@@ -206,4 +207,4 @@ class _Fetcher:
 
 
 def _met_an_outage(future: Future[bool]) -> bool:
-    return future.done() and getattr(future.exception(), "errno", None) == UNREACHABLE
+    return future.done() and getattr(future.exception(), "errno", None) in (UNREACHABLE, errno.EACCES)

@@ -10,6 +10,7 @@ from typing import TypeVar
 from asr_train.core.errors import UserError
 from asr_train.core.seeds import derive_seed
 from asr_train.storage import stores
+from asr_train.storage.clients import UNREACHABLE
 from asr_train.storage.files import file_stamp
 from asr_train.storage.retries import RetryPolicy, TransientError
 from asr_train.storage.stores import Entry
@@ -22,6 +23,10 @@ _REQUESTS_AT_ONCE = 32
 _LARGEST_KEPT_READ = 1 << 18  # each format's test reads the start of a file again
 
 
+class AccessRefused(UserError):
+    """A store refuses a request, and has granted none."""
+
+
 class StoreView:
     def __init__(self) -> None:
         self.version = 1 + secrets.randbits(31)  # tells the blocks of this reading from those of others in the cache
@@ -30,6 +35,8 @@ class StoreView:
         self._trees: dict[str, dict[str, Entry]] = {}
         self._lookups: Counter[str] = Counter()
         self._unlistable: set[str] = set()
+        self._witnesses: dict[str, str] = {}  # by bucket or host: a file of which it has told
+        self._hidden: set[str] = set()
         self._kept_read = lru_cache(maxsize=32)(stores.read)
         self._forget_once = cache(stores.forget_listings)
 
@@ -40,17 +47,26 @@ class StoreView:
                 return None
             self._lookups[folder] += 1
             if folder in self._listings or self._lookups[folder] > _MOST_LOOKUPS:
-                return self.listing(folder).get(name)
+                listing = self.listing(folder)
+                if folder not in self._unlistable:
+                    return listing.get(name)
         if url not in self._entries:
-            self._entries[url] = self._ask(url, partial(stores.entry, url))
+            entry = self._ask(url, partial(self._unless_hidden, url, partial(stores.entry, url)))
+            self._entries[url] = entry
+            if entry and not entry.is_folder:
+                self._witnesses.setdefault(stores.root_of(url), url)
         return self._entries[url]
 
     def listing(self, url: str) -> dict[str, Entry]:
         """A folder's entries by name. A web server has none."""
-        if not stores.has_folders(url):
+        if not stores.has_folders(url) or url in self._unlistable:
             return {}
         if url not in self._listings:
-            self._listings[url] = self._ask(url, partial(stores.listing, url)) or {}
+            listing = self._ask(url, partial(self._unless_hidden, url, partial(stores.listing, url)))
+            if listing is None and url in self._hidden:
+                self._unlistable.add(url)
+                return {}
+            self._listings[url] = listing or {}
         return self._listings[url]
 
     def tree(self, url: str) -> dict[str, Entry]:
@@ -109,6 +125,24 @@ class StoreView:
             raise UserError(f"{url} was removed while it was being read.")
         return result
 
+    def _unless_hidden(self, url: str, request: Callable[[], T]) -> T | None:
+        """S3 without ListBucket, and many web servers, answer 403 for what is not there.
+
+        So does a store whose token has expired, but that one also refuses what it granted before.
+        """
+        try:
+            return request()
+        except PermissionError:
+            witness = self._witnesses.get(stores.root_of(url))
+            if witness is None:
+                raise
+        stores.entry(witness)
+        try:
+            return request()  # the token may just have been renewed
+        except PermissionError:
+            self._hidden.add(url)
+            return None
+
     def _ask(self, url: str, request: Callable[[], T]) -> T | None:
         """The result of a request, or None if there is nothing at the URL."""
 
@@ -119,11 +153,18 @@ class StoreView:
             except FileNotFoundError:
                 return None
             except OSError as error:
-                if error.errno != stores.UNREACHABLE:
+                is_refused = isinstance(error, PermissionError)
+                if is_refused and stores.root_of(url) not in self._witnesses:
+                    raise AccessRefused(f"Cannot read {url}: {error.strerror}, and that it exists.") from None
+                if error.errno != UNREACHABLE and not is_refused:
                     raise UserError(f"Cannot read {url}: {error.strerror}.") from None
-                raise TransientError(f"{url}: {error.strerror}", url) from None
+                transient = TransientError(f"{url}: {error.strerror}", url)
+                transient.pause = getattr(error, "seconds", 0.0)
+                raise transient from None
 
-        return RetryPolicy(remedy="Check its address and the network", subject="the store").until_available(attempt)
+        return RetryPolicy(
+            remedy="Check its address, the network and your credentials", subject="the store"
+        ).until_available(attempt)
 
     def _ask_all(self, urls: Collection[str], request: Callable[[str], T], missing: T) -> dict[str, T | None]:
         """The results of a request about each URL, with None where it is refused."""
@@ -135,7 +176,7 @@ class StoreView:
             except FileNotFoundError:
                 results[url] = missing
             except OSError as error:
-                if error.errno == stores.UNREACHABLE:
+                if error.errno == UNREACHABLE:
                     raise
                 results[url] = None
 

@@ -6,15 +6,14 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from asr_train.core.errors import UserError, import_extra
 from asr_train.core.seeds import derive_seed
+from asr_train.storage import clients
 
 LARGEST_READ = 1 << 23
-UNREACHABLE = errno.EHOSTDOWN
 
 # Each scheme's library and extra. fsspec's other schemes would read archives, local files or other machines' disks.
 _LIBRARIES = {
@@ -33,8 +32,7 @@ _WEB_HOST = re.compile(r"https?://(?:\[[^]]*\]|[^:@/]*)(?::\d+)?/")
 _ROOT = re.compile(r"hf://(?:datasets/)?[^/]+/[^/@]+(?:@(?:refs/\w+/)?[^/]+)?|[^/]+//[^/]*")
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "Last-Modified")
 _FIRST_READ = 1 << 16
-_PAST_THE_END = 416  # an HTTP status, as are the next
-_WORTH_REPEATING = (408, 429)
+_QUERY = re.compile(r"\?[\w.-]+=.*", re.DOTALL)  # without the name and its sign, a question mark is part of a key
 
 
 class Entry(NamedTuple):
@@ -79,6 +77,10 @@ def require_readable(path: str | None) -> None:
     why = refusal(path)
     if why:
         raise UserError(f"Cannot use this data: {why}.")
+
+
+def has_query(path: str) -> bool:
+    return _QUERY.search(path) is not None
 
 
 def root_of(url: str) -> str:
@@ -204,7 +206,9 @@ def _parts(url: str) -> tuple[str, str, str, str]:
     may_have_password = ":" in host and not _WEB_HOST.match(url)
     authority = rest if may_have_password else host  # a password may hold a slash, as AWS's keys often do
     user = rest[: authority.rfind("@") + 1]
-    place = rest.removeprefix(user).partition("?")[0]
+    place = _QUERY.sub("", rest.removeprefix(user))
+    if not has_folders(url):
+        place = place.partition("?")[0]
     return scheme, user, place, rest.removeprefix(user + place)
 
 
@@ -224,58 +228,9 @@ def _store(url: str) -> Iterator[Any]:
     scheme = url.partition(":")[0]
     import_extra(*_LIBRARIES[scheme])
     try:
-        yield _file_system(scheme, root_of(url), os.getpid())
+        with clients.in_use(scheme, root_of(url)) as store:
+            yield store
     except Exception as error:
         if isinstance(error, OSError) and error.errno == errno.ESPIPE:
             raise
-        raise _as_os_error(error) from None  # a library's own words may quote a signed URL or a key
-
-
-@cache
-def _file_system(scheme: str, root: str, process: int) -> Any:
-    """A store's client. It is cached by process, since a forked one needs connections of its own."""
-    import fsspec
-
-    # The Hub's client needs its listings to read a file at all.
-    options: dict[str, Any] = {"skip_instance_cache": True, "use_listings_cache": scheme == "hf"}
-    if scheme == "s3":  # our own retries say what they wait for, and can be interrupted
-        ours = {"max_pool_connections": 32, "retries": {"max_attempts": 1}}
-        options["config_kwargs"] = ours | fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-    store, _ = fsspec.url_to_fs(root, **options)
-    if scheme == "s3":
-        store.retries = 2
-    return store
-
-
-def _as_os_error(error: BaseException) -> OSError:
-    """A library's error as an OSError. Some call every failure a missing file, so the first cause decides."""
-    causes = [error]
-    while causes[-1].__cause__:
-        causes.append(causes[-1].__cause__)
-    status = next(filter(None, map(_status, causes)), 0)
-    kinds = " ".join(type(each).__name__ for each in causes)
-    what = type(causes[-1]).__name__
-    if status:
-        what = f"status {status}"
-    if status == _PAST_THE_END:
-        return OSError(errno.ERANGE, what)
-    if status in (401, 403) or re.search("Permission|Credential|Authentication|Profile", kinds):
-        return PermissionError(errno.EACCES, f"access is refused ({what}). Check the store's credentials")
-    if status == 404 or isinstance(causes[-1], FileNotFoundError):
-        return FileNotFoundError(errno.ENOENT, "it does not exist")
-    if (400 <= status < 500 and status not in _WORTH_REPEATING) or re.search("ValueError|Validation", kinds):
-        return OSError(errno.EINVAL, f"the request is refused ({what}). Check the URL and the store's settings")
-    return OSError(UNREACHABLE, f"the store cannot be reached ({what})")
-
-
-def _status(error: BaseException) -> int:
-    """The HTTP status, wherever each library keeps it."""
-    response = getattr(error, "response", None)
-    if isinstance(response, dict):
-        return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
-    for holder in (response, error):
-        for name in ("status_code", "status", "code"):
-            status = getattr(holder, name, None)
-            if isinstance(status, int) and 400 <= status < 600:
-                return status
-    return 0
+        raise clients.as_os_error(error) from None  # a library's own words may quote a signed URL or a key

@@ -1,10 +1,18 @@
 """The names of languages and the scripts that they are written in, from Unicode's CLDR. Scripts go by ISO 15924."""
 
 import unicodedata
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Sequence
 from functools import cache
 
+from asr_train.text.scripts import mixed_units
+
 LATIN = "Latn"
+# Recognisers know these well, and tell them from each other. The commonest come first.
+WIDELY_SPOKEN = ("en", "zh", "de", "es", "ru", "ko", "fr", "ja", "pt", "tr", "pl", "ar", "it", "hi", "nl", "id")
+
+_FEWEST_UNITS = 30  # different words or Chinese characters, in a text whose language is told
+_SURE_SHARE = 0.7
 
 _NO_SCRIPT = ("Zyyy", "Zinh", "Zzzz")  # of what all scripts share, such as digits and accents
 _COMPOUND_SCRIPTS = {
@@ -51,6 +59,19 @@ def scripts_of_language(language: str) -> frozenset[str]:
     usual = {script for locale in locales for script in _script_subtags(locale)}
     scripts = usual.intersection(_script_subtags(language)) or usual
     return frozenset(part for script in scripts for part in _COMPOUND_SCRIPTS.get(script, [script]))
+
+
+def language_of_texts(texts: Sequence[str]) -> str | None:
+    """The language in which nearly all of these texts are written, if they are enough to tell."""
+    if len({unit for text in texts for unit in mixed_units(text.lower())}) < _FEWEST_UNITS:
+        return None
+    import py3langid
+
+    parts = [" ".join(texts[first::4]).lower() for first in range(min(len(texts), 4))]
+    language, count = Counter(py3langid.classify(part)[0] for part in parts).most_common(1)[0]
+    if count < _SURE_SHARE * len(parts):
+        return None
+    return language_code(language)
 
 
 def scripts_of_text(text: Collection[str]) -> set[str]:

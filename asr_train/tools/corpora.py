@@ -147,6 +147,7 @@ def _target_finder(name: str, trust_code: bool, weights_from: Sequence[str]) -> 
     """Returns a function that finds the transcripts on which this model cannot be trained."""
     from asr_train.checkpoint.layout import find_model  # these need torch
     from asr_train.inference.aligning import rows_to_cut, times_words
+    from asr_train.inference.translations import heard_translation
     from asr_train.models.store.loading import open_model
 
     model, metadata = open_model(find_model(name), trust_code, moved=weights_from)
@@ -155,7 +156,13 @@ def _target_finder(name: str, trust_code: bool, weights_from: Sequence[str]) -> 
     def find(index: Index) -> RowProblems:
         cut = set(rows_to_cut(index, text_encoder, model)) if times_words(model) else set()
         problems = target_problems(index, text_encoder, model)
-        return [(row, each) for row, each in problems if not (row in cut and each.reason is Reason.DOES_NOT_FIT)]
+        found = [(row, each) for row, each in problems if not (row in cut and each.reason is Reason.DOES_NOT_FIT)]
+        translation = heard_translation(whole_corpus(name, index), model)
+        if translation:
+            is_sure = not translation.may_be_an_accent
+            problem = Problem("", Reason.TRANSLATION, translation.describe(), unusable=is_sure)
+            found += [(row, problem._replace(id=each.id)) for row, each in enumerate(index) if each.text]
+        return found
 
     return find
 

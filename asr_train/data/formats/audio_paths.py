@@ -133,7 +133,7 @@ class _StoreSearch:
         self._known: list[tuple[str, RemotePath]] = []  # the start of a written path, and the folder that it stands for
 
     def locate(self, record: Record, written: str) -> str:
-        if "?" in written:
+        if stores.has_query(written):
             _require_readable(record, f"{self._folder}/{written}")
         for start, folder in self._known:
             if written.startswith(start):

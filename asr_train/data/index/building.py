@@ -4,6 +4,7 @@ import logging
 import os
 import time
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import lru_cache, partial
@@ -20,7 +21,7 @@ from asr_train.core.seeds import derive_seed
 from asr_train.core.terminal import shows_progress
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Problem, Reason, Utterance
 from asr_train.data.formats.source import Durations
-from asr_train.data.index.content import problems_of_text
+from asr_train.data.index.content import doubts_of_language, problems_of_text
 from asr_train.data.index.provenance import provenance
 from asr_train.data.index.stamps import LOCAL_STAMPS, REMOTE_STAMPS, stamps_line
 from asr_train.data.index.table import (
@@ -52,6 +53,8 @@ MOST_CHARACTERS_PER_SECOND = 40  # fast speech has about 25
 _PARQUET_SHARD_BYTES = 1 << 27
 _ROUNDING_SAMPLES = 16  # times in milliseconds may make two segments overlap by this much
 _CHUNK_ROWS = 512
+_SAMPLE_ROWS = 100
+_SAMPLE_CHARACTERS = 1000
 _REPORT_SECONDS = 30
 
 
@@ -85,12 +88,18 @@ def build_index(
     tasks = set()
     in_groups = set()
     in_stores = set()
+    samples: dict[str, list[str]] = defaultdict(list)  # of the transcripts, by language
 
     def noting_labels(utterance: Utterance) -> Utterance:
         languages.add(utterance.language)
         tasks.add(utterance.task)
         in_groups.add(bool(utterance.audio.column or utterance.audio.member))
         in_stores.add(bool(utterance.audio.remote))
+        is_a_transcript = utterance.task in (None, "transcribe")
+        if utterance.language and utterance.text and is_a_transcript:
+            sample = samples[utterance.language]
+            if len(sample) < _SAMPLE_ROWS:
+                sample.append(utterance.text[:_SAMPLE_CHARACTERS])
         return utterance
 
     stamped = _noting_remote_stamps(map(noting_labels, utterances), durations, view, folder)
@@ -106,6 +115,7 @@ def build_index(
         "tasks": sorted(tasks, key=str),
         "is_read_in_groups": any(in_groups),
         "is_remote": any(in_stores),
+        "doubts": list(doubts_of_language(samples)),
     }
 
 

@@ -49,6 +49,8 @@ def open_index(path: str, options: ReadOptions, cache: Path, rebuild: bool = Fal
         raise UserError(f"Cannot build an index in {cache}: {error.__cause__ or error}. {MOVING_THE_CACHE}") from error
     for level, note in index.meta["notes"]:
         logger.log(level, "%s", note)
+    for doubt in index.meta["doubts"]:
+        logger.warning("%s: %s", path, doubt)
     warn_of_misuse(path, index.meta["only_split"], options.use)
     if index.uses_block_cache:
         block_cache.folder()  # so that this process empties it, though only its workers may use it

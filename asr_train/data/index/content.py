@@ -1,11 +1,18 @@
 """Finds a transcript that is plainly not what was said, whatever format it came in."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from asr_train.core.terminal import quoted
 from asr_train.core.utterance import Problem, Reason, Utterance
-from asr_train.text.languages import LATIN, scripts_of_language, scripts_of_text
+from asr_train.text.languages import (
+    LATIN,
+    WIDELY_SPOKEN,
+    language_code,
+    language_of_texts,
+    scripts_of_language,
+    scripts_of_text,
+)
 
 HOW_TO_KEEP = "data.check_text=false trains on it as it is"
 
@@ -51,3 +58,17 @@ def _problems_of_script(key: str, text: str, language: str) -> Iterator[Problem]
             yield Problem(key, Reason.ROMANISED, detail, unusable=False)
         else:
             yield Problem(key, Reason.OTHER_SCRIPT, f"{detail}; {HOW_TO_KEEP}")
+
+
+def doubts_of_language(samples: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    """Compares the language that rows state with that of their texts, of which `samples` has some by language."""
+    for stated, texts in samples.items():
+        code = language_code(stated)
+        is_in_its_script = scripts_of_text("".join(texts)) & scripts_of_language(stated)  # or each row is named
+        if code in WIDELY_SPOKEN and is_in_its_script:
+            written = language_of_texts(texts)
+            if written in WIDELY_SPOKEN and written != code:
+                yield (
+                    f"The rows whose language is {stated} have text in {written}, such as {quoted(texts[0][:80])}. "
+                    "Mend their language or, if they are translations, give them a target_language."
+                )

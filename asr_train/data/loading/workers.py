@@ -20,6 +20,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from asr_train.core.errors import UserError
 from asr_train.core.signals import STOP_SIGNALS
+from asr_train.storage import clients
 
 logger = logging.getLogger(__name__)
 
@@ -126,7 +127,8 @@ class _Worker:
     def __init__(self, work: Callable[[Any], Any], receive: Callable[[Any], Any]) -> None:
         self.pipe, theirs = multiprocessing.Pipe()
         self.process = multiprocessing.Process(target=_serve, args=(work, theirs, self.pipe), daemon=True)
-        self.process.start()
+        with clients.idle():
+            self.process.start()
         theirs.close()
         self.receive = receive
         self.thread = ThreadPoolExecutor(1, "worker")

@@ -17,7 +17,7 @@ EMBEDDINGS = ("model.decoder.embed_tokens.weight", "proj_out.weight")  # which a
 
 def start_new_tokens(network: Any, part: hub.Part, tokenizer: PretrainedTokenizer) -> list[int]:
     """Gives first values to the tokens that the pretrained model's own tokenizer lacks, and returns them."""
-    if tokenizer.inner.name_or_path == part.place.name:
+    if tokenizer.inner.name_or_path == part.place_of(hub.TOKENIZER_FILES).name:
         return []
     own = part.tokenizer(leading_space=True)
     pairs = zip(own.pieces(), tokenizer.pieces(), strict=False)
