@@ -157,7 +157,7 @@ def _should_mix_unseen(config: RunConfig, task: Task, model: Recogniser) -> bool
 
 def _has_much_to_keep(model: Recogniser) -> bool:
     """Whether it is a published recogniser that starts as it was published."""
-    return model.pretrained and model.is_wholly_pretrained and model.has_usual_input
+    return bool(model.pretrained) and model.is_wholly_pretrained and model.has_usual_input
 
 
 def _lora_rank(config: RunConfig) -> int | str:
