@@ -17,7 +17,7 @@ from asr_train.training.selection import START_SHARES
 
 logger = logging.getLogger(__name__)
 
-_PARAMETERS = 38e6  # a model of up to this size gets the next two rates
+_PARAMETERS = 38e6  # a model of up to this size gets the next rate
 _RATE = 1e-4
 _ADAPTER_RATE = 1e-3
 _EPOCHS = 3.2  # on an hour of speech
@@ -118,10 +118,10 @@ def with_the_rest_chosen(
 
 
 def peak_rate(parameters: int, task: Task, of_adapters: bool = False) -> float:
-    """The rate falls with the model's size. That of adapters falls less, since their own size hardly changes."""
-    smallness = min(_PARAMETERS / parameters, 1)
+    """The rate falls with the model's size. That of adapters does not, since their rank stays the same."""
     if of_adapters:
-        return _ADAPTER_RATE * smallness**0.25
+        return _ADAPTER_RATE
+    smallness = min(_PARAMETERS / parameters, 1)
     return _RATE * task.rate_factor * smallness**0.5
 
 
