@@ -72,6 +72,7 @@ settings:
     data.max_tokens: Leave utterances with more tokens out of training
     data.max_skipped_share: The share of a corpus's clips, or of its hours, that may be skipped before the run stops
     data.retry_seconds: How long to [wait for audio](faults.md#outages) that cannot be reached. The pauses between tries grow from 0.25 s to 8 s
+    data.check_text: Skip transcripts that are [plainly not speech](data.md#text-that-is-not-what-was-said) or are in another language's script, and refuse a corpus of translations
     data.skip_missing: Go on without audio that does not come back. A validation clip is then left out of the scores, and missing noise is left out
 
 - title: Steps and mixing

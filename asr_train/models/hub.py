@@ -30,12 +30,7 @@ CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 _FOR_OWN_MASKS = "masked_spec_embed"  # the vector that fills them, which `turn_off_masks` leaves without a use
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json", "tokenizer_config.json")
-_FILES_OF_READERS = {
-    "AutoFeatureExtractor": ("preprocessor_config.json", "processor_config.json"),
-    "AutoProcessor": TOKENIZER_FILES,
-    "AutoTokenizer": TOKENIZER_FILES,
-    "GenerationConfig": ("generation_config.json",),
-}
+_FEATURE_FILES = ("preprocessor_config.json", "processor_config.json")
 _OF_THE_TRAINER = ("trainer_state.json", "training_args.bin")
 # Whisper's sizes share these three tokenizers, each with its features.
 _WHISPER_BY_VOCABULARY = {
@@ -283,21 +278,28 @@ class Part:
             return self.place
         if self.base:
             return self.base
-        if self.place.commit or not any(map(self.place.file, _OF_THE_TRAINER)):
-            return self.place
+        is_a_checkpoint = not self.place.commit and any(map(self.place.file, _OF_THE_TRAINER))
         run = Source(str(Path(self.place.name).parent))
-        if any(map(run.file, files)):
+        if is_a_checkpoint and any(map(run.file, files)):
             return run
-        if self.config.model_type == "whisper" and self.config.vocab_size in _WHISPER_BY_VOCABULARY:
+        is_whisper = self.config.model_type == "whisper"
+        if is_whisper and self.config.vocab_size in _WHISPER_BY_VOCABULARY:
             return locate(_WHISPER_BY_VOCABULARY[self.config.vocab_size], quietly=True)
+        if not (is_a_checkpoint or is_whisper):
+            return self.place
         raise UserError(
-            f"{self.source} is a checkpoint without {' or '.join(sorted(files)[:3])}. Add what the model was trained "
+            f"{self.source} is a checkpoint without {next(iter(files))} or its like. Add what the model was trained "
             f"with, by processor.save_pretrained({self.source!r})."
         )
 
     def read(self, reader: str, **options: Any) -> Any:
         """Reads settings beside the weights, such as AutoFeatureExtractor or GenerationConfig."""
-        place = self.place_of(_FILES_OF_READERS[reader])
+        if reader == "GenerationConfig":  # which belongs to the weights, and differs between Whisper's sizes
+            place = self.place if self.place.file("generation_config.json") else self.base or self.place
+        elif reader == "AutoFeatureExtractor":
+            place = self.place_of(_FEATURE_FILES)
+        else:
+            place = self.place_of(TOKENIZER_FILES)
         options |= place.options
         with loading(place):
             return getattr(transformers(), reader).from_pretrained(place.name, trust_remote_code=False, **options)

@@ -6,9 +6,11 @@ import random
 import shutil
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import datasets
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -186,8 +188,8 @@ def test_rows_with_bytes_and_rows_with_paths_may_be_mixed(tmp_path, rows, write)
 
 
 def test_tables_whose_audio_cannot_be_read_in_place_say_what_to_do(tmp_path, rows):
-    pq.write_table(pa.table({"audio": [{"array": [0.0], "sampling_rate": 8000}], "text": ["a"]}), tmp_path / "a")
-    with pytest.raises(UserError, match="cast_column"):
+    pq.write_table(pa.table({"audio": [{"array": [0.0]}], "text": ["a"]}), tmp_path / "a")
+    with pytest.raises(UserError, match="no column sampling_rate"):
         read(tmp_path / "a")
     table = dataset(rows).data.table
     with pa.ipc.new_file(tmp_path / "b", table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
@@ -241,3 +243,67 @@ def test_compressed_clips_in_a_table_are_packed_unchanged(tmp_path, rows, kind, 
     command("pack", tmp_path / "a", tmp_path / "packed").succeeded()
     with tarfile.open(tmp_path / "packed/shard-000000.tar") as tar:
         assert tar.extractfile(f"a{suffix}").read() == encoded.getvalue()
+
+
+def loaded_by_datasets(folder, split, cache):
+    """The name of each row's audio file, with its text."""
+    loaded = datasets.load_dataset(str(folder), split=split, cache_dir=cache, streaming=True)
+    rows = [row for _, row in loaded._ex_iterable]  # as the builder gives them, since more would need torchcodec
+    paths = [row["audio"]["path"] if isinstance(row["audio"], dict) else row["audio"] for row in rows]
+    return [(Path(path).name, row["sentence"]) for path, row in zip(paths, rows, strict=True)]
+
+
+def read_by_us(folder, split):
+    return [(f"{each.id}.flac", each.text) for each in read(folder, use=split)]
+
+
+@pytest.mark.parametrize("pattern", ["data/*.parquet", "data/**/*.parquet", "data/**", "*/?.parquet", "data/[a]*"])
+def test_a_cards_pattern_takes_the_files_that_datasets_takes(tmp_path, rows, pattern):
+    (folder := tmp_path / "set").joinpath("data/test").mkdir(parents=True)
+    dataset(rows[:2]).to_parquet(folder / "data/a.parquet")
+    dataset(rows[2:4]).to_parquet(folder / "data/test/b.parquet")
+    (folder / "README.md").write_text(f"---\nconfigs:\n- config_name: default\n  data_files: '{pattern}'\n---\n")
+    assert read_by_us(folder, "train") == loaded_by_datasets(folder, "train", tmp_path / "cache")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize("places", [[""], ["train", "test"], ["data/train/ann", "data/train/bob"], ["ann", "bob"]])
+def test_an_audio_folder_gives_the_rows_that_datasets_loads(tmp_path, rows, places, suffix):
+    for number, place in enumerate(places):
+        (folder := tmp_path / "set" / place).joinpath("clips").mkdir(parents=True)
+        own = rows[3 * number :][:3]
+        names = [f"clips/{Path(shutil.copy(row['audio'], folder / 'clips')).name}" for row in own]
+        frame = pd.DataFrame({"file_name": names, "sentence": texts_of(own)})
+        options = {"jsonl": {"orient": "records", "lines": True}}.get(suffix, {"index": False})
+        getattr(frame, f"to_{suffix.removesuffix('l')}")(folder / f"metadata.{suffix}", **options)
+    assert read_by_us(tmp_path / "set", "train") == loaded_by_datasets(tmp_path / "set", "train", tmp_path / "cache")
+    assert all(Path(each.audio.path).is_file() for each in read(tmp_path / "set", use="train"))
+
+
+def test_a_data_set_that_has_lost_a_part_is_refused(tmp_path, rows):
+    for number in (0, 2):
+        dataset(rows[number : number + 2]).to_parquet(tmp_path / f"{number:04d}.parquet")
+    command("list", tmp_path).refused("lacks the file that comes before 0002.parquet")
+    (tmp_path / "0002.parquet").rename(tmp_path / "0001.parquet")
+    card = "---\nconfigs:\n- data_files: {}\ndataset_info:\n  splits:\n  - {{name: train, num_examples: {}}}\n---\n"
+    (tmp_path / "README.md").write_text(card.format("'*.parquet'", 5))
+    command("list", tmp_path).refused("4 of the 5 rows")
+    (tmp_path / "README.md").write_text(card.format("[0000.parquet, more.parquet]", 2))
+    command("list", tmp_path).refused("no file for more.parquet")
+    (tmp_path / "README.md").write_text(card.format("'*.parquet'", 4))
+    assert len(listed(tmp_path)) == 4
+
+
+@pytest.mark.parametrize("is_nested", [True, False])
+def test_parquet_with_lists_of_samples_and_speakers_that_are_floats(tmp_path, rows, is_nested):
+    clips = [soundfile.read(row["audio"], dtype="float32")[0] for row in rows[:3]]
+    audio = {"audio": clips, "sampling_rate": [16000] * 3}
+    if is_nested:
+        audio = {"audio": [{"array": clip, "sampling_rate": 16000} for clip in clips]}
+    others = {"text": texts_of(rows[:3]), "speaker_id": [7, None, 8], "day": pd.to_datetime(["2020-01-02"] * 3)}
+    pd.DataFrame(audio | others).to_parquet(tmp_path / "a.parquet", row_group_size=2)
+    found = read(write_rows(tmp_path / "listed.jsonl", listed(tmp_path / "a.parquet")))
+    assert [each.speaker for each in found] == ["7", None, "8"]
+    assert found[0].other_columns["day"].startswith("2020-01-02")
+    for utterance, clip in zip(found, clips, strict=True):
+        np.testing.assert_array_equal(load(utterance.audio), clip)

@@ -27,7 +27,8 @@ def test_perturbed_lhotse_cuts_sound_as_lhotse_plays_them(tmp_path, rows):
 
 def test_lhotse_cuts_that_would_sound_different_are_refused(tmp_path, rows):
     cuts = cut_set(rows[:2])
-    for changed, message in ((cuts.perturb_tempo(1.1), "the transform Tempo"), (cuts.pad(duration=9), "MixedCut")):
+    mixed = lhotse.CutSet.from_cuts([cuts[0].mix(cuts[1], snr=10)])
+    for changed, message in ((cuts.perturb_tempo(1.1), "the transform Tempo"), (mixed, "MixedCut")):
         changed.to_file(tmp_path / "changed.jsonl")
         command("list", tmp_path / "changed.jsonl").refused(message, "save_audios")
 
@@ -101,11 +102,13 @@ def test_no_format_drops_a_task_a_language_or_a_channel(tmp_path, keys, fields, 
     assert (found.text, found.language, found.task, found.audio.channel) == ("x", language, task, channel)
 
 
-def test_a_model_says_so_if_it_cannot_learn_a_translation(tmp_path, rows, new_run):
+def test_a_model_refuses_to_take_for_a_transcript_what_is_a_translation(tmp_path, rows, new_run):
     fields = {"source_lang": "en", "target_lang": "de"}
     data = write_rows(tmp_path / "m.json", [{"audio_filepath": row["audio"], "text": "a", **fields} for row in rows])
     new_run(tmp_path / "whisper", "whisper", data=data).attempt().refused("no task 'translate into de'")
-    assert "This model takes none" in Run(tmp_path / "conformer", data).train("train.max_steps=1").last.err
+    run = Run(tmp_path / "conformer", data, "train.max_steps=1")
+    run.attempt().refused("this model takes none", "data.columns={task:'',target_language:''}")
+    assert run.train("data.columns={task:'',target_language:''}").steps() == [1]
 
 
 def test_channels_in_kaldi_and_speechbrain_and_a_channel_that_is_a_name(tmp_path):
@@ -198,13 +201,6 @@ def test_our_json_lines_read_usual_names_as_a_table_does(tmp_path):
     assert (first.audio[1:3], first.speaker, first.language, second.audio[1:4]) == ((0.5, 1), "s", "de", (2, 3, 1))
 
 
-@pytest.mark.parametrize("key", ["audio", "audio_filepath", "source", "file_name", "clip"])
-@pytest.mark.parametrize("time", ["start_ms", "stop"])
-def test_a_time_that_is_not_read_is_warned_of(tmp_path, rows, key, time):
-    data = write_rows(tmp_path / "m.jsonl", [{key: rows[0]["audio"], "text": "a", time: 500}])
-    assert f"{time} may mark a part" in command("list", data).succeeded().err
-
-
 def test_naming_the_text_keeps_the_rules_of_a_format(tmp_path, rows):
     entries = [{"audio_filepath": row["audio"], "text": "a", "pnc": "A.", "from": "de"} for row in rows[:2]]
     nemo = write_rows(tmp_path / "nemo.json", [entries[0], entries[1] | {"_skipme": 1}])
@@ -242,9 +238,57 @@ def test_an_audio_folder_with_splits(tmp_path):
         (tmp_path / name / "metadata.csv").write_text(f"file_name,text\na.wav,{name}\n")
     assert [read(tmp_path, use=use)[0].text for use in ("train", "test")] == ["train", "test"]
     (tmp_path / "metadata.csv").write_text("file_name,text\ntrain/a.wav,x\ntest/b.wav,y\n")
-    assert "clips of test, train, which are all read" in command("list", tmp_path).err
+    assert [[each.text for each in read(tmp_path, use=use)] for use in ("train", "test")] == [["x"], ["y"]]
+    command("list", tmp_path).refused("the splits test, train", "--split")
 
 
 def test_shar_in_one_shard(tmp_path, rows):
     cut_set(rows).to_shar(tmp_path, {"recording": "flac"}, shard_size=None)
     assert [row["text"] for row in listed(tmp_path)] == [row["text"] for row in rows]
+
+
+SPANS = {"a": (0.1, 0.9), "b": (0.8, 0.9), "c": (2.1, 0.6), "d": (2.2, 0.2)}  # each start and duration
+OPERATIONS = {
+    "trim": lambda cuts: cuts.trim_to_supervisions(),
+    "trim_alone": lambda cuts: cuts.trim_to_supervisions(keep_overlapping=False),
+    "windows": lambda cuts: cuts.cut_into_windows(2.0, hop=1.0),
+    "pad": lambda cuts: cuts.trim_to_supervisions(keep_overlapping=False).pad(duration=2),
+    "append": lambda cuts: lhotse.CutSet.from_cuts([lhotse.cut.append_cuts(cuts.cut_into_windows(2.0))]),
+}
+
+
+@pytest.fixture
+def meeting(tmp_path):
+    soundfile.write(tmp_path / "a.flac", np.random.default_rng(0).uniform(-0.5, 0.5, 48_000), 16000)
+    cut = lhotse.Recording.from_file(tmp_path / "a.flac").to_cut()
+    custom = {"accent": "Scottish"}
+    cut.supervisions = [lhotse.SupervisionSegment(k, "a", *span, text=k, custom=custom) for k, span in SPANS.items()]
+    return lhotse.CutSet.from_cuts([cut])
+
+
+@pytest.mark.parametrize(
+    ("name", "form"), [*((name, "jsonl") for name in OPERATIONS), ("trim", "shar"), ("windows", "shar")]
+)
+def test_lhotses_usual_operations_leave_each_supervision_once_with_its_own_audio(tmp_path, meeting, name, form):
+    data = tmp_path / "cuts.jsonl"
+    if form == "shar":
+        (data := tmp_path / "shar").mkdir()
+        OPERATIONS[name](meeting).to_shar(data, {"recording": "flac"}, shard_size=2)
+    else:
+        OPERATIONS[name](meeting).to_file(data)
+    found = {each.id: each for each in read(data) if each.text}
+    assert sorted(each.id for each in read(data) if each.text) == sorted(SPANS)
+    for cut in meeting.trim_to_supervisions(keep_overlapping=False):
+        utterance = found[cut.supervisions[0].id]
+        np.testing.assert_allclose(load(utterance.audio), cut.load_audio()[0], atol=1e-4)
+        assert utterance.other_columns == {"accent": "Scottish"}
+
+
+def test_a_shar_names_the_supervisions_whose_audio_it_lacks_and_refuses_a_lost_shard(tmp_path, meeting):
+    (shar := tmp_path / "shar").mkdir()
+    meeting.cut_into_windows(1.0).to_shar(shar, {"recording": "flac"}, shard_size=1)
+    outcome = command("list", shar).succeeded()
+    assert "left out 1 supervision of which no cut holds all audio: b" in outcome.err
+    assert [each.id for each in read(shar)] == ["a", "c", "d"]
+    (shar / "cuts.000001.jsonl.gz").unlink()
+    command("list", shar).refused("lacks the file that comes before cuts.000002")

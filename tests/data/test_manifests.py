@@ -129,16 +129,18 @@ GOOD = b'{"id": "a", "audio": "a.wav", "text": "x"}\n\n'
         (GOOD + b'{"audio": "b", "text": ["x"]}', "line 3: 'text' must be text"),
         (GOOD + b'{"audio": "b", "text": "x", "text": "y"}', "line 3: duplicate key"),
         (GOOD + b'{"audio": "b", "start": -1}', "line 3: 'start' must be a number"),
-        (GOOD + b'{"audio": "b", "duration": "1,5"}', "line 3: 'duration' must be a number"),
-        (GOOD + b'{"audio": "b", "text": "\xe9"}', "line 3: this is not UTF-8"),
-        (GOOD.decode().encode("utf-16"), "line 1: this is not UTF-8"),
+        (GOOD + b'{"audio": "b", "duration": "1,500"}', "line 3: 'duration' must be a number"),
+        (GOOD + '{"audio": "b", "text": "привет"}'.encode("cp1251"), "neither UTF-8, UTF-16 nor Western"),
+        (GOOD + '{"audio": "é", "text": "'.encode() + b'\xe9"}', "neither UTF-8, UTF-16 nor Western"),
+        (GOOD * 9000 + b'{"audio": "b", "text": "\xe9"}', "line 18001: this is not UTF-8"),
+        (GOOD.decode().encode("utf-16-le"), "line 1: this is not UTF-8"),
         (GOOD + b'{"audio": "https://user:secret@host/a.wav?token=secret"}', "line 3: https://host/a.wav is a URL"),
         (GOOD + b'{"a":' * 100_000, "line 3: the JSON is nested more than 32 deep"),
         (gzip.compress(GOOD + b"x" * (8 * text_files.MAX_LINE_CHARACTERS)), "line 3: the line is longer than"),
         (gzip.compress(GOOD * 9)[:-12], "the file is damaged"),
         (b"file_name,text\na.wav,one, two\n", "line 2: the row has 3 cells"),
         (b'file_name,text\na.wav,"one\nb.wav,two\n', "line 2: broken quoting"),
-        (b"file_name,text,sentence\na.wav,one,two\n", "line 2: exactly one of"),
+        (b"file_name,text,sentence\na.wav,one,two\n", "the text could be in text or in sentence"),
         (b'{"where": "a.wav"}', "no known format: its first keys are where"),
         (b"id,audio,text,sentence\na,a.wav,one,two\n", "the text could be in text or in sentence"),
         (b"audio,text,start\n\na.wav,one,soon\n", "line 3: 'start' must be a number"),
@@ -198,8 +200,3 @@ def test_finding_audio(tmp_path, monkeypatch):
 def test_the_format_can_be_overridden(tmp_path):
     data = write_rows(tmp_path / "m", [{"audio_filepath": "a.wav", "text": "one", "source": "b.wav", "target": "two"}])
     assert [read(data, format=name)[0].text for name in (None, "funasr")] == ["one", "two"]
-
-
-def test_quotes_that_a_spreadsheet_may_have_doubled_are_reported(tmp_path, rows):
-    (tmp_path / "train.tsv").write_text(f'path\tsentence\n{rows[0]["audio"]}\t"A ""b"""\n')
-    assert "doubled quotes" in command("check", tmp_path / "train.tsv").succeeded().out

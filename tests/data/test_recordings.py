@@ -1,9 +1,13 @@
 """Recordings with their subtitles or transcripts beside them."""
 
 import json
+import math
 import random
+import time
+import tracemalloc
 
 import numpy as np
+import pympi
 import pysubs2
 import pytest
 import soundfile
@@ -36,6 +40,13 @@ FILES = {
         indent=2,
     ),
     "talk.en.json": json.dumps({"chunks": [{"timestamp": [a, b], "text": c} for a, b, c in SAID]}),
+    "talk.wav.words.json": json.dumps({"segments": [{"start": a, "end": b, "text": c} for a, b, c in SAID]}),
+    "talk.tsv": "start\tend\ttext\n" + "".join(f"{1000 * a:.0f}\t{1000 * b:.0f}\t{c}\n" for a, b, c in SAID),
+    "talk.wav.csv": "start,end,text\n" + "".join(f'{1000 * a:.0f},{1000 * b:.0f}," {c}"\n' for a, b, c in SAID),
+    "talk.csv": "Start (s);End (s);Transcript\n" + "".join(f"{a};{b};{c}\n" for a, b, c in SAID),
+    "talk.txt": "".join(f"{a:.6f}\t{b:.6f}\t{c}\n\\\t100.0\t900.0\n" for a, b, c in SAID),
+    "talk.wav.txt": "\n" + "".join(f"[00:00:{a:06.3f} --> 00:00:{b:06.3f}]   {c}\n" for a, b, c in SAID),
+    "talk.en.txt": "Detected language: English\n" + "".join(f"[{a:.2f}s -> {b:.2f}s]  {c}\n" for a, b, c in SAID),
 }
 
 
@@ -100,6 +111,11 @@ def write_srt(folder, texts, seconds=1):
         ["他说：“我们明天走。”", "他说：“好。”", "好"],
         ["one", "Remember: eat", *"abcdefg", "Remember: sleep"],
         ["and that is\\NSQL: a language.", "we are open\\N9:00 to 17:00"],
+        ["Step 1: open the lid.", "OK: let us begin.", "他说：我们走吧。"],
+        ["Step 1: open the lid.", "Step 2: lift it.", "Step 3: close it."],
+        ["他说：我们走吧。", "她说：好。", "他说：走。"],
+        ["OK: let us begin.", "OK: go on.", "That is all."],
+        ["if a<b and b>c then", "a --> b", "say <unk> now"],
         ["No.", "No.\\NI will not.", "No.", "No."],
     ],
 )
@@ -184,3 +200,129 @@ def test_a_folder_says_what_is_missing_or_ambiguous(folder):
     (folder / "talk.srt").write_text(FILES["talk.srt"])
     command("list", folder).refused("two transcripts, talk.srt and talk.txt", "data.format=")
     assert [each.text for each in read(folder, format="txt")] == ["one line\nand another", None]
+
+
+def test_line_ends_of_two_returns_and_marks_of_direction(folder):
+    for name in ("talk.srt", "talk.en-GB.VTT"):
+        (folder / name).write_bytes(FILES[name].replace("\n", "\r\r\n").encode())
+        assert cues_of(folder / name) == SAID
+    (folder / "talk.vtt").write_text("WEBVTT\n\n00:01.000 --> 00:02.000\n&rlm;\u202bשלום\u202c\n")
+    assert cues_of(folder / "talk.vtt") == [(1, 2, "שלום")]
+
+
+@pytest.mark.parametrize("mark", ["<u>{}</u>", '<font color="#00ff00">{}</font>'])
+def test_words_that_are_highlighted_in_turn_give_one_utterance_for_each_sentence(folder, mark):
+    words = ["Close", "the", "gate."]
+    shown = [" ".join(mark.format(word) if word == now else word for word in words) for now in words]
+    shown = [shown[0], "Close the gate.", *shown[1:], *shown]
+    cues = (f"{n}\n00:00:{n:02d},000 --> 00:00:{n + 1:02d},000\n{text}\n\n" for n, text in enumerate(shown))
+    (folder / "talk.srt").write_text("".join(cues))
+    assert cues_of(folder) == [(0, 4, "Close the gate."), (4, 7, "Close the gate.")]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("talk.txt", "0:00\nClose the gate.\n0:04\nGo home."),
+        ("talk.lrc", "[by:whisper.cpp]\n[00:01.00] Close the gate.\n[00:04.00] Go home."),
+        ("talk.lab", "Close the gate.\nGo home.\n"),
+    ],
+)
+def test_text_without_ends_is_one_utterance_without_its_marks(folder, name, text):
+    (folder / name).write_text(text)
+    assert [(each.id, each.audio.duration, each.text) for each in read(folder)] == [
+        ("talk", None, "Close the gate.\nGo home.")
+    ]
+
+
+@pytest.mark.parametrize("kind", ["ass", "ttml"])
+def test_styled_subtitles(folder, kind):
+    file = pysubs2.SSAFile()
+    file.events = [pysubs2.SSAEvent(int(1000 * a), int(1000 * b), text=f"{{\\i1}}{c}") for a, b, c in SAID]
+    file.save(folder / f"talk.{kind}")
+    assert cues_of(folder) == SAID
+
+
+def test_one_transcript_in_several_formats_is_read_once_and_its_name_gives_its_language(folder):
+    for name in ("talk.json", "talk.tsv", "talk.srt", "talk.vtt"):
+        (folder / name).write_text(FILES[name])
+    (folder / "talk.txt").write_text("\n".join(text for *_, text in SAID))
+    assert cues_of(folder) == SAID
+    (folder / "talk.srt").rename(folder / "talk.de.srt")
+    assert {each.language for each in read(folder / "talk.de.srt")} == {"de"}
+
+
+def write_eaf(path, top="{}"):
+    file = pympi.Eaf()
+    file.add_linguistic_type("note", "Symbolic_Association", timealignable=False)
+    for speaker, said in (("ann", SAID[::2]), ("bob", SAID[1:2])):
+        file.add_tier(top.format(speaker), part=speaker)
+        children = {f"ft@{speaker}": "übersetzt"} | ({f"tx@{speaker}": None} if top != "{}" else {})
+        for child in children:
+            file.add_tier(child, "note", top.format(speaker), part=speaker)
+        for start, end, text in said:
+            file.add_annotation(top.format(speaker), int(1000 * start), int(1000 * end), text if top == "{}" else "07")
+            for child, own in children.items():
+                file.add_ref_annotation(child, top.format(speaker), int(1000 * start) + 1, own or text)
+    file.to_file(str(path))
+
+
+@pytest.mark.parametrize("top", ["{}", "ref@{}"])
+def test_elan_gives_its_transcripts_and_not_their_translations(folder, top):
+    write_eaf(folder / "talk.eaf", top)
+    assert cues_of(folder) == SAID
+    assert [each.speaker for each in read(folder)] == ["talk/ann", "talk/bob", "talk/ann"]
+    assert "and not" in command("list", folder).err
+    assert {each.text for each in read(folder, columns={"text": "ft@"})} == {"übersetzt"}
+
+
+JUNK = [
+    "",
+    '"',
+    "\n",
+    "\t",
+    "<",
+    ">",
+    "-->",
+    "-1",
+    "9" * 30,
+    "1e999",
+    "nan",
+    ":",
+    "[",
+    "{",
+    "\\",
+    "&",
+    "null",
+    "(" * 5000,
+]
+
+
+@pytest.mark.parametrize("name", [*FILES, "talk.eaf", "talk.TextGrid", "talk.ass", "talk.ttml"])
+def test_a_damaged_transcript_ends_quickly_in_cues_or_a_clear_error(folder, name):
+    path, draw = folder / name, random.Random(name)
+    if name in FILES:
+        path.write_text(FILES[name])
+    elif name == "talk.eaf":
+        write_eaf(path, "ref@{}")
+    elif name == "talk.TextGrid":
+        write_grid(path, "long_textgrid", ann=SAID)
+    else:
+        pysubs2.SSAFile.from_string(FILES["talk.srt"]).save(path)
+    clean = path.read_text()
+    tracemalloc.start()
+    started = time.process_time()
+    for _ in range(150):
+        place = draw.randrange(len(clean))
+        junk = draw.choice(JUNK) * draw.choice([1, 1, 1, 20])
+        path.write_text(clean[:place] + junk + clean[place + draw.randint(0, 12) :])
+        try:
+            for each in read(path):
+                assert 0 <= each.audio.start < math.inf
+                assert 0 <= (each.audio.duration or 0) < math.inf
+        except UserError as error:
+            assert name in str(error)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert time.process_time() - started < 20
+    assert peak < 100e6

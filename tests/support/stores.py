@@ -45,11 +45,15 @@ class S3(Relay):
         return [(path, span) for method, path, span in self.requests if method == "GET" and path.endswith(suffix)]
 
 
-def web_server(folder):
-    """Serves the folder under /files, without ranges under /whole, and as the data set owner/name."""
+def web_server(folder, intercept=lambda request: None):
+    """Serves the folder under /files, without ranges under /whole, and as the data set owner/name.
+
+    `intercept` may answer a request in its place.
+    """
     import flask
 
     app = flask.Flask("web")
+    app.before_request(lambda: intercept(flask.request))
 
     @app.get("/files/<path:name>")
     @app.get("/datasets/owner/name/resolve/main/<path:name>")

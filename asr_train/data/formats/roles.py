@@ -111,6 +111,8 @@ def map_columns(source: DataSource, names: Collection[str], layout: Layout) -> C
     """Gives each role to the column that the user names, or that the layout has for it, or that has a usual name."""
     named = named_by_user(source)
     chosen = {role: first_among(own, names) for role, own in layout.names.items()}
+    if chosen.get("start") == "offset" and "onset" in names:  # it is then the end
+        del chosen["start"]
     units = {role: layout.time_unit for role in _TIME_WORDS if chosen.get(role) and role not in named}
     chosen = {role: name for role, name in chosen.items() if name or role == "id" or not layout.names[role]} | named
     if layout.is_cut:

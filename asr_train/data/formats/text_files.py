@@ -248,11 +248,16 @@ def json_lines(path: DataPath) -> Iterator[Record]:
 
 
 def json_document(path: DataPath) -> Any:
+    parts: list[str] = []
+    line = 1
     with open_text(path) as file:
-        text = read_text(path, file.read, MAX_DOCUMENT_CHARACTERS + 1, 1)
-    if len(text) > MAX_DOCUMENT_CHARACTERS:
-        raise UserError(f"{path} is one JSON value of over {MAX_DOCUMENT_CHARACTERS:,} characters. Use JSON lines.")
-    return parse_json(text, path, 1)
+        while part := read_text(path, file.read, MAX_LINE_CHARACTERS, line):
+            if len(parts) * MAX_LINE_CHARACTERS >= MAX_DOCUMENT_CHARACTERS:
+                most = f"{MAX_DOCUMENT_CHARACTERS:,}"
+                raise UserError(f"{path} is one JSON value of over {most} characters. Use JSON lines.")
+            parts.append(part)
+            line += part.count("\n")
+    return parse_json("".join(parts), path, 1)
 
 
 def column_name(written: str) -> str:

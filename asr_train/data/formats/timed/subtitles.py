@@ -9,7 +9,6 @@ from xml.etree.ElementTree import ParseError
 
 import pysubs2
 from pysubs2.formats.subrip import SubripFormat
-from pysubs2.formats.webvtt import WebVTTFormat
 
 from asr_train.core.errors import UserError
 from asr_train.data.formats import text_files
@@ -101,13 +100,14 @@ def _subtitles(path: DataPath, is_vtt: bool) -> Iterator[_Subtitle]:
 
 def _subtitle_times(path: DataPath, number: int, timing: str) -> tuple[float, float]:
     """A cue's start and end. pysubs2 is given one timing line at a time, since it takes a broken one for text."""
+    kind = "vtt"  # whose times need no hours
     if len(SubripFormat.TIMESTAMP.findall(timing)) == 2:
         kind = "srt"
-    elif len(WebVTTFormat.TIMESTAMP.findall(timing)) == 2:
-        kind = "vtt"  # whose times need no hours
-    else:
-        raise line_error(path, number, f"expected two times, as in 00:00:01,000 --> 00:00:02,500: {timing[:60]!r}")
-    (event,) = pysubs2.SSAFile.from_string(timing, kind)
+    try:
+        (event,) = pysubs2.SSAFile.from_string(timing, kind)
+    except ValueError:
+        message = f"expected two times, as in 00:00:01,000 --> 00:00:02,500: {timing[:60]!r}"
+        raise line_error(path, number, message) from None
     if event.end < event.start:
         raise line_error(path, number, "the cue ends before it starts")
     return event.start / 1000, event.end / 1000
