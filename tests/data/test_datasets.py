@@ -245,16 +245,16 @@ def test_compressed_clips_in_a_table_are_packed_unchanged(tmp_path, rows, kind, 
         assert tar.extractfile(f"a{suffix}").read() == encoded.getvalue()
 
 
-def loaded_by_datasets(folder, split, cache):
-    """The name of each row's audio file, with its text."""
-    loaded = datasets.load_dataset(str(folder), split=split, cache_dir=cache, streaming=True)
+def loaded_by_datasets(cache, path, **options):
+    """The name of each training row's audio file, with its text."""
+    loaded = datasets.load_dataset(str(path), split="train", cache_dir=cache, streaming=True, **options)
     rows = [row for _, row in loaded._ex_iterable]  # as the builder gives them, since more would need torchcodec
     paths = [row["audio"]["path"] if isinstance(row["audio"], dict) else row["audio"] for row in rows]
-    return [(Path(path).name, row["sentence"]) for path, row in zip(paths, rows, strict=True)]
+    return sorted((Path(path).name, row["sentence"]) for path, row in zip(paths, rows, strict=True))
 
 
-def read_by_us(folder, split):
-    return [(f"{each.id}.flac", each.text) for each in read(folder, use=split)]
+def read_by_us(folder):
+    return sorted((f"{each.id}.flac", each.text) for each in read(folder, use="train"))
 
 
 @pytest.mark.parametrize("pattern", ["data/*.parquet", "data/**/*.parquet", "data/**", "*/?.parquet", "data/[a]*"])
@@ -263,7 +263,7 @@ def test_a_cards_pattern_takes_the_files_that_datasets_takes(tmp_path, rows, pat
     dataset(rows[:2]).to_parquet(folder / "data/a.parquet")
     dataset(rows[2:4]).to_parquet(folder / "data/test/b.parquet")
     (folder / "README.md").write_text(f"---\nconfigs:\n- config_name: default\n  data_files: '{pattern}'\n---\n")
-    assert read_by_us(folder, "train") == loaded_by_datasets(folder, "train", tmp_path / "cache")
+    assert read_by_us(folder) == loaded_by_datasets(tmp_path / "cache", folder)
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
@@ -272,11 +272,15 @@ def test_an_audio_folder_gives_the_rows_that_datasets_loads(tmp_path, rows, plac
     for number, place in enumerate(places):
         (folder := tmp_path / "set" / place).joinpath("clips").mkdir(parents=True)
         own = rows[3 * number :][:3]
-        names = [f"clips/{Path(shutil.copy(row['audio'], folder / 'clips')).name}" for row in own]
+        names = [f"clips/{row['id'].removeprefix('train')}.flac" for row in own]  # `datasets` would see a split in it
+        for name, row in zip(names, own, strict=True):
+            shutil.copy(row["audio"], folder / name)
         frame = pd.DataFrame({"file_name": names, "sentence": texts_of(own)})
         options = {"jsonl": {"orient": "records", "lines": True}}.get(suffix, {"index": False})
         getattr(frame, f"to_{suffix.removesuffix('l')}")(folder / f"metadata.{suffix}", **options)
-    assert read_by_us(tmp_path / "set", "train") == loaded_by_datasets(tmp_path / "set", "train", tmp_path / "cache")
+    assert read_by_us(tmp_path / "set") == loaded_by_datasets(
+        tmp_path / "cache", "audiofolder", data_dir=tmp_path / "set"
+    )
     assert all(Path(each.audio.path).is_file() for each in read(tmp_path / "set", use="train"))
 
 

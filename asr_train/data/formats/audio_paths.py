@@ -29,6 +29,8 @@ class AudioPaths:
         self._view = view
         self._allow_remote = allow_remote
         self._has_root = root is not None
+        self._last_written: str | None = None
+        self._last_path = ""
         base = root or folder
         self._search: _StoreSearch | _RootSearch | _NearbySearch
         if isinstance(base, RemotePath):
@@ -49,7 +51,10 @@ class AudioPaths:
             written = written.replace("\\", "/")
         if written.startswith("/") and not self._has_root:
             return written
-        return self._search.locate(record, written)
+        if written != self._last_written:  # the segments of a recording follow each other
+            self._last_path = self._search.locate(record, written)
+            self._last_written = written
+        return self._last_path
 
     def reachable(self, audio: AudioRef) -> AudioRef:
         """Marks a URL as one that may be read. A row can only give one through `locate`, which asks for permission."""

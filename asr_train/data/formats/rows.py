@@ -74,7 +74,7 @@ def _could_be_a_header(names: list[str], named: set[str]) -> bool:
     """Whether these are names of columns. One usual name is not enough: prose may have it between commas."""
     if any(name.endswith(tuple(AUDIO_SUFFIXES)) for name in names):
         return False
-    has_more = has_role("text", names) or has_role("id", names) or "file_name" in names
+    has_more = has_role("text", names) or has_role("id", names) or has_role("start", names) or "file_name" in names
     return not named.isdisjoint(names) or (has_role("audio", names) and has_more)
 
 
@@ -197,6 +197,8 @@ class RowReader:
         start = times.get("start")
         duration = times.get("duration") or None
         end = times.get("end")
+        if end and start is None and "start" in times and columns.by_role["start"] in row.values:
+            raise row.error(f"'{columns.by_role['start']}' is empty, but the row has an end")
         if end == (start or 0) and self.layout.time_unit == "samples":  # SpeechBrain then reads to the end
             end = None
         length = segment_length(row, start, end)

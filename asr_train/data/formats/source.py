@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import PurePosixPath
 from typing import Any, Literal
 
 from asr_train.audio.reading import AUDIO_SUFFIXES
@@ -229,7 +228,11 @@ def has_audio_suffix(path: DataPath) -> bool:
 
 def stem_of(written: str) -> str:
     """The stem of a path that may have been written on Windows."""
-    return PurePosixPath(written.replace("\\", "/")).stem
+    name = written.replace("\\", "/").rstrip("/").rpartition("/")[2]  # pathlib would take a tenth of indexing
+    stem, _, suffix = name.rpartition(".")
+    if stem and suffix:
+        return stem
+    return name
 
 
 def segment_length(record: Record, start: float | None, end: float | None) -> float | None:

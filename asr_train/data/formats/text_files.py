@@ -5,6 +5,7 @@ import io
 import json
 import math
 import re
+import unicodedata
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
@@ -65,6 +66,8 @@ class Record:
 
     def label(self, *keys: str) -> str | None:
         """As `text`, but None for an empty value."""
+        if keys == ("",):  # the column of a role that none has
+            return None
         return self.text(*keys) or None
 
     def required(self, *keys: str) -> str:
@@ -78,6 +81,8 @@ class Record:
         value = self.values.get(key)
         if value is None or value == "":
             return None
+        if type(value) is str and not value.isascii():
+            value = unicodedata.normalize("NFKC", value)  # for the wide digits of East Asian keyboards
         if type(value) is str and _DECIMAL_COMMA.fullmatch(value.strip()):
             value = value.replace(",", ".")
         try:
@@ -91,8 +96,11 @@ class Record:
     def time(self, key: str) -> float | None:
         """As `number`, but it may also be written as a clock shows it."""
         value = self.values.get(key)
-        if type(value) is float and math.isnan(value):
-            return None
+        if type(value) is float:
+            if 0 <= value < 2**53:
+                return value
+            if math.isnan(value):
+                return None
         clock = type(value) is str and _CLOCK.fullmatch(value.strip())
         if clock:
             hours, minutes, seconds = clock.groups("0")

@@ -125,7 +125,7 @@ def any_is_usable(clips: Iterable[AudioRef]) -> bool:
     _inspect_file.cache_clear()
     for audio in clips:
         with suppress(reading.AudioError):
-            _measure_clip(audio)
+            _measure_part_or_whole(audio)
             return True
     return False
 
@@ -252,12 +252,12 @@ def _measure(durations: Durations, with_gaps: list[tuple[Utterance, int]]) -> _C
             utterance = utterance._replace(audio=audio._replace(is_unmeasured=True))
         else:
             try:
-                if audio.start and RetryPolicy().through_disk_faults(partial(_is_already_cut, audio)):
+                measured, is_cut = RetryPolicy().through_disk_faults(partial(_measure_part_or_whole, audio))
+                if is_cut:
                     detail = f"its file is as long as the part from {audio.start:g} s, so all of it is used"
                     problems.append((number, Problem(utterance.id, Reason.ALREADY_CUT, detail, unusable=False)))
                     audio = audio._replace(start=0.0, duration=None)
                     utterance = utterance._replace(audio=audio)
-                measured = RetryPolicy().through_disk_faults(partial(_measure_clip, audio))
             except reading.AudioError as error:
                 problems.append((number, error.as_problem(utterance.id)))
         is_untranscribed = utterance.text is None
@@ -320,16 +320,17 @@ def _label_hash(utterance: Utterance) -> int:
     return derive_seed(*labels)
 
 
-def _is_already_cut(audio: AudioRef) -> bool:
-    """Whether the times only say where a clip was cut from: the file is as long as they span, so it cannot hold it."""
-    if audio.duration is None or audio.is_changed or audio.start < 2 * reading.DURATION_TOLERANCE:
-        return False
-    recording, _ = _inspect_file(audio.whole())
-    return abs(recording.frames / recording.rate - audio.duration) < reading.DURATION_TOLERANCE / 2
-
-
-def _measure_clip(audio: AudioRef) -> Measured:
+def _measure_part_or_whole(audio: AudioRef) -> tuple[Measured, bool]:
+    """Also tells whether the times only say where the clip was cut from: its file is just as long as they span."""
     recording, file_hash = _inspect_file(audio.whole())
+    is_as_long = abs(recording.frames / recording.rate - (audio.duration or -1)) < reading.DURATION_TOLERANCE / 2
+    is_cut = is_as_long and audio.start > 2 * reading.DURATION_TOLERANCE and not audio.is_changed
+    if is_cut:
+        audio = audio._replace(start=0.0, duration=None)
+    return _measure_clip(audio, recording, file_hash), is_cut
+
+
+def _measure_clip(audio: AudioRef, recording: reading.Recording, file_hash: int) -> Measured:
     first, frames = recording.span(audio)
     samples = round(frames * SAMPLE_RATE / round(recording.rate * audio.speed))
     if samples < SHORTEST_SAMPLES:

@@ -23,7 +23,7 @@ _NOT_SPEECH = re.compile(
     rf"(?P<times>(?:{_CLOCK}|{_SECONDS}) ?--?> ?\d|^{_SECONDS}\t{_SECONDS}\t|[\[<]{_CLOCK}[\]>]|^{_CLOCK}\n"
     r"|\d:\d\d:\d\d[.,]\d{3})"
     r"|(?P<JSON>\A(?:\[\s*[\"'{].*[\"'}]\s*\]|\{\s*[\"']\w+[\"']\s*:.*\})\Z)"
-    r"|(?P<tags><\|[^<>|]{1,40}\|>|</\w{1,20}>|<(?:asr_text|audio|br ?/?)>|\{\\\w"
+    r"|(?P<tags><\|[^<>|]{1,40}\|>|</\w{1,20}>|<(?:asr_text|audio|br ?/?)>|\{\\\w|\x1b\["
     r"|&(?:amp|lt|gt|quot|apos|nbsp|[lr][lr]m|#\w{2,6});)"
     r"|(?P<prompt>\A(?i:transcript(?:ion)?|assistant|transcribe (?:the|this) (?:\w+ ){0,3}(?:audio|speech|text)):)"
     r"|(?P<encoding>[ÂÃ][\x80-\xbf]|â€|\ufffd)",

@@ -38,10 +38,11 @@ OF_THE_AUDIO = ("samples", "content", "untranscribed")  # the columns that need 
 RECORDS = "records.jsonl"
 PROBLEMS = "problems.jsonl"
 META = "meta.json"
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)  # `dumps` would make one for each row
 
 
 def encode_record(utterance: Utterance) -> bytes:
-    return json.dumps(utterance, separators=(",", ":")).encode() + b"\n"
+    return _ENCODER.encode(utterance).encode() + b"\n"
 
 
 def decode_record(record: bytes) -> Utterance:

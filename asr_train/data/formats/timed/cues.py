@@ -20,7 +20,7 @@ _SPEAKER_WORD = re.compile(
     re.IGNORECASE,
 )
 _NO_NAME = re.compile(r".*(?:\d|[说說问問道答喊曰])")  # Step 1, or "he said" in Chinese
-_BIDI_MARKS = dict.fromkeys([0x061C, 0x200E, 0x200F, *range(0x202A, 0x202F), *range(0x2066, 0x206A)])
+_INVISIBLE = re.compile(r"[\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]|\x1b\[[\d;]{0,20}m")
 
 
 class Cue(NamedTuple):
@@ -67,8 +67,9 @@ def _separated(first: Cue, second: Cue) -> list[Cue]:
     return [joined]
 
 
-def without_direction_marks(text: str) -> str:
-    return text.translate(_BIDI_MARKS)
+def visible(text: str) -> str:
+    """The text without marks of direction and a terminal's colours."""
+    return _INVISIBLE.sub("", text)
 
 
 def without_speakers(cues: list[list[str]]) -> list[Spoken]:

@@ -11,15 +11,20 @@ from asr_train.data.formats.rows import RowReader
 from asr_train.data.formats.source import DataSource, segment_length
 from asr_train.data.formats.text_files import Record
 from asr_train.data.formats.timed import subtitles
-from asr_train.data.formats.timed.cues import Cue, without_direction_marks, without_speakers
+from asr_train.data.formats.timed.cues import Cue, visible, without_speakers
 
 JSON_LISTS = ("segments", "transcription", "chunks")
 
 _TIME = r"\d[\d:.,]{0,15}"
-_SEGMENT = re.compile(
-    rf"\[(?P<start>{_TIME})s? *--?> *(?P<end>{_TIME})s?\](?P<text>.*)"  # as Whisper and its ports print it
-    r"|(?P<onset>\d+[.,]\d+)[\t ]+(?P<offset>\d+[.,]\d+)(?:[\t ](?P<label>.*))?"  # Audacity's labels
+_NUMBER = r"\d{1,9}(?:[.,]\d{1,12})?(?:[eE][-+]?\d{1,2})?"
+_SEGMENTS = (
+    # As Whisper and its ports print them; then Audacity's labels, also as a spreadsheet saves them.
+    re.compile(rf"\[(?P<start>{_TIME})s?\s*--?>\s*(?P<end>{_TIME})s?\](?P<text>.*)"),
+    re.compile(rf'"?(?P<start>{_NUMBER})"?([\t;])"?(?P<end>{_NUMBER})"?(?:\2(?P<text>.*))?'),
+    re.compile(r'"?(?P<start>\d{1,9}\.\d{1,12})"?([ ,])"?(?P<end>\d{1,9}\.\d{1,12})"?(?:\2(?P<text>.*))?'),
 )
+_FREQUENCIES = re.compile(r'"?\\')  # the line that follows a spectral label of Audacity's
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _TIME_MARK = re.compile(
     r"^(?:(?:[\[(]\d+:[\d:.,]+[\])]\s*)+|\d+:\d\d(?::\d\d)?$|\[(?:by|ar|ti|al|length|offset):.*\]$)"
 )
@@ -33,12 +38,13 @@ _STM_UNTRANSCRIBED = "ignore_time_segment_in_scoring"
 
 def plain_text(source: DataSource) -> list[Cue]:
     """A cue for each line if most have two times, and else one for the whole recording."""
-    numbered = list(text_files.lines(source.path))
-    if sum(bool(_SEGMENT.fullmatch(line)) for _, line in numbered) > len(numbered) / 3:
+    numbered = [(number, visible(line)) for number, line in text_files.lines(source.path)]
+    numbered = [(number, line) for number, line in numbered if not _FREQUENCIES.match(line)]
+    if sum(bool(_segment(line)) for _, line in numbered) > len(numbered) / 3:
         return _timed_lines(source, numbered)
     if any(subtitles.TIMING.match(line[:200]) for _, line in numbered[: delimited.MAX_TITLE_LINES]):
         return subtitles.vtt(source)
-    lines = [_TIME_MARK.sub("", without_direction_marks(line)) for _, line in numbered]
+    lines = [_TIME_MARK.sub("", line) for _, line in numbered]
     lines = list(filter(None, lines))
     if len(lines) > 1:  # one line is no dialogue
         turns = without_speakers([[line] for line in lines])
@@ -46,20 +52,27 @@ def plain_text(source: DataSource) -> list[Cue]:
     return [Cue(0, None, "\n".join(lines))]  # `align` likes to cut at the ends of lines
 
 
+def _segment(line: str) -> re.Match[str] | None:
+    return next(filter(None, (pattern.fullmatch(line) for pattern in _SEGMENTS)), None)
+
+
 def _timed_lines(source: DataSource, numbered: list[tuple[int, str]]) -> list[Cue]:
     cues = []
     others = []
     for number, line in numbered:
-        found = _SEGMENT.fullmatch(line)
+        found = _segment(line)
         if found is None:
-            if not line.startswith("\\"):  # the frequencies of Audacity's label
-                others.append(str(number))
+            if re.match(r'["[]?\d', line):
+                raise text_files.line_error(source.path, number, f"expected two times and a text: {line[:60]!r}")
+            others.append(str(number))
             continue
-        times = {"start": found["start"] or found["onset"], "end": found["end"] or found["offset"]}
+        times = {"start": found["start"], "end": found["end"]}
         record = Record({key: each.replace(",", ".") for key, each in times.items()}, source.path, number)
         start = record.time("start") or 0.0
         end = record.time("end")
-        text = (found["text"] or found["label"] or "").strip()
+        text = " ".join((found["text"] or "").split())
+        if not line.startswith("[") and _QUOTED.fullmatch(text):
+            text = text[1:-1].replace('""', '"')
         if segment_length(record, start, end) == 0 and text:
             others.append(str(number))  # it marks a point
         elif text:

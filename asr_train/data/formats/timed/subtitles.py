@@ -14,7 +14,7 @@ from asr_train.core.errors import UserError
 from asr_train.data.formats import text_files
 from asr_train.data.formats.source import DataSource
 from asr_train.data.formats.text_files import line_error
-from asr_train.data.formats.timed.cues import SLIGHT_OVERLAP, Cue, without_direction_marks, without_speakers
+from asr_train.data.formats.timed.cues import SLIGHT_OVERLAP, Cue, visible, without_speakers
 from asr_train.storage.paths import DataPath
 from asr_train.text.scripts import join
 
@@ -124,7 +124,7 @@ def _without_markup(lines: list[str]) -> list[str]:
     plain = []
     for line in lines:
         text = _MARKUP.sub("", _LINE_BREAK.sub(" ", line))
-        words = without_direction_marks(html.unescape(text)).split()
+        words = visible(html.unescape(text)).split()
         if words:
             plain.append(" ".join(words))
     return plain
