@@ -178,6 +178,9 @@ def find_model_folder(name: str) -> Path:
     if steps:
         preferred = ranked(steps, newest_scores(path)) or steps[-1:]
         return checkpoint_path(path, preferred[0]) / MODEL
+    of_the_trainer = sorted(path.glob("checkpoint-[0-9]*"))
+    if of_the_trainer:
+        raise UserError(f"{name} is a run of transformers' Trainer. Name a checkpoint, such as {of_the_trainer[-1]}.")
     problem = "holds no model or checkpoint yet" if path.exists() else "does not exist"
     raise UserError(f"{name} {problem}. Name a model folder, a checkpoint or a run folder.")
 

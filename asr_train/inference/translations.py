@@ -31,9 +31,9 @@ class Translation(NamedTuple):
     example: str
 
     @property
-    def may_be_an_accent(self) -> bool:
-        """Models take English with a strong accent for the speaker's own language."""
-        return self.written == "en"
+    def is_certain(self) -> bool:
+        """Models take a strong accent for the speaker's own language, and English jargon may look like Latin."""
+        return self.written != "en" and self.written in WIDELY_SPOKEN
 
     def describe(self) -> str:
         return f"the model hears {self.heard}, and the text is in {self.written}, such as {quoted(self.example[:80])}"

@@ -203,7 +203,10 @@ def base_of(source: Source) -> Source | None:
     name = adapter.get("base_model_name_or_path") or (recipe and recall(read_json(recipe).get("base") or ""))
     if not isinstance(name, str) or not name or is_label(name):
         raise UserError(f"{file} does not say which model it adapts. Write that as its base_model_name_or_path.")
-    base = locate(name, None if Path(name).exists() else adapter.get("revision"), quietly=True)
+    try:
+        base = locate(name, None if Path(name).exists() else adapter.get("revision"), quietly=True)
+    except UserError as error:
+        raise UserError(f"The base_model_name_or_path in {file} cannot be opened. {error}") from error
     if base.file(ADAPTER_CONFIG):
         raise UserError(f"{source.name} adapts {name}, which is an adapter too. Merge that into its own base first.")
     return base

@@ -7,6 +7,8 @@ import torch
 
 from asr_train.core.errors import UserError, import_extra, some
 
+_KINDS = ("LORA", "ADALORA", "LOHA", "LOKR", "IA3", "OFT")  # others cannot be merged, or load further models
+
 
 def with_adapter_merged(network: Any, weights: Path | None, name: str) -> Any:
     """`weights` is the adapter's file, beside its config. peft itself only warns of weights that do not fit."""
@@ -14,8 +16,8 @@ def with_adapter_merged(network: Any, weights: Path | None, name: str) -> Any:
     if weights is None:
         raise UserError(f"{name} has no adapter_model.safetensors. Fetch or save the adapter again.")
     config = peft.PeftConfig.from_pretrained(str(weights.parent))
-    if config.is_prompt_learning:
-        raise UserError(f"{name} is a learnt prompt, which cannot be merged into a model. Choose a LoRA adapter.")
+    if config.peft_type not in _KINDS:
+        raise UserError(f"{name} is none of {', '.join(_KINDS)}. Merge it with peft, and save the whole model.")
     if getattr(config, "megatron_config", None):
         raise UserError(f"{name} names a module to import, in megatron_config. Remove that, or merge it with peft.")
     trainable = {key for key, weight in network.named_parameters() if weight.requires_grad}

@@ -166,9 +166,9 @@ def _require_transcripts(corpus: Corpus, model: Recogniser, listener: _Listener)
     if found is None:
         return
     message = f"{corpus.name} seems to hold translations, and not transcripts: {found.describe()}."
-    if not found.may_be_an_accent:
+    if found.is_certain:
         raise UserError(f"{message} Give it transcripts in the language of its speech; {HOW_TO_KEEP}.")
-    logger.warning("%s If that is no accent, stop the run and set model.task=translate.", message)
+    logger.warning("%s If so, stop the run. For translations into English, set model.task=translate.", message)
 
 
 def _find_stand_ins(train: list[Corpus], model: Recogniser, listener: _Listener) -> None:

@@ -32,7 +32,7 @@ _WEB_HOST = re.compile(r"https?://(?:\[[^]]*\]|[^:@/]*)(?::\d+)?/")
 _ROOT = re.compile(r"hf://(?:datasets/)?[^/]+/[^/@]+(?:@(?:refs/\w+/)?[^/]+)?|[^/]+//[^/]*")
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "Last-Modified")
 _FIRST_READ = 1 << 16
-_QUERY = re.compile(r"\?[\w.-]+=.*", re.DOTALL)  # without the name and its sign, a question mark is part of a key
+_QUERY = re.compile(r"\?[^=?]*+=.*", re.DOTALL)  # without an equals sign after it, a question mark is part of a key
 
 
 class Entry(NamedTuple):

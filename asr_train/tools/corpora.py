@@ -159,8 +159,7 @@ def _target_finder(name: str, trust_code: bool, weights_from: Sequence[str]) -> 
         found = [(row, each) for row, each in problems if not (row in cut and each.reason is Reason.DOES_NOT_FIT)]
         translation = heard_translation(whole_corpus(name, index), model)
         if translation:
-            is_sure = not translation.may_be_an_accent
-            problem = Problem("", Reason.TRANSLATION, translation.describe(), unusable=is_sure)
+            problem = Problem("", Reason.TRANSLATION, translation.describe(), unusable=translation.is_certain)
             found += [(row, problem._replace(id=each.id)) for row, each in enumerate(index) if each.text]
         return found
 

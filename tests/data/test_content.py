@@ -27,6 +27,9 @@ def reasons(text, language=None, task=None):
         "<|en|><|0.00|>Close the gate.",
         "<i>Close</i> the gate.",
         "Tom &amp; Jerry",
+        "Ann Lee  0:01\nClose the gate.",
+        "0 46797 She had",
+        "#NAME?",
         "Transcription: Close the gate.",
         "Déjà vu".encode().decode("latin-1"),
     ],
@@ -37,7 +40,18 @@ def test_what_is_plainly_not_speech(text):
 
 @pytest.mark.parametrize(
     "text",
-    ["It is 10:30.", "[music]", "<unk> yes [noise]", "if a<b and b>c", "Step 1: go", "NÃO É", "R&D; so", "{laugh} ok"],
+    [
+        "It is 10:30.",
+        "[music]",
+        "<unk> yes [noise]",
+        "if a<b and b>c",
+        "Step 1: go",
+        "NÃO É",
+        "R&D; so",
+        "{laugh} ok",
+        "<laugh>no</laugh>",
+        "from 2.5->3 percent",
+    ],
 )
 def test_what_may_be_speech(text):
     assert not reasons(text)

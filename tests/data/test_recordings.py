@@ -123,7 +123,10 @@ def test_speech_is_not_taken_for_a_name_a_time_or_a_scrolled_line(folder, texts)
     assert [each.text for each in read(write_srt(folder, texts))] == [each.replace("\\N", " ") for each in texts]
 
 
-@pytest.mark.parametrize("names", [["Jan van Dijk: ", "Smith, Jo (she/her): ", "Al: "], ["张三：", "李四：", "张三："]])
+@pytest.mark.parametrize(
+    "names",
+    [["Jan van Dijk: ", "Smith, Jo (she/her): ", "Al: "], ["张三：", "李四：", "张三："], ["P1: ", "P2: ", "P1: "]],
+)
 def test_the_names_of_a_meeting_leave_subtitles_and_plain_text(folder, names):
     assert [each.text for each in read(write_srt(folder, [f"{name}Hi" for name in names]))] == ["Hi"] * 3
     (folder / "talk.txt").write_text("".join(f"[00:01:0{n}] {name}Hi\n" for n, name in enumerate(names)))
@@ -178,6 +181,7 @@ def test_textgrids_of_speakers_and_of_words(folder, layout):
     [
         ("talk.srt", FILES["talk.srt"].replace("00:00:06,000", "six"), "line 11: expected two times"),
         ("talk.srt", FILES["talk.srt"].replace("00:00:06", "00:00:04"), "line 11: the cue ends before"),
+        ("talk.srt", FILES["talk.srt"].replace("00:00:05,000 --> 00:00:06,000", "-0:0:05,0 --> x"), "two times"),
         ("talk.srt", "just some words", "holds no subtitles"),
         ("talk.stm", "talk 1 ann one 2 hello", "line 1: 'start' must be a number"),
         ("talk.TextGrid", 'File type = "ooTextFile"', "not a whole TextGrid"),
@@ -235,12 +239,12 @@ def test_text_without_ends_is_one_utterance_without_its_marks(folder, name, text
     ]
 
 
-@pytest.mark.parametrize("kind", ["ass", "ttml"])
-def test_styled_subtitles(folder, kind):
-    file = pysubs2.SSAFile()
-    file.events = [pysubs2.SSAEvent(int(1000 * a), int(1000 * b), text=f"{{\\i1}}{c}") for a, b, c in SAID]
-    file.save(folder / f"talk.{kind}")
-    assert cues_of(folder) == SAID
+def test_captions_that_grow_and_single_words_become_sentences(folder):
+    shown = ["Close", "Close the", "Close the gate.", "Go", "Go home."]
+    assert cues_of(write_srt(folder, shown, 2)) == [(0, 6, "Close the gate."), (6, 10, "Go home.")]
+    words = [{"timestamp": [n + n // 3, n + n // 3 + 1], "text": f" {word}"} for n, word in enumerate("abcde")]
+    (folder / "talk.json").write_text(json.dumps({"chunks": words}))
+    assert cues_of(folder / "talk.json") == [(0, 3, "a b c"), (4, 6, "d e")]
 
 
 def test_one_transcript_in_several_formats_is_read_once_and_its_name_gives_its_language(folder):
@@ -298,17 +302,15 @@ JUNK = [
 ]
 
 
-@pytest.mark.parametrize("name", [*FILES, "talk.eaf", "talk.TextGrid", "talk.ass", "talk.ttml"])
+@pytest.mark.parametrize("name", [*FILES, "talk.eaf", "talk.TextGrid"])
 def test_a_damaged_transcript_ends_quickly_in_cues_or_a_clear_error(folder, name):
     path, draw = folder / name, random.Random(name)
     if name in FILES:
         path.write_text(FILES[name])
     elif name == "talk.eaf":
         write_eaf(path, "ref@{}")
-    elif name == "talk.TextGrid":
-        write_grid(path, "long_textgrid", ann=SAID)
     else:
-        pysubs2.SSAFile.from_string(FILES["talk.srt"]).save(path)
+        write_grid(path, "long_textgrid", ann=SAID)
     clean = path.read_text()
     tracemalloc.start()
     started = time.process_time()

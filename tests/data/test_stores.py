@@ -173,6 +173,7 @@ def test_a_relative_path_stays_in_its_bucket(s3, rows):
         (f"s3://key:12/{SECRET}@speech/a.jsonl", "environment"),
         (f"http://127.0.0.1:a/{SECRET}@127.0.0.1:9/a.jsonl", "environment"),
         (f"https://127.0.0.1:9/a.jsonl?token={SECRET}", "environment"),
+        (f"s3://speech/a.jsonl?token&sig={SECRET}", "environment"),
         (f"ftp://user:{SECRET}@127.0.0.1/a.jsonl", "must start with one of s3"),
         ("zip://a.jsonl::file:///a.zip", "must start with one of s3"),
     ],

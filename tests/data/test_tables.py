@@ -32,6 +32,8 @@ def spans(path, **options):
     "times",
     [
         {"Start (s)": 1.5, "End (s)": 4},
+        {"start": 1.5, "length": 2.5},
+        {"beg": 1.5, "end": 4},
         {"tmin": 1.5, "tmax": 4},
         {"start": 1.5, "stop": 4},
         {"start": 1.5, "end": 4},
@@ -55,7 +57,7 @@ def test_a_part_of_a_recording_under_any_usual_name(folder, layout, times):
 
 def test_times_in_an_unknown_unit_name_the_column_and_the_setting(folder):
     (data := folder / "m.csv").write_text("audio,text,start_frame,end_frame\ntalk.wav,go,10,20\n")
-    command("list", data).refused("start_frame", "data.columns={start:NAME}")
+    command("list", data).refused("start_frame", "--columns start=,end=")
     assert listed(data, "--columns", "start=,end=")[0]["duration"] == 10
 
 
@@ -197,7 +199,7 @@ def label_studio_task(audio):
 def test_label_studios_three_exports(folder, audio):
     expected = [(1, 2, SAID[0]), (4, 2.5, SAID[1])]
     labels = [region | {"labels": ["Speech"]} for region in REGIONS]
-    summary = {"audio": audio, "id": 1, "labels": labels, "transcription": SAID, "annotation_id": 4}
+    summary = {"audio": audio, "id": 1, "labels": labels, "transcription": SAID, "annotation_id": 4, "annotator": 1}
     (folder / "full.json").write_text(json.dumps([label_studio_task(audio)]))
     (folder / "min.json").write_text(json.dumps([summary], indent=2))
     cells = summary | {key: json.dumps(summary[key]) for key in ("labels", "transcription")}
@@ -209,3 +211,46 @@ def test_label_studios_three_exports(folder, audio):
     command("list", folder / "min.json").refused("2 regions and 1 texts", "as JSON")
     (folder / "min.json").write_text(json.dumps([summary | {"labels": None}]))
     assert spans(folder / "min.json") == [(0, None, " ".join(SAID))]
+
+
+def test_times_under_unknown_names_show_in_rows_that_share_their_audio(folder):
+    (folder / "m.csv").write_text("audio,text,in,out\ntalk.wav,go,1,3\ntalk.wav,stop,4,6\n")
+    assert "other words for the audio of an earlier one" in command("check", folder / "m.csv").err
+    assert "other words" not in command("check", folder / "m.csv", "--columns", "start=in,end=out").err
+
+
+def test_label_studio_keeps_a_comment_out_of_the_transcript(folder):
+    areas = {"said": "hello", "comment": "noisy"}
+    results = [{"from_name": name, "type": "textarea", "value": {"text": [text]}} for name, text in areas.items()]
+    (folder / "m.json").write_text(json.dumps([{"data": {"audio": "talk.wav"}, "annotations": [{"result": results}]}]))
+    command("list", folder / "m.json").refused("comment or in said", "--columns text=")
+    assert spans(folder / "m.json", columns={"text": "said"}) == [(0, None, "hello")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("m.csv", "audio,annotation_id,start,end,text\ntalk.wav,7,1,3,go\n", [(1, 2, "go")]),
+        ("m.csv", "audio,start_offset,end_offset,text\ntalk.wav,1,3,go\n", [(1, 2, "go")]),
+        ("m.json", '{"audio_filepath":"talk.wav","offset":1,"duration":2,"end":8,"text":"go"}', [(1, 2, "go")]),
+        ("m.json", '{"audio_filepath":"talk.wav","spk":["a"],"stop":true,"text":"go"}', [(0, None, "go")]),
+        ("m.tsv", 'file_name\ttext\n"talk.wav"\t"go on"\n', [(0, None, "go on")]),
+        ("m.tsv", 'audio\ttext\tspk\na.wav\t"go\nb.wav\ton"\tbob\n', [(0, None, '"go'), (0, None, 'on"')]),
+        ("m.csv", "audio,text,split\na.wav,a,other\nb.wav,b,train\nc.wav,c,test\n", [(0, None, "b")]),
+        ("train.csv", "audio,text,split\na.wav,a,dev\nb.wav,b,train\n", [(0, None, "a"), (0, None, "b")]),
+        ("talk.txt", "Detected language: English\nA title\n[00:01.000 --> 00:03.000] go\n", [(1, 2, "go")]),
+        ("talk.txt", "3.5 4.5 and 5.5", [(0, None, "3.5 4.5 and 5.5")]),
+        ("talk.txt", "10:30", [(0, None, "10:30")]),
+    ],
+)
+def test_files_that_resemble_something_else(folder, name, content, expected):
+    (folder / name).write_text(content)
+    assert spans(folder / name, use="train") == expected
+
+
+def test_seconds_are_not_taken_for_speechbrains_samples_nor_a_gap_for_the_beginning(folder):
+    (folder / "m.csv").write_text("id,wav,start,stop,text\nu,talk.wav,1.5,3.5,go\n")
+    command("list", folder / "m.csv").refused("'start' must be a whole number")
+    assert spans(folder / "m.csv", columns={"start": "start", "end": "stop"}) == [(1.5, 2, "go")]
+    (folder / "m.csv").write_text("audio,start,end,text\ntalk.wav,,3.5,go\n")
+    command("list", folder / "m.csv").refused("line 2", "'start' is empty")

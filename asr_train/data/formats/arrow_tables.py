@@ -74,7 +74,8 @@ def _utterances(source: DataSource, table: "_Parquet | _Arrow", layout: Layout) 
     if clips:
         holder = column_name(clips).removesuffix(".bytes").removesuffix(".array")
         layout = Layout({"audio": tuple(own for own in cells.values() if own == f"{holder}.path")}, is_cut=True)
-        source = _without_named_audio(source)
+        of_cells = {role: name for role, name in (source.options.columns or {}).items() if role != "audio"}
+        source = DataSource(source.path, replace(source.options, columns=of_cells), source.dependencies)
     reader = RowReader(source, layout)
 
     def rows() -> Iterator[Record]:
@@ -100,18 +101,12 @@ class _Row(Record):
     audio: AudioRef | None  # what the file itself holds for it
 
 
-def _without_named_audio(source: DataSource) -> DataSource:
-    """The column of clips is not among the cells that are read."""
-    columns = {role: name for role, name in (source.options.columns or {}).items() if role != "audio"}
-    return DataSource(source.path, replace(source.options, columns=columns), source.dependencies)
-
-
 def _utterance(reader: RowReader, row: _Row, has_clips: bool) -> Utterance:
     """Some data sets have no IDs, and some give every reading of a sentence the same."""
     if not has_clips:
         return reader.utterance(row)
     position = f"{row.path.stem}-{str(row.line).removeprefix('row ')}"
-    written = row.label(reader.columns(row.values).by_role["audio"]) or ""
+    written = row.label(reader.columns(row).by_role["audio"]) or ""
     utterance = reader.utterance(row, row.audio, stem_of(written) or position)
     return utterance._replace(id=reader.source.unique(utterance.id, otherwise=f"{utterance.id}-{position}"))
 
@@ -177,6 +172,8 @@ def _values(rows: Any, column: str, class_names: list[Any] | None) -> list[Any]:
     import pyarrow as pa
 
     cells = rows.column(column)
+    if pa.types.is_duration(cells.type):
+        return [each if each is None else each.total_seconds() for each in cells.to_pylist()]
     if pa.types.is_temporal(cells.type) or pa.types.is_decimal(cells.type):  # which JSON cannot hold
         cells = cells.cast(pa.string())
     values = cells.to_pylist()

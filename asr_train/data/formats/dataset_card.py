@@ -16,7 +16,7 @@ from asr_train.data.formats.text_files import Record
 from asr_train.storage.paths import DataPath
 
 DEFAULT = "default"
-_FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
+_FRONT_MATTER = re.compile(r"\s*+---[ \t]*\n(.*?)\n---", re.DOTALL)
 _MOST_CHARACTERS = 1 << 22
 _MOST_WILDCARDS = 8  # in one pattern, whose matching may try every place for each
 
@@ -36,7 +36,6 @@ class Card:
         if not configs:
             return {}
         by_name = {path.relative_to(self.folder).as_posix(): path for path in files}
-        default = {}
         for config in configs:
             name = config.label("config_name") or DEFAULT
             for split, pattern in _patterns(config):
@@ -46,9 +45,12 @@ class Card:
                     self._subsets[name][split] += found
                 elif re.search(r"\.(parquet|arrow|csv|tsv|jsonl|tar)$|-\*$", pattern):  # others may name the audio
                     self._unmatched[name, split].append(pattern)
-            if config.flag("default") and name in self._subsets:
-                default[DEFAULT] = self._subsets[name]
-        return dict(self._subsets) | default
+        return dict(self._subsets)
+
+    @property
+    def default_subset(self) -> str:
+        chosen = [each for each in self.top.records("configs") if each.flag("default")]
+        return next((each.label("config_name") for each in chosen), None) or DEFAULT
 
     def require_whole(self, files: list[DataPath], rows: int) -> None:
         """Refuses a split that lacks some of the files or rows that the card gives it."""

@@ -11,7 +11,7 @@ from asr_train.data.formats.dataset_card import DEFAULT, Card, Splits
 from asr_train.data.formats.roles import Layout
 from asr_train.data.formats.rows import first_names, read_rows
 from asr_train.data.formats.source import DataSource, Format, has_audio_suffix
-from asr_train.data.formats.splits import UNNAMED, USUAL_NAMES, chosen_split, require_no_gap
+from asr_train.data.formats.splits import SPLIT_WORD, UNNAMED, chosen_split, require_no_gap
 from asr_train.data.formats.text_files import Record
 from asr_train.storage.paths import DataPath
 
@@ -20,7 +20,6 @@ _SUFFIXES_IN_A_CARD = (*_SUFFIXES, ".csv", ".tsv", ".jsonl", ".tar")
 _METADATA_NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
 _METADATA = Layout({"id": ("id",), "audio": ("file_name", "audio_file_name")}, has_split_folders=True)
 _NUMBERED = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-(\d{5})")
-_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(USUAL_NAMES)})(?![a-z])", re.IGNORECASE)
 
 
 def _is_audio_folder(source: DataSource) -> bool:
@@ -78,7 +77,7 @@ def _read_data_set(source: DataSource) -> Iterator[Utterance]:
     subsets = subsets or _from_names(source, _metadata_or_all(list(_files(source, _SUFFIXES))))
     if not subsets:
         raise UserError(f"{source.path} holds no metadata, and no Parquet or Arrow files.")
-    chosen = chosen_split(source, _chosen_subset(source, subsets))
+    chosen = chosen_split(source, _chosen_subset(source, subsets, card.default_subset))
     _require_complete(chosen)
     count = 0
     for path in _metadata_or_all(chosen):
@@ -106,7 +105,7 @@ def _read_file(source: DataSource) -> Iterator[Utterance]:
     return layouts.COLUMNS.read(source)
 
 
-def _chosen_subset(source: DataSource, subsets: dict[str, Splits]) -> Splits:
+def _chosen_subset(source: DataSource, subsets: dict[str, Splits], default: str) -> Splits:
     source.dependencies.used_options.add("subset")
     named = source.options.subset
     if named:
@@ -115,8 +114,8 @@ def _chosen_subset(source: DataSource, subsets: dict[str, Splits]) -> Splits:
         return subsets[named]
     if len(subsets) == 1:
         return next(iter(subsets.values()))
-    if DEFAULT in subsets:
-        return subsets[DEFAULT]
+    if default in subsets:
+        return subsets[default]
     raise UserError(
         f"{source.path} has the subsets {some(sorted(subsets), 30)}. Name one with data.subset, or --subset."
     )
@@ -134,7 +133,7 @@ def _from_names(source: DataSource, files: list[DataPath]) -> dict[str, Splits]:
         listed = saved[path.parent]
         if listed is not None and path.name not in listed:  # `datasets` caches the results of `map` beside the data
             continue
-        depth = max((place for place, name in enumerate(folders) if _SPLIT_WORD.search(name)), default=None)
+        depth = max((place for place, name in enumerate(folders) if SPLIT_WORD.search(name)), default=None)
         if folders and listed is not None:
             split = folders.pop()
         elif depth is not None:
@@ -160,7 +159,7 @@ def _split_in_name(path: DataPath) -> str:
     numbered = _NUMBERED.match(path.name)
     if numbered and numbered[1] != "data":
         return numbered[1]
-    word = _SPLIT_WORD.search(path.stem)
+    word = SPLIT_WORD.search(path.stem)
     if word:
         return word[1]
     return UNNAMED
@@ -191,7 +190,7 @@ def _require_complete(files: list[DataPath]) -> None:
         if len(present) < total:
             raise UserError(
                 f"{folder} has {len(present)} of the {total} files of '{split}'. Fetch the others, or name those to "
-                f"read, as in {split}-{{00000..00003}}-of-{total:05d}{present[0].suffix}."
+                f"read, as in {split}-{{00000..{len(present) - 1:05d}}}-of-{total:05d}{present[0].suffix}."
             )
 
 

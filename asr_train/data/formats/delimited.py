@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
+from asr_train.audio.reading import AUDIO_SUFFIXES
 from asr_train.core.errors import UserError
 from asr_train.data.formats.text_files import MAX_LINE_CHARACTERS, Record, all_lines, column_name, line_error, lines
 from asr_train.storage.paths import DataPath
@@ -15,6 +16,7 @@ _MOST_LINES_IN_A_CELL = 100
 
 _CELL = re.compile(r'"(?P<quoted>(?:[^"]++|"")*+)"(?=\t|\Z)|[^\t]*')
 _OPEN_CELL = re.compile(r'(?:\A|\t)"(?:[^"]++|"")*+\Z')
+_NAMES_AUDIO = re.compile(rf"(?:{'|'.join(map(re.escape, AUDIO_SUFFIXES))})\t", re.IGNORECASE)
 
 Rows = Iterator[tuple[int, list[str]]]  # each with the number of its first line
 
@@ -103,7 +105,7 @@ def _loosely_quoted(numbered: Iterator[tuple[int, str]], tabs: int, marks: str) 
 
 def _lines_that_close(line: str, following: list[str], tabs: int) -> int:
     """How many lines belong to a row whose quote is still open. None do if they are rows by themselves."""
-    if line.count("\t") >= tabs and following[:1] and following[0].count("\t") >= tabs:
+    if all(each.count("\t") >= tabs or _NAMES_AUDIO.search(each) for each in [line, *following[:1]]):
         return 0
     for count, text in enumerate(following, 1):
         line += "\n" + text.rstrip("\n")
@@ -116,9 +118,11 @@ def _lines_that_close(line: str, following: list[str], tabs: int) -> int:
 
 def _cells(row: str, marks: str) -> list[str]:
     cells = []
-    for cell in _matches(row):
+    found = list(_matches(row))
+    quotes_all = any(_NAMES_AUDIO.search(f"{cell['quoted']}\t") for cell in found)
+    for cell in found:
         quoted = cell["quoted"]
-        if quoted is not None and (not quoted or any(mark in quoted for mark in marks)):
+        if quoted is not None and (quotes_all or not quoted or any(mark in quoted for mark in marks)):
             cells.append(quoted.replace('""', '"'))
         else:
             cells.append(cell[0])

@@ -8,42 +8,49 @@ from urllib.parse import unquote
 
 from asr_train.core.utterance import AudioRef
 from asr_train.data.formats import text_files
-from asr_train.data.formats.roles import USUAL, Layout, named_by_user
+from asr_train.data.formats.roles import USUAL, Layout, how_to_name, named_by_user
 from asr_train.data.formats.rows import first_names, read_rows
 from asr_train.data.formats.source import DataSource, Format
 from asr_train.data.formats.text_files import Record
 from asr_train.text.scripts import join
 
-_LOCAL_FILE = re.compile(r".*/data/local-files/\?d=(.+)")
-_UPLOAD = re.compile(r"(?:.*/data/)?upload/\d+/((?:[0-9a-f]{8}-)?(.+))")
+_LOCAL_FILE = re.compile(r".*/data/local-files/\?d=(.+)", re.DOTALL)
+_UPLOAD = re.compile(r"(?:.*/data/)?upload/\d+/((?:[0-9a-f]{8}-)?(.+))", re.DOTALL)
 
 
 def _recognises(source: DataSource) -> bool:
-    return source.json_keys >= {"data", "annotations"} or "annotation_id" in first_names(source)
+    return source.json_keys >= {"data", "annotations"} or {"annotation_id", "annotator"} <= set(first_names(source))
 
 
 def _rows(source: DataSource, task: Record) -> Iterator[Record]:
     if isinstance(task.values.get("data"), dict):
-        return _rows_of_a_task(task)
+        return _rows_of_a_task(task, named_by_user(source).get("text"))
     return _rows_of_a_summary(source, task)
 
 
-def _rows_of_a_task(task: Record) -> Iterator[Record]:
+def _rows_of_a_task(task: Record, named: str | None) -> Iterator[Record]:
     """The regions of the annotation that is marked as right, or else of the last. A prediction is no transcript."""
     data = task.nested(task.values["data"]).values
     annotations = [each for each in task.records("annotations") if not each.flag("was_cancelled")]
     annotations.sort(key=lambda each: each.flag("ground_truth"))
-    regions: dict[str | None, dict[str, Any]] = {}  # a region's label and its text are two results with one ID
-    for annotation in annotations[-1:]:
-        for result in annotation.records("result"):
-            value = task.nested(result.values.get("value") or {}).values
-            regions.setdefault(result.label("id"), {}).update(value)
+    regions: dict[object, dict[str, Any]] = {}  # a region's label and its text are two results with one ID
+    fields = set()
+    for place, result in enumerate(annotations[-1].records("result") if annotations else ()):
+        value = task.nested(result.values.get("value") or {}).values
+        field = text_files.column_name(result.label("from_name") or "")
+        if "text" in value:
+            if named not in (None, field):
+                continue
+            fields.add(field)
+        regions.setdefault(result.label("id") or place, {}).update(value)
+    if len(fields) > 1:
+        raise task.error(f"the text could be in {' or in '.join(sorted(fields))}. Choose with {how_to_name('text')}")
     timed = [each for each in regions.values() if "start" in each]
     whole = [each for each in regions.values() if "text" in each and "start" not in each]
     if whole and not any("text" in each for each in timed):
         timed = [{"text": [_joined(task, each["text"]) for each in whole]}]
     for region in timed or [{}]:
-        yield _row(task, data, region)
+        yield _row(task, data, region, named or "text")
 
 
 def _rows_of_a_summary(source: DataSource, task: Record) -> Iterator[Record]:
@@ -104,7 +111,8 @@ def _locate(source: DataSource, row: Record, written: str) -> AudioRef:
         return source.audio(row, written)
     path = written[written.index("upload/") :]
     candidates = [source.audio(row, unquote(each)) for each in (path, upload[1], upload[2])]
-    return next((each for each in candidates if not source.audio_paths.is_surely_missing(each)), candidates[-1])
+    found = (each for each in candidates if source.options.text_only or source.path_of(each.path).is_file())
+    return next(found, candidates[-1])
 
 
 _LAYOUT = Layout({"id": (), "text": ("text",)}, locate=_locate, rows_of=_rows)

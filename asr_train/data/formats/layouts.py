@@ -14,7 +14,7 @@ from asr_train.data.formats.text_files import Record
 
 _COMMON_VOICE_CLIP = re.compile(r"common_voice_([A-Za-z-]+)_\d+")
 _PLACEHOLDER = re.compile(r"^(\$\w+|\$?\{\w+\})/*")
-_CLIP_IN_A_TURN = re.compile(r"<\|startofspeech\|>!(.+?)<\|endofspeech\|>|<audio>(?:([^<>]+)</audio>)?")
+_CLIP_IN_A_TURN = re.compile(r"<\|startofspeech\|>!([^<>]+)<\|endofspeech\|>|<audio>(?:([^<>]+)</audio>)?")
 
 
 def fits(layout: Layout, names: Collection[str]) -> bool:
@@ -28,8 +28,9 @@ def _format(layout: Layout, recognises: Callable[[DataSource], bool]) -> Format:
 
 
 NEMO_ROWS = Layout(
-    {"id": (), "audio": ("audio_filepath",), "text": ("text", "answer"), "start": ("offset",)},
+    {"id": (), "audio": ("audio_filepath",), "text": ("text", "answer"), "start": ("offset",), "language": ("lang",)},
     own=("_skipme", "shard_id"),
+    prefers_duration=True,
 )
 NEMO = _format(NEMO_ROWS, lambda source: fits(NEMO_ROWS, source.json_keys))
 
@@ -86,7 +87,7 @@ def _content(turn: Record) -> str:
 _PARTS_OF_A_CHAT = ("messages", "audios", "query", "response")
 CHAT = _format(
     Layout({"id": ("key",), "audio": ("audio",), "text": ("text",)}, rows_of=_exchange),
-    lambda source: "messages" in source.json_keys or source.json_keys >= {"audios", "response"},
+    lambda source: "messages" in source.json_keys or source.json_keys >= {"query", "response"},
 )
 
 

@@ -91,5 +91,7 @@ def as_row(utterance: Utterance, duration: float | None) -> dict[str, Any]:
 
 
 # It takes no other column for the ID, by which stored transcripts refer to their rows.
-_LAYOUT = Layout({"id": ("id",), "audio": ("audio",), "text": ("text",)}, own=_AUDIO_FIELDS, locate=_locate)
+_LAYOUT = Layout(
+    {"id": ("id",), "audio": ("audio",), "text": ("text",)}, own=_AUDIO_FIELDS, prefers_duration=True, locate=_locate
+)
 NATIVE = Format(recognises, read)

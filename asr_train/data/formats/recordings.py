@@ -16,9 +16,7 @@ from asr_train.storage.paths import DataPath
 from asr_train.text.languages import language_code
 from asr_train.text.scripts import romanised
 
-_LANGUAGE_TAG = re.compile(
-    r"\.(?:words|([a-z]{2})(?:[-_][a-z0-9]{2,8})*|[a-z]{3}(?:[-_][a-z0-9]{2,8})*)$", re.IGNORECASE
-)
+_LANGUAGE_TAG = re.compile(r"\.(?:words|([a-z]{2,3})(?:[-_][a-z0-9]{2,8})*(?:\.(?:sdh|cc|forced))?)$", re.IGNORECASE)
 _UNTIMED = ("txt", "lab", "lrc")  # as a rule
 _TIMED_JSON = re.compile(rf'"(?:{"|".join(JSON_LISTS)})"\s*:\s*\[|\A\{{\s*"text"\s*:\s*"[^\n]{{60000}}', re.IGNORECASE)
 # whisper.cpp describes its model under "audio".
@@ -123,6 +121,8 @@ class _TranscriptReader:
             return bool(_TIMED_JSON.search(file.head)) and not (_MANIFEST_KEY.search(file.head) or file.is_wrapped)
         if kind in ("tsv", "csv"):
             return finder.find(path) is not None and timed_header(source.at(path)) is not None
+        if kind == "lab" and re.match(r"\d+ \d+ \S+\n\d+ \d+ ", source.at(path).head):  # HTK's phones
+            return False
         return kind not in _UNTIMED or finder.find(path) is not None
 
 
@@ -192,9 +192,9 @@ def _whole_recording(source: DataSource, path: DataPath) -> Utterance:
 
 
 def _language_in_name(transcript: DataPath, audio: DataPath) -> str | None:
-    """The language of talk.de.srt, which the recording's own name does not have."""
+    """The language of talk.de.srt, unless the recording has it too. `hi` may stand for the hearing impaired."""
     tag = _LANGUAGE_TAG.search(transcript.stem)
-    if tag and tag[1] and transcript.stem not in (audio.stem, audio.name):
+    if tag and len(tag[1] or "") == 2 and tag[1] != "hi" and transcript.stem not in (audio.stem, audio.name):
         return language_code(tag[1])
     return None
 

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from asr_train.core.errors import UserError, some, suggest
 from asr_train.core.utterance import ANNOTATIONS, AudioRef
@@ -36,10 +36,11 @@ _NAMES = {
     "channel": ("channel", "channel_selector"),
     "split": ("split",),
     **{name: (name,) for name in ANNOTATIONS},
+    "rejected": ("rejected", "rejected_response"),
 }
 _TIME_WORDS = {
-    "start": ("start", "begin", "onset", "offset", "tmin", "xmin", "t0"),
-    "end": ("end", "stop", "tmax", "xmax", "t1"),
+    "start": ("start", "begin", "beg", "onset", "offset", "tmin", "xmin"),
+    "end": ("end", "stop", "tmax", "xmax"),
     "duration": ("duration", "dur"),
 }
 # From the best to the worst, for a table that gives one time in several ways.
@@ -47,11 +48,12 @@ _UNITS = {
     "s": r"s|secs?|seconds|ss\.msec|hh:mm:ss\.ms|",
     "ms": "ms|msec|millis|milliseconds",
     "samples": "samples?",
-    "frames": "frames?",
+    "unknown": "frames?|us|cs|min|minutes|ticks|hh:mm:ss:\\w+",
 }
 _TIME = re.compile(
     r"(?:(?:audio|meta|metadata)\.)?(?:(?:segment|seg|clip|audio|utt|utterance|time|t)_?)?"
-    rf"(?P<word>{'|'.join(word for words in _TIME_WORDS.values() for word in words)})(?:_?time)?(?:_in)?_?[(\[]?"
+    rf"(?P<word>{'|'.join(word for words in _TIME_WORDS.values() for word in words)})"
+    r"(?:_?(?:time|timestamp|offset))?(?:_in)?_?[(\[]?"
     rf"(?:{'|'.join(f'(?P<{unit}>{spellings})' for unit, spellings in _UNITS.items())})[)\]]?"
 )
 ROLES = (*_GROUPS, *_NAMES, *_TIME_WORDS)
@@ -77,6 +79,7 @@ class Layout:
     )  # by role. For the ID, or if none, no others are tried.
     own: Collection[str] = ()  # the columns that only describe the format, and so are not kept
     time_unit: str = "s"  # of the times among `names`
+    prefers_duration: bool = False  # to an end that disagrees with it
     is_cut: bool = False  # whether times say where a clip was cut from, unless the user names them
     has_split_folders: bool = False  # whether a folder in the audio's path names its split
     locate: Callable[[DataSource, Record, str], AudioRef] = DataSource.audio
@@ -107,8 +110,11 @@ class Columns(NamedTuple):
             source.note(message, logging.INFO)
 
 
-def map_columns(source: DataSource, names: Collection[str], layout: Layout) -> Columns:
-    """Gives each role to the column that the user names, or that the layout has for it, or that has a usual name."""
+def map_columns(source: DataSource, names: Mapping[str, Any], layout: Layout) -> Columns:
+    """Gives each role to the column that the user names, or that the layout has for it, or that has a usual name.
+
+    `names` are the keys of a row. A list or a flag is no speaker, time or list of words, whatever its name.
+    """
     named = named_by_user(source)
     chosen = {role: first_among(own, names) for role, own in layout.names.items()}
     if chosen.get("start") == "offset" and "onset" in names:  # it is then the end
@@ -120,6 +126,8 @@ def map_columns(source: DataSource, names: Collection[str], layout: Layout) -> C
     for role in ROLES:
         if role not in chosen:
             free = [name for name in names if name not in chosen.values() and name not in layout.own]
+            if role not in ("channel", *ANNOTATIONS):
+                free = [name for name in free if not isinstance(names[name], list | bool)]
             chosen[role] = _by_usual_name(source, role, free, chosen)
     for role in _TIME_WORDS:
         if chosen[role] and role not in units:
@@ -179,6 +187,8 @@ def _by_usual_name(source: DataSource, role: str, free: list[str], chosen: Mappi
         words = _TIME_WORDS[role]
         if role == "end" and _time_word(chosen["start"]) == "onset":
             words += ("offset",)
+        if role == "duration" and chosen["start"] and not chosen["end"] and not has_role(role, free):
+            return first_among(["length"], free)
         found = [name for name in free if _time_word(name) in words]
         units = list(_UNITS)
         return min(found, key=lambda name: (units.index(_unit_of(name)), words.index(_time_word(name))), default="")
@@ -202,17 +212,16 @@ def _unit_of(name: str) -> str:
 
 
 def _require_known_units(source: DataSource, chosen: dict[str, str], units: dict[str, str]) -> None:
-    """A frame may be a sample, or a step of some features. A duration in frames alone selects nothing, and is left."""
-    if units.get("duration") == "frames" and (chosen["end"] or not chosen["start"]):
+    """A duration alone selects nothing, and so may be left."""
+    if units.get("duration") == "unknown" and (chosen["end"] or not chosen["start"]):
         chosen["duration"] = ""
         del units["duration"]
-    for role, unit in units.items():
-        if unit == "frames":
-            raise UserError(
-                f"In {source.path}, '{chosen[role]}' counts frames of an unknown length. Give it in seconds, or rename "
-                f"it {role}_samples if it counts samples. To use whole recordings, give {how_to_name(role)} with no "
-                "NAME."
-            )
+    unknown = [chosen[role] for role, unit in units.items() if unit == "unknown"]
+    if unknown:
+        raise UserError(
+            f"In {source.path}, '{unknown[0]}' is not in seconds, ms or samples. Convert it, or use whole recordings "
+            "with \"data.columns={start:'',end:'',duration:''}\" in training, or --columns start=,end=,duration=."
+        )
 
 
 def _kept_name(name: str) -> str:

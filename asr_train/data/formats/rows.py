@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from asr_train.data.formats.roles import (
     require_named,
 )
 from asr_train.data.formats.source import DataSource, segment_length
-from asr_train.data.formats.splits import USUAL_NAMES, chosen_split
+from asr_train.data.formats.splits import SPLIT_WORD, USUAL_NAMES, chosen_split
 from asr_train.data.formats.text_files import Record, column_name
 from asr_train.storage.retries import RetryPolicy
 
@@ -30,6 +31,7 @@ _SIDES = {"a": 0, "b": 1, "left": 0, "right": 1}
 _QWEN_PREFIX = re.compile(r"(?:language ([^<>]{1,40}))?<asr_text>")
 _MOST_MAPPINGS = 4096  # the rows of JSON may differ in their keys
 _MOST_SHOWN = 5
+_NO_SPLIT = "none"
 
 
 def read_rows(source: DataSource, layout: Layout) -> Iterator[Utterance]:
@@ -105,13 +107,13 @@ class RowReader:
         self.layout = layout
         self._mappings: dict[tuple[str, ...], Columns] = {}
 
-    def columns(self, names: Collection[str]) -> Columns:
-        keys = tuple(names)
+    def columns(self, row: Record) -> Columns:
+        keys = tuple(row.values)
         columns = self._mappings.get(keys)
         if columns is None:
             if not self._mappings:  # a later row may lack a column
                 require_named(self.source, keys)
-            columns = map_columns(self.source, keys, self.layout)
+            columns = map_columns(self.source, row.values, self.layout)
             if not self._mappings:
                 self._require_audio_and_text(columns, keys)
             if len(self._mappings) < _MOST_SHOWN:
@@ -134,25 +136,32 @@ class RowReader:
             source.note(f"None of the columns {some(names, 30)} is known to hold text. Name one with {how}.")
 
     def of_one_split(self, rows: Callable[[], Iterator[Record]]) -> Iterator[Record]:
-        """The rows of the split that is wanted, if they name theirs. They are then read twice."""
+        """The rows of the split that is wanted, if they name theirs and their file does not. They are read twice."""
+        path = self.source.path
         first = next(rows(), None)
-        if first is None or self._split_of(first).lower() not in USUAL_NAMES:
+        is_of_one = len(SPLIT_WORD.findall(path.stem)) == 1 or path.parent.name.lower() in USUAL_NAMES
+        if first is None or is_of_one or not (self.columns(first).by_role["split"] or self.layout.has_split_folders):
             return rows()
-        chosen = chosen_split(self.source, {name: name for name in map(self._split_of, rows())})
+        counts = Counter(map(self._split_of, rows()))
+        if not any(name.lower() in USUAL_NAMES for name in counts):
+            return rows()
+        chosen = chosen_split(self.source, {name: name for name in counts})
+        if _NO_SPLIT in counts and chosen != _NO_SPLIT:
+            self.source.note(f"{path}: left out {counted(counts[_NO_SPLIT], 'row')} without a split.")
         return (row for row in rows() if self._split_of(row) == chosen)
 
     def _split_of(self, row: Record) -> str:
-        by_role = self.columns(row.values).by_role
+        by_role = self.columns(row).by_role
         if by_role["split"] or not self.layout.has_split_folders or "split" in named_by_user(self.source):
-            return row.label(by_role["split"]) or "none"
+            return row.label(by_role["split"]) or _NO_SPLIT
         written = (row.label(by_role["audio"]) or "").replace("\\", "/")
         folders = written.split("/")[:-1]
         is_relative = not written.startswith(("/", "..")) and ":" not in written
-        return next((name for name in folders if is_relative and name.lower() in USUAL_NAMES), "none")
+        return next((name for name in folders if is_relative and name.lower() in USUAL_NAMES), _NO_SPLIT)
 
     def utterance(self, row: Record, held: AudioRef | None = None, name: str = "") -> Utterance:
         """`held` is the row's audio if it names no file of its own, and `name` its ID if it has none."""
-        columns = self.columns(row.values)
+        columns = self.columns(row)
         by_role = columns.by_role
         written = ""
         audio = held
@@ -188,7 +197,8 @@ class RowReader:
         """The start and length of the part that the row selects, and the length that it states, in seconds."""
         times = {}
         for role, unit in columns.units.items():
-            value = row.time(columns.by_role[role])
+            read = row.whole if unit == "samples" else row.time
+            value = read(columns.by_role[role])
             if value and unit == "ms":
                 value /= 1000
             elif value and unit == "samples":
@@ -202,7 +212,7 @@ class RowReader:
         if end == (start or 0) and self.layout.time_unit == "samples":  # SpeechBrain then reads to the end
             end = None
         length = segment_length(row, start, end)
-        if length is None and start is not None:
+        if start is not None and duration and (length is None or self.layout.prefers_duration):
             length = duration
         if length and duration and math.isclose(length, duration):  # which has no error from a subtraction
             length = duration

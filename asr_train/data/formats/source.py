@@ -182,12 +182,6 @@ class DataSource:
         """Whether the file is a table whose header has these columns."""
         return delimited.find_header(self.possible_headers, names) is not None
 
-    def records(self, *columns: str) -> Iterator[Record]:
-        """The rows of JSON, or else of a table with these columns."""
-        if self.json_keys:
-            return self.json_records()
-        return delimited.table(self.path, columns)
-
     def audio(self, record: Record, written: str) -> AudioRef:
         """The audio that a row names by a path, a URL or a shell command."""
         if self.options.text_only:

@@ -17,9 +17,10 @@ UNNAMED = ""  # `datasets` calls such a split train, whatever it is for
 _NAMES_BY_USE = {
     "train": ("train", "training"),
     "valid": ("validation", "valid", "dev", "val"),
-    "test": ("test", "testing"),
+    "test": ("test", "testing", "eval", "evaluation"),
 }
-USUAL_NAMES = [name for names in _NAMES_BY_USE.values() for name in names] + ["eval", "evaluation"]
+USUAL_NAMES = [name for names in _NAMES_BY_USE.values() for name in names]
+SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(USUAL_NAMES)})(?![a-z])", re.IGNORECASE)
 
 
 def chosen_split(source: DataSource, splits: Mapping[str, T]) -> T:
@@ -30,6 +31,8 @@ def chosen_split(source: DataSource, splits: Mapping[str, T]) -> T:
     if named == "train" and UNNAMED in splits:
         return splits[UNNAMED]
     if named:
+        synonyms = next((names for names in _NAMES_BY_USE.values() if named in names), ())
+        named = next((name for name in (named, *synonyms) if name in splits), named)
         if named not in splits:
             known = [each or "train" for each in splits]
             raise UserError(f"{source.path} has no split '{named}'. {suggest(named, known)}")
@@ -38,6 +41,8 @@ def chosen_split(source: DataSource, splits: Mapping[str, T]) -> T:
         (source.dependencies.only_split,) = splits
         return next(iter(splits.values()))
     fitting = [name for name in splits if use and name.lower() in _NAMES_BY_USE[use]]
+    if "test" in fitting:  # beside which `eval` is for validation
+        fitting = ["test"]
     if len(fitting) != 1:
         raise UserError(
             f"{source.path} has the splits {some(sorted(splits), 30)}. Name one, with {{path:FOLDER,split:NAME}} in "

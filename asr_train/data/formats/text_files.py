@@ -1,13 +1,16 @@
 """Lines and JSON as people save them, with errors that name the file and line."""
 
+import codecs
 import gzip
 import io
 import json
+import logging
 import math
 import re
 import unicodedata
 import zlib
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any, TextIO
 
 from bs4.dammit import UnicodeDammit
@@ -22,7 +25,8 @@ _SAMPLE_BYTES = 1 << 18  # which show the encoding
 
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _WHOLE_CHARACTERS = re.compile(rb"\A(?:..)*.[\x00-\x7f]", re.DOTALL)  # in UTF-8 and in UTF-16
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{5}|[\xc2\xc3][\x80-\xbf]|\xe2\x80")  # another script, or damaged UTF-8
+# Another script, or UTF-8 with a damaged byte.
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{5}|[\xc0-\xff]{3}|[\xc2-\xc5\xd0\xd1][\x80-\xbf]|\xe2\x80|\A\xef\xbb")
 _DECIMAL_COMMA = re.compile(r"(?![1-9]\d{0,2},\d{3}\Z)\d+,\d+")  # 1,500 may be a thousand and a half
 _CLOCK = re.compile(r"(?:(\d{1,3}):)?(\d{1,4}):([0-5]\d(?:[.,]\d{1,9})?)")
 _SURROGATE_OR_NUL = re.compile("[\0\ud800-\udfff]")
@@ -165,10 +169,19 @@ def open_text(path: DataPath) -> TextIO:
 
 def encoding_of(data: bytes, path: DataPath) -> str:
     """What a byte-order mark says, or else UTF-8, or else Windows-1252."""
-    encoding = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"]).original_encoding or "utf-8"
-    if not encoding.startswith("utf") and _NOT_WESTERN.search(data):
+    if data.isascii() or data == codecs.BOM_UTF8:
+        return "utf-8"
+    encoding = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).original_encoding or ""
+    if encoding.startswith("utf"):
+        return encoding
+    if encoding != "windows-1252" or _NOT_WESTERN.search(data):
         raise UserError(f"{path} is neither UTF-8, UTF-16 nor Western European text. Save it as UTF-8.")
+    example = next(word for word in data.split() if not word.isascii())
+    _warn_once(f"{path} is read as Windows-1252, with words such as {example[:40].decode(encoding)!r}.")
     return encoding
+
+
+_warn_once = lru_cache(maxsize=256)(logging.getLogger(__name__).warning)
 
 
 def read_text(path: DataPath, read: Callable[[int], str], limit: int, line: int) -> str:

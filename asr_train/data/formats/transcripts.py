@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from asr_train.core.errors import UserError, some
 from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.data.formats import UnknownFormat, arrow_tables, read_utterances, text_files
-from asr_train.data.formats.delimited import MAX_TITLE_LINES
+from asr_train.data.formats.delimited import MAX_TITLE_LINES, table
 from asr_train.data.formats.roles import has_role
 from asr_train.data.formats.source import DataSource, ReadDependencies, ReadOptions
 from asr_train.data.formats.splits import warn_of_misuse
@@ -235,7 +235,7 @@ def _open(path: str, reading: ReadOptions | None) -> dict[str, Utterance] | Text
     if _is_as_we_write(source):
         return TextLines(source.path)
     if source.json_keys >= {"id", "text"} or source.has_columns("id", "text"):
-        records = list(source.records("id", "text"))
+        records = list(source.json_records() if source.json_keys else table(source.path, ("id", "text")))
         utterances: Iterable[Utterance] = map(_without_audio, records)
         if records and has_role("audio", records[0].values):
             utterances = _numbered(utterances)

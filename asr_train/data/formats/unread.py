@@ -15,7 +15,7 @@ _BY_SUFFIX = {
     for suffixes, what, advice in (
         (".xlsx .xls .ods .numbers", "a spreadsheet", _AS_CSV),
         (".docx .doc .odt .pdf .rtf", "a document", _AS_TEXT),
-        (".trs .cha .sbv .ctm", "a kind of timed transcript", _AS_SUBTITLES),
+        (".trs .cha .ass .ssa .ttml .sbv .ctm", "a kind of timed transcript", _AS_SUBTITLES),
         (".zip .7z .rar", "an archive", "Unpack it, and name the folder"),
         (".zst .bz2 .xz .lz4", "compressed with something other than gzip", "Decompress it"),
         (".tfrecord .tfrecords .tfrec", "a TFRecord file", _AS_MANIFEST),

@@ -21,7 +21,7 @@ from asr_train.core.seeds import derive_seed
 from asr_train.core.terminal import shows_progress
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Problem, Reason, Utterance
 from asr_train.data.formats.source import Durations
-from asr_train.data.index.content import doubts_of_language, problems_of_text
+from asr_train.data.index.content import doubts_of_language, doubts_of_parts, problems_of_text
 from asr_train.data.index.provenance import provenance
 from asr_train.data.index.stamps import LOCAL_STAMPS, REMOTE_STAMPS, stamps_line
 from asr_train.data.index.table import (
@@ -115,7 +115,7 @@ def build_index(
         "tasks": sorted(tasks, key=str),
         "is_read_in_groups": any(in_groups),
         "is_remote": any(in_stores),
-        "doubts": list(doubts_of_language(samples)),
+        "doubts": [*doubts_of_parts(index), *doubts_of_language(samples)],
     }
 
 

@@ -11,9 +11,6 @@ MAX_BYTES = 1 << 26
 PARSERS: dict[str, Callable[[DataSource], list[Cue]]] = {  # by suffix, which is also the format's name
     "srt": subtitles.srt,
     "vtt": subtitles.vtt,
-    "ass": subtitles.styled,
-    "ssa": subtitles.styled,
-    "ttml": subtitles.styled,
     "stm": segments.stm,
     "textgrid": tiers.textgrid,
     "eaf": tiers.elan,

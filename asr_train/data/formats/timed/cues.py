@@ -9,8 +9,10 @@ from typing import NamedTuple
 from asr_train.text.scripts import ends_sentence, join
 
 SLIGHT_OVERLAP = 0.5  # seconds
+_PAUSE_SECONDS = 0.3
+_LONGEST_SECONDS = 10.0
 _TURN = re.compile(r"^(?:>>+|[-–—](?!\d))\s*")
-_NAME = r"[^\W\d][\w.'-]{0,20}(?:,? [\w.'-]{1,20}){0,3}"
+_NAME = r"[^\W\d][\w.'-]{0,20}(?:,? #?[\w.'-]{1,20}){0,3}"
 _LABEL = re.compile(
     rf"(?:\[(?P<bracketed>[^\[\]]{{1,40}})\]|(?P<name>{_NAME})(?: \([^()]{{1,30}}\))?)(?::\s+|:$|：)(?![“„«「『\"])"
 )
@@ -19,7 +21,7 @@ _SPEAKER_WORD = re.compile(
     r"(?:[ _]?\d+|[ _][a-z])|s\d+",
     re.IGNORECASE,
 )
-_NO_NAME = re.compile(r".*(?:\d|[说說问問道答喊曰])")  # Step 1, or "he said" in Chinese
+_NO_NAME = re.compile(r".*[说說问問道答喊曰]")  # "he said" in Chinese
 _INVISIBLE = re.compile(r"[\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]|\x1b\[[\d;]{0,20}m")
 
 
@@ -67,6 +69,18 @@ def _separated(first: Cue, second: Cue) -> list[Cue]:
     return [joined]
 
 
+def joined_words(words: list[Cue]) -> list[Cue]:
+    """Groups an aligner's single words at their pauses."""
+    found = words[:1]
+    for word in words[1:]:
+        last = found[-1]
+        if word.start - (last.end or 0) < _PAUSE_SECONDS and word.start - last.start < _LONGEST_SECONDS:
+            found[-1] = last._replace(end=word.end, text=join([last.text, word.text]))
+        else:
+            found.append(word)
+    return found
+
+
 def visible(text: str) -> str:
     """The text without marks of direction and a terminal's colours."""
     return _INVISIBLE.sub("", text)
@@ -99,13 +113,14 @@ def _speakers_among(labels: list[list[re.Match[str] | None]]) -> set[str]:
     counts = Counter(label["name"] for label in named)
     speakers = set(filter(_SPEAKER_WORD.fullmatch, counts))
     is_labelled = list(map(any, labels))
-    if len(labels) > 2 and all(is_labelled):
+    is_a_series = len(named) == len(counts) and any(name[-1].isdigit() for name in counts)  # Step 1, Step 2
+    if len(labels) > 2 and all(is_labelled) and not is_a_series:
         return set(counts)
     # Subtitles for the deaf name a speaker in capitals, and only now and then.
     shouted = [label["name"] for label in named if label["name"].isupper() and _starts_a_sentence(label)]
     recurring = {name for name, count in counts.items() if count > 1}
-    is_dialogue = len(counts) > 1 and (is_labelled[0] or sum(is_labelled) >= len(labels) / 4)
-    if is_dialogue:
+    takes_turns = len(counts) > 1 or all(map(_starts_a_sentence, named))
+    if recurring and takes_turns and (is_labelled[0] or sum(is_labelled) >= len(labels) / 4):
         speakers |= recurring
     if len(shouted) > 1 or speakers:
         speakers.update(shouted)

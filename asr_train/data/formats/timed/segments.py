@@ -1,17 +1,20 @@
 """Transcripts with a segment in each line or entry, as recognisers and Audacity write them; and plain text."""
 
 import re
+from collections.abc import Iterable, Iterator
 from statistics import median
 
 from asr_train.core.errors import UserError, counted, some
 from asr_train.core.utterance import AudioRef
 from asr_train.data.formats import delimited, text_files
 from asr_train.data.formats.roles import Layout, has_role
-from asr_train.data.formats.rows import RowReader
+from asr_train.data.formats.rows import RowReader, flattened
 from asr_train.data.formats.source import DataSource, segment_length
 from asr_train.data.formats.text_files import Record
 from asr_train.data.formats.timed import subtitles
-from asr_train.data.formats.timed.cues import Cue, visible, without_speakers
+from asr_train.data.formats.timed.cues import Cue, joined_words, visible, without_speakers
+from asr_train.data.formats.timed.subtitles import Subtitle
+from asr_train.text.scripts import mixed_units
 
 JSON_LISTS = ("segments", "transcription", "chunks")
 
@@ -19,16 +22,19 @@ _TIME = r"\d[\d:.,]{0,15}"
 _NUMBER = r"\d{1,9}(?:[.,]\d{1,12})?(?:[eE][-+]?\d{1,2})?"
 _SEGMENTS = (
     # As Whisper and its ports print them; then Audacity's labels, also as a spreadsheet saves them.
-    re.compile(rf"\[(?P<start>{_TIME})s?\s*--?>\s*(?P<end>{_TIME})s?\](?P<text>.*)"),
+    re.compile(rf"\[(?P<start>{_TIME})s?\s*--?>?\s*(?P<end>{_TIME})s?\](?P<text>.*)"),
     re.compile(rf'"?(?P<start>{_NUMBER})"?([\t;])"?(?P<end>{_NUMBER})"?(?:\2(?P<text>.*))?'),
-    re.compile(r'"?(?P<start>\d{1,9}\.\d{1,12})"?([ ,])"?(?P<end>\d{1,9}\.\d{1,12})"?(?:\2(?P<text>.*))?'),
+    re.compile(r'"?(?P<start>\d{1,9}\.\d{3,12})"?([ ,])"?(?P<end>\d{1,9}\.\d{3,12})"?(?:\2(?P<text>.*))?'),
 )
-_FREQUENCIES = re.compile(r'"?\\')  # the line that follows a spectral label of Audacity's
+_FREQUENCIES = re.compile(r'"?\\"?[\t;,]')  # the line that follows a spectral label of Audacity's
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _TIME_MARK = re.compile(
-    r"^(?:(?:[\[(]\d+:[\d:.,]+[\])]\s*)+|\d+:\d\d(?::\d\d)?$|\[(?:by|ar|ti|al|length|offset):.*\]$)"
+    r"^(?:(?:[\[(]\d+:[\d:.,]+[\])]\s*)+|\d+:\d\d$|\d+:\d\d:\d\d(?:\s+|$)|\[(?:by|ar|ti|al|length|offset):.*\]$)"
 )
 _LONGEST_USUAL_SECONDS = 100
+_TABLE = Layout({"audio": ()})
+_JSON = Layout({"audio": (), "start": ("offsets.from",), "end": ("offsets.to",)}, time_unit="ms")
+_JSON_KEYS = ("start", "end", "offsets.from", "offsets.to", "text", "speaker", "language")
 
 _STM_FIELDS = ("recording", "channel", "speaker", "start", "end", "text")
 _STM_CHANNELS = {"a": 0, "b": 1, "0": 0, "1": 0, "2": 1}
@@ -40,12 +46,13 @@ def plain_text(source: DataSource) -> list[Cue]:
     """A cue for each line if most have two times, and else one for the whole recording."""
     numbered = [(number, visible(line)) for number, line in text_files.lines(source.path)]
     numbered = [(number, line) for number, line in numbered if not _FREQUENCIES.match(line)]
-    if sum(bool(_segment(line)) for _, line in numbered) > len(numbered) / 3:
-        return _timed_lines(source, numbered)
+    timed = [line for _, line in numbered if _segment(line)]
+    if len(timed) > len(numbered) / 3 or any(line.startswith("[") for line in timed):
+        return subtitles.cues_of(_timed_lines(source, numbered))
     if any(subtitles.TIMING.match(line[:200]) for _, line in numbered[: delimited.MAX_TITLE_LINES]):
         return subtitles.vtt(source)
     lines = [_TIME_MARK.sub("", line) for _, line in numbered]
-    lines = list(filter(None, lines))
+    lines = list(filter(None, lines)) or [line for _, line in numbered]  # a time alone is what was said
     if len(lines) > 1:  # one line is no dialogue
         turns = without_speakers([[line] for line in lines])
         lines = [line for turn in turns for line in turn.lines]
@@ -56,38 +63,24 @@ def _segment(line: str) -> re.Match[str] | None:
     return next(filter(None, (pattern.fullmatch(line) for pattern in _SEGMENTS)), None)
 
 
-def _timed_lines(source: DataSource, numbered: list[tuple[int, str]]) -> list[Cue]:
-    cues = []
+def _timed_lines(source: DataSource, numbered: list[tuple[int, str]]) -> Iterator[Subtitle]:
     others = []
     for number, line in numbered:
         found = _segment(line)
-        if found is None:
-            if re.match(r'["[]?\d', line):
-                raise text_files.line_error(source.path, number, f"expected two times and a text: {line[:60]!r}")
-            others.append(str(number))
-            continue
-        times = {"start": found["start"], "end": found["end"]}
-        record = Record({key: each.replace(",", ".") for key, each in times.items()}, source.path, number)
+        if found is None and re.match(r'["[]?\d', line):
+            raise text_files.line_error(source.path, number, f"expected two times and a text: {line[:60]!r}")
+        record = Record(found.groupdict() if found else {}, source.path, number)
         start = record.time("start") or 0.0
-        end = record.time("end")
-        text = " ".join((found["text"] or "").split())
+        end = record.time("end") or 0.0
+        text = re.sub(r"^\(speaker (\S+)\)", r"<v \1>", record.text("text") or "")  # whisper.cpp's
         if not line.startswith("[") and _QUOTED.fullmatch(text):
             text = text[1:-1].replace('""', '"')
-        if segment_length(record, start, end) == 0 and text:
-            others.append(str(number))  # it marks a point
-        elif text:
-            cues.append(Cue(start, end, text))
+        if segment_length(record, start, end):
+            yield Subtitle(start, end, [text])
+        else:
+            others.append(str(number))
     if others:
         source.note(f"{source.path}: passed over {counted(len(others), 'line')} without a span of time: {some(others)}")
-    return _with_speakers(cues)
-
-
-def _with_speakers(cues: list[Cue]) -> list[Cue]:
-    found = []
-    for cue, spoken in zip(cues, without_speakers([[cue.text] for cue in cues]), strict=True):
-        if spoken.lines:
-            found.append(cue._replace(text=spoken.lines[0], speaker=next(iter(spoken.speakers), None)))
-    return found
 
 
 def timed_header(source: DataSource) -> list[str] | None:
@@ -103,22 +96,45 @@ def table(source: DataSource) -> list[Cue]:
     names = timed_header(source)
     if names is None:
         raise UserError(f"{source.path} has no header with the columns start, end and text.")
-    reader = RowReader(source, Layout({"audio": ()}))
-    rows = [reader.utterance(row, AudioRef(""), "row") for row in delimited.table(source.path, names)]
-    if not all(row.audio.duration is not None for row in rows):
-        raise UserError(f"{source.path} has a row without an end or a duration. Add it.")
-    lengths = [row.audio.duration or 0.0 for row in rows]
-    are_whole = all(float(each).is_integer() for row in rows for each in (row.audio.start, row.audio.duration or 0))
-    unit = 1.0
-    if rows and are_whole and median(lengths) > _LONGEST_USUAL_SECONDS and {"start", "end"} <= set(names):
-        unit = 1000.0
+    cues = _cues_of_rows(source, delimited.table(source.path, names), _TABLE)
+    lengths = [(cue.end or 0) - cue.start for cue in cues]
+    are_whole = all(float(length).is_integer() for length in lengths) and {"start", "end"} <= set(names)
+    if cues and are_whole and median(lengths) > _LONGEST_USUAL_SECONDS:
+        return [cue._replace(start=cue.start / 1000, end=cue.end and cue.end / 1000) for cue in cues]
+    return cues
+
+
+def whisper_json(source: DataSource) -> list[Cue]:
+    """The cues in the JSON of OpenAI's Whisper and its likes, of whisper.cpp, and of the transformers pipeline."""
+    document = Record(text_files.json_document(source.path), source.path, "at the top")
+    key = next((name for name in JSON_LISTS if name in document.values), None)
+    if not key:
+        raise document.error(f"there is no list named {', '.join(JSON_LISTS[:-1])} or {JSON_LISTS[-1]}")
+    language = document.label("language") or document.nested(document.values.get("result") or {}).label("language")
+    rows = []
+    for number, entry in enumerate(document.records(key), 1):
+        values = flattened(entry).values | {"language": language}
+        if isinstance(values.get("timestamp"), list):
+            values |= zip(("start", "end"), values["timestamp"], strict=False)
+        rows.append(
+            Record({name: values[name] for name in _JSON_KEYS if name in values}, source.path, f"segment {number}")
+        )
+    cues = _cues_of_rows(source, rows, _JSON)
+    if len(cues) > 3 and all(len(mixed_units(cue.text)) == 1 for cue in cues):
+        return joined_words(cues)
+    return cues
+
+
+def _cues_of_rows(source: DataSource, rows: Iterable[Record], layout: Layout) -> list[Cue]:
+    reader = RowReader(source, layout)
     cues = []
-    for row, length in zip(rows, lengths, strict=True):
-        start = row.audio.start
-        if row.text:
-            cues.append(
-                Cue(start / unit, (start + length) / unit, row.text, row.speaker, row.language, row.audio.channel)
-            )
+    for row in rows:
+        _, audio, text, speaker, language, *_ = reader.utterance(row, AudioRef(""), "cue")
+        if row.time(reader.columns(row).by_role["start"]) is None or text is None:
+            raise row.error("expected a start, a later end and a text")
+        end = None if audio.duration is None else round(audio.start + audio.duration, 6)
+        if text:
+            cues.append(Cue(audio.start, end, visible(text), speaker, language, audio.channel))
     return cues
 
 
@@ -143,38 +159,3 @@ def stm(source: DataSource) -> list[Cue]:
             recording = record.required("recording")
             cues.append(Cue(start, end, " ".join(text.split()), speaker, None, _STM_CHANNELS[channel], recording))
     return cues
-
-
-def whisper_json(source: DataSource) -> list[Cue]:
-    """The cues in the JSON of OpenAI's Whisper and its likes, of whisper.cpp, and of the transformers pipeline."""
-    document = Record(text_files.json_document(source.path), source.path, "at the top")
-    key = next((name for name in JSON_LISTS if name in document.values), None)
-    if not key:
-        raise document.error(f"there is no list named {', '.join(JSON_LISTS[:-1])} or {JSON_LISTS[-1]}")
-    language = document.label("language") or document.nested(document.values.get("result") or {}).label("language")
-    cues = []
-    for number, entry in enumerate(document.records(key), 1):
-        entry.line = f"segment {number}"
-        start, end = _json_times(entry)
-        text = entry.text("text")
-        if start is None or (end is not None and end < start) or text is None:
-            raise entry.error("expected a start, a later end and a text")
-        if text:
-            cues.append(Cue(start, end, text, entry.label("speaker"), language))
-    return cues
-
-
-def _json_times(entry: Record) -> tuple[float | None, float | None]:
-    if entry.values.get("offsets"):
-        offsets = entry.nested(entry.values["offsets"])
-        return _in_seconds(offsets.number("from")), _in_seconds(offsets.number("to"))
-    pair = entry.values.get("timestamp")
-    if isinstance(pair, list):
-        entry = entry.nested(dict(zip(("start", "end"), pair, strict=False)))
-    return entry.number("start"), entry.number("end")
-
-
-def _in_seconds(milliseconds: float | None) -> float | None:
-    if milliseconds is None:
-        return None
-    return milliseconds / 1000

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
-from xml.etree.ElementTree import ParseError
 
 import pysubs2
 from pysubs2.formats.subrip import SubripFormat
@@ -18,53 +17,36 @@ from asr_train.data.formats.timed.cues import SLIGHT_OVERLAP, Cue, visible, with
 from asr_train.storage.paths import DataPath
 from asr_train.text.scripts import join
 
-TIMING = re.compile(r"\s*\d+:[\d:.,]+\s*-->|\s*\d+:[\d:]+[.,]\d+\s*\S{1,3}\s*\d+:[\d:.,]+\s*$|.*-->\s*\d+:\d+[:.,]\d")
+_CLOCK = r"\d+:[\d:]+[.,]\d+"
+TIMING = re.compile(rf"\s*\d+:[\d:.,]+\s*-->|\s*\S?{_CLOCK}\s*(?:-->|\S{{1,3}}\s*\d+:[\d:.,]+\s*$)|.*-->\s*{_CLOCK}")
 _NO_CUE = re.compile(r"(?:NOTE|STYLE|REGION)(?:\s|$)")
 _VOICE = re.compile(r"<v(?:\.[^\s<>]*)?\s([^<>]*)>")
 _WORD_TIME = re.compile(r"<[\d:.]{9,12}>")
 # Only the tags that subtitles have, since a<b and b>c is speech.
 _MARKUP = re.compile(
-    r"<rt>[^<]*</rt>|<[\d:.]{9,12}>|\{\\[^{}]*\}|</?(?:[ibusc]|v|em|strong|ruby|lang|font|span|p)(?:\.[^\s<>]*)?>"
-    r"|<(?:v(?:\.[^\s<>]*)?|lang)\s[^<>]*>|<(?:font|span|p)\s[^<>=]*=[^<>]*>",
+    r"<rt>[^<]*</rt>|<[\d:.]{9,12}>|\{\\[^{}]*\}|</?(?:[ibusc]|v|em|strong|ruby|lang|font|span|p)(?:\.[^\s<>]*)? ?>"
+    r"|<(?:v(?:\.[^\s<>]*)?|lang)\s[^<>]*>|<(?:[ibup]|font|span)\s[\w-]+=[^<>]*>|\[SPEAKER_TURN\]",
     re.IGNORECASE,
 )
 _LINE_BREAK = re.compile(r"\\[Nn]|<br ?/?>", re.IGNORECASE)
-_LONGEST_PAUSE = 1.0  # seconds between two words that are highlighted in turn
+_LONGEST_PAUSE = 10.0  # seconds between two words that are highlighted in turn
 
 
-class _Subtitle(NamedTuple):
+class Subtitle(NamedTuple):
     start: float
     end: float
     lines: list[str]  # with their markup
 
 
 def srt(source: DataSource) -> list[Cue]:
-    return _cues(_subtitles(source.path, is_vtt=False))
+    return cues_of(_subtitles(source.path, is_vtt=False))
 
 
 def vtt(source: DataSource) -> list[Cue]:
-    return _cues(_subtitles(source.path, is_vtt=True))
+    return cues_of(_subtitles(source.path, is_vtt=True))
 
 
-def styled(source: DataSource) -> list[Cue]:
-    """The cues of SubStation Alpha or TTML."""
-    text = "".join(line for _, line in text_files.all_lines(source.path))
-    try:
-        events = pysubs2.SSAFile.from_string(text).events
-    except (pysubs2.Pysubs2Error, ParseError, ValueError, LookupError, NotImplementedError, RecursionError) as error:
-        raise UserError(f"{source.path} holds no subtitles that can be read: {str(error)[:100]}") from error
-    subtitles = []
-    for event in sorted(events):
-        if event.end < event.start or event.start < 0:
-            raise UserError(f"In {source.path}, the cue at {event.start / 1000:g} s ends before it starts.")
-        if not (event.is_comment or event.is_drawing):
-            voice = f"<v {event.name}>" if event.name else ""
-            lines = f"{voice}{event.text}".replace("\\h", " ").split("\\N")
-            subtitles.append(_Subtitle(event.start / 1000, event.end / 1000, lines))
-    return _cues(subtitles)
-
-
-def _cues(shown: Iterable[_Subtitle]) -> list[Cue]:
+def cues_of(shown: Iterable[Subtitle]) -> list[Cue]:
     subtitles = _without_highlighting(shown)
     texts = _unscrolled([_without_markup(subtitle.lines) for subtitle in subtitles])
     cues = []
@@ -76,10 +58,10 @@ def _cues(shown: Iterable[_Subtitle]) -> list[Cue]:
         text = join(spoken.lines)
         if text:
             cues.append(Cue(subtitle.start, subtitle.end, text, speaker))
-    return _without_lingering(cues)
+    return _without_lingering(_without_growing(cues))
 
 
-def _subtitles(path: DataPath, is_vtt: bool) -> Iterator[_Subtitle]:
+def _subtitles(path: DataPath, is_vtt: bool) -> Iterator[Subtitle]:
     lines = [line.rstrip("\n") for _, line in text_files.all_lines(path)]
     if len(lines) > 2 and not any(lines[1::2]):  # each line ends in CR CR LF
         lines = lines[::2]
@@ -95,7 +77,7 @@ def _subtitles(path: DataPath, is_vtt: bool) -> Iterator[_Subtitle]:
                 block.pop()  # the name or number of the next cue
         if is_vtt:
             block = _before_comments(block)
-        yield _Subtitle(start, end, block)
+        yield Subtitle(start, end, block)
 
 
 def _subtitle_times(path: DataPath, number: int, timing: str) -> tuple[float, float]:
@@ -130,16 +112,16 @@ def _without_markup(lines: list[str]) -> list[str]:
     return plain
 
 
-def _without_highlighting(subtitles: Iterable[_Subtitle]) -> list[_Subtitle]:
+def _without_highlighting(subtitles: Iterable[Subtitle]) -> list[Subtitle]:
     """Joins the cues that show one text again and again, each time with a later word marked."""
-    found: list[_Subtitle] = []
+    found: list[Subtitle] = []
     reached = -1  # where the mark began in the last cue that had one
     for subtitle in subtitles:
         marked = _start_of_the_mark(subtitle)
         last = found[-1] if found else None
         is_same = last and _without_markup(last.lines) == _without_markup(subtitle.lines)
-        goes_on = marked > reached or (marked < 0 <= reached)  # a pause shows the text without a mark
-        if last and is_same and goes_on and subtitle.start - last.end < _LONGEST_PAUSE:
+        is_a_pause = last and marked < 0 <= reached and subtitle.start == last.end  # which shows it without a mark
+        if last and is_same and (marked > reached or is_a_pause) and subtitle.start - last.end < _LONGEST_PAUSE:
             found[-1] = last._replace(end=subtitle.end)
             reached = max(reached, marked)
         else:
@@ -148,7 +130,7 @@ def _without_highlighting(subtitles: Iterable[_Subtitle]) -> list[_Subtitle]:
     return found
 
 
-def _start_of_the_mark(subtitle: _Subtitle) -> int:
+def _start_of_the_mark(subtitle: Subtitle) -> int:
     """Where a part of the text is set apart by markup, or -1 if none is."""
     text = " ".join(subtitle.lines)
     pieces = _MARKUP.split(text)
@@ -164,6 +146,17 @@ def _unscrolled(texts: list[list[str]]) -> list[list[str]]:
     if sum(scrolled) <= max(len(scrolled) / 2, 1):
         return texts
     return [lines[1:] if repeat else lines for repeat, lines in zip(repeats, texts, strict=True)]
+
+
+def _without_growing(cues: list[Cue]) -> list[Cue]:
+    """Joins the cues of captions in which most repeat the one before, with a word more."""
+    grows = [cue.text.startswith(f"{before.text} ") and cue.start == before.end for before, cue in pairwise(cues)]
+    if 2 * sum(grows) <= len(grows):
+        return cues
+    found = cues[:1]
+    for cue, has_grown in zip(cues[1:], grows, strict=True):
+        found.append(cue._replace(start=found.pop().start) if has_grown else cue)
+    return found
 
 
 def _without_lingering(cues: list[Cue]) -> list[Cue]:

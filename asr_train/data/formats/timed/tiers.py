@@ -13,14 +13,12 @@ from asr_train.core.errors import UserError, some, suggest
 from asr_train.data.formats import text_files
 from asr_train.data.formats.roles import how_to_name
 from asr_train.data.formats.source import DataSource
-from asr_train.data.formats.timed.cues import Cue
+from asr_train.data.formats.timed.cues import Cue, joined_words
 from asr_train.storage.paths import local_copy
 from asr_train.text.scripts import join
 
 _TIER_LEVEL = re.compile(r"(?:(?P<speaker>.*?)[\s_-]+)?(?P<unit>words?|phones?|phonemes?|syllables?)", re.IGNORECASE)
 _SILENCES = ("sil", "sp", "<eps>", "<sil>")
-_PAUSE_SECONDS = 0.3  # with the next, where an aligner's words are cut into utterances
-_LONGEST_SECONDS = 10.0
 _MOST_TIERS = 200
 _TRANSCRIPT_TIER = re.compile(r"(?:^|[^a-z])(?:tx|txt|text|transcri[a-z]*|orth[a-z]*)(?:$|[^a-z])", re.IGNORECASE)
 
@@ -36,7 +34,7 @@ def textgrid(source: DataSource) -> list[Cue]:
             if name in tiers:
                 name += f"_{len(tiers) + 1}"
             if tier["class"] == "IntervalTier":
-                tiers[name] = [Cue(float(start), float(end), label, name) for start, end, label in tier["entries"]]
+                tiers[name] = [Cue(float(start), float(end), str(label), name) for start, end, label in tier["entries"]]
     except (PraatioException, ValueError, LookupError, AttributeError, TypeError, RecursionError) as error:
         raise UserError(f"{source.path} is not a whole TextGrid in Praat's text format: {str(error)[:100]}") from error
     return _transcript(source, tiers, list(tiers))
@@ -121,19 +119,8 @@ def _sentences_or_words(tiers: Tiers) -> Tiers:
         if cues and not level:
             sentences[name] = cues
         elif cues and level and level["unit"].lower().startswith("word"):
-            words[name] = _joined_words([cue._replace(speaker=level["speaker"]) for cue in cues])
+            words[name] = joined_words([cue._replace(speaker=level["speaker"]) for cue in cues])
     return sentences or words
-
-
-def _joined_words(words: list[Cue]) -> list[Cue]:
-    found = words[:1]
-    for word in words[1:]:
-        last = found[-1]
-        if word.start - (last.end or 0) < _PAUSE_SECONDS and word.start - last.start < _LONGEST_SECONDS:
-            found[-1] = last._replace(end=word.end, text=join([last.text, word.text]))
-        else:
-            found.append(word)
-    return found
 
 
 def _is_mostly_within(cues: list[Cue], others: list[Cue]) -> bool:
