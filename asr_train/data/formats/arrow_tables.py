@@ -26,6 +26,7 @@ _ARROW_FILE = b"ARROW1"
 _ARROW_STREAM = b"\xff\xff\xff\xff"
 _ARROW_HEADER_BYTES = 8  # after which an Arrow file holds a stream
 _NAMES_OF_SAMPLES = ("audio", "array", "audio_array", "speech", "samples", "waveform", "wav")
+_HELD = " held"  # in a row: the audio that the file itself holds. No column's name has a space.
 _ANY = Layout()
 
 
@@ -34,22 +35,11 @@ class _Part(NamedTuple):
     audio: list[AudioRef | None]  # what the file itself holds for each row
 
 
-class _Wanted(NamedTuple):
-    """The columns that are read."""
-
-    cells: dict[str, str]  # our name for each of the file's own
-    clips: str | None  # that of the audio's bytes or samples, if there is one
-
-
 def is_table(path: DataPath) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
         return file.read(6).startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM))
-
-
-def recognises(source: DataSource) -> bool:
-    return is_table(source.path)
 
 
 def read(source: DataSource, layout: Layout = _ANY) -> Iterator[Utterance]:
@@ -76,6 +66,7 @@ def _utterances(source: DataSource, table: "_Parquet | _Arrow", layout: Layout) 
         layout = Layout({"audio": tuple(own for own in cells.values() if own == f"{holder}.path")}, is_cut=True)
         of_cells = {role: name for role, name in (source.options.columns or {}).items() if role != "audio"}
         source = DataSource(source.path, replace(source.options, columns=of_cells), source.dependencies)
+    layout = replace(layout, own=(_HELD,))
     reader = RowReader(source, layout)
 
     def rows() -> Iterator[Record]:
@@ -84,34 +75,30 @@ def _utterances(source: DataSource, table: "_Parquet | _Arrow", layout: Layout) 
         for part in table.parts(list(cells), None if text_only else clips):
             values = {name: _values(part.rows, own, class_names.get(own)) for own, name in cells.items()}
             for place, audio in enumerate(part.audio):
-                row = _Row({name: each[place] for name, each in values.items()}, source.path, f"row {next(numbers)}")
-                row.audio = AudioRef("") if text_only and clips else audio
-                yield row
+                row = {name: each[place] for name, each in values.items()}
+                row[_HELD] = AudioRef("") if text_only and clips else audio
+                yield Record(row, source.path, f"row {next(numbers)}")
 
     of_files = RowReader(source, replace(layout, is_cut=False))
     for row in reader.of_one_split(rows):
-        assert isinstance(row, _Row)
-        utterance = _utterance(reader if row.audio else of_files, row, has_clips=bool(clips))
+        utterance = _utterance(reader if row.values[_HELD] else of_files, row, has_clips=bool(clips))
         if len(utterance.text or "") > MAX_LINE_CHARACTERS:
             raise row.error(f"the text is longer than {MAX_LINE_CHARACTERS:,} characters")
         yield utterance
 
 
-class _Row(Record):
-    audio: AudioRef | None  # what the file itself holds for it
-
-
-def _utterance(reader: RowReader, row: _Row, has_clips: bool) -> Utterance:
+def _utterance(reader: RowReader, row: Record, has_clips: bool) -> Utterance:
     """Some data sets have no IDs, and some give every reading of a sentence the same."""
     if not has_clips:
         return reader.utterance(row)
     position = f"{row.path.stem}-{str(row.line).removeprefix('row ')}"
     written = row.label(reader.columns(row).by_role["audio"]) or ""
-    utterance = reader.utterance(row, row.audio, stem_of(written) or position)
+    utterance = reader.utterance(row, row.values[_HELD], stem_of(written) or position)
     return utterance._replace(id=reader.source.unique(utterance.id, otherwise=f"{utterance.id}-{position}"))
 
 
-def _wanted(source: DataSource, schema: Any) -> _Wanted:
+def _wanted(source: DataSource, schema: Any) -> tuple[dict[str, str], str | None]:
+    """Our name for each column of plain cells, and the column of the audio's bytes or samples, if there is one."""
     import pyarrow as pa
 
     leaves = {field.name: field.type for outer in schema for field in outer.flatten()}
@@ -124,7 +111,7 @@ def _wanted(source: DataSource, schema: Any) -> _Wanted:
         kind = leaves[own]
         if kind in (pa.binary(), pa.large_binary()) or _holds_samples(name, kind):
             holders[name.removesuffix(".bytes").removesuffix(".array")] = own
-        elif not (pa.types.is_nested(kind) or name.endswith("sampling_rate")):
+        elif not pa.types.is_nested(kind):
             cells[own] = name
     named = named_by_user(source).get("audio")
     chosen = named or _audio_column(source, schema, holders)
@@ -134,10 +121,9 @@ def _wanted(source: DataSource, schema: Any) -> _Wanted:
     if clips and pa.types.is_nested(leaves[clips]) and rate_column(clips, leaves) is None:
         raise UserError(f"{source.path} has lists of samples in '{clips}', but no column sampling_rate. Add one.")
     unread = [name for name, own in originals.items() if own not in cells and own != clips]
-    unread = [name for name in unread if not name.endswith("sampling_rate")]
     if unread:
         source.note(f"Columns of lists or bytes are not kept: {some(unread)}.", logging.INFO)
-    return _Wanted(cells, clips)
+    return cells, clips
 
 
 def _holds_samples(name: str, kind: Any) -> bool:
@@ -279,4 +265,4 @@ class _Arrow:
         return held
 
 
-PARQUET = Format(recognises, read)
+PARQUET = Format(lambda source: is_table(source.path), read)

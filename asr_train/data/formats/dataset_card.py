@@ -47,7 +47,6 @@ class Card:
                     self._unmatched[name, split].append(pattern)
         return dict(self._subsets)
 
-    @property
     def default_subset(self) -> str:
         chosen = [each for each in self.top.records("configs") if each.flag("default")]
         return next((each.label("config_name") for each in chosen), None) or DEFAULT

@@ -77,7 +77,7 @@ def _read_data_set(source: DataSource) -> Iterator[Utterance]:
     subsets = subsets or _from_names(source, _metadata_or_all(list(_files(source, _SUFFIXES))))
     if not subsets:
         raise UserError(f"{source.path} holds no metadata, and no Parquet or Arrow files.")
-    chosen = chosen_split(source, _chosen_subset(source, subsets, card.default_subset))
+    chosen = chosen_split(source, _chosen_subset(source, subsets, card.default_subset()))
     _require_complete(chosen)
     count = 0
     for path in _metadata_or_all(chosen):

@@ -23,13 +23,11 @@ def _recognises(source: DataSource) -> bool:
 
 
 def _rows(source: DataSource, task: Record) -> Iterator[Record]:
-    if isinstance(task.values.get("data"), dict):
-        return _rows_of_a_task(task, named_by_user(source).get("text"))
-    return _rows_of_a_summary(source, task)
-
-
-def _rows_of_a_task(task: Record, named: str | None) -> Iterator[Record]:
     """The regions of the annotation that is marked as right, or else of the last. A prediction is no transcript."""
+    named = named_by_user(source).get("text")
+    if not isinstance(task.values.get("data"), dict):
+        yield from _rows_of_a_summary(task, named)
+        return
     data = task.nested(task.values["data"]).values
     annotations = [each for each in task.records("annotations") if not each.flag("was_cancelled")]
     annotations.sort(key=lambda each: each.flag("ground_truth"))
@@ -53,10 +51,9 @@ def _rows_of_a_task(task: Record, named: str | None) -> Iterator[Record]:
         yield _row(task, data, region, named or "text")
 
 
-def _rows_of_a_summary(source: DataSource, task: Record) -> Iterator[Record]:
+def _rows_of_a_summary(task: Record, named: str | None) -> Iterator[Record]:
     """JSON-MIN and CSV list the regions in one column and their texts in another, without what links them."""
     values = {key: _decoded(task, value) for key, value in task.values.items()}
-    named = named_by_user(source).get("text")
     column = named or next((key for key in values if key in USUAL["text"]), "text")
     texts = values.pop(column, None) or []
     if not isinstance(texts, list):

@@ -85,8 +85,9 @@ class _TranscriptReader:
                 other = used.setdefault(audio, path)
                 if other == path:
                     yield from _utterances(source, audio, cues, _language_in_name(path, audio))
-                # Whisper writes one transcript in five formats.
-                elif _letters(cues) != _letters(self._cues_by_recording(source.at(other)).get(name, [])):
+                    continue
+                both = (cues, self._cues_by_recording(source.at(other)).get(name, []))
+                if len({romanised("".join(cue.text for cue in each)) for each in both}) > 1:  # Whisper writes several
                     raise self._two_transcripts(audio, other, path)
         if source.path.is_dir():
             yield from _untranscribed(source, used, transcripts)
@@ -197,10 +198,6 @@ def _language_in_name(transcript: DataPath, audio: DataPath) -> str | None:
     if tag and len(tag[1] or "") == 2 and tag[1] != "hi" and transcript.stem not in (audio.stem, audio.name):
         return language_code(tag[1])
     return None
-
-
-def _letters(cues: list[Cue]) -> str:
-    return romanised("".join(cue.text for cue in cues))
 
 
 def _suffix(path: DataPath) -> str:

@@ -259,7 +259,7 @@ class RowReader:
 
 def _is_a_value(value: Any) -> bool:
     """Whether a cell is filled. pandas writes NaN for one that is not."""
-    return value is not None and value != "" and value == value
+    return value not in (None, "") and value == value
 
 
 def _without_qwens_prefix(text: str, language: str | None) -> tuple[str, str | None]:

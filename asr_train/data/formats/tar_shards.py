@@ -64,10 +64,7 @@ def _utterance(reader: RowReader, tar: tarfile.TarFile, key: str, members: list[
         file = tar.extractfile(parts[suffix])
         assert file  # as it is a regular file
         data = file.read()
-        try:
-            return data.decode(text_files.encoding_of(data, source.path)).removeprefix("\ufeff").strip()
-        except UnicodeDecodeError as error:
-            raise text_files.line_error(source.path, where, f"its {suffix} is not UTF-8 text") from error
+        return data.decode(text_files.encoding_of(data, source.path), "replace").removeprefix("\ufeff").strip()
 
     fields = text_files.parse_json(text_of(".json") or "{}", source.path, 1)
     record = text_files.Record(fields, source.path, where)

@@ -114,11 +114,11 @@ def whisper_json(source: DataSource) -> list[Cue]:
     rows = []
     for number, entry in enumerate(document.records(key), 1):
         values = flattened(entry).values | {"language": language}
-        if isinstance(values.get("timestamp"), list):
-            values |= zip(("start", "end"), values["timestamp"], strict=False)
-        rows.append(
-            Record({name: values[name] for name in _JSON_KEYS if name in values}, source.path, f"segment {number}")
-        )
+        pair = values.get("timestamp")
+        if isinstance(pair, list):
+            values |= zip(("start", "end"), pair, strict=False)
+        wanted = {name: values[name] for name in _JSON_KEYS if name in values}
+        rows.append(Record(wanted, source.path, f"segment {number}"))
     cues = _cues_of_rows(source, rows, _JSON)
     if len(cues) > 3 and all(len(mixed_units(cue.text)) == 1 for cue in cues):
         return joined_words(cues)
