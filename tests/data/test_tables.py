@@ -2,13 +2,17 @@
 
 import csv
 import json
+import math
 import random
+import time
+import tracemalloc
 
 import numpy as np
 import pandas as pd
 import pytest
 import soundfile
 
+from asr_train.core.errors import UserError
 from asr_train.data.formats.hotwords import read_hotwords
 from tests.support.corpora import read_rows, write_rows
 from tests.support.harness import command
@@ -254,3 +258,55 @@ def test_seconds_are_not_taken_for_speechbrains_samples_nor_a_gap_for_the_beginn
     assert spans(folder / "m.csv", columns={"start": "start", "end": "stop"}) == [(1.5, 2, "go")]
     (folder / "m.csv").write_text("audio,start,end,text\ntalk.wav,,3.5,go\n")
     command("list", folder / "m.csv").refused("line 2", "'start' is empty")
+
+
+CHAT = {"messages": [{"role": "user", "content": "<audio>"}, {"role": "assistant", "content": "go"}], "audios": ["a"]}
+WHOLE = {
+    "m.tsv": 'audio\ttext\tstart_ms\tend_ms\tchannel\ntalk.wav\t"a\n""b"""\t10\t900\tA\ntalk.wav\t"c\t1000\t2000\t0\n',
+    "m.csv": 'A title\naudio;text;Start (s);End (s);split\ntalk.wav;"a;b";0:01,5;3;train\ntalk.wav;c;4;5;train\n',
+    "chat.jsonl": json.dumps(CHAT),
+    "segments.jsonl": json.dumps({"audio": "talk.wav", "segments": [{"start": 1, "end": 2, "text": "go"}]}),
+    "studio.json": json.dumps([label_studio_task("talk.wav")]),
+}
+JUNK = ['"', "\t", "\n", ";", ":", "-", "1e999", "nan", "[", "{}", "[]", "null", "true", '\t"' * 2000, "[" * 5000]
+
+
+def with_another_value(value, draw):
+    """The same JSON with one value, at any depth, of another kind."""
+    if not value or not isinstance(value, dict | list) or draw.random() < 0.15:
+        return draw.choice([None, True, -1, 1e308, "", "x", [], [[]], [None], {}, {"a": []}])
+    key = draw.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    value[key] = with_another_value(value[key], draw)
+    return value
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_a_damaged_table_ends_quickly_in_rows_or_a_clear_error(folder, name):
+    path, draw, whole = folder / name, random.Random(name), WHOLE[name]
+    path.write_text(whole)
+    assert read(path)
+    tracemalloc.start()
+    started = time.process_time()
+    for _ in range(300):
+        place = draw.randrange(len(whole))
+        path.write_text(whole[:place] + draw.choice(JUNK) + whole[place + draw.randint(0, 6) :])
+        if "json" in name and draw.random() < 0.7:
+            path.write_text(json.dumps(with_another_value(json.loads(whole), draw)))
+        try:
+            for each in read(path):
+                assert 0 <= each.audio.start < math.inf
+                assert 0 <= (each.audio.duration or 0) < math.inf
+        except UserError as error:
+            assert name in str(error)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert time.process_time() - started < 20
+    assert peak < 100e6
+
+
+@pytest.mark.parametrize("folders", ["", "/data/upload/1/"])
+def test_a_name_too_long_for_a_file_and_audio_in_place_of_a_name(folder, folders):
+    (folder / "m.json").write_text(json.dumps([label_studio_task(folders + "A" * 300), label_studio_task("talk.wav")]))
+    assert "2 usable utterances, 2 unusable" in command("check", folder / "m.json").out
+    (folder / "m.json").write_text(json.dumps([label_studio_task("data:audio/wav;base64," + "Ukl/" * 9000)]))
+    command("check", folder / "m.json").refused("too many for a path")

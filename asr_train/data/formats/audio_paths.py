@@ -10,6 +10,7 @@ from asr_train.storage import stores
 from asr_train.storage.paths import DataPath, RemotePath
 from asr_train.storage.store_view import StoreView
 
+_LONGEST_PATH = 4096
 ROOT_SETTING = "data.audio_root=FOLDER in training, or --audio-root in the other commands"
 _MOST_MISSES = 20
 
@@ -42,6 +43,8 @@ class AudioPaths:
 
     def locate(self, record: Record, written: str) -> str:
         """An absolute path or a URL. If the file is not found, the likeliest, which is then reported as missing."""
+        if len(written) > _LONGEST_PATH:
+            raise record.error(f"the audio has {len(written):,} characters, too many for a path. Save it as a file")
         if stores.is_url(written):
             if not self._has_root:
                 self._require_permission(record, written)
@@ -92,7 +95,7 @@ class _NearbySearch:
             return str(Path(written).expanduser())
         here = self._folder / written
         working = Path.cwd() / written
-        if here.exists() and working.exists() and not here.samefile(working):
+        if os.path.exists(here) and os.path.exists(working) and not here.samefile(working):  # noqa: PTH110
             raise record.error(f"'{written}' could be {here} or {working}. Choose with {ROOT_SETTING}")
         for base in [self._folder, Path.cwd(), *self._folder.parents]:
             if os.path.lexists(base / written):

@@ -15,7 +15,7 @@ from asr_train.data.formats.text_files import Record
 from asr_train.text.scripts import join
 
 _LOCAL_FILE = re.compile(r".*/data/local-files/\?d=(.+)", re.DOTALL)
-_UPLOAD = re.compile(r"(?:.*/data/)?upload/\d+/((?:[0-9a-f]{8}-)?(.+))", re.DOTALL)
+_UPLOAD = re.compile(r"(?:.*/data/)?(upload/\d+/((?:[0-9a-f]{8}-)?(.+)))", re.DOTALL)
 
 
 def _recognises(source: DataSource) -> bool:
@@ -106,9 +106,9 @@ def _locate(source: DataSource, row: Record, written: str) -> AudioRef:
     upload = _UPLOAD.fullmatch(written)
     if upload is None:
         return source.audio(row, written)
-    path = written[written.index("upload/") :]
-    candidates = [source.audio(row, unquote(each)) for each in (path, upload[1], upload[2])]
-    found = (each for each in candidates if source.options.text_only or source.path_of(each.path).is_file())
+    candidates = [source.audio(row, unquote(each)) for each in upload.groups()]
+    possible = (each for each in candidates if not source.audio_paths.is_surely_missing(each))
+    found = (each for each in possible if source.options.text_only or source.path_of(each.path).is_file())
     return next(found, candidates[-1])
 
 

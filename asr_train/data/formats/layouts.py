@@ -154,9 +154,7 @@ def locale_in_name(utterance: Utterance) -> str | None:
     It is kept out of the rows, whose labels checkpoints hold a hash of.
     """
     found = _COMMON_VOICE_CLIP.search(utterance.id)
-    if found:
-        return found[1]
-    return None
+    return found[1] if found else None
 
 
 COMMON_VOICE = Format(_is_common_voice, _read_common_voice)

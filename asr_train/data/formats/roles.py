@@ -74,9 +74,8 @@ def _itself(source: DataSource, record: Record) -> Iterable[Record]:
 class Layout:
     """What a tool's format fixes about its rows. All else is as in any table."""
 
-    names: Mapping[str, tuple[str, ...]] = field(
-        default_factory=dict
-    )  # by role. For the ID, or if none, no others are tried.
+    # By role. Where the row has none of them, the usual names are tried: but not for the ID, or if none are listed.
+    names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     own: Collection[str] = ()  # the columns that only describe the format, and so are not kept
     time_unit: str = "s"  # of the times among `names`
     prefers_duration: bool = False  # to an end that disagrees with it
