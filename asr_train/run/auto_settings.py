@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 _PARAMETERS = 38e6  # a model of up to this size gets the next rate
 _RATE = 1e-4
+_HOURS_AT_FULL_RATE = 0.5
+_LEAST_SHARE_OF_RATE = 0.4
 _ADAPTER_RATE = 1e-3
 _EPOCHS = 3.2  # on an hour of speech
 _FEWEST_EPOCHS = 2
@@ -91,7 +93,7 @@ def with_the_rest_chosen(
     chosen: dict[str, Any] = {}
     hours = _hours(train)
     if config.optim.lr == "auto":
-        chosen["optim.lr"] = _rate(model, task)
+        chosen["optim.lr"] = _rate(model, task, hours)
         config = replace(config, optim=replace(config.optim, lr=chosen["optim.lr"]))
     if config.train.default_epochs == "auto":
         count = epochs(hours, task)
@@ -117,12 +119,15 @@ def with_the_rest_chosen(
     return config
 
 
-def peak_rate(parameters: int, task: Task, of_adapters: bool = False) -> float:
+def peak_rate(parameters: int, hours: float, task: Task, of_adapters: bool = False) -> float:
     """The rate falls with the model's size. That of adapters does not, since their rank stays the same."""
     if of_adapters:
         return _ADAPTER_RATE
     smallness = min(_PARAMETERS / parameters, 1)
-    return _RATE * task.rate_factor * smallness**0.5
+    rate = _RATE * task.rate_factor * smallness**0.5
+    if task is Task.DOMAIN and hours > _HOURS_AT_FULL_RATE:  # more steps at that rate would only forget more
+        rate *= max(_HOURS_AT_FULL_RATE / hours, _LEAST_SHARE_OF_RATE)
+    return rate
 
 
 def epochs(hours: float, task: Task) -> int:
@@ -131,9 +136,9 @@ def epochs(hours: float, task: Task) -> int:
     return round(for_a_domain * task.epoch_factor)
 
 
-def _rate(model: Recogniser, task: Task) -> float:
+def _rate(model: Recogniser, task: Task, hours: float) -> float:
     adapter = next((name for name in model.weights() if ".lora_" in name), None)
-    rate = peak_rate(_parameters(model), task, of_adapters=bool(adapter))
+    rate = peak_rate(_parameters(model), hours, task, of_adapters=bool(adapter))
     if adapter:
         rate /= model.lr_scale(adapter) or 1  # some families multiply the rate for their adapters
     return float(f"{rate:.2g}")

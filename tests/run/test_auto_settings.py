@@ -33,14 +33,21 @@ def train_as_if_large_and_understood(arguments):
 
 def test_more_weights_get_a_lower_rate_and_more_data_fewer_epochs_but_more_steps():
     for task in Task:
-        rates = [peak_rate(size, task) for size in (38e6, 73e6, 242e6, 1550e6)]
+        rates = [peak_rate(size, 1, task) for size in (38e6, 73e6, 242e6, 1550e6)]
         assert rates == sorted(set(rates), reverse=True)
-        assert peak_rate(1000, task) == rates[0]
+        assert peak_rate(1000, 1, task) == rates[0]
         hours = [0.01, 0.1, 1, 10, 1000]
         counts = [epochs(each, task) for each in hours]
         assert counts == sorted(counts, reverse=True)
         seen = [each * count for each, count in zip(hours, counts, strict=True)]
         assert seen == sorted(seen)
+
+
+def test_more_data_lower_the_rate_only_for_speech_that_the_model_knows():
+    hours = (0.1, 0.5, 1, 1.25, 1000)
+    assert [peak_rate(38e6, each, Task.DOMAIN) for each in hours] == pytest.approx([1e-4, 1e-4, 5e-5, 4e-5, 4e-5])
+    assert len({peak_rate(38e6, each, Task.LANGUAGE) for each in hours}) == 1
+    assert len({peak_rate(600e6, each, Task.DOMAIN, of_adapters=True) for each in hours}) == 1
 
 
 def test_the_choices_are_printed_stored_and_kept(tmp_path, new_run):
