@@ -21,8 +21,7 @@ import soundfile
 
 from tests.support.stores import web_server
 
-FILES = 6
-ROWS = 200  # in each file, so that the workers start while later files are being read
+ROWS = 2000  # in small groups, so that threads are still fetching the later ones when the workers start
 HANG_SECONDS = 120
 CHECK = """
 import os
@@ -34,14 +33,12 @@ raise SystemExit(main(["check", "hf://datasets/owner/name"]))
 
 def write_data_set(folder: Path) -> None:
     draw = np.random.default_rng(0)
-    for number in range(FILES):
-        rows = []
-        for _ in range(ROWS):
-            clip = io.BytesIO()
-            soundfile.write(clip, draw.uniform(-0.5, 0.5, 800), 16_000, format="WAV")
-            rows.append({"audio": {"bytes": clip.getvalue(), "path": None}, "text": "a"})
-        path = folder / f"train-{number:05d}-of-{FILES:05d}.parquet"
-        pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=20)
+    rows = []
+    for _ in range(ROWS):
+        clip = io.BytesIO()
+        soundfile.write(clip, draw.uniform(-0.5, 0.5, 800), 16_000, format="WAV")
+        rows.append({"audio": {"bytes": clip.getvalue(), "path": None}, "text": "a"})
+    pq.write_table(pa.Table.from_pylist(rows), folder / "train-00000-of-00001.parquet", row_group_size=10)
 
 
 def outcome_of_a_check(environment: dict[str, str]) -> str:
@@ -54,7 +51,7 @@ def outcome_of_a_check(environment: dict[str, str]) -> str:
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-    if f"{FILES * ROWS:,} usable" in printed:
+    if f"{ROWS:,} usable" in printed:
         return "passed"
     return "failed"
 

@@ -107,7 +107,10 @@ def test_common_voice(real_data, name):
     expected = []
     for row in csv.DictReader(data.read_text().splitlines(), delimiter="\t", quoting=csv.QUOTE_NONE):
         samples, rate = decode_with_ffmpeg(data.parent / "clips" / row["path"])
-        expected.append((row["sentence"].strip(), len(samples) / rate))
+        sentence = row["sentence"].strip()
+        if '""' in sentence:  # a few were quoted before they came into the corpus
+            ((sentence,),) = csv.reader([sentence])
+        expected.append((sentence, len(samples) / rate))
     assert_listed(data, expected, tolerance=0.03)  # decoders differ by a frame of the encoder's padding
 
 

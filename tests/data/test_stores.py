@@ -7,7 +7,6 @@ import random
 import re
 import shutil
 import signal
-import threading
 import time
 from pathlib import Path
 
@@ -396,11 +395,12 @@ def test_a_store_that_does_not_answer_cannot_keep_a_stopped_run_alive(tmp_path, 
 
 def test_indexing_waits_for_the_store(s3, many_files):
     s3.stop()
-    (restart := threading.Timer(1.5, s3.start)).start()
-    outcome = command("check", many_files[1])
-    restart.join()
-    assert "for the store" in outcome.succeeded().err
-    assert "60 usable" in outcome.out
+    process = program("asr-train", "check", many_files[1])
+    warning = process.stderr.readline()
+    s3.start()
+    outcome = finish(process)
+    assert "for the store" in warning
+    assert "60 usable" in outcome.succeeded().out
 
 
 @pytest.mark.slow
