@@ -1,8 +1,22 @@
 """The public Python API: training, transcribing, the commands' functions, and the parts for a model of one's own."""
 
 from asr_train.api.inference import LoadedModel, load
+from asr_train.api.results import Recognition, TrainingResult
 from asr_train.api.streaming import Stream
-from asr_train.api.tools import align, audit, check, evaluate, export
+from asr_train.api.tools import (
+    align,
+    audit,
+    average,
+    check,
+    compare,
+    evaluate,
+    export,
+    list_utterances,
+    ngram,
+    pack,
+    report,
+    score,
+)
 from asr_train.api.training import train
 from asr_train.audio.features import filterbanks, frame_count, normalised
 from asr_train.audio.specaugment import SpecAugmentConfig
@@ -15,7 +29,6 @@ from asr_train.models.encoders.front_end import FilterbankFrontEnd
 from asr_train.models.heads.autoregressive import token_sums
 from asr_train.models.heads.ctc import ctc_sums
 from asr_train.models.outputs import Encoded, Predictions, Term
-from asr_train.run.train import TrainingResult
 from asr_train.search.generation import Generation
 from asr_train.text.tokenizers import Tokenizer
 
@@ -31,6 +44,7 @@ __all__ = [
     "ModelConfig",
     "Predictions",
     "Recogniser",
+    "Recognition",
     "SpecAugmentConfig",
     "Stream",
     "Term",
@@ -39,15 +53,22 @@ __all__ = [
     "UserError",
     "align",
     "audit",
+    "average",
     "check",
+    "compare",
     "ctc_sums",
     "evaluate",
     "export",
     "filterbanks",
     "frame_count",
     "length_mask",
+    "list_utterances",
     "load",
+    "ngram",
     "normalised",
+    "pack",
+    "report",
+    "score",
     "token_sums",
     "train",
 ]

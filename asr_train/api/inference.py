@@ -1,35 +1,41 @@
 """Opens a model in Python, to transcribe files, samples and streams."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from itertools import starmap
 from numbers import Number
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 import soxr
 from torch import Tensor
 
+from asr_train.api.options import PathLike, Paths, model_name, path_list, with_paths_as_text
+from asr_train.api.results import Recognition
 from asr_train.api.samples import mono_samples
 from asr_train.api.streaming import Stream
-from asr_train.api.tools import PathLike, Paths, model_name, path_list, with_paths_as_text
 from asr_train.core.errors import UserError
 from asr_train.core.schema import build
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.inference import stream
-from asr_train.inference.config import USUAL_CHUNK_MS, DecodingConfig
+from asr_train.inference.config import USUAL_CHUNK_MS, DecodingConfig, goes_with
+from asr_train.inference.options import ModelChoice
 from asr_train.inference.transcriber import Transcriber
-from asr_train.inference.transcribing import ModelChoice, OpenModel, open_for_decoding
+from asr_train.inference.transcribing import OpenModel, open_for_decoding
+from asr_train.inference.transcript import Transcript
 
 Audio = PathLike | np.ndarray | Tensor
+T = TypeVar("T")
 
 
 class LoadedModel:
     """A model that is ready to transcribe. `load` makes it."""
 
-    def __init__(self, opened: OpenModel, transcriber: Transcriber) -> None:
+    def __init__(self, opened: OpenModel, settings: dict[str, Any]) -> None:
         self._opened = opened
-        self._transcriber = transcriber
+        self._settings = settings
+        self._transcriber = opened.transcriber(settings)
 
     @overload
     def transcribe(self, audio: Audio, sample_rate: int = ..., language: str | None = ...) -> str: ...
@@ -44,12 +50,26 @@ class LoadedModel:
         A list of such clips is transcribed in batches, and gives a list of texts in the same order. `language` is that
         of the speech, or "auto" to detect it; by default it is the one given to `load`, or else the model's own.
         """
-        _require_rate(sample_rate)
-        if isinstance(audio, Iterator):
-            audio = list(audio)
-        if _is_one_clip(audio):
-            return self._texts([audio], sample_rate, language)[0]
-        return self._texts(audio, sample_rate, language)
+        return self._of_each(audio, sample_rate, self._transcriber, language, lambda transcript, _: transcript.text)
+
+    @overload
+    def recognise(
+        self, audio: Audio, sample_rate: int = ..., language: str | None = ..., **decoding: Any
+    ) -> Recognition: ...
+    @overload
+    def recognise(
+        self, audio: list[Any] | tuple[Any, ...], sample_rate: int = ..., language: str | None = ..., **decoding: Any
+    ) -> list[Recognition]: ...
+
+    def recognise(
+        self, audio: Any, sample_rate: int = SAMPLE_RATE, language: str | None = None, **decoding: Any
+    ) -> Recognition | list[Recognition]:
+        """As `transcribe`, with words, times, language and confidence. Keywords such as `beam` hold for this call."""
+        if decoding:
+            transcriber = self._opened.transcriber(self._settings_with(with_paths_as_text(decoding)), detailed=True)
+        else:
+            transcriber = self._transcriber.with_options(confidence=True, word_times=True)
+        return self._of_each(audio, sample_rate, transcriber, language, Recognition.of)
 
     def stream(
         self, chunk_ms: int | None = None, sample_rate: int = SAMPLE_RATE, endpoint_ms: int | None = None
@@ -65,9 +85,30 @@ class LoadedModel:
         transcriber = self._transcriber.with_options(build(DecodingConfig, settings))
         return Stream(stream.Stream(transcriber, self._opened.forward), sample_rate)
 
-    def _texts(self, audio: Sequence[Any], sample_rate: int, language: str | None) -> list[str]:
-        clips = [_as_clip(each, sample_rate) for each in audio]
-        return [transcript.text for transcript in self._opened.transcribe_clips(clips, self._transcriber, language)]
+    def _settings_with(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """The settings given to `load`, with a call's. Those of another search go with it."""
+        settings = self._settings
+        if "method" in changes:
+            settings = {key: value for key, value in settings.items() if goes_with(key, changes["method"])}
+        return settings | changes
+
+    def _of_each(
+        self,
+        audio: Any,
+        sample_rate: int,
+        transcriber: Transcriber,
+        language: str | None,
+        result: Callable[[Transcript, float], T],
+    ) -> T | list[T]:
+        _require_rate(sample_rate)
+        if isinstance(audio, Iterator):
+            audio = list(audio)
+        is_one = _is_one_clip(audio)
+        clips = [_as_clip(each, sample_rate) for each in ([audio] if is_one else audio)]
+        results = list(starmap(result, self._opened.transcribe_clips(clips, transcriber, language)))
+        if is_one:
+            return results[0]
+        return results
 
 
 def load(
@@ -83,8 +124,9 @@ def load(
 
     `language` serves the calls that name none.
     """
-    opened = open_for_decoding(ModelChoice(model_name(model), trust_code, path_list(weights_from), device, precision))
-    return LoadedModel(opened, opened.transcriber(with_paths_as_text(decoding)))
+    choice = ModelChoice(model_name(model), trust_code, path_list(weights_from), str(device), precision)
+    opened = open_for_decoding(choice)
+    return LoadedModel(opened, with_paths_as_text(decoding))
 
 
 def _require_rate(sample_rate: int) -> None:

@@ -15,18 +15,18 @@ _MOST_CHANNELS = 8
 
 def mono_samples(audio: Any, sample_rate: int = SAMPLE_RATE) -> np.ndarray:
     """A whole clip's samples, with its channels mixed as those of a file are."""
-    return mixed(_by_channel(audio), sample_rate)
+    return mixed(samples_by_channel(audio), sample_rate)
 
 
 def single_channel(audio: Any) -> np.ndarray:
     """A stream's next samples. Their channels are not mixed, since whether they cancel shows only in later audio."""
-    samples = _by_channel(audio)
+    samples = samples_by_channel(audio)
     if samples.shape[1] > 1:
         raise UserError(f"A stream takes one channel, and these samples have {samples.shape[1]}. Pass samples[:, 0].")
     return np.ascontiguousarray(samples[:, 0])
 
 
-def _by_channel(audio: Any) -> np.ndarray:
+def samples_by_channel(audio: Any) -> np.ndarray:
     """The samples as [frames, channels] of float32."""
     if isinstance(audio, Tensor):
         audio = audio.detach().cpu()

@@ -1,96 +1,217 @@
-"""The commands as Python functions. Each keyword is the command's flag of that name."""
+"""The commands as Python functions. Each keyword is the command's flag of that name.
+
+Wherever they take data, those may be a path, a DataFrame, a `datasets.Dataset` or a list of dicts.
+"""
 
 import json
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from numbers import Integral
-from typing import Any, Literal, NamedTuple
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
 
-from asr_train.core.errors import UserError, suggest
+from asr_train.api.options import (
+    Data,
+    PathLike,
+    Paths,
+    model_name,
+    optional_path,
+    path_list,
+    read_options,
+    split_options,
+    text_list,
+)
+from asr_train.api.results import AlignmentResult, AuditResult, ExportResult, Printed
+from asr_train.api.tables import is_table, path_of, paths_of
+from asr_train.core.errors import UserError
 from asr_train.core.logs import logging_to_screen
-from asr_train.data.formats.source import ReadOptions
 from asr_train.export.formats import ExportOptions
 from asr_train.inference.cutting import Limits
-from asr_train.inference.transcribing import DecodingOptions, ModelChoice
-from asr_train.models.hub import forget_branches
-from asr_train.scoring.results import incompleteness
-from asr_train.tools import alignment, corpora, decoding, models
-from asr_train.tools.audit import AuditResult
+from asr_train.models.locating import forget_branches
+from asr_train.scoring import results
+from asr_train.tools import alignment, corpora, decoding, models, texts
+from asr_train.tools import compare as comparing
 from asr_train.tools.audit import audit as audit_corpus
 
 logger = logging.getLogger(__name__)
 
-PathLike = str | os.PathLike[str]
-Paths = PathLike | Sequence[PathLike]
 
-_READING = ("format", "audio_root", "channel", "allow_commands", "allow_remote", "subset", "split", "columns")
-
-
-def evaluate(model: PathLike, data: Paths, *, normaliser: str | None = None, **options: Any) -> dict[str, Any]:
-    """Transcribes and scores data, and returns what `asr-train evaluate --json` prints.
+def evaluate(
+    model: PathLike,
+    data: Data,
+    *,
+    normaliser: str | None = None,
+    by: str | Sequence[str] = (),
+    hypotheses: PathLike | None = None,
+    alignments: PathLike | None = None,
+    save_decoding: bool = False,
+    **options: Any,
+) -> Printed:
+    """Transcribes and scores one set or a list of them, and returns what `asr-train evaluate --json` prints.
 
     Audio that cannot be read is not scored: `complete` is then false, and `missing_ids` names it.
 
-    The options are these, here and for `align` and `audit`:
+    The options are these, here and for `compare`, `align` and `audit`:
     - of the model: device, precision, trust_code, weights_from
     - of decoding: batch_seconds, workers, and settings such as method, beam, lm and hotwords
     - of reading: format, audio_root, channel, allow_commands, allow_remote, subset, split, columns
     """
-    given = _split_options(model, options)
+    given = split_options(model, options)
+    outputs = decoding.EvaluationOutputs(optional_path(hypotheses), optional_path(alignments), save_decoding)
     with logging_to_screen():
+        paths = paths_of(data)
         result = decoding.evaluate(
-            given.model, path_list(data), given.reading, given.decoding, decoding.EvaluationOutputs(), normaliser
+            given.model, paths, given.reading, given.decoding, outputs, normaliser, by=text_list(by)
         )
         if not result["complete"]:
-            logger.warning("%s", incompleteness(result))
-    return _as_printed(result)
+            logger.warning("%s", results.incompleteness(result))
+    return Printed(result, results.describe(result).split("\n"))
+
+
+def compare(
+    models: Paths,
+    on: Data,
+    *,
+    normaliser: str = "none",
+    by: str | Sequence[str] = (),
+    glossary: PathLike | Sequence[str] | None = None,
+    require: str | Sequence[str] = (),
+    page: PathLike | None = None,
+    no_audio: bool = False,
+    fresh: bool = False,
+    **options: Any,
+) -> Printed:
+    """Scores models against the first, and returns what `asr-train compare --json` prints.
+
+    `on` is one set, a list of them, or a mapping from their names to them. A requirement that is not met raises
+    nothing: `passed` is then false.
+    """
+    if isinstance(models, str | os.PathLike):
+        models = [models]
+    if isinstance(glossary, os.PathLike):
+        glossary = os.fspath(glossary)
+    names = [model_name(model) for model in models]
+    given = split_options("", options)
+    questions = comparing.Questions(
+        normaliser, text_list(by), True, glossary, text_list(require), optional_path(page), not no_audio
+    )
+    with logging_to_screen():
+        sets = _named_sets(on)
+        found = comparing.compare(names, sets, given.model, given.reading, given.decoding, questions, fresh)
+    return Printed(found.as_json(), found.summary())
+
+
+def _named_sets(data: Data) -> dict[str, str]:
+    """Each set's path by its name. One in memory is called `data`, or among several by its place, as in `data2`."""
+    if isinstance(data, Mapping):
+        return {str(name): path_of(each) for name, each in data.items()}
+    if is_table(data):
+        return {"data": path_of(data)}
+    if not isinstance(data, list | tuple):
+        data = [data]
+    paths = [path_of(each) for each in data]
+    return {f"data{place + 1}" if is_table(data[place]) else path: path for place, path in enumerate(paths)}
+
+
+def score(
+    reference: Data,
+    hypotheses: Data,
+    other: Data = None,
+    *,
+    normaliser: str = "none",
+    language: str | None = None,
+    ids: bool | None = None,
+    hotwords: PathLike | None = None,
+    alignments: PathLike | None = None,
+    **reading: Any,
+) -> Printed:
+    """Scores one system's transcripts or two systems', and returns what `asr-train score --json` prints."""
+    options = texts.TextOptions(normaliser, language, ids, read_options(reading))
+    with logging_to_screen():
+        systems = [path_of(each) for each in (hypotheses, other) if each is not None]
+        files = {"hotwords": optional_path(hotwords), "alignments": optional_path(alignments)}
+        result = texts.score(path_of(reference), systems, options, ("corpus", "speaker"), **files)
+    return Printed(result.as_json(), result.describe().split("\n"))
 
 
 def check(
-    data: Paths,
+    data: Data,
     *,
     model: PathLike | None = None,
     quick: bool = False,
     trust_code: bool = False,
     weights_from: Paths = (),
     **reading: Any,
-) -> dict[str, Any]:
+) -> Printed:
     """Finds the flaws in data, and returns what `asr-train check --json` prints. Reading is as for `evaluate`."""
-    paths = path_list(data)
-    if not paths:
-        raise UserError("There are no data to check. Name a manifest or a folder.")
-    unknown = [key for key in reading if key not in _READING]
-    if unknown:
-        raise UserError(f"check has no option '{unknown[0]}'. {suggest(unknown[0], _READING)}")
-    read_options = _read_options(with_paths_as_text(reading))
+    options = read_options(reading)
     with logging_to_screen(), _opening_a_model():
-        result = corpora.check(paths, read_options, quick, optional_path(model), trust_code, path_list(weights_from))
-    return _as_printed(result.as_json())
+        paths = paths_of(data)
+        if not paths:
+            raise UserError("There are no data to check. Name a manifest or a folder.")
+        result = corpora.check(paths, options, quick, optional_path(model), trust_code, path_list(weights_from))
+    return Printed(result.as_json(), result.describe().split("\n"))
+
+
+def list_utterances(data: Data, **reading: Any) -> list[dict[str, Any]]:
+    """Returns the utterances as they are read, as the rows of a manifest."""
+    with logging_to_screen():
+        return [json.loads(line) for line in corpora.list_utterances(path_of(data), read_options(reading))]
+
+
+def pack(
+    data: Data, out: PathLike, *, shard_size: int = 1000, skip_unusable: bool = False, **reading: Any
+) -> corpora.PackResult:
+    """Writes indexed tar shards into the new folder `out`."""
+    if not (isinstance(shard_size, int) and shard_size > 0):
+        raise UserError(f"shard_size is {shard_size!r}, but must be a whole number above 0.")
+    with logging_to_screen():
+        return corpora.pack(path_of(data), os.fspath(out), read_options(reading), shard_size, skip_unusable)
+
+
+def ngram(
+    data: Data,
+    out: PathLike,
+    *,
+    order: int = 3,
+    normaliser: str = "none",
+    language: str | None = None,
+    ids: bool | None = None,
+    **reading: Any,
+) -> int:
+    """Writes an ARPA language model, and returns the number of its sentences."""
+    if order not in range(2, 7):
+        raise UserError(f"order is {order!r}, but must be from 2 to 6.")
+    options = texts.TextOptions(normaliser, language, ids, read_options(reading))
+    with logging_to_screen():
+        return texts.ngram(paths_of(data), os.fspath(out), options, order)
 
 
 def align(
     model: PathLike,
-    data: PathLike,
+    data: Data,
     out: PathLike,
     *,
     max_seconds: float = Limits.max_seconds,
     min_confidence: float = Limits.min_confidence,
     **options: Any,
-) -> alignment.AlignmentResult:
+) -> AlignmentResult:
     """Cuts long recordings by their transcripts into the manifest `out`. Returns its rows, and what was left out."""
     limits = Limits(max_seconds, min_confidence)
-    given = _split_options(model, options)
+    given = split_options(model, options)
     with logging_to_screen():
-        return alignment.align(given.model, _one_corpus(data), os.fspath(out), given.reading, given.decoding, limits)
+        path = path_of(data)
+        return AlignmentResult(
+            *alignment.align(given.model, path, os.fspath(out), given.reading, given.decoding, limits)
+        )
 
 
 def audit(
     model: PathLike,
-    data: PathLike,
+    data: Data,
     *,
     max_score: float | None = None,
     page: PathLike | None = None,
@@ -98,17 +219,27 @@ def audit(
     **options: Any,
 ) -> AuditResult:
     """Ranks transcripts by how likely they are to be wrong."""
-    given = _split_options(model, options)
+    given = split_options(model, options)
+    outputs = (optional_path(page), optional_path(clean))
     with logging_to_screen():
-        return audit_corpus(
-            given.model,
-            _one_corpus(data),
-            given.reading,
-            given.decoding,
-            max_score,
-            optional_path(page),
-            optional_path(clean),
-        )
+        path = path_of(data)
+        return AuditResult(*audit_corpus(given.model, path, given.reading, given.decoding, max_score, *outputs))
+
+
+def average(
+    run: PathLike,
+    out: PathLike,
+    *,
+    best: int | None = None,
+    last: int | None = None,
+    steps: Sequence[int] | None = None,
+) -> list[int]:
+    """Averages a run's checkpoints into the new model folder `out`, and returns their steps."""
+    given = [each for each in (best, last, steps) if each is not None]
+    if len(given) > 1 or not all(given) or min(best or 1, last or 1) < 1:
+        raise UserError("Give at most one of best, last and steps, and let it name at least one checkpoint.")
+    with logging_to_screen(), _opening_a_model():
+        return models.average(os.fspath(run), os.fspath(out), best, last, steps)
 
 
 def export(
@@ -119,17 +250,31 @@ def export(
     adapter: bool = False,
     chunk_ms: int | Literal["none"] | None = None,
     int8: bool = False,
-    check_on: PathLike | None = None,
+    check_on: Data = None,
     method: str | None = None,
     lm: Literal["none"] | None = None,
     hotwords: Literal["none"] | None = None,
     trust_code: bool = False,
     weights_from: Paths = (),
-) -> models.ExportResult:
+) -> ExportResult:
     """Writes a model into the new folder `out`, for use without this package."""
-    options = ExportOptions(adapter, chunk_ms, int8, optional_path(check_on), method, lm, hotwords)
     with logging_to_screen(), _opening_a_model():
-        return models.export(model_name(model), os.fspath(out), format, options, trust_code, path_list(weights_from))
+        speech = None if check_on is None else path_of(check_on)
+        options = ExportOptions(adapter, chunk_ms, int8, speech, method, lm, hotwords)
+        moved = path_list(weights_from)
+        return ExportResult(*models.export(model_name(model), os.fspath(out), format, options, trust_code, moved))
+
+
+def report(
+    runs: Paths, *, out: PathLike | None = None, png: PathLike | None = None, no_audio: bool = False
+) -> list[Path]:
+    """Writes one page about one or several runs, and returns the paths of what it wrote."""
+    from asr_train.tools.report import report as write_report  # slow to import
+
+    if not path_list(runs):
+        raise UserError("There are no runs to report on. Name a run's folder.")
+    with logging_to_screen():
+        return write_report(path_list(runs), optional_path(out), optional_path(png), not no_audio)
 
 
 @contextmanager
@@ -138,75 +283,3 @@ def _opening_a_model() -> Iterator[None]:
     forget_branches()
     with torch.random.fork_rng(devices=()):
         yield
-
-
-class _Options(NamedTuple):
-    model: ModelChoice
-    reading: ReadOptions
-    decoding: DecodingOptions
-
-
-def _split_options(model: PathLike, keywords: dict[str, Any]) -> _Options:
-    """Sorts a call's keywords by what they concern. Any that is left over must be a decoding setting."""
-    remaining = with_paths_as_text(keywords)
-
-    def take(*names: str) -> dict[str, Any]:
-        return {name: remaining.pop(name) for name in names if name in remaining}
-
-    choice = ModelChoice(
-        model_name(model),
-        weights_from=path_list(remaining.pop("weights_from", ())),
-        device=remaining.pop("device", "auto"),
-        **take("trust_code", "precision"),
-    )
-    reading = _read_options(take(*_READING))
-    batching = take("batch_seconds", "workers")
-    return _Options(choice, reading, DecodingOptions(remaining, **batching))
-
-
-def _read_options(keywords: dict[str, Any]) -> ReadOptions:
-    """Checks what the command line's parser checks of these options."""
-    channel = keywords.get("channel")
-    if channel is not None and not (isinstance(channel, Integral) and int(channel) >= 0):
-        raise UserError(f"channel is {channel!r}, but must be a whole number, counted from 0.")
-    columns = keywords.get("columns")
-    if columns is not None and not isinstance(columns, Mapping):
-        raise UserError(f"columns is {columns!r}, but must be a mapping such as {{'text': 'raw_text'}}.")
-    return ReadOptions(**keywords)
-
-
-def _one_corpus(data: PathLike) -> str:
-    if not isinstance(data, str | os.PathLike):
-        raise UserError(f"The data must be one path, and not a {type(data).__name__}. Make a call for each corpus.")
-    return os.fspath(data)
-
-
-def model_name(model: PathLike | None) -> str:
-    if model is None:
-        raise UserError(
-            "The model is None, which `train` gives for a run that has not finished. Name its folder instead."
-        )
-    return os.fspath(model)
-
-
-def optional_path(path: PathLike | None) -> str | None:
-    if path is None:
-        return None
-    return os.fspath(path)
-
-
-def path_list(paths: Paths) -> list[str]:
-    if isinstance(paths, str | os.PathLike):
-        return [os.fspath(paths)]
-    return list(dict.fromkeys(os.fspath(path) for path in paths))
-
-
-def with_paths_as_text(keywords: dict[str, Any]) -> dict[str, Any]:
-    paths = {key: os.fspath(value) for key, value in keywords.items() if isinstance(value, os.PathLike)}
-    return keywords | paths
-
-
-def _as_printed(result: dict[str, Any]) -> dict[str, Any]:
-    """Returns a result as the reader of a command's JSON gets it, with lists for tuples."""
-    printed: dict[str, Any] = json.loads(json.dumps(result))
-    return printed

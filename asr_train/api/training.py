@@ -12,7 +12,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from asr_train.api.tools import PathLike, optional_path
+from asr_train.api.options import Data, PathLike, optional_path
+from asr_train.api.results import TrainingResult
+from asr_train.api.tables import is_table, path_of, paths_of
 from asr_train.config.checks import check_run
 from asr_train.config.compose import as_overrides
 from asr_train.config.job import Command, Job, training_job
@@ -32,26 +34,45 @@ _WORKER = "asr_train.cli.job_worker"
 
 def train(
     *settings: str | Mapping[str, Any],
+    data: Data = None,
+    valid: Data = None,
+    keep: Data = None,
     processes: int | None = None,
     config_dir: PathLike | None = None,
     from_config: PathLike | None = None,
     trust_code: bool = False,
-) -> running.TrainingResult:
+) -> TrainingResult:
     """Does what `asr-train train` does. Each of `settings` is an argument such as "optim.lr=1e-3", or a mapping.
 
+    `data`, `valid` and `keep` set data.train, data.valid and data.keep, and may be in memory.
     The same call resumes. KeyboardInterrupt is raised only after the run has been saved.
     """
     is_rank = "LOCAL_RANK" in os.environ
     if is_rank:
         stop_without_the_launcher()
     folder = optional_path(config_dir)
-    job = training_job(Command(_overrides(settings, folder), folder, optional_path(from_config), trust_code))
+    with logging_to_screen():
+        overrides = _overrides(settings, folder)
+        overrides += _data_overrides({"data.train": data, "data.valid": valid, "data.keep": keep}, overrides)
+    job = training_job(Command(overrides, folder, optional_path(from_config), trust_code))
     check_run(job.config)
     count = _process_count(processes, job.config.device)
     # DeepSpeed and FSDP change their process for good, so they get one of their own.
     if count > 1 or (job.config.is_sharding and not is_rank):
         return _train_in_processes(job, count)
-    return _train_here(job)
+    return TrainingResult(*_train_here(job))
+
+
+def _data_overrides(sets: Mapping[str, Data], others: list[str]) -> list[str]:
+    values: dict[str, Any] = {}
+    for key, data in sets.items():
+        if data is None:
+            continue
+        if any(other.lstrip("+").startswith(f"{key}=") for other in others):
+            raise UserError(f"{key} is given as a setting and as a keyword. Leave out one of them.")
+        paths = paths_of(data)
+        values[key] = paths[0] if len(paths) == 1 else paths
+    return as_overrides(values)
 
 
 def _overrides(settings: tuple[Any, ...], config_dir: str | None) -> list[str]:
@@ -60,10 +81,21 @@ def _overrides(settings: tuple[Any, ...], config_dir: str | None) -> list[str]:
         if isinstance(setting, str):
             overrides.append(setting)
         elif isinstance(setting, Mapping):
-            overrides += as_overrides(setting, config_dir)
+            overrides += as_overrides(_with_tables_written(setting), config_dir)
         else:
             raise UserError(f"A setting is text such as 'optim.lr=1e-3', or a mapping, but not {setting!r}.")
     return overrides
+
+
+def _with_tables_written(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings with a path for each table. A list of dicts is none here, since it describes corpora."""
+    written = dict(values)
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            written[key] = _with_tables_written(value)
+        elif is_table(value) and not isinstance(value, list | tuple):
+            written[key] = path_of(value)
+    return written
 
 
 def _process_count(asked: int | None, device: str) -> int:
@@ -92,7 +124,7 @@ def _abort(stop: StopRequest) -> None:
     stop.request("the watchdog")
 
 
-def _train_in_processes(job: Job, processes: int) -> running.TrainingResult:
+def _train_in_processes(job: Job, processes: int) -> TrainingResult:
     for name in (job.config.model.family, getattr(job.config.objective, "reward", "")):
         if name.startswith("__main__:"):
             raise UserError(f"Other processes cannot import {name} from a script or notebook. Move it into a module.")
@@ -110,7 +142,7 @@ def _train_in_processes(job: Job, processes: int) -> running.TrainingResult:
         )
     outcome = outcomes[0]
     model = Path(outcome["model"]) if outcome["model"] else None
-    return running.TrainingResult(outcome["finished"], outcome["step"], model)
+    return TrainingResult(outcome["finished"], outcome["step"], model)
 
 
 def _run_and_relay(arguments: list[str], processes: int, output: Path) -> int:

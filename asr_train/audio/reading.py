@@ -138,6 +138,19 @@ def load_measured(ref: AudioRef, expected: int, speed: float = 1.0) -> np.ndarra
         raise
 
 
+def load_exactly(ref: AudioRef, count: int, speed: float = 1.0) -> np.ndarray:
+    """As `load_measured`, with just that many samples."""
+    samples = load_measured(ref, count, speed)
+    if len(samples) >= count:
+        return samples[:count]
+    return np.pad(samples, (0, count - len(samples)))
+
+
+def load_part(ref: AudioRef, start: int, count: int) -> np.ndarray:
+    """Loads `count` samples from sample `start` of a clip, by seeking."""
+    return load_exactly(ref._replace(start=ref.start + start / SAMPLE_RATE, duration=count / SAMPLE_RATE), count)
+
+
 def ruling_out_the_disk(decode: Callable[[], T], ref: AudioRef) -> T:
     """Calls `decode`. Any AudioError but `Unavailable` is then a fault of the bytes, which every run would meet.
 

@@ -131,11 +131,31 @@ def command_parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--normaliser", choices=list(NAMED), help="how both texts are normalised (default: the model's own)"
     )
+    _grouping(sub)
     sub.add_argument("--hypotheses", metavar="FILE", help="also write the transcripts here")
     sub.add_argument(
         "--processes", type=positive(int, MOST_PROCESSES), help="how many processes share the work (default: 1)"
     )
     sub.add_argument("--save-decoding", action="store_true", help="make these decoding settings the model's defaults")
+
+    summary = "score several models on several sets, against the first model"
+    sub = command("compare", "compare_command:compare", summary, _opening, _decoding, _reading, _json, _grouping)
+    sub.add_argument("models", nargs="+", metavar="MODEL", help=f"{_MODEL}; an export; or a file of transcripts")
+    sub.add_argument("--on", nargs="+", action="extend", required=True, metavar="DATA", help=_DATA)
+    sub.add_argument(
+        "--normaliser", choices=list(NAMED), default="none", help="how all texts are normalised (default: none)"
+    )
+    sub.add_argument("--glossary", metavar="FILE", help="also give the recall of these phrases, one a line")
+    sub.add_argument(
+        "--require",
+        action="append",
+        default=[],
+        metavar="EXPRESSION",
+        help="a condition for the last model, such as 'test:wer<=0.9x' or 'test:wer<12'; may be repeated",
+    )
+    sub.add_argument("--page", metavar="FILE", help="also write an HTML page, with the clips")
+    sub.add_argument("--no-audio", action="store_true", help="leave the recordings out of the page")
+    sub.add_argument("--fresh", action="store_true", help="decode and time again what is in the cache")
 
     summary = "cut long recordings by their transcripts, and print what is left out"
     sub = command("align", "model_commands:align", summary, _running_a_model, _json)
@@ -311,6 +331,16 @@ def _decoding(parser: argparse.ArgumentParser) -> None:
 def _scoring(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--by-speaker", action="store_true", help="also print each speaker's rates")
     parser.add_argument("--alignments", metavar="FILE", help="write each utterance's alignment here")
+
+
+def _grouping(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--by",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="also give the rates for each value of a column of the data, or by `duration`; may be repeated",
+    )
 
 
 def _texts(parser: argparse.ArgumentParser) -> None:

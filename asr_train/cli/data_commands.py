@@ -1,11 +1,14 @@
-"""The commands that look at data: `check`, `list` and `pack`."""
+"""The commands that look at data: `check`, `list` and `pack`; and the options that others share with them."""
 
 import json
 import sys
 from argparse import Namespace
+from dataclasses import fields
 
 from asr_train.core.errors import duration
 from asr_train.data.formats.source import ReadOptions
+from asr_train.inference.config import DecodingConfig
+from asr_train.inference.options import DecodingOptions
 from asr_train.tools import corpora
 
 
@@ -41,3 +44,10 @@ def read_options(options: Namespace) -> ReadOptions:
         subset=options.subset,
         split=options.split,
     )
+
+
+def decoding_options(options: Namespace) -> DecodingOptions:
+    flags = {field.name: getattr(options, field.name) for field in fields(DecodingConfig)}
+    flags["language"] = options.language
+    given = {name: value for name, value in flags.items() if value is not None}
+    return DecodingOptions(given, options.batch_seconds, options.workers)

@@ -52,7 +52,7 @@ def _run(options: argparse.Namespace) -> None:
 
 def _import_command(module: str) -> ModuleType:
     if module in ("train_command", "model_commands") and "LOCAL_RANK" not in os.environ:
-        _let_threads_sleep_on_busy_cores()
+        let_threads_sleep_on_busy_cores()
     # Searching torch's million new objects for garbage, again and again, would take a fifth of the start.
     gc.disable()
     try:
@@ -62,7 +62,7 @@ def _import_command(module: str) -> ModuleType:
         gc.enable()
 
 
-def _let_threads_sleep_on_busy_cores() -> None:
+def let_threads_sleep_on_busy_cores() -> None:
     """Stops OpenMP's threads from spinning if too few cores are idle, where that is several times slower."""
     threads = min(psutil.cpu_count(logical=False) or 1, usable_cores())
     if os.environ.get("OMP_NUM_THREADS", "").isdigit():

@@ -3,10 +3,9 @@
 import logging
 import sys
 from argparse import Namespace
-from dataclasses import fields
 
 from asr_train.cli import live
-from asr_train.cli.data_commands import read_options
+from asr_train.cli.data_commands import decoding_options, read_options
 from asr_train.cli.process import keep_freed_memory, relaunch
 from asr_train.cli.text_commands import print_json, scored_groups
 from asr_train.core.errors import UserError
@@ -14,10 +13,10 @@ from asr_train.engine.config import EngineConfig
 from asr_train.engine.launch import processes_to_launch, wants_cpu
 from asr_train.engine.ranks import Ranks, close_process_group
 from asr_train.export.formats import ExportOptions
-from asr_train.inference.config import DecodingConfig
 from asr_train.inference.cutting import Limits
+from asr_train.inference.options import ModelChoice
 from asr_train.inference.stream import Stream
-from asr_train.inference.transcribing import DecodingOptions, ModelChoice, choose_device, open_for_decoding
+from asr_train.inference.transcribing import choose_device, open_for_decoding
 from asr_train.scoring import results
 from asr_train.tools import alignment, decoding, models
 from asr_train.tools.audit import audit as audit_corpus
@@ -40,7 +39,7 @@ def transcribe(options: Namespace) -> int:
         _model_choice(options),
         options.data,
         read_options(options),
-        _decoding_options(options),
+        decoding_options(options),
         detailed=options.json,
         nbest=options.nbest,
     )
@@ -59,7 +58,7 @@ def transcribe(options: Namespace) -> int:
 def _transcribe_standard_input(options: Namespace) -> None:
     live.require_only_the_stream(options)
     opened = open_for_decoding(_model_choice(options))
-    transcriber = opened.stream_transcriber(_decoding_options(options).settings)
+    transcriber = opened.stream_transcriber(decoding_options(options).settings)
     live.print_live(Stream(transcriber, opened.forward), options.sample_rate, options.json)
 
 
@@ -70,7 +69,7 @@ def _make_subtitles(options: Namespace) -> int:
         _model_choice(options),
         options.data,
         read_options(options),
-        _decoding_options(options),
+        decoding_options(options),
         options.output_format,
         options.output_dir,
     )
@@ -80,7 +79,7 @@ def _make_subtitles(options: Namespace) -> int:
 
 def evaluate(options: Namespace) -> int:
     """Prints the scores. The exit status is 1 if some audio could not be read."""
-    settings = _decoding_options(options)
+    settings = decoding_options(options)
     outputs = decoding.EvaluationOutputs(options.hypotheses, options.alignments, options.save_decoding)
     processes = processes_to_launch(options.processes or 1, options.device)
     if processes > 1:
@@ -98,6 +97,7 @@ def evaluate(options: Namespace) -> int:
         options.normaliser,
         scored_groups(options),
         ranks,
+        options.by,
     )
     if ranks:
         close_process_group()
@@ -114,7 +114,7 @@ def align(options: Namespace) -> int:
     """Writes the cuts, and prints what is left out. The exit status is 1 if some recording gave no cut."""
     limits = Limits(options.max_seconds, options.min_confidence)
     result = alignment.align(
-        _model_choice(options), options.data, options.out, read_options(options), _decoding_options(options), limits
+        _model_choice(options), options.data, options.out, read_options(options), decoding_options(options), limits
     )
     for omission in result.left_out:
         if options.json:
@@ -131,7 +131,7 @@ def audit(options: Namespace) -> int:
         _model_choice(options),
         options.data,
         read_options(options),
-        _decoding_options(options),
+        decoding_options(options),
         options.max_score,
         options.page,
         options.clean,
@@ -147,14 +147,7 @@ def _model_choice(options: Namespace, ranks: Ranks | None = None) -> ModelChoice
     device = ranks.device if ranks else choose_device(options.device)
     if device.type == "cpu":
         keep_freed_memory()
-    return ModelChoice(options.model, options.trust_code, options.weights_from, device, options.precision)
-
-
-def _decoding_options(options: Namespace) -> DecodingOptions:
-    flags = {field.name: getattr(options, field.name) for field in fields(DecodingConfig)}
-    flags["language"] = options.language
-    given = {name: value for name, value in flags.items() if value is not None}
-    return DecodingOptions(given, options.batch_seconds, options.workers)
+    return ModelChoice(options.model, options.trust_code, options.weights_from, str(device), options.precision)
 
 
 def average(options: Namespace) -> None:

@@ -6,7 +6,6 @@ import platform
 import sys
 
 from asr_train.core.signals import catching, heeded_signals
-from asr_train.run.launcher import run_processes
 
 # glibc's numbers for these settings
 _TRIM_THRESHOLD = -1
@@ -16,6 +15,8 @@ _MOST_MAPPINGS = -4
 
 def relaunch(arguments: list[str], processes: int) -> None:
     """Runs `asr-train ARGUMENTS` in that many processes, and exits with their status. Returns if one will do."""
+    from asr_train.run.launcher import run_processes  # which imports torch
+
     if processes > 1:
         with catching(heeded_signals(), lambda _: None, ignore_afterwards=True) as caught:
             sys.exit(run_processes(["asr_train.cli", *arguments], processes, caught))

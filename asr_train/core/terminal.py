@@ -3,11 +3,15 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
+
+from asr_train.core.utterance import SAMPLE_RATE
 
 RELAYED_TO_SCREEN = "ASR_TRAIN_PROGRESS_BAR"  # set by a parent process that passes our output on to a screen
+_AUDIO_BAR = "{l_bar}{bar}| {n:.0f}/{total:.0f} s [{elapsed}<{remaining}]"
 
 
 def shows_progress() -> bool:
@@ -17,6 +21,20 @@ def shows_progress() -> bool:
     # With one process, `accelerate launch` passes our standard error through a pipe, so its own is what counts.
     launchers = Path(f"/proc/{os.getppid()}/fd/2")
     return "ACCELERATE_DYNAMO_MODE" in os.environ and os.path.realpath(launchers).startswith(("/dev/pts/", "/dev/tty"))
+
+
+@contextmanager
+def audio_progress(seconds: float, is_wanted: bool = True) -> Iterator[Callable[[int], None]]:
+    """Draws a bar for so much audio, and yields the function that is told of each number of samples that are done."""
+    from tqdm import tqdm
+
+    is_shown = is_wanted and shows_progress() and seconds > 0
+    with tqdm(total=seconds, bar_format=_AUDIO_BAR, disable=not is_shown, delay=1) as bar:
+
+        def advance(samples: int) -> None:
+            bar.update(min(samples / SAMPLE_RATE, seconds - bar.n))
+
+        yield advance
 
 
 @contextmanager
@@ -30,9 +48,14 @@ def hidden_library_output() -> Iterator[None]:
             os.dup2(original.fileno(), 2)
 
 
+def printable(text: str) -> str:
+    """Users' text for the screen, without characters that a terminal would act on."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
+
+
 def quoted(text: str | None, most: int = 100) -> str:
-    """A transcript for the screen: cut to a line, and without characters that a terminal would act on."""
-    text = re.sub(r"[\x00-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", (text or "")[: most + 1])
+    """A transcript for the screen, cut to a line."""
+    text = printable((text or "")[: most + 1])
     if len(text) <= most:
         return f'"{text}"'
     return f'"{text[:most]}..."'
@@ -51,8 +74,28 @@ def aligned(rows: list[list[str]], left: int = 1) -> list[str]:
     for row in rows:
         texts = map(str.ljust, row[:left], widths[:left])
         numbers = map(str.rjust, row[left:], widths[left:])
-        lines.append("  ".join([*texts, *numbers]))
+        lines.append("  ".join([*texts, *numbers]).rstrip())
     return lines
+
+
+class Table(NamedTuple):
+    rows: list[list[str]]  # the first is the heading
+    texts: int  # how many of its columns hold text and no numbers
+
+
+def as_text(parts: Iterable[str | Table | None]) -> str:
+    """Sentences and tables for the screen. A cell at the left that only repeats the one above is left empty."""
+    lines = []
+    for part in parts:
+        if isinstance(part, Table):
+            rows = [list(row) for row in part.rows]
+            for row, above in zip(rows[2:], part.rows[1:], strict=False):
+                if part.texts > 1 and row[0] == above[0]:
+                    row[0] = ""
+            lines += aligned(rows, part.texts)
+        elif part or (part == "" and lines[-1]):
+            lines.append(part)
+    return "\n".join(map(printable, lines)).strip("\n")
 
 
 def size(count: float) -> str:

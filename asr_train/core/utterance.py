@@ -35,6 +35,13 @@ class AudioRef(NamedTuple):
         return self.path
 
     @property
+    def recording(self) -> str | None:
+        """A name for the recording that it is a part of. None if it is a whole one."""
+        if self.start or self.duration:
+            return f"{self.path} {self.offset} {self.member} {self.row}"
+        return None
+
+    @property
     def is_changed(self) -> bool:
         return (self.speed, self.gain) != (1, 1)
 

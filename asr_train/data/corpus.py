@@ -2,19 +2,21 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, compress
 
 import numpy as np
 
 from asr_train.core.errors import UserError, duration, some
-from asr_train.core.utterance import HOW_TO_CUT, SAMPLE_RATE, Problem, Reason
+from asr_train.core.utterance import HOW_TO_CUT, SAMPLE_RATE, Problem, Reason, Utterance
 from asr_train.data.config import DataConfig
+from asr_train.data.formats.transcripts import paired
 from asr_train.data.index.table import Index
 from asr_train.data.index.wordless import is_wordless, may_hold_speech
 from asr_train.data.naming import distinct_names, numbered, repeat_numbers
 from asr_train.data.targets import ClipRules, TextEncoder, target_problems
+from asr_train.scoring.error_rates import Pair
 from asr_train.text.normalise import Normaliser
 
 logger = logging.getLogger(__name__)
@@ -59,6 +61,15 @@ class Corpus:
     @property
     def fingerprint(self) -> dict[str, object]:
         return {"utterances": len(self), **self.index.meta["fingerprint"]}
+
+    def scored_rows(self) -> dict[int, Utterance]:
+        """The rows that a score is of. Those that lack a transcript are among them, and count as missing."""
+        return {row: each for row, each in enumerate(self.index) if self.chosen[row] or each.text is None}
+
+    def pairs(self, hypotheses: Mapping[int, str], normaliser: Normaliser) -> list[Pair]:
+        """The pairs to score, given the hypotheses by row."""
+        chosen = {row: text for row, text in hypotheses.items() if self.chosen[row]}
+        return paired(self.scored_rows(), chosen, normaliser, self.name)
 
 
 def whole_corpus(name: str, index: Index, weight: float | None = None) -> Corpus:
@@ -204,6 +215,12 @@ def _emptied_speech(index: Index, chosen: np.ndarray, normaliser: Normaliser) ->
         if is_emptied and may_hold_speech(utterance.audio, int(index.samples[row])):
             rows.append(row)
     return rows
+
+
+def without_audio(corpus: Corpus) -> list[Problem]:
+    """The problems that leave a row nothing to transcribe."""
+    index = corpus.index
+    return [problem for row, problem in index.problems() if problem.reason.leaves_no_audio and not index.samples[row]]
 
 
 def by_reason(problems: Iterable[Problem]) -> dict[str, list[Problem]]:

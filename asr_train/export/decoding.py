@@ -17,12 +17,13 @@ from asr_train.search.phrases import PhraseScorer
 from asr_train.text.languages import language_code, scripts_of_text
 
 
-def write_decoding(transcriber: Transcriber, folder: Path) -> None:
+def write_decoding(format: str, transcriber: Transcriber, folder: Path) -> None:
     phrases = None
     for scorer in transcriber.options.scorers:
         assert isinstance(scorer, PhraseScorer)  # no format carries any other
         phrases = {"pieces": scorer.pieces, "worths": scorer.worths, "advances": scorer.advances}
     decoding = {
+        "format": format,
         "method": transcriber.config.method,
         "beam": transcriber.options.beam,
         "length_penalty": transcriber.options.length_penalty,

@@ -79,10 +79,10 @@ def _check_greedy_search(request: ExportRequest, chunk_ms: int | None, clips: li
     """Compares transcripts by the search that is the same on both sides, and for all audio, with speech or not."""
     method = "ctc_greedy" if request.head == "ctc" else "greedy"
     transcriber = Transcriber(request.model, DecodingConfig(method, chunk_ms=chunk_ms, speech_detector=False))
-    write_decoding(transcriber, folder)
+    write_decoding("sherpa", transcriber, folder)
     program = [str(folder / PROGRAM), "--beam", "1"]
     require_same_transcripts(transcriber, program, "sherpa-onnx", clips, request.options.int8)
-    write_decoding(request.transcriber, folder)
+    write_decoding("sherpa", request.transcriber, folder)
 
 
 def _choose_chunk(request: ExportRequest) -> int | None:

@@ -98,6 +98,12 @@ def stored_decoding(stored: Mapping[str, Any], folder: Path, changes: Mapping[st
     return config
 
 
+def goes_with(key: str, method: str) -> bool:
+    """Whether a method can have a setting: one that it lists, or that none does."""
+    takers = methods_with(key.replace("lm_weight", "lm").replace("word_bonus", "lm"))
+    return not takers or method in takers
+
+
 def _require_an_effect(key: str, config: DecodingConfig) -> None:
     if key in _NEEDS:
         other_key, other_name = _NEEDS[key]

@@ -1,5 +1,6 @@
 """The one path from a corpus to its transcripts, for validation, a teacher's labels, the commands and Python."""
 
+from collections import Counter
 from collections.abc import Generator
 from dataclasses import replace
 from functools import partial
@@ -156,7 +157,7 @@ def _in_parts(
     pieces = [_piece(clip, part) for clip, parts in clips for part in parts]
     advance(sum(clip.row.samples for clip, _ in clips) - sum(piece.row.samples for piece in pieces))
     found = iter(_long_clips(pieces, len(clips), transcriber, forward, advance))
-    return [_joined(parts, list(islice(found, len(parts))), transcriber) for _, parts in clips]
+    return [_joined(each, list(islice(found, len(each.parts))), transcriber) for each in clips]
 
 
 def _piece(clip: LongClip, part: Part) -> LongClip:
@@ -165,14 +166,18 @@ def _piece(clip: LongClip, part: Part) -> LongClip:
 
 
 def _joined(
-    parts: list[Part], results: list[list[_Part] | AudioError], transcriber: Transcriber
+    spoken: _Spoken, results: list[list[_Part] | AudioError], transcriber: Transcriber
 ) -> Transcript | AudioError:
+    languages = Counter[str | None]()  # with their samples
     timed: list[_Part] = []
-    for part, result in zip(parts, results, strict=True):
+    for part, result in zip(spoken.parts, results, strict=True):
         if isinstance(result, AudioError):
             return result
+        languages[part.language] += part.end - part.start
         timed += [(part.start / SAMPLE_RATE + start, transcript) for start, transcript in result]
-    return in_a_row(timed, transcriber.timing_head is not None, with_segments=transcriber.long_form is not None)
+    transcript = in_a_row(timed, transcriber.timing_head is not None, with_segments=transcriber.long_form is not None)
+    language = max(languages, key=languages.__getitem__, default=spoken.clip.row.utterance.language)
+    return transcript._replace(language=transcriber.language_of(with_language(spoken.clip.row, language)))
 
 
 def _long_clips(

@@ -4,6 +4,7 @@ import html
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
+from asr_train.core.errors import UserError, suggest
 from asr_train.inference.cue_words import CueWord, cue_words, text_of
 from asr_train.scoring.results import display_width
 from asr_train.search.hypothesis import Segment, Word
@@ -28,6 +29,13 @@ def segments_of(words: Sequence[Word] | None, segments: list[Segment] | None) ->
     if segments is not None or words is None:
         return segments
     return [Segment(group[0].start, group[-1].end, text_of(group)) for group in _groups(words, ())]
+
+
+def require_possible(kind: str, has_times: bool) -> None:
+    if kind not in KINDS:
+        raise UserError(f"There are no subtitles of the kind '{kind}'. {suggest(kind, KINDS)}")
+    if not has_times:
+        raise UserError("This model gives no times, which are needed for subtitles. Use Whisper, CTC or a transducer.")
 
 
 def subtitles(words: Sequence[Word], segments: Sequence[Segment], kind: str, seconds: float) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from asr_train import longform
-from asr_train.core.batch import Batch
+from asr_train.core.batch import Batch, Row
 from asr_train.core.errors import UserError
 from asr_train.data.loading.evaluation import LongClip
 from asr_train.inference.config import DecodingConfig
@@ -26,6 +26,7 @@ from asr_train.search.hotwords import hotword_scorer
 from asr_train.search.hypothesis import Hypothesis, SearchOptions, Word
 from asr_train.search.ngram import ngram_scorer
 from asr_train.search.scorer import Scorer
+from asr_train.text.languages import language_code
 
 # Each takes the settings, the tokenizer and the searching head's name. It gives a scorer if the settings ask for one.
 SCORERS = (
@@ -162,10 +163,22 @@ class Transcriber:
         words: Sequence[list[Word] | None] = [None] * len(found)
         if self.timing_head:
             words = self.timing_head.word_times(encoded, batch, best, self.model.tokenizer)
-        return [
-            Transcript(self._texts(hypotheses), words[row], confidences[row], has_failed=best[row].has_failed)
-            for row, hypotheses in enumerate(found)
-        ]
+        transcripts = []
+        for place, row in enumerate(batch.rows):
+            transcript = Transcript(self._texts(found[place]), words[place], confidences[place])
+            transcripts.append(transcript._replace(has_failed=best[place].has_failed, language=self.language_of(row)))
+        return transcripts
+
+    def language_of(self, row: Row) -> str | None:
+        """The code of the language in which a row is decoded, once any detection is done."""
+        language = row.utterance.language
+        if language in (None, AUTO):
+            language = self.model.default_language
+        if not language and self.model.languages:
+            language = self.model.languages.assumed
+        if not language or language == AUTO:
+            return None
+        return language_code(language) or language
 
     def search(self, encoded: Encoded, batch: Batch) -> list[list[Hypothesis]]:
         """Finds each row's hypotheses, best first."""

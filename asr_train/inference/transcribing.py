@@ -2,28 +2,27 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from asr_train.audio import reading
 from asr_train.audio.levels import ReadSamples, part_of
 from asr_train.checkpoint.layout import find_model_and_say_which
 from asr_train.core.batch import Row
 from asr_train.core.errors import UserError
-from asr_train.core.terminal import shows_progress
-from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Problem, Utterance
-from asr_train.data.corpus import Corpus, warn_of
+from asr_train.core.terminal import audio_progress
+from asr_train.core.utterance import SAMPLE_RATE, AudioRef, Utterance
+from asr_train.data.corpus import Corpus, warn_of, without_audio
 from asr_train.data.formats.hotwords import read_hotwords
 from asr_train.data.index.building import SHORTEST_SAMPLES
-from asr_train.data.loading.evaluation import DEFAULT_BATCH_SECONDS, Batching, LongClip, clip_batches
+from asr_train.data.loading.evaluation import Batching, LongClip, clip_batches
 from asr_train.data.loading.loader import read_part
-from asr_train.data.loading.workers import MOST_PROCESSES, loader_workers
+from asr_train.data.loading.workers import loader_workers
 from asr_train.data.sampling.requests import Topology
 from asr_train.engine.frozen import for_inference
 from asr_train.engine.machine import require_working_gpu, unusable_gpu
@@ -33,49 +32,16 @@ from asr_train.inference.config import USUAL_CHUNK_MS, DecodingConfig, stored_de
 from asr_train.inference.corpus import transcribe_batch, transcribe_corpus
 from asr_train.inference.languages import must_detect
 from asr_train.inference.methods import biased_method
+from asr_train.inference.options import DecodingOptions, ModelChoice
 from asr_train.inference.transcriber import Transcriber
 from asr_train.inference.transcript import Transcript
 from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.deferred import deferring
-from asr_train.models.hub import forget_branches
+from asr_train.models.locating import forget_branches
 from asr_train.models.store.loading import open_model
 from asr_train.models.store.metadata import ModelMetadata
 
 logger = logging.getLogger(__name__)
-
-_BAR_FORMAT = "{l_bar}{bar}| {n:.0f}/{total:.0f} s [{elapsed}<{remaining}]"
-
-
-@dataclass(frozen=True)
-class ModelChoice:
-    """Which model to open, and where it runs."""
-
-    name: str  # a model folder, a checkpoint, a run folder or a Hugging Face name
-    trust_code: bool = False
-    weights_from: Sequence[str] = ()  # where the sources of its frozen weights are now
-    device: str | torch.device = "cpu"
-    precision: str = "fp32"
-
-
-@dataclass(frozen=True)
-class DecodingOptions:
-    """How one call decodes."""
-
-    settings: Mapping[str, Any] = field(default_factory=dict)  # `language`, and changes of the model's own
-    batch_seconds: float = DEFAULT_BATCH_SECONDS
-    workers: int | None = None  # processes that read the audio; by default, some beside a GPU
-
-    def __post_init__(self) -> None:
-        if not self.batch_seconds > 0:
-            raise UserError(f"batch_seconds is {self.batch_seconds}, but must be above 0.")
-        if self.workers is not None and not (isinstance(self.workers, int) and 0 <= self.workers <= MOST_PROCESSES):
-            raise UserError(f"workers is {self.workers!r}, but must be a whole number from 0 to {MOST_PROCESSES}.")
-
-    @property
-    def files(self) -> list[str]:
-        """The files that the settings name, which no output may replace."""
-        values = [self.settings.get("lm"), self.settings.get("hotwords")]
-        return [value for value in values if isinstance(value, str)]
 
 
 @dataclass(frozen=True)
@@ -116,28 +82,32 @@ class OpenModel:
 
     def transcribe_corpus(self, corpus: Corpus, transcriber: Transcriber, batching: Batching) -> dict[int, Transcript]:
         """Returns this rank's transcripts, by row of the index. Unreadable clips are left out, with a warning."""
-        is_main = batching.topology.rank == 0
         transcripts: dict[int, Transcript] = {}
-        unreadable = _without_audio(corpus) if is_main else []
-        seconds = corpus.seconds / batching.topology.processes
-        is_shown = is_main and shows_progress() and seconds > 0
-        with tqdm(total=seconds, bar_format=_BAR_FORMAT, disable=not is_shown, delay=1) as bar:
+        for batch in self.transcribe_batches(corpus, transcriber, batching):
+            transcripts |= batch
+        if batching.topology.rank == 0:
+            warn_of(corpus.name, without_audio(corpus), "not transcribed for ")
+        return transcripts
 
-            def advance(samples: int) -> None:
-                bar.update(min(samples / SAMPLE_RATE, seconds - bar.n))
-
+    def transcribe_batches(
+        self, corpus: Corpus, transcriber: Transcriber, batching: Batching, needed: np.ndarray | None = None
+    ) -> Iterator[dict[int, Transcript]]:
+        """Yields each batch's transcripts. With the mask `needed`, batches that have no such row are passed over."""
+        unreadable = []
+        wanted = corpus if needed is None else replace(corpus, chosen=needed)
+        seconds = wanted.seconds / batching.topology.processes
+        with audio_progress(seconds, is_wanted=batching.topology.rank == 0) as advance:
             for language, part in self._parts_by_weights(corpus, transcriber.language):
                 own, forward = self._in_language(transcriber, language)
-                for batch in transcribe_corpus(part, own, forward, batching, advance=advance):
-                    transcripts |= batch.transcripts
+                for batch in transcribe_corpus(part, own, forward, batching, needed, advance=advance):
                     unreadable += batch.unreadable
+                    yield batch.transcripts
         warn_of(corpus.name, unreadable, "not transcribed for ")
-        return transcripts
 
     def transcribe_clips(
         self, clips: Sequence[str | np.ndarray], transcriber: Transcriber, language: str | None = None
-    ) -> list[Transcript]:
-        """Returns a transcript for each clip, which is a file's path or mono samples at 16 kHz.
+    ) -> list[tuple[Transcript, float]]:
+        """Returns the transcript and the seconds of each clip, which is a file's path or mono samples at 16 kHz.
 
         A `language` replaces the transcriber's. The clips are taken for one corpus.
         """
@@ -157,7 +127,7 @@ class OpenModel:
                 transcripts |= batch.transcripts
         except reading.AudioError as error:
             raise UserError(str(error)) from error
-        return [transcripts[place] for place in range(len(clips))]
+        return [(transcripts[row.place], row.samples / SAMPLE_RATE) for row in rows]
 
     def _for_language(self, language: str | None) -> "OpenModel":
         """This model, or the same with the weights for another language."""
@@ -251,11 +221,6 @@ def _with_hotwords_listed(settings: Mapping[str, Any]) -> dict[str, Any]:
     elif isinstance(hotwords, tuple | set):
         listed["hotwords"] = sorted(hotwords)
     return listed
-
-
-def _without_audio(corpus: Corpus) -> list[Problem]:
-    index = corpus.index
-    return [problem for row, problem in index.problems() if problem.reason.leaves_no_audio and not index.samples[row]]
 
 
 def _open_clip(clip: str | np.ndarray, place: int, language: str | None) -> tuple[Row, ReadSamples]:

@@ -17,6 +17,7 @@ class Transcript(NamedTuple):
     confidence: float = 0.0  # of the best text: its probability for each token, as a geometric mean
     segments: list[Segment] | None = None  # only if the model wrote them itself
     has_failed: bool = False  # it loops, so the audio should be decoded again in another way
+    language: str | None = None  # as given or detected; of most of it, if that changes
 
     @property
     def text(self) -> str:
@@ -26,6 +27,7 @@ class Transcript(NamedTuple):
         """The fields that `transcribe --json` prints after the ID, with up to `nbest` alternatives."""
         ranked = [finite({"text": text, "score": score}) for text, score in self.nbest]
         entry = ranked[0] | finite({"confidence": self.confidence})
+        entry["language"] = self.language
         if nbest:
             entry["nbest"] = ranked[:nbest]
         if self.words is not None:

@@ -1,6 +1,5 @@
 """Draws the curves of one or several runs."""
 
-import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from asr_train.report.drawing import STYLE, colour, inline_chart
 from asr_train.report.run_log import MOST_EVENTS, RunLog, labels_of
 from asr_train.scoring.error_rates import RATES
 from asr_train.scoring.results import telling_rates
@@ -39,37 +39,21 @@ TITLES = {
 }
 _LOGARITHMIC = ("loss", "valid_loss", *RATES, "grad_norm", "loss_scale")
 _DASHES = ("-", "--", ":", "-.")
-# SVG text is left for the browser to render in its own fonts. Mathtext is off, because a name may contain `$`.
-_STYLE: Any = {
-    "svg.fonttype": "none",
-    "font.size": 9,
-    "text.parse_math": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-}
-
-
-def colour(place: int) -> str:
-    return matplotlib.colors.to_hex(f"C{place}")
 
 
 def inline_charts(runs: Sequence[RunLog]) -> dict[str, str]:
     """Maps each chart's title to its SVG element."""
-    charts = {}
-    with matplotlib.rc_context(_STYLE):
-        for quantity in _present(runs):
-            figure = Figure((4.6, 2.7))
-            text = io.StringIO()
-            _draw(figure.add_axes((0.13, 0.16, 0.84, 0.8)), quantity, runs)
-            figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-            charts[TITLES[quantity]] = "<svg" + text.getvalue().partition("<svg")[2]
+    charts: dict[str, str] = {}
+    for quantity in _present(runs):
+        with inline_chart(charts, TITLES[quantity]) as axes:
+            _draw(axes, quantity, runs)
     return charts
 
 
 def save_png(runs: Sequence[RunLog], path: Path) -> None:
     quantities = _present(runs)
     rows = max(1, math.ceil(len(quantities) / 3))
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         figure = Figure((13, 3 * rows), layout="constrained")
         for place, quantity in enumerate(quantities, 1):
             _draw(figure.add_subplot(rows, 3, place, title=TITLES[quantity]), quantity, runs)

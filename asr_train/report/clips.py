@@ -1,10 +1,12 @@
-"""The clips that a page plays, either embedded in it or as files beside it."""
+"""The clips that a page plays, embedded in it, as files beside it, or from their own files."""
 
 import base64
 import io
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import soundfile
 
@@ -14,6 +16,7 @@ from asr_train.core.utterance import SAMPLE_RATE, AudioRef
 from asr_train.storage.writing import writing
 
 _MOST_SECONDS = 20.0
+_FOR_BROWSERS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".mp4", ".webm")
 _SUFFIX = ".mpga"  # MP3's other suffix, so that a corpus whose folder holds the run does not gain these clips
 
 
@@ -23,6 +26,19 @@ def embedded_clip(fields: Sequence[Any], seconds: float = _MOST_SECONDS) -> str 
     if encoded is None:
         return None
     return f"data:audio/mpeg;base64,{base64.b64encode(encoded).decode()}"
+
+
+def linked_clip(audio: AudioRef, folder: Path) -> str | None:
+    """Returns a clip's address for a page in `folder`, or None unless a browser can play it from its own file."""
+    is_a_file = not (audio.remote or audio.command or audio.offset is not None or audio.is_changed)
+    if not is_a_file or audio.channel is not None or Path(audio.path).suffix.lower() not in _FOR_BROWSERS:
+        return None
+    address = f"./{quote(os.fsencode(os.path.relpath(audio.path, folder)))}"
+    if audio.duration:
+        return f"{address}#t={audio.start:.3f},{audio.start + audio.duration:.3f}"
+    if audio.start:
+        return f"{address}#t={audio.start:.3f}"
+    return address
 
 
 class ClipFolder:

@@ -3,20 +3,19 @@
 import json
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
-import jinja2
 from rapidfuzz.distance import LCSseq
-from tqdm import tqdm
 
 from asr_train.core.utterance import Utterance
 from asr_train.report import charts
 from asr_train.report.clips import ClipFolder, embedded_clip
 from asr_train.report.run_log import MOST_EVENTS, RunLog, labels_of
+from asr_train.report.templates import template
 from asr_train.scoring import results
 from asr_train.storage.outputs import Kind, OutputFile
-from asr_train.storage.shareable import last_name, shareable_id, shareable_settings
+from asr_train.storage.shareable import last_name, shareable_settings
 from asr_train.storage.writing import writing
 from asr_train.text.scripts import romanised, word_spans
 from asr_train.training import outcome
@@ -32,14 +31,6 @@ _MOST_AUDITED_SECONDS = 30.0
 _SCRIPT = PurePosixPath("report-private/errors.js")
 _SCRIPT_START = "// The transcripts that the training report shows.\n"
 _SCRIPT_KIND = Kind("a report's transcripts", _SCRIPT_START.encode(), is_marked=True)
-
-
-def template(name: str) -> jinja2.Template:
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters.update(clock=tqdm.format_interval, last_name=last_name, shareable_id=shareable_id)
-    environment.globals.update(colour=charts.colour)
-    return environment.get_template(name)
 
 
 def write_shareable(page: OutputFile, runs: Sequence[RunLog], with_audio: bool = True) -> None:

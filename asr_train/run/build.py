@@ -34,8 +34,8 @@ from asr_train.inference.transcriber import Transcriber
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.deferred import deferring
 from asr_train.models.families import create_model
-from asr_train.models.hub import forget_branches
 from asr_train.models.language import model_language
+from asr_train.models.locating import forget_branches
 from asr_train.models.store.card import training_record
 from asr_train.models.store.loading import is_gone, restore
 from asr_train.models.store.metadata import METADATA, ModelMetadata, read_metadata

@@ -1,8 +1,7 @@
-"""Aligns hypotheses with their references, and gives error rates with their intervals and significance."""
+"""Aligns hypotheses with their references, and counts their errors."""
 
-import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -23,6 +22,13 @@ RATES = (*UNITS, *(PLAIN + rate for rate in UNITS))
 EDITS = ("substitutions", "deletions", "insertions")
 
 
+class Source(NamedTuple):
+    """What makes the errors of several utterances alike."""
+
+    kind: str  # speaker or recording
+    name: str
+
+
 class Pair(NamedTuple):
     """One utterance's reference and hypothesis, both already normalised."""
 
@@ -32,6 +38,15 @@ class Pair(NamedTuple):
     speaker: str | None = None
     corpus: str | None = None
     language: str | None = None
+    recording: str | None = None  # the one that it is a part of
+
+    @property
+    def source(self) -> Source | None:
+        if self.speaker:
+            return Source("speaker", self.speaker)
+        if self.recording:
+            return Source("recording", self.recording)
+        return None
 
     def plain(self) -> "Pair":
         """Returns the pair without case and punctuation."""
@@ -64,8 +79,8 @@ def count_errors(pairs: Iterable[Pair], rate: str) -> np.ndarray:
     rows = []
     for pair in pairs:
         reference, hypothesis = pair.units(rate)
-        edits = Counter(edit.tag for edit in Levenshtein.editops(reference, hypothesis))
-        rows.append((edits["replace"], edits["delete"], edits["insert"], len(reference)))
+        edits = [edit[0] for edit in Levenshtein.editops(reference, hypothesis).as_list()]
+        rows.append((edits.count("replace"), edits.count("delete"), edits.count("insert"), len(reference)))
     return np.array(rows, np.int64).reshape(-1, 4)
 
 
@@ -120,49 +135,3 @@ def worst(pairs: Sequence[Pair], most: int) -> list[int]:
     errors = counts[:, :3].sum(1)
     order = np.lexsort((counts[:, 3], -errors))
     return [place for place in order[:most].tolist() if errors[place]]
-
-
-RESAMPLES = 2000
-_MOST_CELLS = 2_000_000
-
-
-def interval(errors: np.ndarray, lengths: np.ndarray, least: float = 0.0) -> list[float] | None:
-    """Returns the 95% bootstrap interval of 100 * sum(errors) / sum(lengths). Both are [segments].
-
-    `least` is the lowest value that is possible.
-    """
-    segments = int(np.count_nonzero(lengths))
-    if segments < 2:
-        return None
-    # Segments with the same counts are interchangeable. Resampling groups of them keeps large test sets fast.
-    kinds, sizes = np.unique(np.stack([errors, lengths], 1), axis=0, return_counts=True)
-    draw = np.random.default_rng(0)
-    parts = [draw.multinomial(len(errors), sizes / len(errors), count) @ kinds for count in _portions(len(kinds))]
-    wrong, total = np.concatenate(parts).T
-    bounds = np.percentile(100 * wrong[total > 0] / total[total > 0], [2.5, 97.5])
-    estimate = 100 * errors.sum() / lengths.sum()
-    return np.maximum(estimate + _widening(segments) * (bounds - estimate), least).tolist()
-
-
-def _widening(segments: int) -> float:
-    """The factor by which percentiles are too close, as they take the spread of a few segments for the true one."""
-    freedom = segments - 1
-    # The ratio of Student's 97.5% quantile to the normal one, to within 2%.
-    student_over_normal = 1 + 1.21 / freedom + 1.44 / freedom**2 + 1.3 / freedom**3 + 1.53 / freedom**4
-    return student_over_normal * math.sqrt(segments / freedom)
-
-
-def paired_p_value(differences: np.ndarray) -> float:
-    """Makes a two-sided permutation test. `differences` is [segments]: one system's errors minus the other's."""
-    sizes, counts = np.unique(np.abs(differences[differences != 0]), return_counts=True)
-    resamples = 10 * RESAMPLES
-    positives = np.random.default_rng(0).binomial(counts, 0.5, (resamples, len(counts)))
-    totals = (2 * positives - counts) @ sizes
-    as_extreme = int((np.abs(totals) >= abs(differences.sum())).sum())
-    return (1 + as_extreme) / (1 + resamples)
-
-
-def _portions(width: int) -> Iterator[int]:
-    """Splits the resamples into portions that fit in memory."""
-    size = max(1, _MOST_CELLS // width)
-    return (min(size, RESAMPLES - start) for start in range(0, RESAMPLES, size))

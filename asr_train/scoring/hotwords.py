@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from asr_train.scoring.error_rates import Pair, align, interval
-from asr_train.scoring.segments import segment_counts
+from asr_train.scoring.error_rates import Pair, align
+from asr_train.scoring.segments import Segmentation
+from asr_train.scoring.uncertainty import rate_interval
 from asr_train.text.normalise import Normaliser, plain_text
 from asr_train.text.scripts import mixed_units
 
@@ -41,7 +42,8 @@ def score_hotwords(pairs: Sequence[Pair], phrases: Sequence[str], normaliser: No
         false_alarms += (found - wanted).total()
         by_unit.append(_outside_the_phrases(pair, in_reference, in_hypothesis))
     counts = np.array([each.sum(0) for each in by_unit]).reshape(-1, 2)
-    errors, units = segment_counts(counts, counts[:, 1], by_unit.__getitem__).T
+    segmentation = Segmentation(counts[:, 1], [pair.source for pair in pairs])
+    errors, units = segmentation.counts(counts, by_unit.__getitem__).T
     recall = None
     if occurrences:
         recall = 100 * (1 - misses / occurrences)
@@ -54,7 +56,7 @@ def score_hotwords(pairs: Sequence[Pair], phrases: Sequence[str], normaliser: No
         "recall": recall,
         "false_alarms": false_alarms,
         "other_error_rate": other_error_rate,
-        "other_error_rate_interval": interval(errors, units),
+        "other_error_rate_interval": rate_interval(errors, units),
     }
 
 

@@ -1,33 +1,21 @@
 """Scores one system or compares two, and formats the result as JSON or text."""
 
-import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import compress
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from unicodedata import category, east_asian_width
 
-import numpy as np
-
 from asr_train.core.errors import counted
-from asr_train.scoring.error_rates import (
-    PLAIN,
-    UNITS,
-    Pair,
-    align,
-    count_all,
-    errors_by_unit,
-    interval,
-    paired_p_value,
-    totals,
-)
-from asr_train.scoring.segments import Groups, segment_counts
+from asr_train.core.terminal import printable
+from asr_train.scoring.error_rates import PLAIN, RATES, UNITS, Pair, align
+from asr_train.scoring.groups import Group, groups_of_field
+from asr_train.scoring.segments import FEWEST_SOURCES
+from asr_train.scoring.tally import Tally
+from asr_train.scoring.uncertainty import SIGNIFICANT
 from asr_train.storage.id_lines import written_id
 from asr_train.storage.outputs import Kind
 from asr_train.text.normalise import plain_text
 
 Result = dict[str, Any]
-SIGNIFICANT = 0.05  # the p-value below which a difference is not taken for chance
 ALIGNMENTS = Kind("a file of alignments", rb"[^\n]*\nref:[^\n]*\nhyp:")
 _NEARLY_ALL = 0.95
 
@@ -50,73 +38,37 @@ def main_rate(pairs: Sequence[Pair], metric: str = "auto") -> str:
 
 
 def score(
-    pairs: Sequence[Pair], normaliser: str, groups: Sequence[str] = ("speaker", "corpus"), metric: str = "auto"
+    pairs: Sequence[Pair] | Tally,
+    normaliser: str,
+    fields: Sequence[str] = ("speaker", "corpus"),
+    metric: str = "auto",
+    by: Mapping[str, Group] | None = None,
 ) -> Result:
-    """Gives all rates with their intervals, for the whole and for each member of `groups`, which are pairs' fields."""
-    counts = count_all(pairs)
-    chosen_rate = main_rate(pairs, metric)
-
-    def score_part(places: list[int]) -> Result:
-        part = [pairs[place] for place in places]
-        tables = {rate: table[places] for rate, table in counts.items()}
-        scores = {"main_rate": chosen_rate} | totals(part, tables)
-        for rate in tables:
-            errors, lengths = segments_of([part], [tables], rate).T
-            scores[f"{rate}_interval"] = interval(errors, lengths)
-        return scores
-
-    result = score_part(list(range(len(pairs))))
+    """Gives all rates with their intervals: for the whole, for each value of the pairs' `fields`, and for `by`."""
+    tally = pairs if isinstance(pairs, Tally) else Tally.of(pairs)
+    named_rate = {"main_rate": main_rate(tally.pairs, metric)}
+    result: Result = named_rate | tally.scores()
+    result["resampled"] = tally.segmentation.as_json()
     result["normaliser"] = normaliser
     result["complete"] = not result["missing"]
-    result["missing_ids"] = [pair.id for pair in pairs if pair.hypothesis is None]
-    for group in groups:
-        members = defaultdict(list)
-        for place, pair in enumerate(pairs):
-            members[getattr(pair, group) or "(unknown)"].append(place)
-        result[f"by_{group}"] = {}
+    result["missing_ids"] = [pair.id for pair in tally.pairs if pair.hypothesis is None]
+    for field in fields:
+        members = groups_of_field(tally.pairs, field)
+        result[f"by_{field}"] = {}
         if len(members) > 1:
-            result[f"by_{group}"] = {name: score_part(members[name]) for name in sorted(members)}
+            result[f"by_{field}"] = {name: named_rate | tally.part(each).scores() for name, each in members.items()}
+    if by:
+        result["by"] = {}
+        for name, group in by.items():
+            labels = {"column": group.column, "value": group.value}
+            result["by"][name] = labels | named_rate | tally.part(group.places).scores()
     return result
 
 
-def compare(first: Sequence[Pair], second: Sequence[Pair], groups: Groups | None = None) -> Result:
-    """Gives, for each rate, the second system's minus the first's, in points, on the utterances that both have.
-
-    Both list the same utterances. `groups` names each one's speaker, or whatever else makes their errors alike.
-    """
-    shared = [
-        one.hypothesis is not None and other.hypothesis is not None for one, other in zip(first, second, strict=True)
-    ]
-    systems = [list(compress(first, shared)), list(compress(second, shared))]
-    if groups is not None:
-        groups = list(compress(groups, shared))
-    counts = [count_all(system) for system in systems]
-    result = {}
-    for rate in counts[0]:
-        first_errors, second_errors, lengths = segments_of(systems, counts, rate, groups).T
-        differences = second_errors - first_errors
-        difference = None
-        if lengths.any():
-            difference = 100 * int(differences.sum()) / int(lengths.sum())
-        result[rate] = {
-            "difference": difference,
-            "interval": interval(differences, lengths, least=-math.inf),
-            "p_value": paired_p_value(differences),
-        }
-    return result
-
-
-def segments_of(
-    systems: Sequence[Sequence[Pair]], counts: Sequence[dict[str, np.ndarray]], rate: str, groups: Groups | None = None
-) -> np.ndarray:
-    """Returns [segments, systems + 1]: each system's errors and the length. `counts` has each one's `count_all`."""
-
-    def by_unit(place: int) -> np.ndarray:
-        errors = [errors_by_unit(system[place], rate) for system in systems]
-        return np.column_stack([*errors, np.ones_like(errors[0])])
-
-    by_utterance = np.column_stack([*(tables[rate][:, :3].sum(1) for tables in counts), counts[0][rate][:, 3]])
-    return segment_counts(by_utterance, counts[0][PLAIN + "mer"][:, 3], by_unit, groups)
+def compare(first: Tally, second: Tally) -> Result:
+    """Gives, for each rate, the second system's minus the first's, in points, on the utterances that both have."""
+    first, second = first.shared_with(second)
+    return {rate: second.minus(first, rate)._asdict() for rate in RATES}
 
 
 def describe(result: Result, by_speaker: bool = False) -> str:
@@ -126,9 +78,12 @@ def describe(result: Result, by_speaker: bool = False) -> str:
     if "hotwords" in result:
         lines.append(_hotwords(result["hotwords"]))
     lines.append(f"{_utterances(result)}; normaliser: {result['normaliser']}")
-    lines += _group_lines(result, "corpus")
+    lines += _group_lines(result, {f"corpus {name}": part for name, part in result["by_corpus"].items()})
     if by_speaker:
-        lines += _group_lines(result, "speaker")
+        lines += _group_lines(result, {f"speaker {name}": part for name, part in result["by_speaker"].items()})
+    lines += _group_lines(result, {f"{part['column']} {part['value']}": part for part in result.get("by", {}).values()})
+    if reach(result):
+        lines.append(reach(result))
     if result["missing"]:
         lines.append(incompleteness(result))
     return "\n".join(lines)
@@ -147,10 +102,21 @@ def _rate_lines(result: Result) -> list[str]:
     return [_rates(result, literal), without]
 
 
-def _group_lines(result: Result, group: str) -> list[str]:
-    parts = result[f"by_{group}"]
+def _group_lines(result: Result, parts: Mapping[str, Result]) -> list[str]:
     rates = brief_rates(result, *parts.values())
-    return [f"  {group} {name} ({_utterances(part)}): {_rates(part, rates)}" for name, part in parts.items()]
+    return [f"  {printable(name)} ({_utterances(part)}): {_rates(part, rates)}" for name, part in parts.items()]
+
+
+def reach(result: Result) -> str:
+    """Says in a sentence what the intervals do not tell of, if the speakers or recordings are too few for that."""
+    resampled = result["resampled"]
+    if resampled["generalises"] or resampled["unit"] == "clip" or not resampled["count"]:
+        return ""
+    unit = resampled["unit"]
+    cause = f"With {counted(resampled['count'], unit)}"
+    if resampled["count"] >= FEWEST_SOURCES:
+        cause = f"As one {unit} has most of the words"
+    return f"{cause}, the intervals tell of more speech like this, and not of other {unit}s."
 
 
 def incompleteness(result: Result) -> str:
@@ -184,7 +150,7 @@ def describe_comparison(comparison: Result, main: str) -> str:
 
 
 def describe_test(test: Result) -> str:
-    return f"{test['difference']:+.2f} points{_span(test['interval'])}, p = {test['p_value']:.2g}"
+    return f"{test['difference']:+.2f} points{span(test['interval'])}, p = {test['p_value']:.2g}"
 
 
 def extent(result: Result) -> str:
@@ -266,7 +232,7 @@ def _rates(result: Result, rates: list[str]) -> str:
     shown = [rate for rate in rates if result[rate] is not None]
     if not shown:
         return "no error rate, since the references are empty"
-    return ", ".join(f"{title(rate)} {result[rate]:.2f}%{_span(result[f'{rate}_interval'])}" for rate in shown)
+    return ", ".join(f"{title(rate)} {result[rate]:.2f}%{span(result[f'{rate}_interval'])}" for rate in shown)
 
 
 def _hotwords(found: Result) -> str:
@@ -275,11 +241,11 @@ def _hotwords(found: Result) -> str:
         recall = "recall {recall:.1f}% ({misses} of {occurrences} missed)".format(**found)
     line = f"Hotwords: {recall}, {counted(found['false_alarms'], 'false alarm')}"
     if found["other_error_rate"] is not None:
-        line += f"; errors in other words {found['other_error_rate']:.2f}%{_span(found['other_error_rate_interval'])}"
+        line += f"; errors in other words {found['other_error_rate']:.2f}%{span(found['other_error_rate_interval'])}"
     return line
 
 
-def _span(bounds: list[float] | None) -> str:
+def span(bounds: list[float] | None) -> str:
     if bounds:
         return f" (95%: {bounds[0]:.2f} to {bounds[1]:.2f})"
     return ""

@@ -1,58 +1,70 @@
 """Divides a test set into the segments that intervals and tests of significance treat as independent.
 
-Errors come in bursts, so a segment is usually a whole utterance, or a whole group of them such as a speaker's. One that
-holds much of the set would leave too few to go by, and is cut between words that every system got right.
+Errors come in bursts, and some speakers are harder than others. So a segment is a whole speaker or recording, if
+there are enough of those. Otherwise the large ones count clip by clip, and a clip that holds much of the set is cut
+between words that every system got right.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-_LARGEST_SHARE = 0.1  # of a set's words, in a group or an utterance that stays whole
+from asr_train.scoring.error_rates import Source
+
+FEWEST_SOURCES = 5
+
+_MOST_IN_ONE_SOURCE = 0.5  # of a set's words, if all sources are to stay whole
+_LARGEST_SHARE = 0.1  # of its words, in a source or an utterance that stays whole in any case
 _SEGMENTS = 40  # in a set that is cut throughout
 _FEWEST_WORDS = 10  # in a segment of a cut utterance
 
-Groups = Sequence[Hashable | None]  # of each utterance; None if it is in none
 
+class Segmentation:
+    def __init__(self, words: np.ndarray, sources: Sequence[Source | None]) -> None:
+        """`words` [utterances] are their sizes. An utterance without a source is one of its own."""
+        self._words = words
+        self._sources = sources
+        total = int(words.sum())
+        firsts: dict[Source, int] = {}
+        own = np.arange(len(words))
+        # Each utterance's label is the place of the first in its segment.
+        self._labels = own.copy()
+        for place, source in enumerate(sources):
+            if source:
+                self._labels[place] = firsts.setdefault(source, place)
+        sizes = np.bincount(self._labels, words, len(words))
+        self.source_count = int(np.count_nonzero(sizes))
+        self.is_by_source = self.source_count >= FEWEST_SOURCES and sizes.max() <= _MOST_IN_ONE_SOURCE * total
+        self._pieces = words // max(_FEWEST_WORDS, total // _SEGMENTS)
+        self._is_cut = np.zeros(len(words), bool)
+        if not self.is_by_source:
+            self._labels = np.where(sizes[self._labels] > _LARGEST_SHARE * total, own, self._labels)
+            self._is_cut = (words > _LARGEST_SHARE * total) & (self._pieces > 1)
 
-def segment_counts(
-    counts: np.ndarray, words: np.ndarray, errors_by_unit: Callable[[int], np.ndarray], groups: Groups | None = None
-) -> np.ndarray:
-    """Returns [segments, systems + 1]: each system's errors, and then the length of the reference.
+    def counts(self, counts: np.ndarray, errors_by_unit: Callable[[int], np.ndarray]) -> np.ndarray:
+        """Returns [segments, systems + 1]: each system's errors, and then the length of the reference.
 
-    `counts` is the same for the utterances, and `words` [utterances] their size in words, whatever the unit of
-    `counts`. `errors_by_unit(place)` gives [units, systems + 1], the rows that add up to that utterance's.
-    """
-    total = int(words.sum())
-    pieces = words // max(_FEWEST_WORDS, total // _SEGMENTS)
-    is_cut = (words > _LARGEST_SHARE * total) & (pieces > 1) & (counts[:, -1] > 1)
-    labels = _labels(words, groups)[~is_cut]
-    whole = np.zeros((len(counts), counts.shape[1]), np.int64)
-    np.add.at(whole, labels, counts[~is_cut])
-    parts = [whole[np.unique(labels)]]
-    for place in np.flatnonzero(is_cut).tolist():
-        units = errors_by_unit(place)
-        units_a_word = max(1, round(len(units) / words[place]))
-        starts = _starts(units[:, :-1].sum(1) > 0, int(pieces[place]), units_a_word)
-        parts.append(np.add.reduceat(units, starts))
-    return np.concatenate(parts)
+        `counts` is the same for the utterances. `errors_by_unit(place)` gives [units, systems + 1], the rows that add
+        up to that utterance's.
+        """
+        is_cut = self._is_cut & (counts[:, -1] > 1)
+        whole = np.zeros(counts.shape, np.int64)
+        np.add.at(whole, self._labels[~is_cut], counts[~is_cut])
+        parts = [whole[whole.any(1)]]
+        for place in np.flatnonzero(is_cut).tolist():
+            units = errors_by_unit(place)
+            units_a_word = max(1, round(len(units) / self._words[place]))
+            starts = _starts(units[:, :-1].sum(1) > 0, int(self._pieces[place]), units_a_word)
+            parts.append(np.add.reduceat(units, starts))
+        return np.concatenate(parts)
 
-
-def _labels(words: np.ndarray, groups: Groups | None) -> np.ndarray:
-    """Returns for each utterance the place of the first in its group. Those of a large group stay apart."""
-    labels = np.arange(len(words))
-    if groups is None:
-        return labels
-    sizes = Counter[Hashable]()
-    for group, size in zip(groups, words.tolist(), strict=True):
-        sizes[group] += size
-    largest = _LARGEST_SHARE * sizes.total()
-    firsts: dict[Hashable, int] = {}
-    for place, group in enumerate(groups):
-        if group is not None and sizes[group] <= largest:
-            labels[place] = firsts.setdefault(group, place)
-    return labels
+    def as_json(self) -> dict[str, Any]:
+        """What the sources mostly are, how many there are, and whether the figures tell of new ones."""
+        kinds = Counter(source.kind if source else "clip" for source in self._sources)
+        kind = max(kinds, key=kinds.__getitem__, default="clip")
+        return {"unit": kind, "count": self.source_count, "generalises": bool(self.is_by_source)}
 
 
 def _starts(is_wrong: np.ndarray, pieces: int, margin: int) -> np.ndarray:

@@ -8,7 +8,9 @@ import numpy as np
 
 from asr_train.core.errors import counted
 from asr_train.scoring.error_rates import PLAIN, Pair, count_errors, totals
-from asr_train.scoring.results import SIGNIFICANT, Result, compare, describe_test, telling_rates, title
+from asr_train.scoring.results import Result, compare, describe_test, telling_rates, title
+from asr_train.scoring.tally import Tally
+from asr_train.scoring.uncertainty import SIGNIFICANT
 from asr_train.storage.files import finite
 from asr_train.text.languages import language_code
 from asr_train.text.normalise import NAMED
@@ -87,13 +89,13 @@ def beats(model: Scored, start: Scored, metric: str) -> bool:
         return True
     if model.error_rate == start.error_rate:
         return model.loss < start.loss
-    comparison = compare(start.pairs, model.pairs)
+    comparison = _compare(start.pairs, model.pairs)
     rate = model.row["main_rate"]
     return _has_moved(comparison[rate.removeprefix(PLAIN)], -1) and not _has_moved(comparison[rate], 1)
 
 
 def is_clearly_worse(model: Scored, other: Scored) -> bool:
-    return _has_moved(compare(other.pairs, model.pairs)[model.row["main_rate"]], 1)
+    return _has_moved(_compare(other.pairs, model.pairs)[model.row["main_rate"]], 1)
 
 
 def judge(before: Sequence[Pair], after: Sequence[Pair], rate: str, choices: int = 1) -> Result:
@@ -102,7 +104,7 @@ def judge(before: Sequence[Pair], after: Sequence[Pair], rate: str, choices: int
     `choices` is the number of models among which these same clips chose. The best of many looks good by chance, so a
     gain must be that much less likely (Bonferroni's rule, for one side of a two-sided test).
     """
-    comparison = compare(before, after)
+    comparison = _compare(before, after)
     test = comparison[rate]
     name = _title(rate, before, after)
     scored = [pair for pair in after if pair.hypothesis is not None]
@@ -159,7 +161,7 @@ def _is_only_spelling(before: Sequence[Pair], after: Sequence[Pair], rate: str) 
             for pair in pairs
         ]
 
-    return not _has_moved(compare(alike(before), alike(after))[rate], -1)
+    return not _has_moved(_compare(alike(before), alike(after))[rate], -1)
 
 
 class KeptChange(NamedTuple):
@@ -171,7 +173,7 @@ class KeptChange(NamedTuple):
     @classmethod
     def of(cls, name: str, before: Sequence[Pair], after: Sequence[Pair], rate: str, is_model_labelled: bool) -> Self:
         """With references that the start has written, every change would count as an error, so none is a loss."""
-        test = compare(before, after)[rate]
+        test = _compare(before, after)[rate]
         if test["difference"] is None:
             return cls(False, f"{name} could not be scored.")
         shown = _title(rate, before, after)
@@ -211,6 +213,11 @@ def examples(before: Sequence[Pair], after: Sequence[Pair], most: int = 3) -> li
 
 def _character_errors(pairs: Sequence[Pair]) -> np.ndarray:
     return np.asarray(count_errors(map(Pair.plain, pairs), "cer")[:, :3].sum(1))
+
+
+def _compare(before: Sequence[Pair], after: Sequence[Pair]) -> Result:
+    """Goes clip by clip. A set that is held out of a small corpus has too few speakers to tell of others."""
+    return compare(Tally.of(before, generalises=False), Tally.of(after, generalises=False))
 
 
 def _has_moved(test: Result, sign: int, significant: float = SIGNIFICANT) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal, Self
 
+from asr_train.core.errors import UserError, suggest
 from asr_train.text.invisible import JOINERS, without_invisible
 from asr_train.text.scripts import NEEDLESS_SPACE
 
@@ -75,6 +76,12 @@ NAMED = {
     "basic": Normaliser("NFKC", "lower", True),
     "english": EnglishNormaliser(),
 }
+
+
+def named_normaliser(name: str) -> Normaliser:
+    if name not in NAMED:
+        raise UserError(f"There is no normaliser '{name}'. {suggest(str(name), NAMED)}")
+    return NAMED[name]
 
 
 # Joiners and the Arabic tatweel only shape letters, and U+02BC is an apostrophe that Unicode counts as a letter.

@@ -15,7 +15,8 @@ from asr_train.data.formats.source import ReadOptions
 from asr_train.data.packing import MANIFEST
 from asr_train.inference.aligning import align_recording, cut_utterance
 from asr_train.inference.cutting import Cut, LeftOut, Limits
-from asr_train.inference.transcribing import DecodingOptions, ModelChoice, open_for_decoding, require_word_times
+from asr_train.inference.options import DecodingOptions, ModelChoice
+from asr_train.inference.transcribing import open_for_decoding, require_word_times
 from asr_train.storage.outputs import Outputs
 from asr_train.text.scripts import words_of
 from asr_train.tools.corpora import open_transcribed

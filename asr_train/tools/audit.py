@@ -12,7 +12,8 @@ from rapidfuzz.distance import Levenshtein
 from asr_train.core.errors import UserError, counted
 from asr_train.data.formats.source import ReadOptions
 from asr_train.data.packing import MANIFEST, manifest_lines
-from asr_train.inference.transcribing import DecodingOptions, ModelChoice, open_for_decoding
+from asr_train.inference.options import DecodingOptions, ModelChoice
+from asr_train.inference.transcribing import open_for_decoding
 from asr_train.storage.outputs import Outputs
 from asr_train.text.normalise import NAMED
 from asr_train.text.scripts import romanised

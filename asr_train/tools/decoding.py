@@ -15,16 +15,16 @@ from urllib.parse import quote
 
 from asr_train.audio.reading import AUDIO_SUFFIXES
 from asr_train.checkpoint.layout import META, find_model
-from asr_train.core.errors import UserError, suggest
+from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE, Utterance
 from asr_train.data.corpus import Corpus, keep_apart, transcribed_part, whole_corpus
 from asr_train.data.formats.source import ReadOptions
-from asr_train.data.formats.transcripts import paired
 from asr_train.data.index.cache import index_of_files
 from asr_train.engine.ranks import Ranks
 from asr_train.inference import subtitles
 from asr_train.inference.config import DecodingConfig
-from asr_train.inference.transcribing import DecodingOptions, ModelChoice, open_for_decoding, require_word_times
+from asr_train.inference.options import DecodingOptions, ModelChoice
+from asr_train.inference.transcribing import open_for_decoding, require_word_times
 from asr_train.inference.transcript import Transcript
 from asr_train.models.store.metadata import METADATA, write_decoding
 from asr_train.scoring import results
@@ -34,7 +34,8 @@ from asr_train.storage.id_lines import TRANSCRIPTS, id_line
 from asr_train.storage.outputs import OutputFile, Outputs
 from asr_train.storage.writing import writing
 from asr_train.text.arpa import ARPA
-from asr_train.text.normalise import NAMED, Normaliser, name_of
+from asr_train.text.normalise import Normaliser, name_of, named_normaliser
+from asr_train.tools.columns import groups_by, require_columns
 from asr_train.tools.corpora import open_corpus, require_data, require_unread
 
 logger = logging.getLogger(__name__)
@@ -69,11 +70,7 @@ class TranscribedCorpus(NamedTuple):
                 yield {"id": utterance.id, "text": None}
 
     def pairs(self, normaliser: Normaliser) -> list[Pair]:
-        """Returns the pairs to score. An utterance that lacks its audio or its reference is among them as missing."""
-        corpus = self.corpus
-        references = {row: each for row, each in enumerate(corpus.index) if corpus.chosen[row] or each.text is None}
-        hypotheses = {row: transcript.text for row, transcript in self.transcripts.items()}
-        return paired(references, hypotheses, normaliser, corpus.name)
+        return self.corpus.pairs({row: transcript.text for row, transcript in self.transcripts.items()}, normaliser)
 
 
 def transcribe(
@@ -257,23 +254,24 @@ def evaluate(
     normaliser: str | None = None,
     groups: Sequence[str] = ("corpus", "speaker"),
     ranks: Ranks | None = None,
+    by: Sequence[str] = (),
 ) -> results.Result:
-    """Transcribes the data and scores them, as a whole and for each member of `groups`.
+    """Transcribes the data and scores them: as a whole, for each member of `groups`, and by the columns in `by`.
 
     With `ranks`, all of them must call it. They share the work, and the main one writes the outputs.
     """
-    if normaliser not in (None, *NAMED):
-        raise UserError(f"There is no normaliser '{normaliser}'. {suggest(str(normaliser), NAMED)}")
+    named = None if normaliser is None else named_normaliser(normaliser)
     files = check_evaluation(model.name, data, decoding, written)
     opened = open_for_decoding(model)
     transcriber = opened.transcriber(decoding.settings)
     corpora = [open_corpus(path, replace(reading, use="test")) for path in dict.fromkeys(data)]
     require_unread(files.outputs, corpora)
     keep_apart(corpora)
-    normalise = NAMED[normaliser] if normaliser else opened.metadata.text
+    normalise = named or opened.metadata.text
     language = transcriber.named_language or opened.model.default_language
     normalise = normalise.assuming(opened.metadata.text.language).assuming(language)
     corpora = [transcribed_part(corpus, normalise) for corpus in corpora]
+    require_columns(by, corpora)
 
     started = time.perf_counter()
     transcribed = []
@@ -287,7 +285,7 @@ def evaluate(
     speed = sum(each.seconds for each in transcribed) / (time.perf_counter() - started)
 
     metric = opened.metadata.training.get("settings", {}).get("checkpoint.metric", "auto")
-    result = results.score(pairs, name_of(normalise), groups, metric)
+    result = results.score(pairs, name_of(normalise), groups, metric, groups_by(by, corpora))
     result["decoding"] = asdict(transcriber.config)
     result["audio_seconds_per_second"] = round(speed, 1)
     if transcriber.config.hotwords:

@@ -104,7 +104,7 @@ def export(
     request = ExportRequest(Transcriber(opened, config), options, read_speech)
     with new_folder(target) as folder, redirect_stdout(sys.stderr):  # libraries print there
         copy_example(exporter.name, folder)
-        write_decoding(request.transcriber, folder)
+        write_decoding(exporter.name, request.transcriber, folder)
         written = exporter.write(request, folder)
         clean_configs(folder)
         training = dict(metadata.training)

@@ -13,9 +13,10 @@ from asr_train.data.formats.transcripts import Transcripts, paired, read_transcr
 from asr_train.scoring import results
 from asr_train.scoring.error_rates import Pair
 from asr_train.scoring.hotwords import score_hotwords
+from asr_train.scoring.tally import Tally
 from asr_train.storage.outputs import Outputs
 from asr_train.text.arpa import ARPA, arpa_lines
-from asr_train.text.normalise import NAMED, Normaliser, plain_text
+from asr_train.text.normalise import Normaliser, named_normaliser, plain_text
 from asr_train.text.scripts import words_of
 
 logger = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ class TextOptions:
 
     @property
     def normalise(self) -> Normaliser:
-        return NAMED[self.normaliser].assuming(self.language)
+        return named_normaliser(self.normaliser).assuming(self.language)
 
 
 class ScoreResult(NamedTuple):
@@ -79,7 +80,7 @@ def score(
     files = read_transcripts(paths, options.ids, belong_together=True, reading=replace(options.reading, use="test"))
     references, *systems = _matched(paths, files)
     _require_references(reference, references)
-    all_pairs = []
+    tallies = []
     scores = []
     for path, system in zip(hypotheses, systems, strict=True):
         texts = {key: each.text for key, each in system.items() if each.text is not None}
@@ -91,19 +92,19 @@ def score(
             )
         scorable = {key: text for key, text in texts.items() if key in references and references[key].text is not None}
         pairs = _with_words_left(paired(references, scorable, options.normalise), references, path)
-        result = results.score(pairs, options.normaliser, groups)
+        tallies.append(Tally.of(pairs))
+        result = results.score(tallies[-1], options.normaliser, groups)
         result["extra_ids"] = extra
         if hotwords is not None:
             result["hotwords"] = score_hotwords(pairs, read_hotwords(hotwords), options.normalise)
         _warn_of_ids(path, [key for key in result["missing_ids"] if key not in texts], "missing, and not scored")
         _warn_of_ids(path, extra, "not in the reference")
-        all_pairs.append(pairs)
         scores.append(result)
     if alignments_file:
-        alignments_file.write(results.alignment_lines(all_pairs[0]))
+        alignments_file.write(results.alignment_lines(tallies[0].pairs))
     comparison = None
-    if len(all_pairs) == 2:
-        comparison = results.compare(all_pairs[0], all_pairs[1])
+    if len(tallies) == 2:
+        comparison = results.compare(*tallies)
     return ScoreResult(hypotheses, scores, comparison)
 
 

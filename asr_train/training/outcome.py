@@ -6,7 +6,8 @@ from typing import Any
 from asr_train.core.terminal import aligned, quoted, rounded
 from asr_train.scoring import verdict
 from asr_train.scoring.error_rates import Pair
-from asr_train.scoring.results import extent, incompleteness, score, telling_rates, title
+from asr_train.scoring.results import extent, incompleteness, telling_rates, title
+from asr_train.scoring.tally import Tally
 from asr_train.storage.files import finite
 from asr_train.training.progress import Progress
 from asr_train.training.selection import START, Choice
@@ -101,7 +102,7 @@ def as_text(outcome: Outcome) -> str:
 
 
 def _intervals(pairs: Sequence[Pair]) -> Outcome:
-    return {key: value for key, value in score(pairs, "", groups=()).items() if key.endswith("_interval")}
+    return {key: value for key, value in Tally.of(pairs).scores().items() if key.endswith("_interval")}
 
 
 def _describe(steps: list[int], start_share: float) -> str:

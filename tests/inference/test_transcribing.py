@@ -12,7 +12,8 @@ from asr_train import api
 from asr_train.cli.main import main
 from asr_train.data.formats.source import ReadOptions
 from asr_train.engine.memory import peak_bytes
-from asr_train.inference.transcribing import DecodingOptions, ModelChoice, open_for_decoding
+from asr_train.inference.options import DecodingOptions, ModelChoice
+from asr_train.inference.transcribing import open_for_decoding
 from asr_train.tools.corpora import open_corpus
 from tests.support.corpora import read_rows, speak, tone_corpus, write_rows
 from tests.support.harness import Job, command, counts, finish, program
@@ -80,7 +81,7 @@ def test_one_opened_model_serves_calls_with_different_options_and_is_not_changed
         assert transcripts == transcribed(fresh, fresh.transcriber(settings, detailed))
     paths = [utterance.audio.path for utterance in corpus.index]
     from_files = shared.transcribe_clips(paths, transcribers[1])
-    assert [each.text for each in from_files] == [found[1][row].text for row in range(len(paths))]
+    assert [each.text for each, _ in from_files] == [found[1][row].text for row in range(len(paths))]
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from html import escape
 
 import pytest
-from playwright.sync_api import sync_playwright
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from asr_train.audio.reading import AUDIO_SUFFIXES
@@ -38,14 +37,6 @@ def runs(tmp_path_factory, train_set, valid_set):
     with (unfinished.folder / "metrics.jsonl").open("a") as file:
         file.write('{"split": "train", "st')
     return first.folder, unfinished.folder
-
-
-@pytest.fixture(scope="module")
-def page():
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("there is no chromium on the path")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"]).new_page()
 
 
 def test_a_finished_run_has_a_page_with_playable_audio_and_text_kept_as_text(page, runs):

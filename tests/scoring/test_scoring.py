@@ -10,8 +10,9 @@ import jiwer
 import numpy as np
 import pytest
 
-from asr_train.scoring.error_rates import EDITS, Pair, align, interval, paired_p_value, totals
+from asr_train.scoring.error_rates import EDITS, Pair, align, totals
 from asr_train.scoring.results import alignment_lines, main_rate, score
+from asr_train.scoring.uncertainty import Difference, rate_interval
 from asr_train.text.normalise import NAMED, plain_text
 from tests.support.corpora import write_rows
 from tests.support.harness import command, finish, program
@@ -113,15 +114,17 @@ def test_the_interval_covers_95_percent_when_errors_come_in_clusters():
     draw, covered = np.random.default_rng(0), 0
     for _ in range(400):
         lengths = draw.integers(3, 20, 200)
-        low, high = interval(draw.binomial(lengths, draw.beta(1, 7, 200)), lengths)
+        low, high = rate_interval(draw.binomial(lengths, draw.beta(1, 7, 200)), lengths)
         covered += low <= 12.5 <= high
     assert 0.92 <= covered / 400 <= 0.975
 
 
 def test_the_paired_test_is_the_sign_test_for_differences_of_one():
     exact = 2 * sum(math.comb(20, wins) for wins in range(15, 21)) / 2**20
-    assert paired_p_value(np.array([1] * 15 + [-1] * 5 + [0] * 99)) == pytest.approx(exact, abs=0.005)
-    assert paired_p_value(np.zeros(9, int)) == 1
+    assert Difference.of(np.array([1] * 15 + [-1] * 5 + [0] * 99), np.ones(119)).p_value == pytest.approx(
+        exact, abs=0.005
+    )
+    assert Difference.of(np.zeros(9, int), np.ones(9)).p_value == 1
 
 
 @pytest.fixture
@@ -151,7 +154,9 @@ def test_score_compares_two_systems(tmp_path, reference):
     worse = write_rows(tmp_path / "worse", [{"id": f"u{n}", "text": "One two,"} for n in range(12)])
     assert "the second is better" in command("score", reference, worse, reference).succeeded().out
     result = json.loads(command("score", reference, worse, worse, "--json").out)
-    assert result["comparison"]["wer"] == {"difference": 0, "interval": [0, 0], "p_value": 1}
+    test = result["comparison"]["wer"]
+    assert (test["difference"], test["p_value"]) == (0, 1)
+    assert test["interval"][0] < 0 < test["interval"][1]
 
 
 def test_score_refuses_what_it_cannot_match(tmp_path, reference):

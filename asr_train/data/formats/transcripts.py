@@ -284,5 +284,6 @@ def paired(
         hypothesis = None
         if key in hypotheses:
             hypothesis = normaliser(hypotheses[key], language)
-        pairs.append(Pair(each.id, normaliser(each.text or "", language), hypothesis, each.speaker, corpus, language))
+        reference = normaliser(each.text or "", language)
+        pairs.append(Pair(each.id, reference, hypothesis, each.speaker, corpus, language, each.audio.recording))
     return pairs

@@ -13,14 +13,13 @@ from asr_train.core.utterance import SAMPLE_RATE, Problem
 from asr_train.data.corpus import Corpus
 from asr_train.data.index.table import Index
 from asr_train.data.loading.loader import loading, read_part
-from asr_train.data.sampling.partition import batches_by_cost
+from asr_train.data.sampling.partition import DEFAULT_BATCH_SECONDS, batches_by_cost
 from asr_train.data.sampling.requests import ClipRequest, MicroBatchSpec, StepRequest, Topology
 from asr_train.data.targets import ClipRules, TextEncoder
 from asr_train.storage.retries import RetryPolicy
 
 Advance = Callable[[int], object]  # is told of each number of samples that are done
 
-DEFAULT_BATCH_SECONDS = 120.0
 _POOL_OF_CACHED_ROWS = 8192  # are sorted by length at a time, so that what is fetched for them fits in the cache
 
 

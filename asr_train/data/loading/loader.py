@@ -136,17 +136,12 @@ def _lasting_problem(error: reading.AudioError, gone: Container[str], key: str) 
 
 def read_row(row: Row, speed: float = 1.0) -> np.ndarray:
     """The row's audio, with exactly the planned number of samples."""
-    samples = load_measured(row.utterance.audio, row.samples, speed)
-    if len(samples) >= row.samples:
-        return samples[: row.samples]
-    return np.pad(samples, (0, row.samples - len(samples)))
+    return reading.load_exactly(row.utterance.audio, row.samples, speed)
 
 
 def read_part(row: Row, start: int, count: int) -> np.ndarray:
     """A part of the row's audio, read by seeking: `count` samples from sample `start`."""
-    audio = row.utterance.audio
-    part = audio._replace(start=audio.start + start / SAMPLE_RATE, duration=count / SAMPLE_RATE)
-    return read_row(Row(row.utterance._replace(audio=part), count))
+    return reading.load_part(row.utterance.audio, start, count)
 
 
 @contextmanager

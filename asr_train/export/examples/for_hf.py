@@ -28,17 +28,17 @@ from asr_train.storage.local_paths import is_label, recall
 FOLDER = Path(__file__).parent
 
 
-def load_model(folder: Path, recipe: dict[str, Any], base_folder: str | None) -> Any:
+def load_model(folder: Path, recipe: dict[str, Any], base_folder: str | None, **loading: Any) -> Any:
     kind = getattr(transformers, recipe["auto_class"])
     if not (folder / "adapter_config.json").exists():
-        return kind.from_pretrained(folder)
+        return kind.from_pretrained(folder, **loading)
     from peft import PeftModel
 
     name = base_folder or recall(recipe["base"])
     if is_label(name):
         raise SystemExit("This adapter's base model was a local folder. Name it with --base FOLDER.")
     adapter = json.loads((folder / "adapter_config.json").read_bytes())
-    base = kind.from_pretrained(name, revision=adapter["revision"], dtype=torch.float32)
+    base = kind.from_pretrained(name, revision=adapter["revision"], dtype=torch.float32, **loading)
     if (folder / "generation_config.json").exists():
         base.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return PeftModel.from_pretrained(base, folder).merge_and_unload()
@@ -47,10 +47,12 @@ def load_model(folder: Path, recipe: dict[str, Any], base_folder: str | None) ->
 class Recogniser:
     """What all kinds of model need."""
 
-    def __init__(self, folder: Path, decoding: dict[str, Any], language: str | None, base: str | None) -> None:
+    def __init__(
+        self, folder: Path, decoding: dict[str, Any], language: str | None, base: str | None, **loading: Any
+    ) -> None:
         self.recipe = json.loads((folder / "recogniser.json").read_bytes())
-        self.processor = transformers.AutoProcessor.from_pretrained(folder)
-        self.model = load_model(folder, self.recipe, base)
+        self.processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        self.model = load_model(folder, self.recipe, base, trust_remote_code=False, **loading)
         self.decoding = decoding
         self.head = decoding["head"]
         self.language = language

@@ -7,7 +7,6 @@ import json
 import sys
 import tempfile
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,24 +17,46 @@ from asr_train.export.examples.files import parser_for, print_transcripts, read_
 
 FOLDER = Path(__file__).parent
 RATE = 16000
-RECIPE = json.loads((FOLDER / "recogniser.json").read_bytes())
 
 
-def load(hotwords: str | None = None, hotwords_score: float = 1.5, beam: int = 1) -> Any:
-    options: dict[str, Any] = {path.stem: str(path) for path in FOLDER.glob("*.onnx")}
-    options.update(RECIPE["options"], tokens=str(FOLDER / "tokens.txt"))
-    if "joiner" in options:
-        options["bpe_vocab"] = str(FOLDER / "bpe.vocab")
-    elif hotwords or beam > 1:
-        raise SystemExit("sherpa-onnx has hotwords and a beam only for transducers.")
-    if hotwords and beam <= 1:
-        beam = 4
-    if beam > 1:
-        options.update(decoding_method="modified_beam_search", max_active_paths=beam)
-    if hotwords:
-        options.update(hotwords_file=hotwords, hotwords_score=hotwords_score)
-    recogniser_class = getattr(sherpa_onnx, RECIPE["recogniser"])
-    return getattr(recogniser_class, RECIPE["factory"])(**options)
+class Recogniser:
+    def __init__(
+        self, folder: Path, hotwords: str | None = None, hotwords_score: float = 1.5, beam: int | None = None
+    ) -> None:
+        """By default, the hotwords and the beam are the model's own."""
+        self.recipe = json.loads((folder / "recogniser.json").read_bytes())
+        beam = beam or self.recipe["beam"]
+        if not hotwords and (folder / "hotwords.txt").exists():
+            hotwords = str(folder / "hotwords.txt")
+        options: dict[str, Any] = {path.stem: str(path) for path in folder.glob("*.onnx")}
+        options.update(self.recipe["options"], tokens=str(folder / "tokens.txt"))
+        if "joiner" in options:
+            options["bpe_vocab"] = str(folder / "bpe.vocab")
+        elif hotwords or beam > 1:
+            raise SystemExit("sherpa-onnx has hotwords and a beam only for transducers.")
+        if hotwords and beam <= 1:
+            beam = 4
+        if beam > 1:
+            options.update(decoding_method="modified_beam_search", max_active_paths=beam)
+        if hotwords:
+            options.update(hotwords_file=hotwords, hotwords_score=hotwords_score)
+        kind = getattr(sherpa_onnx, self.recipe["recogniser"])
+        self.sherpa = getattr(kind, self.recipe["factory"])(**options)
+
+    def decode(self, samples: np.ndarray) -> str:
+        stream = self.sherpa.create_stream()
+        stream.accept_waveform(RATE, samples)
+        if "chunk_samples" not in self.recipe:
+            self.sherpa.decode_stream(stream)
+            return str(stream.result.text)
+        # sherpa-onnx decodes only whole chunks, and only once two more frames have come. Silence completes the last.
+        silence = self.recipe["least_silence"]
+        silence += -(len(samples) + silence) % self.recipe["chunk_samples"]
+        silence += 320
+        stream.accept_waveform(RATE, np.zeros(silence, np.float32))
+        while self.sherpa.is_ready(stream):
+            self.sherpa.decode_stream(stream)
+        return str(self.sherpa.get_result(stream))
 
 
 def in_the_models_case(source: Path, copy: Path) -> str:
@@ -51,37 +72,19 @@ def in_the_models_case(source: Path, copy: Path) -> str:
     return str(copy)
 
 
-def transcribe(recogniser: Any, samples: np.ndarray) -> str:
-    stream = recogniser.create_stream()
-    stream.accept_waveform(RATE, samples)
-    if "chunk_samples" not in RECIPE:
-        recogniser.decode_stream(stream)
-        return str(stream.result.text)
-    # sherpa-onnx decodes only whole chunks, and only once two more frames have come. Silence completes the last one.
-    silence = RECIPE["least_silence"]
-    silence += -(len(samples) + silence) % RECIPE["chunk_samples"]
-    silence += 320
-    stream.accept_waveform(RATE, np.zeros(silence, np.float32))
-    while recogniser.is_ready(stream):
-        recogniser.decode_stream(stream)
-    return str(recogniser.get_result(stream))
-
-
 def main(arguments: Sequence[object]) -> None:
     decoding = read_decoding(FOLDER)
     parser = parser_for(__doc__)
     parser.add_argument("--hotwords", metavar="FILE", help="one phrase a line, in the place of the model's own")
     parser.add_argument("--hotwords-score", type=float, default=1.5, help="the bonus for each token of those")
-    parser.add_argument("--beam", type=int, default=RECIPE["beam"], help="1 is greedy search; hotwords then get 4")
+    parser.add_argument("--beam", type=int, help="1 is greedy search; hotwords then get 4")
     options = parser.parse_args(list(map(str, arguments)))
     with tempfile.TemporaryDirectory() as scratch:
         hotwords = None
         if options.hotwords:
             hotwords = in_the_models_case(Path(options.hotwords), Path(scratch, "hotwords"))
-        elif (FOLDER / "hotwords.txt").exists():
-            hotwords = str(FOLDER / "hotwords.txt")
-        recogniser = load(hotwords, options.hotwords_score, options.beam)
-    print_transcripts(options.files, partial(transcribe, recogniser), decoding)
+        recogniser = Recogniser(FOLDER, hotwords, options.hotwords_score, options.beam)
+    print_transcripts(options.files, recogniser.decode, decoding)
 
 
 if __name__ == "__main__":

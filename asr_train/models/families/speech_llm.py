@@ -15,7 +15,7 @@ from asr_train.core.errors import UserError
 from asr_train.core.prefixes import has_prefix
 from asr_train.core.schema import Repeats, Width
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.models import hub
+from asr_train.models import hub, locating
 from asr_train.models.contract import Family, Origin
 from asr_train.models.families import model_config
 from asr_train.models.families.pretrained import Pretrained, PretrainedConfig
@@ -142,7 +142,7 @@ class SpeechLlm(Pretrained):
         if origin.settings:
             whole = build_model(origin.settings / "encoder", read_metadata(origin.settings / "encoder"))
         else:
-            source = hub.locate(name, recorded=commit)
+            source = locating.locate(name, recorded=commit)
             name = source.name
             commit = source.commit
             whole, _ = open_model(source.pinned, changes=self._encoder_settings(origin))

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from asr_train.core.errors import UntrustedCode, UserError, counted, some
-from asr_train.models import hub
+from asr_train.models import hub, locating
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.families import family_for, find_family, model_config
 from asr_train.models.store.folder import build_model, load_weights, read_verified
@@ -58,7 +58,7 @@ def _from_folder(
 
 
 def _from_hub(name: str, changes: dict[str, Any], language: str | None) -> tuple[Recogniser, ModelMetadata]:
-    published = hub.read_config(hub.locate(name))
+    published = hub.read_config(locating.locate(name))
     family_name = family_for(published)
     family = find_family(family_name)
     settings = {"family": family_name, "pretrained": name} | family.published_settings()
