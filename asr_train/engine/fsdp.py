@@ -68,8 +68,8 @@ class FsdpEngine(Engine):
         if config.cpu_offload:
             offload = CPUOffloadPolicy(pin_memory=device.type == "cuda")
             shard_device = torch.device("cpu")
-        if device.type == "cpu":
-            PartialState().distributed_type = DistributedType.MULTI_GPU  # or Accelerate ignores the plugin
+        # Accelerate would ignore the plugin on a CPU, and for a second model in one process.
+        PartialState().distributed_type = DistributedType.MULTI_GPU
         plugin = FullyShardedDataParallelPlugin(fsdp_version=2, cpu_ram_efficient_loading=False)
         self.accelerator = Accelerator(fsdp_plugin=plugin)
         values = {name: fetcher(each) for name, each in self.model.weights().items() if isinstance(each, nn.Parameter)}

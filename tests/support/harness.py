@@ -63,7 +63,7 @@ STREAMING = (
     *("model.ctc_weight=0.5", "model.streaming=true", "model.chunks.shortest_ms=40", "model.chunks.left_ms=400"),
 )
 
-os.environ["PYTHONPATH"] = str(CHECKOUT)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["tests.support.preload"])
 

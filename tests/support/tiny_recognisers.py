@@ -7,6 +7,7 @@ import base64
 import json
 from functools import partial
 
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -261,6 +262,7 @@ def like_whisper(folder, model_type, processor_class, text_type):
 
 
 def voxtral(folder):
+    pytest.importorskip("mistral_common")
     from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
     controls = {each["rank"]: each["token_str"] for each in Tekkenizer.DEPRECATED_SPECIAL_TOKENS}
