@@ -55,7 +55,8 @@ def main() -> None:
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--save", action="store_true")
     options = parser.parse_args()
-    model = transformers.WhisperForConditionalGeneration.from_pretrained(options.model)
+    # On a GPU it would fetch kernels from the Hub, and fail when it is offline.
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(options.model, use_kernels=False)
     processor = transformers.WhisperProcessor.from_pretrained(options.model)
     settings = transformers.Seq2SeqTrainingArguments(
         str(options.out),

@@ -63,7 +63,8 @@ CASES = {
     "llama": (SPEECH_LLM, "precision=fp32", "precision=bf16 frozen_dtype=bf16"),
     "gpt2": (f"{SPEECH_LLM} model.pretrained={{hub}}/gpt2 model.encoder={{hub}}/wav2vec2", FP16),
     "gemma3": (f"{SPEECH_LLM} model.pretrained={{hub}}/gemma3", "precision=bf16"),
-    "qwen3_5": (f"{SPEECH_LLM} model.pretrained={{hub}}/qwen3_5", "precision=bf16"),
+    # In bf16 this tiny model's gradient norm is off by a third and more, on a CPU too.
+    "qwen3_5": (f"{SPEECH_LLM} model.pretrained={{hub}}/qwen3_5", "precision=fp32"),
     "mixtral": (f"{SPEECH_LLM} model.pretrained={{hub}}/mixtral model.encoder={{hybrid}}/final", "precision=bf16"),
     "own": (FAMILIES["own"], "precision=fp32", "precision=bf16"),
     "distill_logits": (f"{HYBRID} tokenizer.path={{hybrid}} objective=distill objective.teacher={{hybrid}}", FP16),

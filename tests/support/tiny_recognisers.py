@@ -376,7 +376,8 @@ def nemo_speechlm(folder):
     encoder = SIZES | WIDE | {"num_mel_bins": 16, "num_key_value_heads": 2}
     speakers = {"audio_config": encoder, "head_config": {"audio_hidden_size": 16, "hidden_size": 8}}
     times = SIZES | {"vocab_size": len(PIECES) + 1, "blank_token_id": len(PIECES)}
-    audio = {"asr_config": encoder, "diarization_config": speakers}
+    # Random weights give probabilities of a half, at which rounding would decide who is speaking.
+    audio = {"asr_config": encoder, "diarization_config": speakers, "speaker_activity_threshold": 0.3}
     audio_llm(folder, "nemo_speechlm", processor, audio, auto="AutoModelForMultimodalLM", word_timestamp_config=times)
 
 

@@ -6,7 +6,7 @@ their place, and do the attending. The layer is still called as a whole, which i
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -89,7 +89,8 @@ class RecordingMemory(Memory):
 def accept_memories(layers: Iterable[Any]) -> None:
     """Makes the layers accept a `Memory` as well as a tensor. It is called once, when the model is built."""
     for layer in layers:
-        layer.encoder_attn.forward = partial(_cross_attention, layer.encoder_attn)
+        # As a partial, it would make torch 2.11 compile each layer apart.
+        layer.encoder_attn.forward = MethodType(_cross_attention, layer.encoder_attn)
 
 
 def alignment_heads(config: Any, listed: list[list[int]] | None) -> dict[int, list[int]]:
