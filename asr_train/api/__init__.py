@@ -17,7 +17,7 @@ from asr_train.api.tools import (
     report,
     score,
 )
-from asr_train.api.training import train
+from asr_train.api.training import dry_run, resume, train
 from asr_train.audio.features import filterbanks, frame_count, normalised
 from asr_train.audio.specaugment import SpecAugmentConfig
 from asr_train.core.batch import Batch, length_mask
@@ -57,6 +57,7 @@ __all__ = [
     "check",
     "compare",
     "ctc_sums",
+    "dry_run",
     "evaluate",
     "export",
     "filterbanks",
@@ -68,6 +69,7 @@ __all__ = [
     "normalised",
     "pack",
     "report",
+    "resume",
     "score",
     "token_sums",
     "train",

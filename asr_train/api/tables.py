@@ -31,7 +31,6 @@ from asr_train.storage.writing import new_file, writing
 
 logger = logging.getLogger(__name__)
 
-_MANIFEST = "table.jsonl"
 _OF_SAMPLES = USUAL["audio"] | {"array", "audio_array", "samples", "waveform", "bytes"}
 _OF_THE_RATE = ("sampling_rate", "sample_rate", "sr")
 _HIGHEST_RATE = 384_000
@@ -44,23 +43,23 @@ def is_table(data: Any) -> bool:
     return not isinstance(data, Mapping) and any(hasattr(data, name) for name in ("columns", "features"))
 
 
-def path_of(data: Any) -> str:
-    """The path of one set: its own, or that of its manifest in the cache."""
+def path_of(data: Any, name: str = "data") -> str:
+    """The path of one set: its own, or that of its manifest in the cache, which messages then call `name`."""
     if isinstance(data, str | os.PathLike):
         return str(os.fspath(data))
     if is_table(data):
-        return str(_Writer().write(_rows(data)))
+        return str(_Writer().write(_rows(data), name))
     remedy = "Give a path, a DataFrame, a datasets.Dataset, or a list with a dict for each clip."
     if isinstance(data, Mapping):
         remedy = f"Pass one of its values ({some(list(map(str, data)))}), or else a list with a dict for each clip."
     raise UserError(f"A {type(data).__name__} is not one set of data. {remedy}")
 
 
-def paths_of(data: Any) -> list[str]:
+def paths_of(data: Any, name: str = "data") -> list[str]:
     """The paths of one set or of several."""
     if is_table(data) or isinstance(data, str | Mapping) or not isinstance(data, Iterable):
-        return [path_of(data)]
-    return list(dict.fromkeys(map(path_of, data)))
+        return [path_of(data, name)]
+    return list(dict.fromkeys(path_of(each, name) for each in data))
 
 
 def _rows(table: Any) -> Iterable[Mapping[str, Any]]:
@@ -103,7 +102,7 @@ class _Writer:
         self.left_out: dict[str, None] = {}
         self.has_assumed_the_rate = False
 
-    def write(self, rows: Iterable[Mapping[str, Any]]) -> Path:
+    def write(self, rows: Iterable[Mapping[str, Any]], name: str) -> Path:
         with writing(self.folder):
             (self.folder / "clips").mkdir(parents=True, exist_ok=True)
             self.folder.chmod(0o700)
@@ -120,7 +119,7 @@ class _Writer:
         if self.has_assumed_the_rate:
             logger.warning("The samples are taken to be at 16 kHz. If they are not, add a column sampling_rate.")
         text = "".join(lines)
-        path = self.folder / hashlib.sha256(text.encode()).hexdigest()[:20] / _MANIFEST
+        path = self.folder / hashlib.sha256(text.encode()).hexdigest()[:20] / f"{name}.jsonl"
         with writing(path):
             path.parent.mkdir(exist_ok=True)
         with new_file(path) as staged:

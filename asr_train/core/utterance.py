@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 SAMPLE_RATE = 16_000
+DEFAULT_BATCH_SECONDS = 120.0  # of audio that is decoded at once
 
 
 class AudioRef(NamedTuple):

@@ -13,12 +13,12 @@ from asr_train.audio.levels import audible
 from asr_train.audio.reading import AudioError
 from asr_train.audio.speech import has_speech, speech_spans
 from asr_train.core.batch import Batch, Row
-from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.core.utterance import DEFAULT_BATCH_SECONDS, SAMPLE_RATE
 from asr_train.data.corpus import Corpus
 from asr_train.data.index.building import SHORTEST_SAMPLES
 from asr_train.data.loading.evaluation import LongClip
 from asr_train.data.loading.loader import read_part
-from asr_train.data.sampling.partition import DEFAULT_BATCH_SECONDS, batches_by_cost
+from asr_train.data.sampling.partition import batches_by_cost
 from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.detection import Scores, bonus_from, bonus_within, likeliest, likeliest_sequence
 from asr_train.models.language import AUTO

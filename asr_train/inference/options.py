@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from asr_train.core.errors import UserError
+from asr_train.core.utterance import DEFAULT_BATCH_SECONDS
 from asr_train.data.loading.workers import MOST_PROCESSES
-from asr_train.data.sampling.partition import DEFAULT_BATCH_SECONDS
 
 
 @dataclass(frozen=True)

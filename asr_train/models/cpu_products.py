@@ -4,8 +4,9 @@ torch leaves matrix products to MKL, which is only half as fast there as oneDNN.
 gives convolutions to oneDNN, and a linear layer is a convolution with a kernel of 1.
 """
 
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ def use_onednn(model: nn.Module) -> None:
     for module in model.modules():
         is_replaced = "forward" in vars(module)
         if type(module).forward is nn.Linear.forward and not is_replaced:
-            module.forward = partial(_linear, module)
+            module.forward = MethodType(_linear, module)  # a partial would make torch 2.11 compile each block apart
 
 
 def _linear(layer: Any, input: Tensor) -> Tensor:

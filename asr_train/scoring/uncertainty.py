@@ -32,7 +32,7 @@ class _Spread(NamedTuple):
         total = lengths.sum()
         shifts = total * ((counts.sum() - counts) / (total - lengths) - counts.sum() / total)
         squares = np.square(shifts - shifts.mean())
-        freedom = np.count_nonzero(lengths) - 1
+        freedom = total**2 / np.square(lengths.astype(float)).sum() - 1  # as from so many segments of one size (Kish)
         # Where a few segments make all the spread, it is known only as well as from those few (Satterthwaite).
         unevenness = np.square(squares - squares.mean()).sum()
         if unevenness:

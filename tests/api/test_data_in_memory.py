@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -89,7 +90,7 @@ def test_data_that_cannot_be_read_are_refused(data, cause):
 
 def test_a_run_on_samples_resumes_exactly_even_without_the_cache(tmp_path, monkeypatch, train_set, valid_set):
     monkeypatch.setenv("ASR_TRAIN_CACHE", str(tmp_path / "cache"))
-    unbroken = PlainRun(tmp_path / "unbroken", train_set, "train.max_steps=4")
+    unbroken = PlainRun(tmp_path / "unbroken", train_set, "train.max_steps=4", "train.validate_interval=2")
     run = unbroken.again(tmp_path / "run")
 
     def train(run, *more, rows=24):
@@ -107,6 +108,20 @@ def test_a_run_on_samples_resumes_exactly_even_without_the_cache(tmp_path, monke
     assert "<table" in result._repr_html_()
     with pytest.raises(api.UserError, match="as a setting and as a keyword"):
         api.train(*run.settings, data=train_set)
+
+
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_dry_run_and_a_resume_from_another_directory(tmp_path, monkeypatch, train_set, processes):
+    monkeypatch.chdir(tmp_path)
+    settings = [each for each in PlainRun(Path("run"), train_set).settings if not each.startswith("data.train=")]
+    data = with_paths(train_set)
+    assert api.dry_run(*settings, "train.max_steps=3", data=data, processes=processes).steps == 3
+    assert not Path("run").exists()
+    api.train(*settings, "train.max_steps=1", data=data)
+    assert "Training data train:" in Path("run/train.log").read_text()
+    monkeypatch.chdir(tmp_path.parent)
+    result = api.resume(tmp_path / "run", {"train.max_steps": 3}, processes=processes, trust_code=True)
+    assert (result.step, result.model, Path.cwd()) == (3, tmp_path / "run/final", tmp_path.parent)
 
 
 def test_recognise_gives_what_the_command_prints_and_its_options_hold_for_one_call(trained, valid_set):

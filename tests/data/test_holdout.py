@@ -112,6 +112,16 @@ def test_a_copy_in_another_format_is_the_same_audio(tmp_path, indexed):
     assert shares_audio(corpora[0], corpora[1:]).all()
 
 
+@pytest.mark.parametrize("subtype", ["PCM_16", "FLOAT", "ULAW"])
+def test_clips_that_are_padded_to_one_length_are_not_the_same_audio(tmp_path, indexed, subtype):
+    corpora = []
+    for name, seed in (("one", 0), ("other", 1), ("copy", 0)):
+        samples = np.pad(np.random.default_rng(seed).uniform(-0.5, 0.5, 16000), (0, 80000))
+        soundfile.write(tmp_path / f"{name}.wav", samples, 16000, subtype)
+        corpora.append(indexed(name, [{"id": name, "audio": f"{name}.wav", "text": name}], "measured"))
+    assert [shares_audio(each, corpora[:1]).tolist() for each in corpora[1:]] == [[False], [True]]
+
+
 def test_other_readings_of_a_held_out_sentence_leave_training(indexed):
     rows = clips(1000, 50)
     for number in range(0, 1000, 7):

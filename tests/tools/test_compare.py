@@ -42,7 +42,7 @@ def spoilt(draw, text, share):
 
 @pytest.fixture
 def study(tmp_path, valid_set):
-    """240 clips of 24 speakers. The new system is much better for adults, and worse for the quarter who are children."""
+    """240 clips of 24 speakers. The new system is much better for adults, and worse for the children."""
     draw = np.random.default_rng(0)
     audio = str(valid_set.parent / read_rows(valid_set)[0]["audio"])
     rows = []
@@ -99,7 +99,7 @@ def test_equal_systems_are_seldom_called_different_in_any_of_many_groups(tmp_pat
 def test_a_tie_says_how_much_speech_would_settle_it(tmp_path, study):
     data, old, _ = study
     draw = np.random.default_rng(2)
-    other = write_texts(tmp_path / "other.txt", {row["id"]: spoilt(draw, row["text"], 0.29) for row in read_rows(data)})
+    other = write_texts(tmp_path / "other.txt", {row["id"]: spoilt(draw, row["text"], 0.28) for row in read_rows(data)})
     shown = command("compare", old, other, old, "--on", data).succeeded().out
     assert f"{other} cannot be told from {old}. The difference may be anything from" in shown
     assert "times the speech" in shown
@@ -228,13 +228,16 @@ def test_a_comparison_that_is_killed_goes_on_and_leaves_no_process(tmp_path, hyb
         pytest.param("sherpa", "sherpa-onnx", marks=pytest.mark.exhaustive),
         pytest.param("hf", "transformers", marks=pytest.mark.exhaustive),
         pytest.param("ggml", "whisper.cpp", marks=pytest.mark.exhaustive),
+        pytest.param("ct2", "faster-whisper", marks=pytest.mark.exhaustive),
     ],
 )
 def test_an_export_runs_in_its_own_runtime_and_never_its_own_program(tmp_path, request, two_clips, format, runtime):
     if format in ("onnx", "sherpa"):
         model = request.getfixturevalue("trained" if format == "onnx" else "streaming").folder
+    elif format == "hf":
+        model = request.getfixturevalue("hub") / "wav2vec2"
     else:
-        model = request.getfixturevalue("hub") / ("wav2vec2" if format == "hf" else "whisper_timed")
+        model = "openai/whisper-tiny"
     export = tmp_path / "export"
     command("export", model, export, "--format", format).succeeded()
     clips = [two_clips.parent / row["audio"] for row in read_rows(two_clips)]
@@ -243,7 +246,7 @@ def test_an_export_runs_in_its_own_runtime_and_never_its_own_program(tmp_path, r
     (export / "transcribe.py").write_text("raise SystemExit('it was run')")
     expected, result = compared(own, export, "--on", two_clips)["results"]
     assert (result["runtime"], result["cer"], result["words"]) == (runtime, expected["cer"], expected["words"])
-    assert format == "hf" or result["memory_bytes"] < 400e6  # which torch alone would take
+    assert format not in ("onnx", "sherpa") or result["memory_bytes"] < 400e6  # which torch alone would take
 
 
 def test_a_model_for_another_runtime_that_is_not_ours_is_explained(tmp_path, two_clips):

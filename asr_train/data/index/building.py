@@ -1,5 +1,6 @@
 """Builds an index: measures every clip, and notes what is wrong with it."""
 
+import hashlib
 import logging
 import os
 import time
@@ -56,12 +57,19 @@ _CHUNK_ROWS = 512
 _SAMPLE_ROWS = 100
 _SAMPLE_CHARACTERS = 1000
 _REPORT_SECONDS = 30
+_PADDED_SHARE = 0.7
 
 
 class Measured(NamedTuple):
     samples: int  # at 16 kHz
     content: int = 0  # a hash of the clip's audio, if that was read
     file_hash: int = 0  # and of its whole recording
+
+
+class _File(NamedTuple):
+    recording: reading.Recording
+    sampled_hash: int  # of its size and three pieces, so that a large corpus is not read whole; checkpoints record it
+    telling_hash: int  # the same, or of all its bytes if those pieces are only padding
 
 
 class _Row(NamedTuple):
@@ -322,15 +330,17 @@ def _label_hash(utterance: Utterance) -> int:
 
 def _measure_part_or_whole(audio: AudioRef) -> tuple[Measured, bool]:
     """Also tells whether the times only say where the clip was cut from: its file is just as long as they span."""
-    recording, file_hash = _inspect_file(audio.whole())
+    file = _inspect_file(audio.whole())
+    recording = file.recording
     is_as_long = abs(recording.frames / recording.rate - (audio.duration or -1)) < reading.DURATION_TOLERANCE / 2
     is_cut = is_as_long and audio.start > 2 * reading.DURATION_TOLERANCE and not audio.is_changed
     if is_cut:
         audio = audio._replace(start=0.0, duration=None)
-    return _measure_clip(audio, recording, file_hash), is_cut
+    return _measure_clip(audio, file), is_cut
 
 
-def _measure_clip(audio: AudioRef, recording: reading.Recording, file_hash: int) -> Measured:
+def _measure_clip(audio: AudioRef, file: _File) -> Measured:
+    recording = file.recording
     first, frames = recording.span(audio)
     samples = round(frames * SAMPLE_RATE / round(recording.rate * audio.speed))
     if samples < SHORTEST_SAMPLES:
@@ -340,23 +350,31 @@ def _measure_clip(audio: AudioRef, recording: reading.Recording, file_hash: int)
     if samples >= 2**31:
         raise reading.AudioError(Reason.AUDIO_TOO_LONG, f"{audio.place} is over 37 hours. Give segments of it")
     channel = audio.channel if recording.channels > 1 else None
-    content: list[object] = [file_hash, first, frames, channel]
+    content: list[object] = [file.sampled_hash, first, frames, channel]
     if audio.is_changed:
         content += [audio.speed, audio.gain]
-    return Measured(samples, derive_seed(*content), file_hash)
+    return Measured(samples, derive_seed(*content), file.telling_hash)
 
 
 @lru_cache(maxsize=256)  # many segments share a recording
-def _inspect_file(ref: AudioRef) -> tuple[reading.Recording, int]:
-    """A recording's measures, and a hash of its size and three pieces, so that a large corpus is not read whole."""
+def _inspect_file(ref: AudioRef) -> _File:
     recording = reading.ruling_out_the_disk(partial(reading.measure, ref), ref)
     with reading.opened(ref) as file:
         length = file.seek(0, os.SEEK_END)
         pieces = []
         for quarter in (1, 2, 3):
             file.seek(length * quarter // 4)
-            pieces.append(zlib.crc32(file.read(2048)))
-    return recording, derive_seed(length, pieces)
+            pieces.append(file.read(2048))
+        sampled_hash = derive_seed(length, [zlib.crc32(piece) for piece in pieces])
+        if not all(map(_is_padding, pieces)):
+            return _File(recording, sampled_hash, sampled_hash)
+        file.seek(0)
+        return _File(recording, sampled_hash, derive_seed(hashlib.file_digest(file, "sha1").hexdigest()))  # type: ignore[call-overload]
+
+
+def _is_padding(piece: bytes) -> bool:
+    """Whether most bytes have one value, as in digital silence. Clips that are padded to one length share those."""
+    return bool(np.bincount(np.frombuffer(piece, np.uint8), minlength=1).max() > _PADDED_SHARE * len(piece))
 
 
 def _problems_of_row(utterance: Utterance, seconds: float) -> Iterable[Problem]:

@@ -31,7 +31,7 @@ from asr_train.storage.writing import WriteError, new_folder, replace_text, writ
 
 logger = logging.getLogger(__name__)
 
-INDEX_VERSION = 11
+INDEX_VERSION = 12
 _MOST_FETCHED_AGAIN = 100  # unusable clips, at each start
 _CURRENT = "current"
 _VERSION_PREFIX = "version-"

@@ -87,8 +87,9 @@ def doubts_of_parts(index: Index) -> Iterator[str]:
     """Finds rows that have the same audio and different words, as parts of a recording do if their times are unread."""
     columns = index.columns
     rows = np.flatnonzero((columns["content"] != 0) & (columns["words"] > 0))
-    rows = rows[np.argsort(columns["content"][rows], kind="stable")]
-    differing = np.flatnonzero((np.diff(columns["content"][rows]) == 0) & (np.diff(columns["sentence"][rows]) != 0))
+    audio = columns["content"] ^ columns["recording"]
+    rows = rows[np.argsort(audio[rows], kind="stable")]
+    differing = np.flatnonzero((np.diff(audio[rows]) == 0) & (np.diff(columns["sentence"][rows]) != 0))
     if len(differing):
         first, second = (index[row].id for row in rows[differing[0] :][:2].tolist())
         yield (

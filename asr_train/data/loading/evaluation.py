@@ -9,11 +9,11 @@ import torch
 
 from asr_train.audio.levels import ReadSamples, audible
 from asr_train.core.batch import Batch, Row
-from asr_train.core.utterance import SAMPLE_RATE, Problem
+from asr_train.core.utterance import DEFAULT_BATCH_SECONDS, SAMPLE_RATE, Problem
 from asr_train.data.corpus import Corpus
 from asr_train.data.index.table import Index
 from asr_train.data.loading.loader import loading, read_part
-from asr_train.data.sampling.partition import DEFAULT_BATCH_SECONDS, batches_by_cost
+from asr_train.data.sampling.partition import batches_by_cost
 from asr_train.data.sampling.requests import ClipRequest, MicroBatchSpec, StepRequest, Topology
 from asr_train.data.targets import ClipRules, TextEncoder
 from asr_train.storage.retries import RetryPolicy

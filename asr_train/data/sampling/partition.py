@@ -7,7 +7,6 @@ import numpy as np
 
 from asr_train.data.sampling.requests import Topology
 
-DEFAULT_BATCH_SECONDS = 120.0  # of audio that is decoded at once
 NOBODY = -1  # the owner of a block that no node keeps
 
 
