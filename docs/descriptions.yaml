@@ -336,6 +336,9 @@ commands:
     [Evaluation](evaluation.md#transcripts) describes the output. The exit status is 1 if some audio could not be read.
     An ID that would break its line is written as a JSON string, which `score` reads back.
   evaluate: "[Evaluation](evaluation.md#scoring) explains the rates."
+  compare: >-
+    [Comparing models](comparing.md) explains it. The exit status is 1 if a requirement is not met, or a score is
+    incomplete.
   align: "[Long recordings](long_recordings.md#aligning) explains it. The exit status is 1 if some recording gave no cut."
   audit: >-
     [Long recordings](long_recordings.md#finding-wrong-transcripts) explains it. By default `--max-score` is the median
