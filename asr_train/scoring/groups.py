@@ -1,8 +1,9 @@
 """Groups a set's utterances by a column of their manifest, or by their duration."""
 
+import unicodedata
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Container, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -28,9 +29,17 @@ def groups_of_field(pairs: Sequence[Pair], field: str) -> dict[str, list[int]]:
     return {group.value: group.places for group in _by_label(field, [getattr(pair, field) for pair in pairs])}
 
 
-def groups_of_columns(columns: Mapping[str, Sequence[Any]]) -> dict[str, Group]:
-    """The groups of each column, given its cells. Each is named by its value, or of several columns as COLUMN=VALUE."""
-    groups = [group for column, cells in columns.items() for group in _groups_of(column, cells)]
+def groups_of_columns(columns: Mapping[str, Sequence[Any]], of_names: Container[str] = ()) -> dict[str, Group]:
+    """The groups of each column, given its cells. Each is named by its value, or of several columns as COLUMN=VALUE.
+
+    In the columns `of_names`, values that differ in any way are different.
+    """
+    groups = []
+    for column, cells in columns.items():
+        if column in of_names:
+            groups += _by_label(column, cells)
+        else:
+            groups += _groups_of(column, cells)
     if len(columns) == 1:
         return {group.value: group for group in groups}
     return {f"{group.column}={group.value}": group for group in groups}
@@ -46,7 +55,19 @@ def _groups_of(column: str, cells: Sequence[Any]) -> list[Group]:
     if is_measure and len(set(measures)) > _MOST_MEASURES:
         quartiles = {float(f"{each:.3g}") for each in np.percentile(measures, [25, 50, 75])}
         return _by_range(column, numbers, sorted(quartiles), "")
-    return _by_label(column, cells)
+    return _by_label(column, _in_usual_spelling([_label(cell) for cell in cells]))
+
+
+def _in_usual_spelling(labels: Sequence[str]) -> list[str]:
+    """Gives labels that differ only in case or Unicode form the spelling that most of them have."""
+    usual: dict[str, str] = {}
+    for label, _ in Counter(sorted(labels)).most_common():
+        usual.setdefault(_folded(label), label)
+    return [usual[_folded(label)] for label in labels]
+
+
+def _folded(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold()
 
 
 def _by_label(column: str, cells: Sequence[Any]) -> list[Group]:

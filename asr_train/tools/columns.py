@@ -11,6 +11,7 @@ from asr_train.data.formats.text_files import column_name
 from asr_train.scoring.groups import DURATION, Group, groups_of_columns
 
 _ROLES = ("id", "speaker", "language", "prompt", "task", "model_labelled")
+_NAMES = dict.fromkeys(("id", "speaker", "audio", "corpus"), True)  # told apart as written, as everywhere else
 
 
 def groups_by(columns: Sequence[str], corpora: Sequence[Corpus]) -> dict[str, Group]:
@@ -18,7 +19,8 @@ def groups_by(columns: Sequence[str], corpora: Sequence[Corpus]) -> dict[str, Gr
     if not columns:
         return {}
     rows = [row for corpus in corpora for row in _rows(corpus)]
-    return groups_of_columns({column: [_cell(row, column) for row in rows] for column in columns})
+    cells = {column: [_cell(row, column) for row in rows] for column in columns}
+    return groups_of_columns(cells, of_names=[column for column in columns if _cell(_NAMES, column)])
 
 
 def require_columns(columns: Sequence[str], corpora: Sequence[Corpus]) -> None:

@@ -82,6 +82,16 @@ def test_groups_by_several_columns_and_by_one_that_is_not_there(study):
     command("compare", old, "--on", data, "--by", "age").refused("no column 'age'")
 
 
+def test_spellings_of_a_value_are_one_group_unless_they_name_speakers(tmp_path, study):
+    data, old, _ = study
+    spellings = ["Bébé", "Bébé", "BÉBÉ ", "be\u0301be\u0301", "\uff22ébé", "adult"]
+    rows = [row | {"age": spellings[n % 6], "client_id": "aA"[n % 2]} for n, row in enumerate(read_rows(data))]
+    data = write_rows(tmp_path / "spelt.jsonl", rows)
+    (result,) = compared(old, "--on", data, "--by", "age", "--by", "client_id")["results"]
+    sizes = {name: group["utterances"] for name, group in result["by"].items()}
+    assert sizes == {"age=Bébé": 200, "age=adult": 40, "client_id=A": 120, "client_id=a": 120}
+
+
 def test_equal_systems_are_seldom_called_different_in_any_of_many_groups(tmp_path, study):
     data = study[0]
     draw = np.random.default_rng(1)
