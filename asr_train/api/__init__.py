@@ -16,6 +16,7 @@ from asr_train.api.tools import (
     pack,
     report,
     score,
+    transcribe,
 )
 from asr_train.api.training import dry_run, resume, train
 from asr_train.audio.features import filterbanks, frame_count, normalised
@@ -73,4 +74,5 @@ __all__ = [
     "score",
     "token_sums",
     "train",
+    "transcribe",
 ]

@@ -5,6 +5,7 @@ other processes can open them, and the same data resume a run.
 """
 
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -43,12 +44,15 @@ def is_table(data: Any) -> bool:
     return not isinstance(data, Mapping) and any(hasattr(data, name) for name in ("columns", "features"))
 
 
-def path_of(data: Any, name: str = "data") -> str:
-    """The path of one set: its own, or that of its manifest in the cache, which messages then call `name`."""
+def path_of(data: Any, name: str = "data", output: str | None = None) -> str:
+    """The path of one set: its own, or that of its manifest in the cache, which messages then call `name`.
+
+    `output` is a manifest that will be made of it. The table's own audio then goes beside that, to outlast the cache.
+    """
     if isinstance(data, str | os.PathLike):
         return str(os.fspath(data))
     if is_table(data):
-        return str(_Writer().write(_rows(data), name))
+        return str(_Writer(output).write(_rows(data), _labels(data), name))
     remedy = "Give a path, a DataFrame, a datasets.Dataset, or a list with a dict for each clip."
     if isinstance(data, Mapping):
         remedy = f"Pass one of its values ({some(list(map(str, data)))}), or else a list with a dict for each clip."
@@ -78,6 +82,14 @@ def _rows(table: Any) -> Iterable[Mapping[str, Any]]:
     return list(table.astype(object).where(table.notna(), None).to_dict("records"))
 
 
+def _labels(table: Any) -> Iterable[Any]:
+    """What each row goes by if it has no ID. A DataFrame's index stays with its rows when those are sorted or split."""
+    index = getattr(table, "index", None)
+    if getattr(index, "is_unique", False):
+        return list(table.index)
+    return itertools.count()
+
+
 def _rows_of_a_dataset(dataset: Any) -> Iterator[Mapping[str, Any]]:
     """Its audio is left as it is stored, and its classes get their names."""
     import datasets
@@ -97,21 +109,24 @@ def _rows_of_a_dataset(dataset: Any) -> Iterator[Mapping[str, Any]]:
 class _Writer:
     """Writes one table's manifest, and a file for each clip that the table holds itself."""
 
-    def __init__(self) -> None:
+    def __init__(self, output: str | None) -> None:
         self.folder = cache_folder().absolute() / "tables"
+        self.clips = self.folder / "clips"
+        if output:
+            self.clips = Path(f"{output}.audio").absolute()
         self.left_out: dict[str, None] = {}
         self.has_assumed_the_rate = False
 
-    def write(self, rows: Iterable[Mapping[str, Any]], name: str) -> Path:
+    def write(self, rows: Iterable[Mapping[str, Any]], labels: Iterable[Any], name: str) -> Path:
         with writing(self.folder):
-            (self.folder / "clips").mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(parents=True, exist_ok=True)
             self.folder.chmod(0o700)
         lines = []
-        for number, row in enumerate(rows):
+        for row, label in zip(rows, labels, strict=False):
             try:
-                lines.append(json.dumps(self._row(row, number)) + "\n")
+                lines.append(json.dumps(self._row(row, label)) + "\n")
             except UserError as error:
-                raise UserError(f"Row {number} of the data: {error}") from error
+                raise UserError(f"Row {label} of the data: {error}") from error
         if not lines:
             raise UserError("The data have no rows.")
         if self.left_out:
@@ -126,26 +141,25 @@ class _Writer:
             staged.write_text(text)
         return path
 
-    def _row(self, given: Mapping[str, Any], number: int) -> dict[str, Any]:
+    def _row(self, given: Mapping[str, Any], label: Any) -> dict[str, Any]:
         if not isinstance(given, Mapping):
             raise UserError(f"it is a {type(given).__name__}, and the first row is a dict.")
         cells = {column_name(str(key)): value for key, value in given.items()}
         if len(cells) < len(given):
             raise UserError("two of its columns have names that differ only in letter case.")
-        held = [name for name, cell in cells.items() if _holds_audio(name, cell)]
-        # Any other column that names the audio's file tells only where that once was.
-        own_column = held[0] if held and "audio" not in cells else "audio"
+        held = _columns_with_audio(cells)
         row = {}
         for name, cell in cells.items():
-            key = "audio" if name == own_column else name
             if name in held:
-                row[key] = self._clip(cell, cells)
+                row[name] = self._clip(cell, cells)
             elif isinstance(cell, Mapping) and cell.keys() == {"bytes", "path"}:
-                row[key] = cell["path"]
+                row[name] = cell["path"]
             else:
-                row[key] = self._plain(name, cell)
+                row[name] = self._plain(name, cell)
+        if len(held) == 1:  # any other column that names the audio's file tells only where that once was
+            row.setdefault("audio", row[held[0]])
         if held and not has_role("id", cells):
-            row["id"] = _name_of(cells[held[0]]) or str(number)
+            row["id"] = _name_of(cells[held[0]]) or str(label)
         return row
 
     def _plain(self, column: str, cell: Any) -> Any:
@@ -177,7 +191,7 @@ class _Writer:
         if isinstance(cell, Mapping):
             cell = cell["bytes"]
         if isinstance(cell, bytes):
-            path = self.folder / "clips" / hashlib.sha256(cell).hexdigest()[:32]
+            path = self._place_of(hashlib.sha256(cell).hexdigest()[:32])
             if not _is_whole(path, len(cell)):
                 with new_file(path) as staged:
                     staged.write_bytes(cell)
@@ -194,24 +208,43 @@ class _Writer:
             raise UserError(f"its sampling rate is {rate!r}, but must be a whole number up to {_HIGHEST_RATE:,}.")
         samples = np.ascontiguousarray(samples_by_channel(given))
         digest = hashlib.sha256(f"{int(float(rate))} {samples.shape}".encode() + samples.tobytes())
-        path = self.folder / "clips" / f"{digest.hexdigest()[:32]}.wav"
+        path = self._place_of(f"{digest.hexdigest()[:32]}.wav")
         if not _is_whole(path, samples.nbytes):
             with new_file(path) as staged, staged.open("wb") as file:
                 soundfile.write(file, samples, int(float(rate)), "FLOAT", format="WAV")
         return str(path)
+
+    def _place_of(self, name: str) -> Path:
+        with writing(self.clips):
+            self.clips.mkdir(parents=True, exist_ok=True)
+        return self.clips / name
 
 
 def _is_whole(path: Path, least_bytes: int) -> bool:
     return path.is_file() and path.stat().st_size >= least_bytes
 
 
-def _holds_audio(column: str, cell: Any) -> bool:
-    """Whether a cell has samples or a file's bytes, and not a path."""
+def _columns_with_audio(cells: Mapping[str, Any]) -> list[str]:
+    """Those with samples or a file's bytes, and not a path. Beside a column of audio, other numbers are no samples."""
+    has_a_usual_name = not _OF_SAMPLES.isdisjoint(cells)
+    held = []
+    for name, cell in cells.items():
+        may_be_raw = name in _OF_SAMPLES or not has_a_usual_name
+        if _is_marked_as_audio(name, cell) or (may_be_raw and _is_raw(cell)):
+            held.append(name)
+    return held
+
+
+def _is_marked_as_audio(column: str, cell: Any) -> bool:
     if isinstance(cell, Mapping):
         return cell.get("array") is not None or (cell.get("bytes") is not None and "image" not in column)
-    is_a_list = isinstance(cell, Sequence) and not isinstance(cell, str) and len(cell) > 0
-    is_raw = isinstance(cell, bytes | np.ndarray | Tensor) or (is_a_list and isinstance(cell[0], Real))
-    return _has_its_rate(cell) or (is_raw and column in _OF_SAMPLES)
+    return _has_its_rate(cell)
+
+
+def _is_raw(cell: Any) -> bool:
+    if isinstance(cell, bytes | np.ndarray | Tensor):
+        return True
+    return isinstance(cell, Sequence) and len(cell) > 0 and isinstance(cell[0], Real)
 
 
 def _has_its_rate(cell: Any) -> bool:

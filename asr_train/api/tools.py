@@ -6,7 +6,7 @@ Wherever they take data, those may be a path, a DataFrame, a `datasets.Dataset` 
 import json
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -39,6 +39,14 @@ from asr_train.tools.audit import audit as audit_corpus
 logger = logging.getLogger(__name__)
 
 
+def transcribe(model: PathLike, data: Data, *, nbest: int | None = None, **options: Any) -> list[dict[str, Any]]:
+    """Returns the rows that `asr-train transcribe --json` prints. The options are those of `evaluate`."""
+    given = split_options(model, options)
+    with logging_to_screen():
+        found = decoding.transcribe(given.model, paths_of(data), given.reading, given.decoding, True, nbest)
+        return [row for corpus in found for row in corpus.json_rows(nbest)]
+
+
 def evaluate(
     model: PathLike,
     data: Data,
@@ -62,10 +70,11 @@ def evaluate(
     given = split_options(model, options)
     outputs = decoding.EvaluationOutputs(optional_path(hypotheses), optional_path(alignments), save_decoding)
     with logging_to_screen():
-        paths = paths_of(data)
+        names = {path: name for name, path in _named_sets(data).items()}
         result = decoding.evaluate(
-            given.model, paths, given.reading, given.decoding, outputs, normaliser, by=text_list(by)
+            given.model, list(names), given.reading, given.decoding, outputs, normaliser, by=text_list(by)
         )
+        result["by_corpus"] = {names.get(path, path): part for path, part in result["by_corpus"].items()}
         if not result["complete"]:
             logger.warning("%s", results.incompleteness(result))
     return Printed(result, results.describe(result).split("\n"))
@@ -110,8 +119,9 @@ def _named_sets(data: Data) -> dict[str, str]:
         return {str(name): path_of(each) for name, each in data.items()}
     if is_table(data):
         return {"data": path_of(data)}
-    if not isinstance(data, list | tuple):
+    if isinstance(data, str) or not isinstance(data, Iterable):
         data = [data]
+    data = list(data)
     paths = [path_of(each) for each in data]
     return {f"data{place + 1}" if is_table(data[place]) else path: path for place, path in enumerate(paths)}
 
@@ -203,7 +213,7 @@ def align(
     limits = Limits(max_seconds, min_confidence)
     given = split_options(model, options)
     with logging_to_screen():
-        path = path_of(data)
+        path = path_of(data, output=os.fspath(out))
         return AlignmentResult(
             *alignment.align(given.model, path, os.fspath(out), given.reading, given.decoding, limits)
         )
@@ -222,7 +232,7 @@ def audit(
     given = split_options(model, options)
     outputs = (optional_path(page), optional_path(clean))
     with logging_to_screen():
-        path = path_of(data)
+        path = path_of(data, output=optional_path(clean))
         return AuditResult(*audit_corpus(given.model, path, given.reading, given.decoding, max_score, *outputs))
 
 

@@ -2,12 +2,14 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _ROOT = logging.getLogger("asr_train")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # which a terminal would act on, apart from tabs and line feeds
 
 
 class _Formatter(logging.Formatter):
@@ -24,7 +26,8 @@ class _Formatter(logging.Formatter):
             parts.append(f"[rank {self.rank}]")
         if record.levelno >= logging.WARNING:
             parts.append(f"{record.levelname.lower()}:")
-        return " ".join([*parts, super().format(record)])
+        parts.append(_CONTROL.sub("\N{REPLACEMENT CHARACTER}", super().format(record)))
+        return " ".join(parts)
 
 
 class _AboveTheBar(logging.Handler):

@@ -70,6 +70,12 @@ class OpenModel:
         chunk_ms = self.metadata.decoding.get("chunk_ms") or USUAL_CHUNK_MS
         return self.transcriber({"chunk_ms": chunk_ms, **settings})
 
+    def text_language(self, transcriber: Transcriber) -> str | None:
+        """The language whose rules a normaliser follows in rows that name none."""
+        if self.metadata.text.language not in ("auto", None):
+            return self.metadata.text.language
+        return transcriber.named_language or self.model.default_language
+
     def batching(self, options: DecodingOptions, ranks: Ranks | None = None) -> Batching:
         on_gpu = self.device.type == "cuda"
         topology = Topology()

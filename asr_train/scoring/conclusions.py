@@ -10,10 +10,12 @@ from asr_train.core.errors import counted, some
 from asr_train.core.terminal import Table, rough_time, rounded, size
 from asr_train.scoring.changes import KINDS
 from asr_train.scoring.error_rates import PLAIN
-from asr_train.scoring.results import Result, extent, reach, telling_rates, title
+from asr_train.scoring.results import Result, extent, only_for, reach, telling_rates, title
 
 _NONE = "-"
 _MOST_TIMES = 100  # as much speech, beyond which nobody would collect it
+_NEGLIGIBLE_SHARE = 0.1  # of a rate
+_NEGLIGIBLE_POINTS = 0.5
 _MOST_CHANGES = 5  # in a sentence
 
 
@@ -76,7 +78,13 @@ def _difference_cells(result: Result, rate: str) -> list[str]:
     test = result["comparison"][rate]
     if test["difference"] is None:
         return [_NONE] * 3
-    return [f"{test['difference']:+.2f}", _or_none(test["interval"], _signed_span), result["verdict"]]
+    return [f"{test['difference']:+.2f}", _or_none(test["interval"], _signed_span), _verdict(result)]
+
+
+def _verdict(result: Result) -> str:
+    if result["verdict"] == "tie":
+        return "tie"
+    return f"{result['verdict']} {only_for(result)}".strip()
 
 
 def _signed_span(interval: Sequence[float]) -> str:
@@ -118,7 +126,7 @@ def _against_the_first(result: Result, results: Sequence[Result]) -> str:
         return f"{result['model']} cannot be compared with {first['model']}: no utterance was scored for both."
     if result["verdict"] == "tie":
         return f"{result['model']} cannot be told from {first['model']}. {_to_settle(result, test, len(results) - 1)}"
-    sentence = f"{result['model']} is {result['verdict']} than {first['model']}"
+    sentence = f"{result['model']} is {result['verdict']} than {first['model']} {only_for(result)}".strip()
     if first[rate] and result["missing_ids"] == first["missing_ids"]:
         fewer = "fewer" if result["verdict"] == "better" else "more"
         return f"{sentence}, with {abs(test['difference']) / first[rate]:.0%} {fewer} errors."
@@ -129,19 +137,27 @@ def _to_settle(result: Result, test: Result, comparisons: int) -> str:
     if test["interval"] is None:
         return "There is too little speech for any test."
     low, high = test["interval"]
-    times = test["times_the_speech"]
-    if times is None or times > _MOST_TIMES:
-        return f"They differ by at most about {max(-low, high):.1f} points, and more speech would hardly part them."
+    doubt = f"The difference may be anything from {_signed_span(test['interval'])} points."
     if not low <= 0 <= high:
         doubt = f"Among {comparisons} comparisons, such a difference may be chance."
-    else:
-        doubt = f"The difference may be anything from {_signed_span(test['interval'])} points."
-    times = max(times, 1.5)
-    amount = f"about {times:.2g} times the speech: {rough_time(times * result['audio_seconds'])}"
+    times = test["times_the_speech"]
+    if times is not None and times <= _MOST_TIMES:
+        return f"{doubt} If it is as large as it looks, showing it takes {_speech(result, times)}."
+    largest = max(-low, high)
+    negligible = max(_NEGLIGIBLE_SHARE * result[result["main_rate"]], _NEGLIGIBLE_POINTS)
+    if largest <= negligible:
+        return f"They differ by at most about {largest:.1f} points, and more speech would hardly part them."
+    times = (largest / negligible) ** 2
+    return f"{doubt} Narrowing that to {negligible:.1f} either way takes {_speech(result, times)}."
+
+
+def _speech(result: Result, times: float) -> str:
+    times = float(f"{max(times, 1.5):.2g}")
+    amount = f"about {times:,g} times the speech: {rough_time(times * result['audio_seconds'])}"
     resampled = result["resampled"]
     if resampled["generalises"] and resampled["unit"] != "clip":
         amount += f" from {counted(round(times * resampled['count']), resampled['unit'])}"
-    return f"{doubt} If it is as large as it looks, showing it takes {amount}."
+    return amount
 
 
 def _worse_groups(result: Result) -> list[str]:
@@ -151,8 +167,12 @@ def _worse_groups(result: Result) -> list[str]:
     worse = [group for group in groups if group["verdict"] == "worse"]
     if not worse or result["verdict"] == "worse":
         return []
-    named = some([f"{_label(group)} ({group['comparison'][rate]['difference']:+.1f} points)" for group in worse])
-    return [f"But it is worse for {named}, by more than chance would explain among {counted(len(groups), 'group')}."]
+    named = []
+    for group in worse:
+        loss = f"{group['comparison'][rate]['difference']:+.1f} points {only_for(group)}".strip()
+        named.append(f"{_label(group)} ({loss})")
+    among = counted(len(groups), "group")
+    return [f"But it is worse for {some(named)}, by more than chance would explain among {among}."]
 
 
 def _about_the_best(result: Result, results: Sequence[Result]) -> str:

@@ -61,7 +61,8 @@ def score(
         result["by"] = {}
         for name, group in by.items():
             labels = {"column": group.column, "value": group.value}
-            result["by"][name] = labels | named_rate | tally.part(group.places).scores()
+            part = tally.part(group.places)
+            result["by"][name] = labels | named_rate | part.scores() | {"resampled": part.segmentation.as_json()}
     return result
 
 
@@ -107,11 +108,21 @@ def _group_lines(result: Result, parts: Mapping[str, Result]) -> list[str]:
     return [f"  {printable(name)} ({_utterances(part)}): {_rates(part, rates)}" for name, part in parts.items()]
 
 
-def reach(result: Result) -> str:
-    """Says in a sentence what the intervals do not tell of, if the speakers or recordings are too few for that."""
+def only_for(result: Result) -> str:
+    """Names the speakers or recordings that its figures are limited to, if they are too few to tell of others."""
     resampled = result["resampled"]
     if resampled["generalises"] or resampled["unit"] == "clip" or not resampled["count"]:
         return ""
+    if resampled["count"] == 1:
+        return f"for this {resampled['unit']}"
+    return f"for these {counted(resampled['count'], resampled['unit'])}"
+
+
+def reach(result: Result) -> str:
+    """Says in a sentence what the intervals do not tell of, if the speakers or recordings are too few for that."""
+    if not only_for(result):
+        return ""
+    resampled = result["resampled"]
     unit = resampled["unit"]
     cause = f"With {counted(resampled['count'], unit)}"
     if resampled["count"] >= FEWEST_SOURCES:

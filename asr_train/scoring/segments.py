@@ -13,7 +13,7 @@ import numpy as np
 
 from asr_train.scoring.error_rates import Source
 
-FEWEST_SOURCES = 5
+FEWEST_SOURCES = 3
 
 _MOST_IN_ONE_SOURCE = 0.5  # of a set's words, if all sources are to stay whole
 _LARGEST_SHARE = 0.1  # of its words, in a source or an utterance that stays whole in any case

@@ -28,6 +28,8 @@ def require_columns(columns: Sequence[str], corpora: Sequence[Corpus]) -> None:
         return
     filled = {name: True for corpus in corpora for row in _rows(corpus) for name in row if row[name] is not None}
     for column in columns:
+        if column_name(column) == "split":
+            raise UserError("One split is read at a time, so it is nothing to group by. Choose it with --split.")
         if not _cell(filled, column):
             raise UserError(f"The data have no column '{column}' to group by. {suggest(column, filled)}")
 

@@ -268,8 +268,7 @@ def evaluate(
     require_unread(files.outputs, corpora)
     keep_apart(corpora)
     normalise = named or opened.metadata.text
-    language = transcriber.named_language or opened.model.default_language
-    normalise = normalise.assuming(opened.metadata.text.language).assuming(language)
+    normalise = normalise.assuming(opened.text_language(transcriber))
     corpora = [transcribed_part(corpus, normalise) for corpus in corpora]
     require_columns(by, corpora)
 

@@ -71,6 +71,36 @@ def test_other_columns_ids_rates_and_relative_paths(tmp_path, monkeypatch, train
     assert api.list_utterances(high)[0]["duration"] == pytest.approx(len(samples_of(rows[0])) / 16000, abs=1e-3)
 
 
+def test_samples_go_by_the_frames_index_and_may_have_any_column(tmp_path, valid_set):
+    rows = with_paths(valid_set)
+    frame = pd.DataFrame([{"signal": samples_of(row), "text": row["text"]} for row in rows])
+    listed = api.list_utterances(frame.iloc[:1:-2])
+    assert [(row["id"], row["text"]) for row in listed] == [(str(place), rows[place]["text"]) for place in (6, 4, 2)]
+    frame["noisy"] = [np.zeros(1600)] * len(frame)
+    assert {row["duration"] for row in api.list_utterances(frame, columns={"audio": "noisy"})} == {0.1}
+    with pytest.raises(api.UserError, match="audio=NAME"):
+        api.list_utterances(frame)
+
+
+def test_manifests_that_are_made_of_samples_outlast_the_cache(tmp_path, monkeypatch, trained, valid_set):
+    monkeypatch.setenv("ASR_TRAIN_CACHE", str(tmp_path / "cache"))
+    frame = FORMS["frame of samples"](with_paths(valid_set))
+    api.audit(trained.folder, frame, clean=tmp_path / "clean.jsonl")
+    api.align(trained.folder, frame, tmp_path / "cuts.jsonl")
+    shutil.rmtree(tmp_path / "cache")
+    result = api.evaluate(trained.folder, {"a": tmp_path / "clean.jsonl", "b": tmp_path / "cuts.jsonl"})
+    assert (result["complete"], list(result["by_corpus"])) == (True, ["a", "b"])
+
+
+def test_transcribe_returns_the_commands_rows(trained, valid_set):
+    printed = command("transcribe", trained.folder, valid_set, "--json").succeeded().out
+    assert api.transcribe(trained.folder, with_paths(valid_set)) == list(map(json.loads, printed.splitlines()))
+    with pytest.raises(api.UserError, match="Did you mean 'normaliser'"):
+        api.compare(trained.folder, valid_set, normalizer="basic")
+    with pytest.raises(api.UserError, match="not a DataFrame"):
+        api.compare([pd.DataFrame()], valid_set)
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [

@@ -71,7 +71,8 @@ def simulate_speakers(clips_of_speakers, trials=TRIALS, judge=judged):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "speakers", exhaustive_but([[10] * 6, [5] * 20, [3] * 60, [40, 20, 10, 10] + [2] * 10], [5] * 20)
+    "speakers",
+    exhaustive_but([[40] * 3, [20] * 4, [10] * 6, [5] * 20, [3] * 60, [40, 20, 10, 10] + [2] * 10], [5] * 20),
 )
 def test_intervals_cover_although_speakers_differ(speakers):
     false_alarms, *coverage = simulate_speakers(speakers, 500)

@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import jiwer
@@ -14,6 +15,8 @@ import psutil
 import pytest
 import soundfile
 
+from asr_train import api
+from asr_train.models.store.metadata import read_metadata, write_metadata
 from tests.support.corpora import read_rows, speak, tone_corpus, write_rows
 from tests.support.harness import command, finish, program
 
@@ -117,6 +120,28 @@ def test_a_tie_says_how_much_speech_would_settle_it(tmp_path, study):
     assert "makes the fewest errors, but is not shown to be better than" in shown
 
 
+def test_a_wide_tie_is_not_called_settled_and_few_speakers_limit_a_verdict(tmp_path, study):
+    data, old, new = study
+    rows = read_rows(data)
+    few = write_rows(tmp_path / "few.jsonl", rows[:4])
+    shown = command("compare", old, old, "--on", few).succeeded().out
+    assert "Narrowing that to" in shown
+    assert "hardly" not in shown
+    regrouped = [
+        row | {"client_id": row["client_id"] % 2 if row["client_id"] < 6 else row["client_id"]} for row in rows
+    ]
+    shown = command("compare", old, new, "--on", write_rows(tmp_path / "d.jsonl", regrouped), "--by", "Age Group").out
+    assert "worse for these 2 speakers" in shown
+    assert "points for these 2 speakers)" in shown
+    assert "better for" not in shown
+
+
+def test_a_message_holds_no_code_for_the_terminal(study):
+    data, old, _ = study
+    old.write_text(old.read_text() + "\x1b[31mred\tword\n")
+    assert "\ufffd[31mred" in command("compare", old, "--on", data).succeeded().err
+
+
 def test_what_changed_the_kinds_of_error_and_a_glossary(tmp_path, study):
     audio = read_rows(study[0])[0]["audio"]
     said = "Call New York at five, Ann."
@@ -206,6 +231,25 @@ def test_results_are_evaluates_and_only_what_is_new_is_decoded(tmp_path, trained
     finish(
         program(sys.executable, "-c", code, "compare", model, "--on", data, "--page", tmp_path / "p.html")
     ).succeeded()
+
+
+@pytest.mark.slow
+def test_a_models_own_code_and_its_language_count_as_in_evaluate(tmp_path, monkeypatch, trained, valid_set):
+    model = shutil.copytree(trained.folder / "final", tmp_path / "model")
+    metadata = read_metadata(model)
+    turkish = replace(metadata.text, language="tr")
+    write_metadata(model, replace(metadata, text=turkish, model=metadata.model | {"family": "own_family:Own"}))
+    code = tmp_path / "own_family.py"
+    code.write_text("from asr_train.models.families.conformer import FAMILY as Own\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    data = write_rows(
+        tmp_path / "d.jsonl", [{"id": "a", "audio": str(next(valid_set.parent.rglob("*.wav"))), "text": "ILIK"}]
+    )
+    other = write_texts(tmp_path / "other.txt", {"a": "\u0131l\u0131k"})
+    assert api.compare([other, model], data, trust_code=True)["results"][0]["plain_wer"] == 0
+    code.write_text("raise SystemExit(3)\n")
+    with pytest.raises(api.UserError, match="status 3"):
+        api.compare([other, model], data, trust_code=True)
 
 
 @pytest.mark.slow

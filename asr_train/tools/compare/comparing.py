@@ -24,7 +24,7 @@ from asr_train.storage.shareable import distinct
 from asr_train.text.normalise import NAMED, named_normaliser
 from asr_train.tools.columns import groups_by, require_columns
 from asr_train.tools.compare.cache import ClipKeys, Entry
-from asr_train.tools.compare.decoding import transcripts_of
+from asr_train.tools.compare.decoding import LANGUAGE, OWN_CODE, transcripts_of
 from asr_train.tools.compare.systems import Decoder, TranscriptFile, find_systems
 from asr_train.tools.corpora import open_corpus, require_data, require_unread
 
@@ -76,6 +76,7 @@ class _Heard(NamedTuple):
 
     texts: Mapping[int, str]  # by row
     facts: dict[str, Any]
+    language: str | None = None  # as `evaluate` would assume it
 
 
 def compare(
@@ -89,8 +90,7 @@ def compare(
 ) -> Comparison:
     """`data` has each set's path by its name. `how` says for all models where they run. `fresh` decodes all again."""
     _require_names(models, data)
-    language = decoding.settings.get("language")
-    normalise = named_normaliser(questions.normaliser).assuming(language)
+    normalise = named_normaliser(questions.normaliser)
     phrases = _phrases(questions.glossary)
     short_names = _short_names(data)
     aliases = {short: name for name, short in short_names.items()} | {name: name for name in data}
@@ -108,13 +108,15 @@ def compare(
     forget_branches()
     systems = find_systems(models, how, decoding, corpora)
     heard = _transcribe(systems, transcribed, fresh)
+    language = next((each[0].language for each in heard if each[0].language), decoding.settings.get("language"))
+    normalise = normalise.assuming(language)
 
     by_set = []
     sets_on_page = []
     fields = ("corpus", "speaker") if questions.by_speaker else ("corpus",)
     for place, corpus in enumerate(scored):
         entrants = []
-        for system, (texts, facts) in zip(systems, [each[place] for each in heard], strict=True):
+        for system, (texts, facts, _) in zip(systems, [each[place] for each in heard], strict=True):
             pairs = corpus.pairs(texts, normalise)
             as_written = corpus.pairs(texts, NAMED["none"].assuming(language))
             names = {"model": system.name, "data": corpus.name, "set": short_names[corpus.name]}
@@ -184,7 +186,9 @@ def _from_a_file(file: TranscriptFile, corpus: Corpus) -> _Heard:
 
 def _from_the_cache(entries: Mapping[int, Entry], facts: dict[str, Any], corpus: Corpus) -> _Heard:
     facts = _UNMEASURED | facts
+    facts.pop(OWN_CODE, None)
+    language = facts.pop(LANGUAGE, None)
     if entries:
         audio = sum(int(corpus.index.samples[row]) for row in entries) / SAMPLE_RATE
         facts["audio_seconds_per_second"] = round(audio / sum(entry.seconds for entry in entries.values()), 1)
-    return _Heard({row: entry.text for row, entry in entries.items()}, facts)
+    return _Heard({row: entry.text for row, entry in entries.items()}, facts, language)

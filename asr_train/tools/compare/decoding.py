@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asr_train.audio import reading
-from asr_train.core.errors import UserError, counted
+from asr_train.core.errors import UserError, counted, some
 from asr_train.core.signals import LAUNCHER
 from asr_train.core.terminal import RELAYED_TO_SCREEN, audio_progress, shows_progress
 from asr_train.core.utterance import AudioRef, Problem
@@ -34,6 +34,10 @@ from asr_train.tools.compare.cache import ClipKeys, Entry, TranscriptCache
 from asr_train.tools.compare.systems import Decoder
 
 logger = logging.getLogger(__name__)
+
+# Facts that are for the comparison, and not for its results.
+LANGUAGE = "language"
+OWN_CODE = "own_code"  # whether the model runs a user's code, of whose edits the cache cannot know
 
 _WORKER = "asr_train.cli.compare_worker"
 _JOB = "job"
@@ -56,9 +60,10 @@ def transcripts_of(
     """The decoder's facts, and for each corpus its entries by row. A clip that cannot be read has none."""
     cache = TranscriptCache(decoder.key)
     with locked(cache.lock):
-        if fresh:
-            cache.clear()
         facts, found = cache.read(all_keys)
+        if fresh or facts.get(OWN_CODE):
+            cache.clear()
+            facts, found = cache.read(all_keys)
         sets = []
         for corpus, keys, entries in zip(corpora, all_keys, found, strict=True):
             needed = [row for row in keys.own if row not in entries]
@@ -139,7 +144,11 @@ class _OurModel:
         self.batching = self.opened.batching(decoder.options)
 
     def facts(self) -> dict[str, Any]:
+        from asr_train.models.families import BUILT_IN
+
         return {
+            LANGUAGE: self.opened.text_language(self.transcriber),
+            OWN_CODE: self.opened.metadata.model["family"] not in BUILT_IN,
             "decoding": asdict(self.transcriber.config),
             "device": self.opened.device.type,
             "size_bytes": sum(weight.nbytes for weight in self.opened.model.parameters()),
@@ -178,6 +187,9 @@ class _Export:
 
     def transcribe(self, corpus: Corpus, needed: np.ndarray) -> Iterator[dict[int, str]]:
         unreadable: list[Problem] = []
+        instructed = [each.id for each in corpus.index if each.prompt or each.task not in (None, "transcribe")]
+        if instructed:
+            logger.warning("%s is given no row's prompt or task, as in %s.", self.folder, some(instructed))
         with audio_progress(corpus.seconds) as advance:
             for row in corpus.rows.tolist():
                 utterance = corpus.index[row]
