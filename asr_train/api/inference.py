@@ -11,10 +11,11 @@ import numpy as np
 import soxr
 from torch import Tensor
 
-from asr_train.api.options import PathLike, Paths, model_name, path_list, with_paths_as_text
+from asr_train.api.options import DECODING, PathLike, Paths, model_name, path_list, require_known, with_paths_as_text
 from asr_train.api.results import Recognition
-from asr_train.api.samples import mono_samples
+from asr_train.api.samples import has_its_rate, mono_samples
 from asr_train.api.streaming import Stream
+from asr_train.api.tables import is_table
 from asr_train.core.errors import UserError
 from asr_train.core.schema import build
 from asr_train.core.utterance import SAMPLE_RATE
@@ -65,6 +66,7 @@ class LoadedModel:
         self, audio: Any, sample_rate: int = SAMPLE_RATE, language: str | None = None, **decoding: Any
     ) -> Recognition | list[Recognition]:
         """As `transcribe`, with words, times, language and confidence. Keywords such as `beam` hold for this call."""
+        require_known(decoding, [*DECODING, "sample_rate"])
         if decoding:
             transcriber = self._opened.transcriber(self._settings_with(with_paths_as_text(decoding)), detailed=True)
         else:
@@ -101,7 +103,11 @@ class LoadedModel:
         result: Callable[[Transcript, float], T],
     ) -> T | list[T]:
         _require_rate(sample_rate)
-        if isinstance(audio, Iterator):
+        if is_table(audio):
+            raise UserError(
+                "This takes clips. For a table, pass its column of audio, or call asr_train.api.transcribe."
+            )
+        if isinstance(audio, Iterator) or hasattr(audio, "to_list"):  # or a DataFrame's column
             audio = list(audio)
         is_one = _is_one_clip(audio)
         clips = [_as_clip(each, sample_rate) for each in ([audio] if is_one else audio)]
@@ -135,7 +141,7 @@ def _require_rate(sample_rate: int) -> None:
 
 
 def _is_one_clip(audio: Any) -> bool:
-    if not isinstance(audio, list | tuple):
+    if has_its_rate(audio) or not isinstance(audio, list | tuple):
         return True
     return bool(audio) and isinstance(audio[0], Number)
 
@@ -143,5 +149,8 @@ def _is_one_clip(audio: Any) -> bool:
 def _as_clip(audio: Any, sample_rate: int) -> str | np.ndarray:
     if isinstance(audio, str | os.PathLike):
         return os.fspath(audio)
+    if has_its_rate(audio):
+        audio, sample_rate = audio
+        _require_rate(sample_rate)
     samples: np.ndarray = soxr.resample(mono_samples(audio, sample_rate), sample_rate, SAMPLE_RATE)
     return samples

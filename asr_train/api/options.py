@@ -16,6 +16,7 @@ Paths = PathLike | Sequence[PathLike]
 Data = Any  # a path, a DataFrame, a datasets.Dataset or a list of dicts
 
 READING = ("format", "audio_root", "channel", "allow_commands", "allow_remote", "subset", "split", "columns")
+DECODING = ("language", *(each.name for each in fields(DecodingConfig)))
 _OTHERS = ("device", "precision", "trust_code", "weights_from", "batch_seconds", "workers", "normaliser")
 
 
@@ -40,14 +41,13 @@ def split_options(model: PathLike, keywords: dict[str, Any]) -> Options:
     )
     reading = read_options(take(*READING))
     batching = take("batch_seconds", "workers")
-    settings = ["language", *(each.name for each in fields(DecodingConfig))]
-    _require_known(remaining, [*settings, *READING, *_OTHERS])
+    require_known(remaining, [*DECODING, *READING, *_OTHERS])
     return Options(choice, reading, DecodingOptions(remaining, **batching))
 
 
 def read_options(keywords: dict[str, Any]) -> ReadOptions:
     """Checks what the command line's parser checks of these options."""
-    _require_known(keywords, READING)
+    require_known(keywords, READING)
     channel = keywords.get("channel")
     if channel is not None and not (isinstance(channel, Integral) and int(channel) >= 0):
         raise UserError(f"channel is {channel!r}, but must be a whole number, counted from 0.")
@@ -57,7 +57,7 @@ def read_options(keywords: dict[str, Any]) -> ReadOptions:
     return ReadOptions(**with_paths_as_text(keywords))
 
 
-def _require_known(keywords: dict[str, Any], known: Sequence[str]) -> None:
+def require_known(keywords: dict[str, Any], known: Sequence[str]) -> None:
     unknown = [key for key in keywords if key not in known]
     if unknown:
         raise UserError(f"There is no option '{unknown[0]}'. {suggest(unknown[0], known)}")
@@ -69,7 +69,7 @@ def model_name(model: PathLike | None) -> str:
             "The model is None, which `train` gives for a run that has not finished. Name its folder instead."
         )
     if not isinstance(model, str | os.PathLike):
-        raise UserError(f"A model is a name or a path, and not a {type(model).__name__}. Save transcripts as a file.")
+        raise UserError(f"A model is a name or a path, such as a result's `model`, and not a {type(model).__name__}.")
     return os.fspath(model)
 
 

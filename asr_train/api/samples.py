@@ -1,5 +1,6 @@
 """Checks the samples that a caller passes, and makes them one channel of float32."""
 
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,12 @@ from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE
 
 _MOST_CHANNELS = 8
+
+
+def has_its_rate(audio: Any) -> bool:
+    """Whether it is (samples, rate), as soundfile and torchaudio return."""
+    is_a_pair = isinstance(audio, tuple) and len(audio) == 2
+    return is_a_pair and isinstance(audio[0], np.ndarray | Tensor) and isinstance(audio[1], Real)
 
 
 def mono_samples(audio: Any, sample_rate: int = SAMPLE_RATE) -> np.ndarray:
@@ -36,6 +43,8 @@ def samples_by_channel(audio: Any) -> np.ndarray:
         samples = np.asarray(audio)
     except ValueError as error:
         raise UserError("Samples must be an array of numbers. Give several clips as a list of arrays.") from error
+    if samples.dtype.kind not in "fiu":
+        raise UserError(f"A clip is a path or floating-point samples, and this is {type(audio).__name__}.")
     if samples.dtype.kind != "f":
         raise UserError(
             f"Samples must be floating-point numbers from -1 to 1, and these are {samples.dtype}. "

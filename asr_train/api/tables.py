@@ -21,7 +21,7 @@ import numpy as np
 import soundfile
 from torch import Tensor
 
-from asr_train.api.samples import samples_by_channel
+from asr_train.api.samples import has_its_rate, samples_by_channel
 from asr_train.core.errors import UserError, some
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.formats.roles import USUAL, has_role
@@ -55,7 +55,7 @@ def path_of(data: Any, name: str = "data", output: str | None = None) -> str:
         return str(_Writer(output).write(_rows(data), _labels(data), name))
     remedy = "Give a path, a DataFrame, a datasets.Dataset, or a list with a dict for each clip."
     if isinstance(data, Mapping):
-        remedy = f"Pass one of its values ({some(list(map(str, data)))}), or else a list with a dict for each clip."
+        remedy = f"Choose one by its key ({some(list(map(str, data)))}), or give a list with a dict for each clip."
     raise UserError(f"A {type(data).__name__} is not one set of data. {remedy}")
 
 
@@ -196,7 +196,7 @@ class _Writer:
                 with new_file(path) as staged:
                     staged.write_bytes(cell)
             return str(path)
-        if _has_its_rate(cell):
+        if has_its_rate(cell):
             return self._of_samples(*cell)
         return self._of_samples(cell, rate)
 
@@ -238,18 +238,13 @@ def _columns_with_audio(cells: Mapping[str, Any]) -> list[str]:
 def _is_marked_as_audio(column: str, cell: Any) -> bool:
     if isinstance(cell, Mapping):
         return cell.get("array") is not None or (cell.get("bytes") is not None and "image" not in column)
-    return _has_its_rate(cell)
+    return has_its_rate(cell)
 
 
 def _is_raw(cell: Any) -> bool:
     if isinstance(cell, bytes | np.ndarray | Tensor):
         return True
     return isinstance(cell, Sequence) and len(cell) > 0 and isinstance(cell[0], Real)
-
-
-def _has_its_rate(cell: Any) -> bool:
-    """Whether it is (samples, rate), as soundfile and torchaudio return."""
-    return isinstance(cell, tuple) and len(cell) == 2 and isinstance(cell[0], np.ndarray | Tensor)
 
 
 def _name_of(cell: Any) -> str:

@@ -100,6 +100,8 @@ def compare(
     """
     if isinstance(models, str | os.PathLike):
         models = [models]
+    if isinstance(models, Mapping):
+        raise UserError("The models are a dict, but go by their own names or paths. Give those as a list.")
     if isinstance(glossary, os.PathLike):
         glossary = os.fspath(glossary)
     names = [model_name(model) for model in models]
@@ -116,6 +118,8 @@ def compare(
 def _named_sets(data: Data) -> dict[str, str]:
     """Each set's path by its name. One in memory is called `data`, or among several by its place, as in `data2`."""
     if isinstance(data, Mapping):
+        if any(isinstance(each, list) and not is_table(each) for each in data.values()):
+            raise UserError("A dict names sets of data. If this one holds columns, make a DataFrame of it.")
         return {str(name): path_of(each) for name, each in data.items()}
     if is_table(data):
         return {"data": path_of(data)}

@@ -113,4 +113,5 @@ def _require_an_effect(key: str, config: DecodingConfig) -> None:
         return
     if key == "hotword_weight":
         raise UserError(f"{key} acts only in {', '.join(methods_with(key))}; a prompt has none. Leave it out.")
-    raise UserError(f"{key} has no effect with the method {config.method}. Change that, or leave it out.")
+    methods = " or ".join(methods_with(key))
+    raise UserError(f"{key} has no effect with the method {config.method}. Change that to {methods}, or leave it out.")

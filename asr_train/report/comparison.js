@@ -70,7 +70,7 @@ function player(clip) {
 }
 
 function drawn(clip) {
-  const names = models.map((model, place) => `${model}: ${clip.heard[place] ? clip.errors[place] : "missing"}`);
+  const names = models.map((model, place) => `${model}: ${clip.heard[place] ? `${clip.errors[place]} wrong` : "missing"}`);
   const key = element("span", "unit key", ...["said", ...names].map(name => element("span", "", name)));
   const lines = element("div", "alignment lines", key);
   lines.dir = RIGHT_TO_LEFT.test(clip.said.join(" ")) ? "rtl" : "ltr";

@@ -16,6 +16,7 @@ from asr_train.text.style import Style
 KINDS = ("words", "numbers", "case", "punctuation")
 
 _MOST_LISTED = 20
+_MOST_SPELLINGS = 3
 _LONGEST_PHRASE = 5  # units; a longer run of errors is a lost sentence, and no habit
 _FEWEST_TIMES = 2  # for a phrase to be listed
 
@@ -88,16 +89,16 @@ class _Changes:
         self._inserted.update(inserted.difference(*(other.written for other in others)))
 
     def most_frequent(self) -> list[dict[str, Any]]:
-        """Each entry has what was `said`, what was most often `written` for it, and how many `times` it changed."""
+        """Each entry has what was `said`, the texts most often `written` for it, and how many `times` it changed."""
         phrases = {said: written for said, written in self._phrases.items() if written.total() >= _FEWEST_TIMES}
         entries = [(written.total(), said, _most_usual(written)) for said, written in (self._words | phrases).items()]
-        entries += [(times, "", unit) for unit, times in self._inserted.items()]
+        entries += [(times, "", [unit]) for unit, times in self._inserted.items()]
         entries.sort(key=lambda entry: (-entry[0], -len(entry[1]), entry[1:]))
         return [{"said": said, "written": written, "times": times} for times, said, written in entries[:_MOST_LISTED]]
 
 
-def _most_usual(counts: Counter[str]) -> str:
-    return min(counts, key=lambda text: (-counts[text], text))
+def _most_usual(counts: Counter[str]) -> list[str]:
+    return sorted(counts, key=lambda text: (-counts[text], text))[:_MOST_SPELLINGS]
 
 
 def errors_by_kind(pairs: Sequence[Pair]) -> dict[str, float | None]:

@@ -41,6 +41,7 @@ def compare_on_set(
     rate = found[0]["main_rate"]
     for result, tally in zip(found[1:], tallies[1:], strict=True):
         result["comparison"] = results.compare(tallies[0], tally)
+        result["writes_the_same"] = tally.pairs == tallies[0].pairs
         result["changes"] = what_changed(tallies[0].pairs, tally.pairs)
         for name, group in groups.items():
             difference = tally.part(group.places).minus(tallies[0].part(group.places), rate)

@@ -61,7 +61,7 @@ def kind_table(results: Sequence[Result]) -> Table:
     rows = [["Errors in 100 words", *map(str.capitalize, kinds)]]
     rows += [[each["model"], *(_or_none(each["errors_by_kind"][kind], rounded) for kind in kinds)] for each in results]
     if "glossary" in results[0]:
-        rows[0] += [f"Glossary: recall (%) of {results[0]['glossary']['occurrences']:,}", "False alarms"]
+        rows[0] += [f"Recall (%) in {counted(results[0]['glossary']['occurrences'], 'use')} of terms", "False alarms"]
         for row, result in zip(rows[1:], results, strict=True):
             row += [_or_none(result["glossary"]["recall"], rounded), str(result["glossary"]["false_alarms"])]
     return Table(rows, 1)
@@ -82,9 +82,12 @@ def _difference_cells(result: Result, rate: str) -> list[str]:
 
 
 def _verdict(result: Result) -> str:
-    if result["verdict"] == "tie":
-        return "tie"
-    return f"{result['verdict']} {only_for(result)}".strip()
+    verdict: str = result["verdict"]
+    if verdict != "tie":
+        verdict = f"{verdict} {only_for(result)}".strip()
+    if result["missing"]:
+        verdict += ", where it has transcripts"
+    return verdict
 
 
 def _signed_span(interval: Sequence[float]) -> str:
@@ -124,6 +127,8 @@ def _against_the_first(result: Result, results: Sequence[Result]) -> str:
     test = result["comparison"][rate]
     if test["difference"] is None:
         return f"{result['model']} cannot be compared with {first['model']}: no utterance was scored for both."
+    if result["writes_the_same"]:
+        return f"{result['model']} writes the same as {first['model']} for every clip."
     if result["verdict"] == "tie":
         return f"{result['model']} cannot be told from {first['model']}. {_to_settle(result, test, len(results) - 1)}"
     sentence = f"{result['model']} is {result['verdict']} than {first['model']} {only_for(result)}".strip()
@@ -194,10 +199,24 @@ def change_lines(results: Sequence[Result]) -> list[str]:
 
 def _change(change: dict[str, Any]) -> str:
     if not change["said"]:
-        return f'an added "{change["written"]}" x{change["times"]}'
-    if not change["written"]:
-        return f'a dropped "{change["said"]}" x{change["times"]}'
-    return f'"{change["said"]}" as "{change["written"]}" x{change["times"]}'
+        return f'an added "{change["written"][0]}" x{change["times"]}'
+    mistakes = [f'heard as "{text}"' if text else "dropped" for text in change["written"][:2]]
+    more = ", ..." if change["written"][2:] else ""
+    return f'"{change["said"]}" x{change["times"]} ({", ".join(mistakes)}{more})'
+
+
+def glossary_lines(results: Sequence[Result]) -> list[str]:
+    if "glossary" not in results[0]:
+        return []
+    lines = []
+    for result in results:
+        missed = [f'"{term}" x{times}' for term, times in result["glossary"]["missed"].items()]
+        if missed:
+            lines.append(f"{result['model']} misses {some(missed)}.")
+    unsaid = results[0]["glossary"]["unsaid"]
+    if unsaid:
+        lines.append(f"The set tells nothing of these terms, which nobody says in it: {some(unsaid)}.")
+    return lines
 
 
 def requirement_line(outcome: dict[str, Any], by_set: Sequence[Sequence[Result]]) -> str:
@@ -229,5 +248,5 @@ def summary(by_set: Sequence[Sequence[Result]], requirements: Sequence[dict[str,
     parts: list[str | Table | None] = [main_table(by_set)]
     for results in by_set:
         parts += ["", heading(results), *sentences(results), "", group_table(results), "", kind_table(results)]
-        parts += ["", *change_lines(results)]
+        parts += ["", *glossary_lines(results), *change_lines(results)]
     return [*parts, "", *(requirement_line(outcome, by_set) for outcome in requirements)]

@@ -11,7 +11,7 @@ from asr_train.scoring.error_rates import Pair, align
 from asr_train.scoring.segments import Segmentation
 from asr_train.scoring.uncertainty import rate_interval
 from asr_train.text.normalise import Normaliser, plain_text
-from asr_train.text.scripts import mixed_units
+from asr_train.text.scripts import join, mixed_units
 
 Phrase = tuple[str, ...]
 
@@ -28,8 +28,8 @@ def score_hotwords(pairs: Sequence[Pair], phrases: Sequence[str], normaliser: No
         listed = {tuple(mixed_units(text)) for text in texts} - {()}
         return listed, set(map(len, listed))
 
-    occurrences = 0
-    misses = 0
+    said = Counter[Phrase]()
+    missed = Counter[Phrase]()
     false_alarms = 0
     by_unit = []
     for pair in map(Pair.plain, pairs):
@@ -37,13 +37,16 @@ def score_hotwords(pairs: Sequence[Pair], phrases: Sequence[str], normaliser: No
         listed, lengths = listed_in(pair.language)
         wanted, in_reference = _find(reference, listed, lengths)
         found, in_hypothesis = _find(hypothesis, listed, lengths)
-        occurrences += wanted.total()
-        misses += (wanted - found).total()
+        said.update(wanted)
+        missed.update(wanted - found)
         false_alarms += (found - wanted).total()
         by_unit.append(_outside_the_phrases(pair, in_reference, in_hypothesis))
     counts = np.array([each.sum(0) for each in by_unit]).reshape(-1, 2)
     segmentation = Segmentation(counts[:, 1], [pair.source for pair in pairs])
     errors, units = segmentation.counts(counts, by_unit.__getitem__).T
+    occurrences = said.total()
+    misses = missed.total()
+    terms = {phrase for language in {pair.language for pair in pairs} for phrase in listed_in(language)[0]}
     recall = None
     if occurrences:
         recall = 100 * (1 - misses / occurrences)
@@ -53,6 +56,8 @@ def score_hotwords(pairs: Sequence[Pair], phrases: Sequence[str], normaliser: No
     return {
         "occurrences": occurrences,
         "misses": misses,
+        "missed": {join(phrase): times for phrase, times in missed.most_common()},
+        "unsaid": sorted(map(join, terms.difference(said))),
         "recall": recall,
         "false_alarms": false_alarms,
         "other_error_rate": other_error_rate,

@@ -59,6 +59,8 @@ class Requirement(NamedTuple):
             )
         if figure in _OF_THE_GLOSSARY and not has_glossary:
             raise UserError(f"'{text}' needs a glossary. Name one with --glossary.")
+        if figure == "recall" and not parts["unit"] and 0 < float(parts["bound"]) <= 1:
+            raise UserError(f"'{text}' would hardly ever fail, since recall is in percent. Write, say, 'recall>90'.")
         if is_relative and models < 2:
             raise UserError(f"'{text}' measures the last model against the first, and there is only one.")
         return cls(text, sets.get(parts["data"]), figure, parts["sign"], float(parts["bound"]), is_relative)

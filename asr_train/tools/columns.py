@@ -1,6 +1,6 @@
 """Reads the columns by which `evaluate` and `compare` group a set's utterances."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from asr_train.core.errors import UserError, suggest
@@ -21,6 +21,21 @@ def groups_by(columns: Sequence[str], corpora: Sequence[Corpus]) -> dict[str, Gr
     rows = [row for corpus in corpora for row in _rows(corpus)]
     cells = {column: [_cell(row, column) for row in rows] for column in columns}
     return groups_of_columns(cells, of_names=[column for column in columns if _cell(_NAMES, column)])
+
+
+def groups_in_each(columns: Sequence[str], corpora: Sequence[Corpus]) -> Iterator[dict[str, Group]]:
+    """Each corpus's part of the groups of them all, so that a group means the same in each."""
+    groups = groups_by(columns, corpora)
+    start = 0
+    for corpus in corpora:
+        end = start + len(corpus.scored_rows())
+        own = {}
+        for name, group in groups.items():
+            places = [place - start for place in group.places if start <= place < end]
+            if places:
+                own[name] = group._replace(places=places)
+        yield own
+        start = end
 
 
 def require_columns(columns: Sequence[str], corpora: Sequence[Corpus]) -> None:

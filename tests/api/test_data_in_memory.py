@@ -107,7 +107,7 @@ def test_transcribe_returns_the_commands_rows(trained, valid_set):
         ([{"audio": np.zeros(800, np.int16), "text": "a"}], "Row 0 of the data: Samples must be floating-point"),
         ([{"audio": np.zeros(800), "sampling_rate": 0}], "sampling rate is 0"),
         ([{"audio": "a.wav"}, "b.wav"], "Row 1 of the data: it is a str"),
-        ({"train": [], "test": []}, "one of its values .train, test"),
+        ({"train": [], "test": []}, "by its key .train, test"),
         (pd.DataFrame(columns=["audio", "text"]), "no rows"),
         (pd.DataFrame({"sound": ["a.wav"], "text": ["a"]}), "--columns audio=NAME"),
         (7, "not one set of data"),
@@ -169,6 +169,9 @@ def test_recognise_gives_what_the_command_prints_and_its_options_hold_for_one_ca
     subtitles = command("transcribe", trained.folder, clips[0], "--output-format", "vtt").out
     assert model.recognise(soundfile.read(clips[0])[0]).subtitles("vtt") == subtitles
     assert len(api.load(trained.folder, method="ctc_beam", beam=3).recognise(clips[0], method="greedy").nbest) == 1
+    at_8_khz = (soxr.resample(soundfile.read(clips[0])[0], 16000, 8000), 8000)
+    assert model.recognise(at_8_khz).seconds == pytest.approx(soundfile.info(clips[0]).duration, abs=1e-3)
+    assert model.transcribe(pd.Series(clips)) == [line["text"] for line in printed]
     with pytest.raises(api.UserError, match="bean"):
         model.recognise(clips[0], bean=3)
 

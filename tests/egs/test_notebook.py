@@ -14,7 +14,6 @@ def test_the_notebook_goes_from_a_dataframe_to_an_export(tmp_path, hub, train_se
     from jupyter_client import AsyncKernelManager
     from nbclient import NotebookClient
 
-    pytest.importorskip("faster_whisper")
     notebook = nbformat.read(CHECKOUT / "egs/notebook/fine_tune.ipynb", 4)
     (parameters,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
     settings = ["train.max_steps=2", "data.step_seconds=4", "model.language=en", "device=cpu", "data.valid_share=0.2"]
@@ -22,6 +21,7 @@ def test_the_notebook_goes_from_a_dataframe_to_an_export(tmp_path, hub, train_se
 TABLE = {str(train_set)!r}
 CANDIDATES = [{str(hub / "whisper")!r}, {str(hub / "wav2vec2")!r}]
 OUT = {str(tmp_path)!r}
+FORMAT = "hf"
 SETTINGS = {settings}
 """
     manager = AsyncKernelManager(transport="ipc", ip=str(tmp_path / "kernel"))
@@ -34,6 +34,7 @@ SETTINGS = {settings}
     assert "Validation on" in trained
     assert all(words in tested for words in ("duration under 2 s", "plain_wer&lt;1x", "run/final"))
     assert "Language: en" in heard
-    assert f"{tmp_path}/ct2 cannot be told from" in exported
+    assert f"{tmp_path}/hf" in exported
+    assert ">tie<" in exported
     assert json.loads((tmp_path / "run/result.json").read_text())["step"] == 2
     assert (tmp_path / "comparison.html").exists()

@@ -82,6 +82,12 @@ def test_groups_by_several_columns_and_by_one_that_is_not_there(study):
     assert [columns.count(name) for name in ("client_id", "snr", "duration")] == [24, 4, 1]
     assert result["by"]["client_id=3"]["wer"] == result["by_speaker"]["3"]["wer"]
     assert sum(group["utterances"] for group in result["by"].values()) == 3 * 240
+    rows = read_rows(data)
+    halves = [write_rows(data.with_name(f"{n}.jsonl"), rows[120 * n : 120 * (n + 1)]) for n in (0, 1)]
+    one, other = compared(old, "--on", *halves, "--by", "snr")["results"]
+    assert [one["by"][name]["utterances"] + each["utterances"] for name, each in other["by"].items()] == [
+        each["utterances"] for each in result["by"].values() if each["column"] == "snr"
+    ]
     command("compare", old, "--on", data, "--by", "age").refused("no column 'age'")
 
 
@@ -113,7 +119,10 @@ def test_a_tie_says_how_much_speech_would_settle_it(tmp_path, study):
     data, old, _ = study
     draw = np.random.default_rng(2)
     other = write_texts(tmp_path / "other.txt", {row["id"]: spoilt(draw, row["text"], 0.28) for row in read_rows(data)})
-    shown = command("compare", old, other, old, "--on", data).succeeded().out
+    nearly = tmp_path / "nearly.txt"
+    nearly.write_text(old.read_text().replace("oops", "other"))
+    shown = command("compare", old, other, nearly, old, "--on", data).succeeded().out
+    assert f"{old} writes the same as {old} for every clip." in shown
     assert f"{other} cannot be told from {old}. The difference may be anything from" in shown
     assert "times the speech" in shown
     assert "more speech would hardly part them" in shown
@@ -124,7 +133,9 @@ def test_a_wide_tie_is_not_called_settled_and_few_speakers_limit_a_verdict(tmp_p
     data, old, new = study
     rows = read_rows(data)
     few = write_rows(tmp_path / "few.jsonl", rows[:4])
-    shown = command("compare", old, old, "--on", few).succeeded().out
+    nearly = tmp_path / "nearly.txt"
+    nearly.write_text(old.read_text().replace("oops", "other"))
+    shown = command("compare", old, nearly, "--on", few).succeeded().out
     assert "Narrowing that to" in shown
     assert "hardly" not in shown
     regrouped = [
@@ -150,8 +161,12 @@ def test_what_changed_the_kinds_of_error_and_a_glossary(tmp_path, study):
     new = write_texts(tmp_path / "b", {f"u{n}": "So call New York at 5, Ann?" for n in range(3)})
     (tmp_path / "terms").write_text("new york\nNewark\n")
     first, second = compared(old, new, "--on", data, "--glossary", tmp_path / "terms")["results"]
-    assert second["changes"]["mended"][0] == {"said": "new york", "written": "newark", "times": 3}
-    assert [(each["said"], each["written"]) for each in second["changes"]["broken"]] == [("five", "5"), ("", "so")]
+    assert second["changes"]["mended"][0] == {"said": "new york", "written": ["newark"], "times": 3}
+    assert [(each["said"], each["written"]) for each in second["changes"]["broken"]] == [("five", ["5"]), ("", ["so"])]
+    assert (first["glossary"]["missed"], first["glossary"]["unsaid"]) == ({"new york": 3}, ["newark"])
+    write_texts(old, {"u0": "call New York five Ann", "u1": "call New York add five Ann", "u2": said})
+    assert 'mends: "at" x2 (dropped, heard as "add")' in command("compare", old, new, "--on", data).out
+    command("compare", old, "--on", data, "--glossary", tmp_path / "terms", "--require", "recall>.9").refused("percent")
     one = pytest.approx(100 / 6)
     assert first["errors_by_kind"] == {"words": pytest.approx(200 / 6), "numbers": 0, "case": one, "punctuation": one}
     assert second["errors_by_kind"] == dict.fromkeys(("words", "numbers", "case", "punctuation"), one)
@@ -215,6 +230,9 @@ def test_results_are_evaluates_and_only_what_is_new_is_decoded(tmp_path, trained
         return [line for line in lines if ": decoding " in line]
 
     assert decoded(model, "--normaliser", "basic") == []
+    from_python = api.compare(model, data)["results"][0]
+    assert from_python["memory_bytes"] == result["memory_bytes"]
+    assert len(list(tmp_path.glob("cache/transcripts/*.jsonl"))) == 1
     assert decoded(model, hybrid.folder) == [f"{hybrid.folder}: decoding 9 clips."]
     clip = data.parent / read_rows(data)[0]["audio"]
     samples, _ = soundfile.read(clip)

@@ -17,7 +17,7 @@ def read_hotwords(path: str) -> list[str]:
     file = Path(path)
     phrases: list[str] = []
     if not file.is_file():
-        raise UserError(f"There is no file of hotwords at {path}. Write one, with a phrase on each line.")
+        raise UserError(f"There is no file at {path}. Write one, with a hotword or term on each line.")
     for number, line in lines(file):
         if _WITH_A_WEIGHT.fullmatch(line[-MOST_CHARACTERS:]):
             raise line_error(file, number, "a phrase has no weight of its own. Remove it, and use --hotword-weight")

@@ -22,7 +22,7 @@ from asr_train.scoring.results import Result
 from asr_train.storage.outputs import Outputs
 from asr_train.storage.shareable import distinct
 from asr_train.text.normalise import NAMED, named_normaliser
-from asr_train.tools.columns import groups_by, require_columns
+from asr_train.tools.columns import groups_in_each, require_columns
 from asr_train.tools.compare.cache import ClipKeys, Entry
 from asr_train.tools.compare.decoding import LANGUAGE, OWN_CODE, transcripts_of
 from asr_train.tools.compare.systems import Decoder, TranscriptFile, find_systems
@@ -111,6 +111,7 @@ def compare(
     language = next((each[0].language for each in heard if each[0].language), decoding.settings.get("language"))
     normalise = normalise.assuming(language)
 
+    all_groups = list(groups_in_each(questions.by, scored))
     by_set = []
     sets_on_page = []
     fields = ("corpus", "speaker") if questions.by_speaker else ("corpus",)
@@ -121,7 +122,7 @@ def compare(
             as_written = corpus.pairs(texts, NAMED["none"].assuming(language))
             names = {"model": system.name, "data": corpus.name, "set": short_names[corpus.name]}
             entrants.append(Entrant(names | facts | {"audio_seconds": corpus.seconds}, pairs, as_written))
-        groups = groups_by(questions.by, [corpus])
+        groups = all_groups[place]
         results = compare_on_set(entrants, normalise, fields, groups, phrases)
         by_set.append(results)
         rows = corpus.scored_rows()

@@ -22,6 +22,7 @@ from asr_train.models.locating import locate
 
 logger = logging.getLogger(__name__)
 
+_OF_TRANSCRIPTS = (".txt", ".tsv", ".csv", ".jsonl", ".json")
 _LIBRARIES = ("torch", "transformers", "onnxruntime", "ctranslate2", "sherpa-onnx", "pywhispercpp")
 
 
@@ -45,8 +46,9 @@ class Decoder:
         """A hash of all that its transcripts and its speed depend on, apart from the audio and the machine."""
         named_files = [Path(name) for name in (self.model.name, *self.options.files)]
         settings = sorted((key, _in_order(value)) for key, value in self.options.settings.items())
-        batching = (self.options.batch_seconds, self.options.workers)
-        return derive_seed(_code(), self.model, settings, batching, *map(_stamps, named_files))
+        model = (self.model.name, *self.model.weights_from, self.model.device, self.model.precision)
+        batching = (float(self.options.batch_seconds), self.options.workers)
+        return derive_seed(_code(), model, settings, batching, *map(_stamps, named_files))
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ def _find(name: str, how: ModelChoice, options: DecodingOptions, corpora: Sequen
     path = Path(name)
     if path.is_file():
         return _transcript_file(name, corpora)
+    if path.suffix.lower() in _OF_TRANSCRIPTS and not path.exists():
+        raise UserError(f"There is no file of transcripts at {name}. Check the path.")
     export_format = format_of(path)
     if export_format:
         language = {key: value for key, value in options.settings.items() if key == "language"}
