@@ -27,6 +27,8 @@ _SPEECH = 0.5
 _CLEAR_SPEECH = 0.7  # for a glance, in which the network has had no time to get used to the noise
 _GLANCE_FRAMES = 10
 _GLANCE_LEAD = 1  # frames before the loudest
+# A frame is judged together with those before it, so speech is noticed this many samples late, and let go as late.
+_DELAY = _MEAN_FRAMES * FRAME // 2
 
 # After some seconds of noise, the network misses far and whispered speech. So a round without speech ends with a new
 # state, which has heard only the round's last frames. One that has heard nothing would take clatter for speech.
@@ -44,6 +46,8 @@ _BLOCK = 1024 * FRAME  # all that is in memory of a long recording
 _MARGIN = 12_000  # around speech, for soft first and last sounds
 
 LONG_PAUSE = 3.0  # seconds without speech, which no model is given
+_SHORT_PAUSE = SAMPLE_RATE // 4  # a shorter one may lie within a word
+_SHORTEST_PART = 3 * SAMPLE_RATE  # alone, a word or two is easily misheard
 _TILE = 4 * SAMPLE_RATE
 _ALWAYS_SEARCHED = 30 * SAMPLE_RATE  # a longer clip is searched for long pauses frame by frame
 
@@ -73,15 +77,44 @@ def speech_parts(samples: np.ndarray) -> list[tuple[int, int]]:
     return parts_between_long_pauses(partial(part_of, samples), len(samples))
 
 
-def parts_between_long_pauses(read: ReadSamples, total: int) -> list[tuple[int, int]]:
-    """The parts of a recording that a model should be given. A short pause at either end stays with its part."""
-    spans = speech_spans(read, total, LONG_PAUSE)
+def parts_between_long_pauses(read: ReadSamples, total: int, window: int | None = None) -> list[tuple[int, int]]:
+    """The parts of a recording that a model should be given. A short pause at either end stays with its part.
+
+    A part that is longer than a `window` is cut at its short pauses too, as far as it has any.
+    """
+    spoken = _spoken(read, total)
+    spans = _stretches(spoken, total, LONG_PAUSE)
     short = LONG_PAUSE * SAMPLE_RATE - _MARGIN
     if len(spans) and spans[0, 0] < short:
         spans[0, 0] = 0
     if len(spans) and total - spans[-1, 1] < short:
         spans[-1, 1] = total
-    return [(start, end) for start, end in spans.tolist()]
+    parts = [(start, end) for start, end in spans.tolist()]
+    if window is None:
+        return parts
+    pauses = spoken.ravel()[1:-1].reshape(-1, 2) - _DELAY
+    return [piece for start, end in parts for piece in cut_into_windows(start, end, pauses, window)]
+
+
+def cut_into_windows(start: int, end: int, pauses: np.ndarray, window: int) -> Iterator[tuple[int, int]]:
+    """Cuts a span in the middles of some of the [pauses, 2].
+
+    Each cut is in the longest pause of a window's last third. If that has none, it is in the next one after that.
+    """
+    lengths = pauses[:, 1] - pauses[:, 0]
+    middles = pauses.sum(1) // 2
+    may_cut = (lengths >= _SHORT_PAUSE) & (middles < end - _SHORTEST_PART)
+    lengths = lengths[may_cut]
+    middles = middles[may_cut]
+    while end - start > window:
+        first, last = middles.searchsorted([start + 2 * window // 3, start + window], "right")
+        if first == len(middles):
+            break
+        chosen = first + lengths[first : max(last, first + 1)].argmax()
+        cut = int(middles[chosen])
+        yield start, cut
+        start = cut
+    yield start, end
 
 
 def speech_seconds(samples: np.ndarray) -> float:
@@ -94,7 +127,15 @@ def speech_spans(read: ReadSamples, total: int, min_pause: float = 1.0) -> np.nd
 
     Only a pause of `min_pause` seconds or more parts two stretches.
     """
-    spans = runs(np.concatenate(list(_judged_blocks(read, total)))) * FRAME
+    return _stretches(_spoken(read, total), total, min_pause)
+
+
+def _spoken(read: ReadSamples, total: int) -> np.ndarray:
+    """[spans, 2]: the samples at which speech is noticed, and let go."""
+    return runs(np.concatenate(list(_judged_blocks(read, total)))) * FRAME
+
+
+def _stretches(spans: np.ndarray, total: int, min_pause: float) -> np.ndarray:
     if not len(spans):
         return spans
     pause = round(min_pause * SAMPLE_RATE)
@@ -102,8 +143,7 @@ def speech_spans(read: ReadSamples, total: int, min_pause: float = 1.0) -> np.nd
     margin = min(_MARGIN, pause // 2)
     starts = spans[np.r_[True, is_a_pause], 0] - margin
     ends = spans[np.r_[is_a_pause, True], 1] + margin
-    # A frame is judged together with those before it, so speech is noticed that much late, and let go as late.
-    spans = np.stack([starts, ends], 1) - _MEAN_FRAMES * FRAME // 2
+    spans = np.stack([starts, ends], 1) - _DELAY
     return np.asarray(spans.clip(0, total))
 
 

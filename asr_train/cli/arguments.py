@@ -304,9 +304,8 @@ def _decoding(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--batch-seconds",
         type=positive(float),
-        default=120,
         metavar="X",
-        help="the audio in a batch, with its padding (default: 120)",
+        help="the audio in a batch, with its padding (default: 120, or for Whisper more if memory allows)",
     )
     group.add_argument(
         "--device",

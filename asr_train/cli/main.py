@@ -4,6 +4,7 @@ Each command's module is imported only when it runs, so that the light ones answ
 """
 
 import argparse
+import atexit
 import gc
 import importlib
 import io
@@ -55,6 +56,7 @@ def _import_command(module: str) -> ModuleType:
         let_threads_sleep_on_busy_cores()
     # Searching torch's million new objects for garbage, again and again, would take a fifth of the start.
     gc.disable()
+    atexit.register(gc.freeze)  # and the same goes for those of transformers, at the end
     try:
         return importlib.import_module(f"asr_train.cli.{module}")
     finally:

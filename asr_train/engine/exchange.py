@@ -53,26 +53,46 @@ class Exchange:
 
     def distribute(self, wholes: Mapping[str, Tensor], owners: Mapping[str, int]) -> dict[str, Tensor]:
         """From the whole fp32 tensors that this rank owns, its flat part of every one."""
+        replicated = {name: owner for name, owner in owners.items() if self._is_replicated(name)}
+        sharded = {name: owner for name, owner in owners.items() if name not in replicated}
+        parts = self._scatter(wholes, sharded) | self._broadcast(wholes, replicated)
+        return {name: parts[name] for name in owners}
+
+    def _is_replicated(self, name: str) -> bool:
+        spans = self.spans[name]
+        return len(spans) > 1 and len(set(spans)) == 1
+
+    def _scatter(self, wholes: Mapping[str, Tensor], owners: Mapping[str, int]) -> dict[str, Tensor]:
         me = self.ranks.rank
         parts = {}
         transfers: list[Transfer] = []
-        broadcasts: list[Any] = []
         for name, owner in owners.items():
             spans = self.spans[name]
             if owner == me:
                 pieces = [piece_of(wholes[name], span) for span in spans]
                 parts[name] = pieces[me]
-            else:
-                parts[name] = torch.empty(len(spans[me]), device=self.ranks.device)
-            if len(spans) > 1 and len(set(spans)) == 1:
-                broadcasts.append(dist.broadcast(parts[name], owner, async_op=True))
-            elif owner == me:
                 transfers += [(dist.isend, piece, rank) for rank, piece in enumerate(pieces) if rank != me]
             else:
+                parts[name] = torch.empty(len(spans[me]), device=self.ranks.device)
                 transfers.append((dist.irecv, parts[name], owner))
         _complete(transfers)
-        for broadcast in broadcasts:
-            broadcast.wait()
+        return parts
+
+    def _broadcast(self, wholes: Mapping[str, Tensor], owners: Mapping[str, int]) -> dict[str, Tensor]:
+        """Each owner sends all of its tensors in one buffer."""
+        parts: dict[str, Tensor] = {}
+        requests: list[Any] = []
+        for sender in sorted(set(owners.values())):
+            names = [name for name, owner in owners.items() if owner == sender]
+            sizes = [self.shapes[name].numel() for name in names]
+            if sender == self.ranks.rank:
+                buffer = torch.cat([wholes[name].flatten() for name in names])
+            else:
+                buffer = torch.empty(sum(sizes), device=self.ranks.device)
+            requests.append(dist.broadcast(buffer, sender, async_op=True))
+            parts.update(zip(names, buffer.split(sizes), strict=True))
+        for request in requests:
+            request.wait()
         return parts
 
 

@@ -17,6 +17,7 @@ from asr_train.models.contract import EXPORT_RECIPE, Origin, Recogniser, StockEx
 from asr_train.models.families.general.adapter import Adapter
 from asr_train.models.families.general.features import SHORTEST
 from asr_train.models.heads.ctc import Ctc
+from asr_train.models.peft_adapters import merge_lora
 from asr_train.models.store.privacy import is_hub_name
 from asr_train.storage import local_paths
 from asr_train.storage.writing import write_json
@@ -60,7 +61,7 @@ class TransformersExporter(Exporter):
         return {"auto_class": stock.auto_class, "shortest_samples": shortest, **stock.request._asdict()}
 
     def _save_and_reload(self, stock: StockExport, folder: Path) -> Any:
-        _merge_lora(stock.network)
+        merge_lora(stock.network)
         logging.getLogger("DeepSpeed").disabled = True  # saving imports it, and it would warn on standard output
         stock.network.save_pretrained(folder)
         auto_class = getattr(hub.transformers(), stock.auto_class)
@@ -121,11 +122,3 @@ def _record_speech_detector(config: Any, detects_speech: bool) -> None:
 def _spell_frames(processor: Any, blank: int, tokens: list[int]) -> str:
     """The text that a CTC processor gives for these tokens, each of which lasts two frames."""
     return str(processor.decode([each for token in tokens for each in (token, token, blank)]))
-
-
-def _merge_lora(network: Any) -> None:
-    for name, layer in list(network.named_modules()):
-        if hasattr(layer, "base_layer"):
-            layer.merge()
-            network.set_submodule(name, layer.base_layer)
-    vars(network).pop("peft_config", None)

@@ -14,7 +14,7 @@ from asr_train.audio.levels import audible, cut_at_pauses, part_of, read_after
 from asr_train.audio.reading import AudioError
 from asr_train.audio.speech import parts_between_long_pauses, speech_parts
 from asr_train.core.batch import Batch
-from asr_train.core.utterance import SAMPLE_RATE, Problem
+from asr_train.core.utterance import DEFAULT_BATCH_SECONDS, SAMPLE_RATE, Problem
 from asr_train.data.corpus import Corpus
 from asr_train.data.index.cache import reindexing_after_an_outage
 from asr_train.data.loading.evaluation import Advance, Batching, EvaluationBatch, LongClip, corpus_batches
@@ -65,10 +65,11 @@ def transcribe_corpus(
     meta = corpus.index.meta
     language = transcriber.language
     model.check_labels([language] if language else meta["languages"], meta["tasks"], training=False)
+    batching = batching._replace(seconds=transcriber.batch_seconds(batching))
     with reindexing_after_an_outage([corpus.index]):
         transcriber = transcriber.among(sample_of_corpus(corpus, model, language, batching.retry_policy), forward)
         for loaded in corpus_batches(corpus, model, batching, text_encoder, needed, language):
-            yield transcribe_batch(loaded, transcriber, forward, observer, advance)
+            yield transcribe_batch(loaded, transcriber, forward, observer, advance, batching.seconds)
 
 
 def transcribe_batch(
@@ -77,8 +78,9 @@ def transcribe_batch(
     forward: Forward,
     observer: Observer | None = None,
     advance: Advance = _ignore,
+    batch_seconds: float = DEFAULT_BATCH_SECONDS,
 ) -> Transcribed:
-    """Transcribes a batch, and then its long clips. Audio without speech gets no text.
+    """Transcribes a batch, and then its long clips, `batch_seconds` of them at a time. Only speech gets text.
 
     A short clip joins the long ones if it has a long pause or a change of language, or if the search has failed on it.
     """
@@ -94,7 +96,9 @@ def transcribe_batch(
             in_parts.append(_Spoken(clip, parts))
         except AudioError as error:
             unreadable.append(error.as_problem(clip.row.utterance.id))
-    for (clip, _), result in zip(in_parts, _in_parts(in_parts, transcriber, forward, advance), strict=True):
+    most_rows = max(int(batch_seconds * SAMPLE_RATE // transcriber.model.longest_clip), len(in_parts))
+    results = _in_parts(in_parts, most_rows, transcriber, forward, advance)
+    for (clip, _), result in zip(in_parts, results, strict=True):
         if isinstance(result, AudioError):
             unreadable.append(result.as_problem(clip.row.utterance.id))
         else:
@@ -143,20 +147,22 @@ def _of_rows(
 
 
 def _spans_of_long_clip(clip: LongClip, transcriber: Transcriber) -> list[tuple[int, int]]:
-    if transcriber.config.detects_speech and not transcriber.streams:
-        return parts_between_long_pauses(clip.read, clip.row.samples)
-    return [(0, clip.row.samples)]
+    if transcriber.streams or not transcriber.config.detects_speech:
+        return [(0, clip.row.samples)]
+    if transcriber.long_form:  # a part's windows wait for each other, but those of different parts share a batch
+        return parts_between_long_pauses(clip.read, clip.row.samples, transcriber.model.longest_clip)
+    return parts_between_long_pauses(clip.read, clip.row.samples)
 
 
 def _in_parts(
-    clips: list[_Spoken], transcriber: Transcriber, forward: Forward, advance: Advance
+    clips: list[_Spoken], most_rows: int, transcriber: Transcriber, forward: Forward, advance: Advance
 ) -> list[Transcript | AudioError]:
     """Transcribes each part as a clip of its own, and joins each clip's transcripts at their times."""
     if transcriber.streams:  # a stream hears everything, and finds the speech itself
         clips = [_Spoken(clip, [Part(0, clip.row.samples, clip.row.utterance.language)]) for clip, _ in clips]
     pieces = [_piece(clip, part) for clip, parts in clips for part in parts]
     advance(sum(clip.row.samples for clip, _ in clips) - sum(piece.row.samples for piece in pieces))
-    found = iter(_long_clips(pieces, len(clips), transcriber, forward, advance))
+    found = iter(_long_clips(pieces, most_rows, transcriber, forward, advance))
     return [_joined(each, list(islice(found, len(each.parts))), transcriber) for each in clips]
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from asr_train.core.errors import UserError
-from asr_train.core.utterance import DEFAULT_BATCH_SECONDS
 from asr_train.data.loading.workers import MOST_PROCESSES
 
 
@@ -25,11 +24,11 @@ class DecodingOptions:
     """How one call decodes."""
 
     settings: Mapping[str, Any] = field(default_factory=dict)  # `language`, and changes of the model's own
-    batch_seconds: float = DEFAULT_BATCH_SECONDS
+    batch_seconds: float | None = None  # by default, what the model and the device have room for
     workers: int | None = None  # processes that read the audio; by default, some beside a GPU
 
     def __post_init__(self) -> None:
-        if not self.batch_seconds > 0:
+        if self.batch_seconds is not None and not self.batch_seconds > 0:
             raise UserError(f"batch_seconds is {self.batch_seconds}, but must be above 0.")
         if self.workers is not None and not (isinstance(self.workers, int) and 0 <= self.workers <= MOST_PROCESSES):
             raise UserError(f"workers is {self.workers!r}, but must be a whole number from 0 to {MOST_PROCESSES}.")

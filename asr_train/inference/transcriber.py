@@ -10,7 +10,8 @@ import torch
 from asr_train import longform
 from asr_train.core.batch import Batch, Row
 from asr_train.core.errors import UserError
-from asr_train.data.loading.evaluation import LongClip
+from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.data.loading.evaluation import Batching, LongClip
 from asr_train.inference.config import DecodingConfig
 from asr_train.inference.languages import LanguageDetector, detect_rows
 from asr_train.inference.methods import METHODS, biased_method, heads_used
@@ -35,6 +36,7 @@ SCORERS = (
 )
 # The settings that no scorer is built from, so that a change of them need not load a language model again.
 _NOT_FOR_SCORERS = ("beam", "ctc_weight", "length_penalty", "chunk_ms", "endpoint_ms", "speech_detector")
+_MOST_BATCH_SECONDS = 1920  # whatever fits, so that an interrupted command loses little
 
 # Is shown each batch with its encoding, so that a loss can be computed without encoding the batch again.
 Observer = Callable[[Recogniser, Encoded, Batch], None]
@@ -108,6 +110,14 @@ class Transcriber:
     def long_form(self) -> longform.WindowDecoder | None:
         """What decodes long audio a window at a time, if the searching head can do that."""
         return longform.window_decoder(self.model, self.head, self.search, self.timing_head)
+
+    def batch_seconds(self, batching: Batching) -> float:
+        """The audio in a batch, with its padding."""
+        bytes_a_sample = self.model.decoding_bytes(self.config.most_hypotheses)
+        if bytes_a_sample is None:
+            return batching.seconds
+        fitting = batching.room / bytes_a_sample / SAMPLE_RATE
+        return max(batching.seconds, min(fitting, _MOST_BATCH_SECONDS))
 
     def with_options(
         self, config: DecodingConfig | None = None, confidence: bool | None = None, word_times: bool | None = None

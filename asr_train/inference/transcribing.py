@@ -26,6 +26,7 @@ from asr_train.data.loading.workers import loader_workers
 from asr_train.data.sampling.requests import Topology
 from asr_train.engine.frozen import for_inference
 from asr_train.engine.machine import require_working_gpu, unusable_gpu
+from asr_train.engine.memory import decoding_room
 from asr_train.engine.precision import named_precision
 from asr_train.engine.ranks import Ranks
 from asr_train.inference.config import USUAL_CHUNK_MS, DecodingConfig, stored_decoding
@@ -38,6 +39,7 @@ from asr_train.inference.transcript import Transcript
 from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.deferred import deferring
 from asr_train.models.locating import forget_branches
+from asr_train.models.peft_adapters import merge_lora
 from asr_train.models.store.loading import open_model
 from asr_train.models.store.metadata import ModelMetadata
 
@@ -53,6 +55,7 @@ class OpenModel:
     folder: Path
     forward: Forward
     device: torch.device
+    room: int  # the bytes that a batch may fill
     # Opens it with other settings, for a model that has weights for each language.
     reopen: Callable[..., "OpenModel"]
 
@@ -84,7 +87,12 @@ class OpenModel:
         workers = options.workers
         if workers is None:
             workers = loader_workers(on_gpu)
-        return Batching(options.batch_seconds, topology, workers, on_gpu)
+        if options.batch_seconds:
+            return Batching(options.batch_seconds, topology, workers, on_gpu)
+        room = self.room
+        if ranks:
+            room = min(ranks.gather(room))
+        return Batching(topology=topology, workers=workers, pin=on_gpu, room=room)
 
     def transcribe_corpus(self, corpus: Corpus, transcriber: Transcriber, batching: Batching) -> dict[int, Transcript]:
         """Returns this rank's transcripts, by row of the index. Unreadable clips are left out, with a warning."""
@@ -118,6 +126,7 @@ class OpenModel:
         A `language` replaces the transcriber's. The clips are taken for one corpus.
         """
         transcriber, forward = self._in_language(transcriber, _checked(language) or transcriber.language)
+        seconds = transcriber.batch_seconds(Batching(room=self.room))
         transcripts: dict[int, Transcript] = {}
         try:
             opened = [_open_clip(clip, place, transcriber.language) for place, clip in enumerate(clips)]
@@ -125,8 +134,8 @@ class OpenModel:
             readers = [read for _, read in opened]
             if must_detect(transcriber.model, transcriber.language):
                 transcriber = transcriber.among(list(map(LongClip, rows, readers)), forward)
-            for loaded in clip_batches(rows, readers, transcriber.model):
-                batch = transcribe_batch(loaded, transcriber, forward)
+            for loaded in clip_batches(rows, readers, transcriber.model, seconds):
+                batch = transcribe_batch(loaded, transcriber, forward, batch_seconds=seconds)
                 if batch.unreadable:
                     problem = batch.unreadable[0]
                     raise UserError(f"{problem.cause}: {problem.detail}")
@@ -182,8 +191,10 @@ def open_for_decoding(choice: ModelChoice, **changes: Any) -> OpenModel:
     # A model draws initial weights before the stored ones replace them.
     with torch.random.fork_rng(devices=()), deferring():
         model, metadata = open_model(name, choice.trust_code, changes, moved=choice.weights_from)
+    merge_lora(model)
     reopen = lru_cache(maxsize=1)(partial(open_for_decoding, choice))
-    return OpenModel(model, metadata, Path(name), for_inference(model, precision, device), device, reopen)
+    forward = for_inference(model, precision, device)
+    return OpenModel(model, metadata, Path(name), forward, device, decoding_room(device), reopen)
 
 
 def choose_device(name: str | torch.device) -> torch.device:

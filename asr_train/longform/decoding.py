@@ -59,6 +59,7 @@ class _Cursor:
         self.longest = longest
         self.detects_speech = detects_speech
         self.done = 0  # samples
+        self.ahead = np.zeros(0, np.float32)  # read, from `done` on; a file that cannot seek is slow to go back in
         self.stretches: list[Stretch] = []
         self.error: AudioError | None = None
         self.stops: list[int] = []  # after a loop: the samples at which the next windows must end
@@ -72,13 +73,13 @@ class _Cursor:
                 self.halvings = 0
             end = min(self.done + self.longest, self.row.samples, *self.stops)
             try:
-                samples = self.read(self.done, end - self.done)
+                samples = self._read_until(end)
             except AudioError as error:
                 self.error = error
                 return None
             if samples.any() and (not self.detects_speech or has_speech(samples)):
                 return audible(samples)
-            self.done = end
+            self._move_by(end - self.done)
         return None
 
     def row_for(self, samples: np.ndarray) -> Row:
@@ -98,7 +99,17 @@ class _Cursor:
             confidence = math.exp(_mean_log_probability(result.hypothesis))
             stretch = Stretch(start, text, result.hypothesis.score, confidence, result.segments, result.words)
             self.stretches.append(stretch)
-        self.done += result.samples
+        self._move_by(result.samples)
+
+    def _read_until(self, end: int) -> np.ndarray:
+        reached = self.done + len(self.ahead)
+        if reached < end:
+            self.ahead = np.concatenate([self.ahead, self.read(reached, end - reached)])
+        return self.ahead[: end - self.done]
+
+    def _move_by(self, samples: int) -> None:
+        self.done += samples
+        self.ahead = self.ahead[samples:].copy()  # a view would keep every window of the recording in memory
 
 
 def window_decoder(model: Recogniser, head: Head, search: Search, timing_head: Head | None) -> "WindowDecoder | None":

@@ -247,6 +247,10 @@ class Recogniser(nn.Module, ABC):
         """The number of samples that the model computes for each clip."""
         return samples
 
+    def decoding_bytes(self, hypotheses: int) -> float | None:
+        """The memory that a search takes for each sample of `cost`, if that is known."""
+        return None
+
     def training_cost(self, samples: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         """The cost of each clip with what the losses add. Micro-batches are balanced by it."""
         return self.cost(samples)

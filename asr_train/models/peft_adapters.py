@@ -1,11 +1,14 @@
-"""Merges an adapter that peft has saved into its base model, which is then a model like any other."""
+"""Merges adapters into their base model, which is then a model like any other."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from asr_train.core.errors import UserError, import_extra, some
+from asr_train.models.deferred import Fetch, assign, fetcher, place
 
 _KINDS = ("LORA", "ADALORA", "LOHA", "LOKR", "IA3", "OFT")  # others cannot be merged, or load further models
 
@@ -34,3 +37,21 @@ def with_adapter_merged(network: Any, weights: Path | None, name: str) -> Any:
     for key, weight in merged.named_parameters():
         weight.requires_grad_(key in trainable)
     return merged
+
+
+def merge_lora(model: nn.Module) -> None:
+    """Replaces each layer that a run has given LoRA by a plain one. Deferred weights stay deferred."""
+    modules: dict[str, Any] = dict(model.named_modules())
+    for name, layer in modules.items():
+        vars(layer).pop("peft_config", None)
+        if hasattr(layer, "lora_A"):
+            weight = layer.base_layer.weight
+            assign(weight, partial(_adapted_weight, fetcher(weight), layer))
+            model.set_submodule(name, layer.base_layer)
+
+
+@torch.no_grad()
+def _adapted_weight(base: Fetch, layer: Any) -> Tensor:
+    for factor in (layer.lora_A.default, layer.lora_B.default):
+        place(factor.weight, torch.device("cpu"), torch.float32)
+    return base().float() + layer.get_delta_weight("default")

@@ -14,6 +14,7 @@ from asr_train.core.batch import Batch
 from asr_train.core.errors import some
 from asr_train.data.sampling.requests import StepBatch
 from asr_train.engine.base import Engine
+from asr_train.engine.heap import HeapTrimmer
 from asr_train.engine.memory import peak_bytes
 from asr_train.objectives.contract import Objective
 from asr_train.optim.schedule import Schedule
@@ -66,6 +67,7 @@ class Trainer:
 
         `after_step` is called on all ranks with each step's seconds, once that step is validated and saved.
         """
+        heap = HeapTrimmer()
         with manual_garbage_collection():
             if self.progress.validation_due:
                 self._validate_at_the_start()
@@ -85,6 +87,7 @@ class Trainer:
                     after_step(seconds)
                 if step % self.config.gc_interval == 0:
                     gc.collect()
+                heap.after_step()
                 self.expect_step()
         self.save()
         self.writer.drain()

@@ -31,6 +31,7 @@ class Batching(NamedTuple):
     workers: int = 0
     pin: bool = False
     retry_policy: RetryPolicy | None = None
+    room: int = 0  # bytes; a batch gets more than `seconds` if the model knows that more fit in these
 
 
 class LongClip(NamedTuple):
@@ -115,10 +116,12 @@ def _own_batches(index: Index, usable: np.ndarray, rules: ClipRules, batching: B
     return batches[topology.rank :: topology.processes]
 
 
-def clip_batches(rows: Sequence[Row], readers: Sequence[ReadSamples], rules: ClipRules) -> Iterator[EvaluationBatch]:
+def clip_batches(
+    rows: Sequence[Row], readers: Sequence[ReadSamples], rules: ClipRules, seconds: float
+) -> Iterator[EvaluationBatch]:
     """Batches of clips that are in no corpus, such as samples in memory. Each row has a function that reads it."""
     costs = rules.cost(np.array([row.samples for row in rows], np.int64))
-    for places in batches_by_cost(costs, DEFAULT_BATCH_SECONDS * SAMPLE_RATE):
+    for places in batches_by_cost(costs, seconds * SAMPLE_RATE):
         waveforms = []
         short_rows = []
         long_clips = []

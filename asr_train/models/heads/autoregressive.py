@@ -22,6 +22,7 @@ from asr_train.search.sampling import Sampling
 
 # So that a decoder which loops is cut short, a policy may write twice the row's own tokens and this many more.
 SPARE_TOKENS = 16
+_FEWEST_ACTIVE = 0.75  # the share of the rows, down to which those that have ended are carried along
 
 
 class Autoregressive(Head):
@@ -130,12 +131,22 @@ class HypothesesByRow:
         self.columns = 1  # the most hypotheses that a row has
         self.places: Tensor | None = None  # of the hypotheses in that grid; None while they fill it in order
 
-    def follow(self, parents: Tensor) -> slice:
-        """Follows a step of the search. Returns the rows to narrow to, since those around them have ended."""
+    def follow(self, parents: Tensor) -> slice | Tensor:
+        """Follows a step of the search. Returns the rows to keep, since others have ended.
+
+        Narrowing to a slice copies nothing. Rows that have ended within it are dropped once they are many.
+        """
         owners = [self.owners[parent] for parent in parents.tolist()]
-        first = min(owners)
-        self.owners = [owner - first for owner in owners]
-        self.rows = max(self.owners) + 1
+        kept = sorted(set(owners))
+        rows: slice | Tensor = slice(kept[0], kept[-1] + 1)
+        span = range(kept[0], kept[-1] + 1)
+        if len(kept) > _FEWEST_ACTIVE * len(span):
+            kept = list(span)
+        else:
+            rows = torch.tensor(kept, device=parents.device)
+        numbers = {row: number for number, row in enumerate(kept)}
+        self.owners = [numbers[owner] for owner in owners]
+        self.rows = len(kept)
         self.columns = max(Counter(owners).values())
         taken = [0] * self.rows
         places = []
@@ -145,7 +156,7 @@ class HypothesesByRow:
         self.places = None
         if places != list(range(self.rows * self.columns)):
             self.places = torch.tensor(places, device=parents.device)
-        return slice(first, first + self.rows)
+        return rows
 
     def together(self, states: Tensor) -> Tensor:
         """[hypotheses, positions, width] -> [rows, hypotheses of a row * positions, width]"""

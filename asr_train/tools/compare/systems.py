@@ -47,7 +47,7 @@ class Decoder:
         named_files = [Path(name) for name in (self.model.name, *self.options.files)]
         settings = sorted((key, _in_order(value)) for key, value in self.options.settings.items())
         model = (self.model.name, *self.model.weights_from, self.model.device, self.model.precision)
-        batching = (float(self.options.batch_seconds), self.options.workers)
+        batching = (float(self.options.batch_seconds or 0), self.options.workers)
         return derive_seed(_code(), model, settings, batching, *map(_stamps, named_files))
 
 

@@ -54,8 +54,9 @@ class CachedMemory(Memory):
     def follow(self, parents: Tensor) -> None:
         """Follows a step of the search, in which each hypothesis continues the one that `parents` names."""
         rows = self.hypotheses.follow(parents)
-        self.cache = {layer: (keys[rows], values[rows]) for layer, (keys, values) in self.cache.items()}
-        self.states = self.states[rows]
+        for layer in self.cache:  # one at a time, so that a copy takes little more memory
+            keys, values = self.cache[layer]
+            self.cache[layer] = keys[rows], values[rows]
         if self.mask is not None:
             self.mask = self.mask[rows]
 

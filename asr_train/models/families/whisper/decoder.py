@@ -121,15 +121,14 @@ class WhisperDecoder(Autoregressive, WindowReader):
     def start_generation(self, encoded: Encoded, batch: Batch) -> Generation:
         """A generation without the tokens that stock transformers suppresses, and with the rules of long audio."""
         plain = self.start_sampling(encoded, batch)
-        always = self.generation_config.suppress_tokens or []
+        always = batch.on_device(torch.tensor(self.generation_config.suppress_tokens or [], dtype=torch.int64))
         at_first = self.generation_config.begin_suppress_tokens or []
 
         def advance(tokens: Tensor, parents: Tensor | None) -> Tensor:
-            logits = plain.advance(tokens, parents)
-            logits[:, always] = -torch.inf
-            return logits
+            return plain.advance(tokens, parents).index_fill_(1, always, -torch.inf)
 
-        plain.logits[:, [*always, *at_first]] = -torch.inf
+        plain.logits.index_fill_(1, always, -torch.inf)
+        plain.logits[:, at_first] = -torch.inf
         generation = plain._replace(advance=advance)
         if self.reads_windows and _is_timed(batch):
             return with_rules(generation, [self.timestamps.rule])
@@ -184,14 +183,13 @@ class WhisperDecoder(Autoregressive, WindowReader):
         return self.most_positions - self.prefixes.length - len(self.prompt)
 
     def _decode(self, tokens: Tensor, memory: Tensor | Memory, mask: Tensor | None = None, cache: Any = None) -> Tensor:
-        """[rows, positions] of the tokens that follow those in the cache -> [rows, positions, width]"""
+        """[rows, positions] of tokens -> [rows, positions, width]. Only one token may follow those in a cache."""
         decoder = self.network.model.decoder
         done = 0 if cache is None else cache.get_seq_length()
-        known = torch.arange(done + tokens.shape[1], device=tokens.device)
-        states = decoder.embed_tokens(tokens) + decoder.embed_positions(tokens, position_ids=known[done:])
+        positions = torch.arange(done, done + tokens.shape[1], device=tokens.device)
+        states = decoder.embed_tokens(tokens) + decoder.embed_positions(tokens, position_ids=positions)
         states = F.dropout(states, decoder.dropout, decoder.training)
-        causal = (known[done:, None] >= known)[None, None]
         caching = {"use_cache": False} if cache is None else cache_argument(decoder, cache)
-        for layer in decoder.layers:
-            states = layer(states, causal, memory, encoder_attention_mask=mask, **caching)
+        for layer in decoder.layers:  # without a mask their own attention is causal, and flash kernels can serve it
+            states = layer(states, None, memory, encoder_attention_mask=mask, **caching)
         return decoder.layer_norm(states)

@@ -46,6 +46,7 @@ FFT_SIZE = 400
 HOP = 160
 SAMPLES_A_FRAME = 2 * HOP
 SILENT_FRAMES = 25  # kept after a clip of its real length, since Whisper has always heard silence there
+_COPIES_OF_LOGITS = 4  # that a step of a search holds
 
 
 @dataclass(frozen=True)
@@ -231,6 +232,14 @@ class Whisper(Pretrained):
             return samples + (SILENT_FRAMES + SINKS + STRETCHES) * SAMPLES_A_FRAME
         return -(-samples // self.longest_clip) * self.longest_clip
 
+    def decoding_bytes(self, hypotheses: int) -> float:
+        config = self.whisper.config
+        keys_and_values = 2 * config.decoder_layers * self.width
+        of_the_encoder = 2 * config.encoder_ffn_dim + 4 * self.width  # at its peak, which is over before the search
+        of_a_window = self.most_frames * max(of_the_encoder, keys_and_values + self.width)
+        of_a_hypothesis = config.max_target_positions * keys_and_values + _COPIES_OF_LOGITS * config.vocab_size
+        return torch.float32.itemsize * (of_a_window + hypotheses * of_a_hypothesis) / self.longest_clip
+
     def check_labels(self, languages: Collection[str | None], tasks: Collection[str | None], training: bool) -> None:
         for task in tasks:
             self.prefixes.task_token(task)
@@ -239,9 +248,11 @@ class Whisper(Pretrained):
     def encode_batch(self, batch: Batch, for_search: bool = False) -> Encoded:
         if not self.decoder:  # a speech LLM takes the frames of the clip itself, without the silence after it
             return Encoded(self._encode(batch, "real").states, self.output_frames(batch.lengths))
-        if for_search:
-            return self._encode(batch, self.search_window)
-        return self._encode(batch, self.window)
+        if not for_search:
+            return self._encode(batch, self.window)
+        if self.search_window == "full" and batch.waveforms.is_cpu:
+            return self._encode_one_by_one(batch)
+        return self._encode(batch, self.search_window)
 
     def encode_briefly(self, batch: Batch) -> Encoded:
         if self.state.sinks:
@@ -324,6 +335,12 @@ class Whisper(Pretrained):
         for layer in encoder.layers:
             states = layer(states, visible)
         return Encoded(encoder.layer_norm(states), frames)
+
+    def _encode_one_by_one(self, batch: Batch) -> Encoded:
+        """One full window keeps a CPU busy, and several would no longer fit in its cache."""
+        windows = [self._encode(batch.select([place]), "full") for place in range(len(batch.rows))]
+        states = torch.cat([each.states for each in windows])
+        return Encoded(states, torch.cat([each.lengths for each in windows]))
 
     def _encode_sparsely(self, states: Tensor, frames: list[int], batch: Batch) -> Encoded:
         encoder = self.whisper.model.encoder
