@@ -28,7 +28,7 @@ from asr_train.config.job import Command, training_job
 from asr_train.data.loading.loader import loading
 from asr_train.data.sampling.requests import Topology
 from asr_train.data.sampling.sampler import Position
-from asr_train.engine.base import EngineSetup
+from asr_train.engine.config import EngineSetup
 from asr_train.engine.memory import peak_bytes
 from asr_train.engine.ranks import Ranks
 from asr_train.run.build import build_run

@@ -37,7 +37,7 @@ from asr_train.data.sampling.sampler import Position, Sampler
 from asr_train.data.targets import TextEncoder
 from asr_train.models.contract import Origin
 from asr_train.models.encoders.conformer.config import ConformerConfig
-from asr_train.models.families import create_model
+from asr_train.models.families.creating import create_model
 from asr_train.storage import block_cache
 from asr_train.text.normalise import Normaliser
 from asr_train.text.tokenizers import CharacterTokenizer

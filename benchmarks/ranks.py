@@ -10,7 +10,7 @@ from asr_train.engine.launch import free_port
 
 os.environ["OMP_NUM_THREADS"] = "1"
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["asr_train.cli.train_command", "torch._dynamo", "torch.utils.tensorboard"])
+_SERVER.set_forkserver_preload(["asr_train.cli.training", "torch._dynamo", "torch.utils.tensorboard"])
 
 
 def start_ranks(count: int, function: Callable[..., None], *arguments: Any) -> list[BaseProcess]:

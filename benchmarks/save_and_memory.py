@@ -17,8 +17,8 @@ from asr_train.checkpoint.writer import CheckpointWriter, RunRecord
 from asr_train.cli.process import keep_freed_memory, return_freed_memory
 from asr_train.config.job import Command, training_job
 from asr_train.core.batch import FILLER, Batch, Row
-from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import create_engine
+from asr_train.engine.config import EngineSetup
 from asr_train.engine.launch import wants_cpu
 from asr_train.engine.memory import peak_bytes
 from asr_train.engine.ranks import Ranks, close_process_group

@@ -12,7 +12,7 @@ from asr_train.audio.features import frame_count
 from asr_train.audio.rounded_shapes import rounded
 from asr_train.config.job import Command, training_job
 from asr_train.data.sampling.requests import Topology
-from asr_train.engine.base import EngineSetup
+from asr_train.engine.config import EngineSetup
 from asr_train.engine.ranks import Ranks
 from asr_train.run.build import build_run
 

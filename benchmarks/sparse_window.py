@@ -18,7 +18,8 @@ from asr_train.core.batch import Batch, Row
 from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.engine.frozen import for_inference
 from asr_train.models.contract import Origin
-from asr_train.models.families.whisper.model import FAMILY, WhisperConfig
+from asr_train.models.families.whisper.config import WhisperConfig
+from asr_train.models.families.whisper.model import FAMILY
 
 CLIPS = 4
 

@@ -22,7 +22,8 @@ from torch import Tensor
 from torchaudio.functional import rnnt_loss
 
 from asr_train.core.batch import Batch
-from asr_train.models.heads.transducer.head import TransducerConfig, TransducerHead
+from asr_train.models.config import TransducerConfig
+from asr_train.models.heads.transducer.head import TransducerHead
 from asr_train.models.outputs import Encoded
 
 ROWS, FRAMES, TOKENS, CLASSES, WIDTH = 8, 250, 50, 500, 512

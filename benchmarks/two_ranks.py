@@ -17,8 +17,9 @@ from asr_train.cli.process import keep_freed_memory
 from asr_train.config.job import Command, training_job
 from asr_train.data.loading.loader import loading
 from asr_train.data.sampling.requests import Topology
-from asr_train.engine.base import Engine, EngineSetup
+from asr_train.engine.base import Engine
 from asr_train.engine.choose import create_engine
+from asr_train.engine.config import EngineSetup
 from asr_train.engine.ranks import Ranks, close_process_group
 from asr_train.run.build import build_run
 from asr_train.training.monitoring.profiling import manual_garbage_collection

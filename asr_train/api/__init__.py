@@ -19,12 +19,13 @@ from asr_train.api.tools import (
     transcribe,
 )
 from asr_train.api.training import dry_run, resume, train
+from asr_train.audio.config import SpecAugmentConfig
 from asr_train.audio.features import filterbanks, frame_count, normalised
-from asr_train.audio.specaugment import SpecAugmentConfig
 from asr_train.core.batch import Batch, length_mask
 from asr_train.core.errors import UserError
-from asr_train.models.contract import ModelConfig, Recogniser
-from asr_train.models.encoder_with_heads import EncoderWithHeads, HeadsConfig
+from asr_train.models.config import HeadsConfig, ModelConfig
+from asr_train.models.contract import Recogniser
+from asr_train.models.encoder_with_heads import EncoderWithHeads
 from asr_train.models.encoders.base import Encoder
 from asr_train.models.encoders.front_end import FilterbankFrontEnd
 from asr_train.models.heads.autoregressive import token_sums

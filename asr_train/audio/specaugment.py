@@ -1,29 +1,17 @@
 """SpecAugment whose masks depend on a clip's own seed and length alone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from asr_train.core.schema import NonNegative, Range, Whole, up_to
+from asr_train.audio.config import SpecAugmentConfig
 from asr_train.core.seeds import scramble, uniforms
 
 FILTERBANK_RATE = 100  # frames a second
 _SECONDS_A_WARP = 0.6
 _BANDS_A_WARP = 3
-
-
-@dataclass(frozen=True)
-class SpecAugmentConfig:
-    frequency_masks: Annotated[int, up_to(1_000, least=0)] = 2
-    frequency_width: Whole = 15
-    time_masks_per_second: Annotated[float, Range("a number from 0 to 1000", 0, 1000)] = 0.8
-    time_width: Whole = 20
-    time_warp: Whole = 0  # the most frames by which a moment may move
-    frequency_warp: NonNegative = 0.0  # the most bins by which a frequency may move
 
 
 def spec_augment(

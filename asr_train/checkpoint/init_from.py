@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from asr_train.checkpoint.config import InitConfig
-from asr_train.checkpoint.layout import find_model_folder
+from asr_train.checkpoint.layout import find_source
 from asr_train.core.errors import UserError, counted, some
 from asr_train.core.prefixes import has_prefix, matching
 from asr_train.core.schema import flatten
@@ -25,13 +25,6 @@ from asr_train.text.loading import load_tokenizer
 from asr_train.text.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
-
-
-def find_source(path: str) -> Path:
-    """The file of weights, or the model folder, that `init_from.path` stands for."""
-    if Path(path).is_file():
-        return Path(path).absolute()
-    return find_model_folder(path).absolute()
 
 
 def initialise(

@@ -12,7 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from asr_train.core.errors import UserError
-from asr_train.models.store.metadata import METADATA, UnknownVersion, require_known_version
+from asr_train.models.store.metadata import (
+    METADATA,
+    UnknownVersion,
+    require_known_version,
+)
 from asr_train.storage.files import checksum, read_json
 from asr_train.storage.run_files import CHECKPOINTS, FINAL, saved_steps
 from asr_train.storage.writing import resolved, set_aside, write_json
@@ -212,3 +216,10 @@ def copy_description(model_folder: Path, into: Path) -> list[Path]:
             shutil.copyfile(path, copy)
             copies.append(copy)
     return copies
+
+
+def find_source(path: str) -> Path:
+    """The file of weights, or the model folder, that `init_from.path` stands for."""
+    if Path(path).is_file():
+        return Path(path).absolute()
+    return find_model_folder(path).absolute()

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from asr_train.cli.main import guarded
-from asr_train.cli.train_command import run_job
+from asr_train.cli.training import run_job
 from asr_train.config.job import Job
 from asr_train.engine.launch import launched_rank
 from asr_train.run import train as running

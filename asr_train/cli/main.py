@@ -48,15 +48,16 @@ def train_main(arguments: Sequence[str] | None = None) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     module, function = options.run.split(":")
-    guarded(lambda: getattr(_import_command(module), function)(options))
-
-
-def _import_command(module: str) -> ModuleType:
     if module in ("train_command", "model_commands") and "LOCAL_RANK" not in os.environ:
         let_threads_sleep_on_busy_cores()
+    atexit.register(gc.freeze)  # the process need not search its libraries for garbage before it ends
+    guarded(lambda: getattr(import_quickly(module), function)(options))
+
+
+def import_quickly(module: str) -> ModuleType:
+    """Imports a module of the command line."""
     # Searching torch's million new objects for garbage, again and again, would take a fifth of the start.
     gc.disable()
-    atexit.register(gc.freeze)  # and the same goes for those of transformers, at the end
     try:
         return importlib.import_module(f"asr_train.cli.{module}")
     finally:

@@ -14,7 +14,7 @@ from asr_train.data.config import DataConfig
 from asr_train.data.formats import FORMATS
 from asr_train.inference.config import DecodingConfig
 from asr_train.inference.methods import METHODS, methods_with
-from asr_train.models.encoder_with_heads import HeadsConfig
+from asr_train.models.config import HeadsConfig
 from asr_train.models.encoders.conformer.config import ConformerConfig
 from asr_train.objectives.config import PolicyConfig
 from asr_train.storage.paths import data_files, no_such_data

@@ -27,7 +27,7 @@ from asr_train.config.resolvers import RESOLVERS
 from asr_train.config.schema import RunConfig
 from asr_train.config.settings import Settings, as_settings, nested
 from asr_train.core.errors import UserError, suggest
-from asr_train.models.contract import ModelConfig
+from asr_train.models.config import ModelConfig
 
 
 def _shipped_folder() -> Path:

@@ -26,8 +26,8 @@ from asr_train.config.settings import (
 from asr_train.config.stored import Branch, CommandRecord, latest_config, read_config, read_record, stored_record
 from asr_train.core.errors import UserError
 from asr_train.core.schema import build, field_defaults
-from asr_train.models.contract import ModelConfig
-from asr_train.models.families import find_family
+from asr_train.models.config import ModelConfig
+from asr_train.models.families import config_class_of
 from asr_train.models.store.metadata import METADATA
 from asr_train.storage.run_files import CONFIG, FINAL, has_begun, saved_steps
 from asr_train.storage.writing import resolved
@@ -191,7 +191,7 @@ def _over_file(composed: Composed, path: Path, trust_code: bool) -> Composed:
     _require_trust(kept, composed, path, trust_code)
     require_text_as_written(path, str(kept.get("model.family", ModelConfig.family)), is_whole_config=True)
     if "output_dir" in named and "model.family" in kept:  # a new run must find the pretrained weights itself
-        source_keys = find_family(str(kept["model.family"])).config_class.source_keys
+        source_keys = config_class_of(str(kept["model.family"])).source_keys
         kept = as_seen_from_here(kept, origin, [f"model.{key}" for key in source_keys])
     return composed._replace(values=inheritance.merged(composed.values, kept, named), named={*kept, *named})
 

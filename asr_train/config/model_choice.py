@@ -11,10 +11,9 @@ from asr_train.config.resolvers import stored_model_section
 from asr_train.config.settings import as_settings, is_under
 from asr_train.config.stored import latest_config, read_config
 from asr_train.core.errors import UserError, some
-from asr_train.models import hub
-from asr_train.models.contract import ModelConfig
-from asr_train.models.families import BUILT_IN, GENERAL, family_for, find_family
-from asr_train.models.hub import locate
+from asr_train.models.config import ModelConfig
+from asr_train.models.families import BUILT_IN, GENERAL, config_class_of
+from asr_train.models.locating import locate
 from asr_train.storage.run_files import saved_steps
 
 
@@ -129,11 +128,14 @@ def _family_on_the_hub(name: str, revision: Any) -> str:
         source = locate(name, str(revision) if revision else None, quietly=True)
     except UserError:  # the run says so, and the config can be printed without a network
         return GENERAL
+    from asr_train.models import hub  # these import torch
+    from asr_train.models.families.creating import family_for
+
     return family_for(hub.read_config(source))
 
 
 def _keys_that_it_lacks(family: str, keys: list[str]) -> list[str]:
-    known = [f"model.{each.name}" for each in fields(find_family(family).config_class)]
+    known = [f"model.{each.name}" for each in fields(config_class_of(family))]
     return [key for key in keys if is_under(key, ["model"]) and not is_under(key, known)]
 
 

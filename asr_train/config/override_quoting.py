@@ -11,7 +11,7 @@ import yaml
 from asr_train.config.schema import RunConfig
 from asr_train.core.errors import UserError
 from asr_train.core.schema import kinds_at
-from asr_train.models.families import BUILT_IN, find_family
+from asr_train.models.families import BUILT_IN, config_class_of
 from asr_train.objectives.config import CONFIGS
 
 _WORD = re.compile(r"""(?:([\w.-]+)\s*:\s*)?('[^']*'|"[^"]*"|\$\{[^}]*\}|[^\[\]{},:\s][^\[\]{},:]*)""")
@@ -80,5 +80,5 @@ def _kinds(key: str, family: str) -> set[Any]:
     if section == "objective":
         return {kind for config in CONFIGS.values() for kind in kinds_at(config, path)}
     if section == "model":
-        return {kind for each in {family, *BUILT_IN} for kind in kinds_at(find_family(each).config_class, path)}
+        return {kind for each in {family, *BUILT_IN} for kind in kinds_at(config_class_of(each), path)}
     return kinds_at(RunConfig, [section, *path])

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from asr_train.checkpoint.init_from import find_source
+from asr_train.checkpoint.layout import find_source
 from asr_train.core.errors import UserError
 from asr_train.engine.deepspeed_json import stated_warmup
 from asr_train.models.store.metadata import METADATA, read_metadata

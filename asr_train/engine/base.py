@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from asr_train.core import private_apis
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
-from asr_train.engine.config import DtypeName, EngineConfig
+from asr_train.engine.config import EngineSetup
 from asr_train.engine.exchange import Exchange, piece_of
 from asr_train.engine.memory import shards_inference
 from asr_train.engine.precision import DTYPE_NAMES, DTYPES, LossScaler
@@ -26,17 +25,6 @@ from asr_train.models.cpu_products import gains_from_onednn, use_onednn
 from asr_train.optim.base import create_optimizer
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class EngineSetup:
-    config: EngineConfig
-    precision: DtypeName
-    grad_clip: float
-    accumulation: int | str
-    schedule: str = "constant"
-    warmup_steps: int | str = 0
-    max_steps: int | None = None
 
 
 class Update(NamedTuple):

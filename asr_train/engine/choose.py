@@ -1,6 +1,7 @@
 """From the config to an engine."""
 
-from asr_train.engine.base import Engine, EngineSetup
+from asr_train.engine.base import Engine
+from asr_train.engine.config import EngineSetup
 from asr_train.engine.deepspeed import DeepSpeedEngine, import_deepspeed
 from asr_train.engine.deepspeed_json import deepspeed_json
 from asr_train.engine.ranks import Ranks

@@ -96,3 +96,14 @@ class EngineConfig:
     def is_sharding(self) -> bool:
         """DeepSpeed and FSDP need a process group even for one process."""
         return self.deepspeed.enabled or self.fsdp.enabled
+
+
+@dataclass(frozen=True)
+class EngineSetup:
+    config: EngineConfig
+    precision: DtypeName
+    grad_clip: float
+    accumulation: int | str
+    schedule: str = "constant"
+    warmup_steps: int | str = 0
+    max_steps: int | None = None

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from asr_train.core import private_apis
 from asr_train.core.errors import UserError, import_extra
-from asr_train.engine.base import Engine, EngineSetup
+from asr_train.engine.base import Engine
+from asr_train.engine.config import EngineSetup
 from asr_train.engine.deepspeed_json import deepspeed_json, zero3_defaults
 from asr_train.engine.exchange import equal_span
 from asr_train.engine.precision import DTYPES

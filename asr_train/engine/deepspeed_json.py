@@ -5,7 +5,7 @@ from typing import Any
 
 from asr_train.core.errors import UserError, suggest
 from asr_train.core.schema import flatten
-from asr_train.engine.base import EngineSetup
+from asr_train.engine.config import EngineSetup
 from asr_train.storage.files import read_json
 
 ZERO = "zero_optimization."

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from asr_train.core import private_apis
 from asr_train.core.batch import Batch
-from asr_train.engine.base import EngineSetup
+from asr_train.engine.config import EngineSetup
 from asr_train.engine.exchange import equal_span, piece_of
 from asr_train.engine.memory import shards_inference
 from asr_train.engine.precision import DTYPES

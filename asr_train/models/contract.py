@@ -16,6 +16,7 @@ from asr_train.core.batch import Batch, Featuriser
 from asr_train.core.errors import UserError
 from asr_train.core.prefixes import plain_name
 from asr_train.core.windows import WindowRules
+from asr_train.models.config import ModelConfig
 from asr_train.models.encoders.base import StreamingEncoder
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.own_methods import OwnCtc, OwnDecoder
@@ -30,14 +31,6 @@ from asr_train.text.tokenizers import Tokenizer
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class ModelConfig:
-    family: str = "conformer"
-    freeze: list[str] = field(default_factory=list)
-
-    source_keys: ClassVar[tuple[str, ...]] = ()  # the settings that only say where pretrained weights are
 
 
 @dataclass(frozen=True)

@@ -1,53 +1,22 @@
 """Our own models: any encoder, under the heads that the config asks for."""
 
-from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Count, Fraction, NonNegative, Share, Width, up_to
 from asr_train.models.composed import ComposedModel
-from asr_train.models.contract import ModelConfig
+from asr_train.models.config import HeadsConfig, ModelConfig
 from asr_train.models.encoders.base import Encoder, StreamingEncoder
 from asr_train.models.heads.attention import AttentionHead, DecoderShape
 from asr_train.models.heads.base import FrameSynchronous, Head
 from asr_train.models.heads.ctc import CtcHead
-from asr_train.models.heads.transducer.head import TransducerConfig, TransducerHead
+from asr_train.models.heads.transducer.head import TransducerHead
 from asr_train.models.outputs import Encoded, Term
 from asr_train.models.streaming import ChunkedSession, StreamSession
 from asr_train.search.hypothesis import SearchOptions
 from asr_train.text.tokenizers import Tokenizer
-
-
-@dataclass(frozen=True)
-class HeadsConfig(ModelConfig):
-    """The settings of our heads. An encoder's config adds its own to these."""
-
-    ctc_weight: Share = 1.0
-    consistency_weight: NonNegative = 0.0
-    decoder_layers: Annotated[int, up_to(1_000, least=0)] = 0
-    heads: Count = 4  # of each attention layer
-    feed_forward: Width = 576
-    dropout: Fraction = 0.1
-    label_smoothing: Fraction = 0.1
-    transducer: TransducerConfig = field(default_factory=TransducerConfig, kw_only=True)
-
-    def __post_init__(self) -> None:
-        if self.decoder_layers and self.ctc_weight in (0, 1):
-            raise UserError(
-                f"model.ctc_weight={self.ctc_weight:g} would leave CTC or the decoder untrained. "
-                "With model.decoder_layers above 0, set it between 0 and 1; 0.3 is usual."
-            )
-        self.transducer.require_share_of_the_loss(self.ctc_weight)
-        if not (self.decoder_layers or self.transducer.width) and self.ctc_weight != 1:
-            raise UserError(
-                "model.ctc_weight below 1 needs a decoder or a transducer. Set model.decoder_layers or "
-                "model.transducer.width, or model.ctc_weight=1."
-            )
-        if self.consistency_weight and not self.ctc_weight:
-            raise UserError("model.consistency_weight acts on CTC, which model.ctc_weight=0 leaves out. Raise that.")
 
 
 class EncoderWithHeads(ComposedModel):

@@ -12,7 +12,7 @@ from asr_train.core.user_code import import_named
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
 from asr_train.data.index.measured import Measurements
-from asr_train.engine.base import EngineSetup
+from asr_train.engine.config import EngineSetup
 from asr_train.engine.ranks import Ranks
 from asr_train.inference.config import DecodingConfig
 from asr_train.models.contract import Recogniser

@@ -9,8 +9,8 @@ from asr_train.config.resolvers import stored_model_section
 from asr_train.config.schema import RunConfig
 from asr_train.core.schema import build
 from asr_train.data.corpus import Corpus, scorable, without_kept
+from asr_train.models.config import LoraConfig, PretrainedConfig
 from asr_train.models.contract import Recogniser
-from asr_train.models.families.pretrained import LoraConfig, PretrainedConfig
 from asr_train.objectives.config import SupervisedConfig
 from asr_train.run.starting_model import StartingModel
 from asr_train.training.selection import START_SHARES

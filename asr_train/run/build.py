@@ -26,14 +26,14 @@ from asr_train.data.corpus import Corpus
 from asr_train.data.index.measured import Measurements
 from asr_train.data.sampling.sampler import Sampler
 from asr_train.data.targets import TextEncoder
-from asr_train.engine.base import EngineSetup
+from asr_train.engine.config import EngineSetup
 from asr_train.engine.ranks import Ranks
 from asr_train.export.formats import describe_exports
 from asr_train.inference.config import DecodingConfig
 from asr_train.inference.transcriber import Transcriber
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.deferred import deferring
-from asr_train.models.families import create_model
+from asr_train.models.families.creating import create_model
 from asr_train.models.language import model_language
 from asr_train.models.locating import forget_branches
 from asr_train.models.store.card import training_record

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from asr_train.checkpoint import layout
-from asr_train.checkpoint.init_from import find_source
+from asr_train.checkpoint.layout import find_source
 from asr_train.config.schema import RunConfig
 from asr_train.core.errors import UserError, some
 from asr_train.core.prefixes import has_prefix
@@ -19,7 +19,7 @@ from asr_train.data.corpus import Corpus
 from asr_train.data.formats.layouts import locale_in_name
 from asr_train.data.targets import TextEncoder, learn_tokenizer, unknown_characters
 from asr_train.models.contract import Recogniser
-from asr_train.models.families import find_family
+from asr_train.models.families.creating import find_family
 from asr_train.models.language import model_language
 from asr_train.models.store.metadata import METADATA, ModelMetadata, read_metadata
 from asr_train.models.store.weights import read_safetensors

@@ -25,8 +25,8 @@ from asr_train.core.logs import mute_shared_warnings
 from asr_train.data.index.cache import reindexing_after_an_outage
 from asr_train.data.sampling.requests import StepBatch
 from asr_train.engine import launch
-from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import check_engine, create_engine
+from asr_train.engine.config import EngineSetup
 from asr_train.engine.memory import is_out_of_memory
 from asr_train.engine.precision import choose_precision
 from asr_train.engine.process import configured_kernels, restoring_process_state

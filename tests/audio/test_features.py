@@ -4,8 +4,9 @@ import pytest
 import torch
 from torchaudio.compliance import kaldi
 
+from asr_train.audio.config import SpecAugmentConfig
 from asr_train.audio.features import filterbanks, frame_count
-from asr_train.audio.specaugment import SpecAugmentConfig, spec_augment
+from asr_train.audio.specaugment import spec_augment
 from tests.support.batches import batch_of
 from tests.support.rounding import UNIT
 

@@ -7,8 +7,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from asr_train.checkpoint.states import Snapshot
-from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import create_engine
+from asr_train.engine.config import EngineSetup
 from asr_train.engine.ranks import Ranks, close_process_group
 from asr_train.engine.states import OptimizerTensors
 from asr_train.models.families.conformer import Conformer

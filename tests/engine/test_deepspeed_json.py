@@ -5,7 +5,7 @@ import json
 import pytest
 
 from asr_train.core.errors import UserError
-from asr_train.engine.base import EngineSetup
+from asr_train.engine.config import EngineSetup
 from asr_train.engine.deepspeed_json import deepspeed_json
 from tests.support.harness import PlainRun, compose_config
 

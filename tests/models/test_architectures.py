@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from asr_train.audio.specaugment import SpecAugmentConfig
+from asr_train.audio.config import SpecAugmentConfig
 from asr_train.core.batch import Batch
 from tests.gpu.test_matrix import assert_similar_losses, assert_used_the_device
 from tests.support.batches import create, distance, new_batch

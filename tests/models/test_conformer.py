@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from asr_train.audio.config import SpecAugmentConfig
 from asr_train.audio.features import filterbanks
-from asr_train.audio.specaugment import SpecAugmentConfig
 from asr_train.models.encoders.conformer.config import ConformerConfig
 from asr_train.models.families.conformer import Conformer
 from asr_train.models.outputs import Encoded

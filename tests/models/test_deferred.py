@@ -7,8 +7,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import create_engine
+from asr_train.engine.config import EngineSetup
 from asr_train.engine.ranks import Ranks, close_process_group
 from asr_train.models.deferred import deferring
 from asr_train.models.store.weights import stream_safetensors, weight_values

@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchaudio.functional import rnnt_loss
 
 from asr_train.core.batch import FILLER, Batch
-from asr_train.models.heads.transducer.head import TransducerConfig, TransducerHead
+from asr_train.models.config import TransducerConfig
+from asr_train.models.heads.transducer.head import TransducerHead
 from asr_train.models.heads.transducer.lattice import Lattice, arc_scores, simple_scores
 from asr_train.models.outputs import Encoded
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import create_engine
+from asr_train.engine.config import EngineSetup
 from asr_train.engine.ranks import Ranks
 from asr_train.models.families.conformer import Conformer
 from asr_train.optim.muon import orthogonalised

@@ -3,7 +3,8 @@
 import transformers
 from transformers.models.auto import modeling_auto as auto
 
-from asr_train.models.families import GENERAL, family_for
+from asr_train.models.families import GENERAL
+from asr_train.models.families.creating import family_for
 from asr_train.models.families.general.family import KINDS
 from asr_train.models.families.general.quirks import quirks_of
 from tests.support.tiny_recognisers import WITH_A_SCALAR, WITHOUT_A_LOSS, WRITERS

@@ -8,7 +8,8 @@ from asr_train.core.batch import FILLER, Batch, Row
 from asr_train.core.utterance import AudioRef, Utterance
 from asr_train.models.contract import Origin
 from asr_train.models.encoders.conformer.config import ConformerConfig
-from asr_train.models.families import find_family, model_config
+from asr_train.models.families import model_config
+from asr_train.models.families.creating import find_family
 from asr_train.objectives.contract import Supervised
 from asr_train.run.auto_settings import without_open_lora
 from asr_train.text.tokenizers import CharacterTokenizer

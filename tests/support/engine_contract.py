@@ -11,8 +11,8 @@ from accelerate.state import AcceleratorState
 
 from asr_train.checkpoint.states import restore_states
 from asr_train.checkpoint.writer import CheckpointWriter, RunRecord
-from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import create_engine
+from asr_train.engine.config import EngineSetup
 from asr_train.engine.precision import DTYPES, choose_precision
 from asr_train.engine.process import configured_kernels
 from asr_train.engine.ranks import Ranks, close_process_group

@@ -11,11 +11,15 @@ import torch
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from asr_train.core.errors import UserError
+from asr_train.models.families import BUILT_IN
+from asr_train.models.families.creating import find_family
 from asr_train.text.normalise import NAMED
 from tests.support.harness import PlainRun, Run, compose_config
 
 for module in (
     "asr_train.cli.train_command",
+    "asr_train.cli.training",
+    "asr_train.cli.sweep_command",
     "asr_train.engine.fsdp",
     "tests.support.tiny_models",
     "peft",
@@ -46,6 +50,8 @@ for run in (_PLAIN, Run("run", "data")):
 for family in ("whisper", "wav2vec2", "speech_llm", "pretrained"):
     with suppress(UserError):  # model=pretrained lacks a name
         compose_config(_PLAIN.with_model(f"model={family}").settings)
+for family in BUILT_IN:
+    find_family(family)
 NAMED["basic"]("")
 get_checkpoint_conversion_mapping("whisper")
 

@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import create_engine
+from asr_train.engine.config import EngineSetup
 from asr_train.engine.ranks import Ranks, close_process_group
 from asr_train.models.families.conformer import Conformer
 from asr_train.objectives.contract import Supervised

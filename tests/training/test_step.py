@@ -8,8 +8,8 @@ import torch
 
 from asr_train.core.batch import Batch, Row
 from asr_train.core.utterance import Utterance
-from asr_train.engine.base import EngineSetup
 from asr_train.engine.choose import create_engine
+from asr_train.engine.config import EngineSetup
 from asr_train.engine.ranks import Ranks
 from asr_train.models.families.conformer import Conformer
 from asr_train.models.store.loading import open_model

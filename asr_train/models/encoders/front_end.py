@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from asr_train.audio import features as kaldi
+from asr_train.audio.config import SpecAugmentConfig
 from asr_train.audio.features import Lengths
-from asr_train.audio.specaugment import SpecAugmentConfig, spec_augment
+from asr_train.audio.specaugment import spec_augment
 from asr_train.core.batch import Batch, length_mask
 from asr_train.models.outputs import Encoded
 

@@ -1,50 +1,41 @@
-"""The families of models, by the names that `model.family` takes. A new family gets a line in `BUILT_IN`."""
+"""The families of models, by the names that `model.family` takes. A new family gets an entry in `BUILT_IN`."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from asr_train.core.errors import UserError, suggest
+from asr_train.core.errors import UserError
 from asr_train.core.schema import build
 from asr_train.core.user_code import import_named
-from asr_train.models.contract import ClassFamily, Family, ModelConfig, Origin, Recogniser
-from asr_train.models.deferred import deferring, is_deferring
-from asr_train.models.language import LanguageState
-from asr_train.text.tokenizers import Tokenizer
+from asr_train.models.config import ModelConfig
+
+
+class BuiltIn(NamedTuple):
+    """A family's two parts, as `module:name`. Its config needs no torch, so that a mistake in one shows at once."""
+
+    config: str
+    family: str
+
 
 GENERAL = "pretrained"  # takes the Hugging Face models that have no family of their own
 
-# A family's module is imported only when it is asked for.
 BUILT_IN = {
-    "conformer": "asr_train.models.families.conformer:FAMILY",
-    "whisper": "asr_train.models.families.whisper.model:FAMILY",
-    "wav2vec2": "asr_train.models.families.wav2vec2:FAMILY",
-    "speech_llm": "asr_train.models.families.speech_llm:FAMILY",
-    GENERAL: "asr_train.models.families.general.family:FAMILY",
+    "conformer": BuiltIn(
+        "asr_train.models.encoders.conformer.config:ConformerConfig", "asr_train.models.families.conformer:FAMILY"
+    ),
+    "whisper": BuiltIn(f"{__name__}.whisper.config:WhisperConfig", f"{__name__}.whisper.model:FAMILY"),
+    "wav2vec2": BuiltIn(f"{__name__}.wav2vec2.config:Wav2Vec2Config", f"{__name__}.wav2vec2.model:FAMILY"),
+    "speech_llm": BuiltIn(f"{__name__}.speech_llm.config:SpeechLlmConfig", f"{__name__}.speech_llm.model:FAMILY"),
+    GENERAL: BuiltIn(f"{__name__}.general.config:GeneralConfig", f"{__name__}.general.family:FAMILY"),
 }
 
 
-def find_family(name: str) -> Family:
-    """A built-in family, or that of a user's `module:Class`."""
-    target = BUILT_IN.get(name, name)
-    module, _, member = target.partition(":")
-    if not member:
-        raise UserError(f"Unknown model.family '{name}'. {suggest(name, BUILT_IN)} Your own is module:Class.")
-    found = import_named(target, "model.family")
-    if isinstance(found, Family):
-        return found
-    if isinstance(found, type) and issubclass(found, Recogniser):
-        return ClassFamily(found)
-    raise UserError(f"model.family={name}: {module} has no subclass of Recogniser named {member}.")
+def config_class_of(family: str) -> type[ModelConfig]:
+    """The settings of a built-in family, or of a user's `module:Class`."""
+    if family in BUILT_IN:
+        return import_named(BUILT_IN[family].config, "model.family")
+    from asr_train.models.families.creating import find_family  # which imports torch
 
-
-def create_model(config: ModelConfig, tokenizer: Tokenizer, origin: Origin) -> Recogniser:
-    """Builds a model. A user's own is never deferred, since it may read or change any weight while it is built."""
-    with deferring(is_deferring() and config.family in BUILT_IN):
-        model = find_family(config.family).create(config, tokenizer, origin)
-    if model.language_state == LanguageState():  # a family that goes by it while it builds has read it already
-        state, _ = LanguageState.split_from(origin.state)
-        model.set_language_state(state)
-    return model
+    return find_family(family).config_class
 
 
 def model_config(values: Any) -> ModelConfig:
@@ -54,12 +45,4 @@ def model_config(values: Any) -> ModelConfig:
     family = str(values.get("family", ModelConfig.family))
     if family == ModelConfig.family and "pretrained" in values:
         raise UserError("model.pretrained does not apply to a Conformer. Add model=pretrained.")
-    return build(find_family(family).config_class, values, "model")
-
-
-def family_for(hub_config: Any) -> str:
-    """The family that runs the Hugging Face model with this config, or says why it cannot."""
-    for name in BUILT_IN:
-        if find_family(name).runs(hub_config):
-            return name
-    return GENERAL
+    return build(config_class_of(family), values, "model")

@@ -1,44 +1,19 @@
 """What the pretrained families share: their settings and state, LoRA, and the record of their weights' sources."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from torch import nn
 
 from asr_train.core.errors import UserError, import_extra, suggest
-from asr_train.core.schema import Factor, Fraction, build, up_to
+from asr_train.core.schema import build
 from asr_train.models import hub
 from asr_train.models.composed import ComposedModel
-from asr_train.models.contract import ModelConfig, Origin
+from asr_train.models.config import PretrainedState
+from asr_train.models.contract import Origin
 from asr_train.models.language import LanguageState
 from asr_train.text.tokenizers import Tokenizer
-
-
-@dataclass(frozen=True)
-class LoraConfig:
-    rank: Annotated[int, up_to(4_096, least=0)] | Literal["auto"] = 0  # 0: no LoRA
-    alpha: Factor | None = None  # by default twice the rank
-    targets: list[str] = field(default_factory=list)  # by default every linear layer in a block
-
-    def __post_init__(self) -> None:
-        if not self.rank and (self.alpha or self.targets):
-            raise UserError("model.lora.alpha and targets act only with LoRA on. Set model.lora.rank, such as 16.")
-
-
-@dataclass(frozen=True)
-class PretrainedConfig(ModelConfig):
-    pretrained: str = ""
-    dropout: Fraction | None = None  # by default the pretrained model's own
-    lora: LoraConfig = field(default_factory=LoraConfig)
-    revision: str | None = None
-
-    source_keys: ClassVar[tuple[str, ...]] = ("pretrained", "revision")
-
-
-@dataclass(frozen=True)
-class PretrainedState:
-    """What a run finds out about its model. It is stored in model.json, and nobody sets it."""
 
 
 class Pretrained(ComposedModel):

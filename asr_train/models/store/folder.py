@@ -10,7 +10,8 @@ from asr_train import migrations
 from asr_train.core.errors import UntrustedCode, UserError, some
 from asr_train.models.contract import Origin, Recogniser
 from asr_train.models.deferred import assign
-from asr_train.models.families import BUILT_IN, create_model, model_config
+from asr_train.models.families import BUILT_IN, model_config
+from asr_train.models.families.creating import create_model
 from asr_train.models.store.metadata import METADATA, ModelMetadata, read_metadata, write_metadata
 from asr_train.models.store.privacy import clean_configs
 from asr_train.models.store.weights import is_intact, read_safetensors, read_torch_file, safetensors_files

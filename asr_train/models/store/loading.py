@@ -16,7 +16,8 @@ from torch import Tensor
 from asr_train.core.errors import UntrustedCode, UserError, counted, some
 from asr_train.models import hub, locating
 from asr_train.models.contract import Origin, Recogniser
-from asr_train.models.families import family_for, find_family, model_config
+from asr_train.models.families import model_config
+from asr_train.models.families.creating import family_for, find_family
 from asr_train.models.store.folder import build_model, load_weights, read_verified
 from asr_train.models.store.metadata import METADATA, Excluded, ModelMetadata, read_metadata
 from asr_train.models.store.weights import checked_by_hash, rename_weights, weight_values

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from asr_train.audio.specaugment import SpecAugmentConfig
+from asr_train.audio.config import SpecAugmentConfig
 from asr_train.core.errors import UserError
 from asr_train.core.schema import Count, Fraction, NonNegative, Repeats, Share, up_to
-from asr_train.models.encoder_with_heads import HeadsConfig
+from asr_train.models.config import HeadsConfig
 
 Milliseconds = Annotated[int, up_to(60_000, least=10)]
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from asr_train.audio.specaugment import SpecAugmentConfig
+from asr_train.audio.config import SpecAugmentConfig
 from asr_train.core.errors import UserError
 from asr_train.core.schema import Factor
+from asr_train.models.config import PretrainedConfig, PretrainedState
 from asr_train.models.families import GENERAL
-from asr_train.models.families.pretrained import PretrainedConfig, PretrainedState
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from asr_train.audio.config import SpecAugmentConfig
 from asr_train.audio.features import FFT_SIZE, HOP
-from asr_train.audio.specaugment import FILTERBANK_RATE, SpecAugmentConfig, spec_augment
+from asr_train.audio.specaugment import FILTERBANK_RATE, spec_augment
 from asr_train.core.batch import FILLER, Row
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE, Utterance

@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,15 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asr_train.audio.rounded_shapes import power_spectra
-from asr_train.audio.specaugment import SpecAugmentConfig, spec_augment
+from asr_train.audio.specaugment import spec_augment
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError, some
-from asr_train.core.schema import Range, Share, Whole
-from asr_train.core.windows import WHOLE_SEGMENT, WindowRules
+from asr_train.core.windows import WindowRules
 from asr_train.models import hub
 from asr_train.models.contract import Family, Origin, StockExport
 from asr_train.models.detection import PREFERENCE
-from asr_train.models.families.pretrained import Pretrained, PretrainedConfig, PretrainedState
+from asr_train.models.families.pretrained import Pretrained
+from asr_train.models.families.whisper.config import WhisperConfig, WhisperState
 from asr_train.models.families.whisper.decoder import WhisperDecoder, attention_mask
 from asr_train.models.families.whisper.new_tokens import EMBEDDINGS, has_fixed_rows, start_new_tokens, train_new_tokens
 from asr_train.models.families.whisper.padding import (
@@ -47,33 +47,6 @@ HOP = 160
 SAMPLES_A_FRAME = 2 * HOP
 SILENT_FRAMES = 25  # kept after a clip of its real length, since Whisper has always heard silence there
 _COPIES_OF_LOGITS = 4  # that a step of a search holds
-
-
-@dataclass(frozen=True)
-class WhisperConfig(PretrainedConfig):
-    family: str = "whisper"
-    pretrained: str = "openai/whisper-tiny"
-    language: str | None = None
-    task: Literal["transcribe", "translate"] | None = None  # by default that of the pretrained model
-    window: Literal["sparse", "real", "full"] = "sparse"
-    decoding_window: Literal["real", "full"] = "full"
-    freeze_encoder: bool = False
-    specaugment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
-    freeze_embeddings: bool = True
-    language_map: dict[str, str] | None = None
-    join_share: Share = 0.5
-    timestamp_share: Share = 0.5
-    split_seconds: Annotated[float, Range(f"a number, {WHOLE_SEGMENT:g} or more", WHOLE_SEGMENT)] | None = 7.0
-    prompt_share: Share = 0.3
-    no_speech_share: Share = 0.03
-    decodable_targets: bool = True  # whether targets start as decoding does, and none of their tokens is suppressed
-
-
-@dataclass(frozen=True)
-class WhisperState(PretrainedState):
-    allowed_tokens: list[Whole] = field(default_factory=list)  # which the targets hold, so decoding must not suppress
-    new_tokens: list[Whole] = field(default_factory=list)  # of a script, in the places of the pretrained model's
-    sinks: list[Whole] = field(default_factory=list)  # the frames of padding that a sparse window keeps
 
 
 def log_mel(waveforms: Tensor, filters: Tensor, frames: int) -> Tensor:

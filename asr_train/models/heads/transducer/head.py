@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asr_train.core.batch import Batch
-from asr_train.core.errors import UserError
-from asr_train.core.schema import Fraction, Whole, up_to
+from asr_train.models.config import TransducerConfig
 from asr_train.models.heads.transducer.base import Transducer
 from asr_train.models.heads.transducer.lattice import Lattice, arc_scores, band, simple_scores
 from asr_train.models.layers import Dropout
@@ -20,29 +18,6 @@ from asr_train.models.outputs import Encoded, Term
 
 _BLANKS_A_TOKEN = 5
 _PRODUCTS_A_NODE = 4_000  # a node of the lattice takes about as long as this many of the encoder's multiplications
-
-
-@dataclass(frozen=True)
-class TransducerConfig:
-    """The `model.transducer` settings."""
-
-    width: Annotated[int, up_to(16_384, least=0)] = 0  # of the predictor and the joiner; 0: no transducer
-    context: Annotated[int, up_to(16)] = 2  # how many of the last tokens the predictor sees
-    predictor_drop: Fraction = 0.0  # the share of positions at which training hides the predictor altogether
-    prune_range: Annotated[int, up_to(1_000, least=2)] | None = 5  # None: the full loss
-    one_token_a_frame: bool = True  # whether the loss counts only the paths that a search can take
-    warmup_steps: Whole = 500  # over which the weight moves from the simple loss to the pruned one
-
-    def __post_init__(self) -> None:
-        if not self.width and any(value != getattr(TransducerConfig, name) for name, value in vars(self).items()):
-            raise UserError("The model.transducer settings need a transducer. Set model.transducer.width, such as 256.")
-
-    def require_share_of_the_loss(self, ctc_weight: float) -> None:
-        if self.width and ctc_weight == 1:
-            raise UserError(
-                "model.ctc_weight=1 would leave the transducer untrained. Lower it; 0.2 is usual. "
-                "For CTC alone, set model.transducer.width=0."
-            )
 
 
 class TransducerHead(nn.Module, Transducer):

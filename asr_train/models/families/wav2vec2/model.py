@@ -1,48 +1,30 @@
 """wav2vec2, HuBERT and WavLM under our CTC head."""
 
 import math
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from asr_train.audio.specaugment import SpecAugmentConfig, spec_augment
+from asr_train.audio.specaugment import spec_augment
 from asr_train.core.batch import Batch, length_mask
 from asr_train.core.errors import UserError
-from asr_train.core.schema import Share
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models import hub
 from asr_train.models.contract import Family, Origin, StockExport
 from asr_train.models.families import letters
-from asr_train.models.families.pretrained import Pretrained, PretrainedConfig
+from asr_train.models.families.pretrained import Pretrained
+from asr_train.models.families.wav2vec2.config import Wav2Vec2Config
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.ctc import CtcHead
-from asr_train.models.heads.transducer.head import TransducerConfig, TransducerHead
+from asr_train.models.heads.transducer.head import TransducerHead
 from asr_train.models.outputs import Encoded
 from asr_train.models.vocabulary import VocabularyChange
 from asr_train.text.tokenizers import CharacterTokenizer, Tokenizer
 
 _HUB_TYPES = ("wav2vec2", "hubert", "wavlm")
 _LEFT_TO_THE_GENERAL = ("add_adapter", "conv_pos_batch_norm", "adapter_attn_dim")
-
-
-@dataclass(frozen=True)
-class Wav2Vec2Config(PretrainedConfig):
-    family: str = "wav2vec2"
-    pretrained: str = "facebook/wav2vec2-base-960h"
-    new_head: bool = False
-    freeze_feature_extractor: bool = True
-    # Over the projected features, of which there are 50 a second.
-    specaugment: SpecAugmentConfig = field(default_factory=lambda: SpecAugmentConfig(1, 64, 1.0, 10))
-    transducer: TransducerConfig = field(default_factory=TransducerConfig, kw_only=True)
-    ctc_weight: Share = 1.0
-
-    def __post_init__(self) -> None:
-        self.transducer.require_share_of_the_loss(self.ctc_weight)
-        if not self.transducer.width and self.ctc_weight != 1:
-            raise UserError("model.ctc_weight below 1 needs a transducer. Set model.transducer.width, or remove it.")
 
 
 def standardised(values: Tensor, lengths: Tensor, epsilon: float) -> Tensor:

@@ -1,6 +1,6 @@
 """The speech LLM: a speech encoder, a projector that shortens its output, and a causal language model."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,12 @@ from asr_train.core import private_apis
 from asr_train.core.batch import Batch, Row
 from asr_train.core.errors import UserError
 from asr_train.core.prefixes import has_prefix
-from asr_train.core.schema import Repeats, Width
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models import hub, locating
 from asr_train.models.contract import Family, Origin
 from asr_train.models.families import model_config
-from asr_train.models.families.pretrained import Pretrained, PretrainedConfig
+from asr_train.models.families.pretrained import Pretrained
+from asr_train.models.families.speech_llm.config import SpeechLlmConfig
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.language_model import LanguageModel
 from asr_train.models.layers import imbalance
@@ -28,27 +28,6 @@ from asr_train.models.store.loading import open_model
 from asr_train.models.store.metadata import ModelMetadata, read_metadata
 from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 from asr_train.text.tokenizers import Tokenizer
-
-
-@dataclass(frozen=True)
-class SpeechLlmConfig(PretrainedConfig):
-    family: str = "speech_llm"
-    pretrained: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    encoder: str = "openai/whisper-tiny"
-    freeze_encoder: bool = True
-    freeze_llm: bool = True
-    stack: Repeats = 5
-    projector_width: Width = 1024
-    prompt: str = "Transcript:"
-    template: str = "{audio}{prompt}"
-
-    source_keys = ("pretrained", "revision", "encoder")
-
-    def __post_init__(self) -> None:
-        if self.template.count("{audio}") != 1 or self.template.count("{prompt}") != 1:
-            raise UserError("model.template must hold {audio} and {prompt}, once each.")
-        if self.lora.rank and not self.freeze_llm:
-            raise UserError("model.lora adapts a frozen language model, but model.freeze_llm is false. Keep one.")
 
 
 class Projector(nn.Module):

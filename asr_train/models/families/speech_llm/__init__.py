@@ -1,0 +1,1 @@
+"""A speech encoder before a language model."""
