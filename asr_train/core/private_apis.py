@@ -5,7 +5,7 @@ tests/core/test_private_apis.py, and ruff refuses private names in other modules
 """
 
 import importlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -98,6 +98,13 @@ def block_class_names(network: Any) -> set[str]:
 def use_default_implementations(config: Any) -> None:
     """Forgets the attention and experts that a stored config asks for, which may be kernels on the Hub."""
     config._attn_implementation = config._experts_implementation = None
+
+
+def share_attention(config: Any, sub_configs: Iterable[Any]) -> None:
+    """Gives the model's attention to its parts that transformers has left without one. They would mask no padding."""
+    for each in sub_configs:
+        if each._attn_implementation is None:
+            each._attn_implementation = config._attn_implementation
 
 
 def auto_class_accepts(auto_class: Any, config: Any) -> bool:

@@ -216,6 +216,11 @@ class Part:
 
     def network(self, auto_class: str, new: Collection[str] = ()) -> Any:
         """Loads the network in fp32. Only the weights under the prefixes `new` may be missing from the source."""
+        network = self._load_network(auto_class, new)
+        private_apis.share_attention(network.config, with_sub_configs(network.config))
+        return network
+
+    def _load_network(self, auto_class: str, new: Collection[str]) -> Any:
         auto = getattr(transformers(), auto_class)
         if not private_apis.auto_class_accepts(auto, self.config):
             raise UserError(

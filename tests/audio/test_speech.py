@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import pytest
 from asr_train.audio.levels import audible, part_of
 from asr_train.audio.listener import Listener
 from asr_train.audio.reading import load
-from asr_train.audio.speech import SpeechTracker, has_speech, speech_parts, speech_spans
+from asr_train.audio.speech import SpeechTracker, cut_into_windows, has_speech, speech_parts, speech_spans
 from asr_train.core.utterance import AudioRef
 from tests.support.corpora import read_rows, speak
 
@@ -137,3 +138,23 @@ has_speech(numpy.zeros(16000, "float32"))
 assert psutil.Process().num_threads() == threads and "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_span_is_cut_only_in_pauses_and_into_windows_wherever_it_has_them(seed):
+    draw = np.random.default_rng(seed)
+    window = 30 * RATE
+    lengths = draw.uniform((0.5, 0.05), (3 + 3 * seed, 2), (40, 2))  # of speech and of the pause after it
+    pauses = (lengths.cumsum() * RATE).astype(int).reshape(-1, 2)
+    start, end = sorted(draw.integers(pauses[-1, 1], size=2).tolist())
+    pieces = list(cut_into_windows(start, end, pauses, window))
+    assert (pieces[0][0], pieces[-1][1]) == (start, end)
+    clear = [(first + last) // 2 for first, last in pauses.tolist() if last - first >= RATE / 4]
+    for (first, cut), (after, last) in pairwise(pieces):
+        assert cut == after
+        assert cut in clear
+        assert cut - first > 20 * RATE
+        assert last - cut > 3 * RATE
+    for first, last in pieces:
+        if last - first > window:
+            assert not [each for each in clear if first + 20 * RATE < each < min(last, end - 3 * RATE)]

@@ -221,6 +221,14 @@ def test_use_default_implementations():
     assert transformers.AutoModel.from_config(config).config._attn_implementation == "sdpa"
 
 
+def test_share_attention():
+    import transformers
+
+    whole, unset, own = (transformers.LlamaConfig(attn_implementation=each) for each in ("sdpa", None, "eager"))
+    private_apis.share_attention(whole, [unset, own])
+    assert (unset._attn_implementation, own._attn_implementation) == ("sdpa", "eager")
+
+
 @pytest.mark.parametrize(("name", "shape"), [("parakeet_ctc", (1, 57, 16)), ("sew", (1, 5000))])
 def test_output_frames(recogniser, name, shape):
     import transformers

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from asr_train.checkpoint.states import Snapshot
 from asr_train.engine.choose import create_engine
 from asr_train.engine.config import EngineSetup
+from asr_train.engine.exchange import Exchange
 from asr_train.engine.ranks import Ranks, close_process_group
 from asr_train.engine.states import OptimizerTensors
 from asr_train.models.families.conformer import Conformer
@@ -100,3 +101,22 @@ def test_muon_on_gpus_follows_the_cpu(tmp_path, train_set, engine):
     expected = Run(tmp_path / "cpu", train_set, *settings).train()
     run = expected.again(tmp_path / "gpu", engine, "device=cuda").train(processes=min(3, torch.cuda.device_count()))
     assert run.column("loss") == pytest.approx(expected.column("loss"), rel=2e-3)
+
+
+def check_broadcasts():
+    ranks = Ranks(cpu=True)
+    shapes = {f"matrix {size}": torch.Size([size, 3]) for size in range(1, 8)}
+    owners = {name: place % 2 for place, name in enumerate(shapes)}  # the third rank owns none
+    values = {name: torch.arange(float(shape.numel())).view(shape) + shape[0] for name, shape in shapes.items()}
+    exchange = Exchange(ranks, shapes, {name: range(shape.numel()) for name, shape in shapes.items()})
+    with torch.profiler.profile() as profile:
+        parts = exchange.distribute({name: values[name] for name in values if owners[name] == ranks.rank}, owners)
+    assert {name: each.tolist() for name, each in parts.items()} == {
+        name: each.flatten().tolist() for name, each in values.items()
+    }
+    assert [each.name for each in profile.events()].count("c10d::broadcast_") == 2
+    close_process_group()
+
+
+def test_each_owner_broadcasts_all_of_its_matrices_at_once():
+    Job(check_broadcasts, processes=3).wait().succeeded()

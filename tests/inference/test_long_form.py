@@ -9,7 +9,12 @@ import pytest
 import soundfile
 
 from asr_train.audio.reading import load
-from asr_train.core.utterance import AudioRef
+from asr_train.core.batch import Row
+from asr_train.core.utterance import AudioRef, Utterance
+from asr_train.data.loading.evaluation import EvaluationBatch, LongClip
+from asr_train.inference.corpus import transcribe_batch
+from asr_train.inference.options import ModelChoice
+from asr_train.inference.transcribing import open_for_decoding
 from asr_train.search.word_times import attended_words, monotonic_edges
 from tests.support.batches import create
 from tests.support.corpora import speak
@@ -84,3 +89,36 @@ def test_whisper_tiny_on_a_long_clip_on_silence_on_noise_and_on_single_words(tmp
     for chunk in (each for each in compared.alignments[0] if each.type == "equal"):
         own = zip(spans[chunk.ref_start_idx : chunk.ref_end_idx], long["words"][chunk.hyp_start_idx :], strict=False)
         assert all(start - 0.2 < word["start"] < word["end"] < end + 0.2 for (start, end), word in own)
+
+
+@pytest.mark.slow
+def test_the_parts_of_a_recording_share_a_batch_and_are_read_forwards(real_data):
+    clips = sorted(real_data.glob("librispeech/**/7367-86737-*.flac"))[:8]
+    samples = np.concatenate([soundfile.read(each, dtype="float32")[0] for each in clips])
+    opened = open_for_decoding(ModelChoice("openai/whisper-tiny"))
+    transcriber = opened.transcriber({"language": "en"})
+    rows = []
+    reads = []
+
+    def forward(compute, batch):
+        rows.append(len(batch.rows))
+        return opened.forward(compute, batch)
+
+    def read(start, count):
+        reads.append(start)
+        return samples[start : start + count]
+
+    def heard(batch_seconds):
+        rows.clear()
+        reads.clear()
+        clip = LongClip(Row(Utterance("talk", AudioRef(""), language="en"), len(samples)), read)
+        found = transcribe_batch(EvaluationBatch(None, [clip], []), transcriber, forward, batch_seconds=batch_seconds)
+        (transcript,) = found.transcripts.values()
+        return transcript.segments
+
+    alone = heard(30)
+    assert set(rows) == {1}
+    assert heard(120) == alone
+    assert rows[0] > 1
+    after_the_detector = reads[reads.index(0, 1) :]
+    assert after_the_detector == sorted(after_the_detector)

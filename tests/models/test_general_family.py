@@ -122,8 +122,8 @@ def test_whisper_and_wav2vec2_get_their_own_families(hub):
 
 
 def test_only_a_model_that_padding_disturbs_goes_clip_by_clip(recogniser):
-    found = {name: ours(recogniser, name).state.clip_by_clip for name in ("parakeet_ctc", "mms", "sew", "moonshine")}
-    assert found == {"parakeet_ctc": False, "mms": False, "sew": True, "moonshine": True}
+    expected = {"parakeet_ctc": False, "mms": False, "fun_asr_nano": False, "sew": True, "moonshine": True}
+    assert {name: ours(recogniser, name).state.clip_by_clip for name in expected} == expected
 
 
 def test_an_architecture_whose_own_loss_is_another_is_refused(recogniser, monkeypatch):

@@ -77,6 +77,13 @@ def test_a_search_never_copies_the_keys_and_values_of_the_audio(hub, name):
     assert [shape for shape in made.shapes if sorted(shape[-2:]) == [head_width, frames]] == []
 
 
+def test_rows_that_have_ended_leave_the_batch_once_they_are_many():
+    hypotheses = HypothesesByRow(8)
+    assert hypotheses.follow(torch.tensor([0, 1, 2, 4, 5, 6, 7])) == slice(0, 8)
+    assert hypotheses.follow(torch.tensor([0, 3, 6])).tolist() == [0, 4, 7]
+    assert hypotheses.together(torch.zeros(3, 1, 2)).shape == (3, 1, 2)
+
+
 def test_hypotheses_are_grouped_by_their_rows_through_any_search():
     draw = np.random.default_rng(0)
     for _ in range(50):

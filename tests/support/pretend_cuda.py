@@ -16,6 +16,7 @@ import torch.nn.functional as F
 import torch.utils._device
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from asr_train.models.heads.transducer import paths
 from tests.support.pretend_tensors import DEVICE, GENERATOR, CudaOperators, aten, backward
 
 NAME = "pretend GPU"
@@ -30,12 +31,14 @@ class Record:
     """What has been asked of the device."""
 
     def __init__(self):
+        self.operators = 0
         self.reads = Counter()  # by operator: calls for which the host would wait
         self.shapes = defaultdict(set)  # by operator: the shapes of its tensors in each distinct call
         self.pinned = 0  # calls of `pin_memory`
         self.registered = {}  # bytes by address: what cudaHostRegister holds at present
 
     def note_operator(self, operator, arguments, keywords):
+        self.operators += 1
         name = operator.overloadpacket.__name__
         if operator.overloadpacket in _PLANNED:
             self.note_shapes(name, arguments)
@@ -75,6 +78,7 @@ def pretend():
     _replace_pinning(record)
     _replace_attention(record)
     _replace_operators(record)
+    paths.recurrence_for = _always(paths.step_by_step)  # Triton needs a driver
     return record
 
 

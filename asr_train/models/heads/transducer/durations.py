@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from asr_train.core.batch import length_mask
+from asr_train.models.heads.transducer.paths import STAY, Move, sum_over_paths
 
 _LOGITS_ON_A_CPU = 1 << 21  # at a time; the cache should hold them
 _LOGITS_ON_A_GPU = 1 << 26
@@ -90,40 +91,24 @@ def _sum_over_paths(scores: Tensor, arcs: Sequence[Arc], frames: Tensor, tokens:
     arc's gradient. A row without any path has an infinite loss, and probabilities of 0.
     """
     rows, length, positions, _ = scores.shape
-    count = length + positions  # of the diagonals t + u
-    reach = max(map(sum, arcs))  # the most of them that an arc crosses
     times = torch.arange(length, device=scores.device)
     places = torch.arange(positions, device=scores.device)
-    diagonals = times[:, None] + places
-    # [diagonals, tokens written, diagonals crossed - 1, rows, tokens + 1]
-    leaving = scores.new_full((count, 2, reach, rows, positions), -torch.inf, dtype=torch.float64)
-    for number, arc in enumerate(arcs):
-        has_time = length_mask(frames + 1 - sum(arc), length)  # only a blank may land on the last frame's end
-        exists = has_time[:, :, None] & length_mask(tokens + 1 - arc.tokens, positions)[:, None]
-        own = scores[..., number].double().where(exists, -torch.inf)
-        leaving[:, arc.tokens, sum(arc) - 1].movedim(1, 2)[diagonals, places] = own.movedim(0, 2)
-
-    # The log-probabilities of reaching each node, and of finishing from it.
-    ahead = leaving.new_full((count + reach, rows, positions + 1), -torch.inf)
-    behind = ahead.clone()
-    ahead[0, :, 0] = 0
-    for diagonal in range(count):
-        arriving = ahead[diagonal, :, :-1] + leaving[diagonal]
-        for written, landed in enumerate(_landings(ahead, diagonal, reach)):
-            torch.logaddexp(landed, arriving[written], out=landed)
-    behind[frames + tokens, torch.arange(rows, device=scores.device), tokens] = behind.new_zeros(())
-    for diagonal in reversed(range(count)):
-        leaving[diagonal] += torch.stack(_landings(behind, diagonal, reach))  # from now on with all that follows
-        own = behind[diagonal, :, :-1]
-        torch.maximum(own, leaving[diagonal].logsumexp((0, 1)), out=own)  # one of them is -inf
-
-    totals = behind[0, :, 0]
-    before = ahead[:count, :, :-1] - totals.where(totals > -torch.inf, 0)[:, None]
-    taken = [(before + leaving[:, arc.tokens, sum(arc) - 1]).movedim(1, 2)[diagonals, places] for arc in arcs]
-    return -totals.float(), torch.stack(taken, -1).exp().movedim(2, 0).float()
+    diagonals = (times[:, None] + places)[None, :, :, None].expand_as(scores)  # t + u
+    exists = torch.stack([_exists(arc, frames, tokens, length, positions) for arc in arcs], 3)
+    steps = length + positions - 1
+    by_diagonal = scores.new_full((rows, steps, positions, len(arcs)), -torch.inf)
+    by_diagonal.scatter_(1, diagonals, scores.where(exists, -torch.inf))
+    moves = [Move(sum(arc), arc.tokens) for arc in arcs]
+    leaving = dict(zip(moves, by_diagonal.unbind(3), strict=True))
+    stays = leaving.get(STAY, scores.new_full((rows, steps, positions), -torch.inf))
+    leaving[STAY] = stays.where(length_mask(frames + tokens, steps)[:, :, None], 0)  # a finished path waits at no cost
+    totals, by_move = sum_over_paths(leaving, tokens)
+    taken = torch.stack([by_move[move] for move in moves], 3).gather(1, diagonals)
+    return -totals.float(), taken * exists
 
 
-def _landings(nodes: Tensor, diagonal: int, reach: int) -> list[Tensor]:
-    """Views [reach, rows, tokens + 1] of where the blanks, and the tokens, from this diagonal land."""
-    later = nodes[diagonal + 1 : diagonal + 1 + reach]
-    return [later[..., :-1], later[..., 1:]]
+def _exists(arc: Arc, frames: Tensor, tokens: Tensor, length: int, positions: int) -> Tensor:
+    """[rows, length, positions]: the nodes that have this arc. Only a blank may land on the last frame's end."""
+    has_time = length_mask(frames + 1 - sum(arc), length)
+    has_tokens = length_mask(tokens + 1 - arc.tokens, positions)
+    return has_time[:, :, None] & has_tokens[:, None]

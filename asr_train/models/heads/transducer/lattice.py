@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from asr_train.core.batch import length_mask
+from asr_train.models.heads.transducer.paths import STAY, Move, sum_over_paths
 
-_NEGLIGIBLE = -80.0  # a log-probability near the end of float32's range
+_MOVE = Move(1, 1)
 _PREDICTOR_ALONE = 0.25  # its share of each simple score, which keeps the predictor a language model
 
 
@@ -74,33 +75,8 @@ def _forward_backward(blanks: Tensor, labels: Tensor, lattice: Lattice) -> tuple
 
 def _by_steps(stays: Tensor, moves: Tensor, ends: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The same for [rows, steps, positions], where each step stays at a position or moves to the next."""
-    rows, steps, positions = stays.shape
-    # The backward pass is the forward pass of the mirrored lattice, so one loop does both, as twice the rows.
-    # It is in float64, since a probability comes from the difference of two sums of hundreds of nats.
-    arcs = stays.new_empty((2 * rows, steps, 2, positions), dtype=torch.float64)  # into each node: a move, and a stay
-    arcs[:rows, :, 0] = moves.roll(1, 2)
-    arcs[rows:, :, 0] = moves.flip(1, 2)
-    arcs[:rows, :, 1] = stays
-    arcs[rows:, :, 1] = stays.flip(1, 2)
-    sums = arcs.new_full((2 * rows, steps + 1, 1 + positions), -torch.inf)
-    nodes = sums[:, :, 1:]
-    origins = sums[:, :-1].unfold(2, positions, 1)
-    nodes[:, 0].scatter_(1, torch.cat([torch.zeros_like(ends), positions - 1 - ends])[:, None], 0)
-    for origin, arc, reached in zip(origins.unbind(1), arcs.unbind(1), nodes[:, 1:].unbind(1), strict=True):
-        moved, stayed = (origin + arc).unbind(1)
-        torch.logaddexp(moved, stayed, out=reached)
-
-    behind = sums[rows:].flip(1, 2)  # the log-probability of finishing from each node
-    totals = behind[:, 0, 0]
-    ahead = nodes[:rows, :-1] - totals[:, None, None]
-    by_stay = (ahead + behind[:, 1:, :-1]).to(stays.dtype).add_(stays)
-    by_move = (ahead + behind[:, 1:, 1:]).to(moves.dtype).add_(moves)
-    return totals, _probabilities(by_stay), _probabilities(by_move)
-
-
-def _probabilities(logs: Tensor) -> Tensor:
-    """The exponentials, with 0 for the smallest. Most would underflow, and then a CPU's `exp` is ten times slower."""
-    return logs.clamp_min(_NEGLIGIBLE).exp_().mul_(logs > _NEGLIGIBLE)
+    totals, taken = sum_over_paths({STAY: stays, _MOVE: moves}, ends)
+    return totals, taken[STAY], taken[_MOVE]
 
 
 def simple_scores(by_frame: Tensor, by_position: Tensor, targets: Tensor, blank: int) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,38 @@
+"""A process that keeps its freed memory does not grow with the gaps in it."""
+
+import platform
+import sys
+
+import pytest
+
+from tests.support.harness import finish, program
+
+# Each step takes 100 MB. The heap cannot use its blocks again, since they grow and a small one stays behind each.
+STEPS = """
+import resource, sys
+import numpy as np
+from asr_train.cli.process import keep_freed_memory
+from asr_train.engine.heap import HeapTrimmer
+
+keep_freed_memory()
+heap, staying, peaks = HeapTrimmer(), [], []
+for step in range(8):
+    blocks = []
+    for _ in range(20):
+        blocks.append(np.ones(5_000_000 + 50_000 * step, np.uint8))
+        staying.append(np.empty(6_000_000, np.uint8))  # never touched, so it takes no memory
+    del blocks
+    if sys.argv[1] == "trimmed":
+        heap.after_step()
+    peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+print(peaks[-1] - peaks[0])
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep freed memory")
+def test_gaps_are_given_back():
+    def growth(way):
+        without_huge_pages = {"NUMPY_MADVISE_HUGEPAGE": "0"}
+        return int(finish(program(sys.executable, "-c", STEPS, way, env=without_huge_pages)).succeeded().out)
+
+    assert growth("trimmed") < growth("as it is") / 3
