@@ -38,6 +38,7 @@ from asr_train.inference.transcriber import Transcriber
 from asr_train.inference.transcript import Transcript
 from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.deferred import deferring
+from asr_train.models.families import BUILT_IN
 from asr_train.models.locating import forget_branches
 from asr_train.models.peft_adapters import merge_lora
 from asr_train.models.store.loading import open_model
@@ -191,7 +192,8 @@ def open_for_decoding(choice: ModelChoice, **changes: Any) -> OpenModel:
     # A model draws initial weights before the stored ones replace them.
     with torch.random.fork_rng(devices=()), deferring():
         model, metadata = open_model(name, choice.trust_code, changes, moved=choice.weights_from)
-    merge_lora(model)
+    if metadata.model["family"] in BUILT_IN:  # a user's own model may have adapters of any kind
+        merge_lora(model)
     reopen = lru_cache(maxsize=1)(partial(open_for_decoding, choice))
     forward = for_inference(model, precision, device)
     return OpenModel(model, metadata, Path(name), forward, device, decoding_room(device), reopen)

@@ -196,8 +196,6 @@ class Whisper(Pretrained):
         return (samples <= self.longest_clip) & super().fits(samples, tokens, repeats)
 
     def cost(self, samples: np.ndarray) -> np.ndarray:
-        if self.reads_windows:  # one at a time
-            samples = samples.clip(max=self.longest_clip)
         window = self.window if self.training else self.search_window
         if window == "real":
             return samples + SILENT_FRAMES * SAMPLES_A_FRAME
