@@ -27,6 +27,7 @@ FILES = {
     "align run valid.jsonl {}": "run valid.jsonl",
     "audit run valid.jsonl --page {}": "run valid.jsonl",
     "audit run valid.jsonl --clean {}": "run valid.jsonl",
+    "compare ref.txt hyp.txt --on valid.jsonl --glossary terms.txt --page {}": "valid.jsonl hyp.txt terms.txt",
     "report run --no-audio --out {}": "run",
     "report run --no-audio --out /dev/null --png {}": "run",
 }
@@ -44,6 +45,7 @@ def project(tmp_path, trained, monkeypatch):
     rows = read_rows(tone_corpus(tmp_path, 4, name="valid"))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ref.txt").write_text("".join(f"{row['id']}\t{row['text']}\n" for row in rows))
+    (tmp_path / "terms.txt").write_text("ab\n")
     command("evaluate", "run", "valid.jsonl", "--hypotheses", "hyp.txt").succeeded()
     command("ngram", "valid.jsonl", "words.arpa").succeeded()
     return tmp_path
@@ -59,7 +61,7 @@ def test_every_output_option_is_listed_here():
         (name, *action.option_strings)
         for name, parser in commands.items()
         for action in parser._actions
-        if action.metavar in ("OUT", "FILE") and action.dest != "hotwords"  # which is only read
+        if action.metavar in ("OUT", "FILE") and action.dest not in ("hotwords", "glossary")  # which are only read
     }
     words = [template.split() for template in (*FILES, *FOLDERS)]
     assert options == {

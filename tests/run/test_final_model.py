@@ -77,7 +77,9 @@ def test_evaluate_and_score_confirm_the_verdict(tmp_path, improved, learning, va
         shared = [key for key in found if "er" in key and key in result[when]]
         assert {key: found[key] for key in shared} == {key: result[when][key] for key in shared}
         assert counts(evaluated(model, valid_set, "--trust-code")) == counts(result["other_sets"]["valid"][when])
-    scored = json.loads(command("score", data, tmp_path / "start", tmp_path / "final", "--json").out)
+    by_clips = tmp_path / "said"  # as the verdict goes, so without the speakers
+    by_clips.write_text("".join(f"{row['id']}\t{row['text']}\n" for row in read_rows(data)))
+    scored = json.loads(command("score", by_clips, tmp_path / "start", tmp_path / "final", "--json").out)
     assert scored["comparison"] == result["comparison"]
     assert (result["verdict"], result["start"]["step"]) == ("better", 0)
     assert result["summary"] in improved.last.err

@@ -6,14 +6,16 @@ It needs only: pip install faster-whisper soundfile soxr
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import av
 import numpy as np
 import soundfile
-from faster_whisper import WhisperModel, decode_audio
+from faster_whisper import WhisperModel
 
+from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.export.examples.decoders import Answer, LoopGuard, WhisperRequest
 from asr_train.export.examples.files import blocks_of, parser_for, print_transcripts, read_decoding
 from asr_train.export.examples.languages import add_language_option
@@ -59,20 +61,25 @@ class Recogniser:
 
 
 def blocks_of_any_file(path: Path) -> Iterator[np.ndarray]:
-    """Also reads what only faster-whisper can, such as MP4."""
+    """Also reads what only FFmpeg can, such as MP4."""
     try:
         soundfile.info(path)
     except soundfile.SoundFileError:
-        yield _decoded_whole(path)
+        yield from _blocks_from_ffmpeg(path)
     else:
         yield from blocks_of(path)
 
 
-def _decoded_whole(path: Path) -> np.ndarray:
+def _blocks_from_ffmpeg(path: Path) -> Iterator[np.ndarray]:
+    """faster-whisper 1.2 has such a function too, which fails with PyAV 19."""
+    resampler = av.AudioResampler("s16", "mono", SAMPLE_RATE)
     try:
-        return np.asarray(decode_audio(str(path)))
-    except IndexError as error:
-        raise OSError("it has no audio track") from error
+        with path.open("rb") as file, av.open(file, "r") as container:
+            if not container.streams.audio:
+                raise OSError("it has no audio track")
+            for frame in chain(container.decode(container.streams.audio[0]), [None]):  # None empties the resampler
+                for block in resampler.resample(frame):
+                    yield block.to_ndarray()[0] / 32768
     except av.FFmpegError as error:
         raise OSError(error.strerror) from error
 

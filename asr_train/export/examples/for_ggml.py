@@ -4,6 +4,7 @@ It needs only: pip install pywhispercpp onnxruntime soundfile soxr
 whisper.cpp's own program takes the model too: whisper-cli --model ggml-model.bin --language CODE FILE
 """
 
+import atexit
 import os
 import sys
 from collections.abc import Sequence
@@ -33,8 +34,10 @@ class Recogniser:
         self.context = whisper_cpp.whisper_init_from_file_with_params(str(folder / "ggml-model.bin"), defaults)
         self.decoding = decoding
         self.language = language
+        atexit.register(self._close)
 
-    def close(self) -> None:
+    def _close(self) -> None:
+        """Without this, whisper.cpp would release its Python callback after Python has ended, and crash."""
         whisper_cpp.whisper_free(self.context)
         whisper_cpp.whisper_log_set(None)
 
@@ -89,10 +92,7 @@ def main(arguments: Sequence[object]) -> None:
     options = parser.parse_args(list(map(str, arguments)))
     decoding = read_decoding(FOLDER)
     recogniser = Recogniser(FOLDER, decoding, options.language)
-    try:
-        print_transcripts(options.files, recogniser.decode, decoding)
-    finally:
-        recogniser.close()
+    print_transcripts(options.files, recogniser.decode, decoding)
 
 
 if __name__ == "__main__":
