@@ -19,6 +19,7 @@ from typing import Any
 import psutil
 
 from asr_train.cli.arguments import command_parser, resume_parser, train_parser
+from asr_train.cli.process import ask_for_huge_pages
 from asr_train.core.errors import UserError
 from asr_train.core.logs import logging_to_screen
 from asr_train.core.signals import Signalled, stop_without_the_launcher
@@ -50,6 +51,7 @@ def _run(options: argparse.Namespace) -> None:
     module, function = options.run.split(":")
     if module in ("train_command", "model_commands") and "LOCAL_RANK" not in os.environ:
         let_threads_sleep_on_busy_cores()
+    ask_for_huge_pages()
     atexit.register(gc.freeze)  # the process need not search its libraries for garbage before it ends
     guarded(lambda: getattr(import_quickly(module), function)(options))
 

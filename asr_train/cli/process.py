@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import sys
+from pathlib import Path
 
 from asr_train.core.signals import catching, heeded_signals
 
@@ -11,6 +12,10 @@ from asr_train.core.signals import catching, heeded_signals
 _TRIM_THRESHOLD = -1
 _MAPPING_THRESHOLD = -3
 _MOST_MAPPINGS = -4
+
+_HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # torch reads it once, for its first tensor
+_KERNELS_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+_LARGEST_KEPT = 16_000_000  # bytes in a block, if huge pages make a new mapping cheap
 
 
 def relaunch(arguments: list[str], processes: int) -> None:
@@ -22,9 +27,22 @@ def relaunch(arguments: list[str], processes: int) -> None:
             sys.exit(run_processes(["asr_train.cli", *arguments], processes, caught))
 
 
+def ask_for_huge_pages() -> None:
+    """Has torch put large tensors on huge pages, if the kernel gives them and it is not too late."""
+    has_them = _KERNELS_HUGE_PAGES.exists() and "[never]" not in _KERNELS_HUGE_PAGES.read_text()
+    if has_them and "torch" not in sys.modules:
+        os.environ.setdefault(_HUGE_PAGES, "1")
+
+
 def keep_freed_memory() -> None:
-    """Makes glibc keep large blocks. Mapping them again after each release takes a fifth of a step on a CPU."""
-    _tell_glibc({_TRIM_THRESHOLD: 2**31 - 1, _MOST_MAPPINGS: 0})
+    """Makes glibc keep large blocks. Mapping them again after each release takes a fifth of a step on a CPU.
+
+    The very largest would leave the widest gaps, so they are kept only where there are no huge pages.
+    """
+    if os.environ.get(_HUGE_PAGES) == "1":
+        _tell_glibc({_TRIM_THRESHOLD: 2**31 - 1, _MAPPING_THRESHOLD: _LARGEST_KEPT})
+    else:
+        _tell_glibc({_TRIM_THRESHOLD: 2**31 - 1, _MOST_MAPPINGS: 0})
 
 
 def return_freed_memory() -> None:

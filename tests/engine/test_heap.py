@@ -36,3 +36,25 @@ def test_gaps_are_given_back():
         return int(finish(program(sys.executable, "-c", STEPS, way, env=without_huge_pages)).succeeded().out)
 
     assert growth("trimmed") < growth("as it is") / 3
+
+
+LARGE_TENSOR = """
+import os, psutil
+from asr_train.cli.process import ask_for_huge_pages, keep_freed_memory
+
+ask_for_huge_pages()
+import torch
+
+keep_freed_memory()
+before = psutil.Process().memory_info().rss
+torch.ones(25_000_000)
+print(os.environ.get("THP_MEM_ALLOC_ENABLE"), psutil.Process().memory_info().rss - before > 50_000_000)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep freed memory")
+@pytest.mark.parametrize("setting", [{}, {"THP_MEM_ALLOC_ENABLE": "0"}])
+def test_the_largest_blocks_are_kept_only_without_huge_pages(setting):
+    huge_pages, is_kept = finish(program(sys.executable, "-c", LARGE_TENSOR, env=setting)).succeeded().out.split()
+    assert (huge_pages == "1") != (is_kept == "True")
+    assert not setting or is_kept == "True"
