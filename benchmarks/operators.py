@@ -34,7 +34,7 @@ def count(settings: list[str]) -> None:
         return has_stepped
 
     in_loops: list[int] = []
-    paths.recurrence_for = lambda _: as_one_kernel
+    paths.recurrence_for = lambda *_: as_one_kernel
     Trainer.train_step = counted_step
     with tempfile.TemporaryDirectory() as folder:
         fixed = ["device=cuda", "data.num_workers=0", "data.valid_share=0", "train.max_steps=2", f"output_dir={folder}"]

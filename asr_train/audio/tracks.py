@@ -18,6 +18,8 @@ _CONTAINERS = (
 )
 _COUNTING_FROM_ZERO = {"mov", "matroska"}  # the clock of the others starts with their first track
 _BROADCASTS = {"mpeg", "mpegts", "ogg"}  # whose clocks jump where programmes were joined
+# Before version 19, PyAV refuses a file whose tags are not UTF-8 unless it is given this.
+ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
 
 # In seconds.
 _LONGEST_GAP = 1200.0
@@ -63,7 +65,7 @@ class Track:
             opened.enter_context(file)
             file.seek(0)
             options = {"format_whitelist": _CONTAINERS}
-            self._container: Any = opened.enter_context(av.open(file, mode="r", container_options=options))
+            self._container: Any = opened.enter_context(av.open(file, "r", container_options=options, **ANY_TAGS))
             self._stream = _default_stream(self._container)
             decoded = self._container.decode(self._stream)
             head = list(islice(decoded, 1))

@@ -17,13 +17,13 @@ from asr_train.core.terminal import shows_progress
 from asr_train.data.corpus import Corpus
 from asr_train.data.loading.evaluation import Batching
 from asr_train.data.sampling.requests import Topology
-from asr_train.engine.memory import decoding_room
 from asr_train.engine.ranks import Ranks
 from asr_train.storage.files import JsonRow, locked, read_rows
 from asr_train.storage.retries import RetryPolicy
 
 logger = logging.getLogger(__name__)
 
+_ROOM = {"cpu": 400 << 20, "cuda": 2 << 30}  # fixed, so that the results depend on no setting and no free memory
 _BATCHES_A_ROUND = 8  # after each round the results are on the disk
 _REPORT_SECONDS = 60
 
@@ -50,9 +50,9 @@ class RowPass(NamedTuple):
         missing = ranks.from_main(missing)
         todo = int(missing.sum())
         logger.info("%s: %s to make, %d to reuse", corpus.name, counted(todo, what), len(corpus) - todo)
-        # The batches depend on no setting, and are those of an uninterrupted pass: a result may turn on their rounding.
+        # The batches are those of an uninterrupted pass, as a result may turn on the rounding in its batch.
         topology = Topology(ranks.rank, ranks.count)
-        room = min(ranks.gather(decoding_room(ranks.device)))
+        room = _ROOM[ranks.device.type]
         batching = Batching(topology=topology, workers=self.workers, retry_policy=self.retry_policy, room=room)
         bar = tqdm(
             desc="Labelling", total=todo, unit=" utterances", disable=not (ranks.is_main and shows_progress()), delay=1

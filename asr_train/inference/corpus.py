@@ -65,7 +65,7 @@ def transcribe_corpus(
     meta = corpus.index.meta
     language = transcriber.language
     model.check_labels([language] if language else meta["languages"], meta["tasks"], training=False)
-    batching = batching._replace(seconds=transcriber.batch_seconds(batching))
+    batching = transcriber.fitted(batching)
     with reindexing_after_an_outage([corpus.index]):
         transcriber = transcriber.among(sample_of_corpus(corpus, model, language, batching.retry_policy), forward)
         for loaded in corpus_batches(corpus, model, batching, text_encoder, needed, language):

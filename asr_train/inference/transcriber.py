@@ -111,13 +111,18 @@ class Transcriber:
         """What decodes long audio a window at a time, if the searching head can do that."""
         return longform.window_decoder(self.model, self.head, self.search, self.timing_head)
 
-    def batch_seconds(self, batching: Batching) -> float:
-        """The audio in a batch, with its padding."""
+    def fitted(self, batching: Batching) -> Batching:
+        """The batching with as much audio as its room holds for this model and search."""
+        seconds = batching.seconds
         bytes_a_sample = self.model.decoding_bytes(self.config.most_hypotheses)
-        if bytes_a_sample is None:
-            return batching.seconds
-        fitting = batching.room / bytes_a_sample / SAMPLE_RATE
-        return max(batching.seconds, min(fitting, _MOST_BATCH_SECONDS))
+        if bytes_a_sample:
+            fitting = batching.room / bytes_a_sample / SAMPLE_RATE
+            seconds = max(seconds, min(fitting, _MOST_BATCH_SECONDS))
+        most_cost = None
+        if self.long_form and not self.config.detects_speech:
+            # Recordings that are not cut into parts share a batch, but room adds none: it could take too long.
+            most_cost = int(self.model.longest_clip * seconds / batching.seconds)
+        return batching._replace(seconds=seconds, most_cost=most_cost)
 
     def with_options(
         self, config: DecodingConfig | None = None, confidence: bool | None = None, word_times: bool | None = None

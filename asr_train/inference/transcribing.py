@@ -127,7 +127,7 @@ class OpenModel:
         A `language` replaces the transcriber's. The clips are taken for one corpus.
         """
         transcriber, forward = self._in_language(transcriber, _checked(language) or transcriber.language)
-        seconds = transcriber.batch_seconds(Batching(room=self.room))
+        batching = transcriber.fitted(Batching(room=self.room))
         transcripts: dict[int, Transcript] = {}
         try:
             opened = [_open_clip(clip, place, transcriber.language) for place, clip in enumerate(clips)]
@@ -135,8 +135,8 @@ class OpenModel:
             readers = [read for _, read in opened]
             if must_detect(transcriber.model, transcriber.language):
                 transcriber = transcriber.among(list(map(LongClip, rows, readers)), forward)
-            for loaded in clip_batches(rows, readers, transcriber.model, seconds):
-                batch = transcribe_batch(loaded, transcriber, forward, batch_seconds=seconds)
+            for loaded in clip_batches(rows, readers, transcriber.model, batching):
+                batch = transcribe_batch(loaded, transcriber, forward, batch_seconds=batching.seconds)
                 if batch.unreadable:
                     problem = batch.unreadable[0]
                     raise UserError(f"{problem.cause}: {problem.detail}")
@@ -192,7 +192,8 @@ def open_for_decoding(choice: ModelChoice, **changes: Any) -> OpenModel:
     # A model draws initial weights before the stored ones replace them.
     with torch.random.fork_rng(devices=()), deferring():
         model, metadata = open_model(name, choice.trust_code, changes, moved=choice.weights_from)
-    if metadata.model["family"] in BUILT_IN:  # a user's own model may have adapters of any kind
+    # A user's own model may have adapters of any kind, and bf16 would round small changes away.
+    if metadata.model["family"] in BUILT_IN and precision != torch.bfloat16:
         merge_lora(model)
     reopen = lru_cache(maxsize=1)(partial(open_for_decoding, choice))
     forward = for_inference(model, precision, device)

@@ -27,6 +27,7 @@ Search = Callable[[Encoded, Batch], list[list[Hypothesis]]]
 
 _MOST_HALVINGS = 2  # of a window that loops; a part that is still long is halved all the same
 _LEAST_PROGRESS = SAMPLE_RATE
+_SHORTEST_READ = SAMPLE_RATE
 _MISSED_SPEECH = 0.5  # seconds after the last segment; less may be the end of its last word
 
 
@@ -104,7 +105,9 @@ class _Cursor:
     def _read_until(self, end: int) -> np.ndarray:
         reached = self.done + len(self.ahead)
         if reached < end:
-            self.ahead = np.concatenate([self.ahead, self.read(reached, end - reached)])
+            # A recording may be a little shorter than is stated, and no read may start after its real end.
+            start = max(min(reached, end - _SHORTEST_READ), self.done)
+            self.ahead = np.concatenate([self.ahead[: start - self.done], self.read(start, end - start)])
         return self.ahead[: end - self.done]
 
     def _move_by(self, samples: int) -> None:

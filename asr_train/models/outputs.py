@@ -47,10 +47,11 @@ class Encoded(NamedTuple):
         return length_mask(batch.on_device(self.lengths), self.states.shape[1])
 
     def select(self, places: Sequence[int]) -> "Encoded":
-        """The encoding of these rows, for a search."""
+        """The encoding of these rows."""
         lengths = self.lengths[list(places)]
         prompts = [self.prompts[place] for place in places if self.prompts]
-        return Encoded(self.states[list(places)], lengths, prompts=prompts)
+        terms = {name: Term(term.sums[list(places)], term.coefficient) for name, term in self.terms.items()}
+        return Encoded(self.states[list(places)], lengths, terms, prompts)
 
     def first_rows(self, count: int) -> "Encoded":
         if count == len(self.lengths):

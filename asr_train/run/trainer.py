@@ -26,7 +26,6 @@ from asr_train.data.loading.workers import usable_cores
 from asr_train.data.sampling.requests import StepBatch, StepRequest, Topology
 from asr_train.data.sampling.sampler import Position
 from asr_train.engine.base import Engine
-from asr_train.engine.memory import decoding_room
 from asr_train.engine.states import OptimizerTensors, WeightTensors
 from asr_train.engine.trackers import start_trackers
 from asr_train.models.store.weights import read_safetensors
@@ -202,8 +201,7 @@ def _batching(config: RunConfig, run: Run, engine: Engine) -> Batching:
     topology = replace(topology, accumulation=accumulation)
     on_gpu = ranks.device.type == "cuda"
     seconds = config.data.step_seconds / topology.micro_batches
-    room = min(ranks.gather(decoding_room(ranks.device)))
-    return Batching(seconds, topology, config.data.workers(on_gpu), on_gpu, run.retry_policy, room)
+    return Batching(seconds, topology, config.data.workers(on_gpu), on_gpu, run.retry_policy)
 
 
 def _nodes(run: Run, engine: Engine) -> tuple[int, ...]:

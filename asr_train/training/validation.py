@@ -1,6 +1,6 @@
 """Loss and error rates on the validation sets, with each utterance counted once."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 import torch
 
 from asr_train.core.batch import Batch
+from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.corpus import Corpus, warn_of
 from asr_train.data.formats.transcripts import paired
 from asr_train.data.index.table import Index
 from asr_train.data.loading.evaluation import Batching
+from asr_train.data.sampling.partition import batches_by_cost
 from asr_train.data.targets import TextEncoder
 from asr_train.engine.base import Engine
+from asr_train.engine.memory import decoding_room
 from asr_train.inference.corpus import transcribe_corpus
 from asr_train.inference.transcriber import Transcriber
 from asr_train.models.contract import Forward, Recogniser
@@ -140,11 +143,13 @@ class Validator:
         losses: list[Losses] = []
 
         def add_losses(model: Recogniser, encoded: Encoded, batch: Batch) -> None:
-            if any(row.weight for row in batch.rows):
-                losses.append(_batch_losses(model, encoded, batch))
+            for own_encoded, own_batch in _micro_batches(encoded, batch, self.batching.seconds):
+                if any(row.weight for row in own_batch.rows):
+                    losses.append(_batch_losses(model, own_encoded, own_batch))
 
+        batching = self.batching._replace(room=min(ranks.gather(decoding_room(ranks.device))))
         batches = transcribe_corpus(
-            corpus, self.transcriber, forward, self.batching, text_encoder=self.text_encoder, observer=add_losses
+            corpus, self.transcriber, forward, batching, text_encoder=self.text_encoder, observer=add_losses
         )
         with closing(batches):
             while True:
@@ -177,6 +182,16 @@ class Validator:
         if transcribed:
             row |= self.objective.judge(transcribed)
         return ScoredSet(corpus.title, row, pairs, diagnosis, corpus)
+
+
+def _micro_batches(encoded: Encoded, batch: Batch, seconds: float) -> Iterator[tuple[Encoded, Batch]]:
+    """Parts that are no larger than in training. The logits of a loss take far more memory than a search does."""
+    parts = batches_by_cost(batch.lengths.numpy(), seconds * SAMPLE_RATE)
+    if len(parts) == 1:
+        yield encoded, batch
+        return
+    for places in parts:
+        yield encoded.select(places.tolist()), batch.select(places.tolist())
 
 
 def _batch_losses(model: Recogniser, encoded: Encoded, batch: Batch) -> Losses:

@@ -151,3 +151,13 @@ def test_faster_whispers_example_reads_an_mp4_and_goes_on_after_what_it_cannot_r
     with pytest.raises(SystemExit, match="1"):
         print_transcripts(files[-1:], str, decoding)
     assert "convert it to WAV or FLAC" in capsys.readouterr().err
+
+
+def test_faster_whispers_example_reads_a_file_that_is_cut_short(tmp_path, capsys):
+    pytest.importorskip("faster_whisper")
+    from asr_train.export.examples.for_ct2 import blocks_of_any_file
+
+    path = write_container(tmp_path / "cut.aac", [np.random.default_rng(0).uniform(-0.3, 0.3, 80_000)], "aac")
+    path.write_bytes(path.read_bytes()[:-100])
+    assert sum(map(len, blocks_of_any_file(path))) > 75_000
+    assert "damaged" in capsys.readouterr().err

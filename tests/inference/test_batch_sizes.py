@@ -1,8 +1,10 @@
 """How large decoding's batches are, and what is done to a model before it decodes."""
 
+import numpy as np
 import pytest
 import torch
 
+from asr_train import api
 from asr_train.data.loading.evaluation import Batching
 from asr_train.engine import memory
 from asr_train.inference.config import DecodingConfig
@@ -11,7 +13,8 @@ from asr_train.inference.transcriber import Transcriber
 from asr_train.inference.transcribing import open_for_decoding
 from asr_train.models.deferred import assign, deferring, place
 from asr_train.models.peft_adapters import merge_lora
-from tests.support.batches import batch_for, new_model
+from asr_train.training import validation
+from tests.support.batches import batch_for, create, new_model
 
 CPU = torch.device("cpu")
 
@@ -21,17 +24,51 @@ def test_a_batch_grows_with_the_room_and_shrinks_with_the_beam(hub):
     greedy = Transcriber(model, DecodingConfig())
     wide = Transcriber(model, DecodingConfig("attention_beam", beam=100))
     room = 1 << 20
-    assert greedy.batch_seconds(Batching(0.01)) == 0.01
-    assert greedy.batch_seconds(Batching(0.01, room=2 * room)) == 2 * greedy.batch_seconds(Batching(0.01, room=room))
-    assert wide.batch_seconds(Batching(0.01, room=room)) < greedy.batch_seconds(Batching(0.01, room=room))
-    assert greedy.batch_seconds(Batching(room=1 << 50)) == 1920
+
+    def seconds(transcriber, room):
+        return transcriber.fitted(Batching(0.01, room=room)).seconds
+
+    assert seconds(greedy, 0) == 0.01
+    assert seconds(greedy, 2 * room) == 2 * seconds(greedy, room)
+    assert seconds(wide, room) < seconds(greedy, room)
+    assert seconds(greedy, 1 << 50) == 1920
 
 
 def test_batch_seconds_that_the_user_gives_are_kept(hub):
     opened = open_for_decoding(ModelChoice(str(hub / "whisper")))
     transcriber = opened.transcriber({})
-    assert transcriber.batch_seconds(opened.batching(DecodingOptions(batch_seconds=7))) == 7
-    assert transcriber.batch_seconds(opened.batching(DecodingOptions())) > 120
+    assert transcriber.fitted(opened.batching(DecodingOptions(batch_seconds=7))).seconds == 7
+    assert transcriber.fitted(opened.batching(DecodingOptions())).seconds > 120
+
+
+@pytest.mark.parametrize(("speech_detector", "sizes"), [(True, [1] * 8), (False, [4, 4])])
+@pytest.mark.parametrize("room", [0, 1 << 50])
+def test_long_recordings_share_a_batch_unless_their_parts_fill_it(hub, speech_detector, sizes, room):
+    model = create("whisper", hub / "whisper_timed")
+    transcriber = Transcriber(model, DecodingConfig(speech_detector=speech_detector))
+    batching = transcriber.fitted(Batching(4 * model.longest_clip / 16000, room=room))
+    assert list(map(len, batching.of(np.full(8, 3600 * 16000), model))) == sizes
+
+
+def test_a_validation_computes_its_loss_in_parts_as_small_as_trainings(tmp_path, new_run, valid_set, monkeypatch):
+    rows = []
+    batch_losses = validation._batch_losses
+
+    def noted(model, encoded, batch):
+        rows.append(len(batch.rows))
+        return batch_losses(model, encoded, batch)
+
+    monkeypatch.setattr(validation, "_batch_losses", noted)
+    losses = []
+    for seconds in (2, 1000):
+        run = new_run(tmp_path / str(seconds), "whisper")
+        settings = (f"data.valid={valid_set}", f"data.step_seconds={seconds}", "train.max_steps=1")
+        api.train(*run.settings, *settings, "train.validate_first=true")
+        losses.append((run.rows("valid")[0]["loss"], max(rows)))
+        rows.clear()
+    (in_parts, few), (whole, many) = losses
+    assert few < many
+    assert in_parts == pytest.approx(whole, rel=1e-5)
 
 
 def test_the_room_depends_on_the_free_memory_only_if_that_is_scarce(monkeypatch):

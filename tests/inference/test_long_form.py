@@ -15,6 +15,8 @@ from asr_train.data.loading.evaluation import EvaluationBatch, LongClip
 from asr_train.inference.corpus import transcribe_batch
 from asr_train.inference.options import ModelChoice
 from asr_train.inference.transcribing import open_for_decoding
+from asr_train.longform.decoding import _Cursor, _WindowResult
+from asr_train.search.hypothesis import Hypothesis
 from asr_train.search.word_times import attended_words, monotonic_edges
 from tests.support.batches import create
 from tests.support.corpora import speak
@@ -122,3 +124,15 @@ def test_the_parts_of_a_recording_share_a_batch_and_are_read_forwards(real_data)
     assert rows[0] > 1
     after_the_detector = reads[reads.index(0, 1) :]
     assert after_the_detector == sorted(after_the_detector)
+
+
+def test_a_recording_that_is_a_little_shorter_than_stated_is_read_to_its_end():
+    samples = np.random.default_rng(0).uniform(-0.5, 0.5, 479_900).astype(np.float32)
+
+    def read(start, count):
+        assert start < len(samples)
+        return np.pad(samples, (0, 420))[start : start + count]
+
+    cursor = _Cursor(LongClip(Row(Utterance("talk", AudioRef("")), 480_320), read), 480_000, detects_speech=False)
+    cursor.take(_WindowResult(Hypothesis([], 0.0), [], [], 448_000), cursor.next_window())
+    assert np.array_equal(cursor.next_window()[:31_900], samples[448_000:])

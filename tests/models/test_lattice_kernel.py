@@ -49,13 +49,13 @@ def test_the_sums_are_those_of_all_paths(seed):
             torch.testing.assert_close(taken[move][row], through[move] / (total or 1))
 
 
-def require_the_loops_sums(recurrence, device, steps):
+def require_the_loops_sums(recurrence_for, device, steps):
     for count, positions in ((2, 1), (2, 9), (4, 9), (2, 130)):
         leaving, ends = random_lattice(positions, MOVES[:count], 2, steps, positions)
         leaving[STAY][1, 0] = torch.nan if count == 4 else 0.0
         expected = paths.sum_over_paths(leaving, ends)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(paths, "recurrence_for", lambda _: recurrence)
+            patch.setattr(paths, "recurrence_for", recurrence_for)
             found = paths.sum_over_paths({move: each.to(device) for move, each in leaving.items()}, ends.to(device))
         torch.testing.assert_close(found, expected, equal_nan=True, check_device=False)
 
@@ -64,9 +64,10 @@ def test_the_kernel_gives_the_loops_sums_in_the_interpreter(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     code = f"""
+from functools import partial
 from asr_train.models.heads.transducer.kernel import in_one_kernel
 from {__name__} import require_the_loops_sums
-require_the_loops_sums(in_one_kernel, "cpu", steps=12)
+require_the_loops_sums(lambda device, reach, lanes: partial(in_one_kernel, lanes=lanes), "cpu", steps=12)
 """
     finish(program(sys.executable, "-c", code)).succeeded()
 
@@ -88,12 +89,11 @@ def test_the_kernel_compiles_for_a_gpu_with_a_barrier_between_steps(tmp_path, mo
 
 @pytest.mark.gpu
 def test_a_gpu_uses_the_kernel():
-    recurrence = paths.recurrence_for(torch.device("cuda", 0))
-    assert recurrence is not paths.step_by_step
-    require_the_loops_sums(recurrence, "cuda", steps=400)
+    assert paths.recurrence_for(torch.device("cuda", 0), 1, 128) is not paths.step_by_step
+    require_the_loops_sums(paths.recurrence_for, "cuda", steps=400)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the kernel would work")
 def test_the_loop_stands_in_where_the_kernel_fails(caplog):
-    assert paths.recurrence_for.__wrapped__(torch.device("cuda", 0)) is paths.step_by_step
+    assert paths.recurrence_for.__wrapped__(torch.device("cuda", 0), 1, 128) is paths.step_by_step
     assert "its Triton kernel does not work here" in caplog.text

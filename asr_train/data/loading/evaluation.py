@@ -32,6 +32,14 @@ class Batching(NamedTuple):
     pin: bool = False
     retry_policy: RetryPolicy | None = None
     room: int = 0  # bytes; a batch gets more than `seconds` if the model knows that more fit in these
+    most_cost: int | None = None  # samples that a clip counts for, if it is decoded one window at a time
+
+    def of(self, samples: np.ndarray, rules: ClipRules) -> list[np.ndarray]:
+        """The places in `samples` of each batch's clips."""
+        costs = rules.cost(samples.astype(np.int64))
+        if self.most_cost:
+            costs = costs.clip(max=self.most_cost)
+        return batches_by_cost(costs, self.seconds * SAMPLE_RATE)
 
 
 class LongClip(NamedTuple):
@@ -105,11 +113,11 @@ def corpus_batches(
 
 def _own_batches(index: Index, usable: np.ndarray, rules: ClipRules, batching: Batching) -> list[np.ndarray]:
     """The rows of the index in each of this rank's batches. Empty batches even out the ranks."""
-    costs = rules.cost(index.samples[usable].astype(np.int64))
+    samples = index.samples[usable]
     pool = _POOL_OF_CACHED_ROWS if index.uses_block_cache else len(index)
     batches = []
     for start in range(0, len(usable), pool):
-        for places in batches_by_cost(costs[start : start + pool], batching.seconds * SAMPLE_RATE):
+        for places in batching.of(samples[start : start + pool], rules):
             batches.append(usable[start + places])
     topology = batching.topology
     batches += [usable[:0]] * (-len(batches) % topology.processes)
@@ -117,11 +125,10 @@ def _own_batches(index: Index, usable: np.ndarray, rules: ClipRules, batching: B
 
 
 def clip_batches(
-    rows: Sequence[Row], readers: Sequence[ReadSamples], rules: ClipRules, seconds: float
+    rows: Sequence[Row], readers: Sequence[ReadSamples], rules: ClipRules, batching: Batching
 ) -> Iterator[EvaluationBatch]:
     """Batches of clips that are in no corpus, such as samples in memory. Each row has a function that reads it."""
-    costs = rules.cost(np.array([row.samples for row in rows], np.int64))
-    for places in batches_by_cost(costs, seconds * SAMPLE_RATE):
+    for places in batching.of(np.array([row.samples for row in rows]), rules):
         waveforms = []
         short_rows = []
         long_clips = []

@@ -15,6 +15,7 @@ import numpy as np
 import soundfile
 from faster_whisper import WhisperModel
 
+from asr_train.audio.tracks import ANY_TAGS
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.export.examples.decoders import Answer, LoopGuard, WhisperRequest
 from asr_train.export.examples.files import blocks_of, parser_for, print_transcripts, read_decoding
@@ -74,14 +75,22 @@ def _blocks_from_ffmpeg(path: Path) -> Iterator[np.ndarray]:
     """faster-whisper 1.2 has such a function too, which fails with PyAV 19."""
     resampler = av.AudioResampler("s16", "mono", SAMPLE_RATE)
     try:
-        with path.open("rb") as file, av.open(file, "r") as container:
+        with path.open("rb") as file, av.open(file, "r", **ANY_TAGS) as container:
             if not container.streams.audio:
                 raise OSError("it has no audio track")
-            for frame in chain(container.decode(container.streams.audio[0]), [None]):  # None empties the resampler
+            for frame in chain(_frames(container, path), [None]):  # None empties the resampler
                 for block in resampler.resample(frame):
                     yield block.to_ndarray()[0] / 32768
     except av.FFmpegError as error:
         raise OSError(error.strerror) from error
+
+
+def _frames(container: Any, path: Path) -> Iterator[Any]:
+    for packet in container.demux(container.streams.audio[0]):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            print(f"A damaged moment of {path} is left out.", file=sys.stderr)
 
 
 def main(arguments: Sequence[object]) -> None:

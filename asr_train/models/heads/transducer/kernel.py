@@ -5,13 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_FEWEST_LANES = 128  # each number of them is compiled apart
 
-
-def in_one_kernel(arcs: Tensor, sums: Tensor) -> None:
-    """A `Recurrence` for contiguous tensors."""
+def in_one_kernel(arcs: Tensor, sums: Tensor, lanes: int) -> None:
+    """A `Recurrence` for contiguous tensors. `lanes` is a power of two, and no less than their positions."""
     rows, steps, _, reach, positions = arcs.shape
-    lanes = max(triton.next_power_of_2(positions), _FEWEST_LANES)
     with torch.cuda.device_of(arcs):
         sum_steps[(rows,)](arcs, sums, steps, positions, reach, lanes, num_stages=1)
 

@@ -5,7 +5,7 @@ A path starts at step 0 and position 0, and ends after the last step, at its row
 
 import logging
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 logger = logging.getLogger(__name__)
 
 _NEGLIGIBLE = -80.0  # a log-probability near the end of float32's range
+_FEWEST_LANES = 128  # of a kernel, which has one for each position, and is compiled anew for each power of two
 
 # Takes [rows, steps, 2, reach, positions] of the arcs into each node, and fills [rows, reach + steps, 1 + positions]
 # with the log-probabilities of reaching the nodes. The arc at [row, step, shift, back, position] leads from
@@ -47,7 +48,8 @@ def sum_over_paths(leaving: Mapping[Move, Tensor], ends: Tensor) -> tuple[Tensor
     sums = arcs.new_full((2 * rows, reach + steps, 1 + positions), -torch.inf)
     starts = torch.cat([torch.zeros_like(ends), positions - 1 - ends])
     sums[:, reach - 1, 1:].scatter_(1, starts[:, None], 0)
-    recurrence_for(arcs.device)(arcs, sums)
+    lanes = max(1 << (positions - 1).bit_length(), _FEWEST_LANES)
+    recurrence_for(arcs.device, reach, lanes)(arcs, sums)
 
     behind = sums[rows:].flip(1, 2)  # the log-probability of finishing from each node
     totals = behind[:, 0, 0]
@@ -75,26 +77,29 @@ def step_by_step(arcs: Tensor, sums: Tensor) -> None:
 
 
 @cache
-def recurrence_for(device: torch.device) -> Recurrence:
+def recurrence_for(device: torch.device, reach: int, lanes: int) -> Recurrence:
     """One kernel on a GPU, if Triton works there and agrees with the loop."""
     if device.type != "cuda":
         return step_by_step
     try:
         from asr_train.models.heads.transducer.kernel import in_one_kernel
 
-        torch.testing.assert_close(_trial(in_one_kernel, device), _trial(step_by_step, device))
+        kernel = partial(in_one_kernel, lanes=lanes)
+        torch.testing.assert_close(_trial(kernel, device, reach, lanes), _trial(step_by_step, device, reach, lanes))
     except Exception as error:  # Triton has many kinds of its own, as for a machine without a C compiler
         cause = str(error).strip().partition("\n")[0]
         logger.warning("The transducer's loss will be slower, since its Triton kernel does not work here: %s", cause)
         return step_by_step
-    return in_one_kernel
+    return kernel
 
 
-def _trial(recurrence: Recurrence, device: torch.device) -> Tensor:
-    """The sums of a fixed lattice that is wider than a warp."""
-    arcs = torch.rand((2, 80, 2, 2, 70), dtype=torch.float64, generator=torch.Generator().manual_seed(0)).log()
-    sums = torch.full((2, 82, 71), -torch.inf, dtype=torch.float64)
-    sums[:, 1, 1] = 0
+def _trial(recurrence: Recurrence, device: torch.device, reach: int, positions: int) -> Tensor:
+    """The sums of a fixed lattice, in which paths start at every position."""
+    steps = 40
+    draw = torch.Generator().manual_seed(0)
+    arcs = torch.randn((2, steps, 2, reach, positions), dtype=torch.float64, generator=draw)
+    sums = torch.full((2, reach + steps, 1 + positions), -torch.inf, dtype=torch.float64)
+    sums[:, reach - 1, 1:] = 0
     sums = sums.to(device)
     recurrence(arcs.to(device), sums)
     return sums
