@@ -209,7 +209,7 @@ def test_an_open_track_gives_earlier_segments_other_channels_and_a_new_file(tmp_
 
 def test_tags_that_are_not_utf_8_do_not_matter(tmp_path):
     path = write_container(tmp_path / "old.m4a", [0.3 * np.sin(np.arange(16000) / 10)], "aac")
-    expected = load(AudioRef(str(path)))
+    expected = reading.load(AudioRef(str(path)))
     assert b"Lavf" in path.read_bytes()  # in the tag that names the encoder
     path.write_bytes(path.read_bytes().replace(b"Lavf", b"caf\xe9"))
-    assert np.array_equal(load(AudioRef(str(path))), expected)
+    assert np.array_equal(reading.load(AudioRef(str(path))), expected)
