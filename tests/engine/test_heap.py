@@ -9,8 +9,9 @@ from tests.support.harness import finish, program
 
 # Each step takes 100 MB. The heap cannot use its blocks again, since they grow and a small one stays behind each.
 STEPS = """
-import resource, sys
+import sys
 import numpy as np
+import psutil
 from asr_train.cli.process import keep_freed_memory
 from asr_train.engine.heap import HeapTrimmer
 
@@ -21,11 +22,11 @@ for step in range(8):
     for _ in range(20):
         blocks.append(np.ones(5_000_000 + 50_000 * step, np.uint8))
         staying.append(np.empty(6_000_000, np.uint8))  # never touched, so it takes no memory
+    peaks.append(psutil.Process().memory_info().rss >> 20)
     del blocks
     if sys.argv[1] == "trimmed":
         heap.after_step()
-    peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
-print(peaks[-1] - peaks[0])
+print(max(peaks) - peaks[0])
 """
 
 

@@ -70,14 +70,14 @@ def test_the_users_default_launcher_file_does_not_choose_our_gpus(tmp_path):
 
 
 @pytest.mark.parametrize(("own_choice", "policy"), [({}, "PASSIVE"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "ACTIVE")])
-def test_threads_that_outnumber_the_idle_cores_do_not_spin(own_choice, policy):
+def test_threads_that_outnumber_the_idle_cores_do_not_spin(train_set, own_choice, policy):
     """The policy is shown at the moment that torch is imported, when OpenMP reads it."""
     script = (
         "import os, sys; from asr_train.cli.main import main\n"
         "def show(event, details):\n"
         "    if event == 'import' and details[0] == 'torch':\n"
         "        print(os.environ.get('OMP_WAIT_POLICY'), flush=True); os._exit(0)\n"
-        "sys.addaudithook(show); main(['train'])"
+        f"sys.addaudithook(show); main(['train', 'data.train={train_set}'])"
     )
     environment = {"OMP_NUM_THREADS": str(os.cpu_count() + 1)} | own_choice
     assert finish(program(sys.executable, "-c", script, env=environment)).out == f"{policy}\n"

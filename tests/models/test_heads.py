@@ -70,7 +70,7 @@ def test_a_model_can_do_what_it_says_and_no_more(hub, family, settings, heads, m
         ("wav2vec2", (), "ctc_beam", 1),
         ("speech_llm", (), "greedy", 1),
         ("whisper", ("model.decoding_window=real",), "greedy", 1),
-        ("whisper", (), "greedy", 2),  # it is trained on real lengths, and decodes whole windows
+        ("whisper", (), "greedy", 1 + 3),  # once for the loss, and each of the three clips in its whole window
     ],
 )
 def test_a_batch_is_encoded_once_for_its_loss_search_confidence_and_times(hub, family, settings, method, passes):
