@@ -12,11 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from asr_train.core.errors import UserError
-from asr_train.models.store.metadata import (
-    METADATA,
-    UnknownVersion,
-    require_known_version,
-)
+from asr_train.models.store.metadata import METADATA, UnknownVersion, require_known_version
 from asr_train.storage.files import checksum, read_json
 from asr_train.storage.run_files import CHECKPOINTS, FINAL, saved_steps
 from asr_train.storage.writing import resolved, set_aside, write_json

@@ -15,7 +15,7 @@ from asr_train.engine.ranks import Ranks
 # Of the free memory, for a whole copy of a model. A host has other users, and kills a process that takes too much.
 _SHARE_FOR_WHOLE_WEIGHTS = {"cuda": 1 / 3, "cpu": 1 / 10}
 _DECODING_SHARE_OF_A_GPU = 1 / 8
-_DECODING_BYTES_ON_A_CPU = 400 << 20  # larger batches gain little there
+DECODING_BYTES_ON_A_CPU = 400 << 20  # larger batches gain little there
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -62,7 +62,7 @@ def decoding_room(device: torch.device) -> int:
 
     A transcript may turn on the rounding in its batch, so the free memory counts only if it is scarce.
     """
-    room = _DECODING_BYTES_ON_A_CPU
+    room = DECODING_BYTES_ON_A_CPU
     if device.type == "cuda":
         room = int(_DECODING_SHARE_OF_A_GPU * torch.cuda.get_device_properties(device).total_memory)
     free = max(free_bytes(device), 0)

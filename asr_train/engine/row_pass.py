@@ -17,13 +17,15 @@ from asr_train.core.terminal import shows_progress
 from asr_train.data.corpus import Corpus
 from asr_train.data.loading.evaluation import Batching
 from asr_train.data.sampling.requests import Topology
+from asr_train.engine.memory import DECODING_BYTES_ON_A_CPU
 from asr_train.engine.ranks import Ranks
 from asr_train.storage.files import JsonRow, locked, read_rows
 from asr_train.storage.retries import RetryPolicy
 
 logger = logging.getLogger(__name__)
 
-_ROOM = {"cpu": 400 << 20, "cuda": 2 << 30}  # fixed, so that the results depend on no setting and no free memory
+# Fixed, so that the results depend on no setting and no free memory.
+_ROOM = {"cpu": DECODING_BYTES_ON_A_CPU, "cuda": 2 << 30}
 _BATCHES_A_ROUND = 8  # after each round the results are on the disk
 _REPORT_SECONDS = 60
 

@@ -119,9 +119,8 @@ def test_clips_that_are_padded_to_one_length_are_not_the_same_audio(tmp_path, in
     for seed, name in enumerate(("one", "other")):
         samples = np.pad(np.random.default_rng(seed).uniform(-0.5, 0.5, 16000), (0, 80000))
         soundfile.write(tmp_path / f"{name}.wav", samples, 16000, subtype)
-    shutil.copy(
-        tmp_path / "one.wav", tmp_path / "copy.wav"
-    )  # a file of floats holds the second at which it was written
+    # Not written again, since a file of floats holds the second at which it was written.
+    shutil.copy(tmp_path / "one.wav", tmp_path / "copy.wav")
     for name in ("one", "other", "copy"):
         corpora.append(indexed(name, [{"id": name, "audio": f"{name}.wav", "text": name}], "measured"))
     assert [shares_audio(each, corpora[:1]).tolist() for each in corpora[1:]] == [[False], [True]]

@@ -1,4 +1,4 @@
-"""What the pretrained families share: their settings and state, LoRA, and the record of their weights' sources."""
+"""What the pretrained families share: their state, LoRA, and the record of their weights' sources."""
 
 from dataclasses import asdict
 from pathlib import Path

@@ -138,10 +138,11 @@ class HypothesesByRow:
         """
         owners = [self.owners[parent] for parent in parents.tolist()]
         kept = sorted(set(owners))
-        rows: slice | Tensor = slice(kept[0], kept[-1] + 1)
         span = range(kept[0], kept[-1] + 1)
+        rows: slice | Tensor
         if len(kept) > _FEWEST_ACTIVE * len(span):
             kept = list(span)
+            rows = slice(span.start, span.stop)
         else:
             rows = torch.tensor(kept, device=parents.device)
         numbers = {row: number for number, row in enumerate(kept)}

@@ -1,4 +1,4 @@
-"""Whisper's settings, features, encoder and family. We call its layers, since transformers insists on 30 s."""
+"""Whisper's features, encoder and family. We call its layers, since transformers insists on 30 s."""
 
 import logging
 from collections.abc import Callable, Collection, Mapping

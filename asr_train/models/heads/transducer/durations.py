@@ -100,8 +100,10 @@ def _sum_over_paths(scores: Tensor, arcs: Sequence[Arc], frames: Tensor, tokens:
     by_diagonal.scatter_(1, diagonals, scores.where(exists, -torch.inf))
     moves = [Move(sum(arc), arc.tokens) for arc in arcs]
     leaving = dict(zip(moves, by_diagonal.unbind(3), strict=True))
-    stays = leaving.get(STAY, scores.new_full((rows, steps, positions), -torch.inf))
-    leaving[STAY] = stays.where(length_mask(frames + tokens, steps)[:, :, None], 0)  # a finished path waits at no cost
+    if STAY not in leaving:
+        leaving[STAY] = scores.new_full((rows, steps, positions), -torch.inf)
+    is_unfinished = length_mask(frames + tokens, steps)[:, :, None]
+    leaving[STAY] = leaving[STAY].where(is_unfinished, 0)  # a finished path waits at no cost
     totals, by_move = sum_over_paths(leaving, tokens)
     taken = torch.stack([by_move[move] for move in moves], 3).gather(1, diagonals)
     return -totals.float(), taken * exists

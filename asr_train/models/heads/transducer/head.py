@@ -1,4 +1,4 @@
-"""Our transducer: its settings, its stateless predictor, its joiner and their losses."""
+"""Our transducer: its stateless predictor, its joiner and their losses."""
 
 import math
 from collections.abc import Sequence
