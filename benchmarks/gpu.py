@@ -1,6 +1,7 @@
-"""A Conformer of 120 M parameters and a Whisper-small architecture in bf16 on one GPU, each beside a peer.
+"""A Conformer of 120 M parameters, and fine-tunes of Whisper-small's and Parakeet's architectures, beside peers.
 
-Clips and weights are generated, so nothing is downloaded. `--tiny` is a trial of the script that also runs on a CPU.
+They train in bf16 on one GPU. Clips and weights are generated, so nothing is downloaded. `--tiny` is a trial of the
+script that also runs on a CPU.
 """
 
 import argparse
@@ -11,13 +12,85 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from generated import write_clips, write_whisper
-from turns import ours, peer, run
+from generated import write_clips, write_parakeet, write_whisper
+from torch.utils.benchmark import Timer
+from turns import BARE_STEPS, Contender, ours, peer, run
 
 WARM_UP = 5
+TOKENS_A_SECOND = 3
+MEAN_SECONDS = 12.6  # of a generated clip
+
+
+class Entry(NamedTuple):
+    name: str
+    contender: Contender
+    operations: float  # in the blocks' linear layers for a second of real audio, forwards and backwards
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace, folder: Path, gpus: str) -> None:
+        self.folder = folder
+        self.gpus = gpus
+        self.tiny = options.tiny
+        self.shrink = 0.02 if options.tiny else 1.0
+        self.seconds = options.seconds * self.shrink
+        self.clips = max(1, round(options.seconds / 25))  # in a fine-tune's step
+        is_bf16 = options.device == "cuda"
+        self.own = [f"device={options.device}", f"use_bf16={is_bf16}", "data.augment.speeds=[1]", *BARE_STEPS]
+        self.theirs = ["--device", options.device, *["--bf16"] * is_bf16]
+        self.letters = write_clips(folder / "letters.jsonl", 300 if self.tiny else 2000, 14, self.shrink)
+        count = (8 if self.tiny else 20) * self.clips
+        self.tokens = write_clips(folder / "tokens.jsonl", count, TOKENS_A_SECOND, self.shrink)
+
+    def fine_tunes(self) -> Iterator[Entry]:
+        step = (self.clips + 0.5) * MEAN_SECONDS * self.shrink
+        own = [*self.own, f"data.train={self.tokens}", f"data.step_seconds={step}", "train.max_epoch=1"]
+        loop = [sys.executable, "stock_loop.py", *self.theirs, "--train", self.tokens, "--seconds", step]
+
+        layers, width, classes = (1, 16, 300) if self.tiny else (12, 768, 51865)
+        model = write_whisper(self.folder / "whisper", layers, width, classes)
+        products = layers * width**2 * (50 * 14 + TOKENS_A_SECOND * 14)  # with the cross-attention's keys and values
+        whisper = ["model=whisper", f"model.pretrained={model}", "model.language=en"]
+        yield Entry("Whisper, asr_train", ours(*own, *whisper), 6 * products)
+        yield Entry("Whisper, stock loop", peer(*loop, "--model", model), 6 * products)
+
+        layers, width, classes = (1, 16, 300) if self.tiny else (24, 1024, 8193)
+        model = write_parakeet(self.folder / "parakeet", layers, width, classes)
+        products = layers * width**2 * 12.5 * 23
+        parakeet = ["model=pretrained", f"model.pretrained={model}", "model.lora.rank=16"]
+        yield Entry("Parakeet with LoRA, asr_train", ours(*own, *parakeet), 4 * products)  # its weights are frozen
+        yield Entry("Parakeet with LoRA, stock loop", peer(*loop, "--model", model, "--lora", 16), 4 * products)
+
+    def conformers(self) -> Iterator[Entry]:
+        layers, width = (1, 32) if self.tiny else (20, 512)
+        operations = 6 * layers * width**2 * 25 * 23
+        own = [*self.own, "model=conformer_large", "model.decoder_layers=0", "model.ctc_weight=1"]
+        own += [f"model.layers={layers}", f"model.width={width}", f"model.feed_forward={4 * width}"]
+        own += [f"model.subsampling_channels={width // 2}", "optim=adamw"]  # as in the plain loop
+        own += [f"data.train={self.letters}", f"data.step_seconds={self.seconds}", "train.max_epoch=1"]
+        plain = [*self.theirs, "--train", self.letters, "--seconds", self.seconds, "--epochs", 1]
+        loop = peer(sys.executable, "torchaudio_conformer.py", *plain, "--layers", layers, "--width", width)
+        yield Entry("Conformer, asr_train", ours(*own), operations)
+        yield Entry("Conformer, plain loop over torchaudio's", loop, operations)
+        count = len(self.gpus.split(","))
+        if count > 1:
+            larger = [f"data.step_seconds={count * self.seconds}", f"train.max_epoch={count}"]
+            several = ours(*own, *larger, processes=count)._replace(environment={"CUDA_VISIBLE_DEVICES": self.gpus})
+            yield Entry(f"Conformer, asr_train on {count} GPUs", several, operations / count)
+        if not self.tiny:
+            yield Entry("Conformer, asr_train with compile=true", ours(*own, "compile=true"), operations)
+
+
+def matrix_rate(device: str) -> float:
+    """The operations a second that the device reaches in one large product."""
+    size, dtype = (8192, torch.bfloat16) if device == "cuda" else (512, torch.float32)
+    matrix = torch.randn(size, size, dtype=dtype, device=device)
+    return 2 * size**3 / Timer("matrix @ matrix", globals={"matrix": matrix}).blocked_autorange().median
 
 
 def watch_gpu(readings: list[tuple[float, float]]) -> None:
@@ -36,56 +109,23 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--seconds", type=float, default=400, help="of audio in a Conformer's step; 400 is for 40 GB")
     options = parser.parse_args()
-    device, tiny, readings = options.device, options.tiny, []
+    readings: list[tuple[float, float]] = []
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(torch.cuda.device_count())))
-    if device == "cuda":
+    if options.device == "cuda":
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus.split(",")[0]
         if not torch.cuda.is_available():
             parser.error("there is no CUDA device. `--device cpu --tiny` tries the script without one.")
         threading.Thread(target=watch_gpu, args=(readings,), daemon=True).start()
-    shrink, bf16 = 0.02 if tiny else 1.0, device == "cuda"
-    (layers, width), seconds = (1, 32) if tiny else (20, 512), options.seconds * shrink
-    clips = max(1, round(options.seconds / 25))
+    rate = matrix_rate(options.device)
+    print(f"| | Audio s/s | Share of {rate / 1e12:.3g} TFLOP/s (%) | GPU busy (%) | First step (s) |\n{'|---' * 5}|")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        spelt = write_clips(folder / "letters.jsonl", 300 if tiny else 2000, 14, shrink)
-        tokens = write_clips(folder / "tokens.jsonl", (8 if tiny else 20) * clips, 3, shrink)
-        whisper = write_whisper(folder / "whisper", *((1, 16, 300) if tiny else (12, 768, 51865)))
-        epochs = 1 if tiny else 3
-        own = [f"device={device}", f"use_bf16={bf16}", "train.report=false", "data.augment.speeds=[1]"]
-        theirs = ["--device", device, *["--bf16"] * bf16]
-        conformer = ["model=conformer_large", "model.decoder_layers=0", "model.ctc_weight=1", f"model.layers={layers}"]
-        conformer += [
-            "optim=adamw",  # as in the plain loop
-            f"model.width={width}",
-            f"model.feed_forward={4 * width}",
-            f"model.subsampling_channels={width // 2}",
-        ]
-        conformer += [f"data.train={spelt}", f"data.step_seconds={seconds}", "train.max_epoch=1"]
-        plain = ["--train", spelt, "--seconds", seconds, "--layers", layers, "--width", width, "--epochs", 1]
-        tuning = ["model=whisper", f"model.pretrained={whisper}", "model.language=en", f"data.train={tokens}"]
-        tuning += [f"data.step_seconds={(clips + 0.5) * 12.6 * shrink}", f"train.max_epoch={epochs}"]
-        seq2seq = ["--train", tokens, "--model", whisper, "--clips", clips, "--epochs", epochs]
-        contenders = {
-            "Conformer, asr_train": ours(*own, *conformer),
-            "Conformer, plain loop over torchaudio's": peer(sys.executable, "torchaudio_conformer.py", *theirs, *plain),
-            "Whisper, asr_train": ours(*own, *tuning),
-            "Whisper, Seq2SeqTrainer": peer(sys.executable, "seq2seq_whisper.py", *theirs, *seq2seq),
-        }
-        if (count := len(gpus.split(","))) > 1:
-            larger = [f"data.step_seconds={count * seconds}", f"train.max_epoch={count}"]
-            several = ours(*own, *conformer, *larger, processes=count)._replace(
-                environment={"CUDA_VISIBLE_DEVICES": gpus}
-            )
-            contenders[f"Conformer, asr_train on {count} GPUs"] = several
-        if not tiny:
-            contenders["Conformer, asr_train with compile=true"] = ours(*own, *conformer, "compile=true")
-        print("| | Audio s/s | GPU busy (%) | First step (s) |\n|---|---|---|---|")
-        for number, (name, contender) in enumerate(contenders.items()):
-            timing = run(contender, folder / str(number), 4 if device == "cuda" else 1, WARM_UP)
+        bench = Bench(options, Path(scratch), gpus)
+        for number, entry in enumerate([*bench.fine_tunes(), *bench.conformers()]):
+            timing = run(entry.contender, Path(scratch, str(number)), 4 if options.device == "cuda" else 1, WARM_UP)
             during = [busy for moment, busy in readings if timing.span[0] <= moment <= timing.span[1]]
             busy = f"{statistics.fmean(during):.0f}" if during else "not measured"
-            print(f"| {name} | {timing.speed:.0f} | {busy} | {timing.first_step:.0f} |", flush=True)
+            share = 100 * timing.speed * entry.operations / rate
+            print(f"| {entry.name} | {timing.speed:.0f} | {share:.1f} | {busy} | {timing.first_step:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

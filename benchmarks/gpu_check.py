@@ -19,7 +19,7 @@ from asr_train.engine.machine import unusable_gpu
 
 CHECKOUT = Path(__file__).parents[1]
 LOG = CHECKOUT / "exp" / "gpu-check.log"
-SECONDS_FOR_TESTS, SECONDS_IN_ALL = 270, 570
+SECONDS_FOR_TESTS, SECONDS_IN_ALL = 240, 570
 LIBRARIES = ("torch", "accelerate", "transformers", "deepspeed")
 
 

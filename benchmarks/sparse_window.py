@@ -8,6 +8,7 @@ The clips must be in English, at 16 kHz. Four of each manifest are used.
 import argparse
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import soundfile
@@ -30,7 +31,7 @@ def predictions(config: WhisperConfig, clips: list[tuple[torch.Tensor, str]]) ->
     model.calibrate(torch.device("cpu"))
     forward = for_inference(model, torch.bfloat16, torch.device("cpu"))
     rows = [Row(Utterance("", AudioRef("")), len(samples), model.tokenizer.encode(text)) for samples, text in clips]
-    batch = Batch.of([samples for samples, _ in clips], rows)
+    batch = replace(Batch.of([samples for samples, _ in clips], rows), needs_predictions=True)
     started = time.process_time()
     logits, lengths = forward(lambda model, batch: model.losses(batch), batch)["attention"].predictions
     seconds = time.process_time() - started

@@ -20,6 +20,9 @@ PEERS = Path(__file__).parent / "peers"
 KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_MAX_": "0"}
 CTC = "model=conformer_small"  # the default without its transducer, since the peers have only a CTC head
 PLAIN = ("model=conformer", "optim=adamw")  # the model and the optimizer that the peers have too
+# Nothing but training steps, as in the peers' loops.
+BARE_STEPS = ("data.valid_share=0", "text.style=given", "data.check_text=false", "checkpoint.final=last")
+BARE_STEPS += ("train.report=false",)
 
 
 class Contender(NamedTuple):

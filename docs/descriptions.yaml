@@ -28,6 +28,7 @@ settings:
     train.step_timeout_seconds: The longest time for a step, or for one batch of a validation
     train.save_timeout_seconds: The longest time for a save, or for one checkpoint of the final average
     train.barrier: All ranks wait for each other before each optimizer step
+    train.keep_frozen_mb: Room on the host for [what frozen layers give](engines.md#speed) for each clip. `auto` is 1,000 on a CPU whose engine shards no weights, and otherwise 0
     train.gc_interval: Steps between collections of Python's garbage, which all ranks make at once
     train.profile_steps: Steps for which each rank writes a Chrome trace to `profile/`
     train.tensorboard: Write `tensorboard/`
@@ -150,7 +151,7 @@ settings:
     use_fp16: Autocast to fp16, with a loss scale
     auto_precision: "Set by `precision=auto`: bf16 where the device has it (AMX on a CPU), else fp16 on a GPU, else fp32"
     weights_dtype: The dtype of trained weights, which keep fp32 masters. By default it is [the engine's](engines.md#precision). fp16 needs `use_fp16`
-    frozen_dtype: The dtype of frozen weights, a teacher and a reference. `bf16` halves their memory
+    frozen_dtype: The dtype of frozen weights, a teacher and a reference. `bf16` halves their memory. `int8` and `nf4` [quantise](engines.md#large-models-on-small-cards) their linear layers
     loss_scale.fixed: A constant scale for fp16
     loss_scale.initial_power: The scale starts at 2 to this power
     loss_scale.window: The scale doubles after this many good steps in a row

@@ -28,8 +28,8 @@ from asr_train.models.contract import Recogniser
 from asr_train.models.encoder_with_heads import EncoderWithHeads
 from asr_train.models.encoders.base import Encoder
 from asr_train.models.encoders.front_end import FilterbankFrontEnd
-from asr_train.models.heads.autoregressive import token_sums
 from asr_train.models.heads.ctc import ctc_sums
+from asr_train.models.heads.output_layer import token_sums
 from asr_train.models.outputs import Encoded, Predictions, Term
 from asr_train.search.generation import Generation
 from asr_train.text.tokenizers import Tokenizer

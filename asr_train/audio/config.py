@@ -14,3 +14,8 @@ class SpecAugmentConfig:
     time_width: Whole = 20
     time_warp: Whole = 0  # the most frames by which a moment may move
     frequency_warp: NonNegative = 0.0  # the most bins by which a frequency may move
+
+    @property
+    def has_an_effect(self) -> bool:
+        masks = self.frequency_masks * self.frequency_width + self.time_masks_per_second * self.time_width
+        return bool(masks or self.time_warp or self.frequency_warp)

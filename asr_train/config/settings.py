@@ -24,6 +24,7 @@ OF_THE_MACHINE = (
     "compile_backend",
     "shard_inference",
     "train.accum_grad",
+    "train.keep_frozen_mb",
     "data.num_workers",
     "data.keep_audio_mb",
     "data.cache_dir",

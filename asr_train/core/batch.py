@@ -85,6 +85,7 @@ class Batch:
     step: int = 0
     views: int = 1  # above 1, the same clips come this many times in a row, each time to be augmented differently
     most_rows: int = 0  # in any rank's micro-batch that is computed at the same time as this one
+    needs_predictions: bool = False  # whether the terms must keep their logits, which a decoder would otherwise spare
     inputs: Inputs | None = None  # made by the loader; a model reads them through `inputs_for`
 
     @staticmethod

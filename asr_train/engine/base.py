@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -80,7 +81,7 @@ class Engine(ABC):
                 self._gathered_on_demand[block] = ranks.on_demand.add(partial(self._unsharded, [block]))
 
     def describe(self) -> str:
-        weights_dtype, frozen_dtype = (DTYPE_NAMES[dtype] for dtype in self._storage_dtypes())
+        weights_dtype = DTYPE_NAMES[self._storage_dtypes()[0]]
         parts = ["fp32"]
         if self.setup.precision != "fp32":
             parts = [f"{self.setup.precision} autocast"]
@@ -90,8 +91,12 @@ class Engine(ABC):
             parts.append("fp32 weights")
         else:
             parts.append(f"{weights_dtype} weights with fp32 masters")
-        if any(not weight.requires_grad for weight in self.model.parameters()):
-            parts.append(f"{frozen_dtype} frozen weights")
+        frozen = Counter[str]()
+        for weight in self.model.parameters():
+            if not weight.requires_grad:
+                frozen[self.setup.config.frozen_dtype or DTYPE_NAMES[weight.dtype]] += weight.numel()
+        if frozen:
+            parts.append(f"{max(frozen, key=frozen.__getitem__)} frozen weights")
         return ", ".join(parts)
 
     @property

@@ -8,6 +8,7 @@ from asr_train.core.schema import Count, Positive, Size, Whole
 from asr_train.optim.config import OptimConfig
 
 DtypeName = Literal["fp32", "bf16", "fp16"]
+QUANTISED = ("int8", "nf4")
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class EngineConfig:
     use_fp16: bool = False
     use_bf16: bool = False
     weights_dtype: DtypeName | None = None
-    frozen_dtype: DtypeName | None = None
+    frozen_dtype: Literal["fp32", "bf16", "fp16", "int8", "nf4"] | None = None
     loss_scale: LossScaleConfig = field(default_factory=LossScaleConfig)
     activation_checkpointing: bool = False
     compile: bool = False
@@ -87,6 +88,10 @@ class EngineConfig:
             raise UserError("precision=auto and use_fp16 or use_bf16 both choose the precision. Keep one of them.")
         if self.deepspeed.enabled and self.fsdp.enabled:
             raise UserError("deepspeed and fsdp are both chosen. Keep one of them.")
+        if self.frozen_dtype in QUANTISED and self.is_sharding:
+            raise UserError(
+                f"frozen_dtype={self.frozen_dtype} cannot be sharded. Remove deepspeed and fsdp, or use bf16."
+            )
         if self.loss_scale != LossScaleConfig() and not (self.use_fp16 or self.auto_precision):
             raise UserError("loss_scale.* acts only with fp16. Set use_fp16=true, or remove it.")
         if self.compile_backend != "inductor" and not self.compile:
@@ -107,3 +112,8 @@ class EngineSetup:
     schedule: str = "constant"
     warmup_steps: int | str = 0
     max_steps: int | None = None
+
+    @property
+    def frozen_form(self) -> str:
+        """The precision and any other dtype of a frozen model, by which its results are cached."""
+        return "-".join(dict.fromkeys([self.precision, self.config.frozen_dtype or self.precision]))

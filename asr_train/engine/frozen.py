@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from asr_train.core import private_apis
 from asr_train.core.batch import Batch
-from asr_train.engine.config import EngineSetup
+from asr_train.engine.config import QUANTISED, EngineSetup
 from asr_train.engine.exchange import equal_span, piece_of
 from asr_train.engine.memory import shards_inference
 from asr_train.engine.precision import DTYPES
 from asr_train.engine.process import unplanned_attention
+from asr_train.engine.quantised import quantise
 from asr_train.engine.ranks import Gathering, Ranks, around_calls
 from asr_train.engine.wrapper import (
     AutocastWrapper,
@@ -34,16 +35,32 @@ def freeze(model: Recogniser, setup: EngineSetup, ranks: Ranks) -> Forward:
     """A run's second model. It computes in the run's precision, and is stored in that or in `frozen_dtype`."""
     if ranks.device.type == "cpu" and gains_from_onednn():
         use_onednn(model)
-    stored = DTYPES[setup.config.frozen_dtype or setup.precision]
+    stored = _stored_dtype(setup)
     size = sum(map(torch.numel, model.parameters())) * stored.itemsize
-    if shards_inference(setup.config.shard_inference, size, ranks):
+    if setup.config.frozen_dtype not in QUANTISED and shards_inference(setup.config.shard_inference, size, ranks):
         for block in model.blocks():
             values = {slot: fetcher(weight) for slot, weight in slots(block).items()}
             around_calls(block, sharded_stand_ins(values, stored, ranks))
             for module, key in values:
                 dimensions = max(getattr(module, key).ndim, 1)  # `widen_on_use` tells norms by this
                 setattr(module, key, nn.Parameter(torch.empty([0] * dimensions)))
-    return for_inference(model, DTYPES[setup.precision], ranks.device, stored)
+        return for_inference(model, DTYPES[setup.precision], ranks.device, stored)
+    return whole_copy(model, setup, ranks.device)
+
+
+def whole_copy(model: Recogniser, setup: EngineSetup, device: torch.device) -> Forward:
+    """A run's second model, of which this rank holds all."""
+    precision = DTYPES[setup.precision]
+    kind = setup.config.frozen_dtype
+    if kind in QUANTISED:
+        quantise(model.requires_grad_(False), kind, precision, device)
+    elif kind:
+        return for_inference(model, precision, device, DTYPES[kind])
+    return for_inference(model, precision, device)
+
+
+def _stored_dtype(setup: EngineSetup) -> torch.dtype:
+    return DTYPES.get(str(setup.config.frozen_dtype), DTYPES[setup.precision])
 
 
 def for_inference(
@@ -60,11 +77,12 @@ def for_inference(
         round_convolutions(model)
     if stored != torch.float32 and not widens_once:
         widen_on_use(model, precision)
-    for weight in model.requires_grad_(False).parameters():
-        place(weight, device, stored)
+    for name, weight in model.requires_grad_(False).named_parameters():
+        place(weight, device, precision if ".lora_" in name else stored)  # peft casts an input to its adapter's dtype
     if widens_once:
         widen_norms(model)
     move_buffers(model, device)
+    model.hold_whole_weights()
 
     @torch.no_grad()
     def forward(compute: Any, batch: Batch) -> Any:

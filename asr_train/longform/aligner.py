@@ -13,9 +13,9 @@ from asr_train.core.seeds import derive_seed
 from asr_train.data.config import DataConfig
 from asr_train.data.corpus import Corpus
 from asr_train.data.loading.evaluation import Batching
-from asr_train.engine.frozen import for_inference
+from asr_train.engine.config import EngineSetup
+from asr_train.engine.frozen import whole_copy
 from asr_train.engine.memory import is_out_of_memory
-from asr_train.engine.precision import DTYPES
 from asr_train.engine.ranks import Ranks
 from asr_train.engine.row_pass import RowPass
 from asr_train.models.contract import Forward, Recogniser
@@ -43,12 +43,12 @@ class Aligner:
         start: StartingPoint,
         ranks: Ranks,
         data: DataConfig,
-        precision: str,
+        setup: EngineSetup,
         retry_policy: RetryPolicy,
     ) -> None:
         self.purpose = purpose
         self.start = start
-        self.precision = precision
+        self.setup = setup
         self.cache = cache_folder(data.cache_dir)
         self.row_pass = RowPass(ranks, data.workers(ranks.device.type == "cuda"), retry_policy)
         self.recorded_hash: str | None = None  # of the weights that made the results which the run has stored
@@ -59,7 +59,7 @@ class Aligner:
             model = self.start.model(self.recorded_hash)
         except UserError as error:
             raise UserError(f"{self.purpose.subject} needs the model that the run began with. {error}") from error
-        return model, for_inference(model, DTYPES[self.precision], self.row_pass.ranks.device)
+        return model, whole_copy(model, self.setup, self.row_pass.ranks.device)
 
     def run(self, corpus: Corpus, settings: object, work: Work) -> dict[int, JsonRow]:
         """The results for the chosen rows, on rank 0. `settings` is all else that they depend on."""
@@ -67,7 +67,7 @@ class Aligner:
             model, forward = self._frozen
             of_the_model = (self.start.hash, model.config, model.stored_state())
             key = derive_seed(self.purpose.result, corpus.index.meta["fingerprint"], *of_the_model, settings)
-            store = self.cache / f"aligned-{key:016x}-{self.precision}.jsonl"
+            store = self.cache / f"aligned-{key:016x}-{self.setup.frozen_form}.jsonl"
             results = self.row_pass.run(corpus, self.purpose.result, [store], partial(work, model, forward))
         return {row: results[row] for row in sorted(results) if corpus.chosen[row]}
 

@@ -21,6 +21,7 @@ from asr_train.data.corpus import Corpus
 from asr_train.data.loading.evaluation import Batching, corpus_batches
 from asr_train.data.sampling.sampler import Sampler
 from asr_train.data.targets import TextEncoder
+from asr_train.engine.config import EngineSetup
 from asr_train.engine.ranks import Ranks
 from asr_train.longform.aligner import Aligner, Purpose
 from asr_train.longform.pauses import quiet_spans, segment_breaks
@@ -43,7 +44,7 @@ class BreakSettings(NamedTuple):
 
     data: DataConfig
     max_steps: int | None
-    precision: str
+    setup: EngineSetup
     retry_policy: RetryPolicy
     folder: Path  # the run's own
     resumed_from: Path | None = None  # the folder of the run whose checkpoint it resumes
@@ -72,7 +73,7 @@ def find_breaks(sampler: Sampler, start: StartingPoint, ranks: Ranks, settings: 
     """Finds where long utterances are split, and stores that in the sampler. A sampler of clips needs nothing."""
     if not isinstance(sampler, WindowSampler):
         return
-    aligner = Aligner(_PURPOSE, start, ranks, settings.data, settings.precision, settings.retry_policy)
+    aligner = Aligner(_PURPOSE, start, ranks, settings.data, settings.setup, settings.retry_policy)
     for number, needed in enumerate(sampler.split_within(settings.max_steps)):
         if not needed.any():
             continue

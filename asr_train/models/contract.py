@@ -18,6 +18,7 @@ from asr_train.core.prefixes import plain_name
 from asr_train.core.windows import WindowRules
 from asr_train.models.config import ModelConfig
 from asr_train.models.encoders.base import StreamingEncoder
+from asr_train.models.frozen_outputs import FrozenOutputs
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.own_methods import OwnCtc, OwnDecoder
 from asr_train.models.language import AUTO, LanguageRule, LanguageState, model_language
@@ -265,6 +266,12 @@ class Recogniser(nn.Module, ABC):
 
     def calibrate(self, device: torch.device) -> None:
         """Completes the state of a new run's model from its own weights, which are not placed yet."""
+
+    def hold_whole_weights(self) -> None:
+        """Is called once its weights are placed for good. No engine calls it that shards them."""
+
+    def keep_frozen_outputs(self, outputs: FrozenOutputs) -> None:
+        """Lets it keep what frozen layers give, where that depends on nothing but a clip's samples."""
 
     def learn_state(self, target_tokens: Callable[[], set[int | None]], start: Mapping[str, Any]) -> None:
         """Completes the state of a new run's model from its data.

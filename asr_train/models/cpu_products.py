@@ -37,8 +37,17 @@ def use_onednn(model: nn.Module) -> None:
 
 def _linear(layer: Any, input: Tensor) -> Tensor:
     """[..., in] -> [..., out]. The argument has torch's name, which a caller may use."""
-    weight = layer.weight
-    bias = layer.bias
+    return _by_onednn(input, layer.weight, layer.bias)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, by whichever library is faster here."""
+    if input.is_cpu and not torch.compiler.is_compiling() and gains_from_onednn():
+        return _by_onednn(input, weight, bias)
+    return F.linear(input, weight, bias)
+
+
+def _by_onednn(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not _suits_onednn(input, weight):
         return F.linear(input, weight, bias)
     if bias is not None:

@@ -136,6 +136,13 @@ def cache_argument(network: Any, cache: Any) -> dict[str, Any]:
     return {"past_key_values": cache, "use_cache": True}
 
 
+def fixed_cache(config: Any, positions: int) -> Any:
+    """A decoder's cache, with room for so many positions."""
+    from asr_train.models.heads import fixed_cache  # which imports transformers
+
+    return fixed_cache.fixed_cache(config, positions)
+
+
 class Part:
     """One pretrained network in a model."""
 

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from asr_train.core.batch import length_mask
+
 Cache = dict[nn.Module, list[Tensor]]  # each attention layer's keys and values
 
 _DRAW_LEVELS = 1 << 16
@@ -43,6 +45,15 @@ class FeedForward(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         return self.contract(self.dropout(F.silu(self.expand(self.norm(states)))))
+
+
+def standardised(values: Tensor, lengths: Tensor, epsilon: float) -> Tensor:
+    """The values of [rows, channels, time], with a mean of 0 and a variance of 1 within each row's length."""
+    mask = length_mask(lengths, values.shape[2])[:, None]
+    count = lengths[:, None, None]
+    values = values.float() * mask
+    centred = (values - values.sum(2, keepdim=True) / count) * mask
+    return centred * (centred.square().sum(2, keepdim=True) / count + epsilon).rsqrt()
 
 
 def rotary_angles(positions: Tensor, head_width: int) -> Tensor:

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from asr_train.core.batch import Batch, length_mask
 
@@ -58,3 +60,10 @@ class Encoded(NamedTuple):
             return self
         terms = {name: Term(term.sums[:count], term.coefficient) for name, term in self.terms.items()}
         return Encoded(self.states[:count], self.lengths[:count], terms, self.prompts[:count])
+
+
+def stacked(clips: Sequence[Encoded]) -> Encoded:
+    """One batch of the encodings of single clips."""
+    states = pad_sequence([clip.states[0, : int(clip.lengths)] for clip in clips], batch_first=True)
+    prompts = [prompt for clip in clips for prompt in clip.prompts]
+    return Encoded(states, torch.cat([clip.lengths for clip in clips]), prompts=prompts)

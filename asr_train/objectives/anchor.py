@@ -43,6 +43,8 @@ _SAMPLING = Sampling(temperature=0.8, top_k=50)
 class _Babble(Batch):
     """A micro-batch of babble."""
 
+    needs_predictions: bool = True
+
 
 class _AtTheStart(NamedTuple):
     """What the starting model makes of a batch of babble."""

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -100,6 +101,7 @@ class WithTerm(Objective):
 
     def losses(self, model: Recogniser, batch: Batch, prepared: tuple[Any, Any]) -> dict[str, Term]:
         for_objective, for_term = prepared
+        batch = replace(batch, needs_predictions=True)
         terms = self.objective.losses(model, batch, for_objective)
         return terms | self.term.losses(model, batch, for_term, terms)
 

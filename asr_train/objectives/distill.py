@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -189,7 +189,8 @@ def comparable_terms(
 
 
 def _predictions(model: Recogniser, batch: Batch) -> dict[str, Predictions]:
-    return {name: term.predictions for name, term in model.losses(batch).items() if term.predictions is not None}
+    terms = model.losses(replace(batch, needs_predictions=True))
+    return {name: term.predictions for name, term in terms.items() if term.predictions is not None}
 
 
 def _model_labelled(batch: Batch) -> Tensor:

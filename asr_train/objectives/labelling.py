@@ -57,7 +57,7 @@ class Labeller:
             return corpus
         key = f"{derive_seed(self.key, corpus.index.meta['fingerprint']):016x}"
         cache = cache_folder(run.data.cache_dir)
-        shared_store = cache / f"transcripts-{key}-{run.setup.precision}.jsonl"
+        shared_store = cache / f"transcripts-{key}-{run.setup.frozen_form}.jsonl"
         own_store = ranks.on_main(partial(self._resumed_store, corpus, place)) or run.folder / LABELS / f"{key}.jsonl"
         to_label = replace(corpus, chosen=wanted)
         row_pass = RowPass(ranks, run.data.workers(ranks.device.type == "cuda"), run.retry_policy)

@@ -66,7 +66,7 @@ class _Cutter:
         self.text_encoder = TextEncoder.of(config.text, model)
         self.can_align = times_words(model) and bool(model.pretrained or run.loads_weights)
         self.limits = Limits(max_seconds=min(Limits().max_seconds, model.longest_clip / SAMPLE_RATE))
-        self.aligner = Aligner(_PURPOSE, start, run.ranks, run.data, run.setup.precision, run.retry_policy)
+        self.aligner = Aligner(_PURPOSE, start, run.ranks, run.data, run.setup, run.retry_policy)
 
     def cut(self, corpus: Corpus, file: Path) -> Corpus:
         """`file` is where the run's folder keeps the corpus's cuts."""

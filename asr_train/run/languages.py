@@ -14,7 +14,6 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from asr_train.checkpoint.start import StartingPoint
 from asr_train.core.errors import UserError
@@ -23,7 +22,7 @@ from asr_train.core.utterance import Utterance
 from asr_train.data.corpus import Corpus, without_kept
 from asr_train.data.index.content import HOW_TO_KEEP
 from asr_train.data.loading.evaluation import Batching, corpus_batches
-from asr_train.engine.frozen import for_inference
+from asr_train.engine.frozen import whole_copy
 from asr_train.engine.row_pass import RowPass
 from asr_train.inference.languages import evenly_spaced, scores_of
 from asr_train.inference.translations import find_translation
@@ -109,6 +108,8 @@ class _Listener:
         chosen[rows] = True
         corpus = replace(corpus, chosen=chosen)
         key = derive_seed(corpus.index.meta["fingerprint"], self.start.hash, model.config, quick)
+        if run.setup.config.frozen_dtype:
+            key = derive_seed(key, run.setup.config.frozen_dtype)
         store = cache_folder(run.data.cache_dir) / f"languages-{key:016x}.jsonl"
         workers = run.data.workers(run.ranks.device.type == "cuda") if quick else 0
         row_pass = RowPass(run.ranks, workers, run.retry_policy)
@@ -120,7 +121,7 @@ class _Listener:
     @cached_property
     def _frozen(self) -> tuple[Recogniser, Forward]:
         model = self.start.model()
-        return model, for_inference(model, torch.float32, self.run.ranks.device)
+        return model, whole_copy(model, replace(self.run.setup, precision="fp32"), self.run.ranks.device)
 
     def _batches(
         self, corpus: Corpus, quick: bool, batching: Batching, needed: np.ndarray

@@ -13,8 +13,7 @@ from asr_train.core.seeds import derive_seed
 from asr_train.data.corpus import Corpus
 from asr_train.data.holdout import sample_of
 from asr_train.data.loading.evaluation import Batching
-from asr_train.engine.frozen import for_inference
-from asr_train.engine.precision import DTYPES
+from asr_train.engine.frozen import whole_copy
 from asr_train.engine.row_pass import RowPass
 from asr_train.inference.config import DecodingConfig
 from asr_train.inference.corpus import transcribe_corpus
@@ -101,11 +100,11 @@ class StartingModel:
         assert model
         model.calibrate(self.run.ranks.device)
         model.decode_roughly()
-        precision = self.run.setup.precision
+        setup = self.run.setup
         decoding = greedy_decoding(self.train, self.run)
         weights = weights_hash(weight_values(model))
-        key = derive_seed(weights, asdict(model.config), model.stored_state(), asdict(decoding), precision)
-        forward = for_inference(model, DTYPES[precision], self.run.ranks.device)
+        key = derive_seed(weights, asdict(model.config), model.stored_state(), asdict(decoding), setup.frozen_form)
+        forward = whole_copy(model, setup, self.run.ranks.device)
         return Decoder(key, decoding, forward)
 
     def sample(self, labelled: Corpus) -> Sample:

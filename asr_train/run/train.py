@@ -167,7 +167,7 @@ def _find_breaks(config: RunConfig, run: Run, setup: EngineSetup, checkpoint: Pa
     settings = longform.BreakSettings(
         data=config.data,
         max_steps=config.train.max_steps,
-        precision=setup.precision,
+        setup=setup,
         retry_policy=run.retry_policy,
         folder=Path(config.output_dir),
         resumed_from=layout.run_of(checkpoint) if checkpoint else None,

@@ -18,6 +18,7 @@ from asr_train.checkpoint.writer import CheckpointWriter, RunRecord
 from asr_train.config.job import LIMITS, Job
 from asr_train.config.schema import RunConfig
 from asr_train.config.stored import as_yaml, write_run_files
+from asr_train.core.errors import UserError
 from asr_train.core.schema import flatten
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.loading.evaluation import Batching
@@ -28,6 +29,7 @@ from asr_train.data.sampling.sampler import Position
 from asr_train.engine.base import Engine
 from asr_train.engine.states import OptimizerTensors, WeightTensors
 from asr_train.engine.trackers import start_trackers
+from asr_train.models.frozen_outputs import FrozenOutputs
 from asr_train.models.store.weights import read_safetensors
 from asr_train.optim.schedule import Schedule
 from asr_train.run.build import Run
@@ -52,6 +54,7 @@ logger = logging.getLogger(__name__)
 
 _MOST_IDLE = 0.05  # the share of micro-batches that may be empty without a warning
 _MOST_IMBALANCE = 1.3
+_FROZEN_OUTPUTS_MB = 1000
 
 
 def create_trainer(
@@ -69,6 +72,7 @@ def create_trainer(
     ranks = engine.ranks
     folder = Path(config.output_dir)
     valid = run.data.valid
+    _keep_frozen_outputs(config, engine)
     batching = _batching(config, run, engine)
     intervals = _intervals(config, run)
     schedule = Schedule(config.schedule, float(config.optim.lr), intervals.total_steps)
@@ -188,6 +192,18 @@ def _keep_within_the_epoch(position: Position, run: Run) -> None:
     if position.step_in_epoch >= len(run.sampler.plan(position.epoch)):
         position.epoch += 1
         position.step_in_epoch = 0
+
+
+def _keep_frozen_outputs(config: RunConfig, engine: Engine) -> None:
+    """Clips then pass the frozen layers one by one, which a CPU does as fast, and a GPU does not."""
+    megabytes = config.train.keep_frozen_mb
+    if megabytes == "auto":
+        if engine.ranks.device.type == "cpu" and not engine.shards_weights:
+            engine.model.keep_frozen_outputs(FrozenOutputs(_FROZEN_OUTPUTS_MB * 1e6))
+    elif megabytes and engine.shards_weights:
+        raise UserError("Sharded ranks must all call the same layers, so train.keep_frozen_mb cannot act. Remove it.")
+    elif megabytes:
+        engine.model.keep_frozen_outputs(FrozenOutputs(megabytes * 1e6))
 
 
 def _batching(config: RunConfig, run: Run, engine: Engine) -> Batching:

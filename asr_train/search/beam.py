@@ -288,9 +288,28 @@ class TransducerBeam(Beam):
         self.most_tokens_a_frame = most_tokens_a_frame
         self.length: Any = length
         self.durations_to_try = 2
-        if self.size == 1 and not self.scorer:
-            self.classes_to_try = 1
-            self.durations_to_try = 1
+        self.is_greedy = self.size == 1 and not self.scorer
+
+    def write_greedily(self, frame: int, token: int, log_probability: float, duration: int) -> int:
+        """Takes the only path to this frame, where it writes a token. Returns the frame that it reads next."""
+        (path,) = self.paths
+        self.skip_greedily(frame, 0.0)
+        path.history = (Emission(token, frame, log_probability, duration or 1), path.history)
+        path.context = (*path.context[1:], token)
+        path.predictor_out = None
+        path.tokens_in_frame += 1
+        if duration or path.tokens_in_frame >= self.most_tokens_a_frame:
+            self.skip_greedily(frame + (duration or 1), 0.0)
+        return path.frame
+
+    def skip_greedily(self, frame: int, score: float) -> None:
+        """Takes the only path to this frame, and adds to its score."""
+        (path,) = self.paths
+        if frame > path.frame:
+            path.tokens_in_frame = 0
+        path.frame = min(frame, self.length)
+        path.score += score
+        self.frame = path.frame
 
     def due(self) -> list[Path]:
         """The paths that are at the earliest frame, which are the ones that the next step extends."""

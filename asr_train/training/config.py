@@ -23,6 +23,7 @@ class TrainConfig:
     startup_timeout_seconds: Positive = 3600.0
     step_timeout_seconds: Positive = 300.0
     save_timeout_seconds: Positive = 1800.0
+    keep_frozen_mb: NonNegative | Literal["auto"] = "auto"
     gc_interval: Count = 200
     profile_steps: list[Count] = field(default_factory=list)
     tensorboard: bool = True

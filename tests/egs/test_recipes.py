@@ -89,7 +89,7 @@ def test_the_subtitles_recipe_goes_from_plain_text_to_subtitles_and_an_export(tm
 @pytest.mark.exhaustive
 def test_the_gpu_benchmark_runs_in_small():
     table = finish(program("python", CHECKOUT / "benchmarks/gpu.py", "--device", "cpu", "--tiny")).succeeded().out
-    assert [float(line.split("|")[2]) > 0 for line in table.splitlines()[-4:]] == [True] * 4
+    assert [float(line.split("|")[2]) > 0 for line in table.splitlines()[-6:]] == [True] * 6
 
 
 @pytest.mark.exhaustive

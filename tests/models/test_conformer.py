@@ -60,7 +60,8 @@ def test_the_decoder_is_causal_and_its_loss_is_smoothed():
     encoded = model.encode_batch(batch)
     memory = encoded.states, encoded.mask(batch)
     inputs, targets = [5, 0, 1, 2], [0, 1, 2, 5]
-    steps = [model.decoder(torch.tensor([inputs[: end + 1]]), *memory)[0, -1].log_softmax(0) for end in range(4)]
+    steps = [model.decoder(torch.tensor([inputs[: end + 1]]), *memory)[0, -1] for end in range(4)]
+    steps = [model.decoder.output(states).log_softmax(0) for states in steps]
     expected = -sum(0.9 * scores[target] + 0.1 * scores.mean() for scores, target in zip(steps, targets, strict=True))
     assert_equal_but_for_rounding(model.losses(batch)["attention"].sums[0], expected)
 

@@ -122,7 +122,7 @@ def test_whisper_and_wav2vec2_get_their_own_families(hub):
 
 
 def test_only_a_model_that_padding_disturbs_goes_clip_by_clip(recogniser):
-    expected = {"parakeet_ctc": False, "mms": False, "fun_asr_nano": False, "sew": True, "moonshine": True}
+    expected = {"parakeet_ctc": False, "mms": False, "fun_asr_nano": False, "sew": True, "moonshine": False}
     assert {name: ours(recogniser, name).state.clip_by_clip for name in expected} == expected
 
 

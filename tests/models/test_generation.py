@@ -32,7 +32,7 @@ def test_a_wide_attention_beam_equals_exhaustive_search_without_a_cache():
         memory, ended = (encoded.states, encoded.mask(batch)), {}
         for tokens in (each for size in range(4) for each in itertools.product(range(5), repeat=size)):
             targets = [*tokens, 5][:3]
-            scores = model.decoder(torch.tensor([[5, *tokens]]), *memory)[0].log_softmax(-1)
+            scores = model.decoder.output(model.decoder(torch.tensor([[5, *tokens]]), *memory))[0].log_softmax(-1)
             ended[tokens] = scores[range(len(targets)), targets].sum().item()
         assert {tuple(each.tokens): each.score for each in hypotheses} == pytest.approx(ended, abs=1e-4)
 

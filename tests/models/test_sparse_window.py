@@ -1,5 +1,7 @@
 """Whisper's sparse window, against the full one."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -20,7 +22,7 @@ def with_sinks(model):
 
 @torch.no_grad()
 def scores(model, batch):
-    logits, lengths = model.losses(batch)["attention"].predictions
+    logits, lengths = model.losses(replace(batch, needs_predictions=True))["attention"].predictions
     return torch.cat([row[:length] for row, length in zip(logits, lengths, strict=True)]).log_softmax(1)
 
 

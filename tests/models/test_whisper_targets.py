@@ -79,7 +79,9 @@ def test_timestamps_prompts_and_silence_have_the_losses_of_their_spelt_out_seque
 def test_a_timestamp_within_a_long_segment_is_not_taught_to_be_wrong(hub, monkeypatch):
     monkeypatch.setattr(targets, "LONGEST_WHOLE_SEGMENT", 1.0)
     model = create("whisper", hub / "whisper_timed", language="en")
-    term = model.losses(batch_with(model, [WindowTranscript(True, [(0, 0.5, "ab"), (0.5, 2, "abc")])]))["attention"]
+    batch = batch_with(model, [WindowTranscript(True, [(0, 0.5, "ab"), (0.5, 2, "abc")])])
+    term = model.losses(replace(batch, needs_predictions=True))["attention"]
+    torch.testing.assert_close(model.losses(batch)["attention"].sums, term.sums)
     gives_no_time = term.predictions.logits[0].softmax(1)[:, model.decoder.timestamps.first :].sum(1) == 0
     assert gives_no_time.nonzero().flatten().tolist() == [8, 9]  # the second segment's b and c
 

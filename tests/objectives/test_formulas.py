@@ -204,7 +204,10 @@ def test_distillation_from_logits(hub, family):
     for name, term in student.losses(batch).items():
         divergences = []
         for clip in (batch.select([place]) for place in range(3)):
-            p, q = ((each.losses(clip)[name].predictions.logits[0] / 2).softmax(-1) for each in (teacher, student))
+            p, q = (
+                (each.losses(replace(clip, needs_predictions=True))[name].predictions.logits[0] / 2).softmax(-1)
+                for each in (teacher, student)
+            )
             divergences += list((p.detach() * (p.detach() / q).log()).sum(-1))
         supervised = term.sums.sum() / student.counts(batch)[name].sum()
         plain += term.coefficient * (0.3 * supervised + 0.7 * 4 * sum(divergences) / len(divergences))

@@ -9,7 +9,7 @@ from asr_train.models.families.general.family import KINDS
 from asr_train.models.families.general.quirks import quirks_of
 from tests.support.tiny_recognisers import WITH_A_SCALAR, WITHOUT_A_LOSS, WRITERS
 
-KIND_NAMES = dict(zip(KINDS, ("CTC", "Transducer", "Audio LLM", "Encoder-decoder"), strict=True))
+KIND_NAMES = dict(zip(KINDS, ("CTC", "Transducer", "Audio LLM", "Encoder-decoder", "Encoder-decoder"), strict=True))
 REAL_WEIGHTS = {
     "canary": "nvidia/canary-1b-v2",
     "granite_speech5_ctc": "ibm-granite/granite-speech-5.0-470m-turboctc",

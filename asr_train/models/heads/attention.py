@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
 from asr_train.models.deferred import deferrable
-from asr_train.models.heads.autoregressive import Autoregressive, HypothesesByRow, token_sums
+from asr_train.models.heads.autoregressive import Autoregressive, HypothesesByRow
+from asr_train.models.heads.output_layer import accept_losses, token_term
 from asr_train.models.layers import Cache, Dropout, FeedForward, SelfAttention, attend, rotary_angles, split_heads
-from asr_train.models.outputs import Encoded, Predictions, Term
+from asr_train.models.outputs import Encoded, Term
 from asr_train.search.generation import Generation
 from asr_train.search.loops import token_limit
 
@@ -90,9 +91,10 @@ class AttentionHead(nn.Module, Autoregressive):
         self.layers = nn.ModuleList(deferrable(partial(DecoderBlock, shape)) for _ in range(shape.layers))
         self.norm = nn.LayerNorm(shape.width)
         self.output = nn.Linear(shape.width, classes)
+        accept_losses(self.output)
 
     def forward(self, tokens: Tensor, memory: Tensor, mask: Tensor, cache: DecoderCache | None = None) -> Tensor:
-        """[rows, positions] -> logits [rows, positions, classes]"""
+        """[rows, positions] -> [rows, positions, width], from which `output` makes the logits"""
         states = self.embedding(tokens)
         done = 0
         if cache and cache.self_attention:
@@ -101,7 +103,7 @@ class AttentionHead(nn.Module, Autoregressive):
         angles = rotary_angles(done + torch.arange(tokens.shape[1], device=tokens.device), self.head_width)
         for layer in self.layers:
             states = layer(states, angles, memory, mask, cache)
-        return self.output(self.norm(states))
+        return self.norm(states)
 
     def blocks(self) -> list[nn.Module]:
         return list(self.layers)
@@ -111,11 +113,14 @@ class AttentionHead(nn.Module, Autoregressive):
 
     def losses(self, encoded: Encoded, batch: Batch) -> dict[str, Term]:
         targets = [[*row.tokens, self.end] for row in batch.rows]
-        logits = self.token_logits(encoded, batch, targets, range(len(targets)))
-        sums = token_sums(logits, targets, batch, self.label_smoothing)
-        return {"attention": Term(sums, self.coefficient, Predictions(logits, batch.token_lengths + 1))}
+        states = self._states_before(encoded, batch, targets, range(len(targets)))
+        term = token_term(self.output, states, targets, batch, self.label_smoothing)
+        return {"attention": term._replace(coefficient=self.coefficient)}
 
     def token_logits(self, encoded: Encoded, batch: Batch, targets: list[list[int]], owners: Sequence[int]) -> Tensor:
+        return self.output(self._states_before(encoded, batch, targets, owners))
+
+    def _states_before(self, encoded: Encoded, batch: Batch, targets: list[list[int]], owners: Sequence[int]) -> Tensor:
         inputs = batch.padded([[self.end, *each[:-1]] for each in targets], self.end)
         return self(inputs, batch.repeated(encoded.states, owners), batch.repeated(encoded.mask(batch), owners))
 
@@ -130,7 +135,7 @@ class AttentionHead(nn.Module, Autoregressive):
                 _select(cache.self_attention, parents)
                 _select(cache.cross_attention, rows)
                 mask = mask[rows]
-            return self(tokens[:, None], encoded.states, mask, cache)[:, 0].float()
+            return self.output(self(tokens[:, None], encoded.states, mask, cache)[:, 0]).float()
 
         first = advance(batch.padded([[self.end]] * len(batch.rows), 0)[:, 0], None)
         return Generation(first, advance, self.end, [token_limit(row.samples) for row in batch.rows])

@@ -110,14 +110,6 @@ def token_limits(batch: Batch, room: Sequence[int]) -> list[int]:
     return list(map(min, room, wanted))
 
 
-def token_sums(logits: Tensor, targets: list[list[int]], batch: Batch, smoothing: float = 0.0) -> Tensor:
-    """[rows]: the cross-entropy of each row's targets, which start at position 0 of [rows, positions, classes]."""
-    padded = batch.padded(targets, -100)
-    scores = logits.float().flatten(0, 1)
-    losses = F.cross_entropy(scores, padded.flatten(), reduction="none", label_smoothing=smoothing)
-    return losses.view_as(padded).sum(1)
-
-
 class HypothesesByRow:
     """A layout that lets all hypotheses of a row attend to one copy of its keys and values.
 

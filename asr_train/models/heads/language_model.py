@@ -12,8 +12,9 @@ from torch import Tensor
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
 from asr_train.models import hub
-from asr_train.models.heads.autoregressive import Autoregressive, token_limits, token_sums
-from asr_train.models.outputs import Encoded, Predictions, Term
+from asr_train.models.heads.autoregressive import Autoregressive, token_limits
+from asr_train.models.heads.output_layer import separate_output_layer, term_of_logits, token_term
+from asr_train.models.outputs import Encoded, Term
 from asr_train.search.generation import Generation
 
 PROMPT_ROOM = 128  # positions that are reserved for the prompt when a clip's fit is judged
@@ -27,6 +28,7 @@ class LanguageModel(Autoregressive):
         self.end = end
         self.sizes = llm.config.get_text_config()
         self.most_positions = self.sizes.max_position_embeddings
+        self.output_layer = separate_output_layer(llm, "inputs_embeds")
 
     @abstractmethod
     def around_audio(self, encoded: Encoded, batch: Batch, row: int) -> tuple[list[int], list[int]]:
@@ -45,9 +47,12 @@ class LanguageModel(Autoregressive):
         """The loss, the language model's whole output, and the mask of its positions."""
         answers = [[*row.tokens, self.end] for row in batch.rows]
         embedded, mask = self._inputs(encoded, batch, [answer[:-1] for answer in answers], range(len(answers)))
-        output = self._run(embedded, mask, max(map(len, answers)), use_cache=False, **options)
-        predictions = Predictions(output.logits, batch.token_lengths + 1)
-        return Term(token_sums(output.logits, answers, batch), 1.0, predictions), output, mask
+        last = max(map(len, answers))
+        if self.output_layer is None:
+            output = self._run(embedded, mask, last, use_cache=False, **options)
+            return term_of_logits(output.logits, answers, batch), output, mask
+        output = self.llm.base_model(**self._arguments(embedded, mask), use_cache=False, **options)
+        return token_term(self.output_layer, output.last_hidden_state[:, -last:], answers, batch), output, mask
 
     def token_logits(self, encoded: Encoded, batch: Batch, targets: list[list[int]], owners: Sequence[int]) -> Tensor:
         embedded, mask = self._inputs(encoded, batch, [target[:-1] for target in targets], owners)
@@ -55,9 +60,9 @@ class LanguageModel(Autoregressive):
 
     def start_generation(self, encoded: Encoded, batch: Batch) -> Generation:
         embedded, mask = self._inputs(encoded, batch, [[]] * len(batch.rows), range(len(batch.rows)))
-        stored = hub.transformers().DynamicCache(config=self.llm.config)
+        limits = token_limits(batch, (self.most_positions - mask.sum(1)).tolist())
+        stored = hub.fixed_cache(self.llm.config, mask.shape[1] + max(limits))
         cache = hub.cache_argument(self.llm, stored)
-        room = (self.most_positions - mask.sum(1)).tolist()
 
         def advance(tokens: Tensor, parents: Tensor | None) -> Tensor:
             nonlocal mask
@@ -69,7 +74,7 @@ class LanguageModel(Autoregressive):
             return self._run(embedded, mask, 1, **cache).logits[:, -1].float()
 
         first = self._run(embedded, mask, 1, **cache).logits[:, -1].float()
-        return Generation(first, advance, self.end, token_limits(batch, room))
+        return Generation(first, advance, self.end, limits)
 
     def _inputs(
         self, encoded: Encoded, batch: Batch, answers: list[list[int]], owners: Sequence[int]
@@ -94,7 +99,8 @@ class LanguageModel(Autoregressive):
 
     def _run(self, embedded: Tensor, mask: Tensor, last: int, **options: Any) -> Any:
         """The language model's output, with logits for only the `last` positions."""
+        return self.llm(**self._arguments(embedded, mask), logits_to_keep=last, **options)
+
+    def _arguments(self, embedded: Tensor, mask: Tensor) -> dict[str, Tensor]:
         positions = (mask.cumsum(1) - 1).clamp(0, self.most_positions - 1)[:, -embedded.shape[1] :]
-        return self.llm(
-            inputs_embeds=embedded, attention_mask=mask.long(), position_ids=positions, logits_to_keep=last, **options
-        )
+        return {"inputs_embeds": embedded, "attention_mask": mask.long(), "position_ids": positions}

@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from asr_train.core import private_apis
 from asr_train.core.batch import Batch
@@ -22,7 +21,7 @@ from asr_train.models.contract import PLAIN_REQUEST, Origin, Request, StockExpor
 from asr_train.models.families.general.config import GeneralConfig, GeneralState
 from asr_train.models.families.general.features import SHORTEST, ClipFeaturiser, ClipInputs, ClipMasker, joined
 from asr_train.models.families.pretrained import Pretrained
-from asr_train.models.outputs import Encoded
+from asr_train.models.outputs import Encoded, stacked
 from asr_train.text.tokenizers import Tokenizer
 
 
@@ -110,13 +109,13 @@ class Adapter(Pretrained):
         clips = self.clips_of(batch)
         if not self.state.clip_by_clip:
             return self.encode_together(clips, batch)
-        alone = [self.encode_together([clip], batch) for clip in clips]
-        states = pad_sequence([each.states[0, : int(each.lengths)] for each in alone], batch_first=True)
+        encoded = stacked([self.encode_together([clip], batch) for clip in clips])
+        states = encoded.states
         if self.training:  # sharded ranks must call each block equally often
             for _ in range(len(clips), batch.most_rows):
                 idle = self.encode_together([self.clip_featuriser.of_silence(SHORTEST)], batch)
                 states = states + 0 * idle.states.sum(dtype=torch.float32).to(states.dtype).sign()
-        return Encoded(states, torch.cat([each.lengths for each in alone]), prompts=clips)
+        return encoded._replace(states=states)
 
     def encode_together(self, clips: Sequence[ClipInputs], batch: Batch) -> Encoded:
         inputs = {name: batch.on_device(joined([clip.audio[name] for clip in clips])) for name in clips[0].audio}

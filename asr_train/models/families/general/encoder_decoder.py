@@ -13,8 +13,9 @@ from asr_train.core.utterance import Utterance
 from asr_train.models import hub
 from asr_train.models.families.general.features import ClipFeaturiser, ClipInputs, joined
 from asr_train.models.families.general.prompted import IGNORED, Answering, Prompted, Prompter, PromptingFeaturiser
-from asr_train.models.heads.autoregressive import token_limits, token_sums
-from asr_train.models.outputs import Encoded, Predictions, Term
+from asr_train.models.heads.autoregressive import token_limits
+from asr_train.models.heads.output_layer import separate_output_layer, term_of_logits, token_term
+from asr_train.models.outputs import Encoded, Term
 from asr_train.search.generation import Generation
 from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 
@@ -44,6 +45,7 @@ class Decoder(Answering):
         self.network = network
         sizes = network.config.get_text_config(decoder=True)
         self.most_positions = next(getattr(sizes, key) for key in _POSITION_KEYS if hasattr(sizes, key))
+        self.output_layer = separate_output_layer(network, "decoder_input_ids")
 
     def fits(self, frames: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
         return np.asarray(tokens + _PROMPT_ROOM < self.most_positions)
@@ -53,44 +55,57 @@ class Decoder(Answering):
 
     def losses(self, encoded: Encoded, batch: Batch) -> dict[str, Term]:
         targets = [[*row.tokens, self.end] for row in batch.rows]
-        logits = self.token_logits(encoded, batch, targets, range(len(targets)))
-        predictions = Predictions(logits, batch.token_lengths + 1)
-        return {"attention": Term(token_sums(logits, targets, batch), 1.0, predictions)}
+        owners = range(len(targets))
+        if self.output_layer is None:
+            return {"attention": term_of_logits(self.token_logits(encoded, batch, targets, owners), targets, batch)}
+        output = self.network.base_model(**self._forced(encoded, batch, targets, owners))
+        states = output.last_hidden_state[:, len(encoded.prompts[0].prompt) - 1 :]
+        return {"attention": token_term(self.output_layer, states, targets, batch)}
 
     def token_logits(self, encoded: Encoded, batch: Batch, targets: list[list[int]], owners: Sequence[int]) -> Tensor:
-        prompts = _prompts(encoded)
-        memory = [batch.repeated(each, owners) for each in _memory(encoded, batch)]
-        inputs = [[*prompts[owner], *target[:-1]] for owner, target in zip(owners, targets, strict=True)]
-        return self._logits(batch.padded(inputs, self.end), *memory, use_cache=False)[:, len(prompts[0]) - 1 :]
+        logits = self.network(**self._forced(encoded, batch, targets, owners)).logits
+        return logits[:, len(encoded.prompts[0].prompt) - 1 :]
 
     def start_sampling(self, encoded: Encoded, batch: Batch) -> Generation:
         library = hub.transformers()
         prompts = _prompts(encoded)
         memory = _memory(encoded, batch)
-        stored = library.EncoderDecoderCache(library.DynamicCache(), library.DynamicCache())
-        cache = hub.cache_argument(self.network, stored)
+        owners = list(range(len(prompts)))  # each hypothesis's row
+        limits = token_limits(batch, [self.most_positions - len(prompt) for prompt in prompts])
+        own = hub.fixed_cache(self.network.config, len(prompts[0]) + max(limits))
+        of_the_audio = library.DynamicCache()
+        cache = hub.cache_argument(self.network, library.EncoderDecoderCache(own, of_the_audio))
+
+        def logits_after(tokens: Tensor) -> Tensor:
+            return self.network(**_arguments(tokens, *memory), **cache).logits[:, -1].float()
 
         def advance(tokens: Tensor, parents: Tensor | None) -> Tensor:
             if parents is not None:
-                stored.reorder_cache(parents)
-                memory[:] = [each[parents] for each in memory]
-            return self._logits(tokens[:, None], *memory, **cache)[:, -1].float()
+                own.reorder_cache(parents)
+                new_owners = [owners[parent] for parent in parents.tolist()]
+                if new_owners != owners:  # a row's hypotheses all have the same audio
+                    owners[:] = new_owners
+                    of_the_audio.reorder_cache(parents)
+                    memory[:] = [each[parents] for each in memory]
+            return logits_after(tokens[:, None])
 
-        first = self._logits(batch.padded(prompts, self.end), *memory, **cache)[:, -1].float()
-        limits = token_limits(batch, [self.most_positions - len(prompt) for prompt in prompts])
-        return Generation(first, advance, self.end, limits)
+        return Generation(logits_after(batch.padded(prompts, self.end)), advance, self.end, limits)
 
-    def _logits(self, tokens: Tensor, states: Tensor, mask: Tensor, input_mask: Tensor, **options: Any) -> Tensor:
-        """The logits after each token.
+    def _forced(
+        self, encoded: Encoded, batch: Batch, targets: list[list[int]], owners: Sequence[int]
+    ) -> dict[str, Any]:
+        """The network's arguments for one pass over these targets."""
+        prompts = _prompts(encoded)
+        memory = [batch.repeated(each, owners) for each in _memory(encoded, batch)]
+        inputs = [[*prompts[owner], *target[:-1]] for owner, target in zip(owners, targets, strict=True)]
+        return _arguments(batch.padded(inputs, self.end), *memory) | {"use_cache": False}
 
-        Newer architectures take the mask of the states, and older ones work it out from that of the input.
-        """
-        encoder_out = hub.transformers().modeling_outputs.BaseModelOutput(last_hidden_state=states)
-        encoder_out["attention_mask"] = mask
-        output = self.network(
-            encoder_outputs=encoder_out, attention_mask=input_mask, decoder_input_ids=tokens, **options
-        )
-        return output.logits
+
+def _arguments(tokens: Tensor, states: Tensor, mask: Tensor, input_mask: Tensor) -> dict[str, Any]:
+    """Newer architectures take the mask of the states, and older ones work it out from that of the input."""
+    encoder_out = hub.transformers().modeling_outputs.BaseModelOutput(last_hidden_state=states)
+    encoder_out["attention_mask"] = mask
+    return {"encoder_outputs": encoder_out, "attention_mask": input_mask, "decoder_input_ids": tokens}
 
 
 def _memory(encoded: Encoded, batch: Batch) -> list[Tensor]:

@@ -13,13 +13,20 @@ from asr_train.models.families.general.audio_llm import PretrainedAudioLlm
 from asr_train.models.families.general.config import GeneralConfig
 from asr_train.models.families.general.ctc import PretrainedCtc
 from asr_train.models.families.general.encoder_decoder import PretrainedEncoderDecoder
+from asr_train.models.families.general.moonshine import Moonshine
 from asr_train.models.families.general.prompted import Prompter
 from asr_train.models.families.general.quirks import quirks_of
 from asr_train.models.families.general.transducer import PretrainedTransducer
 from asr_train.models.families.general.trial import try_out
 from asr_train.text.tokenizers import Tokenizer
 
-KINDS: tuple[type[Adapter], ...] = (PretrainedCtc, PretrainedTransducer, PretrainedAudioLlm, PretrainedEncoderDecoder)
+KINDS: tuple[type[Adapter], ...] = (
+    PretrainedCtc,
+    PretrainedTransducer,
+    PretrainedAudioLlm,
+    Moonshine,
+    PretrainedEncoderDecoder,
+)
 
 
 class GeneralFamily(Family):

@@ -46,6 +46,7 @@ class _Joined(NamedTuple):
 class RecurrentTransducer(Transducer):
     """An RNN-T or TDT head. Its weights are those in the transformers model `network`."""
 
+    uses_cudnn = False
     takes_lexicon = False  # a lexicon merges paths by their last tokens, and the LSTM remembers all of them
 
     def __init__(self, network: Any, products: float) -> None:
@@ -112,9 +113,12 @@ class RecurrentTransducer(Transducer):
     def _predict(self, tokens: Tensor, memory: Memory | None = None) -> tuple[Tensor, Memory]:
         """[rows, positions] of tokens -> [rows, positions, width], and the LSTM's memory after them."""
         embedded = self.predictor.embedding(tokens)
-        # cuDNN would move the weights into a buffer of its own, behind a sharding engine's back.
-        with _CUDNN_FLAGS, torch.backends.cudnn.flags(enabled=False):
-            states, new_memory = self.predictor.lstm(embedded, memory)
+        if self.uses_cudnn:
+            with torch.autocast("cuda", enabled=False):  # which would choose fp16, whatever the run's precision
+                states, new_memory = self.predictor.lstm(embedded.float(), memory)
+        else:
+            with _CUDNN_FLAGS, torch.backends.cudnn.flags(enabled=False):
+                states, new_memory = self.predictor.lstm(embedded, memory)
         return self.predictor.decoder_projector(states), new_memory
 
 
@@ -148,6 +152,13 @@ class PretrainedTransducer(Framewise):
 
     def blocks(self) -> list[nn.Module]:
         return [*self.layers, *self.head.blocks()]
+
+    def hold_whole_weights(self) -> None:
+        """cuDNN moves the LSTM's weights into one buffer, which it must not do behind an engine's back."""
+        lstm = self.head.predictor.lstm
+        if all(weight.is_cuda and weight.dtype == torch.float32 for weight in lstm.parameters()):
+            lstm.flatten_parameters()
+            self.head.uses_cudnn = True
 
     def stock_inputs(self, clip: ClipInputs, tokens: Sequence[int]) -> tuple[dict[str, Tensor], Tensor]:
         inputs = torch.tensor([[self.blank, *tokens]])

@@ -19,6 +19,7 @@ from asr_train.models.contract import Family, Origin
 from asr_train.models.families import model_config
 from asr_train.models.families.pretrained import Pretrained
 from asr_train.models.families.speech_llm.config import SpeechLlmConfig
+from asr_train.models.frozen_outputs import FrozenOutputs
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.language_model import LanguageModel
 from asr_train.models.layers import imbalance
@@ -157,6 +158,9 @@ class SpeechLlm(Pretrained):
         if self.config.freeze_llm:
             frozen.append("llm")
         return [name for name in self._frozen_pretrained() if has_prefix(name, frozen)]
+
+    def keep_frozen_outputs(self, outputs: FrozenOutputs) -> None:
+        self.encoder.keep_frozen_outputs(outputs)
 
     def blocks(self) -> list[nn.Module]:
         return [*self.encoder.blocks(), *self.llm_blocks]

@@ -16,24 +16,17 @@ from asr_train.models.contract import Family, Origin, StockExport
 from asr_train.models.families import letters
 from asr_train.models.families.pretrained import Pretrained
 from asr_train.models.families.wav2vec2.config import Wav2Vec2Config
+from asr_train.models.frozen_outputs import FrozenOutputs, is_frozen
 from asr_train.models.heads.base import Head
 from asr_train.models.heads.ctc import CtcHead
 from asr_train.models.heads.transducer.head import TransducerHead
+from asr_train.models.layers import standardised
 from asr_train.models.outputs import Encoded
 from asr_train.models.vocabulary import VocabularyChange
 from asr_train.text.tokenizers import CharacterTokenizer, Tokenizer
 
 _HUB_TYPES = ("wav2vec2", "hubert", "wavlm")
 _LEFT_TO_THE_GENERAL = ("add_adapter", "conv_pos_batch_norm", "adapter_attn_dim")
-
-
-def standardised(values: Tensor, lengths: Tensor, epsilon: float) -> Tensor:
-    """The values of [rows, channels, time], with a mean of 0 and a variance of 1 within each row's length."""
-    mask = length_mask(lengths, values.shape[2])[:, None]
-    count = lengths[:, None, None]
-    values = values.float() * mask
-    centred = (values - values.sum(2, keepdim=True) / count) * mask
-    return centred * (centred.square().sum(2, keepdim=True) / count + epsilon).rsqrt()
 
 
 class UnpaddedGroupNorm(nn.Module):
@@ -56,6 +49,7 @@ class UnpaddedGroupNorm(nn.Module):
 class Wav2Vec2(Pretrained):
     vocabulary_weights = ("network.lm_head", *TransducerHead.vocabulary_weights)
     longest_clip = 60 * SAMPLE_RATE
+    frozen_outputs: FrozenOutputs | None = None
     config: Wav2Vec2Config
 
     def __init__(self, config: Wav2Vec2Config, tokenizer: Tokenizer, origin: Origin) -> None:
@@ -133,6 +127,10 @@ class Wav2Vec2(Pretrained):
             return ["network.lm_head"]
         return [head]
 
+    def keep_frozen_outputs(self, outputs: FrozenOutputs) -> None:
+        if is_frozen(self.network.base_model.feature_extractor):
+            self.frozen_outputs = outputs
+
     def encode_batch(self, batch: Batch, for_search: bool = False) -> Encoded:
         frames = self.output_frames(batch.lengths)
         states = self._projected_features(batch)
@@ -148,6 +146,18 @@ class Wav2Vec2(Pretrained):
     def _projected_features(self, batch: Batch) -> Tensor:
         """The convolutions' output, as [rows, frames, width]."""
         base = self.network.base_model
+        has_frames = bool(self.output_frames(batch.lengths).all())  # a shorter clip cannot be convolved alone
+        if self.frozen_outputs and has_frames:
+            features = self.frozen_outputs.of(batch, self._convolved)
+        else:
+            features = self._convolved(batch)
+        projected = base.feature_projection(features.states)
+        if isinstance(projected, tuple):
+            return projected[0]
+        return projected
+
+    def _convolved(self, batch: Batch) -> Encoded:
+        base = self.network.base_model
         lengths = batch.on_device(batch.lengths)
         values = batch.waveforms[:, None]
         if self.standardises_audio:
@@ -160,10 +170,7 @@ class Wav2Vec2(Pretrained):
             values = first(values)
         for layer in others:
             values = layer(values)
-        projected = base.feature_projection(values.transpose(1, 2))
-        if isinstance(projected, tuple):
-            return projected[0]
-        return projected
+        return Encoded(values.transpose(1, 2), self.output_frames(batch.lengths))
 
     def output_frames(self, samples: Any) -> Any:
         for kernel, stride in self.convolutions:

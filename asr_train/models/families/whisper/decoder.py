@@ -23,9 +23,10 @@ from asr_train.models.families.whisper.cross_attention import (
 )
 from asr_train.models.families.whisper.padding import attention_biases
 from asr_train.models.families.whisper.targets import Targets
-from asr_train.models.heads.autoregressive import Autoregressive, token_sums
+from asr_train.models.heads.autoregressive import Autoregressive
+from asr_train.models.heads.output_layer import Excluded, accept_losses, token_term
 from asr_train.models.hub import cache_argument
-from asr_train.models.outputs import Encoded, Predictions, Term
+from asr_train.models.outputs import Encoded, Term
 from asr_train.search.generation import Generation, with_rules
 from asr_train.search.hypothesis import Hypothesis, Word
 from asr_train.search.word_times import attended_words
@@ -66,6 +67,7 @@ class WhisperDecoder(Autoregressive, WindowReader):
         self.most_positions = network.config.max_target_positions
         self.alignment_heads = alignment_heads(network.config, getattr(generation_config, "alignment_heads", None))
         accept_memories(network.model.decoder.layers)
+        accept_losses(network.proj_out)
 
     def fits(self, frames: np.ndarray, tokens: np.ndarray, repeats: np.ndarray) -> np.ndarray:
         return np.asarray(self.prefixes.length + tokens <= self.most_positions)
@@ -81,16 +83,15 @@ class WhisperDecoder(Autoregressive, WindowReader):
         scored = [range(len(given) - len(wanted), len(given)) for given, wanted in pairs]  # the last positions
         if any(places.start for places in scored):  # prompts need no logits, which cost more than the layers do
             states = states.take_along_dim(batch.padded(scored, 0)[:, :, None], 1)
-        logits = self.network.proj_out(states)
+        times = None
         if any(map(any, may_be_split)):  # there the text competes only with other text
-            classes = torch.arange(logits.shape[2], device=logits.device)
-            is_time = (classes >= self.timestamps.first) & (classes < self.timestamps.after)
-            logits = logits.masked_fill(batch.padded(may_be_split, False).bool()[:, :, None] & is_time, -1e4)
-        lengths = torch.tensor([len(each) for each in outputs])
-        sums = token_sums(logits, list(outputs), batch)
+            times = Excluded(range(self.timestamps.first, self.timestamps.after), may_be_split)
+        term = token_term(self.network.proj_out, states, outputs, batch, excluded=times)
         if self.prefixes.multilingual:
-            sums = sums - self.prefixes.language_discounts(logits[:, 0], [each[0] for each in outputs], batch)
-        return {"attention": Term(sums, 1.0, Predictions(logits, lengths))}
+            first_logits = self.network.proj_out(states[:, 0], within=self.prefixes.language_logits)
+            discounts = self.prefixes.language_discounts(first_logits, [each[0] for each in outputs], batch)
+            term = term._replace(sums=term.sums - discounts)
+        return {"attention": term}
 
     def logits(self, encoded: Encoded, batch: Batch, inputs: Tensor) -> Tensor:
         """[rows, positions] of tokens -> [rows, positions, classes]"""
@@ -136,7 +137,7 @@ class WhisperDecoder(Autoregressive, WindowReader):
 
     def start_sampling(self, encoded: Encoded, batch: Batch) -> Generation:
         memory = CachedMemory(encoded.states, attention_mask(encoded, batch))
-        cache = hub.transformers().DynamicCache()  # of self-attention
+        cache = hub.fixed_cache(self.network.config, self.most_positions)  # of self-attention
 
         def logits_after(tokens: Tensor) -> Tensor:
             return self.network.proj_out(self._decode(tokens, memory, cache=cache)[:, -1]).float()

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -34,8 +35,9 @@ from asr_train.models.families.whisper.padding import (
 )
 from asr_train.models.families.whisper.prefix import Prefixes, is_multilingual, stated_language
 from asr_train.models.families.whisper.targets import Targets, Timestamps
+from asr_train.models.frozen_outputs import FrozenOutputs, is_frozen
 from asr_train.models.heads.base import Head
-from asr_train.models.outputs import Encoded
+from asr_train.models.outputs import Encoded, stacked
 from asr_train.storage.writing import write_json
 from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 from asr_train.text.tokenizers import Tokenizer
@@ -66,6 +68,7 @@ def log_mel(waveforms: Tensor, filters: Tensor, frames: int) -> Tensor:
 class Whisper(Pretrained):
     vocabulary_weights = tuple(f"whisper.{name}" for name in EMBEDDINGS)
     state_class = WhisperState
+    frozen_outputs: FrozenOutputs | None = None
     config: WhisperConfig
     state: WhisperState
     tokenizer: PretrainedTokenizer
@@ -145,6 +148,10 @@ class Whisper(Pretrained):
         if self.window == "sparse":
             self.state = replace(self.state, sinks=find_sinks(self.whisper.model.encoder, device))
 
+    def keep_frozen_outputs(self, outputs: FrozenOutputs) -> None:
+        if is_frozen(self.whisper.model.encoder):
+            self.frozen_outputs = outputs
+
     def decode_roughly(self) -> None:
         if self.window == "sparse":
             self.search_window = "sparse"
@@ -218,12 +225,10 @@ class Whisper(Pretrained):
 
     def encode_batch(self, batch: Batch, for_search: bool = False) -> Encoded:
         if not self.decoder:  # a speech LLM takes the frames of the clip itself, without the silence after it
-            return Encoded(self._encode(batch, "real").states, self.output_frames(batch.lengths))
-        if not for_search:
-            return self._encode(batch, self.window)
-        if self.search_window == "full" and batch.waveforms.is_cpu:
-            return self._encode_one_by_one(batch)
-        return self._encode(batch, self.search_window)
+            return Encoded(self._encode_or_recall(batch, "real").states, self.output_frames(batch.lengths))
+        if for_search:
+            return self._encode_or_recall(batch, self.search_window)
+        return self._encode_or_recall(batch, self.window)
 
     def encode_briefly(self, batch: Batch) -> Encoded:
         if self.state.sinks:
@@ -307,11 +312,19 @@ class Whisper(Pretrained):
             states = layer(states, visible)
         return Encoded(encoder.layer_norm(states), frames)
 
-    def _encode_one_by_one(self, batch: Batch) -> Encoded:
-        """One full window keeps a CPU busy, and several would no longer fit in its cache."""
-        windows = [self._encode(batch.select([place]), "full") for place in range(len(batch.rows))]
-        states = torch.cat([each.states for each in windows])
-        return Encoded(states, torch.cat([each.lengths for each in windows]))
+    def _encode_or_recall(self, batch: Batch, window: str) -> Encoded:
+        if self.frozen_outputs and not self._encodes_at_random:
+            return self.frozen_outputs.of(batch, partial(self._encode, window=window), window)
+        if window == "full" and batch.waveforms.is_cpu and not torch.is_grad_enabled():
+            # One full window keeps a CPU busy, and several would no longer fit in its cache.
+            return stacked([self._encode(batch.select([place]), window) for place in range(len(batch.rows))])
+        return self._encode(batch, window)
+
+    @property
+    def _encodes_at_random(self) -> bool:
+        config = self.whisper.config
+        has_dropout = config.dropout or config.attention_dropout or config.activation_dropout
+        return self.training and bool(has_dropout or self.config.specaugment.has_an_effect)
 
     def _encode_sparsely(self, states: Tensor, frames: list[int], batch: Batch) -> Encoded:
         encoder = self.whisper.model.encoder

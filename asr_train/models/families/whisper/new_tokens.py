@@ -37,18 +37,18 @@ def train_new_tokens(network: Any, tokens: Sequence[int]) -> None:
     if was_frozen:
         is_new = torch.zeros(len(output.weight), 1, dtype=torch.bool)
         is_new[list(tokens)] = True
-        for layer, function in ((embedding, F.embedding), (output, F.linear)):
-            layer.register_buffer("is_new", is_new, persistent=False)
-            layer.forward = partial(_with_other_rows_fixed, layer, function)
+        for layer in (embedding, output):  # the output layer's own `forward` goes by this
+            layer.register_buffer("trained_rows", is_new, persistent=False)
+        embedding.forward = partial(_with_other_rows_fixed, embedding)
 
 
 def has_fixed_rows(network: Any) -> bool:
     """Whether only some of the embeddings are trained. Weight decay would shrink the others too."""
-    return hasattr(network.proj_out, "is_new")
+    return hasattr(network.proj_out, "trained_rows")
 
 
-def _with_other_rows_fixed(layer: Any, function: Any, inputs: Tensor) -> Tensor:
+def _with_other_rows_fixed(layer: Any, tokens: Tensor) -> Tensor:
     weight = layer.weight
     if torch.is_grad_enabled():
-        weight = torch.where(layer.is_new, weight, weight.detach())
-    return function(inputs, weight)
+        weight = torch.where(layer.trained_rows, weight, weight.detach())
+    return F.embedding(tokens, weight)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from asr_train.core.batch import Batch
@@ -90,7 +91,11 @@ class Prefixes:
             dict(zip(self.codes.values(), row, strict=True)) for row in self._among_languages(first_logits).tolist()
         ]
 
-    def language_discounts(self, first_logits: Tensor, first_targets: Sequence[int], batch: Batch) -> Tensor:
+    def language_logits(self, states: Tensor, weight: Tensor, bias: None) -> Tensor:
+        """[rows, width] -> [rows, languages], from the output layer's weight."""
+        return F.linear(states, weight.index_select(0, self._tokens_on(states.device)))
+
+    def language_discounts(self, language_logits: Tensor, first_targets: Sequence[int], batch: Batch) -> Tensor:
         """[rows] of zeros, with the gradient of that part of the first target's loss which is not to be trained away.
 
         With them taken off, a row whose language is likely enough teaches only that a language token comes first.
@@ -105,13 +110,15 @@ class Prefixes:
             else:
                 limits.append(-math.log(_ENOUGH))
         chosen = batch.padded([[places.get(token, 0)] for token in first_targets], 0)
-        losses = -self._among_languages(first_logits).gather(1, chosen)[:, 0]
+        losses = -language_logits.float().log_softmax(1).gather(1, chosen)[:, 0]
         spared = losses.clamp(max=batch.on_device(torch.tensor(limits)))
         return spared - spared.detach()
 
     def _among_languages(self, first_logits: Tensor) -> Tensor:
-        tokens = torch.tensor(list(self.codes)).to(first_logits.device, non_blocking=True)
-        return first_logits.index_select(1, tokens).float().log_softmax(1)
+        return first_logits.index_select(1, self._tokens_on(first_logits.device)).float().log_softmax(1)
+
+    def _tokens_on(self, device: torch.device) -> Tensor:
+        return torch.tensor(list(self.codes)).to(device, non_blocking=True)
 
     def _code(self, language: str) -> str | None:
         """Whisper's code for a code, a locale or an English name: zh, zh-CN, Chinese."""

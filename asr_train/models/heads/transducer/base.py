@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, repeat
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from asr_train.core.batch import Batch
 from asr_train.models.heads.base import FrameSynchronous, Groups, flattened
+from asr_train.models.heads.transducer.greedy import advance_greedily
 from asr_train.models.outputs import Encoded
 from asr_train.search.banning import without_tokens
 from asr_train.search.beam import Choices, Path, TransducerBeam
@@ -57,6 +59,15 @@ class Transducer(FrameSynchronous):
         for row, (beam, length) in enumerate(zip(beams, encoded.lengths.tolist(), strict=True)):
             offsets[beam] = row * encoded.states.shape[1] - beam.frames
             beam.frames += length
+
+        def joined(paths: Sequence[Path], places: np.ndarray) -> Tensor:
+            index = torch.from_numpy(places).flatten().to(encoder_out.device, non_blocking=True)
+            frames = encoder_out.index_select(0, index).unflatten(0, places.shape)
+            return self.join(frames, self._predictor_outputs(paths, encoder_out.device)[:, None])
+
+        if beams[0].is_greedy:
+            advance_greedily(beams, np.array(list(offsets.values())), joined, self.durations)
+            return
         active = [beam for beam in beams if beam.frame < beam.frames]
         while active:
             paths = []
@@ -65,8 +76,7 @@ class Transducer(FrameSynchronous):
                 due = beam.due()
                 paths += due
                 places += [offsets[beam] + beam.frame] * len(due)
-            frames = encoder_out.index_select(0, torch.tensor(places).to(encoder_out.device, non_blocking=True))
-            logits = self.join(frames, self._predictor_outputs(paths, encoder_out.device)).float()
+            logits = joined(paths, np.array(places)[:, None])[:, 0].float()
             classes, durations = self._choices(logits, active[0])
             for beam in active:
                 beam.step(classes, durations)
