@@ -34,6 +34,7 @@ _FIRST_WHISPER: Values = {
 _FIRST_DECODING: Values = {
     "hotwords": [],
     "hotword_weight": 1.0,
+    "spellings": {},
     "chunk_ms": None,
     "endpoint_ms": 1200,
     "speech_detector": None,

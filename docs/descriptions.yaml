@@ -53,6 +53,7 @@ settings:
   keys:
     data.train: The training data, as a path, a URL or [a list of corpora](data.md#several-corpora)
     data.valid: The validation data, in the same form. Each corpus is scored separately
+    data.unlabelled: "[Speech without transcripts](adapting.md#from-audio), to learn from, in the same form. With it, `data.train` may be left out"
     data.keep: Speech, with or without transcripts, that a fine-tune must stay good at, in the same form. It is replayed in training, and a part is scored before and after
     data.valid_share: Hold out about this share of each corpus in place of `data.valid`, in whole speakers and recordings where the corpus allows. `auto`, the default for a fine-tune, holds out enough for a verdict
     data.max_valid_hours: A larger validation set is cut to a sample of this size, which is the same for every seed. It also bounds `data.valid_share`
@@ -129,16 +130,24 @@ settings:
     checkpoint.excludes: Prefixes of [frozen weights to leave out](checkpoints.md#prefixes-and-exclusion) of what is saved
     checkpoint.check_space: Refuse a run that may not fit on its disk. Turn it off for a disk that reports too little
 
+- title: Labelling
+  keys:
+    labelling.teacher: The model that [first labels](adapting.md#from-audio) `data.unlabelled`. `auto` is a fine-tune on `data.train` if there is any, and otherwise `start`, which is the run's starting model
+    labelling.rounds: How many times the audio is labelled and learnt from. Each round's model labels for the next. `auto` is 2 with neither a teacher nor `data.train`, and otherwise 1
+    labelling.keep_share: The share of the labels, from the least doubtful, that is trained on
+    labelling.trust_code: Import the user's own class that the teacher names
+
 - title: Decoding
   keys:
     decoding.method: One of the [methods](evaluation.md#decoding). Use `greedy` if validations take too long
     decoding.beam: The width of the beam, at most 1000. Use 30 or more with a language model
     decoding.length_penalty: "`attention_beam` divides each score by the hypothesis's length to this power"
     decoding.ctc_weight: CTC's share of the score in `rescoring`. The decoder has the rest
-    decoding.lm: A [language model](evaluation.md#language-models), as an ARPA file
+    decoding.lm: A [language model](evaluation.md#language-models), as an ARPA file or the `lm.ngrams` of an adapted model
     decoding.lm_weight: The language model's weight. Scores are natural logarithms
-    decoding.word_bonus: Added for each word, with a language model
+    decoding.word_bonus: Added for each word, with an ARPA file
     decoding.hotwords: "[Phrases to favour](streaming.md#hotwords). In training they need a `decoding.method` with a beam"
+    decoding.spellings: The [term that is written](adapting.md#a-glossary) in the place of each phrase
     decoding.hotword_weight: Their bonus for each letter, which is tripled for a Chinese or Japanese character. No token earns more than three times this
     decoding.chunk_ms: Decode [as a stream](streaming.md#decoding-a-stream) in such chunks, in validation too. It must be a multiple of the model's frame, which is usually 40 ms. The validation loss stays that of whole clips
     decoding.endpoint_ms: A stream's segment ends after so long without a token. A few hundred milliseconds can split a word
@@ -340,6 +349,7 @@ commands:
   compare: >-
     [Comparing models](comparing.md) explains it. The exit status is 1 if a requirement is not met, or a score is
     incomplete.
+  adapt: "[Adapting](adapting.md#from-text) explains it."
   align: "[Long recordings](long_recordings.md#aligning) explains it. The exit status is 1 if some recording gave no cut."
   audit: >-
     [Long recordings](long_recordings.md#finding-wrong-transcripts) explains it. By default `--max-score` is the median

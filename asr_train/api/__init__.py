@@ -4,6 +4,7 @@ from asr_train.api.inference import LoadedModel, load
 from asr_train.api.results import Recognition, TrainingResult
 from asr_train.api.streaming import Stream
 from asr_train.api.tools import (
+    adapt,
     align,
     audit,
     average,
@@ -53,6 +54,7 @@ __all__ = [
     "Tokenizer",
     "TrainingResult",
     "UserError",
+    "adapt",
     "align",
     "audit",
     "average",

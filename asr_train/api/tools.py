@@ -30,8 +30,10 @@ from asr_train.core.errors import UserError
 from asr_train.core.logs import logging_to_screen
 from asr_train.export.formats import ExportOptions
 from asr_train.inference.cutting import Limits
+from asr_train.inference.options import DecodingOptions
 from asr_train.models.locating import forget_branches
 from asr_train.scoring import results
+from asr_train.tools import adapt as adapting
 from asr_train.tools import alignment, corpora, decoding, models, texts
 from asr_train.tools import compare as comparing
 from asr_train.tools.audit import audit as audit_corpus
@@ -256,6 +258,31 @@ def average(
         return models.average(os.fspath(run), os.fspath(out), best, last, steps)
 
 
+def adapt(
+    model: PathLike,
+    out: PathLike,
+    *,
+    text: Paths = (),
+    glossary: PathLike | None = None,
+    valid: Data = None,
+    language: str | None = None,
+    normaliser: str | None = None,
+    **options: Any,
+) -> Printed:
+    """Writes a model that knows a domain's text and terms into the new folder `out`.
+
+    It returns what `asr-train adapt --json` prints. The options are those of the model and of reading.
+    """
+    given = split_options(model, options)
+    if given.decoding != DecodingOptions():
+        raise UserError("`adapt` chooses the decoding settings itself. `evaluate` with save_decoding changes them.")
+    with logging_to_screen(), _opening_a_model():
+        sets = [] if valid is None else list(_named_sets(valid).values())
+        sources = adapting.Sources(path_list(text), optional_path(glossary), sets)
+        result = adapting.adapt(given.model, os.fspath(out), sources, given.reading, language, normaliser)
+    return Printed(result, adapting.describe(result).split("\n"))
+
+
 def export(
     model: PathLike,
     out: PathLike,
@@ -268,13 +295,14 @@ def export(
     method: str | None = None,
     lm: Literal["none"] | None = None,
     hotwords: Literal["none"] | None = None,
+    language: str | None = None,
     trust_code: bool = False,
     weights_from: Paths = (),
 ) -> ExportResult:
     """Writes a model into the new folder `out`, for use without this package."""
     with logging_to_screen(), _opening_a_model():
         speech = None if check_on is None else path_of(check_on)
-        options = ExportOptions(adapter, chunk_ms, int8, speech, method, lm, hotwords)
+        options = ExportOptions(adapter, chunk_ms, int8, speech, method, lm, hotwords, language)
         moved = path_list(weights_from)
         return ExportResult(*models.export(model_name(model), os.fspath(out), format, options, trust_code, moved))
 

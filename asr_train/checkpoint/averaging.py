@@ -14,9 +14,10 @@ from torch import Tensor
 from asr_train.checkpoint import layout
 from asr_train.core.errors import UserError
 from asr_train.models.store.card import write_card
+from asr_train.models.store.finished import write_weights
 from asr_train.models.store.folder import remove_paths
 from asr_train.models.store.metadata import ModelMetadata, write_metadata
-from asr_train.models.store.weights import LazyTensors, read_safetensors, stream_safetensors
+from asr_train.models.store.weights import LazyTensors, read_safetensors
 from asr_train.storage.run_files import saved_steps
 from asr_train.storage.writing import new_folder
 
@@ -124,7 +125,7 @@ def best_whole_steps(run: Path, scores: layout.Scores, count: int) -> list[int]:
 
 
 def write_model(run: Path, weights: WeightedSum, metadata: ModelMetadata, out: Path) -> None:
-    """Writes a model folder. It has the files and weight names of a checkpoint, and leaves out what that does."""
+    """Writes a model folder. It has the description and the weights of a checkpoint."""
     step = weights.steps[-1] or saved_steps(run)[-1]  # step 0 has no checkpoint
     template = layout.checkpoint_path(run, step) / layout.MODEL
     metadata = replace(metadata, averaged_steps=weights.steps)
@@ -132,8 +133,9 @@ def write_model(run: Path, weights: WeightedSum, metadata: ModelMetadata, out: P
         layout.copy_description(template, folder)
         remove_paths(folder)
         write_metadata(folder, metadata)
+        like = read_safetensors(template)
+        write_weights(folder, metadata, LazyTensors({name: partial(weights.value, name) for name in like}), like)
         write_card(folder, metadata)
-        stream_safetensors(folder / "model.safetensors", read_safetensors(template), weights.value)
 
 
 def average(run: Path, steps: Sequence[int], metadata: ModelMetadata, out: Path) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from asr_train.core.errors import UserError
+from asr_train.models.locating import is_nemo_file
 from asr_train.models.store.metadata import METADATA, UnknownVersion, require_known_version
 from asr_train.storage.files import checksum, read_json
 from asr_train.storage.run_files import CHECKPOINTS, FINAL, saved_steps
@@ -186,10 +187,14 @@ def find_model_folder(name: str) -> Path:
 
 
 def find_model(name: str) -> str:
-    """As `find_model_folder`, but passes on a Hugging Face model's name or folder."""
+    """As `find_model_folder`, but passes on a Hugging Face model's name or folder, and a `.nemo` file."""
     path = Path(name)
     is_on_the_hub = not path.parent.exists() and _HUB_NAME.fullmatch(name)
-    if is_on_the_hub or any((path / name).is_file() for name in ("config.json", "adapter_config.json")):
+    if (
+        is_on_the_hub
+        or is_nemo_file(name)
+        or any((path / name).is_file() for name in ("config.json", "adapter_config.json"))
+    ):
         return name
     return str(find_model_folder(name))
 

@@ -10,7 +10,7 @@ from asr_train.inference.methods import METHODS
 from asr_train.text.normalise import NAMED
 
 _DATA = "a manifest, folder or shard list in any known format"
-_MODEL = "a model folder, a checkpoint, a run folder, or a Hugging Face name"
+_MODEL = "a model folder, a checkpoint, a run folder, a Hugging Face name, or a .nemo file"
 _TEXTS = "lines of text, with or without IDs, or a manifest"
 
 
@@ -138,6 +138,33 @@ def command_parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--save-decoding", action="store_true", help="make these decoding settings the model's defaults")
 
+    summary = "adapt a model to a domain's text and terms, without audio"
+    sub = command("adapt", "model_commands:adapt", summary, _model, _reading, _json)
+    sub.add_argument("out", metavar="OUT", help="a new folder")
+    sub.add_argument(
+        "--text",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE",
+        help="documents or manifests, or folders of them",
+    )
+    sub.add_argument("--glossary", metavar="FILE", help="terms, one a line, each perhaps followed by `= how it sounds`")
+    group = sub.add_argument_group("validation")
+    group.add_argument(
+        "--valid",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="DATA",
+        help="transcribed speech, on which the weights are tuned and the gain is measured",
+    )
+    group.add_argument("--language", help="of that speech (default: as in `evaluate`)")
+    group.add_argument(
+        "--normaliser", choices=list(NAMED), help="how both texts are normalised (default: the model's own)"
+    )
+    _placing(group)
+
     summary = "score several models on several sets, against the first model"
     sub = command("compare", "compare_command:compare", summary, _opening, _decoding, _reading, _json, _grouping)
     sub.add_argument("models", nargs="+", metavar="MODEL", help=f"{_MODEL}; an export; or a file of transcripts")
@@ -219,9 +246,9 @@ def command_parser() -> argparse.ArgumentParser:
     group.add_argument(
         "--chunk-ms", type=_chunk, metavar="N", help="sherpa-onnx's chunk size for a stream; `none` for whole clips"
     )
-    group = sub.add_argument_group("for sherpa-onnx")
-    group.add_argument("--int8", action="store_true", help="store the matrices in 8 bits")
-    group.add_argument("--check-on", metavar="DATA", help="speech to check it on (default: the run's own)")
+    group.add_argument("--language", help="forbid Parakeet every script but this language's")
+    sub.add_argument("--int8", action="store_true", help="store the matrices in 8 bits")
+    sub.add_argument("--check-on", metavar="DATA", help="speech to check it on (default: the run's own, or ours)")
 
     sub = command("report", "text_commands:report", "write one HTML page about one or several runs")
     sub.add_argument("runs", nargs="+", metavar="RUN", help="a run's output_dir")
@@ -283,11 +310,9 @@ def _decoding(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--length-penalty", type=float, metavar="X", help="attention_beam divides by length to this power"
     )
-    group.add_argument(
-        "--lm", metavar="ARPA", help="an n-gram model for ctc_beam, transducer_beam and rescoring, or `none`"
-    )
+    group.add_argument("--lm", metavar="FILE", help="the language model of an adapted model, an ARPA file, or `none`")
     group.add_argument("--lm-weight", type=float, metavar="X", help="the weight of the language model's score")
-    group.add_argument("--word-bonus", type=float, metavar="X", help="added for each word, with a language model")
+    group.add_argument("--word-bonus", type=float, metavar="X", help="added for each word, with an ARPA file")
     group.add_argument("--hotwords", metavar="FILE", help="phrases to favour, one a line, or `none`")
     group.add_argument("--hotword-weight", type=float, metavar="X", help="a hotword's bonus for each letter")
     group.add_argument("--chunk-ms", type=_chunk, metavar="N", help="decode as a stream in such chunks, or `none`")
@@ -307,6 +332,16 @@ def _decoding(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="the audio in a batch, with its padding (default: 120, or for Whisper more if memory allows)",
     )
+    _placing(group)
+    group.add_argument(
+        "--workers",
+        type=workers,
+        metavar="N",
+        help="processes that read the audio (default: up to 8 beside a GPU, else 0)",
+    )
+
+
+def _placing(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--device",
         choices=["auto", "cpu", "cuda"],
@@ -318,12 +353,6 @@ def _decoding(parser: argparse.ArgumentParser) -> None:
         choices=["fp32", "bf16", "fp16", "auto"],
         default="fp32",
         help="of the model's arithmetic (default: fp32)",
-    )
-    group.add_argument(
-        "--workers",
-        type=workers,
-        metavar="N",
-        help="processes that read the audio (default: up to 8 beside a GPU, else 0)",
     )
 
 

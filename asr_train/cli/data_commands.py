@@ -47,7 +47,7 @@ def read_options(options: Namespace) -> ReadOptions:
 
 
 def decoding_options(options: Namespace) -> DecodingOptions:
-    flags = {field.name: getattr(options, field.name) for field in fields(DecodingConfig)}
+    flags = {field.name: getattr(options, field.name, None) for field in fields(DecodingConfig)}
     flags["language"] = options.language
     given = {name: value for name, value in flags.items() if value is not None}
     return DecodingOptions(given, options.batch_seconds, options.workers)

@@ -99,7 +99,7 @@ def guarded(command: Callable[[], Any]) -> None:
             sys.stdout.flush()
         except UserError as error:
             logger.error("%s", error)
-            status = 2
+            status = error.status
         except Signalled as interrupt:
             status = interrupt.status
         except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""The commands that open a model: `transcribe`, `evaluate`, `align`, `audit`, `average` and `export`."""
+"""The commands that open a model: `transcribe`, `evaluate`, `adapt`, `align`, `audit`, `average` and `export`."""
 
 import logging
 import sys
@@ -18,6 +18,7 @@ from asr_train.inference.options import ModelChoice
 from asr_train.inference.stream import Stream
 from asr_train.inference.transcribing import choose_device, open_for_decoding
 from asr_train.scoring import results
+from asr_train.tools import adapt as adapting
 from asr_train.tools import alignment, decoding, models
 from asr_train.tools.audit import audit as audit_corpus
 
@@ -110,6 +111,16 @@ def evaluate(options: Namespace) -> int:
     return int(not result["complete"])
 
 
+def adapt(options: Namespace) -> None:
+    sources = adapting.Sources(options.text, options.glossary, options.valid)
+    model = _model_choice(options)
+    result = adapting.adapt(model, options.out, sources, read_options(options), options.language, options.normaliser)
+    if options.json:
+        print_json(result)
+    else:
+        print(adapting.describe(result))
+
+
 def align(options: Namespace) -> int:
     """Writes the cuts, and prints what is left out. The exit status is 1 if some recording gave no cut."""
     limits = Limits(options.max_seconds, options.min_confidence)
@@ -157,7 +168,14 @@ def average(options: Namespace) -> None:
 
 def export(options: Namespace) -> None:
     chosen = ExportOptions(
-        options.adapter, options.chunk_ms, options.int8, options.check_on, options.method, options.lm, options.hotwords
+        options.adapter,
+        options.chunk_ms,
+        options.int8,
+        options.check_on,
+        options.method,
+        options.lm,
+        options.hotwords,
+        options.language,
     )
     result = models.export(options.model, options.out, options.format, chosen, options.trust_code, options.weights_from)
     print(result.summary)

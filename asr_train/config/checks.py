@@ -156,7 +156,9 @@ def _idle_in_data(data: DataConfig) -> Iterator[_Idle]:
         yield [f"data.augment.{name}" for name in names], "data.augment.noise_dir"
     if not data.augment.reverb_dir:
         yield ["data.augment.reverb_probability"], "data.augment.reverb_dir"
-    if len(data.corpora("train")) < 2:
+    if not data.unlabelled:
+        yield [f"labelling.{name}" for name in ("teacher", "rounds", "keep_share", "trust_code")], "data.unlabelled"
+    if len(data.corpora("train")) + len(data.corpora("unlabelled")) < 2:
         yield ["data.temperature"], "data.train as a list of several corpora"
 
 
@@ -189,9 +191,9 @@ def _idle_with_the_model(config: RunConfig) -> Iterator[_Idle]:
 
 
 def _require_corpora(data: DataConfig) -> None:
-    if not data.train:
-        raise UserError("data.train is not set. Name the training data: data.train=PATH.")
-    for split in ("train", "valid", "keep"):
+    if not (data.train or data.unlabelled):
+        raise UserError("data.train is not set. Name the training data: data.train=PATH, or data.unlabelled=PATH.")
+    for split in ("train", "valid", "keep", "unlabelled"):
         for corpus in data.corpora(split).values():
             try:
                 data_files(corpus.path)

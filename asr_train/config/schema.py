@@ -6,6 +6,7 @@ from typing import Any
 from asr_train.checkpoint.config import CheckpointConfig, InitConfig
 from asr_train.core.schema import Whole, build
 from asr_train.data.config import DataConfig
+from asr_train.data.unlabelled import LabellingConfig
 from asr_train.engine.config import EngineConfig
 from asr_train.inference.config import DecodingConfig
 from asr_train.models.families import model_config
@@ -40,6 +41,7 @@ class RunConfig(EngineConfig):
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     text: TextConfig = field(default_factory=TextConfig)
     data: DataConfig = field(default_factory=DataConfig)
+    labelling: LabellingConfig = field(default_factory=LabellingConfig)
     objective: Any = field(default_factory=dict)  # and this one's on objective.name
     decoding: DecodingConfig = field(default_factory=DecodingConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
@@ -52,7 +54,11 @@ class RunConfig(EngineConfig):
         data = {key: values["data"][key] for key in _ORDER_AND_FILTERS}
         data["weights"] = [corpus.weight for corpus in self.data.corpora("train").values()]
         data["augment"] = {key: value for key, value in values["data"]["augment"].items() if not key.endswith("_dir")}
-        return {
+        labelling = {}
+        if self.data.unlabelled:
+            data["weights"] += [corpus.weight for corpus in self.data.corpora("unlabelled").values()]
+            labelling = {"labelling": {key: values["labelling"][key] for key in ("rounds", "keep_share")}}
+        return labelling | {
             "seed": self.seed,
             "model": values["model"],
             "text": values["text"],

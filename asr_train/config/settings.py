@@ -44,6 +44,8 @@ _PATH_KEYS = (
     "data.train",
     "data.valid",
     "data.keep",
+    "data.unlabelled",
+    "labelling.teacher",
     "data.audio_root",
     "data.augment.noise_dir",
     "data.augment.reverb_dir",

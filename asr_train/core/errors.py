@@ -9,6 +9,14 @@ from types import ModuleType
 class UserError(Exception):
     """A mistake in config, data or set-up. Shown without a traceback, with exit status 2."""
 
+    status = 2
+
+
+class Disagreement(UserError):
+    """A result that has failed its own check, though nothing that the user gave is at fault."""
+
+    status = 1
+
 
 class UntrustedCode(UserError):
     """Loading something stored would run code that it names, and the user has not allowed that."""

@@ -1,8 +1,9 @@
 """The `data` settings."""
 
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from asr_train.audio.augment import AugmentConfig
 from asr_train.core.errors import UserError
@@ -29,7 +30,7 @@ class CorpusConfig:
 _DEEPEST_NAME = 5  # parts of a path
 
 Corpora = str | CorpusConfig | list[str | CorpusConfig] | None
-Role = Literal["train", "valid", "keep"]
+Role = Literal["train", "valid", "keep", "unlabelled"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class DataConfig:
     train: Corpora = None
     valid: Corpora = None
     keep: Corpora = None
+    unlabelled: Corpora = None
     valid_share: Fraction | Literal["auto"] = 0.0
     max_valid_hours: Positive | None = 6.0
     temperature: Positive = 1.0
@@ -67,12 +69,14 @@ class DataConfig:
     augment: AugmentConfig = field(default_factory=AugmentConfig)
 
     def __post_init__(self) -> None:
-        for corpus in self._entries("train") + self._entries("valid") + self._entries("keep"):
+        for corpus in chain.from_iterable(map(self._entries, get_args(Role))):
             for path in (corpus.path, corpus.audio_root, self.audio_root):
                 require_readable(path)  # before a secret in it could be saved
         if self.valid and self.valid_share not in (0, "auto"):
             raise UserError("data.valid and data.valid_share both give a validation set. Set data.valid_share=0.")
-        if self.temperature != 1 and any(corpus.weight for corpus in self.corpora("train").values()):
+        if self.temperature != 1 and any(
+            corpus.weight for corpus in self._entries("train") + self._entries("unlabelled")
+        ):
             raise UserError("data.temperature and the weights in data.train both set the mix. Use one of them.")
         if any(corpus.weight for corpus in self.corpora("valid").values()):
             raise UserError("data.valid has a weight, but validation sets are scored whole and apart. Remove it.")

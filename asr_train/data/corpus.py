@@ -35,7 +35,7 @@ class Corpus:
     is_held_out: bool = False  # from the training corpus of the same name
     trained_on: int = 0  # of a validation set: the number of its rows whose audio is in training too
     is_kept: bool = False  # a part of data.keep, which is replayed, or is scored without ranking
-    is_model_labelled: bool = False  # of such a part: whether some of its transcripts are the starting model's
+    is_model_labelled: bool = False  # whether it is data.unlabelled, or such a part with the start's transcripts
 
     @property
     def title(self) -> str:

@@ -31,7 +31,7 @@ def divide(train: list[Corpus], valid: list[Corpus], config: DataConfig) -> Divi
     """Divides a new run's corpora, and logs what it did."""
     if valid:
         return _apart(train, valid, config.max_valid_hours)
-    if not config.valid_share:
+    if not config.valid_share or (not train and config.valid_share == "auto"):
         return Division.of(train, [])
     candidates = [scorable(corpus) for corpus in train]
     if config.valid_share == "auto":

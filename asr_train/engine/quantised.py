@@ -43,7 +43,7 @@ def cast_once(model: Recogniser, dtype: torch.dtype, device: torch.device) -> di
 
 
 def _frozen_layers(model: Recogniser) -> list[Any]:
-    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    uses = Counter[Any](weight for _, weight in model.named_parameters(remove_duplicate=False))
     parents = [module for block in model.blocks() for module in block.modules()]
     calling = [parent for parent in parents if type(parent).__name__ not in _READ_WEIGHTS_DIRECTLY]
     layers = [child for parent in calling for child in parent.children() if type(child) is nn.Linear]

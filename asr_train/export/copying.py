@@ -23,7 +23,7 @@ sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))  # for {COPIED_PA
 
 
 def copy_example(name: str, folder: Path) -> None:
-    example = _PACKAGE / f"export/examples/for_{name}.py"
+    example = _PACKAGE / f"export/examples/for_{name.replace('-', '_')}.py"
     docstring, end, code = _renamed(example).partition('\n"""\n')
     (folder / PROGRAM).write_text(docstring + end + _PREAMBLE + code, encoding="utf-8")
     for module in imported_modules(example):

@@ -21,6 +21,9 @@ class Ct2Exporter(WhisperExporter):
 
         converter = TransformersConverter(str(stock.folder), copy_files=["tokenizer.json", "preprocessor_config.json"])
         converted = converter.convert(str(stock.folder / "converted"))
+        difference = _compare(stock, Path(converted))
+        if request.options.int8:
+            converted = converter.convert(converted, quantization="int8", force=True)
         for file in Path(converted).iterdir():
             shutil.move(file, folder)
         suppressed = stock.network.generation_config.suppress_tokens or []
@@ -34,7 +37,7 @@ class Ct2Exporter(WhisperExporter):
             "vad_filter": request.transcriber.config.detects_speech,
         }
         write_json(folder / "transcribe_options.json", options)
-        return _compare(stock, folder)
+        return difference
 
 
 def _compare(stock: StockWhisper, folder: Path) -> float:

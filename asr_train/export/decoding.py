@@ -1,6 +1,7 @@
 """Writes decoding.json, which tells an export's program how its model decodes."""
 
 import json
+import shutil
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,20 @@ from asr_train.models.families.whisper.model import SILENT_FRAMES, Whisper
 from asr_train.models.heads.ctc import Ctc
 from asr_train.models.heads.transducer.base import Transducer
 from asr_train.search.phrases import PhraseScorer
+from asr_train.search.token_lm import LM, TokenScorer
 from asr_train.text.languages import language_code, scripts_of_text
 
 
 def write_decoding(format: str, transcriber: Transcriber, folder: Path) -> None:
     phrases = None
+    lm = None
     for scorer in transcriber.options.scorers:
-        assert isinstance(scorer, PhraseScorer)  # no format carries any other
-        phrases = {"pieces": scorer.pieces, "worths": scorer.worths, "advances": scorer.advances}
+        if isinstance(scorer, TokenScorer):
+            shutil.copyfile(str(transcriber.config.lm), folder / LM)
+            lm = {"weight": scorer.weight, "bonus": scorer.bonus}
+        else:
+            assert isinstance(scorer, PhraseScorer)  # no format carries any other
+            phrases = {"pieces": scorer.pieces, "worths": scorer.worths, "advances": scorer.advances}
     decoding = {
         "format": format,
         "method": transcriber.config.method,
@@ -33,6 +40,8 @@ def write_decoding(format: str, transcriber: Transcriber, folder: Path) -> None:
         "head": _head(transcriber),
         "script": _script(transcriber.model),
         "phrases": phrases,
+        "lm": lm,
+        "spellings": transcriber.config.spellings,
     }
     # In ASCII, since a piece may be a part of a character.
     (folder / "decoding.json").write_text(json.dumps(decoding, indent=1) + "\n")

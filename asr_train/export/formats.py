@@ -26,41 +26,82 @@ class Format(NamedTuple):
 
     runtime: str
     exporter: str  # as module:class, within this package
+    takes: tuple[str, ...]  # of `MODELS`
     methods: tuple[str, ...] = ("greedy",)  # with their own settings, such as the beam
     carries: Mapping[str, tuple[str, ...]] = {}  # for keys of `EXTRAS`: the heads for which it has them
     options: tuple[str, ...] = ()  # those of `_OF_SOME_FORMATS` that it takes
+    lacks: str = ""  # what else of the model's decoding its program does otherwise
 
 
 # The decoding settings that a format may lack, with their names in messages. `--KEY none` leaves one out.
 EXTRAS = {"lm": "a language model", "hotwords": "hotwords", "chunk_ms": "a chunk size"}
 
+MODELS = {
+    "conformer": "A Conformer without experts",
+    "wav2vec2": "wav2vec2, HuBERT, WavLM",
+    "whisper": "Whisper",
+    "parakeet": "Parakeet: TDT, RNN-T, CTC",
+    "pretrained": "Any other `model=pretrained`",
+}
+
 _GREEDY = ("greedy", "ctc_greedy")
+_BY_FRAME = ("ctc", "transducer")
 FORMATS = {
     "hf": Format(
         "transformers",
         "hugging_face:TransformersExporter",
+        ("wav2vec2", "whisper", "parakeet", "pretrained"),
         (*_GREEDY, "ctc_beam", "transducer_beam", "attention_beam"),
-        {"hotwords": ("ctc", "transducer", "decoder")},
+        {"hotwords": (*_BY_FRAME, "decoder"), "lm": _BY_FRAME},
         ("adapter",),
+        "`attention_beam` is the runtime's own",
     ),
     "onnx": Format(
         "onnxruntime",
         "onnx:OnnxExporter",
+        ("conformer", "wav2vec2"),
         (*_GREEDY, "ctc_beam", "transducer_beam"),
-        {"hotwords": ("ctc", "transducer")},
+        {"hotwords": _BY_FRAME, "lm": _BY_FRAME},
+        ("int8",),
     ),
-    "ct2": Format("faster-whisper", "ct2:Ct2Exporter", ("greedy", "attention_beam"), {"hotwords": ("decoder",)}),
-    "ggml": Format("whisper.cpp", "ggml:GgmlExporter", ("greedy",), {"hotwords": ("decoder",)}),
+    "ct2": Format(
+        "faster-whisper",
+        "ct2:Ct2Exporter",
+        ("whisper",),
+        ("greedy", "attention_beam"),
+        {"hotwords": ("decoder",)},
+        ("int8",),
+        "`attention_beam` is the runtime's own",
+    ),
+    "ggml": Format(
+        "whisper.cpp",
+        "ggml:GgmlExporter",
+        ("whisper",),
+        carries={"hotwords": ("decoder",)},
+        options=("int8",),
+        lacks="It computes in half precision, and suppresses its own list of signs",
+    ),
     "sherpa": Format(
         "sherpa-onnx",
         "sherpa:SherpaExporter",
+        ("conformer", "wav2vec2", "whisper", "parakeet"),
         (*_GREEDY, "transducer_beam"),
         {"hotwords": ("transducer",), "chunk_ms": ("transducer",)},
-        ("chunk_ms", "int8", "check_on"),
+        ("chunk_ms", "int8", "language"),
+        "`transducer_beam` and the features of Parakeet and Whisper are the runtime's own. Parakeet leans to no script",
     ),
+    "onnx-asr": Format(
+        "onnx-asr and transformers.js",
+        "onnx_asr:OnnxAsrExporter",
+        ("whisper", "parakeet"),
+        _GREEDY,
+        options=("int8", "language"),
+        lacks="Parakeet leans to no script. transformers.js takes only Whisper",
+    ),
+    "nemo": Format("NeMo", "nemo:NemoExporter", ("parakeet",), _GREEDY, lacks="It leans to no script"),
 }
 _ADAPTER = "hugging_face:AdapterExporter"
-_OF_SOME_FORMATS = ("adapter", "chunk_ms", "int8", "check_on")
+_OF_SOME_FORMATS = ("adapter", "chunk_ms", "int8", "language")
 
 
 @dataclass(frozen=True)
@@ -72,6 +113,7 @@ class ExportOptions:
     method: str | None = None  # in the place of the stored one
     lm: Literal["none"] | None = None
     hotwords: Literal["none"] | None = None
+    language: str | None = None  # to whose script a Parakeet is held
 
     def __post_init__(self) -> None:
         is_size = isinstance(self.chunk_ms, int) and 0 < self.chunk_ms <= 60_000
@@ -160,11 +202,19 @@ def _obstacle(exporter: Exporter, model: Recogniser, config: DecodingConfig) -> 
     if method != config.method:
         lost[f"--method {method}"] = config.method
     for key, name in EXTRAS.items():
-        if getattr(config, key) and head not in entry.carries.get(key, ()):
+        if getattr(config, key) and not _carries(entry, key, head, method, config):
             lost[f"{_flag(key)} none"] = name
     if not lost:
         return None
     return _Obstacle(f"it decodes with {' and '.join(lost.values())}, which the export would lack", " ".join(lost))
+
+
+def _carries(entry: Format, key: str, head: str, method: str, config: DecodingConfig) -> bool:
+    if key == "lm" and config.has_lexicon:
+        return False
+    if key == "hotwords" and method == "attention_beam":  # other runtimes have them only as Whisper's prompt
+        return False
+    return head in entry.carries.get(key, ())
 
 
 def _nearest_method(entry: Format, model: Recogniser, method: str) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asr_train.core.errors import UserError
+from asr_train.core.errors import Disagreement
 from asr_train.export.base import ExportRequest, require_close
 from asr_train.export.whisper import StockWhisper, WhisperExporter, prompt_of
 from asr_train.storage.files import read_json
@@ -17,6 +17,11 @@ from asr_train.storage.writing import write_json
 
 FILE = "ggml-model.bin"
 _MAGIC = 0x67676D6C
+# ggml's numbers for a tensor's type, and for a file whose matrices are in 8 bits.
+_FLOAT = 0
+_HALF = 1
+_Q8 = 8
+_MOSTLY_Q8 = 2007
 _SPACE = 220  # its token in each of OpenAI's vocabularies
 _TOLERANCE = 0.5  # its matrices and much of its arithmetic are in half precision
 # From transformers' names to OpenAI's, in this order.
@@ -45,22 +50,29 @@ class GgmlExporter(WhisperExporter):
     extra = "ggml"
 
     def convert(self, stock: StockWhisper, request: ExportRequest, folder: Path) -> float:
-        with (folder / FILE).open("wb") as file:
-            _write_header(file, stock)
-            for name, weight in stock.network.model.state_dict().items():
-                _write_tensor(file, name, weight)
+        _write_model(stock, folder / FILE, int8=False)
+        difference = _compare(stock, folder / FILE)
+        if request.options.int8:
+            _write_model(stock, folder / FILE, int8=True)
         options = {"language": stock.language or "", "translate": stock.task == "translate"}
         if prompt_of(request):
             options |= {"initial_prompt": prompt_of(request), "carry_initial_prompt": True}
         write_json(folder / "transcribe_options.json", options)
-        return _compare(stock, folder / FILE)
+        return difference
+
+
+def _write_model(stock: StockWhisper, path: Path, int8: bool) -> None:
+    with path.open("wb") as file:
+        _write_header(file, stock, _MOSTLY_Q8 if int8 else _HALF)
+        for name, weight in stock.network.model.state_dict().items():
+            _write_tensor(file, name, weight, int8)
 
 
 def _write_numbers(file: BinaryIO, *numbers: int) -> None:
     file.write(struct.pack(f"<{len(numbers)}i", *numbers))
 
 
-def _write_header(file: BinaryIO, stock: StockWhisper) -> None:
+def _write_header(file: BinaryIO, stock: StockWhisper, kind: int) -> None:
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     config = stock.network.config
@@ -70,7 +82,7 @@ def _write_header(file: BinaryIO, stock: StockWhisper) -> None:
     _write_numbers(file, config.encoder_attention_heads, config.encoder_layers)
     _write_numbers(file, config.max_target_positions, config.d_model)
     _write_numbers(file, config.decoder_attention_heads, config.decoder_layers)
-    _write_numbers(file, config.num_mel_bins, 1)  # 1: half precision
+    _write_numbers(file, config.num_mel_bins, kind)
     _write_numbers(file, *filters.shape)
     file.write(filters.tobytes())
     byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
@@ -82,15 +94,29 @@ def _write_header(file: BinaryIO, stock: StockWhisper) -> None:
         file.write(bytes(byte_of[character] for character in piece))
 
 
-def _write_tensor(file: BinaryIO, name: str, weight: Tensor) -> None:
+def _write_tensor(file: BinaryIO, name: str, weight: Tensor, int8: bool) -> None:
     for old, new in _RENAMED.items():
         name = re.sub(old, new, name)
     is_half = weight.dim() > 1 and not name.endswith("positional_embedding")
+    kind = _HALF if is_half else _FLOAT
+    if int8 and is_half and weight.dim() == 2:
+        kind = _Q8
     if re.search(r"conv\d\.bias", name):
         weight = weight[:, None]
-    _write_numbers(file, weight.dim(), len(name), is_half, *reversed(weight.shape))
+    _write_numbers(file, weight.dim(), len(name), kind, *reversed(weight.shape))
     file.write(name.encode())
-    file.write(weight.detach().numpy().astype("<f2" if is_half else "<f4").tobytes())
+    values = weight.detach().numpy()
+    file.write(_in_8_bits(values) if kind == _Q8 else values.astype("<f2" if is_half else "<f4").tobytes())
+
+
+def _in_8_bits(matrix: np.ndarray) -> bytes:
+    """Each block of 32 weights follows its scale."""
+    blocks = matrix.reshape(-1, 32)
+    stored = np.empty(len(blocks), [("scale", "<f2"), ("levels", "i1", 32)])
+    scales = np.abs(blocks).max(1).clip(1e-12) / 127
+    stored["scale"] = scales
+    stored["levels"] = (blocks / scales[:, None]).round()
+    return stored.tobytes()
 
 
 def _compare(stock: StockWhisper, path: Path) -> float:
@@ -119,7 +145,7 @@ def _compare(stock: StockWhisper, path: Path) -> float:
         runtime.whisper_log_set(None)
     tokens = [each.id for each in written]
     if not tokens:
-        raise UserError("whisper.cpp writes nothing with the export, so it was not kept.")
+        raise Disagreement("whisper.cpp writes nothing with the export, so it was not kept.")
     logits = stock.logits(tokens)
     logits[0, [_SPACE, -1]] = -torch.inf  # whisper.cpp starts with neither
     ours = logits.log_softmax(1)[range(len(tokens)), tokens]

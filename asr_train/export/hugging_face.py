@@ -11,7 +11,6 @@ from safetensors.torch import save_file
 from asr_train.audio.probe import probe
 from asr_train.core.errors import import_extra
 from asr_train.export.base import Exporter, ExportRequest, Written, require_close, require_same_text
-from asr_train.export.configs import fit_configs
 from asr_train.models import hub
 from asr_train.models.contract import EXPORT_RECIPE, Origin, Recogniser, StockExport
 from asr_train.models.families.general.adapter import Adapter
@@ -19,6 +18,7 @@ from asr_train.models.families.general.features import SHORTEST
 from asr_train.models.heads.ctc import Ctc
 from asr_train.models.peft_adapters import merge_lora
 from asr_train.models.store.privacy import is_hub_name
+from asr_train.models.store.stock_configs import save_configs
 from asr_train.storage import local_paths
 from asr_train.storage.writing import write_json
 
@@ -27,6 +27,7 @@ class TransformersExporter(Exporter):
     """Writes all weights. It merges a LoRA adapter into the model that it is given."""
 
     library = "transformers"
+    runtime_module = "transformers"
 
     def obstacle(self, model: Recogniser, head: str) -> str | None:
         stock = model.transformers_export()
@@ -43,10 +44,8 @@ class TransformersExporter(Exporter):
         batch = probe(1.3)
         other_inputs, expected = stock.predict(batch)
         with hub.quietly():
-            stock.save_processor(folder)
+            save_configs(stock, folder, request.transcriber.config.detects_speech)
             write_json(folder / EXPORT_RECIPE, self._recipe(model, stock))
-            fit_configs(stock.network)
-            _record_speech_detector(stock.network.config, request.transcriber.config.detects_speech)
             network = self._save_and_reload(stock, folder).eval()
             processor = library.AutoProcessor.from_pretrained(folder)
             head = model.named_heads().get("ctc")
@@ -94,8 +93,7 @@ class AdapterExporter(TransformersExporter):
         return super()._recipe(model, stock) | {"base": base}
 
     def _save_and_reload(self, stock: StockExport, folder: Path) -> Any:
-        if (folder / "generation_config.json").exists():
-            stock.network.generation_config.save_pretrained(folder)  # as it has been fitted
+        (folder / "config.json").unlink()  # with one, the folder would pass for a whole model
         config = stock.network.peft_config["default"]
         config.base_model_name_or_path = stock.source if is_hub_name(stock.source) else None
         config.inference_mode = True
@@ -110,13 +108,6 @@ class AdapterExporter(TransformersExporter):
         peft = import_extra("peft", "pretrained")
         base = hub.Part("base", stock.source, Origin(), stock.revision).network(stock.auto_class)
         return peft.PeftModel.from_pretrained(base, folder)
-
-
-def _record_speech_detector(config: Any, detects_speech: bool) -> None:
-    """Notes a model that takes none, for when the export is opened here again."""
-    vars(config).pop("speech_detector", None)
-    if not detects_speech:
-        config.speech_detector = False
 
 
 def _spell_frames(processor: Any, blank: int, tokens: list[int]) -> str:

@@ -39,6 +39,7 @@ class _FromWaveforms(nn.Module):
 
 class OnnxExporter(Exporter):
     library = "onnx"
+    runtime_module = "onnxruntime"
     compared = "outputs"
 
     def obstacle(self, model: Recogniser, head: str) -> str | None:
@@ -50,7 +51,7 @@ class OnnxExporter(Exporter):
     def write(self, request: ExportRequest, folder: Path) -> Written:
         model = request.model
         head: Any = model.named_heads()[request.head]
-        writer = GraphWriter(folder, "onnx")
+        writer = GraphWriter(folder, "onnx", request.options.int8)
         graph = _FromWaveforms(model, request.head)
         if isinstance(head, TransducerHead):
             writer.write("encoder", graph, _inputs, [(0, 1), (0,)], ["encoder_out", "frames"])

@@ -1,15 +1,18 @@
 """Runs an export in its own runtime, with our copy of its program. The one in its folder is never run."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from asr_train.audio.levels import ReadSamples
 from asr_train.core.errors import UserError, import_extra
 from asr_train.export.copying import PROGRAM
 from asr_train.export.examples.files import DECODING, transcribe
-from asr_train.export.examples.languages import AUTO
+from asr_train.export.examples.languages import AUTO, language_for_a_graph
 from asr_train.export.formats import FORMATS
 from asr_train.storage.files import read_json
 from asr_train.text.languages import language_code
@@ -40,7 +43,9 @@ class RunningExport:
         self.language = language
         name = self.decoding["format"]
         extra, open_in = _RUNTIMES[name]
-        self._recogniser = open_in(import_extra(f"asr_train.export.examples.for_{name}", extra), folder, self.decoding)
+        self._recogniser = open_in(
+            import_extra(f"asr_train.export.examples.for_{name.replace('-', '_')}", extra), folder, self.decoding
+        )
 
     def transcribe(self, read: ReadSamples, samples: int, row_language: str | None) -> str:
         language = self.language
@@ -74,7 +79,32 @@ def _in_transformers(program: ModuleType, folder: Path, decoding: dict[str, Any]
 def _in_sherpa(program: ModuleType, folder: Path, decoding: dict[str, Any]) -> Any:
     recipe = read_json(folder / _RECIPE)
     _require(folder, recipe["recogniser"].endswith("Recognizer") and recipe["factory"].startswith("from_"))
+    if recipe["factory"] == "from_whisper":
+        return _ByLanguage(lambda language: program.Recogniser(folder, language=language), decoding)
     return program.Recogniser(folder)
+
+
+class _ByLanguage:
+    """For a runtime that is told the language when it loads the model."""
+
+    language: str | None = None
+
+    def __init__(self, open_for: Callable[[str | None], Any], decoding: dict[str, Any]) -> None:
+        self._open_for = lru_cache(maxsize=1)(open_for)
+        self._decoding = decoding
+
+    def decode(self, samples: np.ndarray) -> str:
+        return str(self._open_for(language_for_a_graph(self._decoding, self.language)).decode(samples))
+
+
+def _in_onnx_asr(program: ModuleType, folder: Path, decoding: dict[str, Any]) -> Any:
+    recipe = read_json(folder / _RECIPE)
+    _require(folder, recipe["model"] in ("whisper", *(f"nemo-conformer-{kind}" for kind in ("ctc", "rnnt", "tdt"))))
+    return program.Recogniser(folder, decoding)
+
+
+def _in_nemo(program: ModuleType, folder: Path, decoding: dict[str, Any]) -> Any:
+    raise UserError(f"NeMo would run the classes that a file names. To score it here, name {folder / 'model.nemo'}.")
 
 
 def _in_onnxruntime(program: ModuleType, folder: Path, decoding: dict[str, Any]) -> Any:
@@ -97,4 +127,6 @@ _RUNTIMES: dict[str, tuple[str, Callable[[ModuleType, Path, dict[str, Any]], Any
     "ct2": ("ct2", _as_whisper),
     "ggml": ("ggml", _as_whisper),
     "sherpa": ("sherpa", _in_sherpa),
+    "onnx-asr": ("onnx-asr", _in_onnx_asr),
+    "nemo": ("pretrained", _in_nemo),
 }

@@ -1,26 +1,27 @@
-"""Writes a folder for unmodified sherpa-onnx, and checks it there."""
+"""Writes a folder for unmodified sherpa-onnx."""
 
 import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from asr_train.audio.features import HOP, SHERPA_OFFSET
 from asr_train.audio.probe import probe
 from asr_train.core.batch import Batch
-from asr_train.core.errors import import_extra
 from asr_train.export import sherpa_graphs as graphs
-from asr_train.export.base import Exporter, ExportRequest, Written, require_same_transcripts
-from asr_train.export.copying import PROGRAM
-from asr_train.export.decoding import write_decoding
+from asr_train.export.base import Exporter, ExportRequest, Written
+from asr_train.export.parakeet import ParakeetGraphs, as_parakeet, is_parakeet, runtime_obstacle, write_symbols
+from asr_train.export.sherpa_pretrained import write_parakeet, write_whisper
 from asr_train.export.tracing import GraphWriter, Inputs
+from asr_train.export.whisper import whisper_obstacle
+from asr_train.export.whisper_graphs import WhisperGraphs
 from asr_train.inference.config import USUAL_CHUNK_MS, DecodingConfig
 from asr_train.inference.transcriber import Transcriber
 from asr_train.models.contract import Recogniser
 from asr_train.models.encoders.front_end import TAIL
+from asr_train.models.families.whisper.model import Whisper
 from asr_train.models.heads.ctc import Ctc
 from asr_train.models.heads.transducer.base import Transducer
 from asr_train.models.heads.transducer.head import TransducerHead
@@ -36,53 +37,57 @@ _KALDI_BINS = 80
 
 class SherpaExporter(Exporter):
     library = "sherpa-onnx"
+    runtime_module = "sherpa_onnx"
     compared = "outputs"
+    holds_to_a_script = False
+    check_flags = ("--plain",)
 
     def concerns(self, model: Recogniser) -> bool:
         heads = model.named_heads()
-        return "transducer" in heads or isinstance(heads.get("ctc"), Ctc)
+        return "transducer" in heads or isinstance(heads.get("ctc"), Ctc) or isinstance(model, Whisper)
 
     def obstacle(self, model: Recogniser, head: str) -> str | None:
+        if isinstance(model, Whisper):
+            return whisper_obstacle(model)
+        if is_parakeet(model):
+            return runtime_obstacle(as_parakeet(model))
         module = model.named_heads().get(head)
         if not isinstance(module, Ctc | Transducer):
-            return f"it takes CTC models and transducers, and a {type(model).__name__} is neither"
+            return f"it takes Whisper, CTC models and transducers, and a {type(model).__name__} is none of them"
         if not model.tracing_obstacle and model.foreign_tokens(model.default_language):
             return "it cannot hold the model to the script of its language"
         return model.tracing_obstacle or _tokenizer_obstacle(model.tokenizer) or _feature_obstacle(model, module)
+
+    def for_the_check(self, request: ExportRequest) -> Transcriber:
+        """The search that is the same on both sides, for all of the audio."""
+        method = "ctc_greedy" if request.head == "ctc" else "greedy"
+        spellings = request.transcriber.config.spellings
+        config = DecodingConfig(method, spellings=spellings, chunk_ms=_choose_chunk(request), speech_detector=False)
+        return super().for_the_check(request).with_options(config)
 
     @torch.no_grad()
     def write(self, request: ExportRequest, folder: Path) -> Written:
         model = request.model
         chunk_ms = _choose_chunk(request)
-        clips = request.read_speech()
-        import_extra("sherpa_onnx", "sherpa")
-
-        writer = _SherpaGraphs(request, folder)
-        recipe = writer.streaming_encoder(chunk_ms) if chunk_ms else writer.offline_encoder()
-        if isinstance(writer.head, TransducerHead):
-            writer.write_predictor_and_joiner(writer.head, writer.classes)
+        if chunk_ms and not request.options.chunk_ms:
+            logger.info("The export streams in chunks of %d ms. --chunk-ms sets another size, or `none`.", chunk_ms)
+        writer: GraphWriter
+        if isinstance(model, Whisper):
+            writer = WhisperGraphs(request, folder, "sherpa")
+            recipe = write_whisper(writer, folder)
+        elif is_parakeet(model):
+            writer = ParakeetGraphs(request, folder, "sherpa")
+            recipe = write_parakeet(writer, folder)
+        else:
+            writer = _SherpaGraphs(request, folder)
+            recipe = writer.write_all(chunk_ms)
+        if request.head == "transducer":
             recipe["options"]["modeling_unit"] = _write_hotword_units(model.tokenizer, folder)
         recipe["beam"] = request.transcriber.options.beam or 1
-        _write_tokens(model.tokenizer, writer.classes[1:].tolist(), folder)
         write_json(folder / "recogniser.json", recipe)
-
-        if not clips:
-            logger.info("No speech is at hand, so sherpa-onnx is tried only on test signals. --check-on names some.")
-            clips = [probe(seconds).waveforms[0].numpy() for seconds in (1.7, 3.1)]
-        _check_greedy_search(request, chunk_ms, clips, folder)
         _write_hotwords(request.transcriber, folder)
-        is_as_scored = chunk_ms == request.transcriber.config.chunk_ms and not request.options.int8
+        is_as_scored = chunk_ms == request.transcriber.config.chunk_ms and isinstance(writer, _SherpaGraphs)
         return Written(writer.difference, keeps_scores=is_as_scored and recipe["beam"] == 1)
-
-
-def _check_greedy_search(request: ExportRequest, chunk_ms: int | None, clips: list[np.ndarray], folder: Path) -> None:
-    """Compares transcripts by the search that is the same on both sides, and for all audio, with speech or not."""
-    method = "ctc_greedy" if request.head == "ctc" else "greedy"
-    transcriber = Transcriber(request.model, DecodingConfig(method, chunk_ms=chunk_ms, speech_detector=False))
-    write_decoding("sherpa", transcriber, folder)
-    program = [str(folder / PROGRAM), "--beam", "1"]
-    require_same_transcripts(transcriber, program, "sherpa-onnx", clips, request.options.int8)
-    write_decoding("sherpa", request.transcriber, folder)
 
 
 def _choose_chunk(request: ExportRequest) -> int | None:
@@ -91,9 +96,7 @@ def _choose_chunk(request: ExportRequest) -> int | None:
     can_stream = request.head == "transducer" and request.model.streaming_encoder is not None
     if request.options.chunk_ms or not can_stream:
         return chunk_ms
-    chunk_ms = chunk_ms or USUAL_CHUNK_MS  # as for a stream of ours
-    logger.info("The export streams in chunks of %d ms. --chunk-ms sets another size, or `none`.", chunk_ms)
-    return chunk_ms
+    return chunk_ms or USUAL_CHUNK_MS  # as for a stream of ours
 
 
 def _tokenizer_obstacle(tokenizer: Tokenizer) -> str | None:
@@ -157,6 +160,13 @@ class _SherpaGraphs(GraphWriter):
         tokenizer = self.model.tokenizer
         tokens = [token for token in range(len(tokenizer)) if tokenizer.is_text(token) and token != head.blank]
         self.classes = torch.tensor([head.blank, *tokens])
+
+    def write_all(self, chunk_ms: int | None) -> dict[str, Any]:
+        recipe = self.streaming_encoder(chunk_ms) if chunk_ms else self.offline_encoder()
+        if isinstance(self.head, TransducerHead):
+            self.write_predictor_and_joiner(self.head, self.classes)
+        write_symbols(self.model.tokenizer, self.classes, self.head.blank, self.folder / "tokens.txt")
+        return recipe
 
     def offline_encoder(self) -> dict[str, Any]:
         loader = _offline_loader(self.model, self.head)
@@ -231,13 +241,6 @@ def _first_waveform(batch: Batch) -> dict[str, Tensor]:
 
 def _symbol(piece: str) -> str:
     return piece.replace(" ", "▁")
-
-
-def _write_tokens(tokenizer: Tokenizer, tokens: list[int], folder: Path) -> None:
-    pieces = tokenizer.pieces()
-    symbols = ["<blk>"] + [_symbol(pieces[token]) for token in tokens]
-    lines = [f"{symbol} {number}\n" for number, symbol in enumerate(symbols)]
-    (folder / "tokens.txt").write_text("".join(lines), encoding="utf-8")
 
 
 def _write_hotwords(transcriber: Transcriber, folder: Path) -> None:

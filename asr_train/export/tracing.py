@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,9 @@ from asr_train.export.base import require_close
 from asr_train.models.heads.transducer.head import TransducerHead
 
 Inputs = Callable[[Batch], dict[str, Tensor]]  # makes a graph's inputs, by name, from test signals
+
+_MOST_BYTES_COMPARED = 400 << 20
+_MOST_BYTES_IN_A_FILE = 1 << 30  # ONNX allows twice that, but holds it all in memory twice to write it
 
 
 class TracedBatch(NamedTuple):
@@ -36,6 +40,7 @@ class GraphWriter:
         """`extra` is that of this package which installs the libraries."""
         import_extra("onnxscript", extra)
         self.runtime = import_extra("onnxruntime", extra)
+        self.changes = import_module("asr_train.export.onnx_graphs")  # which needs the extra
         self.folder = folder
         self.int8 = int8
         self.difference = 0.0  # the largest so far, before any rounding to 8 bits
@@ -53,22 +58,59 @@ class GraphWriter:
 
         `free` has, for each input, the axes that may have any size.
         """
-        path = self.folder / f"{name}.onnx"
-        trials = [inputs(probe(0.4)), inputs(probe(0.9, 3.1, 1.7))]
+        trials = _trials(inputs)
         # This also fills the caches of constants, which tracing must not do.
         expected = [graph.eval()(*trial.values()) for trial in trials]
-        program = _traced(graph, inputs(probe(1.0, 0.7)), free, outputs)
-        program.model.metadata_props.update({key: str(value) for key, value in (metadata or {}).items()})
-        program.save(path)
+        model = _traced(graph, inputs(probe(1.0, 0.7)), free, outputs)
+        model.metadata_props.update({key: str(value) for key, value in (metadata or {}).items()})
+        self._save(name, model, trials, expected)
+
+    def write_branches(
+        self,
+        name: str,
+        graphs: tuple[nn.Module, nn.Module],
+        condition: str,
+        inputs: Inputs,
+        free: Sequence[Sequence[int]],
+        outputs: Sequence[str],
+    ) -> None:
+        """The same for one file that is the second graph if its input `condition` is true, and else the first."""
+        trials = []
+        expected = []
+        for is_second, graph in enumerate(graphs):
+            for trial in _trials(inputs):
+                expected.append(graph.eval()(*trial.values()))
+                trials.append(trial | {condition: torch.tensor([bool(is_second)])})
+        first, second = (_traced(graph, inputs(probe(1.0, 0.7)), free, outputs) for graph in graphs)
+        self._save(name, self.changes.as_branches(first, second, condition, outputs), trials, expected)
+
+    def _save(self, name: str, model: Any, trials: list[dict[str, Tensor]], expected: list[Any]) -> None:
+        """A large graph is not opened beside its original. Its transcripts are compared once that is released."""
+        path = self.folder / f"{name}.onnx"
+        if _bytes_in(model) <= _MOST_BYTES_COMPARED:
+            self._store(model.clone(), path, int8=False)
+            self._compare_file(path, trials, expected)
+        if self.int8 or not path.exists():
+            self._store(model, path, self.int8)
+
+    def _store(self, model: Any, path: Path, int8: bool) -> None:
+        self.changes.store_matrices(model, int8)
+        import_module("onnxscript.optimizer").optimize(model)
+        for node in model.graph.all_nodes():
+            node.metadata_props.clear()  # stack traces, with the paths of this machine
+        model.graph.metadata_props.clear()
+        beside = f"{path.name}.data" if _bytes_in(model) > _MOST_BYTES_IN_A_FILE else None
+        import_module("onnx_ir").save(model, path, external_data=beside)
+
+    def _compare_file(self, path: Path, trials: list[dict[str, Tensor]], expected: list[Any]) -> None:
         session = self.runtime.InferenceSession(path)
         for trial, ours in zip(trials, expected, strict=True):
             if isinstance(ours, Tensor):
                 ours = [ours]
             theirs = session.run(None, {key: value.numpy() for key, value in trial.items()})
             for our_output, their_output in zip(ours, theirs, strict=True):
-                self.compare(our_output, torch.from_numpy(their_output))
-        if self.int8:
-            _quantise(path)
+                if our_output.numel():
+                    self.compare(our_output, torch.from_numpy(their_output))
 
     def compare(self, ours: Tensor, theirs: Tensor) -> None:
         self.difference = max(self.difference, require_close(ours, theirs))
@@ -112,37 +154,32 @@ class _Joiner(_OfTransducer):
 
 
 def _traced(module: nn.Module, inputs: dict[str, Tensor], free: Sequence[Sequence[int]], outputs: Sequence[str]) -> Any:
-    """Returns the module as an ONNX program."""
+    """Returns the module as an ONNX model, whose weights are still the module's own."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    arguments = tuple(inputs.values())
+    shapes = torch.export.ShapesCollection()
+    for argument, axes in zip(arguments, free, strict=True):
+        shapes[argument] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
     try:
         with warnings.catch_warnings(action="ignore"):
             program: Any = torch.onnx.export(
                 module.eval(),
-                tuple(inputs.values()),
+                arguments,
                 input_names=list(inputs),
                 output_names=outputs,
-                dynamic_shapes=tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free),
+                dynamic_shapes=shapes.dynamic_shapes(module, arguments),
                 verbose=False,
+                optimize=False,
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
         raise UserError(f"This model cannot be traced for ONNX. Cause: {cause}") from error
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with the paths of this machine
-    return program
+    return program.model
 
 
-def _quantise(path: Path) -> None:
-    import onnx
-    from onnxruntime.quantization import quantize_dynamic
+def _trials(inputs: Inputs) -> list[dict[str, Tensor]]:
+    return [inputs(probe(0.4)), inputs(probe(0.9, 3.1, 1.7))]
 
-    model = onnx.load(path)
-    del model.graph.value_info[:]  # the quantiser transposes weights, and would then find these shapes wrong
-    path.with_suffix(".onnx.data").unlink(missing_ok=True)
-    disabled = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # it advises on the root logger
-    try:
-        # Without the reduced range, sums overflow on x86 processors that lack VNNI.
-        quantize_dynamic(model, path, ["MatMul"], per_channel=True, reduce_range=True)
-    finally:
-        logging.disable(disabled)
+
+def _bytes_in(model: Any) -> int:
+    return sum(weight.const_value.nbytes for weight in model.graph.initializers.values())

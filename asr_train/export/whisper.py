@@ -67,21 +67,13 @@ class StockWhisper(NamedTuple):
 
 
 class WhisperExporter(Exporter):
-    runtime_module: ClassVar[str]
-    extra: ClassVar[str]  # of this package, which installs that module
+    extra: ClassVar[str]  # of this package, which installs its runtime
 
     def concerns(self, model: Recogniser) -> bool:
         return _whisper_config(model) is not None
 
     def obstacle(self, model: Recogniser, head: str) -> str | None:
-        config = _whisper_config(model)
-        if config is None:
-            return f"it takes Whisper, and this is a {type(model).__name__}"
-        if config.vocab_size not in _OPENAI_VOCABULARY_SIZES or config.max_source_positions != _OPENAI_WINDOW_FRAMES:
-            return "it takes only OpenAI's vocabularies and window"
-        if isinstance(model, Whisper) and model.prefixes.no_timestamps + _OPENAI_WINDOW_FRAMES + 2 != config.vocab_size:
-            return "it would take the model's added tokens for timestamps"
-        return TransformersExporter(self.name, self.flags).obstacle(model, head)
+        return whisper_obstacle(model)
 
     def write(self, request: ExportRequest, folder: Path) -> Written:
         import_extra(self.runtime_module, self.extra)
@@ -98,6 +90,18 @@ class WhisperExporter(Exporter):
     @abstractmethod
     def convert(self, stock: StockWhisper, request: ExportRequest, folder: Path) -> float:
         """Writes the runtime's files, and returns their largest difference from the original."""
+
+
+def whisper_obstacle(model: Recogniser) -> str | None:
+    """Says why a runtime that is made for OpenAI's Whisper cannot take this model."""
+    config = _whisper_config(model)
+    if config is None:
+        return f"it takes Whisper, and this is a {type(model).__name__}"
+    if config.vocab_size not in _OPENAI_VOCABULARY_SIZES or config.max_source_positions != _OPENAI_WINDOW_FRAMES:
+        return "it takes only OpenAI's vocabularies and window"
+    if isinstance(model, Whisper) and model.prefixes.no_timestamps + _OPENAI_WINDOW_FRAMES + 2 != config.vocab_size:
+        return "it would take the model's added tokens for timestamps"
+    return None
 
 
 def prompt_of(request: ExportRequest) -> str:

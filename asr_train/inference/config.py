@@ -1,14 +1,16 @@
 """The `decoding` settings, which a model folder stores as its defaults."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from asr_train.core.errors import UserError, suggest
 from asr_train.core.schema import Count, NonNegative, Range, Share, build, up_to
 from asr_train.data.formats.hotwords import MOST_CHARACTERS, MOST_PHRASES
-from asr_train.inference.methods import METHODS, methods_with
+from asr_train.inference.methods import METHODS, biased_method, heads_used, methods_with
+from asr_train.search.token_lm import is_of_tokens
+from asr_train.storage.files import checksum
 from asr_train.storage.local_paths import is_label
 
 USUAL_CHUNK_MS = 320  # for a stream, if no size is given or stored
@@ -20,8 +22,19 @@ _NEEDS = {
     "endpoint_ms": ("chunk_ms", "chunk size"),
 }
 # The settings that no method has to list. `DecodingConfig` and the transcriber say which of them go together.
-_GENERAL = ("method", "lm", "hotwords", "chunk_ms", "lm_weight", "word_bonus", "endpoint_ms", "speech_detector")
+_GENERAL = (
+    "method",
+    "lm",
+    "hotwords",
+    "spellings",
+    "chunk_ms",
+    "lm_weight",
+    "word_bonus",
+    "endpoint_ms",
+    "speech_detector",
+)
 _MOST_PATHS = 1000
+_NARROW_BEAM = 5
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,7 @@ class DecodingConfig:
     word_bonus: float = 0.0
     hotwords: list[str] = field(default_factory=list)
     hotword_weight: Annotated[float, Range("a number from 0 to 20", 0, 20)] = 1.0
+    spellings: dict[str, str] = field(default_factory=dict)  # the term that is written for each phrase
     chunk_ms: Annotated[int, up_to(60_000)] | None = None
     endpoint_ms: Count = 1200  # without a token, after which a stream's segment ends
     speech_detector: bool | None = None  # None is on, unless a run finds that its clips are not speech
@@ -43,14 +57,19 @@ class DecodingConfig:
     def __post_init__(self) -> None:
         if self.method not in METHODS:
             raise UserError(f"decoding.method: there is no method '{self.method}'. {suggest(self.method, METHODS)}")
-        if self.lm and "lm" not in METHODS[self.method].settings:
+        if self.has_lexicon and "lm" not in METHODS[self.method].settings:
             able = ", ".join(methods_with("lm"))
-            raise UserError(f"A language model acts in {able}, not in {self.method}. Choose one of those.")
+            raise UserError(
+                f"A language model of words acts in {able}, not in {self.method}. Choose one of those, or make one of "
+                "tokens with `asr-train adapt`."
+            )
+        if self.word_bonus and is_of_tokens(self.lm):
+            raise UserError("word_bonus acts only with a language model of words, in an ARPA file. Leave it out.")
         if self.beam > _MOST_PATHS:
             raise UserError(f"The beam is {self.beam}, and may be at most {_MOST_PATHS}.")
-        if self.chunk_ms and (self.lm or self.method not in methods_with("chunk_ms")):
+        if self.chunk_ms and (self.has_lexicon or self.method not in methods_with("chunk_ms")):
             raise UserError(
-                f"A stream is decoded by {', '.join(methods_with('chunk_ms'))}, and without a language model. "
+                f"A stream is decoded by {', '.join(methods_with('chunk_ms'))}, and without an ARPA file. "
                 "Choose one of those, or leave out the chunk size (chunk_ms)."
             )
         if len(self.hotwords) > MOST_PHRASES:
@@ -60,6 +79,18 @@ class DecodingConfig:
                 raise UserError(
                     f"The hotword '{phrase[:20]}' has {len(phrase)} characters, and may have 1 to {MOST_CHARACTERS}."
                 )
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides its transcripts. A language model goes by its contents, and not by its place."""
+        values = asdict(self)
+        if self.lm:
+            values["lm"] = checksum(Path(self.lm))
+        return values
+
+    @property
+    def has_lexicon(self) -> bool:
+        """Whether it has a language model of words, which allows no others."""
+        return bool(self.lm) and not is_of_tokens(self.lm)
 
     @property
     def detects_speech(self) -> bool:
@@ -79,13 +110,14 @@ def stored_decoding(stored: Mapping[str, Any], folder: Path, changes: Mapping[st
     if values.get("lm") and not is_label(values["lm"]):
         values["lm"] = str(folder / values["lm"])
     method = METHODS.get(changes.get("method", ""))
-    if method and "lm" not in method.settings:
+    if method and "lm" not in method.settings and not is_of_tokens(values.get("lm")):
         values["lm"] = None
     for key, value in changes.items():
         if value != "none":
             values[key] = value
         elif key == "hotwords":
             values[key] = []
+            values["spellings"] = {}
         else:
             values[key] = None
     config = build(DecodingConfig, values)
@@ -96,6 +128,14 @@ def stored_decoding(stored: Mapping[str, Any], folder: Path, changes: Mapping[st
     for key in changes:
         _require_an_effect(key, config)
     return config
+
+
+def with_a_beam(config: DecodingConfig, heads: Iterable[str]) -> DecodingConfig:
+    """The same decoding, with a narrow beam if it has none. A length penalty would favour invented words."""
+    if "beam" in METHODS[config.method].settings:
+        return config
+    head = next(iter(heads_used(config.method, heads)), "")
+    return replace(config, method=biased_method(head) or config.method, beam=_NARROW_BEAM, length_penalty=0.0)
 
 
 def goes_with(key: str, method: str) -> bool:

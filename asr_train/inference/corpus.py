@@ -103,7 +103,8 @@ def transcribe_batch(
             unreadable.append(result.as_problem(clip.row.utterance.id))
         else:
             transcripts[clip.row.place] = result
-    return Transcribed(transcripts, unreadable)
+    spelt = {place: transcript.spelt_by(transcriber.speller) for place, transcript in transcripts.items()}
+    return Transcribed(spelt, unreadable)
 
 
 def _short_clips(

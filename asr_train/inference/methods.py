@@ -18,7 +18,7 @@ METHODS = {
     "ctc_greedy": Method(("ctc",), ("chunk_ms",)),
     "ctc_beam": Method(("ctc",), ("beam", "lm", "hotword_weight", "chunk_ms")),
     "transducer_beam": Method(("transducer",), ("beam", "lm", "hotword_weight", "chunk_ms")),
-    "attention_beam": Method(("decoder",), ("beam", "length_penalty")),
+    "attention_beam": Method(("decoder",), ("beam", "length_penalty", "hotword_weight")),
     "rescoring": Method(("ctc", "decoder"), ("beam", "lm", "ctc_weight", "hotword_weight")),
 }
 

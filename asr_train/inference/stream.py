@@ -29,6 +29,7 @@ class Stream:
         self._session = transcriber.open_stream(language)
         self._forward = forward
         self._tokenizer = transcriber.model.tokenizer
+        self._speller = transcriber.speller
         self._endpoint_ms = transcriber.config.endpoint_ms
         self._listener = Listener() if transcriber.config.detects_speech else None
         self._samples = 0
@@ -125,4 +126,6 @@ class Stream:
         if not words:
             return Transcript([(text, score)], [], 1.0, [])
         confidence = math.exp(fmean(emission.log_probability for emission in emissions))
-        return Transcript([(text, score)], words, confidence, [Segment(words[0].start, words[-1].end, text)])
+        return Transcript([(text, score)], words, confidence, [Segment(words[0].start, words[-1].end, text)]).spelt_by(
+            self._speller
+        )

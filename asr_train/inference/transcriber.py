@@ -27,6 +27,7 @@ from asr_train.search.hotwords import hotword_scorer
 from asr_train.search.hypothesis import Hypothesis, SearchOptions, Word
 from asr_train.search.ngram import ngram_scorer
 from asr_train.search.scorer import Scorer
+from asr_train.search.spellings import Speller
 from asr_train.text.languages import language_code
 
 # Each takes the settings, the tokenizer and the searching head's name. It gives a scorer if the settings ask for one.
@@ -35,7 +36,7 @@ SCORERS = (
     hotword_scorer,
 )
 # The settings that no scorer is built from, so that a change of them need not load a language model again.
-_NOT_FOR_SCORERS = ("beam", "ctc_weight", "length_penalty", "chunk_ms", "endpoint_ms", "speech_detector")
+_NOT_FOR_SCORERS = ("beam", "ctc_weight", "length_penalty", "spellings", "chunk_ms", "endpoint_ms", "speech_detector")
 _MOST_BATCH_SECONDS = 1920  # whatever fits, so that an interrupted command loses little
 
 # Is shown each batch with its encoding, so that a loss can be computed without encoding the batch again.
@@ -83,8 +84,11 @@ class Transcriber:
         if config.hotwords and "hotword_weight" not in settings:
             self.head = self._prompted(heads)
             for_scorers = replace(config, hotwords=[])
-        if config.lm and not self.head.takes_lexicon:
-            raise UserError("A pretrained transducer cannot search with a language model. Leave that out.")
+        if config.has_lexicon and not self.head.takes_lexicon:
+            raise UserError(
+                "A pretrained transducer cannot search with an ARPA file. `asr-train adapt` takes its text."
+            )
+        self.speller = Speller(config.spellings)
         if scorers is None:
             built = (build(for_scorers, model.tokenizer, name) for build in SCORERS)
             scorers = [scorer for scorer in built if scorer]
@@ -233,7 +237,7 @@ class Transcriber:
         if prompted:
             return prompted
         methods = [method for method in map(biased_method, heads) if method]
-        remedy = "They need CTC, a transducer or Whisper, so"
+        remedy = "They need a beam search, so"
         if methods:
             remedy = f"Choose the method {' or '.join(methods)} (in training, decoding.method), or"
         raise UserError(

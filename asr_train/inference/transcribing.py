@@ -177,10 +177,16 @@ class OpenModel:
         is_greedy = "method" not in changes and self.metadata.decoding.get("method", "greedy") == "greedy"
         first_head = next(iter(self.model.named_heads()), "")
         method = biased_method(first_head)
-        if has_hotwords and is_greedy and method:
+        if has_hotwords and is_greedy and method and not self._fit_in_a_prompt(changes["hotwords"], first_head):
             logger.info("Hotwords need a beam search, so the method is %s.", method)
             changes["method"] = method
         return stored_decoding(self.metadata.decoding, self.folder, changes)
+
+    def _fit_in_a_prompt(self, hotwords: Any, head: str) -> bool:
+        try:
+            return self.model.named_heads()[head].prompted(list(map(str, hotwords)), self.model.tokenizer) is not None
+        except (UserError, TypeError):
+            return False
 
 
 def open_for_decoding(choice: ModelChoice, **changes: Any) -> OpenModel:

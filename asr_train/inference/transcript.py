@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from asr_train.inference.subtitles import segments_of
 from asr_train.search.hypothesis import Segment, Word
+from asr_train.search.spellings import Speller
 from asr_train.storage.files import finite
 from asr_train.text.scripts import join
 
@@ -22,6 +23,15 @@ class Transcript(NamedTuple):
     @property
     def text(self) -> str:
         return self.nbest[0][0]
+
+    def spelt_by(self, speller: Speller) -> "Transcript":
+        """The transcript with a glossary's terms in the place of the phrases that sound like them."""
+        if not speller.terms:
+            return self
+        nbest = [(speller.text(text), score) for text, score in self.nbest]
+        words = self.words and speller.words(self.words)
+        segments = self.segments and [each._replace(text=speller.text(each.text)) for each in self.segments]
+        return self._replace(nbest=nbest, words=words, segments=segments)
 
     def as_json(self, nbest: int | None = None) -> dict[str, Any]:
         """The fields that `transcribe --json` prints after the ID, with up to `nbest` alternatives."""

@@ -26,7 +26,7 @@ class FrozenOutputs:
         waveforms = batch.waveforms.cpu().numpy()
         clips = []
         for place, row in enumerate(batch.rows):
-            key = (kind, hashlib.sha256(waveforms[place, : row.samples]).digest())
+            key = (kind, hashlib.sha256(waveforms[place, : row.samples].tobytes()).digest())
             clip = self._kept.get(key)
             if clip is None:
                 with torch.no_grad():

@@ -154,7 +154,7 @@ class Part:
             self.place = Source(str(origin.settings / part))
         else:
             self.place = locate(self.source, revision, self.commit)
-            self.source = self.place.name
+            self.source = self.place.given
             self.commit = self.place.commit
         self.config = read_config(self.place)
         self.base = base_of(self.place)  # if it is an adapter
@@ -267,7 +267,7 @@ class Part:
         files = self._safetensors_files()
         if not files:
             return None
-        stored: list[Any] = [read_safetensors(file) for file in files]
+        stored: list[Any] = [read_safetensors(file, as_stored=True) for file in files]
         return deferred_network(auto, self.config, ChainMap(*stored), **_LOADING)
 
     def _safetensors_files(self) -> list[Path]:

@@ -20,6 +20,7 @@ class Source(NamedTuple):
     name: str  # an absolute path, or a Hub name
     commit: str | None = None  # None for a folder
     offline: bool = False
+    nemo_file: str | None = None  # of which the folder is our copy
 
     @property
     def options(self) -> dict[str, Any]:
@@ -29,10 +30,15 @@ class Source(NamedTuple):
         return {}
 
     @property
+    def given(self) -> str:
+        """What the user knows it by."""
+        return self.nemo_file or self.name
+
+    @property
     def pinned(self) -> str:
         if self.commit:
             return f"{self.name}@{self.commit}"
-        return self.name
+        return self.given
 
     def file(self, name: str) -> Path | None:
         """The path of one of its files, which is downloaded if need be. None if it has no such file."""
@@ -60,12 +66,24 @@ def locate(name: str, revision: str | None = None, recorded: str | None = None, 
     if Path(name).exists():
         if revision:
             raise UserError(f"The revision {revision} is for a Hugging Face name, but {name} is a folder. Remove it.")
-        return Source(str(Path(name).absolute()))
+        return _on_the_disk(Path(name).absolute())
     name, _, in_name = name.partition("@")
     if in_name and revision not in (None, in_name):
         raise UserError(f"{name} is given two revisions, {in_name} and {revision}. Keep one.")
     level = logging.DEBUG if quietly else logging.INFO
     return _on_the_hub(name, recorded or in_name or revision, level)
+
+
+def is_nemo_file(name: str) -> bool:
+    return name.lower().endswith(".nemo") and Path(name).is_file()
+
+
+def _on_the_disk(path: Path) -> Source:
+    if not is_nemo_file(str(path)):
+        return Source(str(path))
+    from asr_train.models.nemo.reading import stock_folder  # which imports torch
+
+    return Source(str(stock_folder(path)), nemo_file=str(path))
 
 
 def unavailable(name: str, revision: str | None = None) -> UserError:

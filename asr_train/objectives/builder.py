@@ -34,6 +34,22 @@ class OtherModel(NamedTuple):
     metadata: ModelMetadata
     folder: Path
     weights: str  # their hash
+    commit: str | None
+
+
+def open_other_model(
+    name: str, key: str, language: str | None, trust_code: bool, recorded_commit: str | None = None
+) -> OtherModel:
+    """Opens the model that the setting `key` names. `language` serves a model that has none."""
+    try:
+        source = locate(find_model(name), recorded=recorded_commit)
+        model, metadata = open_model(source.pinned, trust_code, language=language)
+    except UntrustedCode as error:
+        remedy = f"set {key.partition('.')[0]}.trust_code=true"
+        raise UntrustedCode(f"{key}={error.source}", error.code, remedy) from error
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from error
+    return OtherModel(model, metadata, Path(source.name), weights_hash(weight_values(model)), source.commit)
 
 
 @dataclass(frozen=True)
@@ -84,18 +100,9 @@ class ObjectiveBuilder(ABC):
     def build(self, model: Recogniser, start: StartingPoint, corpora: list[Corpus]) -> Objective: ...
 
     def open_other_model(self, name: str, key: str, language: str | None) -> OtherModel:
-        """Opens the model that the setting `key` names, and records its hash, which a resumed run checks.
-
-        `language` serves a model that has none.
-        """
-        try:
-            source = locate(find_model(name), recorded=self.run.revisions.get(name))
-            model, metadata = open_model(source.pinned, self.config.trust_code, language=language)
-        except UntrustedCode as error:
-            raise UntrustedCode(f"{key}={error.source}", error.code, "set objective.trust_code=true") from error
-        except UserError as error:
-            raise UserError(f"{key}: {error}") from error
-        weights = weights_hash(weight_values(model))
+        """Opens the model that the setting `key` names, and records its hash, which a resumed run checks."""
+        other = open_other_model(name, key, language, self.config.trust_code, self.run.revisions.get(name))
+        weights = other.weights
         if self.recorded_hash(key) not in (None, weights):
             raise UserError(
                 f"The weights of {key} changed: those in {name} are not the ones that the run began with. "
@@ -103,9 +110,9 @@ class ObjectiveBuilder(ABC):
                 "A run that has trained on keeps its former final/ as final.earlier."
             )
         self.fingerprint[key] = {"weights": weights}
-        if source.commit:
-            self.revisions[name] = source.commit
-        return OtherModel(model, metadata, Path(source.name), weights)
+        if other.commit:
+            self.revisions[name] = other.commit
+        return other
 
     def recorded_hash(self, key: str) -> str | None:
         """The hash that a resumed run's checkpoint has for the weights of the model under `key`."""

@@ -2,8 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -23,7 +22,6 @@ from asr_train.objectives.builder import ObjectiveBuilder, OtherModel, RunContex
 from asr_train.objectives.config import DistillConfig
 from asr_train.objectives.contract import Evaluating, LossTerm, Objective, Supervised, WithTerm
 from asr_train.objectives.labelling import FINGERPRINT_KEY, Labeller
-from asr_train.storage.files import checksum
 from asr_train.text.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -158,10 +156,7 @@ def _transcripts_key(teacher: OtherModel, decoding: DecodingConfig) -> int:
     """A hash of all that decides a teacher's transcripts, by which runs share them. Its place is no part of that."""
     places = teacher.model.config.source_keys
     settings = {key: value for key, value in teacher.metadata.model.items() if key not in places}
-    search = asdict(decoding)
-    if decoding.lm:
-        search["lm"] = checksum(Path(decoding.lm))
-    return derive_seed(teacher.weights, settings, teacher.metadata.state, search)
+    return derive_seed(teacher.weights, settings, teacher.metadata.state, decoding.identity())
 
 
 def comparable_terms(

@@ -55,6 +55,7 @@ from asr_train.run.model_state import (
     starting_state,
     starting_tokenizer,
 )
+from asr_train.run.self_labelling import with_labelled_speech
 from asr_train.run.speech_check import decoding_for
 from asr_train.run.starting_model import StartingModel
 from asr_train.run.styling import Restyled, restyle, restyled_as_before
@@ -107,7 +108,7 @@ def _new_run(config: RunConfig, setup: EngineSetup, ranks: Ranks, while_waiting:
         raise UserError(f"init_from.path: {no_such_data(config.init_from.path)}")
     data = open_data(config, Measurements(Path(config.output_dir, MEASURED), resuming=False), ranks)
     check_data(config, data, ranks)
-    state = starting_state(config, data.train + data.valid)
+    state = starting_state(config, data.train + data.unlabelled + data.valid)
     context = _context(config, setup, ranks, data, state, while_waiting)
     builder = objective_builder(config.objective, context)
     config, task, data, labels = _with_the_starts_help(config, data, state, context)
@@ -132,7 +133,10 @@ def _with_the_starts_help(
     config: RunConfig, data: RunData, state: dict[str, Any], context: RunContext
 ) -> tuple[RunConfig, Task, RunData, Restyled]:
     """All that needs the starting model's transcripts. That model is freed when this returns."""
-    start = StartingModel(partial(_whole_start, auto_settings.without_open_lora(config), state), context, data.train)
+    open_start = partial(_whole_start, auto_settings.without_open_lora(config), state)
+    start = StartingModel(open_start, context, data.train + data.unlabelled)
+    data = with_labelled_speech(data, start, config)
+    start.train = data.train
     task = Task.DOMAIN
     if auto_settings.leaves_a_choice(config):
         task = auto_settings.task_of(start)
@@ -157,7 +161,8 @@ def _resumed_run(
         fingerprint=recorded_identity(checkpoint).get("fingerprint", {}),
     )
     builder = objective_builder(config.objective, context)
-    data = with_kept_speech(data, StartingModel(lambda: None, context, data.train))
+    no_start = StartingModel(lambda: None, context, data.train)
+    data = with_kept_speech(with_labelled_speech(data, no_start, config), no_start)
     labels = restyled_as_before(data.train, data.valid, context)
     train = builder.label(labels.train)
     model, metadata = _resumed_model(config, checkpoint, stored)
@@ -197,7 +202,7 @@ def _with_objective(
     log_summary(sampler, data.valid, model)
     decoding_config = decoding_for(config.decoding, train, context.ranks, metadata.decoding.get("speech_detector"))
     transcriber = None
-    if data.valid or config.decoding != DecodingConfig():
+    if data.valid or config.data.unlabelled or config.decoding != DecodingConfig():
         transcriber = Transcriber(model, decoding_config)
     revisions = model.revisions | builder.revisions
     if any(other != revisions for other in context.ranks.gather(revisions)):

@@ -54,6 +54,7 @@ class RunData:
     division: Division
     kept_division: Division
     fingerprint: dict[str, Any]
+    unlabelled: list[Corpus]  # until they are labelled and join the training data
 
     def save(self, folder: Path) -> None:
         """Stores what a resumed run needs, and for `evaluate` each validation set that is a part of a corpus."""
@@ -99,7 +100,7 @@ def reopen_data(config: RunConfig, checkpoint: Path, ranks: Ranks) -> RunData:
 
 
 def _open_corpora(config: DataConfig, role: Role, measured: Measurements, ranks: Ranks) -> list[Corpus]:
-    """The whole corpora of data.train, data.valid or data.keep."""
+    """The whole corpora of one of the settings that name data."""
     cache = cache_folder(config.cache_dir)
     opened = []
     with ranks.main_first():
@@ -141,9 +142,13 @@ def _divided(
         **corpora.fingerprints("data.valid", valid),
         **corpora.fingerprints("data.keep", [replayed for replayed, _ in kept]),
     }
+    opened = _open_corpora(config, "unlabelled", measured, ranks)
+    unlabelled = [replace(corpus, name=f"unlabelled/{corpus.name}") for corpus in opened]
+    if unlabelled:
+        fingerprint |= corpora.fingerprints("data.unlabelled", unlabelled)
     valid = [corpora.transcribed_part(corpus) for corpus in valid]
     valid = [replace(corpus, trained_on=int(shares_audio(corpus, train).sum())) for corpus in valid]
-    return RunData(train, valid, augmenter, measured, kept, division, kept_division, fingerprint)
+    return RunData(train, valid, augmenter, measured, kept, division, kept_division, fingerprint, unlabelled)
 
 
 def _open_kept(

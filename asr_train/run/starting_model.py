@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -13,17 +13,19 @@ from asr_train.core.seeds import derive_seed
 from asr_train.data.corpus import Corpus
 from asr_train.data.holdout import sample_of
 from asr_train.data.loading.evaluation import Batching
+from asr_train.data.unlabelled import agreement_of
 from asr_train.engine.frozen import whole_copy
 from asr_train.engine.row_pass import RowPass
-from asr_train.inference.config import DecodingConfig
+from asr_train.inference.config import DecodingConfig, with_a_beam
 from asr_train.inference.corpus import transcribe_corpus
 from asr_train.inference.transcriber import Transcriber
+from asr_train.inference.transcript import Transcript
 from asr_train.models.contract import Forward, Recogniser
 from asr_train.models.language import AUTO
 from asr_train.models.store.weights import weight_values, weights_hash
 from asr_train.objectives.builder import RunContext
 from asr_train.run.speech_check import decoding_for
-from asr_train.storage.files import JsonRow, cache_folder
+from asr_train.storage.files import JsonRow, cache_folder, finite
 from asr_train.text.style import agreement
 
 _SAMPLE_SECONDS = 120
@@ -89,6 +91,7 @@ class StartingModel:
     open: Callable[[], Recogniser | None]  # gives None if the run starts from nothing that can transcribe
     run: RunContext
     train: list[Corpus]  # which shows whether the model is for speech
+    decoding: DecodingConfig | None = None  # that of a teacher, which is given a beam; by default, greedy search
 
     @cached_property
     def model(self) -> Recogniser | None:
@@ -102,8 +105,11 @@ class StartingModel:
         model.decode_roughly()
         setup = self.run.setup
         decoding = greedy_decoding(self.train, self.run)
+        if self.decoding:
+            careful = with_a_beam(self.decoding, model.named_heads())
+            decoding = replace(careful, speech_detector=careful.detects_speech and decoding.detects_speech)
         weights = weights_hash(weight_values(model))
-        key = derive_seed(weights, asdict(model.config), model.stored_state(), asdict(decoding), setup.frozen_form)
+        key = derive_seed(weights, asdict(model.config), model.stored_state(), decoding.identity(), setup.frozen_form)
         forward = whole_copy(model, setup, self.run.ranks.device)
         return Decoder(key, decoding, forward)
 
@@ -112,21 +118,36 @@ class StartingModel:
         return Sample(self.run.ranks.from_main(with_labels(labelled, transcripts, self.run)))
 
     def transcripts(self, corpus: Corpus, part: Corpus) -> dict[int, str]:
-        """Its transcripts of a part of the corpus, by row, on rank 0. Other runs find them in the cache."""
+        """Its transcripts of a part of the corpus, by row, on rank 0."""
+        return {row: each["text"] for row, each in self.labels(corpus, part).items()}
+
+    def labels(self, corpus: Corpus, part: Corpus) -> dict[int, JsonRow]:
+        """The same, with how sure a teacher is of each. Other runs find them in the cache."""
         run = self.run
         rows = np.packbits(corpus.chosen).tobytes().hex()
         key = derive_seed(self.decoder.key, corpus.index.meta["fingerprint"], rows)
         store = cache_folder(run.data.cache_dir) / f"transcripts-{key:016x}.jsonl"
         row_pass = RowPass(run.ranks, run.data.workers(run.ranks.device.type == "cuda"), run.retry_policy)
-        found = row_pass.run(part, "starting model's transcript", [store], partial(self._transcribe, part))
-        return {row: each["text"] for row, each in found.items() if part.chosen[row]}
+        what = "teacher's transcript" if self.decoding else "starting model's transcript"
+        found = row_pass.run(part, what, [store], partial(self._transcribe, part))
+        return {row: each for row, each in found.items() if part.chosen[row]}
 
     def _transcribe(
         self, corpus: Corpus, batching: Batching, needed: np.ndarray
     ) -> Generator[dict[int, JsonRow], None, None]:
         assert self.model
         _, decoding, forward = self.decoder
-        transcriber = transcriber_for(corpus, self.model, decoding)
+        transcriber = transcriber_for(corpus, self.model, decoding).with_options(confidence=bool(self.decoding))
         with closing(transcribe_corpus(corpus, transcriber, forward, batching, needed)) as batches:
             for batch in batches:
-                yield {row: {"text": transcript.text} for row, transcript in batch.transcripts.items()}
+                yield {row: self._stored(transcript) for row, transcript in batch.transcripts.items()}
+
+    def _stored(self, transcript: Transcript) -> JsonRow:
+        if not self.decoding:
+            return {"text": transcript.text}
+        confidence = round(finite(transcript.confidence) or 0.0, 4)
+        return {
+            "text": transcript.text,
+            "confidence": confidence,
+            "agreement": round(agreement_of(transcript.nbest), 4),
+        }

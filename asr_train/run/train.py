@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -22,6 +23,8 @@ from asr_train.config.schema import RunConfig
 from asr_train.config.settings import OF_THE_MACHINE, is_under
 from asr_train.core.errors import UserError, some
 from asr_train.core.logs import mute_shared_warnings
+from asr_train.data.corpus import Corpus, without_kept
+from asr_train.data.holdout import sample_of
 from asr_train.data.index.cache import reindexing_after_an_outage
 from asr_train.data.sampling.requests import StepBatch
 from asr_train.engine import launch
@@ -36,8 +39,9 @@ from asr_train.run.build import Run, build_run
 from asr_train.run.data import reopen_data
 from asr_train.run.dry_run import Forecast, in_a_scratch_folder, rehearse
 from asr_train.run.finishing import finished_step, stands_finished, write_results
-from asr_train.run.folder import begin, lock
+from asr_train.run.folder import begin, lock, require_unused_names
 from asr_train.run.live_report import LiveReport
+from asr_train.run.rounds import as_one_round, earlier_jobs
 from asr_train.run.trainer import create_trainer, load_steps
 from asr_train.storage.run_files import FINAL
 from asr_train.storage.writing import NO_SPACE, WriteError, holds_anything
@@ -49,6 +53,8 @@ from asr_train.training.selection import choose_final
 from asr_train.training.stopping import StopRequest
 
 logger = logging.getLogger(__name__)
+
+_PROBE_SECONDS = 120
 
 
 class TrainingResult(NamedTuple):
@@ -75,9 +81,34 @@ class _Session(NamedTuple):
     disk: DiskEstimator
     report: LiveReport
     start: StartingPoint
+    probe: list[Corpus]  # some model-labelled clips, which show a collapse
 
 
 def train(job: Job, caller: Caller) -> TrainingResult:
+    """Trains a run, after the rounds that must come before it."""
+    started = time.monotonic()
+    earlier = earlier_jobs(job)
+    if earlier:
+        require_unused_names(Path(job.config.output_dir))
+    for number, each in enumerate(earlier, 1):
+        logger.info(
+            "Run %d of %d, in %s: its model will label the audio.", number, len(earlier) + 1, each.config.output_dir
+        )
+        result = _train_one(_with_the_time_left(each, started), caller)
+        if not result.finished:
+            return result
+    return _train_one(_with_the_time_left(job, started) if earlier else job, caller)
+
+
+def _with_the_time_left(job: Job, started: float) -> Job:
+    limits = job.config.train
+    if not limits.max_minutes:
+        return job
+    minutes = max(limits.max_minutes - (time.monotonic() - started) / 60, 1e-9)
+    return replace(job, config=replace(job.config, train=replace(limits, max_minutes=minutes)))
+
+
+def _train_one(job: Job, caller: Caller) -> TrainingResult:
     with _ranks_for(job.config) as (setup, ranks, stack):
         lock(Path(job.config.output_dir), ranks, stack)
         step = ranks.on_main(partial(finished_step, job))
@@ -90,6 +121,10 @@ def train(job: Job, caller: Caller) -> TrainingResult:
 
 def dry_run(job: Job, caller: Caller) -> Forecast | None:
     """Measures what a run would take, and leaves nothing in output_dir. A run that has finished gives None."""
+    earlier = earlier_jobs(job)
+    if earlier:
+        logger.info("The labels are renewed in %d runs, of which this forecast is for one.", len(earlier) + 1)
+        job = as_one_round(job)
     with _ranks_for(job.config) as (setup, ranks, stack):
         step = ranks.on_main(partial(finished_step, job))
         if step is not None:
@@ -149,7 +184,7 @@ def _session(job: Job, caller: Caller, setup: EngineSetup, ranks: Ranks, stack: 
             mute_shared_warnings(ranks.rank, False)
             caller.forward_signals(stop)
             is_training = True
-            yield _Session(trainer, steps, disk, report, run.start)
+            yield _Session(trainer, steps, disk, report, run.start, _probe(run))
     except PeerFailed:
         raise
     except Exception as error:
@@ -161,6 +196,11 @@ def _session(job: Job, caller: Caller, setup: EngineSetup, ranks: Ranks, stack: 
     finally:
         if is_training and sys.exception() and not job.rehearses:
             report.write_failed()
+
+
+def _probe(run: Run) -> list[Corpus]:
+    labelled = [corpus for corpus in without_kept(run.sampler.corpora) if corpus.is_model_labelled]
+    return [sample_of(corpus, _PROBE_SECONDS) for corpus in labelled[:1]]
 
 
 def _find_breaks(config: RunConfig, run: Run, setup: EngineSetup, checkpoint: Path | None, ranks: Ranks) -> None:
@@ -249,7 +289,7 @@ def _why_stopped(stop: StopRequest, ranks: Ranks) -> tuple[str | None, Exception
 
 
 def _train_and_finalise(session: _Session) -> TrainingResult:
-    trainer, steps, disk, report, start = session
+    trainer, steps, disk, report, start, probe = session
     ranks = trainer.engine.ranks
     folder = trainer.folder
     stop = trainer.stop
@@ -265,7 +305,7 @@ def _train_and_finalise(session: _Session) -> TrainingResult:
     trainer.reporter.bar.close()
     trainer.writer.free_buffers()
     if complete and not has_result and not ranks.any(stop.error is not None):
-        choice = choose_final(trainer, start)
+        choice = choose_final(trainer, start, probe)
         complete = choice is not None
     reason, error = _why_stopped(stop, ranks)
     trainer.expect_average()

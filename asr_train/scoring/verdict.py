@@ -48,6 +48,7 @@ def is_about_as_good(score: float, best: float, metric: str) -> bool:
 # With fewer, only a gain or loss of about a quarter of the errors could show.
 ENOUGH_UNITS = 1000
 ENOUGH_UTTERANCES = 30
+_DONE = {"Training": "trained", "Adapting": "adapted"}
 _ADVICE = {
     "worse": "Look for wrong labels with `asr-train audit`, or try a lower optim.lr.",
     "too_few_words": f"A verdict needs about {ENOUGH_UNITS:,} words in {ENOUGH_UTTERANCES} utterances.",
@@ -98,7 +99,7 @@ def is_clearly_worse(model: Scored, other: Scored) -> bool:
     return _has_moved(_compare(other.pairs, model.pairs)[model.row["main_rate"]], 1)
 
 
-def judge(before: Sequence[Pair], after: Sequence[Pair], rate: str, choices: int = 1) -> Result:
+def judge(before: Sequence[Pair], after: Sequence[Pair], rate: str, choices: int = 1, what: str = "Training") -> Result:
     """Gives the verdict, which rests on `rate` alone.
 
     `choices` is the number of models among which these same clips chose. The best of many looks good by chance, so a
@@ -118,19 +119,19 @@ def judge(before: Sequence[Pair], after: Sequence[Pair], rate: str, choices: int
         )
     elif has_fallen:
         verdict = "better"
-        sentence = f"Training helped: {name} fell by more than chance would explain."
+        sentence = f"{what} helped: {name} fell by more than chance would explain."
     elif _has_moved(test, 1):
         verdict = "worse"
-        sentence = f"Training made the model worse: {name} rose by more than chance would explain."
+        sentence = f"{what} made the model worse: {name} rose by more than chance would explain."
     elif units < ENOUGH_UNITS or len(scored) < ENOUGH_UTTERANCES:
         shown = "No gain is shown, and"
         if (test["difference"] or 0) > 0:
-            shown = "The trained model makes more errors than its start, but"
+            shown = f"The {_DONE[what]} model makes more errors than its start, but"
         verdict = "too_few_words"
         sentence = f"{shown} there are too few words to tell: {size} in {counted(len(scored), 'utterance')}."
     else:
         verdict = "no_gain"
-        sentence = "Training brought no gain that can be told from chance."
+        sentence = f"{what} brought no gain that can be told from chance."
     literal = rate.removeprefix(PLAIN)
     if not has_fallen and _has_moved(test, -1):
         sentence += f" These clips also chose among {choices} models, and the best of so many may look this good."

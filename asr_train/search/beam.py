@@ -289,6 +289,9 @@ class TransducerBeam(Beam):
         self.length: Any = length
         self.durations_to_try = 2
         self.is_greedy = self.size == 1 and not self.scorer
+        if self.is_greedy:
+            self.classes_to_try = 1
+            self.durations_to_try = 1
 
     def write_greedily(self, frame: int, token: int, log_probability: float, duration: int) -> int:
         """Takes the only path to this frame, where it writes a token. Returns the frame that it reads next."""

@@ -13,26 +13,43 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from asr_train.core.errors import UserError, import_extra, some
 from asr_train.core.terminal import hidden_library_output
 from asr_train.data.formats.text_files import lines
 from asr_train.search.hotwords import Hotwords
 from asr_train.search.scorer import UNSCORED, Scored, Scorer, ScorerSettings, Spelling
+from asr_train.search.token_lm import TokenModel, TokenScorer, is_of_tokens
 from asr_train.text import arpa
 from asr_train.text.scripts import join, takes_no_space, words_of
 from asr_train.text.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_LN_10 = math.log(10)  # ARPA's scores are to base 10
+# For a model of tokens: the factor with which one `lm_weight` suits every head, and the bonus for each token.
+_BY_HEAD = {"decoder": (0.25, 1.0), "transducer": (0.5, 1.5), "ctc": (0.5, 1.5)}
 
 
 def ngram_scorer(settings: ScorerSettings, tokenizer: Tokenizer, head: str) -> Scorer | None:
     """The scorer for `decoding.lm`."""
     if not settings.lm:
         return None
+    if is_of_tokens(settings.lm):
+        scale, bonus = _BY_HEAD[head]
+        return TokenScorer(_read_token_model(Path(settings.lm), tokenizer), scale * settings.lm_weight, bonus)
     # A transducer's predictor expects a space between two words, and their times need it.
     return NgramScorer(settings, tokenizer, needs_spaces=head == "transducer")
+
+
+def _read_token_model(path: Path, tokenizer: Tokenizer) -> TokenModel:
+    try:
+        model = TokenModel.read(path)
+    except (OSError, SafetensorError, KeyError, ValueError) as error:
+        raise UserError(f"Cannot read {path} as a language model: {error}. `asr-train adapt` makes one.") from error
+    if model.vocabulary != str(tokenizer.fingerprint):
+        raise UserError(f"{path} is of another model's tokens. Run `asr-train adapt` for this one.")
+    return model
 
 
 @dataclass(eq=False, slots=True)
@@ -65,7 +82,7 @@ class NgramScorer(Scorer):
         path = Path(str(settings.lm))
         self.tokenizer = tokenizer
         self.needs_spaces = needs_spaces
-        self.weight = settings.lm_weight * _LN_10
+        self.weight = settings.lm_weight * arpa.LN_10
         self.word_bonus = settings.word_bonus
         self.pieces = tokenizer.pieces()
         self.tokens_by_piece = {piece: token for token, piece in enumerate(self.pieces)}

@@ -50,6 +50,7 @@ def shareable_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     hotwords = shown.get("decoding.hotwords")
     if hotwords and isinstance(hotwords, list):
         shown["decoding.hotwords"] = counted(len(hotwords), "phrase")
+    shown = {key: value for key, value in shown.items() if not key.startswith("decoding.spellings")}
     return shown
 
 

@@ -30,6 +30,7 @@ from asr_train.models.store.metadata import METADATA, write_decoding
 from asr_train.scoring import results
 from asr_train.scoring.error_rates import Pair
 from asr_train.scoring.hotwords import score_hotwords
+from asr_train.search import token_lm
 from asr_train.storage.id_lines import TRANSCRIPTS, id_line
 from asr_train.storage.outputs import OutputFile, Outputs
 from asr_train.storage.writing import writing
@@ -311,9 +312,10 @@ def _require_own_folder(folder: Path) -> None:
 
 def _save_decoding(folder: Path, config: DecodingConfig) -> None:
     if config.lm:
-        with OutputFile(folder / _SAVED_LM, ARPA).staged() as staged:
+        name = _SAVED_LM if config.has_lexicon else token_lm.LM
+        with OutputFile(folder / name, ARPA).staged() as staged:
             shutil.copyfile(config.lm, staged)
-        config = replace(config, lm=_SAVED_LM)
+        config = replace(config, lm=name)
         logger.info("%s now holds a copy of the language model, from which its text can be read.", folder)
     write_decoding(folder, asdict(config))
     logger.info("These are now the decoding settings of %s.", folder)

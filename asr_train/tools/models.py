@@ -1,11 +1,12 @@
 """Makes a model from others: the average of a run's checkpoints, or an export for another runtime."""
 
+import gc
 import logging
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 from dataclasses import asdict, replace
-from functools import partial
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -22,15 +23,17 @@ from asr_train.data.config import DataConfig
 from asr_train.data.formats import read_utterances
 from asr_train.data.formats.source import ReadOptions
 from asr_train.data.index.building import SHORTEST_SAMPLES
-from asr_train.export.base import ExportRequest
+from asr_train.export.base import Exporter, ExportRequest, Written
 from asr_train.export.copying import copy_example
 from asr_train.export.decoding import write_decoding
-from asr_train.export.formats import ExportOptions, exporter_for, require_possible
+from asr_train.export.formats import FORMATS, ExportOptions, exporter_for, require_possible
+from asr_train.export.parakeet import is_parakeet
+from asr_train.export.proof import Proof, expected_of, own_speech, prove
 from asr_train.inference.config import stored_decoding
 from asr_train.inference.transcriber import Transcriber
 from asr_train.models.store.card import describe_decoding, write_card
 from asr_train.models.store.loading import open_model
-from asr_train.models.store.metadata import read_metadata
+from asr_train.models.store.metadata import ModelMetadata, read_metadata
 from asr_train.models.store.privacy import clean_configs
 from asr_train.storage.outputs import Outputs
 from asr_train.storage.run_files import CONFIG, FINAL, saved_steps
@@ -40,7 +43,7 @@ from asr_train.storage.writing import new_folder
 logger = logging.getLogger(__name__)
 
 DEFAULT_BEST = 5
-_TEST_CLIPS = 20
+_TEST_CLIPS = 10
 _LONGEST_TEST_CLIP = 20 * SAMPLE_RATE
 
 
@@ -78,8 +81,10 @@ def average(
 
 class ExportResult(NamedTuple):
     folder: Path
-    difference: float  # the largest from the original on test signals, before any rounding to 8 bits
+    difference: float | None  # the largest from the original on test signals, before any rounding to 8 bits
     summary: str
+    megabytes: float
+    proof: Proof | None  # how its runtime did on speech
 
 
 def export(
@@ -100,22 +105,48 @@ def export(
     opened, metadata = open_model(name, trust_code, moved=weights_from)
     config = stored_decoding(metadata.decoding, Path(name), options.decoding_changes)
     require_possible(exporter, opened, config)
-    read_speech = partial(_test_speech, options.check_on, Path(name))
-    request = ExportRequest(Transcriber(opened, config), options, read_speech)
+    if options.language and not is_parakeet(opened):
+        raise UserError("--language holds a Parakeet to one script. Other exports take it in their transcribe.py.")
+    request = ExportRequest(Transcriber(opened, config, language=options.language), options)
+    runtime = FORMATS[format].runtime.partition(" and ")[0]
+    speech = _test_speech(options.check_on, Path(name)) or own_speech()
+    is_installed = find_spec(exporter.runtime_module) is not None
+    expected = expected_of(exporter.for_the_check(request), speech) if is_installed else []
     with new_folder(target) as folder, redirect_stdout(sys.stderr):  # libraries print there
-        copy_example(exporter.name, folder)
-        write_decoding(exporter.name, request.transcriber, folder)
-        written = exporter.write(request, folder)
-        clean_configs(folder)
-        training = dict(metadata.training)
-        scored_with = training.get("scores", {}).get("decoding")
-        if not (written.keeps_scores and scored_with == describe_decoding(asdict(config))):
-            training.pop("scores", None)
-        write_card(folder, replace(metadata, training=training, sources=opened.sources), exporter.library)
-    closeness = f"its {exporter.compared} are within {written.difference:.1e} of the original's"
-    if options.int8:
-        closeness += ", before they were rounded to 8 bits"
-    return ExportResult(target, written.difference, f"Exported to {out}. On test signals {closeness}.")
+        written = _write(exporter, request, metadata, folder)
+        opened.to("meta")  # which makes room for the runtime's copy
+        gc.collect()
+        proof = prove(folder, exporter.check_flags, runtime, expected) if expected else None
+        megabytes = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e6
+    sentences = [f"Exported {megabytes:,.1f} MB to {out}."]
+    if written.difference is not None:
+        before = ", before they were rounded to 8 bits" if options.int8 else ""
+        sentences.append(
+            f"On test signals its {exporter.compared} are within {written.difference:.1e} of the original's{before}."
+        )
+    if proof:
+        sentences.append(proof.describe(runtime))
+    elif is_installed:
+        sentences.append("It was not tried on speech, as the model is sure of no clip at hand. --check-on names some.")
+    else:
+        sentences.append(f"It was not tried on speech, as {runtime} is not installed.")
+    return ExportResult(target, written.difference, " ".join(sentences), megabytes, proof)
+
+
+def _write(exporter: Exporter, request: ExportRequest, metadata: ModelMetadata, folder: Path) -> Written:
+    config = request.transcriber.config
+    copy_example(exporter.name, folder)
+    write_decoding(exporter.name, request.transcriber, folder)
+    if config.lm:
+        logger.info("The export holds the language model, from which its text can be read. --lm none leaves it out.")
+    written = exporter.write(request, folder)
+    clean_configs(folder)
+    training = dict(metadata.training)
+    is_as_scored = training.get("scores", {}).get("decoding") == describe_decoding(asdict(config))
+    if request.options.int8 or not (written.keeps_scores and is_as_scored):
+        training.pop("scores", None)
+    write_card(folder, replace(metadata, training=training, sources=request.model.sources), exporter.library)
+    return written
 
 
 def _test_speech(data: str | None, model: Path) -> list[np.ndarray]:

@@ -1,6 +1,8 @@
 """Chooses a run's final model by validating candidates, each of which is a weighted sum of the run's weights."""
 
 import logging
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ from asr_train.checkpoint.averaging import WeightedSum, best_whole_steps
 from asr_train.checkpoint.layout import ranked
 from asr_train.checkpoint.start import StartingPoint
 from asr_train.core.errors import UserError
+from asr_train.data.corpus import Corpus
 from asr_train.engine.exchange import piece_of
 from asr_train.scoring.verdict import Scored, beats, is_about_as_good, is_clearly_worse, ranking_score
 from asr_train.training.loop import Trainer
@@ -21,6 +24,7 @@ START = "start"
 # The start's shares that are tried. The more of it a mix has, the less the model has forgotten.
 START_SHARES = (0.3, 0.15)
 _SHARE_FOR_KEPT_SPEECH = 0.5
+_COLLAPSED = 40.0  # percent of the characters of the labels that it was trained on
 _GAIN_TO_KEEP = 0.9  # of the trained weights' gain over the start
 _LEAST_GAIN_TO_KEEP = 0.7  # which will do if the rest may be chance
 
@@ -73,16 +77,17 @@ class _Judge:
         return len(self.trainer.scores.by_step) + len(sums)
 
 
-def choose_final(trainer: Trainer, start: StartingPoint) -> Choice | None:
+def choose_final(trainer: Trainer, start: StartingPoint, probe: Sequence[Corpus] = ()) -> Choice | None:
     """Validates the candidates and chooses one, or gives None if the run is told to stop.
 
-    All ranks must call it, after the last save: it changes the engine's weights.
+    All ranks must call it, after the last save: it changes the engine's weights. `probe` has clips with a teacher's
+    labels, which show a collapse where there is nothing to validate on.
     """
     sums = candidate_weights(trainer)
-    if not trainer.validator.corpora:
-        return _without_validation(trainer, start, sums["average"])
     judge = _Judge(trainer)
     try:
+        if not trainer.validator.corpora:
+            return _unless_collapsed(trainer, start, _without_validation(trainer, start, sums["average"]), probe)
         candidates = {name: judge(weights) for name, weights in sums.items()}
         asked_for = trainer.saving.final
         if asked_for != "auto":
@@ -107,6 +112,31 @@ def _without_validation(trainer: Trainer, start: StartingPoint, weights: Weighte
         if start_alone:
             weights = weights.mixed_with(start_alone, share)
     return Choice("last", {"last": Candidate(weights, None)}, "last", 1)
+
+
+def _unless_collapsed(trainer: Trainer, start: StartingPoint, choice: Choice, probe: Sequence[Corpus]) -> Choice:
+    """The start takes the place of a model that has lost its teacher's words, such as one that writes nothing."""
+    if not probe or trainer.saving.final != "auto" or start.setting is None:
+        return choice
+    validator = replace(trainer.validator, corpora=probe, given={corpus.name: corpus.index for corpus in probe})
+
+    def distance(weights: WeightedSum) -> float:
+        _load(trainer, weights)
+        validation = trainer.validation(validator)
+        if validation is None:
+            raise _Stopped
+        return float(validation.ranking.row["plain_cer"] or 0.0)
+
+    trained = distance(choice.chosen.weights)
+    start_alone = _start_alone(trainer, start) if trained > _COLLAPSED else None
+    if start_alone is None or distance(start_alone) >= trained:
+        return choice
+    logger.warning(
+        "The model has collapsed: its transcripts differ from its own labels in %.0f%% of their characters. So final/ "
+        "holds the starting weights. Try a lower optim.lr, or a stronger labelling.teacher.",
+        trained,
+    )
+    return Choice(START, {START: Candidate(start_alone, None)}, START, 1)
 
 
 def _against_the_start(judge: _Judge, start: WeightedSum, candidates: dict[str, Candidate]) -> Choice:

@@ -259,7 +259,7 @@ def test_python_values_become_settings(tmp_path):
         (lambda: api.align("model", "README.md", "out", min_confidence=50), "from 0 to 1"),
         (lambda: api.audit("model", "README.md", max_score=2), "from 0 to 1"),
         (lambda: api.export("model", "out", format="onxx"), "Did you mean 'onnx'"),
-        (lambda: api.export("model", "out", format="ct2", int8=True), "--int8 goes with --format sherpa"),
+        (lambda: api.export("model", "out", format="nemo", int8=True), "--int8 goes with --format onnx or"),
         (lambda: api.export("model", "out", format="sherpa", chunk_ms=0), "from 1 to 60000"),
     ],
 )

@@ -106,7 +106,7 @@ def test_a_ctc_model_gives_our_transcripts(tmp_path, train_set, valid_set, setti
 
 
 def test_wav2vec2_gives_our_transcripts(tmp_path, hub, valid_set):
-    assert "only on test signals" in exported(hub / "wav2vec2", tmp_path / "out").err
+    assert "not tried on speech" in exported(hub / "wav2vec2", tmp_path / "out").out
     assert in_sherpa(tmp_path / "out", valid_set) == transcripts(hub / "wav2vec2", valid_set)
 
 
@@ -115,5 +115,5 @@ def test_what_it_cannot_run_is_refused(tmp_path, hub, trained):
     command("export", trained.folder, *out).refused("80 bins")
     command("export", hub / "whisper", *out).refused("CTC models and transducers")
     command("export", hub / "wav2vec2", *out, "--chunk-ms", 320).refused("a chunk size")
-    command("export", trained.folder, tmp_path / "out", "--format", "onnx", "--int8").refused("--format sherpa")
+    command("export", trained.folder, tmp_path / "out", "--format", "onnx", "--chunk-ms=80").refused("--format sherpa")
     assert not (tmp_path / "out").exists()

@@ -26,6 +26,9 @@ class Faulty(Conformer):
     def encode_batch(self, batch, for_search=False):
         if os.environ.get("FAULT") == f"SIGKILL:{batch.step}" and not self.training:  # DPO and GRPO compute no losses
             _go_wrong("SIGKILL", {}, batch)
+        kind, _, path = os.environ.get("FAULT", "").partition(":")
+        if kind == "decoding_after" and Path(path).exists():
+            _go_wrong("SIGKILL", {}, batch)
         return _sound_encode_batch(self, batch, for_search)
 
     def losses_from(self, encoded, batch):

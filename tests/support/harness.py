@@ -16,11 +16,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 
 from asr_train.cli.main import main, train_main
 from asr_train.config.job import Command, training_job
 from asr_train.engine.launch import free_port
+from asr_train.models.store.weights import read_safetensors
 from tests.support.corpora import read_rows
 from tests.support.faulty import make_the_conformer_faulty
 
@@ -201,7 +201,8 @@ class Run(PlainRun):
 
 
 def tensors(folder):
-    found = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    """A folder's weights, under our names."""
+    found = {name: tensor.clone() for name, tensor in read_safetensors(folder).items()}
     assert found
     return found
 

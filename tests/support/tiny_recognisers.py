@@ -45,15 +45,15 @@ def chat_bytes(*special, **named):
     return tokenizer
 
 
-def save(folder, auto_class, config, processor, **generation):
+def save(folder, auto_class, config, processor, sharpness=5, **generation):
     model = getattr(transformers, auto_class).from_config(config)
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm1d):
             module.running_mean.normal_(0, 0.1)
             module.running_var.uniform_(0.5, 2)
     if joint := getattr(model, "joint", None):  # or it would write one token without end
-        joint.head.weight.data *= 5
-        model.decoder.embedding.weight.data *= 10
+        joint.head.weight.data *= sharpness
+        model.decoder.embedding.weight.data *= 2 * sharpness
         joint.head.bias.data[config.blank_token_id] += 2
         joint.head.bias.data[config.vocab_size : config.vocab_size + 1] -= 8
     if head := getattr(joint, "head", None) or getattr(model, "ctc_head", None):  # no real model writes these
@@ -67,30 +67,34 @@ def save(folder, auto_class, config, processor, **generation):
     processor.save_pretrained(folder)
 
 
-def parakeet_ctc(folder):
+def parakeet_ctc(folder, bins=16, **encoder):
     tokenizer = pieces(transformers.ParakeetTokenizer, pad_token="<ctc>")
     config = transformers.ParakeetCTCConfig(
-        encoder_config=FAST_CONFORMER, vocab_size=len(tokenizer), pad_token_id=tokenizer.pad_token_id
+        encoder_config=FAST_CONFORMER | {"num_mel_bins": bins} | encoder,
+        vocab_size=len(tokenizer),
+        pad_token_id=tokenizer.pad_token_id,
     )
-    extractor = transformers.ParakeetFeatureExtractor(feature_size=16)
+    extractor = transformers.ParakeetFeatureExtractor(feature_size=bins)
     save(folder, "AutoModelForCTC", config, transformers.ParakeetProcessor(extractor, tokenizer))
 
 
-def parakeet_transducer(folder, kind):
+def parakeet_transducer(folder, kind, bins=16, sharpness=5, **encoder):
     tokenizer = pieces(transformers.ParakeetTokenizer, ["<blank>"], eos_token=None)
     size, durations = len(tokenizer), 5 * (kind == "tdt")
     config = transformers.AutoConfig.for_model(
         f"parakeet_{kind}",
-        encoder_config=FAST_CONFORMER,
+        encoder_config=FAST_CONFORMER | {"num_mel_bins": bins} | encoder,
         vocab_size=size,
         blank_token_id=size - 1,
         pad_token_id=1,
         decoder_hidden_size=16,
         max_symbols_per_step=4,
     )
-    processor = transformers.ParakeetProcessor(transformers.ParakeetFeatureExtractor(16), tokenizer, decoder_type=kind)
+    processor = transformers.ParakeetProcessor(
+        transformers.ParakeetFeatureExtractor(bins), tokenizer, decoder_type=kind
+    )
     generation = {"decoder_start_token_id": size - 1, "suppress_tokens": list(range(size, size + durations)) or None}
-    save(folder, f"AutoModelFor{kind.upper()}", config, processor, **generation)
+    save(folder, f"AutoModelFor{kind.upper()}", config, processor, sharpness, **generation)
 
 
 def granite(folder):

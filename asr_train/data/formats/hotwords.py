@@ -19,16 +19,21 @@ def read_hotwords(path: str) -> list[str]:
     if not file.is_file():
         raise UserError(f"There is no file at {path}. Write one, with a hotword or term on each line.")
     for number, line in lines(file):
-        if _WITH_A_WEIGHT.fullmatch(line[-MOST_CHARACTERS:]):
-            raise line_error(file, number, "a phrase has no weight of its own. Remove it, and use --hotword-weight")
-        if _A_LIST.match(line[:MOST_CHARACTERS]) or line.lstrip().startswith("#"):
-            raise line_error(file, number, "this looks like a list or a comment. Put just one phrase on each line")
-        phrase = " ".join(line.split())
-        if len(phrase) > MOST_CHARACTERS:
-            raise line_error(file, number, f"a phrase may have {MOST_CHARACTERS} characters. Put one on each line")
-        if len(phrases) == MOST_PHRASES:
-            raise UserError(f"{path} has more than {MOST_PHRASES:,} hotwords. Keep those that the model misses.")
-        phrases.append(phrase)
+        phrases.append(checked_phrase(line, file, number, len(phrases)))
     if not phrases:
         raise UserError(f"{path} has no hotwords. Write a phrase on each line.")
     return list(dict.fromkeys(phrases))
+
+
+def checked_phrase(text: str, file: Path, line: int | str, earlier: int) -> str:
+    """The phrase in that place of a file, which has had so many before it."""
+    if _WITH_A_WEIGHT.fullmatch(text[-MOST_CHARACTERS:]):
+        raise line_error(file, line, "a phrase has no weight of its own. Remove it, and use --hotword-weight")
+    if _A_LIST.match(text.strip()[:MOST_CHARACTERS]) or text.lstrip().startswith("#"):
+        raise line_error(file, line, "this looks like a list or a comment. Put just one phrase on each line")
+    phrase = " ".join(text.split())
+    if not 0 < len(phrase) <= MOST_CHARACTERS:
+        raise line_error(file, line, f"a phrase may have 1 to {MOST_CHARACTERS} characters. Put one on each line")
+    if earlier >= MOST_PHRASES:
+        raise UserError(f"{file} has more than {MOST_PHRASES:,} hotwords. Keep those that the model misses.")
+    return phrase

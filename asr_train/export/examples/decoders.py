@@ -1,5 +1,7 @@
 """What the example programs share for models that write token by token: the loop guard, and Whisper's prompt."""
 
+import re
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -42,6 +44,21 @@ class LoopGuard(NamedTuple):
         if has_failed:
             tokens = tokens[: before_the_loop(tokens[:loop_end])]
         return " ".join(self.spell(tokens).split())
+
+
+def without_loops(decode: Callable[[np.ndarray], str], samples: np.ndarray) -> str:
+    """The loop guard for a runtime that gives only text, whose words stand in for the tokens."""
+    words: dict[str, int] = {}
+
+    def answer(part: np.ndarray) -> Answer:
+        spans = re.findall(r"\s*(?:[\u3000-\u9fff]|[^\s\u3000-\u9fff]+)", decode(part))
+        return Answer([words.setdefault(span, len(words)) for span in spans], True, 0.0)
+
+    def spell(numbers: list[int]) -> str:
+        spans = list(words)
+        return "".join(spans[number] for number in numbers)
+
+    return LoopGuard(answer, spell, sys.maxsize).decode(samples)
 
 
 class WhisperRequest:

@@ -18,6 +18,7 @@ from asr_train.audio.levels import ReadSamples, audible, cut_at_pauses, read_aft
 from asr_train.audio.speech import parts_between_long_pauses, speech_parts
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.naming import distinct_names
+from asr_train.search.spellings import Speller
 from asr_train.text.scripts import join
 
 DECODING = "decoding.json"  # in an export: how its model decodes
@@ -101,7 +102,7 @@ def transcribe(read: ReadSamples, total: int, decode: Decode, decoding: dict[str
         for samples in cut_at_pauses(partial(read_after, read, start), end - start, longest):
             if len(samples) >= _SHORTEST:
                 texts.append(" ".join(decode(audible(samples)).split()))
-    return join(texts)
+    return Speller(decoding.get("spellings", {})).text(join(texts))
 
 
 def _read_from_file(file: IO[bytes], start: int, count: int) -> np.ndarray:

@@ -53,6 +53,7 @@ class Recogniser:
         self.recipe = json.loads((folder / "recogniser.json").read_bytes())
         self.processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
         self.model = load_model(folder, self.recipe, base, trust_remote_code=False, **loading)
+        self.folder = folder
         self.decoding = decoding
         self.head = decoding["head"]
         self.language = language
@@ -77,7 +78,7 @@ class Framewise(Recogniser):
     """A CTC model or a transducer."""
 
     def decode(self, samples: np.ndarray) -> str:
-        search = FrameSearch(self.decoding, self.language)
+        search = FrameSearch(self.folder, self.decoding, self.language)
         inputs = self.inputs(samples)
         if self.head["name"] == "transducer":
             states = self.model.get_audio_features(**inputs).pooler_output[0, : self._frames(samples)]

@@ -2,6 +2,7 @@
 
 It needs only: pip install onnxruntime soundfile soxr
 If the folder has a sentencepiece.model, add sentencepiece. If it has a tokenizer/, add tokenizers.
+If it has an lm.ngrams, add safetensors.
 """
 
 import json
@@ -46,7 +47,7 @@ class Recogniser:
 
     def __init__(self, folder: Path, decoding: dict[str, Any]) -> None:
         self.graphs = {path.stem: open_graph(path) for path in folder.glob("[!.]*.onnx")}
-        self.search = FrameSearch(decoding)
+        self.search = FrameSearch(folder, decoding)
         self.spell = speller(folder)
 
     def decode(self, samples: np.ndarray) -> str:

@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 import sherpa_onnx
 
+from asr_train.export.examples.decoders import without_loops
 from asr_train.export.examples.files import parser_for, print_transcripts, read_decoding
+from asr_train.export.examples.languages import add_language_option, language_for_a_graph
 
 FOLDER = Path(__file__).parent
 RATE = 16000
@@ -21,12 +23,17 @@ RATE = 16000
 
 class Recogniser:
     def __init__(
-        self, folder: Path, hotwords: str | None = None, hotwords_score: float = 1.5, beam: int | None = None
+        self,
+        folder: Path,
+        hotwords: str | None = None,
+        hotwords_score: float = 1.5,
+        beam: int | None = None,
+        language: str | None = None,
     ) -> None:
         """By default, the hotwords and the beam are the model's own."""
         self.recipe = json.loads((folder / "recogniser.json").read_bytes())
         beam = beam or self.recipe["beam"]
-        if not hotwords and (folder / "hotwords.txt").exists():
+        if hotwords is None and (folder / "hotwords.txt").exists():
             hotwords = str(folder / "hotwords.txt")
         options: dict[str, Any] = {path.stem: str(path) for path in folder.glob("*.onnx")}
         options.update(self.recipe["options"], tokens=str(folder / "tokens.txt"))
@@ -40,12 +47,20 @@ class Recogniser:
             options.update(decoding_method="modified_beam_search", max_active_paths=beam)
         if hotwords:
             options.update(hotwords_file=hotwords, hotwords_score=hotwords_score)
+        self.is_whisper = self.recipe["factory"] == "from_whisper"
+        if self.is_whisper and language:
+            options["language"] = language
         kind = getattr(sherpa_onnx, self.recipe["recogniser"])
         self.sherpa = getattr(kind, self.recipe["factory"])(**options)
 
     def decode(self, samples: np.ndarray) -> str:
+        if self.is_whisper:
+            return without_loops(self._text_of, samples)
+        return self._text_of(samples)
+
+    def _text_of(self, samples: np.ndarray) -> str:
         stream = self.sherpa.create_stream()
-        stream.accept_waveform(RATE, samples)
+        stream.accept_waveform(RATE, np.pad(samples, (self.recipe.get("lead_samples", 0), 0)))
         if "chunk_samples" not in self.recipe:
             self.sherpa.decode_stream(stream)
             return str(stream.result.text)
@@ -78,12 +93,21 @@ def main(arguments: Sequence[object]) -> None:
     parser.add_argument("--hotwords", metavar="FILE", help="one phrase a line, in the place of the model's own")
     parser.add_argument("--hotwords-score", type=float, default=1.5, help="the bonus for each token of those")
     parser.add_argument("--beam", type=int, help="1 is greedy search; hotwords then get 4")
+    parser.add_argument("--plain", action="store_true", help="greedy search, without hotwords or the speech detector")
+    add_language_option(parser)
     options = parser.parse_args(list(map(str, arguments)))
+    language = language_for_a_graph(decoding, options.language)
+    if options.plain:
+        decoding["detects_speech"] = False
     with tempfile.TemporaryDirectory() as scratch:
         hotwords = None
-        if options.hotwords:
+        beam = options.beam
+        if options.plain:
+            hotwords = ""
+            beam = 1
+        elif options.hotwords:
             hotwords = in_the_models_case(Path(options.hotwords), Path(scratch, "hotwords"))
-        recogniser = Recogniser(FOLDER, hotwords, options.hotwords_score, options.beam)
+        recogniser = Recogniser(FOLDER, hotwords, options.hotwords_score, beam, language)
     print_transcripts(options.files, recogniser.decode, decoding)
 
 

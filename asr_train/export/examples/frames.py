@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby, repeat
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ from asr_train.export.examples.languages import ScriptRule
 from asr_train.search.beam import Choices, CtcBeam, TransducerBeam
 from asr_train.search.hypothesis import Hypothesis, SearchOptions
 from asr_train.search.phrases import PhraseScorer
+from asr_train.search.scorer import Scorer
+from asr_train.search.token_lm import LM, TokenModel, TokenScorer
 
 # Takes a path's last tokens, and its state before the last one. Gives the predictor's [width] of output, and its state.
 Predict = Callable[[Sequence[int], Any], tuple[Any, Any]]
@@ -35,11 +38,13 @@ class _Scores(np.ndarray):
 class FrameSearch:
     """Searches as the export's decoding settings say."""
 
-    def __init__(self, decoding: dict[str, Any], language: str | None = None) -> None:
+    def __init__(self, folder: Path, decoding: dict[str, Any], language: str | None = None) -> None:
         self.head = decoding["head"]
         self.blank = self.head["blank"]
         self.script = ScriptRule(decoding, language)
-        scorers = []
+        scorers: list[Scorer] = []
+        if decoding.get("lm"):
+            scorers.append(TokenScorer(TokenModel.read(folder / LM), **decoding["lm"]))
         if decoding["phrases"]:
             scorers.append(PhraseScorer(**decoding["phrases"]))
         self.options = SearchOptions(decoding["beam"], scorers=scorers)
@@ -54,7 +59,7 @@ class FrameSearch:
 
     def _search_ctc(self, free: np.ndarray, banned: Sequence[int]) -> Hypothesis:
         scores, gains = _without_tokens(free, banned, self.blank)
-        if not self.options.beam:
+        if not (self.options.beam or self.options.scorers):
             classes = scores.argmax(1)
             tokens = [token for token, _ in groupby(classes.tolist()) if token != self.blank]
             return Hypothesis(tokens, 0.0, float(free[np.arange(len(free)), classes].sum()))
@@ -81,7 +86,7 @@ class FrameSearch:
         return self._with_own_log_probability(best, sum(gains[step] for step in steps))
 
     def _with_own_log_probability(self, best: Hypothesis, gain: float) -> Hypothesis:
-        """Takes off what a ban and the hotwords have added. That leaves the sum over the alignments in the beam."""
+        """Takes off what a ban and the scorers have added. That leaves the sum over the alignments in the beam."""
         for scorer in self.options.scorers:
             scored = scorer.start()
             for token in best.tokens:

@@ -15,6 +15,15 @@ def add_language_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--language", metavar="CODE", help="such as de, or `auto` (default: as the model decides)")
 
 
+def language_for_a_graph(decoding: dict[str, Any], named: str | None) -> str | None:
+    """The language to tell a runtime whose graph has the model's own rule in it. None leaves it to that rule."""
+    if named in (None, AUTO):
+        return None
+    if not decoding["language"]:
+        raise SystemExit("This model is not told a language. Leave that option out, or give it to `export`.")
+    return LanguageChoice(decoding, named).language
+
+
 class LanguageChoice:
     """The language of one clip, for a model that is told one. It is chosen once, and holds for any part of the clip."""
 

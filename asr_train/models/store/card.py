@@ -26,13 +26,14 @@ CARD = "README.md"
 _OURS = "asr_train"
 _PIPELINE = "automatic-speech-recognition"
 _BY_SCRIPT = "```bash\npython FOLDER/transcribe.py clip.wav\n```"
+_IN_A_PIPELINE = (
+    "transformers' `pipeline` takes the folder too, but without that program's speech detector, loop guard and "
+    "decoding settings."
+)
 # By library: how a downloaded folder is used. Any other export has an example program.
 _USES = {
     _OURS: "```bash\nasr-train transcribe FOLDER clip.wav\n```",
-    "transformers": (
-        f"{_BY_SCRIPT}\n\ntransformers' `pipeline` takes the folder too, but without that program's speech detector, "
-        "loop guard and decoding settings."
-    ),
+    "transformers": f"{_BY_SCRIPT}\n\n{_IN_A_PIPELINE}",
     "peft": f"{_BY_SCRIPT}\n\nOr load the base model, and add these weights with `PeftModel.from_pretrained`.",
 }
 # The settings under these keys are recorded if they are numbers.
@@ -72,7 +73,7 @@ def training_record(
 ) -> dict[str, Any]:
     """What a model records of its data and settings. `settings` is the run's config, by dotted key."""
     described = []
-    entries = [*data.corpora("train").values(), *data.corpora("keep").values()]
+    entries = [entry for role in ("train", "unlabelled", "keep") for entry in data.corpora(role).values()]
     for entry, corpus in zip(entries, corpora, strict=True):
         languages = {each or language for each in corpus.index.meta["languages"]}
         described.append(
@@ -83,6 +84,8 @@ def training_record(
                 "languages": sorted(filter(None, languages)),
             }
         )
+        if corpus.is_model_labelled:
+            described[-1]["name"] = f"{described[-1]['name'] or 'Speech'} (model-labelled)"
     family = settings["model.family"]
     if family not in BUILT_IN:
         family = "a class of its own"
@@ -154,7 +157,9 @@ def _is_public(key: str, value: Any) -> bool:
 
 def write_card(folder: Path, metadata: ModelMetadata, library: str = _OURS) -> None:
     bases = list(dict.fromkeys(name for name in metadata.sources.values() if is_hub_name(name)))
-    header = yaml.safe_dump(_front_matter(metadata, bases, library), sort_keys=False, allow_unicode=True)
+    is_stock_too = library == _OURS and (folder / "config.json").exists()
+    fields = _front_matter(metadata, bases, "transformers" if is_stock_too else library)
+    header = yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)
     sections = [
         f"---\n{header}---",
         "# Speech recognition model",
@@ -163,6 +168,8 @@ def write_card(folder: Path, metadata: ModelMetadata, library: str = _OURS) -> N
         "FOLDER is a copy of this model, such as `hf download NAME --local-dir FOLDER` makes.",
         _USES.get(library, _BY_SCRIPT),
     ]
+    if is_stock_too:
+        sections.append(_IN_A_PIPELINE)
     if library == _OURS:
         sections += _needs(metadata)
     if metadata.training:

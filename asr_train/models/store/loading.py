@@ -100,6 +100,12 @@ def read_weights(path: Path) -> Mapping[str, Tensor]:
     return weights
 
 
+def left_out_weights(folder: Path, metadata: ModelMetadata) -> Mapping[str, Tensor]:
+    """Reads from their sources the weights that a folder is to leave out. It need not have any others yet."""
+    _, weights, _ = _with_left_out(folder, metadata, False, (), _WEIGHTS_FROM)
+    return weights
+
+
 def recorded_sources(metadata: ModelMetadata) -> list[str]:
     """The places that a model takes weights from: its pretrained parts, and then its init_from.path."""
     sources: list[str] = []

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, deserialize, safe_open
@@ -20,6 +21,7 @@ from asr_train.models.deferred import Fetch, fetcher
 from asr_train.storage.files import checksum
 
 _CHECKSUM = "asr_train_crc32"
+_STOCK_NAMES = "asr_train_names"
 
 
 class LazyTensors(Mapping[str, Tensor]):
@@ -50,12 +52,23 @@ def weight_values(model: Recogniser) -> LazyTensors:
     return LazyTensors({name: partial(in_dtype, fetcher(each), each.dtype) for name, each in model.weights().items()})
 
 
-def read_safetensors(path: Path) -> LazyTensors:
-    """The tensors of a file, or of all those in a folder."""
+class StockNames(NamedTuple):
+    """How the file that transformers reads holds weights of ours. It is stored in that file's header."""
+
+    prefix: str  # which our names have
+    hidden: list[str]  # those that are not ours, since they have adapters merged into them or are left in a source
+
+
+def read_safetensors(path: Path, as_stored: bool = False) -> LazyTensors:
+    """The tensors of a file, or of all those in a folder. They have our names, unless they are wanted `as_stored`."""
     fetchers: dict[str, Callable[[], Tensor]] = {}
     for file in safetensors_files(path):
         with _open(file) as opened:
-            fetchers |= {plain_name(key): partial(_read_one, file, key) for key in opened.keys()}  # noqa: SIM118
+            keys = opened.keys()
+            stock = (opened.metadata() or {}).get(_STOCK_NAMES)
+        prefix, hidden = json.loads(stock) if stock and not as_stored else ("", ())
+        shown = [key for key in keys if key not in hidden]
+        fetchers |= {prefix + plain_name(key): partial(_read_one, file, key) for key in shown}
     return LazyTensors(fetchers)
 
 
@@ -79,7 +92,9 @@ def _open(file: Path) -> Any:
         raise UserError(f"Cannot read {file} as safetensors: {error}") from error
 
 
-def stream_safetensors(path: Path, like: Mapping[str, Tensor], compute: Callable[[str], Tensor]) -> None:
+def stream_safetensors(
+    path: Path, like: Mapping[str, Tensor], compute: Callable[[str], Tensor], stock: StockNames | None = None
+) -> None:
     """Writes `compute(name)` for each name, in the shape and dtype of `like[name]`, holding one tensor at a time.
 
     The library writes only what is all in memory. The format is a JSON header after its length, then the bytes.
@@ -97,7 +112,10 @@ def stream_safetensors(path: Path, like: Mapping[str, Tensor], compute: Callable
         entries[name] = {"dtype": _dtype_code(dtype), "shape": list(shape), "data_offsets": [start, end]}
 
     def header() -> bytes:
-        text = json.dumps({"__metadata__": {"format": "pt", _CHECKSUM: f"{crc:08x}"}, **entries}).encode()
+        metadata = {"format": "pt", _CHECKSUM: f"{crc:08x}"}
+        if stock:
+            metadata[_STOCK_NAMES] = json.dumps(stock)
+        text = json.dumps({"__metadata__": metadata, **entries}).encode()
         text += b" " * (-len(text) % 8)
         return len(text).to_bytes(8, "little") + text
 
@@ -128,10 +146,10 @@ def _dtype_code(dtype: torch.dtype) -> str:
     return str(entry["dtype"])
 
 
-def read_torch_file(path: Path) -> dict[str, Tensor]:
+def read_torch_file(path: Path, mapped: bool = False) -> dict[str, Tensor]:
     """A state dict saved by torch, bare or inside a checkpoint such as FunASR's model.pt."""
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped and zipfile.is_zipfile(path))
     except Exception as error:  # a damaged pickle can raise anything
         raise UserError(
             f"Cannot load {path} as weights only: it is damaged, or holds objects whose loading could run code. "

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from asr_train.core import private_apis
+from asr_train.core.batch import Batch
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models import hub, vocabulary
 from asr_train.models.families.general.adapter import Adapter
 from asr_train.models.families.general.features import SHORTEST
+from asr_train.models.frozen_outputs import FrozenOutputs, is_frozen
+from asr_train.models.outputs import Encoded
 from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 
 _OTHER_LENGTHS = (SHORTEST, 9_999, 23_456, 77_777)
@@ -20,6 +23,7 @@ class Framewise(Adapter):
     """A model that writes tokens or a blank at each frame."""
 
     longest_clip = 60 * SAMPLE_RATE
+    frozen_outputs: FrozenOutputs | None = None
 
     @property
     @abstractmethod
@@ -27,6 +31,15 @@ class Framewise(Adapter):
 
     @abstractmethod
     def _set_blank(self, token: int) -> None: ...
+
+    def keep_frozen_outputs(self, outputs: FrozenOutputs) -> None:
+        if is_frozen(self):
+            self.frozen_outputs = outputs
+
+    def encode_batch(self, batch: Batch, for_search: bool = False) -> Encoded:
+        if self.frozen_outputs and not self.training:
+            return self.frozen_outputs.of(batch, super().encode_batch)
+        return super().encode_batch(batch, for_search)
 
     def output_frames(self, samples: Any) -> Any:
         return (samples.clip(SHORTEST) - self.first_frame) // self.hop + 1

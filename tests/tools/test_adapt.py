@@ -1,0 +1,87 @@
+"""`adapt`, and the model folder that it writes."""
+
+import json
+
+import pytest
+import torch
+
+from asr_train import api
+from asr_train.inference.options import ModelChoice
+from asr_train.inference.transcribing import open_for_decoding
+from tests.support.corpora import read_rows, speak, write_rows
+from tests.support.harness import command, contents
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text("dd dd dd\n" * 50 + "ab cd ca\n")
+    return tmp_path / "text.txt"
+
+
+def printed(*arguments):
+    return command("transcribe", *arguments).succeeded().out
+
+
+@pytest.mark.parametrize("name", ["whisper_timed", "wav2vec2", "parakeet_tdt", "moonshine"])
+def test_every_kind_of_search_follows_the_text_with_no_flags(tmp_path, hub, recogniser, two_clips, text, name):
+    model = hub / name if name in ("whisper_timed", "wav2vec2") else recogniser(name)
+    language = ["--language=en"] if name == "whisper_timed" else []
+    command("adapt", model, tmp_path / "out", "--text", text).succeeded()
+    given = (tmp_path / "out", two_clips, *language)
+    assert printed(*given, "--lm=none", "--method=greedy") == printed(model, two_clips, *language)
+    opened = open_for_decoding(ModelChoice(str(tmp_path / "out")))
+    assert opened.transcriber({}).options.scorers
+
+    def letters(*flags):
+        lines = printed(*given, *flags).splitlines()
+        return "".join(line.partition("\t")[2] for line in lines).lower()
+
+    for method in ([], ["--method=greedy"]):
+        assert letters(*method, "--lm-weight=200") != letters(*method, "--lm=none")
+
+
+def test_validation_tunes_the_weight_and_never_keeps_what_is_worse(tmp_path, trained, valid_set, text):
+    result = json.loads(
+        command("adapt", trained.folder, tmp_path / "out", "--text", text, "--valid", valid_set, "--json")
+        .succeeded()
+        .out
+    )
+    rates = result["candidates"]
+    assert len(rates) > 2
+    assert rates[result["chosen"]] == min(rates.values())
+    assert api.evaluate(tmp_path / "out", valid_set)[result["main_rate"]] == rates[result["chosen"]]
+    assert (tmp_path / "out/lm.ngrams").exists() == bool(result["decoding"]["lm"])
+    assert str(tmp_path) not in (tmp_path / "out/model.json").read_text()
+
+
+def test_a_glossary_writes_its_terms_where_they_were_said_in_files_streams_and_exports(
+    tmp_path, streaming, valid_set, text
+):
+    before = printed(streaming.folder, valid_set)
+    word = max(before.split("\n")[0].split("\t")[1].split(), key=len)
+    (tmp_path / "terms").write_text(f"Zed = {word}\n")
+    api.adapt(streaming.folder, tmp_path / "out", glossary=tmp_path / "terms", text=text)
+    after = printed(tmp_path / "out", valid_set)
+    assert after.split().count("Zed") == before.split().count(word)
+    stream = api.load(tmp_path / "out").stream()
+    stream.accept(torch.from_numpy(speak(word)))
+    assert stream.finish() == "Zed"
+    command("export", tmp_path / "out", tmp_path / "sherpa", "--format=sherpa").refused("a language model", "--lm none")
+    command("export", tmp_path / "out", tmp_path / "onnx", "--format=onnx").succeeded()
+    compared = api.compare([tmp_path / "out", tmp_path / "onnx"], on=valid_set)["results"]
+    assert compared[0]["cer"] == compared[1]["cer"]
+
+
+def test_mistakes_are_refused_and_leave_nothing(tmp_path, trained, hub, valid_set, text):
+    (tmp_path / "greek.txt").write_text("καλή μέρα\n")
+    (tmp_path / "book.pdf").write_text("%PDF")
+    write_rows(tmp_path / "same.jsonl", [{"text": row["text"]} for row in read_rows(valid_set)])
+    before = contents(tmp_path)
+    adapt = ("adapt", trained.folder, tmp_path / "out")
+    command(*adapt).refused("nothing to adapt to")
+    command(*adapt, "--text", tmp_path / "greek.txt").refused("cannot spell most")
+    command(*adapt, "--text", tmp_path / "book.pdf").refused("book.pdf", ".txt")
+    command(*adapt, "--text", tmp_path / "same.jsonl", "--valid", valid_set).refused("No text is left")
+    assert contents(tmp_path) == before
+    command(*adapt, "--text", text).succeeded()
+    command("transcribe", hub / "wav2vec2", valid_set, "--lm", tmp_path / "out/lm.ngrams").refused("another model's")
