@@ -8,7 +8,7 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[deepspeed,pretrained,voxtral,nf4,lm,onnx,onnx-asr,sherpa,ct2,ggml,s3,gcs,azure,http,hub,demo,dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[deepspeed,pretrained,voxtral,nf4,lm,onnx,onnx-asr,sherpa,ct2,ggml,serve,s3,gcs,azure,http,hub,demo,dev]'
 	touch $@
 
 demo: install

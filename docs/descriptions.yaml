@@ -349,6 +349,7 @@ commands:
   compare: >-
     [Comparing models](comparing.md) explains it. The exit status is 1 if a requirement is not met, or a score is
     incomplete.
+  serve: "[Serving](serving.md) explains it. It prints the base URL for clients."
   adapt: "[Adapting](adapting.md#from-text) explains it."
   align: "[Long recordings](long_recordings.md#aligning) explains it. The exit status is 1 if some recording gave no cut."
   audit: >-

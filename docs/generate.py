@@ -1,4 +1,4 @@
-"""Writes settings.md and commands.md from the code and descriptions.yaml: python docs/generate.py"""
+"""Writes settings.md, commands.md and runtimes.md from the code and descriptions.yaml: python docs/generate.py"""
 
 import argparse
 import dataclasses
@@ -17,6 +17,7 @@ from asr_train.config.checks import checked_config
 from asr_train.config.compose import SHIPPED, compose_command
 from asr_train.config.settings import nested
 from asr_train.core.schema import flatten
+from asr_train.export.formats import EXTRAS, FORMATS, MODELS
 from asr_train.models.families import BUILT_IN, GENERAL
 from asr_train.objectives.config import CONFIGS
 
@@ -46,6 +47,12 @@ No command [writes over your files](faults.md#your-files).
 `DATA` is a path or [URL](remote_data.md) in any [format](data.md#formats). `MODEL` is a model folder, a checkpoint, a
 run folder, or [a recogniser](architectures.md) from Hugging Face. A run folder stands for its `final/`, or else for its
 best checkpoint."""
+
+RUNTIMES_INTRODUCTION = """# Which model goes to which runtime
+
+[Export](export.md) explains each format, and the conditions that some set. What is not listed as carried is lost, and
+an export that would lose it is refused until you leave it out."""
+HEAD_WORDS = {"ctc": "CTC", "transducer": "a transducer", "decoder": "a decoder"}
 
 
 class Setting(NamedTuple):
@@ -259,6 +266,19 @@ def commands_page(notes: dict[str, str]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def runtimes_page() -> str:
+    rows = []
+    for name, entry in FORMATS.items():
+        takes = "<br>".join(MODELS[kind] for kind in entry.takes)
+        carries = [f"`{method}`" for method in entry.methods if not method.endswith("greedy")]
+        for key, heads in entry.carries.items():
+            carries.append(f"{EXTRAS[key].capitalize()}, for {' or '.join(HEAD_WORDS[head] for head in heads)}")
+        has_int8 = "Yes" if "int8" in entry.options else "No"
+        rows.append([f"`{name}`", entry.runtime, takes, "<br>".join(carries) or "Nothing", has_int8, entry.lacks])
+    header = ["`--format`", "Runtime", "Takes", "Carries, beside greedy search", "`--int8`", "What differs"]
+    return "\n\n".join([NOTICE, RUNTIMES_INTRODUCTION, table(header, rows)]) + "\n"
+
+
 def pages() -> dict[Path, str]:
     """The text of each generated page."""
     descriptions = yaml.safe_load((DOCS / "descriptions.yaml").read_text())
@@ -271,6 +291,7 @@ def pages() -> dict[Path, str]:
     return {
         DOCS / "settings.md": settings_page(descriptions["settings"], settings),
         DOCS / "commands.md": commands_page(descriptions["commands"]),
+        DOCS / "runtimes.md": runtimes_page(),
     }
 
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from itertools import starmap
 from numbers import Number
 from typing import Any, TypeVar, overload
@@ -17,10 +16,9 @@ from asr_train.api.samples import has_its_rate, mono_samples
 from asr_train.api.streaming import Stream
 from asr_train.api.tables import is_table
 from asr_train.core.errors import UserError
-from asr_train.core.schema import build
-from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.inference import stream
-from asr_train.inference.config import USUAL_CHUNK_MS, DecodingConfig, goes_with
+from asr_train.core.utterance import SAMPLE_RATE, AudioRef
+from asr_train.inference.config import goes_with
+from asr_train.inference.corpus import open_stream
 from asr_train.inference.options import ModelChoice
 from asr_train.inference.transcriber import Transcriber
 from asr_train.inference.transcribing import OpenModel, open_for_decoding
@@ -76,16 +74,11 @@ class LoadedModel:
     def stream(
         self, chunk_ms: int | None = None, sample_rate: int = SAMPLE_RATE, endpoint_ms: int | None = None
     ) -> Stream:
-        """Opens a stream for audio that is still arriving. By default its chunks are as loaded, or of 320 ms."""
+        """Opens a stream for audio that is still arriving. By default its chunks are as loaded, or the usual ones."""
         _require_rate(sample_rate)
-        settings = asdict(self._transcriber.config)
-        settings["chunk_ms"] = settings["chunk_ms"] or USUAL_CHUNK_MS
-        if chunk_ms is not None:
-            settings["chunk_ms"] = chunk_ms
-        if endpoint_ms is not None:
-            settings["endpoint_ms"] = endpoint_ms
-        transcriber = self._transcriber.with_options(build(DecodingConfig, settings))
-        return Stream(stream.Stream(transcriber, self._opened.forward), sample_rate)
+        given = {"chunk_ms": chunk_ms, "endpoint_ms": endpoint_ms}
+        transcriber = self._transcriber.for_a_stream(**{key: each for key, each in given.items() if each is not None})
+        return Stream(open_stream(transcriber, self._opened.forward), sample_rate)
 
     def _settings_with(self, changes: dict[str, Any]) -> dict[str, Any]:
         """The settings given to `load`, with a call's. Those of another search go with it."""
@@ -146,9 +139,9 @@ def _is_one_clip(audio: Any) -> bool:
     return bool(audio) and isinstance(audio[0], Number)
 
 
-def _as_clip(audio: Any, sample_rate: int) -> str | np.ndarray:
+def _as_clip(audio: Any, sample_rate: int) -> AudioRef | np.ndarray:
     if isinstance(audio, str | os.PathLike):
-        return os.fspath(audio)
+        return AudioRef(os.fspath(audio))
     if has_its_rate(audio):
         audio, sample_rate = audio
         _require_rate(sample_rate)

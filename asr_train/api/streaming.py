@@ -8,7 +8,7 @@ import soxr
 from asr_train.api.samples import single_channel
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.inference import stream
+from asr_train.inference.corpus import AnyStream
 from asr_train.inference.transcript import Transcript
 from asr_train.search.hypothesis import Segment
 from asr_train.text.scripts import join
@@ -17,7 +17,7 @@ from asr_train.text.scripts import join
 class Stream:
     """One recording or microphone. `LoadedModel.stream` makes it."""
 
-    def __init__(self, inner: stream.Stream, sample_rate: int) -> None:
+    def __init__(self, inner: AnyStream, sample_rate: int) -> None:
         self._inner = inner
         self._resampler = soxr.ResampleStream(sample_rate, SAMPLE_RATE, 1)
         self._is_finished = False
@@ -36,6 +36,14 @@ class Stream:
         if self._is_finished:
             return ""
         return self._inner.partial.text
+
+    @property
+    def settled(self) -> str:
+        """All text so far that will not change."""
+        texts = [each.text for each in self.segments]
+        if not self._is_finished:
+            texts.append(self._inner.settled)
+        return join(texts)
 
     @property
     def text(self) -> str:

@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,7 +31,7 @@ from asr_train.core.errors import UserError
 from asr_train.core.logs import logging_to_screen
 from asr_train.export.formats import ExportOptions
 from asr_train.inference.cutting import Limits
-from asr_train.inference.options import DecodingOptions
+from asr_train.inference.options import EACH_CHANNEL, DecodingOptions
 from asr_train.models.locating import forget_branches
 from asr_train.scoring import results
 from asr_train.tools import adapt as adapting
@@ -42,10 +43,17 @@ logger = logging.getLogger(__name__)
 
 
 def transcribe(model: PathLike, data: Data, *, nbest: int | None = None, **options: Any) -> list[dict[str, Any]]:
-    """Returns the rows that `asr-train transcribe --json` prints. The options are those of `evaluate`."""
+    """Returns the rows that `asr-train transcribe --json` prints. The options are those of `evaluate`.
+
+    With `channel="each"`, each channel is a speaker.
+    """
+    each_channel = options.get("channel") == EACH_CHANNEL
+    if each_channel:
+        del options["channel"]
     given = split_options(model, options)
+    settings = replace(given.decoding, each_channel=each_channel)
     with logging_to_screen():
-        found = decoding.transcribe(given.model, paths_of(data), given.reading, given.decoding, True, nbest)
+        found = decoding.transcribe(given.model, paths_of(data), given.reading, settings, True, nbest)
         return [row for corpus in found for row in corpus.json_rows(nbest)]
 
 

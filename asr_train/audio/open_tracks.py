@@ -15,19 +15,21 @@ from asr_train.core.utterance import AudioRef
 
 _MOST_TRACKS = 16  # a batch of windows reads several recordings in turn
 
+_Key = tuple[AudioRef, Hashable]  # a recording and its version
+
 
 class _Shelf:
     """The open tracks of one process, the most recently used last. One that a thread is reading is off the shelf."""
 
     def __init__(self) -> None:
-        self._tracks: dict[Hashable, Track] = {}
+        self._tracks: dict[_Key, Track] = {}
         self._lock = threading.Lock()
 
-    def take(self, key: Hashable) -> Track | None:
+    def take(self, key: _Key) -> Track | None:
         with self._lock:
             return self._tracks.pop(key, None)
 
-    def put(self, key: Hashable, track: Track) -> None:
+    def put(self, key: _Key, track: Track) -> None:
         with self._lock:
             dropped = self._tracks.pop(key, None)
             self._tracks[key] = track
@@ -35,6 +37,12 @@ class _Shelf:
                 dropped = self._tracks.pop(next(iter(self._tracks)))
         if dropped:
             dropped.close()
+
+    def close(self, path: str) -> None:
+        with self._lock:
+            dropped = [self._tracks.pop(key) for key in list(self._tracks) if key[0].path == path]
+        for track in dropped:
+            track.close()
 
 
 _SHELVES: dict[int, _Shelf] = {}  # by process, since a forked one shares its parent's positions in files
@@ -60,6 +68,11 @@ def open_track(file: BinaryIO, ref: AudioRef) -> Iterator[Track]:
         shelf.put(key, track)
     else:
         track.close()
+
+
+def close_tracks(path: str) -> None:
+    """Lets go of a file, whose bytes would otherwise outlast its removal."""
+    _SHELVES.setdefault(os.getpid(), _Shelf()).close(path)
 
 
 def _version(file: BinaryIO, ref: AudioRef) -> Hashable:

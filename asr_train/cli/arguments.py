@@ -7,6 +7,8 @@ from typing import Any
 from asr_train.data.loading.workers import MOST_PROCESSES
 from asr_train.export.formats import FORMATS
 from asr_train.inference.methods import METHODS
+from asr_train.inference.options import EACH_CHANNEL
+from asr_train.serving.limits import Limits
 from asr_train.text.normalise import NAMED
 
 _DATA = "a manifest, folder or shard list in any known format"
@@ -43,6 +45,20 @@ def _chunk(text: str) -> int | str:
         return text
     if not (text.isdecimal() and 0 < int(text) <= 60_000):
         raise argparse.ArgumentTypeError(f"{text} is neither a whole number from 1 to 60000 nor `none`")
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 2**16):
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number from 0 to 65535")
+    return int(text)
+
+
+def _channel(text: str) -> int | str:
+    if text == EACH_CHANNEL:
+        return text
+    if not (text.isdecimal() and int(text) < 64):
+        raise argparse.ArgumentTypeError(f"invalid choice: {text} is neither a whole number from 0 to 63 nor `each`")
     return int(text)
 
 
@@ -115,7 +131,8 @@ def command_parser() -> argparse.ArgumentParser:
     sub.add_argument("--skip-unusable", action="store_true", help="leave out unusable utterances instead of stopping")
 
     summary = "print ID<TAB>text for each utterance"
-    sub = command("transcribe", "model_commands:transcribe", summary, _running_a_model, _json)
+    sub = command("transcribe", "model_commands:transcribe", summary, _model, _decoding, _json)
+    _reading(sub, takes_each_channel=True)
     sub.add_argument("data", nargs="+", metavar="INPUT", help=f"an audio file, {_DATA}, or - for a raw stream")
     sub.add_argument(
         "--sample-rate", type=positive(int, 384_000), metavar="HZ", help="the rate of a raw stream (default: 16000)"
@@ -164,6 +181,22 @@ def command_parser() -> argparse.ArgumentParser:
         "--normaliser", choices=list(NAMED), help="how both texts are normalised (default: the model's own)"
     )
     _placing(group)
+
+    summary = "serve a model through OpenAI's transcription protocol"
+    sub = command("serve", "serve_command:serve", summary, _model)
+    _decoding(sub, in_batches=False)
+    sub.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    sub.add_argument("--port", type=_port, default=8000, metavar="N", help="0 takes a free one (default: 8000)")
+    group = sub.add_argument_group("limits")
+    for name, kind, meaning in (
+        ("max_megabytes", float, "the size of a request"),
+        ("max_minutes", float, "the length of a file's audio"),
+        ("max_requests", int, "the requests that may run or wait at once"),
+        ("max_streams", int, "the WebSockets that may be open at once"),
+    ):
+        usual = getattr(Limits, name)
+        flag = f"--{name.replace('_', '-')}"
+        group.add_argument(flag, type=positive(kind), default=usual, metavar="N", help=f"{meaning} (default: {usual})")
 
     summary = "score several models on several sets, against the first model"
     sub = command("compare", "compare_command:compare", summary, _opening, _decoding, _reading, _json, _grouping)
@@ -279,13 +312,16 @@ def _running_a_model(parser: argparse.ArgumentParser) -> None:
     _reading(parser)
 
 
-def _reading(parser: argparse.ArgumentParser) -> None:
+def _reading(parser: argparse.ArgumentParser, takes_each_channel: bool = False) -> None:
     group = parser.add_argument_group("reading data")
     group.add_argument("--format", help="the manifest's format (default: recognised by content)")
     group.add_argument("--audio-root", metavar="FOLDER", help="where the audio is now, if it was moved")
-    group.add_argument(
-        "--channel", type=int, choices=range(64), metavar="N", help="the channel to use, from 0 (default: mix all)"
-    )
+    if takes_each_channel:
+        meaning = "the channel to use, from 0, or `each` to take each for a speaker (default: mix all)"
+        group.add_argument("--channel", type=_channel, metavar="N", help=meaning)
+    else:
+        meaning = "the channel to use, from 0 (default: mix all)"
+        group.add_argument("--channel", type=int, choices=range(64), metavar="N", help=meaning)
     _choosing(group)
     group.add_argument("--allow-commands", action="store_true", help="run shell commands that give audio")
     group.add_argument("--allow-remote", action="store_true", help="fetch the URLs that a manifest's rows name")
@@ -302,7 +338,7 @@ def _choosing(group: argparse._ActionsContainer) -> None:
     )
 
 
-def _decoding(parser: argparse.ArgumentParser) -> None:
+def _decoding(parser: argparse.ArgumentParser, in_batches: bool = True) -> None:
     group = parser.add_argument_group("decoding", "By default as the model folder says.")
     group.add_argument("--method", choices=list(METHODS), help="the search; greedy uses the model's first head")
     group.add_argument("--beam", type=int, metavar="N", help="the hypotheses that a beam search keeps")
@@ -326,13 +362,16 @@ def _decoding(parser: argparse.ArgumentParser) -> None:
         "--language",
         help="of the speech, or `auto` to detect it (default: that of the row, else that of the model, else detected)",
     )
+    _placing(group)
+    if not in_batches:
+        parser.set_defaults(batch_seconds=None, workers=None, channel=None)
+        return
     group.add_argument(
         "--batch-seconds",
         type=positive(float),
         metavar="X",
         help="the audio in a batch, with its padding (default: 120, or for Whisper more if memory allows)",
     )
-    _placing(group)
     group.add_argument(
         "--workers",
         type=workers,

@@ -8,7 +8,7 @@ from dataclasses import fields
 from asr_train.core.errors import duration
 from asr_train.data.formats.source import ReadOptions
 from asr_train.inference.config import DecodingConfig
-from asr_train.inference.options import DecodingOptions
+from asr_train.inference.options import EACH_CHANNEL, DecodingOptions
 from asr_train.tools import corpora
 
 
@@ -37,7 +37,7 @@ def read_options(options: Namespace) -> ReadOptions:
     return ReadOptions(
         format=options.format,
         audio_root=options.audio_root,
-        channel=options.channel,
+        channel=None if options.channel == EACH_CHANNEL else options.channel,
         allow_commands=options.allow_commands,
         allow_remote=options.allow_remote,
         columns=options.columns,
@@ -50,4 +50,4 @@ def decoding_options(options: Namespace) -> DecodingOptions:
     flags = {field.name: getattr(options, field.name, None) for field in fields(DecodingConfig)}
     flags["language"] = options.language
     given = {name: value for name, value in flags.items() if value is not None}
-    return DecodingOptions(given, options.batch_seconds, options.workers)
+    return DecodingOptions(given, options.batch_seconds, options.workers, options.channel == EACH_CHANNEL)

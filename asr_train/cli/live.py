@@ -13,7 +13,7 @@ import soxr
 from asr_train.audio.raw import raw_samples
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.inference.stream import Stream
+from asr_train.inference.corpus import AnyStream
 from asr_train.inference.transcript import Transcript
 from asr_train.storage.files import finite
 from asr_train.storage.id_lines import id_line
@@ -45,13 +45,13 @@ def require_only_the_stream(options: Namespace) -> None:
         raise UserError("Standard input is a terminal. Pipe audio in, as from `arecord -t raw -f S16_LE -r 16000`.")
 
 
-def print_live(stream: Stream, sample_rate: int | None, as_json: bool) -> None:
+def print_live(stream: AnyStream, sample_rate: int | None, as_json: bool) -> None:
     """Feeds standard input to the stream, and prints its segments until the input ends."""
     printer = _Printer(as_json)
     with suppress(KeyboardInterrupt):  # which is how a microphone is stopped
         for samples in _read_samples(sample_rate or SAMPLE_RATE):
             printer.ended(stream.accept(samples))
-            printer.partial(stream.partial)
+            printer.partial(stream.partial, stream.settled)
     printer.ended(stream.finish())
 
 
@@ -69,11 +69,13 @@ class _Printer:
         self.as_json = as_json
         self.number = 1
         self.shown = ""
+        self.settled = ""
 
-    def partial(self, segment: Transcript) -> None:
-        if segment.text == self.shown:
+    def partial(self, segment: Transcript, settled: str) -> None:
+        if segment.text == self.shown and (settled == self.settled or not self.as_json):
             return
         self.shown = segment.text
+        self.settled = settled
         if self.as_json:
             self._print_json(segment, is_final=False)
         elif sys.stderr.isatty():
@@ -93,9 +95,12 @@ class _Printer:
                 print(id_line(str(self.number), segment.text), end="", flush=True)
             self.number += 1
             self.shown = ""
+            self.settled = ""
 
     def _print_json(self, segment: Transcript, is_final: bool) -> None:
         entry = {"id": str(self.number), "final": is_final, "text": segment.text}
+        if not is_final:
+            entry["settled"] = self.settled
         if is_final and segment.segments:
             entry |= segment.segments[0]._asdict()
             entry |= finite({"confidence": segment.confidence})

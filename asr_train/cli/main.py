@@ -49,7 +49,7 @@ def train_main(arguments: Sequence[str] | None = None) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     module, function = options.run.split(":")
-    if module in ("train_command", "model_commands") and "LOCAL_RANK" not in os.environ:
+    if module in ("train_command", "model_commands", "serve_command") and "LOCAL_RANK" not in os.environ:
         let_threads_sleep_on_busy_cores()
     ask_for_huge_pages()
     atexit.register(gc.freeze)  # the process need not search its libraries for garbage before it ends

@@ -13,9 +13,9 @@ from asr_train.engine.config import EngineConfig
 from asr_train.engine.launch import processes_to_launch, wants_cpu
 from asr_train.engine.ranks import Ranks, close_process_group
 from asr_train.export.formats import ExportOptions
+from asr_train.inference.corpus import open_stream
 from asr_train.inference.cutting import Limits
 from asr_train.inference.options import ModelChoice
-from asr_train.inference.stream import Stream
 from asr_train.inference.transcribing import choose_device, open_for_decoding
 from asr_train.scoring import results
 from asr_train.tools import adapt as adapting
@@ -37,7 +37,7 @@ def transcribe(options: Namespace) -> int:
     if options.output_format or options.output_dir:
         return _make_subtitles(options)
     corpora = decoding.transcribe(
-        _model_choice(options),
+        model_choice(options),
         options.data,
         read_options(options),
         decoding_options(options),
@@ -58,16 +58,16 @@ def transcribe(options: Namespace) -> int:
 
 def _transcribe_standard_input(options: Namespace) -> None:
     live.require_only_the_stream(options)
-    opened = open_for_decoding(_model_choice(options))
+    opened = open_for_decoding(model_choice(options))
     transcriber = opened.stream_transcriber(decoding_options(options).settings)
-    live.print_live(Stream(transcriber, opened.forward), options.sample_rate, options.json)
+    live.print_live(open_stream(transcriber, opened.forward), options.sample_rate, options.json)
 
 
 def _make_subtitles(options: Namespace) -> int:
     if not options.output_format or options.json:
         raise UserError("Subtitles need --output-format srt or vtt, and no --json.")
     result = decoding.make_subtitles(
-        _model_choice(options),
+        model_choice(options),
         options.data,
         read_options(options),
         decoding_options(options),
@@ -90,7 +90,7 @@ def evaluate(options: Namespace) -> int:
     if options.launched:
         ranks = Ranks(wants_cpu(EngineConfig(device=options.device)))
     result = decoding.evaluate(
-        _model_choice(options, ranks),
+        model_choice(options, ranks),
         options.data,
         read_options(options),
         settings,
@@ -113,7 +113,7 @@ def evaluate(options: Namespace) -> int:
 
 def adapt(options: Namespace) -> None:
     sources = adapting.Sources(options.text, options.glossary, options.valid)
-    model = _model_choice(options)
+    model = model_choice(options)
     result = adapting.adapt(model, options.out, sources, read_options(options), options.language, options.normaliser)
     if options.json:
         print_json(result)
@@ -125,7 +125,7 @@ def align(options: Namespace) -> int:
     """Writes the cuts, and prints what is left out. The exit status is 1 if some recording gave no cut."""
     limits = Limits(options.max_seconds, options.min_confidence)
     result = alignment.align(
-        _model_choice(options), options.data, options.out, read_options(options), decoding_options(options), limits
+        model_choice(options), options.data, options.out, read_options(options), decoding_options(options), limits
     )
     for omission in result.left_out:
         if options.json:
@@ -139,7 +139,7 @@ def align(options: Namespace) -> int:
 def audit(options: Namespace) -> int:
     """Prints the transcripts, worst first. The exit status is 1 if some utterance could not be judged."""
     result = audit_corpus(
-        _model_choice(options),
+        model_choice(options),
         options.data,
         read_options(options),
         decoding_options(options),
@@ -153,7 +153,7 @@ def audit(options: Namespace) -> int:
     return int(not result.is_complete)
 
 
-def _model_choice(options: Namespace, ranks: Ranks | None = None) -> ModelChoice:
+def model_choice(options: Namespace, ranks: Ranks | None = None) -> ModelChoice:
     """Chooses the model's device, and sets the process's allocator for it."""
     device = ranks.device if ranks else choose_device(options.device)
     if device.type == "cpu":

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import yaml
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.export.base import Exporter, ExportRequest, Written

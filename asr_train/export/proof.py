@@ -11,15 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 import soundfile
-import torch
 
 from asr_train.audio.reading import load
-from asr_train.core.batch import FILLER, Batch, Row
 from asr_train.core.errors import Disagreement
 from asr_train.core.utterance import SAMPLE_RATE, AudioRef
-from asr_train.data.loading.evaluation import EvaluationBatch
 from asr_train.export.copying import PROGRAM
-from asr_train.inference.corpus import transcribe_batch
+from asr_train.inference.corpus import transcribe_samples
 from asr_train.inference.transcriber import Transcriber, plain_forward
 from asr_train.scoring.error_rates import Pair, count_errors
 
@@ -59,9 +56,7 @@ def expected_of(transcriber: Transcriber, clips: Sequence[np.ndarray]) -> list[E
     transcriber = transcriber.with_options(confidence=True)
     expected = []
     for clip in clips:
-        row = Row(FILLER.utterance._replace(language=transcriber.language), len(clip), place=0)
-        batch = EvaluationBatch(Batch.of([torch.from_numpy(clip)], [row]), [], [])
-        transcript = transcribe_batch(batch, transcriber, plain_forward(transcriber.model)).transcripts[0]
+        transcript = transcribe_samples(transcriber, plain_forward(transcriber.model), None, clip)
         if transcript.text and transcript.confidence >= _LEAST_CONFIDENCE:
             expected.append(Expected(clip, transcript.text))
     return expected

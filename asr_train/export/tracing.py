@@ -19,7 +19,7 @@ from asr_train.models.heads.transducer.head import TransducerHead
 Inputs = Callable[[Batch], dict[str, Tensor]]  # makes a graph's inputs, by name, from test signals
 
 _MOST_BYTES_COMPARED = 400 << 20
-_MOST_BYTES_IN_A_FILE = 1 << 30  # ONNX allows twice that, but holds it all in memory twice to write it
+_MOST_BYTES_IN_A_FILE = 512 << 20  # ONNX allows 2 GB, but holds it in memory several times to write it
 
 
 class TracedBatch(NamedTuple):

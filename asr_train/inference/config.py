@@ -14,6 +14,7 @@ from asr_train.storage.files import checksum
 from asr_train.storage.local_paths import is_label
 
 USUAL_CHUNK_MS = 320  # for a stream, if no size is given or stored
+OFFLINE_CHUNK_MS = 1000  # the same for a model that must decode its last seconds again for each chunk
 # The settings that act only together with another: that one's key, and its name in a message.
 _NEEDS = {
     "lm_weight": ("lm", "language model"),
@@ -67,11 +68,6 @@ class DecodingConfig:
             raise UserError("word_bonus acts only with a language model of words, in an ARPA file. Leave it out.")
         if self.beam > _MOST_PATHS:
             raise UserError(f"The beam is {self.beam}, and may be at most {_MOST_PATHS}.")
-        if self.chunk_ms and (self.has_lexicon or self.method not in methods_with("chunk_ms")):
-            raise UserError(
-                f"A stream is decoded by {', '.join(methods_with('chunk_ms'))}, and without an ARPA file. "
-                "Choose one of those, or leave out the chunk size (chunk_ms)."
-            )
         if len(self.hotwords) > MOST_PHRASES:
             raise UserError(f"There may be {MOST_PHRASES:,} hotwords. Keep those that the model misses.")
         for phrase in self.hotwords:

@@ -1,7 +1,7 @@
 """The one path from a corpus to its transcripts, for validation, a teacher's labels, the commands and Python."""
 
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -13,12 +13,13 @@ import torch
 from asr_train.audio.levels import audible, cut_at_pauses, part_of, read_after
 from asr_train.audio.reading import AudioError
 from asr_train.audio.speech import parts_between_long_pauses, speech_parts
-from asr_train.core.batch import Batch
+from asr_train.core.batch import FILLER, Batch, Row
 from asr_train.core.utterance import DEFAULT_BATCH_SECONDS, SAMPLE_RATE, Problem
 from asr_train.data.corpus import Corpus
 from asr_train.data.index.cache import reindexing_after_an_outage
-from asr_train.data.loading.evaluation import Advance, Batching, EvaluationBatch, LongClip, corpus_batches
+from asr_train.data.loading.evaluation import Advance, Batching, EvaluationBatch, LongClip, clip_batches, corpus_batches
 from asr_train.data.targets import TextEncoder
+from asr_train.inference.agreement import AgreeingStream
 from asr_train.inference.languages import Part, sample_of_corpus, with_language
 from asr_train.inference.retrying import transcribe_with_retries
 from asr_train.inference.stream import Stream
@@ -26,8 +27,11 @@ from asr_train.inference.transcriber import Observer, Transcriber
 from asr_train.inference.transcript import Transcript, in_a_row
 from asr_train.longform import Stretch
 from asr_train.models.contract import Forward
+from asr_train.text.scripts import join
 
 _Part = tuple[float, Transcript]  # of a long clip, with its start in seconds
+AnyStream = Stream | AgreeingStream
+Tell = Callable[[str], None]  # is given the text of each part of a long clip, as soon as that is known
 
 
 class Transcribed(NamedTuple):
@@ -79,6 +83,7 @@ def transcribe_batch(
     observer: Observer | None = None,
     advance: Advance = _ignore,
     batch_seconds: float = DEFAULT_BATCH_SECONDS,
+    tell: Tell | None = None,
 ) -> Transcribed:
     """Transcribes a batch, and then its long clips, `batch_seconds` of them at a time. Only speech gets text.
 
@@ -97,7 +102,7 @@ def transcribe_batch(
         except AudioError as error:
             unreadable.append(error.as_problem(clip.row.utterance.id))
     most_rows = max(int(batch_seconds * SAMPLE_RATE // transcriber.model.longest_clip), len(in_parts))
-    results = _in_parts(in_parts, most_rows, transcriber, forward, advance)
+    results = _in_parts(in_parts, most_rows, transcriber, forward, advance, tell)
     for (clip, _), result in zip(in_parts, results, strict=True):
         if isinstance(result, AudioError):
             unreadable.append(result.as_problem(clip.row.utterance.id))
@@ -107,11 +112,29 @@ def transcribe_batch(
     return Transcribed(spelt, unreadable)
 
 
+def transcribe_samples(
+    transcriber: Transcriber, forward: Forward, language: str | None, samples: np.ndarray
+) -> Transcript:
+    """The transcript of one clip in memory, whose row has this language."""
+    row = Row(FILLER.utterance._replace(language=transcriber.language or language), len(samples), place=0)
+    (loaded,) = clip_batches([row], [partial(part_of, samples)], transcriber.model, Batching())
+    return transcribe_batch(loaded, transcriber, forward).transcripts[0]
+
+
+def open_stream(transcriber: Transcriber, forward: Forward, language: str | None = None) -> AnyStream:
+    """A stream for one recording, whose row has this language. The transcriber must have a chunk size."""
+    if transcriber.has_session:
+        return Stream(transcriber, forward, language)
+    offline = transcriber.with_options(replace(transcriber.config, chunk_ms=None), confidence=True, word_times=True)
+    return AgreeingStream(partial(transcribe_samples, offline, forward, language), transcriber.config)
+
+
 def _short_clips(
     batch: Batch, transcriber: Transcriber, forward: Forward, observer: Observer | None
 ) -> tuple[dict[int, Transcript], list[_Spoken]]:
     """The transcripts of the clips that the model takes whole, by their `place`; and the other clips."""
     detector = transcriber.detector(forward)
+    needs_a_stream = transcriber.streams and not transcriber.has_session
     clips = []
     whole = []
     for number, (row, waveform) in enumerate(zip(batch.rows, batch.waveforms.numpy(), strict=True)):
@@ -119,7 +142,7 @@ def _short_clips(
         spans = [(0, row.samples)]
         if transcriber.config.detects_speech:
             spans = speech_parts(waveform[: row.samples])
-        if spans == [(0, row.samples)] and not detector.changes_language(clip):
+        if spans == [(0, row.samples)] and not needs_a_stream and not detector.changes_language(clip):
             whole.append(number)
         clips.append((clip, spans))
     found = _of_rows(batch, whole, transcriber, forward, observer)
@@ -156,14 +179,26 @@ def _spans_of_long_clip(clip: LongClip, transcriber: Transcriber) -> list[tuple[
 
 
 def _in_parts(
-    clips: list[_Spoken], most_rows: int, transcriber: Transcriber, forward: Forward, advance: Advance
+    clips: list[_Spoken],
+    most_rows: int,
+    transcriber: Transcriber,
+    forward: Forward,
+    advance: Advance,
+    tell: Tell | None,
 ) -> list[Transcript | AudioError]:
     """Transcribes each part as a clip of its own, and joins each clip's transcripts at their times."""
     if transcriber.streams:  # a stream hears everything, and finds the speech itself
         clips = [_Spoken(clip, [Part(0, clip.row.samples, clip.row.utterance.language)]) for clip, _ in clips]
     pieces = [_piece(clip, part) for clip, parts in clips for part in parts]
     advance(sum(clip.row.samples for clip, _ in clips) - sum(piece.row.samples for piece in pieces))
-    found = iter(_long_clips(pieces, most_rows, transcriber, forward, advance))
+    results = []
+    at_once = most_rows if tell else len(pieces)
+    for first in range(0, len(pieces), max(at_once, 1)):
+        for result in _long_clips(pieces[first : first + at_once], most_rows, transcriber, forward, advance):
+            results.append(result)
+            if tell and not isinstance(result, AudioError):
+                tell(transcriber.speller.text(join(part.text for _, part in result)))
+    found = iter(results)
     return [_joined(each, list(islice(found, len(each.parts))), transcriber) for each in clips]
 
 
@@ -215,7 +250,7 @@ def _as_part(stretch: Stretch) -> _Part:
 
 
 def _as_a_stream(clip: LongClip, transcriber: Transcriber, forward: Forward, advance: Advance) -> list[_Part]:
-    stream = Stream(transcriber, forward, clip.row.utterance.language)
+    stream = open_stream(transcriber, forward, clip.row.utterance.language)
     longest = transcriber.model.longest_clip
     segments = []
     for start in range(0, clip.row.samples, longest):

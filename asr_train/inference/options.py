@@ -7,6 +7,8 @@ from typing import Any
 from asr_train.core.errors import UserError
 from asr_train.data.loading.workers import MOST_PROCESSES
 
+EACH_CHANNEL = "each"
+
 
 @dataclass(frozen=True)
 class ModelChoice:
@@ -26,6 +28,7 @@ class DecodingOptions:
     settings: Mapping[str, Any] = field(default_factory=dict)  # `language`, and changes of the model's own
     batch_seconds: float | None = None  # by default, what the model and the device have room for
     workers: int | None = None  # processes that read the audio; by default, some beside a GPU
+    each_channel: bool = False  # is a speaker, and is transcribed apart
 
     def __post_init__(self) -> None:
         if self.batch_seconds is not None and not self.batch_seconds > 0:

@@ -14,6 +14,7 @@ from asr_train.inference.transcript import Transcript
 from asr_train.models.contract import Forward
 from asr_train.search.hypothesis import Emission, Segment
 from asr_train.search.word_times import Clock, emitted_words, word_ends
+from asr_train.text.scripts import join
 
 LONGEST_SEGMENT_MS = 30_000
 # A word is kept if there is speech this near to its tokens, in seconds. A model writes later than it hears.
@@ -26,7 +27,10 @@ class Stream:
 
     def __init__(self, transcriber: Transcriber, forward: Forward, language: str | None = None) -> None:
         """`language` is that of the recording's row, if it has one."""
-        self._session = transcriber.open_stream(language)
+        session = transcriber.open_session(language)
+        assert session
+        self._session = session
+        self._is_greedy = transcriber.options.beam is None
         self._forward = forward
         self._tokenizer = transcriber.model.tokenizer
         self._speller = transcriber.speller
@@ -49,6 +53,13 @@ class Stream:
         """The segment that has not ended. A beam search may still change its words."""
         best = self._session.best()
         return self._transcript(self._spoken([*self._carried, *best.emissions]), best.score)
+
+    @property
+    def settled(self) -> str:
+        """The text since the last segment that will not change. The last word may yet grow, or be respelt."""
+        if not self._is_greedy or self._speller.terms:
+            return ""
+        return join(word.word for word in (self.partial.words or [])[:-1])
 
     def finish(self) -> list[Transcript]:
         """Decodes the rest of the audio, and returns the last segments."""

@@ -3,6 +3,7 @@
 import html
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from asr_train.core.errors import UserError, suggest
 from asr_train.inference.cue_words import CueWord, cue_words, text_of
@@ -15,6 +16,7 @@ KINDS = {
     "srt": Kind("subtitles", rb"1\n\d\d+:\d\d:\d\d,\d{3} --> "),
     "vtt": Kind("subtitles", rb"WEBVTT\n\n"),
 }
+_SPEAKER_TAGS = {"srt": "[{}] ", "vtt": "<v {}>"}
 LINE_WIDTH = 42  # a Chinese or Japanese character counts as two
 LONGEST_CUE = 7.0  # seconds
 SHORTEST_CUE = 1.0
@@ -24,11 +26,26 @@ _WORDS_SEARCHED = 200  # for a cut, at the start of a long stretch
 _NEVER = -9.0  # the fitness of a cut before a closing mark
 
 
+class Turn(NamedTuple):
+    speaker: str  # the number of a channel, or empty if channels are not told apart
+    words: list[CueWord]
+
+    @property
+    def segment(self) -> Segment:
+        return Segment(self.words[0].start, self.words[-1].end, text_of(self.words))
+
+
+def turns_of(channels: Sequence[tuple[Sequence[Word], Sequence[Segment]]]) -> list[Turn]:
+    """The groups of words of all channels, in the order in which they begin."""
+    turns = [Turn(str(number), group) for number, channel in enumerate(channels) for group in _groups(*channel)]
+    return sorted(turns, key=lambda turn: turn.words[0].start)
+
+
 def segments_of(words: Sequence[Word] | None, segments: list[Segment] | None) -> list[Segment] | None:
     """Returns the model's own segments, or else its words in groups. None if there are no times."""
     if segments is not None or words is None:
         return segments
-    return [Segment(group[0].start, group[-1].end, text_of(group)) for group in _groups(words, ())]
+    return [Turn("", group).segment for group in _groups(words, ())]
 
 
 def require_possible(kind: str, has_times: bool) -> None:
@@ -38,17 +55,23 @@ def require_possible(kind: str, has_times: bool) -> None:
         raise UserError("This model gives no times, which are needed for subtitles. Use Whisper, CTC or a transducer.")
 
 
-def subtitles(words: Sequence[Word], segments: Sequence[Segment], kind: str, seconds: float) -> Iterator[str]:
-    """Yields the lines of a subtitle file, for a recording that lasts so many seconds."""
+def subtitles(
+    words: Sequence[Word], segments: Sequence[Segment], kind: str, seconds: float, turns: Sequence[Turn] | None = None
+) -> Iterator[str]:
+    """Yields the lines of a subtitle file, for a recording that lasts so many seconds. Turns are its cues, if given."""
     if kind == "vtt":
         yield "WEBVTT\n\n"
-    groups = _groups(words, segments)
-    limits = [group[0].start for group in groups[1:]] + [seconds]
-    for number, (group, limit) in enumerate(zip(groups, limits, strict=False), 1):
+    if turns is None:
+        turns = [Turn("", group) for group in _groups(words, segments)]
+    limits = [turn.words[0].start for turn in turns[1:]] + [seconds]
+    for number, ((speaker, group), limit) in enumerate(zip(turns, limits, strict=False), 1):
         start = group[0].start
         wanted_end = max(group[-1].end + _LINGERING, start + SHORTEST_CUE)
         end = max(min(wanted_end, limit), start + 0.001)
         text = "\n".join(_escaped(line, kind) for line in _lines(group))
+        if speaker:
+            end = max(end, group[-1].end)  # speakers may overlap
+            text = _SPEAKER_TAGS[kind].format(speaker) + text
         if kind == "srt":
             yield f"{number}\n"
         yield f"{_clock(start, kind)} --> {_clock(end, kind)}\n{text}\n\n"

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -10,9 +10,10 @@ import torch
 from asr_train import longform
 from asr_train.core.batch import Batch, Row
 from asr_train.core.errors import UserError
+from asr_train.core.schema import build
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.loading.evaluation import Batching, LongClip
-from asr_train.inference.config import DecodingConfig
+from asr_train.inference.config import OFFLINE_CHUNK_MS, USUAL_CHUNK_MS, DecodingConfig
 from asr_train.inference.languages import LanguageDetector, detect_rows
 from asr_train.inference.methods import METHODS, biased_method, heads_used
 from asr_train.inference.scripts import search_in_script
@@ -81,7 +82,10 @@ class Transcriber:
 
         settings = METHODS[config.method].settings
         for_scorers = config
+        self.prompt = ""
+        self._phrases_in_the_prompt: Sequence[str] = ()
         if config.hotwords and "hotword_weight" not in settings:
+            self._phrases_in_the_prompt = config.hotwords
             self.head = self._prompted(heads)
             for_scorers = replace(config, hotwords=[])
         if config.has_lexicon and not self.head.takes_lexicon:
@@ -90,7 +94,7 @@ class Transcriber:
             )
         self.speller = Speller(config.spellings)
         if scorers is None:
-            built = (build(for_scorers, model.tokenizer, name) for build in SCORERS)
+            built = (make(for_scorers, model.tokenizer, name) for make in SCORERS)
             scorers = [scorer for scorer in built if scorer]
         self.options = SearchOptions(
             beam=config.beam if "beam" in settings else None,
@@ -99,8 +103,7 @@ class Transcriber:
         )
 
         self.streams = config.chunk_ms is not None
-        if self.streams:
-            self.open_stream()  # to refuse now what it would refuse later
+        self.has_session = self.open_session() is not None
         self.timing_head = self._timing_head(heads) if word_times else None
 
     @property
@@ -113,6 +116,8 @@ class Transcriber:
     @property
     def long_form(self) -> longform.WindowDecoder | None:
         """What decodes long audio a window at a time, if the searching head can do that."""
+        if self.streams:
+            return None
         return longform.window_decoder(self.model, self.head, self.search, self.timing_head)
 
     def fitted(self, batching: Batching) -> Batching:
@@ -140,7 +145,10 @@ class Transcriber:
         scorers = None
         if _have_equal_scorers(config, self.config):
             scorers = self.options.scorers
-        return Transcriber(self.model, config, confidence, word_times, language=self.language, scorers=scorers)
+        other = Transcriber(self.model, config, confidence, word_times, language=self.language, scorers=scorers)
+        if self.prompt:
+            return other.told(self.prompt) or other
+        return other
 
     def with_language(self, language: str | None, model: Recogniser) -> "Transcriber":
         """A transcriber with the same options for a call that names this language, with the model for that."""
@@ -159,17 +167,33 @@ class Transcriber:
         other.language_bonus = self.detector(forward).bonus_of_corpus(clips)
         return other
 
-    def open_stream(self, language: str | None = None) -> StreamSession:
-        """A session for one recording, whose row has this language. The config must have a chunk size."""
-        assert self.config.chunk_ms
+    def for_a_stream(self, **changes: Any) -> "Transcriber":
+        """A transcriber with these settings changed. Unless one is given or stored, it has the usual chunk size."""
+        settings = asdict(self.config) | changes
+        if settings["chunk_ms"] is not None:
+            return self.with_options(build(DecodingConfig, settings))
+        usual = self.with_options(build(DecodingConfig, settings | {"chunk_ms": USUAL_CHUNK_MS}))
+        if usual.has_session:
+            return usual
+        return usual.with_options(replace(usual.config, chunk_ms=OFFLINE_CHUNK_MS))
+
+    def told(self, text: str) -> "Transcriber | None":
+        """A copy whose model takes this for what was said before the audio. None if it takes no prompt."""
+        prompted = self.head.prompted([*self._phrases_in_the_prompt, text], self.model.tokenizer)
+        if not prompted:
+            return None
+        other = copy.copy(self)
+        other.head = prompted
+        other.prompt = text
+        return other
+
+    def open_session(self, language: str | None = None) -> StreamSession | None:
+        """A session for one recording, whose row has this language. None unless model and search read chunks."""
+        config = self.config
+        if not config.chunk_ms or config.has_lexicon or "chunk_ms" not in METHODS[config.method].settings:
+            return None
         options = self.options._replace(banned=self.model.foreign_tokens(self.language or language))
-        session = self.model.open_stream(self.head, options, self.config.chunk_ms)
-        if session is None:
-            raise UserError(
-                "This model cannot decode in chunks or streams. That needs a Conformer that was trained with "
-                "model.streaming=true."
-            )
-        return session
+        return self.model.open_stream(self.head, options, config.chunk_ms)
 
     def of_batch(self, model: Recogniser, batch: Batch, observer: Observer | None = None) -> list[Transcript]:
         """Transcribes each row. It is called through a `Forward`."""
@@ -210,15 +234,16 @@ class Transcriber:
 
     def _encode(self, model: Recogniser, batch: Batch, observer: Observer | None) -> tuple[Encoded, Batch]:
         """The encoding for the search, and the batch with the languages that were detected."""
-        if self.streams:
-            encoded = self.open_stream().encode_clips(batch)
+        session = self.open_session()
+        if session:
+            encoded = session.encode_clips(batch)
         else:
             is_for_loss = observer is not None and model.shares_encoding
             encoded = model.encode_batch(batch, for_search=not is_for_loss)
         encoded, batch = detect_rows(model, encoded, batch, self.language_bonus)
         if observer:
             for_loss = encoded
-            if self.streams or not model.shares_encoding:
+            if session or not model.shares_encoding:
                 for_loss = model.encode_batch(batch)
             observer(model, for_loss, batch)
         return encoded, batch

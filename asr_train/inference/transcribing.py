@@ -29,8 +29,9 @@ from asr_train.engine.machine import require_working_gpu, unusable_gpu
 from asr_train.engine.memory import decoding_room
 from asr_train.engine.precision import named_precision
 from asr_train.engine.ranks import Ranks
-from asr_train.inference.config import USUAL_CHUNK_MS, DecodingConfig, stored_decoding
-from asr_train.inference.corpus import transcribe_batch, transcribe_corpus
+from asr_train.inference.channels import channels_of, merged
+from asr_train.inference.config import DecodingConfig, stored_decoding
+from asr_train.inference.corpus import Tell, transcribe_batch, transcribe_corpus
 from asr_train.inference.languages import must_detect
 from asr_train.inference.methods import biased_method
 from asr_train.inference.options import DecodingOptions, ModelChoice
@@ -71,8 +72,9 @@ class OpenModel:
         """Makes a transcriber that decodes in chunks: those asked for, else the stored ones, else the usual ones."""
         if settings.get("chunk_ms") == "none":
             raise UserError("A stream is decoded in chunks. Give their size, such as 320, or leave that option out.")
-        chunk_ms = self.metadata.decoding.get("chunk_ms") or USUAL_CHUNK_MS
-        return self.transcriber({"chunk_ms": chunk_ms, **settings})
+        others = dict(settings)
+        of_streams = {key: others.pop(key) for key in ("chunk_ms", "endpoint_ms") if key in others}
+        return self.transcriber(others).for_a_stream(**of_streams)
 
     def text_language(self, transcriber: Transcriber) -> str | None:
         """The language whose rules a normaliser follows in rows that name none."""
@@ -113,30 +115,35 @@ class OpenModel:
         seconds = wanted.seconds / batching.topology.processes
         with audio_progress(seconds, is_wanted=batching.topology.rank == 0) as advance:
             for language, part in self._parts_by_weights(corpus, transcriber.language):
-                own, forward = self._in_language(transcriber, language)
+                own, forward = self.in_language(transcriber, language)
                 for batch in transcribe_corpus(part, own, forward, batching, needed, advance=advance):
                     unreadable += batch.unreadable
                     yield batch.transcripts
         warn_of(corpus.name, unreadable, "not transcribed for ")
 
     def transcribe_clips(
-        self, clips: Sequence[str | np.ndarray], transcriber: Transcriber, language: str | None = None
+        self,
+        clips: Sequence[AudioRef | np.ndarray],
+        transcriber: Transcriber,
+        language: str | None = None,
+        are_related: bool = True,
+        tell: Tell | None = None,
     ) -> list[tuple[Transcript, float]]:
-        """Returns the transcript and the seconds of each clip, which is a file's path or mono samples at 16 kHz.
+        """Returns the transcript and the seconds of each clip, which is in a file or is mono samples at 16 kHz.
 
-        A `language` replaces the transcriber's. The clips are taken for one corpus.
+        A `language` replaces the transcriber's. Related clips help to detect each other's language.
         """
-        transcriber, forward = self._in_language(transcriber, _checked(language) or transcriber.language)
+        transcriber, forward = self.in_language(transcriber, _checked(language) or transcriber.language)
         batching = transcriber.fitted(Batching(room=self.room))
         transcripts: dict[int, Transcript] = {}
         try:
             opened = [_open_clip(clip, place, transcriber.language) for place, clip in enumerate(clips)]
             rows = [row for row, _ in opened]
             readers = [read for _, read in opened]
-            if must_detect(transcriber.model, transcriber.language):
+            if are_related and must_detect(transcriber.model, transcriber.language):
                 transcriber = transcriber.among(list(map(LongClip, rows, readers)), forward)
             for loaded in clip_batches(rows, readers, transcriber.model, batching):
-                batch = transcribe_batch(loaded, transcriber, forward, batch_seconds=batching.seconds)
+                batch = transcribe_batch(loaded, transcriber, forward, batch_seconds=batching.seconds, tell=tell)
                 if batch.unreadable:
                     problem = batch.unreadable[0]
                     raise UserError(f"{problem.cause}: {problem.detail}")
@@ -145,13 +152,24 @@ class OpenModel:
             raise UserError(str(error)) from error
         return [(transcripts[row.place], row.samples / SAMPLE_RATE) for row in rows]
 
+    def transcribe_channels(
+        self, audio: AudioRef, transcriber: Transcriber, language: str | None = None
+    ) -> tuple[Transcript, float]:
+        """As `transcribe_clips` for one clip, with each of its channels as a speaker."""
+        try:
+            channels = channels_of(audio)
+        except reading.AudioError as error:
+            raise UserError(str(error)) from error
+        found = self.transcribe_clips(channels, transcriber, language)
+        return merged([transcript for transcript, _ in found]), found[0][1]
+
     def _for_language(self, language: str | None) -> "OpenModel":
         """This model, or the same with the weights for another language."""
         if language and self.model.settings_for_language(language):
             return self.reopen(**self.model.settings_for_language(language))
         return self
 
-    def _in_language(self, transcriber: Transcriber, language: str | None) -> tuple[Transcriber, Forward]:
+    def in_language(self, transcriber: Transcriber, language: str | None) -> tuple[Transcriber, Forward]:
         opened = self._for_language(language)
         if opened.model is not transcriber.model or language != transcriber.language:
             transcriber = transcriber.with_language(language, opened.model)
@@ -249,13 +267,14 @@ def _with_hotwords_listed(settings: Mapping[str, Any]) -> dict[str, Any]:
     return listed
 
 
-def _open_clip(clip: str | np.ndarray, place: int, language: str | None) -> tuple[Row, ReadSamples]:
+def _open_clip(clip: AudioRef | np.ndarray, place: int, language: str | None) -> tuple[Row, ReadSamples]:
     """Returns the clip's row, and the function that reads parts of it."""
     read: ReadSamples
-    if isinstance(clip, str):
-        audio = AudioRef(clip)
-        frames, rate, _ = reading.measure(audio)
-        row = Row(Utterance(clip, audio, language=language), round(frames * SAMPLE_RATE / rate), place=place)
+    if isinstance(clip, AudioRef):
+        recording = reading.measure(clip)
+        _, frames = recording.span(clip)
+        samples = round(frames * SAMPLE_RATE / recording.rate / clip.speed)
+        row = Row(Utterance(clip.place, clip, language=language), samples, place=place)
         read = partial(read_part, row)
     else:
         row = Row(Utterance(f"clip {place}", AudioRef(""), language=language), len(clip), place=place)

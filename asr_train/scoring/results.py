@@ -78,6 +78,9 @@ def describe(result: Result, by_speaker: bool = False) -> str:
     lines.append(edits.format(**result))
     if "hotwords" in result:
         lines.append(_hotwords(result["hotwords"]))
+    if "word_delay" in result:
+        delay = "Delay of words, without computing time: median {median:.2f} s, 95th percentile {p95:.2f} s"
+        lines.append(delay.format(**result["word_delay"]))
     lines.append(f"{_utterances(result)}; normaliser: {result['normaliser']}")
     lines += _group_lines(result, {f"corpus {name}": part for name, part in result["by_corpus"].items()})
     if by_speaker:

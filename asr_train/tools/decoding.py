@@ -13,18 +13,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+import numpy as np
+
 from asr_train.audio.reading import AUDIO_SUFFIXES
 from asr_train.checkpoint.layout import META, find_model
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE, Utterance
-from asr_train.data.corpus import Corpus, keep_apart, transcribed_part, whole_corpus
+from asr_train.data.corpus import Corpus, keep_apart, transcribed_part, warn_of, whole_corpus, without_audio
 from asr_train.data.formats.source import ReadOptions
 from asr_train.data.index.cache import index_of_files
 from asr_train.engine.ranks import Ranks
 from asr_train.inference import subtitles
 from asr_train.inference.config import DecodingConfig
 from asr_train.inference.options import DecodingOptions, ModelChoice
-from asr_train.inference.transcribing import open_for_decoding, require_word_times
+from asr_train.inference.transcriber import Transcriber
+from asr_train.inference.transcribing import OpenModel, open_for_decoding, require_word_times
 from asr_train.inference.transcript import Transcript
 from asr_train.models.store.metadata import METADATA, write_decoding
 from asr_train.scoring import results
@@ -61,7 +64,7 @@ class TranscribedCorpus(NamedTuple):
         """Yields ID<TAB>text for each transcript. An empty line for an unread clip would be scored as deletions."""
         for row, utterance in enumerate(self.corpus.index):
             if row in self.transcripts:
-                yield id_line(utterance.id, self.transcripts[row].text)
+                yield id_line(utterance.id, self.transcripts[row].text_with_speakers)
 
     def json_rows(self, nbest: int | None = None) -> Iterator[dict[str, Any]]:
         for row, utterance in enumerate(self.corpus.index):
@@ -88,11 +91,26 @@ def transcribe(
     """
     with _open_inputs(data, reading) as corpora:
         opened = open_for_decoding(model)
-        transcriber = opened.transcriber(decoding.settings, detailed)
+        transcriber = opened.transcriber(decoding.settings, detailed or decoding.each_channel)
         if nbest and nbest > transcriber.config.most_hypotheses:
             raise UserError(f"--nbest {nbest} needs a beam at least as wide. Set --method and --beam.")
         for corpus in corpora:
-            yield TranscribedCorpus(corpus, opened.transcribe_corpus(corpus, transcriber, opened.batching(decoding)))
+            yield TranscribedCorpus(corpus, _transcripts(opened, corpus, transcriber, decoding))
+
+
+def _transcripts(
+    opened: OpenModel, corpus: Corpus, transcriber: Transcriber, decoding: DecodingOptions
+) -> dict[int, Transcript]:
+    if not decoding.each_channel:
+        return opened.transcribe_corpus(corpus, transcriber, opened.batching(decoding))
+    require_word_times(transcriber, "merging channels")
+    warn_of(corpus.name, without_audio(corpus), "not transcribed for ")
+    transcripts = {}
+    for row in np.flatnonzero(corpus.chosen & (corpus.index.samples > 0)).tolist():
+        utterance = corpus.index[row]
+        language = transcriber.language or utterance.language
+        transcripts[row], _ = opened.transcribe_channels(utterance.audio, transcriber, language)
+    return transcripts
 
 
 @contextmanager
@@ -148,11 +166,11 @@ def make_subtitles(
         text = ""
         done = 0
         for corpus in corpora:
-            transcripts = opened.transcribe_corpus(corpus, transcriber, opened.batching(decoding))
+            transcripts = _transcripts(opened, corpus, transcriber, decoding)
             done += len(transcripts)
             for row, transcript in sorted(transcripts.items()):
                 seconds = int(corpus.index.samples[row]) / SAMPLE_RATE
-                lines = subtitles.subtitles(transcript.words or (), transcript.segments or (), kind, seconds)
+                lines = transcript.subtitles(kind, seconds)
                 if files:
                     file = files[corpus.index[row]]
                     file.write(lines)
@@ -288,6 +306,9 @@ def evaluate(
     result = results.score(pairs, name_of(normalise), groups, metric, groups_by(by, corpora))
     result["decoding"] = asdict(transcriber.config)
     result["audio_seconds_per_second"] = round(speed, 1)
+    delays = [delay for each in transcribed for found in each.transcripts.values() for delay in found.delays]
+    if delays:
+        result["word_delay"] = {"median": float(np.median(delays)), "p95": float(np.percentile(delays, 95))}
     if transcriber.config.hotwords:
         result["hotwords"] = score_hotwords(pairs, transcriber.config.hotwords, normalise)
     if ranks and not ranks.is_main:

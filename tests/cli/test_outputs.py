@@ -34,6 +34,7 @@ FILES = {
 FOLDERS = {
     "pack valid.jsonl {}": "valid.jsonl",
     "average run {}": "run",
+    "adapt run {} --text ref.txt": "run ref.txt",
     "export {hub}/wav2vec2 {} --format hf": "",
 }
 TRAINING = {f"train {' '.join(SMALL)} data.train=valid.jsonl init_from.path=run/final output_dir={{}}": "valid.jsonl"}
@@ -61,7 +62,7 @@ def test_every_output_option_is_listed_here():
         (name, *action.option_strings)
         for name, parser in commands.items()
         for action in parser._actions
-        if action.metavar in ("OUT", "FILE") and action.dest not in ("hotwords", "glossary")  # which are only read
+        if action.metavar in ("OUT", "FILE") and action.dest not in ("hotwords", "glossary", "lm", "text")  # only read
     }
     words = [template.split() for template in (*FILES, *FOLDERS)]
     assert options == {

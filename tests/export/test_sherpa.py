@@ -30,7 +30,7 @@ def exported(model, out, *options):
 @pytest.mark.xdist_group("sherpa")
 @pytest.mark.parametrize("chunk_ms", ["160", "none"])
 def test_a_transducer_gives_our_transcripts_and_takes_hotwords(tmp_path, streaming, valid_set, chunk_ms):
-    said = exported(streaming.folder, out := tmp_path / "out", "--chunk-ms", chunk_ms).err
+    said = exported(streaming.folder, out := tmp_path / "out", "--chunk-ms", chunk_ms).out
     assert "transcripts on 7 of 7 clips" in said
     assert {"encoder.onnx", "decoder.onnx", "joiner.onnx", "tokens.txt"} < {path.name for path in out.iterdir()}
     for ours, theirs in ((("--method", "greedy"), ("--beam", 1)), ((), ())):
@@ -50,7 +50,7 @@ def test_an_unsure_model_is_checked_by_the_same_search_on_both_sides(tmp_path, s
     weights["transducer.output.bias"][-1] -= 6  # of the blank
     save_file(weights, folder / "model.safetensors")
     assert transcripts(folder, valid_set) != transcripts(folder, valid_set, "--method", "greedy")
-    assert "on 7 of 7 clips" in exported(folder, tmp_path / "out", "--check-on", valid_set).err
+    assert "on 7 of 7 clips" in exported(folder, tmp_path / "out", "--check-on", valid_set).out
 
 
 @pytest.mark.xdist_group("sherpa")
@@ -85,7 +85,7 @@ def test_stored_hotwords_and_a_stored_chunk_size_go_along(tmp_path, streaming, v
 @pytest.mark.xdist_group("sherpa")
 def test_in_8_bits_it_is_smaller_and_still_transcribes(tmp_path, streaming, valid_set):
     exported(streaming.folder, tmp_path / "out", "--int8", "--check-on", valid_set)
-    assert "MatMulInteger" in {node.op_type for node in onnx.load(tmp_path / "out/encoder.onnx").graph.node}
+    assert "MatMulNBits" in {node.op_type for node in onnx.load(tmp_path / "out/encoder.onnx").graph.node}
     assert in_sherpa(tmp_path / "out", valid_set) == transcripts(streaming.folder, valid_set, "--chunk-ms", 320)
 
 

@@ -242,11 +242,9 @@ def test_standard_input_gives_partial_results_before_it_ends(streaming, two_sent
     assert [word["word"] for word in lines[-1]["words"]] == ["dc", "ba"]
 
 
-def test_what_cannot_stream_is_refused(trained, streaming, valid_set):
-    command("transcribe", trained.folder, valid_set, "--chunk-ms", 320).refused("model.streaming=true")
+def test_what_cannot_stream_is_refused(streaming, valid_set):
     command("transcribe", streaming.folder, valid_set, "--chunk-ms", 100).refused("multiple of 40")
     command("transcribe", streaming.folder, valid_set, "--endpoint-ms", 500).refused("no chunk size")
-    command("transcribe", streaming.folder, valid_set, "--chunk-ms=80", "--method=rescoring").refused("ctc_beam")
     command("transcribe", streaming.folder, "-", valid_set).refused("alone")
     command("transcribe", streaming.folder, "-", "--chunk-ms=none").refused("in chunks")
     for samples, words in ((np.zeros(10, np.int16), "floating-point"), (np.full(10, 900.0), "32768")):

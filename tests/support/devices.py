@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import tempfile
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import pytest
 import torch
 
 from asr_train.cli.main import main
+from asr_train.models.heads.output_layer import separate_output_layer
 from tests.support.harness import CHECKOUT, Job, Outcome
 from tests.support.pretend_cuda import pretend
 
@@ -74,7 +76,7 @@ def _observe(device, report, function, arguments):
     layers, result = set(), None
 
     def note_layer(module, _inputs, output):
-        if isinstance(module, torch.nn.Linear) and not torch.compiler.is_compiling():
+        if isinstance(module, torch.nn.Linear) and not torch.compiler.is_compiling() and not _is_a_probe(output):
             layers.add(f"{output.device.type} {str(output.dtype).removeprefix('torch.')}")
 
     torch.nn.modules.module.register_module_forward_hook(note_layer)
@@ -84,6 +86,12 @@ def _observe(device, report, function, arguments):
         report.write_text(
             json.dumps({"result": result, "layers": sorted(layers), **(record.as_json() if record else {})})
         )
+
+
+def _is_a_probe(output):
+    """As a model is built, and so before it is placed, a token or two show how its output layer is used."""
+    is_small = output.is_cpu and output.shape[:-1].numel() <= 4
+    return is_small and any(frame.f_code is separate_output_layer.__code__ for frame, _ in traceback.walk_stack(None))
 
 
 def _forbid_the_hub():

@@ -79,6 +79,7 @@ def pretend():
     _replace_attention(record)
     _replace_operators(record)
     paths.recurrence_for = _always(paths.step_by_step)  # Triton needs a driver
+    torch.backends.cudnn.is_acceptable = _always(False)  # and so does cuDNN's LSTM
     return record
 
 

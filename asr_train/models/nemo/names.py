@@ -39,7 +39,7 @@ ENCODER = {
 }
 
 # By section: the settings of which transformers knows one value. That is NeMo's default too, but for `subsampling`.
-FIXED = {
+FIXED: dict[str, dict[str, object]] = {
     "preprocessor": {
         "sample_rate": 16_000,
         "normalize": "per_feature",

@@ -172,7 +172,7 @@ def _encoder_config(encoder: dict[str, Any]) -> dict[str, Any]:
     config = {stock: encoder.get(key, default) for key, (default, stock) in names.ENCODER.items()}
     if not all(isinstance(value, int | float) for value in config.values()):
         raise TypeError("one of the encoder's sizes is no number")
-    width = config["hidden_size"]
+    width = int(encoder["d_model"])
     if config["subsampling_conv_channels"] == -1:
         config["subsampling_conv_channels"] = width
     config["intermediate_size"] = width * int(encoder.get("ff_expansion_factor", 4))

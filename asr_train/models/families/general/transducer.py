@@ -156,7 +156,9 @@ class PretrainedTransducer(Framewise):
     def hold_whole_weights(self) -> None:
         """cuDNN moves the LSTM's weights into one buffer, which it must not do behind an engine's back."""
         lstm = self.head.predictor.lstm
-        if all(weight.is_cuda and weight.dtype == torch.float32 for weight in lstm.parameters()):
+        if all(
+            torch.backends.cudnn.is_acceptable(weight) and weight.dtype == torch.float32 for weight in lstm.parameters()
+        ):
             lstm.flatten_parameters()
             self.head.uses_cudnn = True
 

@@ -1,0 +1,1 @@
+"""A server for one model, with OpenAI's transcription protocol."""

@@ -1,0 +1,30 @@
+"""What the endpoints of one server share."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+from asr_train.inference.transcriber import Transcriber
+from asr_train.inference.transcribing import OpenModel
+from asr_train.serving.limits import Limits
+from asr_train.serving.scheduler import Scheduler
+from asr_train.serving.wishes import Wishes, transcriber_for
+
+_OF_STREAMS = ("chunk_ms", "endpoint_ms")
+
+
+class Service:
+    def __init__(self, name: str, opened: OpenModel, settings: Mapping[str, Any], limits: Limits) -> None:
+        """A chunk size and an endpoint among the `settings` are for the WebSocket alone."""
+        self.name = name
+        self.opened = opened
+        self.limits = limits
+        self.scheduler = Scheduler(opened)
+        self.stream_settings = {key: settings[key] for key in _OF_STREAMS if key in settings}
+        self._usual = opened.transcriber({key: each for key, each in settings.items() if key not in _OF_STREAMS})
+        self._usual.for_a_stream(**self.stream_settings)  # to refuse now what it would refuse later
+
+    async def transcriber(self, wishes: Wishes) -> Transcriber:
+        if wishes == Wishes():
+            return self._usual
+        return await asyncio.to_thread(transcriber_for, self.opened, self._usual, wishes)
