@@ -66,12 +66,15 @@ def open_track(file: BinaryIO, ref: AudioRef) -> Iterator[Track]:
             raise
     if track.is_worth_keeping:
         shelf.put(key, track)
+        is_plain_file = not (ref.remote or isinstance(file, io.BytesIO))
+        if is_plain_file and not os.fstat(file.fileno()).st_nlink:  # it was removed while it was read
+            shelf.close(ref.path)
     else:
         track.close()
 
 
 def close_tracks(path: str) -> None:
-    """Lets go of a file, whose bytes would otherwise outlast its removal."""
+    """Lets go of a file that has been removed, whose bytes would otherwise stay."""
     _SHELVES.setdefault(os.getpid(), _Shelf()).close(path)
 
 

@@ -119,6 +119,8 @@ class DeepSpeedEngine(Engine):
             mixed_precision=precision,
             deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=self.json, zero3_init_flag=False),
         )
+        # Or transformers would shard each model that one rank builds later, and wait for the other ranks to do so too.
+        import_extra("transformers.integrations.deepspeed", "deepspeed").unset_hf_deepspeed_config()
         try:
             self.wrapped, _ = self.accelerator.prepare(self.root, elementwise)
         except ValueError as error:  # also what its validation of the JSON raises

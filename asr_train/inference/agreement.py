@@ -37,7 +37,8 @@ class AgreeingStream:
         self._start = 0  # of the clip, in the recording; a multiple of `FRAME`
         self._is_speech = np.zeros(0, bool)  # for each frame of the clip
         self._settled: list[Word] = []  # in the clip
-        self._moments: list[float] = []  # the second at which each was settled
+        self._new: list[Word] = []  # the last of those, which no segment has had yet
+        self._delays: list[float] = []  # of each new one
         self._open: list[Word] = []  # what the last decode had after them
         self._has_times = True
 
@@ -53,17 +54,17 @@ class AgreeingStream:
     @property
     def settled(self) -> str:
         """The text since the last segment that will not change."""
-        return join(word.word for word in self._settled)
+        return join(word.word for word in self._new)
 
     @property
     def partial(self) -> Transcript:
         """All text since the last segment."""
-        return self._transcript([*self._settled, *self._open])
+        return self._transcript([*self._new, *self._open])
 
     def finish(self) -> list[Transcript]:
         """Decodes the rest of the audio, and returns the last segment."""
         self._read(len(self._unread))
-        return self._end_segment(len(self._clip))
+        return self._end_at_a_pause(len(self._clip))
 
     @property
     def _now(self) -> float:
@@ -79,20 +80,33 @@ class AgreeingStream:
             self._is_speech = np.ones(len(self._clip) // FRAME, bool)
 
     def _advance(self) -> list[Transcript]:
-        spoken = np.flatnonzero(self._is_speech)
-        if not (len(spoken) or self._settled):
+        if not (self._is_speech.any() or self._settled):
             self._drop(len(self._clip) - _BEFORE_SPEECH)
             return []
-        if not len(spoken) or (len(self._is_speech) - 1 - spoken[-1]) * FRAME >= self._endpoint:
-            return self._end_segment(len(self._clip))
+        endpoint = self._find_endpoint()
+        if endpoint:
+            return self._end_at_a_pause(endpoint)
         heard = self._words(self._clip)
-        new = heard[_matching_start(heard, self._settled) :]
-        agreed = _agreed(new, self._open)
-        self._settle(new[:agreed])
-        self._open = new[agreed:]
+        later = heard[_matching_start(heard, self._settled) :]
+        agreed = _agreed(later, self._open)
+        self._settle(later[:agreed])
+        self._open = later[agreed:]
         if len(self._clip) >= _LONGEST:
-            return self._end_segment(self._best_cut())
+            return self._end_within_speech(self._best_cut())
         return []
+
+    def _find_endpoint(self) -> int | None:
+        """A sample of the clip within a long pause after speech. Without the detector, the words' times tell."""
+        if not self._tracker:
+            is_silent = self._settled and self._now - self._settled[-1].end >= self._endpoint / SAMPLE_RATE
+            return len(self._clip) if is_silent and self._has_times and not self._open else None
+        for start, end in (runs(~self._is_speech) * FRAME).tolist():
+            is_last = end == len(self._is_speech) * FRAME
+            if end - start >= self._endpoint and is_last:
+                return len(self._clip)
+            if end - start >= self._endpoint and start:
+                return int(max(end - _BEFORE_SPEECH, (start + end) // 2))
+        return None
 
     def _best_cut(self) -> int:
         """The middle of the longest pause, or else the quietest moment."""
@@ -104,24 +118,29 @@ class AgreeingStream:
             return quietest(self._clip, *pauses[lengths.argmax()].clip(_LEAST_BEFORE_A_CUT, last).tolist())
         return quietest(self._clip, _LEAST_BEFORE_A_CUT, last)
 
-    def _end_segment(self, cut: int) -> list[Transcript]:
-        """Settles what the clip's first samples hold, and drops them."""
+    def _end_at_a_pause(self, cut: int) -> list[Transcript]:
         heard = self._words(self._clip[:cut])
-        count = _matching_start(self._settled, heard)
-        if cut == len(self._clip) or count == len(self._settled):
+        self._settle(heard[_matching_start(heard, self._settled) :])
+        return self._end_segment(cut, words_before=len(self._settled))
+
+    def _end_within_speech(self, cut: int) -> list[Transcript]:
+        """The segment gets the settled words after the cut too. They stay, or they would be taken for new."""
+        heard = self._words(self._clip[:cut])
+        words_before = _matching_start(self._settled, heard)
+        if words_before == len(self._settled):
             self._settle(heard[_matching_start(heard, self._settled) :])
+            words_before = len(self._settled)
+        return self._end_segment(cut, words_before)
+
+    def _end_segment(self, cut: int, words_before: int) -> list[Transcript]:
+        segment = self._transcript(self._new)._replace(delays=self._delays)
+        self._new = []
+        self._delays = []
+        del self._settled[:words_before]
+        if not self._settled:
             self._open = []
-            count = len(self._settled)
-        words = self._settled[:count]
-        moments = self._moments[:count]
-        del self._settled[:count], self._moments[:count]
         self._drop(cut)
-        if not words:
-            return []
-        transcript = self._transcript(words)
-        if not self._has_times:
-            return [transcript]
-        return [transcript._replace(delays=[moment - word.end for moment, word in zip(moments, words, strict=True)])]
+        return [segment] if segment.text else []
 
     def _transcript(self, words: list[Word]) -> Transcript:
         if not words:
@@ -133,7 +152,9 @@ class AgreeingStream:
 
     def _settle(self, words: Sequence[Word]) -> None:
         self._settled += words
-        self._moments += [self._now] * len(words)
+        self._new += words
+        if self._has_times:
+            self._delays += [self._now - word.end for word in words]
 
     def _drop(self, samples: int) -> None:
         frames = max(samples, 0) // FRAME

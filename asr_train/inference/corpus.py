@@ -1,7 +1,7 @@
 """The one path from a corpus to its transcripts, for validation, a teacher's labels, the commands and Python."""
 
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -27,7 +27,6 @@ from asr_train.inference.transcriber import Observer, Transcriber
 from asr_train.inference.transcript import Transcript, in_a_row
 from asr_train.longform import Stretch
 from asr_train.models.contract import Forward
-from asr_train.text.scripts import join
 
 _Part = tuple[float, Transcript]  # of a long clip, with its start in seconds
 AnyStream = Stream | AgreeingStream
@@ -191,14 +190,7 @@ def _in_parts(
         clips = [_Spoken(clip, [Part(0, clip.row.samples, clip.row.utterance.language)]) for clip, _ in clips]
     pieces = [_piece(clip, part) for clip, parts in clips for part in parts]
     advance(sum(clip.row.samples for clip, _ in clips) - sum(piece.row.samples for piece in pieces))
-    results = []
-    at_once = most_rows if tell else len(pieces)
-    for first in range(0, len(pieces), max(at_once, 1)):
-        for result in _long_clips(pieces[first : first + at_once], most_rows, transcriber, forward, advance):
-            results.append(result)
-            if tell and not isinstance(result, AudioError):
-                tell(transcriber.speller.text(join(part.text for _, part in result)))
-    found = iter(results)
+    found = iter(_long_clips(pieces, most_rows, transcriber, forward, advance, tell))
     return [_joined(each, list(islice(found, len(each.parts))), transcriber) for each in clips]
 
 
@@ -223,22 +215,37 @@ def _joined(
 
 
 def _long_clips(
-    clips: list[LongClip], most_rows: int, transcriber: Transcriber, forward: Forward, advance: Advance
+    clips: list[LongClip],
+    most_rows: int,
+    transcriber: Transcriber,
+    forward: Forward,
+    advance: Advance,
+    tell: Tell | None,
 ) -> list[list[_Part] | AudioError]:
     """Transcribes clips bit by bit: in the model's own windows, as a stream, or cut at pauses."""
+
+    def told(parts: Iterable[_Part]) -> list[_Part]:
+        kept = []
+        for start, transcript in parts:
+            kept.append((start, transcript))
+            if tell:
+                tell(transcriber.speller.text(transcript.text))
+        return kept
+
     results: list[list[_Part] | AudioError] = []
-    if transcriber.long_form:
+    long_form = transcriber.long_form
+    if long_form:
         detects_speech = transcriber.config.detects_speech
-        for stretches in transcriber.long_form.transcribe(clips, most_rows, detects_speech, forward, advance):
-            if isinstance(stretches, AudioError):
-                results.append(stretches)
-            else:
-                results.append([_as_part(each) for each in stretches])
+        at_once = most_rows if tell else len(clips)
+        for first in range(0, len(clips), max(at_once, 1)):
+            group = clips[first : first + at_once]
+            for stretches in long_form.transcribe(group, most_rows, detects_speech, forward, advance):
+                results.append(stretches if isinstance(stretches, AudioError) else told(map(_as_part, stretches)))
         return results
     parts_of = _as_a_stream if transcriber.streams else _between_pauses
     for clip in clips:
         try:
-            results.append(parts_of(clip, transcriber, forward, advance))
+            results.append(told(parts_of(clip, transcriber, forward, advance)))
         except AudioError as error:
             results.append(error)
     return results
@@ -249,25 +256,22 @@ def _as_part(stretch: Stretch) -> _Part:
     return stretch.start, transcript
 
 
-def _as_a_stream(clip: LongClip, transcriber: Transcriber, forward: Forward, advance: Advance) -> list[_Part]:
+def _as_a_stream(clip: LongClip, transcriber: Transcriber, forward: Forward, advance: Advance) -> Iterator[_Part]:
+    """A stream's times count from its own start."""
     stream = open_stream(transcriber, forward, clip.row.utterance.language)
     longest = transcriber.model.longest_clip
-    segments = []
     for start in range(0, clip.row.samples, longest):
         samples = clip.read(start, min(longest, clip.row.samples - start))
-        segments += stream.accept(samples)
+        yield from ((0.0, segment) for segment in stream.accept(samples))
         advance(len(samples))
-    segments += stream.finish()
-    return [(0.0, segment) for segment in segments]  # a stream's times count from its own start
+    yield from ((0.0, segment) for segment in stream.finish())
 
 
-def _between_pauses(clip: LongClip, transcriber: Transcriber, forward: Forward, advance: Advance) -> list[_Part]:
-    parts = []
+def _between_pauses(clip: LongClip, transcriber: Transcriber, forward: Forward, advance: Advance) -> Iterator[_Part]:
     done = 0
     for samples in cut_at_pauses(clip.read, clip.row.samples, transcriber.model.longest_clip):
         batch = Batch.of([torch.from_numpy(audible(samples))], [replace(clip.row, samples=len(samples))])
         (transcript,) = transcribe_with_retries(batch, transcriber, forward)
-        parts.append((done / SAMPLE_RATE, transcript))
+        yield done / SAMPLE_RATE, transcript
         done += len(samples)
         advance(len(samples))
-    return parts

@@ -33,6 +33,8 @@ class DecodingOptions:
     def __post_init__(self) -> None:
         if self.batch_seconds is not None and not self.batch_seconds > 0:
             raise UserError(f"batch_seconds is {self.batch_seconds}, but must be above 0.")
+        if self.each_channel and (self.batch_seconds or self.workers):
+            raise UserError("With --channel each, recordings go one by one. Leave out --batch-seconds and --workers.")
         if self.workers is not None and not (isinstance(self.workers, int) and 0 <= self.workers <= MOST_PROCESSES):
             raise UserError(f"workers is {self.workers!r}, but must be a whole number from 0 to {MOST_PROCESSES}.")
 

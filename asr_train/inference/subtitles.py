@@ -1,7 +1,7 @@
 """Groups timed words into cues that can be read on a screen, and writes them as SRT or WebVTT."""
 
 import html
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -35,9 +35,9 @@ class Turn(NamedTuple):
         return Segment(self.words[0].start, self.words[-1].end, text_of(self.words))
 
 
-def turns_of(channels: Sequence[tuple[Sequence[Word], Sequence[Segment]]]) -> list[Turn]:
+def turns_of(channels: Mapping[str, tuple[Sequence[Word], Sequence[Segment]]]) -> list[Turn]:
     """The groups of words of all channels, in the order in which they begin."""
-    turns = [Turn(str(number), group) for number, channel in enumerate(channels) for group in _groups(*channel)]
+    turns = [Turn(speaker, group) for speaker, channel in channels.items() for group in _groups(*channel)]
     return sorted(turns, key=lambda turn: turn.words[0].start)
 
 

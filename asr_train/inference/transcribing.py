@@ -161,7 +161,8 @@ class OpenModel:
         except reading.AudioError as error:
             raise UserError(str(error)) from error
         found = self.transcribe_clips(channels, transcriber, language)
-        return merged([transcript for transcript, _ in found]), found[0][1]
+        by_speaker = {str(each.channel): transcript for each, (transcript, _) in zip(channels, found, strict=True)}
+        return merged(by_speaker), found[0][1]
 
     def _for_language(self, language: str | None) -> "OpenModel":
         """This model, or the same with the weights for another language."""

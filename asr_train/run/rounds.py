@@ -10,11 +10,21 @@ from asr_train.config.job import Job
 from asr_train.config.schema import RunConfig, run_config
 from asr_train.config.settings import OF_THE_MACHINE, as_settings, is_under, nested
 from asr_train.config.stored import read_config
+from asr_train.core.errors import UserError, some
 from asr_train.data.unlabelled import START, LabellingConfig
 from asr_train.storage.run_files import CONFIG, FINAL, has_begun, saved_steps
 
 _ROUNDS = "rounds"
 _ROUNDS_WITHOUT_A_TEACHER = 2
+_OF_THE_LABELS = (
+    "model.family",
+    "model.pretrained",
+    "init_from.path",
+    "data.train",
+    "data.unlabelled",
+    "labelling",
+    "seed",
+)
 
 
 def earlier_configs(config: RunConfig) -> list[RunConfig]:
@@ -80,6 +90,11 @@ def _as_it_began(config: RunConfig) -> RunConfig:
         return config
     stored = as_settings(read_config(folder / CONFIG))
     settings = as_settings(asdict(config))
+    changed = [key for key in settings if is_under(key, _OF_THE_LABELS) and settings[key] != stored.get(key)]
+    if changed:
+        raise UserError(
+            f"{folder} began with another {some(changed)}. Undo that, or remove {folder.parent} to start anew."
+        )
     chosen = {
         key: stored[key] for key, value in settings.items() if value == "auto" and not is_under(key, OF_THE_MACHINE)
     }

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Generator
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -59,7 +60,7 @@ def with_labelled_speech(data: RunData, start: StartingModel, config: RunConfig)
     for place, whole in enumerate(data.unlabelled):
         name = f"unlabelled-{place}.labels.jsonl"
         if teacher:
-            labels = _labels(_without_other_sets(whole, data), teacher, config.labelling.keep_share)
+            labels = _labels(_without_other_sets(whole, data), data.train, teacher, config.labelling.keep_share)
             checksums[name] = run.ranks.on_main(partial(write_labels, run, name, labels))
             manifest = f"unlabelled-{place}.manifest.jsonl"
             run.ranks.on_main(partial(_write_manifest, whole, labels, run, manifest))
@@ -93,13 +94,13 @@ def _teacher(config: RunConfig, start: StartingModel) -> StartingModel:
 
 
 def _without_other_sets(corpus: Corpus, data: RunData) -> Corpus:
-    """The rows that have audio, and share none with the validation sets or the transcribed data."""
+    """The rows that have audio, and share none with the sets that are scored."""
     warn_of(corpus.name, without_audio(corpus), "skipped for ")
     corpus = replace(corpus, chosen=corpus.chosen & (corpus.index.samples > 0))
-    shared = shares_audio(corpus, [*data.train, *data.valid, *(scored for _, scored in data.kept)])
+    shared = shares_audio(corpus, [*data.valid, *(scored for _, scored in data.kept)])
     if shared.any():
         logger.info(
-            "%s: %s left out, since other sets have their audio.", corpus.name, counted(int(shared.sum()), "row")
+            "%s: %s left out, since their audio is validated on.", corpus.name, counted(int(shared.sum()), "row")
         )
     corpus = replace(corpus, chosen=corpus.chosen & ~shared)
     if not corpus:
@@ -112,11 +113,19 @@ def _without_other_sets(corpus: Corpus, data: RunData) -> Corpus:
     return corpus
 
 
-def _labels(corpus: Corpus, teacher: StartingModel, keep_share: float) -> list[JsonRow]:
-    """A row for each cut, on rank 0."""
+def _labels(corpus: Corpus, transcribed: list[Corpus], teacher: StartingModel, keep_share: float) -> list[JsonRow]:
+    """A row for each cut that has no transcript in those other sets, on rank 0."""
     cuts = _cuts(corpus, teacher.run)
     if not cuts:
         raise UserError(f"There is no speech in {corpus.name}.")
+    is_transcribed = shares_audio(_of_parts(corpus, cuts), transcribed)[len(corpus.index) :]
+    if is_transcribed.any():
+        logger.info(
+            "%s: data.train has the transcripts of %s.", corpus.name, counted(int(is_transcribed.sum()), "clip")
+        )
+    cuts = list(compress(cuts, ~is_transcribed))
+    if not cuts:
+        raise UserError(f"Nothing of {corpus.name} is left to label. Name other audio in data.unlabelled.")
     parts = _of_parts(corpus, cuts)
     found = teacher.labels(parts, parts)
     rows = [cut | found[row] | {"row": cut["row"]} for row, cut in enumerate(cuts, len(corpus.index)) if row in found]

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from asr_train.search.hypothesis import Word
 from asr_train.text.scripts import is_only_marks, word_spans
 
+_POSSESSIVES = ("'s", "’s")
+
 
 class _Match(NamedTuple):
     first: int  # among the units
@@ -18,6 +20,7 @@ class Speller:
     def __init__(self, spellings: Mapping[str, str]) -> None:
         """`spellings` has the term for each phrase. Case and hyphens do not count in a phrase."""
         self.terms = {_folded(phrase): term for phrase, term in spellings.items()}
+        self.abbreviations = {_folded(word) for phrase in spellings for word in phrase.split()[:-1] if word[-1] == "."}
         self.beginnings = {phrase[:end] for phrase in self.terms for end in range(1, len(phrase))}
 
     def text(self, text: str) -> str:
@@ -49,10 +52,16 @@ class Speller:
         match = None
         for last in range(first, len(units)):
             _, letters, closing = _apart(units[last])
+            before = phrase
             phrase += _folded(letters)
             if letters and phrase in self.terms:
                 match = _Match(first, last, opening + self.terms[phrase] + closing)
-            if closing or not letters or phrase not in self.beginnings:  # no phrase runs across a comma
+            elif letters.endswith(_POSSESSIVES) and before + _folded(letters[:-2]) in self.terms:
+                match = _Match(
+                    first, last, opening + self.terms[before + _folded(letters[:-2])] + letters[-2:] + closing
+                )
+            is_a_break = closing and not (closing == "." and _folded(letters) in self.abbreviations)
+            if is_a_break or not letters or phrase not in self.beginnings:
                 break
         return match
 

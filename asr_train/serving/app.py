@@ -42,7 +42,7 @@ def run(service: Service, key: str | None, listening: socket.socket) -> None:
     """Serves until a signal comes, and lets the running requests finish."""
     # Warnings of decoding and of parsing forms quote what clients have sent.
     logging.getLogger("asr_train").setLevel(logging.ERROR)
-    logging.getLogger("python_multipart").disabled = True
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
     config = uvicorn.Config(
         application(service, key),
         log_level="error",

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from urllib.parse import unquote
 
 from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse
@@ -84,7 +85,8 @@ class Guard:
         if not self._key:
             return
         offered = [connection.headers.get("authorization", "").partition(" ")[2]]
-        offered += [each.removeprefix(_KEY_IN_A_SUBPROTOCOL) for each in connection.scope.get("subprotocols", ())]
+        for subprotocol in connection.scope.get("subprotocols", ()):
+            offered.append(unquote(subprotocol.removeprefix(_KEY_IN_A_SUBPROTOCOL)))
         if not any(hmac.compare_digest(each.encode(), self._key.encode()) for each in offered):
             raise Refusal("The API key is missing or wrong.", http_status=401)
 

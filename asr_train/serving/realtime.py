@@ -147,7 +147,7 @@ class _Session:
         recording = self._recording
         step = self._settings.rate  # bytes: a second at most, so that text goes out while much audio waits
         for start in range(0, len(raw), step):
-            for segment in await asyncio.to_thread(recording.accept, raw[start : start + step]):
+            for segment in await self._service.scheduler.stream_step(recording.accept, raw[start : start + step]):
                 await self._add(segment)
                 if self._settings.detects_turns:
                     await self._complete()
@@ -156,7 +156,7 @@ class _Session:
     async def _commit(self) -> None:
         if not self._recording:
             raise Refusal("There is no audio to commit.")
-        for segment in await asyncio.to_thread(self._recording.finish):
+        for segment in await self._service.scheduler.stream_step(self._recording.finish):
             await self._add(segment)
         await self._complete()
         self._drop_recording()

@@ -1,5 +1,6 @@
 """The settings of a realtime transcription session, as its client gives them."""
 
+import json
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -12,6 +13,8 @@ T = TypeVar("T")
 ENCODINGS = {"audio/pcm": ("PCM_16", 2), "audio/pcmu": ("ULAW", 1), "audio/pcma": ("ALAW", 1)}  # with their bytes
 _PCM_RATE = 24_000
 _TELEPHONE_RATE = 8000
+# Clients often spell out these defaults. Our detector has that threshold, and keeps at least so much before speech.
+_FIXED_OF_TURNS = {"threshold": 0.5, "prefix_padding_ms": 300, "create_response": False, "interrupt_response": False}
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class SessionSettings:
         if given.get("format"):
             settings = settings.with_format(given["format"])
         if given.get("transcription"):
-            settings = replace(settings, wishes=_wishes(given["transcription"]))
+            settings = replace(settings, wishes=_changed(self.wishes, given["transcription"]))
         if "turn_detection" in given:
             settings = settings.with_turns(given["turn_detection"])
         return settings
@@ -59,16 +62,24 @@ class SessionSettings:
     def with_turns(self, given: Any) -> "SessionSettings":
         if given is None:
             return replace(self, detects_turns=False, silence_ms=None)
-        given = _section(given, "turn_detection", ["type", "silence_duration_ms"])
+        given = _section(given, "turn_detection", ["type", "silence_duration_ms", *_FIXED_OF_TURNS])
+        for key, value in _FIXED_OF_TURNS.items():
+            if given.get(key) not in (None, value):
+                raise Refusal(f"This server's {key} is always {json.dumps(value)}.", f"turn_detection.{key}")
         if given.get("type") != "server_vad":
             raise Refusal("Turns are detected by `server_vad`, or not at all.", "turn_detection.type")
         return replace(self, detects_turns=True, silence_ms=_value(given, "silence_duration_ms", int))
 
 
-def _wishes(given: Any) -> Wishes:
+def _changed(wishes: Wishes, given: Any) -> Wishes:
     given = _section(given, "transcription", ["model", "language", "languages", "prompt", "keywords"])
-    language = one_language(_value(given, "language", str), _texts(given, "languages"))
-    return Wishes(language, _value(given, "prompt", str) or "", tuple(_texts(given, "keywords")))
+    if "language" in given or "languages" in given:
+        wishes = wishes._replace(language=one_language(_value(given, "language", str), _texts(given, "languages")))
+    if "prompt" in given:
+        wishes = wishes._replace(prompt=_value(given, "prompt", str) or "")
+    if "keywords" in given:
+        wishes = wishes._replace(keywords=tuple(_texts(given, "keywords")))
+    return wishes
 
 
 def _section(given: Any, name: str, known: Collection[str]) -> dict[str, Any]:

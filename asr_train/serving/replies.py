@@ -25,7 +25,7 @@ def reply(transcript: Transcript, seconds: float, format: str, with_words: bool,
         return PlainTextResponse(f"{transcript.text}\n")
     if format in ("srt", "vtt"):
         return PlainTextResponse("".join(transcript.subtitles(format, seconds)))
-    body = {"text": transcript.text, "usage": usage(seconds)}
+    body: dict[str, Any] = {"text": transcript.text, "usage": usage(seconds)}
     if format != "json":
         body |= {"task": "transcribe", "duration": seconds}
     if format == "diarized_json":

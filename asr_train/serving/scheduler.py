@@ -23,7 +23,7 @@ from asr_train.serving.wishes import Wishes
 T = TypeVar("T")
 
 _GATHERING = 0.01  # seconds for which a batch waits for the requests that come with its first
-_LONG_FILES_AT_ONCE = 2
+_LONG_FILES_AT_ONCE = 4
 
 
 class _Waiting(NamedTuple):
@@ -34,8 +34,9 @@ class _Waiting(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, opened: OpenModel) -> None:
+    def __init__(self, opened: OpenModel, most_streams: int) -> None:
         self._opened = opened
+        self._stream_threads = ThreadPoolExecutor(most_streams, "stream")
         self._model_thread = ThreadPoolExecutor(1, "model")
         self._batch_thread = ThreadPoolExecutor(1, "batch")
         self._long_threads = ThreadPoolExecutor(_LONG_FILES_AT_ONCE, "long")
@@ -55,6 +56,13 @@ class Scheduler:
     async def long_work(self, work: Callable[[OpenModel], T]) -> T:
         with self.turns() as opened:
             return await asyncio.wrap_future(self._long_threads.submit(work, replace(opened, room=0)))
+
+    async def short_work(self, work: Callable[[OpenModel], T]) -> T:
+        with self.turns() as opened:
+            return await asyncio.wrap_future(self._batch_thread.submit(work, opened))
+
+    async def stream_step(self, step: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self._stream_threads.submit(step, *arguments))
 
     @contextmanager
     def turns(self) -> Iterator[OpenModel]:
@@ -86,12 +94,9 @@ class Scheduler:
 
     async def _run_batch(self, batch: list[_Waiting]) -> None:
         clips = [each.samples for each in batch]
+        transcriber = batch[0].transcriber
         try:
-            with self.turns() as opened:
-                work = self._batch_thread.submit(
-                    opened.transcribe_clips, clips, batch[0].transcriber, are_related=False
-                )
-                found = await asyncio.wrap_future(work)
+            found = await self.short_work(lambda opened: opened.transcribe_clips(clips, transcriber, are_related=False))
         except Exception as error:
             for each in batch:
                 if len(batch) > 1:  # one clip's fault must not be the others'

@@ -19,7 +19,7 @@ class Service:
         self.name = name
         self.opened = opened
         self.limits = limits
-        self.scheduler = Scheduler(opened)
+        self.scheduler = Scheduler(opened, limits.max_streams)
         self.stream_settings = {key: settings[key] for key in _OF_STREAMS if key in settings}
         self._usual = opened.transcriber({key: each for key, each in settings.items() if key not in _OF_STREAMS})
         self._usual.for_a_stream(**self.stream_settings)  # to refuse now what it would refuse later

@@ -4,7 +4,6 @@ import asyncio
 import json
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from functools import partial
 from typing import IO, Any, NamedTuple
 
 from starlette.datastructures import FormData, UploadFile
@@ -66,7 +65,11 @@ class Transcriptions:
 
     async def _answer(self, order: _Order, scope: Scope, send: Send) -> None:
         texts: asyncio.Queue[str | None] = asyncio.Queue()
-        tell = partial(asyncio.get_running_loop().call_soon_threadsafe, texts.put_nowait)
+        loop = asyncio.get_running_loop()
+
+        def tell(text: str) -> None:
+            loop.call_soon_threadsafe(texts.put_nowait, text)
+
         hearing = asyncio.create_task(self._hear(order, tell if order.is_streamed else None))
         hearing.add_done_callback(lambda _: texts.put_nowait(None))
         try:
@@ -98,7 +101,8 @@ class Transcriptions:
             samples = await asyncio.to_thread(upload.read, order.file, service.limits)
             audio = upload.audio
             if order.format == "diarized_json":
-                return await service.scheduler.long_work(lambda opened: opened.transcribe_channels(audio, transcriber))
+                run = service.scheduler.long_work if samples is None else service.scheduler.short_work
+                return await run(lambda opened: opened.transcribe_channels(audio, transcriber))
             if samples is None:
                 found = await service.scheduler.long_work(
                     lambda opened: opened.transcribe_clips([audio], transcriber, tell=tell)

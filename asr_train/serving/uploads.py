@@ -58,4 +58,5 @@ def temporary_upload() -> Iterator[Upload]:
         except (reading.AudioError, UserError) as error:
             raise Refusal(f"{error}".replace(copy.name, "the file"), "file") from None
         finally:
+            copy.close()
             close_tracks(copy.name)

@@ -16,6 +16,7 @@ from asr_train.text.tokenizers import Tokenizer
 # Marks that stand within a word, as in don't, e-mail or 9:15, belong to it.
 _WORD = regex.compile(r"[\p{L}\p{M}\p{N}%&]+(?:(?:['-]|(?<=\d)[.,:](?=\d))[\p{L}\p{M}\p{N}]+)*")
 _SENTENCE_BREAK = re.compile(r"(?<=[.?!…؟۔।॥።։])[\"'»”’)\]]*\s+|(?<=[。？！])")
+_OF_PRINT = str.maketrans({"’": "'", "\N{SOFT HYPHEN}": "", "ﬀ": "ff", "ﬁ": "fi", "ﬂ": "fl", "ﬃ": "ffi", "ﬄ": "ffl"})
 _WORDS_REMEMBERED = 1 << 20
 _MOST_COUNTED = 120_000_000  # symbols times the order, which take about 3 GB to count
 
@@ -25,7 +26,7 @@ def sentences_of(paragraph: str) -> list[str]:
 
 
 def spoken_words(sentence: str) -> list[str]:
-    return _WORD.findall(sentence.replace("’", "'"))
+    return _WORD.findall(sentence if sentence.isascii() else sentence.translate(_OF_PRINT))
 
 
 def token_symbols(tokenizer: Tokenizer) -> np.ndarray:

@@ -62,11 +62,14 @@ def adapt(
     corpora = [open_corpus(path, replace(reading, use="valid")) for path in dict.fromkeys(sources.valid)]
     opened = open_for_decoding(model)
     own = stored_decoding(opened.metadata.decoding, opened.folder, {"lm": "none"} if sources.text else {})
+    if sources.glossary:  # it adds to what the model has
+        changes["hotwords"] = list(dict.fromkeys([*own.hotwords, *changes["hotwords"]]))
+        changes["spellings"] = own.spellings | changes["spellings"]
     result: dict[str, Any] = {"model": out}
     with new_folder(target) as folder:
         if sources.text:
             held_out = (utterance.text or "" for corpus in corpora for utterance in corpus.index)
-            (folder / LM).write_bytes(language_model(files, opened.model.tokenizer, held_out).as_bytes())
+            (folder / LM).write_bytes(language_model(files, opened.model.tokenizer, held_out, sources.text).as_bytes())
             changes |= {"lm": str(folder / LM), "lm_weight": DecodingConfig.lm_weight, "word_bonus": 0.0}
         config = replace(with_a_beam(own, opened.model.named_heads()), **changes)
         if corpora:
@@ -124,10 +127,12 @@ class _Trials:
         if outcome["verdict"] != "too_few_words":
             outcome["advice"] = ""  # which is about training
         # A glossary's terms may be too rare to show in these clips.
-        is_kept = best.rate < self.start.rate or ("hotwords" in changes and outcome["verdict"] != "worse")
+        is_kept = best.rate < self.start.rate or ("hotwords" in changes and best.rate == self.start.rate)
         if not is_kept:
             best = self.start
             outcome["summary"] += " Nothing beats the model's own decoding, so it keeps that."
+        if not is_kept and "hotwords" in changes:
+            outcome["summary"] += " The glossary is left out too. Without --valid, it is always kept."
         outcome["examples"] = verdict.examples(self.start.pairs, best.pairs)
         outcome |= {"main_rate": self.rate, "chosen": best.name}
         outcome["candidates"] = {each.name: each.rate for each in (self.start, *self.tried)}
@@ -184,4 +189,7 @@ def describe(result: dict[str, Any]) -> str:
         lines += filter(None, [result["summary"], result["advice"]])
     else:
         lines.append("Its weights are cautious ones, and its gain was not measured. --valid DATA tunes and measures.")
-    return "\n".join([*lines, f"The adapted model is in {Path(result['model'])}."])
+    lines.append(f"The adapted model is in {Path(result['model'])}.")
+    if result["decoding"]["lm"] or result["decoding"]["hotwords"]:
+        lines.append("Your text and terms can be read from that folder, so share it only as you would them.")
+    return "\n".join(lines)

@@ -92,6 +92,8 @@ def transcribe(
     with _open_inputs(data, reading) as corpora:
         opened = open_for_decoding(model)
         transcriber = opened.transcriber(decoding.settings, detailed or decoding.each_channel)
+        if nbest and decoding.each_channel:
+            raise UserError("Merged channels have one hypothesis. Leave out --nbest.")
         if nbest and nbest > transcriber.config.most_hypotheses:
             raise UserError(f"--nbest {nbest} needs a beam at least as wide. Set --method and --beam.")
         for corpus in corpora:
@@ -109,7 +111,10 @@ def _transcripts(
     for row in np.flatnonzero(corpus.chosen & (corpus.index.samples > 0)).tolist():
         utterance = corpus.index[row]
         language = transcriber.language or utterance.language
-        transcripts[row], _ = opened.transcribe_channels(utterance.audio, transcriber, language)
+        try:
+            transcripts[row], _ = opened.transcribe_channels(utterance.audio, transcriber, language)
+        except UserError as error:
+            logger.warning("%s is not transcribed: %s", utterance.id, error)
     return transcripts
 
 
@@ -338,5 +343,8 @@ def _save_decoding(folder: Path, config: DecodingConfig) -> None:
             shutil.copyfile(config.lm, staged)
         config = replace(config, lm=name)
         logger.info("%s now holds a copy of the language model, from which its text can be read.", folder)
+    for unused in folder.glob("lm.*"):
+        if unused.name != config.lm:
+            logger.warning("%s is no longer used. Its text can be read from it, so remove it before you share.", unused)
     write_decoding(folder, asdict(config))
     logger.info("These are now the decoding settings of %s.", folder)

@@ -1,7 +1,7 @@
 """Builds a language model over a recogniser's tokens from files of text."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from asr_train.core.errors import UserError, counted, some
@@ -20,14 +20,16 @@ _ORDER_OF_LETTERS = 8
 _MOST_UNSPELT = 0.5
 
 
-def language_model(files: Sequence[Path], tokenizer: Tokenizer, held_out: Iterable[str]) -> TokenModel:
+def language_model(
+    files: Sequence[Path], tokenizer: Tokenizer, held_out: Iterable[str], named: Sequence[str] = ()
+) -> TokenModel:
     """The sentences of the transcripts in `held_out` are left out, or they would flatter the model."""
     unwanted = {_key(spoken_words(each)) for text in held_out for each in [text, *sentences_of(text)]}
     order = _ORDER_OF_LETTERS if len(tokenizer) <= _MOST_LETTERS else _ORDER_OF_PIECES
     text = TokenText(tokenizer, order)
     taken_out = 0
     for file in files:
-        for paragraph in paragraphs(file):
+        for paragraph in paragraphs(file) if file in map(Path, named) else _of_a_stray(file):
             for words in filter(None, map(spoken_words, sentences_of(paragraph))):
                 if unwanted and _key(words) in unwanted:
                     taken_out += 1
@@ -36,6 +38,14 @@ def language_model(files: Sequence[Path], tokenizer: Tokenizer, held_out: Iterab
     _report(text, taken_out, files)
     ngrams = estimate(text.as_array(), text.end + 1, order, _MOST_NGRAMS)
     return TokenModel(ngrams, text.symbols, str(tokenizer.fingerprint))
+
+
+def _of_a_stray(file: Path) -> Iterator[str]:
+    """A file that was only found in a folder need not be text, whatever its name says."""
+    try:
+        yield from paragraphs(file)
+    except UserError:
+        logger.warning("%s is not read to its end, as it is not text. Name it by itself to learn why.", file)
 
 
 def _key(words: list[str]) -> str:

@@ -104,6 +104,7 @@ def export(
     name = layout.find_model_and_say_which(model)
     opened, metadata = open_model(name, trust_code, moved=weights_from)
     config = stored_decoding(metadata.decoding, Path(name), options.decoding_changes)
+    config = replace(config, spellings=metadata.decoding.get("spellings", {}))  # these need no hotwords
     require_possible(exporter, opened, config)
     if options.language and not is_parakeet(opened):
         raise UserError("--language holds a Parakeet to one script. Other exports take it in their transcribe.py.")
@@ -166,7 +167,7 @@ def _clips_of_a_run(config: Path) -> list[np.ndarray]:
     data = build(DataConfig, read_config(config).get("data"))
     # A stored config is not trusted to run commands or to reach the network.
     data = replace(data, allow_commands=False, allow_remote=False)
-    corpora = data.corpora("valid") or data.corpora("train")
+    corpora = data.corpora("valid") or data.corpora("train") or data.corpora("unlabelled")
     corpus = next(iter(corpora.values()))
     reading = data.read_options(corpus, "valid")
     if is_url(corpus.path) or is_url(reading.audio_root or ""):

@@ -25,7 +25,7 @@ def test_a_card_has_base_data_settings_and_scores_and_nothing_private(tmp_path, 
     run = new_run(tmp_path / "run", "whisper", *settings).train("train.validate_first=auto")
     command("export", run.folder, tmp_path / "hf", "--format", "hf").succeeded()
     command("export", run.folder, tmp_path / "peft", "--format", "hf", "--adapter").succeeded()
-    for folder, library in (("run/final", "asr_train"), ("hf", "transformers"), ("peft", "peft")):
+    for folder, library in (("run/final", "transformers"), ("hf", "transformers"), ("peft", "peft")):
         card = ModelCard.load(tmp_path / folder / "README.md")
         assert (card.data.library_name, card.data.language) == (library, ["de", "en"])
         assert card.data.pipeline_tag == "automatic-speech-recognition"

@@ -25,6 +25,8 @@ LIBRARIES = {
     "ct2": {"faster_whisper", "av"},  # which comes with it
     "ggml": {"_pywhispercpp"},
     "sherpa": {"sherpa_onnx"},
+    "onnx-asr": {"onnx_asr"},
+    "nemo": set(),  # which it imports later, to keep its log out of the transcripts
 }
 
 
@@ -48,7 +50,7 @@ def one_by_one(model, files, *options):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_an_example_imports_only_what_it_says_to_install(name):
-    example = CHECKOUT / f"asr_train/export/examples/for_{name}.py"
+    example = CHECKOUT / f"asr_train/export/examples/for_{name.replace('-', '_')}.py"
     imported = set()
     for file in (example, *copying.imported_modules(example)):
         for statement in ast.parse(file.read_bytes()).body:
@@ -62,7 +64,7 @@ def test_an_example_imports_only_what_it_says_to_install(name):
 def test_each_decoding_setting_is_carried_or_refused():
     """A new setting goes into decoding.json, or into the table of what a format may lack."""
     of_methods = {"method", "beam", "ctc_weight", "length_penalty"}
-    of_extras = {"lm_weight", "word_bonus", "hotword_weight", "endpoint_ms"}
+    of_extras = {"lm_weight", "word_bonus", "hotword_weight", "endpoint_ms", "spellings"}
     assert {each.name for each in fields(DecodingConfig)} == {*of_methods, *EXTRAS, *of_extras, "speech_detector"}
 
 

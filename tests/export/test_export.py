@@ -77,6 +77,7 @@ def test_wav2vec2_exports_to_onnx(tmp_path, hub):
 
 class WeightsExporter(Exporter):
     library = "numpy"
+    runtime_module = "not_installed"
 
     def obstacle(self, model, head):
         return None if head == "ctc" else "it takes CTC models"
@@ -88,7 +89,7 @@ class WeightsExporter(Exporter):
 
 def test_a_new_format_is_an_exporter_and_a_line_in_the_table(tmp_path, trained, hub, monkeypatch):
     monkeypatch.setitem(sys.modules, "asr_train.export.weights", sys.modules[__name__])
-    monkeypatch.setitem(FORMATS, "weights", Format("any editor", "weights:WeightsExporter"))
+    monkeypatch.setitem(FORMATS, "weights", Format("any editor", "weights:WeightsExporter", takes=("conformer",)))
     monkeypatch.setattr("asr_train.tools.models.copy_example", lambda name, folder: None)
     command("export", trained.folder, tmp_path / "out", "--format", "weights").succeeded()
     assert set((tmp_path / "out/weights.txt").read_text().split()) == set(trained.final())

@@ -52,7 +52,7 @@ def hiss_corpus(folder, count, seed):
 
 
 @pytest.fixture(scope="module")
-def valid_set(once):
+def hisses(once):
     return once("hisses", lambda folder: hiss_corpus(folder, 8, seed=1))
 
 
@@ -91,22 +91,22 @@ CASES = [f"{kind} {name}" for kind in KINDS for name in ("sherpa", "onnx-asr", "
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", exhaustive_but(CASES, "tdt sherpa", "tdt onnx-asr int8", "ctc onnx-asr"))
-def test_a_parakeet_with_a_grown_vocabulary_gives_its_transcripts_there(tmp_path, tuned, valid_set, case):
+def test_a_parakeet_with_a_grown_vocabulary_gives_its_transcripts_there(tmp_path, tuned, hisses, case):
     kind, name, *int8 = case.split()
-    result = api.export(tuned(kind), tmp_path / "out", name, int8=bool(int8), check_on=valid_set)
+    result = api.export(tuned(kind), tmp_path / "out", name, int8=bool(int8), check_on=hisses)
     assert result.proof.clips >= 4
     assert result.proof.different <= 0.15 * result.proof.characters
-    ours, theirs = api.compare([tuned(kind), tmp_path / "out"], on=valid_set)["results"]
+    ours, theirs = api.compare([tuned(kind), tmp_path / "out"], on=hisses)["results"]
     assert theirs["cer"] <= ours["cer"] + 10 < 60
 
 
 @pytest.mark.slow
-def test_an_export_that_disagrees_ends_with_status_1_and_is_not_kept(tmp_path, tuned, valid_set, monkeypatch):
+def test_an_export_that_disagrees_ends_with_status_1_and_is_not_kept(tmp_path, tuned, hisses, monkeypatch):
     def in_reverse(tokenizer, classes, blank, path, plain=parakeet.write_symbols):
         plain(tokenizer, torch.cat([classes[:-1].flip(0), classes[-1:]]), blank, path)
 
     monkeypatch.setattr("asr_train.export.onnx_asr.write_symbols", in_reverse)
-    outcome = command("export", tuned("ctc"), tmp_path / "out", "--format=onnx-asr", "--check-on", valid_set)
+    outcome = command("export", tuned("ctc"), tmp_path / "out", "--format=onnx-asr", "--check-on", hisses)
     assert (outcome.status, Disagreement.status) == (1, 1)
     assert "characters differ" in outcome.err
     assert not (tmp_path / "out").exists()
@@ -156,13 +156,13 @@ def test_final_is_a_folder_of_transformers_with_the_weights_of_an_export(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", exhaustive_but(KINDS, "tdt"))
-def test_a_nemo_file_is_the_model_for_every_command(tmp_path, tuned, train_set, valid_set, kind):
+def test_a_nemo_file_is_the_model_for_every_command(tmp_path, tuned, train_set, hisses, kind):
     api.export(tuned(kind), tmp_path / "out", "nemo")
     file = tmp_path / "out/model.nemo"
-    assert texts(file, valid_set) == texts(tuned(kind), valid_set)
+    assert texts(file, hisses) == texts(tuned(kind), hisses)
     model = ("model=pretrained", f"model.pretrained={file}", "model.lora.rank=2", "decoding.speech_detector=false")
     run = PlainRun(tmp_path / "run", train_set, "optim.lr=1e-9").with_model(*model).train("train.max_steps=1")
-    assert texts(run.folder, valid_set) == texts(tuned(kind), valid_set)
+    assert texts(run.folder, hisses) == texts(tuned(kind), hisses)
 
 
 class Trap:
@@ -174,7 +174,7 @@ class Trap:
 
 
 @pytest.mark.slow
-def test_a_nemo_file_runs_nothing_and_reaches_nothing_outside(tmp_path, tuned, valid_set):
+def test_a_nemo_file_runs_nothing_and_reaches_nothing_outside(tmp_path, tuned, hisses):
     api.export(tuned("ctc"), tmp_path / "out", "nemo")
     with tarfile.open(tmp_path / "out/model.nemo") as archive:
         members = {each.name: archive.extractfile(each).read() for each in archive}
@@ -187,14 +187,14 @@ def test_a_nemo_file_runs_nothing_and_reaches_nothing_outside(tmp_path, tuned, v
                 entry = tarfile.TarInfo(name)
                 entry.size = len(content)
                 archive.addfile(entry, io.BytesIO(content))
-        command("transcribe", path, valid_set).refused(path, *words)
+        command("transcribe", path, hisses).refused(path, *words)
 
     def with_config(section, **values):
         return {"./model_config.yaml": yaml.safe_dump(config | {section: config[section] | values}).encode()}
 
     refused({"./model_weights.ckpt": pickle.dumps(Trap(tmp_path / "ran"))}, "could run code")
     refused({"../ran": b"x"}, "outside the archive")
-    refused(with_config("tokenizer", model_path=str(valid_set)), "outside the archive")
+    refused(with_config("tokenizer", model_path=str(hisses)), "outside the archive")
     refused(with_config("encoder", att_context_size=[70, 13]), "encoder.att_context_size")
     refused({"./model_config.yaml": f"!!python/object/apply:open [{tmp_path}/ran, w]".encode()}, "damaged")
     assert not (tmp_path / "ran").exists()
@@ -203,16 +203,16 @@ def test_a_nemo_file_runs_nothing_and_reaches_nothing_outside(tmp_path, tuned, v
 @needs_nemo
 @pytest.mark.slow
 @pytest.mark.exhaustive
-def test_nemo_restores_our_files_and_we_give_its_transcripts_of_its_own(tmp_path, tuned, valid_set):
+def test_nemo_restores_our_files_and_we_give_its_transcripts_of_its_own(tmp_path, tuned, hisses):
     for kind in KINDS:
         api.export(tuned(kind), tmp_path / kind, "nemo")
-    files = [str(valid_set.parent / row["audio"]) for row in read_rows(valid_set)]
+    files = [str(hisses.parent / row["audio"]) for row in read_rows(hisses)]
     program = [os.environ["NEMO_PYTHON"], CHECKOUT / "tests/support/in_nemo.py", tmp_path, *files]
     subprocess.run(program, check=True)
     theirs = json.loads((tmp_path / "transcripts.json").read_text())
     for kind in KINDS:
-        assert theirs[f"{kind}/model.nemo"] == texts(tuned(kind), valid_set)
+        assert theirs[f"{kind}/model.nemo"] == texts(tuned(kind), hisses)
     for kind in (*KINDS, "hybrid"):
-        found = api.load(tmp_path / f"{kind}.nemo", speech_detector=False).transcribe(clips_of(valid_set))
+        found = api.load(tmp_path / f"{kind}.nemo", speech_detector=False).transcribe(clips_of(hisses))
         assert any(found)
         assert found == theirs[f"{kind}.nemo"], kind

@@ -113,7 +113,7 @@ def test_wav2vec2_gives_our_transcripts(tmp_path, hub, valid_set):
 def test_what_it_cannot_run_is_refused(tmp_path, hub, trained):
     out = (tmp_path / "out", "--format", "sherpa")
     command("export", trained.folder, *out).refused("80 bins")
-    command("export", hub / "whisper", *out).refused("CTC models and transducers")
+    command("export", hub / "whisper", *out).refused("only OpenAI's vocabularies")
     command("export", hub / "wav2vec2", *out, "--chunk-ms", 320).refused("a chunk size")
     command("export", trained.folder, tmp_path / "out", "--format", "onnx", "--chunk-ms=80").refused("--format sherpa")
     assert not (tmp_path / "out").exists()

@@ -9,11 +9,12 @@ import pytest
 import soundfile
 
 from asr_train import api
+from asr_train.export.proof import own_speech
 from asr_train.inference.agreement import AgreeingStream
 from asr_train.inference.config import DecodingConfig
 from asr_train.inference.transcript import Transcript
 from asr_train.search.hypothesis import Word
-from tests.support.corpora import pause, speak
+from tests.support.corpora import pause, speak, write_rows
 from tests.support.harness import command
 
 WORD = 6400  # samples, of which the last quarter is silent
@@ -52,10 +53,13 @@ def test_each_word_is_settled_once_and_for_all_however_the_audio_is_cut(seed):
         longest, segments, settled = [], [], ""
         stream = AgreeingStream(fickle_listener(seed % 2, longest), config)
         for piece in np.split(audio, sorted(draw.sample(range(len(audio)), pieces - 1))):
+            before, count = stream.settled, len(segments)
             segments += stream.accept(piece)
             now = " ".join([*(each.text for each in segments), stream.settled]).strip()
             assert now.startswith(settled)
             settled = now
+            if before and len(segments) > count:
+                assert segments[count].text.startswith(before)
         results.append(segments + stream.finish())
         assert max(longest) <= 19 * 16000
     assert results[0] == results[1]
@@ -64,6 +68,13 @@ def test_each_word_is_settled_once_and_for_all_however_the_audio_is_cut(seed):
     delays = [delay for each in results[0] for delay in each.delays]
     assert len(delays) == 200 * (seed % 2)
     assert all(0 < delay <= 2 * config.chunk_ms / 1000 + 0.01 for delay in delays)
+
+
+@pytest.mark.parametrize("lead", [0, 0.3, 0.6])
+def test_a_pause_ends_a_segment_wherever_it_lies_among_the_chunks(lead):
+    first, second, _ = own_speech()
+    stream = AgreeingStream(lambda _: Transcript([("word", 0.0)]), DecodingConfig(chunk_ms=1000))
+    assert len(stream.accept(np.concatenate([pause(lead), first, pause(1.4), second], dtype=np.float32))) == 1
 
 
 def test_evaluate_gives_the_errors_and_the_delay_of_what_a_stream_writes(trained, valid_set, tmp_path):
@@ -109,4 +120,7 @@ def test_the_sides_of_a_call_are_merged_by_time(knows_pauses, tmp_path):
     each = ("transcribe", knows_pauses.folder, call, "--channel", "each")
     assert command(*each).succeeded().out == f"call\t{' '.join(turns)}\n"
     assert command(*each, "--output-format=srt").succeeded().out.splitlines()[2::4] == turns
+    command(*each, "--workers=2").refused("--workers")
+    rows = write_rows(tmp_path / "sides.jsonl", [{"id": "right", "audio": "call.wav", "channel": 1}])
+    assert command("transcribe", knows_pauses.folder, rows, "--channel=each").out == f"right\t{turns[1]}\n"
     command("evaluate", *each[1:]).refused("--channel")

@@ -145,7 +145,7 @@ def test_what_cannot_be_done_is_refused(tmp_path, hub, recogniser, general_run, 
     )
     command("transcribe", recogniser("mms"), valid_set, "--language=de").refused("no adapter for")
     command("transcribe", recogniser("canary"), valid_set, "--language=zh").refused("does not know the language 'zh'")
-    command("export", recogniser("parakeet_tdt"), tmp_path / "out", "--format", "sherpa").refused("Use --format hf")
+    command("export", recogniser("lasr_ctc"), tmp_path / "out", "--format", "sherpa").refused("Use --format hf")
     command("train", "--cfg", "job", "model=pretrained").refused("needs a name")
     shutil.copytree(recogniser("mms"), tmp_path / "mms", ignore=shutil.ignore_patterns("adapter.fas.*"))
     command("transcribe", tmp_path / "mms", valid_set, "--language=fas").refused("adapter.fas.safetensors")

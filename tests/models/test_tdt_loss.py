@@ -104,7 +104,7 @@ def test_a_search_does_not_depend_on_the_batch_and_hotwords_act(recogniser, name
     batch = new_batch(model)
     assert texts(batch) == [texts(batch.select([row]))[0] for row in range(3)]
     assert "dc" not in texts(batch)[0].split() and "dc" in texts(batch, hotwords=["dc"], hotword_weight=30)[0].split()
-    with pytest.raises(UserError, match="pretrained transducer cannot search with a language model"):
+    with pytest.raises(UserError, match="pretrained transducer cannot search with an ARPA file"):
         texts(batch, lm="lm.arpa")
 
 

@@ -8,6 +8,7 @@ import soundfile
 import torch
 
 from asr_train.data.unlabelled import Label, agreement_of, reasons_to_leave_out
+from asr_train.tools.models import _test_speech
 from tests.support.corpora import read_rows, tone_corpus, write_rows
 from tests.support.harness import PlainRun, assert_identical, command
 
@@ -59,6 +60,7 @@ def test_each_round_labels_for_the_next_and_kills_change_nothing(tmp_path, train
     assert run.attempt(fault=f"decoding_after:{run.folder}/rounds/1/final").status  # in the labelling after it
     assert (run.folder / "rounds/1/final").exists()
     assert not run.steps()
+    run.attempt("labelling.keep_share=0.5").refused("labelling.keep_share", "rounds")
     assert run.attempt(fault="SIGKILL:3").status
     shutil.rmtree(run.folder / "rounds")
     assert_identical(run.train(), unbroken)
@@ -85,6 +87,11 @@ def test_two_ranks_label_long_recordings_beside_transcribed_data_as_one_does(
     assert (one.folder / "rounds/0/final").exists()
     torch.testing.assert_close(two.weights(), one.weights(), rtol=0, atol=1e-4)
 
+    rows = read_rows(one.folder / "model_labelled/unlabelled-0.manifest.jsonl")
+    corrected = write_rows(tmp_path / "corrected.jsonl", [rows[0] | {"text": "ab"}])
+    again = one.again(tmp_path / "again", f"data.train=[{train_set},{corrected}]", "labelling.teacher=start").train()
+    assert len(read_rows(again.folder / LABELS)) == len(cuts) - 1
+
 
 @pytest.mark.slow
 def test_a_model_that_collapses_is_not_handed_over(tmp_path, trained, audio):
@@ -98,3 +105,4 @@ def test_a_random_start_needs_a_teacher(tmp_path, trained, audio):
     run.attempt().refused("labelling.teacher")
     run.train(f"labelling.teacher={trained.folder}")
     assert not (run.folder / "rounds/1/final").exists()
+    assert len(_test_speech(None, run.folder / "final")) == 10

@@ -10,7 +10,7 @@ from tests.support.harness import finish, program
 openai = pytest.importorskip("openai")
 pytest.importorskip("uvicorn")
 
-KEY = "sk-of-the-tests"
+KEY = "sk-of/the(tests)="
 
 
 @contextlib.contextmanager

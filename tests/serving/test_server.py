@@ -150,7 +150,8 @@ def test_the_websocket_gives_what_a_stream_gives(whisper_server, whisper, speech
     stream = whisper.stream(sample_rate=24000)
     stream.accept(samples / np.float32(32768))
     stream.finish()
-    events = talk(whisper_server, samples.tobytes(), {"type": "audio/pcm", "rate": 24000})
+    usual = {"type": "server_vad", "threshold": 0.5, "prefix_padding_ms": 300}
+    events = talk(whisper_server, samples.tobytes(), {"type": "audio/pcm", "rate": 24000}, turn_detection=usual)
     assert [each.type for each in events[:2]] == ["session.created", "session.updated"]
     items = [each for each in events if each.type == f"{TRANSCRIPTION}.completed"]
     assert [each.transcript for each in items] == [each.text for each in stream.segments]
@@ -218,6 +219,9 @@ def test_refusals_name_their_cause_in_the_protocols_shape(whisper_server, speech
     assert raw_request(server, "GET", "/health")[0] == 200
     with server.client.realtime.connect() as session:
         session.recv()
+        for part in ({"language": "de"}, {"prompt": "Hi."}):
+            session.session.update(session={"type": "transcription", "audio": {"input": {"transcription": part}}})
+            assert session.recv().session.audio.input.transcription.language == "de"
         for event in ({"type": "response.create"}, {"type": "input_audio_buffer.append", "audio": "?"}):
             session.send(event)
             assert session.recv().error.type == "invalid_request_error"

@@ -6,8 +6,12 @@ import pytest
 import torch
 
 from asr_train import api
+from asr_train.data.formats.documents import paragraphs
+from asr_train.data.formats.glossary import read_glossary
 from asr_train.inference.options import ModelChoice
 from asr_train.inference.transcribing import open_for_decoding
+from asr_train.search.spellings import Speller
+from asr_train.text.token_text import spoken_words
 from tests.support.corpora import read_rows, speak, write_rows
 from tests.support.harness import command, contents
 
@@ -85,3 +89,39 @@ def test_mistakes_are_refused_and_leave_nothing(tmp_path, trained, hub, valid_se
     assert contents(tmp_path) == before
     command(*adapt, "--text", text).succeeded()
     command("transcribe", hub / "wav2vec2", valid_set, "--lm", tmp_path / "out/lm.ngrams").refused("another model's")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "Term\nLos Angeles\nFBI\n"),
+        ("a.tsv", "Phrase\tIPA\tDisplayAs\nLos-Angeles\t\tLos Angeles\nFBI\t\t\n"),
+        ("a.md", "- Los Angeles\n* FBI\n"),
+    ],
+)
+def test_a_glossary_is_read_as_people_save_it(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert read_glossary(str(tmp_path / name)).terms == ["Los Angeles", "FBI"]
+
+
+def test_a_sound_may_have_an_abbreviation_and_a_possessive():
+    speller = Speller({"dr. win": "Dr Nguyen", "new yen": "Nguyen"})
+    assert speller.text("Dr. Win has new yen's hat. It is new. Yen!") == "Dr Nguyen has Nguyen's hat. It is new. Yen!"
+
+
+def test_only_what_is_spoken_is_taken_from_subtitles(tmp_path):
+    cue = "3f2a-77/1\n00:01.000 --> 00:02.000\n<v Ann>Soft\N{SOFT HYPHEN}ware&nbsp;ﬁles</v>\n"
+    (tmp_path / "a.vtt").write_text(f"WEBVTT\nKind: captions\n\nNOTE a remark\n\n{cue}\n{cue}")
+    assert spoken_words(" ".join(paragraphs(tmp_path / "a.vtt"))) == ["Software", "files"] * 2
+
+
+def test_a_stray_file_stops_no_folder_and_a_second_glossary_adds_to_the_first(tmp_path, trained, text):
+    (tmp_path / "package.json").write_text('{"name": "site"}')
+    (tmp_path / "~$lock.docx").write_bytes(b"\0")
+    (tmp_path / "one.csv").write_text("term,sounds\nZed,ab\n")
+    (tmp_path / "two.csv").write_text("term,sounds\nWhy,cd\n")
+    out = tmp_path.with_name(f"{tmp_path.name}-out")
+    said = command("adapt", trained.folder, out, "--text", tmp_path, "--glossary", tmp_path / "one.csv").succeeded()
+    assert "package.json is not read" in said.err
+    result = api.adapt(out, tmp_path / "again", glossary=tmp_path / "two.csv")
+    assert result["decoding"]["spellings"] == {"ab": "Zed", "cd": "Why"}

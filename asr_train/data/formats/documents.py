@@ -1,5 +1,6 @@
 """Reads a domain's text as people have it: prose, lists, web pages, Word's files, subtitles, manifests and folders."""
 
+import html
 import logging
 import re
 import zipfile
@@ -25,7 +26,7 @@ _DATA = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 _OF_WORD = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
 _BLOCKS = ("p", "div", "li", "td", "th", "br", "title", "pre", "blockquote", *(f"h{size}" for size in range(1, 7)))
 _NOT_SPOKEN = re.compile(r"\]\([^()\s]*\)|https?://\S+|</?[a-zA-Z][^<>]{0,200}>")  # links' targets, and tags
-_CUE_HEAD = re.compile(r"\d+|WEBVTT.*|.*\d\s*-->\s*\d.*")
+_CUE_TIMES = re.compile(r"\d\s*-->\s*\d")
 _CHARACTERS_AT_ONCE = 1 << 16
 
 
@@ -62,10 +63,21 @@ def paragraphs(file: Path) -> Iterator[str]:
         return _of_a_page(file)
     if suffix in _DATA:
         return _of_data(file)
-    lines = (_NOT_SPOKEN.sub(" ", line) for line in _lines(file))
+    lines = _lines(file)
     if suffix in _SUBTITLES:
-        lines = (line for line in lines if not _CUE_HEAD.fullmatch(line.strip()))
-    return _unwrapped(lines)
+        lines = _of_cues(lines)
+    return _unwrapped(html.unescape(_NOT_SPOKEN.sub(" ", line)) for line in lines)
+
+
+def _of_cues(lines: Iterator[str]) -> Iterator[str]:
+    """A cue's text follows its times, up to an empty line."""
+    is_in_a_cue = False
+    for line in lines:
+        if _CUE_TIMES.search(line):
+            is_in_a_cue = True
+        elif is_in_a_cue:
+            is_in_a_cue = bool(line.strip())
+            yield line
 
 
 def _suffix(file: Path) -> str:

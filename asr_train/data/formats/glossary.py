@@ -10,8 +10,9 @@ from asr_train.data.formats.delimited import possible_headers, table
 from asr_train.data.formats.hotwords import checked_phrase
 from asr_train.data.formats.text_files import line_error, lines
 
-_TERM_COLUMNS = ("term", "written", "display_as", "phrase", "word", "content")
+_TERM_COLUMNS = ("term", "written", "display_as", "displayas", "phrase", "word", "content")
 _SOUND_COLUMNS = ("sounds_like", "soundslike", "sounds", "spoken", "pronunciation")
+_BULLET = re.compile(r"^\s*[-*•]\s+")
 _BETWEEN_SOUNDS = re.compile("[|;,，、；]")
 
 
@@ -44,21 +45,24 @@ def read_glossary(path: str) -> Glossary:
 
 
 def _entries(file: Path) -> Iterator[tuple[int | str, str, str]]:
-    columns = _columns(file)
-    if columns:
-        term, *sounds = columns
-        for record in table(file, columns):
-            yield record.line, record.values.get(term) or "", "|".join(record.values.get(each) or "" for each in sounds)
+    terms, sounds = _columns(file)
+    if terms:
+        for record in table(file, [*terms, *sounds]):
+            written = next(filter(None, map(record.values.get, terms)), "")
+            yield record.line, written, "|".join(record.values.get(each) or "" for each in sounds)
         return
     for number, line in lines(file):
-        written, _, said = line.partition("=")
+        written, _, said = _BULLET.sub("", line).partition("=")
+        if "," in written and file.suffix.lower() == ".csv":
+            raise line_error(file, number, "a table needs a header. Put `term,sounds_like` in its first line")
         yield number, written, said
 
 
-def _columns(file: Path) -> list[str]:
-    """The column of the terms and any of their sounds, if the file is a table."""
+def _columns(file: Path) -> tuple[list[str], list[str]]:
+    """If the file is a table: its columns of terms, of which a row's first filled one counts, and those of sounds."""
     for header in possible_headers(file):
         terms = [name for name in _TERM_COLUMNS if name in header.names]
-        if terms and len(header.names) > 1:
-            return [terms[0], *(name for name in _SOUND_COLUMNS if name in header.names)]
-    return []
+        is_alone = header.line == 1 and file.suffix.lower() in (".csv", ".tsv")
+        if terms and (len(header.names) > 1 or is_alone):
+            return terms, [name for name in _SOUND_COLUMNS if name in header.names]
+    return [], []

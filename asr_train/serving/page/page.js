@@ -60,7 +60,8 @@ async function listen() {
   const microphone = await navigator.mediaDevices.getUserMedia({ audio: { channelCount: 1 } });
   const context = new AudioContext();
   await context.audioWorklet.addModule("microphone.js");
-  const key = element("key").value;
+  // A subprotocol may hold only some characters.
+  const key = encodeURIComponent(element("key").value).replaceAll("(", "%28").replaceAll(")", "%29");
   const protocols = key ? ["realtime", `openai-insecure-api-key.${key}`] : ["realtime"];
   const socket = new WebSocket(new URL("v1/realtime", location.href).href.replace("http", "ws"), protocols);
   const send = (type, fields) => socket.send(JSON.stringify({ type, ...fields }));
