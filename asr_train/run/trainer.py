@@ -100,7 +100,7 @@ def create_trainer(
         _warn_of_a_moved_schedule(job, schedule, progress.position.step)
 
     step = progress.position.step
-    disk = DiskEstimator(writer, intervals, step, bool(valid), Path(job.rehearses or folder))
+    disk = DiskEstimator(writer, engine.shapes, intervals, step, bool(valid), Path(job.rehearses or folder))
     ranks.on_main(disk.require)
     _log_engine(config, engine, batching, bool(valid))
     _warn_of_idle_ranks(config, run, batching.topology)

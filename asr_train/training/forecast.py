@@ -3,17 +3,21 @@
 import logging
 import shutil
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+import torch
+
 from asr_train.checkpoint import layout
 from asr_train.checkpoint.writer import CheckpointWriter
 from asr_train.core.errors import UserError
 from asr_train.core.terminal import rough_time, size
 from asr_train.data.holdout import sample_of
+from asr_train.models.store.finished import opens_in_transformers
 from asr_train.storage.run_files import CHECKPOINTS, saved_steps
 from asr_train.training.loop import Trainer
 from asr_train.training.progress import Intervals
@@ -42,9 +46,18 @@ class DiskPlan(NamedTuple):
 class DiskEstimator:
     """Works out how much disk a run needs, and whether there is that much. Only rank 0 uses it."""
 
-    def __init__(self, writer: CheckpointWriter, intervals: Intervals, step: int, validates: bool, run: Path) -> None:
+    def __init__(
+        self,
+        writer: CheckpointWriter,
+        shapes: Mapping[str, torch.Size],
+        intervals: Intervals,
+        step: int,
+        validates: bool,
+        run: Path,
+    ) -> None:
         """The run starts from `step`. In a dry run, `run` is the real folder, and not the writer's."""
         self.writer = writer
+        self.shapes = shapes  # of all weights
         self.config = writer.config
         self.intervals = intervals
         self.step = step
@@ -96,6 +109,7 @@ class DiskEstimator:
         """`saves` counts the checkpoints that there are and that will be made."""
         weights = self._tensor_bytes(layout.MODEL) + _folder_bytes(self.writer.description)
         optimizer = self._tensor_bytes(layout.OPTIMIZER)
+        final = weights + self._bytes_for_transformers()
 
         def checkpoints(count: int) -> int:
             with_optimizer = min(count, self.config.keep_optimizer_states or count)
@@ -104,9 +118,17 @@ class DiskEstimator:
         # The newest is kept beside the best, and nothing is pruned until the next one is whole.
         most = self.config.keep_nbest_models + 1
         while_saving = checkpoints(min(saves - 1, most)) + weights + optimizer
-        while_finishing = checkpoints(min(saves, most)) + weights
-        at_the_end = checkpoints(min(saves, self.config.keep_nbest_models)) + weights
+        while_finishing = checkpoints(min(saves, most)) + final
+        at_the_end = checkpoints(min(saves, self.config.keep_nbest_models)) + final
         return DiskPlan(weights + optimizer, at_the_end, max(while_saving, while_finishing))
+
+    def _bytes_for_transformers(self) -> int:
+        """What final/ has beyond a checkpoint's model: the weights that those leave out, and a second tokenizer."""
+        if not opens_in_transformers(self.writer.run.model):
+            return 0
+        stored = self.writer.snapshots[layout.MODEL].state.shapes
+        left_out = sum(shape.numel() for name, shape in self.shapes.items() if name not in stored)
+        return left_out * torch.float32.itemsize + _folder_bytes(self.writer.description)
 
     def _tensor_bytes(self, name: str) -> int:
         state = self.writer.snapshots[name].state

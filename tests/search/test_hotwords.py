@@ -126,7 +126,7 @@ def test_whisper_is_prompted_as_by_stock_transformers(hub, valid_set):
         model.transcribe(clip, language="en")
     torch.testing.assert_close(seen[0], stock(features, decoder_input_ids=given).logits[:, -1], atol=1e-3, rtol=0)
     with pytest.raises(UserError, match="prompt holds 31"):
-        api.load(folder, hotwords=["abcd" * 9])
+        api.load(folder, hotwords=["abcd" * 9], method="greedy")
 
 
 def test_recall_false_alarms_and_the_other_errors():
@@ -150,8 +150,9 @@ def test_evaluate_and_score_agree_and_hotwords_are_never_ignored(tmp_path, train
     assert result["hotwords"] == json.loads(command("score", valid_set, heard, *options).out)["hotwords"]
     assert (result["decoding"]["method"], result["hotwords"]["occurrences"] > 0) == ("ctc_beam", True)
     assert "Hotwords: recall" in command("score", valid_set, heard, *options[:2]).out
-    for method in ("greedy", "attention_beam"):
-        command("evaluate", hybrid.folder, valid_set, *options, "--method", method).refused("method ctc_beam")
+    command("evaluate", hybrid.folder, valid_set, *options, "--method=greedy").refused("method ctc_beam")
+    by_decoder = ("transcribe", hybrid.folder, valid_set, "--method=attention_beam")
+    assert command(*by_decoder, *options[:2], "--hotword-weight=20").succeeded().out != command(*by_decoder).out
     command("evaluate", trained.folder, valid_set, "--method=ctc_beam", "--hotword-weight=2").refused("no hotwords")
     command("evaluate", trained.folder, valid_set, *options, "--hypotheses", hotwords).refused(hotwords)
 

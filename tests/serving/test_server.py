@@ -102,7 +102,7 @@ def test_each_format_has_what_transcribe_gives(whisper_server, whisper, speech):
 
 
 def test_language_and_prompt_reach_the_model_and_no_other_request(whisper_server, whisper, speech):
-    file, prompt = speech / "short.wav", "SO THEY WROTE IT ALL IN CAPITAL LETTERS AND NEVER STOPPED"
+    file, prompt = speech / "short.wav", "so they wrote it all in small letters and never stopped"
     wishes = [{}, {"language": "zh"}, {"prompt": prompt}, {"prompt": "A long start. " * 200}, {}]
     with ThreadPoolExecutor(5) as pool:
         texts = list(pool.map(lambda options: create(whisper_server, file, **options).text, wishes))

@@ -57,14 +57,18 @@ def write_weights(
     clean_configs(folder)
 
 
+def opens_in_transformers(model: Recogniser) -> bool:
+    stock = model.transformers_export()
+    return stock is not None and not stock.obstacle
+
+
 def _model_for_transformers(folder: Path, metadata: ModelMetadata) -> Recogniser | None:
     """The folder's model without its weights, if transformers has a class for it."""
     if not metadata.sources or metadata.model["family"] not in BUILT_IN:
         return None
     with deferring(), torch.random.fork_rng(devices=()):
         model = build_model(folder, replace(metadata, left_in_sources={}))
-    stock = model.transformers_export()
-    if stock is None or stock.obstacle:
+    if not opens_in_transformers(model):
         return None
     return model
 
