@@ -10,6 +10,7 @@ import torch
 
 from asr_train import api
 from asr_train.cli.main import main
+from asr_train.core.utterance import AudioRef
 from asr_train.data.formats.source import ReadOptions
 from asr_train.engine.memory import peak_bytes
 from asr_train.inference.options import DecodingOptions, ModelChoice
@@ -80,7 +81,7 @@ def test_one_opened_model_serves_calls_with_different_options_and_is_not_changed
         fresh = open_for_decoding(choice)
         assert transcripts == transcribed(fresh, fresh.transcriber(settings, detailed))
     paths = [utterance.audio.path for utterance in corpus.index]
-    from_files = shared.transcribe_clips(paths, transcribers[1])
+    from_files = shared.transcribe_clips([AudioRef(each) for each in paths], transcribers[1])
     assert [each.text for each, _ in from_files] == [found[1][row].text for row in range(len(paths))]
 
 
