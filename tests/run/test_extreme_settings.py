@@ -187,7 +187,7 @@ def numeric_flags():
         action.option_strings[0]: name
         for name, parser in commands.items()
         for action in parser._actions
-        if action.type and name != "export"  # its --chunk-ms is that of the others
+        if action.type and name not in ("export", "serve")  # the first shares its flags, and the second never ends
     }
 
 
