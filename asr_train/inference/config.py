@@ -134,6 +134,13 @@ def with_a_beam(config: DecodingConfig, heads: Iterable[str]) -> DecodingConfig:
     return replace(config, method=biased_method(head) or config.method, beam=_NARROW_BEAM, length_penalty=0.0)
 
 
+def apart_for_streams(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A call's settings in two parts: those of all decoding, and those of a stream alone."""
+    others = dict(settings)
+    of_streams: dict[str, Any] = {key: others.pop(key) for key in ("chunk_ms", "endpoint_ms") if key in others}
+    return others, of_streams
+
+
 def goes_with(key: str, method: str) -> bool:
     """Whether a method can have a setting: one that it lists, or that none does."""
     takers = methods_with(key.replace("lm_weight", "lm").replace("word_bonus", "lm"))

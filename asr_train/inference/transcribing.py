@@ -30,7 +30,7 @@ from asr_train.engine.memory import decoding_room
 from asr_train.engine.precision import named_precision
 from asr_train.engine.ranks import Ranks
 from asr_train.inference.channels import channels_of, merged
-from asr_train.inference.config import DecodingConfig, stored_decoding
+from asr_train.inference.config import DecodingConfig, apart_for_streams, stored_decoding
 from asr_train.inference.corpus import Tell, transcribe_batch, transcribe_corpus
 from asr_train.inference.languages import must_detect
 from asr_train.inference.methods import biased_method
@@ -72,8 +72,7 @@ class OpenModel:
         """Makes a transcriber that decodes in chunks: those asked for, else the stored ones, else the usual ones."""
         if settings.get("chunk_ms") == "none":
             raise UserError("A stream is decoded in chunks. Give their size, such as 320, or leave that option out.")
-        others = dict(settings)
-        of_streams = {key: others.pop(key) for key in ("chunk_ms", "endpoint_ms") if key in others}
+        others, of_streams = apart_for_streams(settings)
         return self.transcriber(others).for_a_stream(**of_streams)
 
     def text_language(self, transcriber: Transcriber) -> str | None:

@@ -52,14 +52,12 @@ class Speller:
         match = None
         for last in range(first, len(units)):
             _, letters, closing = _apart(units[last])
-            before = phrase
+            owner = phrase + _folded(letters[:-2]) if letters.endswith(_POSSESSIVES) else None
             phrase += _folded(letters)
             if letters and phrase in self.terms:
                 match = _Match(first, last, opening + self.terms[phrase] + closing)
-            elif letters.endswith(_POSSESSIVES) and before + _folded(letters[:-2]) in self.terms:
-                match = _Match(
-                    first, last, opening + self.terms[before + _folded(letters[:-2])] + letters[-2:] + closing
-                )
+            elif owner is not None and owner in self.terms:
+                match = _Match(first, last, opening + self.terms[owner] + letters[-2:] + closing)
             is_a_break = closing and not (closing == "." and _folded(letters) in self.abbreviations)
             if is_a_break or not letters or phrase not in self.beginnings:
                 break

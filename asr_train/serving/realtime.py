@@ -81,7 +81,6 @@ class _Session:
     def _start_item(self) -> None:
         self._item = _new_id("item")
         self._item_start = self._seconds
-        self._has_speech = False
         self._ended = ""  # the text of its segments that have ended
         self._sent = ""
 
@@ -174,16 +173,15 @@ class _Session:
         """Sends what is new of the item's text, which ends with some of `source`. A delta cannot be taken back."""
         if text == self._sent or not text.startswith(self._sent):
             return
-        if self._settings.detects_turns and not self._has_speech:
+        if self._settings.detects_turns and not self._sent:
             start = source.segments[0].start if source.segments else 0.0
             moment = round(1000 * (self._earlier_seconds + start))
             await self._send_of_item("input_audio_buffer.speech_started", audio_start_ms=moment)
-        self._has_speech = True
         await self._send_of_item(f"{_TRANSCRIPTION}.delta", content_index=0, delta=text[len(self._sent) :])
         self._sent = text
 
     async def _complete(self) -> None:
-        if self._settings.detects_turns and self._has_speech:
+        if self._settings.detects_turns and self._sent:
             await self._send_of_item("input_audio_buffer.speech_stopped", audio_end_ms=round(1000 * self._seconds))
         await self._send_of_item("input_audio_buffer.committed", previous_item_id=self._previous_item)
         used = usage(self._seconds - self._item_start)

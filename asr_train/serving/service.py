@@ -4,13 +4,12 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any
 
+from asr_train.inference.config import apart_for_streams
 from asr_train.inference.transcriber import Transcriber
 from asr_train.inference.transcribing import OpenModel
 from asr_train.serving.limits import Limits
 from asr_train.serving.scheduler import Scheduler
 from asr_train.serving.wishes import Wishes, transcriber_for
-
-_OF_STREAMS = ("chunk_ms", "endpoint_ms")
 
 
 class Service:
@@ -20,8 +19,8 @@ class Service:
         self.opened = opened
         self.limits = limits
         self.scheduler = Scheduler(opened, limits.max_streams)
-        self.stream_settings = {key: settings[key] for key in _OF_STREAMS if key in settings}
-        self._usual = opened.transcriber({key: each for key, each in settings.items() if key not in _OF_STREAMS})
+        others, self.stream_settings = apart_for_streams(settings)
+        self._usual = opened.transcriber(others)
         self._usual.for_a_stream(**self.stream_settings)  # to refuse now what it would refuse later
 
     async def transcriber(self, wishes: Wishes) -> Transcriber:

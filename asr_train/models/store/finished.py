@@ -43,9 +43,10 @@ def write_weights(
     prefix = next(f"{name}." for name, child in model.named_children() if child is stock.network)
     whole: Any = ChainMap(weights, left_out)  # type: ignore[arg-type]
     adapted = {f"{name}.weight": layer for name, layer in model.named_modules() if hasattr(layer, "lora_A")}
-    names = [name for name in model.weights() if name.startswith(prefix) and ".lora_" not in name]
+    deferred = model.weights()
+    names = [name for name in deferred if name.startswith(prefix) and ".lora_" not in name]
     values = {name.removeprefix(prefix): partial(_merged, whole, name, adapted.get(name)) for name in names}
-    shapes = LazyTensors({name.removeprefix(prefix): partial(_like, like, model, name) for name in names})
+    shapes = LazyTensors({name.removeprefix(prefix): partial(_like, like, deferred, name) for name in names})
     shared = set(names).intersection(like).difference(adapted)
     hidden = [name.removeprefix(prefix) for name in names if name not in shared]
     stream_safetensors(folder / WEIGHTS, shapes, LazyTensors(dict(values)).__getitem__, StockNames(prefix, hidden))
@@ -82,10 +83,10 @@ def _left_out(folder: Path, metadata: ModelMetadata) -> Mapping[str, Tensor] | N
         return None
 
 
-def _like(like: Mapping[str, Tensor], model: Recogniser, name: str) -> Tensor:
+def _like(like: Mapping[str, Tensor], deferred: Mapping[str, Tensor], name: str) -> Tensor:
     if name in like:
         return like[name]
-    return model.weights()[name]
+    return deferred[name]
 
 
 def _merged(weights: Mapping[str, Tensor], name: str, adapter: Any) -> Tensor:
