@@ -194,6 +194,8 @@ def _obstacle(exporter: Exporter, model: Recogniser, config: DecodingConfig) -> 
     """Why a format cannot write this model, or what it would lose of its decoding."""
     entry = FORMATS[exporter.name]
     method = _nearest_method(entry, model, config.method)
+    if method == "attention_beam" and _fit_in_a_prompt(model, config.hotwords):
+        method = "greedy"  # a glossary is worth more than a beam
     head = searching_head(model, method)
     cause = exporter.obstacle(model, head)
     if cause:
@@ -215,6 +217,11 @@ def _carries(entry: Format, key: str, head: str, method: str, config: DecodingCo
     if key == "hotwords" and method == "attention_beam":  # other runtimes have them only as Whisper's prompt
         return False
     return head in entry.carries.get(key, ())
+
+
+def _fit_in_a_prompt(model: Recogniser, hotwords: list[str]) -> bool:
+    head = model.named_heads()[searching_head(model, "greedy")]
+    return bool(hotwords) and head.has_room_for(hotwords, model.tokenizer)
 
 
 def _nearest_method(entry: Format, model: Recogniser, method: str) -> str:

@@ -124,7 +124,9 @@ def _compare(stock: StockWhisper, path: Path) -> float:
     import _pywhispercpp as runtime
 
     runtime.whisper_log_set(lambda *_: None)
-    context = runtime.whisper_init_from_file_with_params(str(path), runtime.whisper_context_default_params())
+    parameters = runtime.whisper_context_default_params()
+    parameters.flash_attn = False  # as in transcribe.py
+    context = runtime.whisper_init_from_file_with_params(str(path), parameters)
     try:
         settings = runtime.whisper_full_default_params(runtime.whisper_sampling_strategy.WHISPER_SAMPLING_GREEDY)
         settings.language = "en"

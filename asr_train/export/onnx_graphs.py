@@ -72,6 +72,13 @@ def store_matrices(model: Any, int8: bool) -> None:
     ir.passes.common.RemoveUnusedNodesPass()(model)
 
 
+def drop_unused(model: Any) -> None:
+    used = {value for node in model.graph.all_nodes() for value in node.inputs}
+    for name, weight in list(model.graph.initializers.items()):
+        if weight not in used and not weight.is_graph_output():
+            del model.graph.initializers[name]
+
+
 def _transposed(graph: Any, weight: Any) -> list[Any]:
     tensor = weight.const_value
     shape = tuple(weight.shape)[::-1]

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from asr_train.core.batch import Batch, length_mask
-from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.export.base import ExportRequest
+from asr_train.export.sherpa_features import FromSherpa
 from asr_train.export.tracing import GraphWriter
 from asr_train.models.contract import Recogniser
 from asr_train.models.families.general.features import joined
@@ -81,20 +81,24 @@ class ParakeetGraphs(GraphWriter):
         merge_lora(self.model)
         self._random = torch.Generator().manual_seed(0)
 
-    def write_encoder(self, name: str, metadata: dict[str, Any] | None = None, highest_hz: int | None = None) -> None:
-        """`highest_hz` is where the runtime's mel filters end, if that is below where the model's do."""
+    def write_encoder(
+        self, name: str, metadata: dict[str, Any] | None = None, front_end: FromSherpa | None = None
+    ) -> None:
+        """Without a `front_end`, the graph takes the model's own features."""
 
         def features(batch: Batch) -> dict[str, Tensor]:
             clips = self.model.clips_of(batch)
-            padded = joined([clip.audio["input_features"] for clip in clips])
             frames = joined([clip.audio["attention_mask"] for clip in clips]).sum(1)
+            if front_end:
+                return {"audio_signal": front_end.example(batch.waveforms), "length": frames}
+            padded = joined([clip.audio["input_features"] for clip in clips])
             return {"audio_signal": padded.mT.contiguous(), "length": frames}
 
         if self.is_transducer:
-            encoder = _Encoder(self, highest_hz)
+            encoder = _Encoder(self, front_end)
             self.write(name, encoder, features, [(0, 2), (0,)], ["outputs", "encoded_lengths"], metadata)
         else:
-            self.write(name, _WithCtc(self), features, [(0, 2), (0,)], ["logprobs"], metadata)
+            self.write(name, _WithCtc(self, front_end), features, [(0, 2), (0,)], ["logprobs"], metadata)
 
     def write_predictor(self, name: str) -> None:
         outputs = ["outputs", "prednet_lengths", *_NEXT_STATES]
@@ -137,36 +141,27 @@ class _Graph(nn.Module):
         return without_tokens(logits.log_softmax(-1), self.banned, self.blank).index_select(-1, self.classes)
 
 
-def _to_the_models_bins(bins: int, highest_hz: int) -> Tensor:
-    """[bins, bins], which interpolates the model's mel bins from as many that end at a lower frequency."""
-    from transformers.audio_utils import hertz_to_mel
-
-    stretch = hertz_to_mel(SAMPLE_RATE / 2, "slaney") / hertz_to_mel(highest_hz, "slaney")
-    numbers = torch.arange(bins)
-    places = ((numbers + 1) * stretch - 1).clamp(max=bins - 1)
-    return (1 - (places[:, None] - numbers).abs()).clamp(min=0)
+def _with_a_mask(features: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
+    return features, length_mask(frames, features.shape[2])
 
 
-class _Encoder(_Graph):
-    def __init__(self, graphs: ParakeetGraphs, highest_hz: int | None) -> None:
+class _OfFeatures(_Graph):
+    def __init__(self, graphs: ParakeetGraphs, front_end: FromSherpa | None) -> None:
         super().__init__(graphs)
-        bins = graphs.config.encoder_config.num_mel_bins
-        self.interpolation = _to_the_models_bins(bins, highest_hz) if highest_hz else None
+        self.front_end = front_end or _with_a_mask
 
+
+class _Encoder(_OfFeatures):
     def forward(self, features: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
         """[rows, bins, frames] -> [rows, width, frames], as the joiner takes them"""
-        mask = length_mask(frames, features.shape[2])
-        if self.interpolation is not None:
-            features = self.interpolation @ features * mask[:, None]
-            variance = features.square().sum(2, keepdim=True) / (frames[:, None, None] - 1).clamp(min=1)
-            features = features / (variance.sqrt() + 1e-5)  # a mean of two bins varies less than either
+        features, mask = self.front_end(features, frames)
         encoded = self.network.encoder(features.mT, mask)
         return self.network.encoder_projector(encoded.last_hidden_state).mT, encoded.attention_mask.sum(1)
 
 
-class _WithCtc(_Graph):
+class _WithCtc(_OfFeatures):
     def forward(self, features: Tensor, frames: Tensor) -> Tensor:
-        mask = length_mask(frames, features.shape[2])
+        features, mask = self.front_end(features, frames)
         return self.in_their_order(self.network(input_features=features.mT, attention_mask=mask).logits)
 
 

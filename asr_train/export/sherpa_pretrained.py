@@ -5,37 +5,41 @@ from pathlib import Path
 from typing import Any
 
 from asr_train.export.parakeet import ParakeetGraphs, write_symbols
+from asr_train.export.sherpa_features import OF_TRANSDUCERS, Filterbank, FromSherpa
 from asr_train.export.whisper_graphs import WhisperGraphs
 from asr_train.models.families.whisper.model import Whisper
 
-_HIGHEST_HZ = 7600  # where sherpa-onnx ends the mel filters of NeMo's transducers, which were trained with 8000
 _HALF_A_FRAME = 80  # samples, by which its frames lie later than the model's
+_WHISPERS_WINDOW = 470_400  # 29.4 s, since it drops the end of a longer clip
 
 
 def write_parakeet(graphs: ParakeetGraphs, folder: Path) -> dict[str, Any]:
     config = graphs.config
-    bins = config.encoder_config.num_mel_bins
+    own = Filterbank(config.encoder_config.num_mel_bins)
+    given = OF_TRANSDUCERS if graphs.is_transducer else own
+    front_end = FromSherpa(given, own)
     metadata = {
         "vocab_size": len(graphs.classes) - 1,
-        "normalize_type": "per_feature",
+        "normalize_type": "",  # the graph does that
         "subsampling_factor": config.encoder_config.subsampling_factor,
-        "feat_dim": bins,
+        "feat_dim": given.bins,
     }
     write_symbols(graphs.model.tokenizer, graphs.classes, graphs.model.blank, folder / "tokens.txt")
     recipe = {"recogniser": "OfflineRecognizer", "lead_samples": _HALF_A_FRAME}
     if not graphs.is_transducer:
-        graphs.write_encoder("model", metadata | {"model_type": "EncDecCTCModelBPE", "vocab_size": len(graphs.classes)})
-        return recipe | {"factory": "from_nemo_ctc", "options": {"feature_dim": bins}}
+        metadata |= {"model_type": "EncDecCTCModelBPE", "vocab_size": len(graphs.classes)}
+        graphs.write_encoder("model", metadata, front_end)
+        return recipe | {"factory": "from_nemo_ctc", "options": {"feature_dim": given.bins}}
     metadata |= {
         "model_type": "EncDecRNNTBPEModel",
         "pred_rnn_layers": config.num_decoder_layers,
         "pred_hidden": config.decoder_hidden_size,
         "url": "tdt" if graphs.has_durations else "rnnt",  # by this it knows that the joiner gives durations
     }
-    graphs.write_encoder("encoder", metadata, _HIGHEST_HZ)
+    graphs.write_encoder("encoder", metadata, front_end)
     graphs.write_predictor("decoder")
     graphs.write_joiner("joiner")
-    options = {"feature_dim": bins, "model_type": "nemo_transducer"}
+    options = {"feature_dim": given.bins, "model_type": "nemo_transducer"}
     return recipe | {"factory": "from_transducer", "options": options}
 
 
@@ -46,7 +50,8 @@ def write_whisper(graphs: WhisperGraphs, folder: Path) -> dict[str, Any]:
     symbols = [base64.b64encode(piece.encode(errors="surrogateescape")).decode() for piece in pieces]
     (folder / "tokens.txt").write_text("".join(f"{symbol} {token}\n" for token, symbol in enumerate(symbols) if symbol))
     options = {"language": "", "task": model.prefixes.default_task}  # the graph chooses the language
-    return {"recogniser": "OfflineRecognizer", "factory": "from_whisper", "options": options}
+    recipe = {"recogniser": "OfflineRecognizer", "factory": "from_whisper", "options": options}
+    return recipe | {"lead_samples": _HALF_A_FRAME, "window_samples": min(_WHISPERS_WINDOW, model.longest_clip)}
 
 
 def _whisper_metadata(model: Whisper) -> dict[str, Any]:

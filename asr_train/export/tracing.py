@@ -43,7 +43,15 @@ class GraphWriter:
         self.changes = import_module("asr_train.export.onnx_graphs")  # which needs the extra
         self.folder = folder
         self.int8 = int8
-        self.difference = 0.0  # the largest so far, before any rounding to 8 bits
+        self._largest_difference = 0.0
+        self._has_compared_all = True
+
+    @property
+    def difference(self) -> float | None:
+        """The largest from the original, before any rounding to 8 bits. None if a graph was too large to compare."""
+        if self._has_compared_all:
+            return self._largest_difference
+        return None
 
     def write(
         self,
@@ -90,12 +98,15 @@ class GraphWriter:
         if _bytes_in(model) <= _MOST_BYTES_COMPARED:
             self._store(model.clone(), path, int8=False)
             self._compare_file(path, trials, expected)
+        else:
+            self._has_compared_all = False
         if self.int8 or not path.exists():
             self._store(model, path, self.int8)
 
     def _store(self, model: Any, path: Path, int8: bool) -> None:
         self.changes.store_matrices(model, int8)
         import_module("onnxscript.optimizer").optimize(model)
+        self.changes.drop_unused(model)  # of which onnxruntime would warn at each start
         for node in model.graph.all_nodes():
             node.metadata_props.clear()  # stack traces, with the paths of this machine
         model.graph.metadata_props.clear()
@@ -113,7 +124,7 @@ class GraphWriter:
                     self.compare(our_output, torch.from_numpy(their_output))
 
     def compare(self, ours: Tensor, theirs: Tensor) -> None:
-        self.difference = max(self.difference, require_close(ours, theirs))
+        self._largest_difference = max(self._largest_difference, require_close(ours, theirs))
 
     def write_predictor_and_joiner(self, head: TransducerHead, classes: Tensor) -> None:
         """`classes` has our number of each of the export's classes."""

@@ -201,10 +201,9 @@ class OpenModel:
         return stored_decoding(self.metadata.decoding, self.folder, changes)
 
     def _fit_in_a_prompt(self, hotwords: Any, head: str) -> bool:
-        try:
-            return self.model.named_heads()[head].prompted(list(map(str, hotwords)), self.model.tokenizer) is not None
-        except (UserError, TypeError):
+        if not isinstance(hotwords, list):  # which is refused later
             return False
+        return self.model.named_heads()[head].has_room_for(list(map(str, hotwords)), self.model.tokenizer)
 
 
 def open_for_decoding(choice: ModelChoice, **changes: Any) -> OpenModel:

@@ -106,6 +106,9 @@ def export(
     config = stored_decoding(metadata.decoding, Path(name), options.decoding_changes)
     config = replace(config, spellings=metadata.decoding.get("spellings", {}))  # these need no hotwords
     require_possible(exporter, opened, config)
+    if config.method == "attention_beam" and not config.length_penalty:
+        logger.info("The export has a length penalty of 1. Without one, the runtime's beam would skip sentences.")
+        config = replace(config, length_penalty=1.0)
     if options.language and not is_parakeet(opened):
         raise UserError("--language holds a Parakeet to one script. Other exports take it in their transcribe.py.")
     request = ExportRequest(Transcriber(opened, config, language=options.language), options)
@@ -148,7 +151,8 @@ def _write(exporter: Exporter, request: ExportRequest, metadata: ModelMetadata, 
     is_as_scored = training.get("scores", {}).get("decoding") == describe_decoding(asdict(config))
     if request.options.int8 or not (written.keeps_scores and is_as_scored):
         training.pop("scores", None)
-    write_card(folder, replace(metadata, training=training, sources=request.model.sources), exporter.library)
+    exported = replace(metadata, training=training, sources=request.model.sources, decoding=asdict(config))
+    write_card(folder, exported, exporter.library)
     return written
 
 

@@ -6,10 +6,12 @@ import os
 import pickle
 import random
 import subprocess
+import sys
 import tarfile
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 import transformers
 import yaml
@@ -20,6 +22,7 @@ from asr_train.core.errors import Disagreement
 from asr_train.core.utterance import AudioRef
 from asr_train.export import parakeet
 from asr_train.export.formats import FORMATS, MODELS, ExportOptions, exporter_for, searching_head
+from asr_train.export.proof import own_speech
 from asr_train.models.store.loading import open_model
 from tests.support import tiny_recognisers
 from tests.support.corpora import PITCHES, add_clip, read_rows, speak, write_rows
@@ -101,6 +104,18 @@ def test_a_parakeet_with_a_grown_vocabulary_gives_its_transcripts_there(tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_large_graph_lies_beside_its_weights_and_claims_no_comparison(tmp_path, tuned, hisses, monkeypatch):
+    monkeypatch.setattr("asr_train.export.tracing._MOST_BYTES_COMPARED", 0)
+    monkeypatch.setattr("asr_train.export.tracing._MOST_BYTES_IN_A_FILE", 0)
+    result = api.export(tuned("ctc"), tmp_path / "out", "onnx-asr", check_on=hisses)
+    assert (tmp_path / "out/model.onnx.data").exists()
+    assert result.difference is None
+    assert "test signals" not in result.summary
+    assert result.proof.same == result.proof.clips >= 4
+
+
+@pytest.mark.slow
 def test_an_export_that_disagrees_ends_with_status_1_and_is_not_kept(tmp_path, tuned, hisses, monkeypatch):
     def in_reverse(tokenizer, classes, blank, path, plain=parakeet.write_symbols):
         plain(tokenizer, torch.cat([classes[:-1].flip(0), classes[-1:]]), blank, path)
@@ -119,6 +134,42 @@ def test_whisper_gives_its_transcripts_there(tmp_path, case):
     result = api.export("openai/whisper-tiny", tmp_path / "out", name, int8=bool(int8))
     assert result.proof.clips == 3
     assert result.proof.different <= 2
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_whisper_in_sherpa_loses_neither_the_end_of_a_window_nor_fast_speech(tmp_path, real_data):
+    api.export("openai/whisper-tiny", tmp_path / "out", "sherpa")
+    whisper = api.load("openai/whisper-tiny")
+
+    def both(samples, language):
+        soundfile.write(tmp_path / "clip.wav", samples, 16000, "FLOAT")
+        program = [sys.executable, tmp_path / "out/transcribe.py", "--plain", f"--language={language}"]
+        printed = subprocess.check_output([*program, tmp_path / "clip.wav"], encoding="utf-8")
+        return whisper.transcribe(samples, language=language), printed.partition("\t")[2].strip()
+
+    speech = np.concatenate(own_speech())
+    ours, theirs = both(np.pad(speech, (479_900 - len(speech), 0)), "en")
+    assert ours.endswith("in the city.")
+    assert theirs.endswith("in the city.")
+
+    persian = load(AudioRef(str(min((real_data / "commonvoice/fa/clips").glob("*.mp3")))))
+    start, end = np.flatnonzero(abs(persian) > 0.2 * abs(persian).max())[[0, -1]]
+    ours, theirs = both(persian[start:end], "fa")
+    assert len(transformers.AutoTokenizer.from_pretrained("openai/whisper-tiny").tokenize(ours)) > (end - start) / 2500
+    assert theirs == ours
+
+
+@pytest.mark.skipif(not os.environ.get("TRANSFORMERS_JS"), reason="TRANSFORMERS_JS names no folder with that package")
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_whisper_gives_its_transcripts_in_transformers_js(tmp_path):
+    api.export("openai/whisper-tiny", tmp_path / "out", "onnx-asr")
+    clip = own_speech()[0]
+    clip.tofile(tmp_path / "clip")
+    program = ["node", CHECKOUT / "benchmarks/peers/transformers_js.mjs", os.environ["TRANSFORMERS_JS"]]
+    printed = subprocess.check_output([*program, tmp_path / "out", "fp32", tmp_path / "clip"], text=True)
+    assert printed.partition("\t")[2].strip() == api.load("openai/whisper-tiny").transcribe(clip)
 
 
 @pytest.mark.slow

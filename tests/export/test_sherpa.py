@@ -51,7 +51,7 @@ def test_an_unsure_model_is_checked_by_the_same_search_on_both_sides(tmp_path, s
     weights["transducer.output.bias"][-1] -= 6  # of the blank
     save_file(weights, folder / "model.safetensors")
     assert transcripts(folder, valid_set) != transcripts(folder, valid_set, "--method", "greedy")
-    assert re.search(r"on (\d) of \1 clips", exported(folder, tmp_path / "out", "--check-on", valid_set).out)
+    assert re.search(r"on ([4-7]) of \1 clips", exported(folder, tmp_path / "out", "--check-on", valid_set).out)
 
 
 @pytest.mark.xdist_group("sherpa")

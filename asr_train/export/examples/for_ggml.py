@@ -1,7 +1,7 @@
 """Transcribes audio files with the model in this folder: python transcribe.py [--language CODE] FILE...
 
 It needs only: pip install pywhispercpp onnxruntime soundfile soxr
-whisper.cpp's own program takes the model too: whisper-cli --model ggml-model.bin --language CODE FILE
+whisper.cpp's own program takes the model too: whisper-cli --no-flash-attn --model ggml-model.bin --language CODE FILE
 """
 
 import atexit
@@ -31,6 +31,7 @@ class Recogniser:
     def __init__(self, folder: Path, decoding: dict[str, Any], language: str | None) -> None:
         whisper_cpp.whisper_log_set(lambda *_: None)
         defaults = whisper_cpp.whisper_context_default_params()
+        defaults.flash_attn = False  # which also attends to the padding after the window
         self.context = whisper_cpp.whisper_init_from_file_with_params(str(folder / "ggml-model.bin"), defaults)
         self.decoding = decoding
         self.language = language

@@ -7,15 +7,18 @@ import json
 import sys
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import sherpa_onnx
 
+from asr_train.audio.levels import cut_at_pauses, part_of
 from asr_train.export.examples.decoders import without_loops
 from asr_train.export.examples.files import parser_for, print_transcripts, read_decoding
 from asr_train.export.examples.languages import add_language_option, language_for_a_graph
+from asr_train.text.scripts import join
 
 FOLDER = Path(__file__).parent
 RATE = 16000
@@ -54,9 +57,14 @@ class Recogniser:
         self.sherpa = getattr(kind, self.recipe["factory"])(**options)
 
     def decode(self, samples: np.ndarray) -> str:
-        if self.is_whisper:
-            return without_loops(self._text_of, samples)
-        return self._text_of(samples)
+        if not self.is_whisper:
+            return self._text_of(samples)
+        parts = cut_at_pauses(partial(part_of, samples), len(samples), self.recipe["window_samples"])
+        return join(without_loops(self._text_of_a_window, part) for part in parts)
+
+    def _text_of_a_window(self, samples: np.ndarray) -> str:
+        """sherpa-onnx stops at six tokens for each second of audio. Silence makes room for fast speech."""
+        return self._text_of(np.pad(samples, (0, self.recipe["window_samples"] - len(samples))))
 
     def _text_of(self, samples: np.ndarray) -> str:
         stream = self.sherpa.create_stream()

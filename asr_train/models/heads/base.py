@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from asr_train.core.batch import Batch
+from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models.outputs import Encoded, Term
 from asr_train.search.beam import Beam
@@ -74,6 +75,13 @@ class Head(ABC):
     def prompted(self, hotwords: Sequence[str], tokenizer: Tokenizer) -> "Head | None":
         """A head with the same weights that is told these phrases before it writes. None if it takes no prompt."""
         return None
+
+    def has_room_for(self, hotwords: Sequence[str], tokenizer: Tokenizer) -> bool:
+        """Whether it takes a prompt, and these phrases fit in that."""
+        try:
+            return self.prompted(hotwords, tokenizer) is not None
+        except UserError:
+            return False
 
     def as_policy(self) -> "Policy | None":
         """The head as DPO and GRPO see it. None if they cannot train it."""
