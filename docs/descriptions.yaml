@@ -133,7 +133,7 @@ settings:
 - title: Labelling
   keys:
     labelling.teacher: The model that [first labels](adapting.md#from-audio) `data.unlabelled`. `auto` is a fine-tune on `data.train` if there is any, and otherwise `start`, which is the run's starting model
-    labelling.rounds: How many times the audio is labelled and learnt from. Each round's model labels for the next. `auto` is 2 with neither a teacher nor `data.train`, and otherwise 1
+    labelling.rounds: How many times the audio is labelled and learnt from. Each round's model labels for the next.
     labelling.keep_share: The share of the labels, from the least doubtful, that is trained on
     labelling.trust_code: Import the user's own class that the teacher names
 
@@ -141,7 +141,7 @@ settings:
   keys:
     decoding.method: One of the [methods](evaluation.md#decoding). Use `greedy` if validations take too long
     decoding.beam: The width of the beam, at most 1000. Use 30 or more with a language model
-    decoding.length_penalty: "`attention_beam` divides each score by the hypothesis's length to this power"
+    decoding.length_penalty: "`attention_beam` divides each score by the hypothesis's length to this power. With 0, only a hypothesis that is over 5 tokens longer than the likeliest gets a bonus, so that no sentence is skipped"
     decoding.ctc_weight: CTC's share of the score in `rescoring`. The decoder has the rest
     decoding.lm: A [language model](evaluation.md#language-models), as an ARPA file or the `lm.ngrams` of an adapted model
     decoding.lm_weight: The language model's weight. Scores are natural logarithms

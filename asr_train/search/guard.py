@@ -8,6 +8,9 @@ from asr_train.search.loops import before_the_loop, guessing_limit, is_guessing,
 
 IsText = Callable[[int], bool]  # false for a token such as a timestamp, which may differ in each round of a loop
 
+_SIMILAR_LENGTH = 5  # tokens
+_REWARD = 0.5  # nats, for each token beyond that
+
 
 def guarded_search(
     generation: Generation, options: SearchOptions, samples: Sequence[int], is_text: IsText
@@ -29,8 +32,18 @@ def guarded_search(
     for best, *others in found:
         if best.has_failed:
             best = _cut_back(best, is_text)
-        guarded.append([best, *(each for each in others if not each.has_failed)])
+        ranked = [best, *(each for each in others if not each.has_failed)]
+        if not options.length_penalty and not best.has_failed:
+            ranked = _whole_ones_first(ranked)
+        guarded.append(ranked)
     return guarded
+
+
+def _whole_ones_first(ranked: list[Hypothesis]) -> list[Hypothesis]:
+    """Every token costs something, so a transcript that skips a sentence may be the likeliest. Longer ones gain."""
+    similar = len(ranked[0].tokens) + _SIMILAR_LENGTH
+    rewarded = [each._replace(score=each.score + _REWARD * max(len(each.tokens) - similar, 0)) for each in ranked]
+    return sorted(rewarded, key=lambda hypothesis: -hypothesis.score)
 
 
 def _cut_back(hypothesis: Hypothesis, is_text: IsText) -> Hypothesis:

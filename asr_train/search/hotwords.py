@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from asr_train.core.errors import UserError, counted, some
 from asr_train.search.phrases import PhraseScorer
 from asr_train.search.scorer import Scored, Scorer, ScorerSettings
-from asr_train.search.token_lm import is_of_tokens
 from asr_train.text.scripts import is_a_word, mixed_units
 from asr_train.text.tokenizers import Tokenizer
 
@@ -24,8 +23,7 @@ _SCALES = {"decoder": 0.5}  # by head: the factor with which one weight suits th
 
 def hotword_scorer(settings: ScorerSettings, tokenizer: Tokenizer, head: str) -> Scorer | None:
     """The scorer for `decoding.hotwords`. A model of words scores them itself, since its lexicon must hold them."""
-    has_lexicon = settings.lm and not is_of_tokens(settings.lm)
-    if settings.hotwords and settings.hotword_weight and not has_lexicon:
+    if settings.hotwords and settings.hotword_weight and not settings.has_lexicon:
         return Hotwords(settings.hotwords, _SCALES.get(head, 1.0) * settings.hotword_weight, tokenizer)
     return None
 

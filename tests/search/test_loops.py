@@ -72,3 +72,15 @@ def test_a_guess_is_stopped_at_half_of_the_limit_and_not_tried_again():
 def test_cutting_a_loop_back_keeps_the_confidence():
     (best,), _ = searched([1] * 100, lead=math.log(998))
     assert math.exp(best.log_probability / (len(best.tokens) + 1)) == pytest.approx(0.5, abs=0.03)
+
+
+@pytest.mark.parametrize(("skipped", "is_kept"), [(30, True), (4, False)])
+def test_a_beam_skips_no_sentence_and_invents_no_word(skipped, is_kept):
+    """After its first token, the decoder is a little likelier to end than to get through all of the others."""
+    table = torch.full((100, 100), -30.0)
+    table[range(skipped + 1), range(1, skipped + 2)] = 0
+    table[skipped + 1, END] = 0
+    table[1, END] = 1
+    generation = Generation(table[[0]], lambda tokens, _parents: table[tokens], END, [99])
+    ((best, *_),) = guarded_search(generation, SearchOptions(3), [160_000], lambda _token: True)
+    assert len(best.tokens) == 1 + skipped * is_kept
