@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from rapidfuzz.distance import Levenshtein
@@ -19,7 +19,7 @@ _FASTEST = 2.5
 @dataclass(frozen=True)
 class LabellingConfig:
     teacher: str = "auto"  # or `start`, or a model
-    rounds: Annotated[int, up_to(20)] | Literal["auto"] = "auto"
+    rounds: Annotated[int, up_to(20)] = 1
     keep_share: Annotated[float, Range("a number above 0, and at most 1", 1e-9, 1)] = 0.8
     trust_code: bool = False
 

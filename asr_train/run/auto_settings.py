@@ -9,11 +9,12 @@ from asr_train.config.resolvers import stored_model_section
 from asr_train.config.schema import RunConfig
 from asr_train.core.schema import build
 from asr_train.data.corpus import Corpus, scorable, without_kept
+from asr_train.data.unlabelled import START
 from asr_train.models.config import LoraConfig, PretrainedConfig
 from asr_train.models.contract import Recogniser
 from asr_train.objectives.config import SupervisedConfig
 from asr_train.run.starting_model import StartingModel
-from asr_train.training.selection import START_SHARES
+from asr_train.training.selection import SELF_TAUGHT_SHARES, START_SHARES
 
 logger = logging.getLogger(__name__)
 
@@ -106,8 +107,9 @@ def with_the_rest_chosen(
         if weight:
             chosen["objective.anchor_weight"] = weight
     if not validates and _should_mix_unseen(config, task, model):
-        chosen["checkpoint.start_share"] = START_SHARES[0]
-        config = replace(config, checkpoint=replace(config.checkpoint, start_share=START_SHARES[0]))
+        share = start_shares(config)[0]
+        chosen["checkpoint.start_share"] = share
+        config = replace(config, checkpoint=replace(config.checkpoint, start_share=share))
     if chosen:
         logger.info(
             "Chosen for %.0f M parameters, %.2g h of audio and %s: %s",
@@ -117,6 +119,14 @@ def with_the_rest_chosen(
             " ".join(f"{key}={value:g}" for key, value in chosen.items()),
         )
     return config
+
+
+def start_shares(config: RunConfig) -> tuple[float, ...]:
+    """The start's shares in final/ that are worth a trial, from the most."""
+    has_only_its_own_labels = not config.data.train and config.labelling.teacher in ("auto", START)
+    if has_only_its_own_labels:
+        return SELF_TAUGHT_SHARES
+    return START_SHARES
 
 
 def peak_rate(parameters: int, hours: float, task: Task, of_adapters: bool = False) -> float:

@@ -15,7 +15,6 @@ from asr_train.data.unlabelled import START, LabellingConfig
 from asr_train.storage.run_files import CONFIG, FINAL, has_begun, saved_steps
 
 _ROUNDS = "rounds"
-_ROUNDS_WITHOUT_A_TEACHER = 2
 _OF_THE_LABELS = (
     "model.family",
     "model.pretrained",
@@ -32,15 +31,11 @@ def earlier_configs(config: RunConfig) -> list[RunConfig]:
     if not config.data.unlabelled:
         return []
     labelling = config.labelling
-    teacher = labelling.teacher
-    rounds = labelling.rounds
-    if rounds == "auto":
-        rounds = _ROUNDS_WITHOUT_A_TEACHER if teacher == "auto" and not config.data.train else 1
     configs = []
-    if teacher == "auto" and config.data.train:
+    if labelling.teacher == "auto" and config.data.train:
         transcribed = replace(config, data=replace(config.data, unlabelled=None), labelling=LabellingConfig())
         configs.append(_as_round(transcribed, 0))
-    for number in range(1, rounds):
+    for number in range(1, labelling.rounds):
         own = replace(labelling, teacher=_last_model(configs, labelling), rounds=1)
         if configs:  # whose model is of the config's own class
             own = replace(own, trust_code=True)

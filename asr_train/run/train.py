@@ -35,6 +35,7 @@ from asr_train.engine.precision import choose_precision
 from asr_train.engine.process import configured_kernels, restoring_process_state
 from asr_train.engine.ranks import Ranks
 from asr_train.engine.trackers import check_trackers
+from asr_train.run.auto_settings import start_shares
 from asr_train.run.build import Run, build_run
 from asr_train.run.data import reopen_data
 from asr_train.run.dry_run import Forecast, in_a_scratch_folder, rehearse
@@ -82,6 +83,7 @@ class _Session(NamedTuple):
     report: LiveReport
     start: StartingPoint
     probe: list[Corpus]  # some model-labelled clips, which show a collapse
+    start_shares: tuple[float, ...]
 
 
 def train(job: Job, caller: Caller) -> TrainingResult:
@@ -184,7 +186,7 @@ def _session(job: Job, caller: Caller, setup: EngineSetup, ranks: Ranks, stack: 
             mute_shared_warnings(ranks.rank, False)
             caller.forward_signals(stop)
             is_training = True
-            yield _Session(trainer, steps, disk, report, run.start, _probe(run))
+            yield _Session(trainer, steps, disk, report, run.start, _probe(run), start_shares(run.config))
     except PeerFailed:
         raise
     except Exception as error:
@@ -289,7 +291,7 @@ def _why_stopped(stop: StopRequest, ranks: Ranks) -> tuple[str | None, Exception
 
 
 def _train_and_finalise(session: _Session) -> TrainingResult:
-    trainer, steps, disk, report, start, probe = session
+    trainer, steps, disk, report, start, probe, shares = session
     ranks = trainer.engine.ranks
     folder = trainer.folder
     stop = trainer.stop
@@ -305,7 +307,7 @@ def _train_and_finalise(session: _Session) -> TrainingResult:
     trainer.reporter.bar.close()
     trainer.writer.free_buffers()
     if complete and not has_result and not ranks.any(stop.error is not None):
-        choice = choose_final(trainer, start, probe)
+        choice = choose_final(trainer, start, probe, shares)
         complete = choice is not None
     reason, error = _why_stopped(stop, ranks)
     trainer.expect_average()

@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 START = "start"
 # The start's shares that are tried. The more of it a mix has, the less the model has forgotten.
 START_SHARES = (0.3, 0.15)
+# A model that learns from its own labels alone gains little more from a smaller share, and forgets twice as much.
+SELF_TAUGHT_SHARES = (0.6, 0.3)
 _SHARE_FOR_KEPT_SPEECH = 0.5
 _COLLAPSED = 40.0  # percent of the characters of the labels that it was trained on
 _GAIN_TO_KEEP = 0.9  # of the trained weights' gain over the start
@@ -77,7 +79,9 @@ class _Judge:
         return len(self.trainer.scores.by_step) + len(sums)
 
 
-def choose_final(trainer: Trainer, start: StartingPoint, probe: Sequence[Corpus] = ()) -> Choice | None:
+def choose_final(
+    trainer: Trainer, start: StartingPoint, probe: Sequence[Corpus] = (), shares: Sequence[float] = START_SHARES
+) -> Choice | None:
     """Validates the candidates and chooses one, or gives None if the run is told to stop.
 
     All ranks must call it, after the last save: it changes the engine's weights. `probe` has clips with a teacher's
@@ -96,7 +100,7 @@ def choose_final(trainer: Trainer, start: StartingPoint, probe: Sequence[Corpus]
         if trainer.history.start:
             start_alone = _start_alone(trainer, start)
         if start_alone:
-            return _against_the_start(judge, start_alone, candidates)
+            return _against_the_start(judge, start_alone, candidates, shares)
         if trainer.saving.start_share not in (0, "auto"):
             logger.warning("checkpoint.start_share has no effect, since the start was not validated.")
         trained = _winner(candidates, trainer.saving.metric)
@@ -139,7 +143,9 @@ def _unless_collapsed(trainer: Trainer, start: StartingPoint, choice: Choice, pr
     return Choice(START, {START: Candidate(start_alone, None)}, START, 1)
 
 
-def _against_the_start(judge: _Judge, start: WeightedSum, candidates: dict[str, Candidate]) -> Choice:
+def _against_the_start(
+    judge: _Judge, start: WeightedSum, candidates: dict[str, Candidate], shares: Sequence[float] = START_SHARES
+) -> Choice:
     """Chooses among the best trained weights, a mix of those with the start, and the start itself."""
     history = judge.trainer.history
     metric = judge.trainer.saving.metric
@@ -156,7 +162,7 @@ def _against_the_start(judge: _Judge, start: WeightedSum, candidates: dict[str, 
     best = candidates[trained]
     asked_for = judge.trainer.saving.start_share
     options = []  # what beats the start, from the most of the start to the least
-    for share in START_SHARES if asked_for == "auto" else filter(None, [asked_for]):
+    for share in shares if asked_for == "auto" else filter(None, [asked_for]):
         name = _name_of_mix(share)
         mix = judge(best.weights.mixed_with(start, share))
         candidates = candidates | {name: mix}
@@ -173,7 +179,8 @@ def _against_the_start(judge: _Judge, start: WeightedSum, candidates: dict[str, 
         return Choice(START, candidates | {START: judge(start)}, trained, judge.choices)
 
     # A gain is given up as far as data.keep needs that, but not all of it.
-    if asked_for == "auto" and all(_has_forgotten(candidates[name], history) for name in options):
+    may_give_up = asked_for == "auto" and max(shares) < _SHARE_FOR_KEPT_SPEECH
+    if may_give_up and all(_has_forgotten(candidates[name], history) for name in options):
         name = _name_of_mix(_SHARE_FOR_KEPT_SPEECH)
         candidates = candidates | {name: judge(best.weights.mixed_with(start, _SHARE_FOR_KEPT_SPEECH))}
         if beats(candidates[name].scored, before, metric):

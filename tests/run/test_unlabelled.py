@@ -13,6 +13,7 @@ from tests.support.corpora import read_rows, tone_corpus, write_rows
 from tests.support.harness import PlainRun, assert_identical, command
 
 LABELS = "model_labelled/unlabelled-0.labels.jsonl"
+TWICE = "labelling.rounds=2"
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,7 @@ def test_labels_without_words_at_an_odd_rate_or_in_doubt_are_left_out():
 @pytest.mark.slow
 def test_each_round_labels_for_the_next_and_kills_change_nothing(tmp_path, trained, audio):
     manifest, truth = audio
-    unbroken = self_training(tmp_path / "unbroken", trained, manifest, f"data.cache_dir={tmp_path}/1").train()
+    unbroken = self_training(tmp_path / "unbroken", trained, manifest, TWICE, f"data.cache_dir={tmp_path}/1").train()
     written = read_rows(unbroken.folder / "model_labelled/unlabelled-0.manifest.jsonl")
     assert all(row["model_labelled"] for row in written)
     kept = [row for row in written if not row["left_out"]]
@@ -55,7 +56,9 @@ def test_each_round_labels_for_the_next_and_kills_change_nothing(tmp_path, train
         == 20
     )
 
-    run = self_training(tmp_path / "run", trained, manifest, f"data.cache_dir={tmp_path}/2", "checkpoint.interval=2")
+    run = self_training(
+        tmp_path / "run", trained, manifest, TWICE, f"data.cache_dir={tmp_path}/2", "checkpoint.interval=2"
+    )
     assert run.attempt(fault="SIGKILL:3").status  # within the first round
     assert run.attempt(fault=f"decoding_after:{run.folder}/rounds/1/final").status  # in the labelling after it
     assert (run.folder / "rounds/1/final").exists()
@@ -95,9 +98,19 @@ def test_two_ranks_label_long_recordings_beside_transcribed_data_as_one_does(
 
 @pytest.mark.slow
 def test_a_model_that_collapses_is_not_handed_over(tmp_path, trained, audio):
-    run = self_training(tmp_path / "run", trained, audio[0], "labelling.rounds=1", "optim.lr=0.5").train()
+    run = self_training(tmp_path / "run", trained, audio[0], "optim.lr=0.5").train()
     assert "has collapsed" in run.last.err
     torch.testing.assert_close(run.final(), trained.final(), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_model_that_teaches_itself_tries_more_of_its_start(tmp_path, trained, audio, valid_set):
+    validated = (f"data.valid={valid_set}", "train.validate_first=auto", "train.max_steps=1")
+    alone = self_training(tmp_path / "alone", trained, audio[0], *validated)
+    taught = alone.again(tmp_path / "taught", f"labelling.teacher={trained.folder}")
+    assert "mix_60" in alone.train().result()["candidates"]
+    assert {"mix_30", "mix_60"} & set(taught.train().result()["candidates"]) == {"mix_30"}
+    assert not (alone.folder / "rounds").exists()
 
 
 def test_a_random_start_needs_a_teacher(tmp_path, trained, audio):

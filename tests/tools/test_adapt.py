@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from asr_train import api
+from asr_train.core.errors import UserError
 from asr_train.data.formats.documents import paragraphs
 from asr_train.data.formats.glossary import read_glossary
 from asr_train.inference.options import ModelChoice
@@ -113,6 +114,31 @@ def test_only_what_is_spoken_is_taken_from_subtitles(tmp_path):
     cue = "3f2a-77/1\n00:01.000 --> 00:02.000\n<v Ann>Soft\N{SOFT HYPHEN}ware&nbsp;ﬁles</v>\n"
     (tmp_path / "a.vtt").write_text(f"WEBVTT\nKind: captions\n\nNOTE a remark\n\n{cue}\n{cue}")
     assert spoken_words(" ".join(paragraphs(tmp_path / "a.vtt"))) == ["Software", "files"] * 2
+
+
+@pytest.mark.parametrize(
+    "content",
+    ['text\nGo on\n"Yes, now"\n', "Tickets\n\nWho;Sentence\nAnn;Go on\nBo;Yes, now\n", "a_1,Go on\na_2,Yes now\n"],
+)
+def test_only_the_column_of_text_is_taken_from_a_table(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    assert spoken_words(" ".join(paragraphs(tmp_path / "a.csv"))) == ["Go", "on", "Yes", "now"]
+
+
+def test_a_table_without_a_column_of_text_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("Who,Remark\nAnn,Go on\n")
+    with pytest.raises(UserError, match="no column of text"):
+        paragraphs(tmp_path / "a.csv")
+
+
+def test_whisper_is_offered_the_export_that_keeps_its_glossary_and_its_card_says_what_it_holds(tmp_path, hub, text):
+    (tmp_path / "terms").write_text("ab\n")
+    api.adapt(hub / "whisper_timed", tmp_path / "out", glossary=tmp_path / "terms", text=text)
+    card = (tmp_path / "out/README.md").read_text()
+    assert "holds a language model" in card
+    assert "holds a list of terms" in card
+    export = ("export", tmp_path / "out", tmp_path / "hf", "--format=hf")
+    command(*export).refused("add --method greedy --lm none.")
 
 
 def test_a_stray_file_stops_no_folder_and_a_second_glossary_adds_to_the_first(tmp_path, trained, text):

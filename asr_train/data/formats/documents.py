@@ -13,6 +13,10 @@ from bs4 import BeautifulSoup
 
 from asr_train.core.errors import UserError, counted, some
 from asr_train.data.formats import text_files
+from asr_train.data.formats.delimited import possible_headers, table
+from asr_train.data.formats.roles import TEXT_COLUMNS
+from asr_train.data.formats.source import DataSource, ReadDependencies, ReadOptions
+from asr_train.data.formats.timed import PARSERS
 from asr_train.data.formats.transcripts import read_transcripts
 
 logger = logging.getLogger(__name__)
@@ -22,11 +26,12 @@ _MOST_BYTES_OF_MARKUP = 64 << 20  # in one file, which is parsed whole
 _PROSE = (".txt", ".text", ".md", ".markdown", ".rst", "")
 _PAGES = (".html", ".htm", ".xhtml")
 _SUBTITLES = (".srt", ".vtt")
-_DATA = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+_TABLES = (".csv", ".tsv")
+_DATA = (".jsonl", ".json", ".parquet")
+_READ = (*_PROSE, *_PAGES, *_SUBTITLES, *_TABLES, *_DATA, ".docx")
 _OF_WORD = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
 _BLOCKS = ("p", "div", "li", "td", "th", "br", "title", "pre", "blockquote", *(f"h{size}" for size in range(1, 7)))
 _NOT_SPOKEN = re.compile(r"\]\([^()\s]*\)|https?://\S+|</?[a-zA-Z][^<>]{0,200}>")  # links' targets, and tags
-_CUE_TIMES = re.compile(r"\d\s*-->\s*\d")
 _CHARACTERS_AT_ONCE = 1 << 16
 
 
@@ -40,7 +45,7 @@ def text_files_in(paths: Sequence[str]) -> list[Path]:
             files.append(path)
             continue
         inside = sorted(each for each in path.rglob("[!.]*") if each.is_file() and not _is_hidden(each, path))
-        known = [each for each in inside if _suffix(each) in (*_PROSE, *_PAGES, *_SUBTITLES, *_DATA, ".docx")]
+        known = [each for each in inside if _suffix(each) in _READ]
         others = sorted({each.name for each in inside}.difference(each.name for each in known))
         if others:
             logger.warning(
@@ -61,23 +66,19 @@ def paragraphs(file: Path) -> Iterator[str]:
         return _of_word(file)
     if suffix in _PAGES:
         return _of_a_page(file)
+    if suffix in _TABLES:
+        return _of_a_table(file)
     if suffix in _DATA:
         return _of_data(file)
-    lines = _lines(file)
     if suffix in _SUBTITLES:
-        lines = _of_cues(lines)
-    return _unwrapped(html.unescape(_NOT_SPOKEN.sub(" ", line)) for line in lines)
+        return _unwrapped(_of_subtitles(file))
+    return _unwrapped(html.unescape(_NOT_SPOKEN.sub(" ", line)) for line in _lines(file))
 
 
-def _of_cues(lines: Iterator[str]) -> Iterator[str]:
-    """A cue's text follows its times, up to an empty line."""
-    is_in_a_cue = False
-    for line in lines:
-        if _CUE_TIMES.search(line):
-            is_in_a_cue = True
-        elif is_in_a_cue:
-            is_in_a_cue = bool(line.strip())
-            yield line
+def _of_subtitles(file: Path) -> Iterator[str]:
+    _require_small(file, file.stat().st_size)
+    parse = PARSERS[_suffix(file).removeprefix(".")]
+    return (cue.text for cue in parse(DataSource(file, ReadOptions(), ReadDependencies())))
 
 
 def _suffix(file: Path) -> str:
@@ -119,6 +120,18 @@ def _unwrapped(lines: Iterator[str]) -> Iterator[str]:
             yield " ".join(paragraph)
             paragraph = []
     yield " ".join(paragraph)
+
+
+def _of_a_table(file: Path) -> Iterator[str]:
+    """Its column of text. The rows need no audio and no IDs."""
+    for header in possible_headers(file):
+        column = next((name for name in TEXT_COLUMNS if name in header.names), None)
+        if column:
+            return (record.values.get(column, "") for record in table(file, [column]))
+    (found,) = read_transcripts([str(file)])
+    if not found.has_ids:
+        raise UserError(f"{file} has no column of text. Name one `text` in its header, or save it as .txt.")
+    return (utterance.text or "" for utterance in found.by_id.values())
 
 
 def _of_data(file: Path) -> Iterator[str]:

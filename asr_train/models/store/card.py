@@ -172,6 +172,7 @@ def write_card(folder: Path, metadata: ModelMetadata, library: str = _OURS) -> N
         sections.append(_IN_A_PIPELINE)
     if library == _OURS:
         sections += _needs(metadata)
+    sections += _texts_held(folder, metadata)
     if metadata.training:
         sections += _scores(metadata.training, library)
         sections += _data(metadata.training)
@@ -243,6 +244,15 @@ def _needs(metadata: ModelMetadata) -> list[str]:
             "It decodes with a language model that is not included. Name one with `--lm`, or pass `--lm none`."
         )
     return needs
+
+
+def _texts_held(folder: Path, metadata: ModelMetadata) -> list[str]:
+    held = []
+    if any(folder.glob("lm.*")):
+        held.append("It holds a language model, from which much of the text that it was made of can be read.")
+    if metadata.decoding.get("hotwords") or metadata.decoding.get("spellings"):
+        held.append("It holds a list of terms, as plain text.")
+    return held
 
 
 def _scores(record: dict[str, Any], library: str) -> list[str]:
