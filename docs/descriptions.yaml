@@ -141,7 +141,7 @@ settings:
   keys:
     decoding.method: One of the [methods](evaluation.md#decoding). Use `greedy` if validations take too long
     decoding.beam: The width of the beam, at most 1000. Use 30 or more with a language model
-    decoding.length_penalty: "`attention_beam` divides each score by the hypothesis's length to this power. With 0, only a hypothesis that is over 5 tokens longer than the likeliest gets a bonus, so that no sentence is skipped"
+    decoding.length_penalty: "`attention_beam` divides each score by the hypothesis's length to this power. With 0, only a hypothesis that is over 5 tokens longer than the likeliest gets a bonus, since the likeliest may have skipped a sentence"
     decoding.ctc_weight: CTC's share of the score in `rescoring`. The decoder has the rest
     decoding.lm: A [language model](evaluation.md#language-models), as an ARPA file or the `lm.ngrams` of an adapted model
     decoding.lm_weight: The language model's weight. Scores are natural logarithms

@@ -36,6 +36,7 @@ class Corpus:
     trained_on: int = 0  # of a validation set: the number of its rows whose audio is in training too
     is_kept: bool = False  # a part of data.keep, which is replayed, or is scored without ranking
     is_model_labelled: bool = False  # whether it is data.unlabelled, or such a part with the start's transcripts
+    is_self_labelled: bool = False  # whether it is data.unlabelled, with a teacher that knows no more than the start
 
     @property
     def title(self) -> str:

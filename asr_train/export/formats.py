@@ -156,6 +156,9 @@ def require_possible(exporter: Exporter, model: Recogniser, config: DecodingConf
     message = f"{exporter.flags} cannot export this model: {obstacle.cause}."
     if obstacle.remedy:
         message += f" To export it with other decoding, and so with other transcripts, add {obstacle.remedy}."
+        entry = FORMATS[exporter.name]
+        if "--hotwords none" in obstacle.remedy and _carries(entry, "hotwords", model, "greedy", config):
+            message += " With --method greedy in the place of --hotwords none, the hotwords stay and the beam goes."
     possible = [flags for flags, other in _obstacles(model, config).items() if not other]
     if possible:
         message += f" Use {' or '.join(possible)} for the model as it is."
@@ -194,8 +197,6 @@ def _obstacle(exporter: Exporter, model: Recogniser, config: DecodingConfig) -> 
     """Why a format cannot write this model, or what it would lose of its decoding."""
     entry = FORMATS[exporter.name]
     method = _nearest_method(entry, model, config.method)
-    if method == "attention_beam" and _fit_in_a_prompt(model, config.hotwords):
-        method = "greedy"  # a glossary is worth more than a beam
     head = searching_head(model, method)
     cause = exporter.obstacle(model, head)
     if cause:
@@ -204,24 +205,20 @@ def _obstacle(exporter: Exporter, model: Recogniser, config: DecodingConfig) -> 
     if method != config.method:
         lost[f"--method {method}"] = config.method
     for key, name in EXTRAS.items():
-        if getattr(config, key) and not _carries(entry, key, head, method, config):
+        if getattr(config, key) and not _carries(entry, key, model, method, config):
             lost[f"{_flag(key)} none"] = name
     if not lost:
         return None
     return _Obstacle(f"it decodes with {' and '.join(lost.values())}, which the export would lack", " ".join(lost))
 
 
-def _carries(entry: Format, key: str, head: str, method: str, config: DecodingConfig) -> bool:
-    if key == "lm" and config.has_lexicon:
+def _carries(entry: Format, key: str, model: Recogniser, method: str, config: DecodingConfig) -> bool:
+    head = searching_head(model, method)
+    if head not in entry.carries.get(key, ()):
         return False
-    if key == "hotwords" and method == "attention_beam":  # other runtimes have them only as Whisper's prompt
-        return False
-    return head in entry.carries.get(key, ())
-
-
-def _fit_in_a_prompt(model: Recogniser, hotwords: list[str]) -> bool:
-    head = model.named_heads()[searching_head(model, "greedy")]
-    return bool(hotwords) and head.has_room_for(hotwords, model.tokenizer)
+    if key == "hotwords" and head == "decoder":  # other runtimes have them only as a prompt
+        return method == "greedy" and model.named_heads()[head].has_room_for(config.hotwords, model.tokenizer)
+    return key != "lm" or not config.has_lexicon
 
 
 def _nearest_method(entry: Format, model: Recogniser, method: str) -> str:

@@ -9,7 +9,6 @@ from asr_train.config.resolvers import stored_model_section
 from asr_train.config.schema import RunConfig
 from asr_train.core.schema import build
 from asr_train.data.corpus import Corpus, scorable, without_kept
-from asr_train.data.unlabelled import START
 from asr_train.models.config import LoraConfig, PretrainedConfig
 from asr_train.models.contract import Recogniser
 from asr_train.objectives.config import SupervisedConfig
@@ -107,7 +106,7 @@ def with_the_rest_chosen(
         if weight:
             chosen["objective.anchor_weight"] = weight
     if not validates and _should_mix_unseen(config, task, model):
-        share = start_shares(config)[0]
+        share = start_shares(train)[0]
         chosen["checkpoint.start_share"] = share
         config = replace(config, checkpoint=replace(config.checkpoint, start_share=share))
     if chosen:
@@ -121,10 +120,9 @@ def with_the_rest_chosen(
     return config
 
 
-def start_shares(config: RunConfig) -> tuple[float, ...]:
+def start_shares(train: list[Corpus]) -> tuple[float, ...]:
     """The start's shares in final/ that are worth a trial, from the most."""
-    has_only_its_own_labels = not config.data.train and config.labelling.teacher in ("auto", START)
-    if has_only_its_own_labels:
+    if all(corpus.is_self_labelled for corpus in without_kept(train)):
         return SELF_TAUGHT_SHARES
     return START_SHARES
 

@@ -29,6 +29,7 @@ from asr_train.engine.row_pass import RowPass
 from asr_train.inference.aligning import cut_utterance
 from asr_train.inference.config import stored_decoding
 from asr_train.inference.cutting import Cut
+from asr_train.models.store.weights import weight_values, weights_hash
 from asr_train.objectives.builder import RunContext, open_other_model
 from asr_train.run.data import RunData
 from asr_train.run.label_files import fetch_labels, write_labels
@@ -41,6 +42,7 @@ from asr_train.storage.run_files import LABELS
 logger = logging.getLogger(__name__)
 
 _FINGERPRINT_KEY = "unlabelled"
+_OWN_TEACHER = "own teacher"  # is a key beside the checksums, since a resumed run opens no teacher
 _LONGEST = 20 * SAMPLE_RATE  # of a cut
 _USUAL = 15 * SAMPLE_RATE
 _SHORTEST = SAMPLE_RATE // 4
@@ -54,8 +56,11 @@ def with_labelled_speech(data: RunData, start: StartingModel, config: RunConfig)
         raise UserError("A resumed run cannot gain or lose data.unlabelled. Undo that, or choose another output_dir.")
     if not data.unlabelled:
         return data
-    teacher = None if run.resumed_from else _teacher(config, start)
-    checksums = {}
+    teacher = None
+    is_own_teacher = _OWN_TEACHER in recorded
+    if not run.resumed_from:
+        teacher, is_own_teacher = _teacher(config, start)
+    checksums = {_OWN_TEACHER: ""} if is_own_teacher else {}
     train = list(data.train)
     for place, whole in enumerate(data.unlabelled):
         name = f"unlabelled-{place}.labels.jsonl"
@@ -72,11 +77,12 @@ def with_labelled_speech(data: RunData, start: StartingModel, config: RunConfig)
             raise UserError(
                 f"The teacher finds no words in {whole.name}. Check the audio, or name a labelling.teacher."
             )
-        train.append(replace(_of_parts(whole, kept), is_model_labelled=True))
+        train.append(replace(_of_parts(whole, kept), is_model_labelled=True, is_self_labelled=is_own_teacher))
     return replace(data, train=train, unlabelled=[], fingerprint=data.fingerprint | {_FINGERPRINT_KEY: checksums})
 
 
-def _teacher(config: RunConfig, start: StartingModel) -> StartingModel:
+def _teacher(config: RunConfig, start: StartingModel) -> tuple[StartingModel, bool]:
+    """The teacher, and whether it knows no more of the sounds than the start does."""
     run = start.run
     name = teacher_of(config)
     if name == START:
@@ -85,12 +91,15 @@ def _teacher(config: RunConfig, start: StartingModel) -> StartingModel:
                 "data.unlabelled needs a model that can transcribe it. Start from a pretrained recogniser with its own "
                 "tokenizer and head, or name one in labelling.teacher."
             )
-        return StartingModel(start.open, run, start.train, config.decoding)
+        return StartingModel(start.open, run, start.train, config.decoding), True
     # An earlier round's model is of the config's own class.
     trusts_code = config.labelling.trust_code or name != config.labelling.teacher
     other = open_other_model(name, "labelling.teacher", run.language, trusts_code)
     decoding = stored_decoding(other.metadata.decoding, other.folder, {})
-    return StartingModel(lambda: other.model, run, start.train, decoding)
+    is_an_earlier_round = config.labelling.teacher in ("auto", START) and not config.data.train
+    has_the_starts_weights = start.model is not None and weights_hash(weight_values(start.model)) == other.weights
+    teacher = StartingModel(lambda: other.model, run, start.train, decoding)
+    return teacher, is_an_earlier_round or has_the_starts_weights
 
 
 def _without_other_sets(corpus: Corpus, data: RunData) -> Corpus:

@@ -186,7 +186,7 @@ def _session(job: Job, caller: Caller, setup: EngineSetup, ranks: Ranks, stack: 
             mute_shared_warnings(ranks.rank, False)
             caller.forward_signals(stop)
             is_training = True
-            yield _Session(trainer, steps, disk, report, run.start, _probe(run), start_shares(run.config))
+            yield _Session(trainer, steps, disk, report, run.start, _probe(run), start_shares(run.sampler.corpora))
     except PeerFailed:
         raise
     except Exception as error:

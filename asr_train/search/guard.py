@@ -1,6 +1,7 @@
 """The search that every token-by-token decoder transcribes with: it stops loops, and says which rows it failed on."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 from asr_train.search.generation import Generation, beam_search
 from asr_train.search.hypothesis import Hypothesis, SearchOptions
@@ -41,8 +42,11 @@ def guarded_search(
 
 def _whole_ones_first(ranked: list[Hypothesis]) -> list[Hypothesis]:
     """Every token costs something, so a transcript that skips a sentence may be the likeliest. Longer ones gain."""
-    similar = len(ranked[0].tokens) + _SIMILAR_LENGTH
-    rewarded = [each._replace(score=each.score + _REWARD * max(len(each.tokens) - similar, 0)) for each in ranked]
+    lengths = [len(set(pairwise(each.tokens))) for each in ranked]  # to which a repeated sentence adds nothing
+    rewarded = []
+    for hypothesis, length in zip(ranked, lengths, strict=True):
+        reward = _REWARD * max(length - lengths[0] - _SIMILAR_LENGTH, 0)
+        rewarded.append(hypothesis._replace(score=hypothesis.score + reward))
     return sorted(rewarded, key=lambda hypothesis: -hypothesis.score)
 
 

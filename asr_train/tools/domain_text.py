@@ -8,6 +8,7 @@ from asr_train.core.errors import UserError, counted, some
 from asr_train.data.formats.documents import paragraphs
 from asr_train.search.token_lm import TokenModel
 from asr_train.text.ngrams import estimate
+from asr_train.text.scripts import mixed_units
 from asr_train.text.token_text import TokenText, sentences_of, spoken_words
 from asr_train.text.tokenizers import Tokenizer
 
@@ -18,20 +19,41 @@ _MOST_LETTERS = 200  # a larger vocabulary holds pieces of words, and needs a sh
 _ORDER_OF_PIECES = 4
 _ORDER_OF_LETTERS = 8
 _MOST_UNSPELT = 0.5
+_SHORTEST_PART = 3  # words of a transcript, which count if they are a whole sentence of the text
+_TELLING_RUN = 8  # which count anywhere in a sentence
+
+
+class HeldOutText:
+    """Finds transcripts in a text whose sentences may begin and end elsewhere, as the cues of subtitles do."""
+
+    def __init__(self, transcripts: Iterable[str]) -> None:
+        self.parts: set[tuple[str, ...]] = set()
+        for transcript in transcripts:
+            whole = _units(spoken_words(transcript))
+            self.parts.add(whole)
+            self.parts.update(_units(spoken_words(each)) for each in sentences_of(transcript))
+            for length in range(_SHORTEST_PART, _TELLING_RUN + 1):
+                self.parts.update(_runs(whole, length))
+
+    def overlaps(self, words: list[str]) -> bool:
+        if not self.parts:
+            return False
+        sentence = _units(words)
+        return sentence in self.parts or not self.parts.isdisjoint(_runs(sentence, _TELLING_RUN))
 
 
 def language_model(
     files: Sequence[Path], tokenizer: Tokenizer, held_out: Iterable[str], named: Sequence[str] = ()
 ) -> TokenModel:
     """The sentences of the transcripts in `held_out` are left out, or they would flatter the model."""
-    unwanted = {_key(spoken_words(each)) for text in held_out for each in [text, *sentences_of(text)]}
+    unwanted = HeldOutText(held_out)
     order = _ORDER_OF_LETTERS if len(tokenizer) <= _MOST_LETTERS else _ORDER_OF_PIECES
     text = TokenText(tokenizer, order)
     taken_out = 0
     for file in files:
         for paragraph in paragraphs(file) if file in map(Path, named) else _of_a_stray(file):
             for words in filter(None, map(spoken_words, sentences_of(paragraph))):
-                if unwanted and _key(words) in unwanted:
+                if unwanted.overlaps(words):
                     taken_out += 1
                 else:
                     text.add(words)
@@ -44,12 +66,16 @@ def _of_a_stray(file: Path) -> Iterator[str]:
     """A file that was only found in a folder need not be text, whatever its name says."""
     try:
         yield from paragraphs(file)
-    except UserError:
-        logger.warning("%s is not read to its end, as it is not text. Name it by itself to learn why.", file)
+    except UserError as error:
+        logger.warning("%s is not read, or not to its end. %s", file, error)
 
 
-def _key(words: list[str]) -> str:
-    return "".join(words).casefold()
+def _units(words: list[str]) -> tuple[str, ...]:
+    return tuple(mixed_units(" ".join(words).casefold()))
+
+
+def _runs(units: tuple[str, ...], length: int) -> Iterator[tuple[str, ...]]:
+    return (units[first : first + length] for first in range(len(units) - length + 1))
 
 
 def _report(text: TokenText, taken_out: int, files: Sequence[Path]) -> None:

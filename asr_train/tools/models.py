@@ -16,7 +16,7 @@ import numpy as np
 from asr_train.audio.reading import AudioError, load
 from asr_train.checkpoint import averaging, layout
 from asr_train.config.stored import read_config, read_record
-from asr_train.core.errors import UserError
+from asr_train.core.errors import UserError, counted
 from asr_train.core.schema import build
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.config import DataConfig
@@ -132,6 +132,8 @@ def export(
         )
     if proof:
         sentences.append(proof.describe(runtime))
+        if len(expected) < len(speech):
+            sentences.append(f"{counted(len(speech) - len(expected), 'clip')} left out, where the model only guesses.")
     elif is_installed:
         sentences.append("It was not tried on speech, as the model is sure of no clip at hand. --check-on names some.")
     else:

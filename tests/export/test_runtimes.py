@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tarfile
 
+import jiwer
 import numpy as np
 import pytest
 import soundfile
@@ -101,6 +102,39 @@ def test_a_parakeet_with_a_grown_vocabulary_gives_its_transcripts_there(tmp_path
     assert result.proof.different <= 0.15 * result.proof.characters
     ours, theirs = api.compare([tuned(kind), tmp_path / "out"], on=hisses)["results"]
     assert theirs["cer"] <= ours["cer"] + 10 < 60
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["tdt", "rnnt"])
+def test_a_parakeet_takes_its_adapters_and_hotwords_to_sherpa(tmp_path, tuned, hisses, kind):
+    """Its adapters learn to swap two letters, and a heavy hotword then changes what it writes."""
+    swap = str.maketrans("ac", "ca")
+    data = hiss_corpus(tmp_path, 100, seed=2)
+    write_rows(data, [row | {"text": row["text"].translate(swap)} for row in read_rows(data)])
+    model = ("model=pretrained", f"model.pretrained={tuned(kind)}", "model.lora.rank=8", "model.new_lr_scale=1")
+    plain = ("model.specaugment.time_width=0", "model.specaugment.frequency_masks=0", "objective.anchor_weight=0")
+    run = PlainRun(tmp_path / "run", data, "data.step_seconds=8", "data.valid_share=0").with_model(*model, *plain)
+    run.train("optim.lr=1e-2", "train.max_steps=100", "checkpoint.final=last")
+    before = texts(tuned(kind), hisses)
+    after = texts(run.folder, hisses)
+    assert jiwer.cer(before, after) > 0.2
+
+    (tmp_path / "terms").write_text("dd\n")
+    api.adapt(run.folder, tmp_path / "adapted", glossary=tmp_path / "terms")
+    api.export(tmp_path / "adapted", tmp_path / "out", "sherpa", check_on=hisses)
+    files = [hisses.parent / row["audio"] for row in read_rows(hisses)]
+
+    def theirs(*flags):
+        printed = subprocess.check_output([sys.executable, tmp_path / "out/transcribe.py", *flags, *files], text=True)
+        return [line.partition("\t")[2] for line in printed.splitlines()]
+
+    assert jiwer.cer(after, theirs("--plain")) < 0.15
+    stored = tmp_path / "out/hotwords.txt"
+    assert stored.read_text().startswith("dd :")
+    usual = theirs()
+    stored.write_text("dd :30\n")
+    assert " ".join(theirs()).count("dd") > " ".join(usual).count("dd")
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import pytest
 import soundfile
 import torch
 
+from asr_train import api
 from asr_train.data.unlabelled import Label, agreement_of, reasons_to_leave_out
 from asr_train.tools.models import _test_speech
 from tests.support.corpora import read_rows, tone_corpus, write_rows
@@ -104,11 +105,17 @@ def test_a_model_that_collapses_is_not_handed_over(tmp_path, trained, audio):
 
 
 @pytest.mark.slow
-def test_a_model_that_teaches_itself_tries_more_of_its_start(tmp_path, trained, audio, valid_set):
+def test_a_model_that_teaches_itself_tries_more_of_its_start(tmp_path, trained, streaming, audio, valid_set):
     validated = (f"data.valid={valid_set}", "train.validate_first=auto", "train.max_steps=1")
     alone = self_training(tmp_path / "alone", trained, audio[0], *validated)
-    taught = alone.again(tmp_path / "taught", f"labelling.teacher={trained.folder}")
+    (tmp_path / "text").write_text("ab cd\n")
+    api.adapt(trained.folder, tmp_path / "adapted", text=tmp_path / "text")
+    helped = alone.again(tmp_path / "helped", f"labelling.teacher={tmp_path / 'adapted'}", "train.max_steps=2")
+    helped.train("train.max_minutes=1e-9")
+    shutil.rmtree(tmp_path / "adapted")
+    taught = alone.again(tmp_path / "taught", f"labelling.teacher={streaming.folder}")
     assert "mix_60" in alone.train().result()["candidates"]
+    assert "mix_60" in helped.train().result()["candidates"]
     assert {"mix_30", "mix_60"} & set(taught.train().result()["candidates"]) == {"mix_30"}
     assert not (alone.folder / "rounds").exists()
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from asr_train.search.generation import Generation
-from asr_train.search.guard import guarded_search
-from asr_train.search.hypothesis import SearchOptions
+from asr_train.search.guard import _whole_ones_first, guarded_search
+from asr_train.search.hypothesis import Hypothesis, SearchOptions
 from asr_train.search.loops import before_the_loop, loop_period
 
 END = 0
@@ -84,3 +84,9 @@ def test_a_beam_skips_no_sentence_and_invents_no_word(skipped, is_kept):
     generation = Generation(table[[0]], lambda tokens, _parents: table[tokens], END, [99])
     ((best, *_),) = guarded_search(generation, SearchOptions(3), [160_000], lambda _token: True)
     assert len(best.tokens) == 1 + skipped * is_kept
+
+
+def test_saying_a_sentence_twice_earns_nothing():
+    sentence = list(range(1, 21))
+    ranked = [Hypothesis(sentence, -2.0), Hypothesis(2 * sentence, -3.0)]
+    assert _whole_ones_first(ranked) == ranked

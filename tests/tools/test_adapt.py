@@ -2,6 +2,7 @@
 
 import json
 
+import pyarrow.parquet
 import pytest
 import torch
 
@@ -13,6 +14,7 @@ from asr_train.inference.options import ModelChoice
 from asr_train.inference.transcribing import open_for_decoding
 from asr_train.search.spellings import Speller
 from asr_train.text.token_text import spoken_words
+from asr_train.tools.domain_text import HeldOutText
 from tests.support.corpora import read_rows, speak, write_rows
 from tests.support.harness import command, contents
 
@@ -117,28 +119,64 @@ def test_only_what_is_spoken_is_taken_from_subtitles(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "content",
-    ['text\nGo on\n"Yes, now"\n', "Tickets\n\nWho;Sentence\nAnn;Go on\nBo;Yes, now\n", "a_1,Go on\na_2,Yes now\n"],
+    ("name", "content"),
+    [
+        ("a.csv", 'text\nGo on\n"Yes, now"\n'),
+        ("a.csv", "Tickets;\n\nWho;Sentence\nAnn;Go on\nBo;Yes, now\n"),
+        ("a.jsonl", '{"sentence": "Go on"}\n{"sentence": "Yes now"}\n'),
+        ("a.parquet", {"who": ["Ann", "Bo", "Cy"], "text": ["Go on", None, "Yes now"]}),
+    ],
 )
-def test_only_the_column_of_text_is_taken_from_a_table(tmp_path, content):
+def test_only_the_column_of_text_is_taken_from_a_table(tmp_path, name, content):
+    if isinstance(content, dict):
+        pyarrow.parquet.write_table(pyarrow.table(content), tmp_path / name)
+    else:
+        (tmp_path / name).write_text(content)
+    assert spoken_words(" ".join(paragraphs(tmp_path / name))) == ["Go", "on", "Yes", "now"]
+
+
+@pytest.mark.parametrize(
+    "content", ["Ticket,Type,Body\n1,text,Go on\n", "title,words,body\nA,2,Go on\n", "Question\tAnswer\nHow\tBy card\n"]
+)
+def test_a_table_without_a_column_of_text_is_refused(tmp_path, content):
     (tmp_path / "a.csv").write_text(content)
-    assert spoken_words(" ".join(paragraphs(tmp_path / "a.csv"))) == ["Go", "on", "Yes", "now"]
-
-
-def test_a_table_without_a_column_of_text_is_refused(tmp_path):
-    (tmp_path / "a.csv").write_text("Who,Remark\nAnn,Go on\n")
     with pytest.raises(UserError, match="no column of text"):
         paragraphs(tmp_path / "a.csv")
 
 
-def test_whisper_is_offered_the_export_that_keeps_its_glossary_and_its_card_says_what_it_holds(tmp_path, hub, text):
+@pytest.mark.parametrize(
+    ("sentence", "is_held_out"),
+    [
+        ("We left.", False),
+        ("We left the house", True),
+        ("At dawn it rained all day.", True),
+        ("He said that we left the house at dawn it rained, and more.", True),
+        ("We left the garden at dawn.", False),
+        ("他们住在", True),
+    ],
+)
+def test_a_validation_sentence_is_found_however_the_text_is_divided(sentence, is_held_out):
+    held_out = HeldOutText(["WE LEFT THE HOUSE AT DAWN IT RAINED ALL DAY", "他们住在北京"])
+    assert held_out.overlaps(spoken_words(sentence)) == is_held_out
+
+
+def test_an_adapted_whisper_says_what_it_holds_and_how_it_can_be_exported(tmp_path, hub, text):
     (tmp_path / "terms").write_text("ab\n")
     api.adapt(hub / "whisper_timed", tmp_path / "out", glossary=tmp_path / "terms", text=text)
     card = (tmp_path / "out/README.md").read_text()
     assert "holds a language model" in card
     assert "holds a list of terms" in card
     export = ("export", tmp_path / "out", tmp_path / "hf", "--format=hf")
-    command(*export).refused("add --method greedy --lm none.")
+    command(*export).refused("add --lm none --hotwords none.", "With --method greedy in the place")
+    said = command(*export, "--lm=none", "--hotwords=none").succeeded()
+    assert "length penalty of 1" in said.err
+    assert json.loads((tmp_path / "hf/decoding.json").read_text())["length_penalty"] == 1
+
+    (tmp_path / "terms").write_text("".join(f"{'ab' * count} c\n" for count in range(1, 40)))
+    api.adapt(hub / "whisper_timed", tmp_path / "many", glossary=tmp_path / "terms")
+    refusal = command("export", tmp_path / "many", tmp_path / "other", "--format=hf", "--method=greedy")
+    refusal.refused("add --hotwords none.")
+    assert "in the place" not in refusal.err
 
 
 def test_a_stray_file_stops_no_folder_and_a_second_glossary_adds_to_the_first(tmp_path, trained, text):

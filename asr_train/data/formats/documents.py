@@ -4,12 +4,14 @@ import html
 import logging
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from xml.etree import ElementTree
 
 from bs4 import BeautifulSoup
+from pyarrow import ArrowException, parquet
 
 from asr_train.core.errors import UserError, counted, some
 from asr_train.data.formats import text_files
@@ -123,24 +125,38 @@ def _unwrapped(lines: Iterator[str]) -> Iterator[str]:
 
 
 def _of_a_table(file: Path) -> Iterator[str]:
-    """Its column of text. The rows need no audio and no IDs."""
+    """Its column of text. The header is the first row that is wider than any title above it."""
+    widest: Counter[str] = Counter()  # by separator
     for header in possible_headers(file):
-        column = next((name for name in TEXT_COLUMNS if name in header.names), None)
-        if column:
+        width = sum(map(bool, header.names))
+        column = _text_column(header.names)
+        if column and width > widest[header.separator]:
             return (record.values.get(column, "") for record in table(file, [column]))
-    (found,) = read_transcripts([str(file)])
-    if not found.has_ids:
-        raise UserError(f"{file} has no column of text. Name one `text` in its header, or save it as .txt.")
-    return (utterance.text or "" for utterance in found.by_id.values())
+        widest[header.separator] = max(widest[header.separator], width)
+    raise UserError(f"{file} has no column of text. Name one `text` in its header, or save that column as .txt.")
 
 
 def _of_data(file: Path) -> Iterator[str]:
-    first = next((line for _, line in text_files.lines(file)), "") if _suffix(file) == ".jsonl" else ""
-    if first and "text" in text_files.parse_json(first, file, 1):  # it may have no audio, and be too large to index
-        yield from (str(record.values.get("text") or "") for record in text_files.json_lines(file))
-        return
-    (found,) = read_transcripts([str(file)])
-    yield from (utterance.text or "" for utterance in found.by_id.values())
+    """Rows with a column of text need no audio, and may be too many to index. All else is read as a manifest."""
+    if _suffix(file) == ".jsonl":
+        first = next((line for _, line in text_files.lines(file)), "{}")
+        column = _text_column(text_files.parse_json(first, file, 1))
+        if column:
+            return (str(record.values.get(column) or "") for record in text_files.json_lines(file))
+    try:
+        if _suffix(file) == ".parquet":
+            rows = parquet.ParquetFile(file)
+            column = _text_column(rows.schema_arrow.names)
+            if column:
+                return (str(each or "") for part in rows.iter_batches(columns=[column]) for each in part[0].to_pylist())
+        (found,) = read_transcripts([str(file)])
+    except (UserError, ArrowException) as error:
+        raise UserError(f"{file} is no manifest with transcripts. Save its text as .txt, and name that.") from error
+    return (utterance.text or "" for utterance in found.by_id.values())
+
+
+def _text_column(names: Collection[str]) -> str | None:
+    return next((name for name in TEXT_COLUMNS if name in names), None)
 
 
 def _of_a_page(file: Path) -> Iterator[str]:

@@ -58,7 +58,7 @@ _TIME = re.compile(
 )
 ROLES = (*_GROUPS, *_NAMES, *_TIME_WORDS)
 _RARE_ROLES = ("task", "source_language", "target_language", "channel", *ANNOTATIONS)
-TEXT_COLUMNS = " ".join(_GROUPS["text"]).split()  # from the likeliest
+TEXT_COLUMNS = _GROUPS["text"][0].split()  # the names that can mean nothing else
 USUAL = {role: frozenset(" ".join(groups).split()) for role, groups in _GROUPS.items()}
 USUAL |= {role: frozenset(names) for role, names in _NAMES.items()}
 # A column with such a name that has no role would get one in our own manifests, or make them look like another tool's.

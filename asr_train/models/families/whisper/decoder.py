@@ -113,7 +113,7 @@ class WhisperDecoder(Autoregressive, WindowReader):
         if len(tokens) > most:
             raise UserError(
                 f"The {len(hotwords)} hotwords make {len(tokens)} tokens, and Whisper's prompt holds {most}. "
-                "Keep those that matter most, or choose the method attention_beam."
+                "Keep those that matter most, choose the method attention_beam, or pass --hotwords none."
             )
         other = copy.copy(self)
         other.prompt = [self.timestamps.start_of_earlier, *tokens]
