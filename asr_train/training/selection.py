@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 START = "start"
 # The start's shares that are tried. The more of it a mix has, the less the model has forgotten.
 START_SHARES = (0.3, 0.15)
-# A model that learns from its own labels alone gains little more from a smaller share, and forgets twice as much.
+# A model that learns from its own labels alone gains little more from a smaller share, and forgets more.
 SELF_TAUGHT_SHARES = (0.6, 0.3)
 _SHARE_FOR_KEPT_SPEECH = 0.5
 _COLLAPSED = 40.0  # percent of the characters of the labels that it was trained on

@@ -34,7 +34,7 @@ def random_model(kind, folder):
         "encoder": {"_target_": f"{MODULES}.ConformerEncoder", **encoder, "use_bias": kind != "tdt"},
         "decoder": ctc,
     }
-    config |= {f"{split}_ds": {"manifest_filepath": None} for split in ("train", "validation")}
+    config |= {f"{split}_ds": {"manifest_filepath": None, "shuffle": False} for split in ("train", "validation")}
     if kind == "ctc":
         return models.EncDecCTCModelBPE(OmegaConf.create(config))
     joiner = {"joint_hidden": 16, "activation": "relu", "dropout": 0.1 * (kind == "tdt")}
