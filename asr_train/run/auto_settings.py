@@ -1,6 +1,7 @@
 """Chooses the settings that a fine-tune leaves at `auto`, from its model and its data."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum
 from typing import Any
@@ -120,7 +121,7 @@ def with_the_rest_chosen(
     return config
 
 
-def start_shares(train: list[Corpus]) -> tuple[float, ...]:
+def start_shares(train: Sequence[Corpus]) -> tuple[float, ...]:
     """The start's shares in final/ that are worth a trial, from the most."""
     if all(corpus.is_self_labelled for corpus in without_kept(train)):
         return SELF_TAUGHT_SHARES
