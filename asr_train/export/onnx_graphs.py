@@ -50,7 +50,7 @@ def as_branches(without: Any, with_: Any, condition: str, outputs: Sequence[str]
     return ir.Model(graph, ir_version=with_.ir_version)
 
 
-def store_matrices(model: Any, int8: bool) -> None:
+def store_matrices(model: Any, int8: bool, rounds_inputs: bool) -> None:
     """Stores each linear layer's matrix as its product takes it: transposed, or in 8 bits."""
     graph = model.graph
     stored = cache(partial(_in_8_bits if int8 else _transposed, graph))
@@ -65,7 +65,9 @@ def store_matrices(model: Any, int8: bool) -> None:
             node.replace_input_with(1, *stored(weight))
             continue
         outputs, inputs = weight.shape
-        sizes = {"K": inputs, "N": outputs, "bits": 8, "block_size": _BLOCK, "accuracy_level": _IN_INTEGERS}
+        sizes = {"K": inputs, "N": outputs, "bits": 8, "block_size": _BLOCK}
+        if rounds_inputs:
+            sizes["accuracy_level"] = _IN_INTEGERS
         product = ir.node("MatMulNBits", [node.inputs[0], *stored(weight)], sizes, domain=_MICROSOFT, name=node.name)
         ir.convenience.replace_nodes_and_values(node.graph, node, [node], [product], node.outputs, product.outputs)
         graph.opset_imports[_MICROSOFT] = 1

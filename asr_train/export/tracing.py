@@ -53,6 +53,10 @@ class GraphWriter:
             return self._largest_difference
         return None
 
+    def rounds_inputs(self, graph: str) -> bool:
+        """Whether the products of a graph in 8 bits round their inputs too, which is faster."""
+        return True
+
     def write(
         self,
         name: str,
@@ -104,7 +108,7 @@ class GraphWriter:
             self._store(model, path, self.int8)
 
     def _store(self, model: Any, path: Path, int8: bool) -> None:
-        self.changes.store_matrices(model, int8)
+        self.changes.store_matrices(model, int8, self.rounds_inputs(path.stem))
         import_module("onnxscript.optimizer").optimize(model)
         self.changes.drop_unused(model)  # of which onnxruntime would warn at each start
         for node in model.graph.all_nodes():

@@ -39,6 +39,10 @@ class WhisperGraphs(GraphWriter):
         merge_lora(self.model)
         self._random = torch.Generator().manual_seed(0)
 
+    def rounds_inputs(self, graph: str) -> bool:
+        """A few of the encoder's states are very large, and would leave few levels for their neighbours."""
+        return not graph.startswith("encoder")
+
     def write_for_sherpa(self, metadata: dict[str, Any]) -> None:
         config = self.config
 
