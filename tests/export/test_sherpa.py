@@ -1,7 +1,6 @@
 """Exports for sherpa-onnx, run in sherpa-onnx."""
 
 import json
-import re
 import shutil
 import sys
 
@@ -45,13 +44,14 @@ def test_a_transducer_gives_our_transcripts_and_takes_hotwords(tmp_path, streami
 
 
 @pytest.mark.xdist_group("sherpa")
-def test_an_unsure_model_is_checked_by_the_same_search_on_both_sides(tmp_path, streaming, valid_set):
+def test_an_unsure_model_is_checked_by_the_same_search_on_both_sides(tmp_path, streaming, valid_set, monkeypatch):
+    monkeypatch.setattr("asr_train.export.proof._LEAST_CONFIDENCE", 0)  # so that no clip is left out
     folder = shutil.copytree(streaming.folder / "final", tmp_path / "unsure")
     weights = load_file(folder / "model.safetensors")
     weights["transducer.output.bias"][-1] -= 6  # of the blank
     save_file(weights, folder / "model.safetensors")
     assert transcripts(folder, valid_set) != transcripts(folder, valid_set, "--method", "greedy")
-    assert re.search(r"on ([4-7]) of \1 clips", exported(folder, tmp_path / "out", "--check-on", valid_set).out)
+    assert "on 7 of 7 clips" in exported(folder, tmp_path / "out", "--check-on", valid_set).out
 
 
 @pytest.mark.xdist_group("sherpa")
