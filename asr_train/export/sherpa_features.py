@@ -7,11 +7,10 @@ import torch
 from scipy.optimize import nnls
 from torch import Tensor, nn
 
-from asr_train.audio.features import HOP
+from asr_train.audio.features import FFT_SIZE, HOP
 from asr_train.core.batch import length_mask
 from asr_train.core.utterance import SAMPLE_RATE
 
-_FFT_SIZE = 512
 _FLOOR = torch.finfo(torch.float32).eps  # of sherpa-onnx's energies
 _UNDER_THE_FLOOR = _FLOOR / 3  # what such an energy is taken to be
 _GUARD = 2**-24  # which Parakeet adds to each energy
@@ -25,7 +24,7 @@ class Filterbank(NamedTuple):
         """[bins, frequencies]"""
         from transformers.audio_utils import mel_filter_bank
 
-        return mel_filter_bank(_FFT_SIZE // 2 + 1, self.bins, 0, self.highest_hz, SAMPLE_RATE, "slaney", "slaney").T
+        return mel_filter_bank(FFT_SIZE // 2 + 1, self.bins, 0, self.highest_hz, SAMPLE_RATE, "slaney", "slaney").T
 
 
 # For a transducer its filters end early. It is asked for as many as there can be with none empty.
@@ -40,7 +39,7 @@ class FromSherpa(nn.Module):
 
     def example(self, waveforms: Tensor) -> Tensor:
         """[rows, bins, frames], much as sherpa-onnx computes them."""
-        spectra = torch.stft(waveforms, _FFT_SIZE, HOP, window=torch.hann_window(_FFT_SIZE), return_complex=True)
+        spectra = torch.stft(waveforms, FFT_SIZE, HOP, window=torch.hann_window(FFT_SIZE), return_complex=True)
         energies = torch.from_numpy(self.given.filters()).float() @ spectra.abs().square()
         return energies.clamp(min=_FLOOR).log()
 

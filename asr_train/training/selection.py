@@ -80,7 +80,7 @@ class _Judge:
 
 
 def choose_final(
-    trainer: Trainer, start: StartingPoint, probe: Sequence[Corpus] = (), shares: Sequence[float] = START_SHARES
+    trainer: Trainer, start: StartingPoint, probe: Sequence[Corpus], shares: Sequence[float]
 ) -> Choice | None:
     """Validates the candidates and chooses one, or gives None if the run is told to stop.
 
