@@ -2,13 +2,10 @@
 
 from typing import Any
 
-import numpy as np
-import soxr
-
 from asr_train.api.samples import single_channel
 from asr_train.core.errors import UserError
-from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.inference.corpus import AnyStream
+from asr_train.inference.resampled import ResampledStream
 from asr_train.inference.transcript import Transcript
 from asr_train.search.hypothesis import Segment
 from asr_train.text.scripts import join
@@ -18,8 +15,7 @@ class Stream:
     """One recording or microphone. `LoadedModel.stream` makes it."""
 
     def __init__(self, inner: AnyStream, sample_rate: int) -> None:
-        self._inner = inner
-        self._resampler = soxr.ResampleStream(sample_rate, SAMPLE_RATE, 1)
+        self._inner = ResampledStream(inner, sample_rate)
         self._is_finished = False
         self.segments: list[Segment] = []  # those that have ended, each with `start`, `end` and `text`
 
@@ -27,8 +23,7 @@ class Stream:
         """Takes any number of mono floating-point samples in [-1, 1]. Returns the segments that they have ended."""
         if self._is_finished:
             raise UserError("This stream is finished. Start another with `model.stream()`.")
-        samples = single_channel(samples)
-        return self._keep(self._inner.accept(self._resampler.resample_chunk(samples)))
+        return self._keep(self._inner.accept(single_channel(samples)))
 
     @property
     def partial(self) -> str:
@@ -53,8 +48,7 @@ class Stream:
     def finish(self) -> str:
         """Decodes the rest of the audio, and returns all text."""
         if not self._is_finished:
-            rest = self._resampler.resample_chunk(np.zeros(0, np.float32), last=True)
-            self._keep(self._inner.accept(rest) + self._inner.finish())
+            self._keep(self._inner.finish())
             self._is_finished = True
         return self.text
 

@@ -4,16 +4,14 @@ import json
 import shutil
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
-
-import numpy as np
-import soxr
 
 from asr_train.audio.raw import raw_samples
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.inference.corpus import AnyStream
+from asr_train.inference.resampled import ResampledStream
 from asr_train.inference.transcript import Transcript
 from asr_train.storage.files import finite
 from asr_train.storage.id_lines import id_line
@@ -45,21 +43,15 @@ def require_only_the_stream(options: Namespace) -> None:
         raise UserError("Standard input is a terminal. Pipe audio in, as from `arecord -t raw -f S16_LE -r 16000`.")
 
 
-def print_live(stream: AnyStream, sample_rate: int | None, as_json: bool) -> None:
+def print_live(inner: AnyStream, sample_rate: int | None, as_json: bool) -> None:
     """Feeds standard input to the stream, and prints its segments until the input ends."""
+    stream = ResampledStream(inner, sample_rate or SAMPLE_RATE)
     printer = _Printer(as_json)
     with suppress(KeyboardInterrupt):  # which is how a microphone is stopped
-        for samples in _read_samples(sample_rate or SAMPLE_RATE):
+        for samples in raw_samples(sys.stdin.buffer):
             printer.ended(stream.accept(samples))
             printer.partial(stream.partial, stream.settled)
     printer.ended(stream.finish())
-
-
-def _read_samples(rate: int) -> Iterator[np.ndarray]:
-    """Reads 16-bit samples at this rate, and yields them at the model's."""
-    resampler = soxr.ResampleStream(rate, SAMPLE_RATE, 1)
-    yield from map(resampler.resample_chunk, raw_samples(sys.stdin.buffer))
-    yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
 class _Printer:

@@ -8,14 +8,12 @@ from contextlib import suppress
 from typing import Any
 from uuid import uuid4
 
-import numpy as np
 import soundfile
-import soxr
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from asr_train.core.errors import UserError
-from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.inference.corpus import AnyStream, open_stream
+from asr_train.inference.resampled import ResampledStream
 from asr_train.inference.transcriber import Transcriber
 from asr_train.inference.transcribing import OpenModel
 from asr_train.inference.transcript import Transcript
@@ -40,10 +38,9 @@ class _Recording:
     """The audio between two commits."""
 
     def __init__(self, stream: AnyStream, settings: SessionSettings) -> None:
-        self.stream = stream
+        self.stream = ResampledStream(stream, settings.rate)
         self.seconds = 0.0
         self._settings = settings
-        self._resampler = soxr.ResampleStream(settings.rate, SAMPLE_RATE, 1)
         self._half_a_sample = b""
 
     def accept(self, raw: bytes) -> list[Transcript]:
@@ -58,11 +55,7 @@ class _Recording:
             io.BytesIO(raw[:whole]), dtype="float32", samplerate=self._settings.rate, **layout
         )
         self.seconds += len(samples) / rate
-        return self.stream.accept(self._resampler.resample_chunk(samples))
-
-    def finish(self) -> list[Transcript]:
-        rest = self._resampler.resample_chunk(np.zeros(0, np.float32), last=True)
-        return self.stream.accept(rest) + self.stream.finish()
+        return self.stream.accept(samples)
 
 
 class _Session:
@@ -155,7 +148,7 @@ class _Session:
     async def _commit(self) -> None:
         if not self._recording:
             raise Refusal("There is no audio to commit.")
-        for segment in await self._service.scheduler.stream_step(self._recording.finish):
+        for segment in await self._service.scheduler.stream_step(self._recording.stream.finish):
             await self._add(segment)
         await self._complete()
         self._drop_recording()

@@ -253,19 +253,19 @@ def test_limits_origins_a_crowd_and_a_signal(streaming, valid_set, tmp_path):
 
         def one_of_a_crowd(seed):
             draw = random.Random(seed)
-            file, kind = draw.choice(files), draw.choice(["good"] * 4 + ["damaged", "oversized", "abandoned"])
+            file, kind = draw.choice(files), draw.choice(["good"] * 4 + ["damaged", "empty", "oversized", "abandoned"])
             if kind == "good":
                 assert create(server, file).text == expected[file]
             elif kind == "abandoned":
                 begin_upload(server, file.read_bytes(), missing=draw.choice([0, 500])).close()
             else:
-                with pytest.raises(openai.APIStatusError, match="400" if kind == "damaged" else "413"):
-                    create(server, draw.randbytes(999 if kind == "damaged" else 510_000))
+                with pytest.raises(openai.APIStatusError, match="413" if kind == "oversized" else "400"):
+                    create(server, draw.randbytes({"damaged": 999, "empty": 0, "oversized": 510_000}[kind]))
 
         sizes = []
-        for start in (0, 300):
+        for start in (0, 500):
             with ThreadPoolExecutor(4) as pool:
-                list(pool.map(one_of_a_crowd, range(start, start + 300)))
+                list(pool.map(one_of_a_crowd, range(start, start + 500)))
             sizes.append(psutil.Process(server.process.pid).memory_info().rss)
         assert sizes[1] < 1.05 * sizes[0]
         wait_until(lambda: not uploads(server))
