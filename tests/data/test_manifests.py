@@ -2,6 +2,7 @@
 
 import gzip
 import random
+import re
 import shutil
 import time
 from itertools import chain
@@ -98,11 +99,12 @@ def test_damaged_files_never_crash_a_reader(tmp_path, rows):
         data = WRITERS[name](tmp_path / name, rows[:6])
         file = next(chain(data.glob("segments"), data.glob("*.arrow"))) if data.is_dir() else data
         clean = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+        # A path that was cut within the test's own folder would name one of those above it.
+        spared = {n for each in re.finditer(re.escape(bytes(tmp_path / name)), clean) for n in range(*each.span())}
+        places = [place for place in range(len(clean)) if place not in spared]
         for _ in range(100):
-            place, junk = (
-                draw.randrange(len(clean)),
-                draw.choice([b"", b'"', b"\n", b"[]", b"-1", b"\xff", b",", b"null"]),
-            )
+            place = draw.choice(places)
+            junk = draw.choice([b"", b'"', b"\n", b"[]", b"-1", b"\xff", b",", b"null"])
             file.write_bytes(clean[:place] + junk + clean[place + draw.randint(0, 12) :])
             try:
                 read(data)

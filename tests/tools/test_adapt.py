@@ -189,3 +189,12 @@ def test_a_stray_file_stops_no_folder_and_a_second_glossary_adds_to_the_first(tm
     assert "package.json is not read" in said.err
     result = api.adapt(out, tmp_path / "again", glossary=tmp_path / "two.csv")
     assert result["decoding"]["spellings"] == {"ab": "Zed", "cd": "Why"}
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"), [("a.txt", "{}\n"), ("a.csv", "id,text\n1,{}\n"), ("a.jsonl", '{{"text": "{}"}}\n')]
+)
+def test_markup_is_no_part_of_a_text_in_any_kind_of_file(tmp_path, name, layout):
+    colour = "\\u001b[32m" if name == "a.jsonl" else "\x1b[32m"
+    (tmp_path / name).write_text(layout.format(f"{colour}<b>Salt</b> &amp; pepper https://x.test/a"))
+    assert " ".join(paragraphs(tmp_path / name)).split() == ["Salt", "&", "pepper"]

@@ -33,7 +33,8 @@ _DATA = (".jsonl", ".json", ".parquet")
 _READ = (*_PROSE, *_PAGES, *_SUBTITLES, *_TABLES, *_DATA, ".docx")
 _OF_WORD = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
 _BLOCKS = ("p", "div", "li", "td", "th", "br", "title", "pre", "blockquote", *(f"h{size}" for size in range(1, 7)))
-_NOT_SPOKEN = re.compile(r"\]\([^()\s]*\)|https?://\S+|</?[a-zA-Z][^<>]{0,200}>")  # links' targets, and tags
+# The targets of links, tags, and a terminal's colours.
+_NOT_SPOKEN = re.compile(r"\]\([^()\s]*\)|https?://\S+|</?[a-zA-Z][^<>]{0,200}>|\x1b\[[\d;]*m")
 _CHARACTERS_AT_ONCE = 1 << 16
 
 
@@ -69,12 +70,16 @@ def paragraphs(file: Path) -> Iterator[str]:
     if suffix in _PAGES:
         return _of_a_page(file)
     if suffix in _TABLES:
-        return _of_a_table(file)
+        return map(_without_markup, _of_a_table(file))
     if suffix in _DATA:
-        return _of_data(file)
+        return map(_without_markup, _of_data(file))
     if suffix in _SUBTITLES:
         return _unwrapped(_of_subtitles(file))
-    return _unwrapped(html.unescape(_NOT_SPOKEN.sub(" ", line)) for line in _lines(file))
+    return _unwrapped(map(_without_markup, _lines(file)))
+
+
+def _without_markup(text: str) -> str:
+    return html.unescape(_NOT_SPOKEN.sub(" ", text))
 
 
 def _of_subtitles(file: Path) -> Iterator[str]:
@@ -151,7 +156,10 @@ def _of_data(file: Path) -> Iterator[str]:
                 return (str(each or "") for part in rows.iter_batches(columns=[column]) for each in part[0].to_pylist())
         (found,) = read_transcripts([str(file)])
     except (UserError, ArrowException) as error:
-        raise UserError(f"{file} is no manifest with transcripts. Save its text as .txt, and name that.") from error
+        raise UserError(
+            f"{file} has no column of text, and is no manifest with transcripts. Save its text as .txt, and name that. "
+            f"As a manifest: {error}"
+        ) from error
     return (utterance.text or "" for utterance in found.by_id.values())
 
 
