@@ -38,13 +38,15 @@ def main() -> None:
     parser.add_argument("manifest", type=Path)
     parser.add_argument("--chapters", type=int, default=4)
     parser.add_argument("--seconds", type=float, default=60, help="of each chapter")
+    parser.add_argument("--precision", default="fp32")
     options = parser.parse_args()
     keep_freed_memory()  # as the commands do
     print("| | WER | Words | Median delay (s) | 95th percentile | Audio s/s |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         rows = chapters(options.manifest, Path(scratch), options.chapters, options.seconds)
+        shared = {"language": "en", "normaliser": "english", "precision": options.precision}
         for name, settings in (("As files", {}), ("As streams", {"chunk_ms": 1000})):
-            result = api.evaluate(options.model, rows, language="en", normaliser="english", **settings)
+            result = api.evaluate(options.model, rows, **shared, **settings)
             delays = [f"{each:.2f}" for each in result.get("word_delay", {}).values()] or ["", ""]
             cells = [name, f"{result['wer']:.1f}", result["words"], *delays, result["audio_seconds_per_second"]]
             print(f"| {' | '.join(map(str, cells))} |", flush=True)

@@ -149,7 +149,7 @@ settings:
     decoding.hotwords: "[Phrases to favour](streaming.md#hotwords). In training they need a `decoding.method` with a beam"
     decoding.spellings: The [term that is written](adapting.md#a-glossary) in the place of each phrase
     decoding.hotword_weight: Their bonus for each letter, which is tripled for a Chinese or Japanese character. No token earns more than three times this
-    decoding.chunk_ms: Decode [as a stream](streaming.md#decoding-a-stream) in such chunks, in validation too. It must be a multiple of the model's frame, which is usually 40 ms. The validation loss stays that of whole clips
+    decoding.chunk_ms: Decode [as a stream](streaming.md#decoding-a-stream) in such chunks, in validation too. It must be a multiple of the model's frame, which is usually 40 ms, and Nemotron takes only a few sizes. The validation loss stays that of whole clips
     decoding.endpoint_ms: A stream's segment ends after so long without a token. A few hundred milliseconds can split a word
     decoding.speech_detector: Whether only speech gets text. With null it is on, unless the run finds that a corpus's transcribed clips are other sounds than speech
 

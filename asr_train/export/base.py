@@ -54,6 +54,10 @@ class Exporter(ABC):
         """Whether this format is worth a mention for such a model, even if only to say why it is refused."""
         return True
 
+    def is_greedy_only(self, model: Recogniser) -> bool:
+        """Whether its runtime has no beam and no hotwords for this model, though it has for others."""
+        return False
+
     def for_the_check(self, request: ExportRequest) -> Transcriber:
         """The model with the decoding whose transcripts the runtime must give."""
         if self.holds_to_a_script or request.model.languages:

@@ -94,6 +94,8 @@ def _head(transcriber: Transcriber) -> dict[str, Any]:
         }
     if isinstance(model, Framewise):
         described |= {"first_frame": model.first_frame, "hop": model.hop}
+    if model.languages:
+        described |= {"language_argument": "language", "known_languages": list(model.languages.names)}
     return described
 
 

@@ -41,6 +41,7 @@ MODELS = {
     "wav2vec2": "wav2vec2, HuBERT, WavLM",
     "whisper": "Whisper",
     "parakeet": "Parakeet: TDT, RNN-T, CTC",
+    "nemotron": "Nemotron's streaming models",
     "pretrained": "Any other `model=pretrained`",
 }
 
@@ -50,7 +51,7 @@ FORMATS = {
     "hf": Format(
         "transformers",
         "hugging_face:TransformersExporter",
-        ("wav2vec2", "whisper", "parakeet", "pretrained"),
+        ("wav2vec2", "whisper", "parakeet", "nemotron", "pretrained"),
         (*_GREEDY, "ctc_beam", "transducer_beam", "attention_beam"),
         {"hotwords": (*_BY_FRAME, "decoder"), "lm": _BY_FRAME},
         ("adapter",),
@@ -84,11 +85,12 @@ FORMATS = {
     "sherpa": Format(
         "sherpa-onnx",
         "sherpa:SherpaExporter",
-        ("conformer", "wav2vec2", "whisper", "parakeet"),
+        ("conformer", "wav2vec2", "whisper", "parakeet", "nemotron"),
         (*_GREEDY, "transducer_beam"),
         {"hotwords": ("transducer",), "chunk_ms": ("transducer",)},
         ("chunk_ms", "int8", "language"),
-        "`transducer_beam` and the features of Parakeet and Whisper are the runtime's own. Parakeet leans to no script",
+        "`transducer_beam` and the features of Parakeet, Nemotron and Whisper are the runtime's own. Parakeet leans to "
+        "no script. Nemotron is greedy, without hotwords",
     ),
     "onnx-asr": Format(
         "onnx-asr and transformers.js",
@@ -156,7 +158,7 @@ def require_possible(exporter: Exporter, model: Recogniser, config: DecodingConf
     message = f"{exporter.flags} cannot export this model: {obstacle.cause}."
     if obstacle.remedy:
         message += f" To export it with other decoding, and so with other transcripts, add {obstacle.remedy}."
-        entry = FORMATS[exporter.name]
+        entry = _entry_for(exporter, model)
         if "--hotwords none" in obstacle.remedy and _carries(entry, "hotwords", model, "greedy", config):
             message += " With --method greedy in the place of --hotwords none, the hotwords stay and the beam goes."
     possible = [flags for flags, other in _obstacles(model, config).items() if not other]
@@ -195,7 +197,7 @@ def _obstacles(model: Recogniser, config: DecodingConfig) -> dict[str, _Obstacle
 
 def _obstacle(exporter: Exporter, model: Recogniser, config: DecodingConfig) -> _Obstacle | None:
     """Why a format cannot write this model, or what it would lose of its decoding."""
-    entry = FORMATS[exporter.name]
+    entry = _entry_for(exporter, model)
     method = _nearest_method(entry, model, config.method)
     head = searching_head(model, method)
     cause = exporter.obstacle(model, head)
@@ -210,6 +212,13 @@ def _obstacle(exporter: Exporter, model: Recogniser, config: DecodingConfig) -> 
     if not lost:
         return None
     return _Obstacle(f"it decodes with {' and '.join(lost.values())}, which the export would lack", " ".join(lost))
+
+
+def _entry_for(exporter: Exporter, model: Recogniser) -> Format:
+    entry = FORMATS[exporter.name]
+    if exporter.is_greedy_only(model):
+        return entry._replace(methods=_GREEDY, carries={**entry.carries, "hotwords": ()})
+    return entry
 
 
 def _carries(entry: Format, key: str, model: Recogniser, method: str, config: DecodingConfig) -> bool:

@@ -10,17 +10,20 @@ from torch import Tensor
 from asr_train.audio.features import HOP, SHERPA_OFFSET
 from asr_train.audio.probe import probe
 from asr_train.core.batch import Batch
+from asr_train.core.errors import UserError
 from asr_train.export import sherpa_graphs as graphs
 from asr_train.export.base import Exporter, ExportRequest, Written
+from asr_train.export.nemotron import write_nemotron
 from asr_train.export.parakeet import ParakeetGraphs, as_parakeet, is_parakeet, runtime_obstacle, write_symbols
 from asr_train.export.sherpa_pretrained import write_parakeet, write_whisper
 from asr_train.export.tracing import GraphWriter, Inputs
 from asr_train.export.whisper import whisper_obstacle
 from asr_train.export.whisper_graphs import WhisperGraphs
-from asr_train.inference.config import USUAL_CHUNK_MS, DecodingConfig
+from asr_train.inference.config import DecodingConfig
 from asr_train.inference.transcriber import Transcriber
+from asr_train.models.chunks import CLOSING_SILENCE
 from asr_train.models.contract import Recogniser
-from asr_train.models.encoders.front_end import TAIL
+from asr_train.models.families.general.nemotron import Nemotron
 from asr_train.models.families.whisper.model import Whisper
 from asr_train.models.heads.ctc import Ctc
 from asr_train.models.heads.transducer.base import Transducer
@@ -49,7 +52,7 @@ class SherpaExporter(Exporter):
     def obstacle(self, model: Recogniser, head: str) -> str | None:
         if isinstance(model, Whisper):
             return whisper_obstacle(model)
-        if is_parakeet(model):
+        if is_parakeet(model) or isinstance(model, Nemotron):
             return runtime_obstacle(as_parakeet(model))
         module = model.named_heads().get(head)
         if not isinstance(module, Ctc | Transducer):
@@ -57,6 +60,9 @@ class SherpaExporter(Exporter):
         if not model.tracing_obstacle and model.foreign_tokens(model.default_language):
             return "it cannot hold the model to the script of its language"
         return model.tracing_obstacle or _tokenizer_obstacle(model.tokenizer) or _feature_obstacle(model, module)
+
+    def is_greedy_only(self, model: Recogniser) -> bool:
+        return isinstance(model, Nemotron)
 
     def for_the_check(self, request: ExportRequest) -> Transcriber:
         """The search that is the same on both sides, for all of the audio."""
@@ -70,18 +76,22 @@ class SherpaExporter(Exporter):
         model = request.model
         chunk_ms = _choose_chunk(request)
         if chunk_ms and not request.options.chunk_ms:
-            logger.info("The export streams in chunks of %d ms. --chunk-ms sets another size, or `none`.", chunk_ms)
+            logger.info("The export streams in chunks of %d ms. --chunk-ms sets another size.", chunk_ms)
         writer: GraphWriter
         if isinstance(model, Whisper):
             writer = WhisperGraphs(request, folder, "sherpa")
             recipe = write_whisper(writer, folder)
         elif is_parakeet(model):
             writer = ParakeetGraphs(request, folder, "sherpa")
-            recipe = write_parakeet(writer, folder)
+            recipe = write_parakeet(writer)
+        elif isinstance(model, Nemotron):
+            assert chunk_ms
+            writer = ParakeetGraphs(request, folder, "sherpa")
+            recipe = write_nemotron(writer, chunk_ms)
         else:
             writer = _SherpaGraphs(request, folder)
             recipe = writer.write_all(chunk_ms)
-        if request.head == "transducer":
+        if request.head == "transducer" and not self.is_greedy_only(model):
             recipe["options"]["modeling_unit"] = _write_hotword_units(model.tokenizer, folder)
         recipe["beam"] = request.transcriber.options.beam or 1
         write_json(folder / "recogniser.json", recipe)
@@ -92,11 +102,14 @@ class SherpaExporter(Exporter):
 
 def _choose_chunk(request: ExportRequest) -> int | None:
     """Returns the export's chunk size in milliseconds, or None for an offline model."""
+    model = request.model
     chunk_ms = request.transcriber.config.chunk_ms
-    can_stream = request.head == "transducer" and request.model.streaming_encoder is not None
+    if isinstance(model, Nemotron) and request.options.chunk_ms == "none":
+        raise UserError("sherpa-onnx runs Nemotron only as a stream. Give --chunk-ms a size, or leave it out.")
+    can_stream = isinstance(model, Nemotron) or (request.head == "transducer" and model.streaming_encoder is not None)
     if request.options.chunk_ms or not can_stream:
         return chunk_ms
-    return chunk_ms or USUAL_CHUNK_MS  # as for a stream of ours
+    return chunk_ms or model.usual_chunk_ms
 
 
 def _tokenizer_obstacle(tokenizer: Tokenizer) -> str | None:
@@ -211,7 +224,7 @@ class _SherpaGraphs(GraphWriter):
             "factory": "from_transducer",
             "options": {"feature_dim": encoder.front_end.bins, "model_type": "lstm"},
             "chunk_samples": samples,
-            "least_silence": TAIL * HOP,
+            "least_silence": CLOSING_SILENCE,
         }
 
     def _features(self, batch: Batch) -> Tensor:

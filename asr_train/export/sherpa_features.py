@@ -43,14 +43,17 @@ class FromSherpa(nn.Module):
         energies = torch.from_numpy(self.given.filters()).float() @ spectra.abs().square()
         return energies.clamp(min=_FLOOR).log()
 
-    def forward(self, logarithms: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
-        """[rows, bins, frames] -> the model's features in that layout, and their mask."""
+    def log_mels(self, logarithms: Tensor) -> Tensor:
+        """[rows, bins, frames] -> the model's, before any normalisation"""
         energies = logarithms.exp()
         energies = torch.where(energies > 1.01 * _FLOOR, energies, _UNDER_THE_FLOOR)
         if self.mixing is not None:
             energies = self.mixing @ energies
-        features = (energies + _GUARD).log()
+        return (energies + _GUARD).log()
 
+    def forward(self, logarithms: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """[rows, bins, frames] -> Parakeet's features in that layout, and their mask."""
+        features = self.log_mels(logarithms)
         frames = (frames - 1).clamp(min=1)  # sherpa-onnx has one more at the end
         mask = length_mask(frames, features.shape[2])
         counts = frames[:, None, None]

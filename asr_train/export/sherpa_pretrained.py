@@ -9,38 +9,40 @@ from asr_train.export.sherpa_features import OF_TRANSDUCERS, Filterbank, FromShe
 from asr_train.export.whisper_graphs import WhisperGraphs
 from asr_train.models.families.whisper.model import Whisper
 
-_HALF_A_FRAME = 80  # samples, by which its frames lie later than the model's
+HALF_A_FRAME = 80  # samples, by which its frames lie later than the model's
 _WHISPERS_WINDOW = 470_400  # 29.4 s, since it drops the end of a longer clip
 
 
-def write_parakeet(graphs: ParakeetGraphs, folder: Path) -> dict[str, Any]:
-    config = graphs.config
-    own = Filterbank(config.encoder_config.num_mel_bins)
-    given = OF_TRANSDUCERS if graphs.is_transducer else own
-    front_end = FromSherpa(given, own)
-    metadata = {
-        "vocab_size": len(graphs.classes) - 1,
-        "normalize_type": "",  # the graph does that
-        "subsampling_factor": config.encoder_config.subsampling_factor,
-        "feat_dim": given.bins,
-    }
-    write_symbols(graphs.model.tokenizer, graphs.classes, graphs.model.blank, folder / "tokens.txt")
-    recipe = {"recogniser": "OfflineRecognizer", "lead_samples": _HALF_A_FRAME}
+def write_parakeet(graphs: ParakeetGraphs) -> dict[str, Any]:
+    own = Filterbank(graphs.config.encoder_config.num_mel_bins)
+    recipe = {"recogniser": "OfflineRecognizer", "lead_samples": HALF_A_FRAME}
     if not graphs.is_transducer:
-        metadata |= {"model_type": "EncDecCTCModelBPE", "vocab_size": len(graphs.classes)}
-        graphs.write_encoder("model", metadata, front_end)
-        return recipe | {"factory": "from_nemo_ctc", "options": {"feature_dim": given.bins}}
-    metadata |= {
-        "model_type": "EncDecRNNTBPEModel",
-        "pred_rnn_layers": config.num_decoder_layers,
-        "pred_hidden": config.decoder_hidden_size,
-        "url": "tdt" if graphs.has_durations else "rnnt",  # by this it knows that the joiner gives durations
-    }
-    graphs.write_encoder("encoder", metadata, front_end)
+        metadata = _write_tokens(graphs) | {"model_type": "EncDecCTCModelBPE", "vocab_size": len(graphs.classes)}
+        graphs.write_encoder("model", metadata | {"feat_dim": own.bins}, FromSherpa(own, own))
+        return recipe | {"factory": "from_nemo_ctc", "options": {"feature_dim": own.bins}}
+    metadata = write_transducer_parts(graphs) | {"feat_dim": OF_TRANSDUCERS.bins}
+    graphs.write_encoder("encoder", metadata, FromSherpa(OF_TRANSDUCERS, own))
+    options = {"feature_dim": OF_TRANSDUCERS.bins, "model_type": "nemo_transducer"}
+    return recipe | {"factory": "from_transducer", "options": options}
+
+
+def write_transducer_parts(graphs: ParakeetGraphs) -> dict[str, Any]:
+    """Writes all but the encoder, and returns the metadata that the encoder must have for them."""
     graphs.write_predictor("decoder")
     graphs.write_joiner("joiner")
-    options = {"feature_dim": given.bins, "model_type": "nemo_transducer"}
-    return recipe | {"factory": "from_transducer", "options": options}
+    return _write_tokens(graphs) | {
+        "model_type": "EncDecRNNTBPEModel",
+        "vocab_size": len(graphs.classes) - 1,
+        "pred_rnn_layers": graphs.config.num_decoder_layers,
+        "pred_hidden": graphs.config.decoder_hidden_size,
+        "url": "tdt" if graphs.has_durations else "rnnt",  # by this it knows that the joiner gives durations
+    }
+
+
+def _write_tokens(graphs: ParakeetGraphs) -> dict[str, Any]:
+    """Returns the metadata of any of NeMo's encoders. Each graph normalises its own features."""
+    write_symbols(graphs.model.tokenizer, graphs.classes, graphs.model.blank, graphs.folder / "tokens.txt")
+    return {"normalize_type": "", "subsampling_factor": graphs.config.encoder_config.subsampling_factor}
 
 
 def write_whisper(graphs: WhisperGraphs, folder: Path) -> dict[str, Any]:
@@ -51,7 +53,7 @@ def write_whisper(graphs: WhisperGraphs, folder: Path) -> dict[str, Any]:
     (folder / "tokens.txt").write_text("".join(f"{symbol} {token}\n" for token, symbol in enumerate(symbols) if symbol))
     options = {"language": "", "task": model.prefixes.default_task}  # the graph chooses the language
     recipe = {"recogniser": "OfflineRecognizer", "factory": "from_whisper", "options": options}
-    return recipe | {"lead_samples": _HALF_A_FRAME, "window_samples": min(_WHISPERS_WINDOW, model.longest_clip)}
+    return recipe | {"lead_samples": HALF_A_FRAME, "window_samples": min(_WHISPERS_WINDOW, model.longest_clip)}
 
 
 def _whisper_metadata(model: Whisper) -> dict[str, Any]:

@@ -13,8 +13,7 @@ from asr_train.search.token_lm import is_of_tokens
 from asr_train.storage.files import checksum
 from asr_train.storage.local_paths import is_label
 
-USUAL_CHUNK_MS = 320  # for a stream, if no size is given or stored
-OFFLINE_CHUNK_MS = 1000  # the same for a model that must decode its last seconds again for each chunk
+OFFLINE_CHUNK_MS = 1000  # unless one is given, for a model that must decode its last seconds again for each chunk
 # The settings that act only together with another: that one's key, and its name in a message.
 _NEEDS = {
     "lm_weight": ("lm", "language model"),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from asr_train.audio.listener import Listener
 from asr_train.core.utterance import SAMPLE_RATE
+from asr_train.inference.languages import with_language
 from asr_train.inference.transcriber import Transcriber
 from asr_train.inference.transcript import Transcript
 from asr_train.models.contract import Forward
@@ -30,6 +32,7 @@ class Stream:
         session = transcriber.open_session(language)
         assert session
         self._session = session
+        self._language = transcriber.language or language
         self._is_greedy = transcriber.options.beam is None
         self._forward = forward
         self._tokenizer = transcriber.model.tokenizer
@@ -76,7 +79,8 @@ class Stream:
         """Decodes all chunks that are ready, and returns the segments that end in them."""
         segments = []
         for chunk in iter(self._session.next_chunk, None):
-            self._forward(lambda _model, batch: self._session.decode(batch), chunk)
+            row = with_language(chunk.rows[0], self._language)
+            self._forward(lambda _model, batch: self._session.decode(batch), replace(chunk, rows=(row,)))
             segment = self._end_segment()
             if segment and segment.text:
                 segments.append(segment)

@@ -13,7 +13,7 @@ from asr_train.core.errors import UserError
 from asr_train.core.schema import build
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.data.loading.evaluation import Batching, LongClip
-from asr_train.inference.config import OFFLINE_CHUNK_MS, USUAL_CHUNK_MS, DecodingConfig
+from asr_train.inference.config import OFFLINE_CHUNK_MS, DecodingConfig
 from asr_train.inference.languages import LanguageDetector, detect_rows
 from asr_train.inference.methods import METHODS, biased_method, heads_used
 from asr_train.inference.scripts import search_in_script
@@ -172,7 +172,7 @@ class Transcriber:
         settings = asdict(self.config) | changes
         if settings["chunk_ms"] is not None:
             return self.with_options(build(DecodingConfig, settings))
-        usual = self.with_options(build(DecodingConfig, settings | {"chunk_ms": USUAL_CHUNK_MS}))
+        usual = self.with_options(build(DecodingConfig, settings | {"chunk_ms": self.model.usual_chunk_ms}))
         if usual.has_session:
             return usual
         return usual.with_options(replace(usual.config, chunk_ms=OFFLINE_CHUNK_MS))

@@ -24,7 +24,7 @@ from asr_train.models.heads.own_methods import OwnCtc, OwnDecoder
 from asr_train.models.language import AUTO, LanguageRule, LanguageState, model_language
 from asr_train.models.outputs import Encoded, Term
 from asr_train.models.script_rule import ScriptRule
-from asr_train.models.streaming import StreamSession
+from asr_train.models.streaming import USUAL_CHUNK_MS, StreamSession
 from asr_train.search.generation import Generation
 from asr_train.search.hypothesis import SearchOptions
 from asr_train.text.tokenizers import Tokenizer
@@ -194,6 +194,11 @@ class Recogniser(nn.Module, ABC):
     def streaming_encoder(self) -> StreamingEncoder | None:
         """Its encoder, if that can read audio a chunk at a time."""
         return None
+
+    @property
+    def usual_chunk_ms(self) -> int:
+        """The chunk size of `open_stream`, if none is given or stored."""
+        return USUAL_CHUNK_MS
 
     def named_heads(self) -> dict[str, Head]:
         """The heads by name. The first decodes by default; a model without heads cannot transcribe."""

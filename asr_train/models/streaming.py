@@ -1,19 +1,18 @@
 """A stream session: what a model remembers of one live recording. A model opens one with `open_stream`."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from asr_train.audio.features import HOP, WINDOW
 from asr_train.core.batch import FILLER, Batch, Row
-from asr_train.models.encoders.base import StreamingEncoder
+from asr_train.models.chunks import ChunkReader
 from asr_train.models.heads.base import FrameSynchronous
 from asr_train.models.outputs import Encoded
 from asr_train.search.hypothesis import Hypothesis, SearchOptions
 
-_OVERLAP = WINDOW - HOP  # samples that a chunk's last frame shares with the next chunk
+USUAL_CHUNK_MS = 320  # if no size is given or stored
 
 
 class StreamSession(ABC):
@@ -61,20 +60,17 @@ class StreamSession(ABC):
 class ChunkedSession(StreamSession):
     """The session of an encoder that reads chunks with a cache, under a frame-synchronous head."""
 
-    def __init__(
-        self, encoder: StreamingEncoder, head: FrameSynchronous, options: SearchOptions, chunk_ms: int
-    ) -> None:
+    def __init__(self, encoder: ChunkReader, head: FrameSynchronous, options: SearchOptions, chunk_ms: int) -> None:
         self.frame_ms = encoder.frame_ms
         self._encoder = encoder
         self._head = head
         self._beam = head.new_beam(options)
         self._chunk_frames = encoder.chunk_of(chunk_ms)
         self._chunk_samples = self._chunk_frames * encoder.frame_samples
-        self._cache: list[Tensor] | None = None
+        self._cache: Any = None
         self._unread = np.zeros(0, np.float32)
         self._samples = 0
-        # The first frames reach back before the audio, and get its start in a mirror.
-        self._mirrored = encoder.front_end.filterbanks.lead
+        self._has_begun = False
 
     def feed(self, samples: np.ndarray) -> None:
         self._samples += len(samples)
@@ -83,22 +79,21 @@ class ChunkedSession(StreamSession):
     def finish(self) -> None:
         if self._samples:
             chunks = self._encoder.chunks_for(self._samples, self._chunk_frames)
-            self.feed(np.zeros(chunks * self._chunk_samples + _OVERLAP - self._samples, np.float32))
+            self.feed(np.zeros(chunks * self._chunk_samples + self._encoder.overlap - self._samples, np.float32))
 
     def next_chunk(self) -> Batch | None:
-        needed = self._chunk_samples + _OVERLAP - self._mirrored
-        if len(self._unread) < needed:
+        needed = self._chunk_samples + self._encoder.overlap
+        samples = self._unread
+        if not self._has_begun:
+            samples = np.concatenate([self._encoder.lead_in(samples), samples])
+        if len(samples) < needed:
             return None
-        samples = np.concatenate([self._unread[: self._mirrored][::-1], self._unread[:needed]])
-        self._unread = self._unread[needed - _OVERLAP :]
-        self._mirrored = 0
-        return Batch.of([torch.from_numpy(samples)], [Row(FILLER.utterance, len(samples))])
+        self._unread = samples[self._chunk_samples :]
+        self._has_begun = True
+        return Batch.of([torch.from_numpy(samples[:needed])], [Row(FILLER.utterance, needed)])
 
     def decode(self, chunk: Batch) -> None:
-        features = self._encoder.front_end.filterbanks.within(chunk.waveforms)
-        if self._cache is None:
-            self._cache = self._encoder.first_state(features)
-        states, self._cache = self._encoder.step(features, self._cache)
+        states, self._cache = self._encoder.read(chunk, self._cache)
         self._head.advance([self._beam], Encoded(states, torch.tensor([self._chunk_frames])))
 
     @property

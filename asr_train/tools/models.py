@@ -113,7 +113,9 @@ def export(
         raise UserError("--language holds a Parakeet to one script. Other exports take it in their transcribe.py.")
     request = ExportRequest(Transcriber(opened, config, language=options.language), options)
     if config.chunk_ms and not request.transcriber.has_session:
-        raise UserError("Only a Conformer with model.streaming=true streams in an export. Pass --chunk-ms none.")
+        raise UserError(
+            "Only Nemotron and a Conformer with model.streaming=true stream in an export. Pass --chunk-ms none."
+        )
     runtime = FORMATS[format].runtime.partition(" and ")[0]
     speech = _test_speech(options.check_on, Path(name)) or own_speech()
     is_installed = find_spec(exporter.runtime_module) is not None

@@ -213,6 +213,7 @@ def test_the_table_of_formats_names_the_models_that_each_takes(hub, recogniser, 
         hub / "wav2vec2",
         "openai/whisper-tiny",
         tuned("tdt"),
+        recogniser("nemotron_asr_streaming"),
         recogniser("lasr_ctc"),
     ]
     for kind, name in zip(MODELS, examples, strict=True):

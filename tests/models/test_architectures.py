@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+from torchaudio.functional import rnnt_loss
 
 from asr_train.audio.config import SpecAugmentConfig
 from asr_train.core.batch import Batch
@@ -16,7 +17,7 @@ from tests.support.batches import create, distance, new_batch
 from tests.support.corpora import read_rows
 from tests.support.devices import DEVICES, train_on
 from tests.support.harness import assert_identical, command, counts
-from tests.support.tiny_recognisers import RELATIVES, WITH_A_SCALAR, WITHOUT_A_LOSS, WRITERS
+from tests.support.tiny_recognisers import RELATIVES, WITH_A_SCALAR, WRITERS
 
 NO_MASKS = vars(SpecAugmentConfig(0, 0, 0.0, 0))
 ONE_OF_EACH_KIND = ("parakeet_tdt", "wav2vec2-conformer", "canary", "qwen3_asr")
@@ -37,7 +38,7 @@ def ours(recogniser, name, **settings):
     return create("pretrained", recogniser(name), language="fas" if name == "mms" else "en", dropout=0.0, **settings)
 
 
-def stock_loss(name, network, processor, samples, text):
+def stock_loss(name, network, processor, samples, text, chunk):
     """The sum over one clip, as transformers' documentation trains each kind."""
     tokens = processor.tokenizer(text, add_special_tokens=False)["input_ids"]
     end, kind = processor.tokenizer.eos_token_id, type(network).__name__
@@ -60,6 +61,13 @@ def stock_loss(name, network, processor, samples, text):
     if kind.endswith("CTC"):
         network.config.ctc_loss_reduction = "sum"
         return network(**inputs, labels=torch.tensor([tokens])).loss
+    if name.startswith("nemotron"):  # whose own loss fails
+        processor.set_num_lookahead_tokens(chunk - 1)
+        inputs = processor(samples, text, sampling_rate=16_000, **{"language": "en"} if "3_5" in name else {})
+        labels = inputs.pop("labels").int()
+        frames = network.get_encoder()(inputs["input_features"], inputs["attention_mask"]).attention_mask.sum(1).int()
+        logits = network(**inputs).logits[:, :frames].contiguous()
+        return rnnt_loss(logits, labels, frames, torch.tensor([len(tokens)]).int(), processor.blank_token_id)
     if kind.endswith(("RNNT", "TDT")):
         return network(**processor(samples, text, sampling_rate=16_000)).loss * len(tokens)
     if "input_ids" in inputs:
@@ -88,8 +96,8 @@ def test_in_a_training_batch_each_clip_has_the_loss_and_gradient_that_transforme
     processor, batch = processor.from_pretrained(recogniser(name), **adapter), new_batch(model)
     (term,) = model.losses(batch).values()
     clips = [
-        (samples[: row.samples].numpy(), row.utterance.text)
-        for samples, row in zip(batch.waveforms, batch.rows, strict=True)
+        (samples[: row.samples].numpy(), row.utterance.text, inputs.chunk)
+        for samples, row, inputs in zip(batch.waveforms, batch.rows, model.clips_of(batch), strict=True)
     ]
     expected = torch.stack([stock_loss(name, stock, processor, *clip) for clip in clips])
     torch.testing.assert_close(term.sums, expected, rtol=2e-4, atol=0)
@@ -162,11 +170,6 @@ def test_two_sharded_ranks_make_the_same_run(tmp_path, reference, name):
         run.attempt(processes=2).refused("scalar parameter")
     else:
         assert_same_run(run.train(processes=2), reference(name))
-
-
-@pytest.mark.parametrize("name", WITHOUT_A_LOSS)
-def test_one_whose_own_loss_fails_is_refused(recogniser, two_clips, name):
-    command("transcribe", recogniser(name), two_clips).refused(name, "cannot be run here", "Loss")
 
 
 @pytest.mark.slow

@@ -7,9 +7,9 @@ from asr_train.models.families import GENERAL
 from asr_train.models.families.creating import family_for
 from asr_train.models.families.general.family import KINDS
 from asr_train.models.families.general.quirks import quirks_of
-from tests.support.tiny_recognisers import WITH_A_SCALAR, WITHOUT_A_LOSS, WRITERS
+from tests.support.tiny_recognisers import WITH_A_SCALAR, WRITERS
 
-KIND_NAMES = dict(zip(KINDS, ("CTC", "Transducer", "Audio LLM", "Encoder-decoder", "Encoder-decoder"), strict=True))
+KIND_NAMES = dict(zip(KINDS, ("CTC", *["Transducer"] * 2, "Audio LLM", *["Encoder-decoder"] * 2), strict=True))
 REAL_WEIGHTS = {
     "canary": "nvidia/canary-1b-v2",
     "granite_speech5_ctc": "ibm-granite/granite-speech-5.0-470m-turboctc",
@@ -69,8 +69,6 @@ def row(config):
         result = "Refused: it is of none of the four kinds"
     elif kind == "Audio LLM" and not hasattr(processor, "apply_transcription_request"):
         result = "Refused: its processor does not say how to ask for a transcript"
-    elif name in WITHOUT_A_LOSS:
-        result = "Refused: transformers fails to compute its loss, so ours cannot be checked"
     elif name in WITH_A_SCALAR:
         result = "Passes, except that FSDP2 refuses its scalar weight"
     else:

@@ -297,12 +297,25 @@ def voxtral(folder):
     audio_llm(folder, "voxtral", processor, audio, "llama")
 
 
-def nemotron(folder, model_type, processor_class):
-    tokenizer = pieces(transformers.ParakeetTokenizer, ["<blank>"], eos_token=None)
-    sizes = {"vocab_size": len(tokenizer), "blank_token_id": len(tokenizer) - 1, "decoder_hidden_size": 16}
-    config = transformers.AutoConfig.for_model(model_type, encoder_config=FAST_CONFORMER, **sizes)
-    processor = getattr(transformers, processor_class)(transformers.NemotronAsrStreamingFeatureExtractor(16), tokenizer)
-    save(folder, "AutoModelForRNNT", config, processor)
+def nemotron(folder, is_multilingual=False, bins=16, sharpness=5, **encoder):
+    """The multilingual one has a language's tag among its tokens, and other latencies, as the published one has."""
+    tokenizer = pieces(transformers.ParakeetTokenizer, ["<en-US>"] * is_multilingual + ["<blank>"], eos_token=None)
+    size = len(tokenizer)
+    lookaheads = [3, 0, 6, 13] if is_multilingual else [13, 6, 1, 0]
+    shape = {"num_mel_bins": bins, "sliding_window": 16, "default_num_lookahead_tokens": lookaheads[0]}
+    config = transformers.AutoConfig.for_model(
+        "nemotron3_5_asr" if is_multilingual else "nemotron_asr_streaming",
+        encoder_config=FAST_CONFORMER | shape | {"scale_input": False} | encoder,
+        vocab_size=size,
+        blank_token_id=size - 1,
+        pad_token_id=1,
+        decoder_hidden_size=16,
+        **{"prompt_intermediate_size": 64, "initializer_range": 0.2} if is_multilingual else {},
+    )
+    extractor = transformers.NemotronAsrStreamingFeatureExtractor(bins)
+    kind = transformers.PROCESSOR_MAPPING[type(config)]
+    processor = kind(extractor, tokenizer, supported_num_lookahead_tokens=lookaheads)
+    save(folder, "AutoModelForRNNT", config, processor, sharpness, decoder_start_token_id=size - 1)
 
 
 def omniasr_ctc(folder):
@@ -398,6 +411,8 @@ WRITERS = {
     "parakeet_ctc": parakeet_ctc,
     "parakeet_rnnt": partial(parakeet_transducer, kind="rnnt"),
     "parakeet_tdt": partial(parakeet_transducer, kind="tdt"),
+    "nemotron_asr_streaming": nemotron,
+    "nemotron3_5_asr": partial(nemotron, is_multilingual=True),
     "granite_speech5_ctc": granite,
     "lasr_ctc": lasr,
     "wav2vec2-bert": w2v_bert,
@@ -422,15 +437,8 @@ WRITERS = {
     ),
     "glmasr": partial(like_whisper, model_type="glmasr", processor_class="GlmAsrProcessor", text_type="llama"),
 }
-# The trial refuses these, since transformers fails to compute their own loss.
-WITHOUT_A_LOSS = {
-    "nemotron_asr_streaming": partial(
-        nemotron, model_type="nemotron_asr_streaming", processor_class="NemotronAsrStreamingProcessor"
-    ),
-    "nemotron3_5_asr": partial(nemotron, model_type="nemotron3_5_asr", processor_class="Nemotron3_5AsrProcessor"),
-}
 WITH_A_SCALAR = ("moonshine_streaming",)  # FSDP2 cannot shard such a weight
-OTHERS = {"headless": partial(w2v_bert, with_head=False), **WITHOUT_A_LOSS}
+OTHERS = {"headless": partial(w2v_bert, with_head=False)}
 
 
 def written(parent, name):

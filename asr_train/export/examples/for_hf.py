@@ -20,7 +20,12 @@ from torch import Tensor
 from asr_train.export.examples.decoders import Answer, LoopGuard, WhisperRequest
 from asr_train.export.examples.files import parser_for, print_transcripts, read_decoding
 from asr_train.export.examples.frames import FrameSearch
-from asr_train.export.examples.languages import LanguageChoice, ScriptRule, add_language_option
+from asr_train.export.examples.languages import (
+    LanguageChoice,
+    ScriptRule,
+    add_language_option,
+    language_for_a_transducer,
+)
 from asr_train.search.banning import without_tokens
 from asr_train.search.loops import guessing_limit, is_guessing, loop_period, shortest_loop, token_limit
 from asr_train.storage.local_paths import is_label, recall
@@ -79,7 +84,7 @@ class Framewise(Recogniser):
 
     def decode(self, samples: np.ndarray) -> str:
         search = FrameSearch(self.folder, self.decoding, self.language)
-        inputs = self.inputs(samples)
+        inputs = self.inputs(samples, language_for_a_transducer(self.decoding, self.language))
         if self.head["name"] == "transducer":
             states = self.model.get_audio_features(**inputs).pooler_output[0, : self._frames(samples)]
             return self.spell(search.transducer_tokens(states, self._predict, self._join))

@@ -17,7 +17,7 @@ import sherpa_onnx
 from asr_train.audio.levels import cut_at_pauses, part_of
 from asr_train.export.examples.decoders import without_loops
 from asr_train.export.examples.files import parser_for, print_transcripts, read_decoding
-from asr_train.export.examples.languages import add_language_option, language_for_a_graph
+from asr_train.export.examples.languages import add_language_option, language_for_a_graph, language_for_a_transducer
 from asr_train.text.scripts import join
 
 FOLDER = Path(__file__).parent
@@ -40,10 +40,10 @@ class Recogniser:
             hotwords = str(folder / "hotwords.txt")
         options: dict[str, Any] = {path.stem: str(path) for path in folder.glob("*.onnx")}
         options.update(self.recipe["options"], tokens=str(folder / "tokens.txt"))
-        if "joiner" in options:
+        if "modeling_unit" in options:
             options["bpe_vocab"] = str(folder / "bpe.vocab")
         elif hotwords or beam > 1:
-            raise SystemExit("sherpa-onnx has hotwords and a beam only for transducers.")
+            raise SystemExit("sherpa-onnx has hotwords and a beam only for transducers other than Nemotron.")
         if hotwords and beam <= 1:
             beam = 4
         if beam > 1:
@@ -53,6 +53,8 @@ class Recogniser:
         self.is_whisper = self.recipe["factory"] == "from_whisper"
         if self.is_whisper and language:
             options["language"] = language
+        self.decoding = read_decoding(folder)
+        self.language = language
         kind = getattr(sherpa_onnx, self.recipe["recogniser"])
         self.sherpa = getattr(kind, self.recipe["factory"])(**options)
 
@@ -68,6 +70,9 @@ class Recogniser:
 
     def _text_of(self, samples: np.ndarray) -> str:
         stream = self.sherpa.create_stream()
+        told = not self.is_whisper and language_for_a_transducer(self.decoding, self.language)
+        if told:
+            stream.set_option("language", told)
         stream.accept_waveform(RATE, np.pad(samples, (self.recipe.get("lead_samples", 0), 0)))
         if "chunk_samples" not in self.recipe:
             self.sherpa.decode_stream(stream)
@@ -104,7 +109,9 @@ def main(arguments: Sequence[object]) -> None:
     parser.add_argument("--plain", action="store_true", help="greedy search, without hotwords or the speech detector")
     add_language_option(parser)
     options = parser.parse_args(list(map(str, arguments)))
-    language = language_for_a_graph(decoding, options.language)
+    language = options.language
+    if "known_languages" not in decoding["head"]:
+        language = language_for_a_graph(decoding, language)
     if options.plain:
         decoding["detects_speech"] = False
     with tempfile.TemporaryDirectory() as scratch:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 from asr_train.models.detection import is_clearly_foreign, likeliest, preference_for
+from asr_train.text.locales import closest_locale
 
 AUTO = "auto"
 
@@ -22,6 +23,18 @@ def language_for_a_graph(decoding: dict[str, Any], named: str | None) -> str | N
     if not decoding["language"]:
         raise SystemExit("This model is not told a language. Leave that option out, or give it to `export`.")
     return LanguageChoice(decoding, named).language
+
+
+def language_for_a_transducer(decoding: dict[str, Any], named: str | None) -> str | None:
+    """The language as a transducer that is told one spells it. None leaves it to the model."""
+    if not decoding["language"]:
+        return None
+    language = LanguageChoice(decoding, named).language
+    names = decoding["head"]["known_languages"]
+    known = language and closest_locale(names, language)
+    if language and not known:
+        raise SystemExit(f"This model does not know '{language}'. It knows {', '.join(names)}.")
+    return known
 
 
 class LanguageChoice:

@@ -1,17 +1,15 @@
 """What an encoder offers."""
 
 from abc import ABC, abstractmethod
-from dataclasses import replace
 from typing import Any
 
-import torch.nn.functional as F
+import numpy as np
 from torch import Tensor, nn
 
 from asr_train.audio.features import HOP, WINDOW
 from asr_train.core.batch import Batch
-from asr_train.core.errors import UserError
-from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.models.encoders.front_end import TAIL, FilterbankFrontEnd
+from asr_train.models.chunks import ChunkReader
+from asr_train.models.encoders.front_end import FilterbankFrontEnd
 from asr_train.models.outputs import Encoded
 
 
@@ -38,11 +36,11 @@ class Encoder(nn.Module, ABC):
         return {}
 
 
-class StreamingEncoder(Encoder):
-    """An encoder that can also read audio a chunk at a time. A chunk is counted in its own frames."""
+class StreamingEncoder(Encoder, ChunkReader):
+    """An encoder over our filterbanks that can also read them a chunk at a time."""
 
     front_end: FilterbankFrontEnd
-    frame_samples: int
+    overlap = WINDOW - HOP
 
     @abstractmethod
     def first_state(self, like: Tensor) -> list[Tensor]:
@@ -52,30 +50,9 @@ class StreamingEncoder(Encoder):
     def step(self, features: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """A chunk's filterbanks -> its states, and what must be remembered, in the shapes that it had before."""
 
-    @abstractmethod
-    def masked(self, batch: Batch, chunk: int) -> Encoded:
-        """Whole clips in one pass, in which each frame sees only what it would see in `step`."""
+    def lead_in(self, samples: np.ndarray) -> np.ndarray:
+        return samples[: self.front_end.filterbanks.lead][::-1]
 
-    @property
-    def frame_ms(self) -> int:
-        return self.frame_samples * 1000 // SAMPLE_RATE
-
-    def chunk_of(self, milliseconds: int) -> int:
-        if milliseconds % self.frame_ms:
-            raise UserError(
-                f"A chunk of {milliseconds} ms is no whole number of this model's frames. "
-                f"Choose a multiple of {self.frame_ms}."
-            )
-        return milliseconds // self.frame_ms
-
-    def chunks_for(self, samples: Any, chunk: int) -> Any:
-        """The number of chunks in a stream of this length. It ends with silence, which fills its last chunk."""
-        return -(-(samples + TAIL * HOP) // (chunk * self.frame_samples))
-
-    def as_streams(self, batch: Batch, chunk: int) -> Encoded:
-        """The states that each clip would get as a stream, from one pass."""
-        frames = self.chunks_for(batch.lengths, chunk) * chunk
-        lengths = (frames * self.frame_samples + WINDOW - HOP).tolist()
-        rows = tuple(replace(row, samples=samples) for row, samples in zip(batch.rows, lengths, strict=True))
-        waveforms = F.pad(batch.waveforms, (0, max(lengths) - batch.waveforms.shape[1]))
-        return Encoded(self.masked(replace(batch, waveforms=waveforms, rows=rows), chunk).states, frames)
+    def read(self, chunk: Batch, cache: list[Tensor] | None) -> tuple[Tensor, list[Tensor]]:
+        features = self.front_end.filterbanks.within(chunk.waveforms)
+        return self.step(features, cache or self.first_state(features))

@@ -17,12 +17,16 @@ from asr_train.core.errors import UserError
 from asr_train.core.prefixes import has_prefix, plain_name
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.models import hub, vocabulary
-from asr_train.models.contract import PLAIN_REQUEST, Origin, Request, StockExport
+from asr_train.models.contract import EXPORT_RECIPE, PLAIN_REQUEST, Origin, Request, StockExport
 from asr_train.models.families.general.config import GeneralConfig, GeneralState
 from asr_train.models.families.general.features import SHORTEST, ClipFeaturiser, ClipInputs, ClipMasker, joined
 from asr_train.models.families.pretrained import Pretrained
+from asr_train.models.language import LanguageRule
 from asr_train.models.outputs import Encoded, stacked
+from asr_train.storage.files import read_json
 from asr_train.text.tokenizers import Tokenizer
+
+LANGUAGE_ARGUMENTS = ("language", "source_language")  # of processors
 
 
 class Adapter(Pretrained):
@@ -34,6 +38,7 @@ class Adapter(Pretrained):
     auto_classes: ClassVar[tuple[str, ...]]  # of transformers, which load models of this kind
     is_prompted: ClassVar[bool] = False
     processor_reader: ClassVar[str] = "AutoFeatureExtractor"
+    own_inputs: ClassVar[tuple[str, ...]] = ("decoder_",)  # prefixes of those that are no tensors of its processor
 
     def __init__(self, config: GeneralConfig, tokenizer: Tokenizer, origin: Origin, part: hub.Part) -> None:
         super().__init__(config, tokenizer, origin)
@@ -159,8 +164,8 @@ class Adapter(Pretrained):
         def predict(batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
             (clip,) = self.clips_of(batch)
             inputs, _ = self.stock_inputs(clip, ())
-            not_from_the_processor = {name: each for name, each in inputs.items() if name.startswith("decoder_")}
-            return not_from_the_processor, self.network(**clip.audio | inputs).logits.log_softmax(-1)
+            own = {name: each for name, each in inputs.items() if name.startswith(self.own_inputs)}
+            return own, self.network(**clip.audio | inputs).logits.log_softmax(-1)
 
         adapter_obstacle = None
         if self._confuses_peft:
@@ -180,6 +185,13 @@ class Adapter(Pretrained):
 
     def _create_featuriser(self, part: hub.Part) -> ClipFeaturiser:
         return ClipFeaturiser(self.extractor)
+
+    def _take_languages(self, rule: LanguageRule | None, part: hub.Part) -> None:
+        self.languages = rule
+        state = self.language_state
+        if not (self.config.language or state.language):
+            state = replace(state, language=_language_of_export(part))
+        self.set_language_state(state)
 
     def _request(self) -> Request:
         return PLAIN_REQUEST
@@ -260,6 +272,15 @@ class Adapter(Pretrained):
             self.network.config.tie_word_embeddings = True
         else:
             self._add_lora(self.network, adapted)
+
+
+def _language_of_export(part: hub.Part) -> str | None:
+    """The language that a source remembers, if it is one of our exports."""
+    file = part.place.file(EXPORT_RECIPE)
+    if not file:
+        return None
+    options = read_json(file).get("options", {})
+    return next((str(options[name]) for name in LANGUAGE_ARGUMENTS if name in options), None)
 
 
 def _repeated_layers(module: nn.Module) -> Iterator[nn.Module]:

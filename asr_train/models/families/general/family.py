@@ -14,6 +14,7 @@ from asr_train.models.families.general.config import GeneralConfig
 from asr_train.models.families.general.ctc import PretrainedCtc
 from asr_train.models.families.general.encoder_decoder import PretrainedEncoderDecoder
 from asr_train.models.families.general.moonshine import Moonshine
+from asr_train.models.families.general.nemotron import Nemotron
 from asr_train.models.families.general.prompted import Prompter
 from asr_train.models.families.general.quirks import quirks_of
 from asr_train.models.families.general.transducer import PretrainedTransducer
@@ -22,6 +23,7 @@ from asr_train.text.tokenizers import Tokenizer
 
 KINDS: tuple[type[Adapter], ...] = (
     PretrainedCtc,
+    Nemotron,
     PretrainedTransducer,
     PretrainedAudioLlm,
     Moonshine,

@@ -25,6 +25,7 @@ class ClipInputs(NamedTuple):
     samples: int
     audio: dict[str, Tensor]  # the encoder's arguments, each [1, ...] and on the host
     prompt: list[int]  # the decoder's first tokens
+    chunk: int = 0  # in frames, for an encoder whose attention stops at the end of each
 
     @property
     def main_input(self) -> str:

@@ -15,8 +15,8 @@ from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE, Utterance
 from asr_train.models import hub
-from asr_train.models.contract import EXPORT_RECIPE, PLAIN_REQUEST, Request
-from asr_train.models.families.general.adapter import Adapter
+from asr_train.models.contract import PLAIN_REQUEST, Request
+from asr_train.models.families.general.adapter import LANGUAGE_ARGUMENTS, Adapter
 from asr_train.models.families.general.features import SHORTEST, ClipFeaturiser
 from asr_train.models.families.general.quirks import Quirks, quirks_of
 from asr_train.models.heads.autoregressive import Autoregressive
@@ -25,14 +25,12 @@ from asr_train.models.language import AUTO, LanguageRule
 from asr_train.models.outputs import Encoded
 from asr_train.search.generation import Generation
 from asr_train.search.hypothesis import Hypothesis, SearchOptions
-from asr_train.storage.files import read_json
 from asr_train.text.languages import language_code
 from asr_train.text.pretrained_tokenizer import PretrainedTokenizer
 
 IGNORED = -100  # as a label
 
 _REQUEST = "apply_transcription_request"
-_LANGUAGE_ARGUMENTS = ("language", "source_language")
 _ASSUMED = "en"  # by a model that must be told some language
 
 
@@ -51,7 +49,7 @@ class Prompter:
         self.options |= quirks.options
         parameters = inspect.signature(getattr(processor, self.method)).parameters
         self.takes_prompt = "prompt" in parameters
-        self.language_argument = next((name for name in _LANGUAGE_ARGUMENTS if name in parameters), "")
+        self.language_argument = next((name for name in LANGUAGE_ARGUMENTS if name in parameters), "")
         assumed = None
         if self.language_argument and parameters[self.language_argument].default is not None:
             assumed = _ASSUMED
@@ -178,11 +176,7 @@ class Prompted(Adapter):
     def _create_prompter(self, part: hub.Part) -> Prompter:
         self.processor.tokenizer = self.tokenizer.inner  # which may have grown
         self.prompter = Prompter(self.processor, quirks_of(part.config))
-        self.languages = self.prompter.languages
-        state = self.language_state
-        if not (self.config.language or state.language):
-            state = replace(state, language=_language_of_export(part))
-        self.set_language_state(state)
+        self._take_languages(self.prompter.languages, part)
         return self.prompter
 
     def _set_ends(self) -> None:
@@ -207,12 +201,3 @@ class Prompted(Adapter):
 
 def _are_equal(tokens: tuple[int, ...]) -> bool:
     return len(set(tokens)) == 1
-
-
-def _language_of_export(part: hub.Part) -> str | None:
-    """The language that a source remembers, if it is one of our exports."""
-    file = part.place.file(EXPORT_RECIPE)
-    if not file:
-        return None
-    options = read_json(file).get("options", {})
-    return next((str(options[name]) for name in _LANGUAGE_ARGUMENTS if name in options), None)

@@ -191,7 +191,10 @@ class PretrainedTransducer(Framewise):
         generation.eos_token_id = None
 
     def _save_processor(self, folder: Path) -> None:
-        options = {}
-        if "decoder_type" in inspect.signature(self._processor_class).parameters:
-            options["decoder_type"] = "tdt" if self.head.durations else "rnnt"
-        self._processor_class(self.extractor, as_stock(self.tokenizer, "<blank>"), **options).save_pretrained(folder)
+        tokenizer = as_stock(self.tokenizer, "<blank>")
+        self._processor_class(self.extractor, tokenizer, **self._processor_options()).save_pretrained(folder)
+
+    def _processor_options(self) -> dict[str, Any]:
+        if "decoder_type" not in inspect.signature(self._processor_class).parameters:
+            return {}
+        return {"decoder_type": "tdt" if self.head.durations else "rnnt"}
