@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from asr_train.audio.probe import probe
 from asr_train.core.errors import import_extra
 from asr_train.export.base import Exporter, ExportRequest, Written, require_close, require_same_text
-from asr_train.models import hub
+from asr_train.models import hf, hub
 from asr_train.models.contract import EXPORT_RECIPE, Origin, Recogniser, StockExport
 from asr_train.models.families.general.adapter import Adapter
 from asr_train.models.families.general.features import SHORTEST
@@ -40,10 +40,10 @@ class TransformersExporter(Exporter):
         model = request.model
         stock = model.transformers_export()
         assert stock is not None
-        library = hub.transformers()
+        library = hf.transformers()
         batch = probe(1.3)
         other_inputs, expected = stock.predict(batch)
-        with hub.quietly():
+        with hf.quietly():
             save_configs(stock, folder, request.transcriber.config.detects_speech)
             write_json(folder / EXPORT_RECIPE, self._recipe(model, stock))
             network = self._save_and_reload(stock, folder).eval()
@@ -63,7 +63,7 @@ class TransformersExporter(Exporter):
         merge_lora(stock.network)
         logging.getLogger("DeepSpeed").disabled = True  # saving imports it, and it would warn on standard output
         stock.network.save_pretrained(folder)
-        auto_class = getattr(hub.transformers(), stock.auto_class)
+        auto_class = getattr(hf.transformers(), stock.auto_class)
         return auto_class.from_pretrained(folder, use_kernels=False)
 
 

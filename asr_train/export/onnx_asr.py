@@ -8,7 +8,7 @@ from asr_train.export.base import Exporter, ExportRequest, Written
 from asr_train.export.parakeet import ParakeetGraphs, as_parakeet, is_parakeet, runtime_obstacle, write_symbols
 from asr_train.export.whisper import whisper_obstacle
 from asr_train.export.whisper_graphs import WhisperGraphs
-from asr_train.models import hub
+from asr_train.models import hf
 from asr_train.models.contract import EXPORT_RECIPE, Recogniser
 from asr_train.models.families.whisper.model import Whisper
 from asr_train.models.store.stock_configs import save_configs
@@ -51,7 +51,7 @@ def _write_whisper(request: ExportRequest, folder: Path) -> Written:
     graphs.write_merged(f"onnx/encoder_model{suffix}", f"onnx/decoder_model_merged{suffix}")
     stock = request.model.transformers_export()
     assert stock
-    with hub.quietly():
+    with hf.quietly():
         save_configs(stock, folder, request.transcriber.config.detects_speech)
     write_json(folder / EXPORT_RECIPE, {"model": "whisper", "quantization": suffix[1:] or None})
     return Written(graphs.difference)

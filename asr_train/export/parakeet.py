@@ -56,7 +56,7 @@ def warn_of_the_script(request: ExportRequest) -> None:
     if not request.options.language and model.foreign_tokens(model.default_language):
         logger.warning(
             "The model leans to the script of its language, %s, and this runtime cannot. The export may write unclear "
-            "speech in another script. For sherpa and onnx-asr, --language forbids all others.",
+            "speech in another script. For a Parakeet in sherpa and onnx-asr, --language forbids all others.",
             model.default_language,
         )
 

@@ -63,16 +63,16 @@ class RunningExport:
 def _in_transformers(program: ModuleType, folder: Path, decoding: dict[str, Any]) -> Any:
     import torch
 
-    from asr_train.models import hub, locating
+    from asr_train.models import hf, hub, locating
 
     recipe = read_json(folder / _RECIPE)
     _require(folder, recipe["method"] in ("__call__", "apply_transcription_request"))
     _require(folder, recipe["auto_class"].startswith("AutoModelFor"))
     config = hub.read_config(locating.locate(str(folder)))  # without the settings that would fetch kernels
     kind = program.KINDS[decoding["head"]["name"]]
-    with hub.quietly():
+    with hf.quietly():
         recogniser = kind(folder, decoding, None, None, config=config, use_kernels=False)
-    recogniser.decode = hub.quietly()(torch.no_grad()(recogniser.decode))
+    recogniser.decode = hf.quietly()(torch.no_grad()(recogniser.decode))
     return recogniser
 
 

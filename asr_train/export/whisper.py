@@ -14,7 +14,7 @@ from asr_train.core.errors import import_extra
 from asr_train.core.utterance import SAMPLE_RATE
 from asr_train.export.base import Exporter, ExportRequest, Written
 from asr_train.export.hugging_face import TransformersExporter
-from asr_train.models import hub
+from asr_train.models import hf
 from asr_train.models.contract import Recogniser
 from asr_train.models.families.whisper.model import Whisper
 
@@ -78,11 +78,11 @@ class WhisperExporter(Exporter):
     def write(self, request: ExportRequest, folder: Path) -> Written:
         import_extra(self.runtime_module, self.extra)
         # A large model may not fit among the temporary files, so the disk of the export holds it.
-        with tempfile.TemporaryDirectory(dir=folder) as scratch, hub.quietly():
+        with tempfile.TemporaryDirectory(dir=folder) as scratch, hf.quietly():
             TransformersExporter(self.name, self.flags).write(request, Path(scratch))
             stock = request.model.transformers_export()
             assert stock is not None
-            extractor = hub.transformers().AutoFeatureExtractor.from_pretrained(scratch)
+            extractor = hf.transformers().AutoFeatureExtractor.from_pretrained(scratch)
             signal = probe(2.0).waveforms[0].numpy()
             difference = self.convert(StockWhisper(Path(scratch), stock.network, extractor, signal), request, folder)
         return Written(difference, keeps_scores=request.transcriber.config.method == "greedy")

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from asr_train.core import private_apis
-from asr_train.core.errors import UserError, import_extra, some
+from asr_train.core.errors import UserError, some
 from asr_train.core.prefixes import has_prefix, plain_name
 from asr_train.models.contract import EXPORT_RECIPE, Origin
 from asr_train.models.deferred import absent_weights, deferred_network, is_deferring
+from asr_train.models.hf import quietly, transformers
 from asr_train.models.locating import ADAPTER_CONFIG, Source, locate, unavailable
 from asr_train.models.peft_adapters import with_adapter_merged
 from asr_train.models.store.metadata import METADATA
@@ -42,28 +43,6 @@ _LOADING = {
     "ignore_mismatched_sizes": True,
     "output_loading_info": True,
 }
-
-
-def transformers() -> Any:
-    return import_extra("transformers", "pretrained")
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Hides transformers' notes and progress bars for a while. We say ourselves what matters of them."""
-    settings = transformers().logging
-    verbosity = settings.get_verbosity()
-    hook = settings.set_tqdm_hook(_without_bar)
-    settings.set_verbosity_error()
-    try:
-        yield
-    finally:
-        settings.set_verbosity(verbosity)
-        settings.set_tqdm_hook(hook)
-
-
-def _without_bar(new_bar: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    return new_bar(*arguments, **options | {"disable": True})
 
 
 @contextmanager

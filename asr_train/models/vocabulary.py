@@ -9,7 +9,7 @@ import torch
 from anyascii import anyascii
 from torch import Tensor, nn
 
-from asr_train.models import hub
+from asr_train.models import hf, hub
 from asr_train.models.deferred import value_of
 from asr_train.text.tokenizers import Tokenizer, other_case
 
@@ -139,5 +139,5 @@ def _shapes(auto_class: str, hub_config: Any, size: int) -> dict[str, torch.Size
     resized = copy.deepcopy(hub_config)
     set_size(resized, size)
     with torch.random.fork_rng(devices=()), torch.device("meta"):
-        empty = getattr(hub.transformers(), auto_class).from_config(resized, trust_remote_code=False)
+        empty = getattr(hf.transformers(), auto_class).from_config(resized, trust_remote_code=False)
     return {name: weight.shape for name, weight in empty.named_parameters(remove_duplicate=False)}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from asr_train.core.errors import UserError
-from asr_train.models import hub
+from asr_train.models import hf, hub
 from asr_train.text.tokenizers import CharacterTokenizer, Tokenizer
 
 
@@ -52,6 +52,6 @@ def as_stock(tokenizer: Tokenizer, blank: int, folder: Path) -> Any:
             vocabulary[name or f"<unused{token}>"] = token
     file = folder / "vocab.json"
     file.write_text(json.dumps(vocabulary))
-    return hub.transformers().Wav2Vec2CTCTokenizer(
+    return hf.transformers().Wav2Vec2CTCTokenizer(
         str(file), clean_up_tokenization_spaces=False, bos_token=None, eos_token=None, unk_token="<pad>"
     )

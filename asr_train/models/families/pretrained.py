@@ -8,7 +8,7 @@ from torch import nn
 
 from asr_train.core.errors import UserError, import_extra, suggest
 from asr_train.core.schema import build
-from asr_train.models import hub
+from asr_train.models import hf, hub
 from asr_train.models.composed import ComposedModel
 from asr_train.models.config import PretrainedState
 from asr_train.models.contract import Origin
@@ -32,7 +32,7 @@ class Pretrained(ComposedModel):
 
     def save_settings(self, folder: Path) -> None:
         for part, settings in self.settings.items():
-            with hub.quietly():
+            with hf.quietly():
                 for each in settings:
                     each.save_pretrained(folder / part)
 

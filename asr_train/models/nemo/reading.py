@@ -12,7 +12,7 @@ import yaml
 from asr_train.core.errors import UserError, some
 from asr_train.core.seeds import derive_seed
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.models import hub
+from asr_train.models import hf
 from asr_train.models.nemo import names
 from asr_train.models.store.weights import read_torch_file, stream_safetensors
 from asr_train.storage.files import cache_folder, locked
@@ -58,7 +58,7 @@ def _convert(file: Path, folder: Path) -> None:
         wanted = [name for name in weights if not name.startswith((_OF_THE_FEATURES, _SECOND_HEAD))]
         renamed = {names.in_transformers(name): weights[name] for name in wanted}
         stream_safetensors(staged / "model.safetensors", renamed, renamed.__getitem__)
-        with hub.quietly():
+        with hf.quietly():
             _write_configs(config, tokenizer, staged)
 
 
@@ -108,7 +108,7 @@ def _require_the_architecture(config: dict[str, Any], file: Path) -> None:
 
 def _tokenizer(model: Path, is_transducer: bool) -> Any:
     """The blank comes last. To CTC's processor it is the padding."""
-    library = hub.transformers()
+    library = hf.transformers()
     from transformers.convert_slow_tokenizer import ParakeetConverter
 
     converter = ParakeetConverter(str(model))
@@ -126,7 +126,7 @@ def _tokenizer(model: Path, is_transducer: bool) -> Any:
 
 
 def _write_configs(config: dict[str, Any], tokenizer: Any, folder: Path) -> None:
-    library = hub.transformers()
+    library = hf.transformers()
     blank = len(tokenizer) - 1
     common = {"encoder_config": _encoder_config(config["encoder"]), "vocab_size": blank + 1}
     features = config["preprocessor"]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from asr_train.core.errors import UserError
-from asr_train.models import hub
+from asr_train.models import hf
 from asr_train.models.contract import Recogniser
 from asr_train.models.deferred import deferring
 from asr_train.models.families import BUILT_IN
@@ -53,7 +53,7 @@ def write_weights(
     own = LazyTensors({name: partial(like.__getitem__, name) for name in like if name not in shared})
     if own:
         stream_safetensors(folder / _ONLY_OURS, own, weights.__getitem__)
-    with hub.quietly():
+    with hf.quietly():
         save_configs(stock, folder, metadata.decoding.get("speech_detector") is not False)
     clean_configs(folder)
 

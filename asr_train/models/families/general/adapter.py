@@ -16,7 +16,7 @@ from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
 from asr_train.core.prefixes import has_prefix, plain_name
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.models import hub, vocabulary
+from asr_train.models import hf, hub, vocabulary
 from asr_train.models.contract import EXPORT_RECIPE, PLAIN_REQUEST, Origin, Request, StockExport
 from asr_train.models.families.general.config import GeneralConfig, GeneralState
 from asr_train.models.families.general.features import SHORTEST, ClipFeaturiser, ClipInputs, ClipMasker, joined
@@ -70,7 +70,7 @@ class Adapter(Pretrained):
     def auto_class_for(cls, hub_config: Any) -> str:
         """The name of the class that loads this model. Empty if the model is of another kind."""
         for name in cls.auto_classes:
-            auto_class = getattr(hub.transformers(), name, None)  # older versions lack some
+            auto_class = getattr(hf.transformers(), name, None)  # older versions lack some
             if auto_class and private_apis.auto_class_accepts(auto_class, hub_config):
                 return name
         return ""
@@ -286,7 +286,7 @@ def _language_of_export(part: hub.Part) -> str | None:
 def _repeated_layers(module: nn.Module) -> Iterator[nn.Module]:
     """The layers that transformers itself would recompute, apart from single convolutions."""
     for child in module.children():
-        if not isinstance(child, hub.transformers().GradientCheckpointingLayer):
+        if not isinstance(child, hf.transformers().GradientCheckpointingLayer):
             yield from _repeated_layers(child)
         elif any(isinstance(each, nn.Linear) for each in child.modules()):
             yield child

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from asr_train.core.errors import UserError, suggest
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.models import hub, vocabulary
+from asr_train.models import hf, hub, vocabulary
 from asr_train.models.families import letters
 from asr_train.models.families.general.features import ClipInputs
 from asr_train.models.families.general.framewise import Framewise
@@ -31,7 +31,7 @@ class PretrainedCtc(Framewise):
     def tokenizer_of(cls, part: hub.Part, adapter: str | None) -> Tokenizer:
         letters.require_ctc_head(part)
         theirs = part.read("AutoTokenizer")
-        if not isinstance(theirs, hub.transformers().Wav2Vec2CTCTokenizer):
+        if not isinstance(theirs, hf.transformers().Wav2Vec2CTCTokenizer):
             return super().tokenizer_of(part, adapter)
         adapter = _adapter_for(part, adapter)
         if not adapter:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import Utterance
-from asr_train.models import hub
+from asr_train.models import hf, hub
 from asr_train.models.families.general.features import ClipFeaturiser, ClipInputs, joined
 from asr_train.models.families.general.prompted import IGNORED, Answering, Prompted, Prompter, PromptingFeaturiser
 from asr_train.models.heads.autoregressive import token_limits
@@ -67,7 +67,7 @@ class Decoder(Answering):
         return logits[:, len(encoded.prompts[0].prompt) - 1 :]
 
     def start_sampling(self, encoded: Encoded, batch: Batch) -> Generation:
-        library = hub.transformers()
+        library = hf.transformers()
         prompts = _prompts(encoded)
         memory = _memory(encoded, batch)
         owners = list(range(len(prompts)))  # each hypothesis's row
@@ -103,7 +103,7 @@ class Decoder(Answering):
 
 def _arguments(tokens: Tensor, states: Tensor, mask: Tensor, input_mask: Tensor) -> dict[str, Any]:
     """Newer architectures take the mask of the states, and older ones work it out from that of the input."""
-    encoder_out = hub.transformers().modeling_outputs.BaseModelOutput(last_hidden_state=states)
+    encoder_out = hf.transformers().modeling_outputs.BaseModelOutput(last_hidden_state=states)
     encoder_out["attention_mask"] = mask
     return {"encoder_outputs": encoder_out, "attention_mask": input_mask, "decoder_input_ids": tokens}
 

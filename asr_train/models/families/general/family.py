@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from asr_train.core.errors import UserError, import_extra
-from asr_train.models import hub, vocabulary
+from asr_train.models import hf, hub, vocabulary
 from asr_train.models.contract import Family, Origin
 from asr_train.models.families.general.adapter import Adapter
 from asr_train.models.families.general.audio_llm import PretrainedAudioLlm
@@ -93,7 +93,7 @@ def _opened(config: GeneralConfig, origin: Origin) -> Iterator[tuple[type[Adapte
             f"model.new_head is for CTC and transducers. {part.source} is prompted in its own tokens, so remove that."
         )
     try:
-        with hub.quietly(), warnings.catch_warnings(action="ignore"):
+        with hf.quietly(), warnings.catch_warnings(action="ignore"):
             yield kind, part
     except (UserError, MemoryError):
         raise

@@ -14,7 +14,7 @@ from asr_train.audio.specaugment import FILTERBANK_RATE, spec_augment
 from asr_train.core.batch import FILLER, Row
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE, Utterance
-from asr_train.models import hub
+from asr_train.models import hf
 from asr_train.models.contract import PLAIN_REQUEST
 
 SHORTEST = SAMPLE_RATE // 5  # shorter clips get silence up to this, since a variance or a kernel may need it
@@ -44,7 +44,7 @@ class ClipFeaturiser:
 
     def __call__(self, samples: np.ndarray, row: Row) -> ClipInputs:
         padded = np.pad(samples, (0, max(SHORTEST - len(samples), 0)))
-        with np.errstate(all="ignore"), hub.quietly():
+        with np.errstate(all="ignore"), hf.quietly():
             clip = self._inputs(padded, row.utterance)
         clip.audio[clip.main_input].nan_to_num_(0, 0, 0)  # some extractors divide silence by its deviation
         return clip

@@ -9,7 +9,7 @@ import numpy as np
 from asr_train.core import private_apis
 from asr_train.core.batch import Batch
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.models import hub, vocabulary
+from asr_train.models import hf, hub, vocabulary
 from asr_train.models.families.general.adapter import Adapter
 from asr_train.models.families.general.features import SHORTEST
 from asr_train.models.frozen_outputs import FrozenOutputs, is_frozen
@@ -79,5 +79,5 @@ class Framewise(Adapter):
 
     @property
     def _processor_class(self) -> Any:
-        library = hub.transformers()
+        library = hf.transformers()
         return library.PROCESSOR_MAPPING.get(type(self.network.config), library.Wav2Vec2Processor)

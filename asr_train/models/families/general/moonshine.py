@@ -11,7 +11,8 @@ from torch import Tensor
 from asr_train.core.batch import length_mask
 from asr_train.models.families.general.encoder_decoder import PretrainedEncoderDecoder
 from asr_train.models.families.general.features import ClipInputs
-from asr_train.models.hub import Part, transformers
+from asr_train.models.hf import transformers
+from asr_train.models.hub import Part
 from asr_train.models.layers import standardised
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE, Utterance
-from asr_train.models import hub
+from asr_train.models import hf, hub
 from asr_train.models.contract import PLAIN_REQUEST, Request
 from asr_train.models.families.general.adapter import LANGUAGE_ARGUMENTS, Adapter
 from asr_train.models.families.general.features import SHORTEST, ClipFeaturiser
@@ -87,7 +87,7 @@ class Prompter:
     def _accepts(self, language: str) -> bool:
         request = Request(self.method, self.options | {self.language_argument: language})
         try:
-            with hub.quietly():
+            with hf.quietly():
                 request.inputs(self.processor, np.zeros(SHORTEST, np.float32))
         except ValueError:
             return False

@@ -11,7 +11,7 @@ from asr_train.audio.specaugment import spec_augment
 from asr_train.core.batch import Batch, length_mask
 from asr_train.core.errors import UserError
 from asr_train.core.utterance import SAMPLE_RATE
-from asr_train.models import hub
+from asr_train.models import hf, hub
 from asr_train.models.contract import Family, Origin, StockExport
 from asr_train.models.families import letters
 from asr_train.models.families.pretrained import Pretrained
@@ -203,7 +203,7 @@ class Wav2Vec2(Pretrained):
 
     def _save_processor(self, folder: Path) -> None:
         tokenizer = letters.as_stock(self.tokenizer, self.network.lm_head.blank, folder)
-        hub.transformers().Wav2Vec2Processor(self.settings["network"][1], tokenizer).save_pretrained(folder)
+        hf.transformers().Wav2Vec2Processor(self.settings["network"][1], tokenizer).save_pretrained(folder)
 
 
 class Wav2Vec2Family(Family):

@@ -17,7 +17,7 @@ from asr_train.audio.specaugment import spec_augment
 from asr_train.core.batch import Batch
 from asr_train.core.errors import UserError, some
 from asr_train.core.windows import WindowRules
-from asr_train.models import hub
+from asr_train.models import hf, hub
 from asr_train.models.contract import Family, Origin, StockExport
 from asr_train.models.detection import PREFERENCE
 from asr_train.models.families.pretrained import Pretrained
@@ -282,7 +282,7 @@ class Whisper(Pretrained):
             generation.forced_decoder_ids = None
         self.whisper.generation_config = generation
         tokenizer = self.tokenizer.inner
-        hub.transformers().WhisperProcessor(extractor, tokenizer).save_pretrained(folder)
+        hf.transformers().WhisperProcessor(extractor, tokenizer).save_pretrained(folder)
         # transformers no longer writes these, but converters and other runtimes open them.
         generation.save_pretrained(folder)
         extractor.to_json_file(folder / "preprocessor_config.json")
