@@ -96,10 +96,12 @@ def _teacher(config: RunConfig, start: StartingModel) -> tuple[StartingModel, bo
     trusts_code = config.labelling.trust_code or name != config.labelling.teacher
     other = open_other_model(name, "labelling.teacher", run.language, trusts_code)
     decoding = stored_decoding(other.metadata.decoding, other.folder, {})
-    is_an_earlier_round = config.labelling.teacher in ("auto", START) and not config.data.train
-    has_the_starts_weights = start.model is not None and weights_hash(weight_values(start.model)) == other.weights
     teacher = StartingModel(lambda: other.model, run, start.train, decoding)
-    return teacher, is_an_earlier_round or has_the_starts_weights
+    is_an_earlier_round = config.labelling.teacher in ("auto", START) and not config.data.train
+    if is_an_earlier_round:
+        return teacher, True
+    has_the_starts_weights = start.model is not None and weights_hash(weight_values(start.model)) == other.weights
+    return teacher, has_the_starts_weights
 
 
 def _without_other_sets(corpus: Corpus, data: RunData) -> Corpus:

@@ -56,7 +56,7 @@ class TokenText:
         self.words = 0
         self.unspelt = Counter[str]()
         self.stride = 1  # of a text that is too long, it keeps one in so many sentences
-        self._sentences = 0
+        self.sentences = 0
         self._most_symbols = _MOST_COUNTED // order
         self._text = array("i")
         self._symbols_of = lru_cache(_WORDS_REMEMBERED)(self._encode)
@@ -66,9 +66,9 @@ class TokenText:
 
     def add(self, words: Sequence[str]) -> None:
         """Adds a sentence. A word that the model cannot spell is left out."""
-        self._sentences += 1
+        self.sentences += 1
         self.words += len(words)
-        if (self._sentences - 1) % self.stride:
+        if (self.sentences - 1) % self.stride:
             return
         self._text.append(self.start)
         for word in words:

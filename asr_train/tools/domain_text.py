@@ -95,4 +95,4 @@ def _report(text: TokenText, taken_out: int, files: Sequence[Path]) -> None:
         logger.warning(
             "The text is too long to count whole, so one sentence in %d is used, from all over.", text.stride
         )
-    logger.info("The language model is of %s.", counted(text.words, "word"))
+    logger.info("The language model is of %s.", counted(text.sentences, "sentence"))
