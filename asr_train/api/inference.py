@@ -72,13 +72,18 @@ class LoadedModel:
         return self._of_each(audio, sample_rate, transcriber, language, Recognition.of)
 
     def stream(
-        self, chunk_ms: int | None = None, sample_rate: int = SAMPLE_RATE, endpoint_ms: int | None = None
+        self,
+        chunk_ms: int | None = None,
+        sample_rate: int = SAMPLE_RATE,
+        endpoint_ms: int | None = None,
+        language: str | None = None,
     ) -> Stream:
         """Opens a stream for audio that is still arriving. By default its chunks are as loaded, or the usual ones."""
         _require_rate(sample_rate)
         given = {"chunk_ms": chunk_ms, "endpoint_ms": endpoint_ms}
-        transcriber = self._transcriber.for_a_stream(**{key: each for key, each in given.items() if each is not None})
-        return Stream(open_stream(transcriber, self._opened.forward), sample_rate)
+        transcriber, forward = self._opened.in_language(self._transcriber, language)
+        transcriber = transcriber.for_a_stream(**{key: each for key, each in given.items() if each is not None})
+        return Stream(open_stream(transcriber, forward), sample_rate)
 
     def _settings_with(self, changes: dict[str, Any]) -> dict[str, Any]:
         """The settings given to `load`, with a call's. Those of another search go with it."""

@@ -277,7 +277,10 @@ def command_parser() -> argparse.ArgumentParser:
     group.add_argument("--lm", choices=["none"], help="leave out the model's n-gram")
     group.add_argument("--hotwords", choices=["none"], help="leave out the model's hotwords")
     group.add_argument(
-        "--chunk-ms", type=_chunk, metavar="N", help="sherpa-onnx's chunk size for a stream; `none` for whole clips"
+        "--chunk-ms",
+        type=_chunk,
+        metavar="N",
+        help="sherpa-onnx's chunk size; `none` for an offline Conformer",
     )
     group.add_argument("--language", help="forbid Parakeet every script but this language's")
     sub.add_argument("--int8", action="store_true", help="store the matrices in 8 bits")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from asr_train.core.errors import import_extra
+from asr_train.core.bitsandbytes import import_bitsandbytes
 from asr_train.models.contract import Recogniser
 from asr_train.models.cpu_products import linear
 from asr_train.models.deferred import Fetch, fetcher, place
@@ -59,7 +59,7 @@ def _as_int8(matrix: Tensor, dtype: torch.dtype) -> Widen:
 
 def _as_nf4(matrix: Tensor, dtype: torch.dtype) -> Widen:
     """QLoRA's NormalFloat, whose 16 levels are quantiles of a normal distribution."""
-    functions = import_extra("bitsandbytes.functional", "nf4")
+    functions = import_bitsandbytes("functional")
     packed, state = functions.quantize_4bit(matrix.to(dtype).contiguous(), blocksize=_NF4_BLOCK, quant_type="nf4")
     return partial(functions.dequantize_4bit, packed, state)
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from asr_train.audio.probe import probe
-from asr_train.core.errors import import_extra
+from asr_train.core.bitsandbytes import import_peft
 from asr_train.export.base import Exporter, ExportRequest, Written, require_close, require_same_text
 from asr_train.models import hf, hub
 from asr_train.models.contract import EXPORT_RECIPE, Origin, Recogniser, StockExport
@@ -105,7 +105,7 @@ class AdapterExporter(TransformersExporter):
             if weight.requires_grad:
                 weights[f"base_model.model.{name.replace('.default', '')}"] = weight.data
         save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
-        peft = import_extra("peft", "pretrained")
+        peft = import_peft()
         base = hub.Part("base", stock.source, Origin(), stock.revision).network(stock.auto_class)
         return peft.PeftModel.from_pretrained(base, folder)
 

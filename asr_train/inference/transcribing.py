@@ -71,7 +71,7 @@ class OpenModel:
     def stream_transcriber(self, settings: Mapping[str, Any]) -> Transcriber:
         """Makes a transcriber that decodes in chunks: those asked for, else the stored ones, else the usual ones."""
         if settings.get("chunk_ms") == "none":
-            raise UserError("A stream is decoded in chunks. Give their size, such as 320, or leave that option out.")
+            raise UserError("A stream is decoded in chunks. Give their size, or leave that option out.")
         others, of_streams = apart_for_streams(settings)
         return self.transcriber(others).for_a_stream(**of_streams)
 
@@ -132,7 +132,7 @@ class OpenModel:
 
         A `language` replaces the transcriber's. Related clips help to detect each other's language.
         """
-        transcriber, forward = self.in_language(transcriber, _checked(language) or transcriber.language)
+        transcriber, forward = self.in_language(transcriber, language)
         batching = transcriber.fitted(Batching(room=self.room))
         transcripts: dict[int, Transcript] = {}
         try:
@@ -170,6 +170,8 @@ class OpenModel:
         return self
 
     def in_language(self, transcriber: Transcriber, language: str | None) -> tuple[Transcriber, Forward]:
+        """For a call that names this language. Without one, the transcriber keeps its own."""
+        language = _checked(language) or transcriber.language
         opened = self._for_language(language)
         if opened.model is not transcriber.model or language != transcriber.language:
             transcriber = transcriber.with_language(language, opened.model)

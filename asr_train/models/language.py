@@ -150,4 +150,6 @@ class LanguageRule:
     def _advice(self, language: str) -> str:
         if not self.names:
             return "Name one that its model card lists."
-        return suggest(language.lower().replace("_", "-").partition("-")[0], self.names)
+        without_regions = {name.partition("-")[0] for name in self.names}
+        plain = filter(str.islower, without_regions)  # and not Nemotron's "enGB"
+        return suggest(language.lower().replace("_", "-").partition("-")[0], plain)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from asr_train.core.errors import UserError, import_extra, some
+from asr_train.core.bitsandbytes import import_peft
+from asr_train.core.errors import UserError, some
 from asr_train.models.deferred import Fetch, assign, fetcher, place
 
 _KINDS = ("LORA", "ADALORA", "LOHA", "LOKR", "IA3", "OFT")  # others cannot be merged, or load further models
@@ -15,7 +16,7 @@ _KINDS = ("LORA", "ADALORA", "LOHA", "LOKR", "IA3", "OFT")  # others cannot be m
 
 def with_adapter_merged(network: Any, weights: Path | None, name: str) -> Any:
     """`weights` is the adapter's file, beside its config. peft itself only warns of weights that do not fit."""
-    peft = import_extra("peft", "pretrained")
+    peft = import_peft()
     if weights is None:
         raise UserError(f"{name} has no adapter_model.safetensors. Fetch or save the adapter again.")
     config = peft.PeftConfig.from_pretrained(str(weights.parent))

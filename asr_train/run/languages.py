@@ -67,7 +67,7 @@ def find_languages(train: list[Corpus], model: Recogniser, start: StartingPoint,
         if rule.must_detect(None):
             for number, corpus in enumerate(without_kept(train)):
                 _label(corpus, listener, run, number, stored=None)
-    if rule and (rule.detects or rule.assumed) and named in (None, AUTO):
+    if rule and named in (None, AUTO):
         _find_own_language(without_kept(train), model, rule)
     if rule and rule.detects and rule.known(model.default_language or model.language_state.language):
         _find_whether_prior(train, model, rule, listener)
@@ -258,6 +258,8 @@ def _find_own_language(train: list[Corpus], model: Recogniser, rule: LanguageRul
     elif model.default_language:
         language = AUTO  # and not that of the pretrained model
     model.set_language_state(replace(model.language_state, language=language, language_is_prior=False))
+    if model.default_language and not rule.detects:
+        logger.info("The model's language is %s. It will be told that, unless a call or a row names another.", language)
 
 
 def _find_whether_prior(train: list[Corpus], model: Recogniser, rule: LanguageRule, listener: _Listener) -> None:

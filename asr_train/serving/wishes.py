@@ -39,7 +39,7 @@ def transcriber_for(opened: OpenModel, usual: Transcriber, wishes: Wishes) -> Tr
     if len(wishes.keywords) > _MOST_KEYWORDS:
         raise Refusal(f"There may be {_MOST_KEYWORDS:,} keywords.", "keywords")
     try:
-        transcriber, _ = opened.in_language(usual, wishes.language or usual.language)
+        transcriber, _ = opened.in_language(usual, wishes.language)
     except UserError as error:
         raise Refusal(str(error), "language") from error
     phrases = list(wishes.keywords)

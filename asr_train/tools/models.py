@@ -110,7 +110,9 @@ def export(
         logger.info("The export has a length penalty of 1. Without one, the runtime's beam would skip sentences.")
         config = replace(config, length_penalty=1.0)
     if options.language and not is_parakeet(opened):
-        raise UserError("--language holds a Parakeet to one script. Other exports take it in their transcribe.py.")
+        raise UserError(
+            "--language holds a Parakeet to one script. A model that is told a language takes it in its transcribe.py."
+        )
     request = ExportRequest(Transcriber(opened, config, language=options.language), options)
     if config.chunk_ms and not request.transcriber.has_session:
         raise UserError(

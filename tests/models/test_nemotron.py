@@ -95,8 +95,30 @@ def test_the_multilingual_one_is_told_each_rows_language_in_a_file_and_in_a_stre
     masked = model.reader.as_streams(batch, 4).states
     assert not masked[0].allclose(masked[2], atol=1e-3)
     torch.testing.assert_close(streamed_states(model, 320, [noise(9000)], "de"), masked[2, :12], atol=2e-4, rtol=0)
-    with pytest.raises(UserError, match="does not know the language 'tlh'"):
-        model.require_language("tlh")
+    with pytest.raises(UserError, match=r"does not know the language 'qqq'\. Choose from: [a-z, ]+ and"):
+        model.require_language("qqq")
+
+
+def test_a_stream_from_python_takes_a_language(recogniser):
+    def text(model, **options):
+        stream = model.stream(**options)
+        stream.accept(noise(30000))
+        return stream.finish()
+
+    folder = recogniser(MULTILINGUAL)
+    model = api.load(folder, speech_detector=False)
+    assert text(model, language="de") == text(api.load(folder, speech_detector=False, language="de")) != text(model)
+
+
+@pytest.mark.slow
+def test_a_fine_tune_on_one_language_is_then_told_that_one(tmp_path, recogniser):
+    data = short_words(tmp_path, 4, seed=0)
+    write_rows(data, [row | {"language": "pt-BR"} for row in read_rows(data)])
+    run = PlainRun(tmp_path / "run", data, "data.valid_share=0", "data.check_text=false", "train.max_steps=1")
+    run = run.with_model("model=pretrained", f"model.pretrained={recogniser(MULTILINGUAL)}").train()
+    model = api.load(run.folder / "final", speech_detector=False)
+    texts = [model.transcribe(noise(30000), language=language) for language in (None, "pt-BR", "auto")]
+    assert texts[0] == texts[1] != texts[2]
 
 
 def test_a_locale_is_found_by_its_region_and_then_by_its_language():

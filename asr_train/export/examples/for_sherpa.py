@@ -40,7 +40,8 @@ class Recogniser:
             hotwords = str(folder / "hotwords.txt")
         options: dict[str, Any] = {path.stem: str(path) for path in folder.glob("*.onnx")}
         options.update(self.recipe["options"], tokens=str(folder / "tokens.txt"))
-        if "modeling_unit" in options:
+        has_a_beam = "modeling_unit" in options  # which is how that search spells hotwords
+        if has_a_beam:
             options["bpe_vocab"] = str(folder / "bpe.vocab")
         elif hotwords or beam > 1:
             raise SystemExit("sherpa-onnx has hotwords and a beam only for transducers other than Nemotron.")
@@ -51,10 +52,12 @@ class Recogniser:
         if hotwords:
             options.update(hotwords_file=hotwords, hotwords_score=hotwords_score)
         self.is_whisper = self.recipe["factory"] == "from_whisper"
-        if self.is_whisper and language:
+        decoding = read_decoding(folder)
+        self.stream_language = None
+        if decoding["language"] and not self.is_whisper:
+            self.stream_language = language_for_a_transducer(decoding, language)
+        elif language_for_a_graph(decoding, language):
             options["language"] = language
-        self.decoding = read_decoding(folder)
-        self.language = language
         kind = getattr(sherpa_onnx, self.recipe["recogniser"])
         self.sherpa = getattr(kind, self.recipe["factory"])(**options)
 
@@ -70,9 +73,8 @@ class Recogniser:
 
     def _text_of(self, samples: np.ndarray) -> str:
         stream = self.sherpa.create_stream()
-        told = not self.is_whisper and language_for_a_transducer(self.decoding, self.language)
-        if told:
-            stream.set_option("language", told)
+        if self.stream_language:
+            stream.set_option("language", self.stream_language)
         stream.accept_waveform(RATE, np.pad(samples, (self.recipe.get("lead_samples", 0), 0)))
         if "chunk_samples" not in self.recipe:
             self.sherpa.decode_stream(stream)
@@ -109,9 +111,6 @@ def main(arguments: Sequence[object]) -> None:
     parser.add_argument("--plain", action="store_true", help="greedy search, without hotwords or the speech detector")
     add_language_option(parser)
     options = parser.parse_args(list(map(str, arguments)))
-    language = options.language
-    if "known_languages" not in decoding["head"]:
-        language = language_for_a_graph(decoding, language)
     if options.plain:
         decoding["detects_speech"] = False
     with tempfile.TemporaryDirectory() as scratch:
@@ -122,7 +121,7 @@ def main(arguments: Sequence[object]) -> None:
             beam = 1
         elif options.hotwords:
             hotwords = in_the_models_case(Path(options.hotwords), Path(scratch, "hotwords"))
-        recogniser = Recogniser(FOLDER, hotwords, options.hotwords_score, beam, language)
+        recogniser = Recogniser(FOLDER, hotwords, options.hotwords_score, beam, options.language)
     print_transcripts(options.files, recogniser.decode, decoding)
 
 

@@ -21,14 +21,12 @@ def language_for_a_graph(decoding: dict[str, Any], named: str | None) -> str | N
     if named in (None, AUTO):
         return None
     if not decoding["language"]:
-        raise SystemExit("This model is not told a language. Leave that option out, or give it to `export`.")
+        raise SystemExit("This model is not told a language. Leave that option out. A Parakeet takes it in `export`.")
     return LanguageChoice(decoding, named).language
 
 
 def language_for_a_transducer(decoding: dict[str, Any], named: str | None) -> str | None:
     """The language as a transducer that is told one spells it. None leaves it to the model."""
-    if not decoding["language"]:
-        return None
     language = LanguageChoice(decoding, named).language
     names = decoding["head"]["known_languages"]
     known = language and closest_locale(names, language)

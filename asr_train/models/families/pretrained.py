@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from asr_train.core.errors import UserError, import_extra, suggest
+from asr_train.core.bitsandbytes import import_peft
+from asr_train.core.errors import UserError, suggest
 from asr_train.core.schema import build
 from asr_train.models import hf, hub
 from asr_train.models.composed import ComposedModel
@@ -59,7 +60,7 @@ class Pretrained(ComposedModel):
         if not lora.rank:
             return
         assert lora.rank != "auto"
-        peft = import_extra("peft", "pretrained")
+        peft = import_peft()
         linear = _linear_layers(network, adapted)
         kinds = {name.rpartition(".")[2] for name in linear}
         unknown = [target for target in lora.targets if target not in kinds]

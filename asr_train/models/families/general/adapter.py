@@ -38,7 +38,7 @@ class Adapter(Pretrained):
     auto_classes: ClassVar[tuple[str, ...]]  # of transformers, which load models of this kind
     is_prompted: ClassVar[bool] = False
     processor_reader: ClassVar[str] = "AutoFeatureExtractor"
-    own_inputs: ClassVar[tuple[str, ...]] = ("decoder_",)  # prefixes of those that are no tensors of its processor
+    own_inputs: ClassVar[tuple[str, ...]] = ("decoder_",)  # prefixes of the inputs that its processor does not make
 
     def __init__(self, config: GeneralConfig, tokenizer: Tokenizer, origin: Origin, part: hub.Part) -> None:
         super().__init__(config, tokenizer, origin)
