@@ -33,8 +33,6 @@ from asr_train.models.deferred import Fetch, fetcher, place
 
 def freeze(model: Recogniser, setup: EngineSetup, ranks: Ranks) -> Forward:
     """A run's second model. It computes in the run's precision, and is stored in that or in `frozen_dtype`."""
-    if ranks.device.type == "cpu" and gains_from_onednn():
-        use_onednn(model)
     stored = _stored_dtype(setup)
     size = sum(map(torch.numel, model.parameters())) * stored.itemsize
     if setup.config.frozen_dtype not in QUANTISED and shards_inference(setup.config.shard_inference, size, ranks):
@@ -75,6 +73,8 @@ def for_inference(
     stored = stored or precision
     if device.type == "cuda":
         round_convolutions(model)
+    elif gains_from_onednn():
+        use_onednn(model)
     if stored != torch.float32 and not widens_once:
         widen_on_use(model, precision)
     for name, weight in model.requires_grad_(False).named_parameters():

@@ -17,6 +17,7 @@ from asr_train.audio.rounded_shapes import rounded, rounded_down
 
 _FEWEST_MULTIPLICATIONS = 1 << 22  # below this, a call of oneDNN costs more than it saves
 _SHORTEST_SIDE = 32
+_FEWEST_FRAMES = 64  # each call copies the weight into oneDNN's layout
 
 
 @cache
@@ -129,4 +130,6 @@ def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
     if inputs.ndim < 2 or weight.shape[1:] != inputs.shape[-1:] or not weight.is_contiguous():
         return False
     frames = inputs.shape[:-1].numel()
-    return frames * weight.numel() >= _FEWEST_MULTIPLICATIONS and min(frames, *weight.shape) >= _SHORTEST_SIDE
+    if frames < _FEWEST_FRAMES or min(weight.shape) < _SHORTEST_SIDE:
+        return False
+    return frames * weight.numel() >= _FEWEST_MULTIPLICATIONS

@@ -3,12 +3,13 @@
 import copy
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from asr_train.api import train
+from asr_train.api import load, train
 from asr_train.models.cpu_products import gains_from_onednn, use_onednn
 from tests.support.harness import Run
 
@@ -146,9 +147,12 @@ def test_autocast_and_wrong_arguments_are_left_to_torch():
             layer(other)
 
 
-def test_a_run_uses_onednn_where_it_gains_and_no_other_model_does(tmp_path, train_set):
+def test_a_run_and_its_model_use_onednn_where_it_gains_and_no_other_model_does(tmp_path, train_set):
     settings = f"data.train={train_set}", "train.max_steps=2", "data.step_seconds=20", f"output_dir={tmp_path}"
     assert bool(onednn_shapes(lambda: train(*settings, "device=cpu", "train.report=false"))) == gains_from_onednn()
+    model = load(tmp_path / "final", speech_detector=False)
+    with_onednn = onednn_shapes(lambda: model.transcribe(np.zeros(320_000, np.float32)), "_OneDnnLinear")
+    assert bool(with_onednn) == gains_from_onednn()
     assert not onednn_shapes(lambda: nn.Linear(256, 256)(torch.ones(256, 256)).sum().backward())
 
 
