@@ -125,7 +125,15 @@ def open_stream(transcriber: Transcriber, forward: Forward, language: str | None
     if transcriber.has_session:
         return Stream(transcriber, forward, language)
     offline = transcriber.with_options(replace(transcriber.config, chunk_ms=None), confidence=True, word_times=True)
-    return AgreeingStream(partial(transcribe_samples, offline, forward, language), transcriber.config)
+    last_text = ""
+
+    def decode(samples: np.ndarray) -> Transcript:
+        nonlocal last_text  # which was of much the same audio
+        transcript = transcribe_samples(offline.expecting(last_text), forward, language, samples)
+        last_text = transcript.text
+        return transcript
+
+    return AgreeingStream(decode, transcriber.config)
 
 
 def _short_clips(

@@ -187,6 +187,13 @@ class Transcriber:
         other.prompt = text
         return other
 
+    def expecting(self, text: str) -> "Transcriber":
+        """A copy that gives the same transcripts, and may give one sooner if it begins as this text does."""
+        other = copy.copy(self)
+        if self.options.beam is None:
+            other.head = self.head.expecting(self.model.tokenizer.encode(text))
+        return other
+
     def open_session(self, language: str | None = None) -> StreamSession | None:
         """A session for one recording, whose row has this language. None unless model and search read chunks."""
         config = self.config

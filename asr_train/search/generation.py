@@ -1,6 +1,7 @@
 """The token-by-token beam search, and the rules that restrict what a decoder may write next."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -134,6 +135,26 @@ def advance(generation: Generation, tokens: list[int], parents: list[int], last_
     if parents != list(range(len(last_logits))):
         order = torch.tensor(parents, device=device)
     return generation.advance(torch.tensor(tokens, device=device), order)
+
+
+def with_draft(
+    generation: Generation, draft: Sequence[int], logits: Tensor, forget: Callable[[int], None]
+) -> Generation:
+    """A generation of one row whose decoder has read a draft ahead, so that a step which follows it costs nothing.
+
+    `logits` are [draft's tokens, classes], after each of them. `forget` takes so many last tokens out of the cache.
+    """
+    ahead = deque(zip(draft, logits.split(1), strict=True))
+
+    def advance_by_the_draft(tokens: Tensor, parents: Tensor | None) -> Tensor:
+        if ahead and parents is None and int(tokens) == ahead[0][0]:
+            return ahead.popleft()[1]
+        if ahead:
+            forget(len(ahead))
+            ahead.clear()
+        return generation.advance(tokens, parents)
+
+    return generation._replace(advance=advance_by_the_draft)
 
 
 def with_rules(generation: Generation, rules: Sequence[Rule]) -> Generation:

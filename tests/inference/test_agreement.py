@@ -7,13 +7,16 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import soundfile
+import torch
 
 from asr_train import api
 from asr_train.export.proof import own_speech
 from asr_train.inference.agreement import AgreeingStream
 from asr_train.inference.config import DecodingConfig
 from asr_train.inference.transcript import Transcript
-from asr_train.search.hypothesis import Word
+from asr_train.search.hypothesis import SearchOptions, Word
+from tests.inference.test_streaming import batch_of
+from tests.support.batches import create
 from tests.support.corpora import pause, speak, write_rows
 from tests.support.harness import command
 
@@ -104,6 +107,31 @@ def test_whisper_streams_a_real_recording_about_as_well_as_it_reads_it(real_data
     assert jiwer.wer(plain(model.transcribe(audio)), plain(stream.finish())) < 0.2
     assert ended[0].start > 2.5
     assert all(before.end <= after.start + 0.5 for before, after in pairwise(stream.segments))
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_draft_saves_steps_and_changes_no_hypothesis(real_data):
+    row = json.loads((real_data / "librispeech-3h/dev.jsonl").read_text().splitlines()[0])
+    model = create("whisper", "openai/whisper-tiny", language="en").eval()
+    batch = batch_of(soundfile.read(real_data / "librispeech-3h" / row["audio"], frames=64000, dtype="float32")[0])
+    encoded = model.encode_batch(batch, for_search=True)
+    steps = []
+    model.whisper.model.decoder.layer_norm.register_forward_hook(lambda *_: steps.append(None))
+
+    def search(draft, beam):
+        steps.clear()
+        (found,) = model.decoder.expecting(draft).search(encoded, batch, SearchOptions(beam=beam))
+        return [each.tokens for each in found], [each.score for each in found]
+
+    draw = random.Random(0)
+    for beam, counts_of_wrong_tokens in ((None, (0, 1, 5, 500)), (3, (5,))):
+        tokens, scores = search([], beam)
+        for wrong in counts_of_wrong_tokens:
+            right = draw.randint(1, len(tokens[0]))
+            draft = tokens[0][:right] + draw.choices(range(50_000), k=wrong)
+            assert search(draft, beam) == (tokens, pytest.approx(scores, abs=1e-3))
+            assert beam or len(steps) == 1 + len(tokens[0]) - right
 
 
 def test_the_sides_of_a_call_are_merged_by_time(knows_pauses, tmp_path):

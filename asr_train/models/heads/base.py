@@ -76,6 +76,10 @@ class Head(ABC):
         """A head with the same weights that is told these phrases before it writes. None if it takes no prompt."""
         return None
 
+    def expecting(self, tokens: Sequence[int]) -> "Head":
+        """A head that finds the same hypotheses, and may find them sooner if they begin with these tokens."""
+        return self
+
     def has_room_for(self, hotwords: Sequence[str], tokenizer: Tokenizer) -> bool:
         """Whether it takes a prompt, and these phrases fit in that."""
         try:

@@ -27,7 +27,7 @@ from asr_train.models.heads.autoregressive import Autoregressive
 from asr_train.models.heads.output_layer import Excluded, accept_losses, token_term
 from asr_train.models.hub import cache_argument
 from asr_train.models.outputs import Encoded, Term
-from asr_train.search.generation import Generation, with_rules
+from asr_train.search.generation import Generation, with_draft, with_rules
 from asr_train.search.hypothesis import Hypothesis, Word
 from asr_train.search.word_times import attended_words
 from asr_train.text.tokenizers import Tokenizer
@@ -52,6 +52,7 @@ class WhisperDecoder(Autoregressive, WindowReader):
 
     times_words = True
     prompt: Sequence[int] = ()  # before the start token, in a search
+    draft: Sequence[int] = ()  # what a search of one row is likely to write
 
     def __init__(self, network: Any, generation_config: Any, targets: Targets, reads_windows: bool) -> None:
         self.network = network
@@ -119,6 +120,11 @@ class WhisperDecoder(Autoregressive, WindowReader):
         other.prompt = [self.timestamps.start_of_earlier, *tokens]
         return other
 
+    def expecting(self, tokens: Sequence[int]) -> Self:
+        other = copy.copy(self)
+        other.draft = tokens[: self._most_tokens]
+        return other
+
     def start_generation(self, encoded: Encoded, batch: Batch) -> Generation:
         """A generation without the tokens that stock transformers suppresses, and with the rules of long audio."""
         plain = self.start_sampling(encoded, batch)
@@ -139,8 +145,9 @@ class WhisperDecoder(Autoregressive, WindowReader):
         memory = CachedMemory(encoded.states, attention_mask(encoded, batch))
         cache = hub.fixed_cache(self.network.config, self.most_positions)  # of self-attention
 
-        def logits_after(tokens: Tensor) -> Tensor:
-            return self.network.proj_out(self._decode(tokens, memory, cache=cache)[:, -1]).float()
+        def logits_after(tokens: Tensor, last: int = 1) -> Tensor:
+            """[hypotheses * last, classes], after each of the last tokens."""
+            return self.network.proj_out(self._decode(tokens, memory, cache=cache)[:, -last:].flatten(0, 1)).float()
 
         def advance(tokens: Tensor, parents: Tensor | None) -> Tensor:
             if parents is not None:
@@ -150,8 +157,12 @@ class WhisperDecoder(Autoregressive, WindowReader):
 
         timed = _is_timed(batch)
         prefixes = [[*self.prompt, *self.prefixes.of(row.utterance, timed=timed)] for row in batch.rows]
-        logits = logits_after(batch.padded(prefixes, 0))
-        return Generation(logits, advance, self.end, [self._most_tokens] * len(batch.rows))
+        limits = [self._most_tokens] * len(batch.rows)
+        if timed or len(batch.rows) > 1 or not self.draft:
+            return Generation(logits_after(batch.padded(prefixes, 0)), advance, self.end, limits)
+        logits = logits_after(batch.padded([[*prefixes[0], *self.draft]], 0), last=1 + len(self.draft))
+        generation = Generation(logits[:1], advance, self.end, limits)
+        return with_draft(generation, self.draft, logits[1:], lambda count: cache.crop(-count))
 
     def segments(self, tokens: Sequence[int]) -> list[TimedTokens]:
         return self.timestamps.segments(tokens)
