@@ -51,7 +51,8 @@ def _run(options: argparse.Namespace) -> None:
     module, function = options.run.split(":")
     if module in ("train_command", "model_commands", "serve_command") and "LOCAL_RANK" not in os.environ:
         let_threads_sleep_on_busy_cores()
-    ask_for_huge_pages()
+    if module != "serve_command":  # whose batches are small and alike, and quicker in blocks that are kept
+        ask_for_huge_pages()
     atexit.register(gc.freeze)  # the process need not search its libraries for garbage before it ends
     guarded(lambda: getattr(import_quickly(module), function)(options))
 

@@ -11,6 +11,7 @@ from asr_train.cli.model_commands import model_choice
 from asr_train.core.errors import UserError, import_extra
 from asr_train.inference.transcribing import open_for_decoding
 from asr_train.serving.limits import Limits
+from asr_train.serving.scheduler import thread_with_all_cores
 from asr_train.serving.service import Service
 
 logger = logging.getLogger(__name__)
@@ -26,8 +27,10 @@ def serve(options: Namespace) -> None:
         raise UserError(f"Other machines could use a server on '{options.host}'. Set {guard.KEY_VARIABLE} to a secret.")
     limits = Limits(options.max_megabytes, options.max_minutes, options.max_requests, options.max_streams)
     with _listening(options.host, options.port) as listening:
+        model_thread = thread_with_all_cores()
         opened = open_for_decoding(model_choice(options))
-        service = Service(Path(options.model).resolve().name, opened, decoding_options(options).settings, limits)
+        name = Path(options.model).resolve().name
+        service = Service(name, opened, decoding_options(options).settings, limits, model_thread)
         host = f"[{options.host}]" if listening.family == socket.AF_INET6 else options.host
         address = f"http://{host}:{listening.getsockname()[1]}"
         logger.info("Open %s to try the model. The base URL for OpenAI's clients follows. Ctrl-C stops.", address)

@@ -7,12 +7,13 @@ hands its batches to that one. So a long file gives way after each of its batche
 import asyncio
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 
 from asr_train.core.batch import Batch
 from asr_train.inference.transcriber import Transcriber
@@ -33,11 +34,22 @@ class _Waiting(NamedTuple):
     result: asyncio.Future[Transcript]
 
 
+def thread_with_all_cores() -> Executor:
+    """Starts the model's thread, and leaves torch one core in every other. Call it before anything is computed.
+
+    If a second thread had OpenMP's workers too, they would all sleep between operators, and waking them is slow.
+    """
+    executor = ThreadPoolExecutor(1, "model")
+    executor.submit(torch.get_num_threads).result()  # a thread keeps the number that it first reads
+    torch.set_num_threads(1)
+    return executor
+
+
 class Scheduler:
-    def __init__(self, opened: OpenModel, most_streams: int) -> None:
+    def __init__(self, opened: OpenModel, most_streams: int, model_thread: Executor) -> None:
         self._opened = opened
         self._stream_threads = ThreadPoolExecutor(most_streams, "stream")
-        self._model_thread = ThreadPoolExecutor(1, "model")
+        self._model_thread = model_thread
         self._batch_thread = ThreadPoolExecutor(1, "batch")
         self._long_threads = ThreadPoolExecutor(_LONG_FILES_AT_ONCE, "long")
         self._waiting: list[_Waiting] = []
