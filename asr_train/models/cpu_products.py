@@ -1,9 +1,10 @@
-"""Faster float32 linear layers on AMD's CPUs with AVX-512.
+"""Faster float32 linear layers and attention on AMD's CPUs with AVX-512.
 
 torch leaves matrix products to MKL, which is only half as fast there as oneDNN. It has no setting to choose. But it
 gives convolutions to oneDNN, and a linear layer is a convolution with a kernel of 1.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from types import MethodType
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from asr_train.audio.rounded_shapes import rounded, rounded_down
 
@@ -102,10 +104,40 @@ def _product(frames: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     padding = rounded(count) - count
     if padding:
         frames = torch.cat([frames, frames.new_zeros(padding, width)])
-    maps = frames.contiguous().view(1, -1, 1, width).permute(0, 3, 1, 2)  # channels last, which oneDNN reads in place
-    outputs = torch.mkldnn_convolution(maps, weight[:, :, None, None], bias, (0, 0), (1, 1), (1, 1), 1)
     # Detached, it is no view, so the caller may change it in place.
-    return outputs[0, :, :count, 0].T.detach()
+    return _convolved(frames, weight, bias)[:count].detach()
+
+
+def _convolved(frames: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The same product for just this count of frames."""
+    maps = frames.contiguous().view(1, -1, 1, frames.shape[1])
+    maps = maps.permute(0, 3, 1, 2)  # channels last, which oneDNN reads in place
+    outputs = torch.mkldnn_convolution(maps, weight[:, :, None, None], bias, (0, 0), (1, 1), (1, 1), 1)
+    return outputs[0, :, :, 0].T
+
+
+class OneDnnAttention(TorchFunctionMode):
+    """Within it, oneDNN computes attention without a mask. It is for decoding windows that all have one length."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        options = options or {}
+        if function is not F.scaled_dot_product_attention or not _is_plain_attention(arguments, options):
+            return function(*arguments, **options)
+        queries, keys, values = arguments
+        scaled = queries * (options.get("scale") or queries.shape[3] ** -0.5)
+        heads = []
+        for query, key, value in zip(scaled.flatten(0, 1), keys.flatten(0, 1), values.flatten(0, 1), strict=True):
+            weights = _convolved(query, key.contiguous()).softmax(1)
+            heads.append(_convolved(weights, value.T.contiguous()))
+        return torch.stack(heads).unflatten(0, queries.shape[:2])
+
+
+def _is_plain_attention(arguments: Sequence[Tensor], options: dict[str, Any]) -> bool:
+    """The arguments are [rows, heads, frames, width] of queries, keys and values."""
+    is_set = [torch.is_tensor(value) or bool(value) for name, value in options.items() if name != "scale"]
+    if len(arguments) != 3 or any(is_set) or torch.is_grad_enabled() or not gains_from_onednn():
+        return False
+    return _suits_onednn(arguments[0][0, 0], arguments[1][0, 0].contiguous())
 
 
 def _weight_gradient(incoming: Tensor, frames: Tensor, weight: Tensor) -> Tensor:

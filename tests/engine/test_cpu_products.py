@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from asr_train.api import load, train
-from asr_train.models.cpu_products import gains_from_onednn, use_onednn
+from asr_train.models.cpu_products import OneDnnAttention, gains_from_onednn, use_onednn
 from tests.support.harness import Run
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -145,6 +145,29 @@ def test_autocast_and_wrong_arguments_are_left_to_torch():
     for other, message in [(square[:, 1:], "cannot be multiplied"), (square.double(), "dtype")]:
         with pytest.raises(RuntimeError, match=message):
             layer(other)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_plain"),
+    [
+        ({}, True),
+        ({"scale": 1.0, "attn_mask": None, "dropout_p": 0.0, "is_causal": False}, True),
+        ({"is_causal": True}, False),
+        ({"attn_mask": torch.arange(301)[None] < 200}, False),
+    ],
+)
+@torch.no_grad()
+def test_attention_is_torchs_and_goes_to_onednn_only_without_a_mask(monkeypatch, options, is_plain):
+    monkeypatch.setattr("asr_train.models.cpu_products.gains_from_onednn", lambda: True)
+    inputs = torch.randn(3, 2, 301, 3, 64, generator=torch.Generator().manual_seed(0)).transpose(2, 3) / 2
+    found = []
+
+    def attend():
+        with OneDnnAttention():
+            found.append(nn.functional.scaled_dot_product_attention(*inputs, **options))
+
+    assert bool(onednn_shapes(attend, "aten::mkldnn_convolution")) == is_plain
+    torch.testing.assert_close(found[0], nn.functional.scaled_dot_product_attention(*inputs, **options))
 
 
 def test_a_run_and_its_model_use_onednn_where_it_gains_and_no_other_model_does(tmp_path, train_set):

@@ -19,6 +19,7 @@ from asr_train.core.errors import UserError, some
 from asr_train.core.windows import WindowRules
 from asr_train.models import hf, hub
 from asr_train.models.contract import Family, Origin, StockExport
+from asr_train.models.cpu_products import OneDnnAttention
 from asr_train.models.detection import PREFERENCE
 from asr_train.models.families.pretrained import Pretrained
 from asr_train.models.families.whisper.config import WhisperConfig, WhisperState
@@ -317,7 +318,8 @@ class Whisper(Pretrained):
             return self.frozen_outputs.of(batch, partial(self._encode, window=window), window)
         if window == "full" and batch.waveforms.is_cpu and not torch.is_grad_enabled():
             # One full window keeps a CPU busy, and several would no longer fit in its cache.
-            return stacked([self._encode(batch.select([place]), window) for place in range(len(batch.rows))])
+            with OneDnnAttention():
+                return stacked([self._encode(batch.select([place]), window) for place in range(len(batch.rows))])
         return self._encode(batch, window)
 
     @property
