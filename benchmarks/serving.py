@@ -10,13 +10,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import soundfile
 from openai import OpenAI
-from turns import ASR_TRAIN, PEERS, plain_manifest
+from turns import ASR_TRAIN, PEERS, plain_manifest, spread
 
 from asr_train import api
 from asr_train.cli.process import keep_freed_memory
@@ -48,6 +49,7 @@ def main() -> None:
     parser.add_argument("manifest", type=Path)
     parser.add_argument("--clips", type=int, default=128)
     parser.add_argument("--clients", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         lines = plain_manifest(options.manifest, Path(scratch)).read_text().splitlines()
@@ -55,21 +57,30 @@ def main() -> None:
         audio = sum(soundfile.info(file).duration for file in files)
         export = Path(scratch, "ct2")
         subprocess.run([*ASR_TRAIN, "export", options.model, export, "--format=ct2"], check=True, stdout=sys.stderr)
-        print("| | Audio s/s | Median latency (s) | 95th percentile |\n|---|---|---|---|")
         servers = {
             "`asr-train serve`": [*ASR_TRAIN, "serve", options.model, "--port=0"],
             "A server around faster-whisper": [sys.executable, PEERS / "faster_whisper_server.py", export],
         }
-        for name, command in servers.items():
-            seconds, latencies = served(command, files, options.clients)
-            median, high = np.percentile(latencies, [50, 95])
-            print(f"| {name} | {audio / seconds:.1f} | {median:.1f} | {high:.1f} |", flush=True)
         keep_freed_memory()  # as the commands do
         model = api.load(options.model, language="en")
         model.transcribe(files[0])
-        started = time.monotonic()
-        model.transcribe(files)
-        print(f"| `transcribe`, once the model is loaded | {audio / (time.monotonic() - started):.1f} | | |")
+        speeds = defaultdict(list)
+        latencies = defaultdict(list)
+        for _ in range(options.rounds):
+            started = time.monotonic()
+            model.transcribe(files)
+            speeds["`transcribe`, once the model is loaded"].append(audio / (time.monotonic() - started))
+            for name, command in servers.items():
+                seconds, of_the_round = served(command, files, options.clients)
+                speeds[name].append(audio / seconds)
+                latencies[name] += of_the_round
+    print("| | Audio s/s | `serve` against it | Median latency (s) | 95th percentile |\n|---|---|---|---|---|")
+    for name, own in speeds.items():
+        ratios = np.divide(speeds["`asr-train serve`"], own)
+        percentiles = ["", ""]
+        if name in servers:
+            percentiles = [f"{each:.1f}" for each in np.percentile(latencies[name], [50, 95])]
+        print(f"| {' | '.join([name, spread(own), spread(ratios), *percentiles])} |")
 
 
 if __name__ == "__main__":
