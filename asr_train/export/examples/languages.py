@@ -27,6 +27,8 @@ def language_for_a_graph(decoding: dict[str, Any], named: str | None) -> str | N
 
 def language_for_a_transducer(decoding: dict[str, Any], named: str | None) -> str | None:
     """The language as a transducer that is told one spells it. None leaves it to the model."""
+    if not decoding["language"]:
+        return None
     language = LanguageChoice(decoding, named).language
     names = decoding["head"]["known_languages"]
     known = language and closest_locale(names, language)
