@@ -146,7 +146,7 @@ def test_speech_without_a_pause_is_cut_between_words_and_what_is_kept_does_not_g
     stream, sizes = model.stream(), []
     for piece in np.array_split(clip, 20):
         stream.accept(piece)
-        session = stream._inner._session
+        session = stream._inner._inner._session
         sizes.append(sum(each.untyped_storage().nbytes() for each in session._cache))
         assert len(session._unread) < 3000 and len(stream.partial) < 20
     assert stream.finish() == model.transcribe(clip)
