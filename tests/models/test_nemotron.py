@@ -5,15 +5,19 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import jiwer
 import numpy as np
 import pytest
+import soundfile
 import torch
 import transformers
 
 from asr_train import api
+from asr_train.audio.levels import part_of
 from asr_train.core.errors import UserError
+from asr_train.export.runtimes import RunningExport
 from asr_train.inference.config import DecodingConfig
 from asr_train.inference.stream import Stream
 from asr_train.inference.transcriber import Transcriber, plain_forward
@@ -222,3 +226,8 @@ def test_an_export_of_the_multilingual_one_is_told_the_language(tmp_path, tuned,
         texts = [line.partition("\t")[2] for line in printed.splitlines()]
         assert jiwer.cer([row["text"] for row in expected], texts) < 0.2
     assert "does not know 'tlh'" in subprocess.run([*program, "--language=tlh"], capture_output=True, text=True).stderr
+    running = RunningExport(tmp_path / "out", None)  # as `compare` and the export's proof run it
+    clips = [soundfile.read(tones.parent / row["audio"], dtype="float32")[0] for row in rows]
+    for language, expected in (("en", rows), ("de", map(in_german, rows))):
+        texts = [running.transcribe(partial(part_of, clip), len(clip), language) for clip in clips]
+        assert jiwer.cer([row["text"] for row in expected], texts) < 0.2

@@ -52,12 +52,10 @@ class Recogniser:
         if hotwords:
             options.update(hotwords_file=hotwords, hotwords_score=hotwords_score)
         self.is_whisper = self.recipe["factory"] == "from_whisper"
-        decoding = read_decoding(folder)
-        self.stream_language = None
-        if decoding["language"] and not self.is_whisper:
-            self.stream_language = language_for_a_transducer(decoding, language)
-        elif language_for_a_graph(decoding, language):
+        if self.is_whisper and language:
             options["language"] = language
+        self.decoding = read_decoding(folder)
+        self.language = language  # a caller may change it between clips
         kind = getattr(sherpa_onnx, self.recipe["recogniser"])
         self.sherpa = getattr(kind, self.recipe["factory"])(**options)
 
@@ -73,8 +71,9 @@ class Recogniser:
 
     def _text_of(self, samples: np.ndarray) -> str:
         stream = self.sherpa.create_stream()
-        if self.stream_language:
-            stream.set_option("language", self.stream_language)
+        told = not self.is_whisper and language_for_a_transducer(self.decoding, self.language)
+        if told:
+            stream.set_option("language", told)
         stream.accept_waveform(RATE, np.pad(samples, (self.recipe.get("lead_samples", 0), 0)))
         if "chunk_samples" not in self.recipe:
             self.sherpa.decode_stream(stream)
@@ -111,6 +110,9 @@ def main(arguments: Sequence[object]) -> None:
     parser.add_argument("--plain", action="store_true", help="greedy search, without hotwords or the speech detector")
     add_language_option(parser)
     options = parser.parse_args(list(map(str, arguments)))
+    language = options.language
+    if "known_languages" not in decoding["head"]:
+        language = language_for_a_graph(decoding, language)
     if options.plain:
         decoding["detects_speech"] = False
     with tempfile.TemporaryDirectory() as scratch:
@@ -121,7 +123,7 @@ def main(arguments: Sequence[object]) -> None:
             beam = 1
         elif options.hotwords:
             hotwords = in_the_models_case(Path(options.hotwords), Path(scratch, "hotwords"))
-        recogniser = Recogniser(FOLDER, hotwords, options.hotwords_score, beam, options.language)
+        recogniser = Recogniser(FOLDER, hotwords, options.hotwords_score, beam, language)
     print_transcripts(options.files, recogniser.decode, decoding)
 
 
