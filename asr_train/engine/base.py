@@ -20,9 +20,8 @@ from asr_train.engine.exchange import Exchange, piece_of
 from asr_train.engine.memory import shards_inference
 from asr_train.engine.precision import DTYPE_NAMES, DTYPES, LossScaler
 from asr_train.engine.ranks import Gathering, Ranks, around_calls
-from asr_train.engine.wrapper import AutocastWrapper, adapt_blocks, round_convolutions, widen_on_use
+from asr_train.engine.wrapper import AutocastWrapper, adapt_blocks, choose_kernels, widen_on_use
 from asr_train.models.contract import Recogniser
-from asr_train.models.cpu_products import gains_from_onednn, use_onednn
 from asr_train.optim.base import create_optimizer
 
 T = TypeVar("T")
@@ -59,10 +58,7 @@ class Engine(ABC):
             raise UserError("model.freeze leaves nothing to train. Remove a prefix from it.")
         self.optimizer = create_optimizer(setup.config.optim, model)
         self.root = AutocastWrapper(model, DTYPES[setup.precision])
-        if ranks.device.type == "cuda":
-            round_convolutions(model)
-        elif gains_from_onednn():
-            use_onednn(model)
+        choose_kernels(model, ranks.device)
         adapt_blocks(self.root, setup.config)
         weights_dtype, frozen_dtype = self._storage_dtypes()
         if {weights_dtype, frozen_dtype} != {torch.float32}:

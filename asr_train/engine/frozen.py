@@ -20,14 +20,13 @@ from asr_train.engine.ranks import Gathering, Ranks, around_calls
 from asr_train.engine.wrapper import (
     AutocastWrapper,
     Slot,
+    choose_kernels,
     move_buffers,
-    round_convolutions,
     slots,
     widen_norms,
     widen_on_use,
 )
 from asr_train.models.contract import Forward, Recogniser
-from asr_train.models.cpu_products import gains_from_onednn, use_onednn
 from asr_train.models.deferred import Fetch, fetcher, place
 
 
@@ -71,10 +70,7 @@ def for_inference(
     root = AutocastWrapper(model, precision).eval()
     widens_once = stored is None
     stored = stored or precision
-    if device.type == "cuda":
-        round_convolutions(model)
-    elif gains_from_onednn():
-        use_onednn(model)
+    choose_kernels(model, device)
     if stored != torch.float32 and not widens_once:
         widen_on_use(model, precision)
     for name, weight in model.requires_grad_(False).named_parameters():

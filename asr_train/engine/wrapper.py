@@ -13,6 +13,7 @@ from asr_train.core import private_apis
 from asr_train.core.batch import Batch
 from asr_train.engine.config import EngineConfig
 from asr_train.models.contract import Recogniser
+from asr_train.models.cpu_products import gains_from_onednn, use_onednn
 
 Slot = tuple[nn.Module, str]  # a module, and the name of one of its own parameters
 
@@ -80,7 +81,15 @@ def slots(parent: nn.Module) -> dict[Slot, nn.Parameter]:
     }
 
 
-def round_convolutions(model: nn.Module) -> None:
+def choose_kernels(model: nn.Module, device: torch.device) -> None:
+    """Has the model's plain layers compute in the way that is fastest on this device."""
+    if device.type == "cuda":
+        _round_convolutions(model)
+    elif gains_from_onednn():
+        use_onednn(model)
+
+
+def _round_convolutions(model: nn.Module) -> None:
     """For a GPU: has every plain convolution pad its input to one of a few shapes."""
     for module in model.modules():
         plain = type(module).forward in (nn.Conv1d.forward, nn.Conv2d.forward)

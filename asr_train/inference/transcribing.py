@@ -169,7 +169,7 @@ class OpenModel:
             return self.reopen(**self.model.settings_for_language(language))
         return self
 
-    def in_language(self, transcriber: Transcriber, language: str | None) -> tuple[Transcriber, Forward]:
+    def in_language(self, transcriber: Transcriber, language: str | None = None) -> tuple[Transcriber, Forward]:
         """For a call that names this language. Without one, the transcriber keeps its own."""
         language = _checked(language) or transcriber.language
         opened = self._for_language(language)

@@ -134,7 +134,7 @@ class _Session:
 
     async def _append(self, raw: bytes) -> None:
         if not self._recording:
-            transcriber, forward = self._opened.in_language(self._transcriber, self._transcriber.language)
+            transcriber, forward = self._opened.in_language(self._transcriber)
             self._recording = _Recording(open_stream(transcriber, forward), self._settings)
         recording = self._recording
         step = self._settings.rate  # bytes: a second at most, so that text goes out while much audio waits

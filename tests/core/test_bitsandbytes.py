@@ -2,7 +2,8 @@ import subprocess
 import sys
 
 import pytest
-import torch
+
+from asr_train.core.private_apis import cpu_has_bf16_instructions
 
 PROGRAM = """
 import sys
@@ -16,7 +17,7 @@ assert sys.modules["kernels"] is kernels
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="only a CPU with bf16 has the kernel")
+@pytest.mark.skipif(not cpu_has_bf16_instructions(), reason="only a CPU with bf16 has the kernel")
 def test_no_kernel_is_fetched_from_the_hub():
     result = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
